@@ -1,0 +1,77 @@
+//! Builds the device code that kernels.toml lists, and the Rust bindings to it.
+
+#[path = "src/manifest.rs"]
+#[allow(dead_code)]
+mod manifest;
+#[path = "build/selection.rs"]
+mod selection;
+#[path = "build/toolkit.rs"]
+mod toolkit;
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use rayon::prelude::*;
+
+use manifest::{BuildRecord, Manifest};
+use selection::Selection;
+use toolkit::{SitePackages, Toolkit};
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+fn main() {
+    if let Err(error) = build() {
+        eprintln!("error: {error}");
+        std::process::exit(1);
+    }
+}
+
+fn build() -> Result<()> {
+    println!("cargo::rerun-if-changed=csrc");
+    println!("cargo::rerun-if-changed=kernels.toml");
+    println!("cargo::rustc-check-cfg=cfg(has_gpu_code, has_sm90_code)");
+    let out_dir = PathBuf::from(env::var("OUT_DIR")?);
+    let manifest = Manifest::parse()?;
+    let site = SitePackages::locate()?;
+    generate_bindings(&site, &out_dir)?;
+
+    let toolkit = Toolkit::locate(&site)?;
+    let Selection { kernels, units } = Selection::from_environment(&manifest, &site, toolkit.as_ref())?;
+    if let Some(toolkit) = toolkit.as_ref().filter(|_| !units.is_empty()) {
+        let objects =
+            units.par_iter().map(|unit| toolkit.compile(unit, &out_dir)).collect::<Result<Vec<_>>>()?;
+        toolkit.link(&objects, &out_dir)?;
+        println!("cargo::rustc-cfg=has_gpu_code");
+    }
+    if kernels.values().flat_map(|kernel| &kernel.archs).any(|arch| arch.version == manifest::HOPPER) {
+        println!("cargo::rustc-cfg=has_sm90_code");
+    }
+    let record = BuildRecord { cuda: toolkit.map(|toolkit| toolkit.version), kernels };
+    Ok(fs::write(out_dir.join("build_record.toml"), toml::to_string(&record)?)?)
+}
+
+/// An environment variable that the build depends on. Empty counts as unset.
+fn setting(name: &str) -> Option<String> {
+    println!("cargo::rerun-if-env-changed={name}");
+    env::var(name).ok().filter(|value| !value.trim().is_empty())
+}
+
+fn generate_bindings(site: &SitePackages, out_dir: &Path) -> Result<()> {
+    let libclang = site.find("clang/native").ok_or(
+        "libclang was not found: build with `pip install .` or `make`, which install the build requirements",
+    )?;
+    // SAFETY: no other thread has been started yet.
+    unsafe { env::set_var("LIBCLANG_PATH", libclang) };
+    // The libclang wheel has no stdint.h of its own.
+    let compiler_headers =
+        toolkit::output(cc::Build::new().try_get_compiler()?.to_command().arg("-print-file-name=include"))?;
+    bindgen::builder()
+        .header("csrc/abi.h")
+        .clang_arg(format!("-I{}", compiler_headers.trim()))
+        .allowlist_item("(Pk|PK_|pk_).*")
+        .prepend_enum_name(false)
+        .derive_default(true)
+        .generate()?
+        .write_to_file(out_dir.join("abi.rs"))?;
+    Ok(())
+}

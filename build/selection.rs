@@ -1,0 +1,102 @@
+//! Decides what to compile, from the manifest, the `PRIME_KERNELS*` variables and the toolkit at hand.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::process::Command;
+
+use crate::manifest::{Arch, BuiltKernel, Kernel, Manifest, Version};
+use crate::toolkit::{SitePackages, Toolkit, output};
+use crate::{Result, setting};
+
+/// One run of nvcc.
+pub struct Unit {
+    pub source: PathBuf,
+    pub archs: Vec<Arch>,
+    pub flags: Vec<String>,
+    pub includes: Vec<PathBuf>,
+}
+
+#[derive(Default)]
+pub struct Selection {
+    pub kernels: BTreeMap<String, BuiltKernel>,
+    pub units: Vec<Unit>,
+}
+
+impl Selection {
+    pub fn from_environment(manifest: &Manifest, site: &SitePackages, toolkit: Option<&Toolkit>) -> Result<Self> {
+        let required = setting("PRIME_KERNELS_REQUIRE").is_some_and(|value| value != "0");
+        let gpus = wanted_gpus()?;
+        let mut selection = Self::default();
+        for (name, kernel) in wanted_kernels(manifest)? {
+            let includes: Option<Vec<_>> =
+                kernel.dependencies.iter().map(|name| site.find(manifest.dependencies.get(name)?)).collect();
+            let mut built = BuiltKernel::default();
+            for target in kernel.targets_for(gpus.as_deref()).map_err(|error| format!("{name}: {error}"))? {
+                let obstacle = match toolkit {
+                    None => "nvcc was not found".into(),
+                    Some(toolkit) if toolkit.version < target.oldest_cuda => {
+                        format!("it needs CUDA {}, and nvcc is {}", target.oldest_cuda, toolkit.version)
+                    }
+                    _ if includes.is_none() => format!("it needs {}", kernel.dependencies.join(" and ")),
+                    _ => {
+                        built.archs.push(target.name);
+                        continue;
+                    }
+                };
+                let message = format!("{name} cannot be built for {}: {obstacle}", target.name);
+                if required {
+                    return Err(format!("{message} (PRIME_KERNELS_REQUIRE is set)").into());
+                }
+                println!("cargo::warning={message}");
+                built.skipped.insert(target.name.to_string(), obstacle);
+            }
+            selection.add_units(kernel, &built.archs, &includes.unwrap_or_default());
+            selection.kernels.insert(name.clone(), built);
+        }
+        Ok(selection)
+    }
+
+    fn add_units(&mut self, kernel: &Kernel, archs: &[Arch], includes: &[PathBuf]) {
+        for target in kernel.archs.iter().filter(|target| archs.contains(&target.name)) {
+            for source in target.sources.iter().chain(&kernel.sources) {
+                match self.units.iter_mut().find(|unit| unit.source == *source) {
+                    Some(unit) if unit.archs.contains(&target.name) => {}
+                    Some(unit) => unit.archs.push(target.name),
+                    None => self.units.push(Unit {
+                        source: source.clone(),
+                        archs: vec![target.name],
+                        flags: kernel.flags.clone(),
+                        includes: includes.to_vec(),
+                    }),
+                }
+            }
+        }
+    }
+}
+
+fn items(list: &str) -> impl Iterator<Item = &str> {
+    list.split([',', ';', ' ', '\n']).filter(|item| !item.is_empty())
+}
+
+fn wanted_kernels(manifest: &Manifest) -> Result<Vec<(&String, &Kernel)>> {
+    let Some(list) = setting("PRIME_KERNELS") else { return Ok(manifest.kernels.iter().collect()) };
+    let unknown = |name| format!("PRIME_KERNELS names {name:?}, but the kernels are {:?}", manifest.kernels.keys());
+    items(&list).map(|name| manifest.kernels.get_key_value(name).ok_or_else(|| unknown(name).into())).collect()
+}
+
+/// The compute capabilities to build for, or `None` for all that the manifest has.
+fn wanted_gpus() -> Result<Option<Vec<Version>>> {
+    let list = match setting("PRIME_KERNELS_ARCH").as_deref() {
+        None => return Ok(None),
+        Some("none") => String::new(),
+        Some("native") => output(Command::new("nvidia-smi").args(["--query-gpu=compute_cap", "--format=csv,noheader"]))
+            .unwrap_or_else(|error| {
+                println!("cargo::warning=building for the CPU alone, as no GPU was found: {error}");
+                String::new()
+            }),
+        Some(list) => list.to_owned(),
+    };
+    let archs = items(&list).map(|item| item.parse::<Arch>().map(|arch| arch.version));
+    let versions = archs.collect::<std::result::Result<_, _>>();
+    Ok(Some(versions.map_err(|error| format!("PRIME_KERNELS_ARCH takes native, none or a list: {error}"))?))
+}

@@ -1,0 +1,81 @@
+// Reading group offsets on the device, where they cannot be checked beforehand.
+#pragma once
+
+#include "abi.h"
+#include "common/warp.cuh"
+#include "prime_kernels/scale_layout.cuh"
+
+namespace prime_kernels {
+
+struct RowRange {
+  int begin;
+  int end;
+
+  __device__ int size() const { return end - begin; }
+};
+
+// Groups past the last one are empty.
+__device__ __forceinline__ RowRange group_rows(const PkGroups& groups, int group) {
+  if (group >= groups.count) return {0, 0};
+  return {group == 0 ? 0 : __ldg(groups.ends + group - 1), __ldg(groups.ends + group)};
+}
+
+// Whether the offsets rise from zero and stay within the rows. A whole warp calls this.
+__device__ __forceinline__ bool offsets_are_valid(const PkGroups& groups) {
+  bool valid = true;
+#pragma unroll 4
+  for (int group = lane_index(); group < groups.count; group += kWarpSize) {
+    const RowRange rows = group_rows(groups, group);
+    valid &= rows.begin <= rows.end && rows.end <= groups.rows;
+  }
+  return __all_sync(kWholeWarp, valid);
+}
+
+// Finds any row's block scales. Lives in shared memory. With wrong offsets, every group is empty.
+class GroupTable {
+ public:
+  // The whole thread block calls this.
+  __device__ void build(const PkGroups& groups) {
+    if (threadIdx.x < kWarpSize) {
+      const bool valid = offsets_are_valid(groups);
+      int earlier = 0;
+      for (int first = 0; first < groups.count; first += kWarpSize) {
+        const int group = first + lane_index();
+        const RowRange rows = valid ? group_rows(groups, group) : RowRange{0, 0};
+        const int scale_end = earlier + warp_inclusive_sum(scale_layout::padded_rows(rows.size()));
+        row_starts_[group + 1] = rows.end;
+        scale_starts_[group + 1] = scale_end;
+        earlier = __shfl_sync(kWholeWarp, scale_end, kWarpSize - 1);
+      }
+      if (threadIdx.x == 0) {
+        row_starts_[0] = scale_starts_[0] = 0;
+        count_ = groups.count;
+        valid_ = valid;
+      }
+    }
+    __syncthreads();
+  }
+
+  __device__ bool valid() const { return valid_; }
+  __device__ int live_rows() const { return row_starts_[count_]; }
+  __device__ int used_scale_rows() const { return scale_starts_[count_]; }
+  __device__ int size(int group) const { return row_starts_[group + 1] - row_starts_[group]; }
+  __device__ int first_scale_row(int group) const { return scale_starts_[group]; }
+
+  // `row` is below live_rows().
+  __device__ int scale_row(int row) const {
+    int group = 0;
+    for (int span = count_; span > 1; span -= span / 2) {
+      if (row_starts_[group + span / 2] <= row) group += span / 2;
+    }
+    return scale_starts_[group] + row - row_starts_[group];
+  }
+
+ private:
+  int row_starts_[PK_MAX_GROUPS + 1];
+  int scale_starts_[PK_MAX_GROUPS + 1];
+  int count_;
+  bool valid_;
+};
+
+}  // namespace prime_kernels

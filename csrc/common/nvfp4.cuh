@@ -1,0 +1,21 @@
+// Facts of NVFP4 that the quantizers and the GEMMs share.
+#pragma once
+
+#include "abi.h"
+#include "prime_kernels/e2m1.cuh"
+#include "prime_kernels/e4m3.cuh"
+#include "prime_kernels/scale_layout.cuh"
+
+namespace prime_kernels::nvfp4 {
+
+constexpr int kBlock = 16;
+
+// A decoded code times a decoded block scale is exact in BF16, and this many times too small.
+constexpr float kDecodeShortfall = 1 << -(e2m1::kDecodeExponent + e4m3::kDecodeExponent);
+
+// `rows` is the number of rows in an expert.
+__device__ __forceinline__ float weight_global_scale(const PkOperand& weight, int expert, int row, int rows) {
+  return __ldg(weight.global_scales + (weight.per_row_global_scales ? expert * rows + row : expert));
+}
+
+}  // namespace prime_kernels::nvfp4

@@ -1,0 +1,5 @@
+#include <cuda_runtime.h>
+
+#include "abi.h"
+
+const char* pk_error_string(int status) { return cudaGetErrorString(static_cast<cudaError_t>(status)); }

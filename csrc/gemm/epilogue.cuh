@@ -1,0 +1,34 @@
+// What happens to a sum before it is rounded to BF16: out = apply(sum, row_factor, column_factor).
+#pragma once
+
+#include "common/nvfp4.cuh"
+#include "gemm/scheduler.cuh"
+
+namespace prime_kernels::gemm {
+
+struct Unscaled {
+  static constexpr bool kHasFactors = false;
+
+  static __device__ __forceinline__ float apply(float sum, float, float) { return sum; }
+};
+
+// A token's global scale and a weight column's. Each also makes up its operand's decoding shortfall.
+struct Nvfp4GlobalScales {
+  static constexpr bool kHasFactors = true;
+
+  // `row` and `column` count from the tile's corner, and may lie past its real extent.
+  static __device__ __forceinline__ float row_factor(const PkGemm& gemm, const Tile& tile, int row) {
+    return __ldg(gemm.left.global_scales + tile.row + min(row, tile.rows - 1)) * nvfp4::kDecodeShortfall;
+  }
+
+  static __device__ __forceinline__ float column_factor(const PkGemm& gemm, const Tile& tile, int column) {
+    column = min(tile.column + column, gemm.columns - 1);
+    return nvfp4::weight_global_scale(gemm.right, tile.group, column, gemm.columns) * nvfp4::kDecodeShortfall;
+  }
+
+  static __device__ __forceinline__ float apply(float sum, float row_factor, float column_factor) {
+    return sum * column_factor * row_factor;
+  }
+};
+
+}  // namespace prime_kernels::gemm

@@ -1,0 +1,107 @@
+// Cuts a grouped GEMM into output tiles, from the offsets as they are on the device.
+#pragma once
+
+#include "common/groups.cuh"
+#include "prime_kernels/bf16x2.cuh"
+
+namespace prime_kernels::gemm {
+
+struct Tile {
+  int group;
+  int row;          // the first of the left operand's rows
+  int rows;         // how many are real; 0 marks the end of the work
+  int column;       // the first of the right operand's columns
+  int depth_begin;  // not 0 only in a weight gradient, whose depth is the group's rows
+  int depth;
+  int scale_row;  // where `row` lies in the left operand's block scales
+  int out_row;
+
+  __device__ int stages() const { return ceil_div(depth, PK_GEMM_STAGE_DEPTH); }
+};
+
+// A group's rows are shared evenly among the fewest tiles of at most kRows, in multiples of kRowStep.
+// Even shares leave no sliver of a tile, and keep a fixed round-robin balanced.
+//
+// A whole warp drives one scheduler. Each lane holds one group of a window that slides over the offsets.
+template <PkProduct kProduct, int kRows, int kRowStep, int kColumns>
+class TileScheduler {
+ public:
+  __device__ explicit TileScheduler(const PkGemm& gemm)
+      : gemm_(gemm),
+        column_tiles_(ceil_div(gemm.columns, kColumns)),
+        next_window_(offsets_are_valid(gemm.groups) ? 0 : gemm.groups.count) {}
+
+  // `index` never falls from one call to the next.
+  __device__ Tile find(int index) {
+    while (index >= last_lane(tiles_end_)) {
+      if (next_window_ >= gemm_.groups.count) return {};
+      slide_window();
+    }
+    const int owner = __ffs(__ballot_sync(kWholeWarp, index < tiles_end_)) - 1;
+    const auto of_owner = [owner](int value) { return __shfl_sync(kWholeWarp, value, owner); };
+    const RowRange range{of_owner(range_.begin), of_owner(range_.end)};
+    const int group = next_window_ - kWarpSize + owner;
+    const int rows = output_rows(range), row_tiles = ceil_div(rows, kRows);
+    const int within_group = index - (of_owner(tiles_end_) - row_tiles * column_tiles_);
+
+    // Down a band of rows, then across: the tiles in flight share both operands in L2.
+    const int band = within_group / (kBandTiles * column_tiles_);
+    const int within_band = within_group - band * kBandTiles * column_tiles_;
+    const int band_tiles = min(kBandTiles, row_tiles - band * kBandTiles);
+    const int row_tile = band * kBandTiles + within_band % band_tiles;
+
+    const int steps = ceil_div(rows, kRowStep), share = steps / row_tiles, spare = steps % row_tiles;
+    const int first = (row_tile * share + min(row_tile, spare)) * kRowStep;
+    Tile tile;
+    tile.group = group;
+    tile.row = kRaggedDepth ? first : range.begin + first;
+    tile.rows = min((share + (row_tile < spare)) * kRowStep, rows - first);
+    tile.column = within_band / band_tiles * kColumns;
+    tile.depth_begin = kRaggedDepth ? range.begin : 0;
+    tile.depth = kRaggedDepth ? range.size() : gemm_.depth;
+    tile.scale_row = of_owner(scale_rows_end_) - scale_layout::padded_rows(range.size()) + first;
+    tile.out_row = kRaggedDepth ? group * rows + first : tile.row;
+    return tile;
+  }
+
+ private:
+  static constexpr bool kRaggedDepth = kProduct == PK_WEIGHT_GRADIENT;
+  static constexpr int kBandTiles = 2048 / kRows;
+
+  static __device__ int last_lane(int value) { return __shfl_sync(kWholeWarp, value, kWarpSize - 1); }
+
+  __device__ int output_rows(RowRange range) const { return kRaggedDepth ? gemm_.rows_per_group : range.size(); }
+
+  __device__ void slide_window() {
+    const int group = next_window_ + lane_index();
+    range_ = group_rows(gemm_.groups, group);
+    const int tiles = group < gemm_.groups.count ? ceil_div(output_rows(range_), kRows) * column_tiles_ : 0;
+    tiles_end_ = last_lane(tiles_end_) + warp_inclusive_sum(tiles);
+    scale_rows_end_ = last_lane(scale_rows_end_) + warp_inclusive_sum(scale_layout::padded_rows(range_.size()));
+    next_window_ += kWarpSize;
+  }
+
+  const PkGemm& gemm_;
+  const int column_tiles_;
+  int next_window_;
+  RowRange range_{};
+  int tiles_end_ = 0;
+  int scale_rows_end_ = 0;
+};
+
+// Writes what no tile covers: zeros in the rows past the last group, or NaN everywhere if the offsets are
+// wrong. Whole warps call this, `threads` threads of each thread block, of which this is number `thread`.
+template <PkProduct kProduct>
+__device__ void fill_uncovered_rows(const PkGemm& gemm, int thread, int threads) {
+  const bool valid = offsets_are_valid(gemm.groups);
+  const int rows = kProduct == PK_WEIGHT_GRADIENT ? gemm.groups.count * gemm.rows_per_group : gemm.groups.rows;
+  const int covered = kProduct == PK_WEIGHT_GRADIENT ? rows : group_rows(gemm.groups, gemm.groups.count - 1).end;
+  const uint32_t filler = valid ? 0 : bf16x2::kNan;
+  const int64_t row_vectors = gemm.columns / 8;
+  for (int64_t i = (valid ? covered : 0) * row_vectors + int64_t(blockIdx.x) * threads + thread;
+       i < rows * row_vectors; i += int64_t(gridDim.x) * threads) {
+    static_cast<uint4*>(gemm.out)[i] = {filler, filler, filler, filler};
+  }
+}
+
+}  // namespace prime_kernels::gemm

@@ -1,0 +1,124 @@
+// A loader brings one operand of a tile into shared memory as BF16, a stage at a time. `load(lines,
+// step)` is called once for each step, so a loader can spread its work between the tensor-core instructions.
+// Whatever lies outside the operand becomes zero.
+#pragma once
+
+#include "gemm/scheduler.cuh"
+#include "gemm/stage.cuh"
+
+namespace prime_kernels::gemm::sm80 {
+
+// The part of a matrix that one tile reads. `outer` is the axis of output rows or columns.
+struct Window {
+  int64_t first_line;  // the index, among the tensor's rows, of the window's first
+  int line_width;      // values in a row of the tensor
+  int first_value;     // where the window starts in each row
+  int outer;
+  int depth;
+  int scale_row;
+};
+
+template <PkProduct kProduct>
+__device__ __forceinline__ Window left_window(const PkGemm& gemm, const Tile& tile) {
+  if (kProduct == PK_WEIGHT_GRADIENT) return {tile.depth_begin, gemm.rows_per_group, tile.row, tile.rows, tile.depth};
+  return {tile.row, gemm.depth, 0, tile.rows, tile.depth, tile.scale_row};
+}
+
+template <PkProduct kProduct>
+__device__ __forceinline__ Window right_window(const PkGemm& gemm, const Tile& tile) {
+  const int outer = gemm.columns - tile.column;
+  if (kProduct == PK_FORWARD) {
+    const int scale_row = tile.group * scale_layout::padded_rows(gemm.columns) + tile.column;
+    return {int64_t(tile.group) * gemm.columns + tile.column, gemm.depth, 0, outer, tile.depth, scale_row};
+  }
+  const int64_t first_line = kProduct == PK_WEIGHT_GRADIENT ? tile.depth_begin : int64_t(tile.group) * gemm.depth;
+  return {first_line, gemm.columns, tile.column, outer, tile.depth};
+}
+
+template <int kExtent, int kThreads, Major kMajor>
+class Bf16Loader {
+ public:
+  __device__ Bf16Loader(const PkOperand& operand, const Window& window)
+      : source_(static_cast<const uint16_t*>(operand.data) + (window.first_line + line()) * window.line_width +
+                window.first_value + chunk() * kChunkValues),
+        line_width_(window.line_width),
+        outer_(window.outer - (kDepthMajor ? line() : chunk() * kChunkValues)),
+        depth_(window.depth - (kDepthMajor ? chunk() * kChunkValues : line())) {}
+
+  __device__ __forceinline__ void load(uint4* lines, int step) {
+    if (step != 0) return;
+#pragma unroll
+    for (int first = 0; first < kExtent; first += kThreads / kLineChunks) {
+      const int outer = kDepthMajor ? first : first / kBoxLines * kLineValues;
+      const int depth = kDepthMajor ? 0 : first % kBoxLines;
+      const uint16_t* source = source_ + (kDepthMajor ? outer * line_width_ : depth * line_width_ + outer);
+      // The last operand is how many bytes are read. The rest become zeros.
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(lines + first * kLineChunks + swizzled(line(), chunk()))),
+                   "l"(source), "r"(outer < outer_ && depth < depth_ ? 16 : 0)
+                   : "memory");
+    }
+    source_ += kStageDepth * (kDepthMajor ? 1 : line_width_);
+    depth_ -= kStageDepth;
+  }
+
+  static __device__ __forceinline__ void wait() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+ private:
+  static constexpr bool kDepthMajor = kMajor == Major::kDepth;
+
+  static __device__ int line() { return threadIdx.x / kLineChunks; }
+  static __device__ int chunk() { return threadIdx.x % kLineChunks; }
+
+  // All from this thread's first chunk of the next stage.
+  const uint16_t* source_;
+  int line_width_;
+  int outer_;
+  int depth_;
+};
+
+// Each thread owns a line. It decodes half of it in a step, then fetches that half of the stage after.
+template <int kExtent, int kThreads, Major kMajor>
+class Nvfp4Loader {
+ public:
+  __device__ Nvfp4Loader(const PkOperand& operand, const Window& window) : halves_(window.depth / kHalfValues) {
+    // Lines past the end repeat the last one. Their sums are never stored.
+    const int source = min(int(threadIdx.x), window.outer - 1);
+    codes_ = static_cast<const uint4*>(operand.data) + (window.first_line + source) * halves_;
+    scales_ = operand.block_scales + scale_layout::row_offset(window.scale_row + source, window.depth / nvfp4::kBlock);
+    fetch(0);
+    fetch(1);
+  }
+
+  __device__ __forceinline__ void load(uint4* lines, int half) {
+    if (half != 0 && half != 1) return;
+    // Past the depth the scales are padding, which may hold anything.
+    const uint32_t scales = halves_ > -2 ? fetched_scales_ >> (16 * half) : 0;
+    decode_half_line(lines, threadIdx.x, half, fetched_codes_[half], scales);
+    fetch(half);
+  }
+
+  static __device__ __forceinline__ void wait() {}
+
+ private:
+  static constexpr int kHalfValues = kLineValues / 2;
+  static_assert(kMajor == Major::kDepth && kExtent == kThreads);
+
+  __device__ __forceinline__ void fetch(int half) {
+    if (halves_ > 0) fetched_codes_[half] = __ldg(codes_);
+    ++codes_;
+    if (half == 1) {
+      if (halves_ >= 0) fetched_scales_ = __ldg(reinterpret_cast<const uint32_t*>(scales_));
+      scales_ += scale_layout::kTileBytes;
+    }
+    --halves_;
+  }
+
+  // Not fetched yet. It keeps falling past the end.
+  int halves_;
+  const uint4* codes_;
+  const uint8_t* scales_;
+  uint4 fetched_codes_[2] = {};
+  uint32_t fetched_scales_ = 0;
+};
+
+}  // namespace prime_kernels::gemm::sm80

@@ -1,0 +1,304 @@
+// The Hopper GEMM: a persistent thread block whose warps each do one job.
+//
+//   scheduler --tile--> loader --stage--> (decoders) --stage--> two multiplier warpgroups --> out
+//
+// It computes the transposed product. The right operand (the weights) is wgmma's A, which may come from
+// registers; the left operand's rows lie on wgmma's N, which narrows to fit a group's ragged end.
+//
+// A Format supplies the rest:
+//   kProduct, Epilogue
+//   kRows, kSlabs     the tile: kRows rows by kSlabs slabs of 64 columns for each multiplier
+//   kCluster          thread blocks side by side that share the left operand
+//   Stage, kStages    the ring in shared memory
+//   load              starts the copies that fill a stage, kLoadedBytes in all
+//   decode            if kDecodes, prepares a loaded stage with a warpgroup of its own
+//   accumulate        the mainloop: takes each stage of a tile, multiplies and frees it
+#pragma once
+
+#include "common/launch.cuh"
+#include "gemm/epilogue.cuh"
+#include "gemm/sm90/tma.cuh"
+#include "gemm/sm90/wgmma.cuh"
+
+namespace prime_kernels::gemm::sm90 {
+
+constexpr int kMultipliers = 2;
+constexpr int kSlabColumns = 64;
+
+// What a role needs to know of the stage that it works on.
+struct StageContext {
+  const Tile& tile;
+  int index;
+
+  __device__ int depth() const { return index * kStageDepth; }
+};
+
+template <class Format>
+class Kernel {
+  static constexpr int kRows = Format::kRows;
+  static constexpr int kSlabs = Format::kSlabs;
+  static constexpr int kColumns = kMultipliers * kSlabs * kSlabColumns;
+  static constexpr int kCluster = Format::kCluster;
+  static constexpr int kStages = Format::kStages;
+  static constexpr int kDecoders = Format::kDecodes ? 1 : 0;
+  static constexpr int kTileSlots = 3;
+  static constexpr int kOutBoxes = Format::kOutBoxes;
+  // The mainloop is compiled for each multiple of this.
+  static constexpr int kRowStep = kRows / 8;
+  using Epilogue = typename Format::Epilogue;
+
+  struct TileSlot {
+    Tile tile;
+    alignas(8) float row_factors[Epilogue::kHasFactors ? kRows : 1];
+    float column_factors[Epilogue::kHasFactors ? kColumns : 1];
+  };
+
+ public:
+  static constexpr int kThreads = (kMultipliers + kDecoders + 1) * kWarpgroupSize;
+
+  struct Shared {
+    typename Format::Stage stages[kStages];
+    alignas(1024) uint4 out_boxes[kMultipliers][kOutBoxes][kBoxChunks];
+    TileSlot tiles[kTileSlots];
+    Barrier stage_loaded[kStages], stage_decoded[kStages], stage_freed[kStages];
+    Barrier tile_posted[kTileSlots], tile_freed[kTileSlots];
+  };
+
+  __device__ Kernel(const PkGemm& gemm, const PkGemmMaps& maps, Shared& shared)
+      : gemm_(gemm), maps_(maps), shared_(shared) {}
+
+  __device__ __forceinline__ void run() {
+    init_barriers();
+    const int warp = warp_index() % kWarpgroupWarps, warpgroup = warp_index() / kWarpgroupWarps;
+    if (warpgroup > kDecoders) {
+      take_registers<Format::kDecodes ? 208 : 232>();
+      multiply_tiles(warpgroup - kDecoders - 1, warp);
+    } else if (warpgroup == 0) {
+      give_up_registers<40>();
+      if (warp == 0) {
+        schedule_tiles();
+      } else if (warp == 1) {
+        load_tiles();
+      } else {
+        fill_uncovered_rows<Format::kProduct>(gemm_, threadIdx.x % (2 * kWarpSize), 2 * kWarpSize);
+      }
+    } else if constexpr (Format::kDecodes) {
+      give_up_registers<56>();
+      decode_tiles();
+    }
+    // A thread block must outlive its neighbour's signals to it.
+    if constexpr (kCluster > 1) sync_cluster();
+  }
+
+ private:
+  static __device__ int cluster_rank() { return blockIdx.x % kCluster; }
+
+  __device__ __forceinline__ void init_barriers() {
+    if (threadIdx.x == 0) {
+      for (int i = 0; i < kStages; ++i) {
+        shared_.stage_loaded[i].init(1);
+        shared_.stage_decoded[i].init(kWarpgroupWarps);
+        shared_.stage_freed[i].init(kCluster * kMultipliers * kWarpgroupWarps);
+      }
+      for (int i = 0; i < kTileSlots; ++i) {
+        shared_.tile_posted[i].init(1);
+        shared_.tile_freed[i].init(1 + (kMultipliers + kDecoders) * kWarpgroupWarps);
+      }
+      fence_for_async_readers();
+    }
+    kCluster > 1 ? sync_cluster() : __syncthreads();
+  }
+
+  __device__ __forceinline__ void schedule_tiles() {
+    TileScheduler<Format::kProduct, kRows, kRowStep, kCluster * kColumns> scheduler(gemm_);
+    RingPosition<kTileSlots> position;
+    for (int index = blockIdx.x / kCluster;; index += gridDim.x / kCluster, position.advance()) {
+      Tile tile = scheduler.find(index);
+      tile.column += cluster_rank() * kColumns;
+      position.wait_freed(shared_.tile_freed);
+      TileSlot& slot = shared_.tiles[position.slot];
+      if (lane_index() == 0) slot.tile = tile;
+      if constexpr (Epilogue::kHasFactors) {
+        if (tile.rows > 0) post_factors(tile, slot);
+      }
+      shared_.tile_posted[position.slot].arrive_as_warp();
+      if (tile.rows == 0) return;
+    }
+  }
+
+  __device__ __forceinline__ void post_factors(const Tile& tile, TileSlot& slot) {
+#pragma unroll
+    for (int i = 0; i < kRows; i += kWarpSize) {
+      slot.row_factors[i + lane_index()] = Epilogue::row_factor(gemm_, tile, i + lane_index());
+    }
+#pragma unroll
+    for (int i = 0; i < kColumns; i += kWarpSize) {
+      slot.column_factors[i + lane_index()] = Epilogue::column_factor(gemm_, tile, i + lane_index());
+    }
+  }
+
+  template <class Body>
+  __device__ __forceinline__ void for_each_tile(Body body) {
+    for (RingPosition<kTileSlots> position;; position.advance()) {
+      position.wait_filled(shared_.tile_posted);
+      const TileSlot& slot = shared_.tiles[position.slot];
+      if (uniform(slot.tile.rows) == 0) return;
+      body(slot);
+      shared_.tile_freed[position.slot].arrive_as_warp();
+    }
+  }
+
+  __device__ __forceinline__ void load_tiles() {
+    for_each_tile([&](const TileSlot& slot) {
+      const Tile tile = slot.tile;
+      if (!is_elected()) return;
+      for (int index = 0; index < tile.stages(); ++index, stage_.advance()) {
+        stage_.wait_freed(shared_.stage_freed);
+        Barrier& loaded = shared_.stage_loaded[stage_.slot];
+        loaded.arrive_expecting(Format::kLoadedBytes);
+        Format::load(shared_.stages[stage_.slot], {tile, index}, gemm_, maps_, cluster_rank(), loaded);
+      }
+    });
+  }
+
+  __device__ __forceinline__ void decode_tiles() {
+    for_each_tile([&](const TileSlot& slot) {
+      const Tile tile = slot.tile;
+      for (int index = 0; index < uniform(tile.stages()); ++index, stage_.advance()) {
+        stage_.wait_filled(shared_.stage_loaded);
+        Format::decode(shared_.stages[stage_.slot], {tile, index}, threadIdx.x % kWarpgroupSize);
+        fence_for_async_readers();
+        shared_.stage_decoded[stage_.slot].arrive_as_warp();
+      }
+    });
+  }
+
+  __device__ __forceinline__ void multiply_tiles(int multiplier, int warp) {
+    if (gemm_.tune > 0 && multiplier == 1) {
+      shared_.tile_posted[0].wait(0);
+      if (shared_.tiles[0].tile.rows > 0 && shared_.tiles[0].tile.depth > 0) { shared_.stage_loaded[0].wait(0);
+      const long long t0 = clock64(); while (clock64() - t0 < gemm_.tune) {} }
+      __syncwarp();
+    }
+    for_each_tile([&](const TileSlot& slot) { multiply_narrowest<kRows>(slot, uniform(slot.tile.rows), multiplier, warp); });
+    tma::wait_for_store_reads<0>();
+  }
+
+  template <int kWidth>
+  __device__ __forceinline__ void multiply_narrowest(const TileSlot& slot, int rows, int multiplier, int warp) {
+    if constexpr (kWidth > kRowStep) {
+      if (rows <= kWidth - kRowStep) return multiply_narrowest<kWidth - kRowStep>(slot, rows, multiplier, warp);
+    }
+    float sums[kSlabs][kWidth / 2] = {};
+    wgmma::pin(sums);
+    Format::accumulate(sums, Feed{shared_, stage_}, uniform(slot.tile.depth), multiplier * kSlabs, warp);
+    wgmma::pin(sums);
+    store<kWidth>(sums, slot, multiplier, warp);
+  }
+
+  // A multiplier's end of the ring.
+  struct Feed {
+    Shared& shared;
+    RingPosition<kStages>& position;
+
+    // Waits for the next stage, and returns its slot.
+    __device__ __forceinline__ int take() {
+      position.wait_filled(Format::kDecodes ? shared.stage_decoded : shared.stage_loaded);
+      const int slot = position.slot;
+      position.advance();
+      return slot;
+    }
+
+    __device__ __forceinline__ const typename Format::Stage& operator[](int slot) const { return shared.stages[slot]; }
+
+    __device__ __forceinline__ void free(int slot) {
+      if constexpr (kCluster == 1) {
+        shared.stage_freed[slot].arrive_as_warp();
+      } else if (lane_index() < kCluster) {
+        shared.stage_freed[slot].arrive_at(lane_index());
+      }
+    }
+  };
+
+  // Each box of 64 rows by 64 columns is transposed into shared memory, and leaves from there by TMA.
+  template <int kWidth>
+  __device__ __forceinline__ void store(const float (&sums)[kSlabs][kWidth / 2], const TileSlot& slot, int multiplier,
+                                        int warp) {
+    const bool issuer = warp == 0 && lane_index() == 0;
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const int column = (multiplier * kSlabs + slab) * kSlabColumns;
+#pragma unroll
+      for (int first = 0; first < kWidth; first += kBoxLines) {
+        uint4* box = shared_.out_boxes[multiplier][out_box_];
+        out_box_ = (out_box_ + 1) % kOutBoxes;
+        uint32_t pieces[kBoxLines / 16][4];
+#pragma unroll
+        for (int row = first; row < min(first + kBoxLines, kWidth); row += 16) {
+          round_piece(pieces[(row - first) / 16], sums[slab] + row / 2, slot, row, column + 16 * warp);
+        }
+        if (Format::kTwoSyncs) {
+          if (issuer) tma::wait_for_store_reads<kOutBoxes - 1>();
+          sync_warpgroup(multiplier);
+        }
+#pragma unroll
+        for (int row = first; row < min(first + kBoxLines, kWidth); row += 16) {
+          stage_piece(pieces[(row - first) / 16], box + (row - first) * kLineChunks, warp);
+        }
+        fence_for_async_readers();
+        // The barrier also tells the warpgroup that the next box is free.
+        if (!Format::kTwoSyncs && issuer) tma::wait_for_store_reads<kOutBoxes - 2>();
+        sync_warpgroup(multiplier);
+        if (issuer) {
+          const Tile& tile = slot.tile;
+          tma::store(box, maps_.out, tma::ragged(tile.column + column, tile.out_row + first, tile.rows - first));
+        }
+      }
+    }
+  }
+
+  // A warp's 16 columns of 16 rows. sums[4 i + 2 j + k] is row 8 i + 2 (lane % 4) + k, column 8 j + lane / 4.
+  static __device__ __forceinline__ void round_piece(uint32_t (&pairs)[4], const float* sums, const TileSlot& slot, int row, int column) {
+    const int lane = lane_index();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      float2 row_factors{};
+      float column_factor{};
+      if constexpr (Epilogue::kHasFactors) {
+        row_factors = reinterpret_cast<const float2*>(slot.row_factors + row + i / 2 * 8)[lane % 4];
+        column_factor = slot.column_factors[column + i % 2 * 8 + lane / 4];
+      }
+      pairs[i] = bf16x2::pack(Epilogue::apply(sums[2 * i], row_factors.x, column_factor),
+                              Epilogue::apply(sums[2 * i + 1], row_factors.y, column_factor));
+    }
+  }
+
+  static __device__ __forceinline__ void stage_piece(const uint32_t (&pairs)[4], uint4* lines, int warp) {
+    const int lane = lane_index();
+    const uint4* target = lines + swizzled(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(target)),
+                 "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]));
+  }
+
+  const PkGemm& gemm_;
+  const PkGemmMaps& maps_;
+  Shared& shared_;
+  RingPosition<kStages> stage_;
+  uint32_t out_box_ = 0;
+};
+
+template <class Format>
+__global__ __launch_bounds__(Kernel<Format>::kThreads, 1) void grouped_gemm(const __grid_constant__ PkGemm gemm, const __grid_constant__ PkGemmMaps maps) {
+  // The swizzle repeats every 1024 bytes.
+  extern __shared__ __align__(1024) uint4 shared[];
+  Kernel<Format>(gemm, maps, *reinterpret_cast<typename Kernel<Format>::Shared*>(shared)).run();
+}
+
+template <class Format>
+cudaError_t launch_gemm(const PkGemm& gemm, const PkGemmMaps& maps, int grid, void* stream) {
+  constexpr int kSharedBytes = sizeof(typename Kernel<Format>::Shared);
+  static_assert(kSharedBytes <= 227 * 1024);
+  return launch<grouped_gemm<Format>>({grid, Kernel<Format>::kThreads, kSharedBytes, Format::kCluster}, stream, gemm, maps);
+}
+
+}  // namespace prime_kernels::gemm::sm90

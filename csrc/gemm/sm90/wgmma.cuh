@@ -1,0 +1,89 @@
+// One 64 x kWidth x 16 tensor-core step on BF16, by CuTe's instruction wrappers.
+#pragma once
+
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+#include <cute/arch/mma_sm90.hpp>
+#include <utility>
+
+#include "gemm/sm90/sync.cuh"
+#include "gemm/stage.cuh"
+
+namespace prime_kernels::gemm::sm90::wgmma {
+
+// Where an operand's step lies in swizzled boxes.
+template <Major kMajor>
+struct Descriptor {
+  uint64_t bits;
+
+  __device__ Descriptor(const uint4* boxes, int step) {
+    // The fields count 16-byte chunks: the start, then the strides between boxes and between runs of 8 lines.
+    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+    constexpr uint64_t kLayout = uint64_t{kBoxChunks} << 16 | uint64_t{8 * kLineChunks} << 32 | kSwizzle128;
+    constexpr int kStepChunks = kMajor == Major::kDepth ? kStepDepth / kChunkValues : kStepDepth * kLineChunks;
+    bits = kLayout | ((shared_address(boxes) & 0x3FFFF) / sizeof(uint4) + step * kStepChunks);
+  }
+};
+
+// A thread's share of 64 x 16 values: rows lane / 4 and 8 below, by depths 2 * (lane % 4) and 8 further.
+struct Fragment {
+  uint32_t pairs[4];
+};
+
+namespace detail {
+
+namespace gmma = cute::SM90::GMMA;
+using cute::bfloat16_t;
+
+template <int kWidth>
+using Shape = cute::Shape<cute::_64, cute::Int<kWidth>, cute::_16>;
+template <Major kMajor>
+constexpr gmma::Major kCuteMajor = kMajor == Major::kDepth ? gmma::Major::K : gmma::Major::MN;
+
+template <Major kB, int... kI>
+__device__ __forceinline__ void issue(float* sums, const Fragment& a, Descriptor<kB> b,
+                                      std::integer_sequence<int, kI...>) {
+  using Op = decltype(gmma::rs_op_selector<bfloat16_t, bfloat16_t, float, Shape<2 * sizeof...(kI)>, gmma::Major::K,
+                                           kCuteMajor<kB>>());
+  Op::fma(a.pairs[0], a.pairs[1], a.pairs[2], a.pairs[3], b.bits, sums[kI]...);
+}
+
+template <Major kA, Major kB, int... kI>
+__device__ __forceinline__ void issue(float* sums, Descriptor<kA> a, Descriptor<kB> b,
+                                      std::integer_sequence<int, kI...>) {
+  using Op = decltype(gmma::ss_op_selector<bfloat16_t, bfloat16_t, float, Shape<2 * sizeof...(kI)>, kCuteMajor<kA>,
+                                           kCuteMajor<kB>>());
+  Op::fma(a.bits, b.bits, sums[kI]...);
+}
+
+}  // namespace detail
+
+// sums += a * b, asynchronously. `a` is a Fragment or a Descriptor.
+template <int kSums, class A, Major kB>
+__device__ __forceinline__ void issue(float (&sums)[kSums], const A& a, Descriptor<kB> b) {
+  detail::issue(sums, a, b, std::make_integer_sequence<int, kSums>{});
+}
+
+// Keeps the compiler from moving work on these registers past this point.
+__device__ __forceinline__ void pin(float& sum) { cute::warpgroup_fence_operand(sum); }
+
+__device__ __forceinline__ void pin(Fragment& fragment) {
+#pragma unroll
+  for (uint32_t& pair : fragment.pairs) cute::warpgroup_fence_operand(pair);
+}
+
+template <class T, int kCount>
+__device__ __forceinline__ void pin(T (&items)[kCount]) {
+#pragma unroll
+  for (T& item : items) pin(item);
+}
+
+__device__ __forceinline__ void begin_batch() { cute::warpgroup_arrive(); }
+
+__device__ __forceinline__ void commit_batch() { cute::warpgroup_commit_batch(); }
+
+template <int kPendingBatches>
+__device__ __forceinline__ void wait() {
+  cute::warpgroup_wait<kPendingBatches>();
+}
+
+}  // namespace prime_kernels::gemm::sm90::wgmma

@@ -1,0 +1,56 @@
+// Two BF16 values in a word, the first in the low half. All of these keep subnormals.
+#pragma once
+
+#include <cuda_bf16.h>
+
+#include <cstdint>
+
+namespace prime_kernels::bf16x2 {
+
+constexpr uint32_t kNan = 0x7FFF7FFFu;
+
+__device__ __forceinline__ __nv_bfloat162 from_bits(uint32_t bits) {
+  return reinterpret_cast<const __nv_bfloat162&>(bits);
+}
+
+__device__ __forceinline__ uint32_t to_bits(__nv_bfloat162 pair) {
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+__host__ __device__ constexpr uint32_t power_of_two(int exponent) {
+  return (uint32_t(exponent + 127) << 7) * 0x10001u;
+}
+
+__device__ __forceinline__ float low(uint32_t pair) { return __uint_as_float(pair << 16); }
+
+__device__ __forceinline__ float high(uint32_t pair) { return __uint_as_float(pair & 0xFFFF0000u); }
+
+// Rounds to nearest even. NaN becomes 0x7FFF.
+__device__ __forceinline__ uint32_t pack(float first, float second) {
+  return to_bits(__floats2bfloat162_rn(first, second));
+}
+
+// One half, in both halves.
+__device__ __forceinline__ uint32_t broadcast(uint32_t pair, int half) {
+  return to_bits(half == 0 ? __low2bfloat162(from_bits(pair)) : __high2bfloat162(from_bits(pair)));
+}
+
+__device__ __forceinline__ uint32_t multiply(uint32_t a, uint32_t b) {
+  return to_bits(__hmul2_rn(from_bits(a), from_bits(b)));
+}
+
+__device__ __forceinline__ uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
+  return to_bits(__hfma2(from_bits(a), from_bits(b), from_bits(c)));
+}
+
+__device__ __forceinline__ uint32_t magnitude(uint32_t pair) { return pair & 0x7FFF7FFFu; }
+
+__device__ __forceinline__ uint32_t max_skipping_nan(uint32_t a, uint32_t b) {
+  return to_bits(__hmax2(from_bits(a), from_bits(b)));
+}
+
+__device__ __forceinline__ uint32_t max_keeping_nan(uint32_t a, uint32_t b) {
+  return to_bits(__hmax2_nan(from_bits(a), from_bits(b)));
+}
+
+}  // namespace prime_kernels::bf16x2

@@ -1,0 +1,63 @@
+// E2M1: a sign bit over an index into 0, 0.5, 1, 1.5, 2, 3, 4, 6. A word holds eight, lowest nibble first.
+#pragma once
+
+#include "prime_kernels/bf16x2.cuh"
+
+namespace prime_kernels::e2m1 {
+
+// `decode` gives each value times 2^kDecodeExponent.
+constexpr int kDecodeExponent = -126;
+
+// Rounds to the nearest code, ties to the even index, saturating. NaN with a clear sign bit, as all
+// arithmetic returns it, gives 7.
+__device__ __forceinline__ uint32_t encode(const float (&values)[8]) {
+  // The index is a concave, piecewise linear function of the magnitude: the least of its four pieces.
+  // Adding 2^23 rounds each piece to an integer, and leaves that in the low bits.
+  constexpr float kRound = 0x1p23f;
+  constexpr uint32_t kRoundBits = 0x4B000000u;
+  uint32_t word = 0;
+#pragma unroll
+  for (int i = 7; i >= 0; --i) {
+    const float a = fabsf(values[i]);
+    const float index = fminf(fminf(__fmaf_rn(a, 2.f, kRound), __fadd_rn(a, kRound + 2.f)),
+                              fminf(__fmaf_rn(a, 0.5f, kRound + 4.f), kRound + 7.f));
+    word = __funnelshift_l(__float_as_uint(values[i]), word, 1) * 8 + __float_as_uint(index);
+  }
+  return word - kRoundBits * 0x11111111u;
+}
+
+// The magnitude of the code that `encode` picks.
+__device__ __forceinline__ float nearest_magnitude(float value) {
+  const float a = fminf(fabsf(value), 6.f);
+  const float binade = fmaxf(__uint_as_float(__float_as_uint(a) & 0x7F800000u), 1.f);
+  return __fmaf_rn(binade, -0x1p22f, __fmaf_rn(binade, 0x1p22f, a));
+}
+
+// Two codes, each alone in the low nibble of its half. One multiply copies each to BF16's sign and to its
+// lowest exponent bits, where 0.5 lands as the matching subnormal.
+__device__ __forceinline__ uint32_t decode_pair(uint32_t nibbles) { return (nibbles * 0x1040u) & 0x81C081C0u; }
+
+// Byte i of `word` becomes the BF16 pair pairs[i].
+__device__ __forceinline__ void decode(uint32_t word, uint32_t (&pairs)[4]) {
+  const uint32_t even = word & 0x0F0F0F0Fu;
+  const uint32_t odd = (word >> 4) & 0x0F0F0F0Fu;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    // Selector 8 spreads a byte's top bit, which is clear here: a source of zero bytes.
+    uint32_t nibbles;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(nibbles) : "r"(even), "r"(odd), "r"(0x8480 + 0x0101 * i));
+    pairs[i] = decode_pair(nibbles);
+  }
+}
+
+// pairs[i] holds nibbles i and i + 4.
+__device__ __forceinline__ void decode_strided(uint32_t word, uint32_t (&pairs)[4]) {
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const uint32_t bytes = word >> (8 * i);
+    pairs[2 * i] = decode_pair(bytes & 0x000F000Fu);
+    pairs[2 * i + 1] = ((bytes & 0x00F000F0u) * 0x104u) & 0x81C081C0u;
+  }
+}
+
+}  // namespace prime_kernels::e2m1

@@ -1,0 +1,58 @@
+"""Prints the device, the back end and each kernel's status, and runs a self-test."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from . import _bench, _native
+from ._bench.rows import ROWS
+from ._bench.shapes import MODELS
+from ._diagnosis import describe_machine, self_test
+from ._registry import KERNELS, default_device, is_available, is_built, status, unavailable_reason
+
+
+def report_status() -> int:
+    device = default_device()
+    for name, value in (describe_machine(device) | status(device)).items():
+        print(f"{name}: {value}")
+    if device.type == "cpu" and _native.driver_cuda_version():
+        print(f"GPU: {unavailable_reason(next(filter(is_built, KERNELS)), 'cuda')}")
+    if not all(is_available(kernel, device) for kernel in filter(is_built, KERNELS)):
+        return 1
+    faults = self_test(device)
+    print(f"self-test: FAILED: {'; '.join(faults)}" if faults else "self-test: passed")
+    return 1 if faults else 0
+
+
+def benchmark(arguments: argparse.Namespace) -> int:
+    report = _bench.run(arguments.row, arguments.model)
+    print(_bench.format_report(report))
+    if arguments.json:
+        arguments.json.write_text(json.dumps(report, indent=1) + "\n")
+    return 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m prime_kernels", description=__doc__)
+    bench = parser.add_subparsers(dest="command").add_parser("bench", help="measure our speed beside torch's")
+    bench.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to FILE")
+    bench.add_argument("--row", nargs="+", choices=[row.name for row in ROWS], metavar="ROW", help="%(choices)s")
+    bench.add_argument("--model", nargs="+", choices=[model.name for model in MODELS], help="for the GPU rows")
+    arguments = parser.parse_args()
+    if arguments.command is None:
+        return report_status()
+    if arguments.json and not arguments.json.parent.is_dir():
+        bench.error(f"--json: there is no folder {arguments.json.parent}")
+    try:
+        return benchmark(arguments)
+    except torch.OutOfMemoryError:
+        sys.exit("The GPU ran out of memory: free it, or choose the smallest shapes with --model qwen3.")
+    except (OSError, RuntimeError, ValueError) as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

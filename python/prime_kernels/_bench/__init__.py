@@ -1,0 +1,60 @@
+"""`python -m prime_kernels bench`: our speed beside torch's, in one run. docs/performance.md gives the method."""
+
+import statistics
+from collections.abc import Collection
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from .._diagnosis import describe_machine
+from .._registry import backend, default_device
+from .rows import ROWS, host_times
+from .shapes import CPU_MODEL, MODELS, Projection
+
+Report = dict[str, Any]
+
+
+def run(row_names: Collection[str] | None, model_names: Collection[str] | None) -> Report:
+    """Measures the named rows on the named models, or all that this machine can run."""
+    device = default_device()
+    models = [model for model in MODELS if not model_names or model.name in model_names]
+    plan = [
+        (model, projection, place, rows)
+        for place, place_models in ((device, models), (torch.device("cpu"), [CPU_MODEL]))[device.type == "cpu" :]
+        if (rows := [r for r in ROWS if backend(place) in r.backends and (not row_names or r.name in row_names)])
+        for model in place_models
+        for projection in ("up", "down")
+    ]
+    if not plan:
+        raise ValueError(f"None of the chosen rows runs on the {backend(device)} back end: leave out --row.")
+    cells = []
+    with tqdm(total=sum(len(rows) for *_, rows in plan), unit="cell", leave=False) as progress:
+        for model, projection, place, rows in plan:
+            case = Projection(model, projection, place)
+            for row in rows:
+                progress.set_description(f"{row.name} {model.name} {projection}")
+                timing = row.measure(case)
+                labels = {"row": row.name, "against": row.against, "model": model.name, "projection": projection}
+                cells.append(labels | asdict(timing) | {"speedup": timing.against_us / timing.ours_us})
+                progress.update()
+    host = host_times(device) if device.type == "cuda" else {}
+    return {"machine": describe_machine(device), "cells": cells, "host_us": host}
+
+
+def format_report(report: Report) -> str:
+    lines = [f"{name}: {value}" for name, value in report["machine"].items()]
+    for row in ROWS:
+        if cells := [cell for cell in report["cells"] if cell["row"] == row.name]:
+            mean = statistics.geometric_mean(cell["speedup"] for cell in cells)
+            lines.append(f"\n{row.name}: {mean:.2f} times the speed of {row.against}")
+            lines.append(f"  {'model':<17}{'GEMM':<5}{'ours, us':>10}{'theirs, us':>12}{'ratio':>7}{'our rate':>10}")
+            lines += [
+                "  {model:<17}{projection:<5}{ours_us:>10.0f}{against_us:>12.0f}{speedup:>7.2f}{rate:>10.4g} {unit}".format(**cell)
+                for cell in cells
+            ]
+    if report["host_us"]:
+        lines.append("\nhost time for a call, us")
+        lines += [f"  {name:<44}{us:>7.1f}" for name, us in report["host_us"].items()]
+    return "\n".join(lines)

@@ -1,0 +1,77 @@
+"""The models and routing that every figure is measured on."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..nvfp4_moe import TOKEN_GROUP_ALIGNMENT
+
+TOP_K = 8
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    experts: int
+    hidden: int
+    intermediate: int
+    tokens: int
+
+
+MODELS = (
+    Model("qwen3", 128, 2048, 768, 16384),
+    Model("dsv3_ep8", 32, 7168, 2048, 8192),
+    Model("glm45_air", 128, 4096, 1408, 8192),
+)
+CPU_MODEL = Model("qwen3_16_experts", 16, 2048, 768, 512)
+
+
+def route(experts: int, tokens: int) -> Tensor:
+    """`[tokens, TOP_K]` expert ids, drawn from a log-normal popularity."""
+    generator = torch.Generator().manual_seed(0)
+    popularity = (0.5 * torch.randn(experts, generator=generator)).exp()
+    return torch.multinomial(popularity.expand(tokens, -1), TOP_K, generator=generator)
+
+
+@dataclass(frozen=True)
+class Projection:
+    """One of a layer's two grouped GEMMs, on Gaussian operands that are made when first used."""
+
+    model: Model
+    name: str
+    device: torch.device
+
+    @property
+    def depth(self) -> int:
+        return self.model.hidden if self.name == "up" else self.model.intermediate
+
+    @property
+    def columns(self) -> int:
+        return 2 * self.model.intermediate if self.name == "up" else self.model.hidden
+
+    @property
+    def flop(self) -> int:
+        """Of the routed rows, without each group's padding."""
+        return 2 * self.model.tokens * TOP_K * self.depth * self.columns
+
+    @cached_property
+    def offsets(self) -> Tensor:
+        sizes = route(self.model.experts, self.model.tokens).flatten().bincount(minlength=self.model.experts)
+        return (sizes + -sizes % TOKEN_GROUP_ALIGNMENT).cumsum(0).int().to(self.device)
+
+    @cached_property
+    def matrix(self) -> Tensor:
+        return self._normal(int(self.offsets[-1]), self.depth)
+
+    @cached_property
+    def weight(self) -> Tensor:
+        return self._normal(self.model.experts, self.columns, self.depth, std=0.02).mT
+
+    @cached_property
+    def gradient(self) -> Tensor:
+        return self._normal(len(self.matrix), self.columns)
+
+    def _normal(self, *shape: int, std: float = 1.0) -> Tensor:
+        return torch.empty(shape, device=self.device, dtype=torch.bfloat16).normal_(std=std)

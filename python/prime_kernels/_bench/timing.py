@@ -1,0 +1,58 @@
+"""How a call is timed. Every result is a median, in microseconds."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Call = Callable[[], object]
+
+
+def device_us(call: Call, device: torch.device) -> float:
+    """On a GPU, between CUDA events, with L2 flushed before each call."""
+    if device.type == "cpu":
+        call()
+        return statistics.median(_wall_us(call, 1) for _ in range(3))
+    for _ in range(3):
+        call()
+    torch.cuda.synchronize()
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(15)]
+    for start, end in events:
+        # Reading leaves no dirty lines for the timed call to write back.
+        _flush_buffer().sum()
+        start.record()
+        call()
+        end.record()
+    torch.cuda.synchronize()
+    return 1e3 * statistics.median(start.elapsed_time(end) for start, end in events)
+
+
+def host_us(call: Call) -> float:
+    """What it costs to enqueue the call, in bursts too short to fill the GPU's queue."""
+    bursts = []
+    for _ in range(21):
+        torch.cuda.synchronize()
+        bursts.append(_wall_us(call, 50))
+    return statistics.median(bursts)
+
+
+@functools.cache
+def copy_bytes_per_us(device: torch.device) -> float:
+    """The bytes that a large copy reads and writes."""
+    source = torch.empty(1 << 30, device=device, dtype=torch.bfloat16).normal_()
+    return 2 * source.nbytes / device_us(functools.partial(torch.empty_like(source).copy_, source), device)
+
+
+def _wall_us(call: Call, repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return 1e6 * (time.perf_counter() - start) / repeats
+
+
+@functools.cache
+def _flush_buffer() -> Tensor:
+    return torch.ones(64 << 20, device="cuda")

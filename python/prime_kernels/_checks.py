@@ -1,0 +1,40 @@
+"""Argument checks for the Python functions, which must refuse a call before the first of its ops runs."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+
+def check_tensor(name: str, value: object, dtype: torch.dtype, axes: tuple[str, ...]) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, but got {type(value).__name__}")
+    if value.dtype != dtype:
+        raise TypeError(f"{name} must have dtype {dtype}, but has {value.dtype}")
+    check_rank(name, value, axes)
+
+
+def check_rank(name: str, tensor: Tensor, axes: tuple[str, ...]) -> None:
+    if tensor.ndim != len(axes):
+        raise wrong_shape(name, tensor.shape, f"have shape [{', '.join(axes)}]")
+
+
+def check_same_device(**tensors: Tensor) -> None:
+    (first_name, first), *others = tensors.items()
+    for name, tensor in others:
+        if tensor.device != first.device:
+            raise ValueError(f"{name} must be on {first.device}, the device of {first_name}, but got {tensor.device}")
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be a bool, but got {value!r}")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but got {value!r}")
+
+
+def wrong_shape(name: str, shape: tuple[int, ...], wanted: str) -> ValueError:
+    return ValueError(f"{name} must {wanted}, but got shape {list(shape)}")

@@ -1,0 +1,75 @@
+"""Registers the native functions as ops in `torch.ops.prime_rl`."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from . import _native
+from ._checks import check_same_device
+
+NAMESPACE = "prime_rl"
+
+# A fragment, so that other packages may add their ops to the namespace. `torch.library.custom_op` would
+# double each call's host time.
+_LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
+
+T = TypeVar("T")
+
+
+def autocast_input(value: T) -> T:
+    """Casts an FP32 or FP16 tensor as an input of `torch.mm` would be. Anything else passes through."""
+    if isinstance(value, Tensor) and value.dtype in (torch.float32, torch.float16):
+        device = value.device.type
+        if device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
+            return value.to(torch.get_autocast_dtype(device))  # type: ignore[return-value]
+    return value
+
+
+def native_op(*, takes_bf16: bool = False, quantizes: bool = False) -> Callable[[Callable[..., Any]], Any]:
+    """Turns a fake into the op that runs the native function of the same name.
+
+    The fake's signature is the op's schema, and its body allocates the outputs for tracing.
+    """
+
+    def register(fake: Callable[..., Any]) -> Any:
+        name = fake.__name__
+        _LIBRARY.define(torch.library.infer_schema(fake, op_name=name, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
+        op = getattr(getattr(torch.ops, NAMESPACE), name).default
+        for key in ("CPU", "CUDA"):
+            _LIBRARY.impl(name, getattr(_native, name), key)
+            if takes_bf16:
+                _LIBRARY.impl(name, _autocasting(op, f"Autocast{key}"), f"Autocast{key}")
+        if quantizes:
+            # Codes and scales are constants to autograd.
+            _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        torch.library.register_fake(op, _on_one_device(fake), lib=_LIBRARY)
+        return op
+
+    return register
+
+
+def _autocasting(op: Callable[..., Any], key: str) -> Callable[..., Any]:
+    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+
+    def cast_and_call(*args: object, **kwargs: object) -> Any:
+        cast = [autocast_input(value) for value in args]
+        with torch._C._ExcludeDispatchKeyGuard(keys):
+            return op(*cast, **kwargs)
+
+    return cast_and_call
+
+
+def _on_one_device(fake: Callable[..., Any]) -> Callable[..., Any]:
+    """One meta tensor among real ones sends a call to the fake, which would return memory never written."""
+    names = tuple(inspect.signature(fake).parameters)
+
+    @functools.wraps(fake)
+    def checked(*args: object, **kwargs: object) -> Any:
+        check_same_device(**{name: arg for name, arg in zip(names, args, strict=False) if isinstance(arg, Tensor)})
+        return fake(*args, **kwargs)
+
+    return checked

@@ -1,0 +1,15 @@
+"""NVFP4 quantizers and the grouped GEMM of a Mixture-of-Experts layer. docs/api.md is the reference."""
+
+from ._arguments import TOKEN_GROUP_ALIGNMENT, unsupported_shape_reason
+from ._gemm import grouped_gemm
+from ._quantize import quantize_activations, quantize_weights
+from ._tensor import NVFP4Tensor
+
+__all__ = [
+    "TOKEN_GROUP_ALIGNMENT",
+    "NVFP4Tensor",
+    "grouped_gemm",
+    "quantize_activations",
+    "quantize_weights",
+    "unsupported_shape_reason",
+]

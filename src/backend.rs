@@ -1,0 +1,72 @@
+//! The one interface to every back end.
+
+use crate::error::Result;
+use crate::format::nvfp4::Recipe;
+use crate::problem::{Address, Conversion, Device, Gemm, Layout};
+use crate::registry::{GpuPath, Registry};
+use crate::{cpu, cuda};
+
+pub use cuda::driver_version;
+
+/// What runs a kernel's ops on one device.
+#[derive(Clone, Copy)]
+pub enum Backend {
+    Cpu,
+    Gpu(&'static cuda::Gpu, GpuPath),
+}
+
+impl Backend {
+    pub fn select(kernel: &str, device: Device) -> Result<Self> {
+        let registry = Registry::get()?;
+        registry.built(kernel)?;
+        let Device::Cuda(ordinal) = device else { return Ok(Self::Cpu) };
+        let gpu = cuda::Gpu::get(ordinal)?;
+        Ok(Self::Gpu(gpu, registry.gpu_path(kernel, gpu.capability, gpu.driver)?))
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Cpu => "cpu",
+            Self::Gpu(_, GpuPath::Sm80) => "sm80",
+            Self::Gpu(_, GpuPath::Sm90) => "sm90",
+        }
+    }
+
+    /// The bytes of scratch memory that quantizing a tensor of this layout needs.
+    pub fn quantize_scratch_bytes(self, layout: Layout) -> usize {
+        match self {
+            Self::Cpu => 0,
+            Self::Gpu(..) => cuda::plan::quantize_scratch_bytes(layout),
+        }
+    }
+}
+
+pub enum Job {
+    Quantize { tensor: Conversion, recipe: Recipe, scratch: Address },
+    Dequantize(Conversion),
+    Gemm(Gemm),
+}
+
+/// Where a job runs.
+pub enum Queue {
+    Cpu { threads: usize },
+    Gpu { gpu: &'static cuda::Gpu, path: GpuPath, stream: Address },
+}
+
+impl Queue {
+    /// Runs `job` on the CPU, or enqueues it on a GPU.
+    ///
+    /// # Safety
+    /// Each address in `job` must be that of a dense tensor on this queue's device, aligned to
+    /// [`crate::problem::ALIGNMENT`], with the dtype and shape that the job's layout or shape gives it.
+    /// Outputs overlap nothing, and all stay allocated until the job has run.
+    pub unsafe fn run(&self, job: &Job) -> Result<()> {
+        // SAFETY: both back ends ask what this function asks.
+        unsafe {
+            match *self {
+                Self::Cpu { threads } => cpu::run(job, threads),
+                Self::Gpu { gpu, path, stream } => cuda::run(job, gpu, path, stream),
+            }
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Grouped GEMMs: each tile decodes panels of its operands to FP32, which is exact, and multiplies them.
+
+use std::ops::Range;
+
+use half::bf16;
+use ndarray::linalg::general_mat_mul;
+use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, s};
+use rayon::prelude::*;
+
+use super::groups::{Group, Nvfp4};
+use crate::format::nvfp4::{BLOCK, narrow, widen};
+use crate::problem::{GemmShape, Product};
+
+const TILE_SIDE: usize = 512;
+/// Fixed, so that a row's sum is taken in one order whatever else is in the batch.
+const PANEL_DEPTH: usize = 256;
+
+/// An operand with all its groups, seen as `[outer, depth]`.
+pub enum Matrix<'a> {
+    Bf16(ArrayView2<'a, bf16>),
+    /// Stored as `[depth, outer]`.
+    TransposedBf16(ArrayView2<'a, bf16>),
+    Nvfp4(Nvfp4<'a>),
+}
+
+/// The part of a `Matrix` that one tile reads.
+struct Window<'a, 'm> {
+    matrix: &'a Matrix<'m>,
+    group: &'a Group,
+    outer: Range<usize>,
+    first_depth: usize,
+}
+
+impl Window<'_, '_> {
+    fn panel(&self, depth: Range<usize>) -> Array2<f32> {
+        let (outer, depth) = (self.outer.clone(), self.first_depth + depth.start..self.first_depth + depth.end);
+        match self.matrix {
+            Matrix::Bf16(values) => widened(values.slice(s![outer, depth])),
+            Matrix::TransposedBf16(values) => widened(values.slice(s![depth, outer])).reversed_axes(),
+            Matrix::Nvfp4(tensor) => {
+                let mut panel = Array2::zeros((outer.len(), depth.len()));
+                for (row, mut line) in outer.zip(panel.rows_mut()) {
+                    let blocks = line.as_slice_mut().unwrap_or_default().as_chunks_mut::<BLOCK>().0;
+                    for (block, values) in (depth.start / BLOCK..).zip(blocks) {
+                        *values = tensor.block(self.group, row, block, 1.);
+                    }
+                }
+                panel
+            }
+        }
+    }
+
+    fn global_scales(&self) -> Vec<f32> {
+        match self.matrix {
+            Matrix::Nvfp4(tensor) => self.outer.clone().map(|row| tensor.global_scale(self.group, row)).collect(),
+            _ => vec![1.; self.outer.len()],
+        }
+    }
+}
+
+fn widened(values: ArrayView2<bf16>) -> Array2<f32> {
+    let mut panel = Array2::zeros(values.dim());
+    panel.zip_mut_with(&values, |wide, &value| *wide = widen(value));
+    panel
+}
+
+struct Tile<'a, 'm> {
+    left: Window<'a, 'm>,
+    right: Window<'a, 'm>,
+    depth: usize,
+    out: ArrayViewMut2<'a, bf16>,
+}
+
+impl Tile<'_, '_> {
+    fn run(mut self) {
+        let mut sums = Array2::zeros(self.out.dim());
+        for depth in pieces(0..self.depth, PANEL_DEPTH) {
+            general_mat_mul(1., &self.left.panel(depth.clone()), &self.right.panel(depth).t(), 1., &mut sums);
+        }
+        let (row_scales, column_scales) = (self.left.global_scales(), self.right.global_scales());
+        for ((out, sums), row_scale) in self.out.rows_mut().into_iter().zip(sums.rows()).zip(row_scales) {
+            for ((out, sum), column_scale) in out.into_iter().zip(sums).zip(&column_scales) {
+                *out = narrow(sum * column_scale * row_scale);
+            }
+        }
+    }
+}
+
+fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
+}
+
+pub fn multiply<'m>(shape: &GemmShape, groups: &[Group], left: &Matrix<'m>, right: &Matrix<'m>, mut out: ArrayViewMut2<bf16>) {
+    let experts = Group::equal(shape.groups, shape.columns);
+    let mut rest = out.view_mut();
+    let mut tiles = Vec::new();
+    for (group, expert) in groups.iter().zip(&experts) {
+        let (rows, columns, first_depths, depth) = match shape.product {
+            Product::Forward { depth } => (group.rows.clone(), expert.rows.clone(), [0, 0], depth),
+            Product::InputGradient { depth } => (group.rows.clone(), 0..shape.columns, [0, group.index * depth], depth),
+            Product::WeightGradient { out_rows } => {
+                (0..out_rows, 0..shape.columns, [group.rows.start; 2], group.rows.len())
+            }
+        };
+        for rows in pieces(rows, TILE_SIDE) {
+            let mut band;
+            (band, rest) = rest.split_at(Axis(0), rows.len());
+            for columns in pieces(columns.clone(), TILE_SIDE) {
+                let out;
+                (out, band) = band.split_at(Axis(1), columns.len());
+                tiles.push(Tile {
+                    left: Window { matrix: left, group, outer: rows.clone(), first_depth: first_depths[0] },
+                    right: Window { matrix: right, group: expert, outer: columns, first_depth: first_depths[1] },
+                    depth,
+                    out,
+                });
+            }
+        }
+    }
+    rest.fill(bf16::ZERO);
+    tiles.into_par_iter().with_max_len(1).for_each(Tile::run);
+}

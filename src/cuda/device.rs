@@ -1,0 +1,91 @@
+//! Facts of the driver and its GPUs, and their contexts.
+
+use std::ptr::null_mut;
+use std::sync::{LazyLock, OnceLock};
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use cudarc::driver::{DriverError, result};
+
+use crate::error::{Error, Result};
+use crate::manifest::Version;
+use crate::problem::Address;
+
+pub fn failed(action: &'static str) -> impl Fn(DriverError) -> Error {
+    move |error| Error::system(action, format!("{:?}", error.0))
+}
+
+/// The newest CUDA release that the driver supports.
+pub fn driver_version() -> Result<Version> {
+    // SAFETY: this only tries to load the driver. Without the check, cudarc panics where there is none.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(Error::Unavailable("No NVIDIA driver was found: install one, or use the CPU.".into()));
+    }
+    let mut version = 0;
+    // SAFETY: the driver is there, and `version` outlives the call.
+    unsafe { sys::cuDriverGetVersion(&mut version) }.result().map_err(failed("cuDriverGetVersion"))?;
+    Ok(Version(version as u32 / 1000, version as u32 % 1000 / 10))
+}
+
+pub struct Gpu {
+    handle: sys::CUdevice,
+    /// The primary context, which torch uses too. Retained at the first launch, and for good.
+    context: OnceLock<Address>,
+    pub capability: Version,
+    pub driver: Version,
+    pub multiprocessors: usize,
+}
+
+impl Gpu {
+    /// Starts no context.
+    pub fn get(ordinal: usize) -> Result<&'static Self> {
+        static GPUS: LazyLock<Result<Vec<Gpu>>> = LazyLock::new(Gpu::list);
+        let gpus = GPUS.as_ref().map_err(Error::clone)?;
+        gpus.get(ordinal).ok_or_else(|| {
+            let count = gpus.len();
+            Error::Unavailable(format!("There is no GPU {ordinal} among the {count} visible: choose another device."))
+        })
+    }
+
+    fn list() -> Result<Vec<Self>> {
+        let driver = driver_version()?;
+        result::init().map_err(|error| {
+            Error::Unavailable(format!(
+                "The NVIDIA driver offers no GPU ({:?}): check nvidia-smi and CUDA_VISIBLE_DEVICES, or use the CPU.",
+                error.0
+            ))
+        })?;
+        let describe = |ordinal| {
+            let handle = result::device::get(ordinal)?;
+            // SAFETY: the driver has just returned `handle`.
+            let read = |attribute| unsafe { result::device::get_attribute(handle, attribute) };
+            let major = read(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? as u32;
+            let minor = read(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)? as u32;
+            let multiprocessors = read(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
+            Ok(Self { handle, context: OnceLock::new(), capability: Version(major, minor), driver, multiprocessors })
+        };
+        result::device::get_count().and_then(|count| (0..count).map(describe).collect()).map_err(failed("listing the GPUs"))
+    }
+
+    /// Runs `work` with this GPU current, and leaves the thread's current GPU as it was.
+    pub(super) fn in_context(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        let context = self.context()?.pointer();
+        if result::ctx::get_current().map_err(failed("cuCtxGetCurrent"))? == Some(context) {
+            return work();
+        }
+        // SAFETY: the context is retained for good.
+        unsafe { sys::cuCtxPushCurrent_v2(context) }.result().map_err(failed("cuCtxPushCurrent"))?;
+        let outcome = work();
+        // SAFETY: this undoes the push above.
+        let popped = unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) }.result();
+        outcome.and(popped.map_err(failed("cuCtxPopCurrent")))
+    }
+
+    fn context(&self) -> Result<Address> {
+        if let Some(&context) = self.context.get() {
+            return Ok(context);
+        }
+        // SAFETY: the driver returned `handle`. Two threads that race here get the same context.
+        let context = unsafe { result::primary_ctx::retain(self.handle) }.map_err(failed("cuDevicePrimaryCtxRetain"))?;
+        Ok(*self.context.get_or_init(|| Address(context.expose_provenance())))
+    }
+}

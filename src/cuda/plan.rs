@@ -1,0 +1,113 @@
+//! Launch geometry, from shapes alone: the offsets stay on the device.
+
+use super::abi::*;
+use crate::format::nvfp4::BLOCK;
+use crate::problem::{Format, GemmShape, Layout, Product};
+use crate::registry::GpuPath;
+
+const THREADS: usize = PK_QUANTIZE_THREADS as usize;
+const BLOCKS_PER_THREAD: usize = PK_QUANTIZE_BLOCKS_PER_THREAD as usize;
+const WARP: usize = 32;
+
+/// Thread blocks of a grid-stride kernel for each multiprocessor: whole waves at 2, 3, 4 or 6 at a time.
+const WAVES: usize = 12;
+/// How far the weight quantizer runs ahead of a finished expert, in chunks for each multiprocessor. About
+/// the number in flight, so that no thread block has to wait for a maximum.
+const SLACK: usize = 3;
+
+pub struct ActivationsPlan {
+    pub log2_threads_per_row: i32,
+    pub grid: i32,
+}
+
+pub fn quantize_activations(groups: usize, rows: usize, width: usize, multiprocessors: usize) -> ActivationsPlan {
+    let threads_per_row = (width / BLOCK).div_ceil(BLOCKS_PER_THREAD).next_power_of_two().clamp(2, THREADS);
+    // Each group also has padding to zero.
+    let grid = rows.div_ceil(THREADS / threads_per_row).max(groups).min(super::tune("PK_WAVES", WAVES) * multiprocessors);
+    ActivationsPlan { log2_threads_per_row: threads_per_row.ilog2() as i32, grid: grid as i32 }
+}
+
+pub struct WeightsPlan {
+    pub chunks_per_expert: i32,
+    pub lag: i32,
+}
+
+pub fn quantize_weights(experts: usize, rows: usize, width: usize, multiprocessors: usize) -> WeightsPlan {
+    let chunks = (rows * width / BLOCK).div_ceil(THREADS * BLOCKS_PER_THREAD);
+    let lag = (chunks + super::tune("PK_SLACK", SLACK * multiprocessors)).min(experts * chunks);
+    WeightsPlan { chunks_per_expert: chunks as i32, lag: lag as i32 }
+}
+
+pub fn quantize_scratch_bytes(layout: Layout) -> usize {
+    match layout {
+        Layout::Activations { .. } => 0,
+        Layout::Weights { experts, .. } => experts * size_of::<PkExpertMaximum>(),
+    }
+}
+
+pub fn dequantize_grid(layout: Layout, multiprocessors: usize) -> i32 {
+    layout.total_rows().div_ceil(THREADS / WARP).min(2 * WAVES * multiprocessors) as i32
+}
+
+pub fn gemm_grid(shape: &GemmShape, path: GpuPath, multiprocessors: usize) -> i32 {
+    let persistent = |rows, columns, cluster: u32| {
+        let cluster = cluster as usize;
+        most_tiles(shape, rows, columns * cluster as u32).min(multiprocessors / cluster) * cluster
+    };
+    (match (path, shape.format) {
+        (GpuPath::Sm80, _) => most_tiles(shape, PK_SM80_TILE_ROWS, PK_SM80_TILE_COLUMNS),
+        (GpuPath::Sm90, Format::Nvfp4) => persistent(PK_SM90_NVFP4_TILE_ROWS, PK_SM90_NVFP4_TILE_COLUMNS, 1),
+        (GpuPath::Sm90, Format::Bf16) => persistent(PK_SM90_BF16_TILE_ROWS, PK_SM90_BF16_TILE_COLUMNS, PK_SM90_BF16_CLUSTER),
+    }) as i32
+}
+
+/// The most tiles that any offsets can give.
+fn most_tiles(shape: &GemmShape, tile_rows: u32, tile_columns: u32) -> usize {
+    let row_tiles = match shape.product {
+        Product::WeightGradient { out_rows } => shape.groups * out_rows.div_ceil(tile_rows as usize),
+        _ => {
+            // A group's first row opens a tile, and each further tile takes a whole tile of rows to open.
+            let opened = shape.groups.min(shape.rows);
+            opened + (shape.rows - opened) / tile_rows as usize
+        }
+    };
+    row_tiles * shape.columns.div_ceil(tile_columns as usize)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn forward(groups: usize, rows: usize, columns: usize) -> GemmShape {
+        GemmShape { format: Format::Bf16, product: Product::Forward { depth: 64 }, groups, rows, columns }
+    }
+
+    #[test]
+    fn the_tile_bound_is_the_worst_split_of_the_rows() {
+        for rows in 1..40usize {
+            let splits = (0..=rows).flat_map(|a| (0..=rows - a).map(move |b| [a, b, rows - a - b]));
+            let worst = splits.map(|sizes| sizes.iter().map(|size| size.div_ceil(8)).sum()).max();
+            assert_eq!(Some(most_tiles(&forward(3, rows, 8), 8, 8)), worst);
+        }
+    }
+
+    #[test]
+    fn a_persistent_grid_is_whole_clusters_that_fit_the_gpu() {
+        assert_eq!(gemm_grid(&forward(128, 1 << 17, 2048), GpuPath::Sm90, 113), 112);
+        assert_eq!(gemm_grid(&forward(128, 1, 8), GpuPath::Sm90, 132), 2);
+    }
+
+    #[test]
+    fn a_row_fits_the_registers_of_its_threads_while_it_can() {
+        let threads = |width| 1 << quantize_activations(1, 1, width, 132).log2_threads_per_row;
+        assert_eq!([32, 768, 2048, 7168, 16384, 1 << 20].map(threads), [2, 16, 32, 128, 256, 256]);
+    }
+
+    #[test]
+    fn weights_are_quantized_only_after_their_whole_expert_was_seen() {
+        for (experts, rows, width) in [(1, 8, 32), (1, 4096, 7168), (1024, 8, 32), (128, 1536, 2048)] {
+            let plan = quantize_weights(experts, rows, width, 132);
+            assert!((plan.chunks_per_expert..=experts as i32 * plan.chunks_per_expert).contains(&plan.lag));
+        }
+    }
+}

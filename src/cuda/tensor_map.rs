@@ -1,0 +1,144 @@
+//! The TMA descriptors of the Hopper GEMM. csrc/gemm/sm90 addresses them.
+
+use cudarc::driver::sys::{self, CUtensorMapDataType as DataType, CUtensorMapSwizzle as Swizzle};
+
+use super::abi::*;
+use super::device::failed;
+use crate::error::Result;
+use crate::format::nvfp4::BLOCK;
+use crate::format::scale_layout::{self, TILE_BYTES, TILE_ROWS};
+use crate::problem::{Address, Format, Gemm, Product};
+
+const RAGGED_ROWS: usize = PK_SM90_RAGGED_ROWS as usize;
+
+/// What a tensor is made of, and how a box of it lies in shared memory.
+#[derive(Clone, Copy)]
+struct Kind {
+    data_type: DataType,
+    element_bytes: usize,
+    box_width: u32,
+    swizzle: Swizzle,
+}
+
+const BF16: Kind = Kind {
+    data_type: DataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+    element_bytes: 2,
+    box_width: PK_SM90_BOX,
+    swizzle: Swizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+};
+const CODES: Kind = Kind {
+    data_type: DataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+    element_bytes: 1,
+    box_width: PK_GEMM_STAGE_DEPTH / 2,
+    swizzle: Swizzle::CU_TENSOR_MAP_SWIZZLE_32B,
+};
+/// A "row" is a row of scale tiles. In words, since a box is at most 256 elements wide.
+const SCALE_TILES: Kind = Kind {
+    data_type: DataType::CU_TENSOR_MAP_DATA_TYPE_UINT32,
+    element_bytes: 4,
+    box_width: TILE_BYTES as u32 / 4,
+    swizzle: Swizzle::CU_TENSOR_MAP_SWIZZLE_NONE,
+};
+
+struct Map {
+    kind: Kind,
+    base: Address,
+    /// Innermost first.
+    dims: [usize; 4],
+    stride_bytes: [usize; 3],
+    tensor_bytes: usize,
+}
+
+impl Map {
+    /// A dense `[count, rows, width]`.
+    fn stacked(kind: Kind, base: Address, [count, rows, width]: [usize; 3]) -> Self {
+        let row = width * kind.element_bytes;
+        Self { kind, base, dims: [width, rows, count, 1], stride_bytes: [row, rows * row, row], tensor_bytes: count * rows * row }
+    }
+
+    /// A dense `[rows, width]` whose boxes can end at any row: see `ragged` in csrc/gemm/sm90/tma.cuh.
+    fn ragged(kind: Kind, base: Address, [rows, width]: [usize; 2]) -> Self {
+        let row = width * kind.element_bytes;
+        // Moving `base` back instead would fault: a box that leaves the map's bounds reads near its base.
+        let wrapping = usize::MAX / RAGGED_ROWS + 1 - row;
+        let dims = [width, RAGGED_ROWS, rows + 1, RAGGED_ROWS + 1];
+        Self { kind, base, dims, stride_bytes: [row, row, wrapping], tensor_bytes: rows * row }
+    }
+
+    fn encode(&self, box_rows: u32) -> Result<PkTensorMap> {
+        let mut map = PkTensorMap::default();
+        // SAFETY: `map` has a CUtensorMap's size and alignment, and each array has the length that a rank of
+        // 4 asks for. The driver does not read the tensor.
+        unsafe {
+            sys::cuTensorMapEncodeTiled(
+                (&raw mut map).cast(),
+                self.kind.data_type,
+                4,
+                self.base.pointer(),
+                self.dims.map(|dim| dim as u64).as_ptr(),
+                self.stride_bytes.map(|stride| stride as u64).as_ptr(),
+                [self.kind.box_width, box_rows, 1, 1].as_ptr(),
+                [1; 4].as_ptr(),
+                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                self.kind.swizzle,
+                if super::tune("PK_PROMO", 0) == 1 { sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B } else { sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B },
+                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        }
+        .result()
+        .map_err(failed("cuTensorMapEncodeTiled"))?;
+        // The driver sets a bit that makes copies fault on small tensors: up to CUDA 13.1 by mistake (CUTLASS
+        // clears it too), and for a ragged map because it cannot know the real size.
+        if self.tensor_bytes < 128 << 10 {
+            map.opaque[1] &= !(1 << 21);
+        }
+        Ok(map)
+    }
+}
+
+pub fn for_gemm(gemm: &Gemm) -> Result<PkGemmMaps> {
+    let Gemm { shape, left, right, .. } = gemm;
+    let (groups, rows, columns) = (shape.groups, shape.rows, shape.columns);
+    let bf16 = |map: Map| Ok(PkOperandMaps { data: map.encode(PK_SM90_BOX)?, ..Default::default() });
+    let (left, right) = match (shape.format, shape.product) {
+        (Format::Nvfp4, Product::Forward { depth }) => nvfp4_operands(gemm, depth)?,
+        (_, Product::Forward { depth }) => (
+            bf16(Map::ragged(BF16, left.data, [rows, depth]))?,
+            bf16(Map::stacked(BF16, right.data, [groups, columns, depth]))?,
+        ),
+        (_, Product::InputGradient { depth }) => (
+            bf16(Map::ragged(BF16, left.data, [rows, depth]))?,
+            bf16(Map::stacked(BF16, right.data, [groups, depth, columns]))?,
+        ),
+        // With no rows nothing is loaded, and the operands have no address.
+        (_, Product::WeightGradient { .. }) if rows == 0 => Default::default(),
+        (_, Product::WeightGradient { out_rows }) => (
+            bf16(Map::ragged(BF16, left.data, [rows, out_rows]))?,
+            bf16(Map::ragged(BF16, right.data, [rows, columns]))?,
+        ),
+    };
+    let out = Map::ragged(BF16, gemm.out, [shape.total_out_rows(), columns]).encode(PK_SM90_BOX)?;
+    Ok(PkGemmMaps { left, right, out })
+}
+
+fn nvfp4_operands(gemm: &Gemm, depth: usize) -> Result<(PkOperandMaps, PkOperandMaps)> {
+    let Gemm { shape, left, right, .. } = gemm;
+    let scales = |base, count, rows: usize, box_rows: u32| {
+        let words = scale_layout::padded_blocks(depth / BLOCK) * TILE_ROWS / SCALE_TILES.element_bytes;
+        Map::stacked(SCALE_TILES, base, [count, rows.div_ceil(TILE_ROWS), words]).encode(box_rows / TILE_ROWS as u32)
+    };
+    let (tile_rows, tile_columns) = (PK_SM90_NVFP4_TILE_ROWS, PK_SM90_NVFP4_TILE_COLUMNS);
+    let variant = super::tune("PK_VARIANT", 0);
+    let tile_columns = if variant == 5 { 128 } else { tile_columns };
+    let scale_rows = scale_layout::grouped_rows(shape.rows, shape.groups);
+    let left = PkOperandMaps {
+        data: if variant >= 4 && variant <= 5 { Map::ragged(BF16, Address(super::tune("PK_LEFT", 0)), [shape.rows, depth]).encode(64)? } else { Map::ragged(CODES, left.data, [shape.rows, depth / 2]).encode(tile_rows)? },
+        // A tile's rows need not start on a tile of scales.
+        block_scales: scales(left.block_scales, 1, scale_rows, tile_rows + TILE_ROWS as u32)?,
+    };
+    let right = PkOperandMaps {
+        data: Map::stacked(CODES, right.data, [shape.groups, shape.columns, depth / 2]).encode(tile_columns)?,
+        block_scales: scales(right.block_scales, shape.groups, shape.columns, tile_columns)?,
+    };
+    Ok((left, right))
+}

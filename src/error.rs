@@ -1,0 +1,28 @@
+//! Every way that a call can fail.
+
+use std::fmt::Display;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{name} must have dtype {wanted}, but has {got}")]
+    DType { name: &'static str, wanted: String, got: String },
+    #[error("{name} must {wanted}, but got {got}")]
+    Argument { name: &'static str, wanted: String, got: String },
+    /// One sentence, with the cause and the cure.
+    #[error("{0}")]
+    Unavailable(String),
+    #[error("{action} failed: {cause}")]
+    System { action: &'static str, cause: String },
+}
+
+impl Error {
+    pub fn argument(name: &'static str, wanted: impl Display, got: impl Display) -> Self {
+        Self::Argument { name, wanted: wanted.to_string(), got: got.to_string() }
+    }
+
+    pub fn system(action: &'static str, cause: impl Display) -> Self {
+        Self::System { action, cause: cause.to_string() }
+    }
+}

@@ -1,0 +1,106 @@
+//! What is known of a tensor argument without reading it.
+
+use std::fmt;
+
+use crate::error::{Error, Result};
+
+/// Kernels move 16 bytes at a time.
+pub const ALIGNMENT: usize = 16;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Address(pub usize);
+
+impl Address {
+    pub fn pointer<T>(self) -> *mut T {
+        std::ptr::with_exposed_provenance_mut(self.0)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Device {
+    Cpu,
+    Cuda(usize),
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Cpu => write!(out, "cpu"),
+            Self::Cuda(ordinal) => write!(out, "cuda:{ordinal}"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum DType {
+    Bf16,
+    F32,
+    I32,
+    U8,
+    E2m1Pair,
+    E4m3,
+    Other(String),
+}
+
+impl DType {
+    pub const KNOWN: [Self; 6] = [Self::Bf16, Self::F32, Self::I32, Self::U8, Self::E2m1Pair, Self::E4m3];
+
+    /// As torch spells it.
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Bf16 => "bfloat16",
+            Self::F32 => "float32",
+            Self::I32 => "int32",
+            Self::U8 => "uint8",
+            Self::E2m1Pair => "float4_e2m1fn_x2",
+            Self::E4m3 => "float8_e4m3fn",
+            Self::Other(name) => name,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct View {
+    pub name: &'static str,
+    pub dtype: DType,
+    pub device: Device,
+    pub shape: Vec<usize>,
+}
+
+impl View {
+    /// Checks the dtype and the rank, and returns the shape. `axes` describes it, as in `"[M, K]"`.
+    pub(super) fn dims<const RANK: usize>(&self, dtypes: &[DType], axes: &str) -> Result<[usize; RANK]> {
+        self.check_dtype(dtypes)?;
+        self.shape.as_slice().try_into().map_err(|_| self.wrong_shape(format!("have shape {axes}")))
+    }
+
+    pub(super) fn check_dtype(&self, dtypes: &[DType]) -> Result<()> {
+        if dtypes.contains(&self.dtype) {
+            return Ok(());
+        }
+        let wanted = dtypes.iter().map(DType::name).collect::<Vec<_>>().join(" or ");
+        Err(Error::DType { name: self.name, wanted, got: self.dtype.name().into() })
+    }
+
+    /// Checks that the tensor has exactly `shape`, which follows from other arguments.
+    pub(super) fn check_shape(&self, shape: &[usize]) -> Result<()> {
+        if self.shape == shape {
+            return Ok(());
+        }
+        Err(self.wrong_shape(format!("have shape {shape:?} to match the other arguments")))
+    }
+
+    pub(super) fn check_beside(&self, others: &[&View]) -> Result<()> {
+        match others.iter().find(|other| other.device != self.device) {
+            None => Ok(()),
+            Some(other) => {
+                let wanted = format!("be on {}, the device of {}", self.device, self.name);
+                Err(Error::argument(other.name, wanted, other.device))
+            }
+        }
+    }
+
+    pub(super) fn wrong_shape(&self, wanted: impl fmt::Display) -> Error {
+        Error::argument(self.name, wanted, format!("shape {:?}", self.shape))
+    }
+}

@@ -1,0 +1,37 @@
+//! The extension module `prime_kernels._native`. Each op checks, then allocates, then runs.
+
+mod bf16;
+mod nvfp4;
+mod registry;
+mod tensor;
+
+use pyo3::exceptions::{PyRuntimeError, PyTypeError, PyValueError};
+use pyo3::prelude::*;
+
+use crate::error::Error;
+
+impl From<Error> for PyErr {
+    fn from(error: Error) -> Self {
+        let message = error.to_string();
+        match error {
+            Error::DType { .. } => PyTypeError::new_err(message),
+            Error::Argument { .. } => PyValueError::new_err(message),
+            Error::Unavailable(_) | Error::System { .. } => PyRuntimeError::new_err(message),
+        }
+    }
+}
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::bf16::{grouped_bf16_gemm, grouped_bf16_weight_gradient};
+    #[pymodule_export]
+    use super::nvfp4::{
+        dequantize_nvfp4_activations, dequantize_nvfp4_weights, grouped_nvfp4_gemm, quantize_nvfp4_activations,
+        quantize_nvfp4_weights,
+    };
+    #[pymodule_export]
+    use super::registry::{KernelSpec, backend, built_archs, driver_cuda_version, specs};
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

@@ -1,0 +1,167 @@
+//! Torch tensors, reached through Python's own interface so that nothing links libtorch.
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyTuple};
+
+use crate::backend::{Backend, Job, Queue};
+use crate::problem::{ALIGNMENT, Address, DType, Device, Gemm, GemmShape, Operand, View};
+
+pub type Object<'py> = Bound<'py, PyAny>;
+
+struct Torch {
+    dtypes: Vec<(DType, Py<PyAny>)>,
+    current_stream: Py<PyAny>,
+    thread_count: Py<PyAny>,
+    /// A third of the cost of `torch.empty`, whose overloads are slow to tell apart.
+    empty_strided: Py<PyAny>,
+}
+
+impl Torch {
+    fn get(py: Python<'_>) -> PyResult<&'static Self> {
+        static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
+        TORCH.get_or_try_init(py, || {
+            let torch = py.import("torch")?;
+            let dtypes = DType::KNOWN.map(|dtype| Ok((dtype.clone(), torch.getattr(dtype.name())?.unbind())));
+            // A torch built for the CPU alone lacks this function, and has no GPU tensor to need it.
+            let current_stream = torch.getattr("_C")?.getattr_opt("_cuda_getCurrentRawStream")?;
+            Ok(Self {
+                dtypes: dtypes.into_iter().collect::<PyResult<_>>()?,
+                current_stream: current_stream.map_or(py.None(), Bound::unbind),
+                thread_count: torch.getattr("get_num_threads")?.unbind(),
+                empty_strided: torch.getattr("empty_strided")?.unbind(),
+            })
+        })
+    }
+
+    fn dtype(&self, dtype: &DType) -> Option<&Py<PyAny>> {
+        self.dtypes.iter().find(|(known, _)| known == dtype).map(|(_, object)| object)
+    }
+}
+
+/// A tensor argument.
+pub struct Input<'py> {
+    object: Object<'py>,
+    pub view: View,
+}
+
+impl<'py> Input<'py> {
+    pub fn new(name: &'static str, object: Object<'py>) -> PyResult<Self> {
+        let py = object.py();
+        let dtype = object.getattr(intern!(py, "dtype"))?;
+        let dtype = match Torch::get(py)?.dtypes.iter().find(|(_, known)| dtype.is(known)) {
+            Some((known, _)) => known.clone(),
+            None => DType::Other(dtype.to_string().replace("torch.", "")),
+        };
+        let ordinal: isize = object.call_method0(intern!(py, "get_device"))?.extract()?;
+        let device = usize::try_from(ordinal).map_or(Device::Cpu, Device::Cuda);
+        let shape = sizes(&object.getattr(intern!(py, "shape"))?)?;
+        Ok(Self { object, view: View { name, dtype, device, shape } })
+    }
+
+    /// Whether swapping the last two axes of this 3-D tensor gives a dense one.
+    pub fn is_transposed(&self) -> PyResult<bool> {
+        let strides = sizes(&self.object.call_method0(intern!(self.object.py(), "stride"))?)?;
+        Ok(match (&self.view.shape[..], &strides[..]) {
+            (&[count, rows, columns], &[outer, 1, inner]) => inner == rows && (count == 1 || outer == rows * columns),
+            _ => false,
+        })
+    }
+}
+
+fn sizes(tuple: &Object) -> PyResult<Vec<usize>> {
+    tuple.cast::<PyTuple>()?.iter_borrowed().map(|size| size.extract()).collect()
+}
+
+fn address(tensor: &Object) -> PyResult<Address> {
+    Ok(Address(tensor.call_method0(intern!(tensor.py(), "data_ptr"))?.extract()?))
+}
+
+/// One op's work on one device. It keeps alive every tensor whose address it hands out.
+pub struct Call<'py> {
+    /// What `empty` passes to torch by keyword.
+    options: Bound<'py, PyDict>,
+    device: Device,
+    pub backend: Backend,
+    held: Vec<Object<'py>>,
+}
+
+impl<'py> Call<'py> {
+    pub fn new(kernel: &str, first: &Input<'py>) -> PyResult<Self> {
+        let (py, device) = (first.object.py(), first.view.device);
+        let options = PyDict::new(py);
+        options.set_item(intern!(py, "device"), first.object.getattr(intern!(py, "device"))?)?;
+        Ok(Self { options, device, backend: Backend::select(kernel, device)?, held: Vec::with_capacity(8) })
+    }
+
+    /// The address of `input`, or of a copy if it is not dense and aligned.
+    pub fn dense(&mut self, input: &Input<'py>) -> PyResult<Address> {
+        let is_dense = input.object.call_method0(intern!(self.options.py(), "is_contiguous"))?.is_truthy()?;
+        self.borrow_or_copy(input, is_dense, false)
+    }
+
+    /// As `dense`, with the last two axes swapped.
+    pub fn dense_transposed(&mut self, input: &Input<'py>) -> PyResult<Address> {
+        self.borrow_or_copy(input, input.is_transposed()?, true)
+    }
+
+    fn borrow_or_copy(&mut self, input: &Input<'py>, is_dense: bool, transposed: bool) -> PyResult<Address> {
+        let own = address(&input.object)?;
+        if is_dense && own.0.is_multiple_of(ALIGNMENT) {
+            self.held.push(input.object.clone());
+            return Ok(own);
+        }
+        // Torch cannot copy FP4 pairs, except as bytes.
+        let dtype = if input.view.dtype == DType::E2m1Pair { &DType::U8 } else { &input.view.dtype };
+        let source = input.object.call_method0("detach")?;
+        let source = source.call_method1("view", (Torch::get(source.py())?.dtype(dtype),))?;
+        let source = if transposed { source.getattr("mT")? } else { source };
+        let (copy, address) = self.empty(&sizes(&source.getattr("shape")?)?, dtype)?;
+        copy.call_method1("copy_", (source,))?;
+        Ok(address)
+    }
+
+    /// A new tensor from torch's allocator.
+    pub fn empty(&mut self, shape: &[usize], dtype: &DType) -> PyResult<(Object<'py>, Address)> {
+        let py = self.options.py();
+        let torch = Torch::get(py)?;
+        self.options.set_item(intern!(py, "dtype"), torch.dtype(dtype))?;
+        let strides = (1..shape.len() + 1).map(|axis| shape[axis..].iter().map(|&size| size.max(1)).product::<usize>());
+        let layout = (PyTuple::new(py, shape)?, PyTuple::new(py, strides)?);
+        let tensor = torch.empty_strided.bind(py).call(layout, Some(&self.options))?;
+        self.held.push(tensor.clone());
+        let address = address(&tensor)?;
+        Ok((tensor, address))
+    }
+
+    /// Allocates a GEMM's output, and runs it.
+    ///
+    /// # Safety
+    /// The operands came from this call, and `shape` was checked against them and `offsets`.
+    pub unsafe fn multiply(mut self, shape: GemmShape, [left, right]: [Operand; 2], offsets: &Input<'py>) -> PyResult<Object<'py>> {
+        let (result, out) = self.empty(&shape.out_shape(), &DType::Bf16)?;
+        let gemm = Gemm { shape, offsets: self.dense(offsets)?, left, right, out };
+        // SAFETY: the caller vouches for the inputs, and `shape` gave the output its shape.
+        unsafe { self.run(&Job::Gemm(gemm)) }?;
+        Ok(result)
+    }
+
+    /// Runs `job` on the device's current stream. The held tensors may go once it is enqueued, since torch's
+    /// allocator reuses memory in stream order.
+    ///
+    /// # Safety
+    /// Every address in `job` came from this call, for a tensor that was checked or made to the job's shape.
+    pub unsafe fn run(self, job: &Job) -> PyResult<()> {
+        let py = self.options.py();
+        let torch = Torch::get(py)?;
+        let queue = match (self.backend, self.device) {
+            (Backend::Gpu(gpu, path), Device::Cuda(ordinal)) => {
+                Queue::Gpu { gpu, path, stream: Address(torch.current_stream.bind(py).call1((ordinal,))?.extract()?) }
+            }
+            _ => Queue::Cpu { threads: torch.thread_count.bind(py).call0()?.extract()? },
+        };
+        // SAFETY: `dense` and `empty` give dense, aligned tensors on this device, and `self` still holds them.
+        Ok(py.detach(|| unsafe { queue.run(job) })?)
+    }
+}

@@ -1,0 +1,64 @@
+"""The formats and products in plain torch, written from docs/numerics.md. Nothing here calls a kernel."""
+
+import itertools
+
+import torch
+
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def round_up(value, multiple):
+    return -(-value // multiple) * multiple
+
+
+def group_slices(offsets):
+    return [slice(begin, end) for begin, end in itertools.pairwise([0, *offsets.tolist()])]
+
+
+def scale_indices(rows, blocks):
+    row, block = torch.arange(rows)[:, None], torch.arange(blocks)
+    tile = row // 128 * 128 * round_up(blocks, 4) + block // 4 * 512
+    return tile + row % 32 * 16 + row % 128 // 32 * 4 + block % 4
+
+
+def swizzle(scales):
+    """Row-major scale bytes `[rows, blocks]`, in the 128 x 4 layout."""
+    rows, blocks = scales.shape
+    flat = torch.zeros(round_up(rows, 128) * round_up(blocks, 4), dtype=torch.uint8)
+    flat[scale_indices(rows, blocks)] = scales
+    return flat
+
+
+def swizzle_weights(scales):
+    return torch.stack([swizzle(expert) for expert in scales])
+
+
+def swizzle_activations(scales, offsets):
+    rows, blocks = scales.shape
+    out = torch.zeros(round_up(rows + 127 * len(offsets), 128), round_up(blocks, 4), dtype=torch.uint8)
+    used = torch.cat([swizzle(scales[rows]) for rows in group_slices(offsets)])
+    out.view(-1)[: len(used)] = used
+    return out
+
+
+def decode_nvfp4(codes, scales, global_scales=None):
+    """FP32 values of packed `codes` under row-major scale bytes, and `global_scales` for each row."""
+    values = E2M1[torch.stack([codes & 15, codes >> 4], -1).flatten(-2).long()]
+    steps = scales.view(torch.float8_e4m3fn).float()
+    if global_scales is not None:
+        steps = steps * global_scales[..., None]
+    return values * steps.repeat_interleave(16, -1)
+
+
+def grouped_product(matrix, weight, offsets):
+    """`matrix [M, K]` times `weight [E, K, N]` in FP64."""
+    out = matrix.new_zeros(len(matrix), weight.shape[2], dtype=torch.float64)
+    for rows, expert in zip(group_slices(offsets), weight, strict=True):
+        out[rows] = matrix[rows].double() @ expert.double()
+    return out
+
+
+def grouped_gradients(gradient, matrix, weight, offsets):
+    """The FP64 gradients of `grouped_product` in `matrix` and `weight`."""
+    of_weight = [matrix[rows].double().T @ gradient[rows].double() for rows in group_slices(offsets)]
+    return grouped_product(gradient, weight.mT, offsets), torch.stack(of_weight)

@@ -1,0 +1,101 @@
+"""The backward pass, and the BF16 GEMMs that it runs."""
+
+import pytest
+import torch
+from reference import grouped_gradients, grouped_product
+from support import BACKWARDS, Problem, assert_rounded_once, assert_same_bits, ops, random_shape
+
+from prime_kernels import nvfp4_moe
+
+each_backward = pytest.mark.parametrize("backward", BACKWARDS)
+
+
+def backward_operands(problem, backward, **recipe):
+    if backward == "bf16":
+        return problem
+    matrix = nvfp4_moe.quantize_activations(problem.matrix, problem.offsets, **recipe).dequantize()
+    return problem.but(matrix=matrix, weight=nvfp4_moe.quantize_weights(problem.weight, **recipe).dequantize())
+
+
+def saved_bytes(run):
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: sizes.append(tensor.nbytes) or tensor, lambda t: t):
+        run()
+    return sum(sizes)
+
+
+@each_backward
+@pytest.mark.parametrize("seed", range(10))
+def test_gradients_against_fp64(device, seed, backward):
+    problem = Problem.random(device, *random_shape(seed), tail=seed % 3 * 70)
+    recipe = {"four_over_six": seed % 2 == 1}
+    used = backward_operands(problem, backward, **recipe)
+    wanted = grouped_gradients(used.gradient, used.matrix, used.weight, used.offsets)
+    for got, want in zip(problem.step(backward=backward, **recipe)[1:], wanted, strict=True):
+        assert_rounded_once(got, want)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "depth", "columns"),
+    [(range(0, 530, 23), 72, 136), ([5000, 2, 2300], 520, 776), ([1], 8, 8)],
+    ids=["every tile height", "many tiles", "smallest"],
+)
+def test_the_bf16_ops_against_fp64(device, sizes, depth, columns):
+    problem = Problem.random(device, list(sizes), depth, columns, tail=3)
+    matrix, weight, offsets, gradient = problem.matrix, problem.weight, problem.offsets, problem.gradient
+    of_matrix, of_weight = grouped_gradients(gradient, matrix, weight, offsets)
+    assert_rounded_once(ops.grouped_bf16_gemm(matrix, weight, offsets), grouped_product(matrix, weight, offsets))
+    assert_rounded_once(ops.grouped_bf16_gemm(gradient, weight.mT, offsets), of_matrix)
+    assert_rounded_once(ops.grouped_bf16_weight_gradient(gradient, matrix, offsets).mT, of_weight)
+
+
+@each_backward
+@pytest.mark.parametrize("sizes", [(32, 0, 160, 1056, 96), (8, 136, 24, 520)])
+def test_gradients_have_the_bits_of_torchs_grouped_gemm(gpu, sizes, backward):
+    if torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("torch has a grouped GEMM kernel only for sm_90 and sm_100")
+    problem = Problem.random(gpu, sizes, depth=1056, columns=520)
+    wanted = backward_operands(problem, backward).step(lambda x, w, offs: torch.nn.functional.grouped_mm(x, w, offs=offs))
+    assert_same_bits(problem.step(backward=backward)[1:], wanted[1:])
+
+
+def test_dequant_bf16_saves_only_the_packed_operands(device):
+    problem = Problem.random(device, [512] * 4, depth=1024, columns=256)
+    originals = problem.matrix.nbytes + problem.weight.nbytes
+    assert 0.28 * originals < saved_bytes(problem.step) <= 0.3 * originals
+    assert saved_bytes(lambda: problem.step(backward="bf16")) == originals + problem.offsets.nbytes
+
+
+@each_backward
+def test_one_gradient_alone_is_the_same_and_saves_less(device, backward):
+    problem = Problem.random(device)
+    both = saved_bytes(lambda: problem.step(backward=backward))
+    for name, want in zip(("matrix", "weight"), problem.step(backward=backward)[1:], strict=True):
+        leaf = getattr(problem, name).detach().requires_grad_()
+        alone = problem.but(**{name: leaf})
+        assert saved_bytes(lambda alone=alone: alone.forward(backward=backward).backward(problem.gradient)) < both
+        assert_same_bits(leaf.grad, want)
+
+
+@each_backward
+def test_weights_quantized_before(device, backward):
+    problem = Problem.random(device)
+    quantized = nvfp4_moe.quantize_weights(problem.weight)
+    assert_same_bits(problem.step(weight_quantized=quantized, backward=backward), problem.step(backward=backward))
+    # Frozen weights have no original: either mode multiplies by their dequantized values.
+    matrix = problem.matrix.detach().requires_grad_()
+    nvfp4_moe.grouped_gemm(matrix, quantized, problem.offsets, backward=backward).backward(problem.gradient)
+    assert_same_bits(matrix.grad, problem.step()[1])
+
+
+def test_a_parameters_gradient_has_its_layout(device):
+    problem = Problem.random(device)
+    assert problem.step()[2].mT.is_contiguous()
+
+
+def test_a_second_derivative_is_refused(device):
+    problem = Problem.random(device)
+    out = problem.but(matrix=problem.matrix.requires_grad_()).forward()
+    (gradient,) = torch.autograd.grad(out.square().sum(), problem.matrix, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        gradient.sum().backward()

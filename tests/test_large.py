@@ -1,0 +1,59 @@
+"""Tensors of more than 2^31 elements. Each is checked at its far end, against a small call."""
+
+import pytest
+import torch
+from support import Problem, assert_same_bits, bits, offsets_of, ops
+
+from prime_kernels import nvfp4_moe
+
+WIDTH = 4096
+ROWS = 2**31 // WIDTH + 256
+END = 128
+
+
+def ending_in(last, count):
+    """`count` entries along the first axis, of which only the last few are not zero."""
+    tensor = last.new_zeros(count, *last.shape[1:])
+    tensor[-len(last) :] = last
+    return tensor
+
+
+def stretched(problem):
+    """The last group keeps its rows, and the first grows."""
+    offsets = offsets_of([ROWS - END, END]).to(problem.offsets.device)
+    return Problem(ending_in(problem.matrix, ROWS), problem.weight, offsets, ending_in(problem.gradient, ROWS))
+
+
+@pytest.fixture(autouse=True)
+def release_gpu_memory():
+    yield
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(WIDTH, 8), (32, WIDTH)], ids=["input", "output"])
+def test_many_rows(device, depth, columns):
+    small = Problem.random(device, [0, END], depth, columns)
+    want = small.step()
+    large = stretched(small)
+    assert max(large.matrix.numel(), large.gradient.numel()) > 2**31
+    out, of_matrix, of_weight = large.step()
+    assert_same_bits((out[-END:], of_matrix[-END:], of_weight[1]), (want[0], want[1], want[2][1]))
+    assert not out[:END].any() and not of_weight[0].any()
+
+
+def test_many_weights(device):
+    experts = 130
+    small = Problem.random(device, [END], WIDTH, WIDTH)
+    offsets = offsets_of([0] * (experts - 1) + [END]).to(device)
+    weight = ending_in(small.weight.mT, experts).mT
+    assert weight[:-1].numel() > 2**31
+    quantized = nvfp4_moe.quantize_weights(weight)
+    del weight
+    want = small.step()
+    matrix = small.matrix.requires_grad_()
+    out = nvfp4_moe.grouped_gemm(matrix, quantized, offsets)
+    out.backward(small.gradient)
+    assert_same_bits((out, matrix.grad), want[:2])
+    of_weight = ops.grouped_bf16_weight_gradient(small.gradient, matrix.detach(), offsets)
+    assert_same_bits(of_weight[-1].T, small.step(backward="bf16")[2][0])
+    assert not bits(of_weight[-2]).any()

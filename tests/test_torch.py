@@ -1,0 +1,152 @@
+"""Torch's rules: tracing, compiling, autocast, streams and graphs."""
+
+import functools
+import multiprocessing
+
+import pytest
+import torch
+from support import BACKWARDS, PackedProblem, Problem, assert_same_bits, offsets_of, ops
+from torch.utils.checkpoint import checkpoint
+
+import prime_kernels
+from prime_kernels import nvfp4_moe
+
+each_backward = pytest.mark.parametrize("backward", BACKWARDS)
+OPS = sorted({op for kernel in prime_kernels.KERNELS for op in prime_kernels.spec(kernel).ops})
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def sample_arguments(device):
+    problem = Problem.random(device, tail=3)
+    matrix, weight, offsets = problem.matrix, problem.weight, problem.offsets
+    return {
+        "quantize_nvfp4_activations": (matrix.T.contiguous().T, offsets, True),
+        "quantize_nvfp4_weights": (weight.contiguous().mT, False, "prime"),
+        "dequantize_nvfp4_activations": (*ops.quantize_nvfp4_activations(matrix, offsets), offsets),
+        "dequantize_nvfp4_weights": ops.quantize_nvfp4_weights(weight.mT),
+        "grouped_nvfp4_gemm": tuple(PackedProblem.random().arguments(device).values()),
+        "grouped_bf16_gemm": (matrix, weight, offsets),
+        "grouped_bf16_weight_gradient": (problem.gradient, matrix, offsets),
+    }
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_opcheck(device, name):
+    op, arguments = getattr(ops, name).default, sample_arguments(device)[name]
+    # opcheck cannot compare FP8 tensors.
+    as_bytes = [a.view(torch.uint8) if getattr(a, "itemsize", 0) == 1 else a for a in arguments]
+    results = torch.library.opcheck(op, tuple(as_bytes))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@each_backward
+def test_a_compiled_step_has_eagers_bits_for_any_number_of_rows(device, backward):
+    compiled = torch.compile(functools.partial(nvfp4_moe.grouped_gemm, backward=backward), fullgraph=True)
+    for index, sizes in enumerate(([5, 0, 70], [130, 9, 1], [0, 300, 41], [2, 2, 2])):
+        problem = Problem.random(device, sizes, tail=index)
+        with torch.compiler.set_stance("fail_on_recompile" if index > 1 else "default"):
+            assert_same_bits(problem.step(compiled), problem.step(backward=backward))
+
+
+def test_quantized_tensors_cross_a_compiled_graph(device):
+    problem = Problem.random(device)
+
+    def run(matrix, weight, offsets, frozen):
+        quantized = nvfp4_moe.quantize_weights(weight, four_over_six=True)
+        return (
+            nvfp4_moe.grouped_gemm(matrix, weight, offsets, weight_quantized=quantized),
+            nvfp4_moe.grouped_gemm(matrix, frozen, offsets),
+            nvfp4_moe.quantize_activations(matrix, offsets).dequantize(),
+        )
+
+    frozen = nvfp4_moe.quantize_weights(problem.weight)
+    assert_same_bits(problem.forward(torch.compile(run, fullgraph=True), frozen=frozen), problem.forward(run, frozen=frozen))
+
+
+@each_backward
+@pytest.mark.parametrize("mode", ["reentrant", "non-reentrant", "compiled"])
+def test_activation_checkpointing(device, mode, backward):
+    def checkpointed(*arguments):
+        gemm = functools.partial(nvfp4_moe.grouped_gemm, backward=backward)
+        return checkpoint(gemm, *arguments, use_reentrant=mode == "reentrant")
+
+    problem = Problem.random(device)
+    want = problem.step(backward=backward)
+    matrix, weight = problem.matrix.requires_grad_(), problem.weight.requires_grad_()
+    out = problem.forward(torch.compile(checkpointed, fullgraph=True) if mode == "compiled" else checkpointed)
+    out.backward(problem.gradient)
+    assert_same_bits((out, matrix.grad, weight.grad), want)
+
+
+@each_backward
+def test_autocast_rounds_fp32_inputs_to_bf16(device, backward):
+    problem = Problem.random(device)
+    wide = problem.but(matrix=problem.matrix.float() * 1.001, weight=problem.weight.float() * 1.001)
+    out, *gradients = problem.step(backward=backward)
+    with torch.autocast(device.type, torch.bfloat16):
+        assert_same_bits(wide.step(backward=backward), [out, *(gradient.float() for gradient in gradients)])
+        raw = ops.quantize_nvfp4_activations(wide.matrix, wide.offsets)
+        quantized = nvfp4_moe.quantize_weights(wide.weight)
+        assert_same_bits(wide.but(weight=quantized).forward(), out)
+    assert_same_bits(raw, ops.quantize_nvfp4_activations(problem.matrix, problem.offsets))
+
+
+def test_inference_mode(device):
+    problem = Problem.random(device)
+    with torch.inference_mode():
+        got = problem.but(matrix=problem.matrix.clone()).forward()
+    assert_same_bits(got, problem.forward())
+
+
+def test_a_forked_child_can_use_the_cpu():
+    problem = Problem.random("cpu", [3, 5], 32, 8)
+    want = problem.forward()
+    child = multiprocessing.get_context("fork").Process(target=lambda: assert_same_bits(problem.forward(), want))
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
+
+
+@each_backward
+def test_a_graph_replays_with_new_offsets_and_values(gpu, backward):
+    """Capture also fails on any sync with the host, and misses any work on another stream."""
+    problem = Problem.random(gpu, [100, 200, 100])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = problem.step(backward=backward)
+    for sizes in ([0, 399, 1], [7, 0, 130], [0, 0, 0]):
+        problem.offsets.copy_(offsets_of(sizes))
+        problem.matrix.normal_()
+        problem.weight.mul_(0.7)
+        graph.replay()
+        assert_same_bits(got, problem.step(backward=backward))
+
+
+def test_work_goes_on_the_current_stream_without_waiting(gpu):
+    problem = Problem.random(gpu)
+    want = problem.step()
+    late = problem.but(matrix=torch.zeros_like(problem.matrix))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        # Fills this stream's share of the allocator's cache: a fresh allocation may wait.
+        late.step()
+        torch.cuda._sleep(10**9)
+        late.matrix.copy_(problem.matrix)
+        got = late.step()
+        assert not stream.query()
+    stream.synchronize()
+    assert_same_bits(got, want)
+
+
+def test_work_goes_on_the_tensors_device(gpu):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    problem = Problem.random(gpu)
+    other = Problem(*(tensor.to("cuda:1") for tensor in vars(problem).values()))
+    assert_same_bits(other.step(), problem.step())
+    assert torch.cuda.current_device() == gpu.index
