@@ -19,11 +19,9 @@ enum {
   PK_GEMM_STAGE_DEPTH = 64,
   PK_SM80_TILE_ROWS = 128,
   PK_SM80_TILE_COLUMNS = 128,
-  PK_SM90_NVFP4_TILE_ROWS = 128,
-  PK_SM90_NVFP4_TILE_COLUMNS = 256,
-  PK_SM90_BF16_TILE_ROWS = 256,
-  PK_SM90_BF16_TILE_COLUMNS = 128,
-  PK_SM90_BF16_CLUSTER = 2,
+  PK_SM90_TILE_ROWS = 256,
+  PK_SM90_TILE_COLUMNS = 128,
+  PK_SM90_CLUSTER = 2,
   // BF16 tensors move in square boxes of this side.
   PK_SM90_BOX = 64,
   // The extent of a ragged tensor map's row dimension (see gemm/sm90/tma.cuh).
@@ -77,12 +75,20 @@ typedef struct {
   uint32_t chunks_seen;
 } PkExpertMaximum;
 
+// Thread block b of `grid` takes the rows from b * rows_per_block on.
+typedef struct {
+  int32_t grid;
+  int32_t rows_per_block;
+} PkRowRuns;
+
 int pk_quantize_nvfp4_activations(const PkActivations* tensor, PkRecipe recipe, int32_t log2_threads_per_row,
-                                  int32_t grid, void* stream);
+                                  PkRowRuns runs, void* stream);
 // `lag` is at least `chunks_per_expert`, and `maxima` has room for every expert.
 int pk_quantize_nvfp4_weights(const PkWeights* tensor, PkRecipe recipe, int32_t chunks_per_expert,
                               int32_t lag, PkExpertMaximum* maxima, void* stream);
 int pk_dequantize_nvfp4_activations(const PkActivations* tensor, int32_t grid, void* stream);
+// Leaves out the global scales, so every value is exact. Rows past the last group are not written.
+int pk_decode_nvfp4_activations(const PkActivations* tensor, int32_t grid, void* stream);
 int pk_dequantize_nvfp4_weights(const PkWeights* tensor, int32_t grid, void* stream);
 
 typedef enum { PK_BF16, PK_NVFP4 } PkFormat;
@@ -105,8 +111,6 @@ typedef struct {
   int32_t rows_per_group;
   int32_t columns;
   int32_t depth;
-  int32_t tune;
-  int32_t variant;
 } PkGemm;
 
 typedef struct __attribute__((aligned(64))) {
@@ -125,6 +129,7 @@ typedef struct {
 } PkGemmMaps;
 
 int pk_gemm_sm80(const PkGemm* gemm, int32_t grid, void* stream);
+// The left operand's data is BF16, from pk_decode_nvfp4_activations.
 int pk_gemm_sm90_nvfp4(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_bf16(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 

@@ -2,7 +2,7 @@
 
 use crate::error::Result;
 use crate::format::nvfp4::Recipe;
-use crate::problem::{Address, Conversion, Device, Gemm, Layout};
+use crate::problem::{Address, Conversion, Device, Gemm, GemmShape, Layout};
 use crate::registry::{GpuPath, Registry};
 use crate::{cpu, cuda};
 
@@ -39,12 +39,18 @@ impl Backend {
             Self::Gpu(..) => cuda::plan::quantize_scratch_bytes(layout),
         }
     }
+
+    pub fn gemm_scratch_bytes(self, shape: &GemmShape) -> usize {
+        let Self::Gpu(_, path) = self else { return 0 };
+        let decoded = cuda::plan::decoded_activations(shape, path);
+        decoded.map_or(0, |layout| layout.total_rows() * layout.width() * size_of::<half::bf16>())
+    }
 }
 
 pub enum Job {
     Quantize { tensor: Conversion, recipe: Recipe, scratch: Address },
     Dequantize(Conversion),
-    Gemm(Gemm),
+    Gemm { gemm: Gemm, scratch: Address },
 }
 
 /// Where a job runs.

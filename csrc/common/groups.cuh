@@ -62,11 +62,12 @@ class GroupTable {
   __device__ int size(int group) const { return row_starts_[group + 1] - row_starts_[group]; }
   __device__ int first_scale_row(int group) const { return scale_starts_[group]; }
 
-  // `row` is below live_rows().
-  __device__ int scale_row(int row) const {
-    int group = 0;
-    for (int span = count_; span > 1; span -= span / 2) {
-      if (row_starts_[group + span / 2] <= row) group += span / 2;
+  // `row` is below live_rows(). `group` holds no later row on entry, and holds this one on return.
+  __device__ int scale_row(int row, int& group) const {
+    if (row >= row_starts_[group + 1]) {
+      for (int span = count_ - group; span > 1; span -= span / 2) {
+        if (row_starts_[group + span / 2] <= row) group += span / 2;
+      }
     }
     return scale_starts_[group] + row - row_starts_[group];
   }

@@ -9,25 +9,67 @@ namespace prime_kernels::nvfp4 {
 struct Block {
   uint32_t pairs[kBlock / 2];
 
-  // `index` counts blocks from the start of a tensor.
   template <bool kLastUse = false>
-  static __device__ __forceinline__ Block load(const void* tensor, int64_t index) {
-    const uint4* source = static_cast<const uint4*>(tensor) + 2 * index;
+  static __device__ __forceinline__ Block load(const Block* block) {
+    const uint4* source = reinterpret_cast<const uint4*>(block);
     const uint4 a = kLastUse ? __ldcs(source) : __ldg(source);
     const uint4 b = kLastUse ? __ldcs(source + 1) : __ldg(source + 1);
     return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+  }
+
+  // A copy that the compiler cannot see through. Rare branches take one, so that no work is hoisted out of them
+  // to crowd the registers.
+  __device__ __forceinline__ Block opaque() const {
+    Block copy = *this;
+#pragma unroll
+    for (uint32_t& pair : copy.pairs) asm volatile("" : "+r"(pair));
+    return copy;
   }
 
   __device__ __forceinline__ float operator[](int i) const {
     return i % 2 == 0 ? bf16x2::low(pairs[i / 2]) : bf16x2::high(pairs[i / 2]);
   }
 
-  template <uint32_t (*kMax)(uint32_t, uint32_t)>
-  __device__ __forceinline__ float largest_by() const {
-    uint32_t largest = bf16x2::magnitude(pairs[0]);
+  template <bf16x2::Nan kRule>
+  __device__ __forceinline__ float largest() const {
+    const uint32_t halves = bf16x2::largest_magnitudes<kRule>(pairs);
+    return bf16x2::high(bf16x2::maximum<kRule>(halves, halves << 16));
+  }
+};
+
+constexpr int kHeld = PK_QUANTIZE_BLOCKS_PER_THREAD;
+
+// The blocks that a thread holds, each with its largest magnitude, which is NaN only if all of it is.
+struct HeldBlocks {
+  Block blocks[kHeld];
+  float largest[kHeld];
+
+  // Returns whether there was a NaN.
+  __device__ __forceinline__ bool find_largest() {
+    float sum = 0.f;
 #pragma unroll
-    for (int i = 1; i < kBlock / 2; ++i) largest = kMax(largest, bf16x2::magnitude(pairs[i]));
-    return bf16x2::high(kMax(largest, largest << 16));
+    for (int i = 0; i < kHeld; ++i) sum += largest[i] = blocks[i].largest<bf16x2::Nan::kKeep>();
+    if (__builtin_expect(!isnan(sum), 1)) return false;
+    find_largest_skipping_nan();
+    return true;
+  }
+
+  __device__ __forceinline__ void find_largest_skipping_nan() {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) largest[i] = blocks[i].largest<bf16x2::Nan::kSkip>();
+  }
+
+  // Quantizes the first `count`, and calls `store(i, quantized)` for each.
+  template <class Quantizer, class Store>
+  __device__ __forceinline__ void quantize(const Quantizer& quantizer, int count, Store store) {
+#pragma unroll(Quantizer::kIsHeavy ? 1 : kHeld)
+    for (int i = 0; i < kHeld; ++i) {
+      if (i >= count) break;
+      store(i, quantizer.quantize(blocks[0], largest[0]));
+      // Registers have no index.
+#pragma unroll
+      for (int j = 1; j < kHeld; ++j) blocks[j - 1] = blocks[j], largest[j - 1] = largest[j];
+    }
   }
 };
 
@@ -35,18 +77,13 @@ struct Block {
 // both, so one shuffle and one maximum merge both.
 class Maximum {
  public:
-  // Returns the block's own largest magnitude, which is NaN only if all of it is.
-  __device__ __forceinline__ float include(const Block& block) {
-    float largest = block.largest_by<bf16x2::max_keeping_nan>();
-    if (isnan(largest)) {
-      bits_ |= 1;
-      largest = block.largest_by<bf16x2::max_skipping_nan>();
-    }
-    merge({__float_as_uint(largest)});
-    return largest;
+  __device__ __forceinline__ void include(HeldBlocks& held) {
+    bits_ |= held.find_largest();
+#pragma unroll
+    for (float largest : held.largest) merge({__float_as_uint(largest)});
   }
 
-  __device__ __forceinline__ void merge(Maximum other) { bits_ = bf16x2::max_skipping_nan(bits_, other.bits_); }
+  __device__ __forceinline__ void merge(Maximum other) { bits_ = bf16x2::maximum<bf16x2::Nan::kSkip>(bits_, other.bits_); }
 
   // Merges within each aligned run of `lanes` lanes, a power of two.
   __device__ __forceinline__ void merge_lanes(int lanes) {
@@ -65,12 +102,10 @@ class Maximum {
 // The global scale of a row that holds NaN, with the same bits as on the CPU.
 __device__ __forceinline__ float nan_scale() { return __uint_as_float(0x7FFFFFFFu); }
 
-// Stores the scale of `block`, and after a row's last block the zeros that pad the row.
-__device__ __forceinline__ void store_scale(uint8_t* row_scales, int block, int blocks, uint32_t scale) {
-  uint8_t* target = row_scales + scale_layout::block_offset(block);
-  *target = scale;
-  // A row has an even number of blocks, so two are missing or none.
-  if (block == blocks - 1 && blocks % scale_layout::kTileBlocks != 0) target[1] = target[2] = 0;
+// A row has an even number of blocks, so two scales pad it or none.
+__device__ __forceinline__ void zero_padding_blocks(uint8_t* row_scales, int blocks) {
+  if (blocks % scale_layout::kTileBlocks == 0) return;
+  *reinterpret_cast<uint16_t*>(row_scales + scale_layout::block_offset(blocks)) = 0;
 }
 
 // Zeroes the scales of the rows from `first_row` to the end of its tile. The whole thread block calls this.

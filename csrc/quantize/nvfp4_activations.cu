@@ -8,7 +8,6 @@ namespace {
 
 constexpr int kThreads = PK_QUANTIZE_THREADS;
 constexpr int kWarps = kThreads / kWarpSize;
-constexpr int kHeld = PK_QUANTIZE_BLOCKS_PER_THREAD;
 
 // `exchange` must not be the array that the previous call used.
 __device__ __forceinline__ void merge_row(Maximum& maximum, int threads_per_row, Maximum (&exchange)[kWarps]) {
@@ -33,9 +32,11 @@ __device__ void zero_scale_padding(const PkActivations& tensor, const GroupTable
   }
 }
 
-template <class Quantizer, int kOccupancy>
-__global__ __launch_bounds__(kThreads, kOccupancy) void quantize_activations(const PkActivations tensor, bool inf_is_nan,
-                                                                 int log2_threads_per_row) {
+// Thread block b takes `rows_per_block` rows in a run, so that its threads seldom change group.
+// A long row does not fit the registers of a thread block, and is read twice.
+template <class Quantizer, bool kLongRows>
+__global__ __launch_bounds__(kThreads, kLongRows ? 2 : Quantizer::kOccupancy) void quantize_activations(const PkActivations tensor, bool inf_is_nan,
+                                                                 int log2_threads_per_row, int rows_per_block) {
   __shared__ GroupTable table;
   __shared__ Maximum exchange[2][kWarps];
   table.build(tensor.groups);
@@ -43,77 +44,79 @@ __global__ __launch_bounds__(kThreads, kOccupancy) void quantize_activations(con
 
   const int blocks = tensor.width / kBlock;
   const int threads_per_row = 1 << log2_threads_per_row;
-  const int rows_per_pass = kThreads >> log2_threads_per_row;
   const int first_block = threadIdx.x & (threads_per_row - 1);
   const int span = kHeld * threads_per_row;
-  const int last_span = (blocks - 1) & -span;
+  const int last_span = kLongRows ? (blocks - 1) & -span : 0;
+  const int end_row = min((blockIdx.x + 1) * rows_per_block, tensor.groups.rows);
 
-  int parity = 0;
-  for (uint32_t first_row = blockIdx.x * rows_per_pass; first_row < tensor.groups.rows;
-       first_row += gridDim.x * rows_per_pass, parity ^= 1) {
+  int parity = 0, group = 0;
+  for (int first_row = blockIdx.x * rows_per_block; first_row < end_row;
+       first_row += kThreads >> log2_threads_per_row, parity ^= 1) {
     const int row = first_row + (threadIdx.x >> log2_threads_per_row);
-    const bool live = row < table.live_rows();
-    const int64_t row_start = int64_t(row) * blocks;
+    // Past the end of the tensor or of a row, a thread repeats the last one, which changes no maximum.
+    const int64_t row_start = int64_t(min(row, end_row - 1)) * blocks;
+    const Block* source = static_cast<const Block*>(tensor.bf16) + row_start;
     uint2* codes = static_cast<uint2*>(tensor.nvfp4.data) + row_start;
 
-    Block held[kHeld];
-    float largest[kHeld];
+    HeldBlocks held;
     Maximum maximum{};
     const auto load_span = [&](int start) {
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) {
-        const int block = start + first_block + i * threads_per_row;
-        held[i] = live && block < blocks ? Block::load(tensor.bf16, row_start + block) : Block{};
+        held.blocks[i] = Block::load(source + min(start + first_block + i * threads_per_row, blocks - 1));
       }
-#pragma unroll
-      for (int i = 0; i < kHeld; ++i) largest[i] = maximum.include(held[i]);
+      maximum.include(held);
     };
-    // Only a row too long for the registers has more than one span. Its later spans are read twice.
     int start = last_span;
     do load_span(start);
     while ((start -= span) >= 0);
     merge_row(maximum, threads_per_row, exchange[parity]);
 
-    if (!live) {
-      if (row >= tensor.groups.rows) continue;
+    if (row >= table.live_rows()) {
+      if (row >= end_row) continue;
       for (int block = first_block; block < blocks; block += threads_per_row) codes[block] = {};
       if (first_block == 0) tensor.nvfp4.global_scales[row] = table.valid() ? 0.f : nan_scale();
       continue;
     }
 
-    const Quantizer quantizer(maximum.largest());
+    const Quantizer quantizer(maximum);
+    uint8_t* scales = tensor.nvfp4.block_scales + scale_layout::row_offset(table.scale_row(row, group), blocks);
     if (first_block == 0) {
       const bool poisoned = maximum.has_nan() || (inf_is_nan && isinf(maximum.largest()));
       tensor.nvfp4.global_scales[row] = poisoned ? nan_scale() : quantizer.global_scale();
+      zero_padding_blocks(scales, blocks);
     }
-    uint8_t* scales = tensor.nvfp4.block_scales + scale_layout::row_offset(table.scale_row(row), blocks);
+    codes += first_block;
+    scales += scale_layout::block_offset(first_block);
     for (start = 0;; load_span(start += span)) {
-#pragma unroll
-      for (int i = 0; i < kHeld; ++i) {
-        const int block = start + first_block + i * threads_per_row;
-        if (block >= blocks) break;
-        const QuantizedBlock quantized = quantizer.quantize(held[i], largest[i]);
-        codes[block] = quantized.codes;
-        store_scale(scales, block, blocks, quantized.scale);
-      }
+      const int count = (blocks - start - first_block + threads_per_row - 1) >> log2_threads_per_row;
+      held.quantize(quantizer, count, [&](int, QuantizedBlock quantized) {
+        *codes = quantized.codes;
+        *scales = quantized.scale;
+        codes += threads_per_row;
+        // A row's threads cover whole tiles of scales.
+        scales += threads_per_row * scale_layout::kTileRows;
+      });
       if (start == last_span) break;
     }
   }
 }
 
+template <class Quantizer, bool kLongRows>
+cudaError_t launch_quantizer(const PkActivations& tensor, bool inf_is_nan, int log2_threads_per_row, PkRowRuns runs, void* stream) {
+  return launch<quantize_activations<Quantizer, kLongRows>>({runs.grid, kThreads}, stream, tensor, inf_is_nan, log2_threads_per_row, runs.rows_per_block);
+}
+
 }  // namespace
 }  // namespace prime_kernels::nvfp4
 
-#include <cstdlib>
 int pk_quantize_nvfp4_activations(const PkActivations* tensor, PkRecipe recipe, int32_t log2_threads_per_row,
-                                  int32_t grid, void* stream) {
+                                  PkRowRuns runs, void* stream) {
   using namespace prime_kernels;
   using namespace prime_kernels::nvfp4;
   return with_quantizer<Role::kActivations>(recipe, [&](auto tag) {
-    const char* v = getenv("PK_QOCC");
-    if (v && *v == '4') return launch<quantize_activations<typename decltype(tag)::Type, 4>>({grid, kThreads}, stream, *tensor,
-                                                                      recipe.inf_is_nan, log2_threads_per_row);
-    return launch<quantize_activations<typename decltype(tag)::Type, 3>>({grid, kThreads}, stream, *tensor,
-                                                                      recipe.inf_is_nan, log2_threads_per_row);
+    using Quantizer = typename decltype(tag)::Type;
+    const auto run = tensor->width > kThreads * kHeld * kBlock ? launch_quantizer<Quantizer, true> : launch_quantizer<Quantizer, false>;
+    return run(*tensor, recipe.inf_is_nan, log2_threads_per_row, runs, stream);
   });
 }

@@ -47,7 +47,13 @@ enum class Role { kActivations, kWeights };
 template <Role kRole, PkArithmetic kArithmetic, bool kFourOverSix>
 class Quantizer {
  public:
-  __device__ explicit Quantizer(float largest) : largest_(largest) {
+  // 4over6 is bound by arithmetic, and its code outgrows the instruction cache if it is unrolled.
+  static constexpr bool kIsHeavy = kFourOverSix;
+  // The thread blocks that share a multiprocessor's registers without spilling.
+  static constexpr int kOccupancy = 4 - kFourOverSix - (kArithmetic == PK_FLASHINFER_EXACT);
+
+  __device__ explicit Quantizer(Maximum maximum) : largest_(maximum.largest()), has_nan_(maximum.has_nan()) {
+    const float largest = largest_;
     if constexpr (kPrimePlain) {
       global_ = F::div(largest, kRange);
       encode_ = F::rcp(F::mul(6.f, global_));
@@ -86,7 +92,8 @@ class Quantizer {
     } else {
       choice = choose_plain(largest);
     }
-    return {{encode_half(block, 0, choice.factor), encode_half(block, 1, choice.factor)}, choice.scale.byte};
+    const uint2 codes = __builtin_expect(saturates(largest, choice), 0) ? encode<true>(block.opaque(), choice.factor) : encode<false>(block, choice.factor);
+    return {codes, choice.scale.byte};
   }
 
  private:
@@ -100,6 +107,11 @@ class Quantizer {
     e4m3::Rounded scale;
     float factor;
   };
+
+  // Rare: it takes a subnormal block scale, or a value that is not finite.
+  __device__ __forceinline__ bool saturates(float largest, const Choice& choice) const {
+    return has_nan_ || !(F::mul(largest, choice.factor) < e2m1::kRoundingLimit);
+  }
 
   __device__ __forceinline__ Choice with_scale(float unrounded) const {
     const e4m3::Rounded scale = e4m3::round_magnitude(unrounded);
@@ -123,13 +135,14 @@ class Quantizer {
     const float unrounded = F::mul(encode_, kExact ? F::div(largest, 6.f) : F::mul(largest, kSixth));
     const Choice six = with_scale(unrounded), four = with_scale(F::mul(unrounded, 1.5f));
     const bool moderate = kRole == Role::kWeights || (largest_ > 0x1p-64f && largest_ < 0x1p64f);
-    const bool four_wins = moderate ? error<true>(block, four) < error<true>(block, six)
-                                    : error<false>(block, four) < error<false>(block, six);
+    const bool ordinary = moderate && !saturates(largest, six) && !saturates(largest, four);
+    const bool four_wins = __builtin_expect(ordinary, 1) ? error<true>(block, four) < error<true>(block, six)
+                                    : error<false>(block.opaque(), four) < error<false>(block.opaque(), six);
     return four_wins ? four : six;
   }
 
   // A code has its element's sign, so the error can be taken between magnitudes.
-  template <bool kModerate>
+  template <bool kOrdinary>
   __device__ __forceinline__ float error(const Block& block, const Choice& choice) const {
     // Activations divide code * scale * largest by 2688. Far from overflow and underflow that product is
     // exact, and the quotient is exact or at least 1/42 ulp from a tie, so a two-term factor rounds alike.
@@ -140,11 +153,12 @@ class Quantizer {
 #pragma unroll
     for (int i = 0; i < kBlock; ++i) {
       const float x = block[i];
-      const float code = e2m1::nearest_magnitude(F::mul(x, choice.factor));
+      const float scaled = F::mul(x, choice.factor);
+      const float code = e2m1::nearest_magnitude(kOrdinary ? scaled : e2m1::saturate(scaled));
       float restored;
       if constexpr (kRole == Role::kWeights) {
         restored = F::mul(F::mul(code, choice.scale.value), decode_);
-      } else if constexpr (kModerate) {
+      } else if constexpr (kOrdinary) {
         restored = __fmaf_rn(code, head, F::mul(code, tail));
       } else {
         restored = F::div(F::mul(F::mul(code, choice.scale.value), largest_), kRange);
@@ -154,14 +168,19 @@ class Quantizer {
     return sum;
   }
 
-  static __device__ __forceinline__ uint32_t encode_half(const Block& block, int half, float factor) {
-    float scaled[8];
+  template <bool kSaturate>
+  static __device__ __forceinline__ uint2 encode(const Block& block, float factor) {
+    float scaled[kBlock];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) scaled[i] = F::mul(block[8 * half + i], factor);
-    return e2m1::encode(scaled);
+    for (int i = 0; i < kBlock; ++i) {
+      scaled[i] = F::mul(block[i], factor);
+      if (kSaturate) scaled[i] = e2m1::saturate(scaled[i]);
+    }
+    return {e2m1::encode(scaled), e2m1::encode(scaled + kBlock / 2)};
   }
 
   float largest_;
+  bool has_nan_;
   float global_;
   float encode_;
   float decode_;

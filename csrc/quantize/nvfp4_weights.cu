@@ -13,96 +13,89 @@ namespace {
 
 constexpr int kThreads = PK_QUANTIZE_THREADS;
 constexpr int kWarps = kThreads / kWarpSize;
-constexpr int kHeld = PK_QUANTIZE_BLOCKS_PER_THREAD;
 
 using DeviceWord = cuda::atomic_ref<uint32_t, cuda::thread_scope_device>;
 
-// This thread's share of one chunk of one expert.
+// This thread's share of one chunk of one expert: kHeld blocks, kThreads apart.
 struct Chunk {
   int expert;
   int index;
-  uint32_t expert_blocks;
+  int first_block;
+  int expert_blocks;
 
-  __device__ Chunk(const PkWeights& tensor, int chunk, int chunks_per_expert)
+  __device__ Chunk(const PkWeights& tensor, uint32_t chunk, uint32_t chunks_per_expert)
       : expert(chunk / chunks_per_expert),
         index(chunk % chunks_per_expert),
+        first_block(index * kHeld * kThreads + threadIdx.x),
         expert_blocks(tensor.rows * (tensor.width / kBlock)) {}
 
-  __device__ uint32_t block(int i) const { return (index * kHeld + i) * kThreads + threadIdx.x; }
-  __device__ bool holds(int i) const { return block(i) < expert_blocks; }
-  __device__ int64_t tensor_block(int i) const { return int64_t(expert) * expert_blocks + block(i); }
+  __device__ int64_t expert_start() const { return int64_t(expert) * expert_blocks; }
 
+  // Past the expert's end a thread repeats the last block, which changes no maximum.
   template <bool kLastUse>
-  __device__ __forceinline__ void load(const PkWeights& tensor, Block (&held)[kHeld]) const {
+  __device__ __forceinline__ void load(const PkWeights& tensor, HeldBlocks& held) const {
+    const Block* source = static_cast<const Block*>(tensor.bf16) + expert_start();
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      held[i] = holds(i) ? Block::load<kLastUse>(tensor.bf16, tensor_block(i)) : Block{};
+      held.blocks[i] = Block::load<kLastUse>(source + min(first_block + i * kThreads, expert_blocks - 1));
     }
   }
 };
 
-__device__ __forceinline__ void publish_maximum(const PkWeights& tensor, const Chunk& chunk,
-                                                PkExpertMaximum& found) {
-  __shared__ Maximum exchange[kWarps];
-  Block held[kHeld];
-  chunk.load<false>(tensor, held);
+__device__ __forceinline__ void publish(const Maximum (&of_warps)[kWarps], PkExpertMaximum& found) {
   Maximum maximum{};
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) maximum.include(held[i]);
-  maximum.merge_lanes(kWarpSize);
-  if (lane_index() == 0) exchange[threadIdx.x / kWarpSize] = maximum;
-  __syncthreads();
-  if (threadIdx.x != 0) return;
-#pragma unroll
-  for (int warp = 1; warp < kWarps; ++warp) maximum.merge(exchange[warp]);
+  for (const Maximum& of_warp : of_warps) maximum.merge(of_warp);
   atomicMax(&found.largest_bits, __float_as_uint(maximum.largest()));
   if (maximum.has_nan()) atomicOr(&found.has_nan, 1);
   DeviceWord(found.chunks_seen).fetch_add(1, cuda::memory_order_release);
 }
 
-template <class Quantizer>
-__device__ __forceinline__ void quantize_chunk(const PkWeights& tensor, const Chunk& chunk,
-                                               int chunks_per_expert, PkExpertMaximum& found) {
-  __shared__ float expert_largest;
-  __shared__ bool expert_has_nan;
-  Block held[kHeld];
-  chunk.load<true>(tensor, held);
-  // Not the thread that published, which may still be waiting on its release.
-  if (threadIdx.x == kWarpSize) {
-    while (DeviceWord(found.chunks_seen).load(cuda::memory_order_acquire) < chunks_per_expert) __nanosleep(64);
-    expert_largest = __uint_as_float(DeviceWord(found.largest_bits).load(cuda::memory_order_relaxed));
-    expert_has_nan = DeviceWord(found.has_nan).load(cuda::memory_order_relaxed);
-  }
-  __syncthreads();
-
-  const Quantizer quantizer(expert_largest);
-  const uint32_t blocks = tensor.width / kBlock;
-  const int first_scale_row = chunk.expert * scale_layout::padded_rows(tensor.rows);
-#pragma unroll
-  for (int i = 0; i < kHeld; ++i) {
-    if (!chunk.holds(i)) break;
-    const QuantizedBlock quantized =
-        quantizer.quantize(held[i], held[i].template largest_by<bf16x2::max_skipping_nan>());
-    __stcs(static_cast<uint2*>(tensor.nvfp4.data) + chunk.tensor_block(i), quantized.codes);
-    const int64_t row = scale_layout::row_offset(first_scale_row + chunk.block(i) / blocks, blocks);
-    store_scale(tensor.nvfp4.block_scales + row, chunk.block(i) % blocks, blocks, quantized.scale);
-  }
-  if (chunk.index != 0) return;
-  zero_padding_rows(tensor.nvfp4.block_scales, first_scale_row + tensor.rows, blocks);
-  if (threadIdx.x == 0) tensor.nvfp4.global_scales[chunk.expert] = expert_has_nan ? nan_scale() : quantizer.global_scale();
+__device__ __forceinline__ Maximum wait_for(PkExpertMaximum& found, int chunks_per_expert) {
+  while (DeviceWord(found.chunks_seen).load(cuda::memory_order_acquire) < chunks_per_expert) __nanosleep(64);
+  return {DeviceWord(found.largest_bits).load(cuda::memory_order_relaxed) |
+          DeviceWord(found.has_nan).load(cuda::memory_order_relaxed)};
 }
 
 template <class Quantizer>
-__global__ __launch_bounds__(kThreads, 4) void quantize_weights(const PkWeights tensor, int chunks_per_expert,
+__device__ __forceinline__ void quantize_chunk(const PkWeights& tensor, const Chunk& chunk, HeldBlocks& held,
+                                               Maximum maximum) {
+  const Quantizer quantizer(maximum);
+  const uint32_t blocks = tensor.width / kBlock;
+  const int first_scale_row = chunk.expert * scale_layout::padded_rows(tensor.rows);
+  uint2* codes = static_cast<uint2*>(tensor.nvfp4.data) + chunk.expert_start() + chunk.first_block;
+  uint32_t row = first_scale_row + chunk.first_block / blocks, block = chunk.first_block % blocks;
+  held.find_largest_skipping_nan();
+  held.quantize(quantizer, ceil_div(chunk.expert_blocks - chunk.first_block, kThreads), [&](int i, QuantizedBlock quantized) {
+    __stcs(codes + i * kThreads, quantized.codes);
+    uint8_t* scales = tensor.nvfp4.block_scales + scale_layout::row_offset(row, blocks);
+    scales[scale_layout::block_offset(block)] = quantized.scale;
+    if (block == 0) zero_padding_blocks(scales, blocks);
+    row += kThreads / blocks, block += kThreads % blocks;
+    if (block >= blocks) ++row, block -= blocks;
+  });
+  if (chunk.index != 0) return;
+  zero_padding_rows(tensor.nvfp4.block_scales, first_scale_row + tensor.rows, blocks);
+  if (threadIdx.x == 0) tensor.nvfp4.global_scales[chunk.expert] = maximum.has_nan() ? nan_scale() : quantizer.global_scale();
+}
+
+template <class Quantizer>
+__global__ __launch_bounds__(kThreads, Quantizer::kOccupancy) void quantize_weights(const PkWeights tensor, int chunks_per_expert,
                                                                 int lag, PkExpertMaximum* maxima) {
-  if (blockIdx.x < tensor.experts * chunks_per_expert) {
-    const Chunk chunk(tensor, blockIdx.x, chunks_per_expert);
-    publish_maximum(tensor, chunk, maxima[chunk.expert]);
-  }
-  if (blockIdx.x >= lag) {
-    const Chunk chunk(tensor, blockIdx.x - lag, chunks_per_expert);
-    quantize_chunk<Quantizer>(tensor, chunk, chunks_per_expert, maxima[chunk.expert]);
-  }
+  __shared__ Maximum of_warps[kWarps], of_expert;
+  const bool scans = blockIdx.x < tensor.experts * chunks_per_expert, quantizes = blockIdx.x >= lag;
+  const Chunk ahead(tensor, blockIdx.x, chunks_per_expert), behind(tensor, blockIdx.x - lag, chunks_per_expert);
+  HeldBlocks held;
+  if (scans) ahead.load<false>(tensor, held);
+  if (quantizes && threadIdx.x == 0) of_expert = wait_for(maxima[behind.expert], chunks_per_expert);
+  Maximum maximum{};
+  if (scans) maximum.include(held);
+  if (quantizes) behind.load<true>(tensor, held);
+  maximum.merge_lanes(kWarpSize);
+  if (lane_index() == 0) of_warps[threadIdx.x / kWarpSize] = maximum;
+  __syncthreads();
+  if (scans && threadIdx.x == kThreads - 1) publish(of_warps, maxima[ahead.expert]);
+  if (quantizes) quantize_chunk<Quantizer>(tensor, behind, held, of_expert);
 }
 
 }  // namespace

@@ -19,11 +19,9 @@ def check_rank(name: str, tensor: Tensor, axes: tuple[str, ...]) -> None:
         raise wrong_shape(name, tensor.shape, f"have shape [{', '.join(axes)}]")
 
 
-def check_same_device(**tensors: Tensor) -> None:
-    (first_name, first), *others = tensors.items()
-    for name, tensor in others:
-        if tensor.device != first.device:
-            raise ValueError(f"{name} must be on {first.device}, the device of {first_name}, but got {tensor.device}")
+def check_beside(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
+    if tensor.device != other.device:
+        raise ValueError(f"{name} must be on {other.device}, the device of {other_name}, but got {tensor.device}")
 
 
 def check_flag(name: str, value: object) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._checks import check_same_device
+from ._checks import check_beside
 
 NAMESPACE = "prime_rl"
 
@@ -17,12 +17,14 @@ NAMESPACE = "prime_rl"
 # double each call's host time.
 _LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
 
+_CAST_BY_AUTOCAST = (torch.float32, torch.float16)
+
 T = TypeVar("T")
 
 
 def autocast_input(value: T) -> T:
     """Casts an FP32 or FP16 tensor as an input of `torch.mm` would be. Anything else passes through."""
-    if isinstance(value, Tensor) and value.dtype in (torch.float32, torch.float16):
+    if isinstance(value, Tensor) and value.dtype in _CAST_BY_AUTOCAST:
         device = value.device.type
         if device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
             return value.to(torch.get_autocast_dtype(device))  # type: ignore[return-value]
@@ -43,7 +45,7 @@ def native_op(*, takes_bf16: bool = False, quantizes: bool = False) -> Callable[
             _LIBRARY.impl(name, getattr(_native, name), key)
             if takes_bf16:
                 _LIBRARY.impl(name, _autocasting(op, f"Autocast{key}"), f"Autocast{key}")
-        if quantizes:
+        if quantizes or not takes_bf16:
             # Codes and scales are constants to autograd.
             _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(op, _on_one_device(fake), lib=_LIBRARY)
@@ -69,7 +71,9 @@ def _on_one_device(fake: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(fake)
     def checked(*args: object, **kwargs: object) -> Any:
-        check_same_device(**{name: arg for name, arg in zip(names, args, strict=False) if isinstance(arg, Tensor)})
+        first, *others = [(name, arg) for name, arg in zip(names, args, strict=False) if isinstance(arg, Tensor)]
+        for other in others:
+            check_beside(*other, *first)
         return fake(*args, **kwargs)
 
     return checked

@@ -34,7 +34,7 @@ pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
                 let out = slice_mut(*bf16, &layout.bf16_shape());
                 convert::dequantize(&packed(*layout, nvfp4), &groups(*layout, *offsets)?, out);
             }
-            Job::Gemm(gemm) => multiply(gemm)?,
+            Job::Gemm { gemm, .. } => multiply(gemm)?,
         }
         Ok(())
     })

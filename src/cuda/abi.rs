@@ -110,8 +110,6 @@ impl From<&Gemm> for PkGemm {
             rows_per_group: rows_per_group as i32,
             columns: gemm.shape.columns as i32,
             depth: depth as i32,
-            tune: super::tune("PK_SKEW", 0) as i32,
-            variant: super::tune("PK_VARIANT", 0) as i32,
         }
     }
 }

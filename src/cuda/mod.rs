@@ -25,7 +25,7 @@ pub unsafe fn run(job: &Job, gpu: &Gpu, path: GpuPath, stream: Address) -> Resul
         match job {
             Job::Quantize { tensor, recipe, scratch } => quantize(tensor, *recipe, *scratch, gpu, stream),
             Job::Dequantize(tensor) => dequantize(tensor, gpu, stream),
-            Job::Gemm(gemm) => multiply(gemm, gpu, path, stream),
+            Job::Gemm { gemm, scratch } => multiply(*gemm, *scratch, gpu, path, stream),
         }
     })
 }
@@ -36,7 +36,7 @@ unsafe fn quantize(tensor: &Conversion, recipe: Recipe, scratch: Address, gpu: &
         Layout::Activations { groups, rows, width } => {
             let plan = plan::quantize_activations(groups, rows, width, gpu.multiprocessors);
             let tensor = PkActivations::new(tensor, groups, rows);
-            launch!(has_gpu_code, pk_quantize_nvfp4_activations(&tensor, recipe, plan.log2_threads_per_row, plan.grid, stream))
+            launch!(has_gpu_code, pk_quantize_nvfp4_activations(&tensor, recipe, plan.log2_threads_per_row, plan.runs, stream))
         }
         Layout::Weights { experts, rows, width } => {
             let plan = plan::quantize_weights(experts, rows, width, gpu.multiprocessors);
@@ -63,19 +63,26 @@ pub fn tune(name: &str, default: usize) -> usize {
     std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
 }
 
-unsafe fn multiply(gemm: &Gemm, gpu: &Gpu, path: GpuPath, stream: Address) -> Result<()> {
+unsafe fn multiply(mut gemm: Gemm, scratch: Address, gpu: &Gpu, path: GpuPath, stream: Address) -> Result<()> {
     if gemm.shape.total_out_rows() == 0 {
         return Ok(());
     }
-    let (parameters, stream) = (PkGemm::from(gemm), stream.pointer());
+    let stream = stream.pointer();
+    if let Some(layout) = plan::decoded_activations(&gemm.shape, path) {
+        let tensor = Conversion { layout, offsets: gemm.offsets, bf16: scratch, nvfp4: gemm.left };
+        let tensor = PkActivations::new(&tensor, gemm.shape.groups, gemm.shape.rows);
+        launch!(has_gpu_code, pk_decode_nvfp4_activations(&tensor, plan::dequantize_grid(layout, gpu.multiprocessors), stream))?;
+        gemm.left.data = scratch;
+    }
+    let parameters = PkGemm::from(&gemm);
     let grid = plan::gemm_grid(&gemm.shape, path, gpu.multiprocessors);
     match (path, gemm.shape.format) {
         (GpuPath::Sm80, _) => launch!(has_gpu_code, pk_gemm_sm80(&parameters, grid, stream)),
         (GpuPath::Sm90, Format::Nvfp4) => {
-            launch!(has_sm90_code, pk_gemm_sm90_nvfp4(&parameters, &tensor_map::for_gemm(gemm)?, grid, stream))
+            launch!(has_sm90_code, pk_gemm_sm90_nvfp4(&parameters, &tensor_map::for_gemm(&gemm)?, grid, stream))
         }
         (GpuPath::Sm90, Format::Bf16) => {
-            launch!(has_sm90_code, pk_gemm_sm90_bf16(&parameters, &tensor_map::for_gemm(gemm)?, grid, stream))
+            launch!(has_sm90_code, pk_gemm_sm90_bf16(&parameters, &tensor_map::for_gemm(&gemm)?, grid, stream))
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use super::abi::*;
 use crate::format::nvfp4::BLOCK;
+use crate::format::scale_layout::TILE_BLOCKS;
 use crate::problem::{Format, GemmShape, Layout, Product};
 use crate::registry::GpuPath;
 
@@ -17,14 +18,17 @@ const SLACK: usize = 3;
 
 pub struct ActivationsPlan {
     pub log2_threads_per_row: i32,
-    pub grid: i32,
+    pub runs: PkRowRuns,
 }
 
 pub fn quantize_activations(groups: usize, rows: usize, width: usize, multiprocessors: usize) -> ActivationsPlan {
-    let threads_per_row = (width / BLOCK).div_ceil(BLOCKS_PER_THREAD).next_power_of_two().clamp(2, THREADS);
+    let threads_per_row = (width / BLOCK).div_ceil(BLOCKS_PER_THREAD).next_power_of_two().clamp(TILE_BLOCKS, THREADS);
+    let most_blocks = super::tune("PK_WAVES", WAVES) * multiprocessors;
+    let rows_per_block = rows.div_ceil(most_blocks).max(1).next_multiple_of(THREADS / threads_per_row);
     // Each group also has padding to zero.
-    let grid = rows.div_ceil(THREADS / threads_per_row).max(groups).min(super::tune("PK_WAVES", WAVES) * multiprocessors);
-    ActivationsPlan { log2_threads_per_row: threads_per_row.ilog2() as i32, grid: grid as i32 }
+    let grid = rows.div_ceil(rows_per_block).max(groups.min(most_blocks));
+    let runs = PkRowRuns { grid: grid as i32, rows_per_block: rows_per_block as i32 };
+    ActivationsPlan { log2_threads_per_row: threads_per_row.ilog2() as i32, runs }
 }
 
 pub struct WeightsPlan {
@@ -46,19 +50,27 @@ pub fn quantize_scratch_bytes(layout: Layout) -> usize {
 }
 
 pub fn dequantize_grid(layout: Layout, multiprocessors: usize) -> i32 {
-    layout.total_rows().div_ceil(THREADS / WARP).min(2 * WAVES * multiprocessors) as i32
+    layout.total_rows().div_ceil(THREADS / WARP).min(super::tune("PK_DWAVES", 2 * WAVES) * multiprocessors) as i32
 }
 
 pub fn gemm_grid(shape: &GemmShape, path: GpuPath, multiprocessors: usize) -> i32 {
-    let persistent = |rows, columns, cluster: u32| {
-        let cluster = cluster as usize;
-        most_tiles(shape, rows, columns * cluster as u32).min(multiprocessors / cluster) * cluster
-    };
-    (match (path, shape.format) {
-        (GpuPath::Sm80, _) => most_tiles(shape, PK_SM80_TILE_ROWS, PK_SM80_TILE_COLUMNS),
-        (GpuPath::Sm90, Format::Nvfp4) => persistent(PK_SM90_NVFP4_TILE_ROWS, PK_SM90_NVFP4_TILE_COLUMNS, 1),
-        (GpuPath::Sm90, Format::Bf16) => persistent(PK_SM90_BF16_TILE_ROWS, PK_SM90_BF16_TILE_COLUMNS, PK_SM90_BF16_CLUSTER),
+    let cluster = PK_SM90_CLUSTER as usize;
+    (match path {
+        GpuPath::Sm80 => most_tiles(shape, PK_SM80_TILE_ROWS, PK_SM80_TILE_COLUMNS),
+        GpuPath::Sm90 => {
+            most_tiles(shape, PK_SM90_TILE_ROWS, PK_SM90_TILE_COLUMNS * PK_SM90_CLUSTER).min(multiprocessors / cluster) * cluster
+        }
     }) as i32
+}
+
+/// Hopper decodes NVFP4 activations once, into scratch memory, and not again in each tile of columns.
+pub fn decoded_activations(shape: &GemmShape, path: GpuPath) -> Option<Layout> {
+    match (path, shape.format, shape.product) {
+        (GpuPath::Sm90, Format::Nvfp4, Product::Forward { depth }) => {
+            Some(Layout::Activations { groups: shape.groups, rows: shape.rows, width: depth })
+        }
+        _ => None,
+    }
 }
 
 /// The most tiles that any offsets can give.
@@ -100,7 +112,7 @@ mod tests {
     #[test]
     fn a_row_fits_the_registers_of_its_threads_while_it_can() {
         let threads = |width| 1 << quantize_activations(1, 1, width, 132).log2_threads_per_row;
-        assert_eq!([32, 768, 2048, 7168, 16384, 1 << 20].map(threads), [2, 16, 32, 128, 256, 256]);
+        assert_eq!([32, 768, 2048, 7168, 16384, 1 << 20].map(threads), [4, 16, 32, 128, 256, 256]);
     }
 
     #[test]

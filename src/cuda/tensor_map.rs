@@ -7,7 +7,7 @@ use super::device::failed;
 use crate::error::Result;
 use crate::format::nvfp4::BLOCK;
 use crate::format::scale_layout::{self, TILE_BYTES, TILE_ROWS};
-use crate::problem::{Address, Format, Gemm, Product};
+use crate::problem::{Address, Format, Gemm, Operand, Product};
 
 const RAGGED_ROWS: usize = PK_SM90_RAGGED_ROWS as usize;
 
@@ -81,7 +81,7 @@ impl Map {
                 [1; 4].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
                 self.kind.swizzle,
-                if super::tune("PK_PROMO", 0) == 1 { sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B } else { sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B },
+                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                 sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         }
@@ -96,12 +96,14 @@ impl Map {
     }
 }
 
+/// NVFP4 activations have been decoded to BF16.
 pub fn for_gemm(gemm: &Gemm) -> Result<PkGemmMaps> {
     let Gemm { shape, left, right, .. } = gemm;
     let (groups, rows, columns) = (shape.groups, shape.rows, shape.columns);
     let bf16 = |map: Map| Ok(PkOperandMaps { data: map.encode(PK_SM90_BOX)?, ..Default::default() });
     let (left, right) = match (shape.format, shape.product) {
-        (Format::Nvfp4, Product::Forward { depth }) => nvfp4_operands(gemm, depth)?,
+        (Format::Nvfp4, Product::Forward { depth }) => {
+ (bf16(Map::ragged(BF16, left.data, [rows, depth]))?, nvfp4_weights(right, [groups, columns, depth])?) }
         (_, Product::Forward { depth }) => (
             bf16(Map::ragged(BF16, left.data, [rows, depth]))?,
             bf16(Map::stacked(BF16, right.data, [groups, columns, depth]))?,
@@ -121,24 +123,10 @@ pub fn for_gemm(gemm: &Gemm) -> Result<PkGemmMaps> {
     Ok(PkGemmMaps { left, right, out })
 }
 
-fn nvfp4_operands(gemm: &Gemm, depth: usize) -> Result<(PkOperandMaps, PkOperandMaps)> {
-    let Gemm { shape, left, right, .. } = gemm;
-    let scales = |base, count, rows: usize, box_rows: u32| {
-        let words = scale_layout::padded_blocks(depth / BLOCK) * TILE_ROWS / SCALE_TILES.element_bytes;
-        Map::stacked(SCALE_TILES, base, [count, rows.div_ceil(TILE_ROWS), words]).encode(box_rows / TILE_ROWS as u32)
-    };
-    let (tile_rows, tile_columns) = (PK_SM90_NVFP4_TILE_ROWS, PK_SM90_NVFP4_TILE_COLUMNS);
-    let variant = super::tune("PK_VARIANT", 0);
-    let tile_columns = if variant == 5 { 128 } else { tile_columns };
-    let scale_rows = scale_layout::grouped_rows(shape.rows, shape.groups);
-    let left = PkOperandMaps {
-        data: if variant >= 4 && variant <= 5 { Map::ragged(BF16, Address(super::tune("PK_LEFT", 0)), [shape.rows, depth]).encode(64)? } else { Map::ragged(CODES, left.data, [shape.rows, depth / 2]).encode(tile_rows)? },
-        // A tile's rows need not start on a tile of scales.
-        block_scales: scales(left.block_scales, 1, scale_rows, tile_rows + TILE_ROWS as u32)?,
-    };
-    let right = PkOperandMaps {
-        data: Map::stacked(CODES, right.data, [shape.groups, shape.columns, depth / 2]).encode(tile_columns)?,
-        block_scales: scales(right.block_scales, shape.groups, shape.columns, tile_columns)?,
-    };
-    Ok((left, right))
+fn nvfp4_weights(weights: &Operand, [experts, rows, depth]: [usize; 3]) -> Result<PkOperandMaps> {
+    let words = scale_layout::padded_blocks(depth / BLOCK) * TILE_ROWS / SCALE_TILES.element_bytes;
+    Ok(PkOperandMaps {
+        data: Map::stacked(CODES, weights.data, [experts, rows, depth / 2]).encode(PK_SM90_TILE_COLUMNS)?,
+        block_scales: Map::stacked(SCALE_TILES, weights.block_scales, [experts, rows.div_ceil(TILE_ROWS), words]).encode(1)?,
+    })
 }

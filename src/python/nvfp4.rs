@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use super::tensor::{Call, Input, Object};
 use crate::backend::Job;
 use crate::format::nvfp4::Recipe;
-use crate::problem::{Address, Conversion, DType, GemmShape, Layout, Nvfp4Views, Operand};
+use crate::problem::{Conversion, DType, GemmShape, Layout, Nvfp4Views, Operand};
 
 pub const KERNEL: &str = "nvfp4_moe";
 
@@ -67,10 +67,7 @@ fn quantize<'py>(layout: Layout, input: &Input<'py>, offsets: Option<&Input<'py>
     let (codes, data) = call.empty(&layout.codes_shape(), &DType::U8)?;
     let (blocks, block_scales) = call.empty(&layout.block_scales_shape(), &DType::E4m3)?;
     let (globals, global_scales) = call.empty(&[layout.global_scale_count()], &DType::F32)?;
-    let scratch = match call.backend.quantize_scratch_bytes(layout) {
-        0 => Address::default(),
-        bytes => call.empty(&[bytes], &DType::U8)?.1,
-    };
+    let scratch = call.scratch(call.backend.quantize_scratch_bytes(layout))?;
     let tensor = Conversion {
         layout,
         offsets: offsets.map(|offsets| call.dense(offsets)).transpose()?.unwrap_or_default(),

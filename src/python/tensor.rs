@@ -135,6 +135,10 @@ impl<'py> Call<'py> {
         Ok((tensor, address))
     }
 
+    pub fn scratch(&mut self, bytes: usize) -> PyResult<Address> {
+        if bytes == 0 { Ok(Address::default()) } else { Ok(self.empty(&[bytes], &DType::U8)?.1) }
+    }
+
     /// Allocates a GEMM's output, and runs it.
     ///
     /// # Safety
@@ -142,8 +146,9 @@ impl<'py> Call<'py> {
     pub unsafe fn multiply(mut self, shape: GemmShape, [left, right]: [Operand; 2], offsets: &Input<'py>) -> PyResult<Object<'py>> {
         let (result, out) = self.empty(&shape.out_shape(), &DType::Bf16)?;
         let gemm = Gemm { shape, offsets: self.dense(offsets)?, left, right, out };
-        // SAFETY: the caller vouches for the inputs, and `shape` gave the output its shape.
-        unsafe { self.run(&Job::Gemm(gemm)) }?;
+        let scratch = self.scratch(self.backend.gemm_scratch_bytes(&shape))?;
+        // SAFETY: the caller vouches for the inputs, and `shape` gave the rest their sizes.
+        unsafe { self.run(&Job::Gemm { gemm, scratch }) }?;
         Ok(result)
     }
 

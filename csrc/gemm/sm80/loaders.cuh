@@ -3,6 +3,7 @@
 // Whatever lies outside the operand becomes zero.
 #pragma once
 
+#include "common/nvfp4.cuh"
 #include "gemm/scheduler.cuh"
 #include "gemm/stage.cuh"
 
@@ -92,8 +93,13 @@ class Nvfp4Loader {
   __device__ __forceinline__ void load(uint4* lines, int half) {
     if (half != 0 && half != 1) return;
     // Past the depth the scales are padding, which may hold anything.
-    const uint32_t scales = halves_ > -2 ? fetched_scales_ >> (16 * half) : 0;
-    decode_half_line(lines, threadIdx.x, half, fetched_codes_[half], scales);
+    const uint32_t scales = e4m3::decode_pair(halves_ > -2 ? fetched_scales_ >> (16 * half) : 0);
+    const uint4 codes = fetched_codes_[half];
+    const uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      lines[swizzled(threadIdx.x, 4 * half + i)] = nvfp4::decode_word(words[i], bf16x2::broadcast(scales, i / 2));
+    }
     fetch(half);
   }
 

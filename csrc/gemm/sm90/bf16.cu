@@ -8,54 +8,33 @@ template <PkProduct kProductValue>
 struct Bf16 {
   static constexpr PkProduct kProduct = kProductValue;
   using Epilogue = Unscaled;
-  static constexpr int kRows = PK_SM90_BF16_TILE_ROWS;
-  static constexpr int kColumns = PK_SM90_BF16_TILE_COLUMNS;
-  static constexpr int kSlabs = 1;
-  static_assert(kColumns == kMultipliers * kSlabColumns);
-  static constexpr int kCluster = PK_SM90_BF16_CLUSTER;
   static constexpr int kStages = 4;
-  static constexpr int kOutBoxes = 2;
-  static constexpr bool kTwoSyncs = true;
-  static constexpr bool kDecodes = false;
 
   struct Stage {
     uint4 left[kRows / kBoxLines][kBoxChunks];
-    uint4 right[kColumns / kBoxLines][kBoxChunks];
+    uint4 right[kMultipliers][kBoxChunks];
   };
   static constexpr int kLoadedBytes = sizeof(Stage);
 
-  // The box of a weight gradient's operand that starts at `outer`. Rows past the group's end become zeros.
-  static __device__ int4 group_rows_box(StageContext at, int outer) {
-    return tma::ragged(outer, at.tile.depth_begin + at.depth(), at.tile.depth - at.depth());
-  }
-
-  static __device__ int4 left_box(StageContext at, int first) {
-    if (kProduct == PK_WEIGHT_GRADIENT) return group_rows_box(at, at.tile.row + first);
-    return tma::ragged(at.depth(), at.tile.row + first, at.tile.rows - first);
-  }
-
-  static __device__ int4 right_box(StageContext at, int first) {
-    const int column = at.tile.column + first;
-    if (kProduct == PK_WEIGHT_GRADIENT) return group_rows_box(at, column);
-    if (kProduct == PK_INPUT_GRADIENT) return {column, at.depth(), at.tile.group};
-    return {at.depth(), column, at.tile.group};
-  }
-
-  static __device__ __forceinline__ void load(Stage& stage, StageContext at, const PkGemm&, const PkGemmMaps& maps,
-                                              int rank, Barrier& loaded) {
+  static __device__ __forceinline__ void load(Stage& stage, const Tile& tile, int index, const PkGemmMaps& maps, Barrier& loaded) {
+    const int depth = index * kStageDepth;
+    // A weight gradient sums over the group's rows. Those past its end become zeros.
+    const auto group_rows_box = [&](int outer) { return tma::ragged(outer, tile.depth_begin + depth, tile.depth - depth); };
+    load_left(stage.left, maps.left.data, loaded, [&](int row) {
+      return kProduct == PK_WEIGHT_GRADIENT ? group_rows_box(tile.row + row) : tma::ragged(depth, tile.row + row, tile.rows - row);
+    });
 #pragma unroll
-    for (int i = 0; i < kRows / kBoxLines; i += kCluster) {
-      tma::multicast<kCluster>(stage.left[i + rank], maps.left.data, left_box(at, (i + rank) * kBoxLines), loaded);
-    }
-#pragma unroll
-    for (int i = 0; i < kColumns / kBoxLines; ++i) {
-      tma::load(stage.right[i], maps.right.data, right_box(at, i * kBoxLines), loaded);
+    for (int i = 0; i < kMultipliers; ++i) {
+      const int column = tile.column + i * kMultiplierColumns;
+      const int4 box = kProduct == PK_WEIGHT_GRADIENT  ? group_rows_box(column)
+                       : kProduct == PK_INPUT_GRADIENT ? int4{column, depth, tile.group}
+                                                       : int4{depth, column, tile.group};
+      tma::load(stage.right[i], maps.right.data, box, loaded);
     }
   }
 
   template <int kSums, class Feed>
-  static __device__ __forceinline__ void accumulate(float (&sums)[kSlabs][kSums], Feed feed, int depth,
-                                                    int first_slab, int) {
+  static __device__ __forceinline__ void accumulate(float (&sums)[kSums], Feed feed, int depth, int multiplier, int) {
     int previous = -1;
 #pragma unroll 1
     for (int done = 0; done < depth; done += kStageDepth) {
@@ -63,7 +42,7 @@ struct Bf16 {
       wgmma::begin_batch();
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        wgmma::issue(sums[0], wgmma::Descriptor<kRightMajor<kProduct>>(feed[slot].right[first_slab], step),
+        wgmma::issue(sums, wgmma::Descriptor<kRightMajor<kProduct>>(feed[slot].right[multiplier], step),
                      wgmma::Descriptor<kLeftMajor<kProduct>>(feed[slot].left[0], step));
       }
       wgmma::commit_batch();

@@ -1,17 +1,15 @@
 // The Hopper GEMM: a persistent thread block whose warps each do one job.
 //
-//   scheduler --tile--> loader --stage--> (decoders) --stage--> two multiplier warpgroups --> out
+//   scheduler --tile--> loader --stage--> two multiplier warpgroups --> out
 //
 // It computes the transposed product. The right operand (the weights) is wgmma's A, which may come from
-// registers; the left operand's rows lie on wgmma's N, which narrows to fit a group's ragged end.
+// registers; the left operand's rows lie on wgmma's N, which narrows to fit a group's ragged end. Each
+// multiplier takes 64 columns, and the thread blocks of a cluster lie side by side and share the left operand.
 //
 // A Format supplies the rest:
 //   kProduct, Epilogue
-//   kRows, kSlabs     the tile: kRows rows by kSlabs slabs of 64 columns for each multiplier
-//   kCluster          thread blocks side by side that share the left operand
 //   Stage, kStages    the ring in shared memory
 //   load              starts the copies that fill a stage, kLoadedBytes in all
-//   decode            if kDecodes, prepares a loaded stage with a warpgroup of its own
 //   accumulate        the mainloop: takes each stage of a tile, multiplies and frees it
 #pragma once
 
@@ -22,27 +20,31 @@
 
 namespace prime_kernels::gemm::sm90 {
 
-constexpr int kMultipliers = 2;
-constexpr int kSlabColumns = 64;
+constexpr int kRows = PK_SM90_TILE_ROWS;
+constexpr int kColumns = PK_SM90_TILE_COLUMNS;
+constexpr int kCluster = PK_SM90_CLUSTER;
+constexpr int kMultiplierColumns = 64;
+constexpr int kMultipliers = kColumns / kMultiplierColumns;
 
-// What a role needs to know of the stage that it works on.
-struct StageContext {
-  const Tile& tile;
-  int index;
+__device__ __forceinline__ int cluster_rank() { return blockIdx.x % kCluster; }
 
-  __device__ int depth() const { return index * kStageDepth; }
-};
+// Loads the left operand's boxes, each thread block a share of them for the whole cluster. `box_at` takes a
+// box's first row, counted from the tile's.
+template <class BoxAt>
+__device__ __forceinline__ void load_left(uint4 (&boxes)[kRows / kBoxLines][kBoxChunks], const PkTensorMap& map,
+                                          Barrier& loaded, BoxAt box_at) {
+#pragma unroll
+  for (int i = 0; i < kRows / kBoxLines; i += kCluster) {
+    const int box = i + cluster_rank();
+    tma::multicast<kCluster>(boxes[box], map, box_at(box * kBoxLines), loaded);
+  }
+}
 
 template <class Format>
 class Kernel {
-  static constexpr int kRows = Format::kRows;
-  static constexpr int kSlabs = Format::kSlabs;
-  static constexpr int kColumns = kMultipliers * kSlabs * kSlabColumns;
-  static constexpr int kCluster = Format::kCluster;
   static constexpr int kStages = Format::kStages;
-  static constexpr int kDecoders = Format::kDecodes ? 1 : 0;
   static constexpr int kTileSlots = 3;
-  static constexpr int kOutBoxes = Format::kOutBoxes;
+  static constexpr int kOutBoxes = 2;
   // The mainloop is compiled for each multiple of this.
   static constexpr int kRowStep = kRows / 8;
   using Epilogue = typename Format::Epilogue;
@@ -54,13 +56,13 @@ class Kernel {
   };
 
  public:
-  static constexpr int kThreads = (kMultipliers + kDecoders + 1) * kWarpgroupSize;
+  static constexpr int kThreads = (kMultipliers + 1) * kWarpgroupSize;
 
   struct Shared {
     typename Format::Stage stages[kStages];
     alignas(1024) uint4 out_boxes[kMultipliers][kOutBoxes][kBoxChunks];
     TileSlot tiles[kTileSlots];
-    Barrier stage_loaded[kStages], stage_decoded[kStages], stage_freed[kStages];
+    Barrier stage_loaded[kStages], stage_freed[kStages];
     Barrier tile_posted[kTileSlots], tile_freed[kTileSlots];
   };
 
@@ -70,10 +72,10 @@ class Kernel {
   __device__ __forceinline__ void run() {
     init_barriers();
     const int warp = warp_index() % kWarpgroupWarps, warpgroup = warp_index() / kWarpgroupWarps;
-    if (warpgroup > kDecoders) {
-      take_registers<Format::kDecodes ? 208 : 232>();
-      multiply_tiles(warpgroup - kDecoders - 1, warp);
-    } else if (warpgroup == 0) {
+    if (warpgroup > 0) {
+      take_registers<232>();
+      multiply_tiles(warpgroup - 1, warp);
+    } else {
       give_up_registers<40>();
       if (warp == 0) {
         schedule_tiles();
@@ -82,31 +84,25 @@ class Kernel {
       } else {
         fill_uncovered_rows<Format::kProduct>(gemm_, threadIdx.x % (2 * kWarpSize), 2 * kWarpSize);
       }
-    } else if constexpr (Format::kDecodes) {
-      give_up_registers<56>();
-      decode_tiles();
     }
     // A thread block must outlive its neighbour's signals to it.
-    if constexpr (kCluster > 1) sync_cluster();
+    sync_cluster();
   }
 
  private:
-  static __device__ int cluster_rank() { return blockIdx.x % kCluster; }
-
   __device__ __forceinline__ void init_barriers() {
     if (threadIdx.x == 0) {
       for (int i = 0; i < kStages; ++i) {
         shared_.stage_loaded[i].init(1);
-        shared_.stage_decoded[i].init(kWarpgroupWarps);
         shared_.stage_freed[i].init(kCluster * kMultipliers * kWarpgroupWarps);
       }
       for (int i = 0; i < kTileSlots; ++i) {
         shared_.tile_posted[i].init(1);
-        shared_.tile_freed[i].init(1 + (kMultipliers + kDecoders) * kWarpgroupWarps);
+        shared_.tile_freed[i].init(1 + kMultipliers * kWarpgroupWarps);
       }
       fence_for_async_readers();
     }
-    kCluster > 1 ? sync_cluster() : __syncthreads();
+    sync_cluster();
   }
 
   __device__ __forceinline__ void schedule_tiles() {
@@ -156,30 +152,12 @@ class Kernel {
         stage_.wait_freed(shared_.stage_freed);
         Barrier& loaded = shared_.stage_loaded[stage_.slot];
         loaded.arrive_expecting(Format::kLoadedBytes);
-        Format::load(shared_.stages[stage_.slot], {tile, index}, gemm_, maps_, cluster_rank(), loaded);
-      }
-    });
-  }
-
-  __device__ __forceinline__ void decode_tiles() {
-    for_each_tile([&](const TileSlot& slot) {
-      const Tile tile = slot.tile;
-      for (int index = 0; index < uniform(tile.stages()); ++index, stage_.advance()) {
-        stage_.wait_filled(shared_.stage_loaded);
-        Format::decode(shared_.stages[stage_.slot], {tile, index}, threadIdx.x % kWarpgroupSize);
-        fence_for_async_readers();
-        shared_.stage_decoded[stage_.slot].arrive_as_warp();
+        Format::load(shared_.stages[stage_.slot], tile, index, maps_, loaded);
       }
     });
   }
 
   __device__ __forceinline__ void multiply_tiles(int multiplier, int warp) {
-    if (gemm_.tune > 0 && multiplier == 1) {
-      shared_.tile_posted[0].wait(0);
-      if (shared_.tiles[0].tile.rows > 0 && shared_.tiles[0].tile.depth > 0) { shared_.stage_loaded[0].wait(0);
-      const long long t0 = clock64(); while (clock64() - t0 < gemm_.tune) {} }
-      __syncwarp();
-    }
     for_each_tile([&](const TileSlot& slot) { multiply_narrowest<kRows>(slot, uniform(slot.tile.rows), multiplier, warp); });
     tma::wait_for_store_reads<0>();
   }
@@ -189,9 +167,9 @@ class Kernel {
     if constexpr (kWidth > kRowStep) {
       if (rows <= kWidth - kRowStep) return multiply_narrowest<kWidth - kRowStep>(slot, rows, multiplier, warp);
     }
-    float sums[kSlabs][kWidth / 2] = {};
+    float sums[kWidth / 2] = {};
     wgmma::pin(sums);
-    Format::accumulate(sums, Feed{shared_, stage_}, uniform(slot.tile.depth), multiplier * kSlabs, warp);
+    Format::accumulate(sums, Feed{shared_, stage_}, uniform(slot.tile.depth), multiplier, warp);
     wgmma::pin(sums);
     store<kWidth>(sums, slot, multiplier, warp);
   }
@@ -203,7 +181,7 @@ class Kernel {
 
     // Waits for the next stage, and returns its slot.
     __device__ __forceinline__ int take() {
-      position.wait_filled(Format::kDecodes ? shared.stage_decoded : shared.stage_loaded);
+      position.wait_filled(shared.stage_loaded);
       const int slot = position.slot;
       position.advance();
       return slot;
@@ -212,47 +190,35 @@ class Kernel {
     __device__ __forceinline__ const typename Format::Stage& operator[](int slot) const { return shared.stages[slot]; }
 
     __device__ __forceinline__ void free(int slot) {
-      if constexpr (kCluster == 1) {
-        shared.stage_freed[slot].arrive_as_warp();
-      } else if (lane_index() < kCluster) {
-        shared.stage_freed[slot].arrive_at(lane_index());
-      }
+      if (lane_index() < kCluster) shared.stage_freed[slot].arrive_at(lane_index());
     }
   };
 
   // Each box of 64 rows by 64 columns is transposed into shared memory, and leaves from there by TMA.
   template <int kWidth>
-  __device__ __forceinline__ void store(const float (&sums)[kSlabs][kWidth / 2], const TileSlot& slot, int multiplier,
-                                        int warp) {
+  __device__ __forceinline__ void store(const float (&sums)[kWidth / 2], const TileSlot& slot, int multiplier, int warp) {
     const bool issuer = warp == 0 && lane_index() == 0;
+    const int column = multiplier * kMultiplierColumns;
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      const int column = (multiplier * kSlabs + slab) * kSlabColumns;
+    for (int first = 0; first < kWidth; first += kBoxLines) {
+      uint4* box = shared_.out_boxes[multiplier][out_box_];
+      out_box_ = (out_box_ + 1) % kOutBoxes;
+      uint32_t pieces[kBoxLines / 16][4];
 #pragma unroll
-      for (int first = 0; first < kWidth; first += kBoxLines) {
-        uint4* box = shared_.out_boxes[multiplier][out_box_];
-        out_box_ = (out_box_ + 1) % kOutBoxes;
-        uint32_t pieces[kBoxLines / 16][4];
+      for (int row = first; row < min(first + kBoxLines, kWidth); row += 16) {
+        round_piece(pieces[(row - first) / 16], sums + row / 2, slot, row, column + 16 * warp);
+      }
+      if (issuer) tma::wait_for_store_reads<kOutBoxes - 1>();
+      sync_warpgroup(multiplier);
 #pragma unroll
-        for (int row = first; row < min(first + kBoxLines, kWidth); row += 16) {
-          round_piece(pieces[(row - first) / 16], sums[slab] + row / 2, slot, row, column + 16 * warp);
-        }
-        if (Format::kTwoSyncs) {
-          if (issuer) tma::wait_for_store_reads<kOutBoxes - 1>();
-          sync_warpgroup(multiplier);
-        }
-#pragma unroll
-        for (int row = first; row < min(first + kBoxLines, kWidth); row += 16) {
-          stage_piece(pieces[(row - first) / 16], box + (row - first) * kLineChunks, warp);
-        }
-        fence_for_async_readers();
-        // The barrier also tells the warpgroup that the next box is free.
-        if (!Format::kTwoSyncs && issuer) tma::wait_for_store_reads<kOutBoxes - 2>();
-        sync_warpgroup(multiplier);
-        if (issuer) {
-          const Tile& tile = slot.tile;
-          tma::store(box, maps_.out, tma::ragged(tile.column + column, tile.out_row + first, tile.rows - first));
-        }
+      for (int row = first; row < min(first + kBoxLines, kWidth); row += 16) {
+        stage_piece(pieces[(row - first) / 16], box + (row - first) * kLineChunks, warp);
+      }
+      fence_for_async_readers();
+      sync_warpgroup(multiplier);
+      if (issuer) {
+        const Tile& tile = slot.tile;
+        tma::store(box, maps_.out, tma::ragged(tile.column + column, tile.out_row + first, tile.rows - first));
       }
     }
   }
@@ -298,7 +264,7 @@ template <class Format>
 cudaError_t launch_gemm(const PkGemm& gemm, const PkGemmMaps& maps, int grid, void* stream) {
   constexpr int kSharedBytes = sizeof(typename Kernel<Format>::Shared);
   static_assert(kSharedBytes <= 227 * 1024);
-  return launch<grouped_gemm<Format>>({grid, Kernel<Format>::kThreads, kSharedBytes, Format::kCluster}, stream, gemm, maps);
+  return launch<grouped_gemm<Format>>({grid, Kernel<Format>::kThreads, kSharedBytes, kCluster}, stream, gemm, maps);
 }
 
 }  // namespace prime_kernels::gemm::sm90

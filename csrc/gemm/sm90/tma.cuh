@@ -27,15 +27,11 @@ __device__ __forceinline__ void load(void* target, const PkTensorMap& map, int4 
 // Loads into the same place, and signals the same barrier, in all kBlocks thread blocks of the cluster.
 template <int kBlocks>
 __device__ __forceinline__ void multicast(void* target, const PkTensorMap& map, int4 at, Barrier& loaded) {
-  if constexpr (kBlocks == 1) {
-    load(target, map, at, loaded);
-  } else {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
         "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(target)),
         "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(loaded.address()), "h"(uint16_t((1 << kBlocks) - 1))
         : "memory");
-  }
 }
 
 __device__ __forceinline__ void store(const void* source, const PkTensorMap& map, int4 at) {

@@ -8,10 +8,15 @@ namespace prime_kernels::e2m1 {
 // `decode` gives each value times 2^kDecodeExponent.
 constexpr int kDecodeExponent = -126;
 
-// Rounds to the nearest code, ties to the even index, saturating. NaN with a clear sign bit, as all
-// arithmetic returns it, gives 7.
-__device__ __forceinline__ uint32_t encode(const float (&values)[8]) {
-  // The index is a concave, piecewise linear function of the magnitude: the least of its four pieces.
+// Magnitudes below this round to a code with no need to saturate.
+constexpr float kRoundingLimit = 7.f;
+
+// Brings any value under the limit. NaN with a clear sign bit, as all arithmetic returns it, gives 6.
+__device__ __forceinline__ float saturate(float value) { return copysignf(fminf(fabsf(value), 6.f), value); }
+
+// Rounds values under the limit to the nearest code, ties to the even index.
+__device__ __forceinline__ uint32_t encode(const float* values) {
+  // The index is a concave, piecewise linear function of the magnitude: the least of its three pieces.
   // Adding 2^23 rounds each piece to an integer, and leaves that in the low bits.
   constexpr float kRound = 0x1p23f;
   constexpr uint32_t kRoundBits = 0x4B000000u;
@@ -19,18 +24,18 @@ __device__ __forceinline__ uint32_t encode(const float (&values)[8]) {
 #pragma unroll
   for (int i = 7; i >= 0; --i) {
     const float a = fabsf(values[i]);
-    const float index = fminf(fminf(__fmaf_rn(a, 2.f, kRound), __fadd_rn(a, kRound + 2.f)),
-                              fminf(__fmaf_rn(a, 0.5f, kRound + 4.f), kRound + 7.f));
-    word = __funnelshift_l(__float_as_uint(values[i]), word, 1) * 8 + __float_as_uint(index);
+    // As integers, Hopper takes the least of three in one instruction.
+    const uint32_t index = min(min(__float_as_uint(__fmaf_rn(a, 2.f, kRound)), __float_as_uint(__fadd_rn(a, kRound + 2.f))),
+                               __float_as_uint(__fmaf_rn(a, 0.5f, kRound + 4.f)));
+    word = __funnelshift_l(__float_as_uint(values[i]), word, 1) * 8 + index;
   }
   return word - kRoundBits * 0x11111111u;
 }
 
 // The magnitude of the code that `encode` picks.
 __device__ __forceinline__ float nearest_magnitude(float value) {
-  const float a = fminf(fabsf(value), 6.f);
-  const float binade = fmaxf(__uint_as_float(__float_as_uint(a) & 0x7F800000u), 1.f);
-  return __fmaf_rn(binade, -0x1p22f, __fmaf_rn(binade, 0x1p22f, a));
+  const float binade = fmaxf(__uint_as_float(__float_as_uint(value) & 0x7F800000u), 1.f);
+  return __fmaf_rn(binade, -0x1p22f, __fmaf_rn(binade, 0x1p22f, fabsf(value)));
 }
 
 // Two codes, each alone in the low nibble of its half. One multiply copies each to BF16's sign and to its
@@ -47,16 +52,6 @@ __device__ __forceinline__ void decode(uint32_t word, uint32_t (&pairs)[4]) {
     uint32_t nibbles;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(nibbles) : "r"(even), "r"(odd), "r"(0x8480 + 0x0101 * i));
     pairs[i] = decode_pair(nibbles);
-  }
-}
-
-// pairs[i] holds nibbles i and i + 4.
-__device__ __forceinline__ void decode_strided(uint32_t word, uint32_t (&pairs)[4]) {
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const uint32_t bytes = word >> (8 * i);
-    pairs[2 * i] = decode_pair(bytes & 0x000F000Fu);
-    pairs[2 * i + 1] = ((bytes & 0x00F000F0u) * 0x104u) & 0x81C081C0u;
   }
 }
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._checks import check_choice, check_flag, check_same_device, check_tensor, wrong_shape
+from .._checks import check_choice, check_flag, check_beside, check_tensor, wrong_shape
 from ._ops import weight_block_scales_shape
 from ._tensor import NVFP4Tensor
 
@@ -35,7 +35,7 @@ def check_activations(matrix: Tensor, offsets: Tensor, offsets_name: str) -> Non
     """The rest is checked by the quantizer, which is the first op to run."""
     check_tensor("matrix", matrix, torch.bfloat16, ("M", "K"))
     check_tensor(offsets_name, offsets, torch.int32, ("E",))
-    check_same_device(matrix=matrix, **{offsets_name: offsets})
+    check_beside(offsets_name, offsets, "matrix", matrix)
 
 
 def check_weight(weight: Tensor) -> None:
@@ -61,7 +61,7 @@ def check_quantized_weight(name: str, weight: object) -> tuple[int, int, int]:
             raise TypeError(f"{name}.{field} must have dtype {dtype}, but has {scales.dtype}")
         if not any(scales.shape == shape for shape in shapes):
             raise wrong_shape(f"{name}.{field}", scales.shape, f"have shape {list(shapes[0])}")
-        check_same_device(**{f"{name}.data": data, f"{name}.{field}": scales})
+        check_beside(f"{name}.{field}", scales, f"{name}.data", data)
     return experts, depth, columns
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._bf16_ops import grouped_bf16_gemm, grouped_bf16_weight_gradient
-from .._checks import check_choice, check_same_device, wrong_shape
+from .._checks import check_choice, check_beside, wrong_shape
 from .._library import autocast_input
 from . import _ops
 from ._arguments import check_activations, check_quantized_weight, check_recipe, check_weight, check_weight_fits
@@ -61,17 +61,17 @@ def _checked_weight(
         if quantized is not None:
             raise ValueError("weight_quantized must be None when weight is already quantized, but got both")
         check_weight_fits("weight", check_quantized_weight("weight", weight), matrix, offs)
-        check_same_device(matrix=matrix, weight=weight.data)
+        check_beside("weight", weight.data, "matrix", matrix)
         return None, weight
     weight = autocast_input(weight)
     check_weight(weight)
     check_weight_fits("weight", weight.shape, matrix, offs)
-    check_same_device(matrix=matrix, weight=weight)
+    check_beside("weight", weight, "matrix", matrix)
     if quantized is not None:
         shape = check_quantized_weight("weight_quantized", quantized)
         if weight.shape != shape:
             raise wrong_shape("weight_quantized", shape, f"have the shape of weight, {list(weight.shape)}")
-        check_same_device(matrix=matrix, weight_quantized=quantized.data)
+        check_beside("weight_quantized", quantized.data, "matrix", matrix)
     return weight, quantized
 
 
