@@ -23,7 +23,11 @@ pub struct Selection {
 }
 
 impl Selection {
-    pub fn from_environment(manifest: &Manifest, site: &SitePackages, toolkit: Option<&Toolkit>) -> Result<Self> {
+    pub fn from_environment(
+        manifest: &Manifest,
+        site: &SitePackages,
+        toolkit: Option<&Toolkit>,
+    ) -> Result<Self> {
         let required = setting("PRIME_KERNELS_REQUIRE").is_some_and(|value| value != "0");
         let gpus = wanted_gpus()?;
         let mut selection = Self::default();
@@ -80,8 +84,11 @@ fn items(list: &str) -> impl Iterator<Item = &str> {
 
 fn wanted_kernels(manifest: &Manifest) -> Result<Vec<(&String, &Kernel)>> {
     let Some(list) = setting("PRIME_KERNELS") else { return Ok(manifest.kernels.iter().collect()) };
-    let unknown = |name| format!("PRIME_KERNELS names {name:?}, but the kernels are {:?}", manifest.kernels.keys());
-    items(&list).map(|name| manifest.kernels.get_key_value(name).ok_or_else(|| unknown(name).into())).collect()
+    let unknown =
+        |name| format!("PRIME_KERNELS names {name:?}, but the kernels are {:?}", manifest.kernels.keys());
+    items(&list)
+        .map(|name| manifest.kernels.get_key_value(name).ok_or_else(|| unknown(name).into()))
+        .collect()
 }
 
 /// The compute capabilities to build for, or `None` for all that the manifest has.
@@ -89,11 +96,13 @@ fn wanted_gpus() -> Result<Option<Vec<Version>>> {
     let list = match setting("PRIME_KERNELS_ARCH").as_deref() {
         None => return Ok(None),
         Some("none") => String::new(),
-        Some("native") => output(Command::new("nvidia-smi").args(["--query-gpu=compute_cap", "--format=csv,noheader"]))
-            .unwrap_or_else(|error| {
-                println!("cargo::warning=building for the CPU alone, as no GPU was found: {error}");
-                String::new()
-            }),
+        Some("native") => {
+            output(Command::new("nvidia-smi").args(["--query-gpu=compute_cap", "--format=csv,noheader"]))
+                .unwrap_or_else(|error| {
+                    println!("cargo::warning=building for the CPU alone, as no GPU was found: {error}");
+                    String::new()
+                })
+        }
         Some(list) => list.to_owned(),
     };
     let archs = items(&list).map(|item| item.parse::<Arch>().map(|arch| arch.version));

@@ -83,7 +83,9 @@ impl Kernel {
     pub fn targets_for(&self, gpus: Option<&[Version]>) -> Result<Vec<&Target>, String> {
         let Some(gpus) = gpus else { return Ok(self.archs.iter().collect()) };
         let unserved = |gpu| {
-            format!("no architecture runs on compute capability {gpu}; PRIME_KERNELS_ARCH=none builds for the CPU")
+            format!(
+                "no architecture runs on compute capability {gpu}; PRIME_KERNELS_ARCH=none builds for the CPU"
+            )
         };
         let wanted = gpus.iter().map(|&gpu| Ok(self.target_for(gpu).ok_or_else(|| unserved(gpu))?.name));
         let wanted = wanted.collect::<Result<Vec<_>, String>>()?;
@@ -108,7 +110,8 @@ impl FromStr for Version {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let parts = text.split_once('.').and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
+        let parts =
+            text.split_once('.').and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
         parts.map(|(major, minor)| Self(major, minor)).ok_or(format!("{text:?} is not a version such as 9.0"))
     }
 }
@@ -165,7 +168,8 @@ mod tests {
 
     #[test]
     fn each_gpu_gets_the_newest_target_that_runs_on_it() {
-        let cases = [((8, 6), "8.0"), ((9, 0), "9.0a"), ((10, 3), "10.0f"), ((12, 1), "12.0f"), ((13, 0), "8.0")];
+        let cases =
+            [((8, 6), "8.0"), ((9, 0), "9.0a"), ((10, 3), "10.0f"), ((12, 1), "12.0f"), ((13, 0), "8.0")];
         for ((major, minor), target) in cases {
             assert_eq!(chosen(&[Version(major, minor)]).unwrap(), [target]);
         }

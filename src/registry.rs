@@ -59,7 +59,8 @@ impl Registry {
             "" | "sm90" if tuned => Ok(GpuPath::Sm90),
             "" | "sm80" => Ok(GpuPath::Sm80),
             _ => {
-                let choices = if tuned { "be sm80, sm90 or unset" } else { "be sm80 or unset on this GPU and build" };
+                let choices =
+                    if tuned { "be sm80, sm90 or unset" } else { "be sm80 or unset on this GPU and build" };
                 Err(Error::argument(BACKEND_VARIABLE, choices, format!("{forced:?}")))
             }
         }
@@ -78,7 +79,9 @@ impl Registry {
                 "{kernel} was not compiled for this GPU ({arch}) because {cause}: \
                  reinstall with pip's build isolation on, which brings the build requirements."
             ),
-            None => format!("{kernel} was not compiled for this GPU: reinstall with PRIME_KERNELS_ARCH={arch}."),
+            None => {
+                format!("{kernel} was not compiled for this GPU: reinstall with PRIME_KERNELS_ARCH={arch}.")
+            }
         }
     }
 }
@@ -95,13 +98,16 @@ mod tests {
     }
 
     fn with_archs(archs: &str) -> Registry {
-        registry(&format!("nvfp4_moe = {{ archs = [{archs}], skipped = {{ '12.0f' = 'nvcc was not found' }} }}"))
+        registry(&format!(
+            "nvfp4_moe = {{ archs = [{archs}], skipped = {{ '12.0f' = 'nvcc was not found' }} }}"
+        ))
     }
 
     #[test]
     fn hopper_alone_gets_the_tuned_path() {
         let both = with_archs("'8.0', '9.0a'");
-        let path = |registry: &Registry, gpu, forced| registry.choose("nvfp4_moe", gpu, DRIVER, forced).unwrap();
+        let path =
+            |registry: &Registry, gpu, forced| registry.choose("nvfp4_moe", gpu, DRIVER, forced).unwrap();
         assert_eq!(path(&both, HOPPER, ""), GpuPath::Sm90);
         assert_eq!(path(&both, HOPPER, "sm80"), GpuPath::Sm80);
         assert_eq!(path(&with_archs("'8.0'"), HOPPER, ""), GpuPath::Sm80);

@@ -1,12 +1,13 @@
 """Seeded problems, and the comparisons that the tests share."""
 
 import random
+import subprocess
+import sys
 from dataclasses import dataclass, replace
 
 import torch
-from reference import decode_nvfp4, grouped_product, swizzle_activations, swizzle_weights
-
 from prime_kernels import nvfp4_moe
+from reference import decode_nvfp4, grouped_product, swizzle_activations, swizzle_weights
 
 ops = torch.ops.prime_rl
 
@@ -71,7 +72,9 @@ class Problem:
         rows = sum(sizes) + tail
         matrix = torch.randn(rows, depth) * torch.randn(rows, 1).exp()
         weight = torch.randn(len(sizes), columns, depth) * torch.randn(len(sizes), 1, 1).exp() * 0.02
-        matrix, weight, gradient = (t.bfloat16().to(device) for t in (matrix, weight, torch.randn(rows, columns)))
+        matrix, weight, gradient = (
+            t.bfloat16().to(device) for t in (matrix, weight, torch.randn(rows, columns))
+        )
         return cls(matrix, weight.mT, offsets_of(sizes).to(device), gradient)
 
     def but(self, **changes):
@@ -113,7 +116,9 @@ class PackedProblem:
         arguments = {
             "activations": self.codes,
             "weight": self.weight_codes.mT,
-            "activation_block_scales": swizzle_activations(self.scales, self.offsets).view(torch.float8_e4m3fn),
+            "activation_block_scales": swizzle_activations(self.scales, self.offsets).view(
+                torch.float8_e4m3fn
+            ),
             "weight_block_scales": swizzle_weights(self.weight_scales).view(torch.float8_e4m3fn),
             "offsets": self.offsets,
             "activation_token_scales": self.token_scales,
@@ -129,3 +134,9 @@ class PackedProblem:
         weight = decode_nvfp4(self.weight_codes, self.weight_scales).double()
         weight *= self.expert_scales.view(len(weight), -1, 1)
         return grouped_product(matrix, weight.mT, self.offsets)
+
+
+def run_python(*arguments, status=0):
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=600)
+    assert result.returncode == status, result.stderr
+    return result

@@ -5,11 +5,10 @@ import re
 
 import pytest
 import torch
+from prime_kernels import nvfp4_moe
 from support import PackedProblem, Problem, ops
 from test_torch import OPS, sample_arguments
 from torch.utils._python_dispatch import TorchDispatchMode
-
-from prime_kernels import nvfp4_moe
 
 
 class RefuseKernels(TorchDispatchMode):
@@ -37,7 +36,9 @@ def test_a_raw_op_names_a_tensor_of_the_wrong_dtype_rank_or_device(device, name)
                 op(**arguments | {argument: tensor.to(elsewhere)})
 
 
-@pytest.mark.parametrize("name", ["grouped_nvfp4_gemm", "dequantize_nvfp4_activations", "dequantize_nvfp4_weights"])
+@pytest.mark.parametrize(
+    "name", ["grouped_nvfp4_gemm", "dequantize_nvfp4_activations", "dequantize_nvfp4_weights"]
+)
 def test_a_raw_op_names_scales_of_the_wrong_size(device, name):
     arguments = tensor_arguments(name, device)
     for argument in (argument for argument in arguments if argument.endswith("scales")):
@@ -68,10 +69,26 @@ def test_raw_ops_refuse_shapes_past_their_limits(device):
         (weights, (values(1, 12, 32),), "weight_rows must have N a positive multiple of 8"),
         (weights, (values(1025, 8, 32),), "weight_rows must have from 1 to 1024 experts"),
         (weights, (values(1, 2**20, 2**20),), "weight_rows must have at most 17179869184 values"),
-        (ops.grouped_bf16_gemm, (values(4, 32), values(2, 40, 8), offsets(2)), r"weight must have shape \[2, 32, 8\]"),
-        (ops.grouped_bf16_weight_gradient, (values(4, 8), values(5, 8), offsets(2)), r"matrix must have shape \[4, 8\]"),
-        (ops.grouped_nvfp4_gemm, (packed | {"weight": packed["weight"][:, :64]}).values(), "weight must have shape"),
-        (ops.grouped_nvfp4_gemm, (packed | {"weight": packed["weight"][1:]}).values(), "weight must have shape"),
+        (
+            ops.grouped_bf16_gemm,
+            (values(4, 32), values(2, 40, 8), offsets(2)),
+            r"weight must have shape \[2, 32, 8\]",
+        ),
+        (
+            ops.grouped_bf16_weight_gradient,
+            (values(4, 8), values(5, 8), offsets(2)),
+            r"matrix must have shape \[4, 8\]",
+        ),
+        (
+            ops.grouped_nvfp4_gemm,
+            (packed | {"weight": packed["weight"][:, :64]}).values(),
+            "weight must have shape",
+        ),
+        (
+            ops.grouped_nvfp4_gemm,
+            (packed | {"weight": packed["weight"][1:]}).values(),
+            "weight must have shape",
+        ),
     ]:
         with pytest.raises(ValueError, match=message):
             op(*arguments)
@@ -84,7 +101,11 @@ def test_grouped_gemm_refuses_before_it_quantizes(device):
     cut = dataclasses.replace(quantized, block_scales=quantized.block_scales[:, :-4])
     activations = nvfp4_moe.quantize_activations(matrix, offs)
     for change, kind, message in [
-        ({"matrix": matrix.float()}, TypeError, "matrix must have dtype torch.bfloat16, but has torch.float32"),
+        (
+            {"matrix": matrix.float()},
+            TypeError,
+            "matrix must have dtype torch.bfloat16, but has torch.float32",
+        ),
         ({"matrix": matrix.tolist()}, TypeError, "matrix must be a tensor, but got list"),
         ({"matrix": matrix[None]}, ValueError, "matrix must have shape [M, K]"),
         ({"offs": offs.long()}, TypeError, "offs must have dtype torch.int32, but has torch.int64"),

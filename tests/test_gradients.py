@@ -2,10 +2,9 @@
 
 import pytest
 import torch
+from prime_kernels import nvfp4_moe
 from reference import grouped_gradients, grouped_product
 from support import BACKWARDS, Problem, assert_rounded_once, assert_same_bits, ops, random_shape
-
-from prime_kernels import nvfp4_moe
 
 each_backward = pytest.mark.parametrize("backward", BACKWARDS)
 
@@ -14,12 +13,16 @@ def backward_operands(problem, backward, **recipe):
     if backward == "bf16":
         return problem
     matrix = nvfp4_moe.quantize_activations(problem.matrix, problem.offsets, **recipe).dequantize()
-    return problem.but(matrix=matrix, weight=nvfp4_moe.quantize_weights(problem.weight, **recipe).dequantize())
+    return problem.but(
+        matrix=matrix, weight=nvfp4_moe.quantize_weights(problem.weight, **recipe).dequantize()
+    )
 
 
 def saved_bytes(run):
     sizes = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: sizes.append(tensor.nbytes) or tensor, lambda t: t):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: sizes.append(tensor.nbytes) or tensor, lambda t: t
+    ):
         run()
     return sum(sizes)
 
@@ -44,7 +47,9 @@ def test_the_bf16_ops_against_fp64(device, sizes, depth, columns):
     problem = Problem.random(device, list(sizes), depth, columns, tail=3)
     matrix, weight, offsets, gradient = problem.matrix, problem.weight, problem.offsets, problem.gradient
     of_matrix, of_weight = grouped_gradients(gradient, matrix, weight, offsets)
-    assert_rounded_once(ops.grouped_bf16_gemm(matrix, weight, offsets), grouped_product(matrix, weight, offsets))
+    assert_rounded_once(
+        ops.grouped_bf16_gemm(matrix, weight, offsets), grouped_product(matrix, weight, offsets)
+    )
     assert_rounded_once(ops.grouped_bf16_gemm(gradient, weight.mT, offsets), of_matrix)
     assert_rounded_once(ops.grouped_bf16_weight_gradient(gradient, matrix, offsets).mT, of_weight)
 
@@ -55,7 +60,9 @@ def test_gradients_have_the_bits_of_torchs_grouped_gemm(gpu, sizes, backward):
     if torch.cuda.get_device_capability()[0] not in (9, 10):
         pytest.skip("torch has a grouped GEMM kernel only for sm_90 and sm_100")
     problem = Problem.random(gpu, sizes, depth=1056, columns=520)
-    wanted = backward_operands(problem, backward).step(lambda x, w, offs: torch.nn.functional.grouped_mm(x, w, offs=offs))
+    wanted = backward_operands(problem, backward).step(
+        lambda x, w, offs: torch.nn.functional.grouped_mm(x, w, offs=offs)
+    )
     assert_same_bits(problem.step(backward=backward)[1:], wanted[1:])
 
 
@@ -73,7 +80,10 @@ def test_one_gradient_alone_is_the_same_and_saves_less(device, backward):
     for name, want in zip(("matrix", "weight"), problem.step(backward=backward)[1:], strict=True):
         leaf = getattr(problem, name).detach().requires_grad_()
         alone = problem.but(**{name: leaf})
-        assert saved_bytes(lambda alone=alone: alone.forward(backward=backward).backward(problem.gradient)) < both
+        assert (
+            saved_bytes(lambda alone=alone: alone.forward(backward=backward).backward(problem.gradient))
+            < both
+        )
         assert_same_bits(leaf.grad, want)
 
 
@@ -81,7 +91,9 @@ def test_one_gradient_alone_is_the_same_and_saves_less(device, backward):
 def test_weights_quantized_before(device, backward):
     problem = Problem.random(device)
     quantized = nvfp4_moe.quantize_weights(problem.weight)
-    assert_same_bits(problem.step(weight_quantized=quantized, backward=backward), problem.step(backward=backward))
+    assert_same_bits(
+        problem.step(weight_quantized=quantized, backward=backward), problem.step(backward=backward)
+    )
     # Frozen weights have no original: either mode multiplies by their dequantized values.
     matrix = problem.matrix.detach().requires_grad_()
     nvfp4_moe.grouped_gemm(matrix, quantized, problem.offsets, backward=backward).backward(problem.gradient)

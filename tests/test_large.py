@@ -2,9 +2,8 @@
 
 import pytest
 import torch
-from support import Problem, assert_same_bits, bits, offsets_of, ops
-
 from prime_kernels import nvfp4_moe
+from support import Problem, assert_same_bits, bits, offsets_of, ops
 
 WIDTH = 4096
 ROWS = 2**31 // WIDTH + 256
@@ -21,7 +20,9 @@ def ending_in(last, count):
 def stretched(problem):
     """The last group keeps its rows, and the first grows."""
     offsets = offsets_of([ROWS - END, END]).to(problem.offsets.device)
-    return Problem(ending_in(problem.matrix, ROWS), problem.weight, offsets, ending_in(problem.gradient, ROWS))
+    return Problem(
+        ending_in(problem.matrix, ROWS), problem.weight, offsets, ending_in(problem.gradient, ROWS)
+    )
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from prime_kernels import nvfp4_moe
 from reference import grouped_product, swizzle_activations, swizzle_weights
 from support import (
     ARITHMETICS,
@@ -13,8 +14,6 @@ from support import (
     random_shape,
     relative_error,
 )
-
-from prime_kernels import nvfp4_moe
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -58,7 +57,9 @@ def test_a_global_scale_for_each_column(device):
     assert_rounded_once(problem.multiply(device), problem.exact())
 
 
-@pytest.mark.parametrize(("token", "expert"), [(1e-30, 1e-3), (1e-3, 1e-30), (1e30, 1e-30), (1e-30, 1e30), (1e25, 1.0)])
+@pytest.mark.parametrize(
+    ("token", "expert"), [(1e-30, 1e-3), (1e-3, 1e-30), (1e30, 1e-30), (1e-30, 1e30), (1e25, 1.0)]
+)
 def test_global_scales_far_from_one(device, token, expert):
     problem = PackedProblem.random()
     problem.token_scales *= token
@@ -88,8 +89,12 @@ def test_every_way_in_gives_the_same_bits(device, arithmetic, four_over_six):
     right = nvfp4_moe.quantize_weights(problem.weight, **recipe)
     rest = left.block_scales, right.block_scales, problem.offsets, left.global_scales, right.global_scales
     want = ops.grouped_nvfp4_gemm(left.data, right.data.mT, *rest)
-    assert_same_bits(ops.grouped_nvfp4_gemm(left.data.view(torch.uint8), right.data.view(torch.uint8).mT, *rest), want)
-    assert_same_bits(nvfp4_moe.grouped_gemm(problem.matrix, problem.weight, offs=problem.offsets, **recipe), want)
+    assert_same_bits(
+        ops.grouped_nvfp4_gemm(left.data.view(torch.uint8), right.data.view(torch.uint8).mT, *rest), want
+    )
+    assert_same_bits(
+        nvfp4_moe.grouped_gemm(problem.matrix, problem.weight, offs=problem.offsets, **recipe), want
+    )
     assert_same_bits(problem.step(**recipe)[0], want)
     assert_same_bits(problem.forward(weight_quantized=right, **recipe), want)
     assert_same_bits(problem.but(weight=right).forward(**recipe), want)

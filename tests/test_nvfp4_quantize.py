@@ -4,6 +4,7 @@ import io
 
 import pytest
 import torch
+from prime_kernels import nvfp4_moe
 from reference import decode_nvfp4, group_slices, swizzle_activations, swizzle_weights
 from support import (
     ARITHMETICS,
@@ -16,8 +17,6 @@ from support import (
     random_shape,
     relative_error,
 )
-
-from prime_kernels import nvfp4_moe
 
 every_recipe = pytest.mark.parametrize(
     ("arithmetic", "four_over_six"), [(name, flag) for name in ARITHMETICS for flag in (False, True)]
@@ -54,7 +53,9 @@ def test_a_row_is_quantized_as_its_blocks_would_be_beside_its_maximum(device, wi
 
     offsets = offsets_of([5, 32])
     got = ops.quantize_nvfp4_activations(matrix.to(device), offsets.to(device))
-    assert_same_bits(got, (codes[:, :8].reshape(rows, -1), swizzle_activations(scales, offsets), global_scales[:rows]))
+    assert_same_bits(
+        got, (codes[:, :8].reshape(rows, -1), swizzle_activations(scales, offsets), global_scales[:rows])
+    )
 
 
 @pytest.mark.parametrize("shape", [(1, 8, 32), (300, 8, 96), (3, 264, 1056), (2, 2056, 4128)])
@@ -91,15 +92,25 @@ def test_dequantizing_any_bytes(device, seed):
     expert_scales = torch.randn(weight_scales.shape[: 1 + seed % 2])
 
     def check(op, want, codes, swizzled, *rest):
-        got = op(codes.to(device), swizzled.view(torch.float8_e4m3fn).to(device), *(t.to(device) for t in rest))
+        got = op(
+            codes.to(device), swizzled.view(torch.float8_e4m3fn).to(device), *(t.to(device) for t in rest)
+        )
         assert_same_bits(got, bits(want.bfloat16()).masked_fill(want.isnan(), 0x7FFF))
 
     want = decode_nvfp4(problem.codes, scales, problem.token_scales)
     want[problem.offsets[-1] :] = 0
     swizzled = swizzle_activations(scales, problem.offsets)
-    check(ops.dequantize_nvfp4_activations, want, problem.codes, swizzled, problem.token_scales, problem.offsets)
+    check(
+        ops.dequantize_nvfp4_activations, want, problem.codes, swizzled, problem.token_scales, problem.offsets
+    )
     want = decode_nvfp4(problem.weight_codes, weight_scales, expert_scales.view(len(expert_scales), -1))
-    check(ops.dequantize_nvfp4_weights, want, problem.weight_codes, swizzle_weights(weight_scales), expert_scales)
+    check(
+        ops.dequantize_nvfp4_weights,
+        want,
+        problem.weight_codes,
+        swizzle_weights(weight_scales),
+        expert_scales,
+    )
 
 
 def test_padding_rows_quantize_to_zeros(device):
@@ -107,7 +118,9 @@ def test_padding_rows_quantize_to_zeros(device):
     live = group_slices(problem.offsets)[-1].stop
     problem.matrix[live:] = torch.nan
     got = ops.quantize_nvfp4_activations(problem.matrix, problem.offsets)
-    for part, alone in zip(got, ops.quantize_nvfp4_activations(problem.matrix[:live], problem.offsets), strict=True):
+    for part, alone in zip(
+        got, ops.quantize_nvfp4_activations(problem.matrix[:live], problem.offsets), strict=True
+    ):
         assert_same_bits(part[: len(alone)], alone)
         assert len(part) > len(alone) and not bits(part)[len(alone) :].any()
 

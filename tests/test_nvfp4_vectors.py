@@ -15,7 +15,10 @@ FILES = sorted(path.stem for kind in ("act", "wgt") for path in VECTORS.glob(f"{
 def load(name):
     with np.load(VECTORS / f"{name}.npz") as file:
         signed = {np.dtype("uint16"): np.int16, np.dtype("uint32"): np.int32}
-        return {key: torch.from_numpy(array.view(signed.get(array.dtype, array.dtype))) for key, array in file.items()}
+        return {
+            key: torch.from_numpy(array.view(signed.get(array.dtype, array.dtype)))
+            for key, array in file.items()
+        }
 
 
 def recipe_key(arithmetic, four_over_six):
@@ -32,7 +35,9 @@ def golden(vectors, arithmetic, four_over_six):
 
 
 def swizzled(vectors, scales):
-    return swizzle_activations(scales, vectors["offsets"]) if "offsets" in vectors else swizzle_weights(scales)
+    return (
+        swizzle_activations(scales, vectors["offsets"]) if "offsets" in vectors else swizzle_weights(scales)
+    )
 
 
 def test_no_vector_file_is_missing():
@@ -46,7 +51,9 @@ def test_quantized_bytes(device, name, arithmetic, four_over_six):
     vectors = load(name)
     values = vectors["x"].view(torch.bfloat16)
     if "offsets" in vectors:
-        got = ops.quantize_nvfp4_activations(values.to(device), vectors["offsets"].to(device), four_over_six, arithmetic)
+        got = ops.quantize_nvfp4_activations(
+            values.to(device), vectors["offsets"].to(device), four_over_six, arithmetic
+        )
     else:
         got = ops.quantize_nvfp4_weights(values.to(device), four_over_six, arithmetic)
     codes, scales, global_scales = golden(vectors, arithmetic, four_over_six)
@@ -64,7 +71,12 @@ def test_the_reference_layout_is_the_upstream_one(name):
 
 @pytest.mark.parametrize(
     ("name", "recipe"),
-    [(name, recipe) for name in FILES for recipe in ("pk_plain", "pk_46") if f"{recipe}.dequant" in load(name)],
+    [
+        (name, recipe)
+        for name in FILES
+        for recipe in ("pk_plain", "pk_46")
+        if f"{recipe}.dequant" in load(name)
+    ],
 )
 def test_dequantized_bits(device, name, recipe):
     vectors = load(name)

@@ -70,9 +70,12 @@ def test_a_row_does_not_depend_on_its_batch(device, rows):
 def test_any_routing(device, routing, backward):
     problem = Problem.random(device, ROUTINGS[routing], depth=64, columns=40)
     matrix, weight, offsets = problem.matrix, problem.weight, problem.offsets
-    wanted = grouped_product(matrix, weight, offsets), *grouped_gradients(problem.gradient, matrix, weight, offsets)
+    wanted = (
+        grouped_product(matrix, weight, offsets),
+        *grouped_gradients(problem.gradient, matrix, weight, offsets),
+    )
     got = problem.step(backward=backward)
-    assert max(map(relative_error, got, wanted)) < 0.16
+    assert all(error < 0.16 for error in map(relative_error, got, wanted))
     assert not bits(got[2])[torch.tensor(ROUTINGS[routing]) == 0].any()
 
 
@@ -115,7 +118,9 @@ def test_nan_in_one_group_reaches_no_other_experts_gradient(device, backward):
     problem = Problem.random(device, [70, 5, 70])
     clean = problem.step(backward=backward)
     problem.matrix[70:75] = problem.gradient[70:75] = problem.weight[1] = torch.nan
-    for got, want, own in zip(problem.step(backward=backward), clean, (slice(70, 75),) * 2 + (1,), strict=True):
+    for got, want, own in zip(
+        problem.step(backward=backward), clean, (slice(70, 75),) * 2 + (1,), strict=True
+    ):
         assert got[own].isnan().all()
         got[own] = want[own]
         assert_same_bits(got, want)
@@ -171,13 +176,18 @@ def test_expanded_tensors(device, backward):
         "gradient": problem.gradient[0, 0].expand_as(problem.gradient),
     }
     dense = {name: tensor.contiguous() for name, tensor in expanded.items()}
-    assert_same_bits(problem.but(**expanded).step(backward=backward), problem.but(**dense).step(backward=backward))
+    assert_same_bits(
+        problem.but(**expanded).step(backward=backward), problem.but(**dense).step(backward=backward)
+    )
 
 
 def calls_with_offsets(device, values):
     """Each op that reads offsets, as a call that returns its floating-point output."""
     sizes = [100] + [0] * (len(values) - 1)
-    problem, packed = Problem.random(device, sizes, 64, 8), PackedProblem.random(sizes, 64, 8).arguments(device)
+    problem, packed = (
+        Problem.random(device, sizes, 64, 8),
+        PackedProblem.random(sizes, 64, 8).arguments(device),
+    )
     offsets = torch.tensor(values, dtype=torch.int32, device=device)
     quantized = packed["activations"], packed["activation_block_scales"], packed["activation_token_scales"]
     return [

@@ -3,13 +3,12 @@
 import functools
 import multiprocessing
 
+import prime_kernels
 import pytest
 import torch
+from prime_kernels import nvfp4_moe
 from support import BACKWARDS, PackedProblem, Problem, assert_same_bits, offsets_of, ops
 from torch.utils.checkpoint import checkpoint
-
-import prime_kernels
-from prime_kernels import nvfp4_moe
 
 each_backward = pytest.mark.parametrize("backward", BACKWARDS)
 OPS = sorted({op for kernel in prime_kernels.KERNELS for op in prime_kernels.spec(kernel).ops})
@@ -64,7 +63,10 @@ def test_quantized_tensors_cross_a_compiled_graph(device):
         )
 
     frozen = nvfp4_moe.quantize_weights(problem.weight)
-    assert_same_bits(problem.forward(torch.compile(run, fullgraph=True), frozen=frozen), problem.forward(run, frozen=frozen))
+    assert_same_bits(
+        problem.forward(torch.compile(run, fullgraph=True), frozen=frozen),
+        problem.forward(run, frozen=frozen),
+    )
 
 
 @each_backward
@@ -105,7 +107,9 @@ def test_inference_mode(device):
 def test_a_forked_child_can_use_the_cpu():
     problem = Problem.random("cpu", [3, 5], 32, 8)
     want = problem.forward()
-    child = multiprocessing.get_context("fork").Process(target=lambda: assert_same_bits(problem.forward(), want))
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: assert_same_bits(problem.forward(), want)
+    )
     child.start()
     child.join(60)
     child.kill()

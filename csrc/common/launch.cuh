@@ -23,7 +23,8 @@ cudaError_t allow_shared_bytes(int bytes) {
   if (const cudaError_t status = cudaGetDevice(&device)) return status;
   const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
   if (devices_done & bit) return cudaSuccess;
-  const cudaError_t status = cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
+  const cudaError_t status =
+      cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
   if (status == cudaSuccess) devices_done |= bit;
   return status;
 }

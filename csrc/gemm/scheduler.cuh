@@ -70,14 +70,17 @@ class TileScheduler {
 
   static __device__ int last_lane(int value) { return __shfl_sync(kWholeWarp, value, kWarpSize - 1); }
 
-  __device__ int output_rows(RowRange range) const { return kRaggedDepth ? gemm_.rows_per_group : range.size(); }
+  __device__ int output_rows(RowRange range) const {
+    return kRaggedDepth ? gemm_.rows_per_group : range.size();
+  }
 
   __device__ void slide_window() {
     const int group = next_window_ + lane_index();
     range_ = group_rows(gemm_.groups, group);
     const int tiles = group < gemm_.groups.count ? ceil_div(output_rows(range_), kRows) * column_tiles_ : 0;
     tiles_end_ = last_lane(tiles_end_) + warp_inclusive_sum(tiles);
-    scale_rows_end_ = last_lane(scale_rows_end_) + warp_inclusive_sum(scale_layout::padded_rows(range_.size()));
+    scale_rows_end_ =
+        last_lane(scale_rows_end_) + warp_inclusive_sum(scale_layout::padded_rows(range_.size()));
     next_window_ += kWarpSize;
   }
 
@@ -94,8 +97,10 @@ class TileScheduler {
 template <PkProduct kProduct>
 __device__ void fill_uncovered_rows(const PkGemm& gemm, int thread, int threads) {
   const bool valid = offsets_are_valid(gemm.groups);
-  const int rows = kProduct == PK_WEIGHT_GRADIENT ? gemm.groups.count * gemm.rows_per_group : gemm.groups.rows;
-  const int covered = kProduct == PK_WEIGHT_GRADIENT ? rows : group_rows(gemm.groups, gemm.groups.count - 1).end;
+  const int rows =
+      kProduct == PK_WEIGHT_GRADIENT ? gemm.groups.count * gemm.rows_per_group : gemm.groups.rows;
+  const int covered =
+      kProduct == PK_WEIGHT_GRADIENT ? rows : group_rows(gemm.groups, gemm.groups.count - 1).end;
   const uint32_t filler = valid ? 0 : bf16x2::kNan;
   const int64_t row_vectors = gemm.columns / 8;
   for (int64_t i = (valid ? covered : 0) * row_vectors + int64_t(blockIdx.x) * threads + thread;

@@ -29,6 +29,8 @@ template <PkProduct kProduct>
 constexpr Major kRightMajor = kProduct == PK_FORWARD ? Major::kDepth : Major::kOuter;
 
 // The index of a chunk under the 128-byte swizzle of TMA and wgmma, which also frees ldmatrix of conflicts.
-__device__ __forceinline__ int swizzled(int line, int chunk) { return line * kLineChunks + (chunk ^ (line & 7)); }
+__device__ __forceinline__ int swizzled(int line, int chunk) {
+  return line * kLineChunks + (chunk ^ (line & 7));
+}
 
 }  // namespace prime_kernels::gemm

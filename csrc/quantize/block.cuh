@@ -17,8 +17,8 @@ struct Block {
     return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
   }
 
-  // A copy that the compiler cannot see through. Rare branches take one, so that no work is hoisted out of them
-  // to crowd the registers.
+  // A copy that the compiler cannot see through. Rare branches take one, so that no work is hoisted out of
+  // them to crowd the registers.
   __device__ __forceinline__ Block opaque() const {
     Block copy = *this;
 #pragma unroll
@@ -83,7 +83,9 @@ class Maximum {
     for (float largest : held.largest) merge({__float_as_uint(largest)});
   }
 
-  __device__ __forceinline__ void merge(Maximum other) { bits_ = bf16x2::maximum<bf16x2::Nan::kSkip>(bits_, other.bits_); }
+  __device__ __forceinline__ void merge(Maximum other) {
+    bits_ = bf16x2::maximum<bf16x2::Nan::kSkip>(bits_, other.bits_);
+  }
 
   // Merges within each aligned run of `lanes` lanes, a power of two.
   __device__ __forceinline__ void merge_lanes(int lanes) {

@@ -10,7 +10,8 @@ constexpr int kThreads = PK_QUANTIZE_THREADS;
 constexpr int kWarps = kThreads / kWarpSize;
 
 // `exchange` must not be the array that the previous call used.
-__device__ __forceinline__ void merge_row(Maximum& maximum, int threads_per_row, Maximum (&exchange)[kWarps]) {
+__device__ __forceinline__ void merge_row(Maximum& maximum, int threads_per_row,
+                                          Maximum (&exchange)[kWarps]) {
   maximum.merge_lanes(threads_per_row);
   if (threads_per_row <= kWarpSize) return;
   const int warp = threadIdx.x / kWarpSize, warps_per_row = threads_per_row / kWarpSize;
@@ -35,8 +36,8 @@ __device__ void zero_scale_padding(const PkActivations& tensor, const GroupTable
 // Thread block b takes `rows_per_block` rows in a run, so that its threads seldom change group.
 // A long row does not fit the registers of a thread block, and is read twice.
 template <class Quantizer, bool kLongRows>
-__global__ __launch_bounds__(kThreads, kLongRows ? 2 : Quantizer::kOccupancy) void quantize_activations(const PkActivations tensor, bool inf_is_nan,
-                                                                 int log2_threads_per_row, int rows_per_block) {
+__global__ __launch_bounds__(kThreads, kLongRows ? 2 : Quantizer::kOccupancy) void quantize_activations(
+    const PkActivations tensor, bool inf_is_nan, int log2_threads_per_row, int rows_per_block) {
   __shared__ GroupTable table;
   __shared__ Maximum exchange[2][kWarps];
   table.build(tensor.groups);
@@ -80,7 +81,8 @@ __global__ __launch_bounds__(kThreads, kLongRows ? 2 : Quantizer::kOccupancy) vo
     }
 
     const Quantizer quantizer(maximum);
-    uint8_t* scales = tensor.nvfp4.block_scales + scale_layout::row_offset(table.scale_row(row, group), blocks);
+    uint8_t* scales =
+        tensor.nvfp4.block_scales + scale_layout::row_offset(table.scale_row(row, group), blocks);
     if (first_block == 0) {
       const bool poisoned = maximum.has_nan() || (inf_is_nan && isinf(maximum.largest()));
       tensor.nvfp4.global_scales[row] = poisoned ? nan_scale() : quantizer.global_scale();
@@ -103,8 +105,10 @@ __global__ __launch_bounds__(kThreads, kLongRows ? 2 : Quantizer::kOccupancy) vo
 }
 
 template <class Quantizer, bool kLongRows>
-cudaError_t launch_quantizer(const PkActivations& tensor, bool inf_is_nan, int log2_threads_per_row, PkRowRuns runs, void* stream) {
-  return launch<quantize_activations<Quantizer, kLongRows>>({runs.grid, kThreads}, stream, tensor, inf_is_nan, log2_threads_per_row, runs.rows_per_block);
+cudaError_t launch_quantizer(const PkActivations& tensor, bool inf_is_nan, int log2_threads_per_row,
+                             PkRowRuns runs, void* stream) {
+  return launch<quantize_activations<Quantizer, kLongRows>>({runs.grid, kThreads}, stream, tensor, inf_is_nan,
+                                                            log2_threads_per_row, runs.rows_per_block);
 }
 
 }  // namespace
@@ -116,7 +120,8 @@ int pk_quantize_nvfp4_activations(const PkActivations* tensor, PkRecipe recipe, 
   using namespace prime_kernels::nvfp4;
   return with_quantizer<Role::kActivations>(recipe, [&](auto tag) {
     using Quantizer = typename decltype(tag)::Type;
-    const auto run = tensor->width > kThreads * kHeld * kBlock ? launch_quantizer<Quantizer, true> : launch_quantizer<Quantizer, false>;
+    const auto run = tensor->width > kThreads * kHeld * kBlock ? launch_quantizer<Quantizer, true>
+                                                               : launch_quantizer<Quantizer, false>;
     return run(*tensor, recipe.inf_is_nan, log2_threads_per_row, runs, stream);
   });
 }

@@ -34,7 +34,8 @@ template <class Tensor, class Convert>
 __device__ __forceinline__ void convert_row(const Tensor& tensor, int row, int scale_row, Convert convert) {
   const int words = tensor.width / kWordValues;
   const uint32_t* source = static_cast<const uint32_t*>(tensor.nvfp4.data) + int64_t(row) * words;
-  const uint8_t* scales = tensor.nvfp4.block_scales + scale_layout::row_offset(scale_row, tensor.width / kBlock);
+  const uint8_t* scales =
+      tensor.nvfp4.block_scales + scale_layout::row_offset(scale_row, tensor.width / kBlock);
   uint4* target = static_cast<uint4*>(tensor.bf16) + int64_t(row) * words;
   for (int first = lane_index(); first < words; first += kWordsInFlight * kWarpSize) {
     uint32_t codes[kWordsInFlight], scale_bytes[kWordsInFlight];
@@ -62,11 +63,13 @@ __global__ __launch_bounds__(kThreads) void dequantize_activations(const PkActiv
   int group = 0;
   for (uint32_t row = first_row(); row < tensor.groups.rows; row += gridDim.x * kWarps) {
     if (row < table.live_rows()) {
-      convert_row(tensor, row, table.scale_row(row, group), Dequantize{__ldg(tensor.nvfp4.global_scales + row)});
+      convert_row(tensor, row, table.scale_row(row, group),
+                  Dequantize{__ldg(tensor.nvfp4.global_scales + row)});
       continue;
     }
     uint4* target = static_cast<uint4*>(tensor.bf16) + int64_t(row) * words;
-    for (int word = lane_index(); word < words; word += kWarpSize) target[word] = {filler, filler, filler, filler};
+    for (int word = lane_index(); word < words; word += kWarpSize)
+      target[word] = {filler, filler, filler, filler};
   }
 }
 
@@ -85,7 +88,7 @@ __global__ __launch_bounds__(kThreads) void dequantize_weights(const PkWeights t
   for (uint32_t row = first_row(); row < tensor.experts * tensor.rows; row += gridDim.x * kWarps) {
     const int expert = row / tensor.rows, expert_row = row % tensor.rows;
     convert_row(tensor, row, expert * scale_layout::padded_rows(tensor.rows) + expert_row,
-                   Dequantize{weight_global_scale(tensor.nvfp4, expert, expert_row, tensor.rows)});
+                Dequantize{weight_global_scale(tensor.nvfp4, expert, expert_row, tensor.rows)});
   }
 }
 

@@ -11,15 +11,15 @@ namespace prime_kernels::nvfp4 {
 // Single FP32 operations that the compiler can neither fuse nor reorder.
 template <bool kFlush>
 struct Fp32 {
-#define PK_FP32_OPERATION(name, instruction)                                 \
-  static __device__ __forceinline__ float name(float a, float b) {           \
-    float result;                                                            \
-    if constexpr (kFlush) {                                                  \
+#define PK_FP32_OPERATION(name, instruction)                                      \
+  static __device__ __forceinline__ float name(float a, float b) {                \
+    float result;                                                                 \
+    if constexpr (kFlush) {                                                       \
       asm(instruction ".rn.ftz.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b)); \
-    } else {                                                                 \
-      asm(instruction ".rn.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b)); \
-    }                                                                        \
-    return result;                                                           \
+    } else {                                                                      \
+      asm(instruction ".rn.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));     \
+    }                                                                             \
+    return result;                                                                \
   }
   PK_FP32_OPERATION(add, "add")
   PK_FP32_OPERATION(sub, "sub")
@@ -92,7 +92,9 @@ class Quantizer {
     } else {
       choice = choose_plain(largest);
     }
-    const uint2 codes = __builtin_expect(saturates(largest, choice), 0) ? encode<true>(block.opaque(), choice.factor) : encode<false>(block, choice.factor);
+    const uint2 codes = __builtin_expect(saturates(largest, choice), 0)
+                            ? encode<true>(block.opaque(), choice.factor)
+                            : encode<false>(block, choice.factor);
     return {codes, choice.scale.byte};
   }
 
@@ -136,8 +138,9 @@ class Quantizer {
     const Choice six = with_scale(unrounded), four = with_scale(F::mul(unrounded, 1.5f));
     const bool moderate = kRole == Role::kWeights || (largest_ > 0x1p-64f && largest_ < 0x1p64f);
     const bool ordinary = moderate && !saturates(largest, six) && !saturates(largest, four);
-    const bool four_wins = __builtin_expect(ordinary, 1) ? error<true>(block, four) < error<true>(block, six)
-                                    : error<false>(block.opaque(), four) < error<false>(block.opaque(), six);
+    const bool four_wins = __builtin_expect(ordinary, 1)
+                               ? error<true>(block, four) < error<true>(block, six)
+                               : error<false>(block.opaque(), four) < error<false>(block.opaque(), six);
     return four_wins ? four : six;
   }
 

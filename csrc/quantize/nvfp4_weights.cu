@@ -66,25 +66,30 @@ __device__ __forceinline__ void quantize_chunk(const PkWeights& tensor, const Ch
   uint2* codes = static_cast<uint2*>(tensor.nvfp4.data) + chunk.expert_start() + chunk.first_block;
   uint32_t row = first_scale_row + chunk.first_block / blocks, block = chunk.first_block % blocks;
   held.find_largest_skipping_nan();
-  held.quantize(quantizer, ceil_div(chunk.expert_blocks - chunk.first_block, kThreads), [&](int i, QuantizedBlock quantized) {
-    __stcs(codes + i * kThreads, quantized.codes);
-    uint8_t* scales = tensor.nvfp4.block_scales + scale_layout::row_offset(row, blocks);
-    scales[scale_layout::block_offset(block)] = quantized.scale;
-    if (block == 0) zero_padding_blocks(scales, blocks);
-    row += kThreads / blocks, block += kThreads % blocks;
-    if (block >= blocks) ++row, block -= blocks;
-  });
+  held.quantize(quantizer, ceil_div(chunk.expert_blocks - chunk.first_block, kThreads),
+                [&](int i, QuantizedBlock quantized) {
+                  __stcs(codes + i * kThreads, quantized.codes);
+                  uint8_t* scales = tensor.nvfp4.block_scales + scale_layout::row_offset(row, blocks);
+                  scales[scale_layout::block_offset(block)] = quantized.scale;
+                  if (block == 0) zero_padding_blocks(scales, blocks);
+                  row += kThreads / blocks, block += kThreads % blocks;
+                  if (block >= blocks) ++row, block -= blocks;
+                });
   if (chunk.index != 0) return;
   zero_padding_rows(tensor.nvfp4.block_scales, first_scale_row + tensor.rows, blocks);
-  if (threadIdx.x == 0) tensor.nvfp4.global_scales[chunk.expert] = maximum.has_nan() ? nan_scale() : quantizer.global_scale();
+  if (threadIdx.x == 0)
+    tensor.nvfp4.global_scales[chunk.expert] = maximum.has_nan() ? nan_scale() : quantizer.global_scale();
 }
 
 template <class Quantizer>
-__global__ __launch_bounds__(kThreads, Quantizer::kOccupancy) void quantize_weights(const PkWeights tensor, int chunks_per_expert,
-                                                                int lag, PkExpertMaximum* maxima) {
+__global__ __launch_bounds__(kThreads, Quantizer::kOccupancy) void quantize_weights(const PkWeights tensor,
+                                                                                    int chunks_per_expert,
+                                                                                    int lag,
+                                                                                    PkExpertMaximum* maxima) {
   __shared__ Maximum of_warps[kWarps], of_expert;
   const bool scans = blockIdx.x < tensor.experts * chunks_per_expert, quantizes = blockIdx.x >= lag;
-  const Chunk ahead(tensor, blockIdx.x, chunks_per_expert), behind(tensor, blockIdx.x - lag, chunks_per_expert);
+  const Chunk ahead(tensor, blockIdx.x, chunks_per_expert),
+      behind(tensor, blockIdx.x - lag, chunks_per_expert);
   HeldBlocks held;
   if (scans) ahead.load<false>(tensor, held);
   if (quantizes && threadIdx.x == 0) of_expert = wait_for(maxima[behind.expert], chunks_per_expert);
@@ -111,7 +116,7 @@ int pk_quantize_nvfp4_weights(const PkWeights* tensor, PkRecipe recipe, int32_t 
   }
   const LaunchShape shape{tensor->experts * chunks_per_expert + lag, kThreads};
   return with_quantizer<Role::kWeights>(recipe, [&](auto tag) {
-    return launch<quantize_weights<typename decltype(tag)::Type>>(shape, stream, *tensor, chunks_per_expert, lag,
-                                                                  maxima);
+    return launch<quantize_weights<typename decltype(tag)::Type>>(shape, stream, *tensor, chunks_per_expert,
+                                                                  lag, maxima);
   });
 }

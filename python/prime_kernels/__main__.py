@@ -39,8 +39,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m prime_kernels", description=__doc__)
     bench = parser.add_subparsers(dest="command").add_parser("bench", help="measure our speed beside torch's")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to FILE")
-    bench.add_argument("--row", nargs="+", choices=[row.name for row in ROWS], metavar="ROW", help="%(choices)s")
-    bench.add_argument("--model", nargs="+", choices=[model.name for model in MODELS], help="for the GPU rows")
+    bench.add_argument(
+        "--row", nargs="+", choices=[row.name for row in ROWS], metavar="ROW", help="%(choices)s"
+    )
+    bench.add_argument(
+        "--model", nargs="+", choices=[model.name for model in MODELS], help="for the GPU rows"
+    )
     arguments = parser.parse_args()
     if arguments.command is None:
         return report_status()

@@ -21,7 +21,9 @@ def check_rank(name: str, tensor: Tensor, axes: tuple[str, ...]) -> None:
 
 def check_beside(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
     if tensor.device != other.device:
-        raise ValueError(f"{name} must be on {other.device}, the device of {other_name}, but got {tensor.device}")
+        raise ValueError(
+            f"{name} must be on {other.device}, the device of {other_name}, but got {tensor.device}"
+        )
 
 
 def check_flag(name: str, value: object) -> None:

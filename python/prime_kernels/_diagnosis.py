@@ -31,7 +31,8 @@ def self_test(device: torch.device) -> list[str]:
     generator = torch.Generator().manual_seed(0)
     sizes = [3, 0, 130, 67]
     matrix, weight, gradient = (
-        torch.randn(shape, generator=generator).bfloat16() for shape in ((200, 160), (4, 160, 136), (200, 136))
+        torch.randn(shape, generator=generator).bfloat16()
+        for shape in ((200, 160), (4, 160, 136), (200, 136))
     )
     offsets = torch.tensor(sizes).cumsum(0).int()
 
@@ -40,7 +41,11 @@ def self_test(device: torch.device) -> list[str]:
         return [part.dequantize().cpu() for part in (rows, nvfp4_moe.quantize_weights(weight.to(place)))]
 
     rounded = round_trip("cpu")
-    faults = [] if all(map(torch.equal, round_trip(device), rounded)) else ["quantized values differ from the CPU's"]
+    faults = (
+        []
+        if all(map(torch.equal, round_trip(device), rounded))
+        else ["quantized values differ from the CPU's"]
+    )
 
     exact = [part.double().requires_grad_() for part in rounded]
     want = torch.cat([rows @ expert for rows, expert in zip(exact[0].split(sizes), exact[1], strict=True)])

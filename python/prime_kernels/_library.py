@@ -31,22 +31,26 @@ def autocast_input(value: T) -> T:
     return value
 
 
-def native_op(*, takes_bf16: bool = False, quantizes: bool = False) -> Callable[[Callable[..., Any]], Any]:
+def native_op(*, takes_bf16: bool = False, quantized: bool = True) -> Callable[[Callable[..., Any]], Any]:
     """Turns a fake into the op that runs the native function of the same name.
 
-    The fake's signature is the op's schema, and its body allocates the outputs for tracing.
+    The fake's signature is the op's schema, and its body allocates the outputs for tracing. Codes and
+    scales are constants to autograd, so a `quantized` op bypasses it. Any other keeps torch's warning that
+    it has no gradient.
     """
 
     def register(fake: Callable[..., Any]) -> Any:
         name = fake.__name__
-        _LIBRARY.define(torch.library.infer_schema(fake, op_name=name, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
+        _LIBRARY.define(
+            torch.library.infer_schema(fake, op_name=name, mutates_args=()),
+            tags=(torch.Tag.pt2_compliant_tag,),
+        )
         op = getattr(getattr(torch.ops, NAMESPACE), name).default
         for key in ("CPU", "CUDA"):
             _LIBRARY.impl(name, getattr(_native, name), key)
             if takes_bf16:
                 _LIBRARY.impl(name, _autocasting(op, f"Autocast{key}"), f"Autocast{key}")
-        if quantizes or not takes_bf16:
-            # Codes and scales are constants to autograd.
+        if quantized:
             _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(op, _on_one_device(fake), lib=_LIBRARY)
         return op
@@ -71,7 +75,9 @@ def _on_one_device(fake: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(fake)
     def checked(*args: object, **kwargs: object) -> Any:
-        first, *others = [(name, arg) for name, arg in zip(names, args, strict=False) if isinstance(arg, Tensor)]
+        first, *others = [
+            (name, arg) for name, arg in zip(names, args, strict=False) if isinstance(arg, Tensor)
+        ]
         for other in others:
             check_beside(*other, *first)
         return fake(*args, **kwargs)

@@ -71,5 +71,7 @@ def _backend(kernel: str, device: Device) -> str:
     current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
     name = _native.backend(kernel, current if device.index is None else device.index)
     if not torch.cuda.is_available():
-        raise RuntimeError(f"Torch {torch.__version__} cannot use this GPU: install a CUDA build that suits the driver.")
+        raise RuntimeError(
+            f"Torch {torch.__version__} cannot use this GPU: install a CUDA build that suits the driver."
+        )
     return name

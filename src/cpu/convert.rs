@@ -24,12 +24,23 @@ pub fn quantize(layout: Layout, groups: &[Group], values: &[bf16], recipe: Recip
             (live.par_chunks(width).map(quantizer).collect(), true)
         }
         Layout::Weights { .. } => {
-            let maximum = |group| rows_of(group).par_chunks(width).map(Maximum::of).reduce(Maximum::default, Maximum::merge);
-            (groups.par_iter().map(|group| Quantizer::new(recipe, Role::Weights, maximum(group))).collect(), false)
+            let maximum = |group| {
+                rows_of(group).par_chunks(width).map(Maximum::of).reduce(Maximum::default, Maximum::merge)
+            };
+            (
+                groups
+                    .par_iter()
+                    .map(|group| Quantizer::new(recipe, Role::Weights, maximum(group)))
+                    .collect(),
+                false,
+            )
         }
     };
     out.global_scales.fill(0.);
-    out.global_scales.iter_mut().zip(&quantizers).for_each(|(scale, quantizer)| *scale = quantizer.global_scale);
+    out.global_scales
+        .iter_mut()
+        .zip(&quantizers)
+        .for_each(|(scale, quantizer)| *scale = quantizer.global_scale);
 
     // One task for each row of scale tiles, whose bytes interleave its rows.
     let mut codes = out.codes;
@@ -51,7 +62,8 @@ pub fn quantize(layout: Layout, groups: &[Group], values: &[bf16], recipe: Recip
             let quantizer = &quantizers[if per_row { row } else { group }];
             let values = values[row * width..][..width].as_chunks::<BLOCK>().0;
             for (block, codes) in codes.as_chunks_mut::<BLOCK_BYTES>().0.iter_mut().enumerate() {
-                (scales[scale_layout::offset(tile_row, block, blocks)], *codes) = quantizer.quantize(&values[block]);
+                (scales[scale_layout::offset(tile_row, block, blocks)], *codes) =
+                    quantizer.quantize(&values[block]);
             }
         }
     });

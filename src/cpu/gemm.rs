@@ -33,7 +33,8 @@ struct Window<'a, 'm> {
 
 impl Window<'_, '_> {
     fn panel(&self, depth: Range<usize>) -> Array2<f32> {
-        let (outer, depth) = (self.outer.clone(), self.first_depth + depth.start..self.first_depth + depth.end);
+        let (outer, depth) =
+            (self.outer.clone(), self.first_depth + depth.start..self.first_depth + depth.end);
         match self.matrix {
             Matrix::Bf16(values) => widened(values.slice(s![outer, depth])),
             Matrix::TransposedBf16(values) => widened(values.slice(s![depth, outer])).reversed_axes(),
@@ -52,7 +53,9 @@ impl Window<'_, '_> {
 
     fn global_scales(&self) -> Vec<f32> {
         match self.matrix {
-            Matrix::Nvfp4(tensor) => self.outer.clone().map(|row| tensor.global_scale(self.group, row)).collect(),
+            Matrix::Nvfp4(tensor) => {
+                self.outer.clone().map(|row| tensor.global_scale(self.group, row)).collect()
+            }
             _ => vec![1.; self.outer.len()],
         }
     }
@@ -90,14 +93,22 @@ fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>
     range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
 }
 
-pub fn multiply<'m>(shape: &GemmShape, groups: &[Group], left: &Matrix<'m>, right: &Matrix<'m>, mut out: ArrayViewMut2<bf16>) {
+pub fn multiply<'m>(
+    shape: &GemmShape,
+    groups: &[Group],
+    left: &Matrix<'m>,
+    right: &Matrix<'m>,
+    mut out: ArrayViewMut2<bf16>,
+) {
     let experts = Group::equal(shape.groups, shape.columns);
     let mut rest = out.view_mut();
     let mut tiles = Vec::new();
     for (group, expert) in groups.iter().zip(&experts) {
         let (rows, columns, first_depths, depth) = match shape.product {
             Product::Forward { depth } => (group.rows.clone(), expert.rows.clone(), [0, 0], depth),
-            Product::InputGradient { depth } => (group.rows.clone(), 0..shape.columns, [0, group.index * depth], depth),
+            Product::InputGradient { depth } => {
+                (group.rows.clone(), 0..shape.columns, [0, group.index * depth], depth)
+            }
             Product::WeightGradient { out_rows } => {
                 (0..out_rows, 0..shape.columns, [group.rows.start; 2], group.rows.len())
             }
@@ -110,7 +121,12 @@ pub fn multiply<'m>(shape: &GemmShape, groups: &[Group], left: &Matrix<'m>, righ
                 (out, band) = band.split_at(Axis(1), columns.len());
                 tiles.push(Tile {
                     left: Window { matrix: left, group, outer: rows.clone(), first_depth: first_depths[0] },
-                    right: Window { matrix: right, group: expert, outer: columns, first_depth: first_depths[1] },
+                    right: Window {
+                        matrix: right,
+                        group: expert,
+                        outer: columns,
+                        first_depth: first_depths[1],
+                    },
                     depth,
                     out,
                 });

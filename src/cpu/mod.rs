@@ -28,7 +28,13 @@ pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
                     block_scales: slice_mut(nvfp4.block_scales, &layout.block_scales_shape()),
                     global_scales: slice_mut(nvfp4.global_scales, &[layout.global_scale_count()]),
                 };
-                convert::quantize(layout, &groups(layout, offsets)?, slice(bf16, &layout.bf16_shape()), *recipe, out);
+                convert::quantize(
+                    layout,
+                    &groups(layout, offsets)?,
+                    slice(bf16, &layout.bf16_shape()),
+                    *recipe,
+                    out,
+                );
             }
             Job::Dequantize(Conversion { layout, offsets, bf16, nvfp4 }) => {
                 let out = slice_mut(*bf16, &layout.bf16_shape());
@@ -47,11 +53,13 @@ unsafe fn multiply(gemm: &Gemm) -> Result<()> {
     // SAFETY: these are the shapes that `Product` documents, which the caller vouches for.
     unsafe {
         let dense = |operand: &Operand, rows, width| {
-            ArrayView2::<bf16>::from_shape((rows, width), slice(operand.data, &[rows, width])).map_err(mismatch)
+            ArrayView2::<bf16>::from_shape((rows, width), slice(operand.data, &[rows, width]))
+                .map_err(mismatch)
         };
         let groups = Group::from_offsets(slice(*offsets, &[count]), rows)?;
         let out_shape = (shape.total_out_rows(), columns);
-        let out = ArrayViewMut2::from_shape(out_shape, slice_mut(*out, &shape.out_shape())).map_err(mismatch)?;
+        let out =
+            ArrayViewMut2::from_shape(out_shape, slice_mut(*out, &shape.out_shape())).map_err(mismatch)?;
         let (left, right) = match (shape.format, shape.product) {
             (Format::Nvfp4, Product::Forward { depth: width }) => (
                 Matrix::Nvfp4(packed(Layout::Activations { groups: count, rows, width }, left)),
@@ -76,14 +84,17 @@ unsafe fn multiply(gemm: &Gemm) -> Result<()> {
 
 unsafe fn groups(layout: Layout, offsets: Address) -> Result<Vec<Group>> {
     match layout {
-        // SAFETY: activations come with one offset for each group.
-        Layout::Activations { groups, rows, .. } => Group::from_offsets(unsafe { slice(offsets, &[groups]) }, rows),
+        Layout::Activations { groups, rows, .. } => {
+            // SAFETY: activations come with one offset for each group.
+            Group::from_offsets(unsafe { slice(offsets, &[groups]) }, rows)
+        }
         Layout::Weights { experts, rows, .. } => Ok(Group::equal(experts, rows)),
     }
 }
 
 unsafe fn packed<'a>(layout: Layout, operand: &Operand) -> Nvfp4<'a> {
-    let global_scales = if operand.per_row_global_scales { layout.total_rows() } else { layout.global_scale_count() };
+    let global_scales =
+        if operand.per_row_global_scales { layout.total_rows() } else { layout.global_scale_count() };
     // SAFETY: `layout` gives the shapes of the operand's three tensors.
     unsafe {
         Nvfp4 {
@@ -91,7 +102,8 @@ unsafe fn packed<'a>(layout: Layout, operand: &Operand) -> Nvfp4<'a> {
             codes: slice(operand.data, &layout.codes_shape()),
             block_scales: slice(operand.block_scales, &layout.block_scales_shape()),
             global_scales: slice(operand.global_scales, &[global_scales]),
-            per_row_global_scales: operand.per_row_global_scales || matches!(layout, Layout::Activations { .. }),
+            per_row_global_scales: operand.per_row_global_scales
+                || matches!(layout, Layout::Activations { .. }),
         }
     }
 }

@@ -5,7 +5,7 @@ pub use generated::*;
 use crate::format::nvfp4::{Arithmetic, Recipe};
 use crate::problem::{Address, Conversion, Format, Gemm, MAX_GROUPS, Operand, Product};
 
-#[allow(dead_code, non_camel_case_types)]
+#[allow(dead_code, non_camel_case_types, clippy::undocumented_unsafe_blocks)]
 mod generated {
     include!(concat!(env!("OUT_DIR"), "/abi.rs"));
 }

@@ -42,7 +42,9 @@ impl Gpu {
         let gpus = GPUS.as_ref().map_err(Error::clone)?;
         gpus.get(ordinal).ok_or_else(|| {
             let count = gpus.len();
-            Error::Unavailable(format!("There is no GPU {ordinal} among the {count} visible: choose another device."))
+            Error::Unavailable(format!(
+                "There is no GPU {ordinal} among the {count} visible: choose another device."
+            ))
         })
     }
 
@@ -61,9 +63,17 @@ impl Gpu {
             let major = read(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? as u32;
             let minor = read(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)? as u32;
             let multiprocessors = read(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
-            Ok(Self { handle, context: OnceLock::new(), capability: Version(major, minor), driver, multiprocessors })
+            Ok(Self {
+                handle,
+                context: OnceLock::new(),
+                capability: Version(major, minor),
+                driver,
+                multiprocessors,
+            })
         };
-        result::device::get_count().and_then(|count| (0..count).map(describe).collect()).map_err(failed("listing the GPUs"))
+        result::device::get_count()
+            .and_then(|count| (0..count).map(describe).collect())
+            .map_err(failed("listing the GPUs"))
     }
 
     /// Runs `work` with this GPU current, and leaves the thread's current GPU as it was.
@@ -85,7 +95,8 @@ impl Gpu {
             return Ok(context);
         }
         // SAFETY: the driver returned `handle`. Two threads that race here get the same context.
-        let context = unsafe { result::primary_ctx::retain(self.handle) }.map_err(failed("cuDevicePrimaryCtxRetain"))?;
+        let context = unsafe { result::primary_ctx::retain(self.handle) }
+            .map_err(failed("cuDevicePrimaryCtxRetain"))?;
         Ok(*self.context.get_or_init(|| Address(context.expose_provenance())))
     }
 }

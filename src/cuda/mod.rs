@@ -2,7 +2,6 @@
 // A build without some device code leaves its callers idle.
 #![cfg_attr(not(has_sm90_code), allow(dead_code, unused_variables))]
 
-
 mod abi;
 mod device;
 pub mod plan;
@@ -30,18 +29,37 @@ pub unsafe fn run(job: &Job, gpu: &Gpu, path: GpuPath, stream: Address) -> Resul
     })
 }
 
-unsafe fn quantize(tensor: &Conversion, recipe: Recipe, scratch: Address, gpu: &Gpu, stream: Address) -> Result<()> {
+unsafe fn quantize(
+    tensor: &Conversion,
+    recipe: Recipe,
+    scratch: Address,
+    gpu: &Gpu,
+    stream: Address,
+) -> Result<()> {
     let (recipe, stream) = (recipe.into(), stream.pointer());
     match tensor.layout {
         Layout::Activations { groups, rows, width } => {
             let plan = plan::quantize_activations(groups, rows, width, gpu.multiprocessors);
             let tensor = PkActivations::new(tensor, groups, rows);
-            launch!(has_gpu_code, pk_quantize_nvfp4_activations(&tensor, recipe, plan.log2_threads_per_row, plan.runs, stream))
+            launch!(
+                has_gpu_code,
+                pk_quantize_nvfp4_activations(&tensor, recipe, plan.log2_threads_per_row, plan.runs, stream)
+            )
         }
         Layout::Weights { experts, rows, width } => {
             let plan = plan::quantize_weights(experts, rows, width, gpu.multiprocessors);
             let tensor = PkWeights::new(tensor, experts, rows);
-            launch!(has_gpu_code, pk_quantize_nvfp4_weights(&tensor, recipe, plan.chunks_per_expert, plan.lag, scratch.pointer(), stream))
+            launch!(
+                has_gpu_code,
+                pk_quantize_nvfp4_weights(
+                    &tensor,
+                    recipe,
+                    plan.chunks_per_expert,
+                    plan.lag,
+                    scratch.pointer(),
+                    stream
+                )
+            )
         }
     }
 }
@@ -51,19 +69,27 @@ unsafe fn dequantize(tensor: &Conversion, gpu: &Gpu, stream: Address) -> Result<
     match tensor.layout {
         Layout::Activations { rows: 0, .. } => Ok(()),
         Layout::Activations { groups, rows, .. } => {
-            launch!(has_gpu_code, pk_dequantize_nvfp4_activations(&PkActivations::new(tensor, groups, rows), grid, stream))
+            launch!(
+                has_gpu_code,
+                pk_dequantize_nvfp4_activations(&PkActivations::new(tensor, groups, rows), grid, stream)
+            )
         }
         Layout::Weights { experts, rows, .. } => {
-            launch!(has_gpu_code, pk_dequantize_nvfp4_weights(&PkWeights::new(tensor, experts, rows), grid, stream))
+            launch!(
+                has_gpu_code,
+                pk_dequantize_nvfp4_weights(&PkWeights::new(tensor, experts, rows), grid, stream)
+            )
         }
     }
 }
 
-pub fn tune(name: &str, default: usize) -> usize {
-    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
-}
-
-unsafe fn multiply(mut gemm: Gemm, scratch: Address, gpu: &Gpu, path: GpuPath, stream: Address) -> Result<()> {
+unsafe fn multiply(
+    mut gemm: Gemm,
+    scratch: Address,
+    gpu: &Gpu,
+    path: GpuPath,
+    stream: Address,
+) -> Result<()> {
     if gemm.shape.total_out_rows() == 0 {
         return Ok(());
     }
@@ -71,7 +97,10 @@ unsafe fn multiply(mut gemm: Gemm, scratch: Address, gpu: &Gpu, path: GpuPath, s
     if let Some(layout) = plan::decoded_activations(&gemm.shape, path) {
         let tensor = Conversion { layout, offsets: gemm.offsets, bf16: scratch, nvfp4: gemm.left };
         let tensor = PkActivations::new(&tensor, gemm.shape.groups, gemm.shape.rows);
-        launch!(has_gpu_code, pk_decode_nvfp4_activations(&tensor, plan::dequantize_grid(layout, gpu.multiprocessors), stream))?;
+        launch!(
+            has_gpu_code,
+            pk_decode_nvfp4_activations(&tensor, plan::dequantize_grid(layout, gpu.multiprocessors), stream)
+        )?;
         gemm.left.data = scratch;
     }
     let parameters = PkGemm::from(&gemm);
@@ -79,10 +108,16 @@ unsafe fn multiply(mut gemm: Gemm, scratch: Address, gpu: &Gpu, path: GpuPath, s
     match (path, gemm.shape.format) {
         (GpuPath::Sm80, _) => launch!(has_gpu_code, pk_gemm_sm80(&parameters, grid, stream)),
         (GpuPath::Sm90, Format::Nvfp4) => {
-            launch!(has_sm90_code, pk_gemm_sm90_nvfp4(&parameters, &tensor_map::for_gemm(&gemm)?, grid, stream))
+            launch!(
+                has_sm90_code,
+                pk_gemm_sm90_nvfp4(&parameters, &tensor_map::for_gemm(&gemm)?, grid, stream)
+            )
         }
         (GpuPath::Sm90, Format::Bf16) => {
-            launch!(has_sm90_code, pk_gemm_sm90_bf16(&parameters, &tensor_map::for_gemm(&gemm)?, grid, stream))
+            launch!(
+                has_sm90_code,
+                pk_gemm_sm90_bf16(&parameters, &tensor_map::for_gemm(&gemm)?, grid, stream)
+            )
         }
     }
 }

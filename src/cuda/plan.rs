@@ -10,8 +10,9 @@ const THREADS: usize = PK_QUANTIZE_THREADS as usize;
 const BLOCKS_PER_THREAD: usize = PK_QUANTIZE_BLOCKS_PER_THREAD as usize;
 const WARP: usize = 32;
 
-/// Thread blocks of a grid-stride kernel for each multiprocessor: whole waves at 2, 3, 4 or 6 at a time.
-const WAVES: usize = 12;
+/// Thread blocks of a streaming kernel for each multiprocessor. Fewer leave a long tail, and more repeat
+/// the reading of the offsets too often.
+const BLOCKS_PER_MULTIPROCESSOR: usize = 36;
 /// How far the weight quantizer runs ahead of a finished expert, in chunks for each multiprocessor. About
 /// the number in flight, so that no thread block has to wait for a maximum.
 const SLACK: usize = 3;
@@ -21,9 +22,15 @@ pub struct ActivationsPlan {
     pub runs: PkRowRuns,
 }
 
-pub fn quantize_activations(groups: usize, rows: usize, width: usize, multiprocessors: usize) -> ActivationsPlan {
-    let threads_per_row = (width / BLOCK).div_ceil(BLOCKS_PER_THREAD).next_power_of_two().clamp(TILE_BLOCKS, THREADS);
-    let most_blocks = super::tune("PK_WAVES", WAVES) * multiprocessors;
+pub fn quantize_activations(
+    groups: usize,
+    rows: usize,
+    width: usize,
+    multiprocessors: usize,
+) -> ActivationsPlan {
+    let threads_per_row =
+        (width / BLOCK).div_ceil(BLOCKS_PER_THREAD).next_power_of_two().clamp(TILE_BLOCKS, THREADS);
+    let most_blocks = BLOCKS_PER_MULTIPROCESSOR * multiprocessors;
     let rows_per_block = rows.div_ceil(most_blocks).max(1).next_multiple_of(THREADS / threads_per_row);
     // Each group also has padding to zero.
     let grid = rows.div_ceil(rows_per_block).max(groups.min(most_blocks));
@@ -38,7 +45,7 @@ pub struct WeightsPlan {
 
 pub fn quantize_weights(experts: usize, rows: usize, width: usize, multiprocessors: usize) -> WeightsPlan {
     let chunks = (rows * width / BLOCK).div_ceil(THREADS * BLOCKS_PER_THREAD);
-    let lag = (chunks + super::tune("PK_SLACK", SLACK * multiprocessors)).min(experts * chunks);
+    let lag = (chunks + SLACK * multiprocessors).min(experts * chunks);
     WeightsPlan { chunks_per_expert: chunks as i32, lag: lag as i32 }
 }
 
@@ -50,7 +57,7 @@ pub fn quantize_scratch_bytes(layout: Layout) -> usize {
 }
 
 pub fn dequantize_grid(layout: Layout, multiprocessors: usize) -> i32 {
-    layout.total_rows().div_ceil(THREADS / WARP).min(super::tune("PK_DWAVES", 2 * WAVES) * multiprocessors) as i32
+    layout.total_rows().div_ceil(THREADS / WARP).min(BLOCKS_PER_MULTIPROCESSOR * multiprocessors) as i32
 }
 
 pub fn gemm_grid(shape: &GemmShape, path: GpuPath, multiprocessors: usize) -> i32 {
@@ -58,7 +65,9 @@ pub fn gemm_grid(shape: &GemmShape, path: GpuPath, multiprocessors: usize) -> i3
     (match path {
         GpuPath::Sm80 => most_tiles(shape, PK_SM80_TILE_ROWS, PK_SM80_TILE_COLUMNS),
         GpuPath::Sm90 => {
-            most_tiles(shape, PK_SM90_TILE_ROWS, PK_SM90_TILE_COLUMNS * PK_SM90_CLUSTER).min(multiprocessors / cluster) * cluster
+            most_tiles(shape, PK_SM90_TILE_ROWS, PK_SM90_TILE_COLUMNS * PK_SM90_CLUSTER)
+                .min(multiprocessors / cluster)
+                * cluster
         }
     }) as i32
 }

@@ -53,7 +53,13 @@ impl Map {
     /// A dense `[count, rows, width]`.
     fn stacked(kind: Kind, base: Address, [count, rows, width]: [usize; 3]) -> Self {
         let row = width * kind.element_bytes;
-        Self { kind, base, dims: [width, rows, count, 1], stride_bytes: [row, rows * row, row], tensor_bytes: count * rows * row }
+        Self {
+            kind,
+            base,
+            dims: [width, rows, count, 1],
+            stride_bytes: [row, rows * row, row],
+            tensor_bytes: count * rows * row,
+        }
     }
 
     /// A dense `[rows, width]` whose boxes can end at any row: see `ragged` in csrc/gemm/sm90/tma.cuh.
@@ -102,8 +108,10 @@ pub fn for_gemm(gemm: &Gemm) -> Result<PkGemmMaps> {
     let (groups, rows, columns) = (shape.groups, shape.rows, shape.columns);
     let bf16 = |map: Map| Ok(PkOperandMaps { data: map.encode(PK_SM90_BOX)?, ..Default::default() });
     let (left, right) = match (shape.format, shape.product) {
-        (Format::Nvfp4, Product::Forward { depth }) => {
- (bf16(Map::ragged(BF16, left.data, [rows, depth]))?, nvfp4_weights(right, [groups, columns, depth])?) }
+        (Format::Nvfp4, Product::Forward { depth }) => (
+            bf16(Map::ragged(BF16, left.data, [rows, depth]))?,
+            nvfp4_weights(right, [groups, columns, depth])?,
+        ),
         (_, Product::Forward { depth }) => (
             bf16(Map::ragged(BF16, left.data, [rows, depth]))?,
             bf16(Map::stacked(BF16, right.data, [groups, columns, depth]))?,
@@ -127,6 +135,11 @@ fn nvfp4_weights(weights: &Operand, [experts, rows, depth]: [usize; 3]) -> Resul
     let words = scale_layout::padded_blocks(depth / BLOCK) * TILE_ROWS / SCALE_TILES.element_bytes;
     Ok(PkOperandMaps {
         data: Map::stacked(CODES, weights.data, [experts, rows, depth / 2]).encode(PK_SM90_TILE_COLUMNS)?,
-        block_scales: Map::stacked(SCALE_TILES, weights.block_scales, [experts, rows.div_ceil(TILE_ROWS), words]).encode(1)?,
+        block_scales: Map::stacked(
+            SCALE_TILES,
+            weights.block_scales,
+            [experts, rows.div_ceil(TILE_ROWS), words],
+        )
+        .encode(1)?,
     })
 }

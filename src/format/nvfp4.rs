@@ -68,7 +68,9 @@ impl Maximum {
         let magnitudes = || values.iter().map(|value| value.to_bits() as i16 & i16::MAX);
         match magnitudes().fold(0, i16::max) {
             bits @ ..=INFINITY => Self { bits, has_nan: false },
-            _ => Self { bits: magnitudes().filter(|&bits| bits <= INFINITY).fold(0, i16::max), has_nan: true },
+            _ => {
+                Self { bits: magnitudes().filter(|&bits| bits <= INFINITY).fold(0, i16::max), has_nan: true }
+            }
         }
     }
 
@@ -160,7 +162,15 @@ impl Quantizer {
             }
         };
         let poisoned = maximum.has_nan || (recipe.inf_is_nan && largest.is_infinite());
-        Self { recipe, role, fp, largest, encode, decode, global_scale: if poisoned { GPU_NAN } else { global } }
+        Self {
+            recipe,
+            role,
+            fp,
+            largest,
+            encode,
+            decode,
+            global_scale: if poisoned { GPU_NAN } else { global },
+        }
     }
 
     /// The block's scale byte and its packed codes.
@@ -196,7 +206,11 @@ impl Quantizer {
             Arithmetic::FlashInferExact if largest == 0. => Choice::default(),
             Arithmetic::FlashInferExact => self.with_scale(fp.mul(largest, fp.mul(self.encode, SIXTH))),
             Arithmetic::Prime => {
-                let choice = self.with_scale(if self.decode > 0. && largest > 0. { largest * self.encode } else { 0. });
+                let choice = self.with_scale(if self.decode > 0. && largest > 0. {
+                    largest * self.encode
+                } else {
+                    0.
+                });
                 let step = e4m3::decode(choice.scale) * self.decode;
                 unless(step == 0. || step.is_nan(), choice)
             }

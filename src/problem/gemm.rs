@@ -73,7 +73,13 @@ impl GemmShape {
         check_bf16_extent(gradient, "N", out_rows)?;
         check_bf16_extent(matrix, "K", columns)?;
         matrix.check_shape(&[rows, columns])?;
-        Ok(Self { format: Format::Bf16, product: Product::WeightGradient { out_rows }, groups, rows, columns })
+        Ok(Self {
+            format: Format::Bf16,
+            product: Product::WeightGradient { out_rows },
+            groups,
+            rows,
+            columns,
+        })
     }
 
     pub fn out_shape(&self) -> Vec<usize> {

@@ -99,7 +99,8 @@ impl Layout {
         views.block_scales.check_dtype(&[DType::E4m3, DType::U8])?;
         views.block_scales.check_shape(&self.block_scales_shape())?;
         views.global_scales.check_dtype(&[DType::F32])?;
-        if !matches!(self, Self::Weights { experts, rows, .. } if views.global_scales.shape == [experts, rows]) {
+        if !matches!(self, Self::Weights { experts, rows, .. } if views.global_scales.shape == [experts, rows])
+        {
             views.global_scales.check_shape(&[self.global_scale_count()])?;
         }
         Ok(self)

@@ -7,7 +7,11 @@ use super::tensor::{Call, Input, Object};
 use crate::problem::{GemmShape, Operand};
 
 #[pyfunction]
-pub fn grouped_bf16_gemm<'py>(matrix: Object<'py>, weight: Object<'py>, offsets: Object<'py>) -> PyResult<Object<'py>> {
+pub fn grouped_bf16_gemm<'py>(
+    matrix: Object<'py>,
+    weight: Object<'py>,
+    offsets: Object<'py>,
+) -> PyResult<Object<'py>> {
     let (matrix, weight) = (Input::new("matrix", matrix)?, Input::new("weight", weight)?);
     let offsets = Input::new("offsets", offsets)?;
     let transposed = weight.is_transposed()?;
@@ -20,7 +24,11 @@ pub fn grouped_bf16_gemm<'py>(matrix: Object<'py>, weight: Object<'py>, offsets:
 }
 
 #[pyfunction]
-pub fn grouped_bf16_weight_gradient<'py>(gradient: Object<'py>, matrix: Object<'py>, offsets: Object<'py>) -> PyResult<Object<'py>> {
+pub fn grouped_bf16_weight_gradient<'py>(
+    gradient: Object<'py>,
+    matrix: Object<'py>,
+    offsets: Object<'py>,
+) -> PyResult<Object<'py>> {
     let (gradient, matrix) = (Input::new("gradient", gradient)?, Input::new("matrix", matrix)?);
     let offsets = Input::new("offsets", offsets)?;
     let shape = GemmShape::bf16_weight_gradient(&gradient.view, &matrix.view, &offsets.view)?;

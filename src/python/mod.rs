@@ -27,8 +27,8 @@ mod _native {
     use super::bf16::{grouped_bf16_gemm, grouped_bf16_weight_gradient};
     #[pymodule_export]
     use super::nvfp4::{
-        dequantize_nvfp4_activations, dequantize_nvfp4_weights, grouped_nvfp4_gemm, quantize_nvfp4_activations,
-        quantize_nvfp4_weights,
+        dequantize_nvfp4_activations, dequantize_nvfp4_weights, grouped_nvfp4_gemm,
+        quantize_nvfp4_activations, quantize_nvfp4_weights,
     };
     #[pymodule_export]
     use super::registry::{KernelSpec, backend, built_archs, driver_cuda_version, specs};

@@ -27,7 +27,11 @@ impl<'py> Nvfp4Input<'py> {
     }
 
     fn views(&self) -> Nvfp4Views<'_> {
-        Nvfp4Views { codes: &self.codes.view, block_scales: &self.block_scales.view, global_scales: &self.global_scales.view }
+        Nvfp4Views {
+            codes: &self.codes.view,
+            block_scales: &self.block_scales.view,
+            global_scales: &self.global_scales.view,
+        }
     }
 
     fn operand(&self, call: &mut Call<'py>, transposed: bool) -> PyResult<Operand> {
@@ -51,18 +55,37 @@ pub fn quantize_nvfp4_activations<'py>(
 ) -> PyResult<Quantized<'py>> {
     let (matrix, offsets) = (Input::new("matrix", matrix)?, Input::new("offsets", offsets)?);
     let layout = Layout::of_bf16_activations(&matrix.view, &offsets.view)?;
-    quantize(layout, &matrix, Some(&offsets), Recipe { arithmetic: arithmetic.parse()?, four_over_six, inf_is_nan })
+    quantize(
+        layout,
+        &matrix,
+        Some(&offsets),
+        Recipe { arithmetic: arithmetic.parse()?, four_over_six, inf_is_nan },
+    )
 }
 
 #[pyfunction]
 #[pyo3(signature = (weight_rows, four_over_six=false, arithmetic="flashinfer"))]
-pub fn quantize_nvfp4_weights<'py>(weight_rows: Object<'py>, four_over_six: bool, arithmetic: &str) -> PyResult<Quantized<'py>> {
+pub fn quantize_nvfp4_weights<'py>(
+    weight_rows: Object<'py>,
+    four_over_six: bool,
+    arithmetic: &str,
+) -> PyResult<Quantized<'py>> {
     let weight = Input::new("weight_rows", weight_rows)?;
     let layout = Layout::of_bf16_weights(&weight.view)?;
-    quantize(layout, &weight, None, Recipe { arithmetic: arithmetic.parse()?, four_over_six, inf_is_nan: false })
+    quantize(
+        layout,
+        &weight,
+        None,
+        Recipe { arithmetic: arithmetic.parse()?, four_over_six, inf_is_nan: false },
+    )
 }
 
-fn quantize<'py>(layout: Layout, input: &Input<'py>, offsets: Option<&Input<'py>>, recipe: Recipe) -> PyResult<Quantized<'py>> {
+fn quantize<'py>(
+    layout: Layout,
+    input: &Input<'py>,
+    offsets: Option<&Input<'py>>,
+    recipe: Recipe,
+) -> PyResult<Quantized<'py>> {
     let mut call = Call::new(KERNEL, input)?;
     let (codes, data) = call.empty(&layout.codes_shape(), &DType::U8)?;
     let (blocks, block_scales) = call.empty(&layout.block_scales_shape(), &DType::E4m3)?;
@@ -94,12 +117,20 @@ pub fn dequantize_nvfp4_activations<'py>(
 }
 
 #[pyfunction]
-pub fn dequantize_nvfp4_weights<'py>(packed: Object<'py>, block_scales: Object<'py>, global_scales: Object<'py>) -> PyResult<Object<'py>> {
+pub fn dequantize_nvfp4_weights<'py>(
+    packed: Object<'py>,
+    block_scales: Object<'py>,
+    global_scales: Object<'py>,
+) -> PyResult<Object<'py>> {
     let input = Nvfp4Input::new(DEQUANTIZE_NAMES, (packed, block_scales, global_scales))?;
     dequantize(Layout::of_nvfp4_weights(&input.views())?, &input, None)
 }
 
-fn dequantize<'py>(layout: Layout, input: &Nvfp4Input<'py>, offsets: Option<&Input<'py>>) -> PyResult<Object<'py>> {
+fn dequantize<'py>(
+    layout: Layout,
+    input: &Nvfp4Input<'py>,
+    offsets: Option<&Input<'py>>,
+) -> PyResult<Object<'py>> {
     let mut call = Call::new(KERNEL, &input.codes)?;
     let (out, bf16) = call.empty(&layout.bf16_shape(), &DType::Bf16)?;
     let offsets = offsets.map(|offsets| call.dense(offsets)).transpose()?.unwrap_or_default();

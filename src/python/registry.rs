@@ -51,7 +51,11 @@ pub fn specs() -> PyResult<Vec<KernelSpec>> {
 /// The architectures in this build, or `None` if it leaves the kernel out.
 #[pyfunction]
 pub fn built_archs(kernel: &str) -> PyResult<Option<Vec<String>>> {
-    Ok(Registry::get()?.build.kernels.get(kernel).map(|built| built.archs.iter().map(Arch::to_string).collect()))
+    Ok(Registry::get()?
+        .build
+        .kernels
+        .get(kernel)
+        .map(|built| built.archs.iter().map(Arch::to_string).collect()))
 }
 
 /// The back end's name on GPU `ordinal`, or on the CPU. Raises with the reason if there is none.

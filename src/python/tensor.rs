@@ -64,7 +64,9 @@ impl<'py> Input<'py> {
     pub fn is_transposed(&self) -> PyResult<bool> {
         let strides = sizes(&self.object.call_method0(intern!(self.object.py(), "stride"))?)?;
         Ok(match (&self.view.shape[..], &strides[..]) {
-            (&[count, rows, columns], &[outer, 1, inner]) => inner == rows && (count == 1 || outer == rows * columns),
+            (&[count, rows, columns], &[outer, 1, inner]) => {
+                inner == rows && (count == 1 || outer == rows * columns)
+            }
             _ => false,
         })
     }
@@ -127,7 +129,8 @@ impl<'py> Call<'py> {
         let py = self.options.py();
         let torch = Torch::get(py)?;
         self.options.set_item(intern!(py, "dtype"), torch.dtype(dtype))?;
-        let strides = (1..shape.len() + 1).map(|axis| shape[axis..].iter().map(|&size| size.max(1)).product::<usize>());
+        let strides =
+            (1..shape.len() + 1).map(|axis| shape[axis..].iter().map(|&size| size.max(1)).product::<usize>());
         let layout = (PyTuple::new(py, shape)?, PyTuple::new(py, strides)?);
         let tensor = torch.empty_strided.bind(py).call(layout, Some(&self.options))?;
         self.held.push(tensor.clone());
@@ -143,7 +146,12 @@ impl<'py> Call<'py> {
     ///
     /// # Safety
     /// The operands came from this call, and `shape` was checked against them and `offsets`.
-    pub unsafe fn multiply(mut self, shape: GemmShape, [left, right]: [Operand; 2], offsets: &Input<'py>) -> PyResult<Object<'py>> {
+    pub unsafe fn multiply(
+        mut self,
+        shape: GemmShape,
+        [left, right]: [Operand; 2],
+        offsets: &Input<'py>,
+    ) -> PyResult<Object<'py>> {
         let (result, out) = self.empty(&shape.out_shape(), &DType::Bf16)?;
         let gemm = Gemm { shape, offsets: self.dense(offsets)?, left, right, out };
         let scratch = self.scratch(self.backend.gemm_scratch_bytes(&shape))?;
@@ -161,9 +169,11 @@ impl<'py> Call<'py> {
         let py = self.options.py();
         let torch = Torch::get(py)?;
         let queue = match (self.backend, self.device) {
-            (Backend::Gpu(gpu, path), Device::Cuda(ordinal)) => {
-                Queue::Gpu { gpu, path, stream: Address(torch.current_stream.bind(py).call1((ordinal,))?.extract()?) }
-            }
+            (Backend::Gpu(gpu, path), Device::Cuda(ordinal)) => Queue::Gpu {
+                gpu,
+                path,
+                stream: Address(torch.current_stream.bind(py).call1((ordinal,))?.extract()?),
+            },
             _ => Queue::Cpu { threads: torch.thread_count.bind(py).call0()?.extract()? },
         };
         // SAFETY: `dense` and `empty` give dense, aligned tensors on this device, and `self` still holds them.

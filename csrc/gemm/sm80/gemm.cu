@@ -30,11 +30,13 @@ struct Fragment {
     if constexpr (kMajor == Major::kDepth) {
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
-                   : "r"(shared_address(box + swizzled(8 * outer + line, depth))) : "memory");
+                   : "r"(shared_address(box + swizzled(8 * outer + line, depth)))
+                   : "memory");
     } else {
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
-                   : "r"(shared_address(box + swizzled(8 * depth + line, outer))) : "memory");
+                   : "r"(shared_address(box + swizzled(8 * depth + line, outer)))
+                   : "memory");
     }
   }
 };
@@ -42,7 +44,8 @@ struct Fragment {
 // sums[i][j] is the 16 x 8 piece at row 16 i and column 8 j.
 using Sums = float[kFragments][2 * kFragments][4];
 
-__device__ __forceinline__ void multiply(float (&sums)[2 * kFragments][4], const Fragment& left, const Fragment (&right)[kFragments]) {
+__device__ __forceinline__ void multiply(float (&sums)[2 * kFragments][4], const Fragment& left,
+                                         const Fragment (&right)[kFragments]) {
 #pragma unroll
   for (int j = 0; j < 2 * kFragments; ++j) {
     const uint32_t* a = left.m;
@@ -55,10 +58,11 @@ __device__ __forceinline__ void multiply(float (&sums)[2 * kFragments][4], const
   }
 }
 
-// Goes through `box` so that each row leaves in whole 128-byte lines. `row` and `column` are the warp's corner.
+// Goes through `box` so that each row leaves in whole 128-byte lines. `row` and `column` are the warp's
+// corner.
 template <class Epilogue>
-__device__ __forceinline__ void store(const PkGemm& gemm, const Tile& tile, int row, int column, const Sums& sums,
-                                      uint4* box) {
+__device__ __forceinline__ void store(const PkGemm& gemm, const Tile& tile, int row, int column,
+                                      const Sums& sums, uint4* box) {
   const int quad = lane_index() / 4, pair = lane_index() % 4;
   float row_factors[2 * kFragments] = {}, column_factors[2 * kFragments][2] = {};
   if constexpr (Epilogue::kHasFactors) {
@@ -84,7 +88,8 @@ __device__ __forceinline__ void store(const PkGemm& gemm, const Tile& tile, int 
   const int out_column = tile.column + column + chunk * kChunkValues;
   if (out_column >= gemm.columns) return;
 #pragma unroll 4
-  for (int line = lane_index() / kLineChunks; line < min(kWarpSide, tile.rows - row); line += kWarpSize / kLineChunks) {
+  for (int line = lane_index() / kLineChunks; line < min(kWarpSide, tile.rows - row);
+       line += kWarpSize / kLineChunks) {
     const int64_t offset = int64_t(tile.out_row + row + line) * gemm.columns + out_column;
     static_cast<uint4*>(gemm.out)[offset / kChunkValues] = box[swizzled(line, chunk)];
   }
@@ -114,7 +119,8 @@ __global__ __launch_bounds__(kThreads) void grouped_gemm(const __grid_constant__
   Fragment a[kFragments], b[2][kFragments];
   const auto load_fragments = [&](int stage, int step, int i) {
     a[i].load<kLeftMajor<kProduct>, true>(stages[stage % 2].left + row_box * kBoxChunks, i, step);
-    b[step % 2][i].load<kRightMajor<kProduct>, false>(stages[stage % 2].right + column_box * kBoxChunks, i, step);
+    b[step % 2][i].load<kRightMajor<kProduct>, false>(stages[stage % 2].right + column_box * kBoxChunks, i,
+                                                      step);
   };
   const auto finish_loads = [&] {
     left.wait();
@@ -141,7 +147,8 @@ __global__ __launch_bounds__(kThreads) void grouped_gemm(const __grid_constant__
     }
   }
   __syncthreads();
-  store<Epilogue>(gemm, kept_tile, row_box * kWarpSide, column_box * kWarpSide, sums, shared + warp * kBoxChunks);
+  store<Epilogue>(gemm, kept_tile, row_box * kWarpSide, column_box * kWarpSide, sums,
+                  shared + warp * kBoxChunks);
 }
 
 template <PkProduct kProduct, template <int, int, Major> class Loader, class Epilogue>

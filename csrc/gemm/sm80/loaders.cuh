@@ -16,12 +16,13 @@ struct Window {
   int first_value;     // where the window starts in each row
   int outer;
   int depth;
-  int scale_row;
+  int scale_row = 0;
 };
 
 template <PkProduct kProduct>
 __device__ __forceinline__ Window left_window(const PkGemm& gemm, const Tile& tile) {
-  if (kProduct == PK_WEIGHT_GRADIENT) return {tile.depth_begin, gemm.rows_per_group, tile.row, tile.rows, tile.depth};
+  if (kProduct == PK_WEIGHT_GRADIENT)
+    return {tile.depth_begin, gemm.rows_per_group, tile.row, tile.rows, tile.depth};
   return {tile.row, gemm.depth, 0, tile.rows, tile.depth, tile.scale_row};
 }
 
@@ -32,7 +33,8 @@ __device__ __forceinline__ Window right_window(const PkGemm& gemm, const Tile& t
     const int scale_row = tile.group * scale_layout::padded_rows(gemm.columns) + tile.column;
     return {int64_t(tile.group) * gemm.columns + tile.column, gemm.depth, 0, outer, tile.depth, scale_row};
   }
-  const int64_t first_line = kProduct == PK_WEIGHT_GRADIENT ? tile.depth_begin : int64_t(tile.group) * gemm.depth;
+  const int64_t first_line =
+      kProduct == PK_WEIGHT_GRADIENT ? tile.depth_begin : int64_t(tile.group) * gemm.depth;
   return {first_line, gemm.columns, tile.column, outer, tile.depth};
 }
 
@@ -40,8 +42,9 @@ template <int kExtent, int kThreads, Major kMajor>
 class Bf16Loader {
  public:
   __device__ Bf16Loader(const PkOperand& operand, const Window& window)
-      : source_(static_cast<const uint16_t*>(operand.data) + (window.first_line + line()) * window.line_width +
-                window.first_value + chunk() * kChunkValues),
+      : source_(static_cast<const uint16_t*>(operand.data) +
+                (window.first_line + line()) * window.line_width + window.first_value +
+                chunk() * kChunkValues),
         line_width_(window.line_width),
         outer_(window.outer - (kDepthMajor ? line() : chunk() * kChunkValues)),
         depth_(window.depth - (kDepthMajor ? chunk() * kChunkValues : line())) {}
@@ -54,7 +57,8 @@ class Bf16Loader {
       const int depth = kDepthMajor ? 0 : first % kBoxLines;
       const uint16_t* source = source_ + (kDepthMajor ? outer * line_width_ : depth * line_width_ + outer);
       // The last operand is how many bytes are read. The rest become zeros.
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(lines + first * kLineChunks + swizzled(line(), chunk()))),
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
+                       shared_address(lines + first * kLineChunks + swizzled(line(), chunk()))),
                    "l"(source), "r"(outer < outer_ && depth < depth_ ? 16 : 0)
                    : "memory");
     }
@@ -81,11 +85,13 @@ class Bf16Loader {
 template <int kExtent, int kThreads, Major kMajor>
 class Nvfp4Loader {
  public:
-  __device__ Nvfp4Loader(const PkOperand& operand, const Window& window) : halves_(window.depth / kHalfValues) {
+  __device__ Nvfp4Loader(const PkOperand& operand, const Window& window)
+      : halves_(window.depth / kHalfValues) {
     // Lines past the end repeat the last one. Their sums are never stored.
     const int source = min(int(threadIdx.x), window.outer - 1);
     codes_ = static_cast<const uint4*>(operand.data) + (window.first_line + source) * halves_;
-    scales_ = operand.block_scales + scale_layout::row_offset(window.scale_row + source, window.depth / nvfp4::kBlock);
+    scales_ = operand.block_scales +
+              scale_layout::row_offset(window.scale_row + source, window.depth / nvfp4::kBlock);
     fetch(0);
     fetch(1);
   }
@@ -98,7 +104,8 @@ class Nvfp4Loader {
     const uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      lines[swizzled(threadIdx.x, 4 * half + i)] = nvfp4::decode_word(words[i], bf16x2::broadcast(scales, i / 2));
+      lines[swizzled(threadIdx.x, 4 * half + i)] =
+          nvfp4::decode_word(words[i], bf16x2::broadcast(scales, i / 2));
     }
     fetch(half);
   }

@@ -16,25 +16,30 @@ struct Bf16 {
   };
   static constexpr int kLoadedBytes = sizeof(Stage);
 
-  static __device__ __forceinline__ void load(Stage& stage, const Tile& tile, int index, const PkGemmMaps& maps, Barrier& loaded) {
+  static __device__ __forceinline__ void load(Stage& stage, const Tile& tile, int index,
+                                              const PkGemmMaps& maps, Barrier& loaded) {
     const int depth = index * kStageDepth;
     // A weight gradient sums over the group's rows. Those past its end become zeros.
-    const auto group_rows_box = [&](int outer) { return tma::ragged(outer, tile.depth_begin + depth, tile.depth - depth); };
+    const auto group_rows_box = [&](int outer) {
+      return tma::ragged(outer, tile.depth_begin + depth, tile.depth - depth);
+    };
     load_left(stage.left, maps.left.data, loaded, [&](int row) {
-      return kProduct == PK_WEIGHT_GRADIENT ? group_rows_box(tile.row + row) : tma::ragged(depth, tile.row + row, tile.rows - row);
+      return kProduct == PK_WEIGHT_GRADIENT ? group_rows_box(tile.row + row)
+                                            : tma::ragged(depth, tile.row + row, tile.rows - row);
     });
 #pragma unroll
     for (int i = 0; i < kMultipliers; ++i) {
       const int column = tile.column + i * kMultiplierColumns;
-      const int4 box = kProduct == PK_WEIGHT_GRADIENT  ? group_rows_box(column)
-                       : kProduct == PK_INPUT_GRADIENT ? int4{column, depth, tile.group}
-                                                       : int4{depth, column, tile.group};
+      const tma::Corner box = kProduct == PK_WEIGHT_GRADIENT  ? group_rows_box(column)
+                              : kProduct == PK_INPUT_GRADIENT ? tma::Corner(column, depth, tile.group)
+                                                              : tma::Corner(depth, column, tile.group);
       tma::load(stage.right[i], maps.right.data, box, loaded);
     }
   }
 
   template <int kSums, class Feed>
-  static __device__ __forceinline__ void accumulate(float (&sums)[kSums], Feed feed, int depth, int multiplier, int) {
+  static __device__ __forceinline__ void accumulate(float (&sums)[kSums], Feed feed, int depth,
+                                                    int multiplier, int) {
     int previous = -1;
 #pragma unroll 1
     for (int done = 0; done < depth; done += kStageDepth) {

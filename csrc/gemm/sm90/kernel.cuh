@@ -4,7 +4,8 @@
 //
 // It computes the transposed product. The right operand (the weights) is wgmma's A, which may come from
 // registers; the left operand's rows lie on wgmma's N, which narrows to fit a group's ragged end. Each
-// multiplier takes 64 columns, and the thread blocks of a cluster lie side by side and share the left operand.
+// multiplier takes 64 columns, and the thread blocks of a cluster lie side by side and share the left
+// operand.
 //
 // A Format supplies the rest:
 //   kProduct, Epilogue
@@ -31,8 +32,8 @@ __device__ __forceinline__ int cluster_rank() { return blockIdx.x % kCluster; }
 // Loads the left operand's boxes, each thread block a share of them for the whole cluster. `box_at` takes a
 // box's first row, counted from the tile's.
 template <class BoxAt>
-__device__ __forceinline__ void load_left(uint4 (&boxes)[kRows / kBoxLines][kBoxChunks], const PkTensorMap& map,
-                                          Barrier& loaded, BoxAt box_at) {
+__device__ __forceinline__ void load_left(uint4 (&boxes)[kRows / kBoxLines][kBoxChunks],
+                                          const PkTensorMap& map, Barrier& loaded, BoxAt box_at) {
 #pragma unroll
   for (int i = 0; i < kRows / kBoxLines; i += kCluster) {
     const int box = i + cluster_rank();
@@ -158,14 +159,18 @@ class Kernel {
   }
 
   __device__ __forceinline__ void multiply_tiles(int multiplier, int warp) {
-    for_each_tile([&](const TileSlot& slot) { multiply_narrowest<kRows>(slot, uniform(slot.tile.rows), multiplier, warp); });
+    for_each_tile([&](const TileSlot& slot) {
+      multiply_narrowest<kRows>(slot, uniform(slot.tile.rows), multiplier, warp);
+    });
     tma::wait_for_store_reads<0>();
   }
 
   template <int kWidth>
-  __device__ __forceinline__ void multiply_narrowest(const TileSlot& slot, int rows, int multiplier, int warp) {
+  __device__ __forceinline__ void multiply_narrowest(const TileSlot& slot, int rows, int multiplier,
+                                                     int warp) {
     if constexpr (kWidth > kRowStep) {
-      if (rows <= kWidth - kRowStep) return multiply_narrowest<kWidth - kRowStep>(slot, rows, multiplier, warp);
+      if (rows <= kWidth - kRowStep)
+        return multiply_narrowest<kWidth - kRowStep>(slot, rows, multiplier, warp);
     }
     float sums[kWidth / 2] = {};
     wgmma::pin(sums);
@@ -187,7 +192,9 @@ class Kernel {
       return slot;
     }
 
-    __device__ __forceinline__ const typename Format::Stage& operator[](int slot) const { return shared.stages[slot]; }
+    __device__ __forceinline__ const typename Format::Stage& operator[](int slot) const {
+      return shared.stages[slot];
+    }
 
     __device__ __forceinline__ void free(int slot) {
       if (lane_index() < kCluster) shared.stage_freed[slot].arrive_at(lane_index());
@@ -196,7 +203,8 @@ class Kernel {
 
   // Each box of 64 rows by 64 columns is transposed into shared memory, and leaves from there by TMA.
   template <int kWidth>
-  __device__ __forceinline__ void store(const float (&sums)[kWidth / 2], const TileSlot& slot, int multiplier, int warp) {
+  __device__ __forceinline__ void store(const float (&sums)[kWidth / 2], const TileSlot& slot, int multiplier,
+                                        int warp) {
     const bool issuer = warp == 0 && lane_index() == 0;
     const int column = multiplier * kMultiplierColumns;
 #pragma unroll
@@ -218,13 +226,15 @@ class Kernel {
       sync_warpgroup(multiplier);
       if (issuer) {
         const Tile& tile = slot.tile;
-        tma::store(box, maps_.out, tma::ragged(tile.column + column, tile.out_row + first, tile.rows - first));
+        tma::store(box, maps_.out,
+                   tma::ragged(tile.column + column, tile.out_row + first, tile.rows - first));
       }
     }
   }
 
   // A warp's 16 columns of 16 rows. sums[4 i + 2 j + k] is row 8 i + 2 (lane % 4) + k, column 8 j + lane / 4.
-  static __device__ __forceinline__ void round_piece(uint32_t (&pairs)[4], const float* sums, const TileSlot& slot, int row, int column) {
+  static __device__ __forceinline__ void round_piece(uint32_t (&pairs)[4], const float* sums,
+                                                     const TileSlot& slot, int row, int column) {
     const int lane = lane_index();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -242,7 +252,8 @@ class Kernel {
   static __device__ __forceinline__ void stage_piece(const uint32_t (&pairs)[4], uint4* lines, int warp) {
     const int lane = lane_index();
     const uint4* target = lines + swizzled(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(target)),
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     shared_address(target)),
                  "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]));
   }
 
@@ -254,7 +265,9 @@ class Kernel {
 };
 
 template <class Format>
-__global__ __launch_bounds__(Kernel<Format>::kThreads, 1) void grouped_gemm(const __grid_constant__ PkGemm gemm, const __grid_constant__ PkGemmMaps maps) {
+__global__ __launch_bounds__(Kernel<Format>::kThreads,
+                             1) void grouped_gemm(const __grid_constant__ PkGemm gemm,
+                                                  const __grid_constant__ PkGemmMaps maps) {
   // The swizzle repeats every 1024 bytes.
   extern __shared__ __align__(1024) uint4 shared[];
   Kernel<Format>(gemm, maps, *reinterpret_cast<typename Kernel<Format>::Shared*>(shared)).run();
@@ -264,7 +277,8 @@ template <class Format>
 cudaError_t launch_gemm(const PkGemm& gemm, const PkGemmMaps& maps, int grid, void* stream) {
   constexpr int kSharedBytes = sizeof(typename Kernel<Format>::Shared);
   static_assert(kSharedBytes <= 227 * 1024);
-  return launch<grouped_gemm<Format>>({grid, Kernel<Format>::kThreads, kSharedBytes, kCluster}, stream, gemm, maps);
+  return launch<grouped_gemm<Format>>({grid, Kernel<Format>::kThreads, kSharedBytes, kCluster}, stream, gemm,
+                                      maps);
 }
 
 }  // namespace prime_kernels::gemm::sm90

@@ -19,35 +19,43 @@ struct Nvfp4 {
   };
   static constexpr int kLoadedBytes = sizeof(Stage::left) + sizeof(Stage::codes) + sizeof(Stage::scales);
 
-  static __device__ __forceinline__ void load(Stage& stage, const Tile& tile, int index, const PkGemmMaps& maps, Barrier& loaded) {
+  static __device__ __forceinline__ void load(Stage& stage, const Tile& tile, int index,
+                                              const PkGemmMaps& maps, Barrier& loaded) {
     const int depth = index * kStageDepth;
-    load_left(stage.left, maps.left.data, loaded, [&](int row) { return tma::ragged(depth, tile.row + row, tile.rows - row); });
+    load_left(stage.left, maps.left.data, loaded,
+              [&](int row) { return tma::ragged(depth, tile.row + row, tile.rows - row); });
     tma::load(stage.codes, maps.right.data, {depth / 2, tile.column, tile.group}, loaded);
-    tma::load(stage.scales, maps.right.block_scales, {index * (scale_layout::kTileBytes / 4), tile.column / kColumns, tile.group}, loaded);
+    tma::load(stage.scales, maps.right.block_scales,
+              {index * (scale_layout::kTileBytes / 4), tile.column / kColumns, tile.group}, loaded);
   }
 
-  // A quad needs the scales of two rows in two halves of the stage. Each lane decodes one of those four pairs.
+  // A quad needs the scales of two rows in two halves of the stage. Each lane decodes one of those four
+  // pairs.
   static __device__ __forceinline__ uint32_t decode_scales(const Stage& stage, int row, int depth_left) {
     const int lower = lane_index() % 2, half = lane_index() / 2 % 2;
-    const uint8_t* scales = stage.scales + int(scale_layout::row_offset(row + 8 * lower, scale_layout::kTileBlocks));
+    const uint8_t* scales =
+        stage.scales + int(scale_layout::row_offset(row + 8 * lower, scale_layout::kTileBlocks));
     const uint32_t bytes = reinterpret_cast<const uint16_t*>(scales)[half];
     // Past the depth they are padding, which may hold anything.
     return e4m3::decode_pair(half * kHalfDepth < depth_left ? bytes : 0);
   }
 
   // Two steps of rows `row` and `row + 8`. A lane needs one byte from each word of codes.
-  static __device__ __forceinline__ void decode_half(wgmma::Fragment (&fragments)[2], const Stage& stage, int row,
-                                                     int half, uint32_t quad_scales) {
+  static __device__ __forceinline__ void decode_half(wgmma::Fragment (&fragments)[2], const Stage& stage,
+                                                     int row, int half, uint32_t quad_scales) {
     const uint32_t pick = 0x40 + 0x11 * (lane_index() % 4);
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
       const uint4 words = stage.codes[row + 8 * lower][half ^ (lane_index() / 16)];
       const uint32_t scales = __shfl_sync(kWholeWarp, quad_scales, 2 * half + lower, 4);
       uint32_t pairs[4];
-      e2m1::decode(__byte_perm(__byte_perm(words.x, words.y, pick), __byte_perm(words.z, words.w, pick), 0x5410), pairs);
+      e2m1::decode(
+          __byte_perm(__byte_perm(words.x, words.y, pick), __byte_perm(words.z, words.w, pick), 0x5410),
+          pairs);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        fragments[i / 2].pairs[i % 2 * 2 + lower] = bf16x2::multiply(pairs[i], bf16x2::broadcast(scales, i / 2));
+        fragments[i / 2].pairs[i % 2 * 2 + lower] =
+            bf16x2::multiply(pairs[i], bf16x2::broadcast(scales, i / 2));
       }
     }
     wgmma::pin(fragments);
@@ -57,7 +65,8 @@ struct Nvfp4 {
   // in flight when the loop turns: ptxas would then reserve its fragments for the whole kernel, once for each
   // width, and run out of registers.
   template <int kSums, class Feed>
-  static __device__ __forceinline__ void accumulate(float (&sums)[kSums], Feed feed, int depth_left, int multiplier, int warp) {
+  static __device__ __forceinline__ void accumulate(float (&sums)[kSums], Feed feed, int depth_left,
+                                                    int multiplier, int warp) {
     const int row = multiplier * kMultiplierColumns + 16 * warp + lane_index() / 4;
     wgmma::Fragment fragments[2][2];
     uint32_t scales;
@@ -69,7 +78,8 @@ struct Nvfp4 {
       wgmma::begin_batch();
 #pragma unroll
       for (int step = 0; step < 2; ++step) {
-        wgmma::issue(sums, fragments[half][step], wgmma::Descriptor<Major::kDepth>(feed[slot].left[0], 2 * half + step));
+        wgmma::issue(sums, fragments[half][step],
+                     wgmma::Descriptor<Major::kDepth>(feed[slot].left[0], 2 * half + step));
       }
       wgmma::commit_batch();
     };

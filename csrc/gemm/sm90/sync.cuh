@@ -14,7 +14,9 @@ class Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
 
-  __device__ void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
 
   // One arrival that stands for what every lane of the warp has done.
   __device__ void arrive_as_warp() {
@@ -33,7 +35,8 @@ class Barrier {
   }
 
   __device__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
   }
 
   __device__ void wait(uint32_t parity) {
@@ -77,7 +80,9 @@ __device__ __forceinline__ bool is_elected() {
 }
 
 // Makes this thread's shared-memory writes visible to TMA and wgmma.
-__device__ __forceinline__ void fence_for_async_readers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ __forceinline__ void fence_for_async_readers() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // Barrier 0 belongs to __syncthreads.
 __device__ __forceinline__ void sync_warpgroup(int warpgroup) {

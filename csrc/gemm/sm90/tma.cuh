@@ -6,35 +6,43 @@
 
 namespace prime_kernels::gemm::sm90::tma {
 
-// A ragged map sees a matrix as [column, kRagged, rows + 1, kRagged + 1]. The second and third dimensions both
-// step by one row; the last, at index kRagged, wraps the address around to kRagged rows before the matrix. These
-// coordinates put row `first + count` on the edge of the second, so the hardware zero-fills loads and clips
-// stores from there on.
-__device__ __forceinline__ int4 ragged(int column, int first, int count) {
+// Where a box starts. Not an aggregate: nvcc has left a member that braces omit undefined, rather than zero.
+struct Corner {
+  int x, y, z, w;
+
+  __device__ Corner(int x, int y, int z, int w = 0) : x(x), y(y), z(z), w(w) {}
+};
+
+// A ragged map sees a matrix as [column, kRagged, rows + 1, kRagged + 1]. The second and third dimensions
+// both step by one row; the last, at index kRagged, wraps the address around to kRagged rows before the
+// matrix. These coordinates put row `first + count` on the edge of the second, so the hardware zero-fills
+// loads and clips stores from there on.
+__device__ __forceinline__ Corner ragged(int column, int first, int count) {
   constexpr int kRagged = PK_SM90_RAGGED_ROWS;
   count = max(count, 0);
   return {column, kRagged - count, first + count, kRagged};
 }
 
-__device__ __forceinline__ void load(void* target, const PkTensorMap& map, int4 at, Barrier& loaded) {
+__device__ __forceinline__ void load(void* target, const PkTensorMap& map, Corner at, Barrier& loaded) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];" ::
-          "r"(shared_address(target)),
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, "
+      "%5}], [%6];" ::"r"(shared_address(target)),
       "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(loaded.address())
       : "memory");
 }
 
 // Loads into the same place, and signals the same barrier, in all kBlocks thread blocks of the cluster.
 template <int kBlocks>
-__device__ __forceinline__ void multicast(void* target, const PkTensorMap& map, int4 at, Barrier& loaded) {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-        "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(target)),
-        "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(loaded.address()), "h"(uint16_t((1 << kBlocks) - 1))
-        : "memory");
+__device__ __forceinline__ void multicast(void* target, const PkTensorMap& map, Corner at, Barrier& loaded) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(target)),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(loaded.address()),
+      "h"(uint16_t((1 << kBlocks) - 1))
+      : "memory");
 }
 
-__device__ __forceinline__ void store(const void* source, const PkTensorMap& map, int4 at) {
+__device__ __forceinline__ void store(const void* source, const PkTensorMap& map, Corner at) {
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];\n"
       "cp.async.bulk.commit_group;" ::"l"(&map),

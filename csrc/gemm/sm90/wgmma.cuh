@@ -19,7 +19,8 @@ struct Descriptor {
     // The fields count 16-byte chunks: the start, then the strides between boxes and between runs of 8 lines.
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
     constexpr uint64_t kLayout = uint64_t{kBoxChunks} << 16 | uint64_t{8 * kLineChunks} << 32 | kSwizzle128;
-    constexpr int kStepChunks = kMajor == Major::kDepth ? kStepDepth / kChunkValues : kStepDepth * kLineChunks;
+    constexpr int kStepChunks =
+        kMajor == Major::kDepth ? kStepDepth / kChunkValues : kStepDepth * kLineChunks;
     bits = kLayout | ((shared_address(boxes) & 0x3FFFF) / sizeof(uint4) + step * kStepChunks);
   }
 };
@@ -42,16 +43,16 @@ constexpr gmma::Major kCuteMajor = kMajor == Major::kDepth ? gmma::Major::K : gm
 template <Major kB, int... kI>
 __device__ __forceinline__ void issue(float* sums, const Fragment& a, Descriptor<kB> b,
                                       std::integer_sequence<int, kI...>) {
-  using Op = decltype(gmma::rs_op_selector<bfloat16_t, bfloat16_t, float, Shape<2 * sizeof...(kI)>, gmma::Major::K,
-                                           kCuteMajor<kB>>());
+  using Op = decltype(gmma::rs_op_selector<bfloat16_t, bfloat16_t, float, Shape<2 * sizeof...(kI)>,
+                                           gmma::Major::K, kCuteMajor<kB>>());
   Op::fma(a.pairs[0], a.pairs[1], a.pairs[2], a.pairs[3], b.bits, sums[kI]...);
 }
 
 template <Major kA, Major kB, int... kI>
 __device__ __forceinline__ void issue(float* sums, Descriptor<kA> a, Descriptor<kB> b,
                                       std::integer_sequence<int, kI...>) {
-  using Op = decltype(gmma::ss_op_selector<bfloat16_t, bfloat16_t, float, Shape<2 * sizeof...(kI)>, kCuteMajor<kA>,
-                                           kCuteMajor<kB>>());
+  using Op = decltype(gmma::ss_op_selector<bfloat16_t, bfloat16_t, float, Shape<2 * sizeof...(kI)>,
+                                           kCuteMajor<kA>, kCuteMajor<kB>>());
   Op::fma(a.bits, b.bits, sums[kI]...);
 }
 

@@ -49,17 +49,20 @@ enum class Nan { kSkip, kKeep };
 
 template <Nan kRule>
 __device__ __forceinline__ uint32_t maximum(uint32_t a, uint32_t b) {
-  return to_bits(kRule == Nan::kKeep ? __hmax2_nan(from_bits(a), from_bits(b)) : __hmax2(from_bits(a), from_bits(b)));
+  return to_bits(kRule == Nan::kKeep ? __hmax2_nan(from_bits(a), from_bits(b))
+                                     : __hmax2(from_bits(a), from_bits(b)));
 }
 
-// The largest magnitude of each half, over `pairs`. Taking both extremes costs less than each magnitude would.
+// The largest magnitude of each half, over `pairs`. Taking both extremes costs less than each magnitude
+// would.
 template <Nan kRule, int kCount>
 __device__ __forceinline__ uint32_t largest_magnitudes(const uint32_t (&pairs)[kCount]) {
   uint32_t most = pairs[0], least = pairs[0];
 #pragma unroll
   for (int i = 1; i < kCount; ++i) {
     most = maximum<kRule>(most, pairs[i]);
-    least = to_bits(kRule == Nan::kKeep ? __hmin2_nan(from_bits(least), from_bits(pairs[i])) : __hmin2(from_bits(least), from_bits(pairs[i])));
+    least = to_bits(kRule == Nan::kKeep ? __hmin2_nan(from_bits(least), from_bits(pairs[i]))
+                                        : __hmin2(from_bits(least), from_bits(pairs[i])));
   }
   return maximum<kRule>(magnitude(most), magnitude(least));
 }

@@ -25,8 +25,9 @@ __device__ __forceinline__ uint32_t encode(const float* values) {
   for (int i = 7; i >= 0; --i) {
     const float a = fabsf(values[i]);
     // As integers, Hopper takes the least of three in one instruction.
-    const uint32_t index = min(min(__float_as_uint(__fmaf_rn(a, 2.f, kRound)), __float_as_uint(__fadd_rn(a, kRound + 2.f))),
-                               __float_as_uint(__fmaf_rn(a, 0.5f, kRound + 4.f)));
+    const uint32_t index =
+        min(min(__float_as_uint(__fmaf_rn(a, 2.f, kRound)), __float_as_uint(__fadd_rn(a, kRound + 2.f))),
+            __float_as_uint(__fmaf_rn(a, 0.5f, kRound + 4.f)));
     word = __funnelshift_l(__float_as_uint(values[i]), word, 1) * 8 + index;
   }
   return word - kRoundBits * 0x11111111u;
@@ -40,7 +41,9 @@ __device__ __forceinline__ float nearest_magnitude(float value) {
 
 // Two codes, each alone in the low nibble of its half. One multiply copies each to BF16's sign and to its
 // lowest exponent bits, where 0.5 lands as the matching subnormal.
-__device__ __forceinline__ uint32_t decode_pair(uint32_t nibbles) { return (nibbles * 0x1040u) & 0x81C081C0u; }
+__device__ __forceinline__ uint32_t decode_pair(uint32_t nibbles) {
+  return (nibbles * 0x1040u) & 0x81C081C0u;
+}
 
 // Byte i of `word` becomes the BF16 pair pairs[i].
 __device__ __forceinline__ void decode(uint32_t word, uint32_t (&pairs)[4]) {

@@ -1,4 +1,4 @@
-"""`python -m prime_kernels bench`: our speed beside torch's, in one run. docs/performance.md gives the method."""
+"""`python -m prime_kernels bench`: our speed beside torch's. docs/performance.md gives the method."""
 
 import statistics
 from collections.abc import Collection
@@ -15,6 +15,8 @@ from .shapes import CPU_MODEL, MODELS, Projection
 
 Report = dict[str, Any]
 
+_CELL = "  {model:<17}{projection:<5}{ours_us:>10.0f}{against_us:>12.0f}{speedup:>7.2f}{rate:>10.4g} {unit}"
+
 
 def run(row_names: Collection[str] | None, model_names: Collection[str] | None) -> Report:
     """Measures the named rows on the named models, or all that this machine can run."""
@@ -22,8 +24,14 @@ def run(row_names: Collection[str] | None, model_names: Collection[str] | None) 
     models = [model for model in MODELS if not model_names or model.name in model_names]
     plan = [
         (model, projection, place, rows)
-        for place, place_models in ((device, models), (torch.device("cpu"), [CPU_MODEL]))[device.type == "cpu" :]
-        if (rows := [r for r in ROWS if backend(place) in r.backends and (not row_names or r.name in row_names)])
+        for place, place_models in ((device, models), (torch.device("cpu"), [CPU_MODEL]))[
+            device.type == "cpu" :
+        ]
+        if (
+            rows := [
+                r for r in ROWS if backend(place) in r.backends and (not row_names or r.name in row_names)
+            ]
+        )
         for model in place_models
         for projection in ("up", "down")
     ]
@@ -36,7 +44,12 @@ def run(row_names: Collection[str] | None, model_names: Collection[str] | None) 
             for row in rows:
                 progress.set_description(f"{row.name} {model.name} {projection}")
                 timing = row.measure(case)
-                labels = {"row": row.name, "against": row.against, "model": model.name, "projection": projection}
+                labels = {
+                    "row": row.name,
+                    "against": row.against,
+                    "model": model.name,
+                    "projection": projection,
+                }
                 cells.append(labels | asdict(timing) | {"speedup": timing.against_us / timing.ours_us})
                 progress.update()
     host = host_times(device) if device.type == "cuda" else {}
@@ -49,11 +62,10 @@ def format_report(report: Report) -> str:
         if cells := [cell for cell in report["cells"] if cell["row"] == row.name]:
             mean = statistics.geometric_mean(cell["speedup"] for cell in cells)
             lines.append(f"\n{row.name}: {mean:.2f} times the speed of {row.against}")
-            lines.append(f"  {'model':<17}{'GEMM':<5}{'ours, us':>10}{'theirs, us':>12}{'ratio':>7}{'our rate':>10}")
-            lines += [
-                "  {model:<17}{projection:<5}{ours_us:>10.0f}{against_us:>12.0f}{speedup:>7.2f}{rate:>10.4g} {unit}".format(**cell)
-                for cell in cells
-            ]
+            lines.append(
+                f"  {'model':<17}{'GEMM':<5}{'ours, us':>10}{'theirs, us':>12}{'ratio':>7}{'our rate':>10}"
+            )
+            lines += [_CELL.format(**cell) for cell in cells]
     if report["host_us"]:
         lines.append("\nhost time for a call, us")
         lines += [f"  {name:<44}{us:>7.1f}" for name, us in report["host_us"].items()]

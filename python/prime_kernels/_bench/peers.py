@@ -16,7 +16,9 @@ def fake_nvfp4(values: Tensor) -> Tensor:
     row_scale = largest.amax(-2, keepdim=True).clamp(min=1e-30) / (6 * 448)
     scale = (largest / (6 * row_scale)).clamp(2**-9, 448).to(torch.float8_e4m3fn).float() * row_scale
     v = (blocks / scale).clamp(-6, 6)
-    v = torch.where(v.abs() < 2, (2 * v).round() / 2, torch.where(v.abs() < 4, v.round(), (v / 2).round() * 2))
+    v = torch.where(
+        v.abs() < 2, (2 * v).round() / 2, torch.where(v.abs() < 4, v.round(), (v / 2).round() * 2)
+    )
     return (v * scale).flatten(-2).bfloat16()
 
 

@@ -57,7 +57,12 @@ def _nvfp4_forward(case: Projection) -> Call:
 
 
 def nvfp4_quantize(case: Projection, four_over_six: bool = False) -> Timing:
-    return _stream(case, case.matrix, 4.5, partial(ops.quantize_nvfp4_activations, case.matrix, case.offsets, four_over_six))
+    return _stream(
+        case,
+        case.matrix,
+        4.5,
+        partial(ops.quantize_nvfp4_activations, case.matrix, case.offsets, four_over_six),
+    )
 
 
 def nvfp4_quantize_weights(case: Projection) -> Timing:
@@ -65,7 +70,9 @@ def nvfp4_quantize_weights(case: Projection) -> Timing:
 
 
 def nvfp4_dequantize(case: Projection) -> Timing:
-    return _stream(case, case.matrix, 4.5, nvfp4_moe.quantize_activations(case.matrix, case.offsets).dequantize)
+    return _stream(
+        case, case.matrix, 4.5, nvfp4_moe.quantize_activations(case.matrix, case.offsets).dequantize
+    )
 
 
 def nvfp4_gemm(case: Projection) -> Timing:
@@ -127,6 +134,8 @@ def host_times(device: torch.device) -> dict[str, float]:
         "quantize_nvfp4_weights": partial(ops.quantize_nvfp4_weights, case.weight.mT),
         "grouped_nvfp4_gemm": _raw_nvfp4_gemm(case),
         "nvfp4_moe.grouped_gemm": _nvfp4_forward(case),
-        "nvfp4_moe.grouped_gemm, with autograd": partial(nvfp4_moe.grouped_gemm, matrix, weight, case.offsets),
+        "nvfp4_moe.grouped_gemm, with autograd": partial(
+            nvfp4_moe.grouped_gemm, matrix, weight, case.offsets
+        ),
     }
     return {name: host_us(call) for name, call in calls.items()}

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._checks import check_choice, check_flag, check_beside, check_tensor, wrong_shape
+from .._checks import check_beside, check_choice, check_flag, check_tensor, wrong_shape
 from ._ops import weight_block_scales_shape
 from ._tensor import NVFP4Tensor
 
@@ -54,7 +54,12 @@ def check_quantized_weight(name: str, weight: object) -> tuple[int, int, int]:
     experts, columns, depth = data.shape[0], data.shape[1], 2 * data.shape[2]
     _check_weight_shape(name, (experts, depth, columns))
     for field, scales, dtype, shapes in (
-        ("block_scales", block_scales, torch.float8_e4m3fn, [weight_block_scales_shape(experts, columns, depth)]),
+        (
+            "block_scales",
+            block_scales,
+            torch.float8_e4m3fn,
+            [weight_block_scales_shape(experts, columns, depth)],
+        ),
         ("global_scales", global_scales, torch.float32, [(experts,), (experts, columns)]),
     ):
         if scales.dtype != dtype:

@@ -6,10 +6,16 @@ import torch
 from torch import Tensor
 
 from .._bf16_ops import grouped_bf16_gemm, grouped_bf16_weight_gradient
-from .._checks import check_choice, check_beside, wrong_shape
+from .._checks import check_beside, check_choice, wrong_shape
 from .._library import autocast_input
 from . import _ops
-from ._arguments import check_activations, check_quantized_weight, check_recipe, check_weight, check_weight_fits
+from ._arguments import (
+    check_activations,
+    check_quantized_weight,
+    check_recipe,
+    check_weight,
+    check_weight_fits,
+)
 from ._tensor import NVFP4Tensor
 
 BACKWARDS = ("dequant_bf16", "bf16")
@@ -48,7 +54,9 @@ def grouped_gemm(
         packed_weight = quantized.data.view(torch.uint8), quantized.block_scales, quantized.global_scales
     elif original is not None:
         packed_weight = _ops.quantize_nvfp4_weights(original.mT, four_over_six, arithmetic)
-    if torch.is_grad_enabled() and (matrix.requires_grad or (original is not None and original.requires_grad)):
+    if torch.is_grad_enabled() and (
+        matrix.requires_grad or (original is not None and original.requires_grad)
+    ):
         return _GroupedGemm.apply(matrix, original, offs, packed_matrix, packed_weight, backward == "bf16")
     return _multiply(packed_matrix, packed_weight, offs)
 
@@ -117,6 +125,8 @@ class _GroupedGemm(torch.autograd.Function):
             )
         if matrix:
             weight_gradient = grouped_bf16_weight_gradient(
-                gradient, matrix[0] if len(matrix) == 1 else _ops.dequantize_nvfp4_activations(*matrix, offs), offs
+                gradient,
+                matrix[0] if len(matrix) == 1 else _ops.dequantize_nvfp4_activations(*matrix, offs),
+                offs,
             ).mT
         return matrix_gradient, weight_gradient, None, None, None, None

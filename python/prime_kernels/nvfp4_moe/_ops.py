@@ -31,7 +31,7 @@ def _dequantized(packed: Tensor) -> Tensor:
     return packed.new_empty(*packed.shape[:-1], packed.shape[-1] * 2, dtype=torch.bfloat16)
 
 
-@native_op(takes_bf16=True, quantizes=True)
+@native_op(takes_bf16=True)
 def quantize_nvfp4_activations(
     matrix: Tensor,
     offsets: Tensor,
@@ -46,7 +46,7 @@ def quantize_nvfp4_activations(
     return _quantized(matrix, (scale_rows, _round_up(width // BLOCK, SCALE_TILE_BLOCKS)))
 
 
-@native_op(takes_bf16=True, quantizes=True)
+@native_op(takes_bf16=True)
 def quantize_nvfp4_weights(
     weight_rows: Tensor, four_over_six: bool = False, arithmetic: str = "flashinfer"
 ) -> tuple[Tensor, Tensor, Tensor]:

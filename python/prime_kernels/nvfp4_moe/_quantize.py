@@ -16,11 +16,15 @@ def quantize_activations(
     matrix = autocast_input(matrix)
     check_activations(matrix, offsets, "offsets")
     check_recipe(four_over_six, arithmetic)
-    codes, block_scales, global_scales = _ops.quantize_nvfp4_activations(matrix, offsets, four_over_six, arithmetic)
+    codes, block_scales, global_scales = _ops.quantize_nvfp4_activations(
+        matrix, offsets, four_over_six, arithmetic
+    )
     return NVFP4Tensor(codes.view(torch.float4_e2m1fn_x2), block_scales, global_scales, offsets)
 
 
-def quantize_weights(weight: Tensor, *, four_over_six: bool = False, arithmetic: str = "flashinfer") -> NVFP4Tensor:
+def quantize_weights(
+    weight: Tensor, *, four_over_six: bool = False, arithmetic: str = "flashinfer"
+) -> NVFP4Tensor:
     """Quantizes `weight [E, K, N]` along K, with a global scale for each expert."""
     weight = autocast_input(weight)
     check_weight(weight)

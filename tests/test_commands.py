@@ -1,0 +1,88 @@
+"""The command line, the examples, and the code in the docs."""
+
+import json
+import re
+from pathlib import Path
+
+import prime_kernels
+import pytest
+import torch
+from prime_kernels import _diagnosis, nvfp4_moe
+from support import run_python
+
+ROOT = Path(__file__).parent.parent
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()
+]
+
+
+def test_the_status_command():
+    lines = dict(line.split(": ", 1) for line in run_python("-m", "prime_kernels").stdout.splitlines())
+    assert lines["back end"] == prime_kernels.backend() and {"device", "driver"} <= set(lines)
+    assert (lines["nvfp4_moe"], lines["self-test"]) == ("available", "passed")
+
+
+def test_the_self_test_sees_a_wrong_result(device, monkeypatch):
+    assert _diagnosis.self_test(device) == []
+    gemm = nvfp4_moe.grouped_gemm
+    monkeypatch.setattr(nvfp4_moe, "grouped_gemm", lambda *arguments: gemm(*arguments) * 1.02)
+    assert len(_diagnosis.self_test(device)) == 3
+
+
+def test_the_benchmark_prints_and_saves_the_same_figures(tmp_path):
+    file = tmp_path / "figures.json"
+    printed = run_python("-m", "prime_kernels", "bench", "--row", "nvfp4_gemm_cpu", "--json", file).stdout
+    cells = json.loads(file.read_text())["cells"]
+    assert [(cell["row"], cell["projection"]) for cell in cells] == [
+        ("nvfp4_gemm_cpu", p) for p in ("up", "down")
+    ]
+    for cell in cells:
+        assert cell["speedup"] == pytest.approx(cell["against_us"] / cell["ours_us"])
+        assert f"{cell['ours_us']:.0f}" in printed
+
+
+def test_the_benchmark_refuses_a_missing_folder_before_it_runs(tmp_path):
+    result = run_python(
+        "-m", "prime_kernels", "bench", "--json", tmp_path / "missing" / "figures.json", status=2
+    )
+    assert "there is no folder" in result.stderr
+
+
+def test_the_demo():
+    printed = run_python(ROOT / "examples" / "demo.py").stdout
+    assert f"back end: {prime_kernels.backend()}" in printed and "torch BF16" in printed
+    assert float(re.search(r"output +(\S+)", printed)[1]) == pytest.approx(0.134, rel=0.05)
+
+
+def test_the_real_layer_example_reads_a_folder(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GraniteMoeConfig(
+        vocab_size=384,
+        hidden_size=128,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        num_local_experts=5,
+        num_experts_per_tok=2,
+    )
+    transformers.GraniteMoeModel(config).save_pretrained(tmp_path)
+    tokenizers = pytest.importorskip("tokenizers")
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(code): code for code in range(128)}, []))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(tmp_path)
+
+    example = ROOT / "examples" / "real_layer.py"
+    printed = run_python(example, tmp_path, "--layer", "1", "--tokens", "100").stdout
+    assert "5 experts, 200 routed rows" in printed
+    errors = [float(error) for error in re.search(r"nvfp4, flashinfer +(.*)", printed)[1].split()]
+    assert errors == pytest.approx([0.134, 0.134, 0.23, 0.134], rel=0.12)
+    assert "--layer must be below 2" in run_python(example, tmp_path, status=1).stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for sample in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(sample, names)
+    tensors = [value for value in names.values() if isinstance(value, torch.Tensor)]
+    assert tensors and all(tensor.float().isfinite().all() for tensor in tensors)
