@@ -28,10 +28,31 @@ def gpu(request, monkeypatch):
     return select_backend(request.param, monkeypatch)
 
 
+DIRT = {"byte": 0xFF}
+
+
+def dirtying(allocate):
+    def allocate_dirty(*arguments):
+        tensor = allocate(*arguments)
+        tensor.untyped_storage().fill_(DIRT["byte"])
+        return tensor
+
+    return allocate_dirty
+
+
+# The ops allocate through these. 0xFF is NaN in every format, so a byte left unwritten shows.
+for name in ("_empty_strided_cpu", "_empty_strided_cuda"):
+    setattr(torch._C._dynamo.guards, name, dirtying(getattr(torch._C._dynamo.guards, name)))
+
+
+@pytest.fixture
+def zeroed_memory(monkeypatch):
+    """For tests that want NaN, which dirty memory would pass for."""
+    monkeypatch.setitem(DIRT, "byte", 0)
+
+
 @pytest.fixture(autouse=True)
-def dirty_memory():
-    """In this mode torch fills each new tensor with NaN or 0xFF, so a byte left unwritten shows."""
+def seeded_and_deterministic():
+    """RL runs often set this mode, in which torch cannot make an FP4 tensor."""
     torch.manual_seed(0)
     torch.use_deterministic_algorithms(True, warn_only=True)
-    yield
-    torch.use_deterministic_algorithms(False)

@@ -1,6 +1,5 @@
 """A wrong argument is refused by name, before any work."""
 
-import dataclasses
 import re
 
 import pytest
@@ -98,7 +97,7 @@ def test_grouped_gemm_refuses_before_it_quantizes(device):
     problem = Problem.random(device)
     matrix, weight, offs = problem.matrix, problem.weight, problem.offsets
     quantized, narrow = nvfp4_moe.quantize_weights(weight), nvfp4_moe.quantize_weights(weight[..., :8])
-    cut = dataclasses.replace(quantized, block_scales=quantized.block_scales[:, :-4])
+    cut = nvfp4_moe.NVFP4Tensor(quantized.data, quantized.block_scales[:, :-4], quantized.global_scales)
     activations = nvfp4_moe.quantize_activations(matrix, offs)
     for change, kind, message in [
         (

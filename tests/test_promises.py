@@ -32,9 +32,12 @@ WRONG_OFFSETS = {
 }
 
 
-def test_new_tensors_are_dirty(device):
-    for dtype in (torch.bfloat16, torch.float32, torch.float8_e4m3fn, torch.uint8):
-        assert bits(torch.zeros(1, device=device).new_empty(64, dtype=dtype)).all()
+def test_an_ops_outputs_start_dirty(device, monkeypatch):
+    dirt = []
+    fill = torch.UntypedStorage.fill_
+    monkeypatch.setattr(torch.UntypedStorage, "fill_", lambda storage, byte: dirt.append(fill(storage, byte)))
+    out = Problem.random(device).forward()
+    assert out.data_ptr() in [storage.data_ptr() for storage in dirt]
 
 
 @each_backward
@@ -202,13 +205,10 @@ def calls_with_offsets(device, values):
 
 
 @pytest.mark.parametrize("fault", WRONG_OFFSETS)
-def test_wrong_offsets_raise_on_the_cpu_and_give_nan_on_a_gpu(device, fault):
-    # Here dirty memory would pass for the NaN that is wanted.
-    torch.use_deterministic_algorithms(False)
+def test_wrong_offsets_raise_on_the_cpu_and_give_nan_on_a_gpu(device, fault, zeroed_memory):
     for call in calls_with_offsets(device, WRONG_OFFSETS[fault]):
         if device.type == "cpu":
             with pytest.raises(ValueError, match="offsets must be running totals"):
                 call()
         else:
-            call().zero_()
             assert call().isnan().all()

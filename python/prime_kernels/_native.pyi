@@ -22,7 +22,6 @@ def quantize_nvfp4_activations(
     offsets: Tensor,
     four_over_six: bool = False,
     arithmetic: str = "flashinfer",
-    *,
     inf_is_nan: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]: ...
 def quantize_nvfp4_weights(

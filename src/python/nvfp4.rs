@@ -45,7 +45,7 @@ impl<'py> Nvfp4Input<'py> {
 }
 
 #[pyfunction]
-#[pyo3(signature = (matrix, offsets, four_over_six=false, arithmetic="flashinfer", *, inf_is_nan=false))]
+#[pyo3(signature = (matrix, offsets, four_over_six=false, arithmetic="flashinfer", inf_is_nan=false))]
 pub fn quantize_nvfp4_activations<'py>(
     matrix: Object<'py>,
     offsets: Object<'py>,

@@ -3,19 +3,22 @@
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::PyTuple;
 
 use crate::backend::{Backend, Job, Queue};
 use crate::problem::{ALIGNMENT, Address, DType, Device, Gemm, GemmShape, Operand, View};
 
 pub type Object<'py> = Bound<'py, PyAny>;
 
+/// The functions that torch's own compiled code calls. The public ones cost twice as much or more.
 struct Torch {
     dtypes: Vec<(DType, Py<PyAny>)>,
-    current_stream: Py<PyAny>,
     thread_count: Py<PyAny>,
-    /// A third of the cost of `torch.empty`, whose overloads are slow to tell apart.
-    empty_strided: Py<PyAny>,
+    empty_on_cpu: Py<PyAny>,
+    empty_on_current_gpu: Py<PyAny>,
+    exchange_gpu: Py<PyAny>,
+    restore_gpu: Py<PyAny>,
+    current_stream: Py<PyAny>,
 }
 
 impl Torch {
@@ -24,13 +27,18 @@ impl Torch {
         TORCH.get_or_try_init(py, || {
             let torch = py.import("torch")?;
             let dtypes = DType::KNOWN.map(|dtype| Ok((dtype.clone(), torch.getattr(dtype.name())?.unbind())));
-            // A torch built for the CPU alone lacks this function, and has no GPU tensor to need it.
-            let current_stream = torch.getattr("_C")?.getattr_opt("_cuda_getCurrentRawStream")?;
+            let core = torch.getattr("_C")?;
+            let allocators = core.getattr("_dynamo")?.getattr("guards")?;
+            // A torch built for the CPU alone lacks these, and has no GPU tensor to need them.
+            let cuda = |name| PyResult::Ok(core.getattr_opt(name)?.map_or(py.None(), Bound::unbind));
             Ok(Self {
                 dtypes: dtypes.into_iter().collect::<PyResult<_>>()?,
-                current_stream: current_stream.map_or(py.None(), Bound::unbind),
                 thread_count: torch.getattr("get_num_threads")?.unbind(),
-                empty_strided: torch.getattr("empty_strided")?.unbind(),
+                empty_on_cpu: allocators.getattr("_empty_strided_cpu")?.unbind(),
+                empty_on_current_gpu: allocators.getattr("_empty_strided_cuda")?.unbind(),
+                exchange_gpu: cuda("_cuda_exchangeDevice")?,
+                restore_gpu: cuda("_cuda_maybeExchangeDevice")?,
+                current_stream: cuda("_cuda_getCurrentRawStream")?,
             })
         })
     }
@@ -82,24 +90,39 @@ fn address(tensor: &Object) -> PyResult<Address> {
 
 /// One op's work on one device. It keeps alive every tensor whose address it hands out.
 pub struct Call<'py> {
-    /// What `empty` passes to torch by keyword.
-    options: Bound<'py, PyDict>,
+    py: Python<'py>,
+    torch: &'static Torch,
     device: Device,
+    /// The GPU that was current before the call, if that was another.
+    previous_gpu: Option<usize>,
     pub backend: Backend,
     held: Vec<Object<'py>>,
+}
+
+impl Drop for Call<'_> {
+    fn drop(&mut self) {
+        if let Some(Err(error)) = self.previous_gpu.map(|gpu| self.torch.restore_gpu.call1(self.py, (gpu,))) {
+            error.write_unraisable(self.py, None);
+        }
+    }
 }
 
 impl<'py> Call<'py> {
     pub fn new(kernel: &str, first: &Input<'py>) -> PyResult<Self> {
         let (py, device) = (first.object.py(), first.view.device);
-        let options = PyDict::new(py);
-        options.set_item(intern!(py, "device"), first.object.getattr(intern!(py, "device"))?)?;
-        Ok(Self { options, device, backend: Backend::select(kernel, device)?, held: Vec::with_capacity(8) })
+        let (torch, backend) = (Torch::get(py)?, Backend::select(kernel, device)?);
+        let previous_gpu = match device {
+            Device::Cpu => None,
+            Device::Cuda(gpu) => {
+                Some(torch.exchange_gpu.bind(py).call1((gpu,))?.extract()?).filter(|&old| old != gpu)
+            }
+        };
+        Ok(Self { py, torch, device, previous_gpu, backend, held: Vec::with_capacity(12) })
     }
 
     /// The address of `input`, or of a copy if it is not dense and aligned.
     pub fn dense(&mut self, input: &Input<'py>) -> PyResult<Address> {
-        let is_dense = input.object.call_method0(intern!(self.options.py(), "is_contiguous"))?.is_truthy()?;
+        let is_dense = input.object.call_method0(intern!(self.py, "is_contiguous"))?.is_truthy()?;
         self.borrow_or_copy(input, is_dense, false)
     }
 
@@ -117,7 +140,7 @@ impl<'py> Call<'py> {
         // Torch cannot copy FP4 pairs, except as bytes.
         let dtype = if input.view.dtype == DType::E2m1Pair { &DType::U8 } else { &input.view.dtype };
         let source = input.object.call_method0("detach")?;
-        let source = source.call_method1("view", (Torch::get(source.py())?.dtype(dtype),))?;
+        let source = source.call_method1("view", (self.torch.dtype(dtype),))?;
         let source = if transposed { source.getattr("mT")? } else { source };
         let (copy, address) = self.empty(&sizes(&source.getattr("shape")?)?, dtype)?;
         copy.call_method1("copy_", (source,))?;
@@ -126,13 +149,16 @@ impl<'py> Call<'py> {
 
     /// A new tensor from torch's allocator.
     pub fn empty(&mut self, shape: &[usize], dtype: &DType) -> PyResult<(Object<'py>, Address)> {
-        let py = self.options.py();
-        let torch = Torch::get(py)?;
-        self.options.set_item(intern!(py, "dtype"), torch.dtype(dtype))?;
+        let Self { py, torch, .. } = *self;
         let strides =
             (1..shape.len() + 1).map(|axis| shape[axis..].iter().map(|&size| size.max(1)).product::<usize>());
-        let layout = (PyTuple::new(py, shape)?, PyTuple::new(py, strides)?);
-        let tensor = torch.empty_strided.bind(py).call(layout, Some(&self.options))?;
+        let empty =
+            if self.device == Device::Cpu { &torch.empty_on_cpu } else { &torch.empty_on_current_gpu };
+        let tensor = empty.bind(py).call1((
+            PyTuple::new(py, shape)?,
+            PyTuple::new(py, strides)?,
+            torch.dtype(dtype),
+        ))?;
         self.held.push(tensor.clone());
         let address = address(&tensor)?;
         Ok((tensor, address))
@@ -166,8 +192,7 @@ impl<'py> Call<'py> {
     /// # Safety
     /// Every address in `job` came from this call, for a tensor that was checked or made to the job's shape.
     pub unsafe fn run(self, job: &Job) -> PyResult<()> {
-        let py = self.options.py();
-        let torch = Torch::get(py)?;
+        let Self { py, torch, .. } = self;
         let queue = match (self.backend, self.device) {
             (Backend::Gpu(gpu, path), Device::Cuda(ordinal)) => Queue::Gpu {
                 gpu,

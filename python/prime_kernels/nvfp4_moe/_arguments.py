@@ -48,9 +48,8 @@ def check_quantized_weight(name: str, weight: object) -> tuple[int, int, int]:
     if not isinstance(weight, NVFP4Tensor) or weight.offsets is not None:
         got = "quantized activations" if isinstance(weight, NVFP4Tensor) else type(weight).__name__
         raise TypeError(f"{name} must be a result of quantize_weights, but got {got}")
-    data, block_scales, global_scales = weight.data, weight.block_scales, weight.global_scales
-    packed = torch.uint8 if data.dtype == torch.uint8 else torch.float4_e2m1fn_x2
-    check_tensor(f"{name}.data", data, packed, ("E", "N", "K/2"))
+    data, block_scales, global_scales = weight.codes, weight.block_scales, weight.global_scales
+    check_tensor(f"{name}.data", data, torch.uint8, ("E", "N", "K/2"))
     experts, columns, depth = data.shape[0], data.shape[1], 2 * data.shape[2]
     _check_weight_shape(name, (experts, depth, columns))
     for field, scales, dtype, shapes in (

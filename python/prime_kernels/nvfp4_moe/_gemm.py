@@ -49,9 +49,9 @@ def grouped_gemm(
     check_choice("backward", backward, BACKWARDS)
     original, quantized = _checked_weight(weight, weight_quantized, matrix, offs)
 
-    packed_matrix = _ops.quantize_nvfp4_activations(matrix, offs, four_over_six, arithmetic, inf_is_nan=True)
+    packed_matrix = _ops.quantize_nvfp4_activations(matrix, offs, four_over_six, arithmetic, True)
     if quantized is not None:
-        packed_weight = quantized.data.view(torch.uint8), quantized.block_scales, quantized.global_scales
+        packed_weight = quantized.codes, quantized.block_scales, quantized.global_scales
     elif original is not None:
         packed_weight = _ops.quantize_nvfp4_weights(original.mT, four_over_six, arithmetic)
     if torch.is_grad_enabled() and (
@@ -69,7 +69,7 @@ def _checked_weight(
         if quantized is not None:
             raise ValueError("weight_quantized must be None when weight is already quantized, but got both")
         check_weight_fits("weight", check_quantized_weight("weight", weight), matrix, offs)
-        check_beside("weight", weight.data, "matrix", matrix)
+        check_beside("weight", weight.codes, "matrix", matrix)
         return None, weight
     weight = autocast_input(weight)
     check_weight(weight)
@@ -79,7 +79,7 @@ def _checked_weight(
         shape = check_quantized_weight("weight_quantized", quantized)
         if weight.shape != shape:
             raise wrong_shape("weight_quantized", shape, f"have the shape of weight, {list(weight.shape)}")
-        check_beside("weight_quantized", quantized.data, "matrix", matrix)
+        check_beside("weight_quantized", quantized.codes, "matrix", matrix)
     return weight, quantized
 
 

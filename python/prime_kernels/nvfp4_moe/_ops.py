@@ -37,7 +37,6 @@ def quantize_nvfp4_activations(
     offsets: Tensor,
     four_over_six: bool = False,
     arithmetic: str = "flashinfer",
-    *,
     inf_is_nan: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     check_rank("matrix", matrix, ("M", "K"))

@@ -19,7 +19,7 @@ def quantize_activations(
     codes, block_scales, global_scales = _ops.quantize_nvfp4_activations(
         matrix, offsets, four_over_six, arithmetic
     )
-    return NVFP4Tensor(codes.view(torch.float4_e2m1fn_x2), block_scales, global_scales, offsets)
+    return NVFP4Tensor(codes, block_scales, global_scales, offsets)
 
 
 def quantize_weights(
@@ -30,4 +30,4 @@ def quantize_weights(
     check_weight(weight)
     check_recipe(four_over_six, arithmetic)
     codes, block_scales, global_scales = _ops.quantize_nvfp4_weights(weight.mT, four_over_six, arithmetic)
-    return NVFP4Tensor(codes.view(torch.float4_e2m1fn_x2), block_scales, global_scales)
+    return NVFP4Tensor(codes, block_scales, global_scales)

@@ -1,29 +1,33 @@
 """A quantized tensor."""
 
-from dataclasses import dataclass
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from . import _ops
 
 
-@dataclass(frozen=True, eq=False)
 class NVFP4Tensor:
     """Activations `[M, K]` with their `offsets`, or weights `[E, K, N]` with `offsets=None`.
 
     `data` holds two codes to a byte: `[M, K/2]` for activations, `[E, N, K/2]` for weights.
     """
 
-    data: Tensor
-    block_scales: Tensor
-    global_scales: Tensor
-    offsets: Tensor | None = None
+    def __init__(
+        self, data: Tensor, block_scales: Tensor, global_scales: Tensor, offsets: Tensor | None = None
+    ) -> None:
+        # Kept as bytes: with deterministic algorithms on, torch can neither load nor compile an FP4 tensor.
+        self.codes = data.view(torch.uint8) if data.dtype == torch.float4_e2m1fn_x2 else data
+        self.block_scales = block_scales
+        self.global_scales = global_scales
+        self.offsets = offsets
+
+    @property
+    def data(self) -> Tensor:
+        return self.codes.view(torch.float4_e2m1fn_x2)
 
     def dequantize(self) -> Tensor:
         """BF16, in the shape that was quantized."""
-        parts = self.data.view(torch.uint8), self.block_scales, self.global_scales
+        parts = self.codes, self.block_scales, self.global_scales
         if self.offsets is None:
             return _ops.dequantize_nvfp4_weights(*parts).mT
         return _ops.dequantize_nvfp4_activations(*parts, self.offsets)
@@ -32,16 +36,8 @@ class NVFP4Tensor:
         def move(tensor: Tensor) -> Tensor:
             return tensor.to(device=device, non_blocking=non_blocking)
 
-        data = move(self.data.view(torch.uint8)).view(self.data.dtype)
         offsets = None if self.offsets is None else move(self.offsets)
-        return NVFP4Tensor(data, move(self.block_scales), move(self.global_scales), offsets)
-
-    # Codes are stored as bytes: with deterministic algorithms on, torch cannot load an FP4 tensor.
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"data": self.data.view(torch.uint8)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, data=state["data"].view(torch.float4_e2m1fn_x2))
+        return NVFP4Tensor(move(self.codes), move(self.block_scales), move(self.global_scales), offsets)
 
 
 # Saved files name the class by its module: keep that the public one, wherever this file moves.
