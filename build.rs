@@ -29,7 +29,6 @@ fn main() {
 fn build() -> Result<()> {
     println!("cargo::rerun-if-changed=csrc");
     println!("cargo::rerun-if-changed=kernels.toml");
-    println!("cargo::rustc-check-cfg=cfg(has_gpu_code, has_sm90_code)");
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
     let manifest = Manifest::parse()?;
     let site = SitePackages::locate()?;
@@ -41,13 +40,20 @@ fn build() -> Result<()> {
         let objects =
             units.par_iter().map(|unit| toolkit.compile(unit, &out_dir)).collect::<Result<Vec<_>>>()?;
         toolkit.link(&objects, &out_dir)?;
-        println!("cargo::rustc-cfg=has_gpu_code");
     }
-    if kernels.values().flat_map(|kernel| &kernel.archs).any(|arch| arch.version == manifest::HOPPER) {
-        println!("cargo::rustc-cfg=has_sm90_code");
+    println!("cargo::rustc-check-cfg=cfg({})", launchers(Path::new("csrc/abi.h"))?.join(","));
+    for unit in &units {
+        launchers(&unit.source)?.iter().for_each(|launcher| println!("cargo::rustc-cfg={launcher}"));
     }
     let record = BuildRecord { cuda: toolkit.map(|toolkit| toolkit.version), kernels };
     Ok(fs::write(out_dir.join("build_record.toml"), toml::to_string(&record)?)?)
+}
+
+/// The `pk_` functions that a file declares or defines.
+fn launchers(file: &Path) -> Result<Vec<String>> {
+    let text = fs::read_to_string(file)?;
+    let names = text.lines().filter_map(|line| line.split_once('(')?.0.rsplit(' ').next());
+    Ok(names.filter(|name| name.starts_with("pk_")).map(String::from).collect())
 }
 
 /// An environment variable that the build depends on. Empty counts as unset.

@@ -16,12 +16,17 @@ enum {
   PK_QUANTIZE_THREADS = 256,
   PK_QUANTIZE_BLOCKS_PER_THREAD = 4,
 
+  // What one thread block converts to or from row-major MXFP8.
+  PK_MXFP8_RUN_VALUES = 32 * PK_QUANTIZE_THREADS,
+
   PK_GEMM_STAGE_DEPTH = 64,
   PK_SM80_TILE_ROWS = 128,
   PK_SM80_TILE_COLUMNS = 128,
   PK_SM90_TILE_ROWS = 256,
   PK_SM90_TILE_COLUMNS = 128,
   PK_SM90_CLUSTER = 2,
+  // Rows of scale tiles that a tile of rows can touch.
+  PK_SM90_FP8_SCALE_TILES = PK_SM90_TILE_ROWS / 128 + 1,
   // BF16 tensors move in square boxes of this side.
   PK_SM90_BOX = 64,
   // The extent of a ragged tensor map's row dimension (see gemm/sm90/tma.cuh).
@@ -35,8 +40,10 @@ typedef struct {
   int32_t rows;
 } PkGroups;
 
-// A BF16 tensor has `data` alone. Row r of a weight's expert e has the global scale
-// global_scales[per_row_global_scales ? e * rows + r : e].
+typedef enum { PK_BF16, PK_NVFP4, PK_MXFP8 } PkFormat;
+
+// A BF16 tensor has `data` alone, and an MXFP8 one no global scales. Row r of a weight's expert e has the
+// global scale global_scales[per_row_global_scales ? e * rows + r : e].
 typedef struct {
   void* data;
   uint8_t* block_scales;
@@ -54,7 +61,7 @@ typedef struct {
 
 typedef struct {
   void* bf16;
-  PkOperand nvfp4;
+  PkOperand packed;
   PkGroups groups;
   int32_t width;
   int32_t scale_rows;
@@ -62,7 +69,7 @@ typedef struct {
 
 typedef struct {
   void* bf16;
-  PkOperand nvfp4;
+  PkOperand packed;
   int32_t experts;
   int32_t rows;
   int32_t width;
@@ -86,20 +93,57 @@ int pk_quantize_nvfp4_activations(const PkActivations* tensor, PkRecipe recipe, 
 // `lag` is at least `chunks_per_expert`, and `maxima` has room for every expert.
 int pk_quantize_nvfp4_weights(const PkWeights* tensor, PkRecipe recipe, int32_t chunks_per_expert,
                               int32_t lag, PkExpertMaximum* maxima, void* stream);
-int pk_dequantize_nvfp4_activations(const PkActivations* tensor, int32_t grid, void* stream);
-// Leaves out the global scales, so every value is exact. Rows past the last group are not written.
-int pk_decode_nvfp4_activations(const PkActivations* tensor, int32_t grid, void* stream);
-int pk_dequantize_nvfp4_weights(const PkWeights* tensor, int32_t grid, void* stream);
 
-typedef enum { PK_BF16, PK_NVFP4 } PkFormat;
+int pk_dequantize_nvfp4_activations(const PkActivations* tensor, int32_t grid, void* stream);
+// Leaves out any global scales, so every value is exact. Rows past the last group are not written.
+int pk_decode_activations(const PkActivations* tensor, PkFormat format, int32_t grid, void* stream);
+int pk_dequantize_weights(const PkWeights* tensor, PkFormat format, int32_t grid, void* stream);
+
+typedef enum { PK_FLOAT_BF16, PK_FLOAT_FP16, PK_FLOAT_FP32 } PkFloat;
+
+typedef struct {
+  void* values;
+  PkFloat value_type;
+  void* codes;
+  uint8_t* scales;
+  int64_t blocks;
+} PkMxfp8Rows;
+
+int pk_quantize_mxfp8_rows(const PkMxfp8Rows* tensor, int32_t grid, void* stream);
+int pk_dequantize_mxfp8_rows(const PkMxfp8Rows* tensor, int32_t grid, void* stream);
+
+// Which spans get one scale (see common/mxfp8.cuh).
+typedef enum { PK_REBASE_NEVER, PK_REBASE_LOSSLESS, PK_REBASE_ALWAYS } PkRebase;
+
+typedef struct {
+  PkRebase rebase;
+  bool inf_is_nan;
+} PkMxfp8Recipe;
+
+// Weights have no `groups.ends`, and each of their experts has `groups.rows` rows. A form that is not wanted
+// has no scales. The one along columns is stored transposed, in rows of `transposed_width`.
+typedef struct {
+  void* bf16;
+  PkOperand along_rows;
+  PkOperand along_columns;
+  PkGroups groups;
+  int32_t width;
+  int32_t scale_rows;
+  int32_t transposed_width;
+} PkMxfp8Operand;
+
+int pk_quantize_mxfp8_operand(const PkMxfp8Operand* tensor, PkMxfp8Recipe recipe, int32_t grid, void* stream);
 
 // Every GEMM is out[row, column] = sum over depth of left[row, depth] * right[column, depth].
 //
-//                       left                right                out
-//   PK_FORWARD          [M, depth]          [G, columns, depth]  [M, columns]
-//   PK_INPUT_GRADIENT   [M, depth]          [G, depth, columns]  [M, columns]
-//   PK_WEIGHT_GRADIENT  [M, rows_per_group] [M, columns]         [G, rows_per_group, columns]
-typedef enum { PK_FORWARD, PK_INPUT_GRADIENT, PK_WEIGHT_GRADIENT } PkProduct;
+//                                  left                     right                out
+//   PK_FORWARD                     [M, depth]               [G, columns, depth]  [M, columns]
+//   PK_INPUT_GRADIENT              [M, depth]               [G, depth, columns]  [M, columns]
+//   PK_WEIGHT_GRADIENT             [M, rows_per_group]      [M, columns]         [G, rows_per_group, columns]
+//   PK_TRANSPOSED_WEIGHT_GRADIENT  [rows_per_group, depth]  [columns, depth]     [G, rows_per_group, columns]
+//
+// In the last, each group's share of the depth starts at a multiple of 128, and is padded with zeros.
+typedef enum { PK_FORWARD, PK_INPUT_GRADIENT, PK_WEIGHT_GRADIENT, PK_TRANSPOSED_WEIGHT_GRADIENT } PkProduct;
 
 typedef struct {
   PkFormat format;
@@ -129,9 +173,11 @@ typedef struct {
 } PkGemmMaps;
 
 int pk_gemm_sm80(const PkGemm* gemm, int32_t grid, void* stream);
-// The left operand's data is BF16, from pk_decode_nvfp4_activations.
-int pk_gemm_sm90_nvfp4(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_bf16(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
+int pk_gemm_sm90_mxfp8(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
+// In these two, the left operand's data has been decoded to BF16.
+int pk_gemm_sm90_nvfp4(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
+int pk_gemm_sm90_mxfp8_exact(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 
 const char* pk_error_string(int status);
 

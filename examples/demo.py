@@ -3,10 +3,11 @@
 import timeit
 from collections.abc import Callable
 
-import prime_kernels
 import torch
-from prime_kernels import nvfp4_moe
 from torch import Tensor
+
+import prime_kernels
+from prime_kernels import nvfp4_moe
 
 Gemm = Callable[..., Tensor]
 

@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-import prime_kernels
 import torch
-from prime_kernels import nvfp4_moe
 from torch import Tensor
 from transformers import AutoModel, AutoTokenizer
+
+import prime_kernels
+from prime_kernels import mxfp8_moe, nvfp4_moe
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 RECIPES: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
@@ -23,6 +24,8 @@ RECIPES: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
     for arithmetic in ("flashinfer", "flashinfer-exact", "prime")
     for four_over_six in (False, True)
 }
+RECIPES["mxfp8"] = mxfp8_moe.grouped_gemm
+RECIPES["mxfp8, exact"] = partial(mxfp8_moe.grouped_gemm, exact=True)
 
 
 class Layer(NamedTuple):

@@ -1,8 +1,8 @@
 //! The one interface to every back end.
 
 use crate::error::Result;
-use crate::format::nvfp4::Recipe;
-use crate::problem::{Address, Conversion, Device, Gemm, GemmShape, Layout};
+use crate::format::{mxfp8, nvfp4};
+use crate::problem::{Address, Device, Gemm, GemmShape, Layout, Mxfp8Rows, Operand, Values};
 use crate::registry::{GpuPath, Registry};
 use crate::{cpu, cuda};
 
@@ -32,25 +32,51 @@ impl Backend {
         }
     }
 
-    /// The bytes of scratch memory that quantizing a tensor of this layout needs.
-    pub fn quantize_scratch_bytes(self, layout: Layout) -> usize {
+    /// What this back end's MXFP8 GEMM does to its operands, unless it is told to be exact.
+    pub fn gemm_rebase(self) -> mxfp8::Rebase {
+        if matches!(self, Self::Gpu(_, GpuPath::Sm90)) { mxfp8::Rebase::Always } else { mxfp8::Rebase::Never }
+    }
+
+    /// The bytes of scratch memory that quantizing a tensor of this layout to NVFP4 needs.
+    pub fn nvfp4_scratch_bytes(self, layout: Layout) -> usize {
         match self {
             Self::Cpu => 0,
-            Self::Gpu(..) => cuda::plan::quantize_scratch_bytes(layout),
+            Self::Gpu(..) => cuda::plan::nvfp4_scratch_bytes(layout),
         }
     }
 
     pub fn gemm_scratch_bytes(self, shape: &GemmShape) -> usize {
         let Self::Gpu(_, path) = self else { return 0 };
-        let decoded = cuda::plan::decoded_activations(shape, path);
-        decoded.map_or(0, |layout| layout.total_rows() * layout.width() * size_of::<half::bf16>())
+        let decoded = cuda::plan::decoded_left(shape, path);
+        decoded.map_or(0, |layout| layout.rows.total() * layout.width * size_of::<half::bf16>())
     }
 }
 
 pub enum Job {
-    Quantize { tensor: Conversion, recipe: Recipe, scratch: Address },
-    Dequantize(Conversion),
-    Gemm { gemm: Gemm, scratch: Address },
+    QuantizeNvfp4 {
+        values: Values,
+        out: Operand,
+        recipe: nvfp4::Recipe,
+        scratch: Address,
+    },
+    QuantizeMxfp8 {
+        values: Values,
+        along_rows: Option<Operand>,
+        along_columns: Option<Operand>,
+        recipe: mxfp8::Recipe,
+    },
+    Dequantize {
+        source: Operand,
+        values: Values,
+    },
+    ConvertMxfp8Rows {
+        tensor: Mxfp8Rows,
+        quantize: bool,
+    },
+    Gemm {
+        gemm: Gemm,
+        scratch: Address,
+    },
 }
 
 /// Where a job runs.

@@ -26,3 +26,11 @@ impl Error {
         Self::System { action, cause: cause.to_string() }
     }
 }
+
+/// The value that the argument `name` picks by its text.
+pub fn choose<T: Copy, const N: usize>(name: &'static str, text: &str, choices: [(&str, T); N]) -> Result<T> {
+    choices.iter().find(|(choice, _)| *choice == text).map(|&(_, value)| value).ok_or_else(|| {
+        let wanted = choices.map(|(choice, _)| format!("'{choice}'")).join(", ");
+        Error::argument(name, format!("be one of {wanted}"), format!("'{text}'"))
+    })
+}

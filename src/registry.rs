@@ -38,6 +38,16 @@ impl Registry {
         })
     }
 
+    /// A kernel that has this op: one that was built, if there is any.
+    pub fn owner(&self, op: &str) -> &str {
+        let owners =
+            self.manifest.kernels.iter().filter(|(_, kernel)| kernel.ops.iter().any(|own| own == op));
+        owners
+            .map(|(name, _)| name)
+            .max_by_key(|name| self.build.kernels.contains_key(*name))
+            .map_or("this op", String::as_str)
+    }
+
     /// The path that `kernel` takes on a GPU of this capability, whose driver supports CUDA `driver`.
     pub fn gpu_path(&self, kernel: &str, gpu: Version, driver: Version) -> Result<GpuPath> {
         let forced = std::env::var_os(BACKEND_VARIABLE).unwrap_or_default();

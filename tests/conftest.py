@@ -1,6 +1,7 @@
-import prime_kernels
 import pytest
 import torch
+
+import prime_kernels
 
 BACKENDS = ("cpu", "sm80", "sm90")
 

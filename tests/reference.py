@@ -62,3 +62,38 @@ def grouped_gradients(gradient, matrix, weight, offsets):
     """The FP64 gradients of `grouped_product` in `matrix` and `weight`."""
     of_weight = [matrix[rows].double().T @ gradient[rows].double() for rows in group_slices(offsets)]
     return grouped_product(gradient, weight.mT, offsets), torch.stack(of_weight)
+
+
+def quantize_mxfp8(values):
+    """Code bytes and row-major scale bytes of finite values, along the last axis padded to blocks."""
+    blocks = torch.nn.functional.pad(values.double(), (0, -values.shape[-1] % 32)).unflatten(-1, (-1, 32))
+    exponents = (blocks.abs().amax(-1) / 448).log2().ceil().clamp(min=-127)
+    factors = torch.where(exponents == -127, 1, (-exponents).exp2())
+    codes = (blocks * factors[..., None]).float().to(torch.float8_e4m3fn)
+    return codes.flatten(-2).view(torch.uint8), (exponents + 127).byte()
+
+
+def decode_mxfp8(codes, scales):
+    """FP64 values of code bytes under row-major scale bytes."""
+    steps = torch.where(scales == 255, torch.nan, (scales.double() - 127).exp2())
+    return codes.view(torch.float8_e4m3fn).double() * steps.repeat_interleave(32, -1)
+
+
+def round_to_mxfp8(values, axis):
+    moved = values.cpu().movedim(axis, -1)
+    return decode_mxfp8(*quantize_mxfp8(moved))[..., : moved.shape[-1]].movedim(-1, axis)
+
+
+def mxfp8_step(gradient, matrix, weight, offsets):
+    """The output and both gradients in FP64, each from operands quantized along its own contraction."""
+
+    def along_groups(values):
+        live = [round_to_mxfp8(values[rows], 0) for rows in group_slices(offsets) if rows.stop > rows.start]
+        return torch.cat(live)
+
+    of_weight = [along_groups(matrix), along_groups(gradient)]
+    return (
+        grouped_product(round_to_mxfp8(matrix, 1), round_to_mxfp8(weight, 1), offsets),
+        grouped_product(round_to_mxfp8(gradient, 1), round_to_mxfp8(weight, 2).mT, offsets),
+        torch.stack([of_weight[0][rows].T @ of_weight[1][rows] for rows in group_slices(offsets)]),
+    )

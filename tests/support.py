@@ -4,16 +4,41 @@ import random
 import subprocess
 import sys
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
+import numpy as np
+import pytest
 import torch
-from prime_kernels import nvfp4_moe
-from reference import decode_nvfp4, grouped_product, swizzle_activations, swizzle_weights
+from reference import decode_mxfp8, decode_nvfp4, grouped_product, swizzle_activations, swizzle_weights
+
+from prime_kernels import backend, mxfp8_moe, nvfp4_moe
 
 ops = torch.ops.prime_rl
 
 ARITHMETICS = ("flashinfer", "flashinfer-exact", "prime")
-BACKWARDS = ("dequant_bf16", "bf16")
 RAGGED = (3, 0, 130, 1, 64, 0, 277)
+VECTORS = Path(__file__).parent / "vectors"
+
+GEMMS = {
+    **{
+        f"nvfp4-{mode}": partial(nvfp4_moe.grouped_gemm, backward=mode)
+        for mode in ("dequant_bf16", "bf16", "dequant_mxfp8", "mxfp8")
+    },
+    "mxfp8": mxfp8_moe.grouped_gemm,
+    "mxfp8-exact": partial(mxfp8_moe.grouped_gemm, exact=True),
+    "mxfp8-high_precision_wgrad": partial(mxfp8_moe.grouped_gemm, high_precision_wgrad=True),
+}
+
+
+def with_gemms(*names):
+    return pytest.mark.parametrize("gemm", [GEMMS[name] for name in names], ids=names)
+
+
+each_gemm = with_gemms(*GEMMS)
+each_forward = with_gemms("nvfp4-dequant_bf16", "mxfp8", "mxfp8-exact")
+each_module = pytest.mark.parametrize("module", [nvfp4_moe, mxfp8_moe], ids=["nvfp4", "mxfp8"])
+each_kind = pytest.mark.parametrize("kind", ["nvfp4", "mxfp8", "mxfp8-exact"])
 
 
 def bits(tensor):
@@ -43,6 +68,40 @@ def assert_rounded_once(got, exact):
     allowed = exact.abs() * 2**-8 + exact.square().mean(-1, keepdim=True).sqrt() * 2**-15
     wrong = (~((got - exact).abs() <= allowed)).nonzero()
     assert len(wrong) == 0, f"{len(wrong)} of {exact.numel()} are wrong, first at {wrong[0].tolist()}"
+
+
+def assert_mxfp8_product(got, want, exact):
+    """Only Hopper's FP8 tensor cores have a looser bound. No row may hide behind larger ones."""
+    if exact or backend(got.device) != "sm90":
+        return assert_rounded_once(got, want)
+    assert got.dtype == torch.bfloat16 and got.shape == want.shape
+    assert relative_error(got, want) < 3e-3
+    assert ((got.cpu() - want).norm(dim=-1) <= 8e-3 * want.norm(dim=-1)).all()
+
+
+def load_vectors(name):
+    with np.load(VECTORS / f"{name}.npz") as file:
+        signed = {np.dtype("uint16"): np.int16, np.dtype("uint32"): np.int32}
+        return {
+            key: torch.from_numpy(array.view(signed.get(array.dtype, array.dtype)))
+            for key, array in file.items()
+        }
+
+
+def wild_values(*shape):
+    """Blocks of every size relative to their row, and rows of every size that BF16 has."""
+    row_exponents = torch.randint(-135, 125, (shape[0],) + (1,) * (len(shape) - 1))
+    block_exponents = -torch.empty(*shape[:-1], shape[-1] // 16).exponential_(0.3).repeat_interleave(16, -1)
+    return (torch.randn(shape).double() * (row_exponents + block_exponents).double().exp2()).bfloat16()
+
+
+def saved_bytes(run):
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: sizes.append(tensor.nbytes) or tensor, lambda t: t
+    ):
+        run()
+    return sum(sizes)
 
 
 def offsets_of(sizes):
@@ -92,48 +151,71 @@ class Problem:
 
 @dataclass
 class PackedProblem:
-    """NVFP4 operands of arbitrary bytes, with row-major scales, on the CPU."""
+    """Operands of arbitrary bytes, with row-major scales, on the CPU. MXFP8 has no global scales."""
 
+    kind: str
+    offsets: torch.Tensor
     codes: torch.Tensor
     scales: torch.Tensor
-    token_scales: torch.Tensor
+    token_scales: torch.Tensor | None
     weight_codes: torch.Tensor
     weight_scales: torch.Tensor
-    expert_scales: torch.Tensor
-    offsets: torch.Tensor
+    expert_scales: torch.Tensor | None
 
     @classmethod
-    def random(cls, sizes=RAGGED, depth=160, columns=136, tail=0):
-        def operand(*rows):
-            codes = torch.randint(256, (*rows, depth // 2), dtype=torch.uint8)
-            scales = torch.randint(0x50, 0x7F, (*rows, depth // 16), dtype=torch.uint8)
-            return codes, scales, torch.randn(rows[0]).exp() / 2688
+    def random(cls, sizes=RAGGED, depth=160, columns=136, tail=0, kind="nvfp4"):
+        def random_bytes(low, high, *shape):
+            return torch.randint(low, high, shape, dtype=torch.uint8)
 
-        return cls(*operand(sum(sizes) + tail), *operand(len(sizes), columns), offsets_of(sizes))
+        def operand(*rows):
+            if kind == "nvfp4":
+                codes, scales = (
+                    random_bytes(0, 256, *rows, depth // 2),
+                    random_bytes(0x50, 0x7F, *rows, depth // 16),
+                )
+                return codes, scales, torch.randn(rows[0]).exp() / 2688
+            codes = random_bytes(0, 0x7F, *rows, depth) | random_bytes(0, 2, *rows, depth) << 7
+            return codes, random_bytes(90, 130, *rows, 1) + random_bytes(0, 4, *rows, depth // 32), None
+
+        return cls(kind, offsets_of(sizes), *operand(sum(sizes) + tail), *operand(len(sizes), columns))
+
+    @property
+    def op(self):
+        if self.kind == "nvfp4":
+            return ops.grouped_nvfp4_gemm
+        return partial(ops.grouped_mxfp8_gemm, exact=self.kind == "mxfp8-exact")
 
     def arguments(self, device):
-        """The raw GEMM's arguments, by name."""
+        """The raw GEMM's tensors, by name."""
+        dtype = torch.float8_e4m3fn if self.kind == "nvfp4" else torch.float8_e8m0fnu
         arguments = {
             "activations": self.codes,
             "weight": self.weight_codes.mT,
-            "activation_block_scales": swizzle_activations(self.scales, self.offsets).view(
-                torch.float8_e4m3fn
-            ),
-            "weight_block_scales": swizzle_weights(self.weight_scales).view(torch.float8_e4m3fn),
+            "activation_block_scales": swizzle_activations(self.scales, self.offsets).view(dtype),
+            "weight_block_scales": swizzle_weights(self.weight_scales).view(dtype),
             "offsets": self.offsets,
             "activation_token_scales": self.token_scales,
             "weight_expert_scales": self.expert_scales,
         }
-        return {name: tensor.to(device) for name, tensor in arguments.items()}
+        return {name: tensor.to(device) for name, tensor in arguments.items() if tensor is not None}
 
     def multiply(self, device):
-        return ops.grouped_nvfp4_gemm(**self.arguments(device))
+        return self.op(**self.arguments(device))
 
     def exact(self):
-        matrix = decode_nvfp4(self.codes, self.scales).double() * self.token_scales[:, None]
-        weight = decode_nvfp4(self.weight_codes, self.weight_scales).double()
-        weight *= self.expert_scales.view(len(weight), -1, 1)
+        if self.kind == "nvfp4":
+            matrix = decode_nvfp4(self.codes, self.scales).double() * self.token_scales[:, None]
+            weight = decode_nvfp4(self.weight_codes, self.weight_scales).double()
+            weight *= self.expert_scales.view(len(weight), -1, 1)
+        else:
+            matrix, weight = (
+                decode_mxfp8(self.codes, self.scales),
+                decode_mxfp8(self.weight_codes, self.weight_scales),
+            )
         return grouped_product(matrix, weight.mT, self.offsets)
+
+    def assert_is_right(self, device):
+        assert_mxfp8_product(self.multiply(device), self.exact(), exact=self.kind != "mxfp8")
 
 
 def run_python(*arguments, status=0):

@@ -1,13 +1,19 @@
 """A wrong argument is refused by name, before any work."""
 
+import copy
+import inspect
 import re
+from functools import partial
 
 import pytest
 import torch
-from prime_kernels import nvfp4_moe
-from support import PackedProblem, Problem, ops
+from support import PackedProblem, Problem, each_module, ops
 from test_torch import OPS, sample_arguments
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from prime_kernels import mxfp8_moe, nvfp4_moe
+
+OTHER_ARGUMENTS = {"dequantize_mxfp8_rows": {"dtype": torch.float32}}
 
 
 class RefuseKernels(TorchDispatchMode):
@@ -24,7 +30,10 @@ def tensor_arguments(name, device):
 
 @pytest.mark.parametrize("name", OPS)
 def test_a_raw_op_names_a_tensor_of_the_wrong_dtype_rank_or_device(device, name):
-    op, arguments = getattr(ops, name), tensor_arguments(name, device)
+    op, arguments = (
+        partial(getattr(ops, name), **OTHER_ARGUMENTS.get(name, {})),
+        tensor_arguments(name, device),
+    )
     for argument, tensor in arguments.items():
         with pytest.raises(TypeError, match=rf"^{argument} must have dtype \w+.*, but has float64"):
             op(**arguments | {argument: tensor.new_empty(tensor.shape, dtype=torch.float64)})
@@ -35,9 +44,7 @@ def test_a_raw_op_names_a_tensor_of_the_wrong_dtype_rank_or_device(device, name)
                 op(**arguments | {argument: tensor.to(elsewhere)})
 
 
-@pytest.mark.parametrize(
-    "name", ["grouped_nvfp4_gemm", "dequantize_nvfp4_activations", "dequantize_nvfp4_weights"]
-)
+@pytest.mark.parametrize("name", [name for name in OPS if not re.match("quantize|grouped_bf16", name)])
 def test_a_raw_op_names_scales_of_the_wrong_size(device, name):
     arguments = tensor_arguments(name, device)
     for argument in (argument for argument in arguments if argument.endswith("scales")):
@@ -45,7 +52,7 @@ def test_a_raw_op_names_scales_of_the_wrong_size(device, name):
         for wrong in (tensor[:-1], tensor[..., :-1]):
             message = f"{argument} must have shape {list(tensor.shape)} to match the other arguments, but got"
             with pytest.raises(ValueError, match=re.escape(f"{message} shape {list(wrong.shape)}")):
-                getattr(ops, name)(**arguments | {argument: wrong})
+                getattr(ops, name)(**arguments | OTHER_ARGUMENTS.get(name, {}) | {argument: wrong})
 
 
 def test_raw_ops_refuse_shapes_past_their_limits(device):
@@ -65,6 +72,24 @@ def test_raw_ops_refuse_shapes_past_their_limits(device):
         (activations, (values(4, 32), offsets(1025)), "offsets must have from 1 to 1024 experts"),
         (activations, (values(4, 32), offsets(0)), "offsets must have from 1 to 1024 experts"),
         (activations, (values(4, 32), offsets(1), False, "ieee"), "arithmetic must be one of .*'ieee'"),
+        (ops.quantize_mxfp8_rows, (values(4, 48),), "x must have K a multiple of 32"),
+        (
+            ops.dequantize_mxfp8_rows,
+            (*ops.quantize_mxfp8_rows(values(4, 32)), torch.int8),
+            "dtype must be .*int8",
+        ),
+        (
+            ops.quantize_mxfp8_activations,
+            (values(4, 12), offsets(1)),
+            "matrix must have K a positive multiple of 8",
+        ),
+        (ops.quantize_mxfp8_weights, (values(1, 8, 8), "diagonal"), "along must be one of .*'diagonal'"),
+        (ops.quantize_mxfp8_weights, (values(1, 8, 8), "rows", "twice"), "rebase must be one of .*'twice'"),
+        (
+            ops.grouped_mxfp8_weight_gradient,
+            (*sample_arguments(device)["grouped_mxfp8_weight_gradient"][:4], offsets(12)),
+            "gradient must have P = M",
+        ),
         (weights, (values(1, 12, 32),), "weight_rows must have N a positive multiple of 8"),
         (weights, (values(1025, 8, 32),), "weight_rows must have from 1 to 1024 experts"),
         (weights, (values(1, 2**20, 2**20),), "weight_rows must have at most 17179869184 values"),
@@ -93,41 +118,57 @@ def test_raw_ops_refuse_shapes_past_their_limits(device):
             op(*arguments)
 
 
-def test_grouped_gemm_refuses_before_it_quantizes(device):
+def assert_refused(gemm, arguments, cases):
+    for change, kind, message in cases:
+        with RefuseKernels(), pytest.raises(kind, match=re.escape(message)):
+            gemm(**arguments | change)
+
+
+@each_module
+def test_grouped_gemm_refuses_wrong_operands_before_it_quantizes(device, module):
     problem = Problem.random(device)
-    matrix, weight, offs = problem.matrix, problem.weight, problem.offsets
-    quantized, narrow = nvfp4_moe.quantize_weights(weight), nvfp4_moe.quantize_weights(weight[..., :8])
-    cut = nvfp4_moe.NVFP4Tensor(quantized.data, quantized.block_scales[:, :-4], quantized.global_scales)
-    activations = nvfp4_moe.quantize_activations(matrix, offs)
-    for change, kind, message in [
-        (
-            {"matrix": matrix.float()},
-            TypeError,
-            "matrix must have dtype torch.bfloat16, but has torch.float32",
-        ),
-        ({"matrix": matrix.tolist()}, TypeError, "matrix must be a tensor, but got list"),
-        ({"matrix": matrix[None]}, ValueError, "matrix must have shape [M, K]"),
-        ({"offs": offs.long()}, TypeError, "offs must have dtype torch.int32, but has torch.int64"),
-        ({"offs": offs[1:]}, ValueError, "weight must have E = 6, the length of offs"),
-        ({"offs": offs.to("meta")}, ValueError, "offs must be on"),
-        ({"weight": weight.half()}, TypeError, "weight must have dtype"),
-        ({"weight": weight[0]}, ValueError, "weight must have shape [E, K, N]"),
-        ({"weight": weight[:, :128]}, ValueError, "weight must be [E, K, N] with K = 160"),
-        ({"weight": weight[..., :12]}, ValueError, "N a positive multiple of 8"),
-        ({"weight": weight[:, :48], "matrix": matrix[:, :48]}, ValueError, "K a positive multiple of 32"),
-        ({"weight": weight[:1].expand(1025, -1, -1)}, ValueError, "weight must have from 1 to 1024 experts"),
-        ({"weight": weight.to("meta")}, ValueError, "weight must be on"),
-        ({"weight": activations}, TypeError, "weight must be a result of quantize_weights"),
-        ({"weight": cut}, ValueError, "weight.block_scales must have shape [7, 3072]"),
-        ({"weight": quantized, "weight_quantized": quantized}, ValueError, "weight_quantized must be None"),
-        ({"weight_quantized": narrow}, ValueError, "weight_quantized must have the shape of weight"),
-        ({"weight_quantized": weight}, TypeError, "weight_quantized must be a result of quantize_weights"),
+    matrix, weight, offsets = problem.matrix, problem.weight, problem.offsets
+    x, w, offs = list(inspect.signature(module.grouped_gemm).parameters)[:3]
+    quantized, narrow = module.quantize_weights(weight), module.quantize_weights(weight[..., :8])
+    cut = copy.copy(quantized)
+    cut.block_scales = cut.block_scales[:, :-4]
+    other_format = (nvfp4_moe if module is mxfp8_moe else mxfp8_moe).quantize_weights(weight)
+    cases = [
+        ({x: matrix.float()}, TypeError, f"{x} must have dtype torch.bfloat16, but has torch.float32"),
+        ({x: matrix.tolist()}, TypeError, f"{x} must be a tensor, but got list"),
+        ({x: matrix[None]}, ValueError, f"{x} must have shape [M, K]"),
+        ({offs: offsets.long()}, TypeError, f"{offs} must have dtype torch.int32, but has torch.int64"),
+        ({offs: offsets[1:]}, ValueError, f"{w} must have E = 6, the length of {offs}"),
+        ({offs: offsets.to("meta")}, ValueError, f"{offs} must be on"),
+        ({w: weight.half()}, TypeError, f"{w} must have dtype"),
+        ({w: weight[0]}, ValueError, f"{w} must have shape [E, K, N]"),
+        ({w: weight[:, :128]}, ValueError, f"{w} must be [E, K, N] with K = 160"),
+        ({w: weight[..., :12]}, ValueError, "N a positive multiple of 8"),
+        ({w: weight[:, :48], x: matrix[:, :48]}, ValueError, "K a positive multiple of 32"),
+        ({w: weight[:1].expand(1025, -1, -1)}, ValueError, f"{w} must have from 1 to 1024 experts"),
+        ({w: weight.to("meta")}, ValueError, f"{w} must be on"),
+        ({w: other_format}, TypeError, f"{w} must be a result of {module.__name__[-9:]}.quantize_weights"),
+        ({w: nvfp4_moe.quantize_activations(matrix, offsets)}, TypeError, f"{w} must be a result of"),
+        ({w: cut}, ValueError, f"{w}.block_scales must have shape {list(quantized.block_scales.shape)}"),
+        ({w: quantized, "weight_quantized": quantized}, ValueError, "weight_quantized must be None"),
+        ({"weight_quantized": narrow}, ValueError, f"weight_quantized must have the shape of {w}"),
+        ({"weight_quantized": weight}, TypeError, "weight_quantized must be a result of"),
+    ]
+    assert_refused(module.grouped_gemm, {x: matrix, w: weight, offs: offsets}, cases)
+
+
+def test_grouped_gemm_refuses_wrong_options(device):
+    forward = Problem.random(device).forward
+    nvfp4_cases = [
         ({"backward": "fp8"}, ValueError, "backward must be one of 'dequant_bf16', 'bf16'"),
         ({"arithmetic": "ieee"}, ValueError, "arithmetic must be one of"),
         ({"four_over_six": "yes"}, TypeError, "four_over_six must be a bool, but got 'yes'"),
-    ]:
-        with RefuseKernels(), pytest.raises(kind, match=re.escape(message)):
-            nvfp4_moe.grouped_gemm(**{"matrix": matrix, "weight": weight, "offs": offs} | change)
+    ]
+    assert_refused(forward, {}, nvfp4_cases)
+    mxfp8_cases = [
+        ({flag: 1}, TypeError, f"{flag} must be a bool") for flag in ("exact", "high_precision_wgrad")
+    ]
+    assert_refused(forward, {"gemm": mxfp8_moe.grouped_gemm}, mxfp8_cases)
 
 
 def test_the_quantizers_use_their_callers_names(device):

@@ -6,8 +6,9 @@ import shutil
 import subprocess
 import sys
 
-import prime_kernels
 import pytest
+
+import prime_kernels
 from prime_kernels import _native
 
 ARCHS = sorted({arch for kernel in prime_kernels.KERNELS for arch in _native.built_archs(kernel) or ()})
@@ -39,7 +40,7 @@ def test_no_kernel_uses_local_memory_or_a_stack():
 def test_each_hopper_gemm_runs_on_wgmma_and_tma():
     functions = cuobjdump("--dump-sass", "--gpu-architecture", "sm_90a").split("Function : ")
     tuned = [code for code in functions if re.match(r"\S*sm90\S*grouped_gemm", code)]
-    assert len(tuned) >= 4
+    assert len(tuned) >= 8
     assert all(name in code for code in tuned for name in ("GMMA", "UTMALDG", "UTMASTG"))
 
 

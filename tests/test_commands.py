@@ -4,11 +4,12 @@ import json
 import re
 from pathlib import Path
 
-import prime_kernels
 import pytest
 import torch
-from prime_kernels import _diagnosis, nvfp4_moe
 from support import run_python
+
+import prime_kernels
+from prime_kernels import _diagnosis, nvfp4_moe
 
 ROOT = Path(__file__).parent.parent
 PAGES = [
@@ -26,7 +27,7 @@ def test_the_self_test_sees_a_wrong_result(device, monkeypatch):
     assert _diagnosis.self_test(device) == []
     gemm = nvfp4_moe.grouped_gemm
     monkeypatch.setattr(nvfp4_moe, "grouped_gemm", lambda *arguments: gemm(*arguments) * 1.02)
-    assert len(_diagnosis.self_test(device)) == 3
+    assert [fault[:9] for fault in _diagnosis.self_test(device)] == ["nvfp4_moe"] * 3
 
 
 def test_the_benchmark_prints_and_saves_the_same_figures(tmp_path):

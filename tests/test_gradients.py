@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from prime_kernels import nvfp4_moe
 from reference import grouped_gradients, grouped_product
-from support import BACKWARDS, Problem, assert_rounded_once, assert_same_bits, ops, random_shape
+from support import Problem, assert_rounded_once, assert_same_bits, each_gemm, ops, random_shape, saved_bytes
 
-each_backward = pytest.mark.parametrize("backward", BACKWARDS)
+from prime_kernels import nvfp4_moe
+
+each_backward = pytest.mark.parametrize("backward", ["dequant_bf16", "bf16"])
 
 
 def backward_operands(problem, backward, **recipe):
@@ -16,15 +17,6 @@ def backward_operands(problem, backward, **recipe):
     return problem.but(
         matrix=matrix, weight=nvfp4_moe.quantize_weights(problem.weight, **recipe).dequantize()
     )
-
-
-def saved_bytes(run):
-    sizes = []
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda tensor: sizes.append(tensor.nbytes) or tensor, lambda t: t
-    ):
-        run()
-    return sum(sizes)
 
 
 @each_backward
@@ -73,17 +65,14 @@ def test_dequant_bf16_saves_only_the_packed_operands(device):
     assert saved_bytes(lambda: problem.step(backward="bf16")) == originals + problem.offsets.nbytes
 
 
-@each_backward
-def test_one_gradient_alone_is_the_same_and_saves_less(device, backward):
+@each_gemm
+def test_one_gradient_alone_is_the_same_and_saves_less(device, gemm):
     problem = Problem.random(device)
-    both = saved_bytes(lambda: problem.step(backward=backward))
-    for name, want in zip(("matrix", "weight"), problem.step(backward=backward)[1:], strict=True):
+    both = saved_bytes(lambda: problem.step(gemm))
+    for name, want in zip(("matrix", "weight"), problem.step(gemm)[1:], strict=True):
         leaf = getattr(problem, name).detach().requires_grad_()
         alone = problem.but(**{name: leaf})
-        assert (
-            saved_bytes(lambda alone=alone: alone.forward(backward=backward).backward(problem.gradient))
-            < both
-        )
+        assert saved_bytes(lambda alone=alone: alone.forward(gemm).backward(problem.gradient)) < both
         assert_same_bits(leaf.grad, want)
 
 
@@ -100,14 +89,16 @@ def test_weights_quantized_before(device, backward):
     assert_same_bits(matrix.grad, problem.step()[1])
 
 
-def test_a_parameters_gradient_has_its_layout(device):
+@each_gemm
+def test_a_parameters_gradient_has_its_layout(device, gemm):
     problem = Problem.random(device)
-    assert problem.step()[2].mT.is_contiguous()
+    assert problem.step(gemm)[2].mT.is_contiguous()
 
 
-def test_a_second_derivative_is_refused(device):
+@each_gemm
+def test_a_second_derivative_is_refused(device, gemm):
     problem = Problem.random(device)
-    out = problem.but(matrix=problem.matrix.requires_grad_()).forward()
+    out = problem.but(matrix=problem.matrix.requires_grad_()).forward(gemm)
     (gradient,) = torch.autograd.grad(out.square().sum(), problem.matrix, create_graph=True)
     with pytest.raises(RuntimeError, match="differentiate twice"):
         gradient.sum().backward()

@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from prime_kernels import nvfp4_moe
-from support import Problem, assert_same_bits, bits, offsets_of, ops
+from support import Problem, assert_same_bits, bits, each_forward, each_module, offsets_of, ops
 
 WIDTH = 4096
 ROWS = 2**31 // WIDTH + 256
@@ -32,27 +31,29 @@ def release_gpu_memory():
 
 
 @pytest.mark.parametrize(("depth", "columns"), [(WIDTH, 8), (32, WIDTH)], ids=["input", "output"])
-def test_many_rows(device, depth, columns):
+@each_forward
+def test_many_rows(device, depth, columns, gemm):
     small = Problem.random(device, [0, END], depth, columns)
-    want = small.step()
+    want = small.step(gemm)
     large = stretched(small)
     assert max(large.matrix.numel(), large.gradient.numel()) > 2**31
-    out, of_matrix, of_weight = large.step()
+    out, of_matrix, of_weight = large.step(gemm)
     assert_same_bits((out[-END:], of_matrix[-END:], of_weight[1]), (want[0], want[1], want[2][1]))
     assert not out[:END].any() and not of_weight[0].any()
 
 
-def test_many_weights(device):
+@each_module
+def test_many_weights(device, module):
     experts = 130
     small = Problem.random(device, [END], WIDTH, WIDTH)
     offsets = offsets_of([0] * (experts - 1) + [END]).to(device)
     weight = ending_in(small.weight.mT, experts).mT
     assert weight[:-1].numel() > 2**31
-    quantized = nvfp4_moe.quantize_weights(weight)
+    quantized = module.quantize_weights(weight)
     del weight
-    want = small.step()
+    want = small.step(module.grouped_gemm)
     matrix = small.matrix.requires_grad_()
-    out = nvfp4_moe.grouped_gemm(matrix, quantized, offsets)
+    out = module.grouped_gemm(matrix, quantized, offsets)
     out.backward(small.gradient)
     assert_same_bits((out, matrix.grad), want[:2])
     of_weight = ops.grouped_bf16_weight_gradient(small.gradient, matrix.detach(), offsets)

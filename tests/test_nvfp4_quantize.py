@@ -1,10 +1,7 @@
 """The quantizers on shapes and values that the golden vectors do not reach."""
 
-import io
-
 import pytest
 import torch
-from prime_kernels import nvfp4_moe
 from reference import decode_nvfp4, group_slices, swizzle_activations, swizzle_weights
 from support import (
     ARITHMETICS,
@@ -16,18 +13,14 @@ from support import (
     ops,
     random_shape,
     relative_error,
+    wild_values,
 )
+
+from prime_kernels import nvfp4_moe
 
 every_recipe = pytest.mark.parametrize(
     ("arithmetic", "four_over_six"), [(name, flag) for name in ARITHMETICS for flag in (False, True)]
 )
-
-
-def wild_values(*shape):
-    """Blocks of every size relative to their row, and rows of every size that BF16 has."""
-    row_exponents = torch.randint(-135, 125, (shape[0],) + (1,) * (len(shape) - 1))
-    block_exponents = -torch.empty(*shape[:-1], shape[-1] // 16).exponential_(0.3).repeat_interleave(16, -1)
-    return (torch.randn(shape).double() * (row_exponents + block_exponents).double().exp2()).bfloat16()
 
 
 @every_recipe
@@ -138,15 +131,3 @@ def test_the_fields_of_a_quantized_tensor(device):
     assert described(weights) == list(zip(dtypes, [(2, 136, 48), (2, 256 * 8), (2,)], strict=True))
     assert activations.offsets is problem.offsets and weights.offsets is None
     assert weights.dequantize().shape == (2, 96, 136)
-
-
-def test_quantized_tensors_survive_saving_and_moving(device):
-    problem = Problem.random(device)
-    for tensor in (
-        nvfp4_moe.quantize_weights(problem.weight),
-        nvfp4_moe.quantize_activations(problem.matrix, problem.offsets),
-    ):
-        file = io.BytesIO()
-        torch.save(tensor.to("cpu"), file)
-        file.seek(0)
-        assert_same_bits(torch.load(file, weights_only=True).to(device).dequantize(), tensor.dequantize())

@@ -1,24 +1,11 @@
 """The quantizers against bytes that FlashInfer's and prime-kernels' own kernels wrote."""
 
-from pathlib import Path
-
-import numpy as np
 import pytest
 import torch
 from reference import swizzle_activations, swizzle_weights
-from support import ARITHMETICS, assert_same_bits, bits, ops
+from support import ARITHMETICS, VECTORS, assert_same_bits, bits, load_vectors, ops
 
-VECTORS = Path(__file__).parent / "vectors"
 FILES = sorted(path.stem for kind in ("act", "wgt") for path in VECTORS.glob(f"{kind}_*.npz"))
-
-
-def load(name):
-    with np.load(VECTORS / f"{name}.npz") as file:
-        signed = {np.dtype("uint16"): np.int16, np.dtype("uint32"): np.int32}
-        return {
-            key: torch.from_numpy(array.view(signed.get(array.dtype, array.dtype)))
-            for key, array in file.items()
-        }
 
 
 def recipe_key(arithmetic, four_over_six):
@@ -48,7 +35,7 @@ def test_no_vector_file_is_missing():
 @pytest.mark.parametrize("arithmetic", ARITHMETICS)
 @pytest.mark.parametrize("name", FILES)
 def test_quantized_bytes(device, name, arithmetic, four_over_six):
-    vectors = load(name)
+    vectors = load_vectors(name)
     values = vectors["x"].view(torch.bfloat16)
     if "offsets" in vectors:
         got = ops.quantize_nvfp4_activations(
@@ -62,9 +49,9 @@ def test_quantized_bytes(device, name, arithmetic, four_over_six):
     assert_same_bits(got, (codes, swizzled(vectors, scales), global_scales))
 
 
-@pytest.mark.parametrize("name", [name for name in FILES if "pk_plain.swizzled" in load(name)])
+@pytest.mark.parametrize("name", [name for name in FILES if "pk_plain.swizzled" in load_vectors(name)])
 def test_the_reference_layout_is_the_upstream_one(name):
-    vectors = load(name)
+    vectors = load_vectors(name)
     want = vectors["pk_plain.swizzled"]
     assert_same_bits(swizzled(vectors, vectors["pk_plain.scales"]), want.masked_fill(want == 0xFF, 0))
 
@@ -75,11 +62,11 @@ def test_the_reference_layout_is_the_upstream_one(name):
         (name, recipe)
         for name in FILES
         for recipe in ("pk_plain", "pk_46")
-        if f"{recipe}.dequant" in load(name)
+        if f"{recipe}.dequant" in load_vectors(name)
     ],
 )
 def test_dequantized_bits(device, name, recipe):
-    vectors = load(name)
+    vectors = load_vectors(name)
     scales = swizzled(vectors, vectors[f"{recipe}.scales"]).view(torch.float8_e4m3fn)
     parts = [part.to(device) for part in (vectors[f"{recipe}.codes"], scales, vectors[f"{recipe}.global"])]
     if "offsets" in vectors:

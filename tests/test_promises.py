@@ -1,21 +1,24 @@
 """What holds for every call: any routing, any tensor, and no row disturbing another."""
 
+from functools import partial
+
 import pytest
 import torch
 from reference import grouped_gradients, grouped_product
 from support import (
     ARITHMETICS,
-    BACKWARDS,
+    GEMMS,
     PackedProblem,
     Problem,
     assert_same_bits,
     bits,
+    each_forward,
+    each_gemm,
+    each_kind,
     offsets_of,
     ops,
     relative_error,
 )
-
-each_backward = pytest.mark.parametrize("backward", BACKWARDS)
 
 ROUTINGS = {
     "one-row groups": [1] * 70,
@@ -40,90 +43,95 @@ def test_an_ops_outputs_start_dirty(device, monkeypatch):
     assert out.data_ptr() in [storage.data_ptr() for storage in dirt]
 
 
-@each_backward
-def test_the_same_input_gives_the_same_bits(device, backward):
+@each_gemm
+def test_the_same_input_gives_the_same_bits(device, gemm):
     problem = Problem.random(device, [900, 7, 1500], depth=512, columns=520)
-    first = problem.step(backward=backward)
+    first = problem.step(gemm)
     for _ in range(3):
-        assert_same_bits(problem.step(backward=backward), first)
+        assert_same_bits(problem.step(gemm), first)
 
 
-def test_the_thread_count_changes_no_bit():
+@each_forward
+def test_the_thread_count_changes_no_bit(gemm):
     problem = Problem.random("cpu", [900, 7], depth=544, columns=520)
-    threads, want = torch.get_num_threads(), problem.step()
+    threads, want = torch.get_num_threads(), problem.step(gemm)
     try:
         for count in (1, 5):
             torch.set_num_threads(count)
-            assert_same_bits(problem.step(), want)
+            assert_same_bits(problem.step(gemm), want)
     finally:
         torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize("rows", [1, 2, 17, 100, 129, 600])
-def test_a_row_does_not_depend_on_its_batch(device, rows):
+@each_forward
+def test_a_row_does_not_depend_on_its_batch(device, rows, gemm):
     problem = Problem.random(device, [50, 1400], depth=1056, columns=264)
     problem.matrix[701] *= 1000
     kept = slice(700 - rows, 700)
     few = problem.but(matrix=problem.matrix[kept], offsets=offsets_of([0, rows]).to(device))
-    assert_same_bits(few.forward(), problem.forward()[kept])
+    assert_same_bits(few.forward(gemm), problem.forward(gemm)[kept])
 
 
-@each_backward
+@each_gemm
 @pytest.mark.parametrize("routing", ROUTINGS)
-def test_any_routing(device, routing, backward):
+def test_any_routing(device, routing, gemm):
     problem = Problem.random(device, ROUTINGS[routing], depth=64, columns=40)
     matrix, weight, offsets = problem.matrix, problem.weight, problem.offsets
     wanted = (
         grouped_product(matrix, weight, offsets),
         *grouped_gradients(problem.gradient, matrix, weight, offsets),
     )
-    got = problem.step(backward=backward)
+    got = problem.step(gemm)
     assert all(error < 0.16 for error in map(relative_error, got, wanted))
     assert not bits(got[2])[torch.tensor(ROUTINGS[routing]) == 0].any()
 
 
-@each_backward
+@each_gemm
 @pytest.mark.parametrize("tail", [0, 5])
-def test_no_live_rows(device, tail, backward):
-    got = Problem.random(device, [0, 0, 0], depth=64, columns=40, tail=tail).step(backward=backward)
+def test_no_live_rows(device, tail, gemm):
+    got = Problem.random(device, [0, 0, 0], depth=64, columns=40, tail=tail).step(gemm)
     assert [part.shape for part in got] == [(tail, 40), (tail, 64), (3, 64, 40)]
     assert not any(bits(part).any() for part in got)
 
 
-@each_backward
+@each_gemm
 @pytest.mark.parametrize("tail", [1, 300])
-def test_padding_rows_give_zeros_and_reach_nothing(device, tail, backward):
+def test_padding_rows_give_zeros_and_reach_nothing(device, tail, gemm):
     problem = Problem.random(device, tail=tail)
     problem.matrix[-tail:] = problem.gradient[-tail:] = torch.nan
-    *by_row, of_weight = problem.step(backward=backward)
+    *by_row, of_weight = problem.step(gemm)
     live = problem.but(matrix=problem.matrix[:-tail], gradient=problem.gradient[:-tail])
-    assert_same_bits([*(part[:-tail] for part in by_row), of_weight], live.step(backward=backward))
+    assert_same_bits([*(part[:-tail] for part in by_row), of_weight], live.step(gemm))
     assert not any(bits(part[-tail:]).any() for part in by_row)
 
 
-@pytest.mark.parametrize("four_over_six", [False, True])
-@pytest.mark.parametrize("arithmetic", ARITHMETICS)
+FORWARDS = {
+    f"{arithmetic}-{flag}": partial(GEMMS["nvfp4-bf16"], arithmetic=arithmetic, four_over_six=flag)
+    for arithmetic in ARITHMETICS
+    for flag in (False, True)
+} | {name: GEMMS[name] for name in ("mxfp8", "mxfp8-exact")}
+
+
+@pytest.mark.parametrize("recipe", FORWARDS)
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-def test_a_non_finite_value_spoils_its_own_row_alone(device, value, arithmetic, four_over_six):
+def test_a_non_finite_value_spoils_its_own_row_alone(device, value, recipe):
     problem = Problem.random(device)
-    recipe = {"arithmetic": arithmetic, "four_over_six": four_over_six}
-    clean = problem.forward(**recipe)
+    clean = problem.forward(FORWARDS[recipe])
     spoiled = torch.zeros(len(clean), dtype=torch.bool, device=device)
     for row, column in ((2, 0), (3, 159), (133, 77), (-1, slice(None))):
         problem.matrix[row, column], spoiled[row] = value, True
-    got = problem.forward(**recipe)
+    got = problem.forward(FORWARDS[recipe])
     assert not got[spoiled].isfinite().any()
     assert_same_bits(got[~spoiled], clean[~spoiled])
 
 
-@each_backward
-def test_nan_in_one_group_reaches_no_other_experts_gradient(device, backward):
+@each_gemm
+def test_nan_in_one_group_reaches_no_other_experts_gradient(device, gemm):
     problem = Problem.random(device, [70, 5, 70])
-    clean = problem.step(backward=backward)
+    clean = problem.step(gemm)
     problem.matrix[70:75] = problem.gradient[70:75] = problem.weight[1] = torch.nan
-    for got, want, own in zip(
-        problem.step(backward=backward), clean, (slice(70, 75),) * 2 + (1,), strict=True
-    ):
+    for got, want, own in zip(problem.step(gemm), clean, (slice(70, 75),) * 2 + (1,), strict=True):
         assert got[own].isnan().all()
         got[own] = want[own]
         assert_same_bits(got, want)
@@ -151,27 +159,28 @@ each_view = pytest.mark.parametrize("view", [shifted, spaced, sliced, reversed_a
 
 
 @each_view
-@each_backward
-def test_any_view_gives_the_result_of_a_dense_tensor(device, view, backward):
+@each_gemm
+def test_any_view_gives_the_result_of_a_dense_tensor(device, view, gemm):
     problem = Problem.random(device)
-    want = problem.step(backward=backward)
+    want = problem.step(gemm)
     for name, tensor in vars(problem).items():
-        assert_same_bits(problem.but(**{name: view(tensor)}).step(backward=backward), want)
-    assert_same_bits(problem.but(weight=view(problem.weight.mT).mT).step(backward=backward), want)
+        assert_same_bits(problem.but(**{name: view(tensor)}).step(gemm), want)
+    assert_same_bits(problem.but(weight=view(problem.weight.mT).mT).step(gemm), want)
 
 
 @each_view
-def test_the_raw_gemm_takes_any_view(device, view):
-    arguments = PackedProblem.random().arguments(device)
-    want = ops.grouped_nvfp4_gemm(**arguments)
+@each_kind
+def test_the_raw_gemm_takes_any_view(device, view, kind):
+    problem = PackedProblem.random(kind=kind)
+    arguments, want = problem.arguments(device), problem.multiply(device)
+    codes = torch.float4_e2m1fn_x2 if kind == "nvfp4" else torch.float8_e4m3fn
     for name, tensor in arguments.items():
-        dtype = torch.float4_e2m1fn_x2 if tensor.dtype == torch.uint8 else tensor.dtype
-        changed = view(bits(tensor).to(device)).view(dtype)
-        assert_same_bits(ops.grouped_nvfp4_gemm(**arguments | {name: changed}), want)
+        changed = view(bits(tensor).to(device)).view(codes if tensor.dtype == torch.uint8 else tensor.dtype)
+        assert_same_bits(problem.op(**arguments | {name: changed}), want)
 
 
-@each_backward
-def test_expanded_tensors(device, backward):
+@each_gemm
+def test_expanded_tensors(device, gemm):
     problem = Problem.random(device)
     expanded = {
         "matrix": problem.matrix[:1].expand_as(problem.matrix),
@@ -179,9 +188,7 @@ def test_expanded_tensors(device, backward):
         "gradient": problem.gradient[0, 0].expand_as(problem.gradient),
     }
     dense = {name: tensor.contiguous() for name, tensor in expanded.items()}
-    assert_same_bits(
-        problem.but(**expanded).step(backward=backward), problem.but(**dense).step(backward=backward)
-    )
+    assert_same_bits(problem.but(**expanded).step(gemm), problem.but(**dense).step(gemm))
 
 
 def calls_with_offsets(device, values):
@@ -193,8 +200,13 @@ def calls_with_offsets(device, values):
     )
     offsets = torch.tensor(values, dtype=torch.int32, device=device)
     quantized = packed["activations"], packed["activation_block_scales"], packed["activation_token_scales"]
+    mxfp8 = PackedProblem.random(sizes, 64, 8, kind="mxfp8").arguments(device) | {"offsets": offsets}
     return [
         lambda: problem.but(offsets=offsets).forward(),
+        lambda: problem.but(offsets=offsets).step(GEMMS["mxfp8"])[2],
+        lambda: problem.but(offsets=offsets).step(GEMMS["mxfp8-exact"])[2],
+        lambda: ops.grouped_mxfp8_gemm(**mxfp8),
+        lambda: ops.grouped_mxfp8_gemm(**mxfp8, exact=True),
         lambda: ops.quantize_nvfp4_activations(problem.matrix, offsets)[2],
         lambda: ops.dequantize_nvfp4_activations(*quantized, offsets),
         lambda: ops.grouped_nvfp4_gemm(**packed | {"offsets": offsets}),

@@ -1,9 +1,10 @@
 """The registry, and the package as a new process sees it."""
 
-import prime_kernels
 import pytest
 import torch
 from support import run_python
+
+import prime_kernels
 
 
 def test_the_manifest_lists_every_registered_op():

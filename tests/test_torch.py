@@ -1,16 +1,26 @@
 """Torch's rules: tracing, compiling, autocast, streams and graphs."""
 
-import functools
+import io
 import multiprocessing
 
-import prime_kernels
 import pytest
 import torch
-from prime_kernels import nvfp4_moe
-from support import BACKWARDS, PackedProblem, Problem, assert_same_bits, offsets_of, ops
+from support import (
+    PackedProblem,
+    Problem,
+    assert_same_bits,
+    each_forward,
+    each_gemm,
+    each_module,
+    offsets_of,
+    ops,
+    with_gemms,
+)
 from torch.utils.checkpoint import checkpoint
 
-each_backward = pytest.mark.parametrize("backward", BACKWARDS)
+import prime_kernels
+from prime_kernels import mxfp8_moe, nvfp4_moe
+
 OPS = sorted({op for kernel in prime_kernels.KERNELS for op in prime_kernels.spec(kernel).ops})
 
 
@@ -22,7 +32,20 @@ def fresh_compiler():
 def sample_arguments(device):
     problem = Problem.random(device, tail=3)
     matrix, weight, offsets = problem.matrix, problem.weight, problem.offsets
+    along_columns = [
+        ops.quantize_mxfp8_activations(t, offsets, "columns") for t in (problem.gradient, matrix)
+    ]
     return {
+        "quantize_mxfp8_rows": (matrix.T.contiguous().T,),
+        "dequantize_mxfp8_rows": (*ops.quantize_mxfp8_rows(matrix), torch.float32),
+        "quantize_mxfp8_activations": (problem.gradient, offsets, "both", "gemm"),
+        "quantize_mxfp8_weights": (weight.mT, "both", "lossless"),
+        "dequantize_mxfp8_weights": tuple(ops.quantize_mxfp8_weights(weight.mT)),
+        "grouped_mxfp8_gemm": tuple(PackedProblem.random(kind="mxfp8").arguments(device).values()),
+        "grouped_mxfp8_weight_gradient": (
+            *(form[part] for part in (0, 1) for form in along_columns),
+            offsets,
+        ),
         "quantize_nvfp4_activations": (matrix.T.contiguous().T, offsets, True),
         "quantize_nvfp4_weights": (weight.contiguous().mT, False, "prime"),
         "dequantize_nvfp4_activations": (*ops.quantize_nvfp4_activations(matrix, offsets), offsets),
@@ -37,64 +60,76 @@ def sample_arguments(device):
 def test_opcheck(device, name):
     op, arguments = getattr(ops, name).default, sample_arguments(device)[name]
     # opcheck cannot compare FP8 tensors.
-    as_bytes = [a.view(torch.uint8) if getattr(a, "itemsize", 0) == 1 else a for a in arguments]
+    as_bytes = [a.view(torch.uint8) if torch.is_tensor(a) and a.itemsize == 1 else a for a in arguments]
     results = torch.library.opcheck(op, tuple(as_bytes))
     assert set(results.values()) == {"SUCCESS"}
 
 
-@each_backward
-def test_a_compiled_step_has_eagers_bits_for_any_number_of_rows(device, backward):
-    compiled = torch.compile(functools.partial(nvfp4_moe.grouped_gemm, backward=backward), fullgraph=True)
+@each_gemm
+def test_a_compiled_step_has_eagers_bits_for_any_number_of_rows(device, gemm):
+    compiled = torch.compile(gemm, fullgraph=True)
     for index, sizes in enumerate(([5, 0, 70], [130, 9, 1], [0, 300, 41], [2, 2, 2])):
         problem = Problem.random(device, sizes, tail=index)
         with torch.compiler.set_stance("fail_on_recompile" if index > 1 else "default"):
-            assert_same_bits(problem.step(compiled), problem.step(backward=backward))
+            assert_same_bits(problem.step(compiled), problem.step(gemm))
 
 
-def test_quantized_tensors_cross_a_compiled_graph(device):
+@each_module
+def test_quantized_tensors_cross_a_compiled_graph(device, module):
     problem = Problem.random(device)
 
     def run(matrix, weight, offsets, frozen):
-        quantized = nvfp4_moe.quantize_weights(weight, four_over_six=True)
+        quantized = module.quantize_weights(weight)
         return (
-            nvfp4_moe.grouped_gemm(matrix, weight, offsets, weight_quantized=quantized),
-            nvfp4_moe.grouped_gemm(matrix, frozen, offsets),
+            module.grouped_gemm(matrix, weight, offsets, weight_quantized=quantized),
+            module.grouped_gemm(matrix, frozen, offsets),
+            quantized.dequantize(),
             nvfp4_moe.quantize_activations(matrix, offsets).dequantize(),
         )
 
-    frozen = nvfp4_moe.quantize_weights(problem.weight)
+    frozen = module.quantize_weights(problem.weight)
     assert_same_bits(
         problem.forward(torch.compile(run, fullgraph=True), frozen=frozen),
         problem.forward(run, frozen=frozen),
     )
 
 
-@each_backward
+@with_gemms("nvfp4-dequant_bf16", "nvfp4-bf16", "mxfp8")
 @pytest.mark.parametrize("mode", ["reentrant", "non-reentrant", "compiled"])
-def test_activation_checkpointing(device, mode, backward):
+def test_activation_checkpointing(device, mode, gemm):
     def checkpointed(*arguments):
-        gemm = functools.partial(nvfp4_moe.grouped_gemm, backward=backward)
         return checkpoint(gemm, *arguments, use_reentrant=mode == "reentrant")
 
     problem = Problem.random(device)
-    want = problem.step(backward=backward)
+    want = problem.step(gemm)
     matrix, weight = problem.matrix.requires_grad_(), problem.weight.requires_grad_()
     out = problem.forward(torch.compile(checkpointed, fullgraph=True) if mode == "compiled" else checkpointed)
     out.backward(problem.gradient)
     assert_same_bits((out, matrix.grad, weight.grad), want)
 
 
-@each_backward
-def test_autocast_rounds_fp32_inputs_to_bf16(device, backward):
+@each_gemm
+def test_autocast_rounds_fp32_inputs_to_bf16(device, gemm):
     problem = Problem.random(device)
     wide = problem.but(matrix=problem.matrix.float() * 1.001, weight=problem.weight.float() * 1.001)
-    out, *gradients = problem.step(backward=backward)
+    out, *gradients = problem.step(gemm)
     with torch.autocast(device.type, torch.bfloat16):
-        assert_same_bits(wide.step(backward=backward), [out, *(gradient.float() for gradient in gradients)])
-        raw = ops.quantize_nvfp4_activations(wide.matrix, wide.offsets)
-        quantized = nvfp4_moe.quantize_weights(wide.weight)
-        assert_same_bits(wide.but(weight=quantized).forward(), out)
-    assert_same_bits(raw, ops.quantize_nvfp4_activations(problem.matrix, problem.offsets))
+        assert_same_bits(wide.step(gemm), [out, *(gradient.float() for gradient in gradients)])
+
+
+@each_module
+def test_autocast_reaches_the_quantizers(device, module):
+    problem = Problem.random(device)
+    op = ops.quantize_nvfp4_activations if module is nvfp4_moe else ops.quantize_mxfp8_activations
+
+    def quantized(matrix, weight, offsets):
+        return *op(matrix, offsets), module.grouped_gemm(matrix, module.quantize_weights(weight), offsets)
+
+    want = problem.forward(quantized)
+    with torch.autocast(device.type, torch.bfloat16):
+        assert_same_bits(
+            quantized(problem.matrix.float() * 1.001, problem.weight.float() * 1.001, problem.offsets), want
+        )
 
 
 def test_inference_mode(device):
@@ -116,32 +151,33 @@ def test_a_forked_child_can_use_the_cpu():
     assert child.exitcode == 0
 
 
-@each_backward
-def test_a_graph_replays_with_new_offsets_and_values(gpu, backward):
+@each_gemm
+def test_a_graph_replays_with_new_offsets_and_values(gpu, gemm):
     """Capture also fails on any sync with the host, and misses any work on another stream."""
     problem = Problem.random(gpu, [100, 200, 100])
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        got = problem.step(backward=backward)
+        got = problem.step(gemm)
     for sizes in ([0, 399, 1], [7, 0, 130], [0, 0, 0]):
         problem.offsets.copy_(offsets_of(sizes))
         problem.matrix.normal_()
         problem.weight.mul_(0.7)
         graph.replay()
-        assert_same_bits(got, problem.step(backward=backward))
+        assert_same_bits(got, problem.step(gemm))
 
 
-def test_work_goes_on_the_current_stream_without_waiting(gpu):
+@each_forward
+def test_work_goes_on_the_current_stream_without_waiting(gpu, gemm):
     problem = Problem.random(gpu)
-    want = problem.step()
+    want = problem.step(gemm)
     late = problem.but(matrix=torch.zeros_like(problem.matrix))
     torch.cuda.synchronize()
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         # Fills this stream's share of the allocator's cache: a fresh allocation may wait.
-        late.step()
+        late.step(gemm)
         torch.cuda._sleep(10**9)
         late.matrix.copy_(problem.matrix)
-        got = late.step()
+        got = late.step(gemm)
         assert not stream.query()
     stream.synchronize()
     assert_same_bits(got, want)
@@ -154,3 +190,15 @@ def test_work_goes_on_the_tensors_device(gpu):
     other = Problem(*(tensor.to("cuda:1") for tensor in vars(problem).values()))
     assert_same_bits(other.step(), problem.step())
     assert torch.cuda.current_device() == gpu.index
+
+
+def test_quantized_tensors_survive_saving_and_moving(device):
+    problem = Problem.random(device)
+    tensors = [module.quantize_weights(problem.weight) for module in (mxfp8_moe, nvfp4_moe)]
+    tensors.append(nvfp4_moe.quantize_activations(problem.matrix, problem.offsets))
+    file = io.BytesIO()
+    torch.save([tensor.to("cpu") for tensor in tensors], file)
+    file.seek(0)
+    loaded = [tensor.to(device) for tensor in torch.load(file, weights_only=True)]
+    for got, want in zip([*loaded, loaded[0].transposed], [*tensors, tensors[0].transposed], strict=True):
+        assert_same_bits(got.dequantize(), want.dequantize())

@@ -64,15 +64,24 @@ class GroupTable {
 
   // `row` is below live_rows(). `group` holds no later row on entry, and holds this one on return.
   __device__ int scale_row(int row, int& group) const {
-    if (row >= row_starts_[group + 1]) {
-      for (int span = count_ - group; span > 1; span -= span / 2) {
-        if (row_starts_[group + span / 2] <= row) group += span / 2;
-      }
-    }
+    if (row >= row_starts_[group + 1]) group = last_at_most(row_starts_, row, group);
     return scale_starts_[group] + row - row_starts_[group];
   }
 
+  // The rows from the one whose scales lie in `scale_row`, below used_scale_rows(), to the end of its group.
+  __device__ RowRange rest_of_group(int scale_row) const {
+    const int group = last_at_most(scale_starts_, scale_row, 0);
+    return {row_starts_[group] + scale_row - scale_starts_[group], row_starts_[group + 1]};
+  }
+
  private:
+  __device__ int last_at_most(const int* starts, int value, int group) const {
+    for (int span = count_ - group; span > 1; span -= span / 2) {
+      if (starts[group + span / 2] <= value) group += span / 2;
+    }
+    return group;
+  }
+
   int row_starts_[PK_MAX_GROUPS + 1];
   int scale_starts_[PK_MAX_GROUPS + 1];
   int count_;

@@ -13,14 +13,26 @@ constexpr int kBlock = 16;
 // A decoded code times a decoded block scale is exact in BF16, and this many times too small.
 constexpr float kDecodeShortfall = 1 << -(e2m1::kDecodeExponent + e4m3::kDecodeExponent);
 
-// Eight codes, under a scale from e4m3::decode_pair that fills both halves of `scale`.
-__device__ __forceinline__ uint4 decode_word(uint32_t codes, uint32_t scale) {
-  uint32_t pairs[4];
-  e2m1::decode(codes, pairs);
+// How code that serves any format decodes this one to BF16, without its global scales.
+struct Codec {
+  static constexpr int kBlock = nvfp4::kBlock;
+  // Eight codes.
+  using Word = uint32_t;
+
+  // From the scale bytes of 32 values, a pair: the scale of the first 16, and of the rest.
+  static __device__ __forceinline__ uint32_t decode_scales(uint32_t bytes) {
+    return e4m3::decode_pair(bytes);
+  }
+
+  // Under one such scale, which fills both halves of `scale`.
+  static __device__ __forceinline__ uint4 decode_word(Word codes, uint32_t scale) {
+    uint32_t pairs[4];
+    e2m1::decode(codes, pairs);
 #pragma unroll
-  for (uint32_t& pair : pairs) pair = bf16x2::multiply(pair, scale);
-  return {pairs[0], pairs[1], pairs[2], pairs[3]};
-}
+    for (uint32_t& pair : pairs) pair = bf16x2::multiply(pair, scale);
+    return {pairs[0], pairs[1], pairs[2], pairs[3]};
+  }
+};
 
 // `rows` is the number of rows in an expert.
 __device__ __forceinline__ float weight_global_scale(const PkOperand& weight, int expert, int row, int rows) {

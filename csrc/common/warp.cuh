@@ -26,8 +26,26 @@ __device__ __forceinline__ int warp_inclusive_sum(int value) {
   return value;
 }
 
+// The largest `value` in each aligned run of kLanes lanes.
+template <int kLanes>
+__device__ __forceinline__ uint32_t largest_among_lanes(uint32_t value) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2)
+    value = max(value, __shfl_xor_sync(kWholeWarp, value, distance));
+  return value;
+}
+
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
+
+// Starts a copy into shared memory. Unless `real`, it reads nothing and writes zeros.
+__device__ __forceinline__ void copy_or_zero(uint4* target, const void* source, bool real) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
+               "r"(real ? 16 : 0)
+               : "memory");
+}
+
+__device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 }  // namespace prime_kernels

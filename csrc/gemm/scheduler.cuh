@@ -6,6 +6,18 @@
 
 namespace prime_kernels::gemm {
 
+template <PkProduct kProduct>
+constexpr bool kIsWeightGradient =
+    kProduct == PK_WEIGHT_GRADIENT || kProduct == PK_TRANSPOSED_WEIGHT_GRADIENT;
+
+// Calls `body` with `product` as its template argument, if that is one of kProducts.
+template <PkProduct... kProducts, class Body>
+cudaError_t with_product(PkProduct product, Body body) {
+  cudaError_t status = cudaErrorInvalidValue;
+  ((product == kProducts ? void(status = body.template operator()<kProducts>()) : void()), ...);
+  return status;
+}
+
 struct Tile {
   int group;
   int row;          // the first of the left operand's rows
@@ -16,7 +28,11 @@ struct Tile {
   int scale_row;  // where `row` lies in the left operand's block scales
   int out_row;
 
-  __device__ int stages() const { return ceil_div(depth, PK_GEMM_STAGE_DEPTH); }
+  // Which of the right operand's stack of matrices it reads.
+  template <PkProduct kProduct>
+  __device__ int right_matrix() const {
+    return kIsWeightGradient<kProduct> ? 0 : group;
+  }
 };
 
 // A group's rows are shared evenly among the fewest tiles of at most kRows, in multiples of kRowStep.
@@ -57,15 +73,16 @@ class TileScheduler {
     tile.row = kRaggedDepth ? first : range.begin + first;
     tile.rows = min((share + (row_tile < spare)) * kRowStep, rows - first);
     tile.column = within_band / band_tiles * kColumns;
-    tile.depth_begin = kRaggedDepth ? range.begin : 0;
+    const int padded_begin = of_owner(scale_rows_end_) - scale_layout::padded_rows(range.size());
+    tile.depth_begin = kProduct == PK_WEIGHT_GRADIENT ? range.begin : kRaggedDepth ? padded_begin : 0;
     tile.depth = kRaggedDepth ? range.size() : gemm_.depth;
-    tile.scale_row = of_owner(scale_rows_end_) - scale_layout::padded_rows(range.size()) + first;
+    tile.scale_row = kRaggedDepth ? first : padded_begin + first;
     tile.out_row = kRaggedDepth ? group * rows + first : tile.row;
     return tile;
   }
 
  private:
-  static constexpr bool kRaggedDepth = kProduct == PK_WEIGHT_GRADIENT;
+  static constexpr bool kRaggedDepth = kIsWeightGradient<kProduct>;
   static constexpr int kBandTiles = 2048 / kRows;
 
   static __device__ int last_lane(int value) { return __shfl_sync(kWholeWarp, value, kWarpSize - 1); }
@@ -97,10 +114,8 @@ class TileScheduler {
 template <PkProduct kProduct>
 __device__ void fill_uncovered_rows(const PkGemm& gemm, int thread, int threads) {
   const bool valid = offsets_are_valid(gemm.groups);
-  const int rows =
-      kProduct == PK_WEIGHT_GRADIENT ? gemm.groups.count * gemm.rows_per_group : gemm.groups.rows;
-  const int covered =
-      kProduct == PK_WEIGHT_GRADIENT ? rows : group_rows(gemm.groups, gemm.groups.count - 1).end;
+  const int rows = kIsWeightGradient<kProduct> ? gemm.groups.count * gemm.rows_per_group : gemm.groups.rows;
+  const int covered = kIsWeightGradient<kProduct> ? rows : group_rows(gemm.groups, gemm.groups.count - 1).end;
   const uint32_t filler = valid ? 0 : bf16x2::kNan;
   const int64_t row_vectors = gemm.columns / 8;
   for (int64_t i = (valid ? covered : 0) * row_vectors + int64_t(blockIdx.x) * threads + thread;

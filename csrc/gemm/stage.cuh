@@ -26,7 +26,8 @@ enum class Major { kDepth, kOuter };
 template <PkProduct kProduct>
 constexpr Major kLeftMajor = kProduct == PK_WEIGHT_GRADIENT ? Major::kOuter : Major::kDepth;
 template <PkProduct kProduct>
-constexpr Major kRightMajor = kProduct == PK_FORWARD ? Major::kDepth : Major::kOuter;
+constexpr Major kRightMajor =
+    kProduct == PK_FORWARD || kProduct == PK_TRANSPOSED_WEIGHT_GRADIENT ? Major::kDepth : Major::kOuter;
 
 // The index of a chunk under the 128-byte swizzle of TMA and wgmma, which also frees ldmatrix of conflicts.
 __device__ __forceinline__ int swizzled(int line, int chunk) {

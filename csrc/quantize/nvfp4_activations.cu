@@ -24,12 +24,12 @@ __device__ __forceinline__ void merge_row(Maximum& maximum, int threads_per_row,
 __device__ void zero_scale_padding(const PkActivations& tensor, const GroupTable& table) {
   const int blocks = tensor.width / kBlock;
   for (int group = blockIdx.x; group < tensor.groups.count; group += gridDim.x) {
-    zero_padding_rows(tensor.nvfp4.block_scales, table.first_scale_row(group) + table.size(group), blocks);
+    zero_padding_rows(tensor.packed.block_scales, table.first_scale_row(group) + table.size(group), blocks);
   }
   const int64_t first = scale_layout::row_offset(table.used_scale_rows(), blocks) / sizeof(uint4);
   const int64_t end = scale_layout::row_offset(tensor.scale_rows, blocks) / sizeof(uint4);
   for (int64_t i = first + blockIdx.x * kThreads + threadIdx.x; i < end; i += gridDim.x * kThreads) {
-    reinterpret_cast<uint4*>(tensor.nvfp4.block_scales)[i] = {};
+    reinterpret_cast<uint4*>(tensor.packed.block_scales)[i] = {};
   }
 }
 
@@ -57,7 +57,7 @@ __global__ __launch_bounds__(kThreads, kLongRows ? 2 : Quantizer::kOccupancy) vo
     // Past the end of the tensor or of a row, a thread repeats the last one, which changes no maximum.
     const int64_t row_start = int64_t(min(row, end_row - 1)) * blocks;
     const Block* source = static_cast<const Block*>(tensor.bf16) + row_start;
-    uint2* codes = static_cast<uint2*>(tensor.nvfp4.data) + row_start;
+    uint2* codes = static_cast<uint2*>(tensor.packed.data) + row_start;
 
     HeldBlocks held;
     Maximum maximum{};
@@ -76,16 +76,16 @@ __global__ __launch_bounds__(kThreads, kLongRows ? 2 : Quantizer::kOccupancy) vo
     if (row >= table.live_rows()) {
       if (row >= end_row) continue;
       for (int block = first_block; block < blocks; block += threads_per_row) codes[block] = {};
-      if (first_block == 0) tensor.nvfp4.global_scales[row] = table.valid() ? 0.f : nan_scale();
+      if (first_block == 0) tensor.packed.global_scales[row] = table.valid() ? 0.f : nan_scale();
       continue;
     }
 
     const Quantizer quantizer(maximum);
     uint8_t* scales =
-        tensor.nvfp4.block_scales + scale_layout::row_offset(table.scale_row(row, group), blocks);
+        tensor.packed.block_scales + scale_layout::row_offset(table.scale_row(row, group), blocks);
     if (first_block == 0) {
       const bool poisoned = maximum.has_nan() || (inf_is_nan && isinf(maximum.largest()));
-      tensor.nvfp4.global_scales[row] = poisoned ? nan_scale() : quantizer.global_scale();
+      tensor.packed.global_scales[row] = poisoned ? nan_scale() : quantizer.global_scale();
       zero_padding_blocks(scales, blocks);
     }
     codes += first_block;

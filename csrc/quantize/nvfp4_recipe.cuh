@@ -4,7 +4,7 @@
 #include <cfloat>
 
 #include "common/nvfp4.cuh"
-#include "quantize/block.cuh"
+#include "quantize/nvfp4_blocks.cuh"
 
 namespace prime_kernels::nvfp4 {
 

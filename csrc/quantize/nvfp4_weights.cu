@@ -63,22 +63,22 @@ __device__ __forceinline__ void quantize_chunk(const PkWeights& tensor, const Ch
   const Quantizer quantizer(maximum);
   const uint32_t blocks = tensor.width / kBlock;
   const int first_scale_row = chunk.expert * scale_layout::padded_rows(tensor.rows);
-  uint2* codes = static_cast<uint2*>(tensor.nvfp4.data) + chunk.expert_start() + chunk.first_block;
+  uint2* codes = static_cast<uint2*>(tensor.packed.data) + chunk.expert_start() + chunk.first_block;
   uint32_t row = first_scale_row + chunk.first_block / blocks, block = chunk.first_block % blocks;
   held.find_largest_skipping_nan();
   held.quantize(quantizer, ceil_div(chunk.expert_blocks - chunk.first_block, kThreads),
                 [&](int i, QuantizedBlock quantized) {
                   __stcs(codes + i * kThreads, quantized.codes);
-                  uint8_t* scales = tensor.nvfp4.block_scales + scale_layout::row_offset(row, blocks);
+                  uint8_t* scales = tensor.packed.block_scales + scale_layout::row_offset(row, blocks);
                   scales[scale_layout::block_offset(block)] = quantized.scale;
                   if (block == 0) zero_padding_blocks(scales, blocks);
                   row += kThreads / blocks, block += kThreads % blocks;
                   if (block >= blocks) ++row, block -= blocks;
                 });
   if (chunk.index != 0) return;
-  zero_padding_rows(tensor.nvfp4.block_scales, first_scale_row + tensor.rows, blocks);
+  zero_padding_rows(tensor.packed.block_scales, first_scale_row + tensor.rows, blocks);
   if (threadIdx.x == 0)
-    tensor.nvfp4.global_scales[chunk.expert] = maximum.has_nan() ? nan_scale() : quantizer.global_scale();
+    tensor.packed.global_scales[chunk.expert] = maximum.has_nan() ? nan_scale() : quantizer.global_scale();
 }
 
 template <class Quantizer>

@@ -1,6 +1,6 @@
-"""NVFP4 kernels for Mixture-of-Experts models. Importing this registers `torch.ops.prime_rl.*`."""
+"""NVFP4 and MXFP8 kernels for Mixture-of-Experts models. Importing registers `torch.ops.prime_rl.*`."""
 
-from . import _native, nvfp4_moe
+from . import _native, mxfp8_moe, nvfp4_moe
 from ._registry import KERNELS, backend, is_available, is_built, load, spec, status, unavailable_reason
 
 __version__ = _native.VERSION
@@ -10,6 +10,7 @@ __all__ = [
     "is_available",
     "is_built",
     "load",
+    "mxfp8_moe",
     "nvfp4_moe",
     "spec",
     "status",

@@ -6,9 +6,13 @@ import torch
 from torch import Tensor
 
 
-def check_tensor(name: str, value: object, dtype: torch.dtype, axes: tuple[str, ...]) -> None:
+def check_is_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, but got {type(value).__name__}")
+
+
+def check_tensor(name: str, value: Tensor, dtype: torch.dtype, axes: tuple[str, ...]) -> None:
+    check_is_tensor(name, value)
     if value.dtype != dtype:
         raise TypeError(f"{name} must have dtype {dtype}, but has {value.dtype}")
     check_rank(name, value, axes)

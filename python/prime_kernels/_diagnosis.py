@@ -1,11 +1,13 @@
 """What this machine is, and whether the kernels give right answers on it."""
 
 import platform
+from collections.abc import Iterator
+from types import ModuleType
 
 import torch
 
-from . import _native, nvfp4_moe
-from ._registry import KERNELS, backend, is_available
+from . import _native
+from ._registry import KERNELS, backend, is_available, is_built, load
 
 
 def describe_machine(device: torch.device) -> dict[str, str]:
@@ -27,39 +29,40 @@ def describe_machine(device: torch.device) -> dict[str, str]:
 
 
 def self_test(device: torch.device) -> list[str]:
-    """Runs a small ragged problem forward and backward, and says what was wrong, if anything."""
+    """Runs a small ragged problem forward and backward in each kernel, and says what was wrong."""
+    faults = []
+    for kernel in filter(is_built, KERNELS):
+        faults += [f"{kernel}: {fault}" for fault in _test_grouped_gemm(load(kernel, device), device)]
+    return faults
+
+
+def _test_grouped_gemm(module: ModuleType, device: torch.device) -> Iterator[str]:
     generator = torch.Generator().manual_seed(0)
     sizes = [3, 0, 130, 67]
+    offsets = torch.tensor(sizes).cumsum(0).int().to(device)
+
+    noise = torch.randn(4, 160, 136, generator=generator).bfloat16()
+    on_device, on_cpu = (module.quantize_weights(noise.to(place)).dequantize() for place in (device, "cpu"))
+    if not torch.equal(on_device.cpu(), on_cpu):
+        yield "quantized values differ from the CPU's"
+
+    # Every format holds these exactly, along any axis.
     matrix, weight, gradient = (
-        torch.randn(shape, generator=generator).bfloat16()
+        torch.randint(-1, 2, shape, generator=generator).double()
         for shape in ((200, 160), (4, 160, 136), (200, 136))
     )
-    offsets = torch.tensor(sizes).cumsum(0).int()
-
-    def round_trip(place: torch.device | str) -> list[torch.Tensor]:
-        rows = nvfp4_moe.quantize_activations(matrix.to(place), offsets.to(place))
-        return [part.dequantize().cpu() for part in (rows, nvfp4_moe.quantize_weights(weight.to(place)))]
-
-    rounded = round_trip("cpu")
-    faults = (
-        []
-        if all(map(torch.equal, round_trip(device), rounded))
-        else ["quantized values differ from the CPU's"]
-    )
-
-    exact = [part.double().requires_grad_() for part in rounded]
-    want = torch.cat([rows @ expert for rows, expert in zip(exact[0].split(sizes), exact[1], strict=True)])
-    leaves = [part.to(device).requires_grad_() for part in (matrix, weight)]
-    got = nvfp4_moe.grouped_gemm(leaves[0], leaves[1], offsets.to(device))
+    exact = matrix.requires_grad_(), weight.requires_grad_()
+    want = torch.cat([rows @ expert for rows, expert in zip(matrix.split(sizes), weight, strict=True)])
+    leaves = [part.detach().to(device, torch.bfloat16).requires_grad_() for part in exact]
+    got = module.grouped_gemm(*leaves, offsets)
     for name, result, reference in zip(
         ("output", "input gradient", "weight gradient"),
-        (got, *torch.autograd.grad(got, leaves, gradient.to(device))),
-        (want, *torch.autograd.grad(want, exact, gradient.double())),
+        (got, *torch.autograd.grad(got, leaves, gradient.to(got))),
+        (want, *torch.autograd.grad(want, exact, gradient)),
         strict=True,
     ):
         if not (error := relative_error(result, reference)) < 5e-3:
-            faults.append(f"the {name} has a relative error of {error:.2g}")
-    return faults
+            yield f"the {name} has a relative error of {error:.2g}"
 
 
 def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:

@@ -1,3 +1,4 @@
+import torch
 from torch import Tensor
 
 VERSION: str
@@ -42,3 +43,28 @@ def grouped_nvfp4_gemm(
 ) -> Tensor: ...
 def grouped_bf16_gemm(matrix: Tensor, weight: Tensor, offsets: Tensor) -> Tensor: ...
 def grouped_bf16_weight_gradient(gradient: Tensor, matrix: Tensor, offsets: Tensor) -> Tensor: ...
+def quantize_mxfp8_rows(x: Tensor) -> tuple[Tensor, Tensor]: ...
+def dequantize_mxfp8_rows(data: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor: ...
+def quantize_mxfp8_activations(
+    matrix: Tensor, offsets: Tensor, along: str = "rows", rebase: str = "never", inf_is_nan: bool = False
+) -> list[Tensor]: ...
+def quantize_mxfp8_weights(
+    weight_rows: Tensor, along: str = "rows", rebase: str = "never", inf_is_nan: bool = False
+) -> list[Tensor]: ...
+def dequantize_mxfp8_weights(data: Tensor, block_scales: Tensor) -> Tensor: ...
+def grouped_mxfp8_gemm(
+    activations: Tensor,
+    weight: Tensor,
+    activation_block_scales: Tensor,
+    weight_block_scales: Tensor,
+    offsets: Tensor,
+    exact: bool = False,
+) -> Tensor: ...
+def grouped_mxfp8_weight_gradient(
+    gradient: Tensor,
+    matrix: Tensor,
+    gradient_block_scales: Tensor,
+    matrix_block_scales: Tensor,
+    offsets: Tensor,
+    exact: bool = False,
+) -> Tensor: ...

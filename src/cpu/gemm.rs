@@ -7,8 +7,9 @@ use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, s};
 use rayon::prelude::*;
 
-use super::groups::{Group, Nvfp4};
-use crate::format::nvfp4::{BLOCK, narrow, widen};
+use super::groups::Group;
+use super::packed::{Packed, RUN};
+use crate::format::float::Value;
 use crate::problem::{GemmShape, Product};
 
 const TILE_SIDE: usize = 512;
@@ -20,7 +21,7 @@ pub enum Matrix<'a> {
     Bf16(ArrayView2<'a, bf16>),
     /// Stored as `[depth, outer]`.
     TransposedBf16(ArrayView2<'a, bf16>),
-    Nvfp4(Nvfp4<'a>),
+    Packed(Packed<'a>),
 }
 
 /// The part of a `Matrix` that one tile reads.
@@ -38,13 +39,14 @@ impl Window<'_, '_> {
         match self.matrix {
             Matrix::Bf16(values) => widened(values.slice(s![outer, depth])),
             Matrix::TransposedBf16(values) => widened(values.slice(s![depth, outer])).reversed_axes(),
-            Matrix::Nvfp4(tensor) => {
+            Matrix::Packed(tensor) => {
                 let mut panel = Array2::zeros((outer.len(), depth.len()));
                 for (row, mut line) in outer.zip(panel.rows_mut()) {
-                    let blocks = line.as_slice_mut().unwrap_or_default().as_chunks_mut::<BLOCK>().0;
-                    for (block, values) in (depth.start / BLOCK..).zip(blocks) {
-                        *values = tensor.block(self.group, row, block, 1.);
-                    }
+                    let values = line.as_slice_mut().unwrap_or_default();
+                    let (whole, rest) = values.as_chunks_mut::<RUN>();
+                    let mut runs = tensor.runs(self.group, row, depth.start, 1.);
+                    whole.iter_mut().zip(&mut runs).for_each(|(values, run)| *values = run);
+                    rest.iter_mut().zip(runs.flatten()).for_each(|(value, decoded)| *value = decoded);
                 }
                 panel
             }
@@ -53,7 +55,7 @@ impl Window<'_, '_> {
 
     fn global_scales(&self) -> Vec<f32> {
         match self.matrix {
-            Matrix::Nvfp4(tensor) => {
+            Matrix::Packed(tensor) => {
                 self.outer.clone().map(|row| tensor.global_scale(self.group, row)).collect()
             }
             _ => vec![1.; self.outer.len()],
@@ -63,7 +65,7 @@ impl Window<'_, '_> {
 
 fn widened(values: ArrayView2<bf16>) -> Array2<f32> {
     let mut panel = Array2::zeros(values.dim());
-    panel.zip_mut_with(&values, |wide, &value| *wide = widen(value));
+    panel.zip_mut_with(&values, |wide, &value| *wide = value.widen());
     panel
 }
 
@@ -83,7 +85,7 @@ impl Tile<'_, '_> {
         let (row_scales, column_scales) = (self.left.global_scales(), self.right.global_scales());
         for ((out, sums), row_scale) in self.out.rows_mut().into_iter().zip(sums.rows()).zip(row_scales) {
             for ((out, sum), column_scale) in out.into_iter().zip(sums).zip(&column_scales) {
-                *out = narrow(sum * column_scale * row_scale);
+                *out = bf16::narrow(sum * column_scale * row_scale);
             }
         }
     }
@@ -101,16 +103,25 @@ pub fn multiply<'m>(
     mut out: ArrayViewMut2<bf16>,
 ) {
     let experts = Group::equal(shape.groups, shape.columns);
+    let whole = Group { index: 0, rows: 0..0, first_scale_row: 0 };
     let mut rest = out.view_mut();
     let mut tiles = Vec::new();
     for (group, expert) in groups.iter().zip(&experts) {
+        // Whose scales each operand reads.
+        let owners = if matches!(shape.product, Product::WeightGradient { .. }) {
+            [&whole; 2]
+        } else {
+            [group, expert]
+        };
         let (rows, columns, first_depths, depth) = match shape.product {
             Product::Forward { depth } => (group.rows.clone(), expert.rows.clone(), [0, 0], depth),
             Product::InputGradient { depth } => {
                 (group.rows.clone(), 0..shape.columns, [0, group.index * depth], depth)
             }
             Product::WeightGradient { out_rows } => {
-                (0..out_rows, 0..shape.columns, [group.rows.start; 2], group.rows.len())
+                let start =
+                    if matches!(left, Matrix::Packed(_)) { group.first_scale_row } else { group.rows.start };
+                (0..out_rows, 0..shape.columns, [start; 2], group.rows.len())
             }
         };
         for rows in pieces(rows, TILE_SIDE) {
@@ -120,10 +131,15 @@ pub fn multiply<'m>(
                 let out;
                 (out, band) = band.split_at(Axis(1), columns.len());
                 tiles.push(Tile {
-                    left: Window { matrix: left, group, outer: rows.clone(), first_depth: first_depths[0] },
+                    left: Window {
+                        matrix: left,
+                        group: owners[0],
+                        outer: rows.clone(),
+                        first_depth: first_depths[0],
+                    },
                     right: Window {
                         matrix: right,
-                        group: expert,
+                        group: owners[1],
                         outer: columns,
                         first_depth: first_depths[1],
                     },

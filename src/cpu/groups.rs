@@ -1,10 +1,9 @@
-//! Groups of rows, and reading the rows of a packed tensor.
+//! Groups of rows.
 
 use std::ops::Range;
 
 use crate::error::{Error, Result};
-use crate::format::nvfp4::{BLOCK, BLOCK_BYTES, decode_block};
-use crate::format::{e4m3, scale_layout};
+use crate::format::scale_layout;
 
 /// One group of activations, or one expert's weights.
 #[derive(Clone, Debug)]
@@ -41,29 +40,5 @@ impl Group {
             group
         };
         ends.into_iter().enumerate().map(group).collect()
-    }
-}
-
-pub struct Nvfp4<'a> {
-    pub width: usize,
-    pub codes: &'a [u8],
-    pub block_scales: &'a [u8],
-    pub global_scales: &'a [f32],
-    pub per_row_global_scales: bool,
-}
-
-impl Nvfp4<'_> {
-    /// `row` counts from the start of the tensor, and belongs to `group`.
-    pub fn global_scale(&self, group: &Group, row: usize) -> f32 {
-        self.global_scales[if self.per_row_global_scales { row } else { group.index }]
-    }
-
-    /// `code * (block scale * factor)` for one block.
-    #[inline]
-    pub fn block(&self, group: &Group, row: usize, block: usize, factor: f32) -> [f32; BLOCK] {
-        let blocks = self.width / BLOCK;
-        let scale_row = group.first_scale_row + row - group.rows.start;
-        let scale = e4m3::decode(self.block_scales[scale_layout::offset(scale_row, block, blocks)]);
-        decode_block(&self.codes.as_chunks::<BLOCK_BYTES>().0[row * blocks + block], scale * factor)
     }
 }

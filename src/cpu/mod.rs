@@ -1,49 +1,76 @@
 //! Every op on the CPU. This file turns addresses into slices; the rest is safe code.
 
-mod convert;
 mod gemm;
 mod groups;
+mod mxfp8;
+mod nvfp4;
+mod packed;
 mod pool;
 
-use half::bf16;
+use half::{bf16, f16};
 use ndarray::{ArrayView2, ArrayViewMut2};
 
 use crate::backend::Job;
 use crate::error::{Error, Result};
-use crate::problem::{Address, Conversion, Format, Gemm, Layout, Operand, Product};
-use convert::Nvfp4Mut;
+use crate::format::float::{Float, Value};
+use crate::format::mxfp8::BLOCK;
+use crate::problem::{Address, Gemm, Layout, Mxfp8Rows, Operand, Product, Rows, Values};
 use gemm::Matrix;
-use groups::{Group, Nvfp4};
+use groups::Group;
+use packed::{Packed, PackedMut};
 
 /// # Safety
 /// As for [`crate::backend::Queue::run`].
 pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
     // SAFETY: the caller vouches for every tensor of the job.
     pool::with_threads(threads)?.install(|| unsafe {
-        match job {
-            Job::Quantize { tensor, recipe, .. } => {
-                let Conversion { layout, offsets, bf16, nvfp4 } = *tensor;
-                let out = Nvfp4Mut {
-                    codes: slice_mut(nvfp4.data, &layout.codes_shape()),
-                    block_scales: slice_mut(nvfp4.block_scales, &layout.block_scales_shape()),
-                    global_scales: slice_mut(nvfp4.global_scales, &[layout.global_scale_count()]),
-                };
-                convert::quantize(
-                    layout,
-                    &groups(layout, offsets)?,
-                    slice(bf16, &layout.bf16_shape()),
-                    *recipe,
-                    out,
-                );
+        match *job {
+            Job::QuantizeNvfp4 { values, out, recipe, .. } => {
+                let source = slice(values.bf16, &values.layout.bf16_shape());
+                nvfp4::quantize(&groups(&values)?, source, recipe, packed_mut(values.layout, &out));
             }
-            Job::Dequantize(Conversion { layout, offsets, bf16, nvfp4 }) => {
-                let out = slice_mut(*bf16, &layout.bf16_shape());
-                convert::dequantize(&packed(*layout, nvfp4), &groups(*layout, *offsets)?, out);
+            Job::QuantizeMxfp8 { values, along_rows, along_columns, recipe } => {
+                let (layout, groups) = (values.layout, groups(&values)?);
+                let source = slice(values.bf16, &layout.bf16_shape());
+                if let Some(out) = along_rows {
+                    mxfp8::quantize_along_rows(&groups, source, recipe, packed_mut(layout, &out));
+                }
+                if let Some(out) = along_columns {
+                    mxfp8::quantize_along_columns(
+                        layout,
+                        &groups,
+                        source,
+                        recipe,
+                        packed_mut(layout.transposed(), &out),
+                    );
+                }
             }
-            Job::Gemm { gemm, .. } => multiply(gemm)?,
+            Job::Dequantize { source, values } => {
+                let out = slice_mut(values.bf16, &values.layout.bf16_shape());
+                packed(values.layout, &source).dequantize(&groups(&values)?, out);
+            }
+            Job::ConvertMxfp8Rows { tensor, quantize } => match tensor.shape.float {
+                Float::Bf16 => convert_rows::<bf16>(&tensor, quantize),
+                Float::F16 => convert_rows::<f16>(&tensor, quantize),
+                Float::F32 => convert_rows::<f32>(&tensor, quantize),
+            },
+            Job::Gemm { ref gemm, .. } => multiply(gemm)?,
         }
         Ok(())
     })
+}
+
+unsafe fn convert_rows<T: Value>(tensor: &Mxfp8Rows, quantize: bool) {
+    let Mxfp8Rows { shape, values, codes, scales } = *tensor;
+    let (blocks, all) = (&[shape.blocks()], &[shape.blocks(), BLOCK]);
+    // SAFETY: `shape` gives the sizes of the three tensors, and the direction says which are outputs.
+    unsafe {
+        if quantize {
+            mxfp8::quantize_rows::<T>(slice(values, all), slice_mut(codes, all), slice_mut(scales, blocks));
+        } else {
+            mxfp8::dequantize_rows::<T>(slice_mut(values, all), slice(codes, all), slice(scales, blocks));
+        }
+    }
 }
 
 unsafe fn multiply(gemm: &Gemm) -> Result<()> {
@@ -60,11 +87,10 @@ unsafe fn multiply(gemm: &Gemm) -> Result<()> {
         let out_shape = (shape.total_out_rows(), columns);
         let out =
             ArrayViewMut2::from_shape(out_shape, slice_mut(*out, &shape.out_shape())).map_err(mismatch)?;
-        let (left, right) = match (shape.format, shape.product) {
-            (Format::Nvfp4, Product::Forward { depth: width }) => (
-                Matrix::Nvfp4(packed(Layout::Activations { groups: count, rows, width }, left)),
-                Matrix::Nvfp4(packed(Layout::Weights { experts: count, rows: columns, width }, right)),
-            ),
+        let (left, right) = match (shape.packed_layouts(), shape.product) {
+            (Some([of_left, of_right]), _) => {
+                (Matrix::Packed(packed(of_left, left)), Matrix::Packed(packed(of_right, right)))
+            }
             (_, Product::Forward { depth }) => {
                 (Matrix::Bf16(dense(left, rows, depth)?), Matrix::Bf16(dense(right, count * columns, depth)?))
             }
@@ -82,28 +108,40 @@ unsafe fn multiply(gemm: &Gemm) -> Result<()> {
     Ok(())
 }
 
-unsafe fn groups(layout: Layout, offsets: Address) -> Result<Vec<Group>> {
-    match layout {
-        Layout::Activations { groups, rows, .. } => {
-            // SAFETY: activations come with one offset for each group.
-            Group::from_offsets(unsafe { slice(offsets, &[groups]) }, rows)
+unsafe fn groups(values: &Values) -> Result<Vec<Group>> {
+    match values.layout.rows {
+        Rows::Grouped { groups, rows } => {
+            // SAFETY: grouped rows come with one offset for each group.
+            Group::from_offsets(unsafe { slice(values.offsets, &[groups]) }, rows)
         }
-        Layout::Weights { experts, rows, .. } => Ok(Group::equal(experts, rows)),
+        other => Ok(Group::equal(other.stack().0, other.stack().1)),
     }
 }
 
-unsafe fn packed<'a>(layout: Layout, operand: &Operand) -> Nvfp4<'a> {
+unsafe fn packed<'a>(layout: Layout, operand: &Operand) -> Packed<'a> {
     let global_scales =
-        if operand.per_row_global_scales { layout.total_rows() } else { layout.global_scale_count() };
-    // SAFETY: `layout` gives the shapes of the operand's three tensors.
+        if operand.per_row_global_scales { layout.rows.total() } else { layout.global_scale_count() };
+    // SAFETY: `layout` gives the shapes of the operand's tensors.
     unsafe {
-        Nvfp4 {
-            width: layout.width(),
+        Packed {
+            layout,
             codes: slice(operand.data, &layout.codes_shape()),
             block_scales: slice(operand.block_scales, &layout.block_scales_shape()),
             global_scales: slice(operand.global_scales, &[global_scales]),
             per_row_global_scales: operand.per_row_global_scales
-                || matches!(layout, Layout::Activations { .. }),
+                || matches!(layout.rows, Rows::Grouped { .. }),
+        }
+    }
+}
+
+unsafe fn packed_mut<'a>(layout: Layout, operand: &Operand) -> PackedMut<'a> {
+    // SAFETY: as in `packed`, and these are outputs.
+    unsafe {
+        PackedMut {
+            layout,
+            codes: slice_mut(operand.data, &layout.codes_shape()),
+            block_scales: slice_mut(operand.block_scales, &layout.block_scales_shape()),
+            global_scales: slice_mut(operand.global_scales, &[layout.global_scale_count()]),
         }
     }
 }

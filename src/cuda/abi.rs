@@ -2,8 +2,10 @@
 
 pub use generated::*;
 
+use crate::format::float::Float;
 use crate::format::nvfp4::{Arithmetic, Recipe};
-use crate::problem::{Address, Conversion, Format, Gemm, MAX_GROUPS, Operand, Product};
+use crate::format::{Format, mxfp8};
+use crate::problem::{Address, Gemm, MAX_GROUPS, Mxfp8Rows, Operand, Product, Rows, Values};
 
 #[allow(dead_code, non_camel_case_types, clippy::undocumented_unsafe_blocks)]
 mod generated {
@@ -12,13 +14,13 @@ mod generated {
 
 const _: () = assert!(MAX_GROUPS == PK_MAX_GROUPS as usize);
 
-/// Calls a launcher that exists only under `cfg($built)`, and checks its status.
+/// Calls a launcher, and checks its status. The build script sets a `cfg` for each one that was compiled.
 macro_rules! launch {
-    ($built:ident, $launcher:ident($($argument:expr),*)) => {{
-        #[cfg($built)]
-        // SAFETY: the enclosing function's caller vouches for the tensors, and the plan fits their shapes.
+    ($launcher:ident($($argument:expr),*)) => {{
+        #[cfg($launcher)]
+        // SAFETY: `run`'s caller vouches for the tensors, and the plan fits their shapes.
         let result = $crate::cuda::abi::check(stringify!($launcher), unsafe { $crate::cuda::abi::$launcher($($argument),*) });
-        #[cfg(not($built))]
+        #[cfg(not($launcher))]
         let result = {
             let _ = ($($argument),*);
             Err($crate::error::Error::system(stringify!($launcher), "it is not in this build"))
@@ -28,7 +30,7 @@ macro_rules! launch {
 }
 pub(super) use launch;
 
-#[cfg(has_gpu_code)]
+#[cfg(pk_error_string)]
 pub fn check(launcher: &'static str, status: i32) -> crate::error::Result<()> {
     if status == 0 {
         return Ok(());
@@ -66,26 +68,85 @@ impl PkGroups {
     }
 }
 
+pub fn format(format: Format) -> PkFormat {
+    match format {
+        Format::Nvfp4 => PK_NVFP4,
+        Format::Mxfp8 => PK_MXFP8,
+    }
+}
+
+impl From<&Values> for PkGroups {
+    fn from(values: &Values) -> Self {
+        match values.layout.rows {
+            Rows::Grouped { groups, rows } => Self::new(values.offsets, groups, rows),
+            other => Self::new(Address::default(), other.stack().0, other.stack().1),
+        }
+    }
+}
+
 impl PkActivations {
-    pub fn new(tensor: &Conversion, groups: usize, rows: usize) -> Self {
+    pub fn new(values: &Values, packed: Operand) -> Self {
         Self {
-            bf16: tensor.bf16.pointer(),
-            nvfp4: tensor.nvfp4.into(),
-            groups: PkGroups::new(tensor.offsets, groups, rows),
-            width: tensor.layout.width() as i32,
-            scale_rows: tensor.layout.block_scales_shape()[0] as i32,
+            bf16: values.bf16.pointer(),
+            packed: packed.into(),
+            groups: values.into(),
+            width: values.layout.width as i32,
+            scale_rows: values.layout.rows.scale_rows() as i32,
         }
     }
 }
 
 impl PkWeights {
-    pub fn new(tensor: &Conversion, experts: usize, rows: usize) -> Self {
+    pub fn new(values: &Values, packed: Operand) -> Self {
+        let (experts, rows) = values.layout.rows.stack();
         Self {
-            bf16: tensor.bf16.pointer(),
-            nvfp4: tensor.nvfp4.into(),
+            bf16: values.bf16.pointer(),
+            packed: packed.into(),
             experts: experts as i32,
             rows: rows as i32,
-            width: tensor.layout.width() as i32,
+            width: values.layout.width as i32,
+        }
+    }
+}
+
+impl PkMxfp8Operand {
+    pub fn new(values: &Values, forms: [Option<Operand>; 2]) -> Self {
+        let [along_rows, along_columns] = forms.map(|form| form.unwrap_or_default().into());
+        Self {
+            bf16: values.bf16.pointer(),
+            along_rows,
+            along_columns,
+            groups: values.into(),
+            width: values.layout.width as i32,
+            scale_rows: values.layout.rows.scale_rows() as i32,
+            transposed_width: values.layout.transposed().padded_width() as i32,
+        }
+    }
+}
+
+impl From<mxfp8::Recipe> for PkMxfp8Recipe {
+    fn from(mxfp8::Recipe { rebase, inf_is_nan }: mxfp8::Recipe) -> Self {
+        let rebase = match rebase {
+            mxfp8::Rebase::Never => PK_REBASE_NEVER,
+            mxfp8::Rebase::Lossless => PK_REBASE_LOSSLESS,
+            mxfp8::Rebase::Always => PK_REBASE_ALWAYS,
+        };
+        Self { rebase, inf_is_nan }
+    }
+}
+
+impl From<&Mxfp8Rows> for PkMxfp8Rows {
+    fn from(tensor: &Mxfp8Rows) -> Self {
+        Self {
+            values: tensor.values.pointer(),
+            value_type: match tensor.shape.float {
+                Float::Bf16 => PK_FLOAT_BF16,
+                Float::F16 => PK_FLOAT_FP16,
+                Float::F32 => PK_FLOAT_FP32,
+            },
+            codes: tensor.codes.pointer(),
+            scales: tensor.scales.pointer(),
+            blocks: tensor.shape.blocks() as i64,
         }
     }
 }
@@ -95,13 +156,13 @@ impl From<&Gemm> for PkGemm {
         let (product, depth, rows_per_group) = match gemm.shape.product {
             Product::Forward { depth } => (PK_FORWARD, depth, 0),
             Product::InputGradient { depth } => (PK_INPUT_GRADIENT, depth, 0),
-            Product::WeightGradient { out_rows } => (PK_WEIGHT_GRADIENT, 0, out_rows),
+            Product::WeightGradient { out_rows } => match gemm.shape.packed_layouts() {
+                Some([left, _]) => (PK_TRANSPOSED_WEIGHT_GRADIENT, left.width, out_rows),
+                None => (PK_WEIGHT_GRADIENT, 0, out_rows),
+            },
         };
         Self {
-            format: match gemm.shape.format {
-                Format::Bf16 => PK_BF16,
-                Format::Nvfp4 => PK_NVFP4,
-            },
+            format: gemm.shape.precision.format().map_or(PK_BF16, format),
             product,
             left: gemm.left.into(),
             right: gemm.right.into(),

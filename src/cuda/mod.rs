@@ -1,6 +1,4 @@
 //! Every op on a GPU: plan from the shapes, then call a launcher of csrc/abi.h.
-// A build without some device code leaves its callers idle.
-#![cfg_attr(not(has_sm90_code), allow(dead_code, unused_variables))]
 
 mod abi;
 mod device;
@@ -11,113 +9,125 @@ pub use device::{Gpu, driver_version};
 
 use crate::backend::Job;
 use crate::error::Result;
-use crate::format::nvfp4::Recipe;
-use crate::problem::{Address, Conversion, Format, Gemm, Layout};
+use crate::format::{mxfp8, nvfp4};
+use crate::problem::{Address, Gemm, Mxfp8Rows, Operand, Precision, Rows, Values};
 use crate::registry::GpuPath;
-use abi::{PkActivations, PkGemm, PkWeights, launch};
+use abi::{PkActivations, PkGemm, PkMxfp8Operand, PkMxfp8Rows, PkWeights, launch};
 
 /// # Safety
 /// As for [`crate::backend::Queue::run`].
 pub unsafe fn run(job: &Job, gpu: &Gpu, path: GpuPath, stream: Address) -> Result<()> {
-    // SAFETY: the caller vouches for every tensor of the job.
-    gpu.in_context(|| unsafe {
-        match job {
-            Job::Quantize { tensor, recipe, scratch } => quantize(tensor, *recipe, *scratch, gpu, stream),
-            Job::Dequantize(tensor) => dequantize(tensor, gpu, stream),
-            Job::Gemm { gemm, scratch } => multiply(*gemm, *scratch, gpu, path, stream),
+    let launcher = Launcher { multiprocessors: gpu.multiprocessors, path, stream: stream.pointer() };
+    gpu.in_context(|| match *job {
+        Job::QuantizeNvfp4 { values, out, recipe, scratch } => {
+            launcher.quantize_nvfp4(&values, out, recipe, scratch)
         }
+        Job::QuantizeMxfp8 { values, along_rows, along_columns, recipe } => {
+            launcher.quantize_mxfp8(&values, [along_rows, along_columns], recipe)
+        }
+        Job::Dequantize { source, values } => launcher.dequantize(source, &values),
+        Job::ConvertMxfp8Rows { tensor, quantize } => launcher.convert_rows(&tensor, quantize),
+        Job::Gemm { gemm, scratch } => launcher.multiply(gemm, scratch),
     })
 }
 
-unsafe fn quantize(
-    tensor: &Conversion,
-    recipe: Recipe,
-    scratch: Address,
-    gpu: &Gpu,
-    stream: Address,
-) -> Result<()> {
-    let (recipe, stream) = (recipe.into(), stream.pointer());
-    match tensor.layout {
-        Layout::Activations { groups, rows, width } => {
-            let plan = plan::quantize_activations(groups, rows, width, gpu.multiprocessors);
-            let tensor = PkActivations::new(tensor, groups, rows);
-            launch!(
-                has_gpu_code,
-                pk_quantize_nvfp4_activations(&tensor, recipe, plan.log2_threads_per_row, plan.runs, stream)
-            )
-        }
-        Layout::Weights { experts, rows, width } => {
-            let plan = plan::quantize_weights(experts, rows, width, gpu.multiprocessors);
-            let tensor = PkWeights::new(tensor, experts, rows);
-            launch!(
-                has_gpu_code,
-                pk_quantize_nvfp4_weights(
-                    &tensor,
-                    recipe,
-                    plan.chunks_per_expert,
-                    plan.lag,
-                    scratch.pointer(),
-                    stream
-                )
-            )
-        }
-    }
-}
-
-unsafe fn dequantize(tensor: &Conversion, gpu: &Gpu, stream: Address) -> Result<()> {
-    let (grid, stream) = (plan::dequantize_grid(tensor.layout, gpu.multiprocessors), stream.pointer());
-    match tensor.layout {
-        Layout::Activations { rows: 0, .. } => Ok(()),
-        Layout::Activations { groups, rows, .. } => {
-            launch!(
-                has_gpu_code,
-                pk_dequantize_nvfp4_activations(&PkActivations::new(tensor, groups, rows), grid, stream)
-            )
-        }
-        Layout::Weights { experts, rows, .. } => {
-            launch!(
-                has_gpu_code,
-                pk_dequantize_nvfp4_weights(&PkWeights::new(tensor, experts, rows), grid, stream)
-            )
-        }
-    }
-}
-
-unsafe fn multiply(
-    mut gemm: Gemm,
-    scratch: Address,
-    gpu: &Gpu,
+/// Only `run` makes one, so its caller vouches for every tensor that these methods see.
+struct Launcher {
+    multiprocessors: usize,
     path: GpuPath,
-    stream: Address,
-) -> Result<()> {
-    if gemm.shape.total_out_rows() == 0 {
-        return Ok(());
-    }
-    let stream = stream.pointer();
-    if let Some(layout) = plan::decoded_activations(&gemm.shape, path) {
-        let tensor = Conversion { layout, offsets: gemm.offsets, bf16: scratch, nvfp4: gemm.left };
-        let tensor = PkActivations::new(&tensor, gemm.shape.groups, gemm.shape.rows);
-        launch!(
-            has_gpu_code,
-            pk_decode_nvfp4_activations(&tensor, plan::dequantize_grid(layout, gpu.multiprocessors), stream)
-        )?;
-        gemm.left.data = scratch;
-    }
-    let parameters = PkGemm::from(&gemm);
-    let grid = plan::gemm_grid(&gemm.shape, path, gpu.multiprocessors);
-    match (path, gemm.shape.format) {
-        (GpuPath::Sm80, _) => launch!(has_gpu_code, pk_gemm_sm80(&parameters, grid, stream)),
-        (GpuPath::Sm90, Format::Nvfp4) => {
-            launch!(
-                has_sm90_code,
-                pk_gemm_sm90_nvfp4(&parameters, &tensor_map::for_gemm(&gemm)?, grid, stream)
-            )
+    stream: *mut std::ffi::c_void,
+}
+
+impl Launcher {
+    fn quantize_nvfp4(
+        &self,
+        values: &Values,
+        out: Operand,
+        recipe: nvfp4::Recipe,
+        scratch: Address,
+    ) -> Result<()> {
+        let (recipe, width, stream) = (abi::PkRecipe::from(recipe), values.layout.width, self.stream);
+        if let Rows::Grouped { groups, rows } = values.layout.rows {
+            let plan::ActivationsPlan { log2_threads_per_row, runs } =
+                plan::quantize_activations(groups, rows, width, self.multiprocessors);
+            let tensor = PkActivations::new(values, out);
+            return launch!(pk_quantize_nvfp4_activations(
+                &tensor,
+                recipe,
+                log2_threads_per_row,
+                runs,
+                stream
+            ));
         }
-        (GpuPath::Sm90, Format::Bf16) => {
-            launch!(
-                has_sm90_code,
-                pk_gemm_sm90_bf16(&parameters, &tensor_map::for_gemm(&gemm)?, grid, stream)
-            )
+        let (experts, rows) = values.layout.rows.stack();
+        let plan::WeightsPlan { chunks_per_expert, lag } =
+            plan::quantize_weights(experts, rows, width, self.multiprocessors);
+        let (tensor, maxima) = (PkWeights::new(values, out), scratch.pointer::<abi::PkExpertMaximum>());
+        launch!(pk_quantize_nvfp4_weights(&tensor, recipe, chunks_per_expert, lag, maxima, stream))
+    }
+
+    fn quantize_mxfp8(
+        &self,
+        values: &Values,
+        forms: [Option<Operand>; 2],
+        recipe: mxfp8::Recipe,
+    ) -> Result<()> {
+        let (tensor, recipe) = (PkMxfp8Operand::new(values, forms), abi::PkMxfp8Recipe::from(recipe));
+        let grid = plan::mxfp8_operand_grid(values.layout, self.multiprocessors);
+        launch!(pk_quantize_mxfp8_operand(&tensor, recipe, grid, self.stream))
+    }
+
+    fn dequantize(&self, source: Operand, values: &Values) -> Result<()> {
+        let (grid, format) =
+            (plan::dequantize_grid(values.layout, self.multiprocessors), abi::format(values.layout.format));
+        match values.layout.rows {
+            Rows::Grouped { rows: 0, .. } => Ok(()),
+            Rows::Grouped { .. } => launch!(pk_dequantize_nvfp4_activations(
+                &PkActivations::new(values, source),
+                grid,
+                self.stream
+            )),
+            _ => launch!(pk_dequantize_weights(&PkWeights::new(values, source), format, grid, self.stream)),
+        }
+    }
+
+    fn convert_rows(&self, tensor: &Mxfp8Rows, quantize: bool) -> Result<()> {
+        let (grid, tensor) = (plan::mxfp8_rows_grid(tensor.shape), PkMxfp8Rows::from(tensor));
+        match quantize {
+            _ if grid == 0 => Ok(()),
+            true => launch!(pk_quantize_mxfp8_rows(&tensor, grid, self.stream)),
+            false => launch!(pk_dequantize_mxfp8_rows(&tensor, grid, self.stream)),
+        }
+    }
+
+    /// Writes an operand's codes times their block scales.
+    fn decode(&self, source: Operand, values: &Values) -> Result<()> {
+        // Only activations have global scales to leave out.
+        let Rows::Grouped { .. } = values.layout.rows else { return self.dequantize(source, values) };
+        let (grid, format) =
+            (plan::dequantize_grid(values.layout, self.multiprocessors), abi::format(values.layout.format));
+        launch!(pk_decode_activations(&PkActivations::new(values, source), format, grid, self.stream))
+    }
+
+    fn multiply(&self, mut gemm: Gemm, scratch: Address) -> Result<()> {
+        if gemm.shape.total_out_rows() == 0 {
+            return Ok(());
+        }
+        if let Some(layout) = plan::decoded_left(&gemm.shape, self.path) {
+            self.decode(gemm.left, &Values { layout, offsets: gemm.offsets, bf16: scratch })?;
+            gemm.left.data = scratch;
+        }
+        let (parameters, stream) = (PkGemm::from(&gemm), self.stream);
+        let grid = plan::gemm_grid(&gemm.shape, self.path, self.multiprocessors);
+        if self.path == GpuPath::Sm80 {
+            return launch!(pk_gemm_sm80(&parameters, grid, stream));
+        }
+        let maps = tensor_map::for_gemm(&gemm)?;
+        match gemm.shape.precision {
+            Precision::Bf16 => launch!(pk_gemm_sm90_bf16(&parameters, &maps, grid, stream)),
+            Precision::Nvfp4 => launch!(pk_gemm_sm90_nvfp4(&parameters, &maps, grid, stream)),
+            Precision::Mxfp8 => launch!(pk_gemm_sm90_mxfp8(&parameters, &maps, grid, stream)),
+            Precision::ExactMxfp8 => launch!(pk_gemm_sm90_mxfp8_exact(&parameters, &maps, grid, stream)),
         }
     }
 }

@@ -1,9 +1,10 @@
 //! Launch geometry, from shapes alone: the offsets stay on the device.
 
 use super::abi::*;
+use crate::format::mxfp8;
 use crate::format::nvfp4::BLOCK;
 use crate::format::scale_layout::TILE_BLOCKS;
-use crate::problem::{Format, GemmShape, Layout, Product};
+use crate::problem::{GemmShape, Layout, Precision, Product, Rows, RowsShape};
 use crate::registry::GpuPath;
 
 const THREADS: usize = PK_QUANTIZE_THREADS as usize;
@@ -49,15 +50,26 @@ pub fn quantize_weights(experts: usize, rows: usize, width: usize, multiprocesso
     WeightsPlan { chunks_per_expert: chunks as i32, lag: lag as i32 }
 }
 
-pub fn quantize_scratch_bytes(layout: Layout) -> usize {
-    match layout {
-        Layout::Activations { .. } => 0,
-        Layout::Weights { experts, .. } => experts * size_of::<PkExpertMaximum>(),
+pub fn nvfp4_scratch_bytes(layout: Layout) -> usize {
+    match layout.rows {
+        Rows::Grouped { .. } => 0,
+        other => other.stack().0 * size_of::<PkExpertMaximum>(),
     }
 }
 
+pub fn mxfp8_operand_grid(layout: Layout, multiprocessors: usize) -> i32 {
+    let squares = layout.rows.scale_rows() / mxfp8::SPAN * layout.width.div_ceil(mxfp8::SPAN);
+    squares.min(
+        std::env::var("PK_WAVES").map_or(BLOCKS_PER_MULTIPROCESSOR, |v| v.parse().unwrap()) * multiprocessors,
+    ) as i32
+}
+
+pub fn mxfp8_rows_grid(shape: RowsShape) -> i32 {
+    (shape.rows * shape.width).div_ceil(PK_MXFP8_RUN_VALUES as usize) as i32
+}
+
 pub fn dequantize_grid(layout: Layout, multiprocessors: usize) -> i32 {
-    layout.total_rows().div_ceil(THREADS / WARP).min(BLOCKS_PER_MULTIPROCESSOR * multiprocessors) as i32
+    layout.rows.total().div_ceil(THREADS / WARP).min(BLOCKS_PER_MULTIPROCESSOR * multiprocessors) as i32
 }
 
 pub fn gemm_grid(shape: &GemmShape, path: GpuPath, multiprocessors: usize) -> i32 {
@@ -72,14 +84,11 @@ pub fn gemm_grid(shape: &GemmShape, path: GpuPath, multiprocessors: usize) -> i3
     }) as i32
 }
 
-/// Hopper decodes NVFP4 activations once, into scratch memory, and not again in each tile of columns.
-pub fn decoded_activations(shape: &GemmShape, path: GpuPath) -> Option<Layout> {
-    match (path, shape.format, shape.product) {
-        (GpuPath::Sm90, Format::Nvfp4, Product::Forward { depth }) => {
-            Some(Layout::Activations { groups: shape.groups, rows: shape.rows, width: depth })
-        }
-        _ => None,
-    }
+/// For its BF16 tensor cores, Hopper decodes the left operand once, into scratch memory, and not again in each
+/// tile of columns.
+pub fn decoded_left(shape: &GemmShape, path: GpuPath) -> Option<Layout> {
+    let [left, _] = shape.packed_layouts()?;
+    (path == GpuPath::Sm90 && shape.precision != Precision::Mxfp8).then_some(left)
 }
 
 /// The most tiles that any offsets can give.
@@ -100,7 +109,13 @@ mod tests {
     use super::*;
 
     fn forward(groups: usize, rows: usize, columns: usize) -> GemmShape {
-        GemmShape { format: Format::Bf16, product: Product::Forward { depth: 64 }, groups, rows, columns }
+        GemmShape {
+            precision: Precision::Bf16,
+            product: Product::Forward { depth: 64 },
+            groups,
+            rows,
+            columns,
+        }
     }
 
     #[test]

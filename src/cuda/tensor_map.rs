@@ -5,9 +5,9 @@ use cudarc::driver::sys::{self, CUtensorMapDataType as DataType, CUtensorMapSwiz
 use super::abi::*;
 use super::device::failed;
 use crate::error::Result;
-use crate::format::nvfp4::BLOCK;
+use crate::format::mxfp8;
 use crate::format::scale_layout::{self, TILE_BYTES, TILE_ROWS};
-use crate::problem::{Address, Format, Gemm, Operand, Product};
+use crate::problem::{Address, Gemm, Layout, Operand, Precision, Product};
 
 const RAGGED_ROWS: usize = PK_SM90_RAGGED_ROWS as usize;
 
@@ -26,12 +26,6 @@ const BF16: Kind = Kind {
     box_width: PK_SM90_BOX,
     swizzle: Swizzle::CU_TENSOR_MAP_SWIZZLE_128B,
 };
-const CODES: Kind = Kind {
-    data_type: DataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
-    element_bytes: 1,
-    box_width: PK_GEMM_STAGE_DEPTH / 2,
-    swizzle: Swizzle::CU_TENSOR_MAP_SWIZZLE_32B,
-};
 /// A "row" is a row of scale tiles. In words, since a box is at most 256 elements wide.
 const SCALE_TILES: Kind = Kind {
     data_type: DataType::CU_TENSOR_MAP_DATA_TYPE_UINT32,
@@ -39,6 +33,21 @@ const SCALE_TILES: Kind = Kind {
     box_width: TILE_BYTES as u32 / 4,
     swizzle: Swizzle::CU_TENSOR_MAP_SWIZZLE_NONE,
 };
+
+/// A stage's share of a row of codes, under the swizzle of that width.
+fn codes(stage_bytes: usize) -> Kind {
+    let swizzle = match stage_bytes {
+        32 => Swizzle::CU_TENSOR_MAP_SWIZZLE_32B,
+        64 => Swizzle::CU_TENSOR_MAP_SWIZZLE_64B,
+        _ => Swizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+    };
+    Kind {
+        data_type: DataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        element_bytes: 1,
+        box_width: stage_bytes as u32,
+        swizzle,
+    }
+}
 
 struct Map {
     kind: Kind,
@@ -102,15 +111,24 @@ impl Map {
     }
 }
 
-/// NVFP4 activations have been decoded to BF16.
+/// A quantized left operand has been decoded to BF16, unless it is for the FP8 tensor cores.
 pub fn for_gemm(gemm: &Gemm) -> Result<PkGemmMaps> {
     let Gemm { shape, left, right, .. } = gemm;
     let (groups, rows, columns) = (shape.groups, shape.rows, shape.columns);
     let bf16 = |map: Map| Ok(PkOperandMaps { data: map.encode(PK_SM90_BOX)?, ..Default::default() });
-    let (left, right) = match (shape.format, shape.product) {
-        (Format::Nvfp4, Product::Forward { depth }) => (
-            bf16(Map::ragged(BF16, left.data, [rows, depth]))?,
-            nvfp4_weights(right, [groups, columns, depth])?,
+    let (left, right) = match (shape.packed_layouts(), shape.product) {
+        (Some([of_left, of_right]), _) if shape.precision == Precision::Mxfp8 => {
+            let data = Map::ragged(codes(mxfp8::SPAN), left.data, [of_left.rows.total(), of_left.width]);
+            let narrow = std::env::var("PK_VARIANT").is_ok_and(|v| v.parse::<u32>().unwrap() & 2 != 0);
+            let left = PkOperandMaps {
+                data: data.encode(if narrow { 96 } else { PK_SM90_TILE_ROWS / PK_SM90_CLUSTER })?,
+                block_scales: scale_tiles(left, of_left).encode(PK_SM90_FP8_SCALE_TILES)?,
+            };
+            (left, packed_right(right, of_right, mxfp8::SPAN)?)
+        }
+        (Some([of_left, of_right]), _) => (
+            bf16(Map::ragged(BF16, left.data, [of_left.rows.total(), of_left.width]))?,
+            packed_right(right, of_right, PK_GEMM_STAGE_DEPTH as usize)?,
         ),
         (_, Product::Forward { depth }) => (
             bf16(Map::ragged(BF16, left.data, [rows, depth]))?,
@@ -131,15 +149,21 @@ pub fn for_gemm(gemm: &Gemm) -> Result<PkGemmMaps> {
     Ok(PkGemmMaps { left, right, out })
 }
 
-fn nvfp4_weights(weights: &Operand, [experts, rows, depth]: [usize; 3]) -> Result<PkOperandMaps> {
-    let words = scale_layout::padded_blocks(depth / BLOCK) * TILE_ROWS / SCALE_TILES.element_bytes;
+fn packed_right(operand: &Operand, layout: Layout, stage_depth: usize) -> Result<PkOperandMaps> {
+    let (kind, (count, rows)) = (codes(stage_depth / layout.format.codes_per_byte()), layout.rows.stack());
     Ok(PkOperandMaps {
-        data: Map::stacked(CODES, weights.data, [experts, rows, depth / 2]).encode(PK_SM90_TILE_COLUMNS)?,
-        block_scales: Map::stacked(
-            SCALE_TILES,
-            weights.block_scales,
-            [experts, rows.div_ceil(TILE_ROWS), words],
-        )
-        .encode(1)?,
+        data: Map::stacked(kind, operand.data, [count, rows, layout.row_bytes()])
+            .encode(PK_SM90_TILE_COLUMNS)?,
+        block_scales: scale_tiles(operand, layout).encode(1)?,
     })
+}
+
+fn scale_tiles(operand: &Operand, layout: Layout) -> Map {
+    let words = scale_layout::padded_blocks(layout.row_blocks()) * TILE_ROWS / SCALE_TILES.element_bytes;
+    let count = layout.rows.stack().0;
+    Map::stacked(
+        SCALE_TILES,
+        operand.block_scales,
+        [count, layout.rows.scale_rows() / count / TILE_ROWS, words],
+    )
 }

@@ -1,6 +1,8 @@
 //! E4M3, the "fn" kind: 0x7E is 448 and 0x7F is NaN.
 
-const NAN: u8 = 0x7F;
+pub const NAN: u8 = 0x7F;
+/// Halving any code this often leaves zero.
+pub const MOST_HALVINGS: u8 = 19;
 const SUBNORMAL_STEPS: f32 = 512.;
 const SMALLEST_NORMAL: f32 = 8. / SUBNORMAL_STEPS;
 const DROPPED_BITS: u32 = 20;
@@ -9,25 +11,36 @@ const BIAS_DIFFERENCE: u32 = (127 - 7) << 3;
 /// Rounds a value that is not negative to nearest even, keeping subnormals and saturating.
 #[inline]
 pub fn encode_magnitude(magnitude: f32) -> u8 {
-    if magnitude.is_nan() {
-        return NAN;
-    }
-    if magnitude < SMALLEST_NORMAL {
-        return (magnitude * SUBNORMAL_STEPS).round_ties_even() as u8;
-    }
+    // Adding this rounds to a whole number of subnormal steps, and leaves that in the low bits.
+    const ROUND: f32 = (1 << 23) as f32 / SUBNORMAL_STEPS;
     let bits = magnitude.min(448.).to_bits();
     let rounded = (bits + (1 << (DROPPED_BITS - 1)) - 1 + (bits >> DROPPED_BITS & 1)) >> DROPPED_BITS;
-    (rounded - BIAS_DIFFERENCE) as u8
+    let byte = if magnitude < SMALLEST_NORMAL {
+        (magnitude + ROUND).to_bits()
+    } else {
+        rounded.wrapping_sub(BIAS_DIFFERENCE)
+    };
+    if magnitude.is_nan() { NAN } else { byte as u8 }
+}
+
+#[inline]
+pub fn encode(value: f32) -> u8 {
+    encode_magnitude(value.abs()) | ((value.to_bits() >> 24) as u8 & 0x80)
 }
 
 #[inline]
 pub fn decode(byte: u8) -> f32 {
-    let magnitude = match byte & 0x7F {
-        NAN => f32::NAN,
-        low @ 0..8 => f32::from(low) / SUBNORMAL_STEPS,
-        low => f32::from_bits((u32::from(low) + BIAS_DIFFERENCE) << DROPPED_BITS),
+    static VALUES: [f32; 256] = {
+        let (mut values, mut byte) = ([f32::NAN; 256], 0);
+        while byte < NAN as usize {
+            let normal = f32::from_bits((byte as u32 + BIAS_DIFFERENCE) << DROPPED_BITS);
+            values[byte] = if byte < 8 { byte as f32 / SUBNORMAL_STEPS } else { normal };
+            values[byte + 0x80] = -values[byte];
+            byte += 1;
+        }
+        values
     };
-    if byte & 0x80 == 0 { magnitude } else { -magnitude }
+    VALUES[usize::from(byte)]
 }
 
 #[cfg(test)]

@@ -4,9 +4,10 @@ use std::str::FromStr;
 
 use half::bf16;
 
+use super::float::{GPU_NAN, Value};
 use super::reciprocal::{approximate as rcp, flush};
 use super::{e2m1, e4m3};
-use crate::error::Error;
+use crate::error::{Error, choose};
 
 pub const BLOCK: usize = 16;
 pub const BLOCK_BYTES: usize = BLOCK / 2;
@@ -26,16 +27,15 @@ impl FromStr for Arithmetic {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        match name {
-            "flashinfer" => Ok(Self::FlashInfer),
-            "flashinfer-exact" => Ok(Self::FlashInferExact),
-            "prime" => Ok(Self::Prime),
-            _ => Err(Error::argument(
-                "arithmetic",
-                "be one of 'flashinfer', 'flashinfer-exact', 'prime'",
-                format!("'{name}'"),
-            )),
-        }
+        choose(
+            "arithmetic",
+            name,
+            [
+                ("flashinfer", Self::FlashInfer),
+                ("flashinfer-exact", Self::FlashInferExact),
+                ("prime", Self::Prime),
+            ],
+        )
     }
 }
 
@@ -79,14 +79,8 @@ impl Maximum {
     }
 
     fn largest(self) -> f32 {
-        widen(bf16::from_bits(self.bits as u16))
+        bf16::from_bits(self.bits as u16).widen()
     }
-}
-
-/// `bf16::to_f32` without its branch on NaN.
-#[inline]
-pub fn widen(value: bf16) -> f32 {
-    f32::from_bits(u32::from(value.to_bits()) << 16)
 }
 
 /// Single FP32 operations, which FlashInfer's build runs with subnormals flushed to zero.
@@ -178,7 +172,7 @@ impl Quantizer {
         let maximum = Maximum::of(block);
         let all_nan = maximum.has_nan && block.iter().all(|value| value.is_nan());
         let largest = if all_nan && self.fp.flushes { f32::NAN } else { self.fp.read(maximum.largest()) };
-        let values = block.map(|value| self.fp.read(widen(value)));
+        let values = block.map(|value| self.fp.read(value.widen()));
         let choice = match self.recipe.four_over_six {
             true if largest == 0. => return Default::default(),
             true => self.choose_four_or_six(&values, largest),
@@ -238,19 +232,4 @@ impl Quantizer {
         // One at a time, in order: near ties are common, and another order changes bytes.
         misses.iter().fold(0., |sum, miss| sum + miss)
     }
-}
-
-/// The NaN that a GPU writes.
-const GPU_NAN: f32 = f32::from_bits(0x7FFF_FFFF);
-
-/// Rounds to nearest even, with the bits that a GPU gives to NaN.
-#[inline]
-pub fn narrow(value: f32) -> bf16 {
-    bf16::from_f32(if value.is_nan() { GPU_NAN } else { value })
-}
-
-/// The values of a block's codes, each times `step`.
-#[inline]
-pub fn decode_block(codes: &[u8; BLOCK_BYTES], step: f32) -> [f32; BLOCK] {
-    std::array::from_fn(|i| e2m1::decode(codes[i / 2] >> (i % 2 * 4)) * step)
 }

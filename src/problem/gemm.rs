@@ -1,13 +1,28 @@
 //! Grouped GEMMs. Each is `out[row, column] = sum over depth of left[row, depth] * right[column, depth]`.
 
-use super::layout::{Layout, Nvfp4Views, Operand, PACKED, check_bf16_extent, check_grouped_rows};
+use super::layout::{Layout, MAX_ROWS, Operand, PackedViews, Rows, check_bf16_extent, check_grouped_rows};
 use super::view::{Address, DType, View};
 use crate::error::Result;
+use crate::format::Format;
+use crate::format::scale_layout::TILE_ROWS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Format {
+pub enum Precision {
     Bf16,
     Nvfp4,
+    /// May take Hopper's FP8 tensor cores, which are not exact.
+    Mxfp8,
+    ExactMxfp8,
+}
+
+impl Precision {
+    pub fn format(self) -> Option<Format> {
+        match self {
+            Self::Bf16 => None,
+            Self::Nvfp4 => Some(Format::Nvfp4),
+            Self::Mxfp8 | Self::ExactMxfp8 => Some(Format::Mxfp8),
+        }
+    }
 }
 
 /// How the operands lie in memory, and which axis the offsets split.
@@ -18,13 +33,15 @@ pub enum Product {
     /// `[rows, depth]` by `[groups, depth, columns]`.
     InputGradient { depth: usize },
     /// `[rows, out_rows]` by `[rows, columns]`, summed over each group's rows, to `[groups, out_rows, columns]`.
+    /// Quantized operands are transposed: `[out_rows, depth]` by `[columns, depth]`, with each group's rows
+    /// starting at a multiple of 128 in the depth.
     WeightGradient { out_rows: usize },
 }
 
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct GemmShape {
-    pub format: Format,
+    pub precision: Precision,
     pub product: Product,
     pub groups: usize,
     pub rows: usize,
@@ -41,15 +58,47 @@ pub struct Gemm {
 }
 
 impl GemmShape {
-    /// `weight.codes` is `[E, K/2, N]`, and is read as its transpose.
-    pub fn nvfp4(activations: &Nvfp4Views, weight: &Nvfp4Views, offsets: &View) -> Result<Self> {
-        let [experts, bytes, columns] = weight.codes.dims(PACKED, "[E, K/2, N]")?;
-        let layout = Layout::of_nvfp4_activations(activations, offsets)?;
-        let (groups, rows, depth) = (offsets.shape[0], layout.total_rows(), layout.width());
+    /// `weight.codes` is `[E, K, N]`, and is read as its transpose.
+    pub fn packed(
+        precision: Precision,
+        activations: &PackedViews,
+        weight: &PackedViews,
+        offsets: &View,
+    ) -> Result<Self> {
+        let [_, _, columns] = weight.dims("[E, K, N]")?;
+        let layout = Layout::of_packed_activations(activations, offsets)?;
+        let (groups, rows, depth) = (offsets.shape[0], layout.rows.total(), layout.width);
         activations.codes.check_beside(&[weight.codes])?;
-        weight.codes.check_shape(&[groups, depth / 2, columns])?;
-        Layout::weights(weight.codes, experts, columns, 2 * bytes)?.with_scales(weight)?;
-        Ok(Self { format: Format::Nvfp4, product: Product::Forward { depth }, groups, rows, columns })
+        weight.codes.check_shape(&[groups, layout.row_bytes(), columns])?;
+        weight.layout(Rows::experts(weight.codes, groups, columns, depth)?, depth)?;
+        Ok(Self { precision, product: Product::Forward { depth }, groups, rows, columns })
+    }
+
+    /// Both operands were quantized along their columns.
+    pub fn packed_weight_gradient(
+        precision: Precision,
+        gradient: &PackedViews,
+        matrix: &PackedViews,
+        offsets: &View,
+    ) -> Result<Self> {
+        let ([out_rows, depth], [columns, _]) = (gradient.dims("[N, P]")?, matrix.dims("[K, P]")?);
+        let groups = check_grouped_rows(gradient.codes, out_rows, offsets)?;
+        gradient.codes.check_beside(&[matrix.codes])?;
+        check_bf16_extent(gradient.codes, "N", out_rows)?;
+        check_bf16_extent(matrix.codes, "K", columns)?;
+        // The most rows that fit the depth however they are grouped.
+        let rows = depth
+            .checked_sub((TILE_ROWS - 1) * groups)
+            .filter(|&rows| depth.is_multiple_of(TILE_ROWS) && rows < MAX_ROWS + TILE_ROWS);
+        let rows = rows.ok_or_else(|| {
+            gradient.codes.wrong_shape(format!(
+                "have P = M + 127 * {groups} rounded up to 128, for an M of at most {MAX_ROWS}"
+            ))
+        })?;
+        matrix.codes.check_shape(&[columns, depth])?;
+        gradient.layout(Rows::Plain(out_rows), depth)?;
+        matrix.layout(Rows::Plain(columns), depth)?;
+        Ok(Self { precision, product: Product::WeightGradient { out_rows }, groups, rows, columns })
     }
 
     /// `weight` is `[E, K, N]`, and is read as its transpose if `transposed`.
@@ -62,7 +111,7 @@ impl GemmShape {
         check_bf16_extent(weight, "N", columns)?;
         weight.check_shape(&[groups, depth, columns])?;
         let product = if transposed { Product::Forward { depth } } else { Product::InputGradient { depth } };
-        Ok(Self { format: Format::Bf16, product, groups, rows, columns })
+        Ok(Self { precision: Precision::Bf16, product, groups, rows, columns })
     }
 
     pub fn bf16_weight_gradient(gradient: &View, matrix: &View, offsets: &View) -> Result<Self> {
@@ -74,12 +123,27 @@ impl GemmShape {
         check_bf16_extent(matrix, "K", columns)?;
         matrix.check_shape(&[rows, columns])?;
         Ok(Self {
-            format: Format::Bf16,
+            precision: Precision::Bf16,
             product: Product::WeightGradient { out_rows },
             groups,
             rows,
             columns,
         })
+    }
+
+    /// The left operand's and the right one's, if they are quantized.
+    pub fn packed_layouts(&self) -> Option<[Layout; 2]> {
+        let (format, grouped) =
+            (self.precision.format()?, Rows::Grouped { groups: self.groups, rows: self.rows });
+        let (rows, width) = match self.product {
+            Product::WeightGradient { out_rows } => {
+                ([out_rows, self.columns].map(Rows::Plain), grouped.scale_rows())
+            }
+            Product::Forward { depth } | Product::InputGradient { depth } => {
+                ([grouped, Rows::Experts { experts: self.groups, rows: self.columns }], depth)
+            }
+        };
+        Some(rows.map(|rows| Layout { format, rows, width }))
     }
 
     pub fn out_shape(&self) -> Vec<usize> {

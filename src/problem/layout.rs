@@ -1,35 +1,44 @@
-//! The shapes of activations and weights, in BF16 and in NVFP4, and the limits on them.
+//! The shapes of GEMM operands, in BF16 and quantized, and the limits on them.
 
 use super::view::{Address, DType, View};
 use crate::error::Result;
-use crate::format::nvfp4::BLOCK;
+use crate::format::Format;
 use crate::format::scale_layout::{grouped_rows, padded_blocks, padded_rows};
 
 pub const MAX_GROUPS: usize = 1024;
 /// These three keep every index of a row, a column or a block within an expert in 32 bits.
-const MAX_ROWS: usize = 1 << 30;
+pub(super) const MAX_ROWS: usize = 1 << 30;
 const MAX_WIDTH: usize = 1 << 20;
 const MAX_EXPERT_VALUES: usize = 1 << 34;
 
 /// A packed row, and a BF16 row, is whole 16-byte vectors.
-const NVFP4_WIDTH_STEP: usize = 2 * BLOCK;
+const PACKED_WIDTH_STEP: usize = 32;
 const BF16_WIDTH_STEP: usize = 8;
 
-pub(super) const PACKED: &[DType] = &[DType::U8, DType::E2m1Pair];
-
-/// A matrix whose rows are quantized in blocks along `width`.
 #[derive(Clone, Copy, Debug)]
-pub enum Layout {
-    /// `[rows, width]`, split into groups by offsets.
-    Activations { groups: usize, rows: usize, width: usize },
-    /// `[experts, rows, width]`.
-    Weights { experts: usize, rows: usize, width: usize },
+pub enum Rows {
+    /// Activations: `[rows, width]`, split into groups by offsets.
+    Grouped { groups: usize, rows: usize },
+    /// Weights: `[experts, rows, width]`.
+    Experts { experts: usize, rows: usize },
+    /// `[rows, width]`, in one piece.
+    Plain(usize),
 }
 
-pub struct Nvfp4Views<'a> {
+/// A tensor whose rows are quantized in blocks along `width`.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    pub format: Format,
+    pub rows: Rows,
+    pub width: usize,
+}
+
+/// NVFP4 has global scales, and MXFP8 has none.
+pub struct PackedViews<'a> {
+    pub format: Format,
     pub codes: &'a View,
     pub block_scales: &'a View,
-    pub global_scales: &'a View,
+    pub global_scales: Option<&'a View>,
 }
 
 /// Where a tensor lies. A BF16 one has `data` alone.
@@ -48,104 +57,171 @@ impl Operand {
     }
 }
 
-/// One tensor in both forms. Weights have no offsets.
+/// A BF16 tensor that is quantized, or that is dequantized into. Only grouped rows have offsets.
 #[derive(Clone, Copy, Debug)]
-pub struct Conversion {
+pub struct Values {
     pub layout: Layout,
     pub offsets: Address,
     pub bf16: Address,
-    pub nvfp4: Operand,
 }
 
-impl Layout {
-    pub fn of_bf16_activations(matrix: &View, offsets: &View) -> Result<Self> {
-        let [rows, width] = matrix.dims(&[DType::Bf16], "[M, K]")?;
-        Self::activations(matrix, offsets, rows, width)
+impl PackedViews<'_> {
+    /// Checks the codes' dtype and rank, and returns their shape.
+    pub(super) fn dims<const RANK: usize>(&self, axes: &str) -> Result<[usize; RANK]> {
+        match self.format {
+            Format::Nvfp4 => {
+                self.codes.dims(&[DType::U8, DType::E2m1Pair], format_args!("{axes}, with K packed in pairs"))
+            }
+            Format::Mxfp8 => self.codes.dims(&[DType::E4m3, DType::U8], axes),
+        }
     }
 
-    pub fn of_bf16_weights(weight: &View) -> Result<Self> {
-        let [experts, rows, width] = weight.dims(&[DType::Bf16], "[E, N, K]")?;
-        Self::weights(weight, experts, rows, width)
+    pub(super) fn width(&self, bytes: usize) -> Result<usize> {
+        let width = bytes.saturating_mul(self.format.codes_per_byte());
+        check_extent(self.codes, "K", width, PACKED_WIDTH_STEP).map(|()| width)
     }
 
-    pub fn of_nvfp4_activations(views: &Nvfp4Views, offsets: &View) -> Result<Self> {
-        let [rows, bytes] = views.codes.dims(PACKED, "[M, K/2]")?;
-        Self::activations(views.codes, offsets, rows, bytes.saturating_mul(2))?.with_scales(views)
+    /// Checks the scales against the codes, which have these rows.
+    pub(super) fn layout(&self, rows: Rows, width: usize) -> Result<Layout> {
+        let layout = Layout { format: self.format, rows, width };
+        self.codes.check_beside(&[self.block_scales])?;
+        self.block_scales.check_dtype(&[layout.block_scales_dtype(), DType::U8])?;
+        self.block_scales.check_shape(&layout.block_scales_shape())?;
+        if let Some(scales) = self.global_scales {
+            self.codes.check_beside(&[scales])?;
+            scales.check_dtype(&[DType::F32])?;
+            if !matches!(rows, Rows::Experts { experts, rows } if scales.shape == [experts, rows]) {
+                scales.check_shape(&[layout.global_scale_count()])?;
+            }
+        }
+        Ok(layout)
+    }
+}
+
+impl Rows {
+    pub(super) fn grouped(matrix: &View, rows: usize, offsets: &View) -> Result<Self> {
+        Ok(Self::Grouped { groups: check_grouped_rows(matrix, rows, offsets)?, rows })
     }
 
-    pub fn of_nvfp4_weights(views: &Nvfp4Views) -> Result<Self> {
-        let [experts, rows, bytes] = views.codes.dims(PACKED, "[E, N, K/2]")?;
-        Self::weights(views.codes, experts, rows, bytes.saturating_mul(2))?.with_scales(views)
-    }
-
-    fn activations(view: &View, offsets: &View, rows: usize, width: usize) -> Result<Self> {
-        let groups = check_grouped_rows(view, rows, offsets)?;
-        check_extent(view, "K", width, NVFP4_WIDTH_STEP)?;
-        Ok(Self::Activations { groups, rows, width })
-    }
-
-    pub(super) fn weights(view: &View, experts: usize, rows: usize, width: usize) -> Result<Self> {
+    pub(super) fn experts(view: &View, experts: usize, rows: usize, width: usize) -> Result<Self> {
         check_group_count(view, experts)?;
         check_bf16_extent(view, "N", rows)?;
-        check_extent(view, "K", width, NVFP4_WIDTH_STEP)?;
         if rows * width > MAX_EXPERT_VALUES {
             return Err(view.wrong_shape(format!("have at most {MAX_EXPERT_VALUES} values in an expert")));
         }
-        Ok(Self::Weights { experts, rows, width })
+        Ok(Self::Experts { experts, rows })
     }
 
-    pub(super) fn with_scales(self, views: &Nvfp4Views) -> Result<Self> {
-        views.codes.check_beside(&[views.block_scales, views.global_scales])?;
-        views.block_scales.check_dtype(&[DType::E4m3, DType::U8])?;
-        views.block_scales.check_shape(&self.block_scales_shape())?;
-        views.global_scales.check_dtype(&[DType::F32])?;
-        if !matches!(self, Self::Weights { experts, rows, .. } if views.global_scales.shape == [experts, rows])
-        {
-            views.global_scales.check_shape(&[self.global_scale_count()])?;
-        }
-        Ok(self)
-    }
-
-    pub fn width(self) -> usize {
-        let (Self::Activations { width, .. } | Self::Weights { width, .. }) = self;
-        width
-    }
-
-    /// The rows of all groups or experts together.
-    pub fn total_rows(self) -> usize {
+    /// The number of matrices in the tensor, and the rows of each.
+    pub fn stack(self) -> (usize, usize) {
         match self {
-            Self::Activations { rows, .. } => rows,
-            Self::Weights { experts, rows, .. } => experts * rows,
+            Self::Grouped { rows, .. } | Self::Plain(rows) => (1, rows),
+            Self::Experts { experts, rows } => (experts, rows),
         }
+    }
+
+    pub fn total(self) -> usize {
+        self.stack().0 * self.stack().1
+    }
+
+    /// The rows of block scales, padding included.
+    pub fn scale_rows(self) -> usize {
+        match self {
+            Self::Grouped { groups, rows } => grouped_rows(rows, groups),
+            _ => self.stack().0 * padded_rows(self.stack().1),
+        }
+    }
+}
+
+impl Layout {
+    pub fn of_bf16_activations(format: Format, matrix: &View, offsets: &View) -> Result<Self> {
+        let [rows, width] = matrix.dims(&[DType::Bf16], "[M, K]")?;
+        check_source_width(format, matrix, width)?;
+        Ok(Self { format, rows: Rows::grouped(matrix, rows, offsets)?, width })
+    }
+
+    pub fn of_bf16_weights(format: Format, weight: &View) -> Result<Self> {
+        let [experts, rows, width] = weight.dims(&[DType::Bf16], "[E, N, K]")?;
+        check_source_width(format, weight, width)?;
+        Ok(Self { format, rows: Rows::experts(weight, experts, rows, width)?, width })
+    }
+
+    pub fn of_packed_activations(views: &PackedViews, offsets: &View) -> Result<Self> {
+        let [rows, bytes] = views.dims("[M, K]")?;
+        views.layout(Rows::grouped(views.codes, rows, offsets)?, views.width(bytes)?)
+    }
+
+    pub fn of_packed_weights(views: &PackedViews) -> Result<Self> {
+        let [experts, rows, bytes] = views.dims("[E, N, K]")?;
+        let width = views.width(bytes)?;
+        views.layout(Rows::experts(views.codes, experts, rows, width)?, width)
+    }
+
+    /// The same values, quantized along the other axis. Each group then starts on a fresh tile of scales.
+    pub fn transposed(self) -> Self {
+        let (rows, width) = match self.rows {
+            Rows::Grouped { .. } => (Rows::Plain(self.width), self.rows.scale_rows()),
+            Rows::Experts { experts, rows } => (Rows::Experts { experts, rows: self.width }, rows),
+            Rows::Plain(rows) => (Rows::Plain(self.width), rows),
+        };
+        Self { rows, width, ..self }
+    }
+
+    /// A row of codes is padded with zeros to this many values.
+    pub fn padded_width(self) -> usize {
+        self.width.next_multiple_of(PACKED_WIDTH_STEP)
+    }
+
+    pub fn row_bytes(self) -> usize {
+        self.padded_width() / self.format.codes_per_byte()
+    }
+
+    pub fn row_blocks(self) -> usize {
+        self.padded_width() / self.format.block()
     }
 
     pub fn bf16_shape(self) -> Vec<usize> {
-        self.shape_with(self.width())
+        self.shape_with(self.width)
     }
 
     pub fn codes_shape(self) -> Vec<usize> {
-        self.shape_with(self.width() / 2)
+        self.shape_with(self.row_bytes())
+    }
+
+    pub fn block_scales_dtype(self) -> DType {
+        match self.format {
+            Format::Nvfp4 => DType::E4m3,
+            Format::Mxfp8 => DType::E8m0,
+        }
     }
 
     pub fn block_scales_shape(self) -> [usize; 2] {
-        let blocks = padded_blocks(self.width() / BLOCK);
-        match self {
-            Self::Activations { groups, rows, .. } => [grouped_rows(rows, groups), blocks],
-            Self::Weights { experts, rows, .. } => [experts, padded_rows(rows) * blocks],
+        let blocks = padded_blocks(self.row_blocks());
+        match self.rows {
+            Rows::Experts { experts, rows } => [experts, padded_rows(rows) * blocks],
+            _ => [self.rows.scale_rows(), blocks],
         }
     }
 
     pub fn global_scale_count(self) -> usize {
-        let (Self::Activations { rows: count, .. } | Self::Weights { experts: count, .. }) = self;
-        count
+        match (self.format, self.rows) {
+            (Format::Mxfp8, _) => 0,
+            (_, Rows::Experts { experts, .. }) => experts,
+            _ => self.rows.total(),
+        }
     }
 
     fn shape_with(self, last: usize) -> Vec<usize> {
-        match self {
-            Self::Activations { rows, .. } => vec![rows, last],
-            Self::Weights { experts, rows, .. } => vec![experts, rows, last],
+        match self.rows {
+            Rows::Experts { experts, rows } => vec![experts, rows, last],
+            _ => vec![self.rows.total(), last],
         }
     }
+}
+
+/// MXFP8 also quantizes gradients, which have any width that a GEMM's output can.
+fn check_source_width(format: Format, view: &View, width: usize) -> Result<()> {
+    check_extent(view, "K", width, if format == Format::Mxfp8 { BF16_WIDTH_STEP } else { PACKED_WIDTH_STEP })
 }
 
 /// Checks a matrix of `rows` rows with its offsets, and returns the number of groups.

@@ -2,8 +2,10 @@
 
 mod gemm;
 mod layout;
+mod mxfp8_rows;
 mod view;
 
-pub use gemm::{Format, Gemm, GemmShape, Product};
-pub use layout::{Conversion, Layout, MAX_GROUPS, Nvfp4Views, Operand};
+pub use gemm::{Gemm, GemmShape, Precision, Product};
+pub use layout::{Layout, MAX_GROUPS, Operand, PackedViews, Rows, Values};
+pub use mxfp8_rows::{Mxfp8Rows, RowsShape};
 pub use view::{ALIGNMENT, Address, DType, Device, View};

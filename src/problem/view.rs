@@ -34,26 +34,31 @@ impl fmt::Display for Device {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum DType {
     Bf16,
+    F16,
     F32,
     I32,
     U8,
     E2m1Pair,
     E4m3,
+    E8m0,
     Other(String),
 }
 
 impl DType {
-    pub const KNOWN: [Self; 6] = [Self::Bf16, Self::F32, Self::I32, Self::U8, Self::E2m1Pair, Self::E4m3];
+    pub const KNOWN: [Self; 8] =
+        [Self::Bf16, Self::F32, Self::I32, Self::U8, Self::E2m1Pair, Self::E4m3, Self::E8m0, Self::F16];
 
     /// As torch spells it.
     pub fn name(&self) -> &str {
         match self {
             Self::Bf16 => "bfloat16",
+            Self::F16 => "float16",
             Self::F32 => "float32",
             Self::I32 => "int32",
             Self::U8 => "uint8",
             Self::E2m1Pair => "float4_e2m1fn_x2",
             Self::E4m3 => "float8_e4m3fn",
+            Self::E8m0 => "float8_e8m0fnu",
             Self::Other(name) => name,
         }
     }
@@ -69,7 +74,11 @@ pub struct View {
 
 impl View {
     /// Checks the dtype and the rank, and returns the shape. `axes` describes it, as in `"[M, K]"`.
-    pub(super) fn dims<const RANK: usize>(&self, dtypes: &[DType], axes: &str) -> Result<[usize; RANK]> {
+    pub(super) fn dims<const RANK: usize>(
+        &self,
+        dtypes: &[DType],
+        axes: impl fmt::Display,
+    ) -> Result<[usize; RANK]> {
         self.check_dtype(dtypes)?;
         self.shape.as_slice().try_into().map_err(|_| self.wrong_shape(format!("have shape {axes}")))
     }

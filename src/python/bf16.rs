@@ -2,7 +2,6 @@
 
 use pyo3::prelude::*;
 
-use super::nvfp4::KERNEL;
 use super::tensor::{Call, Input, Object};
 use crate::problem::{GemmShape, Operand};
 
@@ -16,7 +15,7 @@ pub fn grouped_bf16_gemm<'py>(
     let offsets = Input::new("offsets", offsets)?;
     let transposed = weight.is_transposed()?;
     let shape = GemmShape::bf16(&matrix.view, &weight.view, &offsets.view, transposed)?;
-    let mut call = Call::new(KERNEL, &offsets)?;
+    let mut call = Call::new("grouped_bf16_gemm", &offsets)?;
     let right = if transposed { call.dense_transposed(&weight)? } else { call.dense(&weight)? };
     let operands = [call.dense(&matrix)?, right].map(Operand::bf16);
     // SAFETY: `shape` was checked against these operands.
@@ -32,7 +31,7 @@ pub fn grouped_bf16_weight_gradient<'py>(
     let (gradient, matrix) = (Input::new("gradient", gradient)?, Input::new("matrix", matrix)?);
     let offsets = Input::new("offsets", offsets)?;
     let shape = GemmShape::bf16_weight_gradient(&gradient.view, &matrix.view, &offsets.view)?;
-    let mut call = Call::new(KERNEL, &offsets)?;
+    let mut call = Call::new("grouped_bf16_weight_gradient", &offsets)?;
     let operands = [call.dense(&gradient)?, call.dense(&matrix)?].map(Operand::bf16);
     // SAFETY: `shape` was checked against these operands.
     unsafe { call.multiply(shape, operands, &offsets) }

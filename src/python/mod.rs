@@ -1,7 +1,9 @@
 //! The extension module `prime_kernels._native`. Each op checks, then allocates, then runs.
 
 mod bf16;
+mod mxfp8;
 mod nvfp4;
+mod packed;
 mod registry;
 mod tensor;
 
@@ -25,6 +27,11 @@ impl From<Error> for PyErr {
 mod _native {
     #[pymodule_export]
     use super::bf16::{grouped_bf16_gemm, grouped_bf16_weight_gradient};
+    #[pymodule_export]
+    use super::mxfp8::{
+        dequantize_mxfp8_rows, dequantize_mxfp8_weights, grouped_mxfp8_gemm, grouped_mxfp8_weight_gradient,
+        quantize_mxfp8_activations, quantize_mxfp8_rows, quantize_mxfp8_weights,
+    };
     #[pymodule_export]
     use super::nvfp4::{
         dequantize_nvfp4_activations, dequantize_nvfp4_weights, grouped_nvfp4_gemm,

@@ -2,47 +2,14 @@
 
 use pyo3::prelude::*;
 
+use super::packed::{PackedInput, empty_packed, source_layout};
 use super::tensor::{Call, Input, Object};
 use crate::backend::Job;
+use crate::format::Format;
 use crate::format::nvfp4::Recipe;
-use crate::problem::{Conversion, DType, GemmShape, Layout, Nvfp4Views, Operand};
-
-pub const KERNEL: &str = "nvfp4_moe";
+use crate::problem::{DType, GemmShape, Precision, Values};
 
 type Quantized<'py> = (Object<'py>, Object<'py>, Object<'py>);
-
-struct Nvfp4Input<'py> {
-    codes: Input<'py>,
-    block_scales: Input<'py>,
-    global_scales: Input<'py>,
-}
-
-impl<'py> Nvfp4Input<'py> {
-    fn new(names: [&'static str; 3], (codes, block_scales, global_scales): Quantized<'py>) -> PyResult<Self> {
-        Ok(Self {
-            codes: Input::new(names[0], codes)?,
-            block_scales: Input::new(names[1], block_scales)?,
-            global_scales: Input::new(names[2], global_scales)?,
-        })
-    }
-
-    fn views(&self) -> Nvfp4Views<'_> {
-        Nvfp4Views {
-            codes: &self.codes.view,
-            block_scales: &self.block_scales.view,
-            global_scales: &self.global_scales.view,
-        }
-    }
-
-    fn operand(&self, call: &mut Call<'py>, transposed: bool) -> PyResult<Operand> {
-        Ok(Operand {
-            data: if transposed { call.dense_transposed(&self.codes)? } else { call.dense(&self.codes)? },
-            block_scales: call.dense(&self.block_scales)?,
-            global_scales: call.dense(&self.global_scales)?,
-            per_row_global_scales: self.global_scales.view.shape.len() == 2,
-        })
-    }
-}
 
 #[pyfunction]
 #[pyo3(signature = (matrix, offsets, four_over_six=false, arithmetic="flashinfer", inf_is_nan=false))]
@@ -54,13 +21,8 @@ pub fn quantize_nvfp4_activations<'py>(
     inf_is_nan: bool,
 ) -> PyResult<Quantized<'py>> {
     let (matrix, offsets) = (Input::new("matrix", matrix)?, Input::new("offsets", offsets)?);
-    let layout = Layout::of_bf16_activations(&matrix.view, &offsets.view)?;
-    quantize(
-        layout,
-        &matrix,
-        Some(&offsets),
-        Recipe { arithmetic: arithmetic.parse()?, four_over_six, inf_is_nan },
-    )
+    let recipe = Recipe { arithmetic: arithmetic.parse()?, four_over_six, inf_is_nan };
+    quantize("quantize_nvfp4_activations", &matrix, Some(&offsets), recipe)
 }
 
 #[pyfunction]
@@ -70,39 +32,33 @@ pub fn quantize_nvfp4_weights<'py>(
     four_over_six: bool,
     arithmetic: &str,
 ) -> PyResult<Quantized<'py>> {
-    let weight = Input::new("weight_rows", weight_rows)?;
-    let layout = Layout::of_bf16_weights(&weight.view)?;
-    quantize(
-        layout,
-        &weight,
-        None,
-        Recipe { arithmetic: arithmetic.parse()?, four_over_six, inf_is_nan: false },
-    )
+    let recipe = Recipe { arithmetic: arithmetic.parse()?, four_over_six, inf_is_nan: false };
+    quantize("quantize_nvfp4_weights", &Input::new("weight_rows", weight_rows)?, None, recipe)
 }
 
 fn quantize<'py>(
-    layout: Layout,
+    op: &str,
     input: &Input<'py>,
     offsets: Option<&Input<'py>>,
     recipe: Recipe,
 ) -> PyResult<Quantized<'py>> {
-    let mut call = Call::new(KERNEL, input)?;
-    let (codes, data) = call.empty(&layout.codes_shape(), &DType::U8)?;
-    let (blocks, block_scales) = call.empty(&layout.block_scales_shape(), &DType::E4m3)?;
-    let (globals, global_scales) = call.empty(&[layout.global_scale_count()], &DType::F32)?;
-    let scratch = call.scratch(call.backend.quantize_scratch_bytes(layout))?;
-    let tensor = Conversion {
-        layout,
-        offsets: offsets.map(|offsets| call.dense(offsets)).transpose()?.unwrap_or_default(),
-        bf16: call.dense(input)?,
-        nvfp4: Operand { data, block_scales, global_scales, per_row_global_scales: false },
-    };
+    let layout = source_layout(Format::Nvfp4, input, offsets)?;
+    let mut call = Call::new(op, input)?;
+    let ([codes, block_scales], mut out) = empty_packed(&mut call, layout, &DType::U8)?;
+    let global_scales;
+    (global_scales, out.global_scales) = call.empty(&[layout.global_scale_count()], &DType::F32)?;
+    let scratch = call.scratch(call.backend.nvfp4_scratch_bytes(layout))?;
+    let values = Values { layout, offsets: call.dense_if_given(offsets)?, bf16: call.dense(input)? };
     // SAFETY: `layout` was checked against the inputs, and gave the outputs their shapes.
-    unsafe { call.run(&Job::Quantize { tensor, recipe, scratch }) }?;
-    Ok((codes, blocks, globals))
+    unsafe { call.run(&Job::QuantizeNvfp4 { values, out, recipe, scratch }) }?;
+    Ok((codes, block_scales, global_scales))
 }
 
-const DEQUANTIZE_NAMES: [&str; 3] = ["packed", "block_scales", "global_scales"];
+fn dequantize_input<'py>(
+    (packed, block_scales, global_scales): Quantized<'py>,
+) -> PyResult<PackedInput<'py>> {
+    PackedInput::nvfp4(("packed", packed), ("block_scales", block_scales), ("global_scales", global_scales))
+}
 
 #[pyfunction]
 pub fn dequantize_nvfp4_activations<'py>(
@@ -111,9 +67,8 @@ pub fn dequantize_nvfp4_activations<'py>(
     global_scales: Object<'py>,
     offsets: Object<'py>,
 ) -> PyResult<Object<'py>> {
-    let input = Nvfp4Input::new(DEQUANTIZE_NAMES, (packed, block_scales, global_scales))?;
-    let offsets = Input::new("offsets", offsets)?;
-    dequantize(Layout::of_nvfp4_activations(&input.views(), &offsets.view)?, &input, Some(&offsets))
+    let input = dequantize_input((packed, block_scales, global_scales))?;
+    input.dequantize("dequantize_nvfp4_activations", Some(&Input::new("offsets", offsets)?))
 }
 
 #[pyfunction]
@@ -122,22 +77,7 @@ pub fn dequantize_nvfp4_weights<'py>(
     block_scales: Object<'py>,
     global_scales: Object<'py>,
 ) -> PyResult<Object<'py>> {
-    let input = Nvfp4Input::new(DEQUANTIZE_NAMES, (packed, block_scales, global_scales))?;
-    dequantize(Layout::of_nvfp4_weights(&input.views())?, &input, None)
-}
-
-fn dequantize<'py>(
-    layout: Layout,
-    input: &Nvfp4Input<'py>,
-    offsets: Option<&Input<'py>>,
-) -> PyResult<Object<'py>> {
-    let mut call = Call::new(KERNEL, &input.codes)?;
-    let (out, bf16) = call.empty(&layout.bf16_shape(), &DType::Bf16)?;
-    let offsets = offsets.map(|offsets| call.dense(offsets)).transpose()?.unwrap_or_default();
-    let tensor = Conversion { layout, offsets, bf16, nvfp4: input.operand(&mut call, false)? };
-    // SAFETY: `layout` was checked against the inputs, and gave the output its shape.
-    unsafe { call.run(&Job::Dequantize(tensor)) }?;
-    Ok(out)
+    dequantize_input((packed, block_scales, global_scales))?.dequantize("dequantize_nvfp4_weights", None)
 }
 
 #[pyfunction]
@@ -150,17 +90,19 @@ pub fn grouped_nvfp4_gemm<'py>(
     activation_token_scales: Object<'py>,
     weight_expert_scales: Object<'py>,
 ) -> PyResult<Object<'py>> {
-    let left = Nvfp4Input::new(
-        ["activations", "activation_block_scales", "activation_token_scales"],
-        (activations, activation_block_scales, activation_token_scales),
+    let left = PackedInput::nvfp4(
+        ("activations", activations),
+        ("activation_block_scales", activation_block_scales),
+        ("activation_token_scales", activation_token_scales),
     )?;
-    let right = Nvfp4Input::new(
-        ["weight", "weight_block_scales", "weight_expert_scales"],
-        (weight, weight_block_scales, weight_expert_scales),
+    let right = PackedInput::nvfp4(
+        ("weight", weight),
+        ("weight_block_scales", weight_block_scales),
+        ("weight_expert_scales", weight_expert_scales),
     )?;
     let offsets = Input::new("offsets", offsets)?;
-    let shape = GemmShape::nvfp4(&left.views(), &right.views(), &offsets.view)?;
-    let mut call = Call::new(KERNEL, &offsets)?;
+    let shape = GemmShape::packed(Precision::Nvfp4, &left.views(), &right.views(), &offsets.view)?;
+    let mut call = Call::new("grouped_nvfp4_gemm", &offsets)?;
     let operands = [left.operand(&mut call, false)?, right.operand(&mut call, true)?];
     // SAFETY: `shape` was checked against these operands.
     unsafe { call.multiply(shape, operands, &offsets) }

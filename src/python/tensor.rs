@@ -7,6 +7,7 @@ use pyo3::types::PyTuple;
 
 use crate::backend::{Backend, Job, Queue};
 use crate::problem::{ALIGNMENT, Address, DType, Device, Gemm, GemmShape, Operand, View};
+use crate::registry::Registry;
 
 pub type Object<'py> = Bound<'py, PyAny>;
 
@@ -57,11 +58,7 @@ pub struct Input<'py> {
 impl<'py> Input<'py> {
     pub fn new(name: &'static str, object: Object<'py>) -> PyResult<Self> {
         let py = object.py();
-        let dtype = object.getattr(intern!(py, "dtype"))?;
-        let dtype = match Torch::get(py)?.dtypes.iter().find(|(_, known)| dtype.is(known)) {
-            Some((known, _)) => known.clone(),
-            None => DType::Other(dtype.to_string().replace("torch.", "")),
-        };
+        let dtype = dtype_of(&object.getattr(intern!(py, "dtype"))?)?;
         let ordinal: isize = object.call_method0(intern!(py, "get_device"))?.extract()?;
         let device = usize::try_from(ordinal).map_or(Device::Cpu, Device::Cuda);
         let shape = sizes(&object.getattr(intern!(py, "shape"))?)?;
@@ -78,6 +75,13 @@ impl<'py> Input<'py> {
             _ => false,
         })
     }
+}
+
+pub fn dtype_of(dtype: &Object) -> PyResult<DType> {
+    Ok(match Torch::get(dtype.py())?.dtypes.iter().find(|(_, known)| dtype.is(known)) {
+        Some((known, _)) => known.clone(),
+        None => DType::Other(dtype.to_string().replace("torch.", "")),
+    })
 }
 
 fn sizes(tuple: &Object) -> PyResult<Vec<usize>> {
@@ -108,9 +112,9 @@ impl Drop for Call<'_> {
 }
 
 impl<'py> Call<'py> {
-    pub fn new(kernel: &str, first: &Input<'py>) -> PyResult<Self> {
+    pub fn new(op: &str, first: &Input<'py>) -> PyResult<Self> {
         let (py, device) = (first.object.py(), first.view.device);
-        let (torch, backend) = (Torch::get(py)?, Backend::select(kernel, device)?);
+        let (torch, backend) = (Torch::get(py)?, Backend::select(Registry::get()?.owner(op), device)?);
         let previous_gpu = match device {
             Device::Cpu => None,
             Device::Cuda(gpu) => {
@@ -126,6 +130,10 @@ impl<'py> Call<'py> {
         self.borrow_or_copy(input, is_dense, false)
     }
 
+    pub fn dense_if_given(&mut self, input: Option<&Input<'py>>) -> PyResult<Address> {
+        input.map_or(Ok(Address::default()), |input| self.dense(input))
+    }
+
     /// As `dense`, with the last two axes swapped.
     pub fn dense_transposed(&mut self, input: &Input<'py>) -> PyResult<Address> {
         self.borrow_or_copy(input, input.is_transposed()?, true)
@@ -137,8 +145,9 @@ impl<'py> Call<'py> {
             self.held.push(input.object.clone());
             return Ok(own);
         }
-        // Torch cannot copy FP4 pairs, except as bytes.
-        let dtype = if input.view.dtype == DType::E2m1Pair { &DType::U8 } else { &input.view.dtype };
+        // Torch cannot copy FP4 pairs, except as bytes, and it may change the bits of an FP8 NaN.
+        let is_bytes = matches!(input.view.dtype, DType::E2m1Pair | DType::E4m3 | DType::E8m0);
+        let dtype = if is_bytes { &DType::U8 } else { &input.view.dtype };
         let source = input.object.call_method0("detach")?;
         let source = source.call_method1("view", (self.torch.dtype(dtype),))?;
         let source = if transposed { source.getattr("mT")? } else { source };

@@ -1,5 +1,6 @@
 // The portable GEMM: mma.sync on BF16, a tile to a thread block and 64 x 64 outputs to a warp.
 #include "common/launch.cuh"
+#include "common/mxfp8.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/sm80/loaders.cuh"
 
@@ -97,7 +98,7 @@ __device__ __forceinline__ void store(const PkGemm& gemm, const Tile& tile, int 
 
 template <PkProduct kProduct, template <int, int, Major> class Loader, class Epilogue>
 __global__ __launch_bounds__(kThreads) void grouped_gemm(const __grid_constant__ PkGemm gemm) {
-  extern __shared__ uint4 shared[];
+  extern __shared__ __align__(128) uint4 shared[];
   Stage* stages = reinterpret_cast<Stage*>(shared);
 
   fill_uncovered_rows<kProduct>(gemm, threadIdx.x, kThreads);
@@ -134,7 +135,7 @@ __global__ __launch_bounds__(kThreads) void grouped_gemm(const __grid_constant__
   for (int i = 0; i < kFragments; ++i) load_fragments(0, 0, i);
   Sums sums = {};
 #pragma unroll 1
-  for (int stage = 0; stage < tile.stages(); ++stage) {
+  for (int stage = 0; stage < ceil_div(tile.depth, kStageDepth); ++stage) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const bool last = step + 1 == kSteps;
@@ -151,28 +152,30 @@ __global__ __launch_bounds__(kThreads) void grouped_gemm(const __grid_constant__
                   shared + warp * kBoxChunks);
 }
 
-template <PkProduct kProduct, template <int, int, Major> class Loader, class Epilogue>
-cudaError_t launch_gemm(const PkGemm& gemm, int grid, void* stream) {
-  return launch<grouped_gemm<kProduct, Loader, Epilogue>>({grid, kThreads, 2 * sizeof(Stage)}, stream, gemm);
+template <template <int, int, Major> class Loader, class Epilogue, PkProduct... kProducts>
+cudaError_t launch_product(const PkGemm& gemm, int grid, void* stream) {
+  return with_product<kProducts...>(gemm.product, [&]<PkProduct kProduct>() {
+    return launch<grouped_gemm<kProduct, Loader, Epilogue>>({grid, kThreads, 2 * sizeof(Stage)}, stream,
+                                                            gemm);
+  });
 }
 
 }  // namespace
 }  // namespace prime_kernels::gemm::sm80
 
 int pk_gemm_sm80(const PkGemm* gemm, int32_t grid, void* stream) {
+  using namespace prime_kernels;
   using namespace prime_kernels::gemm;
   using namespace prime_kernels::gemm::sm80;
-  if (gemm->format == PK_NVFP4) {
-    if (gemm->product != PK_FORWARD) return cudaErrorInvalidValue;
-    return launch_gemm<PK_FORWARD, Nvfp4Loader, Nvfp4GlobalScales>(*gemm, grid, stream);
-  }
-  switch (gemm->product) {
-    case PK_FORWARD:
-      return launch_gemm<PK_FORWARD, Bf16Loader, Unscaled>(*gemm, grid, stream);
-    case PK_INPUT_GRADIENT:
-      return launch_gemm<PK_INPUT_GRADIENT, Bf16Loader, Unscaled>(*gemm, grid, stream);
-    case PK_WEIGHT_GRADIENT:
-      return launch_gemm<PK_WEIGHT_GRADIENT, Bf16Loader, Unscaled>(*gemm, grid, stream);
+  switch (gemm->format) {
+    case PK_BF16:
+      return launch_product<Bf16Loader, Unscaled, PK_FORWARD, PK_INPUT_GRADIENT, PK_WEIGHT_GRADIENT>(
+          *gemm, grid, stream);
+    case PK_NVFP4:
+      return launch_product<Packed<nvfp4::Codec>::Loader, Nvfp4GlobalScales, PK_FORWARD>(*gemm, grid, stream);
+    case PK_MXFP8:
+      return launch_product<Packed<mxfp8::Codec>::Loader, Unscaled, PK_FORWARD,
+                            PK_TRANSPOSED_WEIGHT_GRADIENT>(*gemm, grid, stream);
   }
   return cudaErrorInvalidValue;
 }

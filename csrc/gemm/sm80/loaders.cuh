@@ -3,7 +3,8 @@
 // Whatever lies outside the operand becomes zero.
 #pragma once
 
-#include "common/nvfp4.cuh"
+#include <type_traits>
+
 #include "gemm/scheduler.cuh"
 #include "gemm/stage.cuh"
 
@@ -23,15 +24,21 @@ template <PkProduct kProduct>
 __device__ __forceinline__ Window left_window(const PkGemm& gemm, const Tile& tile) {
   if (kProduct == PK_WEIGHT_GRADIENT)
     return {tile.depth_begin, gemm.rows_per_group, tile.row, tile.rows, tile.depth};
-  return {tile.row, gemm.depth, 0, tile.rows, tile.depth, tile.scale_row};
+  return {tile.row, gemm.depth, tile.depth_begin, tile.rows, tile.depth, tile.scale_row};
 }
 
 template <PkProduct kProduct>
 __device__ __forceinline__ Window right_window(const PkGemm& gemm, const Tile& tile) {
   const int outer = gemm.columns - tile.column;
-  if (kProduct == PK_FORWARD) {
-    const int scale_row = tile.group * scale_layout::padded_rows(gemm.columns) + tile.column;
-    return {int64_t(tile.group) * gemm.columns + tile.column, gemm.depth, 0, outer, tile.depth, scale_row};
+  if (kRightMajor<kProduct> == Major::kDepth) {
+    const int matrix = tile.right_matrix<kProduct>();
+    const int scale_row = matrix * scale_layout::padded_rows(gemm.columns) + tile.column;
+    return {int64_t(matrix) * gemm.columns + tile.column,
+            gemm.depth,
+            tile.depth_begin,
+            outer,
+            tile.depth,
+            scale_row};
   }
   const int64_t first_line =
       kProduct == PK_WEIGHT_GRADIENT ? tile.depth_begin : int64_t(tile.group) * gemm.depth;
@@ -56,17 +63,14 @@ class Bf16Loader {
       const int outer = kDepthMajor ? first : first / kBoxLines * kLineValues;
       const int depth = kDepthMajor ? 0 : first % kBoxLines;
       const uint16_t* source = source_ + (kDepthMajor ? outer * line_width_ : depth * line_width_ + outer);
-      // The last operand is how many bytes are read. The rest become zeros.
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
-                       shared_address(lines + first * kLineChunks + swizzled(line(), chunk()))),
-                   "l"(source), "r"(outer < outer_ && depth < depth_ ? 16 : 0)
-                   : "memory");
+      copy_or_zero(lines + first * kLineChunks + swizzled(line(), chunk()), source,
+                   outer < outer_ && depth < depth_);
     }
     source_ += kStageDepth * (kDepthMajor ? 1 : line_width_);
     depth_ -= kStageDepth;
   }
 
-  static __device__ __forceinline__ void wait() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+  static __device__ __forceinline__ void wait() { wait_for_copies(); }
 
  private:
   static constexpr bool kDepthMajor = kMajor == Major::kDepth;
@@ -81,57 +85,76 @@ class Bf16Loader {
   int depth_;
 };
 
-// Each thread owns a line. It decodes half of it in a step, then fetches that half of the stage after.
-template <int kExtent, int kThreads, Major kMajor>
-class Nvfp4Loader {
- public:
-  __device__ Nvfp4Loader(const PkOperand& operand, const Window& window)
-      : halves_(window.depth / kHalfValues) {
-    // Lines past the end repeat the last one. Their sums are never stored.
-    const int source = min(int(threadIdx.x), window.outer - 1);
-    codes_ = static_cast<const uint4*>(operand.data) + (window.first_line + source) * halves_;
-    scales_ = operand.block_scales +
-              scale_layout::row_offset(window.scale_row + source, window.depth / nvfp4::kBlock);
-    fetch(0);
-    fetch(1);
-  }
-
-  __device__ __forceinline__ void load(uint4* lines, int half) {
-    if (half != 0 && half != 1) return;
-    // Past the depth the scales are padding, which may hold anything.
-    const uint32_t scales = e4m3::decode_pair(halves_ > -2 ? fetched_scales_ >> (16 * half) : 0);
-    const uint4 codes = fetched_codes_[half];
-    const uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
+// Each thread owns a line. It decodes half of it in a step, then fetches a later half in its place.
+template <class Codec>
+struct Packed {
+  template <int kExtent, int kThreads, Major kMajor>
+  class Loader {
+   public:
+    __device__ Loader(const PkOperand& operand, const Window& window)
+        : halves_(ceil_div(window.depth, kHalfValues)) {
+      // Lines past the end repeat the last one. Their sums are never stored.
+      const int source = min(int(threadIdx.x), window.outer - 1);
+      codes_ = static_cast<const Half*>(operand.data) +
+               (window.first_line + source) * (window.line_width / kHalfValues) +
+               window.first_value / kHalfValues;
+      scales_ = operand.block_scales +
+                scale_layout::row_offset(window.scale_row + source, window.line_width / Codec::kBlock) +
+                scale_layout::block_offset(window.first_value / Codec::kBlock);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      lines[swizzled(threadIdx.x, 4 * half + i)] =
-          nvfp4::decode_word(words[i], bf16x2::broadcast(scales, i / 2));
+      for (int half = 0; half < kAhead; ++half) fetch(half);
     }
-    fetch(half);
-  }
 
-  static __device__ __forceinline__ void wait() {}
-
- private:
-  static constexpr int kHalfValues = kLineValues / 2;
-  static_assert(kMajor == Major::kDepth && kExtent == kThreads);
-
-  __device__ __forceinline__ void fetch(int half) {
-    if (halves_ > 0) fetched_codes_[half] = __ldg(codes_);
-    ++codes_;
-    if (half == 1) {
-      if (halves_ >= 0) fetched_scales_ = __ldg(reinterpret_cast<const uint32_t*>(scales_));
-      scales_ += scale_layout::kTileBytes;
+    __device__ __forceinline__ void load(uint4* lines, int half) {
+      if (half != 0 && half != 1) return;
+      // Past the depth the scales are padding, which may hold anything.
+      const uint32_t scales =
+          halves_ > -kAhead ? Codec::decode_scales(fetched_scales_ >> 4 * sizeof(StageScales) * half) : 0;
+      // Each chunk's address comes from this one. Kept apart, they would take a register each.
+      const uint32_t first_chunk = shared_address(lines + swizzled(threadIdx.x, 0));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        *static_cast<uint4*>(__cvta_shared_to_generic(first_chunk ^ (4 * half + i) * sizeof(uint4))) =
+            Codec::decode_word(fetched_codes_[half % kAhead].words[i], bf16x2::broadcast(scales, i / 2));
+      }
+      fetch((half + kAhead) % 2);
     }
-    --halves_;
-  }
 
-  // Not fetched yet. It keeps falling past the end.
-  int halves_;
-  const uint4* codes_;
-  const uint8_t* scales_;
-  uint4 fetched_codes_[2] = {};
-  uint32_t fetched_scales_ = 0;
+    static __device__ __forceinline__ void wait() {}
+
+   private:
+    static constexpr int kHalfValues = kLineValues / 2;
+    static_assert(kMajor == Major::kDepth && kExtent == kThreads);
+
+    struct alignas(16) Half {
+      typename Codec::Word words[4];
+    };
+    // There are registers for 32 bytes of codes.
+    static constexpr int kAhead = 32 / sizeof(Half);
+    using StageScales = std::conditional_t<Codec::kBlock == kHalfValues, uint16_t, uint32_t>;
+
+    __device__ __forceinline__ void fetch(int half) {
+      if (halves_ > 0) fetched_codes_[half % kAhead] = *codes_;
+      ++codes_;
+      // Not before the last stage has used its scales.
+      if (half == kAhead - 1) {
+        if (halves_ + half > 0) fetched_scales_ = __ldg(reinterpret_cast<const StageScales*>(scales_));
+        scales_ += sizeof(StageScales);
+        if (sizeof(StageScales) == scale_layout::kTileBlocks ||
+            reinterpret_cast<uintptr_t>(scales_) % scale_layout::kTileBlocks == 0) {
+          scales_ += scale_layout::kTileBytes - scale_layout::kTileBlocks;
+        }
+      }
+      --halves_;
+    }
+
+    // Not fetched yet. It keeps falling past the end.
+    int halves_;
+    const Half* codes_;
+    const uint8_t* scales_;
+    Half fetched_codes_[kAhead] = {};
+    uint32_t fetched_scales_ = 0;
+  };
 };
 
 }  // namespace prime_kernels::gemm::sm80

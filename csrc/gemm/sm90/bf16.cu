@@ -5,7 +5,7 @@ namespace prime_kernels::gemm::sm90 {
 namespace {
 
 template <PkProduct kProductValue>
-struct Bf16 {
+struct Bf16 : Bf16Tiling {
   static constexpr PkProduct kProduct = kProductValue;
   using Epilogue = Unscaled;
   static constexpr int kStages = 4;
@@ -65,13 +65,5 @@ struct Bf16 {
 
 int pk_gemm_sm90_bf16(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream) {
   using namespace prime_kernels::gemm::sm90;
-  switch (gemm->product) {
-    case PK_FORWARD:
-      return launch_gemm<Bf16<PK_FORWARD>>(*gemm, *maps, grid, stream);
-    case PK_INPUT_GRADIENT:
-      return launch_gemm<Bf16<PK_INPUT_GRADIENT>>(*gemm, *maps, grid, stream);
-    case PK_WEIGHT_GRADIENT:
-      return launch_gemm<Bf16<PK_WEIGHT_GRADIENT>>(*gemm, *maps, grid, stream);
-  }
-  return cudaErrorInvalidValue;
+  return launch_product<Bf16, PK_FORWARD, PK_INPUT_GRADIENT, PK_WEIGHT_GRADIENT>(*gemm, *maps, grid, stream);
 }

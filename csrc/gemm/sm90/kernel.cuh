@@ -1,6 +1,6 @@
 // The Hopper GEMM: a persistent thread block whose warps each do one job.
 //
-//   scheduler --tile--> loader --stage--> two multiplier warpgroups --> out
+//   scheduler --tile--> loader --stage--> (two preparers) --stage--> two multiplier warpgroups --> out
 //
 // It computes the transposed product. The right operand (the weights) is wgmma's A, which may come from
 // registers; the left operand's rows lie on wgmma's N, which narrows to fit a group's ragged end. Each
@@ -9,8 +9,11 @@
 //
 // A Format supplies the rest:
 //   kProduct, Epilogue
+//   kRows, kDepth     the most rows in a tile, and the depth of a stage
 //   Stage, kStages    the ring in shared memory
+//   kOutBoxes         each multiplier's buffers for the way out
 //   load              starts the copies that fill a stage, kLoadedBytes in all
+//   prepare           if kPrepares, one warp's share of the work on a stage that was loaded
 //   accumulate        the mainloop: takes each stage of a tile, multiplies and frees it
 #pragma once
 
@@ -21,21 +24,31 @@
 
 namespace prime_kernels::gemm::sm90 {
 
-constexpr int kRows = PK_SM90_TILE_ROWS;
 constexpr int kColumns = PK_SM90_TILE_COLUMNS;
 constexpr int kCluster = PK_SM90_CLUSTER;
 constexpr int kMultiplierColumns = 64;
 constexpr int kMultipliers = kColumns / kMultiplierColumns;
+constexpr int kPreparers = 2;
+static_assert(kColumns == scale_layout::kTileRows);
+
+// What the formats for the BF16 tensor cores have in common.
+struct Bf16Tiling {
+  static constexpr int kRows = PK_SM90_TILE_ROWS;
+  static constexpr int kDepth = kStageDepth;
+  static constexpr int kOutBoxes = 2;
+  static constexpr bool kPrepares = false;
+  static constexpr bool kTakesTurns = false;
+};
 
 __device__ __forceinline__ int cluster_rank() { return blockIdx.x % kCluster; }
 
 // Loads the left operand's boxes, each thread block a share of them for the whole cluster. `box_at` takes a
 // box's first row, counted from the tile's.
-template <class BoxAt>
-__device__ __forceinline__ void load_left(uint4 (&boxes)[kRows / kBoxLines][kBoxChunks],
-                                          const PkTensorMap& map, Barrier& loaded, BoxAt box_at) {
+template <int kBoxes, class BoxAt>
+__device__ __forceinline__ void load_left(uint4 (&boxes)[kBoxes][kBoxChunks], const PkTensorMap& map,
+                                          Barrier& loaded, BoxAt box_at) {
 #pragma unroll
-  for (int i = 0; i < kRows / kBoxLines; i += kCluster) {
+  for (int i = 0; i < kBoxes; i += kCluster) {
     const int box = i + cluster_rank();
     tma::multicast<kCluster>(boxes[box], map, box_at(box * kBoxLines), loaded);
   }
@@ -43,11 +56,12 @@ __device__ __forceinline__ void load_left(uint4 (&boxes)[kRows / kBoxLines][kBox
 
 template <class Format>
 class Kernel {
+  static constexpr int kRows = Format::kRows;
   static constexpr int kStages = Format::kStages;
   static constexpr int kTileSlots = 3;
-  static constexpr int kOutBoxes = 2;
+  static constexpr int kOutBoxes = Format::kOutBoxes;
   // The mainloop is compiled for each multiple of this.
-  static constexpr int kRowStep = kRows / 8;
+  static constexpr int kRowStep = 32;
   using Epilogue = typename Format::Epilogue;
 
   struct TileSlot {
@@ -63,7 +77,7 @@ class Kernel {
     typename Format::Stage stages[kStages];
     alignas(1024) uint4 out_boxes[kMultipliers][kOutBoxes][kBoxChunks];
     TileSlot tiles[kTileSlots];
-    Barrier stage_loaded[kStages], stage_freed[kStages];
+    Barrier stage_loaded[kStages], stage_prepared[kStages], stage_freed[kStages];
     Barrier tile_posted[kTileSlots], tile_freed[kTileSlots];
   };
 
@@ -83,7 +97,9 @@ class Kernel {
       } else if (warp == 1) {
         load_tiles();
       } else {
-        fill_uncovered_rows<Format::kProduct>(gemm_, threadIdx.x % (2 * kWarpSize), 2 * kWarpSize);
+        fill_uncovered_rows<Format::kProduct>(gemm_, threadIdx.x % (kPreparers * kWarpSize),
+                                              kPreparers * kWarpSize);
+        if constexpr (Format::kPrepares) prepare_tiles(warp % kPreparers);
       }
     }
     // A thread block must outlive its neighbour's signals to it.
@@ -95,11 +111,12 @@ class Kernel {
     if (threadIdx.x == 0) {
       for (int i = 0; i < kStages; ++i) {
         shared_.stage_loaded[i].init(1);
+        shared_.stage_prepared[i].init(kPreparers);
         shared_.stage_freed[i].init(kCluster * kMultipliers * kWarpgroupWarps);
       }
       for (int i = 0; i < kTileSlots; ++i) {
         shared_.tile_posted[i].init(1);
-        shared_.tile_freed[i].init(1 + kMultipliers * kWarpgroupWarps);
+        shared_.tile_freed[i].init(1 + Format::kPrepares * kPreparers + kMultipliers * kWarpgroupWarps);
       }
       fence_for_async_readers();
     }
@@ -149,7 +166,7 @@ class Kernel {
     for_each_tile([&](const TileSlot& slot) {
       const Tile tile = slot.tile;
       if (!is_elected()) return;
-      for (int index = 0; index < tile.stages(); ++index, stage_.advance()) {
+      for (int index = 0; index < ceil_div(tile.depth, Format::kDepth); ++index, stage_.advance()) {
         stage_.wait_freed(shared_.stage_freed);
         Barrier& loaded = shared_.stage_loaded[stage_.slot];
         loaded.arrive_expecting(Format::kLoadedBytes);
@@ -158,7 +175,20 @@ class Kernel {
     });
   }
 
+  __device__ __forceinline__ void prepare_tiles(int preparer) {
+    for_each_tile([&](const TileSlot& slot) {
+      const Tile tile = slot.tile;
+#pragma unroll 1
+      for (int index = 0; index < ceil_div(uniform(tile.depth), Format::kDepth); ++index, stage_.advance()) {
+        stage_.wait_filled(shared_.stage_loaded);
+        Format::prepare(shared_.stages[stage_.slot], tile, index, preparer);
+        shared_.stage_prepared[stage_.slot].arrive_as_warp();
+      }
+    });
+  }
+
   __device__ __forceinline__ void multiply_tiles(int multiplier, int warp) {
+    if (Format::kTakesTurns && multiplier == 1) asm volatile("bar.arrive 3, 256;" ::: "memory");
     for_each_tile([&](const TileSlot& slot) {
       multiply_narrowest<kRows>(slot, uniform(slot.tile.rows), multiplier, warp);
     });
@@ -186,7 +216,7 @@ class Kernel {
 
     // Waits for the next stage, and returns its slot.
     __device__ __forceinline__ int take() {
-      position.wait_filled(shared.stage_loaded);
+      position.wait_filled(Format::kPrepares ? shared.stage_prepared : shared.stage_loaded);
       const int slot = position.slot;
       position.advance();
       return slot;
@@ -279,6 +309,14 @@ cudaError_t launch_gemm(const PkGemm& gemm, const PkGemmMaps& maps, int grid, vo
   static_assert(kSharedBytes <= 227 * 1024);
   return launch<grouped_gemm<Format>>({grid, Kernel<Format>::kThreads, kSharedBytes, kCluster}, stream, gemm,
                                       maps);
+}
+
+// Launches the Format for the GEMM's product, which is one of kProducts.
+template <template <PkProduct> class Format, PkProduct... kProducts>
+cudaError_t launch_product(const PkGemm& gemm, const PkGemmMaps& maps, int grid, void* stream) {
+  return with_product<kProducts...>(gemm.product, [&]<PkProduct kProduct>() {
+    return launch_gemm<Format<kProduct>>(gemm, maps, grid, stream);
+  });
 }
 
 }  // namespace prime_kernels::gemm::sm90

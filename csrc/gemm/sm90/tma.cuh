@@ -3,6 +3,7 @@
 
 #include "abi.h"
 #include "gemm/sm90/sync.cuh"
+#include "prime_kernels/scale_layout.cuh"
 
 namespace prime_kernels::gemm::sm90::tma {
 
@@ -21,6 +22,12 @@ __device__ __forceinline__ Corner ragged(int column, int first, int count) {
   constexpr int kRagged = PK_SM90_RAGGED_ROWS;
   count = max(count, 0);
   return {column, kRagged - count, first + count, kRagged};
+}
+
+// The tile that holds a scale. Its map counts words, and has a row for each row of tiles.
+__device__ __forceinline__ Corner scale_tile(uint32_t block, uint32_t row, int matrix) {
+  return Corner(block / scale_layout::kTileBlocks * (scale_layout::kTileBytes / 4),
+                row / scale_layout::kTileRows, matrix);
 }
 
 __device__ __forceinline__ void load(void* target, const PkTensorMap& map, Corner at, Barrier& loaded) {

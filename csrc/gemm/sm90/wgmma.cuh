@@ -1,4 +1,4 @@
-// One 64 x kWidth x 16 tensor-core step on BF16, by CuTe's instruction wrappers.
+// One tensor-core step, 64 x kWidth by 32 bytes of depth, by CuTe's instruction wrappers.
 #pragma once
 
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
@@ -56,12 +56,27 @@ __device__ __forceinline__ void issue(float* sums, Descriptor<kA> a, Descriptor<
   Op::fma(a.bits, b.bits, sums[kI]...);
 }
 
+template <int... kI>
+__device__ __forceinline__ void issue_fp8(float* sums, uint64_t a, uint64_t b, bool add,
+                                          std::integer_sequence<int, kI...>) {
+  using Fp8Shape = cute::Shape<cute::_64, cute::Int<2 * sizeof...(kI)>, cute::_32>;
+  using Op = decltype(gmma::ss_op_selector<cute::float_e4m3_t, cute::float_e4m3_t, float, Fp8Shape>());
+  Op::fma(a, b, sums[kI]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+}
+
 }  // namespace detail
 
-// sums += a * b, asynchronously. `a` is a Fragment or a Descriptor.
+// sums += a * b on BF16, asynchronously. `a` is a Fragment or a Descriptor.
 template <int kSums, class A, Major kB>
 __device__ __forceinline__ void issue(float (&sums)[kSums], const A& a, Descriptor<kB> b) {
   detail::issue(sums, a, b, std::make_integer_sequence<int, kSums>{});
+}
+
+// The same on E4M3. Unless `add`, the product replaces the sums.
+template <int kSums>
+__device__ __forceinline__ void issue_fp8(float (&sums)[kSums], Descriptor<Major::kDepth> a,
+                                          Descriptor<Major::kDepth> b, bool add) {
+  detail::issue_fp8(sums, a.bits, b.bits, add, std::make_integer_sequence<int, kSums>{});
 }
 
 // Keeps the compiler from moving work on these registers past this point.

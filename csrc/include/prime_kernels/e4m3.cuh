@@ -1,5 +1,7 @@
-// E4M3, the "fn" kind: 0x7E is 448 and 0x7F is NaN. No conversion instruction is used, as Ampere has none.
+// E4M3, the "fn" kind: 0x7E is 448 and 0x7F is NaN. Ampere has no conversion instruction.
 #pragma once
+
+#include <cuda_fp16.h>
 
 #include "prime_kernels/bf16x2.cuh"
 
@@ -33,6 +35,83 @@ __device__ __forceinline__ uint32_t decode_pair(uint32_t bytes) {
   // The NaN byte has read as 480. It alone overflows when multiplied by 1.125, and Inf * 0 is NaN.
   constexpr uint32_t kNineEighths = 0x3F903F90u, kMinusZero = 0x80008000u;
   return bf16x2::multiply_add(bf16x2::magnitude(bf16x2::multiply(values, kNineEighths)), kMinusZero, values);
+}
+
+// The two low bytes of `bytes`, at their true values.
+__device__ __forceinline__ uint32_t to_bf16_pair(uint32_t bytes);
+// Two values, in the two low bytes. Rounds as `round_magnitude` does. A NaN has a clear sign bit.
+__device__ __forceinline__ uint32_t encode_pair(float first, float second);
+// The two low bytes, each halved `times` times, up to 24, and rounded.
+__device__ __forceinline__ uint32_t halve_pair(uint32_t bytes, uint32_t times);
+
+#if __CUDA_ARCH__ >= 890
+
+__device__ __forceinline__ __half2 to_half_pair(uint32_t bytes) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(uint16_t(bytes)));
+  return reinterpret_cast<const __half2&>(pair);
+}
+
+__device__ __forceinline__ uint32_t to_bf16_pair(uint32_t bytes) {
+  const float2 values = __half22float2(to_half_pair(bytes));
+  return bf16x2::pack(values.x, values.y);
+}
+
+__device__ __forceinline__ uint32_t encode_pair(float first, float second) {
+  uint16_t bytes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(second), "f"(first));
+  return bytes;
+}
+
+__device__ __forceinline__ uint32_t halve_pair(uint32_t bytes, uint32_t times) {
+  // FP16 rounds only products that are far below the least code.
+  const __half2 pair =
+      __hmul2_rn(to_half_pair(bytes), __float2half2_rn(__uint_as_float((127 - times) << 23)));
+  uint16_t halved;
+  asm("cvt.rn.satfinite.e4m3x2.f16x2 %0, %1;" : "=h"(halved) : "r"(reinterpret_cast<const uint32_t&>(pair)));
+  return halved;
+}
+
+#else
+
+__device__ __forceinline__ uint32_t to_bf16_pair(uint32_t bytes) {
+  return bf16x2::multiply(decode_pair(bytes), bf16x2::power_of_two(-kDecodeExponent));
+}
+
+__device__ __forceinline__ uint32_t encode_pair(float first, float second) {
+  const auto encode = [](float value) {
+    return round_magnitude(fabsf(value)).byte | (__float_as_uint(value) >> 24 & 0x80);
+  };
+  return encode(first) | encode(second) << 8;
+}
+
+__device__ __forceinline__ uint32_t halve_pair(uint32_t bytes, uint32_t times) {
+  const uint32_t pair = bf16x2::multiply(to_bf16_pair(bytes), bf16x2::power_of_two(-int(times)));
+  return encode_pair(bf16x2::low(pair), bf16x2::high(pair));
+}
+
+#endif
+
+// Four values, each times `factor`.
+__device__ __forceinline__ uint32_t encode_scaled(const float* x, float factor) {
+  return __byte_perm(encode_pair(__fmul_rn(x[0], factor), __fmul_rn(x[1], factor)),
+                     encode_pair(__fmul_rn(x[2], factor), __fmul_rn(x[3], factor)), 0x5410);
+}
+
+// Halving any code this often leaves zero.
+constexpr uint32_t kMostHalvings = 19;
+
+// Four codes, each halved `times` times and rounded.
+__device__ __forceinline__ uint32_t halve(uint32_t codes, uint32_t times) {
+  times = min(times, kMostHalvings);
+  return __byte_perm(halve_pair(codes, times), halve_pair(codes >> 16, times), 0x5410);
+}
+
+// Whether `halved`, which is halve(codes, times), has lost nothing.
+__device__ __forceinline__ bool is_halved_exactly(uint32_t codes, uint32_t times, uint32_t halved) {
+  const uint32_t factor = bf16x2::power_of_two(min(times, kMostHalvings));
+  return bf16x2::multiply(to_bf16_pair(halved), factor) == to_bf16_pair(codes) &
+         bf16x2::multiply(to_bf16_pair(halved >> 16), factor) == to_bf16_pair(codes >> 16);
 }
 
 }  // namespace prime_kernels::e4m3

@@ -21,8 +21,8 @@ __host__ __device__ constexpr int64_t row_offset(uint32_t row, int blocks) {
          row % kTileRows / 32 * 4;
 }
 
-__host__ __device__ constexpr uint32_t block_offset(uint32_t block) {
-  return block / kTileBlocks * kTileBytes + block % kTileBlocks;
+__host__ __device__ constexpr int64_t block_offset(uint32_t block) {
+  return int64_t(block / kTileBlocks) * kTileBytes + block % kTileBlocks;
 }
 
 }  // namespace prime_kernels::scale_layout

@@ -27,16 +27,14 @@ def run(row_names: Collection[str] | None, model_names: Collection[str] | None) 
         for place, place_models in ((device, models), (torch.device("cpu"), [CPU_MODEL]))[
             device.type == "cpu" :
         ]
-        if (
-            rows := [
-                r for r in ROWS if backend(place) in r.backends and (not row_names or r.name in row_names)
-            ]
-        )
+        if (rows := [r for r in ROWS if r.runs_on(place) and (not row_names or r.name in row_names)])
         for model in place_models
         for projection in ("up", "down")
     ]
     if not plan:
-        raise ValueError(f"None of the chosen rows runs on the {backend(device)} back end: leave out --row.")
+        raise ValueError(
+            f"None of the chosen rows runs on the {backend(device)} back end with what is installed."
+        )
     cells = []
     with tqdm(total=sum(len(rows) for *_, rows in plan), unit="cell", leave=False) as progress:
         for model, projection, place, rows in plan:

@@ -1,6 +1,9 @@
-"""What a user of plain torch would run instead."""
+"""What a user would run instead."""
 
+import importlib
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,11 +25,35 @@ def fake_nvfp4(values: Tensor) -> Tensor:
     return (v * scale).flatten(-2).bfloat16()
 
 
+def fake_mxfp8(values: Tensor) -> Tensor:
+    """Rounds to E4M3 under a power-of-two scale for each 32 values. Gives BF16."""
+    blocks = values.float().unflatten(-1, (-1, 32))
+    bits = (blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448).view(torch.int32)
+    scale = ((bits + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+    return ((blocks / scale).to(torch.float8_e4m3fn).float() * scale).flatten(-2).bfloat16()
+
+
+def deepgemm_fp8(case: Projection) -> Call:
+    """DeepGEMM's own recipe, with one scale for 128 x 128 weights, on groups padded to 128 rows."""
+    deep_gemm = importlib.import_module("deep_gemm")
+    padded = replace(case, alignment=128)
+    sizes = padded.offsets.diff(prepend=padded.offsets.new_zeros(1))
+    codes, scales = deep_gemm.utils.per_token_cast_to_fp8(padded.matrix, False)
+    experts = [deep_gemm.utils.per_block_cast_to_fp8(expert, False) for expert in case.weight.mT]
+    return partial(
+        deep_gemm.m_grouped_fp8_gemm_nt_contiguous,
+        (codes, deep_gemm.utils.get_mn_major_tma_aligned_tensor(scales)),
+        tuple(torch.stack(parts) for parts in zip(*experts, strict=True)),
+        padded.matrix.new_empty(len(codes), case.columns),
+        torch.repeat_interleave(sizes).int(),
+    )
+
+
 def grouped_mm(left: Tensor, right: Tensor, offsets: Tensor) -> Call:
     return lambda: torch.nn.functional.grouped_mm(left, right, offs=offsets)
 
 
-def fake_quantized_forward(case: Projection, fake: Callable[[Tensor], Tensor]) -> Call:
+def fake_quantized_forward(fake: Callable[[Tensor], Tensor], case: Projection) -> Call:
     # Each case is a new shape, and dynamo stops compiling after eight.
     torch.compiler.reset()
     quantize = torch.compile(fake, dynamic=False)

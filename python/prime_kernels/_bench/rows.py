@@ -4,12 +4,14 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from unittest import mock
 
 import torch
 from torch import Tensor
 
-from .. import nvfp4_moe
+from .. import mxfp8_moe, nvfp4_moe
+from .._registry import KERNELS, backend, is_built
 from . import peers
 from .shapes import Model, Projection
 from .timing import Call, copy_bytes_per_us, device_us, host_us
@@ -25,12 +27,23 @@ class Timing:
     unit: str
 
 
+Measure = Callable[[Projection], Timing]
+
+
 @dataclass(frozen=True)
 class Row:
     name: str
     against: str
-    measure: Callable[[Projection], Timing]
+    measure: Measure
     backends: tuple[str, ...] = ("sm80", "sm90")
+    # What the yardstick imports.
+    package: str = "torch"
+
+    def runs_on(self, device: torch.device) -> bool:
+        kernels = [kernel for kernel in KERNELS if kernel[:5] == self.name[:5]] or KERNELS
+        return (
+            backend(device) in self.backends and any(map(is_built, kernels)) and bool(find_spec(self.package))
+        )
 
 
 def _gemm(case: Projection, ours: Call, against: Call) -> Timing:
@@ -75,14 +88,6 @@ def nvfp4_dequantize(case: Projection) -> Timing:
     )
 
 
-def nvfp4_gemm(case: Projection) -> Timing:
-    return _gemm(case, _raw_nvfp4_gemm(case), peers.grouped_mm(case.matrix, case.weight, case.offsets))
-
-
-def nvfp4_forward(case: Projection) -> Timing:
-    return _gemm(case, _nvfp4_forward(case), peers.fake_quantized_forward(case, peers.fake_nvfp4))
-
-
 def bf16_input_gradient(case: Projection) -> Timing:
     arguments = case.gradient, case.weight.mT, case.offsets
     return _gemm(case, partial(ops.grouped_bf16_gemm, *arguments), peers.grouped_mm(*arguments))
@@ -93,35 +98,97 @@ def bf16_weight_gradient(case: Projection) -> Timing:
     return _gemm(case, ours, peers.grouped_mm(case.gradient.mT, case.matrix, case.offsets))
 
 
-def nvfp4_portable(case: Projection) -> Timing:
-    tuned = _raw_nvfp4_gemm(case)
-    tuned_us = device_us(tuned, case.device)
+def _raw_mxfp8_gemm(case: Projection, exact: bool = False) -> Call:
+    left, left_scales = ops.quantize_mxfp8_activations(case.matrix, case.offsets, "rows", "gemm")
+    right = mxfp8_moe.quantize_weights(case.weight, forward_only=True)
+    arguments = left, right.data.mT, left_scales, right.block_scales, case.offsets, exact
+    return partial(ops.grouped_mxfp8_gemm, *arguments)
+
+
+def _mxfp8_forward(case: Projection) -> Call:
+    return partial(mxfp8_moe.grouped_gemm, case.matrix, case.weight, case.offsets)
+
+
+def _mxfp8_cached(case: Projection) -> Call:
+    weight = mxfp8_moe.quantize_weights(case.weight, forward_only=True)
+    return partial(mxfp8_moe.grouped_gemm, case.matrix, weight, case.offsets)
+
+
+def mxfp8_quantize(case: Projection) -> Timing:
+    return _stream(case, case.matrix, 8.25, partial(mxfp8_moe.quantize_rows, case.matrix))
+
+
+def mxfp8_quantize_operand(case: Projection, along: str) -> Timing:
+    ours = partial(ops.quantize_mxfp8_activations, case.matrix, case.offsets, along, "gemm")
+    return _stream(case, case.matrix, 16.5 if along == "both" else 8.25, ours)
+
+
+def mxfp8_weight_gradient(case: Projection) -> Timing:
+    left, right = (
+        ops.quantize_mxfp8_activations(values, case.offsets, "columns", "gemm")
+        for values in (case.gradient, case.matrix)
+    )
+    ours = partial(ops.grouped_mxfp8_weight_gradient, left[0], right[0], left[1], right[1], case.offsets)
+    return _gemm(case, ours, peers.grouped_mm(case.gradient.mT, case.matrix, case.offsets))
+
+
+def _torch_forward(case: Projection) -> Call:
+    return peers.grouped_mm(case.matrix, case.weight, case.offsets)
+
+
+def versus(ours: Callable[[Projection], Call], against: Callable[[Projection], Call]) -> Measure:
+    return lambda case: _gemm(case, ours(case), against(case))
+
+
+def portable(prepare: Callable[[Projection], Call], case: Projection) -> Timing:
+    call = prepare(case)
+    tuned_us = device_us(call, case.device)
     with mock.patch.dict(os.environ, PRIME_KERNELS_BACKEND="sm80"):
-        portable_us = device_us(tuned, case.device)
+        portable_us = device_us(call, case.device)
     return Timing(portable_us, tuned_us, case.flop / portable_us / 1e6, "TFLOP/s")
 
 
-def nvfp4_gemm_cpu(case: Projection) -> Timing:
-    return _gemm(case, _raw_nvfp4_gemm(case), peers.fp32_matmuls(case))
-
-
-def nvfp4_forward_cpu(case: Projection) -> Timing:
-    return _gemm(case, _nvfp4_forward(case), peers.fp32_matmuls(case))
-
-
 _COPY, _TORCH, _FAKE = "device copy", "torch BF16 grouped GEMM", "compiled fake-quantize + torch"
+_FP32 = "torch FP32 matmul"
+_exact_mxfp8_gemm = partial(_raw_mxfp8_gemm, exact=True)
 ROWS = (
     Row("nvfp4_quantize", _COPY, nvfp4_quantize),
     Row("nvfp4_quantize_46", _COPY, partial(nvfp4_quantize, four_over_six=True)),
     Row("nvfp4_quantize_weights", _COPY, nvfp4_quantize_weights),
     Row("nvfp4_dequantize", _COPY, nvfp4_dequantize),
-    Row("nvfp4_gemm", _TORCH, nvfp4_gemm),
-    Row("nvfp4_forward", _FAKE, nvfp4_forward),
+    Row("nvfp4_gemm", _TORCH, versus(_raw_nvfp4_gemm, _torch_forward)),
+    Row(
+        "nvfp4_forward",
+        _FAKE,
+        versus(_nvfp4_forward, partial(peers.fake_quantized_forward, peers.fake_nvfp4)),
+    ),
     Row("bf16_input_gradient", _TORCH, bf16_input_gradient),
     Row("bf16_weight_gradient", _TORCH, bf16_weight_gradient),
-    Row("nvfp4_portable", "our Hopper path", nvfp4_portable, ("sm90",)),
-    Row("nvfp4_gemm_cpu", "torch FP32 matmul", nvfp4_gemm_cpu, ("cpu",)),
-    Row("nvfp4_forward_cpu", "torch FP32 matmul", nvfp4_forward_cpu, ("cpu",)),
+    Row("nvfp4_portable", "our Hopper path", partial(portable, _raw_nvfp4_gemm), ("sm90",)),
+    Row("mxfp8_quantize", _COPY, mxfp8_quantize),
+    Row("mxfp8_quantize_operand", _COPY, partial(mxfp8_quantize_operand, along="rows")),
+    Row("mxfp8_quantize_both", _COPY, partial(mxfp8_quantize_operand, along="both")),
+    Row("mxfp8_gemm", _TORCH, versus(_raw_mxfp8_gemm, _torch_forward)),
+    Row(
+        "mxfp8_gemm_deepgemm",
+        "DeepGEMM FP8",
+        versus(_raw_mxfp8_gemm, peers.deepgemm_fp8),
+        ("sm90",),
+        "deep_gemm",
+    ),
+    Row("mxfp8_gemm_exact", _TORCH, versus(_exact_mxfp8_gemm, _torch_forward), ("sm90",)),
+    Row("mxfp8_cached", _TORCH, versus(_mxfp8_cached, _torch_forward)),
+    Row(
+        "mxfp8_forward",
+        _FAKE,
+        versus(_mxfp8_forward, partial(peers.fake_quantized_forward, peers.fake_mxfp8)),
+    ),
+    Row("mxfp8_weight_gradient", _TORCH, mxfp8_weight_gradient),
+    Row("mxfp8_portable", "our exact Hopper path", partial(portable, _exact_mxfp8_gemm), ("sm90",)),
+    Row("nvfp4_gemm_cpu", _FP32, versus(_raw_nvfp4_gemm, peers.fp32_matmuls), ("cpu",)),
+    Row("nvfp4_forward_cpu", _FP32, versus(_nvfp4_forward, peers.fp32_matmuls), ("cpu",)),
+    Row("mxfp8_gemm_cpu", _FP32, versus(_raw_mxfp8_gemm, peers.fp32_matmuls), ("cpu",)),
+    Row("mxfp8_forward_cpu", _FP32, versus(_mxfp8_forward, peers.fp32_matmuls), ("cpu",)),
 )
 
 
@@ -129,13 +196,22 @@ def host_times(device: torch.device) -> dict[str, float]:
     """Microseconds of host time for a call, on a problem so small that the GPU keeps up."""
     case = Projection(Model("tiny", 8, 64, 32, 4), "up", device)
     matrix, weight = case.matrix.detach().requires_grad_(), case.weight.detach().requires_grad_()
-    calls: dict[str, Call] = {
-        "quantize_nvfp4_activations": partial(ops.quantize_nvfp4_activations, case.matrix, case.offsets),
-        "quantize_nvfp4_weights": partial(ops.quantize_nvfp4_weights, case.weight.mT),
-        "grouped_nvfp4_gemm": _raw_nvfp4_gemm(case),
-        "nvfp4_moe.grouped_gemm": _nvfp4_forward(case),
-        "nvfp4_moe.grouped_gemm, with autograd": partial(
-            nvfp4_moe.grouped_gemm, matrix, weight, case.offsets
-        ),
-    }
+    calls: dict[str, Call] = {"torch.add, for comparison": partial(torch.add, case.matrix, case.matrix)}
+    for name, module, raw_gemm in (
+        ("nvfp4", nvfp4_moe, _raw_nvfp4_gemm),
+        ("mxfp8", mxfp8_moe, _raw_mxfp8_gemm),
+    ):
+        if is_built(f"{name}_moe"):
+            activations, weights = f"quantize_{name}_activations", f"quantize_{name}_weights"
+            calls |= {
+                activations: partial(getattr(ops, activations), case.matrix, case.offsets),
+                weights: partial(getattr(ops, weights), case.weight.mT),
+                f"grouped_{name}_gemm": raw_gemm(case),
+                f"{name}_moe.grouped_gemm": partial(
+                    module.grouped_gemm, case.matrix, case.weight, case.offsets
+                ),
+                f"{name}_moe.grouped_gemm, with autograd": partial(
+                    module.grouped_gemm, matrix, weight, case.offsets
+                ),
+            }
     return {name: host_us(call) for name, call in calls.items()}

@@ -42,6 +42,7 @@ class Projection:
     model: Model
     name: str
     device: torch.device
+    alignment: int = TOKEN_GROUP_ALIGNMENT
 
     @property
     def depth(self) -> int:
@@ -59,7 +60,7 @@ class Projection:
     @cached_property
     def offsets(self) -> Tensor:
         sizes = route(self.model.experts, self.model.tokens).flatten().bincount(minlength=self.model.experts)
-        return (sizes + -sizes % TOKEN_GROUP_ALIGNMENT).cumsum(0).int().to(self.device)
+        return (sizes + -sizes % self.alignment).cumsum(0).int().to(self.device)
 
     @cached_property
     def matrix(self) -> Tensor:

@@ -1,6 +1,6 @@
 """NVFP4 quantizers and the grouped GEMM of a Mixture-of-Experts layer. docs/api.md is the reference."""
 
-from ._arguments import TOKEN_GROUP_ALIGNMENT, unsupported_shape_reason
+from .._grouped import TOKEN_GROUP_ALIGNMENT, unsupported_shape_reason
 from ._gemm import grouped_gemm
 from ._quantize import quantize_activations, quantize_weights
 from ._tensor import NVFP4Tensor

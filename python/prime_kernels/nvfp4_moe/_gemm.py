@@ -6,19 +6,15 @@ import torch
 from torch import Tensor
 
 from .._bf16_ops import grouped_bf16_gemm, grouped_bf16_weight_gradient
-from .._checks import check_beside, check_choice, wrong_shape
-from .._library import autocast_input
+from .._checks import check_choice
+from .._grouped import GemmSignature, needs_gradient
+from ..mxfp8_moe._products import Products
 from . import _ops
-from ._arguments import (
-    check_activations,
-    check_quantized_weight,
-    check_recipe,
-    check_weight,
-    check_weight_fits,
-)
-from ._tensor import NVFP4Tensor
+from ._quantize import check_recipe
+from ._tensor import NVFP4Tensor, check_quantized_weight
 
-BACKWARDS = ("dequant_bf16", "bf16")
+BACKWARDS = ("dequant_bf16", "bf16", "dequant_mxfp8", "mxfp8")
+_SIGNATURE: GemmSignature[NVFP4Tensor] = GemmSignature("matrix", "weight", "offs", check_quantized_weight)
 
 Packed = tuple[Tensor, Tensor, Tensor]
 
@@ -38,49 +34,24 @@ def grouped_gemm(
     Args:
         weight: BF16, or a result of `quantize_weights` for frozen weights.
         backward: what the gradients multiply by. "dequant_bf16" takes the forward's quantized operands and
-            saves only those; "bf16" takes the originals.
+            saves only those; "bf16" takes the originals. "dequant_mxfp8" and "mxfp8" take the same two
+            through the MXFP8 GEMMs.
         four_over_six: let each block pick the better of two scales.
         arithmetic: whose quantized bytes to reproduce: "flashinfer", "flashinfer-exact" or "prime".
         weight_quantized: `quantize_weights(weight)`, if it is already at hand.
     """
-    matrix = autocast_input(matrix)
-    check_activations(matrix, offs, "offs")
+    matrix, original, quantized = _SIGNATURE.checked(matrix, weight, weight_quantized, offs)
     check_recipe(four_over_six, arithmetic)
     check_choice("backward", backward, BACKWARDS)
-    original, quantized = _checked_weight(weight, weight_quantized, matrix, offs)
 
     packed_matrix = _ops.quantize_nvfp4_activations(matrix, offs, four_over_six, arithmetic, True)
     if quantized is not None:
         packed_weight = quantized.codes, quantized.block_scales, quantized.global_scales
     elif original is not None:
         packed_weight = _ops.quantize_nvfp4_weights(original.mT, four_over_six, arithmetic)
-    if torch.is_grad_enabled() and (
-        matrix.requires_grad or (original is not None and original.requires_grad)
-    ):
-        return _GroupedGemm.apply(matrix, original, offs, packed_matrix, packed_weight, backward == "bf16")
+    if needs_gradient(matrix) or needs_gradient(original):
+        return _GroupedGemm.apply(matrix, original, offs, packed_matrix, packed_weight, backward)
     return _multiply(packed_matrix, packed_weight, offs)
-
-
-def _checked_weight(
-    weight: Tensor | NVFP4Tensor, quantized: NVFP4Tensor | None, matrix: Tensor, offs: Tensor
-) -> tuple[Tensor | None, NVFP4Tensor | None]:
-    """The weight's BF16 form and its quantized one, whichever were given."""
-    if isinstance(weight, NVFP4Tensor):
-        if quantized is not None:
-            raise ValueError("weight_quantized must be None when weight is already quantized, but got both")
-        check_weight_fits("weight", check_quantized_weight("weight", weight), matrix, offs)
-        check_beside("weight", weight.codes, "matrix", matrix)
-        return None, weight
-    weight = autocast_input(weight)
-    check_weight(weight)
-    check_weight_fits("weight", weight.shape, matrix, offs)
-    check_beside("weight", weight, "matrix", matrix)
-    if quantized is not None:
-        shape = check_quantized_weight("weight_quantized", quantized)
-        if weight.shape != shape:
-            raise wrong_shape("weight_quantized", shape, f"have the shape of weight, {list(weight.shape)}")
-        check_beside("weight_quantized", quantized.codes, "matrix", matrix)
-    return weight, quantized
 
 
 def _multiply(matrix: Packed, weight: Packed, offs: Tensor) -> Tensor:
@@ -98,8 +69,9 @@ class _GroupedGemm(torch.autograd.Function):
         offs: Tensor,
         packed_matrix: Packed,
         packed_weight: Packed,
-        save_originals: bool,
+        backward: str,
     ) -> Tensor:
+        save_originals, ctx.in_mxfp8 = not backward.startswith("dequant"), backward.endswith("mxfp8")
         # Each operand is needed only for the other's gradient.
         saved_matrix: tuple[Tensor, ...] = ()
         saved_weight: tuple[Tensor, ...] = ()
@@ -117,16 +89,22 @@ class _GroupedGemm(torch.autograd.Function):
         offs, *saved = ctx.saved_tensors
         matrix, weight = saved[: ctx.matrix_parts], saved[ctx.matrix_parts :]
         gradient = gradient.contiguous()
-        matrix_gradient = weight_gradient = None
+
         # Each dequantized operand is freed before the next is made.
-        if weight:
-            matrix_gradient = grouped_bf16_gemm(
-                gradient, weight[0].mT if len(weight) == 1 else _ops.dequantize_nvfp4_weights(*weight), offs
-            )
-        if matrix:
-            weight_gradient = grouped_bf16_weight_gradient(
+        def weight_rows() -> Tensor:
+            return weight[0].mT if len(weight) == 1 else _ops.dequantize_nvfp4_weights(*weight)
+
+        def matrix_rows() -> Tensor:
+            return matrix[0] if len(matrix) == 1 else _ops.dequantize_nvfp4_activations(*matrix, offs)
+
+        if ctx.in_mxfp8:
+            products = Products(offs)
+            of_matrix, of_weight = products.gradients(
                 gradient,
-                matrix[0] if len(matrix) == 1 else _ops.dequantize_nvfp4_activations(*matrix, offs),
-                offs,
-            ).mT
-        return matrix_gradient, weight_gradient, None, None, None, None
+                products.quantize_activations(matrix_rows(), rows=False, columns=True)[1] if matrix else (),
+                products.quantize_weights(weight_rows(), "columns") if weight else (),
+            )
+        else:
+            of_matrix = grouped_bf16_gemm(gradient, weight_rows(), offs) if weight else None
+            of_weight = grouped_bf16_weight_gradient(gradient, matrix_rows(), offs).mT if matrix else None
+        return of_matrix, of_weight, *[None] * 4

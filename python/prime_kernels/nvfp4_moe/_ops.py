@@ -3,20 +3,11 @@
 import torch
 from torch import Tensor
 
+from .. import _scale_layout
 from .._checks import check_rank
 from .._library import native_op
 
 BLOCK = 16
-SCALE_TILE_ROWS = 128
-SCALE_TILE_BLOCKS = 4
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return (value + multiple - 1) // multiple * multiple
-
-
-def weight_block_scales_shape(experts: int, rows: int, width: int) -> tuple[int, int]:
-    return experts, _round_up(rows, SCALE_TILE_ROWS) * _round_up(width // BLOCK, SCALE_TILE_BLOCKS)
 
 
 def _quantized(values: Tensor, block_scales_shape: tuple[int, int]) -> tuple[Tensor, Tensor, Tensor]:
@@ -41,8 +32,8 @@ def quantize_nvfp4_activations(
 ) -> tuple[Tensor, Tensor, Tensor]:
     check_rank("matrix", matrix, ("M", "K"))
     rows, width = matrix.shape
-    scale_rows = _round_up(rows + (SCALE_TILE_ROWS - 1) * offsets.numel(), SCALE_TILE_ROWS)
-    return _quantized(matrix, (scale_rows, _round_up(width // BLOCK, SCALE_TILE_BLOCKS)))
+    scale_rows = _scale_layout.grouped_rows(rows, offsets.numel())
+    return _quantized(matrix, _scale_layout.matrix_shape(scale_rows, width // BLOCK))
 
 
 @native_op(takes_bf16=True)
@@ -50,7 +41,8 @@ def quantize_nvfp4_weights(
     weight_rows: Tensor, four_over_six: bool = False, arithmetic: str = "flashinfer"
 ) -> tuple[Tensor, Tensor, Tensor]:
     check_rank("weight_rows", weight_rows, ("E", "N", "K"))
-    return _quantized(weight_rows, weight_block_scales_shape(*weight_rows.shape))
+    experts, rows, width = weight_rows.shape
+    return _quantized(weight_rows, _scale_layout.weight_shape(experts, rows, width // BLOCK))
 
 
 @native_op()

@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+from .. import _scale_layout
+from .._checks import check_tensor
+from .._grouped import check_field, check_weight_shape
 from . import _ops
 
 
@@ -43,3 +46,19 @@ class NVFP4Tensor:
 # Saved files name the class by its module: keep that the public one, wherever this file moves.
 NVFP4Tensor.__module__ = "prime_kernels.nvfp4_moe"
 torch.serialization.add_safe_globals([NVFP4Tensor])
+
+
+def check_quantized_weight(name: str, weight: object) -> tuple[int, int, int]:
+    if not isinstance(weight, NVFP4Tensor) or weight.offsets is not None:
+        got = "quantized activations" if isinstance(weight, NVFP4Tensor) else type(weight).__name__
+        raise TypeError(f"{name} must be a result of nvfp4_moe.quantize_weights, but got {got}")
+    codes = weight.codes
+    check_tensor(f"{name}.data", codes, torch.uint8, ("E", "N", "K/2"))
+    experts, columns, depth = codes.shape[0], codes.shape[1], 2 * codes.shape[2]
+    check_weight_shape(name, (experts, depth, columns))
+    scales_shape = _scale_layout.weight_shape(experts, columns, depth // _ops.BLOCK)
+    check_field(f"{name}.block_scales", weight.block_scales, torch.float8_e4m3fn, [scales_shape], codes)
+    check_field(
+        f"{name}.global_scales", weight.global_scales, torch.float32, [(experts,), (experts, columns)], codes
+    )
+    return experts, depth, columns

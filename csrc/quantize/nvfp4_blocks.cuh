@@ -1,41 +1,13 @@
-// Sixteen BF16 values in registers, their largest magnitude, and where their quantized form goes.
+// NVFP4 blocks in registers, their largest magnitude, and where their quantized form goes.
 #pragma once
 
 #include "common/nvfp4.cuh"
 #include "common/warp.cuh"
+#include "quantize/sixteen.cuh"
 
 namespace prime_kernels::nvfp4 {
 
-struct Block {
-  uint32_t pairs[kBlock / 2];
-
-  template <bool kLastUse = false>
-  static __device__ __forceinline__ Block load(const Block* block) {
-    const uint4* source = reinterpret_cast<const uint4*>(block);
-    const uint4 a = kLastUse ? __ldcs(source) : __ldg(source);
-    const uint4 b = kLastUse ? __ldcs(source + 1) : __ldg(source + 1);
-    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
-  }
-
-  // A copy that the compiler cannot see through. Rare branches take one, so that no work is hoisted out of
-  // them to crowd the registers.
-  __device__ __forceinline__ Block opaque() const {
-    Block copy = *this;
-#pragma unroll
-    for (uint32_t& pair : copy.pairs) asm volatile("" : "+r"(pair));
-    return copy;
-  }
-
-  __device__ __forceinline__ float operator[](int i) const {
-    return i % 2 == 0 ? bf16x2::low(pairs[i / 2]) : bf16x2::high(pairs[i / 2]);
-  }
-
-  template <bf16x2::Nan kRule>
-  __device__ __forceinline__ float largest() const {
-    const uint32_t halves = bf16x2::largest_magnitudes<kRule>(pairs);
-    return bf16x2::high(bf16x2::maximum<kRule>(halves, halves << 16));
-  }
-};
+using Block = Sixteen;
 
 constexpr int kHeld = PK_QUANTIZE_BLOCKS_PER_THREAD;
 

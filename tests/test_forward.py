@@ -1,25 +1,27 @@
-"""The NVFP4 forward product."""
+"""The forward product on packed operands, and NVFP4's ways into it."""
 
 import pytest
 import torch
-from prime_kernels import nvfp4_moe
-from reference import grouped_product, swizzle_activations, swizzle_weights
+from reference import grouped_product
 from support import (
     ARITHMETICS,
     PackedProblem,
     Problem,
-    assert_rounded_once,
     assert_same_bits,
+    each_kind,
     ops,
     random_shape,
     relative_error,
 )
 
+from prime_kernels import nvfp4_moe
 
-@pytest.mark.parametrize("seed", range(24))
-def test_random_shapes_against_fp64(device, seed):
-    problem = PackedProblem.random(*random_shape(seed), tail=seed % 3 * 70)
-    assert_rounded_once(problem.multiply(device), problem.exact())
+
+@each_kind
+@pytest.mark.parametrize("seed", range(16))
+def test_random_shapes_against_fp64(device, seed, kind):
+    problem = PackedProblem.random(*random_shape(seed), tail=seed % 3 * 70, kind=kind)
+    problem.assert_is_right(device)
 
 
 @pytest.mark.parametrize(
@@ -27,13 +29,14 @@ def test_random_shapes_against_fp64(device, seed):
     [(range(0, 270, 7), 96, 264), ([5000, 2, 2300], 64, 1032), ([200, 40], 7168, 264)],
     ids=["every tile height", "many tiles", "long sums"],
 )
-def test_chosen_shapes_against_fp64(device, sizes, depth, columns):
-    problem = PackedProblem.random(list(sizes), depth, columns)
-    assert_rounded_once(problem.multiply(device), problem.exact())
+@each_kind
+def test_chosen_shapes_against_fp64(device, sizes, depth, columns, kind):
+    problem = PackedProblem.random(list(sizes), depth, columns, kind=kind)
+    problem.assert_is_right(device)
 
 
 @pytest.mark.parametrize("side", ["activations", "weight"])
-def test_every_code_under_every_scale_byte_is_exact(device, side):
+def test_every_nvfp4_code_under_every_scale_byte_is_exact(device, side):
     """The other operand is the identity, so each output is one decoded value."""
     problem = PackedProblem.random([256], depth=256, columns=256)
     # Each code comes at each place in a block.
@@ -51,10 +54,27 @@ def test_every_code_under_every_scale_byte_is_exact(device, side):
     torch.testing.assert_close(problem.multiply(device).cpu().double(), want, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("kind", ["mxfp8", "mxfp8-exact"])
+@pytest.mark.parametrize("side", ["activations", "weight"])
+def test_every_mxfp8_code_under_every_scale_that_bf16_holds(device, side, kind):
+    problem = PackedProblem.random([256], depth=256, columns=256, kind=kind)
+    every = torch.arange(256).byte()
+    codes, scales = every.masked_fill(every & 0x7F == 0x7F, 0), every.masked_fill(every > 246, 255)
+    tested = codes.expand(256, -1), scales[:, None].expand(-1, 8)
+    identity = 0x38 * torch.eye(256, dtype=torch.uint8), torch.full((256, 8), 127, dtype=torch.uint8)
+    (problem.codes, problem.scales), right = (
+        (tested, identity) if side == "activations" else (identity, tested)
+    )
+    problem.weight_codes, problem.weight_scales = right[0][None], right[1][None]
+    want = problem.exact().bfloat16()
+    assert want.isnan().sum() == 9 * 256
+    torch.testing.assert_close(problem.multiply(device).cpu(), want, rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_global_scale_for_each_column(device):
     problem = PackedProblem.random(columns=520)
     problem.expert_scales = torch.randn(problem.weight_codes.shape[:2]).exp()
-    assert_rounded_once(problem.multiply(device), problem.exact())
+    problem.assert_is_right(device)
 
 
 @pytest.mark.parametrize(
@@ -64,20 +84,21 @@ def test_global_scales_far_from_one(device, token, expert):
     problem = PackedProblem.random()
     problem.token_scales *= token
     problem.expert_scales *= expert * 2688
-    assert_rounded_once(problem.multiply(device), problem.exact())
+    problem.assert_is_right(device)
 
 
-def test_the_padding_among_the_scales_is_never_used(device):
+@each_kind
+def test_the_padding_among_the_scales_is_never_used(device, kind):
     """Other quantizers leave those bytes unwritten."""
-    problem = PackedProblem.random(depth=96, tail=9)
+    problem = PackedProblem.random(depth=160, tail=9, kind=kind)
     arguments = problem.arguments(device)
-    for name, swizzled in (
-        ("activation_block_scales", swizzle_activations(problem.scales, problem.offsets)),
-        ("weight_block_scales", swizzle_weights(problem.weight_scales)),
-    ):
-        arguments[name] = swizzled.masked_fill(swizzled == 0, 0xFF).view(torch.float8_e4m3fn).to(device)
-    arguments["activation_token_scales"][-9:] = torch.nan
-    assert_same_bits(ops.grouped_nvfp4_gemm(**arguments), problem.multiply(device))
+    for name in ("activation_block_scales", "weight_block_scales"):
+        swizzled = arguments[name].view(torch.uint8)
+        swizzled[swizzled == 0] = 0xFF
+    if kind == "nvfp4":
+        arguments["activation_token_scales"] = problem.token_scales.clone().to(device)
+        arguments["activation_token_scales"][-9:] = torch.nan
+    assert_same_bits(problem.op(**arguments), problem.multiply(device))
 
 
 @pytest.mark.parametrize("four_over_six", [False, True])

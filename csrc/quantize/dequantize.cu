@@ -1,9 +1,10 @@
-// NVFP4 to BF16, a warp to a row.
+// GEMM operands to BF16, a warp to a row.
 #include "common/groups.cuh"
 #include "common/launch.cuh"
+#include "common/mxfp8.cuh"
 #include "common/nvfp4.cuh"
 
-namespace prime_kernels::nvfp4 {
+namespace prime_kernels {
 namespace {
 
 constexpr int kThreads = PK_QUANTIZE_THREADS;
@@ -12,13 +13,13 @@ constexpr int kWordValues = 8;
 constexpr int kWordsInFlight = 4;
 
 // code * (block scale * global scale), rounded once.
-struct Dequantize {
+struct Nvfp4Values {
+  using Codec = nvfp4::Codec;
+
   float global_scale;
 
   __device__ __forceinline__ uint4 operator()(uint32_t codes, uint32_t scale_byte) const {
-    const uint32_t scale =
-        bf16x2::multiply(e4m3::decode_pair(scale_byte), bf16x2::power_of_two(-e4m3::kDecodeExponent));
-    const float step = __fmul_rn(bf16x2::low(scale), global_scale);
+    const float step = __fmul_rn(bf16x2::low(e4m3::to_bf16_pair(scale_byte)), global_scale);
     uint32_t pairs[4];
     e2m1::decode(codes, pairs);
 #pragma unroll
@@ -30,15 +31,28 @@ struct Dequantize {
   }
 };
 
+// code * block scale.
+template <class CodecType>
+struct Decoded {
+  using Codec = CodecType;
+
+  __device__ __forceinline__ uint4 operator()(typename Codec::Word codes, uint32_t scale_byte) const {
+    return Codec::decode_word(codes, bf16x2::broadcast(Codec::decode_scales(scale_byte), 0));
+  }
+};
+
 template <class Tensor, class Convert>
 __device__ __forceinline__ void convert_row(const Tensor& tensor, int row, int scale_row, Convert convert) {
+  using Word = typename Convert::Codec::Word;
+  constexpr int kBlock = Convert::Codec::kBlock;
   const int words = tensor.width / kWordValues;
-  const uint32_t* source = static_cast<const uint32_t*>(tensor.nvfp4.data) + int64_t(row) * words;
+  const Word* source = static_cast<const Word*>(tensor.packed.data) + int64_t(row) * words;
   const uint8_t* scales =
-      tensor.nvfp4.block_scales + scale_layout::row_offset(scale_row, tensor.width / kBlock);
+      tensor.packed.block_scales + scale_layout::row_offset(scale_row, tensor.width / kBlock);
   uint4* target = static_cast<uint4*>(tensor.bf16) + int64_t(row) * words;
   for (int first = lane_index(); first < words; first += kWordsInFlight * kWarpSize) {
-    uint32_t codes[kWordsInFlight], scale_bytes[kWordsInFlight];
+    Word codes[kWordsInFlight];
+    uint32_t scale_bytes[kWordsInFlight];
 #pragma unroll
     for (int i = 0; i < kWordsInFlight; ++i) {
       const int word = min(first + i * kWarpSize, words - 1);
@@ -64,7 +78,7 @@ __global__ __launch_bounds__(kThreads) void dequantize_activations(const PkActiv
   for (uint32_t row = first_row(); row < tensor.groups.rows; row += gridDim.x * kWarps) {
     if (row < table.live_rows()) {
       convert_row(tensor, row, table.scale_row(row, group),
-                  Dequantize{__ldg(tensor.nvfp4.global_scales + row)});
+                  Nvfp4Values{__ldg(tensor.packed.global_scales + row)});
       continue;
     }
     uint4* target = static_cast<uint4*>(tensor.bf16) + int64_t(row) * words;
@@ -73,39 +87,45 @@ __global__ __launch_bounds__(kThreads) void dequantize_activations(const PkActiv
   }
 }
 
+template <class Codec>
 __global__ __launch_bounds__(kThreads) void decode_activations(const PkActivations tensor) {
   __shared__ GroupTable table;
   table.build(tensor.groups);
   int group = 0;
   for (uint32_t row = first_row(); row < table.live_rows(); row += gridDim.x * kWarps) {
-    convert_row(tensor, row, table.scale_row(row, group), [](uint32_t codes, uint32_t scale_byte) {
-      return decode_word(codes, bf16x2::broadcast(e4m3::decode_pair(scale_byte), 0));
-    });
+    convert_row(tensor, row, table.scale_row(row, group), Decoded<Codec>{});
   }
 }
 
+template <PkFormat kFormat>
 __global__ __launch_bounds__(kThreads) void dequantize_weights(const PkWeights tensor) {
   for (uint32_t row = first_row(); row < tensor.experts * tensor.rows; row += gridDim.x * kWarps) {
     const int expert = row / tensor.rows, expert_row = row % tensor.rows;
-    convert_row(tensor, row, expert * scale_layout::padded_rows(tensor.rows) + expert_row,
-                Dequantize{weight_global_scale(tensor.nvfp4, expert, expert_row, tensor.rows)});
+    const int scale_row = expert * scale_layout::padded_rows(tensor.rows) + expert_row;
+    if constexpr (kFormat == PK_MXFP8) {
+      convert_row(tensor, row, scale_row, Decoded<mxfp8::Codec>{});
+    } else {
+      convert_row(tensor, row, scale_row,
+                  Nvfp4Values{nvfp4::weight_global_scale(tensor.packed, expert, expert_row, tensor.rows)});
+    }
   }
 }
 
 }  // namespace
-}  // namespace prime_kernels::nvfp4
+}  // namespace prime_kernels
+
+using namespace prime_kernels;
 
 int pk_dequantize_nvfp4_activations(const PkActivations* tensor, int32_t grid, void* stream) {
-  using namespace prime_kernels;
-  return launch<nvfp4::dequantize_activations>({grid, nvfp4::kThreads}, stream, *tensor);
+  return launch<dequantize_activations>({grid, kThreads}, stream, *tensor);
 }
 
-int pk_decode_nvfp4_activations(const PkActivations* tensor, int32_t grid, void* stream) {
-  using namespace prime_kernels;
-  return launch<nvfp4::decode_activations>({grid, nvfp4::kThreads}, stream, *tensor);
+int pk_decode_activations(const PkActivations* tensor, PkFormat format, int32_t grid, void* stream) {
+  if (format == PK_MXFP8) return launch<decode_activations<mxfp8::Codec>>({grid, kThreads}, stream, *tensor);
+  return launch<decode_activations<nvfp4::Codec>>({grid, kThreads}, stream, *tensor);
 }
 
-int pk_dequantize_nvfp4_weights(const PkWeights* tensor, int32_t grid, void* stream) {
-  using namespace prime_kernels;
-  return launch<nvfp4::dequantize_weights>({grid, nvfp4::kThreads}, stream, *tensor);
+int pk_dequantize_weights(const PkWeights* tensor, PkFormat format, int32_t grid, void* stream) {
+  if (format == PK_MXFP8) return launch<dequantize_weights<PK_MXFP8>>({grid, kThreads}, stream, *tensor);
+  return launch<dequantize_weights<PK_NVFP4>>({grid, kThreads}, stream, *tensor);
 }

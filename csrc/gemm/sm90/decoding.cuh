@@ -1,0 +1,118 @@
+// A Format for the BF16 tensor cores, whose right operand is decoded in the multipliers' registers. The left
+// one is BF16 already.
+//
+// A Decoder supplies the rest:
+//   Codec, Epilogue, kStages
+//   decode    a lane's four BF16 pairs in half of a row of codes: those at 2 (lane % 4), and every 8 further
+#pragma once
+
+#include "gemm/sm90/kernel.cuh"
+
+namespace prime_kernels::gemm::sm90 {
+
+constexpr int kHalfDepth = kStageDepth / 2;
+
+template <class Codec>
+struct alignas(1024) PackedStage {
+  static constexpr int kCodeChunks = kLineChunks * sizeof(typename Codec::Word) / sizeof(uint4);
+
+  uint4 left[PK_SM90_TILE_ROWS / kBoxLines][kBoxChunks];
+  // Under the swizzle as wide as a row.
+  uint4 codes[kColumns][kCodeChunks];
+  uint8_t scales[scale_layout::kTileBytes];
+};
+
+template <PkProduct kProductValue, class Decoder>
+struct Decoding : Bf16Tiling {
+  static constexpr PkProduct kProduct = kProductValue;
+  static constexpr int kStages = Decoder::kStages;
+  using Codec = typename Decoder::Codec;
+  using Epilogue = typename Decoder::Epilogue;
+  using Stage = PackedStage<Codec>;
+  static constexpr int kLoadedBytes = sizeof(Stage::left) + sizeof(Stage::codes) + sizeof(Stage::scales);
+
+  static __device__ __forceinline__ void load(Stage& stage, const Tile& tile, int index,
+                                              const PkGemmMaps& maps, Barrier& loaded) {
+    const uint32_t depth = tile.depth_begin + index * kStageDepth;
+    load_left(stage.left, maps.left.data, loaded,
+              [&](int row) { return tma::ragged(depth, tile.row + row, tile.rows - row); });
+    const int byte = depth / kChunkValues * sizeof(typename Codec::Word),
+              matrix = tile.right_matrix<kProduct>();
+    tma::load(stage.codes, maps.right.data, {byte, tile.column, matrix}, loaded);
+    tma::load(stage.scales, maps.right.block_scales,
+              tma::scale_tile(depth / Codec::kBlock, tile.column, matrix), loaded);
+  }
+
+  // A quad needs the scales of two rows in two halves of the stage. Each lane decodes one of those four.
+  // `done` is the depth of the stages before this one.
+  static __device__ __forceinline__ uint32_t decode_scales(const Stage& stage, int row, int done, int depth) {
+    const int lower = lane_index() % 2, first = done + lane_index() / 2 % 2 * kHalfDepth;
+    const uint8_t* bytes = stage.scales +
+                           int(scale_layout::row_offset(row + 8 * lower, scale_layout::kTileBlocks)) +
+                           uint32_t(first) / Codec::kBlock % scale_layout::kTileBlocks;
+    const uint32_t scales = Codec::decode_scales(
+        Codec::kBlock == kHalfDepth ? *bytes : *reinterpret_cast<const uint16_t*>(bytes));
+    // Past the depth they are padding, which may hold anything.
+    return first < depth ? scales : 0;
+  }
+
+  // Two steps of the rows `row` and `row + 8`.
+  static __device__ __forceinline__ void decode_half(wgmma::Fragment (&fragments)[2], const Stage& stage,
+                                                     int row, int half, uint32_t quad_scales) {
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+      uint32_t pairs[4];
+      Decoder::decode(pairs, stage.codes[row + 8 * lower], half,
+                      __shfl_sync(kWholeWarp, quad_scales, 2 * half + lower, 4));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) fragments[i / 2].pairs[i % 2 * 2 + lower] = pairs[i];
+    }
+    wgmma::pin(fragments);
+  }
+
+  // Two batches a stage, so that one's fragments are decoded while the tensor cores read the other's. None is
+  // in flight when the loop turns: ptxas would then reserve its fragments for the whole kernel, once for each
+  // width, and run out of registers.
+  template <int kSums, class Feed>
+  static __device__ __forceinline__ void accumulate(float (&sums)[kSums], Feed feed, int depth,
+                                                    int multiplier, int warp) {
+    if (kIsWeightGradient<kProduct> && depth == 0) return;
+    const int row = multiplier * kMultiplierColumns + 16 * warp + lane_index() / 4;
+    wgmma::Fragment fragments[2][2];
+    uint32_t scales;
+    int done = 0;
+    const auto decode = [&](int slot, int half) {
+      if (half == 0) scales = decode_scales(feed[slot], row, done, depth);
+      decode_half(fragments[half], feed[slot], row, half, scales);
+    };
+    const auto issue = [&](int slot, int half) {
+      wgmma::begin_batch();
+#pragma unroll
+      for (int step = 0; step < 2; ++step) {
+        wgmma::issue(sums, fragments[half][step],
+                     wgmma::Descriptor<Major::kDepth>(feed[slot].left[0], 2 * half + step));
+      }
+      wgmma::commit_batch();
+    };
+
+    int slot = feed.take();
+    decode(slot, 0);
+#pragma unroll 1
+    do {
+      const int current = slot;
+      issue(current, 0);
+      decode(current, 1);
+      issue(current, 1);
+      done += kStageDepth;
+      if (done < depth) {
+        slot = feed.take();
+        wgmma::wait<1>();
+        decode(slot, 0);
+      }
+      wgmma::wait<0>();
+      feed.free(current);
+    } while (done < depth);
+  }
+};
+
+}  // namespace prime_kernels::gemm::sm90

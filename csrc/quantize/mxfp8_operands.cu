@@ -1,0 +1,198 @@
+// MXFP8 GEMM operands. A thread block reads 128 x 128 values once, into shared memory, and quantizes them
+// along their rows, their columns or both. Either way they own one whole tile of scales, padding included.
+#include "common/groups.cuh"
+#include "common/launch.cuh"
+#include "common/mxfp8.cuh"
+#include "quantize/sixteen.cuh"
+
+namespace prime_kernels::mxfp8 {
+namespace {
+
+constexpr int kThreads = PK_QUANTIZE_THREADS;
+constexpr int kSide = kSpan;
+constexpr int kChunkValues = 8;
+constexpr int kRowChunks = kSide / kChunkValues;
+// Eight lanes share a line of the square, which is one span.
+constexpr int kLineLanes = kSpan / Sixteen::kValues;
+constexpr int kBlockLanes = kBlock / Sixteen::kValues;
+static_assert(kSide == scale_layout::kTileRows);
+
+class Square {
+ public:
+  // What lies past `rows` and `columns` becomes zero.
+  __device__ __forceinline__ void load(const uint16_t* corner, int pitch, int rows, int columns) {
+    const int chunk = threadIdx.x % kRowChunks;
+#pragma unroll
+    for (int first = 0; first < kSide; first += kThreads / kRowChunks) {
+      const int row = first + threadIdx.x / kRowChunks;
+      copy_or_zero(&chunks_[index(row, chunk)], corner + row * pitch + chunk * kChunkValues,
+                   row < rows && chunk * kChunkValues < columns);
+    }
+    wait_for_copies();
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ Sixteen of_row(int row, int part) const {
+    const uint4 a = chunks_[index(row, 2 * part)], b = chunks_[index(row, 2 * part + 1)];
+    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+  }
+
+  __device__ __forceinline__ Sixteen of_column(int column, int part) const {
+    const uint16_t* first =
+        reinterpret_cast<const uint16_t*>(&chunks_[index(part * Sixteen::kValues, column / kChunkValues)]) +
+        column % kChunkValues;
+    Sixteen values;
+#pragma unroll
+    for (int i = 0; i < Sixteen::kValues; i += 2) {
+      values.pairs[i / 2] = __byte_perm(first[i * kSide], first[(i + 1) * kSide], 0x5410);
+    }
+    return values;
+  }
+
+ private:
+  // Frees both ways of reading of bank conflicts.
+  static __device__ int index(int row, int chunk) {
+    return row * kRowChunks + (chunk ^ chunk / 8 ^ row / Sixteen::kValues);
+  }
+
+  uint4 chunks_[kSide * kRowChunks];
+};
+
+// Where the square goes, in one of the two forms.
+struct Target {
+  uint8_t* codes;
+  uint8_t* scales;
+  int pitch;
+  int lines;        // to write
+  int length;       // to write, of each line
+  int live_length;  // the rest is padding
+};
+
+// Gives the span its largest scale, if the mode allows. All lanes of the warp call this.
+__device__ __forceinline__ void rebase(uint32_t (&codes)[4], uint32_t& scale, PkRebase mode) {
+  const uint32_t top = largest_among_lanes<kLineLanes>(scale);
+  uint32_t lowered[4];
+  bool refused = top == e8m0::kNan;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) lowered[i] = e4m3::halve(codes[i], top - scale);
+  if (mode == PK_REBASE_LOSSLESS) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) refused |= !e4m3::is_halved_exactly(codes[i], top - scale, lowered[i]);
+    refused = __ballot_sync(kWholeWarp, refused) >> (lane_index() & -kLineLanes) & ((1 << kLineLanes) - 1);
+  }
+  if (refused) return;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) codes[i] = lowered[i];
+  scale = top;
+}
+
+template <class Read>
+__device__ __forceinline__ void quantize_lines(const Target& target, const PkMxfp8Recipe& recipe, bool valid,
+                                               Read read) {
+  const int part = threadIdx.x % kLineLanes, first_value = part * Sixteen::kValues;
+  const int block = part / kBlockLanes;
+#pragma unroll 2
+  for (int line = threadIdx.x / kLineLanes; line < kSide; line += kThreads / kLineLanes) {
+    const Sixteen values = read(line, part);
+    const float largest = values.largest<bf16x2::Nan::kKeep>();
+    uint32_t scale = e8m0::for_largest(largest_among_lanes<kBlockLanes>(__float_as_uint(largest)));
+    // Only Inf gives the largest finite scale.
+    if (recipe.inf_is_nan && scale == e8m0::kNan - 1) scale = e8m0::kNan;
+    const float factor = e8m0::encode_factor(scale);
+    uint32_t codes[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float x[] = {values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3]};
+      codes[i] = e4m3::encode_scaled(x, factor);
+    }
+    if (recipe.rebase != PK_REBASE_NEVER) rebase(codes, scale, recipe.rebase);
+    if (line < target.lines && first_value < target.length) {
+      *reinterpret_cast<uint4*>(target.codes + int64_t(line) * target.pitch + first_value) = {
+          codes[0], codes[1], codes[2], codes[3]};
+    }
+    if (block * kBlock >= target.live_length) scale = 0;
+    if (part % kBlockLanes == 0) {
+      target.scales[int(scale_layout::row_offset(line, kSpanBlocks)) + block] = valid ? scale : e8m0::kNan;
+    }
+  }
+}
+
+// The rows of the source that one row of scale tiles stands for.
+struct Band {
+  int first_row;
+  int rows;
+  int live_rows;
+  // The transposed form is a stack of matrices. Here the band starts at `position` in each row of `matrix`.
+  int matrix;
+  int position;
+};
+
+__device__ __forceinline__ Band band_of_activations(const PkGroups& groups, const GroupTable& table,
+                                                    int scale_row) {
+  if (scale_row < table.used_scale_rows()) {
+    const RowRange rest = table.rest_of_group(scale_row);
+    return {rest.begin, rest.size(), rest.size(), 0, scale_row};
+  }
+  // The tiles that no group uses are enough to zero the rows past the last group.
+  const int first_row = table.live_rows() + scale_row - table.used_scale_rows();
+  return {first_row, groups.rows - first_row, 0, 0, scale_row};
+}
+
+__device__ __forceinline__ Band band_of_weights(int rows, int scale_row) {
+  const int expert = scale_row / scale_layout::padded_rows(rows),
+            row = scale_row % scale_layout::padded_rows(rows);
+  return {expert * rows + row, rows - row, rows - row, expert, row};
+}
+
+__global__ __launch_bounds__(kThreads,
+                             4) void quantize_operand(const __grid_constant__ PkMxfp8Operand tensor,
+                                                      const __grid_constant__ PkMxfp8Recipe recipe) {
+  __shared__ Square square;
+  __shared__ GroupTable table;
+  const bool grouped = tensor.groups.ends != nullptr;
+  if (grouped) table.build(tensor.groups);
+  const bool valid = !grouped || table.valid();
+  const uint32_t across = ceil_div(tensor.width, kSide), squares = tensor.scale_rows / kSide * across;
+
+  for (uint32_t index = blockIdx.x; index < squares; index += gridDim.x) {
+    const int scale_row = index / across * kSide, column = index % across * kSide,
+              columns = tensor.width - column;
+    const Band band = grouped ? band_of_activations(tensor.groups, table, scale_row)
+                              : band_of_weights(tensor.groups.rows, scale_row);
+    square.load(static_cast<const uint16_t*>(tensor.bf16) + int64_t(band.first_row) * tensor.width + column,
+                tensor.width, band.live_rows, columns);
+    if (const PkOperand& out = tensor.along_rows; out.block_scales) {
+      const int pitch = ceil_div(tensor.width, kBlock) * kBlock;
+      const Target target{static_cast<uint8_t*>(out.data) + int64_t(band.first_row) * pitch + column,
+                          out.block_scales + int64_t(index) * scale_layout::kTileBytes,
+                          pitch,
+                          band.rows,
+                          pitch - column,
+                          columns};
+      quantize_lines(target, recipe, valid, [](int line, int part) { return square.of_row(line, part); });
+    }
+    if (const PkOperand& out = tensor.along_columns; out.block_scales) {
+      const int pitch = tensor.transposed_width;
+      const int64_t scale_tile =
+          int64_t(band.matrix * across + column / kSide) * ceil_div(pitch, kSide) + band.position / kSide;
+      const Target target{static_cast<uint8_t*>(out.data) +
+                              int64_t(band.matrix * tensor.width + column) * pitch + band.position,
+                          out.block_scales + scale_tile * scale_layout::kTileBytes,
+                          pitch,
+                          columns,
+                          pitch - band.position,
+                          band.live_rows};
+      quantize_lines(target, recipe, valid, [](int line, int part) { return square.of_column(line, part); });
+    }
+    __syncthreads();
+  }
+}
+
+}  // namespace
+}  // namespace prime_kernels::mxfp8
+
+int pk_quantize_mxfp8_operand(const PkMxfp8Operand* tensor, PkMxfp8Recipe recipe, int32_t grid,
+                              void* stream) {
+  using namespace prime_kernels;
+  return launch<mxfp8::quantize_operand>({grid, mxfp8::kThreads}, stream, *tensor, recipe);
+}

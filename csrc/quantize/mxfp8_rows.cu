@@ -1,0 +1,105 @@
+// MXFP8 with row-major scales, to and from any floating-point type. Rows are whole blocks, so a tensor is one
+// run of values. Four lanes share a block.
+#include "common/launch.cuh"
+#include "common/mxfp8.cuh"
+#include "common/warp.cuh"
+
+namespace prime_kernels::mxfp8 {
+namespace {
+
+constexpr int kThreads = PK_QUANTIZE_THREADS;
+constexpr int kWordValues = 8;
+constexpr int kBlockWords = kBlock / kWordValues;
+constexpr int kWordsPerThread = PK_MXFP8_RUN_VALUES / kWordValues / kThreads;
+
+template <class T>
+struct alignas(16) Values {
+  T items[kWordValues];
+};
+
+__device__ __forceinline__ int64_t word_index(int i) {
+  return (int64_t(blockIdx.x) * kWordsPerThread + i) * kThreads + threadIdx.x;
+}
+
+template <class T>
+__global__ __launch_bounds__(kThreads) void quantize_rows(const PkMxfp8Rows tensor) {
+  const int64_t words = tensor.blocks * kBlockWords;
+  Values<T> held[kWordsPerThread];
+#pragma unroll
+  for (int i = 0; i < kWordsPerThread; ++i) {
+    held[i] = static_cast<const Values<T>*>(tensor.values)[min(word_index(i), words - 1)];
+  }
+#pragma unroll
+  for (int i = 0; i < kWordsPerThread; ++i) {
+    float x[kWordValues];
+    // Magnitudes order as their bits do, with NaN on top.
+    uint32_t largest = 0;
+#pragma unroll
+    for (int j = 0; j < kWordValues; ++j) {
+      x[j] = held[i].items[j];
+      largest = max(largest, __float_as_uint(x[j]) << 1);
+    }
+    const uint32_t scale = e8m0::for_largest(largest_among_lanes<kBlockWords>(largest) >> 1);
+    const float factor = e8m0::encode_factor(scale);
+    const int64_t word = word_index(i);
+    if (word >= words) continue;
+    static_cast<uint2*>(tensor.codes)[word] = {e4m3::encode_scaled(x, factor),
+                                               e4m3::encode_scaled(x + 4, factor)};
+    if (word % kBlockWords == 0) tensor.scales[word / kBlockWords] = scale;
+  }
+}
+
+template <class T>
+__global__ __launch_bounds__(kThreads) void dequantize_rows(const PkMxfp8Rows tensor) {
+  const int64_t words = tensor.blocks * kBlockWords;
+  uint2 codes[kWordsPerThread];
+  uint32_t scales[kWordsPerThread];
+#pragma unroll
+  for (int i = 0; i < kWordsPerThread; ++i) {
+    const uint64_t word = min(word_index(i), words - 1);
+    codes[i] = static_cast<const uint2*>(tensor.codes)[word];
+    scales[i] = tensor.scales[word / kBlockWords];
+  }
+#pragma unroll
+  for (int i = 0; i < kWordsPerThread; ++i) {
+    const float scale = e8m0::decode(scales[i]);
+    Values<T> values;
+#pragma unroll
+    for (int j = 0; j < kWordValues; j += 2) {
+      const uint32_t pair = e4m3::to_bf16_pair((j < 4 ? codes[i].x : codes[i].y) >> j % 4 * 8);
+      values.items[j] = __fmul_rn(bf16x2::low(pair), scale);
+      values.items[j + 1] = __fmul_rn(bf16x2::high(pair), scale);
+    }
+    if (word_index(i) < words) static_cast<Values<T>*>(tensor.values)[word_index(i)] = values;
+  }
+}
+
+template <class Body>
+cudaError_t with_type(PkFloat type, Body body) {
+  switch (type) {
+    case PK_FLOAT_BF16:
+      return body(__nv_bfloat16{});
+    case PK_FLOAT_FP16:
+      return body(__half{});
+    case PK_FLOAT_FP32:
+      return body(float{});
+  }
+  return cudaErrorInvalidValue;
+}
+
+}  // namespace
+}  // namespace prime_kernels::mxfp8
+
+int pk_quantize_mxfp8_rows(const PkMxfp8Rows* tensor, int32_t grid, void* stream) {
+  using namespace prime_kernels;
+  return mxfp8::with_type(tensor->value_type, [&]<class T>(T) {
+    return launch<mxfp8::quantize_rows<T>>({grid, mxfp8::kThreads}, stream, *tensor);
+  });
+}
+
+int pk_dequantize_mxfp8_rows(const PkMxfp8Rows* tensor, int32_t grid, void* stream) {
+  using namespace prime_kernels;
+  return mxfp8::with_type(tensor->value_type, [&]<class T>(T) {
+    return launch<mxfp8::dequantize_rows<T>>({grid, mxfp8::kThreads}, stream, *tensor);
+  });
+}

@@ -1,0 +1,19 @@
+"""MXFP8 quantizers, grouped GEMMs and transport for a Mixture-of-Experts layer. See docs/api.md."""
+
+from .._grouped import TOKEN_GROUP_ALIGNMENT, unsupported_shape_reason
+from ._gemm import grouped_gemm
+from ._quantize import dequantize_rows, quantize_rows, quantize_weights
+from ._tensor import MXFP8Tensor
+from ._transport import all_to_all_combine, all_to_all_dispatch
+
+__all__ = [
+    "TOKEN_GROUP_ALIGNMENT",
+    "MXFP8Tensor",
+    "all_to_all_combine",
+    "all_to_all_dispatch",
+    "dequantize_rows",
+    "grouped_gemm",
+    "quantize_rows",
+    "quantize_weights",
+    "unsupported_shape_reason",
+]

@@ -1,0 +1,78 @@
+//! The MXFP8 quantizers.
+
+use half::bf16;
+use rayon::prelude::*;
+
+use super::groups::Group;
+use super::packed::{Band, PackedMut};
+use crate::format::float::Value;
+use crate::format::mxfp8::{BLOCK, Recipe, SPAN, quantize_block, quantize_span};
+use crate::format::scale_layout::{self, TILE_BLOCKS};
+use crate::format::{e4m3, e8m0};
+use crate::problem::{Layout, Rows};
+
+pub fn quantize_rows<T: Value>(values: &[T], codes: &mut [u8], scales: &mut [u8]) {
+    (values.as_chunks::<BLOCK>().0, codes.as_chunks_mut::<BLOCK>().0, scales)
+        .into_par_iter()
+        .for_each(|(values, codes, scale)| (*scale, *codes) = quantize_block(&values.map(T::widen), false));
+}
+
+pub fn dequantize_rows<T: Value>(values: &mut [T], codes: &[u8], scales: &[u8]) {
+    (values.as_chunks_mut::<BLOCK>().0, codes.as_chunks::<BLOCK>().0, scales).into_par_iter().for_each(
+        |(values, codes, &scale)| {
+            *values = codes.map(|code| T::narrow(e4m3::decode(code) * e8m0::decode(scale)))
+        },
+    );
+}
+
+pub fn quantize_along_rows(groups: &[Group], values: &[bf16], recipe: Recipe, out: PackedMut) {
+    let layout = out.layout;
+    out.fill_bands(groups, |mut band| {
+        for (line, row) in band.rows.clone().enumerate() {
+            for (span, values) in values[row * layout.width..][..layout.width].chunks(SPAN).enumerate() {
+                write_span(&mut band, layout, [line, span * SPAN], values.iter(), recipe);
+            }
+        }
+    });
+}
+
+/// `source` is the layout of `values`, and `out` has its transpose.
+pub fn quantize_along_columns(
+    source: Layout,
+    groups: &[Group],
+    values: &[bf16],
+    recipe: Recipe,
+    out: PackedMut,
+) {
+    let (layout, width) = (out.layout, source.width);
+    let is_grouped = matches!(source.rows, Rows::Grouped { .. });
+    out.fill_bands(&Group::equal(layout.rows.stack().0, width), |mut band| {
+        // A row of the result holds every group of activations, or one expert.
+        for group in if is_grouped { groups } else { &groups[band.group.index..][..1] } {
+            let start = if is_grouped { group.first_scale_row } else { 0 };
+            for (span, rows) in
+                values[group.rows.start * width..group.rows.end * width].chunks(SPAN * width).enumerate()
+            {
+                for (line, row) in band.rows.clone().enumerate() {
+                    let column = rows[row % width..].iter().step_by(width);
+                    write_span(&mut band, layout, [line, start + span * SPAN], column, recipe);
+                }
+            }
+        }
+    });
+}
+
+fn write_span<'a>(
+    band: &mut Band,
+    layout: Layout,
+    [line, first]: [usize; 2],
+    values: impl ExactSizeIterator<Item = &'a bf16>,
+    recipe: Recipe,
+) {
+    let blocks = values.len().div_ceil(BLOCK);
+    let mut padded = [[0.; BLOCK]; TILE_BLOCKS];
+    padded.as_flattened_mut().iter_mut().zip(values).for_each(|(wide, value)| *wide = value.widen());
+    let scales = &mut band.scales[scale_layout::offset(line, first / BLOCK, layout.row_blocks())..];
+    let codes = band.codes[line * layout.row_bytes() + first..].as_chunks_mut().0;
+    quantize_span(&padded[..blocks], recipe, &mut scales[..blocks], &mut codes[..blocks]);
+}

@@ -1,0 +1,113 @@
+//! Reading and writing quantized operands, in either format.
+
+use std::ops::Range;
+
+use half::bf16;
+use rayon::prelude::*;
+
+use super::groups::Group;
+use crate::format::float::Value;
+use crate::format::scale_layout::{self, TILE_ROWS};
+use crate::format::{Format, e2m1, e4m3, e8m0};
+use crate::problem::Layout;
+
+/// Values are decoded this many at a time: a whole NVFP4 block, or half an MXFP8 one.
+pub const RUN: usize = 16;
+
+pub struct Packed<'a> {
+    pub layout: Layout,
+    pub codes: &'a [u8],
+    pub block_scales: &'a [u8],
+    pub global_scales: &'a [f32],
+    pub per_row_global_scales: bool,
+}
+
+impl Packed<'_> {
+    /// `row` counts from the start of the tensor, and belongs to `group`.
+    pub fn global_scale(&self, group: &Group, row: usize) -> f32 {
+        match self.layout.format {
+            Format::Nvfp4 => self.global_scales[if self.per_row_global_scales { row } else { group.index }],
+            Format::Mxfp8 => 1.,
+        }
+    }
+
+    /// `code * (block scale * factor)` for each value of a row from `first` on, a run at a time.
+    #[inline]
+    pub fn runs(
+        &self,
+        group: &Group,
+        row: usize,
+        first: usize,
+        factor: f32,
+    ) -> impl Iterator<Item = [f32; RUN]> {
+        let (format, blocks) = (self.layout.format, self.layout.row_blocks());
+        let scale_row = group.first_scale_row + row - group.rows.start;
+        let scale = move |block| self.block_scales[scale_layout::offset(scale_row, block, blocks)];
+        let codes = &self.codes[row * self.layout.row_bytes()..];
+        (first / RUN..self.layout.padded_width() / RUN).map(move |run| match format {
+            Format::Nvfp4 => {
+                let (codes, step) =
+                    (&codes.as_chunks::<{ RUN / 2 }>().0[run], e4m3::decode(scale(run)) * factor);
+                std::array::from_fn(|i| e2m1::decode(codes[i / 2] >> (i % 2 * 4)) * step)
+            }
+            Format::Mxfp8 => {
+                let step = e8m0::decode(scale(run / 2)) * factor;
+                codes.as_chunks::<RUN>().0[run].map(|code| e4m3::decode(code) * step)
+            }
+        })
+    }
+
+    pub fn dequantize(&self, groups: &[Group], out: &mut [bf16]) {
+        out.par_chunks_mut(self.layout.width).enumerate().for_each(|(row, out)| {
+            let Some(group) = groups.get(groups.partition_point(|group| group.rows.end <= row)) else {
+                return out.fill(bf16::ZERO);
+            };
+            let runs = self.runs(group, row, 0, self.global_scale(group, row));
+            out.as_chunks_mut::<RUN>()
+                .0
+                .iter_mut()
+                .zip(runs)
+                .for_each(|(out, run)| *out = run.map(bf16::narrow));
+        });
+    }
+}
+
+pub struct PackedMut<'a> {
+    pub layout: Layout,
+    pub codes: &'a mut [u8],
+    pub block_scales: &'a mut [u8],
+    pub global_scales: &'a mut [f32],
+}
+
+/// The rows of one group that share a row of scale tiles, whose bytes interleave them.
+pub struct Band<'a> {
+    pub group: &'a Group,
+    pub rows: Range<usize>,
+    pub codes: &'a mut [u8],
+    pub scales: &'a mut [u8],
+}
+
+impl PackedMut<'_> {
+    /// Hands out every band, zeroed, in parallel. Whatever lies in none is zeroed too.
+    pub fn fill_bands(self, groups: &[Group], fill: impl Fn(Band) + Sync) {
+        let (mut codes, mut scales) = (self.codes, self.block_scales);
+        let scale_bytes = TILE_ROWS * scale_layout::padded_blocks(self.layout.row_blocks());
+        let mut bands = Vec::new();
+        for group in groups {
+            for first in group.rows.clone().step_by(TILE_ROWS) {
+                let rows = first..group.rows.end.min(first + TILE_ROWS);
+                let (own_codes, own_scales);
+                (own_codes, codes) = codes.split_at_mut(rows.len() * self.layout.row_bytes());
+                (own_scales, scales) = scales.split_at_mut(scale_bytes);
+                bands.push(Band { group, rows, codes: own_codes, scales: own_scales });
+            }
+        }
+        codes.fill(0);
+        scales.fill(0);
+        bands.into_par_iter().for_each(|band| {
+            band.codes.fill(0);
+            band.scales.fill(0);
+            fill(band);
+        });
+    }
+}

@@ -1,0 +1,61 @@
+//! MXFP8 with row-major scales.
+
+use super::view::{Address, DType, View};
+use crate::error::{Error, Result};
+use crate::format::float::Float;
+use crate::format::mxfp8::BLOCK;
+
+const FLOATS: [DType; 3] = [DType::Bf16, DType::F16, DType::F32];
+
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct RowsShape {
+    pub float: Float,
+    pub rows: usize,
+    pub width: usize,
+}
+
+/// One matrix in both forms.
+#[derive(Clone, Copy, Debug)]
+pub struct Mxfp8Rows {
+    pub shape: RowsShape,
+    pub values: Address,
+    pub codes: Address,
+    pub scales: Address,
+}
+
+impl RowsShape {
+    pub fn of_values(values: &View) -> Result<Self> {
+        Self::new(values, &FLOATS, &values.dtype)
+    }
+
+    pub fn of_codes(codes: &View, scales: &View, dtype: &DType) -> Result<Self> {
+        let shape = Self::new(codes, &[DType::E4m3, DType::U8], dtype)?;
+        codes.check_beside(&[scales])?;
+        scales.check_dtype(&[DType::E8m0, DType::U8])?;
+        scales.check_shape(&shape.scales_shape())?;
+        Ok(shape)
+    }
+
+    fn new(matrix: &View, dtypes: &[DType], float: &DType) -> Result<Self> {
+        let [rows, width] = matrix.dims(dtypes, "[M, K]")?;
+        if !width.is_multiple_of(BLOCK) {
+            return Err(matrix.wrong_shape(format!("have K a multiple of {BLOCK}, not {width}")));
+        }
+        let float = match float {
+            DType::Bf16 => Float::Bf16,
+            DType::F16 => Float::F16,
+            DType::F32 => Float::F32,
+            other => return Err(Error::argument("dtype", "be bfloat16, float16 or float32", other.name())),
+        };
+        Ok(Self { float, rows, width })
+    }
+
+    pub fn scales_shape(self) -> [usize; 2] {
+        [self.rows, self.width / BLOCK]
+    }
+
+    pub fn blocks(self) -> usize {
+        self.rows * (self.width / BLOCK)
+    }
+}

@@ -1,0 +1,157 @@
+//! The MXFP8 ops.
+
+use pyo3::prelude::*;
+
+use super::packed::{PackedInput, empty_packed, source_layout};
+use super::tensor::{Call, Input, Object, dtype_of};
+use crate::backend::Job;
+use crate::error::choose;
+use crate::format::Format;
+use crate::format::mxfp8::{Rebase, Recipe};
+use crate::problem::{DType, GemmShape, Mxfp8Rows, Precision, RowsShape, Values};
+
+#[pyfunction]
+pub fn quantize_mxfp8_rows(x: Object<'_>) -> PyResult<(Object<'_>, Object<'_>)> {
+    let x = Input::new("x", x)?;
+    let shape = RowsShape::of_values(&x.view)?;
+    let mut call = Call::new("quantize_mxfp8_rows", &x)?;
+    let (data, codes) = call.empty(&x.view.shape, &DType::E4m3)?;
+    let (block_scales, scales) = call.empty(&shape.scales_shape(), &DType::E8m0)?;
+    let tensor = Mxfp8Rows { shape, values: call.dense(&x)?, codes, scales };
+    // SAFETY: `shape` was checked against the input, and gave the outputs their shapes.
+    unsafe { call.run(&Job::ConvertMxfp8Rows { tensor, quantize: true }) }?;
+    Ok((data, block_scales))
+}
+
+#[pyfunction]
+pub fn dequantize_mxfp8_rows<'py>(
+    data: Object<'py>,
+    scales: Object<'py>,
+    dtype: Object<'py>,
+) -> PyResult<Object<'py>> {
+    let (data, scales, dtype) = (Input::new("data", data)?, Input::new("scales", scales)?, dtype_of(&dtype)?);
+    let shape = RowsShape::of_codes(&data.view, &scales.view, &dtype)?;
+    let mut call = Call::new("dequantize_mxfp8_rows", &data)?;
+    let (out, values) = call.empty(&data.view.shape, &dtype)?;
+    let tensor = Mxfp8Rows { shape, values, codes: call.dense(&data)?, scales: call.dense(&scales)? };
+    // SAFETY: `shape` was checked against the inputs, and the output has their shape and its dtype.
+    unsafe { call.run(&Job::ConvertMxfp8Rows { tensor, quantize: false }) }?;
+    Ok(out)
+}
+
+#[pyfunction]
+#[pyo3(signature = (matrix, offsets, along="rows", rebase="never", inf_is_nan=false))]
+pub fn quantize_mxfp8_activations<'py>(
+    matrix: Object<'py>,
+    offsets: Object<'py>,
+    along: &str,
+    rebase: &str,
+    inf_is_nan: bool,
+) -> PyResult<Vec<Object<'py>>> {
+    let (matrix, offsets) = (Input::new("matrix", matrix)?, Input::new("offsets", offsets)?);
+    quantize("quantize_mxfp8_activations", &matrix, Some(&offsets), along, rebase, inf_is_nan)
+}
+
+#[pyfunction]
+#[pyo3(signature = (weight_rows, along="rows", rebase="never", inf_is_nan=false))]
+pub fn quantize_mxfp8_weights<'py>(
+    weight_rows: Object<'py>,
+    along: &str,
+    rebase: &str,
+    inf_is_nan: bool,
+) -> PyResult<Vec<Object<'py>>> {
+    quantize(
+        "quantize_mxfp8_weights",
+        &Input::new("weight_rows", weight_rows)?,
+        None,
+        along,
+        rebase,
+        inf_is_nan,
+    )
+}
+
+fn quantize<'py>(
+    op: &str,
+    input: &Input<'py>,
+    offsets: Option<&Input<'py>>,
+    along: &str,
+    rebase: &str,
+    inf_is_nan: bool,
+) -> PyResult<Vec<Object<'py>>> {
+    let layout = source_layout(Format::Mxfp8, input, offsets)?;
+    let (rows, columns) = choose(
+        "along",
+        along,
+        [("rows", (true, false)), ("columns", (false, true)), ("both", (true, true))],
+    )?;
+    let mut call = Call::new(op, input)?;
+    let rebases =
+        [("never", Rebase::Never), ("lossless", Rebase::Lossless), ("gemm", call.backend.gemm_rebase())];
+    let recipe = Recipe { rebase: choose("rebase", rebase, rebases)?, inf_is_nan };
+    let mut outputs = Vec::new();
+    let mut empty = |layout| {
+        let (tensors, operand) = empty_packed(&mut call, layout, &DType::E4m3)?;
+        outputs.extend(tensors);
+        PyResult::Ok(operand)
+    };
+    let along_rows = rows.then(|| empty(layout)).transpose()?;
+    let along_columns = columns.then(|| empty(layout.transposed())).transpose()?;
+    let values = Values { layout, offsets: call.dense_if_given(offsets)?, bf16: call.dense(input)? };
+    // SAFETY: `layout` was checked against the inputs, and gave the outputs their shapes.
+    unsafe { call.run(&Job::QuantizeMxfp8 { values, along_rows, along_columns, recipe }) }?;
+    Ok(outputs)
+}
+
+#[pyfunction]
+pub fn dequantize_mxfp8_weights<'py>(data: Object<'py>, block_scales: Object<'py>) -> PyResult<Object<'py>> {
+    PackedInput::mxfp8(("data", data), ("block_scales", block_scales))?
+        .dequantize("dequantize_mxfp8_weights", None)
+}
+
+fn precision(exact: bool) -> Precision {
+    if exact { Precision::ExactMxfp8 } else { Precision::Mxfp8 }
+}
+
+#[pyfunction]
+#[pyo3(signature = (activations, weight, activation_block_scales, weight_block_scales, offsets, exact=false))]
+pub fn grouped_mxfp8_gemm<'py>(
+    activations: Object<'py>,
+    weight: Object<'py>,
+    activation_block_scales: Object<'py>,
+    weight_block_scales: Object<'py>,
+    offsets: Object<'py>,
+    exact: bool,
+) -> PyResult<Object<'py>> {
+    let left = PackedInput::mxfp8(
+        ("activations", activations),
+        ("activation_block_scales", activation_block_scales),
+    )?;
+    let right = PackedInput::mxfp8(("weight", weight), ("weight_block_scales", weight_block_scales))?;
+    let offsets = Input::new("offsets", offsets)?;
+    let shape = GemmShape::packed(precision(exact), &left.views(), &right.views(), &offsets.view)?;
+    let mut call = Call::new("grouped_mxfp8_gemm", &offsets)?;
+    let operands = [left.operand(&mut call, false)?, right.operand(&mut call, true)?];
+    // SAFETY: `shape` was checked against these operands.
+    unsafe { call.multiply(shape, operands, &offsets) }
+}
+
+#[pyfunction]
+#[pyo3(signature = (gradient, matrix, gradient_block_scales, matrix_block_scales, offsets, exact=false))]
+pub fn grouped_mxfp8_weight_gradient<'py>(
+    gradient: Object<'py>,
+    matrix: Object<'py>,
+    gradient_block_scales: Object<'py>,
+    matrix_block_scales: Object<'py>,
+    offsets: Object<'py>,
+    exact: bool,
+) -> PyResult<Object<'py>> {
+    let left = PackedInput::mxfp8(("gradient", gradient), ("gradient_block_scales", gradient_block_scales))?;
+    let right = PackedInput::mxfp8(("matrix", matrix), ("matrix_block_scales", matrix_block_scales))?;
+    let offsets = Input::new("offsets", offsets)?;
+    let shape =
+        GemmShape::packed_weight_gradient(precision(exact), &left.views(), &right.views(), &offsets.view)?;
+    let mut call = Call::new("grouped_mxfp8_weight_gradient", &offsets)?;
+    let operands = [left.operand(&mut call, false)?, right.operand(&mut call, false)?];
+    // SAFETY: `shape` was checked against these operands.
+    unsafe { call.multiply(shape, operands, &offsets) }
+}
