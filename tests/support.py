@@ -62,10 +62,13 @@ def relative_error(got, want):
 
 
 def assert_rounded_once(got, exact):
-    """Each element is within BF16's rounding of `exact`, plus FP32's error in a sum of its row's size."""
+    """Each element is within BF16's rounding of `exact`, plus FP32's error in a sum of its row's size.
+
+    Tensor cores truncate at each step, and the longest sums here take 448 steps.
+    """
     assert got.dtype == torch.bfloat16 and got.shape == exact.shape
     got, exact = got.detach().cpu().double(), exact.cpu()
-    allowed = exact.abs() * 2**-8 + exact.square().mean(-1, keepdim=True).sqrt() * 2**-15
+    allowed = exact.abs() * 2**-8 + exact.square().mean(-1, keepdim=True).sqrt() * 2**-14
     wrong = (~((got - exact).abs() <= allowed)).nonzero()
     assert len(wrong) == 0, f"{len(wrong)} of {exact.numel()} are wrong, first at {wrong[0].tolist()}"
 

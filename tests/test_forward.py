@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from reference import grouped_product
+from reference import decode_mxfp8, grouped_product
 from support import (
     ARITHMETICS,
     PackedProblem,
@@ -137,3 +137,10 @@ def test_the_gpu_paths_agree_with_a_bf16_gemm_on_the_decoded_operands(gpu):
     matrix = ops.dequantize_nvfp4_activations(left, left_scales, token_scales, offsets)
     weight = ops.dequantize_nvfp4_weights(right.mT, right_scales, expert_scales)
     assert_same_bits(ops.grouped_nvfp4_gemm(**arguments), ops.grouped_bf16_gemm(matrix, weight.mT, offsets))
+
+
+def test_exact_mxfp8_agrees_with_a_bf16_gemm_on_the_decoded_operands(gpu):
+    problem = PackedProblem.random(depth=7168, columns=264, kind="mxfp8-exact")
+    matrix = decode_mxfp8(problem.codes, problem.scales).to(gpu, torch.bfloat16)
+    weight = decode_mxfp8(problem.weight_codes, problem.weight_scales).to(gpu, torch.bfloat16)
+    assert_same_bits(problem.multiply(gpu), ops.grouped_bf16_gemm(matrix, weight.mT, problem.offsets.to(gpu)))

@@ -53,6 +53,14 @@ def test_3000_fold_outliers(device, exact):
     assert_step_is_right(add_outliers(Problem.random(device, [700, 300], 1024, 520), 3000), exact)
 
 
+def test_operands_of_one_sign(device):
+    """Here the truncation in the FP8 tensor cores' sums does not cancel."""
+    problem = Problem.random(device, [700, 300], 1024, 520)
+    for tensor in (problem.matrix, problem.weight, problem.gradient):
+        tensor.abs_()
+    assert_step_is_right(problem, False)
+
+
 def test_spans_of_very_different_size_all_count(device):
     problem = Problem.random(device, [512], depth=512, columns=512)
     sizes = torch.tensor([1.0, 2**-30, 2**30, 2**-15]).repeat_interleave(128).bfloat16().to(device)

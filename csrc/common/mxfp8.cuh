@@ -21,7 +21,7 @@ struct Codec {
   using Word = uint2;
 
   static __device__ __forceinline__ uint32_t decode_scales(uint32_t bytes) {
-    return __byte_perm(__float_as_uint(e8m0::decode(bytes & 0xFF)), 0, 0x3232);
+    return __byte_perm(__float_as_uint(e8m0::decode(bytes)), 0, 0x3232);
   }
 
   static __device__ __forceinline__ uint32_t decode_pair(uint32_t codes, uint32_t scale) {

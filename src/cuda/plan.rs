@@ -59,9 +59,7 @@ pub fn nvfp4_scratch_bytes(layout: Layout) -> usize {
 
 pub fn mxfp8_operand_grid(layout: Layout, multiprocessors: usize) -> i32 {
     let squares = layout.rows.scale_rows() / mxfp8::SPAN * layout.width.div_ceil(mxfp8::SPAN);
-    squares.min(
-        std::env::var("PK_WAVES").map_or(BLOCKS_PER_MULTIPROCESSOR, |v| v.parse().unwrap()) * multiprocessors,
-    ) as i32
+    squares.min(BLOCKS_PER_MULTIPROCESSOR * multiprocessors) as i32
 }
 
 pub fn mxfp8_rows_grid(shape: RowsShape) -> i32 {

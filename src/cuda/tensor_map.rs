@@ -119,9 +119,8 @@ pub fn for_gemm(gemm: &Gemm) -> Result<PkGemmMaps> {
     let (left, right) = match (shape.packed_layouts(), shape.product) {
         (Some([of_left, of_right]), _) if shape.precision == Precision::Mxfp8 => {
             let data = Map::ragged(codes(mxfp8::SPAN), left.data, [of_left.rows.total(), of_left.width]);
-            let narrow = std::env::var("PK_VARIANT").is_ok_and(|v| v.parse::<u32>().unwrap() & 2 != 0);
             let left = PkOperandMaps {
-                data: data.encode(if narrow { 96 } else { PK_SM90_TILE_ROWS / PK_SM90_CLUSTER })?,
+                data: data.encode(PK_SM90_TILE_ROWS / PK_SM90_CLUSTER)?,
                 block_scales: scale_tiles(left, of_left).encode(PK_SM90_FP8_SCALE_TILES)?,
             };
             (left, packed_right(right, of_right, mxfp8::SPAN)?)

@@ -117,11 +117,16 @@ __global__ __launch_bounds__(kThreads) void grouped_gemm(const __grid_constant__
 
   const int warp = warp_index();
   const int row_box = warp % (kRows / kWarpSide), column_box = warp / (kRows / kWarpSide);
-  Fragment a[kFragments], b[2][kFragments];
+  // The right operand's fragments are loaded a step ahead, if the loaders leave registers for that.
+  constexpr int kSets = decltype(right)::kIsHeavy ? 1 : 2;
+  Fragment a[kFragments], b[kSets][kFragments];
+  const auto load_right_fragment = [&](int stage, int step, int i) {
+    b[step % kSets][i].template load<kRightMajor<kProduct>, false>(
+        stages[stage % 2].right + column_box * kBoxChunks, i, step);
+  };
   const auto load_fragments = [&](int stage, int step, int i) {
     a[i].load<kLeftMajor<kProduct>, true>(stages[stage % 2].left + row_box * kBoxChunks, i, step);
-    b[step % 2][i].load<kRightMajor<kProduct>, false>(stages[stage % 2].right + column_box * kBoxChunks, i,
-                                                      step);
+    if (kSets == 2) load_right_fragment(stage, step, i);
   };
   const auto finish_loads = [&] {
     left.wait();
@@ -139,10 +144,15 @@ __global__ __launch_bounds__(kThreads) void grouped_gemm(const __grid_constant__
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const bool last = step + 1 == kSteps;
-      last ? finish_loads() : load(stage + 1, step);
+      if (!last) load(stage + 1, step);
+      if constexpr (kSets == 1) {
+#pragma unroll
+        for (int i = 0; i < kFragments; ++i) load_right_fragment(stage, step, i);
+      }
+      if (last) finish_loads();
 #pragma unroll
       for (int i = 0; i < kFragments; ++i) {
-        multiply(sums[i], a[i], b[step % 2]);
+        multiply(sums[i], a[i], b[step % kSets]);
         load_fragments(stage + last, (step + 1) % kSteps, i);
       }
     }

@@ -48,6 +48,8 @@ __device__ __forceinline__ Window right_window(const PkGemm& gemm, const Tile& t
 template <int kExtent, int kThreads, Major kMajor>
 class Bf16Loader {
  public:
+  static constexpr bool kIsHeavy = false;
+
   __device__ Bf16Loader(const PkOperand& operand, const Window& window)
       : source_(static_cast<const uint16_t*>(operand.data) +
                 (window.first_line + line()) * window.line_width + window.first_value +
@@ -91,6 +93,9 @@ struct Packed {
   template <int kExtent, int kThreads, Major kMajor>
   class Loader {
    public:
+    // In registers.
+    static constexpr bool kIsHeavy = sizeof(typename Codec::Word) > 4;
+
     __device__ Loader(const PkOperand& operand, const Window& window)
         : halves_(ceil_div(window.depth, kHalfValues)) {
       // Lines past the end repeat the last one. Their sums are never stored.

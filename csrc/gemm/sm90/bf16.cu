@@ -38,8 +38,9 @@ struct Bf16 : Bf16Tiling {
   }
 
   template <int kSums, class Feed>
-  static __device__ __forceinline__ void accumulate(float (&sums)[kSums], Feed feed, int depth,
+  static __device__ __forceinline__ void accumulate(float (&sums)[kSums], Feed feed, const Tile& tile,
                                                     int multiplier, int) {
+    const int depth = uniform(tile.depth);
     int previous = -1;
 #pragma unroll 1
     for (int done = 0; done < depth; done += kStageDepth) {

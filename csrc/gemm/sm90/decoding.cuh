@@ -16,7 +16,7 @@ template <class Codec>
 struct alignas(1024) PackedStage {
   static constexpr int kCodeChunks = kLineChunks * sizeof(typename Codec::Word) / sizeof(uint4);
 
-  uint4 left[PK_SM90_TILE_ROWS / kBoxLines][kBoxChunks];
+  uint4 left[kRows / kBoxLines][kBoxChunks];
   // Under the swizzle as wide as a row.
   uint4 codes[kColumns][kCodeChunks];
   uint8_t scales[scale_layout::kTileBytes];
@@ -74,8 +74,9 @@ struct Decoding : Bf16Tiling {
   // in flight when the loop turns: ptxas would then reserve its fragments for the whole kernel, once for each
   // width, and run out of registers.
   template <int kSums, class Feed>
-  static __device__ __forceinline__ void accumulate(float (&sums)[kSums], Feed feed, int depth,
+  static __device__ __forceinline__ void accumulate(float (&sums)[kSums], Feed feed, const Tile& tile,
                                                     int multiplier, int warp) {
+    const int depth = uniform(tile.depth);
     if (kIsWeightGradient<kProduct> && depth == 0) return;
     const int row = multiplier * kMultiplierColumns + 16 * warp + lane_index() / 4;
     wgmma::Fragment fragments[2][2];

@@ -9,7 +9,7 @@
 //
 // A Format supplies the rest:
 //   kProduct, Epilogue
-//   kRows, kDepth     the most rows in a tile, and the depth of a stage
+//   kDepth            the depth of a stage
 //   Stage, kStages    the ring in shared memory
 //   kOutBoxes         each multiplier's buffers for the way out
 //   load              starts the copies that fill a stage, kLoadedBytes in all
@@ -24,6 +24,7 @@
 
 namespace prime_kernels::gemm::sm90 {
 
+constexpr int kRows = PK_SM90_TILE_ROWS;
 constexpr int kColumns = PK_SM90_TILE_COLUMNS;
 constexpr int kCluster = PK_SM90_CLUSTER;
 constexpr int kMultiplierColumns = 64;
@@ -33,22 +34,20 @@ static_assert(kColumns == scale_layout::kTileRows);
 
 // What the formats for the BF16 tensor cores have in common.
 struct Bf16Tiling {
-  static constexpr int kRows = PK_SM90_TILE_ROWS;
   static constexpr int kDepth = kStageDepth;
   static constexpr int kOutBoxes = 2;
   static constexpr bool kPrepares = false;
-  static constexpr bool kTakesTurns = false;
 };
 
 __device__ __forceinline__ int cluster_rank() { return blockIdx.x % kCluster; }
 
 // Loads the left operand's boxes, each thread block a share of them for the whole cluster. `box_at` takes a
 // box's first row, counted from the tile's.
-template <int kBoxes, class BoxAt>
-__device__ __forceinline__ void load_left(uint4 (&boxes)[kBoxes][kBoxChunks], const PkTensorMap& map,
-                                          Barrier& loaded, BoxAt box_at) {
+template <class BoxAt>
+__device__ __forceinline__ void load_left(uint4 (&boxes)[kRows / kBoxLines][kBoxChunks],
+                                          const PkTensorMap& map, Barrier& loaded, BoxAt box_at) {
 #pragma unroll
-  for (int i = 0; i < kBoxes; i += kCluster) {
+  for (int i = 0; i < kRows / kBoxLines; i += kCluster) {
     const int box = i + cluster_rank();
     tma::multicast<kCluster>(boxes[box], map, box_at(box * kBoxLines), loaded);
   }
@@ -56,12 +55,11 @@ __device__ __forceinline__ void load_left(uint4 (&boxes)[kBoxes][kBoxChunks], co
 
 template <class Format>
 class Kernel {
-  static constexpr int kRows = Format::kRows;
   static constexpr int kStages = Format::kStages;
   static constexpr int kTileSlots = 3;
   static constexpr int kOutBoxes = Format::kOutBoxes;
   // The mainloop is compiled for each multiple of this.
-  static constexpr int kRowStep = 32;
+  static constexpr int kRowStep = kRows / 8;
   using Epilogue = typename Format::Epilogue;
 
   struct TileSlot {
@@ -188,7 +186,6 @@ class Kernel {
   }
 
   __device__ __forceinline__ void multiply_tiles(int multiplier, int warp) {
-    if (Format::kTakesTurns && multiplier == 1) asm volatile("bar.arrive 3, 256;" ::: "memory");
     for_each_tile([&](const TileSlot& slot) {
       multiply_narrowest<kRows>(slot, uniform(slot.tile.rows), multiplier, warp);
     });
@@ -204,7 +201,7 @@ class Kernel {
     }
     float sums[kWidth / 2] = {};
     wgmma::pin(sums);
-    Format::accumulate(sums, Feed{shared_, stage_}, uniform(slot.tile.depth), multiplier, warp);
+    Format::accumulate(sums, Feed{shared_, stage_}, slot.tile, multiplier, warp);
     wgmma::pin(sums);
     store<kWidth>(sums, slot, multiplier, warp);
   }

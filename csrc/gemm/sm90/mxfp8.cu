@@ -1,6 +1,5 @@
 // MXFP8 on the FP8 tensor cores. They know no block scales, and their sums keep fewer bits than FP32. So a
-// stage is one span, rebased to one scale for each row, and its sum is scaled and added in FP32.
-#include <cstdlib>
+// stage is one span, rebased to one scale for each line, and its sums are scaled and added in FP32.
 #include "common/mxfp8.cuh"
 #include "gemm/sm90/kernel.cuh"
 
@@ -8,29 +7,57 @@ namespace prime_kernels::gemm::sm90 {
 namespace {
 
 using mxfp8::kSpan;
+using scale_layout::kTileRows;
 
-template <PkProduct kProductValue, int kTileRows, int kWidestPiece, bool kOrdered>
+// A lane holds the scales of four lines of a tile, 32 apart: one from each run.
+constexpr int kRuns = kTileRows / kWarpSize;
+
+// Where a line's factor lies. In each 16 lines, the four that a lane's sums belong to come together.
+__device__ __forceinline__ int factor_index(int line) {
+  return (line & ~14) | (line & 6) << 1 | (line & 8) >> 2;
+}
+
+// A byte is zero where that block's scale is the first block's.
+__device__ __forceinline__ uint32_t differences(uint32_t scales) {
+  return scales ^ __byte_perm(scales, 0, 0);
+}
+
+// Rebases the lines of the lanes in `pending`, one after another. Takes the four scales of this lane's line,
+// and returns the largest.
+__device__ __forceinline__ uint32_t rebase(uint4* lines, uint32_t scales, uint32_t pending) {
+  const int lane = lane_index();
+  const uint32_t top = max(max(scales & 0xFF, scales >> 8 & 0xFF), max(scales >> 16 & 0xFF, scales >> 24));
+  const uint32_t shifts = top * 0x01010101u - scales;
+  for (; pending != 0; pending &= pending - 1) {
+    const int line = __ffs(pending) - 1;
+    uint32_t& codes = reinterpret_cast<uint32_t*>(lines + swizzled(line, lane / 4))[lane % 4];
+    codes = e4m3::halve(codes, __shfl_sync(kWholeWarp, shifts, line) >> (lane & 24) & 0xFF);
+  }
+  return top;
+}
+
+template <PkProduct kProductValue>
 struct Fp8 {
   static constexpr PkProduct kProduct = kProductValue;
   using Epilogue = Unscaled;
-  static constexpr int kRows = kTileRows;
   static constexpr int kDepth = kSpan;
   static constexpr int kStages = 4;
-  static constexpr int kOutBoxes = kRows == 256 ? 1 : 3;
+  static constexpr int kOutBoxes = 1;
   static constexpr bool kPrepares = true;
-  static constexpr bool kTakesTurns = kOrdered;
+  // The left operand's rows need not start on a tile of scales. The right one's tile comes last.
+  static constexpr int kRightTile = PK_SM90_FP8_SCALE_TILES, kScaleTiles = kRightTile + 1;
 
   struct alignas(1024) Stage {
     uint4 left[kRows * kLineChunks];
     uint4 right[kColumns * kLineChunks];
-    // The tile's rows need not start on a tile of scales.
-    uint8_t left_scales[PK_SM90_FP8_SCALE_TILES * scale_layout::kTileBytes];
-    uint8_t right_scales[scale_layout::kTileBytes];
-    // In each run of 16 rows, the four that a lane's sums belong to lie together.
-    float row_factors[kRows];
-    float column_factors[kColumns];
+    uint4 scales[kScaleTiles][kWarpSize];
+    float factors[kScaleTiles * kTileRows];
   };
-  static constexpr int kLoadedBytes = offsetof(Stage, row_factors);
+  static constexpr int kLoadedBytes = offsetof(Stage, factors);
+
+  static __device__ __forceinline__ int skipped_scale_rows(const Tile& tile) {
+    return tile.scale_row & (kTileRows - 1);
+  }
 
   static __device__ __forceinline__ void load(Stage& stage, const Tile& tile, int index,
                                               const PkGemmMaps& maps, Barrier& loaded) {
@@ -40,135 +67,112 @@ struct Fp8 {
     tma::multicast<kCluster>(stage.left + row * kLineChunks, maps.left.data,
                              tma::ragged(depth, tile.row + row, tile.rows - row), loaded);
     tma::load(stage.right, maps.right.data, {depth, tile.column, matrix}, loaded);
-    tma::load(stage.left_scales, maps.left.block_scales, tma::scale_tile(block, tile.scale_row, 0), loaded);
-    tma::load(stage.right_scales, maps.right.block_scales, tma::scale_tile(block, tile.column, matrix),
+    tma::load(stage.scales, maps.left.block_scales, tma::scale_tile(block, tile.scale_row, 0), loaded);
+    tma::load(stage.scales[kRightTile], maps.right.block_scales, tma::scale_tile(block, tile.column, matrix),
               loaded);
-  }
-
-  // Rebases the lines of the lanes in `pending`, one after another. `scales` is this lane's four.
-  static __device__ __forceinline__ uint32_t rebase(uint4* lines, uint32_t scales, uint32_t pending) {
-    const int lane = lane_index();
-    const uint32_t top = max(max(scales & 0xFF, scales >> 8 & 0xFF), max(scales >> 16 & 0xFF, scales >> 24));
-    const uint32_t shifts = top * 0x01010101u - scales;
-    for (; pending != 0; pending &= pending - 1) {
-      const int line = __ffs(pending) - 1;
-      uint32_t& codes = reinterpret_cast<uint32_t*>(lines + swizzled(line, lane / 4))[lane % 4];
-      codes = e4m3::halve(codes, __shfl_sync(kWholeWarp, shifts, line) >> (lane & 24) & 0xFF);
-    }
-    fence_for_async_readers();
-    return top;
   }
 
   // Turns each line's four scales into one factor. Our quantizers have rebased all but a few spans already.
   static __device__ __forceinline__ void prepare(Stage& stage, const Tile& tile, int index, int preparer) {
-    constexpr int kRowRuns = kRows / kWarpSize / kPreparers,
-                  kRuns = kRowRuns + kColumns / kWarpSize / kPreparers;
-    const auto first_line = [&](int run) {
-      return ((run < kRowRuns ? run : run - kRowRuns) * kPreparers + preparer) * kWarpSize;
-    };
-    const int lane = lane_index();
     // Past the depth the scales are padding, which may hold anything.
-    const uint32_t live =
-        ~0u >> 8 * max(mxfp8::kSpanBlocks - ceil_div(tile.depth - index * kSpan, mxfp8::kBlock), 0);
-    uint32_t scales[kRuns];
+    const int missing_blocks = uint32_t(max((index + 1) * kSpan - tile.depth, 0)) / mxfp8::kBlock;
+    const uint32_t live = ~0u >> 8 * missing_blocks;
+    uint4 words[kScaleTiles / kPreparers];
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      const uint32_t line =
-          first_line(run) + (run < kRowRuns ? tile.scale_row & (scale_layout::kTileRows - 1) : 0);
-      const uint8_t* bytes = run < kRowRuns ? stage.left_scales : stage.right_scales;
-      scales[run] =
-          *reinterpret_cast<const uint32_t*>(bytes + int(scale_layout::row_offset(line, mxfp8::kSpanBlocks)) +
-                                             int(scale_layout::row_offset(lane, mxfp8::kSpanBlocks)));
-    }
+    for (int i = 0; i < kScaleTiles / kPreparers; ++i)
+      words[i] = stage.scales[preparer + i * kPreparers][lane_index()];
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      const bool is_left = run < kRowRuns;
-      const int first = first_line(run);
-      uint32_t top = scales[run] & 0xFF;
-      const uint32_t pending = __ballot_sync(kWholeWarp, (scales[run] ^ __byte_perm(top, 0, 0)) & live);
-      if (__builtin_expect(pending != 0, 0)) {
-        top = rebase((is_left ? stage.left : stage.right) + first * kLineChunks, scales[run] & live, pending);
+    for (int i = 0; i < kScaleTiles / kPreparers; ++i) {
+      const int scale_tile = preparer + i * kPreparers;
+      uint32_t scales[kRuns] = {words[i].x, words[i].y, words[i].z, words[i].w}, uneven = 0;
+#pragma unroll
+      for (uint32_t word : scales) uneven |= differences(word);
+      if (__any_sync(kWholeWarp, uneven & live)) {
+#pragma unroll
+        for (int run = 0; run < kRuns; ++run) {
+          const uint32_t pending = __ballot_sync(kWholeWarp, differences(scales[run]) & live);
+          if (pending == 0) continue;
+          const bool is_right = scale_tile == kRightTile;
+          const uint32_t line =
+              run * kWarpSize + (is_right ? 0 : scale_tile * kTileRows - skipped_scale_rows(tile));
+          if (line < kRows)
+            scales[run] = rebase((is_right ? stage.right : stage.left) + line * kLineChunks,
+                                 scales[run] & live, pending);
+        }
+        fence_for_async_readers();
       }
-      const int gathered = (lane & 17) | (lane & 6) << 1 | (lane & 8) >> 2;
-      (is_left ? stage.row_factors[first + gathered] : stage.column_factors[first + lane]) =
-          e8m0::decode(top);
+      float* factors = stage.factors + scale_tile * kTileRows + factor_index(lane_index());
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) factors[run * kWarpSize] = e8m0::decode(scales[run]);
     }
   }
 
-  // While one multiplier scales a piece's sums, the tensor cores work for the other.
-  template <int kSums, class Feed>
-  static __device__ __forceinline__ void accumulate(float (&sums)[kSums], Feed feed, int depth,
-                                                    int multiplier, int warp) {
-    constexpr int kPieces = 2 * kSums > kWidestPiece ? 2 : 1, kPieceSums = kSums / kPieces;
-    const int column = multiplier * kMultiplierColumns + 16 * warp + lane_index() / 4;
-#pragma unroll 1
-    for (int done = 0; done < depth; done += kSpan) {
-      const int slot = feed.take();
-      const Stage& stage = feed[slot];
-      const float column_factors[] = {stage.column_factors[column], stage.column_factors[column + 8]};
+  // Adds one span's products for the 2 kSums rows from `first_row` on.
+  template <int kSums>
+  static __device__ __forceinline__ void add_span(float* sums, const Stage& stage, int first_row,
+                                                  int multiplier, int row_factor, int column_factor) {
+    float span[kSums];
+    wgmma::begin_batch();
 #pragma unroll
-      for (int first = 0; first < kSums; first += kPieceSums) {
-        float span[kPieceSums];
-        if (kOrdered) asm volatile("bar.sync %0, 256;" ::"r"(3 + multiplier) : "memory");
-        wgmma::begin_batch();
+    for (int step = 0; step < kSteps; ++step) {
+      wgmma::issue_fp8(span, {stage.right + multiplier * kBoxChunks, step},
+                       {stage.left + first_row * kLineChunks, step}, step > 0);
+    }
+    wgmma::commit_batch();
+    // Keeps ptxas from reading the factors earlier, and stalling on them between the steps.
+    __syncwarp();
+    const float column_factors[] = {stage.factors[column_factor],
+                                    stage.factors[column_factor + factor_index(8)]};
+    const float4* row_factors = reinterpret_cast<const float4*>(stage.factors + row_factor + first_row);
+    // As many as there are registers for are fetched while the tensor cores work.
+    constexpr int kFetches = kSums / 8, kEarlyFetches = 4;
+    float4 fetched[kFetches];
 #pragma unroll
-        for (int step = 0; step < kSteps; ++step) {
-          wgmma::issue_fp8(span, {stage.right + multiplier * kBoxChunks, step},
-                           {stage.left + 2 * first * kLineChunks, step}, step > 0);
-        }
-        wgmma::commit_batch();
-        if (kOrdered) asm volatile("bar.arrive %0, 256;" ::"r"(4 - multiplier) : "memory");
-        const float4* row_factors =
-            reinterpret_cast<const float4*>(stage.row_factors + 2 * first) + lane_index() % 4;
-        // As many as there are registers for are fetched while the tensor cores work.
-        constexpr int kRuns = kPieceSums / 8, kEarlyRuns = 4;
-        float4 fetched[kRuns];
+    for (int i = 0; i < min(kEarlyFetches, kFetches); ++i) fetched[i] = row_factors[4 * i];
+    wgmma::wait<0>();
+    wgmma::pin(span);
 #pragma unroll
-        for (int run = 0; run < min(kEarlyRuns, kRuns); ++run) fetched[run] = row_factors[4 * run];
-        wgmma::wait<0>();
-        wgmma::pin(span);
+    for (int i = 0; i < kFetches; ++i) {
+      const float factors[] = {fetched[i].x, fetched[i].y, fetched[i].z, fetched[i].w};
+      if (i + kEarlyFetches < kFetches) fetched[i + kEarlyFetches] = row_factors[4 * (i + kEarlyFetches)];
 #pragma unroll
-        for (int run = 0; run < kRuns; ++run) {
-          const int i = 8 * run;
-          const float factors[] = {fetched[run].x, fetched[run].y, fetched[run].z, fetched[run].w};
-          if (run + kEarlyRuns < kRuns) fetched[run + kEarlyRuns] = row_factors[4 * (run + kEarlyRuns)];
-#pragma unroll
-          for (int j = 0; j < 8; ++j) {
-            // Two powers of two: their product is exact.
-            sums[first + i + j] = __fmaf_rn(
-                span[i + j], factors[j / 4 * 2 + j % 2] * column_factors[j / 2 % 2], sums[first + i + j]);
-          }
-        }
-        wgmma::pin(sums);
+      for (int j = 0; j < 8; ++j) {
+        // Two powers of two: their product is exact.
+        float& sum = sums[8 * i + j];
+        sum = __fmaf_rn(span[8 * i + j], factors[j / 4 * 2 + j % 2] * column_factors[j / 2 % 2], sum);
+        wgmma::pin(sum);
       }
+    }
+  }
+
+  // While one multiplier scales its sums, the tensor cores work for the other.
+  template <int kSums, class Feed>
+  static __device__ __forceinline__ void accumulate(float (&sums)[kSums], Feed feed, const Tile& tile,
+                                                    int multiplier, int warp) {
+    // The widest tiles have registers for only half a span's sums beside their own.
+    constexpr int kFirst = kSums > 96 ? kSums / 32 * 16 : kSums;
+    const int row_factor = skipped_scale_rows(tile) + factor_index(2 * (lane_index() % 4));
+    const int column_factor =
+        kRightTile * kTileRows + factor_index(multiplier * kMultiplierColumns + 16 * warp + lane_index() / 4);
+#pragma unroll 1
+    for (int depth = uniform(tile.depth); depth > 0; depth -= kSpan) {
+      const int slot = feed.take();
+      add_span<kFirst>(sums, feed[slot], 0, multiplier, row_factor, column_factor);
+      if constexpr (kFirst < kSums) {
+        add_span<kSums - kFirst>(sums + kFirst, feed[slot], 2 * kFirst, multiplier, row_factor,
+                                 column_factor);
+      }
+      // Every lane has read its factors.
       __syncwarp();
       feed.free(slot);
     }
   }
 };
 
-template <PkProduct P>
-using V0 = Fp8<P, 256, 192, false>;
-template <PkProduct P>
-using V1 = Fp8<P, 256, 192, true>;
-template <PkProduct P>
-using V2 = Fp8<P, 192, 192, false>;
-template <PkProduct P>
-using V3 = Fp8<P, 192, 192, true>;
-
 }  // namespace
 }  // namespace prime_kernels::gemm::sm90
 
 int pk_gemm_sm90_mxfp8(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream) {
   using namespace prime_kernels::gemm::sm90;
-  const char* v = getenv("PK_VARIANT");
-  switch (v ? atoi(v) : 0) {
-    case 1:
-      return launch_product<V1, PK_FORWARD, PK_TRANSPOSED_WEIGHT_GRADIENT>(*gemm, *maps, grid, stream);
-    case 2:
-      return launch_product<V2, PK_FORWARD, PK_TRANSPOSED_WEIGHT_GRADIENT>(*gemm, *maps, grid, stream);
-    case 3:
-      return launch_product<V3, PK_FORWARD, PK_TRANSPOSED_WEIGHT_GRADIENT>(*gemm, *maps, grid, stream);
-  }
-  return launch_product<V0, PK_FORWARD, PK_TRANSPOSED_WEIGHT_GRADIENT>(*gemm, *maps, grid, stream);
+  return launch_product<Fp8, PK_FORWARD, PK_TRANSPOSED_WEIGHT_GRADIENT>(*gemm, *maps, grid, stream);
 }

@@ -17,11 +17,10 @@ struct Descriptor {
 
   __device__ Descriptor(const uint4* boxes, int step) {
     // The fields count 16-byte chunks: the start, then the strides between boxes and between runs of 8 lines.
-    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-    constexpr uint64_t kLayout = uint64_t{kBoxChunks} << 16 | uint64_t{8 * kLineChunks} << 32 | kSwizzle128;
+    constexpr uint32_t kSwizzle128 = 1u << 30, kHigh = 8 * kLineChunks | kSwizzle128, kLow = kBoxChunks << 16;
     constexpr int kStepChunks =
         kMajor == Major::kDepth ? kStepDepth / kChunkValues : kStepDepth * kLineChunks;
-    bits = kLayout | ((shared_address(boxes) & 0x3FFFF) / sizeof(uint4) + step * kStepChunks);
+    bits = uint64_t{kHigh} << 32 | ((shared_address(boxes) & 0x3FFFF) / 16 + (kLow + step * kStepChunks));
   }
 };
 

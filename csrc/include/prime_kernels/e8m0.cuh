@@ -7,9 +7,9 @@ namespace prime_kernels::e8m0 {
 
 constexpr uint32_t kNan = 255;
 
-// Also exact in BF16.
+// The low byte of `byte`. Also exact in BF16.
 __device__ __forceinline__ float decode(uint32_t byte) {
-  const float value = __uint_as_float(max(byte << 23, 0x00400000u));
+  const float value = fmaxf(fabsf(__uint_as_float(byte << 23)), 0x1p-127f);
   // The NaN byte has read as Inf.
   return __fmaf_rn(value, 0.f, value);
 }
