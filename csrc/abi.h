@@ -172,10 +172,10 @@ typedef struct {
   PkTensorMap out;
 } PkGemmMaps;
 
+// The left operand's data has been decoded to BF16, except for pk_gemm_sm90_mxfp8.
 int pk_gemm_sm80(const PkGemm* gemm, int32_t grid, void* stream);
 int pk_gemm_sm90_bf16(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_mxfp8(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
-// In these two, the left operand's data has been decoded to BF16.
 int pk_gemm_sm90_nvfp4(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_mxfp8_exact(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 

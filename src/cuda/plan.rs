@@ -82,11 +82,11 @@ pub fn gemm_grid(shape: &GemmShape, path: GpuPath, multiprocessors: usize) -> i3
     }) as i32
 }
 
-/// For its BF16 tensor cores, Hopper decodes the left operand once, into scratch memory, and not again in each
-/// tile of columns.
+/// For BF16 tensor cores the left operand is decoded once, into scratch memory, and not again in each tile of
+/// columns.
 pub fn decoded_left(shape: &GemmShape, path: GpuPath) -> Option<Layout> {
     let [left, _] = shape.packed_layouts()?;
-    (path == GpuPath::Sm90 && shape.precision != Precision::Mxfp8).then_some(left)
+    (path == GpuPath::Sm80 || shape.precision != Precision::Mxfp8).then_some(left)
 }
 
 /// The most tiles that any offsets can give.

@@ -96,6 +96,7 @@ __device__ __forceinline__ void store(const PkGemm& gemm, const Tile& tile, int 
   }
 }
 
+// The left operand is BF16, and `Loader` brings the right one.
 template <PkProduct kProduct, template <int, int, Major> class Loader, class Epilogue>
 __global__ __launch_bounds__(kThreads) void grouped_gemm(const __grid_constant__ PkGemm gemm) {
   extern __shared__ __align__(128) uint4 shared[];
@@ -108,28 +109,23 @@ __global__ __launch_bounds__(kThreads) void grouped_gemm(const __grid_constant__
   __shared__ Tile kept_tile;
   if (threadIdx.x == 0) kept_tile = tile;
 
-  Loader<kRows, kThreads, kLeftMajor<kProduct>> left(gemm.left, left_window<kProduct>(gemm, tile));
+  Bf16Loader<kRows, kThreads, kLeftMajor<kProduct>> left(gemm.left, left_window<kProduct>(gemm, tile));
   Loader<kColumns, kThreads, kRightMajor<kProduct>> right(gemm.right, right_window<kProduct>(gemm, tile));
   const auto load = [&](int stage, int step) {
     left.load(stages[stage % 2].left, step);
-    right.load(stages[stage % 2].right, step - 1);
+    right.load(stages[stage % 2].right, step);
   };
 
   const int warp = warp_index();
   const int row_box = warp % (kRows / kWarpSide), column_box = warp / (kRows / kWarpSide);
-  // The right operand's fragments are loaded a step ahead, if the loaders leave registers for that.
-  constexpr int kSets = decltype(right)::kIsHeavy ? 1 : 2;
-  Fragment a[kFragments], b[kSets][kFragments];
-  const auto load_right_fragment = [&](int stage, int step, int i) {
-    b[step % kSets][i].template load<kRightMajor<kProduct>, false>(
-        stages[stage % 2].right + column_box * kBoxChunks, i, step);
-  };
+  Fragment a[kFragments], b[2][kFragments];
   const auto load_fragments = [&](int stage, int step, int i) {
     a[i].load<kLeftMajor<kProduct>, true>(stages[stage % 2].left + row_box * kBoxChunks, i, step);
-    if (kSets == 2) load_right_fragment(stage, step, i);
+    b[step % 2][i].load<kRightMajor<kProduct>, false>(stages[stage % 2].right + column_box * kBoxChunks, i,
+                                                      step);
   };
   const auto finish_loads = [&] {
-    left.wait();
+    wait_for_copies();
     __syncthreads();
   };
 
@@ -144,15 +140,10 @@ __global__ __launch_bounds__(kThreads) void grouped_gemm(const __grid_constant__
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const bool last = step + 1 == kSteps;
-      if (!last) load(stage + 1, step);
-      if constexpr (kSets == 1) {
-#pragma unroll
-        for (int i = 0; i < kFragments; ++i) load_right_fragment(stage, step, i);
-      }
-      if (last) finish_loads();
+      last ? finish_loads() : load(stage + 1, step);
 #pragma unroll
       for (int i = 0; i < kFragments; ++i) {
-        multiply(sums[i], a[i], b[step % kSets]);
+        multiply(sums[i], a[i], b[step % 2]);
         load_fragments(stage + last, (step + 1) % kSteps, i);
       }
     }

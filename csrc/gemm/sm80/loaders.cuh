@@ -24,7 +24,7 @@ template <PkProduct kProduct>
 __device__ __forceinline__ Window left_window(const PkGemm& gemm, const Tile& tile) {
   if (kProduct == PK_WEIGHT_GRADIENT)
     return {tile.depth_begin, gemm.rows_per_group, tile.row, tile.rows, tile.depth};
-  return {tile.row, gemm.depth, tile.depth_begin, tile.rows, tile.depth, tile.scale_row};
+  return {tile.row, gemm.depth, tile.depth_begin, tile.rows, tile.depth};
 }
 
 template <PkProduct kProduct>
@@ -48,8 +48,6 @@ __device__ __forceinline__ Window right_window(const PkGemm& gemm, const Tile& t
 template <int kExtent, int kThreads, Major kMajor>
 class Bf16Loader {
  public:
-  static constexpr bool kIsHeavy = false;
-
   __device__ Bf16Loader(const PkOperand& operand, const Window& window)
       : source_(static_cast<const uint16_t*>(operand.data) +
                 (window.first_line + line()) * window.line_width + window.first_value +
@@ -64,15 +62,14 @@ class Bf16Loader {
     for (int first = 0; first < kExtent; first += kThreads / kLineChunks) {
       const int outer = kDepthMajor ? first : first / kBoxLines * kLineValues;
       const int depth = kDepthMajor ? 0 : first % kBoxLines;
-      const uint16_t* source = source_ + (kDepthMajor ? outer * line_width_ : depth * line_width_ + outer);
+      const uint16_t* source =
+          source_ + (kDepthMajor ? int64_t(outer) * line_width_ : depth * line_width_ + outer);
       copy_or_zero(lines + first * kLineChunks + swizzled(line(), chunk()), source,
                    outer < outer_ && depth < depth_);
     }
     source_ += kStageDepth * (kDepthMajor ? 1 : line_width_);
     depth_ -= kStageDepth;
   }
-
-  static __device__ __forceinline__ void wait() { wait_for_copies(); }
 
  private:
   static constexpr bool kDepthMajor = kMajor == Major::kDepth;
@@ -87,15 +84,12 @@ class Bf16Loader {
   int depth_;
 };
 
-// Each thread owns a line. It decodes half of it in a step, then fetches a later half in its place.
+// Each thread owns a line. It decodes half of it in a step, then fetches that half of the stage after.
 template <class Codec>
 struct Packed {
   template <int kExtent, int kThreads, Major kMajor>
   class Loader {
    public:
-    // In registers.
-    static constexpr bool kIsHeavy = sizeof(typename Codec::Word) > 4;
-
     __device__ Loader(const PkOperand& operand, const Window& window)
         : halves_(ceil_div(window.depth, kHalfValues)) {
       // Lines past the end repeat the last one. Their sums are never stored.
@@ -106,26 +100,24 @@ struct Packed {
       scales_ = operand.block_scales +
                 scale_layout::row_offset(window.scale_row + source, window.line_width / Codec::kBlock) +
                 scale_layout::block_offset(window.first_value / Codec::kBlock);
-#pragma unroll
-      for (int half = 0; half < kAhead; ++half) fetch(half);
+      fetch(0);
+      fetch(1);
     }
 
     __device__ __forceinline__ void load(uint4* lines, int half) {
       if (half != 0 && half != 1) return;
       // Past the depth the scales are padding, which may hold anything.
       const uint32_t scales =
-          halves_ > -kAhead ? Codec::decode_scales(fetched_scales_ >> 4 * sizeof(StageScales) * half) : 0;
+          halves_ > -2 ? Codec::decode_scales(fetched_scales_ >> 4 * sizeof(StageScales) * half) : 0;
       // Each chunk's address comes from this one. Kept apart, they would take a register each.
       const uint32_t first_chunk = shared_address(lines + swizzled(threadIdx.x, 0));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         *static_cast<uint4*>(__cvta_shared_to_generic(first_chunk ^ (4 * half + i) * sizeof(uint4))) =
-            Codec::decode_word(fetched_codes_[half % kAhead].words[i], bf16x2::broadcast(scales, i / 2));
+            Codec::decode_word(fetched_codes_[half].words[i], bf16x2::broadcast(scales, i / 2));
       }
-      fetch((half + kAhead) % 2);
+      fetch(half);
     }
-
-    static __device__ __forceinline__ void wait() {}
 
    private:
     static constexpr int kHalfValues = kLineValues / 2;
@@ -134,16 +126,13 @@ struct Packed {
     struct alignas(16) Half {
       typename Codec::Word words[4];
     };
-    // There are registers for 32 bytes of codes.
-    static constexpr int kAhead = 32 / sizeof(Half);
     using StageScales = std::conditional_t<Codec::kBlock == kHalfValues, uint16_t, uint32_t>;
 
     __device__ __forceinline__ void fetch(int half) {
-      if (halves_ > 0) fetched_codes_[half % kAhead] = *codes_;
+      if (halves_ > 0) fetched_codes_[half] = *codes_;
       ++codes_;
-      // Not before the last stage has used its scales.
-      if (half == kAhead - 1) {
-        if (halves_ + half > 0) fetched_scales_ = __ldg(reinterpret_cast<const StageScales*>(scales_));
+      if (half == 1) {
+        if (halves_ >= 0) fetched_scales_ = __ldg(reinterpret_cast<const StageScales*>(scales_));
         scales_ += sizeof(StageScales);
         if (sizeof(StageScales) == scale_layout::kTileBlocks ||
             reinterpret_cast<uintptr_t>(scales_) % scale_layout::kTileBlocks == 0) {
@@ -157,7 +146,7 @@ struct Packed {
     int halves_;
     const Half* codes_;
     const uint8_t* scales_;
-    Half fetched_codes_[kAhead] = {};
+    Half fetched_codes_[2] = {};
     uint32_t fetched_scales_ = 0;
   };
 };

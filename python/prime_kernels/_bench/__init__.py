@@ -35,6 +35,7 @@ def run(row_names: Collection[str] | None, model_names: Collection[str] | None) 
         raise ValueError(
             f"None of the chosen rows runs on the {backend(device)} back end with what is installed."
         )
+    host = host_times(device) if device.type == "cuda" else {}
     cells = []
     with tqdm(total=sum(len(rows) for *_, rows in plan), unit="cell", leave=False) as progress:
         for model, projection, place, rows in plan:
@@ -50,7 +51,6 @@ def run(row_names: Collection[str] | None, model_names: Collection[str] | None) 
                 }
                 cells.append(labels | asdict(timing) | {"speedup": timing.against_us / timing.ours_us})
                 progress.update()
-    host = host_times(device) if device.type == "cuda" else {}
     return {"machine": describe_machine(device), "cells": cells, "host_us": host}
 
 

@@ -150,7 +150,6 @@ def portable(prepare: Callable[[Projection], Call], case: Projection) -> Timing:
 
 _COPY, _TORCH, _FAKE = "device copy", "torch BF16 grouped GEMM", "compiled fake-quantize + torch"
 _FP32 = "torch FP32 matmul"
-_exact_mxfp8_gemm = partial(_raw_mxfp8_gemm, exact=True)
 ROWS = (
     Row("nvfp4_quantize", _COPY, nvfp4_quantize),
     Row("nvfp4_quantize_46", _COPY, partial(nvfp4_quantize, four_over_six=True)),
@@ -176,7 +175,7 @@ ROWS = (
         ("sm90",),
         "deep_gemm",
     ),
-    Row("mxfp8_gemm_exact", _TORCH, versus(_exact_mxfp8_gemm, _torch_forward), ("sm90",)),
+    Row("mxfp8_gemm_exact", _TORCH, versus(partial(_raw_mxfp8_gemm, exact=True), _torch_forward), ("sm90",)),
     Row("mxfp8_cached", _TORCH, versus(_mxfp8_cached, _torch_forward)),
     Row(
         "mxfp8_forward",
@@ -184,7 +183,7 @@ ROWS = (
         versus(_mxfp8_forward, partial(peers.fake_quantized_forward, peers.fake_mxfp8)),
     ),
     Row("mxfp8_weight_gradient", _TORCH, mxfp8_weight_gradient),
-    Row("mxfp8_portable", "our exact Hopper path", partial(portable, _exact_mxfp8_gemm), ("sm90",)),
+    Row("mxfp8_portable", "our Hopper path", partial(portable, _raw_mxfp8_gemm), ("sm90",)),
     Row("nvfp4_gemm_cpu", _FP32, versus(_raw_nvfp4_gemm, peers.fp32_matmuls), ("cpu",)),
     Row("nvfp4_forward_cpu", _FP32, versus(_nvfp4_forward, peers.fp32_matmuls), ("cpu",)),
     Row("mxfp8_gemm_cpu", _FP32, versus(_raw_mxfp8_gemm, peers.fp32_matmuls), ("cpu",)),
@@ -214,4 +213,4 @@ def host_times(device: torch.device) -> dict[str, float]:
                     module.grouped_gemm, matrix, weight, case.offsets
                 ),
             }
-    return {name: host_us(call) for name, call in calls.items()}
+    return host_us(calls)

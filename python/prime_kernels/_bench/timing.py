@@ -30,13 +30,14 @@ def device_us(call: Call, device: torch.device) -> float:
     return 1e3 * statistics.median(start.elapsed_time(end) for start, end in events)
 
 
-def host_us(call: Call) -> float:
-    """What it costs to enqueue the call, in bursts too short to fill the GPU's queue."""
-    bursts = []
+def host_us(calls: dict[str, Call]) -> dict[str, float]:
+    """What it costs to enqueue each call, by turns, in bursts too short to fill the GPU's queue."""
+    bursts: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(21):
-        torch.cuda.synchronize()
-        bursts.append(_wall_us(call, 50))
-    return statistics.median(bursts)
+        for name, call in calls.items():
+            torch.cuda.synchronize()
+            bursts[name].append(_wall_us(call, 50))
+    return {name: statistics.median(times) for name, times in bursts.items()}
 
 
 @functools.cache
