@@ -69,6 +69,7 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 
 def report(layer: Layer) -> Iterator[str]:
+    torch.manual_seed(0)
     rows, offsets, gate_up, down = layer
     inner = swiglu(fp32_gemm(rows, gate_up, offsets))
     noise = torch.randn_like(rows), torch.randn_like(gate_up)

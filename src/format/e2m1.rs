@@ -5,10 +5,13 @@ const VALUES: [f32; 16] = [0., 0.5, 1., 1.5, 2., 3., 4., 6., -0., -0.5, -1., -1.
 /// Rounds to the nearest code, ties to the even index, saturating. NaN gives 7.
 #[inline]
 pub fn encode(value: f32) -> u8 {
-    let a = value.abs();
-    let below = [a <= 0.25, a < 0.75, a <= 1.25, a < 1.75, a <= 2.5, a < 3.5, a <= 5.];
-    let negative = value.is_sign_negative() & !value.is_nan();
-    (7 - below.map(u32::from).iter().sum::<u32>() + 8 * u32::from(negative)) as u8
+    // The index is a concave, piecewise linear function of the magnitude: the least of its three pieces.
+    // Adding 2^23 rounds each piece to an integer, and leaves that in the low bits.
+    const ROUND: f32 = (1 << 23) as f32;
+    let least = |a: f32, b: f32| if a < b { a } else { b };
+    let a = least(value.abs(), 6.);
+    let index = least(least(a + a + ROUND, a + (ROUND + 2.)), 0.5 * a + (ROUND + 4.)).to_bits() & 7;
+    (if value.is_nan() { 7 } else { index | value.to_bits() >> 31 << 3 }) as u8
 }
 
 /// The value of the low nibble.

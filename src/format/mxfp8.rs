@@ -50,6 +50,10 @@ pub fn quantize_span(values: &[[f32; BLOCK]], recipe: Recipe, scales: &mut [u8],
     }
     let mut lowered = [[0; BLOCK]; TILE_BLOCKS];
     for ((lowered, codes), &scale) in lowered.iter_mut().zip(&*codes).zip(&*scales) {
+        if scale == top {
+            *lowered = *codes;
+            continue;
+        }
         let factor = e8m0::decode(127 - (top - scale).min(e4m3::MOST_HALVINGS));
         let wanted = codes.map(|code| e4m3::decode(code) * factor);
         *lowered = wanted.map(e4m3::encode);

@@ -83,6 +83,16 @@ impl Maximum {
     }
 }
 
+/// Inlined among its callers' branches, this would not vectorize.
+#[inline(never)]
+fn encode_block(values: &[f32; BLOCK], factor: f32) -> [u8; BLOCK_BYTES] {
+    let mut codes = [0; BLOCK];
+    for (code, value) in codes.iter_mut().zip(values) {
+        *code = e2m1::encode(value * factor);
+    }
+    std::array::from_fn(|i| codes[2 * i] | codes[2 * i + 1] << 4)
+}
+
 /// Single FP32 operations, which FlashInfer's build runs with subnormals flushed to zero.
 #[derive(Clone, Copy)]
 struct Fp32 {
@@ -172,14 +182,13 @@ impl Quantizer {
         let maximum = Maximum::of(block);
         let all_nan = maximum.has_nan && block.iter().all(|value| value.is_nan());
         let largest = if all_nan && self.fp.flushes { f32::NAN } else { self.fp.read(maximum.largest()) };
-        let values = block.map(|value| self.fp.read(value.widen()));
+        let values = std::array::from_fn(|i| self.fp.read(block[i].widen()));
         let choice = match self.recipe.four_over_six {
             true if largest == 0. => return Default::default(),
             true => self.choose_four_or_six(&values, largest),
             false => self.choose_plain(largest),
         };
-        let codes = values.map(|value| e2m1::encode(value * choice.factor));
-        (choice.scale, std::array::from_fn(|i| codes[2 * i] | codes[2 * i + 1] << 4))
+        (choice.scale, encode_block(&values, choice.factor))
     }
 
     fn with_scale(&self, unrounded: f32) -> Choice {

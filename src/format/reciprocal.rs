@@ -3,16 +3,25 @@
 //! The instruction differs from the correctly rounded reciprocal by at most one ulp, which depends on the
 //! operand's mantissa alone. The two lists were measured on Hopper.
 
+use std::sync::LazyLock;
+
 #[inline]
 pub fn flush(value: f32) -> f32 {
     if value.abs() < f32::MIN_POSITIVE { 0f32.copysign(value) } else { value }
 }
 
+#[inline]
 pub fn approximate(value: f32) -> f32 {
+    // Nearly all of it stays untouched zero pages.
+    static ULPS: LazyLock<Vec<i8>> = LazyLock::new(|| {
+        let mut ulps = vec![0; 1 << 23];
+        ONE_ULP_ABOVE.iter().for_each(|&mantissa| ulps[mantissa as usize] = 1);
+        ONE_ULP_BELOW.iter().for_each(|&mantissa| ulps[mantissa as usize] = -1);
+        ulps
+    });
     let rounded = flush(1. / flush(value));
-    let mantissa = value.to_bits() & 0x7F_FFFF;
-    let is_in = |list: &[u32]| u32::from(rounded.is_normal() && list.binary_search(&mantissa).is_ok());
-    f32::from_bits(rounded.to_bits() + is_in(ONE_ULP_ABOVE) - is_in(ONE_ULP_BELOW))
+    let ulps = if rounded.is_normal() { ULPS[value.to_bits() as usize & 0x7F_FFFF] } else { 0 };
+    f32::from_bits(rounded.to_bits().wrapping_add_signed(ulps.into()))
 }
 
 const ONE_ULP_ABOVE: &[u32] = &[
