@@ -1,6 +1,5 @@
 """Torch's rules: tracing, compiling, autocast, streams and graphs."""
 
-import io
 import multiprocessing
 
 import pytest
@@ -16,10 +15,11 @@ from support import (
     ops,
     with_gemms,
 )
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import prime_kernels
-from prime_kernels import mxfp8_moe, nvfp4_moe
+from prime_kernels import nvfp4_moe
 
 OPS = sorted({op for kernel in prime_kernels.KERNELS for op in prime_kernels.spec(kernel).ops})
 
@@ -132,6 +132,15 @@ def test_autocast_reaches_the_quantizers(device, module):
         )
 
 
+@each_module
+@pytest.mark.parametrize("operand", ["matrix", "weight"])
+def test_a_forward_mode_tangent_is_refused_not_dropped(device, operand, module):
+    problem = Problem.random(device)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode AD"):
+        primal = getattr(problem, operand)
+        problem.but(**{operand: forward_ad.make_dual(primal, primal)}).forward(module.grouped_gemm)
+
+
 def test_inference_mode(device):
     problem = Problem.random(device)
     with torch.inference_mode():
@@ -190,15 +199,3 @@ def test_work_goes_on_the_tensors_device(gpu):
     other = Problem(*(tensor.to("cuda:1") for tensor in vars(problem).values()))
     assert_same_bits(other.step(), problem.step())
     assert torch.cuda.current_device() == gpu.index
-
-
-def test_quantized_tensors_survive_saving_and_moving(device):
-    problem = Problem.random(device)
-    tensors = [module.quantize_weights(problem.weight) for module in (mxfp8_moe, nvfp4_moe)]
-    tensors.append(nvfp4_moe.quantize_activations(problem.matrix, problem.offsets))
-    file = io.BytesIO()
-    torch.save([tensor.to("cpu") for tensor in tensors], file)
-    file.seek(0)
-    loaded = [tensor.to(device) for tensor in torch.load(file, weights_only=True)]
-    for got, want in zip([*loaded, loaded[0].transposed], [*tensors, tensors[0].transposed], strict=True):
-        assert_same_bits(got.dequantize(), want.dequantize())

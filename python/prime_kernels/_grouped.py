@@ -6,6 +6,7 @@ from typing import Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from ._checks import check_beside, check_tensor, wrong_shape
 from ._library import autocast_input
@@ -121,7 +122,10 @@ class GemmSignature(Generic[Q]):
 
 
 def needs_gradient(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+    """A forward-mode tangent counts: autograd then refuses it, where the bare ops would drop it."""
+    if tensor is None:
+        return False
+    return (tensor.requires_grad and torch.is_grad_enabled()) or unpack_dual(tensor).tangent is not None
 
 
 def _is_supported(width: int, step: int) -> bool:

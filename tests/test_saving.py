@@ -1,0 +1,39 @@
+"""Quantized tensors in files."""
+
+import io
+from pathlib import Path
+
+import pytest
+import torch
+from reference import grouped_product
+from support import Problem, assert_same_bits, relative_error
+
+from prime_kernels import mxfp8_moe, nvfp4_moe
+
+# Never write these again: each stands for the files that users saved with the release that it is named after.
+STORED = Path(__file__).parent / "stored"
+
+
+def test_quantized_tensors_survive_saving_and_moving(device):
+    problem = Problem.random(device)
+    tensors = [module.quantize_weights(problem.weight) for module in (mxfp8_moe, nvfp4_moe)]
+    tensors.append(nvfp4_moe.quantize_activations(problem.matrix, problem.offsets))
+    file = io.BytesIO()
+    torch.save([tensor.to("cpu") for tensor in tensors], file)
+    file.seek(0)
+    loaded = [tensor.to(device) for tensor in torch.load(file, weights_only=True)]
+    for got, want in zip([*loaded, loaded[0].transposed], [*tensors, tensors[0].transposed], strict=True):
+        assert_same_bits(got.dequantize(), want.dequantize())
+
+
+@pytest.mark.parametrize("release", ["0.1.0"])
+def test_what_a_release_saved_still_opens(device, release):
+    """The BF16 operands beside them hold only values that both formats keep exactly."""
+    saved = torch.load(STORED / f"{release}.pt", map_location=device, weights_only=True)
+    matrix, weight, offsets = saved["matrix"], saved["weight"], saved["offsets"]
+    assert_same_bits(saved["nvfp4_activations"].dequantize(), matrix)
+    assert_same_bits(saved["mxfp8_weights"].transposed.dequantize().mT, weight)
+    want = grouped_product(matrix, weight, offsets)
+    for module, name in ((nvfp4_moe, "nvfp4_weights"), (mxfp8_moe, "mxfp8_weights")):
+        assert_same_bits(saved[name].dequantize(), weight)
+        assert relative_error(module.grouped_gemm(matrix, saved[name], offsets), want) < 3e-3
