@@ -83,7 +83,10 @@ fn items(list: &str) -> impl Iterator<Item = &str> {
 }
 
 fn wanted_kernels(manifest: &Manifest) -> Result<Vec<(&String, &Kernel)>> {
-    let Some(list) = setting("PRIME_KERNELS") else { return Ok(manifest.kernels.iter().collect()) };
+    let list = setting("PRIME_KERNELS").unwrap_or_default();
+    if items(&list).next().is_none() {
+        return Ok(manifest.kernels.iter().collect());
+    }
     let unknown =
         |name| format!("PRIME_KERNELS names {name:?}, but the kernels are {:?}", manifest.kernels.keys());
     items(&list)

@@ -40,10 +40,10 @@ class Row:
     package: str = "torch"
 
     def runs_on(self, device: torch.device) -> bool:
-        kernels = [kernel for kernel in KERNELS if kernel[:5] == self.name[:5]] or KERNELS
-        return (
-            backend(device) in self.backends and any(map(is_built, kernels)) and bool(find_spec(self.package))
-        )
+        # A row's name starts with its format. Every kernel has the BF16 ops.
+        kernel = f"{self.name.partition('_')[0]}_moe"
+        built = kernel not in KERNELS or is_built(kernel)
+        return built and backend(device) in self.backends and find_spec(self.package) is not None
 
 
 def _gemm(case: Projection, ours: Call, against: Call) -> Timing:

@@ -78,11 +78,9 @@ class _GroupedGemm(torch.autograd.Function):
             saved_matrix = matrix_columns if matrix_columns else (matrix,)
         if ctx.needs_input_grad[0]:
             saved_weight = weight_columns if weight_columns else weight_rows if weight is None else (weight,)
-        ctx.exact, ctx.matrix_parts, ctx.has_weight_columns = (
-            exact,
-            len(saved_matrix),
-            len(weight_columns) > 0,
-        )
+        ctx.exact = exact
+        ctx.matrix_parts = len(saved_matrix)
+        ctx.has_weight_columns = len(weight_columns) > 0
         ctx.save_for_backward(offsets, *saved_matrix, *saved_weight)
         return Products(offsets, exact).multiply(matrix_rows, weight_rows)
 
