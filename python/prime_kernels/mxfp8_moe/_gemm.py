@@ -39,7 +39,8 @@ def grouped_gemm(
     check_flag("exact", exact)
     products = Products(offsets, exact)
 
-    wants_columns = needs_gradient(original) and not high_precision_wgrad
+    trains_weight = needs_gradient(original)
+    wants_columns = trains_weight and not high_precision_wgrad
     matrix_rows, matrix_columns = products.quantize_activations(matrix, rows=True, columns=wants_columns)
     weight_columns: Packed = ()
     if quantized is not None:
@@ -49,7 +50,7 @@ def grouped_gemm(
     elif original is not None:
         # The other form waits for the backward pass: the original costs no memory to keep.
         weight_rows = products.quantize_weights(original.mT, "rows")
-    if needs_gradient(matrix) or needs_gradient(original):
+    if trains_weight or needs_gradient(matrix):
         return _GroupedGemm.apply(
             matrix, original, offsets, exact, matrix_rows, matrix_columns, weight_rows, weight_columns
         )
