@@ -8,20 +8,38 @@ export PYO3_PYTHON := $(BIN)/python
 
 INSTALL := $(BIN)/uv pip install --quiet
 INSTALL_PACKAGE := $(INSTALL) --no-build-isolation --reinstall-package prime-kernels .
-DEVICE_SOURCES = $(shell find csrc -name '*.cu' -o -name '*.cuh' -o -name '*.h')
+BUILD_WHEEL := $(BIN)/maturin build --release --locked --out dist
+DEVICE_SOURCES = $(shell find csrc tests -name '*.cu' -o -name '*.cuh' -o -name '*.h')
 
-.PHONY: demo test lint format
+.PHONY: demo test report wheels lint format
 
 demo: .venv/build-tools
 	@echo "Building for this machine. The first time takes a few minutes."
 	PRIME_KERNELS_ARCH=$${PRIME_KERNELS_ARCH:-native} $(INSTALL_PACKAGE)
 	$(BIN)/python examples/demo.py
 
-test: export PRIME_KERNELS_REQUIRE := 1
+test wheels: export PRIME_KERNELS_REQUIRE := 1
+test: export PRIME_KERNELS_TWINS := 1
 test: .venv/dev-tools
 	$(INSTALL_PACKAGE)
 	cargo test --release --locked
 	$(BIN)/pytest
+
+# A failing step belongs in the report, and does not stop the next.
+report: .venv/dev-tools
+	PRIME_KERNELS_ARCH=$${PRIME_KERNELS_ARCH:-native} $(INSTALL_PACKAGE)
+	{ git describe --always --dirty; nvidia-smi; $(BIN)/python -m prime_kernels; \
+	  $(BIN)/pytest -q --tb=short; $(BIN)/python -m prime_kernels bench 2>&3; } 3>&2 2>&1 | tee report.txt
+	@echo "Please send us report.txt."
+
+# On x86-64. It also takes aarch64-linux-gnu-g++, and `rustup target add aarch64-unknown-linux-gnu`.
+wheels: export PRIME_KERNELS_TWINS := 0
+wheels: .venv/build-tools .venv/aarch64
+	$(BIN)/maturin sdist --out dist
+	$(BUILD_WHEEL)
+	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
+	PRIME_KERNELS_CUDART=$(VENV)/aarch64/nvidia/cu13/lib/libcudart_static.a \
+	$(BUILD_WHEEL) --target aarch64-unknown-linux-gnu
 
 lint: .venv/dev-tools
 	cargo fmt --check
@@ -44,4 +62,8 @@ format: .venv/dev-tools
 
 .venv/dev-tools: .venv/build-tools
 	$(INSTALL) --group dev
+	touch $@
+
+.venv/aarch64: .venv/build-tools
+	$(INSTALL) --target $@ --python-platform aarch64-manylinux_2_28 $$(grep -o 'nvidia-cuda-runtime==[0-9.]*' pyproject.toml)
 	touch $@

@@ -35,17 +35,22 @@ fn build() -> Result<()> {
     generate_bindings(&site, &out_dir)?;
 
     let toolkit = Toolkit::locate(&site)?;
-    let Selection { kernels, units } = Selection::from_environment(&manifest, &site, toolkit.as_ref())?;
+    let Selection { kernels, units, twins } =
+        Selection::from_environment(&manifest, &site, toolkit.as_ref())?;
     if let Some(toolkit) = toolkit.as_ref().filter(|_| !units.is_empty()) {
-        let objects =
-            units.par_iter().map(|unit| toolkit.compile(unit, &out_dir)).collect::<Result<Vec<_>>>()?;
+        // A CUTLASS kernel takes gigabytes to compile, so keep to cargo's number of jobs. Each takes the next
+        // unit when it is free, since their times differ a hundredfold.
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(env::var("NUM_JOBS")?.parse()?).build()?;
+        let compiled = units.iter().par_bridge().map(|unit| toolkit.compile(unit, &out_dir));
+        let mut objects = pool.install(|| compiled.collect::<Result<Vec<_>>>())?;
+        objects.sort();
         toolkit.link(&objects, &out_dir)?;
     }
     println!("cargo::rustc-check-cfg=cfg({})", launchers(Path::new("csrc/abi.h"))?.join(","));
     for unit in &units {
         launchers(&unit.source)?.iter().for_each(|launcher| println!("cargo::rustc-cfg={launcher}"));
     }
-    let record = BuildRecord { cuda: toolkit.map(|toolkit| toolkit.version), kernels };
+    let record = BuildRecord { cuda: toolkit.map(|toolkit| toolkit.version), twins, kernels };
     Ok(fs::write(out_dir.join("build_record.toml"), toml::to_string(&record)?)?)
 }
 
@@ -54,6 +59,10 @@ fn launchers(file: &Path) -> Result<Vec<String>> {
     let text = fs::read_to_string(file)?;
     let names = text.lines().filter_map(|line| line.split_once('(')?.0.rsplit(' ').next());
     Ok(names.filter(|name| name.starts_with("pk_")).map(String::from).collect())
+}
+
+fn flag(name: &str) -> bool {
+    setting(name).is_some_and(|value| value != "0")
 }
 
 /// An environment variable that the build depends on. Empty counts as unset.
@@ -73,7 +82,7 @@ fn generate_bindings(site: &SitePackages, out_dir: &Path) -> Result<()> {
         toolkit::output(cc::Build::new().try_get_compiler()?.to_command().arg("-print-file-name=include"))?;
     bindgen::builder()
         .header("csrc/abi.h")
-        .clang_arg(format!("-I{}", compiler_headers.trim()))
+        .clang_args(["-ffreestanding", "-I", compiler_headers.trim()])
         .allowlist_item("(Pk|PK_|pk_).*")
         .prepend_enum_name(false)
         .derive_default(true)

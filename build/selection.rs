@@ -6,7 +6,7 @@ use std::process::Command;
 
 use crate::manifest::{Arch, BuiltKernel, Kernel, Manifest, Version};
 use crate::toolkit::{SitePackages, Toolkit, output};
-use crate::{Result, setting};
+use crate::{Result, flag, setting};
 
 /// One run of nvcc.
 pub struct Unit {
@@ -20,6 +20,7 @@ pub struct Unit {
 pub struct Selection {
     pub kernels: BTreeMap<String, BuiltKernel>,
     pub units: Vec<Unit>,
+    pub twins: bool,
 }
 
 impl Selection {
@@ -28,9 +29,9 @@ impl Selection {
         site: &SitePackages,
         toolkit: Option<&Toolkit>,
     ) -> Result<Self> {
-        let required = setting("PRIME_KERNELS_REQUIRE").is_some_and(|value| value != "0");
+        let required = flag("PRIME_KERNELS_REQUIRE");
         let gpus = wanted_gpus()?;
-        let mut selection = Self::default();
+        let mut selection = Self { twins: flag("PRIME_KERNELS_TWINS"), ..Self::default() };
         for (name, kernel) in wanted_kernels(manifest)? {
             let includes: Option<Vec<_>> =
                 kernel.dependencies.iter().map(|name| site.find(manifest.dependencies.get(name)?)).collect();
@@ -62,7 +63,8 @@ impl Selection {
 
     fn add_units(&mut self, kernel: &Kernel, archs: &[Arch], includes: &[PathBuf]) {
         for target in kernel.archs.iter().filter(|target| archs.contains(&target.name)) {
-            for source in target.sources.iter().chain(&kernel.sources) {
+            let twins = if self.twins { &target.twins[..] } else { &[] };
+            for source in target.sources.iter().chain(twins).chain(&kernel.sources) {
                 match self.units.iter_mut().find(|unit| unit.source == *source) {
                     Some(unit) if unit.archs.contains(&target.name) => {}
                     Some(unit) => unit.archs.push(target.name),

@@ -1,4 +1,4 @@
-//! Finds nvcc among the build requirements, and runs it.
+//! Finds nvcc, the user's own or the one among the build requirements, and runs it.
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -43,7 +43,12 @@ pub struct Toolkit {
 
 impl Toolkit {
     pub fn locate(site: &SitePackages) -> Result<Option<Self>> {
-        let Some(nvcc) = site.find("nvidia/cu13/bin/nvcc") else { return Ok(None) };
+        let own =
+            setting("NVCC").map(|name| which::which(&name).map_err(|error| format!("NVCC={name}: {error}")));
+        let Some(nvcc) = own.transpose()?.or_else(|| site.find("nvidia/cu13/bin/nvcc")) else {
+            return Ok(None);
+        };
+        let nvcc = nvcc.canonicalize()?;
         let banner = output(Command::new(&nvcc).arg("--version"))?;
         let release = banner.split("release ").nth(1).and_then(|rest| rest.split(',').next());
         let version = release.ok_or("nvcc --version names no release")?.parse()?;
@@ -83,10 +88,21 @@ impl Toolkit {
     pub fn link(&self, objects: &[PathBuf], out_dir: &Path) -> Result<()> {
         cc::Build::new().cpp(true).objects(objects).try_compile("prime_kernels_device")?;
         // Cargo remembers the search path, and pip deletes the build environment.
-        let root = self.nvcc.ancestors().nth(2).ok_or("nvcc is not in a toolkit's bin folder")?;
-        fs::write(out_dir.join(RUNTIME), fs::read(root.join("lib").join(RUNTIME))?)?;
+        fs::write(out_dir.join(RUNTIME), fs::read(self.runtime()?)?)?;
         println!("cargo::rustc-link-lib=static=cudart_static");
         Ok(())
+    }
+
+    /// The toolkit has only its own processor's runtime, so a cross build names another.
+    fn runtime(&self) -> Result<PathBuf> {
+        if let Some(path) = setting("PRIME_KERNELS_CUDART") {
+            return Ok(path.into());
+        }
+        let root = self.nvcc.ancestors().nth(2).ok_or("nvcc is not in a toolkit's bin folder")?;
+        let found =
+            ["lib", "lib64"].map(|lib| root.join(lib).join(RUNTIME)).into_iter().find(|path| path.exists());
+        Ok(found
+            .ok_or(format!("{} has no {RUNTIME}: give its path in PRIME_KERNELS_CUDART", root.display()))?)
     }
 }
 

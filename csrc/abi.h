@@ -20,8 +20,8 @@ enum {
   PK_MXFP8_RUN_VALUES = 32 * PK_QUANTIZE_THREADS,
 
   PK_GEMM_STAGE_DEPTH = 64,
-  PK_SM80_TILE_ROWS = 128,
-  PK_SM80_TILE_COLUMNS = 128,
+  PK_MMA_TILE_ROWS = 128,
+  PK_MMA_TILE_COLUMNS = 128,
   PK_SM90_TILE_ROWS = 256,
   PK_SM90_TILE_COLUMNS = 128,
   PK_SM90_CLUSTER = 2,
@@ -31,6 +31,11 @@ enum {
   PK_SM90_BOX = 64,
   // The extent of a ragged tensor map's row dimension (see gemm/sm90/tma.cuh).
   PK_SM90_RAGGED_ROWS = 1 << 30,
+
+  PK_SM100_NARROW_ROWS = 64,
+  // Scratch memory: for each group's arguments, then for CUTLASS's tensor maps.
+  PK_SM100_ARGUMENT_BYTES = 160 * PK_MAX_GROUPS,
+  PK_SM100_BYTES_PER_MULTIPROCESSOR = 1024,
 };
 
 // Group g owns rows ends[g - 1] .. ends[g] of `rows`. The values in `ends` are not trusted.
@@ -178,6 +183,20 @@ int pk_gemm_sm90_bf16(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, 
 int pk_gemm_sm90_mxfp8(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_nvfp4(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_mxfp8_exact(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
+
+typedef struct {
+  bool narrow;
+  int32_t multiprocessors;
+  void* scratch;
+} PkSm100Plan;
+
+// Blackwell: compiled, not run. Both operands are packed. Each `emulated` twin runs on Hopper.
+int pk_gemm_sm100_bf16(const PkGemm* gemm, PkSm100Plan plan, void* stream);
+int pk_gemm_sm100_nvfp4(const PkGemm* gemm, PkSm100Plan plan, void* stream);
+int pk_gemm_sm100_mxfp8(const PkGemm* gemm, PkSm100Plan plan, void* stream);
+int pk_gemm_sm100_emulated(const PkGemm* gemm, PkSm100Plan plan, void* stream);
+int pk_gemm_sm120(const PkGemm* gemm, int32_t grid, void* stream);
+int pk_gemm_sm120_emulated(const PkGemm* gemm, int32_t grid, void* stream);
 
 const char* pk_error_string(int status);
 

@@ -6,7 +6,7 @@ use crate::problem::{Address, Device, Gemm, GemmShape, Layout, Mxfp8Rows, Operan
 use crate::registry::{GpuPath, Registry};
 use crate::{cpu, cuda};
 
-pub use cuda::driver_version;
+pub use cuda::{driver_version, first_run};
 
 /// What runs a kernel's ops on one device.
 #[derive(Clone, Copy)]
@@ -21,14 +21,14 @@ impl Backend {
         registry.built(kernel)?;
         let Device::Cuda(ordinal) = device else { return Ok(Self::Cpu) };
         let gpu = cuda::Gpu::get(ordinal)?;
-        Ok(Self::Gpu(gpu, registry.gpu_path(kernel, gpu.capability, gpu.driver)?))
+        let path = registry.gpu_path(kernel, gpu.capability, gpu.driver)?;
+        Ok(Self::Gpu(gpu, if gpu.is_trusted(path) == Some(false) { GpuPath::Sm80 } else { path }))
     }
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Cpu => "cpu",
-            Self::Gpu(_, GpuPath::Sm80) => "sm80",
-            Self::Gpu(_, GpuPath::Sm90) => "sm90",
+            Self::Gpu(_, path) => path.name(),
         }
     }
 
@@ -46,9 +46,8 @@ impl Backend {
     }
 
     pub fn gemm_scratch_bytes(self, shape: &GemmShape) -> usize {
-        let Self::Gpu(_, path) = self else { return 0 };
-        let decoded = cuda::plan::decoded_left(shape, path);
-        decoded.map_or(0, |layout| layout.rows.total() * layout.width * size_of::<half::bf16>())
+        let Self::Gpu(gpu, path) = self else { return 0 };
+        cuda::GemmKernel::choose(shape, path).scratch_bytes(shape, gpu.multiprocessors)
     }
 }
 

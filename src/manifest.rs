@@ -71,6 +71,8 @@ pub struct Target {
     pub oldest_cuda: Version,
     #[serde(default)]
     pub sources: Vec<PathBuf>,
+    #[serde(default)]
+    pub twins: Vec<PathBuf>,
 }
 
 impl Kernel {
@@ -96,6 +98,7 @@ impl Kernel {
 #[derive(Debug, Deserialize, Serialize)]
 pub struct BuildRecord {
     pub cuda: Option<Version>,
+    pub twins: bool,
     pub kernels: BTreeMap<String, BuiltKernel>,
 }
 

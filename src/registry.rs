@@ -3,14 +3,40 @@
 use std::sync::LazyLock;
 
 use crate::error::{Error, Result};
-use crate::manifest::{BuildRecord, BuiltKernel, HOPPER, Manifest, Version};
+use crate::manifest::{Arch, BuildRecord, BuiltKernel, HOPPER, Manifest, Version};
 
 const BACKEND_VARIABLE: &str = "PRIME_KERNELS_BACKEND";
 
+/// Which GEMM kernels a GPU runs. The last three are for Blackwell: compiled, not run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GpuPath {
     Sm80,
     Sm90,
+    Sm100,
+    Sm110,
+    Sm120,
+}
+
+impl GpuPath {
+    pub const COUNT: usize = Self::Sm120 as usize + 1;
+
+    fn of_target(arch: Arch) -> Self {
+        match arch.version.0 {
+            9 => Self::Sm90,
+            10 => Self::Sm100,
+            11 => Self::Sm110,
+            12 => Self::Sm120,
+            _ => Self::Sm80,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        ["sm80", "sm90", "sm100", "sm110", "sm120"][self as usize]
+    }
+
+    pub fn has_run_on_hardware(self) -> bool {
+        matches!(self, Self::Sm80 | Self::Sm90)
+    }
 }
 
 #[derive(Debug)]
@@ -48,6 +74,10 @@ impl Registry {
             .map_or("this op", String::as_str)
     }
 
+    pub fn has_op(&self, op: &str) -> bool {
+        self.build.kernels.contains_key(self.owner(op))
+    }
+
     /// The path that `kernel` takes on a GPU of this capability, whose driver supports CUDA `driver`.
     pub fn gpu_path(&self, kernel: &str, gpu: Version, driver: Version) -> Result<GpuPath> {
         let forced = std::env::var_os(BACKEND_VARIABLE).unwrap_or_default();
@@ -56,24 +86,33 @@ impl Registry {
 
     fn choose(&self, kernel: &str, gpu: Version, driver: Version, forced: &str) -> Result<GpuPath> {
         let built = self.built(kernel)?;
-        if !built.archs.iter().any(|arch| arch.runs_on(gpu)) {
+        let Some(&arch) = built.archs.iter().filter(|arch| arch.runs_on(gpu)).max_by_key(|arch| arch.version)
+        else {
             return Err(Error::Unavailable(self.why_no_code(kernel, built, gpu)));
-        }
+        };
         if let Some(Version(major, _)) = self.build.cuda.filter(|cuda| driver.0 < cuda.0) {
             return Err(Error::Unavailable(format!(
-                "The NVIDIA driver supports CUDA {driver}, and this build needs CUDA {major}: update the driver."
+                "The NVIDIA driver supports CUDA {driver}, and this build needs CUDA {major}: \
+                 update the driver, or reinstall with NVCC set to a toolkit that it supports."
             )));
         }
-        let tuned = gpu == HOPPER && built.archs.iter().any(|arch| arch.version == HOPPER);
-        match forced {
-            "" | "sm90" if tuned => Ok(GpuPath::Sm90),
-            "" | "sm80" => Ok(GpuPath::Sm80),
-            _ => {
-                let choices =
-                    if tuned { "be sm80, sm90 or unset" } else { "be sm80 or unset on this GPU and build" };
-                Err(Error::argument(BACKEND_VARIABLE, choices, format!("{forced:?}")))
-            }
+        let own = GpuPath::of_target(arch);
+        if forced.is_empty() {
+            return Ok(own);
         }
+        let mut choices = vec![GpuPath::Sm80, own];
+        choices.dedup();
+        if self.build.twins && arch.version == HOPPER {
+            choices.extend([GpuPath::Sm100, GpuPath::Sm120]);
+        }
+        choices.iter().copied().find(|path| path.name() == forced).ok_or_else(|| {
+            let names = choices.iter().map(|path| path.name()).collect::<Vec<_>>().join(", ");
+            Error::argument(
+                BACKEND_VARIABLE,
+                format!("be {names} or unset on this GPU and build"),
+                format!("{forced:?}"),
+            )
+        })
     }
 
     fn why_no_code(&self, kernel: &str, built: &BuiltKernel, gpu: Version) -> String {
@@ -87,7 +126,7 @@ impl Registry {
         match built.skipped.get(&arch.to_string()) {
             Some(cause) => format!(
                 "{kernel} was not compiled for this GPU ({arch}) because {cause}: \
-                 reinstall with pip's build isolation on, which brings the build requirements."
+                 reinstall with NVCC unset and pip's build isolation on, which brings the build requirements."
             ),
             None => {
                 format!("{kernel} was not compiled for this GPU: reinstall with PRIME_KERNELS_ARCH={arch}.")
@@ -103,7 +142,7 @@ mod tests {
     const DRIVER: Version = Version(13, 0);
 
     fn registry(kernel: &str) -> Registry {
-        let record = format!("cuda = '13.0'\n[kernels]\n{kernel}");
+        let record = format!("cuda = '13.0'\ntwins = false\n[kernels]\n{kernel}");
         Registry { manifest: Manifest::parse().unwrap(), build: toml::from_str(&record).unwrap() }
     }
 
@@ -113,17 +152,46 @@ mod tests {
         ))
     }
 
+    const ALL: &str = "'8.0', '9.0a', '10.0f', '11.0a', '12.0f'";
+
     #[test]
-    fn hopper_alone_gets_the_tuned_path() {
-        let both = with_archs("'8.0', '9.0a'");
-        let path =
-            |registry: &Registry, gpu, forced| registry.choose("nvfp4_moe", gpu, DRIVER, forced).unwrap();
-        assert_eq!(path(&both, HOPPER, ""), GpuPath::Sm90);
-        assert_eq!(path(&both, HOPPER, "sm80"), GpuPath::Sm80);
-        assert_eq!(path(&with_archs("'8.0'"), HOPPER, ""), GpuPath::Sm80);
-        for gpu in [Version(8, 0), Version(8, 9), Version(10, 0), Version(14, 2)] {
-            assert_eq!(path(&both, gpu, ""), GpuPath::Sm80);
+    fn each_gpu_gets_its_own_path_and_an_unknown_one_the_portable_ptx() {
+        let cases = [
+            ((7, 5), None),
+            ((8, 0), Some("sm80")),
+            ((8, 6), Some("sm80")),
+            ((8, 9), Some("sm80")),
+            ((9, 0), Some("sm90")),
+            ((10, 0), Some("sm100")),
+            ((10, 3), Some("sm100")),
+            ((11, 0), Some("sm110")),
+            ((12, 0), Some("sm120")),
+            ((12, 1), Some("sm120")),
+            ((14, 2), Some("sm80")),
+        ];
+        for ((major, minor), want) in cases {
+            let path = |archs, forced| {
+                with_archs(archs)
+                    .choose("nvfp4_moe", Version(major, minor), DRIVER, forced)
+                    .ok()
+                    .map(GpuPath::name)
+            };
+            assert_eq!(path(ALL, ""), want);
+            assert_eq!(path(ALL, want.unwrap_or_default()), want);
+            assert_eq!(path(ALL, "sm80"), want.and(Some("sm80")));
+            assert_eq!(path("'8.0'", ""), want.and(Some("sm80")));
         }
+    }
+
+    #[test]
+    fn twins_run_only_on_hopper_and_only_when_forced() {
+        let mut registry = with_archs(ALL);
+        assert!(registry.choose("nvfp4_moe", HOPPER, DRIVER, "sm120").is_err());
+        registry.build.twins = true;
+        let path = |gpu, forced| registry.choose("nvfp4_moe", gpu, DRIVER, forced).ok();
+        assert_eq!(path(HOPPER, "sm120"), Some(GpuPath::Sm120));
+        assert_eq!(path(HOPPER, ""), Some(GpuPath::Sm90));
+        assert_eq!(path(Version(10, 0), "sm120"), None);
     }
 
     #[test]

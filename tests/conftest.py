@@ -1,9 +1,18 @@
+import functools
+
 import pytest
 import torch
 
 import prime_kernels
 
-BACKENDS = ("cpu", "sm80", "sm90")
+# On Hopper, a build with twins also runs sm100 and sm120, with their tensor cores emulated.
+BACKENDS = ("cpu", "sm80", "sm90", "sm100", "sm110", "sm120")
+
+
+@functools.cache
+def pass_first_run(name):
+    ones = torch.ones(1, 8, 8, dtype=torch.bfloat16, device="cuda")
+    torch.ops.prime_rl.grouped_bf16_gemm(ones[0], ones, ones[0, 0, :1].int())
 
 
 def select_backend(name, monkeypatch):
@@ -12,9 +21,10 @@ def select_backend(name, monkeypatch):
         return torch.device("cpu")
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    if name == "sm90" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
     monkeypatch.setenv("PRIME_KERNELS_BACKEND", name)
+    if "PRIME_KERNELS_BACKEND must" in (prime_kernels.unavailable_reason("nvfp4_moe") or ""):
+        pytest.skip(f"this GPU and build have no {name} back end")
+    pass_first_run(name)
     assert prime_kernels.backend("cuda") == name
     return torch.device("cuda", torch.cuda.current_device())
 

@@ -1,6 +1,8 @@
 """Seeded problems, and the comparisons that the tests share."""
 
+import os
 import random
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass, replace
@@ -39,6 +41,10 @@ each_gemm = with_gemms(*GEMMS)
 each_forward = with_gemms("nvfp4-dequant_bf16", "mxfp8", "mxfp8-exact")
 each_module = pytest.mark.parametrize("module", [nvfp4_moe, mxfp8_moe], ids=["nvfp4", "mxfp8"])
 each_kind = pytest.mark.parametrize("kind", ["nvfp4", "mxfp8", "mxfp8-exact"])
+
+
+def has_block_scaled_cores(device):
+    return backend(device) in ("sm100", "sm110", "sm120")
 
 
 def bits(tensor):
@@ -225,3 +231,18 @@ def run_python(*arguments, status=0):
     result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=600)
     assert result.returncode == status, result.stderr
     return result
+
+
+def find_in_site_packages(relative):
+    return next((path for folder in sys.path if (path := Path(folder, relative)).exists()), None)
+
+
+def run_tool(name, *arguments, **options):
+    """Runs a program of the system's, or of NVIDIA's Python packages, and returns what it printed."""
+    path = f"{find_in_site_packages('nvidia/cu13/bin')}{os.pathsep}{os.environ['PATH']}"
+    command = [shutil.which(name, path=path) or name, *arguments]
+    result = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | {"PATH": path}, **options
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout

@@ -1,49 +1,113 @@
-"""What the built library holds, read by NVIDIA's own tools."""
+"""What the built library holds, read by NVIDIA's own tools. For Blackwell this stands in for a run."""
 
-import os
+import functools
 import re
-import shutil
-import subprocess
-import sys
+from collections import defaultdict
 
 import pytest
+from support import run_tool
 
 import prime_kernels
 from prime_kernels import _native
 
 ARCHS = sorted({arch for kernel in prime_kernels.KERNELS for arch in _native.built_archs(kernel) or ()})
 pytestmark = pytest.mark.skipif(not ARCHS, reason="this build is for the CPU alone")
+each_arch = pytest.mark.parametrize("arch", ARCHS)
+
+# What one thread block may have, on the smallest chip that the target serves.
+SHARED_BYTES = {"8.0": 101376, "9.0a": 232448, "10.0f": 232448, "11.0a": 232448, "12.0f": 101376}
+# Patterns of mangled names, each with the number of kernels and the instructions that every one holds.
+CUTLASS = r"sm100\d+GroupedGemmIL8PkFormat"
+PORTABLE = {r"sm80.*grouped_gemm": (6, ["HMMA.16816.F32.BF16"])}
+CONVERTING = {r"nvfp4.*quantize_(activations|weights)": (18, ["F2FP.SATFINITE.E2M1.F32"])}
+BLOCK_SCALED = {
+    CUTLASS + r"1E.*WidthE0": (1, ["UTCOMMA.4X", "UTMALDG", "UTMASTG"]),
+    CUTLASS + r"1E.*WidthE1": (1, ["UTCOMMA.2CTA.4X", "UTMALDG", "UTMASTG"]),
+    CUTLASS + r"2E.*WidthE0": (1, ["UTCQMMA ", "UTCCP", "UTMALDG", "UTMASTG"]),
+    CUTLASS + r"2E.*WidthE1": (1, ["UTCQMMA.2CTA", "UTCCP", "UTMALDG", "UTMASTG"]),
+}
+EXPECTED = {
+    "8.0": PORTABLE,
+    "9.0a": PORTABLE | {r"sm90.*grouped_gemm": (8, ["GMMA", "UTMALDG", "UTMASTG"])},
+    "10.0f": PORTABLE | CONVERTING | BLOCK_SCALED | {CUTLASS + "0E": (3, ["UTCHMMA.2CTA", "UTMALDG"])},
+    "11.0a": PORTABLE | CONVERTING | BLOCK_SCALED,
+    "12.0f": PORTABLE
+    | CONVERTING
+    | {
+        r"sm120.*NativeEL8PkFormat1": (1, ["OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X"]),
+        r"sm120.*NativeEL8PkFormat2": (2, ["QMMA.SF.16832.F32.E4M3.E4M3.E8"]),
+    },
+}
 
 
 def cuobjdump(*options):
-    path = os.pathsep.join([*(f"{folder}/nvidia/cu13/bin" for folder in sys.path), os.environ["PATH"]])
-    command = [shutil.which("cuobjdump", path=path) or "cuobjdump", *options, _native.__file__]
-    return subprocess.run(
-        command, check=True, capture_output=True, text=True, env=os.environ | {"PATH": path}
-    ).stdout
+    return run_tool("cuobjdump", *options, _native.__file__)
+
+
+def digits(arch):
+    return re.sub(r"\D", "", arch)
+
+
+def of_arch(arch, option):
+    return cuobjdump(option, "--gpu-architecture", f"sm_{arch.replace('.', '')}")
+
+
+@functools.cache
+def machine_code(arch):
+    return dict(code.split("\n", 1) for code in of_arch(arch, "--dump-sass").split("Function : ")[1:])
+
+
+def resources(arch):
+    """Each kernel's stack, static shared memory and local memory. The twins are not part of the product."""
+    text = of_arch(arch, "--dump-resource-usage")
+    kernels = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+) SHARED:(\d+) LOCAL:(\d+)", text)
+    assert len(kernels) == text.count("Function ") > 30
+    return {name: tuple(map(int, sizes)) for name, *sizes in kernels if "emulate" not in name}
 
 
 def test_every_built_architecture_has_machine_code():
-    held = set(re.findall(r"\.sm_(\d+)[af]?\.cubin", cuobjdump("--list-elf")))
-    assert held == {re.sub(r"\D", "", arch) for arch in ARCHS}
+    assert set(re.findall(r"\.sm_(\d+)[af]?\.cubin", cuobjdump("--list-elf"))) == set(map(digits, ARCHS))
     assert ("sm_80.ptx" in cuobjdump("--list-ptx")) == ("8.0" in ARCHS)
 
 
-def test_no_kernel_uses_local_memory_or_a_stack():
-    text = cuobjdump("--dump-resource-usage")
-    kernels = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", text)
-    assert len(kernels) == text.count("Function ") > 15 * len(ARCHS)
-    assert [name for name, stack, local in kernels if (stack, local) != ("0", "0")] == []
+@each_arch
+def test_each_kernel_holds_its_instructions(arch):
+    for pattern, (count, instructions) in EXPECTED[arch].items():
+        matching = [code for name, code in machine_code(arch).items() if re.search(pattern, name)]
+        assert len(matching) >= count, pattern
+        assert [name for name in instructions if not all(name in code for code in matching)] == [], pattern
 
 
-@pytest.mark.skipif("9.0a" not in ARCHS, reason="this build leaves Hopper out")
-def test_each_hopper_gemm_runs_on_wgmma_and_tma():
-    functions = cuobjdump("--dump-sass", "--gpu-architecture", "sm_90a").split("Function : ")
-    tuned = [code for code in functions if re.match(r"\S*sm90\S*grouped_gemm", code)]
-    assert len(tuned) >= 8
-    assert all(name in code for code in tuned for name in ("GMMA", "UTMALDG", "UTMASTG"))
+@each_arch
+def test_no_kernel_is_a_stub(arch):
+    """Code for the wrong target compiles quietly to nothing, or to a message and a trap."""
+    stubs = [name for name, code in machine_code(arch).items() if not re.search(r"\b(STG?|UTMASTG)\b", code)]
+    assert len(machine_code(arch)) > 30 and stubs == []
+
+
+@each_arch
+def test_no_kernel_uses_local_memory_or_a_stack(arch):
+    assert [name for name, (stack, _, local) in resources(arch).items() if stack or local] == []
+
+
+@each_arch
+def test_each_kernel_fits_the_chips_shared_memory(arch):
+    def family(name):
+        return match[0] if (match := re.search(r"gemm\dsm(80|90|100)", name)) else None
+
+    dynamic = defaultdict(list)
+    for name, size in re.findall(
+        r"allow_shared_bytes(\S+?)Li(\d+)EEE9cudaError", run_tool("nm", _native.__file__)
+    ):
+        dynamic[family(name)].append(int(size))
+    assert None not in dynamic and min(dynamic["gemm4sm80"]) > 48 * 1024
+    for name, (_, static, _) in resources(arch).items():
+        is_gemm = family(name) and "write_arguments" not in name
+        # From Hopper on, the figure includes the 1 KiB that the driver keeps besides.
+        own = max(static - 1024 * (arch != "8.0"), 0)
+        assert own + (max(dynamic[family(name)]) if is_gemm else 0) <= SHARED_BYTES[arch], name
 
 
 def test_the_library_links_neither_torch_nor_cuda():
-    linked = subprocess.run(["ldd", _native.__file__], check=True, capture_output=True, text=True).stdout
+    linked = run_tool("ldd", _native.__file__)
     assert "libc.so" in linked and not re.search("libtorch|libc10|libcuda|libpython", linked)

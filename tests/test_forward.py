@@ -9,12 +9,13 @@ from support import (
     Problem,
     assert_same_bits,
     each_kind,
+    has_block_scaled_cores,
     ops,
     random_shape,
     relative_error,
 )
 
-from prime_kernels import nvfp4_moe
+from prime_kernels import backend, nvfp4_moe
 
 
 @each_kind
@@ -42,7 +43,9 @@ def test_every_nvfp4_code_under_every_scale_byte_is_exact(device, side):
     # Each code comes at each place in a block.
     place = torch.arange(256)
     nibbles = ((place + place // 16) % 16).expand(256, -1).byte()
-    tested = nibbles[:, ::2] | nibbles[:, 1::2] << 4, place[:, None].expand(-1, 16).byte()
+    # Blackwell's scales have no sign, and no quantizer gives them one.
+    scales = place % 128 if has_block_scaled_cores(device) else place
+    tested = nibbles[:, ::2] | nibbles[:, 1::2] << 4, scales[:, None].expand(-1, 16).byte()
     one = 2 * torch.eye(256, dtype=torch.uint8)
     identity = one[:, ::2] | one[:, 1::2] << 4, torch.full((256, 16), 0x38, dtype=torch.uint8)
     left, right = (tested, identity) if side == "activations" else (identity, tested)
@@ -90,7 +93,9 @@ def test_global_scales_far_from_one(device, token, expert):
 @each_kind
 def test_the_padding_among_the_scales_is_never_used(device, kind):
     """Other quantizers leave those bytes unwritten."""
-    problem = PackedProblem.random(depth=160, tail=9, kind=kind)
+    # CUTLASS multiplies zeros by the scales that pad a row, so there only whole rows of padding are free.
+    depth = 256 if backend(device) in ("sm100", "sm110") else 160
+    problem = PackedProblem.random(depth=depth, tail=9, kind=kind)
     arguments = problem.arguments(device)
     for name in ("activation_block_scales", "weight_block_scales"):
         swizzled = arguments[name].view(torch.uint8)
@@ -127,6 +132,14 @@ def test_the_error_against_bf16_is_that_of_two_quantized_operands(device):
     assert relative_error(problem.forward(), want) == pytest.approx(0.134, rel=0.05)
 
 
+@pytest.fixture
+def decoding_gpu(gpu):
+    if has_block_scaled_cores(gpu):
+        pytest.skip("block-scaled tensor cores sum in their own order")
+    return gpu
+
+
+@pytest.mark.usefixtures("decoding_gpu")
 def test_the_gpu_paths_agree_with_a_bf16_gemm_on_the_decoded_operands(gpu):
     """All sum K in one order, which lets an op with BF16 activations share a trainer's bits."""
     problem = PackedProblem.random(depth=1056, columns=264)
@@ -139,6 +152,7 @@ def test_the_gpu_paths_agree_with_a_bf16_gemm_on_the_decoded_operands(gpu):
     assert_same_bits(ops.grouped_nvfp4_gemm(**arguments), ops.grouped_bf16_gemm(matrix, weight.mT, offsets))
 
 
+@pytest.mark.usefixtures("decoding_gpu")
 def test_exact_mxfp8_agrees_with_a_bf16_gemm_on_the_decoded_operands(gpu):
     problem = PackedProblem.random(depth=7168, columns=264, kind="mxfp8-exact")
     matrix = decode_mxfp8(problem.codes, problem.scales).to(gpu, torch.bfloat16)

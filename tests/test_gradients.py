@@ -5,7 +5,7 @@ import torch
 from reference import grouped_gradients, grouped_product
 from support import Problem, assert_rounded_once, assert_same_bits, each_gemm, ops, random_shape, saved_bytes
 
-from prime_kernels import nvfp4_moe
+from prime_kernels import backend, nvfp4_moe
 
 each_backward = pytest.mark.parametrize("backward", ["dequant_bf16", "bf16"])
 
@@ -49,8 +49,9 @@ def test_the_bf16_ops_against_fp64(device, sizes, depth, columns):
 @each_backward
 @pytest.mark.parametrize("sizes", [(32, 0, 160, 1056, 96), (8, 136, 24, 520)])
 def test_gradients_have_the_bits_of_torchs_grouped_gemm(gpu, sizes, backward):
-    if torch.cuda.get_device_capability()[0] not in (9, 10):
-        pytest.skip("torch has a grouped GEMM kernel only for sm_90 and sm_100")
+    promised = {9: ("sm80", "sm90", "sm120"), 10: ("sm100",)}
+    if backend(gpu) not in promised.get(torch.cuda.get_device_capability()[0], ()):
+        pytest.skip("torch has no grouped GEMM on this back end's tensor cores")
     problem = Problem.random(gpu, sizes, depth=1056, columns=520)
     wanted = backward_operands(problem, backward).step(
         lambda x, w, offs: torch.nn.functional.grouped_mm(x, w, offs=offs)

@@ -59,6 +59,7 @@ class GroupTable {
   __device__ bool valid() const { return valid_; }
   __device__ int live_rows() const { return row_starts_[count_]; }
   __device__ int used_scale_rows() const { return scale_starts_[count_]; }
+  __device__ int first_row(int group) const { return row_starts_[group]; }
   __device__ int size(int group) const { return row_starts_[group + 1] - row_starts_[group]; }
   __device__ int first_scale_row(int group) const { return scale_starts_[group]; }
 

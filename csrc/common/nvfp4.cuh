@@ -11,7 +11,7 @@ namespace prime_kernels::nvfp4 {
 constexpr int kBlock = 16;
 
 // A decoded code times a decoded block scale is exact in BF16, and this many times too small.
-constexpr float kDecodeShortfall = 1 << -(e2m1::kDecodeExponent + e4m3::kDecodeExponent);
+constexpr int kDecodeShortfall = 1 << -(e2m1::kDecodeExponent + e4m3::kDecodeExponent);
 
 // How code that serves any format decodes this one to BF16, without its global scales.
 struct Codec {

@@ -12,23 +12,26 @@ struct Unscaled {
   static __device__ __forceinline__ float apply(float sum, float, float) { return sum; }
 };
 
-// A token's global scale and a weight column's. Each also makes up its operand's decoding shortfall.
+// A token's global scale and a weight column's, each times kMakeUp.
+template <int kMakeUp>
 struct Nvfp4GlobalScales {
   static constexpr bool kHasFactors = true;
 
   // `row` and `column` count from the tile's corner, and may lie past its real extent.
   static __device__ __forceinline__ float row_factor(const PkGemm& gemm, const Tile& tile, int row) {
-    return __ldg(gemm.left.global_scales + tile.row + min(row, tile.rows - 1)) * nvfp4::kDecodeShortfall;
+    return __ldg(gemm.left.global_scales + tile.row + min(row, tile.rows - 1)) * kMakeUp;
   }
 
   static __device__ __forceinline__ float column_factor(const PkGemm& gemm, const Tile& tile, int column) {
     column = min(tile.column + column, gemm.columns - 1);
-    return nvfp4::weight_global_scale(gemm.right, tile.group, column, gemm.columns) * nvfp4::kDecodeShortfall;
+    return nvfp4::weight_global_scale(gemm.right, tile.group, column, gemm.columns) * kMakeUp;
   }
 
   static __device__ __forceinline__ float apply(float sum, float row_factor, float column_factor) {
     return sum * column_factor * row_factor;
   }
 };
+
+using Nvfp4DecodedScales = Nvfp4GlobalScales<nvfp4::kDecodeShortfall>;
 
 }  // namespace prime_kernels::gemm

@@ -18,6 +18,15 @@ cudaError_t with_product(PkProduct product, Body body) {
   return status;
 }
 
+// Calls `body` with the format and the product of a GEMM on packed operands as its template arguments.
+template <class Body>
+cudaError_t with_packed_product(const PkGemm& gemm, Body body) {
+  if (gemm.format == PK_NVFP4) return body.template operator()<PK_NVFP4, PK_FORWARD>();
+  if (gemm.format != PK_MXFP8) return cudaErrorInvalidValue;
+  return with_product<PK_FORWARD, PK_TRANSPOSED_WEIGHT_GRADIENT>(
+      gemm.product, [&]<PkProduct kProduct>() { return body.template operator()<PK_MXFP8, kProduct>(); });
+}
+
 struct Tile {
   int group;
   int row;          // the first of the left operand's rows

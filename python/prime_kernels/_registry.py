@@ -26,7 +26,7 @@ def is_built(name: str) -> bool:
 
 
 def backend(device: Device = None) -> str:
-    """The back end that runs on `device`: "cpu", "sm80" or "sm90". Raises with the reason if none does."""
+    """The back end that runs on `device`, such as "cpu" or "sm90". Raises with the reason if none does."""
     return _backend(next(filter(is_built, KERNELS)), device)
 
 

@@ -9,6 +9,7 @@ use cudarc::driver::{DriverError, result};
 use crate::error::{Error, Result};
 use crate::manifest::Version;
 use crate::problem::Address;
+use crate::registry::GpuPath;
 
 pub fn failed(action: &'static str) -> impl Fn(DriverError) -> Error {
     move |error| Error::system(action, format!("{:?}", error.0))
@@ -30,6 +31,8 @@ pub struct Gpu {
     handle: sys::CUdevice,
     /// The primary context, which torch uses too. Retained at the first launch, and for good.
     context: OnceLock<Address>,
+    /// For each path, whether it passed its first run.
+    verdicts: [OnceLock<bool>; GpuPath::COUNT],
     pub capability: Version,
     pub driver: Version,
     pub multiprocessors: usize,
@@ -66,6 +69,7 @@ impl Gpu {
             Ok(Self {
                 handle,
                 context: OnceLock::new(),
+                verdicts: Default::default(),
                 capability: Version(major, minor),
                 driver,
                 multiprocessors,
@@ -76,8 +80,18 @@ impl Gpu {
             .map_err(failed("listing the GPUs"))
     }
 
+    /// `None` until a path that has never run on hardware has had its first run.
+    pub fn is_trusted(&self, path: GpuPath) -> Option<bool> {
+        if path.has_run_on_hardware() { Some(true) } else { self.verdicts[path as usize].get().copied() }
+    }
+
+    /// Returns whether this is the path's first verdict, which alone counts.
+    pub(super) fn record_verdict(&self, path: GpuPath, trusted: bool) -> bool {
+        self.verdicts[path as usize].set(trusted).is_ok()
+    }
+
     /// Runs `work` with this GPU current, and leaves the thread's current GPU as it was.
-    pub(super) fn in_context(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub(super) fn in_context<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let context = self.context()?.pointer();
         if result::ctx::get_current().map_err(failed("cuCtxGetCurrent"))? == Some(context) {
             return work();
@@ -87,7 +101,7 @@ impl Gpu {
         let outcome = work();
         // SAFETY: this undoes the push above.
         let popped = unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) }.result();
-        outcome.and(popped.map_err(failed("cuCtxPopCurrent")))
+        outcome.and_then(|value| popped.map(|()| value).map_err(failed("cuCtxPopCurrent")))
     }
 
     fn context(&self) -> Result<Address> {

@@ -2,14 +2,18 @@
 
 mod abi;
 mod device;
+pub mod first_run;
+mod gemm_plan;
 pub mod plan;
 mod tensor_map;
 
 pub use device::{Gpu, driver_version};
+pub use gemm_plan::GemmKernel;
 
 use crate::backend::Job;
-use crate::error::Result;
-use crate::format::{mxfp8, nvfp4};
+use crate::error::{Error, Result};
+use crate::format::{Format, mxfp8, nvfp4};
+use crate::manifest::HOPPER;
 use crate::problem::{Address, Gemm, Mxfp8Rows, Operand, Precision, Rows, Values};
 use crate::registry::GpuPath;
 use abi::{PkActivations, PkGemm, PkMxfp8Operand, PkMxfp8Rows, PkWeights, launch};
@@ -17,7 +21,9 @@ use abi::{PkActivations, PkGemm, PkMxfp8Operand, PkMxfp8Rows, PkWeights, launch}
 /// # Safety
 /// As for [`crate::backend::Queue::run`].
 pub unsafe fn run(job: &Job, gpu: &Gpu, path: GpuPath, stream: Address) -> Result<()> {
-    let launcher = Launcher { multiprocessors: gpu.multiprocessors, path, stream: stream.pointer() };
+    let emulated = gpu.capability == HOPPER && !path.has_run_on_hardware();
+    let launcher =
+        Launcher { multiprocessors: gpu.multiprocessors, path, emulated, stream: stream.pointer() };
     gpu.in_context(|| match *job {
         Job::QuantizeNvfp4 { values, out, recipe, scratch } => {
             launcher.quantize_nvfp4(&values, out, recipe, scratch)
@@ -35,6 +41,7 @@ pub unsafe fn run(job: &Job, gpu: &Gpu, path: GpuPath, stream: Address) -> Resul
 struct Launcher {
     multiprocessors: usize,
     path: GpuPath,
+    emulated: bool,
     stream: *mut std::ffi::c_void,
 }
 
@@ -113,21 +120,51 @@ impl Launcher {
         if gemm.shape.total_out_rows() == 0 {
             return Ok(());
         }
-        if let Some(layout) = plan::decoded_left(&gemm.shape, self.path) {
+        let (kernel, precision) = (GemmKernel::choose(&gemm.shape, self.path), gemm.shape.precision);
+        if let Some(layout) = kernel.decoded_left(&gemm.shape) {
             self.decode(gemm.left, &Values { layout, offsets: gemm.offsets, bf16: scratch })?;
             gemm.left.data = scratch;
         }
         let (parameters, stream) = (PkGemm::from(&gemm), self.stream);
-        let grid = plan::gemm_grid(&gemm.shape, self.path, self.multiprocessors);
-        if self.path == GpuPath::Sm80 {
-            return launch!(pk_gemm_sm80(&parameters, grid, stream));
-        }
-        let maps = tensor_map::for_gemm(&gemm)?;
-        match gemm.shape.precision {
-            Precision::Bf16 => launch!(pk_gemm_sm90_bf16(&parameters, &maps, grid, stream)),
-            Precision::Nvfp4 => launch!(pk_gemm_sm90_nvfp4(&parameters, &maps, grid, stream)),
-            Precision::Mxfp8 => launch!(pk_gemm_sm90_mxfp8(&parameters, &maps, grid, stream)),
-            Precision::ExactMxfp8 => launch!(pk_gemm_sm90_mxfp8_exact(&parameters, &maps, grid, stream)),
+        let grid = kernel.grid(&gemm.shape, self.multiprocessors);
+        match kernel {
+            GemmKernel::Portable => launch!(pk_gemm_sm80(&parameters, grid, stream)),
+            GemmKernel::Hopper => {
+                let maps = tensor_map::for_gemm(&gemm)?;
+                match precision {
+                    Precision::Bf16 => launch!(pk_gemm_sm90_bf16(&parameters, &maps, grid, stream)),
+                    Precision::Nvfp4 => launch!(pk_gemm_sm90_nvfp4(&parameters, &maps, grid, stream)),
+                    Precision::Mxfp8 => launch!(pk_gemm_sm90_mxfp8(&parameters, &maps, grid, stream)),
+                    Precision::ExactMxfp8 => {
+                        launch!(pk_gemm_sm90_mxfp8_exact(&parameters, &maps, grid, stream))
+                    }
+                }
+            }
+            GemmKernel::Cutlass { narrow } => {
+                let plan = abi::PkSm100Plan { narrow, multiprocessors: grid, scratch: scratch.pointer() };
+                match precision.format() {
+                    _ if self.emulated => {
+                        launch!(pk_gemm_sm100_emulated(&with_twin_fault(parameters)?, plan, stream))
+                    }
+                    None => launch!(pk_gemm_sm100_bf16(&parameters, plan, stream)),
+                    Some(Format::Nvfp4) => launch!(pk_gemm_sm100_nvfp4(&parameters, plan, stream)),
+                    Some(Format::Mxfp8) => launch!(pk_gemm_sm100_mxfp8(&parameters, plan, stream)),
+                }
+            }
+            GemmKernel::BlockScaledMma if self.emulated => {
+                launch!(pk_gemm_sm120_emulated(&with_twin_fault(parameters)?, grid, stream))
+            }
+            GemmKernel::BlockScaledMma => launch!(pk_gemm_sm120(&parameters, grid, stream)),
         }
     }
+}
+
+/// Lets the tests break a twin, to see that its first run catches that.
+fn with_twin_fault(mut gemm: PkGemm) -> Result<PkGemm> {
+    match std::env::var("PRIME_KERNELS_TWIN_FAULT").as_deref() {
+        Ok("launch") => return Err(Error::system("the twin", "it was told to")),
+        Ok("group") if gemm.groups.count > 1 => gemm.groups.count -= 1,
+        _ => {}
+    }
+    Ok(gemm)
 }

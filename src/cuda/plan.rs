@@ -1,11 +1,10 @@
-//! Launch geometry, from shapes alone: the offsets stay on the device.
+//! Launch geometry of the kernels that stream, from shapes alone: the offsets stay on the device.
 
 use super::abi::*;
 use crate::format::mxfp8;
 use crate::format::nvfp4::BLOCK;
 use crate::format::scale_layout::TILE_BLOCKS;
-use crate::problem::{GemmShape, Layout, Precision, Product, Rows, RowsShape};
-use crate::registry::GpuPath;
+use crate::problem::{Layout, Rows, RowsShape};
 
 const THREADS: usize = PK_QUANTIZE_THREADS as usize;
 const BLOCKS_PER_THREAD: usize = PK_QUANTIZE_BLOCKS_PER_THREAD as usize;
@@ -70,66 +69,9 @@ pub fn dequantize_grid(layout: Layout, multiprocessors: usize) -> i32 {
     layout.rows.total().div_ceil(THREADS / WARP).min(BLOCKS_PER_MULTIPROCESSOR * multiprocessors) as i32
 }
 
-pub fn gemm_grid(shape: &GemmShape, path: GpuPath, multiprocessors: usize) -> i32 {
-    let cluster = PK_SM90_CLUSTER as usize;
-    (match path {
-        GpuPath::Sm80 => most_tiles(shape, PK_SM80_TILE_ROWS, PK_SM80_TILE_COLUMNS),
-        GpuPath::Sm90 => {
-            most_tiles(shape, PK_SM90_TILE_ROWS, PK_SM90_TILE_COLUMNS * PK_SM90_CLUSTER)
-                .min(multiprocessors / cluster)
-                * cluster
-        }
-    }) as i32
-}
-
-/// For BF16 tensor cores the left operand is decoded once, into scratch memory, and not again in each tile of
-/// columns.
-pub fn decoded_left(shape: &GemmShape, path: GpuPath) -> Option<Layout> {
-    let [left, _] = shape.packed_layouts()?;
-    (path == GpuPath::Sm80 || shape.precision != Precision::Mxfp8).then_some(left)
-}
-
-/// The most tiles that any offsets can give.
-fn most_tiles(shape: &GemmShape, tile_rows: u32, tile_columns: u32) -> usize {
-    let row_tiles = match shape.product {
-        Product::WeightGradient { out_rows } => shape.groups * out_rows.div_ceil(tile_rows as usize),
-        _ => {
-            // A group's first row opens a tile, and each further tile takes a whole tile of rows to open.
-            let opened = shape.groups.min(shape.rows);
-            opened + (shape.rows - opened) / tile_rows as usize
-        }
-    };
-    row_tiles * shape.columns.div_ceil(tile_columns as usize)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn forward(groups: usize, rows: usize, columns: usize) -> GemmShape {
-        GemmShape {
-            precision: Precision::Bf16,
-            product: Product::Forward { depth: 64 },
-            groups,
-            rows,
-            columns,
-        }
-    }
-
-    #[test]
-    fn the_tile_bound_is_the_worst_split_of_the_rows() {
-        for rows in 1..40usize {
-            let splits = (0..=rows).flat_map(|a| (0..=rows - a).map(move |b| [a, b, rows - a - b]));
-            let worst = splits.map(|sizes| sizes.iter().map(|size| size.div_ceil(8)).sum()).max();
-            assert_eq!(Some(most_tiles(&forward(3, rows, 8), 8, 8)), worst);
-        }
-    }
-
-    #[test]
-    fn a_persistent_grid_is_whole_clusters_that_fit_the_gpu() {
-        assert_eq!(gemm_grid(&forward(128, 1 << 17, 2048), GpuPath::Sm90, 113), 112);
-        assert_eq!(gemm_grid(&forward(128, 1, 8), GpuPath::Sm90, 132), 2);
-    }
 
     #[test]
     fn a_row_fits_the_registers_of_its_threads_while_it_can() {

@@ -1,13 +1,16 @@
 //! Torch tensors, reached through Python's own interface so that nothing links libtorch.
 
+use std::ffi::CString;
+
+use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyTuple;
 
-use crate::backend::{Backend, Job, Queue};
+use crate::backend::{Backend, Job, Queue, first_run};
 use crate::problem::{ALIGNMENT, Address, DType, Device, Gemm, GemmShape, Operand, View};
-use crate::registry::Registry;
+use crate::registry::{GpuPath, Registry};
 
 pub type Object<'py> = Bound<'py, PyAny>;
 
@@ -187,12 +190,44 @@ impl<'py> Call<'py> {
         [left, right]: [Operand; 2],
         offsets: &Input<'py>,
     ) -> PyResult<Object<'py>> {
+        self.check_first_run()?;
         let (result, out) = self.empty(&shape.out_shape(), &DType::Bf16)?;
         let gemm = Gemm { shape, offsets: self.dense(offsets)?, left, right, out };
         let scratch = self.scratch(self.backend.gemm_scratch_bytes(&shape))?;
         // SAFETY: the caller vouches for the inputs, and `shape` gave the rest their sizes.
         unsafe { self.run(&Job::Gemm { gemm, scratch }) }?;
         Ok(result)
+    }
+
+    /// Leaves this call on the portable path, unless its own has been seen to work.
+    fn check_first_run(&mut self) -> PyResult<()> {
+        let (Backend::Gpu(gpu, path), Device::Cuda(ordinal)) = (self.backend, self.device) else {
+            return Ok(());
+        };
+        if gpu.is_trusted(path).is_none() {
+            let stream = self.stream(ordinal)?;
+            if first_run::may_synchronize(gpu, stream)? {
+                let arena = self.scratch(first_run::ARENA_BYTES)?;
+                // SAFETY: `arena` is a new tensor of that size on this GPU, which `self` holds.
+                let check = || unsafe { first_run::check(gpu, path, stream, arena) };
+                if let Some(warning) = self.py.detach(check)? {
+                    PyErr::warn(
+                        self.py,
+                        &self.py.get_type::<PyRuntimeWarning>(),
+                        &CString::new(warning)?,
+                        1,
+                    )?;
+                }
+            }
+        }
+        if gpu.is_trusted(path) != Some(true) {
+            self.backend = Backend::Gpu(gpu, GpuPath::Sm80);
+        }
+        Ok(())
+    }
+
+    fn stream(&self, ordinal: usize) -> PyResult<Address> {
+        Ok(Address(self.torch.current_stream.bind(self.py).call1((ordinal,))?.extract()?))
     }
 
     /// Runs `job` on the device's current stream. The held tensors may go once it is enqueued, since torch's
@@ -203,11 +238,9 @@ impl<'py> Call<'py> {
     pub unsafe fn run(self, job: &Job) -> PyResult<()> {
         let Self { py, torch, .. } = self;
         let queue = match (self.backend, self.device) {
-            (Backend::Gpu(gpu, path), Device::Cuda(ordinal)) => Queue::Gpu {
-                gpu,
-                path,
-                stream: Address(torch.current_stream.bind(py).call1((ordinal,))?.extract()?),
-            },
+            (Backend::Gpu(gpu, path), Device::Cuda(ordinal)) => {
+                Queue::Gpu { gpu, path, stream: self.stream(ordinal)? }
+            }
             _ => Queue::Cpu { threads: torch.thread_count.bind(py).call0()?.extract()? },
         };
         // SAFETY: `dense` and `empty` give dense, aligned tensors on this device, and `self` still holds them.

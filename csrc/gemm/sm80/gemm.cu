@@ -1,49 +1,18 @@
-// The portable GEMM: mma.sync on BF16, a tile to a thread block and 64 x 64 outputs to a warp.
+// The portable GEMM: mma.sync on BF16, with the right operand decoded on its way into shared memory.
 #include "common/launch.cuh"
 #include "common/mxfp8.cuh"
-#include "gemm/epilogue.cuh"
 #include "gemm/sm80/loaders.cuh"
+#include "gemm/warp_tile.cuh"
 
 namespace prime_kernels::gemm::sm80 {
 namespace {
 
-constexpr int kRows = PK_SM80_TILE_ROWS;
-constexpr int kColumns = PK_SM80_TILE_COLUMNS;
-constexpr int kWarpSide = kBoxLines;
-constexpr int kThreads = (kRows / kWarpSide) * (kColumns / kWarpSide) * kWarpSize;
-constexpr int kFragments = kWarpSide / 16;
+using namespace warp_tile;
 
 struct Stage {
   uint4 left[kRows * kLineChunks];
   uint4 right[kColumns * kLineChunks];
 };
-
-// One step of 16 rows or columns: four 8 x 8 matrices.
-struct Fragment {
-  uint32_t m[4];
-
-  // mma.sync wants its left operand's matrices outer axis first, and its right operand's depth first.
-  template <Major kMajor, bool kOuterFirst>
-  __device__ __forceinline__ void load(const uint4* box, int index, int step) {
-    const int matrix = lane_index() / 8, line = lane_index() % 8;
-    const int outer = 2 * index + (kOuterFirst ? matrix % 2 : matrix / 2);
-    const int depth = 2 * step + (kOuterFirst ? matrix / 2 : matrix % 2);
-    if constexpr (kMajor == Major::kDepth) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
-                   : "r"(shared_address(box + swizzled(8 * outer + line, depth)))
-                   : "memory");
-    } else {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
-                   : "r"(shared_address(box + swizzled(8 * depth + line, outer)))
-                   : "memory");
-    }
-  }
-};
-
-// sums[i][j] is the 16 x 8 piece at row 16 i and column 8 j.
-using Sums = float[kFragments][2 * kFragments][4];
 
 __device__ __forceinline__ void multiply(float (&sums)[2 * kFragments][4], const Fragment& left,
                                          const Fragment (&right)[kFragments]) {
@@ -56,43 +25,6 @@ __device__ __forceinline__ void multiply(float (&sums)[2 * kFragments][4], const
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-  }
-}
-
-// Goes through `box` so that each row leaves in whole 128-byte lines. `row` and `column` are the warp's
-// corner.
-template <class Epilogue>
-__device__ __forceinline__ void store(const PkGemm& gemm, const Tile& tile, int row, int column,
-                                      const Sums& sums, uint4* box) {
-  const int quad = lane_index() / 4, pair = lane_index() % 4;
-  float row_factors[2 * kFragments] = {}, column_factors[2 * kFragments][2] = {};
-  if constexpr (Epilogue::kHasFactors) {
-#pragma unroll
-    for (int i = 0; i < 2 * kFragments; ++i) {
-      row_factors[i] = Epilogue::row_factor(gemm, tile, row + 8 * i + quad);
-      column_factors[i][0] = Epilogue::column_factor(gemm, tile, column + 8 * i + 2 * pair);
-      column_factors[i][1] = Epilogue::column_factor(gemm, tile, column + 8 * i + 2 * pair + 1);
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < 2 * kFragments; ++i) {
-#pragma unroll
-    for (int j = 0; j < 2 * kFragments; ++j) {
-      const float* c = sums[i / 2][j] + i % 2 * 2;
-      reinterpret_cast<uint32_t*>(box + swizzled(8 * i + quad, j))[pair] =
-          bf16x2::pack(Epilogue::apply(c[0], row_factors[i], column_factors[j][0]),
-                       Epilogue::apply(c[1], row_factors[i], column_factors[j][1]));
-    }
-  }
-  __syncwarp();
-  const int chunk = lane_index() % kLineChunks;
-  const int out_column = tile.column + column + chunk * kChunkValues;
-  if (out_column >= gemm.columns) return;
-#pragma unroll 4
-  for (int line = lane_index() / kLineChunks; line < min(kWarpSide, tile.rows - row);
-       line += kWarpSize / kLineChunks) {
-    const int64_t offset = int64_t(tile.out_row + row + line) * gemm.columns + out_column;
-    static_cast<uint4*>(gemm.out)[offset / kChunkValues] = box[swizzled(line, chunk)];
   }
 }
 
@@ -156,8 +88,8 @@ __global__ __launch_bounds__(kThreads) void grouped_gemm(const __grid_constant__
 template <template <int, int, Major> class Loader, class Epilogue, PkProduct... kProducts>
 cudaError_t launch_product(const PkGemm& gemm, int grid, void* stream) {
   return with_product<kProducts...>(gemm.product, [&]<PkProduct kProduct>() {
-    return launch<grouped_gemm<kProduct, Loader, Epilogue>>({grid, kThreads, 2 * sizeof(Stage)}, stream,
-                                                            gemm);
+    return launch<grouped_gemm<kProduct, Loader, Epilogue>, 2 * sizeof(Stage)>({grid, kThreads}, stream,
+                                                                               gemm);
   });
 }
 
@@ -173,7 +105,8 @@ int pk_gemm_sm80(const PkGemm* gemm, int32_t grid, void* stream) {
       return launch_product<Bf16Loader, Unscaled, PK_FORWARD, PK_INPUT_GRADIENT, PK_WEIGHT_GRADIENT>(
           *gemm, grid, stream);
     case PK_NVFP4:
-      return launch_product<Packed<nvfp4::Codec>::Loader, Nvfp4GlobalScales, PK_FORWARD>(*gemm, grid, stream);
+      return launch_product<Packed<nvfp4::Codec>::Loader, Nvfp4DecodedScales, PK_FORWARD>(*gemm, grid,
+                                                                                          stream);
     case PK_MXFP8:
       return launch_product<Packed<mxfp8::Codec>::Loader, Unscaled, PK_FORWARD,
                             PK_TRANSPOSED_WEIGHT_GRADIENT>(*gemm, grid, stream);

@@ -304,8 +304,8 @@ template <class Format>
 cudaError_t launch_gemm(const PkGemm& gemm, const PkGemmMaps& maps, int grid, void* stream) {
   constexpr int kSharedBytes = sizeof(typename Kernel<Format>::Shared);
   static_assert(kSharedBytes <= 227 * 1024);
-  return launch<grouped_gemm<Format>>({grid, Kernel<Format>::kThreads, kSharedBytes, kCluster}, stream, gemm,
-                                      maps);
+  return launch<grouped_gemm<Format>, kSharedBytes>({grid, Kernel<Format>::kThreads, kCluster}, stream, gemm,
+                                                    maps);
 }
 
 // Launches the Format for the GEMM's product, which is one of kProducts.

@@ -6,7 +6,7 @@ namespace {
 
 struct Nvfp4Decoder {
   using Codec = nvfp4::Codec;
-  using Epilogue = Nvfp4GlobalScales;
+  using Epilogue = Nvfp4DecodedScales;
   static constexpr int kStages = 5;
 
   // A lane needs one byte from each word. The swizzle swaps the halves of every other run of four rows.

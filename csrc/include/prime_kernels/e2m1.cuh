@@ -1,6 +1,8 @@
 // E2M1: a sign bit over an index into 0, 0.5, 1, 1.5, 2, 3, 4, 6. A word holds eight, lowest nibble first.
 #pragma once
 
+#include <cuda_fp4.h>
+
 #include "prime_kernels/bf16x2.cuh"
 
 namespace prime_kernels::e2m1 {
@@ -14,8 +16,22 @@ constexpr float kRoundingLimit = 7.f;
 // Brings any value under the limit. NaN with a clear sign bit, as all arithmetic returns it, gives 6.
 __device__ __forceinline__ float saturate(float value) { return copysignf(fminf(fabsf(value), 6.f), value); }
 
-// Rounds values under the limit to the nearest code, ties to the even index.
+// `encode` by Blackwell's conversion instruction (compiled, not run), which CUDA emulates anywhere else.
+__host__ __device__ __forceinline__ uint32_t encode_by_conversion(const float* values) {
+  uint32_t word = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 pair{values[2 * i], values[2 * i + 1]};
+    word |= uint32_t(__nv_cvt_float2_to_fp4x2(pair, __NV_E2M1, cudaRoundNearest)) << 8 * i;
+  }
+  return word;
+}
+
+// Rounds eight values under the limit to the nearest code, ties to the even index.
 __device__ __forceinline__ uint32_t encode(const float* values) {
+#if __CUDA_ARCH_FAMILY_SPECIFIC__ >= 1000
+  return encode_by_conversion(values);
+#else
   // The index is a concave, piecewise linear function of the magnitude: the least of its three pieces.
   // Adding 2^23 rounds each piece to an integer, and leaves that in the low bits.
   constexpr float kRound = 0x1p23f;
@@ -31,6 +47,7 @@ __device__ __forceinline__ uint32_t encode(const float* values) {
     word = __funnelshift_l(__float_as_uint(values[i]), word, 1) * 8 + index;
   }
   return word - kRoundBits * 0x11111111u;
+#endif
 }
 
 // The magnitude of the code that `encode` picks.

@@ -35,7 +35,7 @@ class Row:
     name: str
     against: str
     measure: Measure
-    backends: tuple[str, ...] = ("sm80", "sm90")
+    backends: tuple[str, ...] = ("sm80", "sm90", "sm100", "sm110", "sm120")
     # What the yardstick imports.
     package: str = "torch"
 

@@ -1,0 +1,15 @@
+// The sizes of each format, for code that takes the format as a parameter.
+#pragma once
+
+#include "common/mxfp8.cuh"
+#include "common/nvfp4.cuh"
+
+namespace prime_kernels {
+
+template <PkFormat kFormat>
+constexpr int kBlockValues = kFormat == PK_NVFP4 ? nvfp4::kBlock : mxfp8::kBlock;
+
+template <PkFormat kFormat>
+constexpr int kCodesPerByte = kFormat == PK_NVFP4 ? 2 : 1;
+
+}  // namespace prime_kernels

@@ -1,0 +1,33 @@
+// How Blackwell's tensor cores read codes and scales, by the PTX manual. For the emulated twins.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include <cmath>
+#include <cstdint>
+
+#include "abi.h"
+
+namespace prime_kernels::gemm::emulation {
+
+template <PkFormat kFormat>
+__device__ __forceinline__ float element(const void* data, int64_t index) {
+  if constexpr (kFormat == PK_BF16) {
+    return static_cast<const __nv_bfloat16*>(data)[index];
+  } else if constexpr (kFormat == PK_MXFP8) {
+    return float(static_cast<const __nv_fp8_e4m3*>(data)[index]);
+  } else {
+    constexpr uint32_t kHalves = 0xC8643210;
+    const uint32_t code = static_cast<const uint8_t*>(data)[index / 2] >> index % 2 * 4;
+    return (kHalves >> code % 8 * 4 & 15) * (code & 8 ? -0.5f : 0.5f);
+  }
+}
+
+// An NVFP4 scale has no sign, and the manual does not say what a set top bit does.
+template <PkFormat kFormat>
+__device__ __forceinline__ double scale(uint8_t byte) {
+  if constexpr (kFormat == PK_NVFP4) return byte < 0x80 ? element<PK_MXFP8>(&byte, 0) : NAN;
+  return byte < 0xFF ? ldexp(1.0, byte - 127) : NAN;
+}
+
+}  // namespace prime_kernels::gemm::emulation

@@ -1,0 +1,147 @@
+// Each group's arguments to CUTLASS, and the kernel that writes them from the offsets. This also runs on
+// Hopper.
+//
+// CUTLASS computes the transposed product, as Hopper's kernel does. Its A is our right operand and its M our
+// columns, so a group's rows lie on N, the side of a tile that can be narrow.
+#pragma once
+
+#include <cutlass/numeric_types.h>
+#include <cute/layout.hpp>
+
+// After CuTe, which it takes for granted.
+#include <cutlass/detail/sm100_blockscaled_layout.hpp>
+
+#include "common/launch.cuh"
+#include "common/packed.cuh"
+#include "gemm/window.cuh"
+
+namespace prime_kernels::gemm::sm100 {
+
+template <Major kMajor>
+using Stride = std::conditional_t<kMajor == Major::kDepth, cute::Stride<int64_t, cute::_1, cute::_0>,
+                                  cute::Stride<cute::_1, int64_t, cute::_0>>;
+
+template <Major kMajor>
+__device__ Stride<kMajor> stride_of(int64_t pitch) {
+  Stride<kMajor> stride{};
+  cute::get<kMajor == Major::kDepth ? 0 : 1>(stride) = pitch;
+  return stride;
+}
+
+template <PkFormat kFormat>
+using Code =
+    std::conditional_t<kFormat == PK_BF16, cutlass::bfloat16_t,
+                       std::conditional_t<kFormat == PK_NVFP4, cutlass::float_e2m1_t, cutlass::float_e4m3_t>>;
+
+template <PkFormat kFormat>
+using Scale = std::conditional_t<kFormat == PK_NVFP4, cutlass::float_ue4m3_t, cutlass::float_ue8m0_t>;
+
+template <PkFormat kFormat>
+using ScaleConfig = cutlass::detail::Sm1xxBlockScaledConfig<kBlockValues<kFormat>>;
+
+// The scales of `outer` lines by `depth` values, in a tensor whose lines hold `line_width` values.
+template <PkFormat kFormat>
+__host__ __device__ typename ScaleConfig<kFormat>::LayoutSF scale_layout_of(int outer, int depth,
+                                                                            int line_width) {
+  const auto dense = ScaleConfig<kFormat>::tile_atom_to_shape_SFA(cute::make_shape(outer, outer, depth, 1));
+  auto strides = dense.stride();
+  cute::get<0, 1>(strides) =
+      scale_layout::row_offset(scale_layout::kTileRows, line_width / kBlockValues<kFormat>);
+  return {dense.shape(), strides};
+}
+
+template <PkFormat kFormat, Major kMajor>
+struct OperandArguments {
+  const Code<kFormat>* data[PK_MAX_GROUPS];
+  Stride<kMajor> strides[PK_MAX_GROUPS];
+  const Scale<kFormat>* scales[PK_MAX_GROUPS];
+  typename ScaleConfig<kFormat>::LayoutSF scale_layouts[PK_MAX_GROUPS];
+  const float* global_scales[PK_MAX_GROUPS];
+
+  __device__ void write(int group, const PkOperand& operand, const Window& window,
+                        int64_t first_global_scale) {
+    const int64_t first = window.first_line * window.line_width + window.first_value;
+    data[group] = static_cast<const Code<kFormat>*>(operand.data) + first / kCodesPerByte<kFormat>;
+    strides[group] = stride_of<kMajor>(window.line_width);
+    if constexpr (kFormat != PK_BF16) {
+      constexpr int kBlock = kBlockValues<kFormat>;
+      scales[group] = reinterpret_cast<const Scale<kFormat>*>(operand.block_scales) +
+                      scale_layout::row_offset(window.scale_row, window.line_width / kBlock) +
+                      scale_layout::block_offset(window.first_value / kBlock);
+      scale_layouts[group] = scale_layout_of<kFormat>(window.outer, window.depth, window.line_width);
+    }
+    if constexpr (kFormat == PK_NVFP4) global_scales[group] = operand.global_scales + first_global_scale;
+  }
+};
+
+using ProblemShape = cute::Shape<int, int, int>;
+
+template <PkFormat kFormat, PkProduct kProduct>
+struct Arguments {
+  ProblemShape shapes[PK_MAX_GROUPS];
+  OperandArguments<kFormat, kRightMajor<kProduct>> a;
+  OperandArguments<kFormat, kLeftMajor<kProduct>> b;
+  cutlass::bfloat16_t* out[PK_MAX_GROUPS];
+  Stride<Major::kOuter> out_strides[PK_MAX_GROUPS];
+};
+
+// The whole of a group, as one tile.
+template <PkProduct kProduct>
+__device__ Tile whole_group(const PkGemm& gemm, const GroupTable& table, int group) {
+  const int first = table.first_row(group), size = table.size(group),
+            padded_first = table.first_scale_row(group);
+  if (!kIsWeightGradient<kProduct>) return {group, first, size, 0, 0, gemm.depth, padded_first, first};
+  const bool padded = kProduct == PK_TRANSPOSED_WEIGHT_GRADIENT;
+  return {group,
+          0,
+          gemm.rows_per_group,
+          0,
+          padded ? padded_first : first,
+          padded ? scale_layout::padded_rows(size) : size,
+          0,
+          group * gemm.rows_per_group};
+}
+
+constexpr int kSetupThreads = 256;
+
+// An empty group gets no tile, since CUTLASS would store a stale accumulator for a depth of zero. So this
+// kernel also writes the zeros of an empty expert's weight gradient, with all else that no tile covers.
+template <PkFormat kFormat, PkProduct kProduct>
+__global__ __launch_bounds__(kSetupThreads) void write_arguments(const __grid_constant__ PkGemm gemm,
+                                                                 Arguments<kFormat, kProduct>* arguments) {
+  __shared__ GroupTable table;
+  table.build(gemm.groups);
+  fill_uncovered_rows<kProduct>(gemm, threadIdx.x, kSetupThreads);
+  const int thread = blockIdx.x * kSetupThreads + threadIdx.x, threads = gridDim.x * kSetupThreads;
+  if (kIsWeightGradient<kProduct> && table.valid()) {
+    const int64_t vectors = int64_t(gemm.rows_per_group) * gemm.columns / kChunkValues;
+    for (int group = 0; group < gemm.groups.count; ++group) {
+      if (table.size(group) > 0) continue;
+      for (int64_t i = thread; i < vectors; i += threads)
+        static_cast<uint4*>(gemm.out)[group * vectors + i] = {};
+    }
+  }
+  for (int group = thread; group < gemm.groups.count; group += threads) {
+    const Tile tile = whole_group<kProduct>(gemm, table, group);
+    arguments->shapes[group] =
+        table.size(group) > 0 ? ProblemShape{gemm.columns, tile.rows, tile.depth} : ProblemShape{0, 0, 0};
+    arguments->a.write(group, gemm.right, right_window<kProduct>(gemm, tile),
+                       group * (gemm.right.per_row_global_scales ? gemm.columns : 1));
+    arguments->b.write(group, gemm.left, left_window<kProduct>(gemm, tile), tile.row);
+    arguments->out[group] =
+        static_cast<cutlass::bfloat16_t*>(gemm.out) + int64_t(tile.out_row) * gemm.columns;
+    arguments->out_strides[group] = stride_of<Major::kOuter>(gemm.columns);
+  }
+}
+
+// Writes the arguments into the plan's scratch memory, and calls `multiply` with their address.
+template <PkFormat kFormat, PkProduct kProduct, class Multiply>
+cudaError_t with_arguments(const PkGemm& gemm, const PkSm100Plan& plan, void* stream, Multiply multiply) {
+  static_assert(sizeof(Arguments<kFormat, kProduct>) <= PK_SM100_ARGUMENT_BYTES);
+  const auto arguments = static_cast<Arguments<kFormat, kProduct>*>(plan.scratch);
+  const cudaError_t status = launch<write_arguments<kFormat, kProduct>>({plan.multiprocessors, kSetupThreads},
+                                                                        stream, gemm, arguments);
+  return status ? status : multiply(arguments);
+}
+
+}  // namespace prime_kernels::gemm::sm100

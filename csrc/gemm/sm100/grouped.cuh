@@ -1,0 +1,152 @@
+// CUTLASS's grouped GEMM for sm_100, sm_103 and sm_110: compiled, not run.
+#pragma once
+
+#include "gemm/sm100/arguments.cuh"
+
+// CUTLASS captures `this` in a way that C++20 deprecates.
+#pragma nv_diag_suppress 2908
+
+// CUTLASS's headers depend on their order.
+// clang-format off
+#include <cutlass/cutlass.h>
+#include <cute/tensor.hpp>
+#include <cutlass/gemm/group_array_problem_shape.hpp>
+#include <cutlass/epilogue/collective/collective_builder.hpp>
+#include <cutlass/gemm/collective/collective_builder.hpp>
+#include <cutlass/device_kernel.h>
+#include <cutlass/gemm/kernel/gemm_universal.hpp>
+// clang-format on
+
+namespace prime_kernels::gemm::sm100 {
+
+namespace fusion = cutlass::epilogue::fusion;
+using cute::Int;
+
+// A wide tile takes two multiprocessors, each with half of its columns.
+enum class Width { kNarrow, kWide };
+
+template <class Result, class Left, class Right>
+using Product = fusion::Sm90EVT<
+    fusion::Sm90Compute<cutlass::multiplies, Result, float, cutlass::FloatRoundStyle::round_to_nearest>, Left,
+    Right>;
+
+template <PkFormat kFormat, Width kWidth, Major kAMajor, Major kBMajor>
+struct Config {
+  static constexpr bool kWide = kWidth == Width::kWide;
+  static constexpr int kBits = cute::sizeof_bits_v<Code<kFormat>>;
+  using Rows = Int<kWide ? 256 : PK_SM100_NARROW_ROWS>;
+  using Depth = Int<1024 / kBits>;
+  using MmaTile = cute::Shape<Int<kWide ? 256 : 128>, Rows, Depth>;
+  using BlockTile = cute::Shape<cute::_128, Rows, Depth>;
+  using Cluster = cute::Shape<Int<kWide ? 2 : 1>, cute::_1, cute::_1>;
+
+  template <class Narrow, class Wide>
+  using ByWidth = std::conditional_t<kWide, Wide, Narrow>;
+  template <class Bf16, class Nvfp4, class Mxfp8>
+  using ByFormat = std::tuple_element_t<kFormat, std::tuple<Bf16, Nvfp4, Mxfp8>>;
+
+  using Operators = ByFormat<cutlass::arch::OpClassTensorOp, cutlass::arch::OpClassBlockScaledTensorOp,
+                             cutlass::arch::OpClassBlockScaledTensorOp>;
+  using Element = ByFormat<cutlass::bfloat16_t, cutlass::nv_float4_t<cutlass::float_e2m1_t>,
+                           cutlass::mx_float8_t<cutlass::float_e4m3_t>>;
+  using Schedule = ByFormat<ByWidth<cutlass::gemm::KernelPtrArrayTmaWarpSpecialized1SmSm100,
+                                    cutlass::gemm::KernelPtrArrayTmaWarpSpecialized2SmSm100>,
+                            ByWidth<cutlass::gemm::KernelPtrArrayTmaWarpSpecialized1SmNvf4Sm100,
+                                    cutlass::gemm::KernelPtrArrayTmaWarpSpecialized2SmNvf4Sm100>,
+                            ByWidth<cutlass::gemm::KernelPtrArrayTmaWarpSpecialized1SmMxf8f6f4Sm100,
+                                    cutlass::gemm::KernelPtrArrayTmaWarpSpecialized2SmMxf8f6f4Sm100>>;
+
+  // A group starts at any row, so the scales have an alignment of one. A stride of `false` gives every column
+  // the expert's one scale.
+  using WeightScales =
+      fusion::Sm90ColBroadcast<0, BlockTile, float*, float, cute::Stride<bool, cute::_0, cute::_0>, 1>;
+  using TokenScales =
+      fusion::Sm90RowBroadcast<0, BlockTile, float*, float, cute::Stride<cute::_0, cute::_1, cute::_0>, 1>;
+  using Scaled =
+      Product<cutlass::bfloat16_t, TokenScales, Product<float, WeightScales, fusion::Sm90AccFetch>>;
+  using Rounded =
+      fusion::Sm90EVT<fusion::Sm90Compute<cutlass::epilogue::thread::Identity, cutlass::bfloat16_t, float,
+                                          cutlass::FloatRoundStyle::round_to_nearest>,
+                      fusion::Sm90AccFetch>;
+
+  using RowMajor = cutlass::layout::RowMajor;
+  using ColumnMajor = cutlass::layout::ColumnMajor;
+  using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
+      cutlass::arch::Sm100, Operators, MmaTile, Cluster, cutlass::epilogue::collective::EpilogueTileAuto,
+      float, float, void, ColumnMajor*, kChunkValues, cutlass::bfloat16_t, ColumnMajor*, kChunkValues,
+      ByWidth<cutlass::epilogue::PtrArrayTmaWarpSpecialized1Sm,
+              cutlass::epilogue::PtrArrayTmaWarpSpecialized2Sm>,
+      ByFormat<Rounded, Scaled, Rounded>>::CollectiveOp;
+  using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
+      cutlass::arch::Sm100, Operators, Element,
+      std::conditional_t<kAMajor == Major::kDepth, RowMajor, ColumnMajor>*, 128 / kBits, Element,
+      std::conditional_t<kBMajor == Major::kDepth, ColumnMajor, RowMajor>*, 128 / kBits, float, MmaTile,
+      Cluster,
+      cutlass::gemm::collective::StageCountAutoCarveout<int(sizeof(typename Epilogue::SharedStorage))>,
+      Schedule>::CollectiveOp;
+  using Universal = cutlass::gemm::kernel::GemmUniversal<cutlass::gemm::GroupProblemShape<ProblemShape>,
+                                                         Mainloop, Epilogue>;
+};
+
+// Gives the kernel a short name, in our namespace, for profilers and the tests.
+template <PkFormat kFormat, Width kWidth, Major kAMajor, Major kBMajor>
+struct GroupedGemm : Config<kFormat, kWidth, kAMajor, kBMajor>::Universal {};
+
+// `arguments` is on the device: this only takes the addresses of its arrays.
+template <Width kWidth, PkFormat kFormat, PkProduct kProduct>
+cudaError_t multiply(const PkGemm& gemm, const PkSm100Plan& plan, Arguments<kFormat, kProduct>* arguments,
+                     void* stream) {
+  using Kernel = GroupedGemm<kFormat, kWidth, kRightMajor<kProduct>, kLeftMajor<kProduct>>;
+  typename Kernel::Arguments all{};
+  all.mode = cutlass::gemm::GemmUniversalMode::kGrouped;
+  all.problem_shape = {gemm.groups.count, arguments->shapes, nullptr};
+  all.mainloop.ptr_A = arguments->a.data;
+  all.mainloop.dA = arguments->a.strides;
+  all.mainloop.ptr_B = arguments->b.data;
+  all.mainloop.dB = arguments->b.strides;
+  if constexpr (kFormat != PK_BF16) {
+    all.mainloop.ptr_SFA = arguments->a.scales;
+    all.mainloop.layout_SFA = arguments->a.scale_layouts;
+    all.mainloop.ptr_SFB = arguments->b.scales;
+    all.mainloop.layout_SFB = arguments->b.scale_layouts;
+  }
+  if constexpr (kFormat == PK_NVFP4) {
+    // A node's arguments list its children, then its own.
+    auto& tokens = all.epilogue.thread.op_0;
+    auto& weights = all.epilogue.thread.op_1.op_0;
+    tokens.ptr_row = arguments->b.global_scales;
+    weights.ptr_col = arguments->a.global_scales;
+    cute::get<0>(weights.dCol) = gemm.right.per_row_global_scales;
+  }
+  all.epilogue.ptr_D = arguments->out;
+  all.epilogue.dD = arguments->out_strides;
+  all.hw_info.sm_count = plan.multiprocessors;
+  all.scheduler.raster_order = decltype(all.scheduler.raster_order)::AlongM;
+  if (const cudaError_t status = cudaGetDevice(&all.hw_info.device_id)) return status;
+
+  void* workspace = static_cast<char*>(plan.scratch) + PK_SM100_ARGUMENT_BYTES;
+  const auto queue = static_cast<cudaStream_t>(stream);
+  if (!Kernel::can_implement(all) ||
+      Kernel::get_workspace_size(all) > size_t{PK_SM100_BYTES_PER_MULTIPROCESSOR} * plan.multiprocessors ||
+      Kernel::initialize_workspace(all, workspace, queue) != cutlass::Status::kSuccess) {
+    return cudaErrorInvalidConfiguration;
+  }
+  const auto parameters = Kernel::to_underlying_arguments(all, workspace);
+  const LaunchShape shape{Kernel::get_grid_shape(parameters), Kernel::MaxThreadsPerBlock,
+                          cute::size(typename Kernel::ClusterShape{})};
+  return launch<cutlass::device_kernel<Kernel>, Kernel::SharedStorageSize>(shape, stream, parameters);
+}
+
+template <PkFormat kFormat, PkProduct... kProducts>
+cudaError_t launch_product(const PkGemm& gemm, const PkSm100Plan& plan, void* stream) {
+  return with_product<kProducts...>(gemm.product, [&]<PkProduct kProduct>() {
+    return with_arguments<kFormat, kProduct>(gemm, plan, stream, [&](auto* arguments) {
+      if constexpr (kFormat != PK_BF16) {
+        if (plan.narrow) return multiply<Width::kNarrow>(gemm, plan, arguments, stream);
+      }
+      return multiply<Width::kWide>(gemm, plan, arguments, stream);
+    });
+  });
+}
+
+}  // namespace prime_kernels::gemm::sm100

@@ -1,0 +1,6 @@
+// NVFP4 on the FP4 tensor cores. Compiled, not run.
+#include "gemm/sm100/grouped.cuh"
+
+int pk_gemm_sm100_nvfp4(const PkGemm* gemm, PkSm100Plan plan, void* stream) {
+  return prime_kernels::gemm::sm100::launch_product<PK_NVFP4, PK_FORWARD>(*gemm, plan, stream);
+}

@@ -1,0 +1,31 @@
+// Block-scaled mma.sync itself: compiled, not run.
+#include "gemm/sm120/kernel.cuh"
+
+namespace prime_kernels::gemm::sm120 {
+namespace {
+
+struct Native {
+  template <PkFormat kFormat>
+  static __device__ __forceinline__ void multiply(float (&sums)[4], const uint32_t* a, const uint32_t* b,
+                                                  uint32_t a_scales, uint32_t b_scales) {
+#define PK_MMA(qualifiers)                                                                         \
+  asm("mma.sync.aligned." qualifiers                                                               \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}, %10, {0, 0}, %11, {0, 0};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                 \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(a_scales), "r"(b_scales))
+    if constexpr (kFormat == PK_NVFP4) {
+      PK_MMA("m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_vec::4X.f32.e2m1.e2m1.f32.ue4m3");
+    } else {
+      PK_MMA("m16n8k32.row.col.kind::mxf8f6f4.block_scale.scale_vec::1X.f32.e4m3.e4m3.f32.ue8m0");
+    }
+#undef PK_MMA
+  }
+};
+
+}  // namespace
+}  // namespace prime_kernels::gemm::sm120
+
+int pk_gemm_sm120(const PkGemm* gemm, int32_t grid, void* stream) {
+  using namespace prime_kernels::gemm::sm120;
+  return launch_gemm<Native>(*gemm, grid, stream);
+}
