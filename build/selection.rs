@@ -1,6 +1,6 @@
 //! Decides what to compile, from the manifest, the `PRIME_KERNELS*` variables and the toolkit at hand.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -33,8 +33,12 @@ impl Selection {
         let gpus = wanted_gpus()?;
         let mut selection = Self { twins: flag("PRIME_KERNELS_TWINS"), ..Self::default() };
         for (name, kernel) in wanted_kernels(manifest)? {
+            // It cannot run where a kernel that it requires had to be skipped.
+            let others = kernel.requires.iter().filter_map(|name| manifest.kernels.get(name));
+            let dependencies: BTreeSet<_> =
+                others.chain([kernel]).flat_map(|kernel| &kernel.dependencies).collect();
             let includes: Option<Vec<_>> =
-                kernel.dependencies.iter().map(|name| site.find(manifest.dependencies.get(name)?)).collect();
+                dependencies.iter().map(|name| site.find(manifest.dependencies.get(*name)?)).collect();
             let mut built = BuiltKernel::default();
             for target in kernel.targets_for(gpus.as_deref()).map_err(|error| format!("{name}: {error}"))? {
                 let obstacle = match toolkit {
@@ -42,7 +46,7 @@ impl Selection {
                     Some(toolkit) if toolkit.version < target.oldest_cuda => {
                         format!("it needs CUDA {}, and nvcc is {}", target.oldest_cuda, toolkit.version)
                     }
-                    _ if includes.is_none() => format!("it needs {}", kernel.dependencies.join(" and ")),
+                    _ if includes.is_none() => format!("it needs the headers of {dependencies:?}"),
                     _ => {
                         built.archs.push(target.name);
                         continue;
@@ -91,9 +95,12 @@ fn wanted_kernels(manifest: &Manifest) -> Result<Vec<(&String, &Kernel)>> {
     }
     let unknown =
         |name| format!("PRIME_KERNELS names {name:?}, but the kernels are {:?}", manifest.kernels.keys());
-    items(&list)
-        .map(|name| manifest.kernels.get_key_value(name).ok_or_else(|| unknown(name).into()))
-        .collect()
+    let mut names = Vec::new();
+    for name in items(&list) {
+        let kernel = manifest.kernels.get(name).ok_or_else(|| unknown(name))?;
+        names.extend(kernel.requires.iter().map(String::as_str).chain([name]));
+    }
+    Ok(manifest.kernels.iter().filter(|(name, _)| names.contains(&name.as_str())).collect())
 }
 
 /// The compute capabilities to build for, or `None` for all that the manifest has.

@@ -19,6 +19,12 @@ enum {
   // What one thread block converts to or from row-major MXFP8.
   PK_MXFP8_RUN_VALUES = 32 * PK_QUANTIZE_THREADS,
 
+  // The least that one thread block of the sort takes, and the most thread blocks that it has.
+  PK_SORT_RUN_SLOTS = 2048,
+  PK_SORT_MOST_RUNS = 128,
+  // The values of a row that make one of PkActivationStep's `dots`.
+  PK_DOT_VALUES = 64,
+
   PK_GEMM_STAGE_DEPTH = 64,
   PK_MMA_TILE_ROWS = 128,
   PK_MMA_TILE_COLUMNS = 128,
@@ -38,7 +44,8 @@ enum {
   PK_SM100_BYTES_PER_MULTIPROCESSOR = 1024,
 };
 
-// Group g owns rows ends[g - 1] .. ends[g] of `rows`. The values in `ends` are not trusted.
+// Group g owns rows ends[g - 1] .. ends[g] of `rows`. The values in `ends` are not trusted. A single
+// group that is decoded needs none.
 typedef struct {
   const int32_t* ends;
   int32_t count;
@@ -46,6 +53,12 @@ typedef struct {
 } PkGroups;
 
 typedef enum { PK_BF16, PK_NVFP4, PK_MXFP8 } PkFormat;
+
+// If there are `sources`, row r stands for row sources[r] of a tensor that has `rows` rows. They are clamped.
+typedef struct {
+  const int32_t* sources;
+  int32_t rows;
+} PkGather;
 
 // A BF16 tensor has `data` alone, and an MXFP8 one no global scales. Row r of a weight's expert e has the
 // global scale global_scales[per_row_global_scales ? e * rows + r : e].
@@ -129,6 +142,7 @@ typedef struct {
 // has no scales. The one along columns is stored transposed, in rows of `transposed_width`.
 typedef struct {
   void* bf16;
+  PkGather gather;
   PkOperand along_rows;
   PkOperand along_columns;
   PkGroups groups;
@@ -138,6 +152,88 @@ typedef struct {
 } PkMxfp8Operand;
 
 int pk_quantize_mxfp8_operand(const PkMxfp8Operand* tensor, PkMxfp8Recipe recipe, int32_t grid, void* stream);
+
+// A slot is one of a token's choices: slot t * top_k + j. A position is a slot's row once they are sorted by
+// expert. PK_NO_POSITION is that of a slot with no expert, and any other that is out of range stands for an
+// error.
+enum { PK_NO_POSITION = -1, PK_WRONG_POSITION = -2 };
+
+// Each expert's rows start at a multiple of `alignment`, which is 1 unless there are `block_experts`. Rows
+// without a slot get -1. Any output but `slots` may be null.
+typedef struct {
+  const void* ids;
+  bool wide_ids;
+  int32_t slot_count;
+  int32_t top_k;
+  int32_t experts;
+  int32_t alignment;
+  int32_t rows;
+  int32_t block_rows;
+  int32_t* slots;          // [rows]
+  int32_t* tokens;         // [rows]
+  int32_t* positions;      // [slot_count]
+  int32_t* offsets;        // [experts]
+  int32_t* block_experts;  // [rows / block_rows]
+  int32_t* used_rows;      // [1]: -1 if an id is wrong
+} PkSort;
+
+// With more than one run, `counts` has room for runs * (experts + 1).
+int pk_sort_slots(const PkSort* sort, int32_t runs, int32_t run_slots, int32_t* counts, void* stream);
+// Writes int32 `ids` from `slots`, `block_experts` and `used_rows`, which are not trusted.
+int pk_unsort_slots(const PkSort* sort, int32_t grid, void* stream);
+
+// `source` is one group. `target` has `groups`, whose rows past the last one are not written.
+typedef struct {
+  PkOperand source;
+  PkGather gather;
+  PkOperand target;
+  PkGroups groups;
+  int32_t row_bytes;  // 0 copies the scales alone
+  int32_t row_blocks;
+  int32_t scale_rows;
+} PkGatherRows;
+
+int pk_gather_rows(const PkGatherRows* gather, int32_t grid, void* stream);
+
+typedef enum { PK_SWIGLU, PK_SWIGLU_CLAMPED, PK_GEGLU, PK_GEGLU_TANH, PK_RELU2 } PkActivationKind;
+typedef enum { PK_STORE, PK_ACTIVATE, PK_DIFFERENTIATE } PkFinish;
+
+// What follows a GEMM. H is 2 * width, or width for PK_RELU2. Tensors are BF16 unless they say otherwise.
+//
+//   PK_ACTIVATE       out = activation(hidden + bias), where `hidden` is the GEMM's result
+//   PK_DIFFERENTIATE  the GEMM's result is the gradient of the activation, but for each row's weight
+typedef struct {
+  PkFinish finish;
+  PkActivationKind kind;
+  int32_t width;
+  const void* bias;    // [G, H], or null
+  const void* hidden;  // [M, H]
+  void* out;           // [M, width]; in backward, `used` times the row's weight
+  const void* used;    // [M, width]: what the forward multiplied, or null if that was the activation itself
+  const float* row_weights;
+  void* hidden_gradient;  // [M, H]
+  float* dots;            // [M, width / PK_DOT_VALUES, rounded up]: pieces of the GEMM's result times `used`
+} PkActivationStep;
+
+int pk_finish_rows(const PkActivationStep* step, PkGroups groups, const void* result, int32_t grid,
+                   void* stream);
+
+// For each token, over its slots in order. `groups` tells a position's expert.
+typedef struct {
+  const int32_t* positions;
+  int32_t tokens;
+  int32_t top_k;
+  int32_t width;
+  PkGroups groups;
+  const void* bias;  // [G, width], or null
+} PkSlots;
+
+// out = sum of weight * (row + bias). Null `weights` are ones.
+int pk_combine_rows(const PkSlots* slots, const void* rows, const float* weights, void* out, int32_t grid,
+                    void* stream);
+// The gradient of each slot's weight: its row's `dots`, plus the token's `gradient` times the bias.
+int pk_sum_dots(const PkSlots* slots, const float* dots, int32_t dots_per_row, const void* gradient,
+                float* out, int32_t grid, void* stream);
 
 // Every GEMM is out[row, column] = sum over depth of left[row, depth] * right[column, depth].
 //
@@ -150,6 +246,7 @@ int pk_quantize_mxfp8_operand(const PkMxfp8Operand* tensor, PkMxfp8Recipe recipe
 // In the last, each group's share of the depth starts at a multiple of 128, and is padded with zeros.
 typedef enum { PK_FORWARD, PK_INPUT_GRADIENT, PK_WEIGHT_GRADIENT, PK_TRANSPOSED_WEIGHT_GRADIENT } PkProduct;
 
+// Only Hopper's kernels gather, or have a step to finish with. A step makes `out` optional.
 typedef struct {
   PkFormat format;
   PkProduct product;
@@ -160,6 +257,9 @@ typedef struct {
   int32_t rows_per_group;
   int32_t columns;
   int32_t depth;
+  PkGather gather;
+  bool gathers_right;
+  PkActivationStep step;
 } PkGemm;
 
 typedef struct __attribute__((aligned(64))) {
@@ -177,7 +277,8 @@ typedef struct {
   PkTensorMap out;
 } PkGemmMaps;
 
-// The left operand's data has been decoded to BF16, except for pk_gemm_sm90_mxfp8.
+// The left operand's data has been decoded to BF16, except for pk_gemm_sm90_mxfp8, whose scales have been
+// gathered. By NVFP4 weights, one without global scales holds plain values.
 int pk_gemm_sm80(const PkGemm* gemm, int32_t grid, void* stream);
 int pk_gemm_sm90_bf16(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_mxfp8(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);

@@ -2,7 +2,10 @@
 
 use crate::error::Result;
 use crate::format::{mxfp8, nvfp4};
-use crate::problem::{Address, Device, Gemm, GemmShape, Layout, Mxfp8Rows, Operand, Values};
+use crate::problem::{
+    Address, Combine, Device, Gather, GatherRows, Gemm, GemmShape, Layout, Mxfp8Rows, Operand, Sort, Step,
+    SumDots, Values,
+};
 use crate::registry::{GpuPath, Registry};
 use crate::{cpu, cuda};
 
@@ -45,12 +48,31 @@ impl Backend {
         }
     }
 
-    pub fn gemm_scratch_bytes(self, shape: &GemmShape) -> usize {
+    pub fn gemm_scratch_bytes(self, gemm: &Gemm) -> usize {
         let Self::Gpu(gpu, path) = self else { return 0 };
-        cuda::GemmKernel::choose(shape, path).scratch_bytes(shape, gpu.multiprocessors)
+        cuda::GemmKernel::choose(&gemm.shape, path).scratch_bytes(gemm, gpu.multiprocessors)
+    }
+
+    pub fn sort_scratch_bytes(self, sort: &Sort) -> usize {
+        if let Self::Cpu = self { 0 } else { cuda::plan::sort(sort.shape).scratch_bytes }
+    }
+
+    /// What the GEMM itself does of its gather and its step. The rest takes jobs of its own.
+    pub fn fusion(self, gemm: &Gemm) -> Fusion {
+        let Self::Gpu(_, path) = self else { return Fusion::default() };
+        cuda::GemmKernel::choose(&gemm.shape, path).fusion(gemm)
     }
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Fusion {
+    pub gathers_data: bool,
+    pub gathers_scales: bool,
+    pub finishes: bool,
+}
+
+// One lives on the stack for the length of a call.
+#[allow(clippy::large_enum_variant)]
 pub enum Job {
     QuantizeNvfp4 {
         values: Values,
@@ -60,6 +82,8 @@ pub enum Job {
     },
     QuantizeMxfp8 {
         values: Values,
+        /// Only on a GPU.
+        gather: Option<Gather>,
         along_rows: Option<Operand>,
         along_columns: Option<Operand>,
         recipe: mxfp8::Recipe,
@@ -76,6 +100,21 @@ pub enum Job {
         gemm: Gemm,
         scratch: Address,
     },
+    Sort {
+        sort: Sort,
+        scratch: Address,
+    },
+    Unsort(Sort),
+    GatherRows(GatherRows),
+    /// The step of a GEMM whose result has been written.
+    Finish {
+        step: Step,
+        shape: GemmShape,
+        offsets: Address,
+        result: Address,
+    },
+    Combine(Combine),
+    SumDots(SumDots),
 }
 
 /// Where a job runs.

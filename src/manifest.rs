@@ -58,6 +58,8 @@ impl Manifest {
 pub struct Kernel {
     pub description: String,
     pub ops: Vec<String>,
+    #[serde(default)]
+    pub requires: Vec<String>,
     pub dependencies: Vec<String>,
     pub flags: Vec<String>,
     pub sources: Vec<PathBuf>,

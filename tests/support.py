@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 from reference import decode_mxfp8, decode_nvfp4, grouped_product, swizzle_activations, swizzle_weights
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from prime_kernels import backend, mxfp8_moe, nvfp4_moe
 
@@ -86,6 +88,39 @@ def assert_mxfp8_product(got, want, exact):
     assert got.dtype == torch.bfloat16 and got.shape == want.shape
     assert relative_error(got, want) < 3e-3
     assert ((got.cpu() - want).norm(dim=-1) <= 8e-3 * want.norm(dim=-1)).all()
+
+
+class RefuseKernels(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        assert op.namespace != "prime_rl", f"{op} ran before the call was refused"
+        return op(*args, **kwargs or {})
+
+
+def assert_refused(call, arguments, cases):
+    for change, kind, message in cases:
+        with RefuseKernels(), pytest.raises(kind, match=re.escape(message)):
+            call(**arguments | change)
+
+
+def shifted(tensor):
+    """Dense, and off a 16-byte boundary."""
+    return torch.cat([tensor.flatten()[:1], tensor.flatten()])[1:].view(tensor.shape)
+
+
+def spaced(tensor):
+    return torch.stack([tensor, tensor], -1)[..., 0]
+
+
+def sliced(tensor):
+    return torch.cat([tensor, tensor], -1)[..., : tensor.shape[-1]]
+
+
+def reversed_axes(tensor):
+    axes = list(range(tensor.ndim))[::-1]
+    return tensor.permute(axes).contiguous().permute(axes)
+
+
+each_view = pytest.mark.parametrize("view", [shifted, spaced, sliced, reversed_axes, torch.Tensor.contiguous])
 
 
 def load_vectors(name):

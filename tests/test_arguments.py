@@ -3,56 +3,44 @@
 import copy
 import inspect
 import re
-from functools import partial
 
 import pytest
 import torch
-from support import PackedProblem, Problem, each_module, ops
+from support import PackedProblem, Problem, assert_refused, each_module, ops
 from test_torch import OPS, sample_arguments
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from prime_kernels import mxfp8_moe, nvfp4_moe
 
-OTHER_ARGUMENTS = {"dequantize_mxfp8_rows": {"dtype": torch.float32}}
 
-
-class RefuseKernels(TorchDispatchMode):
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        assert op.namespace != "prime_rl", f"{op} ran before the call was refused"
-        return op(*args, **kwargs or {})
-
-
-def tensor_arguments(name, device):
+def named_arguments(name, device):
+    """All of them, and the tensors among them."""
     names = [argument.name for argument in getattr(ops, name).default._schema.arguments]
-    pairs = zip(names, sample_arguments(device)[name], strict=False)
-    return {name: value for name, value in pairs if isinstance(value, torch.Tensor)}
+    arguments = dict(zip(names, sample_arguments(device)[name], strict=False))
+    return arguments, {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
 
 
 @pytest.mark.parametrize("name", OPS)
 def test_a_raw_op_names_a_tensor_of_the_wrong_dtype_rank_or_device(device, name):
-    op, arguments = (
-        partial(getattr(ops, name), **OTHER_ARGUMENTS.get(name, {})),
-        tensor_arguments(name, device),
-    )
-    for argument, tensor in arguments.items():
+    op, (arguments, tensors) = getattr(ops, name), named_arguments(name, device)
+    for argument, tensor in tensors.items():
         with pytest.raises(TypeError, match=rf"^{argument} must have dtype \w+.*, but has float64"):
             op(**arguments | {argument: tensor.new_empty(tensor.shape, dtype=torch.float64)})
         with pytest.raises(ValueError, match=rf"^{argument} must have shape .*, but got shape \[1, 1, "):
             op(**arguments | {argument: tensor[None, None]})
-        for elsewhere in {"cpu", "meta"} - {device.type} if len(arguments) > 1 else ():
+        for elsewhere in {"cpu", "meta"} - {device.type} if len(tensors) > 1 else ():
             with pytest.raises(ValueError, match=rf"(?=.*\b{argument}\b).* must be on "):
                 op(**arguments | {argument: tensor.to(elsewhere)})
 
 
-@pytest.mark.parametrize("name", [name for name in OPS if not re.match("quantize|grouped_bf16", name)])
+@pytest.mark.parametrize("name", [name for name in OPS if not re.match("quantize|grouped_bf16|_|moe", name)])
 def test_a_raw_op_names_scales_of_the_wrong_size(device, name):
-    arguments = tensor_arguments(name, device)
-    for argument in (argument for argument in arguments if argument.endswith("scales")):
+    arguments, tensors = named_arguments(name, device)
+    for argument in (argument for argument in tensors if argument.endswith("scales")):
         tensor = arguments[argument]
         for wrong in (tensor[:-1], tensor[..., :-1]):
             message = f"{argument} must have shape {list(tensor.shape)} to match the other arguments, but got"
             with pytest.raises(ValueError, match=re.escape(f"{message} shape {list(wrong.shape)}")):
-                getattr(ops, name)(**arguments | OTHER_ARGUMENTS.get(name, {}) | {argument: wrong})
+                getattr(ops, name)(**arguments | {argument: wrong})
 
 
 def test_raw_ops_refuse_shapes_past_their_limits(device):
@@ -116,12 +104,6 @@ def test_raw_ops_refuse_shapes_past_their_limits(device):
     ]:
         with pytest.raises(ValueError, match=message):
             op(*arguments)
-
-
-def assert_refused(gemm, arguments, cases):
-    for change, kind, message in cases:
-        with RefuseKernels(), pytest.raises(kind, match=re.escape(message)):
-            gemm(**arguments | change)
 
 
 @each_module

@@ -28,7 +28,12 @@ BLOCK_SCALED = {
 }
 EXPECTED = {
     "8.0": PORTABLE,
-    "9.0a": PORTABLE | {r"sm90.*grouped_gemm": (8, ["GMMA", "UTMALDG", "UTMASTG"])},
+    "9.0a": PORTABLE
+    | {
+        r"sm90.*Activate": (4, ["LDGSTS", "MUFU.EX2"]),
+        r"sm90.*Store": (8, ["UTMASTG"]),
+        r"sm90.*grouped_gemm": (14, ["GMMA", "UTMALDG"]),
+    },
     "10.0f": PORTABLE | CONVERTING | BLOCK_SCALED | {CUTLASS + "0E": (3, ["UTCHMMA.2CTA", "UTMALDG"])},
     "11.0a": PORTABLE | CONVERTING | BLOCK_SCALED,
     "12.0f": PORTABLE
@@ -81,7 +86,11 @@ def test_each_kernel_holds_its_instructions(arch):
 @each_arch
 def test_no_kernel_is_a_stub(arch):
     """Code for the wrong target compiles quietly to nothing, or to a message and a trap."""
-    stubs = [name for name, code in machine_code(arch).items() if not re.search(r"\b(STG?|UTMASTG)\b", code)]
+    stubs = [
+        name
+        for name, code in machine_code(arch).items()
+        if not re.search(r"\b(STG?|UTMASTG|REDG?|ATOMG?)\b", code)
+    ]
     assert len(machine_code(arch)) > 30 and stubs == []
 
 

@@ -15,6 +15,7 @@ from support import (
     each_forward,
     each_gemm,
     each_kind,
+    each_view,
     offsets_of,
     ops,
     relative_error,
@@ -135,27 +136,6 @@ def test_nan_in_one_group_reaches_no_other_experts_gradient(device, gemm):
         assert got[own].isnan().all()
         got[own] = want[own]
         assert_same_bits(got, want)
-
-
-def shifted(tensor):
-    """Dense, and off a 16-byte boundary."""
-    return torch.cat([tensor.flatten()[:1], tensor.flatten()])[1:].view(tensor.shape)
-
-
-def spaced(tensor):
-    return torch.stack([tensor, tensor], -1)[..., 0]
-
-
-def sliced(tensor):
-    return torch.cat([tensor, tensor], -1)[..., : tensor.shape[-1]]
-
-
-def reversed_axes(tensor):
-    axes = list(range(tensor.ndim))[::-1]
-    return tensor.permute(axes).contiguous().permute(axes)
-
-
-each_view = pytest.mark.parametrize("view", [shifted, spaced, sliced, reversed_axes, torch.Tensor.contiguous])
 
 
 @each_view

@@ -8,7 +8,7 @@ import torch
 from reference import grouped_product
 from support import Problem, assert_same_bits, relative_error
 
-from prime_kernels import mxfp8_moe, nvfp4_moe
+from prime_kernels import moe, mxfp8_moe, nvfp4_moe
 
 # Never write these again: each stands for the files that users saved with the release that it is named after.
 STORED = Path(__file__).parent / "stored"
@@ -37,3 +37,17 @@ def test_what_a_release_saved_still_opens(device, release):
     for module, name in ((nvfp4_moe, "nvfp4_weights"), (mxfp8_moe, "mxfp8_weights")):
         assert_same_bits(saved[name].dequantize(), weight)
         assert relative_error(module.grouped_gemm(matrix, saved[name], offsets), want) < 3e-3
+
+
+@pytest.mark.parametrize("recipe", ["bf16", "mxfp8", "nvfp4"])
+def test_saved_experts_still_open(device, recipe):
+    saved = torch.load(STORED / "0.1.0-experts.pt", map_location=device, weights_only=True)
+    weight, experts = saved["weight"], saved[recipe]
+    assert_same_bits(experts.dequantize(), weight)
+    ids = torch.tensor([[0], [1]], device=device)
+    got, want = (
+        moe(weight[0, :2], both, both, ids, ids + 0.5, recipe=recipe, activation="relu2")
+        for both in (experts, weight)
+    )
+    assert want.any()
+    assert_same_bits(got, want)

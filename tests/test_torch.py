@@ -4,6 +4,7 @@ import multiprocessing
 
 import pytest
 import torch
+from layers import Layer
 from support import (
     PackedProblem,
     Problem,
@@ -21,12 +22,55 @@ from torch.utils.checkpoint import checkpoint
 import prime_kernels
 from prime_kernels import nvfp4_moe
 
-OPS = sorted({op for kernel in prime_kernels.KERNELS for op in prime_kernels.spec(kernel).ops})
+# test_flash_moe.py has these.
+MADE_OF_OTHERS = {"fused_moe_bf16", "fused_moe_mxfp8", "_swizzle_scales"}
+OPS = sorted(
+    {op for kernel in prime_kernels.KERNELS for op in prime_kernels.spec(kernel).ops} - MADE_OF_OTHERS
+)
 
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
+
+
+def layer_arguments(device):
+    layer = Layer.random(device, biased=True)
+    offsets, slots, tokens, positions = ops._sort_slots(layer.topk_ids, len(layer.down))
+    first = [layer.x], [layer.gate_up.mT], offsets, tokens, layer.gate_up_bias, "swiglu", False
+    activated, hidden = ops._gather_activate(*first, True)
+    rows = ops._multiply([activated], [layer.down.mT], offsets, False)
+    backward = (
+        [layer.gradient],
+        [layer.down],
+        *first[2:],
+        hidden,
+        activated,
+        layer.topk_weights.flatten()[slots],
+    )
+    return {
+        "moe_align": (layer.topk_ids, len(layer.down), 16, 2),
+        "_sort_slots": (layer.topk_ids, len(layer.down)),
+        "_unsort_slots": (
+            *ops.moe_align(layer.topk_ids, len(layer.down)),
+            layer.topk_weights,
+            len(layer.down),
+            128,
+        ),
+        "_multiply": ([activated], [layer.down.mT], offsets, False),
+        "_gather_activate": (*first, True),
+        "_gather_differentiate": backward,
+        "_gathered_weight_gradient": (layer.gradient, activated, offsets, tokens, False),
+        "_quantize_gathered_columns": (layer.x, offsets, tokens, False),
+        "_combine": (rows, positions, offsets, layer.down_bias, layer.topk_weights),
+        "_sum_dots": (
+            ops._gather_differentiate(*backward)[2],
+            positions,
+            offsets,
+            layer.down_bias,
+            layer.gradient,
+        ),
+    }
 
 
 def sample_arguments(device):
@@ -35,7 +79,7 @@ def sample_arguments(device):
     along_columns = [
         ops.quantize_mxfp8_activations(t, offsets, "columns") for t in (problem.gradient, matrix)
     ]
-    return {
+    return layer_arguments(device) | {
         "quantize_mxfp8_rows": (matrix.T.contiguous().T,),
         "dequantize_mxfp8_rows": (*ops.quantize_mxfp8_rows(matrix), torch.float32),
         "quantize_mxfp8_activations": (problem.gradient, offsets, "both", "gemm"),

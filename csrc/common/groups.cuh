@@ -17,6 +17,7 @@ struct RowRange {
 // Groups past the last one are empty.
 __device__ __forceinline__ RowRange group_rows(const PkGroups& groups, int group) {
   if (group >= groups.count) return {0, 0};
+  if (!groups.ends) return {0, groups.rows};
   return {group == 0 ? 0 : __ldg(groups.ends + group - 1), __ldg(groups.ends + group)};
 }
 
@@ -29,6 +30,28 @@ __device__ __forceinline__ bool offsets_are_valid(const PkGroups& groups) {
     valid &= rows.begin <= rows.end && rows.end <= groups.rows;
   }
   return __all_sync(kWholeWarp, valid);
+}
+
+// The rows that belong to a group, if the offsets are right.
+__device__ __forceinline__ int live_rows(const PkGroups& groups) {
+  return __ldg(groups.ends + groups.count - 1);
+}
+
+// Gives one of the groups, whatever the offsets.
+__device__ __forceinline__ int group_of_row(const PkGroups& groups, int row) {
+  int group = 0;
+  for (int span = groups.count; span > 1; span -= span / 2) {
+    if (__ldg(groups.ends + group + span / 2 - 1) <= row) group += span / 2;
+  }
+  return group;
+}
+
+__device__ __forceinline__ int clamped(const PkGather& gather, uint32_t source) {
+  return min(source, uint32_t(gather.rows - 1));
+}
+
+__device__ __forceinline__ int source_row(const PkGather& gather, int row) {
+  return gather.sources ? clamped(gather, __ldg(gather.sources + row)) : row;
 }
 
 // Finds any row's block scales. Lives in shared memory. With wrong offsets, every group is empty.

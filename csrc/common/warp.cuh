@@ -35,15 +35,27 @@ __device__ __forceinline__ uint32_t largest_among_lanes(uint32_t value) {
   return value;
 }
 
+template <int kLanes>
+__device__ __forceinline__ float sum_among_lanes(float value) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2)
+    value = __fadd_rn(value, __shfl_xor_sync(kWholeWarp, value, distance));
+  return value;
+}
+
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
 // Starts a copy into shared memory. Unless `real`, it reads nothing and writes zeros.
-__device__ __forceinline__ void copy_or_zero(uint4* target, const void* source, bool real) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
+__device__ __forceinline__ void copy_or_zero(uint32_t target, const void* source, bool real) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
                "r"(real ? 16 : 0)
                : "memory");
+}
+
+__device__ __forceinline__ void copy_or_zero(uint4* target, const void* source, bool real) {
+  copy_or_zero(shared_address(target), source, real);
 }
 
 __device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

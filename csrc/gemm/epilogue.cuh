@@ -17,13 +17,15 @@ template <int kMakeUp>
 struct Nvfp4GlobalScales {
   static constexpr bool kHasFactors = true;
 
-  // `row` and `column` count from the tile's corner, and may lie past its real extent.
+  // `row` counts from the tile's first. It and `column` may lie past the real extent.
   static __device__ __forceinline__ float row_factor(const PkGemm& gemm, const Tile& tile, int row) {
-    return __ldg(gemm.left.global_scales + tile.row + min(row, tile.rows - 1)) * kMakeUp;
+    if (!gemm.left.global_scales) return 1.f;
+    return __ldg(gemm.left.global_scales + source_row(gemm.gather, tile.row + min(row, tile.rows - 1))) *
+           kMakeUp;
   }
 
   static __device__ __forceinline__ float column_factor(const PkGemm& gemm, const Tile& tile, int column) {
-    column = min(tile.column + column, gemm.columns - 1);
+    column = min(column, gemm.columns - 1);
     return nvfp4::weight_global_scale(gemm.right, tile.group, column, gemm.columns) * kMakeUp;
   }
 

@@ -1,8 +1,7 @@
 // Cuts a grouped GEMM into output tiles, from the offsets as they are on the device.
 #pragma once
 
-#include "common/groups.cuh"
-#include "prime_kernels/bf16x2.cuh"
+#include "common/uncovered.cuh"
 
 namespace prime_kernels::gemm {
 
@@ -118,19 +117,14 @@ class TileScheduler {
   int scale_rows_end_ = 0;
 };
 
-// Writes what no tile covers: zeros in the rows past the last group, or NaN everywhere if the offsets are
-// wrong. Whole warps call this, `threads` threads of each thread block, of which this is number `thread`.
+// Fills what no tile covers of the GEMM's own output.
 template <PkProduct kProduct>
-__device__ void fill_uncovered_rows(const PkGemm& gemm, int thread, int threads) {
-  const bool valid = offsets_are_valid(gemm.groups);
+__device__ UncoveredRows fill_uncovered_rows(const PkGemm& gemm, int thread, int threads) {
   const int rows = kIsWeightGradient<kProduct> ? gemm.groups.count * gemm.rows_per_group : gemm.groups.rows;
-  const int covered = kIsWeightGradient<kProduct> ? rows : group_rows(gemm.groups, gemm.groups.count - 1).end;
-  const uint32_t filler = valid ? 0 : bf16x2::kNan;
-  const int64_t row_vectors = gemm.columns / 8;
-  for (int64_t i = (valid ? covered : 0) * row_vectors + int64_t(blockIdx.x) * threads + thread;
-       i < rows * row_vectors; i += int64_t(gridDim.x) * threads) {
-    static_cast<uint4*>(gemm.out)[i] = {filler, filler, filler, filler};
-  }
+  const UncoveredRows uncovered(gemm.groups, rows,
+                                kIsWeightGradient<kProduct> ? rows : live_rows(gemm.groups), thread, threads);
+  uncovered.fill_bf16(gemm.out, gemm.columns);
+  return uncovered;
 }
 
 }  // namespace prime_kernels::gemm

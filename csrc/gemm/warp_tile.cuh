@@ -50,8 +50,8 @@ __device__ __forceinline__ void store(const PkGemm& gemm, const Tile& tile, int 
 #pragma unroll
     for (int i = 0; i < 2 * kFragments; ++i) {
       row_factors[i] = Epilogue::row_factor(gemm, tile, row + 8 * i + quad);
-      column_factors[i][0] = Epilogue::column_factor(gemm, tile, column + 8 * i + 2 * pair);
-      column_factors[i][1] = Epilogue::column_factor(gemm, tile, column + 8 * i + 2 * pair + 1);
+      column_factors[i][0] = Epilogue::column_factor(gemm, tile, tile.column + column + 8 * i + 2 * pair);
+      column_factors[i][1] = Epilogue::column_factor(gemm, tile, tile.column + column + 8 * i + 2 * pair + 1);
     }
   }
 #pragma unroll

@@ -19,14 +19,24 @@ static_assert(kSide == scale_layout::kTileRows);
 
 class Square {
  public:
-  // What lies past `rows` and `columns` becomes zero.
-  __device__ __forceinline__ void load(const uint16_t* corner, int pitch, int rows, int columns) {
+  // What lies past `rows` and the width becomes zero.
+  __device__ __forceinline__ void load(const PkMxfp8Operand& tensor, int first_row, int rows, int column) {
     const int chunk = threadIdx.x % kRowChunks;
+    column += chunk * kChunkValues;
+    // All are read before the first copy, which would hold back any later read.
+    int sources[kSide * kRowChunks / kThreads];
 #pragma unroll
     for (int first = 0; first < kSide; first += kThreads / kRowChunks) {
       const int row = first + threadIdx.x / kRowChunks;
-      copy_or_zero(&chunks_[index(row, chunk)], corner + row * pitch + chunk * kChunkValues,
-                   row < rows && chunk * kChunkValues < columns);
+      sources[first * kRowChunks / kThreads] = row < rows ? source_row(tensor.gather, first_row + row) : 0;
+    }
+#pragma unroll
+    for (int first = 0; first < kSide; first += kThreads / kRowChunks) {
+      const int row = first + threadIdx.x / kRowChunks;
+      const int64_t source = sources[first * kRowChunks / kThreads];
+      copy_or_zero(&chunks_[index(row, chunk)],
+                   static_cast<const uint16_t*>(tensor.bf16) + source * tensor.width + column,
+                   row < rows && column < tensor.width);
     }
     wait_for_copies();
     __syncthreads();
@@ -159,8 +169,7 @@ __global__ __launch_bounds__(kThreads,
               columns = tensor.width - column;
     const Band band = grouped ? band_of_activations(tensor.groups, table, scale_row)
                               : band_of_weights(tensor.groups.rows, scale_row);
-    square.load(static_cast<const uint16_t*>(tensor.bf16) + int64_t(band.first_row) * tensor.width + column,
-                tensor.width, band.live_rows, columns);
+    square.load(tensor, band.first_row, band.live_rows, column);
     if (const PkOperand& out = tensor.along_rows; out.block_scales) {
       const int pitch = ceil_div(tensor.width, kBlock) * kBlock;
       const Target target{static_cast<uint8_t*>(out.data) + int64_t(band.first_row) * pitch + column,

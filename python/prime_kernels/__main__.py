@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 
 from . import _bench, _native
-from ._bench.rows import ROWS
 from ._bench.shapes import MODELS
 from ._diagnosis import describe_machine, self_test
 from ._registry import KERNELS, default_device, is_available, is_built, status, unavailable_reason
@@ -40,7 +39,7 @@ def main() -> int:
     bench = parser.add_subparsers(dest="command").add_parser("bench", help="measure our speed beside torch's")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to FILE")
     bench.add_argument(
-        "--row", nargs="+", choices=[row.name for row in ROWS], metavar="ROW", help="%(choices)s"
+        "--row", nargs="+", choices=[row.name for row in _bench.ROWS], metavar="ROW", help="%(choices)s"
     )
     bench.add_argument(
         "--model", nargs="+", choices=[model.name for model in MODELS], help="for the GPU rows"

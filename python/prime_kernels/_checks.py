@@ -11,11 +11,23 @@ def check_is_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a tensor, but got {type(value).__name__}")
 
 
-def check_tensor(name: str, value: Tensor, dtype: torch.dtype, axes: tuple[str, ...]) -> None:
+def check_dtype(name: str, value: Tensor, *dtypes: torch.dtype) -> None:
     check_is_tensor(name, value)
-    if value.dtype != dtype:
-        raise TypeError(f"{name} must have dtype {dtype}, but has {value.dtype}")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, but has {value.dtype}")
+
+
+def check_tensor(name: str, value: Tensor, dtype: torch.dtype, axes: tuple[str, ...]) -> None:
+    check_dtype(name, value, dtype)
     check_rank(name, value, axes)
+
+
+def check_like(name: str, value: Tensor, dtype: torch.dtype, shape: tuple[int, ...], x: Tensor) -> None:
+    """Checks a tensor whose shape follows from other arguments, and which goes with `x`."""
+    check_dtype(name, value, dtype)
+    if value.shape != shape:
+        raise wrong_shape(name, value.shape, f"have shape {list(shape)} to match the other arguments")
+    check_beside(name, value, "x", x)
 
 
 def check_rank(name: str, tensor: Tensor, axes: tuple[str, ...]) -> None:
@@ -33,6 +45,11 @@ def check_beside(name: str, tensor: Tensor, other_name: str, other: Tensor) -> N
 def check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be a bool, but got {value!r}")
+
+
+def check_int(name: str, value: object) -> None:
+    if not isinstance(value, int | torch.SymInt):
+        raise TypeError(f"{name} must be an int, but got {value!r}")
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -1,12 +1,14 @@
 """What this machine is, and whether the kernels give right answers on it."""
 
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 
 import torch
+from torch import Tensor
 
 from . import _native
+from ._layer import moe
 from ._registry import KERNELS, backend, is_available, is_built, load
 
 
@@ -32,7 +34,9 @@ def self_test(device: torch.device) -> list[str]:
     """Runs a small ragged problem forward and backward in each kernel, and says what was wrong."""
     faults = []
     for kernel in filter(is_built, KERNELS):
-        faults += [f"{kernel}: {fault}" for fault in _test_grouped_gemm(load(kernel, device), device)]
+        module = load(kernel, device)
+        found = _test_layer(device) if kernel == "flash_moe" else _test_grouped_gemm(module, device)
+        faults += [f"{kernel}: {fault}" for fault in found]
     return faults
 
 
@@ -55,16 +59,42 @@ def _test_grouped_gemm(module: ModuleType, device: torch.device) -> Iterator[str
     want = torch.cat([rows @ expert for rows, expert in zip(matrix.split(sizes), weight, strict=True)])
     leaves = [part.detach().to(device, torch.bfloat16).requires_grad_() for part in exact]
     got = module.grouped_gemm(*leaves, offsets)
-    for name, result, reference in zip(
+    yield from _compare(
         ("output", "input gradient", "weight gradient"),
         (got, *torch.autograd.grad(got, leaves, gradient.to(got))),
         (want, *torch.autograd.grad(want, exact, gradient)),
-        strict=True,
-    ):
-        if not (error := relative_error(result, reference)) < 5e-3:
+        5e-3,
+    )
+
+
+def _test_layer(device: torch.device) -> Iterator[str]:
+    generator = torch.Generator().manual_seed(0)
+    shapes = (70, 96), (4, 128, 96), (4, 96, 64), (70, 2)
+    exact = [
+        (torch.randn(shape, generator=generator) / 4).bfloat16().double().requires_grad_() for shape in shapes
+    ]
+    x, gate_up, down, weights = exact
+    ids = torch.randint(4, weights.shape, generator=generator)
+    gate, up = torch.einsum("tk,tjnk->tjn", x, gate_up[ids]).chunk(2, -1)
+    want = torch.einsum("tji,tjki,tj->tk", torch.nn.functional.silu(gate) * up, down[ids], weights)
+    leaves = [part.detach().to(device, torch.bfloat16).requires_grad_() for part in exact]
+    got = moe(leaves[0], leaves[1], leaves[2], ids.to(device), leaves[3])
+    yield from _compare(
+        ("output", "input gradient", "gate_up gradient", "down gradient", "routing gradient"),
+        (got, *torch.autograd.grad(got, leaves, x.to(got))),
+        (want, *torch.autograd.grad(want, exact, x)),
+        1e-2,
+    )
+
+
+def _compare(
+    names: Sequence[str], got: Sequence[Tensor], want: Sequence[Tensor], limit: float
+) -> Iterator[str]:
+    for name, result, reference in zip(names, got, want, strict=True):
+        if not (error := relative_error(result, reference)) < limit:
             yield f"the {name} has a relative error of {error:.2g}"
 
 
-def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:
+def relative_error(got: Tensor, want: Tensor) -> float:
     got, want = got.detach().float(), want.detach().to(got.device, torch.float32)
     return float((got - want).norm() / want.norm())

@@ -53,14 +53,14 @@ def checked_weight(name: str, weight: Tensor) -> Tensor:
     return weight
 
 
-def check_weight_shape(name: str, shape: tuple[int, ...]) -> None:
-    experts, depth, columns = shape
+def check_weight_shape(name: str, shape: tuple[int, ...], axes: tuple[str, ...] = ("E", "K", "N")) -> None:
+    experts, depth, columns = shape[0], shape[axes.index("K")], shape[axes.index("N")]
     if not 1 <= experts <= _MAX_EXPERTS:
         raise wrong_shape(name, shape, f"have from 1 to {_MAX_EXPERTS} experts")
     if not _is_supported(depth, _K_STEP):
-        raise wrong_shape(name, shape, f"be [E, K, N] with K {_supported(_K_STEP)}")
+        raise wrong_shape(name, shape, f"be [{', '.join(axes)}] with K {_supported(_K_STEP)}")
     if not _is_supported(columns, _N_STEP):
-        raise wrong_shape(name, shape, f"be [E, K, N] with N {_supported(_N_STEP)}")
+        raise wrong_shape(name, shape, f"be [{', '.join(axes)}] with N {_supported(_N_STEP)}")
     if depth * columns > _MAX_EXPERT_VALUES:
         raise wrong_shape(name, shape, f"have at most {_MAX_EXPERT_VALUES} values in an expert")
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,10 +13,13 @@ from . import _native
 from ._checks import check_beside
 
 NAMESPACE = "prime_rl"
+# Where existing callers look for the ops of flash_moe.
+FLASH_NAMESPACE = "prime_moe"
 
-# A fragment, so that other packages may add their ops to the namespace. `torch.library.custom_op` would
+# Fragments, so that other packages may add their ops to the namespaces. `torch.library.custom_op` would
 # double each call's host time.
-_LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
+_LIBRARIES = {name: torch.library.Library(name, "FRAGMENT") for name in (NAMESPACE, FLASH_NAMESPACE)}
+_LIBRARY = _LIBRARIES[NAMESPACE]
 
 _CAST_BY_AUTOCAST = (torch.float32, torch.float16)
 
@@ -58,6 +62,27 @@ def native_op(*, takes_bf16: bool = False, quantized: bool = True) -> Callable[[
     return register
 
 
+def composite_op(function: Callable[..., Any], namespace: str) -> None:
+    """Registers a function of other ops. If it has an `out`, it writes that and returns it."""
+    mutated = {"out"} & set(inspect.signature(function).parameters)
+    schema = torch.library.infer_schema(function, op_name=function.__name__, mutates_args=mutated)
+    if mutated:
+        schema = re.sub(r"(Tensor\(\w+!\))(.*-> )Tensor", r"\1\2\1", schema)
+    _LIBRARIES[namespace].define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARIES[namespace].impl(function.__name__, function, "CompositeImplicitAutograd")
+
+
+def opaque_op(function: Callable[..., Any]) -> Any:
+    """Turns a function of torch's ops into an op that the compiler does not look into."""
+    name = function.__name__
+    _LIBRARY.define(
+        torch.library.infer_schema(function, op_name=name, mutates_args=()),
+        tags=(torch.Tag.pt2_compliant_tag,),
+    )
+    _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+    return getattr(getattr(torch.ops, NAMESPACE), name).default
+
+
 def _autocasting(op: Callable[..., Any], key: str) -> Callable[..., Any]:
     keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
 
@@ -76,7 +101,10 @@ def _on_one_device(fake: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(fake)
     def checked(*args: object, **kwargs: object) -> Any:
         first, *others = [
-            (name, arg) for name, arg in zip(names, args, strict=False) if isinstance(arg, Tensor)
+            (name, part)
+            for name, arg in zip(names, args, strict=False)
+            for part in (arg if isinstance(arg, list) else [arg])
+            if isinstance(part, Tensor)
         ]
         for other in others:
             check_beside(*other, *first)

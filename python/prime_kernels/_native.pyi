@@ -68,3 +68,6 @@ def grouped_mxfp8_weight_gradient(
     offsets: Tensor,
     exact: bool = False,
 ) -> Tensor: ...
+def moe_align(
+    topk_ids: Tensor, num_experts: int, block_m: int = 128, bpc: int = 1
+) -> tuple[Tensor, Tensor, Tensor]: ...

@@ -1,11 +1,14 @@
-//! Every op on the CPU. This file turns addresses into slices; the rest is safe code.
+//! Every op on the CPU. This file and layer.rs turn addresses into slices; the rest is safe code.
 
+mod activation;
 mod gemm;
 mod groups;
+mod layer;
 mod mxfp8;
 mod nvfp4;
 mod packed;
 mod pool;
+mod routing;
 
 use half::{bf16, f16};
 use ndarray::{ArrayView2, ArrayViewMut2};
@@ -29,7 +32,7 @@ pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
                 let source = slice(values.bf16, &values.layout.bf16_shape());
                 nvfp4::quantize(&groups(&values)?, source, recipe, packed_mut(values.layout, &out));
             }
-            Job::QuantizeMxfp8 { values, along_rows, along_columns, recipe } => {
+            Job::QuantizeMxfp8 { values, along_rows, along_columns, recipe, .. } => {
                 let (layout, groups) = (values.layout, groups(&values)?);
                 let source = slice(values.bf16, &layout.bf16_shape());
                 if let Some(out) = along_rows {
@@ -55,6 +58,14 @@ pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
                 Float::F32 => convert_rows::<f32>(&tensor, quantize),
             },
             Job::Gemm { ref gemm, .. } => multiply(gemm)?,
+            Job::Sort { ref sort, .. } => layer::sort(sort)?,
+            Job::Unsort(ref sort) => layer::unsort(sort)?,
+            Job::GatherRows(ref job) => layer::gather_rows(job)?,
+            Job::Finish { ref step, ref shape, offsets, result } => {
+                layer::finish(step, shape, offsets, result)?
+            }
+            Job::Combine(ref job) => layer::combine(job),
+            Job::SumDots(ref job) => layer::sum_dots(job),
         }
         Ok(())
     })
@@ -74,7 +85,7 @@ unsafe fn convert_rows<T: Value>(tensor: &Mxfp8Rows, quantize: bool) {
 }
 
 unsafe fn multiply(gemm: &Gemm) -> Result<()> {
-    let Gemm { shape, offsets, left, right, out } = gemm;
+    let Gemm { shape, offsets, left, right, out, .. } = gemm;
     let (count, rows, columns) = (shape.groups, shape.rows, shape.columns);
     let mismatch = |error| Error::system("viewing a tensor", error);
     // SAFETY: these are the shapes that `Product` documents, which the caller vouches for.
@@ -88,6 +99,9 @@ unsafe fn multiply(gemm: &Gemm) -> Result<()> {
         let out =
             ArrayViewMut2::from_shape(out_shape, slice_mut(*out, &shape.out_shape())).map_err(mismatch)?;
         let (left, right) = match (shape.packed_layouts(), shape.product) {
+            (Some([of_left, of_right]), _) if shape.precision.left_format().is_none() => {
+                (Matrix::Bf16(dense(left, rows, of_left.width)?), Matrix::Packed(packed(of_right, right)))
+            }
             (Some([of_left, of_right]), _) => {
                 (Matrix::Packed(packed(of_left, left)), Matrix::Packed(packed(of_right, right)))
             }
@@ -148,7 +162,8 @@ unsafe fn packed_mut<'a>(layout: Layout, operand: &Operand) -> PackedMut<'a> {
 
 unsafe fn slice<'a, T>(address: Address, shape: &[usize]) -> &'a [T] {
     match shape.iter().product() {
-        // An empty tensor's address is null.
+        // An optional tensor that was not given.
+        _ if address.is_null() => &[],
         0 => &[],
         // SAFETY: the caller names a live, dense, aligned tensor of this shape.
         length => unsafe { std::slice::from_raw_parts(address.pointer(), length) },
@@ -157,6 +172,7 @@ unsafe fn slice<'a, T>(address: Address, shape: &[usize]) -> &'a [T] {
 
 unsafe fn slice_mut<'a, T>(address: Address, shape: &[usize]) -> &'a mut [T] {
     match shape.iter().product() {
+        _ if address.is_null() => &mut [],
         0 => &mut [],
         // SAFETY: as in `slice`, and an output overlaps nothing.
         length => unsafe { std::slice::from_raw_parts_mut(address.pointer(), length) },

@@ -5,7 +5,7 @@ pub use generated::*;
 use crate::format::float::Float;
 use crate::format::nvfp4::{Arithmetic, Recipe};
 use crate::format::{Format, mxfp8};
-use crate::problem::{Address, Gemm, MAX_GROUPS, Mxfp8Rows, Operand, Product, Rows, Values};
+use crate::problem::{Address, Gather, Gemm, MAX_GROUPS, Mxfp8Rows, Operand, Product, Rows, Values};
 
 #[allow(dead_code, non_camel_case_types, clippy::undocumented_unsafe_blocks)]
 mod generated {
@@ -63,7 +63,7 @@ impl From<Operand> for PkOperand {
 }
 
 impl PkGroups {
-    fn new(offsets: Address, groups: usize, rows: usize) -> Self {
+    pub fn new(offsets: Address, groups: usize, rows: usize) -> Self {
         Self { ends: offsets.pointer(), count: groups as i32, rows: rows as i32 }
     }
 }
@@ -110,10 +110,11 @@ impl PkWeights {
 }
 
 impl PkMxfp8Operand {
-    pub fn new(values: &Values, forms: [Option<Operand>; 2]) -> Self {
+    pub fn new(values: &Values, gather: Option<Gather>, forms: [Option<Operand>; 2]) -> Self {
         let [along_rows, along_columns] = forms.map(|form| form.unwrap_or_default().into());
         Self {
             bf16: values.bf16.pointer(),
+            gather: gather.map(Into::into).unwrap_or_default(),
             along_rows,
             along_columns,
             groups: values.into(),
@@ -171,6 +172,9 @@ impl From<&Gemm> for PkGemm {
             rows_per_group: rows_per_group as i32,
             columns: gemm.shape.columns as i32,
             depth: depth as i32,
+            gather: gemm.gather.map(Into::into).unwrap_or_default(),
+            gathers_right: gemm.gather.is_some_and(|gather| gather.of_right),
+            step: gemm.step.map(Into::into).unwrap_or_default(),
         }
     }
 }

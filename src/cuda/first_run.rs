@@ -95,7 +95,7 @@ impl Trial<'_> {
             }
             _ => (self.bf16(shape.rows * DEPTH)?, self.bf16(shape.groups * COLUMNS * DEPTH)?),
         };
-        let gemm = Gemm { shape, offsets: self.upload(&ends)?, left, right, out: Address::default() };
+        let gemm = Gemm::plain(shape, self.upload(&ends)?, [left, right], Address::default());
         let want = self.multiply(gemm, GpuPath::Sm80)?;
         Ok(match self.multiply(gemm, path) {
             Ok(got) => disagreement(&got, &want),
@@ -107,7 +107,7 @@ impl Trial<'_> {
         let mut out = vec![bf16::NAN; gemm.shape.total_out_rows() * COLUMNS];
         gemm.out = self.upload(&out)?;
         let scratch_bytes =
-            GemmKernel::choose(&gemm.shape, path).scratch_bytes(&gemm.shape, self.gpu.multiprocessors);
+            GemmKernel::choose(&gemm.shape, path).scratch_bytes(&gemm, self.gpu.multiprocessors);
         let job = Job::Gemm { gemm, scratch: self.reserve(scratch_bytes)? };
         // SAFETY: each tensor was made to the job's shape, in the arena, and `out` outlives the copy into it.
         unsafe {

@@ -1,7 +1,8 @@
 //! Which kernel runs a GEMM, and on what grid, from shapes alone: the offsets stay on the device.
 
 use super::abi::*;
-use crate::problem::{GemmShape, Layout, Precision, Product};
+use crate::backend::Fusion;
+use crate::problem::{Gemm, GemmShape, Layout, Precision, Product, Rows};
 use crate::registry::GpuPath;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,12 +15,12 @@ pub enum GemmKernel {
 
 impl GemmKernel {
     pub fn choose(shape: &GemmShape, path: GpuPath) -> Self {
-        let is_packed = shape.precision != Precision::Bf16;
+        let is_packed = shape.precision.left_format().is_some();
         let few_rows = matches!(shape.product, Product::Forward { .. })
             && shape.rows <= shape.groups * PK_SM100_NARROW_ROWS as usize;
         match path {
             GpuPath::Sm90 => Self::Hopper,
-            GpuPath::Sm100 if !is_packed => Self::Cutlass { narrow: false },
+            GpuPath::Sm100 if shape.precision == Precision::Bf16 => Self::Cutlass { narrow: false },
             GpuPath::Sm100 | GpuPath::Sm110 if is_packed && scales_suit_cutlass(shape) => {
                 Self::Cutlass { narrow: few_rows }
             }
@@ -43,20 +44,50 @@ impl GemmKernel {
 
     /// For BF16 tensor cores the left operand is decoded once, into scratch memory, and not again in each tile
     /// of columns.
-    pub fn decoded_left(self, shape: &GemmShape) -> Option<Layout> {
-        let [left, _] = shape.packed_layouts()?;
-        (self == Self::Portable || (self == Self::Hopper && shape.precision != Precision::Mxfp8))
-            .then_some(left)
+    pub fn decoded_left(self, gemm: &Gemm) -> Option<Layout> {
+        let (precision, [mut left, _]) = (gemm.shape.precision, gemm.shape.packed_layouts()?);
+        if let Some(gather) = gemm.gather {
+            left.rows = Rows::Grouped { groups: 1, rows: gather.rows };
+        }
+        let decodes = self == Self::Portable || (self == Self::Hopper && precision != Precision::Mxfp8);
+        precision.left_format().filter(|_| decodes).and(Some(left))
     }
 
-    pub fn scratch_bytes(self, shape: &GemmShape, multiprocessors: usize) -> usize {
+    pub fn fusion(self, gemm: &Gemm) -> Fusion {
+        if self != Self::Hopper {
+            return Fusion::default();
+        }
+        let GemmShape { precision, product, .. } = gemm.shape;
+        let is_forward = matches!(product, Product::Forward { .. });
+        let finishes = gemm.step.is_some_and(|step| match (step.backward, precision) {
+            (None, _) => {
+                is_forward && (!step.activation.is_gated() || step.width.is_multiple_of(PK_SM90_BOX as usize))
+            }
+            (Some(_), Precision::Bf16) => !is_forward,
+            (Some(_), _) => precision == Precision::Mxfp8,
+        });
+        let gathers_data = gathers_in_loads(&gemm.shape);
+        Fusion { gathers_data, gathers_scales: gathers_data && precision != Precision::Mxfp8, finishes }
+    }
+
+    pub fn scratch_bytes(self, gemm: &Gemm, multiprocessors: usize) -> usize {
         if let Self::Cutlass { .. } = self {
             return PK_SM100_ARGUMENT_BYTES as usize
                 + PK_SM100_BYTES_PER_MULTIPROCESSOR as usize * multiprocessors;
         }
-        self.decoded_left(shape)
+        self.decoded_left(gemm)
             .map_or(0, |layout| layout.rows.total() * layout.width * size_of::<half::bf16>())
     }
+}
+
+/// A cluster cannot share gathered rows, which slows a GEMM that is bound by arithmetic by a third. A copy costs
+/// less than that unless the GEMM is narrow. A weight gradient loses little, and runs when memory is at its fullest.
+fn gathers_in_loads(shape: &GemmShape) -> bool {
+    const NARROW_COLUMNS: usize = 768;
+    const FEW_ROWS: usize = 128;
+    matches!(shape.product, Product::WeightGradient { .. })
+        || shape.columns <= NARROW_COLUMNS
+        || shape.rows <= FEW_ROWS * shape.groups
 }
 
 /// CUTLASS counts the scales of one matrix in 32 bits.
@@ -93,6 +124,10 @@ mod tests {
         }
     }
 
+    fn plain(shape: GemmShape) -> Gemm {
+        Gemm::plain(shape, Default::default(), Default::default(), Default::default())
+    }
+
     #[test]
     fn the_tile_bound_is_the_worst_split_of_the_rows() {
         for rows in 1..40usize {
@@ -109,6 +144,16 @@ mod tests {
     }
 
     #[test]
+    fn only_a_wide_gemm_of_many_rows_gathers_into_a_copy() {
+        let gathers = |shape| GemmKernel::Hopper.fusion(&plain(shape)).gathers_data;
+        let large = forward(128, 1 << 17, 4096);
+        assert!(!gathers(large));
+        assert!(gathers(GemmShape { rows: 4096, ..large }) && gathers(GemmShape { columns: 512, ..large }));
+        assert!(gathers(GemmShape { product: Product::WeightGradient { out_rows: 4096 }, ..large }));
+        assert_eq!(GemmKernel::Portable.fusion(&plain(forward(1, 1, 8))), Fusion::default());
+    }
+
+    #[test]
     fn blackwell_takes_packed_operands_as_they_are() {
         use GemmKernel::{BlockScaledMma, Cutlass, Portable};
         let kernels = |shape| {
@@ -121,7 +166,11 @@ mod tests {
             assert_eq!(kernels(with_rows(8)), [narrow, narrow, BlockScaledMma]);
             assert_eq!(kernels(with_rows(1 << 17)), [wide, wide, BlockScaledMma]);
             assert_eq!(kernels(with_rows(1 << 30)), [Portable, Portable, BlockScaledMma]);
-            assert!([wide, BlockScaledMma].iter().all(|kernel| kernel.decoded_left(&with_rows(8)).is_none()));
+            assert!(
+                [wide, BlockScaledMma]
+                    .iter()
+                    .all(|kernel| kernel.decoded_left(&plain(with_rows(8))).is_none())
+            );
         }
     }
 }

@@ -4,6 +4,7 @@ mod abi;
 mod device;
 pub mod first_run;
 mod gemm_plan;
+mod layer;
 pub mod plan;
 mod tensor_map;
 
@@ -14,7 +15,7 @@ use crate::backend::Job;
 use crate::error::{Error, Result};
 use crate::format::{Format, mxfp8, nvfp4};
 use crate::manifest::HOPPER;
-use crate::problem::{Address, Gemm, Mxfp8Rows, Operand, Precision, Rows, Values};
+use crate::problem::{Address, Gather, Gemm, Mxfp8Rows, Operand, Precision, Rows, Values};
 use crate::registry::GpuPath;
 use abi::{PkActivations, PkGemm, PkMxfp8Operand, PkMxfp8Rows, PkWeights, launch};
 
@@ -28,12 +29,18 @@ pub unsafe fn run(job: &Job, gpu: &Gpu, path: GpuPath, stream: Address) -> Resul
         Job::QuantizeNvfp4 { values, out, recipe, scratch } => {
             launcher.quantize_nvfp4(&values, out, recipe, scratch)
         }
-        Job::QuantizeMxfp8 { values, along_rows, along_columns, recipe } => {
-            launcher.quantize_mxfp8(&values, [along_rows, along_columns], recipe)
+        Job::QuantizeMxfp8 { values, gather, along_rows, along_columns, recipe } => {
+            launcher.quantize_mxfp8(&values, gather, [along_rows, along_columns], recipe)
         }
         Job::Dequantize { source, values } => launcher.dequantize(source, &values),
         Job::ConvertMxfp8Rows { tensor, quantize } => launcher.convert_rows(&tensor, quantize),
         Job::Gemm { gemm, scratch } => launcher.multiply(gemm, scratch),
+        Job::Sort { ref sort, scratch } => launcher.sort(sort, scratch),
+        Job::Unsort(ref sort) => launcher.unsort(sort),
+        Job::GatherRows(ref job) => launcher.gather_rows(job),
+        Job::Finish { step, shape, offsets, result } => launcher.finish(step, &shape, offsets, result),
+        Job::Combine(ref job) => launcher.combine(job),
+        Job::SumDots(ref job) => launcher.sum_dots(job),
     })
 }
 
@@ -76,17 +83,20 @@ impl Launcher {
     fn quantize_mxfp8(
         &self,
         values: &Values,
+        gather: Option<Gather>,
         forms: [Option<Operand>; 2],
         recipe: mxfp8::Recipe,
     ) -> Result<()> {
-        let (tensor, recipe) = (PkMxfp8Operand::new(values, forms), abi::PkMxfp8Recipe::from(recipe));
+        let (tensor, recipe) = (PkMxfp8Operand::new(values, gather, forms), abi::PkMxfp8Recipe::from(recipe));
         let grid = plan::mxfp8_operand_grid(values.layout, self.multiprocessors);
         launch!(pk_quantize_mxfp8_operand(&tensor, recipe, grid, self.stream))
     }
 
     fn dequantize(&self, source: Operand, values: &Values) -> Result<()> {
-        let (grid, format) =
-            (plan::dequantize_grid(values.layout, self.multiprocessors), abi::format(values.layout.format));
+        let (grid, format) = (
+            plan::rows_grid(values.layout.rows.total(), self.multiprocessors),
+            abi::format(values.layout.format),
+        );
         match values.layout.rows {
             Rows::Grouped { rows: 0, .. } => Ok(()),
             Rows::Grouped { .. } => launch!(pk_dequantize_nvfp4_activations(
@@ -111,8 +121,10 @@ impl Launcher {
     fn decode(&self, source: Operand, values: &Values) -> Result<()> {
         // Only activations have global scales to leave out.
         let Rows::Grouped { .. } = values.layout.rows else { return self.dequantize(source, values) };
-        let (grid, format) =
-            (plan::dequantize_grid(values.layout, self.multiprocessors), abi::format(values.layout.format));
+        let (grid, format) = (
+            plan::rows_grid(values.layout.rows.total(), self.multiprocessors),
+            abi::format(values.layout.format),
+        );
         launch!(pk_decode_activations(&PkActivations::new(values, source), format, grid, self.stream))
     }
 
@@ -121,8 +133,9 @@ impl Launcher {
             return Ok(());
         }
         let (kernel, precision) = (GemmKernel::choose(&gemm.shape, self.path), gemm.shape.precision);
-        if let Some(layout) = kernel.decoded_left(&gemm.shape) {
-            self.decode(gemm.left, &Values { layout, offsets: gemm.offsets, bf16: scratch })?;
+        if let Some(layout) = kernel.decoded_left(&gemm) {
+            let offsets = if gemm.gather.is_some() { Address::default() } else { gemm.offsets };
+            self.decode(gemm.left, &Values { layout, offsets, bf16: scratch })?;
             gemm.left.data = scratch;
         }
         let (parameters, stream) = (PkGemm::from(&gemm), self.stream);
@@ -133,7 +146,9 @@ impl Launcher {
                 let maps = tensor_map::for_gemm(&gemm)?;
                 match precision {
                     Precision::Bf16 => launch!(pk_gemm_sm90_bf16(&parameters, &maps, grid, stream)),
-                    Precision::Nvfp4 => launch!(pk_gemm_sm90_nvfp4(&parameters, &maps, grid, stream)),
+                    Precision::Nvfp4 | Precision::Nvfp4Weights => {
+                        launch!(pk_gemm_sm90_nvfp4(&parameters, &maps, grid, stream))
+                    }
                     Precision::Mxfp8 => launch!(pk_gemm_sm90_mxfp8(&parameters, &maps, grid, stream)),
                     Precision::ExactMxfp8 => {
                         launch!(pk_gemm_sm90_mxfp8_exact(&parameters, &maps, grid, stream))

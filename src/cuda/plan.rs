@@ -3,12 +3,13 @@
 use super::abi::*;
 use crate::format::mxfp8;
 use crate::format::nvfp4::BLOCK;
-use crate::format::scale_layout::TILE_BLOCKS;
-use crate::problem::{Layout, Rows, RowsShape};
+use crate::format::scale_layout::{TILE_BLOCKS, TILE_ROWS};
+use crate::problem::{Layout, Rows, RowsShape, SortShape};
 
 const THREADS: usize = PK_QUANTIZE_THREADS as usize;
 const BLOCKS_PER_THREAD: usize = PK_QUANTIZE_BLOCKS_PER_THREAD as usize;
-const WARP: usize = 32;
+pub const WARP: usize = 32;
+pub const VECTOR_VALUES: usize = 8;
 
 /// Thread blocks of a streaming kernel for each multiprocessor. Fewer leave a long tail, and more repeat
 /// the reading of the offsets too often.
@@ -65,8 +66,33 @@ pub fn mxfp8_rows_grid(shape: RowsShape) -> i32 {
     (shape.rows * shape.width).div_ceil(PK_MXFP8_RUN_VALUES as usize) as i32
 }
 
-pub fn dequantize_grid(layout: Layout, multiprocessors: usize) -> i32 {
-    layout.rows.total().div_ceil(THREADS / WARP).min(BLOCKS_PER_MULTIPROCESSOR * multiprocessors) as i32
+/// For kernels that give a warp one row after another.
+pub fn rows_grid(rows: usize, multiprocessors: usize) -> i32 {
+    rows.div_ceil(THREADS / WARP).min(BLOCKS_PER_MULTIPROCESSOR * multiprocessors) as i32
+}
+
+pub fn gather_grid(rows: usize, scale_rows: usize, multiprocessors: usize) -> i32 {
+    let for_scales = (scale_rows / TILE_ROWS).min(BLOCKS_PER_MULTIPROCESSOR * multiprocessors);
+    rows_grid(rows, multiprocessors).max(for_scales as i32)
+}
+
+/// For kernels that give each thread one item.
+pub fn items_grid(items: usize) -> i32 {
+    items.div_ceil(THREADS) as i32
+}
+
+pub struct SortPlan {
+    pub runs: i32,
+    pub run_slots: i32,
+    pub scratch_bytes: usize,
+}
+
+pub fn sort(shape: SortShape) -> SortPlan {
+    let least = PK_SORT_RUN_SLOTS as usize;
+    let run_slots = shape.slots().div_ceil(PK_SORT_MOST_RUNS as usize).max(1).next_multiple_of(least);
+    let runs = shape.slots().div_ceil(run_slots).max(1);
+    let scratch_bytes = if runs > 1 { runs * (shape.experts + 1) * size_of::<i32>() } else { 0 };
+    SortPlan { runs: runs as i32, run_slots: run_slots as i32, scratch_bytes }
 }
 
 #[cfg(test)]

@@ -111,7 +111,8 @@ impl Map {
     }
 }
 
-/// A quantized left operand has been decoded to BF16, unless it is for the FP8 tensor cores.
+/// A quantized left operand has been decoded to BF16, unless it is for the FP8 tensor cores. The map of a
+/// gathered operand goes unused.
 pub fn for_gemm(gemm: &Gemm) -> Result<PkGemmMaps> {
     let Gemm { shape, left, right, .. } = gemm;
     let (groups, rows, columns) = (shape.groups, shape.rows, shape.columns);
@@ -144,15 +145,15 @@ pub fn for_gemm(gemm: &Gemm) -> Result<PkGemmMaps> {
             bf16(Map::ragged(BF16, right.data, [rows, columns]))?,
         ),
     };
-    let out = Map::ragged(BF16, gemm.out, [shape.total_out_rows(), columns]).encode(PK_SM90_BOX)?;
+    let out = Map::ragged(BF16, gemm.out, [shape.total_out_rows(), columns]);
+    let out = if gemm.out.is_null() { PkTensorMap::default() } else { out.encode(PK_SM90_BOX)? };
     Ok(PkGemmMaps { left, right, out })
 }
 
 fn packed_right(operand: &Operand, layout: Layout, stage_depth: usize) -> Result<PkOperandMaps> {
     let (kind, (count, rows)) = (codes(stage_depth / layout.format.codes_per_byte()), layout.rows.stack());
     Ok(PkOperandMaps {
-        data: Map::stacked(kind, operand.data, [count, rows, layout.row_bytes()])
-            .encode(PK_SM90_TILE_COLUMNS)?,
+        data: Map::stacked(kind, operand.data, [count, rows, layout.row_bytes()]).encode(PK_SM90_BOX)?,
         block_scales: scale_tiles(operand, layout).encode(1)?,
     })
 }

@@ -1,5 +1,6 @@
-//! Number formats, the scale layout and the quantization recipes. docs/numerics.md specifies them.
+//! Number formats, the scale layout, the quantization recipes and the activations. docs/numerics.md specifies them.
 
+pub mod activation;
 pub mod e2m1;
 pub mod e4m3;
 pub mod e8m0;

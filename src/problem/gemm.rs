@@ -1,5 +1,6 @@
 //! Grouped GEMMs. Each is `out[row, column] = sum over depth of left[row, depth] * right[column, depth]`.
 
+use super::layer::{Gather, Step};
 use super::layout::{Layout, MAX_ROWS, Operand, PackedViews, Rows, check_bf16_extent, check_grouped_rows};
 use super::view::{Address, DType, View};
 use crate::error::Result;
@@ -10,18 +11,25 @@ use crate::format::scale_layout::TILE_ROWS;
 pub enum Precision {
     Bf16,
     Nvfp4,
+    /// The left operand stays BF16.
+    Nvfp4Weights,
     /// May take Hopper's FP8 tensor cores, which are not exact.
     Mxfp8,
     ExactMxfp8,
 }
 
 impl Precision {
+    /// Of the right operand.
     pub fn format(self) -> Option<Format> {
         match self {
             Self::Bf16 => None,
-            Self::Nvfp4 => Some(Format::Nvfp4),
+            Self::Nvfp4 | Self::Nvfp4Weights => Some(Format::Nvfp4),
             Self::Mxfp8 | Self::ExactMxfp8 => Some(Format::Mxfp8),
         }
+    }
+
+    pub fn left_format(self) -> Option<Format> {
+        self.format().filter(|_| self != Self::Nvfp4Weights)
     }
 }
 
@@ -54,7 +62,17 @@ pub struct Gemm {
     pub offsets: Address,
     pub left: Operand,
     pub right: Operand,
+    /// May be null if there is a step.
     pub out: Address,
+    /// A back end gets these two only if it says that it fuses them.
+    pub gather: Option<Gather>,
+    pub step: Option<Step>,
+}
+
+impl Gemm {
+    pub fn plain(shape: GemmShape, offsets: Address, [left, right]: [Operand; 2], out: Address) -> Self {
+        Self { shape, offsets, left, right, out, gather: None, step: None }
+    }
 }
 
 impl GemmShape {
@@ -131,7 +149,7 @@ impl GemmShape {
         })
     }
 
-    /// The left operand's and the right one's, if they are quantized.
+    /// The left operand's and the right one's, if the right one is quantized.
     pub fn packed_layouts(&self) -> Option<[Layout; 2]> {
         let (format, grouped) =
             (self.precision.format()?, Rows::Grouped { groups: self.groups, rows: self.rows });

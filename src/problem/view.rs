@@ -11,6 +11,10 @@ pub const ALIGNMENT: usize = 16;
 pub struct Address(pub usize);
 
 impl Address {
+    pub fn is_null(self) -> bool {
+        self.0 == 0
+    }
+
     pub fn pointer<T>(self) -> *mut T {
         std::ptr::with_exposed_provenance_mut(self.0)
     }
@@ -37,6 +41,7 @@ pub enum DType {
     F16,
     F32,
     I32,
+    I64,
     U8,
     E2m1Pair,
     E4m3,
@@ -45,8 +50,17 @@ pub enum DType {
 }
 
 impl DType {
-    pub const KNOWN: [Self; 8] =
-        [Self::Bf16, Self::F32, Self::I32, Self::U8, Self::E2m1Pair, Self::E4m3, Self::E8m0, Self::F16];
+    pub const KNOWN: [Self; 9] = [
+        Self::Bf16,
+        Self::F32,
+        Self::I32,
+        Self::U8,
+        Self::E2m1Pair,
+        Self::E4m3,
+        Self::E8m0,
+        Self::F16,
+        Self::I64,
+    ];
 
     /// As torch spells it.
     pub fn name(&self) -> &str {
@@ -55,6 +69,7 @@ impl DType {
             Self::F16 => "float16",
             Self::F32 => "float32",
             Self::I32 => "int32",
+            Self::I64 => "int64",
             Self::U8 => "uint8",
             Self::E2m1Pair => "float4_e2m1fn_x2",
             Self::E4m3 => "float8_e4m3fn",
@@ -97,6 +112,13 @@ impl View {
             return Ok(());
         }
         Err(self.wrong_shape(format!("have shape {shape:?} to match the other arguments")))
+    }
+
+    /// Checks all there is to know of a tensor that goes with `other`.
+    pub fn check_like(&self, dtype: DType, shape: &[usize], other: &View) -> Result<()> {
+        self.check_dtype(&[dtype])?;
+        self.check_shape(shape)?;
+        other.check_beside(&[self])
     }
 
     pub(super) fn check_beside(&self, others: &[&View]) -> Result<()> {

@@ -1,10 +1,13 @@
 //! The extension module `prime_kernels._native`. Each op checks, then allocates, then runs.
 
 mod bf16;
+mod layer;
+mod multiply;
 mod mxfp8;
 mod nvfp4;
 mod packed;
 mod registry;
+mod routing;
 mod tensor;
 
 use pyo3::exceptions::{PyRuntimeError, PyTypeError, PyValueError};
@@ -28,6 +31,11 @@ mod _native {
     #[pymodule_export]
     use super::bf16::{grouped_bf16_gemm, grouped_bf16_weight_gradient};
     #[pymodule_export]
+    use super::layer::{
+        _gather_activate, _gather_differentiate, _gathered_weight_gradient, _multiply,
+        _quantize_gathered_columns,
+    };
+    #[pymodule_export]
     use super::mxfp8::{
         dequantize_mxfp8_rows, dequantize_mxfp8_weights, grouped_mxfp8_gemm, grouped_mxfp8_weight_gradient,
         quantize_mxfp8_activations, quantize_mxfp8_rows, quantize_mxfp8_weights,
@@ -39,6 +47,8 @@ mod _native {
     };
     #[pymodule_export]
     use super::registry::{KernelSpec, backend, built_archs, driver_cuda_version, specs};
+    #[pymodule_export]
+    use super::routing::{_combine, _sort_slots, _sum_dots, _unsort_slots, moe_align};
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 }

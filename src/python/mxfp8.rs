@@ -98,7 +98,7 @@ fn quantize<'py>(
     let along_columns = columns.then(|| empty(layout.transposed())).transpose()?;
     let values = Values { layout, offsets: call.dense_if_given(offsets)?, bf16: call.dense(input)? };
     // SAFETY: `layout` was checked against the inputs, and gave the outputs their shapes.
-    unsafe { call.run(&Job::QuantizeMxfp8 { values, along_rows, along_columns, recipe }) }?;
+    unsafe { call.run(&Job::QuantizeMxfp8 { values, gather: None, along_rows, along_columns, recipe }) }?;
     Ok(outputs)
 }
 

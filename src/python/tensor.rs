@@ -1,16 +1,13 @@
 //! Torch tensors, reached through Python's own interface so that nothing links libtorch.
 
-use std::ffi::CString;
-
-use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyTuple;
 
-use crate::backend::{Backend, Job, Queue, first_run};
-use crate::problem::{ALIGNMENT, Address, DType, Device, Gemm, GemmShape, Operand, View};
-use crate::registry::{GpuPath, Registry};
+use crate::backend::{Backend, Job, Queue};
+use crate::problem::{ALIGNMENT, Address, DType, Device, View};
+use crate::registry::Registry;
 
 pub type Object<'py> = Bound<'py, PyAny>;
 
@@ -68,6 +65,10 @@ impl<'py> Input<'py> {
         Ok(Self { object, view: View { name, dtype, device, shape } })
     }
 
+    pub fn optional(name: &'static str, object: Option<Object<'py>>) -> PyResult<Option<Self>> {
+        object.map(|object| Self::new(name, object)).transpose()
+    }
+
     /// Whether swapping the last two axes of this 3-D tensor gives a dense one.
     pub fn is_transposed(&self) -> PyResult<bool> {
         let strides = sizes(&self.object.call_method0(intern!(self.object.py(), "stride"))?)?;
@@ -97,7 +98,7 @@ fn address(tensor: &Object) -> PyResult<Address> {
 
 /// One op's work on one device. It keeps alive every tensor whose address it hands out.
 pub struct Call<'py> {
-    py: Python<'py>,
+    pub py: Python<'py>,
     torch: &'static Torch,
     device: Device,
     /// The GPU that was current before the call, if that was another.
@@ -180,53 +181,9 @@ impl<'py> Call<'py> {
         if bytes == 0 { Ok(Address::default()) } else { Ok(self.empty(&[bytes], &DType::U8)?.1) }
     }
 
-    /// Allocates a GEMM's output, and runs it.
-    ///
-    /// # Safety
-    /// The operands came from this call, and `shape` was checked against them and `offsets`.
-    pub unsafe fn multiply(
-        mut self,
-        shape: GemmShape,
-        [left, right]: [Operand; 2],
-        offsets: &Input<'py>,
-    ) -> PyResult<Object<'py>> {
-        self.check_first_run()?;
-        let (result, out) = self.empty(&shape.out_shape(), &DType::Bf16)?;
-        let gemm = Gemm { shape, offsets: self.dense(offsets)?, left, right, out };
-        let scratch = self.scratch(self.backend.gemm_scratch_bytes(&shape))?;
-        // SAFETY: the caller vouches for the inputs, and `shape` gave the rest their sizes.
-        unsafe { self.run(&Job::Gemm { gemm, scratch }) }?;
-        Ok(result)
-    }
-
-    /// Leaves this call on the portable path, unless its own has been seen to work.
-    fn check_first_run(&mut self) -> PyResult<()> {
-        let (Backend::Gpu(gpu, path), Device::Cuda(ordinal)) = (self.backend, self.device) else {
-            return Ok(());
-        };
-        if gpu.is_trusted(path).is_none() {
-            let stream = self.stream(ordinal)?;
-            if first_run::may_synchronize(gpu, stream)? {
-                let arena = self.scratch(first_run::ARENA_BYTES)?;
-                // SAFETY: `arena` is a new tensor of that size on this GPU, which `self` holds.
-                let check = || unsafe { first_run::check(gpu, path, stream, arena) };
-                if let Some(warning) = self.py.detach(check)? {
-                    PyErr::warn(
-                        self.py,
-                        &self.py.get_type::<PyRuntimeWarning>(),
-                        &CString::new(warning)?,
-                        1,
-                    )?;
-                }
-            }
-        }
-        if gpu.is_trusted(path) != Some(true) {
-            self.backend = Backend::Gpu(gpu, GpuPath::Sm80);
-        }
-        Ok(())
-    }
-
-    fn stream(&self, ordinal: usize) -> PyResult<Address> {
+    /// Null on the CPU.
+    pub fn stream(&self) -> PyResult<Address> {
+        let Device::Cuda(ordinal) = self.device else { return Ok(Address::default()) };
         Ok(Address(self.torch.current_stream.bind(self.py).call1((ordinal,))?.extract()?))
     }
 
@@ -235,13 +192,11 @@ impl<'py> Call<'py> {
     ///
     /// # Safety
     /// Every address in `job` came from this call, for a tensor that was checked or made to the job's shape.
-    pub unsafe fn run(self, job: &Job) -> PyResult<()> {
-        let Self { py, torch, .. } = self;
-        let queue = match (self.backend, self.device) {
-            (Backend::Gpu(gpu, path), Device::Cuda(ordinal)) => {
-                Queue::Gpu { gpu, path, stream: self.stream(ordinal)? }
-            }
-            _ => Queue::Cpu { threads: torch.thread_count.bind(py).call0()?.extract()? },
+    pub unsafe fn run(&self, job: &Job) -> PyResult<()> {
+        let Self { py, torch, .. } = *self;
+        let queue = match self.backend {
+            Backend::Gpu(gpu, path) => Queue::Gpu { gpu, path, stream: self.stream()? },
+            Backend::Cpu => Queue::Cpu { threads: torch.thread_count.bind(py).call0()?.extract()? },
         };
         // SAFETY: `dense` and `empty` give dense, aligned tensors on this device, and `self` still holds them.
         Ok(py.detach(|| unsafe { queue.run(job) })?)

@@ -17,19 +17,20 @@ struct Bf16 : Bf16Tiling {
   static constexpr int kLoadedBytes = sizeof(Stage);
 
   static __device__ __forceinline__ void load(Stage& stage, const Tile& tile, int index,
-                                              const PkGemmMaps& maps, Barrier& loaded) {
+                                              const PkGemmMaps& maps, Barrier& loaded, Gathered gathered) {
     const int depth = index * kStageDepth;
     // A weight gradient sums over the group's rows. Those past its end become zeros.
     const auto group_rows_box = [&](int outer) {
       return tma::ragged(outer, tile.depth_begin + depth, tile.depth - depth);
     };
-    load_left(stage.left, maps.left.data, loaded, [&](int row) {
+    load_left(stage.left, maps.left.data, loaded, gathered, [&](int row) {
       return kProduct == PK_WEIGHT_GRADIENT ? group_rows_box(tile.row + row)
                                             : tma::ragged(depth, tile.row + row, tile.rows - row);
     });
+    if (gathered == Gathered::kRight) return;
 #pragma unroll
     for (int i = 0; i < kMultipliers; ++i) {
-      const int column = tile.column + i * kMultiplierColumns;
+      const int column = tile.column_of(i);
       const tma::Corner box = kProduct == PK_WEIGHT_GRADIENT  ? group_rows_box(column)
                               : kProduct == PK_INPUT_GRADIENT ? tma::Corner(column, depth, tile.group)
                                                               : tma::Corner(depth, column, tile.group);
@@ -66,5 +67,14 @@ struct Bf16 : Bf16Tiling {
 
 int pk_gemm_sm90_bf16(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream) {
   using namespace prime_kernels::gemm::sm90;
-  return launch_product<Bf16, PK_FORWARD, PK_INPUT_GRADIENT, PK_WEIGHT_GRADIENT>(*gemm, *maps, grid, stream);
+  switch (gemm->product) {
+    case PK_FORWARD:
+      return launch_gemm<Bf16<PK_FORWARD>, Store, Activate>(*gemm, *maps, grid, stream);
+    case PK_INPUT_GRADIENT:
+      return launch_gemm<Bf16<PK_INPUT_GRADIENT>, Store, Differentiate>(*gemm, *maps, grid, stream);
+    case PK_WEIGHT_GRADIENT:
+      return launch_gemm<Bf16<PK_WEIGHT_GRADIENT>, Store>(*gemm, *maps, grid, stream);
+    default:
+      return cudaErrorInvalidValue;
+  }
 }

@@ -19,7 +19,8 @@ struct alignas(1024) PackedStage {
   uint4 left[kRows / kBoxLines][kBoxChunks];
   // Under the swizzle as wide as a row.
   uint4 codes[kColumns][kCodeChunks];
-  uint8_t scales[scale_layout::kTileBytes];
+  // For each multiplier, the tile that has its columns.
+  uint8_t scales[kMultipliers][scale_layout::kTileBytes];
 };
 
 template <PkProduct kProductValue, class Decoder>
@@ -32,24 +33,27 @@ struct Decoding : Bf16Tiling {
   static constexpr int kLoadedBytes = sizeof(Stage::left) + sizeof(Stage::codes) + sizeof(Stage::scales);
 
   static __device__ __forceinline__ void load(Stage& stage, const Tile& tile, int index,
-                                              const PkGemmMaps& maps, Barrier& loaded) {
+                                              const PkGemmMaps& maps, Barrier& loaded, Gathered gathered) {
     const uint32_t depth = tile.depth_begin + index * kStageDepth;
-    load_left(stage.left, maps.left.data, loaded,
+    load_left(stage.left, maps.left.data, loaded, gathered,
               [&](int row) { return tma::ragged(depth, tile.row + row, tile.rows - row); });
     const int byte = depth / kChunkValues * sizeof(typename Codec::Word),
               matrix = tile.right_matrix<kProduct>();
-    tma::load(stage.codes, maps.right.data, {byte, tile.column, matrix}, loaded);
-    tma::load(stage.scales, maps.right.block_scales,
-              tma::scale_tile(depth / Codec::kBlock, tile.column, matrix), loaded);
+#pragma unroll
+    for (int i = 0; i < kMultipliers; ++i) {
+      tma::load(stage.codes[i * kMultiplierColumns], maps.right.data, {byte, tile.column_of(i), matrix},
+                loaded);
+      tma::load(stage.scales[i], maps.right.block_scales,
+                tma::scale_tile(depth / Codec::kBlock, tile.column_of(i), matrix), loaded);
+    }
   }
 
   // A quad needs the scales of two rows in two halves of the stage. Each lane decodes one of those four.
-  // `done` is the depth of the stages before this one.
-  static __device__ __forceinline__ uint32_t decode_scales(const Stage& stage, int row, int done, int depth) {
-    const int lower = lane_index() % 2, first = done + lane_index() / 2 % 2 * kHalfDepth;
-    const uint8_t* bytes = stage.scales +
-                           int(scale_layout::row_offset(row + 8 * lower, scale_layout::kTileBlocks)) +
-                           uint32_t(first) / Codec::kBlock % scale_layout::kTileBlocks;
+  // `own` is where its row's lie among the stage's, and `done` the depth of the stages before this one.
+  static __device__ __forceinline__ uint32_t decode_scales(const Stage& stage, int own, int done, int depth) {
+    const int first = done + lane_index() / 2 % 2 * kHalfDepth;
+    const uint8_t* bytes =
+        stage.scales[0] + own + uint32_t(first) / Codec::kBlock % scale_layout::kTileBlocks;
     const uint32_t scales = Codec::decode_scales(
         Codec::kBlock == kHalfDepth ? *bytes : *reinterpret_cast<const uint16_t*>(bytes));
     // Past the depth they are padding, which may hold anything.
@@ -79,11 +83,15 @@ struct Decoding : Bf16Tiling {
     const int depth = uniform(tile.depth);
     if (kIsWeightGradient<kProduct> && depth == 0) return;
     const int row = multiplier * kMultiplierColumns + 16 * warp + lane_index() / 4;
+    const uint32_t column = tile.column_of(multiplier) + row % kMultiplierColumns + 8 * (lane_index() % 2);
+    const int own_scales =
+        multiplier * scale_layout::kTileBytes +
+        int(scale_layout::row_offset(column % scale_layout::kTileRows, scale_layout::kTileBlocks));
     wgmma::Fragment fragments[2][2];
     uint32_t scales;
     int done = 0;
     const auto decode = [&](int slot, int half) {
-      if (half == 0) scales = decode_scales(feed[slot], row, done, depth);
+      if (half == 0) scales = decode_scales(feed[slot], own_scales, done, depth);
       decode_half(fragments[half], feed[slot], row, half, scales);
     };
     const auto issue = [&](int slot, int half) {

@@ -1,65 +1,45 @@
 // The Hopper GEMM: a persistent thread block whose warps each do one job.
 //
-//   scheduler --tile--> loader --stage--> (two preparers) --stage--> two multiplier warpgroups --> out
+//   scheduler --tile--> loaders --stage--> (two preparers) --stage--> two multiplier warpgroups --> finish
 //
 // It computes the transposed product. The right operand (the weights) is wgmma's A, which may come from
 // registers; the left operand's rows lie on wgmma's N, which narrows to fit a group's ragged end. Each
 // multiplier takes 64 columns, and the thread blocks of a cluster lie side by side and share the left
-// operand.
+// operand, unless it is gathered.
 //
-// A Format supplies the rest:
+// A Finish (finish.cuh) takes the rounded result. A Format supplies the rest:
 //   kProduct, Epilogue
 //   kDepth            the depth of a stage
 //   Stage, kStages    the ring in shared memory
 //   kOutBoxes         each multiplier's buffers for the way out
-//   load              starts the copies that fill a stage, kLoadedBytes in all
+//   load              starts the copies that fill a stage, kLoadedBytes in all, but for a gathered operand
 //   prepare           if kPrepares, one warp's share of the work on a stage that was loaded
 //   accumulate        the mainloop: takes each stage of a tile, multiplies and frees it
 #pragma once
 
 #include "common/launch.cuh"
 #include "gemm/epilogue.cuh"
-#include "gemm/sm90/tma.cuh"
+#include "gemm/sm90/finish.cuh"
+#include "gemm/sm90/gather.cuh"
 #include "gemm/sm90/wgmma.cuh"
 
 namespace prime_kernels::gemm::sm90 {
 
-constexpr int kRows = PK_SM90_TILE_ROWS;
-constexpr int kColumns = PK_SM90_TILE_COLUMNS;
-constexpr int kCluster = PK_SM90_CLUSTER;
-constexpr int kMultiplierColumns = 64;
-constexpr int kMultipliers = kColumns / kMultiplierColumns;
-constexpr int kPreparers = 2;
-static_assert(kColumns == scale_layout::kTileRows);
-
-// What the formats for the BF16 tensor cores have in common.
-struct Bf16Tiling {
-  static constexpr int kDepth = kStageDepth;
-  static constexpr int kOutBoxes = 2;
-  static constexpr bool kPrepares = false;
-};
-
-__device__ __forceinline__ int cluster_rank() { return blockIdx.x % kCluster; }
-
-// Loads the left operand's boxes, each thread block a share of them for the whole cluster. `box_at` takes a
-// box's first row, counted from the tile's.
-template <class BoxAt>
-__device__ __forceinline__ void load_left(uint4 (&boxes)[kRows / kBoxLines][kBoxChunks],
-                                          const PkTensorMap& map, Barrier& loaded, BoxAt box_at) {
-#pragma unroll
-  for (int i = 0; i < kRows / kBoxLines; i += kCluster) {
-    const int box = i + cluster_rank();
-    tma::multicast<kCluster>(boxes[box], map, box_at(box * kBoxLines), loaded);
-  }
-}
-
-template <class Format>
+template <class Format, class Finish>
 class Kernel {
   static constexpr int kStages = Format::kStages;
   static constexpr int kTileSlots = 3;
   static constexpr int kOutBoxes = Format::kOutBoxes;
   // The mainloop is compiled for each multiple of this.
   static constexpr int kRowStep = kRows / 8;
+  // Of the first warpgroup's warps, after the scheduler. All but the first loader only gather.
+  static constexpr int kLoaders = Format::kPrepares ? 1 : 2;
+  static constexpr int kHelpers = kWarpgroupWarps - 1 - kLoaders;
+  // Of 504 for a thread of each warpgroup. A format that prepares holds two sets of sums.
+  static constexpr int kMultiplierRegisters = Format::kPrepares ? 232 : 224;
+  // A box is 4 pieces of 16 rows, and a lane holds 4 BF16 pairs of each.
+  static constexpr int kBoxPieces = kBoxLines / 16;
+  using Pieces = uint32_t[kRows / 16][4];
   using Epilogue = typename Format::Epilogue;
 
   struct TileSlot {
@@ -73,8 +53,9 @@ class Kernel {
 
   struct Shared {
     typename Format::Stage stages[kStages];
-    alignas(1024) uint4 out_boxes[kMultipliers][kOutBoxes][kBoxChunks];
+    alignas(1024) Boxes out_boxes[kOutBoxes];
     TileSlot tiles[kTileSlots];
+    Sources sources;
     Barrier stage_loaded[kStages], stage_prepared[kStages], stage_freed[kStages];
     Barrier tile_posted[kTileSlots], tile_freed[kTileSlots];
   };
@@ -86,17 +67,17 @@ class Kernel {
     init_barriers();
     const int warp = warp_index() % kWarpgroupWarps, warpgroup = warp_index() / kWarpgroupWarps;
     if (warpgroup > 0) {
-      take_registers<232>();
+      take_registers<kMultiplierRegisters>();
       multiply_tiles(warpgroup - 1, warp);
     } else {
-      give_up_registers<40>();
+      give_up_registers<504 - kMultipliers * kMultiplierRegisters>();
       if (warp == 0) {
         schedule_tiles();
-      } else if (warp == 1) {
-        load_tiles();
+      } else if (warp <= kLoaders) {
+        load_tiles(warp - 1);
       } else {
-        fill_uncovered_rows<Format::kProduct>(gemm_, threadIdx.x % (kPreparers * kWarpSize),
-                                              kPreparers * kWarpSize);
+        const int thread = threadIdx.x % (kHelpers * kWarpSize);
+        Finish::fill(gemm_, fill_uncovered_rows<Format::kProduct>(gemm_, thread, kHelpers * kWarpSize));
         if constexpr (Format::kPrepares) prepare_tiles(warp % kPreparers);
       }
     }
@@ -108,13 +89,14 @@ class Kernel {
   __device__ __forceinline__ void init_barriers() {
     if (threadIdx.x == 0) {
       for (int i = 0; i < kStages; ++i) {
-        shared_.stage_loaded[i].init(1);
+        shared_.stage_loaded[i].init(1 + (gemm_.gather.sources ? kLoaders * kWarpSize : 0));
         shared_.stage_prepared[i].init(kPreparers);
         shared_.stage_freed[i].init(kCluster * kMultipliers * kWarpgroupWarps);
       }
       for (int i = 0; i < kTileSlots; ++i) {
         shared_.tile_posted[i].init(1);
-        shared_.tile_freed[i].init(1 + Format::kPrepares * kPreparers + kMultipliers * kWarpgroupWarps);
+        shared_.tile_freed[i].init(kLoaders + Format::kPrepares * kPreparers +
+                                   kMultipliers * kWarpgroupWarps);
       }
       fence_for_async_readers();
     }
@@ -125,8 +107,9 @@ class Kernel {
     TileScheduler<Format::kProduct, kRows, kRowStep, kCluster * kColumns> scheduler(gemm_);
     RingPosition<kTileSlots> position;
     for (int index = blockIdx.x / kCluster;; index += gridDim.x / kCluster, position.advance()) {
-      Tile tile = scheduler.find(index);
+      Tile tile{scheduler.find(index), kMultiplierColumns};
       tile.column += cluster_rank() * kColumns;
+      Finish::place(gemm_, tile);
       position.wait_freed(shared_.tile_freed);
       TileSlot& slot = shared_.tiles[position.slot];
       if (lane_index() == 0) slot.tile = tile;
@@ -145,7 +128,8 @@ class Kernel {
     }
 #pragma unroll
     for (int i = 0; i < kColumns; i += kWarpSize) {
-      slot.column_factors[i + lane_index()] = Epilogue::column_factor(gemm_, tile, i + lane_index());
+      slot.column_factors[i + lane_index()] = Epilogue::column_factor(
+          gemm_, tile, tile.column_of(i / kMultiplierColumns) + i % kMultiplierColumns + lane_index());
     }
   }
 
@@ -160,17 +144,30 @@ class Kernel {
     }
   }
 
-  __device__ __forceinline__ void load_tiles() {
+  __device__ __forceinline__ void load_tiles(int loader) {
+    const Gathered gathered = gathered_operand(gemm_);
     for_each_tile([&](const TileSlot& slot) {
-      const Tile tile = slot.tile;
-      if (!is_elected()) return;
-      for (int index = 0; index < ceil_div(tile.depth, Format::kDepth); ++index, stage_.advance()) {
+      if (loader > 0 && gathered == Gathered::kNone) return;
+      const Tile& tile = slot.tile;
+      const int stages = ceil_div(uniform(tile.depth), Format::kDepth);
+      Gatherer<Format, kLoaders> gatherer(gemm_, tile, loader, shared_.sources);
+#pragma unroll 1
+      for (int index = 0; index < stages; ++index, stage_.advance()) {
         stage_.wait_freed(shared_.stage_freed);
+        typename Format::Stage& stage = shared_.stages[stage_.slot];
         Barrier& loaded = shared_.stage_loaded[stage_.slot];
-        loaded.arrive_expecting(Format::kLoadedBytes);
-        Format::load(shared_.stages[stage_.slot], tile, index, maps_, loaded);
+        if (loader == 0 && is_elected()) {
+          loaded.arrive_expecting(Format::kLoadedBytes - gathered_bytes(gathered));
+          Format::load(stage, tile, index, maps_, loaded, gathered);
+        }
+        if (gathered != Gathered::kNone) {
+          gatherer.load(stage, index);
+          loaded.arrive_after_copies();
+        }
+        if (loader == 0) Finish::prefetch(gemm_, tile, stages - 1 - index);
       }
     });
+    wait_for_copies();
   }
 
   __device__ __forceinline__ void prepare_tiles(int preparer) {
@@ -186,24 +183,31 @@ class Kernel {
   }
 
   __device__ __forceinline__ void multiply_tiles(int multiplier, int warp) {
-    for_each_tile([&](const TileSlot& slot) {
-      multiply_narrowest<kRows>(slot, uniform(slot.tile.rows), multiplier, warp);
+    // Inlined any later, it would keep the sums in memory.
+    for_each_tile([&](const TileSlot& slot) __attribute__((always_inline)) {
+      Pieces pieces;
+      multiply_narrowest<kRows>(pieces, slot, uniform(slot.tile.rows), multiplier, warp);
+      finish(pieces, slot.tile, multiplier, warp);
     });
     tma::wait_for_store_reads<0>();
   }
 
   template <int kWidth>
-  __device__ __forceinline__ void multiply_narrowest(const TileSlot& slot, int rows, int multiplier,
-                                                     int warp) {
+  __device__ __forceinline__ void multiply_narrowest(Pieces& pieces, const TileSlot& slot, int rows,
+                                                     int multiplier, int warp) {
     if constexpr (kWidth > kRowStep) {
       if (rows <= kWidth - kRowStep)
-        return multiply_narrowest<kWidth - kRowStep>(slot, rows, multiplier, warp);
+        return multiply_narrowest<kWidth - kRowStep>(pieces, slot, rows, multiplier, warp);
     }
     float sums[kWidth / 2] = {};
     wgmma::pin(sums);
     Format::accumulate(sums, Feed{shared_, stage_}, slot.tile, multiplier, warp);
     wgmma::pin(sums);
-    store<kWidth>(sums, slot, multiplier, warp);
+#pragma unroll
+    for (int row = 0; row < kWidth; row += 16)
+      round_piece(pieces[row / 16], sums + row / 2, slot, row, multiplier * kMultiplierColumns + 16 * warp);
+#pragma unroll
+    for (int i = 4 * kWidth / 16; i < 4 * kRows / 16; ++i) pieces[i / 4][i % 4] = 0;
   }
 
   // A multiplier's end of the ring.
@@ -228,34 +232,29 @@ class Kernel {
     }
   };
 
-  // Each box of 64 rows by 64 columns is transposed into shared memory, and leaves from there by TMA.
-  template <int kWidth>
-  __device__ __forceinline__ void store(const float (&sums)[kWidth / 2], const TileSlot& slot, int multiplier,
-                                        int warp) {
-    const bool issuer = warp == 0 && lane_index() == 0;
-    const int column = multiplier * kMultiplierColumns;
-#pragma unroll
-    for (int first = 0; first < kWidth; first += kBoxLines) {
-      uint4* box = shared_.out_boxes[multiplier][out_box_];
+  // Each box of 64 rows by 64 columns is transposed into shared memory, and the Finish takes it from there.
+  __device__ __forceinline__ void finish(Pieces& pieces, const Tile& tile, int multiplier, int warp) {
+    if (!Finish::has_work(gemm_, tile, multiplier)) return;
+    Finish finish(gemm_, maps_, tile, multiplier);
+    const int rows = uniform(tile.rows), team = multiplier / Finish::kTeamSize;
+#pragma unroll(Finish::kIsHeavy ? 1 : kRows / kBoxLines)
+    for (int first = 0; first < kRows; first += kBoxLines) {
+      if (first >= rows) break;
+      Boxes& boxes = shared_.out_boxes[out_box_];
       out_box_ = (out_box_ + 1) % kOutBoxes;
-      uint32_t pieces[kBoxLines / 16][4];
+      finish.fetch(first);
+      if (is_store_issuer()) tma::wait_for_store_reads<kOutBoxes - 1>();
+      sync_warpgroups<Finish::kTeamSize>(team);
 #pragma unroll
-      for (int row = first; row < min(first + kBoxLines, kWidth); row += 16) {
-        round_piece(pieces[(row - first) / 16], sums + row / 2, slot, row, column + 16 * warp);
-      }
-      if (issuer) tma::wait_for_store_reads<kOutBoxes - 1>();
-      sync_warpgroup(multiplier);
+      for (int i = 0; i < kBoxPieces; ++i)
+        stage_piece(pieces[i], boxes[multiplier] + 16 * i * kLineChunks, warp);
+      // Registers have no index.
 #pragma unroll
-      for (int row = first; row < min(first + kBoxLines, kWidth); row += 16) {
-        stage_piece(pieces[(row - first) / 16], box + (row - first) * kLineChunks, warp);
-      }
-      fence_for_async_readers();
-      sync_warpgroup(multiplier);
-      if (issuer) {
-        const Tile& tile = slot.tile;
-        tma::store(box, maps_.out,
-                   tma::ragged(tile.column + column, tile.out_row + first, tile.rows - first));
-      }
+      for (int i = 4 * kBoxPieces; i < 4 * kRows / 16; ++i)
+        pieces[i / 4 - kBoxPieces][i % 4] = pieces[i / 4][i % 4];
+      if constexpr (Finish::kStores) fence_for_async_readers();
+      sync_warpgroups<Finish::kTeamSize>(team);
+      finish.take(boxes, first);
     }
   }
 
@@ -291,29 +290,30 @@ class Kernel {
   uint32_t out_box_ = 0;
 };
 
-template <class Format>
-__global__ __launch_bounds__(Kernel<Format>::kThreads,
+template <class Format, class Finish>
+__global__ __launch_bounds__((Kernel<Format, Finish>::kThreads),
                              1) void grouped_gemm(const __grid_constant__ PkGemm gemm,
                                                   const __grid_constant__ PkGemmMaps maps) {
   // The swizzle repeats every 1024 bytes.
   extern __shared__ __align__(1024) uint4 shared[];
-  Kernel<Format>(gemm, maps, *reinterpret_cast<typename Kernel<Format>::Shared*>(shared)).run();
+  using Own = Kernel<Format, Finish>;
+  Own(gemm, maps, *reinterpret_cast<typename Own::Shared*>(shared)).run();
 }
 
-template <class Format>
+// Launches the Format with the Finish that the GEMM names, which is one of Finishes.
+template <class Format, class... Finishes>
 cudaError_t launch_gemm(const PkGemm& gemm, const PkGemmMaps& maps, int grid, void* stream) {
-  constexpr int kSharedBytes = sizeof(typename Kernel<Format>::Shared);
-  static_assert(kSharedBytes <= 227 * 1024);
-  return launch<grouped_gemm<Format>, kSharedBytes>({grid, Kernel<Format>::kThreads, kCluster}, stream, gemm,
-                                                    maps);
-}
-
-// Launches the Format for the GEMM's product, which is one of kProducts.
-template <template <PkProduct> class Format, PkProduct... kProducts>
-cudaError_t launch_product(const PkGemm& gemm, const PkGemmMaps& maps, int grid, void* stream) {
-  return with_product<kProducts...>(gemm.product, [&]<PkProduct kProduct>() {
-    return launch_gemm<Format<kProduct>>(gemm, maps, grid, stream);
-  });
+  cudaError_t status = cudaErrorInvalidValue;
+  const auto launch_if_named = [&]<class Finish>() {
+    using Own = Kernel<Format, Finish>;
+    constexpr int kSharedBytes = sizeof(typename Own::Shared);
+    static_assert(kSharedBytes <= 227 * 1024);
+    if (gemm.step.finish != Finish::kName) return;
+    status = launch<grouped_gemm<Format, Finish>, kSharedBytes>({grid, Own::kThreads, kCluster}, stream, gemm,
+                                                                maps);
+  };
+  (launch_if_named.template operator()<Finishes>(), ...);
+  return status;
 }
 
 }  // namespace prime_kernels::gemm::sm90

@@ -44,7 +44,8 @@ struct Fp8 {
   static constexpr int kStages = 4;
   static constexpr int kOutBoxes = 1;
   static constexpr bool kPrepares = true;
-  // The left operand's rows need not start on a tile of scales. The right one's tile comes last.
+  // The left operand's rows need not start on a tile of scales. The right one's tile comes last, and is made
+  // of half of a tile for each multiplier.
   static constexpr int kRightTile = PK_SM90_FP8_SCALE_TILES, kScaleTiles = kRightTile + 1;
 
   struct alignas(1024) Stage {
@@ -52,24 +53,35 @@ struct Fp8 {
     uint4 right[kColumns * kLineChunks];
     uint4 scales[kScaleTiles][kWarpSize];
     float factors[kScaleTiles * kTileRows];
+
+    // There is no room for the second multiplier's, but where the factors that come of it will go.
+    __device__ uint4* right_scales(int multiplier) {
+      return multiplier == 0 ? scales[kRightTile]
+                             : reinterpret_cast<uint4*>(factors + kRightTile * kTileRows);
+    }
   };
-  static constexpr int kLoadedBytes = offsetof(Stage, factors);
+  static constexpr int kLoadedBytes = offsetof(Stage, factors) + scale_layout::kTileBytes;
 
   static __device__ __forceinline__ int skipped_scale_rows(const Tile& tile) {
     return tile.scale_row & (kTileRows - 1);
   }
 
   static __device__ __forceinline__ void load(Stage& stage, const Tile& tile, int index,
-                                              const PkGemmMaps& maps, Barrier& loaded) {
+                                              const PkGemmMaps& maps, Barrier& loaded, Gathered gathered) {
     const int depth = tile.depth_begin + index * kSpan, matrix = tile.right_matrix<kProduct>();
     const int row = cluster_rank() * (kRows / kCluster);
     const uint32_t block = uint32_t(depth) / mxfp8::kBlock;
-    tma::multicast<kCluster>(stage.left + row * kLineChunks, maps.left.data,
-                             tma::ragged(depth, tile.row + row, tile.rows - row), loaded);
-    tma::load(stage.right, maps.right.data, {depth, tile.column, matrix}, loaded);
+    if (gathered == Gathered::kNone) {
+      tma::multicast<kCluster>(stage.left + row * kLineChunks, maps.left.data,
+                               tma::ragged(depth, tile.row + row, tile.rows - row), loaded);
+    }
     tma::load(stage.scales, maps.left.block_scales, tma::scale_tile(block, tile.scale_row, 0), loaded);
-    tma::load(stage.scales[kRightTile], maps.right.block_scales, tma::scale_tile(block, tile.column, matrix),
-              loaded);
+#pragma unroll
+    for (int i = 0; i < kMultipliers; ++i) {
+      tma::load(stage.right + i * kBoxChunks, maps.right.data, {depth, tile.column_of(i), matrix}, loaded);
+      tma::load(stage.right_scales(i), maps.right.block_scales,
+                tma::scale_tile(block, tile.column_of(i), matrix), loaded);
+    }
   }
 
   // Turns each line's four scales into one factor. Our quantizers have rebased all but a few spans already.
@@ -79,8 +91,19 @@ struct Fp8 {
     const uint32_t live = ~0u >> 8 * missing_blocks;
     uint4 words[kScaleTiles / kPreparers];
 #pragma unroll
-    for (int i = 0; i < kScaleTiles / kPreparers; ++i)
-      words[i] = stage.scales[preparer + i * kPreparers][lane_index()];
+    for (int i = 0; i < kScaleTiles / kPreparers; ++i) {
+      const auto half = [&](int multiplier) {
+        const bool is_right = preparer + i * kPreparers == kRightTile;
+        const uint4* source =
+            is_right ? stage.right_scales(multiplier) : stage.scales[preparer + i * kPreparers];
+        const int which =
+            is_right ? uint32_t(tile.column_of(multiplier)) / kMultiplierColumns % 2 : multiplier;
+        return reinterpret_cast<const uint2*>(source + lane_index())[which];
+      };
+      const uint2 lower = half(0), upper = half(1);
+      words[i] = {lower.x, lower.y, upper.x, upper.y};
+    }
+    __syncwarp();
 #pragma unroll
     for (int i = 0; i < kScaleTiles / kPreparers; ++i) {
       const int scale_tile = preparer + i * kPreparers;
@@ -174,5 +197,8 @@ struct Fp8 {
 
 int pk_gemm_sm90_mxfp8(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream) {
   using namespace prime_kernels::gemm::sm90;
-  return launch_product<Fp8, PK_FORWARD, PK_TRANSPOSED_WEIGHT_GRADIENT>(*gemm, *maps, grid, stream);
+  if (gemm->product == PK_FORWARD) {
+    return launch_gemm<Fp8<PK_FORWARD>, Store, Activate, Differentiate>(*gemm, *maps, grid, stream);
+  }
+  return launch_gemm<Fp8<PK_TRANSPOSED_WEIGHT_GRADIENT>, Store>(*gemm, *maps, grid, stream);
 }

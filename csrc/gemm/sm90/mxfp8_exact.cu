@@ -30,5 +30,7 @@ using Exact = Decoding<kProduct, Mxfp8Decoder>;
 
 int pk_gemm_sm90_mxfp8_exact(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream) {
   using namespace prime_kernels::gemm::sm90;
-  return launch_product<Exact, PK_FORWARD, PK_TRANSPOSED_WEIGHT_GRADIENT>(*gemm, *maps, grid, stream);
+  if (gemm->product == PK_FORWARD)
+    return launch_gemm<Exact<PK_FORWARD>, Store, Activate>(*gemm, *maps, grid, stream);
+  return launch_gemm<Exact<PK_TRANSPOSED_WEIGHT_GRADIENT>, Store>(*gemm, *maps, grid, stream);
 }

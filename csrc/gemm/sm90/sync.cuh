@@ -39,6 +39,11 @@ class Barrier {
                  : "memory");
   }
 
+  // This thread arrives once its cp.async copies so far have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   __device__ void wait(uint32_t parity) {
     asm volatile(
         "{ .reg .pred done;\n"
@@ -84,9 +89,10 @@ __device__ __forceinline__ void fence_for_async_readers() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// Barrier 0 belongs to __syncthreads.
-__device__ __forceinline__ void sync_warpgroup(int warpgroup) {
-  asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroupSize) : "memory");
+// Waits for kCount warpgroups, which all give the same `team`. Barrier 0 belongs to __syncthreads.
+template <int kCount>
+__device__ __forceinline__ void sync_warpgroups(int team) {
+  asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(kCount * kWarpgroupSize) : "memory");
 }
 
 __device__ __forceinline__ void sync_cluster() {

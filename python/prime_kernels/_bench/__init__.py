@@ -10,26 +10,29 @@ from tqdm import tqdm
 
 from .._diagnosis import describe_machine
 from .._registry import backend, default_device
-from .rows import ROWS, host_times
-from .shapes import CPU_MODEL, MODELS, Projection
+from .layers import LAYER_ROWS
+from .rows import GEMM_ROWS, host_times
+from .shapes import CPU_MODEL, MODELS, Layer, Projection
 
+ROWS = GEMM_ROWS + LAYER_ROWS
 Report = dict[str, Any]
 
-_CELL = "  {model:<17}{projection:<5}{ours_us:>10.0f}{against_us:>12.0f}{speedup:>7.2f}{rate:>10.4g} {unit}"
+_CELL = "  {model:<17}{projection:<6}{ours_us:>10.0f}{against_us:>12.0f}{speedup:>7.2f}{rate:>10.4g} {unit}"
 
 
 def run(row_names: Collection[str] | None, model_names: Collection[str] | None) -> Report:
     """Measures the named rows on the named models, or all that this machine can run."""
     device = default_device()
     models = [model for model in MODELS if not model_names or model.name in model_names]
+    chosen = [row for row in ROWS if not row_names or row.name in row_names]
     plan = [
         (model, projection, place, rows)
         for place, place_models in ((device, models), (torch.device("cpu"), [CPU_MODEL]))[
             device.type == "cpu" :
         ]
-        if (rows := [r for r in ROWS if r.runs_on(place) and (not row_names or r.name in row_names)])
         for model in place_models
-        for projection in ("up", "down")
+        for projection in ("up", "down", "layer")
+        if (rows := [row for row in chosen if row.runs_on(place) and projection in row.parts])
     ]
     if not plan:
         raise ValueError(
@@ -39,7 +42,7 @@ def run(row_names: Collection[str] | None, model_names: Collection[str] | None) 
     cells = []
     with tqdm(total=sum(len(rows) for *_, rows in plan), unit="cell", leave=False) as progress:
         for model, projection, place, rows in plan:
-            case = Projection(model, projection, place)
+            case = Layer(model, place) if projection == "layer" else Projection(model, projection, place)
             for row in rows:
                 progress.set_description(f"{row.name} {model.name} {projection}")
                 timing = row.measure(case)
@@ -61,9 +64,11 @@ def format_report(report: Report) -> str:
             mean = statistics.geometric_mean(cell["speedup"] for cell in cells)
             lines.append(f"\n{row.name}: {mean:.2f} times the speed of {row.against}")
             lines.append(
-                f"  {'model':<17}{'GEMM':<5}{'ours, us':>10}{'theirs, us':>12}{'ratio':>7}{'our rate':>10}"
+                f"  {'model':<17}{'part':<6}{'ours, us':>10}{'theirs, us':>12}{'ratio':>7}{'our rate':>10}"
             )
-            lines += [_CELL.format(**cell) for cell in cells]
+            for cell in cells:
+                lines.append(_CELL.format(**cell))
+                lines += [f"{us:>35.0f}  {kernel}" for kernel, us in (cell["kernels_us"] or {}).items()]
     if report["host_us"]:
         lines.append("\nhost time for a call, us")
         lines += [f"  {name:<44}{us:>7.1f}" for name, us in report["host_us"].items()]

@@ -3,12 +3,12 @@
 import importlib
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from .shapes import Projection
+from .shapes import TOP_K, Projection
 from .timing import Call
 
 
@@ -64,3 +64,41 @@ def fp32_matmuls(case: Projection) -> Call:
     groups = case.matrix.float().tensor_split(case.offsets[:-1].tolist())
     experts = case.weight.float()
     return lambda: [rows @ expert for rows, expert in zip(groups, experts, strict=True)]
+
+
+def plain_layer(x: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+    """The SwiGLU layer on torch's grouped GEMM."""
+    sorted_ids, order = topk_ids.flatten().sort()
+    experts = torch.arange(len(gate_up), device=x.device, dtype=topk_ids.dtype)
+    ends = torch.searchsorted(sorted_ids, experts, right=True, out_int32=True)
+    gate, up = torch._grouped_mm(x.index_select(0, order // TOP_K), gate_up.mT, ends).chunk(2, -1)
+    activated = torch.nn.functional.silu(gate) * up * topk_weights.flatten()[order, None].to(x.dtype)
+    inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
+    return (
+        torch._grouped_mm(activated, down.mT, ends).index_select(0, inverse).unflatten(0, (-1, TOP_K)).sum(1)
+    )
+
+
+def compiled_layer(*arguments: Tensor) -> Tensor:
+    return _compiled_layer()(*arguments)
+
+
+@cache
+def _compiled_layer() -> Callable[..., Tensor]:
+    return torch.compile(plain_layer, dynamic=False)
+
+
+def sonic_layer(x: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+    """SonicMoE. It reads the rows of the gate and of the other half as interleaved, which costs the same."""
+    sonic, enums = importlib.import_module("sonicmoe"), importlib.import_module("sonicmoe.enums")
+    tokens = torch.arange(topk_ids.numel(), device=x.device, dtype=torch.int32) // TOP_K
+    weights = gate_up.permute(1, 2, 0), None, down.permute(1, 2, 0), None
+    options = (
+        len(down),
+        torch.cuda.current_stream().cuda_stream,
+        enums.ActivationType.SWIGLU,
+        not torch.is_grad_enabled(),
+    )
+    return sonic.moe_general_routing_inputs(
+        x, topk_weights.flatten(), tokens, topk_ids.flatten(), *weights, *options
+    )[0]

@@ -1,49 +1,24 @@
-"""The rows of the benchmark. Each times one call of ours and its yardstick on a projection."""
+"""The benchmark's rows for one GEMM or quantizer, each beside its yardstick on a projection."""
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 from unittest import mock
 
 import torch
 from torch import Tensor
 
 from .. import mxfp8_moe, nvfp4_moe
-from .._registry import KERNELS, backend, is_built
+from .._registry import is_built
 from . import peers
+from .row import Row, Timing
 from .shapes import Model, Projection
 from .timing import Call, copy_bytes_per_us, device_us, host_us
 
 ops = torch.ops.prime_rl
 
 
-@dataclass(frozen=True)
-class Timing:
-    ours_us: float
-    against_us: float
-    rate: float
-    unit: str
-
-
 Measure = Callable[[Projection], Timing]
-
-
-@dataclass(frozen=True)
-class Row:
-    name: str
-    against: str
-    measure: Measure
-    backends: tuple[str, ...] = ("sm80", "sm90", "sm100", "sm110", "sm120")
-    # What the yardstick imports.
-    package: str = "torch"
-
-    def runs_on(self, device: torch.device) -> bool:
-        # A row's name starts with its format. Every kernel has the BF16 ops.
-        kernel = f"{self.name.partition('_')[0]}_moe"
-        built = kernel not in KERNELS or is_built(kernel)
-        return built and backend(device) in self.backends and find_spec(self.package) is not None
 
 
 def _gemm(case: Projection, ours: Call, against: Call) -> Timing:
@@ -150,7 +125,7 @@ def portable(prepare: Callable[[Projection], Call], case: Projection) -> Timing:
 
 _COPY, _TORCH, _FAKE = "device copy", "torch BF16 grouped GEMM", "compiled fake-quantize + torch"
 _FP32 = "torch FP32 matmul"
-ROWS = (
+GEMM_ROWS = (
     Row("nvfp4_quantize", _COPY, nvfp4_quantize),
     Row("nvfp4_quantize_46", _COPY, partial(nvfp4_quantize, four_over_six=True)),
     Row("nvfp4_quantize_weights", _COPY, nvfp4_quantize_weights),

@@ -76,3 +76,37 @@ class Projection:
 
     def _normal(self, *shape: int, std: float = 1.0) -> Tensor:
         return torch.empty(shape, device=self.device, dtype=torch.bfloat16).normal_(std=std)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A whole expert layer."""
+
+    model: Model
+    device: torch.device
+    name: str = "layer"
+
+    @property
+    def flop(self) -> int:
+        """Of the forward pass."""
+        return 6 * self.model.tokens * TOP_K * self.model.hidden * self.model.intermediate
+
+    @cached_property
+    def topk_ids(self) -> Tensor:
+        return route(self.model.experts, self.model.tokens).to(self.device, torch.int32)
+
+    @cached_property
+    def leaves(self) -> list[Tensor]:
+        """`x`, `gate_up`, `down` and `topk_weights`."""
+        weights = [Projection(self.model, name, self.device).weight.mT for name in ("up", "down")]
+        topk_weights = torch.randn(self.topk_ids.shape, device=self.device).softmax(-1)
+        return [leaf.requires_grad_() for leaf in (torch.randn_like(self.gradient), *weights, topk_weights)]
+
+    @cached_property
+    def gradient(self) -> Tensor:
+        return torch.randn(self.model.tokens, self.model.hidden, device=self.device, dtype=torch.bfloat16)
+
+    @cached_property
+    def measured(self) -> dict[object, float]:
+        """The times of yardsticks that several rows share."""
+        return {}

@@ -1,14 +1,23 @@
 """How a call is timed. Every result is a median, in microseconds."""
 
 import functools
+import re
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 Call = Callable[[], object]
+
+# As csrc/abi.h numbers them.
+_ENUMS = {
+    "PkProduct": ("forward", "input_gradient", "weight_gradient", "weight_gradient"),
+    "PkFormat": ("bf16", "nvfp4", "mxfp8"),
+    "PkFinish": ("store", "activate", "differentiate"),
+}
 
 
 def device_us(call: Call, device: torch.device) -> float:
@@ -28,6 +37,28 @@ def device_us(call: Call, device: torch.device) -> float:
         end.record()
     torch.cuda.synchronize()
     return 1e3 * statistics.median(start.elapsed_time(end) for start, end in events)
+
+
+def kernels_us(call: Call) -> dict[str, float]:
+    """The GPU time of each kernel in one call, in the order of their first launches."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    times: dict[str, float] = defaultdict(float)
+    launches = [event for event in profile.events() if event.device_type.name == "CUDA"]
+    for event in sorted(launches, key=lambda event: event.time_range.start):
+        times[_short_name(event.name)] += event.time_range.elapsed_us()
+    return dict(times)
+
+
+def _short_name(kernel: str) -> str:
+    if "prime_kernels" not in kernel:
+        return "torch's own"
+    name = re.sub(r"void |\(anonymous namespace\)::|\w+::|\([\w, *&]*\)$| ", "", kernel)
+    for kind, values in _ENUMS.items():
+        for number, value in enumerate(values):
+            name = name.replace(f"({kind}){number}", value)
+    return re.sub(r"\(\w+\)(?=\d)|\([\w,*&]*\)$", "", name)
 
 
 def host_us(calls: dict[str, Call]) -> dict[str, float]:

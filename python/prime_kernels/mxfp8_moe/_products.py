@@ -11,6 +11,10 @@ from . import _ops
 Packed = Sequence[Tensor]
 
 
+def gemm_rebase(exact: bool) -> str:
+    return "never" if exact else "gemm"
+
+
 @dataclass(frozen=True)
 class Products:
     offsets: Tensor
@@ -19,11 +23,11 @@ class Products:
     def quantize_activations(self, matrix: Tensor, *, rows: bool, columns: bool) -> tuple[Packed, Packed]:
         """The form along rows and the form along columns, from one read. One that is not wanted is empty."""
         along = "both" if rows and columns else "rows" if rows else "columns"
-        parts = _ops.quantize_mxfp8_activations(matrix, self.offsets, along, self._rebase(), True)
+        parts = _ops.quantize_mxfp8_activations(matrix, self.offsets, along, gemm_rebase(self.exact), True)
         return parts[: 2 * rows], parts[2 * rows :]
 
     def quantize_weights(self, weight_rows: Tensor, along: str) -> Packed:
-        return _ops.quantize_mxfp8_weights(weight_rows, along, self._rebase(), True)
+        return _ops.quantize_mxfp8_weights(weight_rows, along, gemm_rebase(self.exact), True)
 
     def multiply(self, matrix: Packed, weight: Packed) -> Tensor:
         return _ops.grouped_mxfp8_gemm(
@@ -38,10 +42,10 @@ class Products:
             return None, None
         rows, columns = self.quantize_activations(gradient, rows=len(weight) > 0, columns=len(matrix) > 0)
         of_matrix = self.multiply(rows, weight) if weight else None
-        if not matrix:
-            return of_matrix, None
-        arguments = columns[0], matrix[0], columns[1], matrix[1], self.offsets, self.exact
-        return of_matrix, _ops.grouped_mxfp8_weight_gradient(*arguments).mT
+        return of_matrix, self.weight_gradient(columns, matrix).mT if matrix else None
 
-    def _rebase(self) -> str:
-        return "never" if self.exact else "gemm"
+    def weight_gradient(self, gradient: Packed, matrix: Packed) -> Tensor:
+        """`[E, N, K]`, from two forms along columns."""
+        return _ops.grouped_mxfp8_weight_gradient(
+            gradient[0], matrix[0], gradient[1], matrix[1], self.offsets, self.exact
+        )

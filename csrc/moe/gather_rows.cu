@@ -1,0 +1,85 @@
+// Copies each token's row, BF16 or quantized, to its place among its expert's rows.
+#include "common/groups.cuh"
+#include "common/launch.cuh"
+
+namespace prime_kernels::moe {
+namespace {
+
+constexpr int kThreads = PK_QUANTIZE_THREADS;
+constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kInFlight = 4;
+
+__device__ __forceinline__ void copy_row(const PkGatherRows& job, int row) {
+  const int vectors = job.row_bytes / sizeof(uint4);
+  const uint4* source =
+      static_cast<const uint4*>(job.source.data) + int64_t(source_row(job.gather, row)) * vectors;
+  uint4* target = static_cast<uint4*>(job.target.data) + int64_t(row) * vectors;
+  for (int first = lane_index(); first < vectors; first += kInFlight * kWarpSize) {
+    uint4 held[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) held[i] = __ldg(source + min(first + i * kWarpSize, vectors - 1));
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * kWarpSize < vectors) __stcs(target + first + i * kWarpSize, held[i]);
+    }
+  }
+}
+
+// Tokens rise within each group. So all groups advance together, a piece at a time, and a token's later
+// copies find it in L2. A warp takes a piece, which is one row of an average group.
+__device__ __forceinline__ void copy_data(const PkGatherRows& job, const GroupTable& table) {
+  const int groups = job.groups.count, pieces = ceil_div(table.live_rows(), groups);
+  for (int item = blockIdx.x * kWarps + warp_index(); item < pieces * groups; item += gridDim.x * kWarps) {
+    // The rotation shares a large group among all warps.
+    const int piece = item / groups, group = (item % groups + piece) % groups;
+    const auto start = [&](int64_t index) {
+      return table.first_row(group) + int(table.size(group) * index / pieces);
+    };
+    for (int row = start(piece), end = start(piece + 1); row < end; ++row) copy_row(job, row);
+  }
+}
+
+// A thread block takes a row of tiles, and a warp writes one whole tile at a time, padding included.
+__device__ __forceinline__ void copy_scales(const PkGatherRows& job, const GroupTable& table) {
+  using namespace scale_layout;
+  constexpr int kRuns = kTileRows / kWarpSize;
+  for (int scale_row = blockIdx.x * kTileRows; scale_row < job.scale_rows;
+       scale_row += gridDim.x * kTileRows) {
+    const RowRange rows =
+        scale_row < table.used_scale_rows() ? table.rest_of_group(scale_row) : RowRange{0, 0};
+    const uint8_t* sources[kRuns];
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const int row = rows.begin + run * kWarpSize + lane_index();
+      sources[run] = nullptr;
+      if (row >= rows.end) continue;
+      const int source = source_row(job.gather, row);
+      sources[run] = job.source.block_scales + row_offset(source, job.row_blocks);
+      if (job.target.global_scales && threadIdx.x < kWarpSize)
+        job.target.global_scales[row] = job.source.global_scales[source];
+    }
+    uint4* target = reinterpret_cast<uint4*>(job.target.block_scales + row_offset(scale_row, job.row_blocks));
+#pragma unroll 2
+    for (int tile = threadIdx.x / kWarpSize; tile < ceil_div(job.row_blocks, kTileBlocks); tile += kWarps) {
+      const auto word = [&](int run) {
+        return sources[run] ? __ldg(reinterpret_cast<const uint32_t*>(sources[run] + tile * kTileBytes)) : 0;
+      };
+      target[tile * kWarpSize + lane_index()] = {word(0), word(1), word(2), word(3)};
+    }
+  }
+}
+
+__global__ __launch_bounds__(kThreads) void gather_rows(const __grid_constant__ PkGatherRows job) {
+  __shared__ GroupTable table;
+  table.build(job.groups);
+  if (job.row_blocks > 0) copy_scales(job, table);
+  if (job.row_bytes > 0) copy_data(job, table);
+}
+
+}  // namespace
+}  // namespace prime_kernels::moe
+
+int pk_gather_rows(const PkGatherRows* gather, int32_t grid, void* stream) {
+  using namespace prime_kernels;
+  return launch<moe::gather_rows>({grid, moe::kThreads}, stream, *gather);
+}

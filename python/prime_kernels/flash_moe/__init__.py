@@ -1,0 +1,30 @@
+"""The fused expert layer, on the routing buffers and weights that Prime-RL hands it. See docs/layer.md."""
+
+from .. import _grouped
+from .._library import FLASH_NAMESPACE, NAMESPACE, composite_op
+from ._fused import fused_moe_bf16, fused_moe_mxfp8
+from ._routing import BLOCK_M, moe_align
+from ._scales import MXFP8_SCALE_BLOCK, pack_scales_blocked
+
+__all__ = [
+    "BLOCK_M",
+    "MXFP8_SCALE_BLOCK",
+    "fused_moe_bf16",
+    "fused_moe_mxfp8",
+    "moe_align",
+    "pack_scales_blocked",
+    "unsupported_shape_reason",
+]
+
+
+def unsupported_shape_reason(
+    dim: int, hidden_dim: int, *, mxfp8: bool = False, split: bool = True
+) -> str | None:
+    """Why a layer of these widths cannot run, or None. Neither option matters."""
+    return _grouped.unsupported_shape_reason(dim, hidden_dim)
+
+
+composite_op(moe_align, FLASH_NAMESPACE)
+for _namespace in (NAMESPACE, FLASH_NAMESPACE):
+    composite_op(fused_moe_bf16, _namespace)
+    composite_op(fused_moe_mxfp8, _namespace)

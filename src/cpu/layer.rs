@@ -1,0 +1,169 @@
+//! The jobs of the fused layer, beside its GEMMs. Each asks of its caller what [`super::run`] does.
+
+use rayon::prelude::*;
+
+use super::activation::{Hidden, Upstream};
+use super::groups::Group;
+use super::routing::{self, Routed};
+use super::{packed, packed_mut, slice, slice_mut};
+use crate::error::Result;
+use crate::format::scale_layout;
+use crate::problem::{
+    Address, Combine, DOT_VALUES, GatherRows, GemmShape, Layout, NO_POSITION, Rows, Slots, Sort, Step,
+    SumDots,
+};
+
+pub unsafe fn sort(job: &Sort) -> Result<()> {
+    let shape = job.shape;
+    // SAFETY: `shape` gives every size, and all but the ids are outputs.
+    unsafe {
+        let slots = slice_mut::<i32>(job.slots, &[shape.rows]);
+        let ends = match shape.wide_ids {
+            true => routing::sort(shape, slice::<i64>(job.ids, &[shape.slots()]).iter().copied(), slots)?,
+            false => routing::sort(
+                shape,
+                slice::<i32>(job.ids, &[shape.slots()]).iter().map(|&id| id.into()),
+                slots,
+            )?,
+        };
+        let write = |address, count, entry: &dyn Fn(usize) -> i32| {
+            slice_mut::<i32>(address, &[count])
+                .iter_mut()
+                .enumerate()
+                .for_each(|(index, out)| *out = entry(index));
+        };
+        write(job.offsets, shape.experts, &|expert| ends[expert] as i32);
+        write(job.used_rows, 1, &|_| ends[shape.experts - 1] as i32);
+        write(job.tokens, shape.rows, &|row| slots[row].div_euclid(shape.top_k as i32));
+        write(job.block_experts, shape.blocks(), &|block| {
+            ends.partition_point(|&end| end <= block * shape.alignment.block_rows).min(shape.experts - 1)
+                as i32
+        });
+        let positions = slice_mut::<i32>(job.positions, &[shape.slots()]);
+        positions.fill(NO_POSITION);
+        for (row, &slot) in slots.iter().enumerate() {
+            if let Some(position) = positions.get_mut(slot as usize) {
+                *position = row as i32;
+            }
+        }
+    }
+    Ok(())
+}
+
+pub unsafe fn unsort(job: &Sort) -> Result<()> {
+    let shape = job.shape;
+    // SAFETY: `shape` gives every size, and the ids alone are an output.
+    unsafe {
+        let (slots, block_experts) =
+            (slice(job.slots, &[shape.rows]), slice(job.block_experts, &[shape.blocks()]));
+        routing::unsort(
+            shape,
+            slots,
+            block_experts,
+            slice(job.used_rows, &[1])[0],
+            slice_mut(job.ids, &[shape.slots()]),
+        )
+    }
+}
+
+pub unsafe fn gather_rows(job: &GatherRows) -> Result<()> {
+    let (row_bytes, source_rows) = (job.row_bytes(), job.gather.rows);
+    // SAFETY: the job gives every size, and the target alone is an output.
+    unsafe {
+        let (groups, sources) = (
+            Group::from_offsets(slice(job.offsets, &[job.groups]), job.rows)?,
+            slice::<u32>(job.gather.sources, &[job.rows]),
+        );
+        let (data, source_of) = (slice::<u8>(job.source.data, &[source_rows, row_bytes]), |row: usize| {
+            (sources[row] as usize).min(source_rows - 1)
+        });
+        let copy_data =
+            |row, out: &mut [u8]| out.copy_from_slice(&data[source_of(row) * row_bytes..][..row_bytes]);
+        let Some(layout) = job.target_layout() else {
+            let target = slice_mut::<u8>(job.target.data, &[job.rows, row_bytes]);
+            target.par_chunks_mut(row_bytes).enumerate().for_each(|(row, out)| copy_data(row, out));
+            return Ok(());
+        };
+        let source =
+            packed(Layout { rows: Rows::Grouped { groups: 1, rows: source_rows }, ..layout }, &job.source);
+        let (target, blocks) = (packed_mut(layout, &job.target), layout.row_blocks());
+        target
+            .global_scales
+            .iter_mut()
+            .enumerate()
+            .for_each(|(row, out)| *out = source.global_scales[source_of(row)]);
+        target.fill_bands(&groups, |band| {
+            for (line, (row, out)) in band.rows.zip(band.codes.chunks_mut(row_bytes)).enumerate() {
+                copy_data(row, out);
+                for block in 0..blocks {
+                    band.scales[scale_layout::offset(line, block, blocks)] =
+                        source.block_scales[scale_layout::offset(source_of(row), block, blocks)];
+                }
+            }
+        });
+    }
+    Ok(())
+}
+
+pub unsafe fn finish(step: &Step, shape: &GemmShape, offsets: Address, result: Address) -> Result<()> {
+    let (rows, width, hidden_width) = (shape.rows, step.width, step.width * step.activation.inputs());
+    // SAFETY: these are the shapes that `Step` documents.
+    unsafe {
+        let hidden = Hidden {
+            activation: step.activation,
+            width,
+            groups: &Group::from_offsets(slice(offsets, &[shape.groups]), rows)?,
+            values: slice(step.backward.map_or(result, |backward| backward.hidden), &[rows, hidden_width]),
+            bias: slice(step.bias, &[shape.groups, hidden_width]),
+        };
+        let out = slice_mut(step.out, &[rows, width]);
+        let Some(backward) = step.backward else {
+            hidden.activate(out);
+            return Ok(());
+        };
+        let upstream = Upstream {
+            gradient: slice(result, &[rows, width]),
+            used: slice(backward.used, &[rows, width]),
+            row_weights: slice(backward.row_weights, &[rows]),
+        };
+        let dots = slice_mut(backward.dots, &[rows, width.div_ceil(DOT_VALUES)]);
+        hidden.differentiate(
+            &upstream,
+            out,
+            slice_mut(backward.hidden_gradient, &[rows, hidden_width]),
+            dots,
+        );
+    }
+    Ok(())
+}
+
+unsafe fn routed<'a>(shape: Slots) -> Routed<'a> {
+    // SAFETY: `shape` gives the sizes of its own tensors.
+    unsafe {
+        Routed {
+            shape,
+            positions: slice(shape.positions, &[shape.tokens, shape.top_k]),
+            offsets: slice(shape.offsets, &[shape.groups]),
+            bias: slice(shape.bias, &[shape.groups, shape.width]),
+        }
+    }
+}
+
+pub unsafe fn combine(job: &Combine) {
+    let Slots { tokens, top_k, rows, width, .. } = job.slots;
+    // SAFETY: the slots give every size.
+    unsafe {
+        let (rows, weights) = (slice(job.rows, &[rows, width]), slice(job.weights, &[tokens, top_k]));
+        routed(job.slots).combine(rows, weights, slice_mut(job.out, &[tokens, width]));
+    }
+}
+
+pub unsafe fn sum_dots(job: &SumDots) {
+    let Slots { tokens, top_k, rows, width, .. } = job.slots;
+    // SAFETY: the job gives every size.
+    unsafe {
+        let (dots, gradient) =
+            (slice(job.dots, &[rows, job.dots_per_row]), slice(job.gradient, &[tokens, width]));
+        routed(job.slots).sum_dots(dots, job.dots_per_row, gradient, slice_mut(job.out, &[tokens, top_k]));
+    }
+}

@@ -1,0 +1,150 @@
+//! The launches of the fused layer, beside its GEMMs.
+
+use std::ffi::c_void;
+
+use super::abi::*;
+use super::{Launcher, plan};
+use crate::error::Result;
+use crate::format::activation::Activation;
+use crate::problem::{
+    Address, Combine, DOT_VALUES, Gather, GatherRows, GemmShape, NO_POSITION, Slots, Sort, Step, SumDots,
+};
+
+const _: () = assert!(DOT_VALUES == PK_DOT_VALUES as usize && NO_POSITION == PK_NO_POSITION);
+
+impl Launcher {
+    pub(super) fn sort(&self, sort: &Sort, scratch: Address) -> Result<()> {
+        let plan::SortPlan { runs, run_slots, .. } = plan::sort(sort.shape);
+        launch!(pk_sort_slots(&PkSort::from(sort), runs, run_slots, scratch.pointer::<i32>(), self.stream))
+    }
+
+    pub(super) fn unsort(&self, sort: &Sort) -> Result<()> {
+        if sort.shape.slots() == 0 {
+            return Ok(());
+        }
+        let grid = plan::items_grid(sort.shape.rows).clamp(1, self.multiprocessors as i32);
+        launch!(pk_unsort_slots(&PkSort::from(sort), grid, self.stream))
+    }
+
+    pub(super) fn gather_rows(&self, job: &GatherRows) -> Result<()> {
+        let layout = job.target_layout();
+        let scale_rows = layout.map_or(0, |layout| layout.rows.scale_rows());
+        let parameters = PkGatherRows {
+            source: job.source.into(),
+            gather: job.gather.into(),
+            target: job.target.into(),
+            groups: PkGroups::new(job.offsets, job.groups, job.rows),
+            row_bytes: if job.target.data.is_null() { 0 } else { job.row_bytes() as i32 },
+            row_blocks: layout.map_or(0, |layout| layout.row_blocks() as i32),
+            scale_rows: scale_rows as i32,
+        };
+        let rows = if job.target.data.is_null() { 0 } else { job.rows };
+        match plan::gather_grid(rows, scale_rows, self.multiprocessors) {
+            0 => Ok(()),
+            grid => launch!(pk_gather_rows(&parameters, grid, self.stream)),
+        }
+    }
+
+    pub(super) fn finish(
+        &self,
+        step: Step,
+        shape: &GemmShape,
+        offsets: Address,
+        result: Address,
+    ) -> Result<()> {
+        let (step, groups) = (PkActivationStep::from(step), PkGroups::new(offsets, shape.groups, shape.rows));
+        match plan::rows_grid(shape.rows, self.multiprocessors) {
+            0 => Ok(()),
+            grid => launch!(pk_finish_rows(&step, groups, result.pointer::<c_void>(), grid, self.stream)),
+        }
+    }
+
+    pub(super) fn combine(&self, job: &Combine) -> Result<()> {
+        let [rows, out] = [job.rows, job.out].map(Address::pointer::<c_void>);
+        let (slots, weights) = (PkSlots::from(job.slots), job.weights.pointer::<f32>());
+        match plan::items_grid(job.slots.tokens * job.slots.width / plan::VECTOR_VALUES) {
+            0 => Ok(()),
+            grid => launch!(pk_combine_rows(&slots, rows, weights, out, grid, self.stream)),
+        }
+    }
+
+    pub(super) fn sum_dots(&self, job: &SumDots) -> Result<()> {
+        let [dots, out] = [job.dots, job.out].map(Address::pointer::<f32>);
+        let (slots, gradient) = (PkSlots::from(job.slots), job.gradient.pointer::<c_void>());
+        match plan::items_grid(job.slots.tokens * job.slots.top_k * plan::WARP) {
+            0 => Ok(()),
+            grid => {
+                launch!(pk_sum_dots(&slots, dots, job.dots_per_row as i32, gradient, out, grid, self.stream))
+            }
+        }
+    }
+}
+
+impl From<Gather> for PkGather {
+    fn from(gather: Gather) -> Self {
+        Self { sources: gather.sources.pointer(), rows: gather.rows as i32 }
+    }
+}
+
+impl From<Step> for PkActivationStep {
+    fn from(step: Step) -> Self {
+        let forward = Self {
+            finish: PK_ACTIVATE,
+            kind: match step.activation {
+                Activation::SwiGlu => PK_SWIGLU,
+                Activation::ClampedSwiGlu => PK_SWIGLU_CLAMPED,
+                Activation::GeGlu => PK_GEGLU,
+                Activation::TanhGeGlu => PK_GEGLU_TANH,
+                Activation::Relu2 => PK_RELU2,
+            },
+            width: step.width as i32,
+            bias: step.bias.pointer(),
+            out: step.out.pointer(),
+            ..Self::default()
+        };
+        step.backward.map_or(forward, |backward| Self {
+            finish: PK_DIFFERENTIATE,
+            hidden: backward.hidden.pointer(),
+            used: backward.used.pointer(),
+            row_weights: backward.row_weights.pointer(),
+            hidden_gradient: backward.hidden_gradient.pointer(),
+            dots: backward.dots.pointer(),
+            ..forward
+        })
+    }
+}
+
+impl From<&Sort> for PkSort {
+    fn from(sort: &Sort) -> Self {
+        let shape = sort.shape;
+        Self {
+            ids: sort.ids.pointer(),
+            wide_ids: shape.wide_ids,
+            slot_count: shape.slots() as i32,
+            top_k: shape.top_k as i32,
+            experts: shape.experts as i32,
+            alignment: shape.alignment.rows as i32,
+            rows: shape.rows as i32,
+            block_rows: shape.alignment.block_rows as i32,
+            slots: sort.slots.pointer(),
+            tokens: sort.tokens.pointer(),
+            positions: sort.positions.pointer(),
+            offsets: sort.offsets.pointer(),
+            block_experts: sort.block_experts.pointer(),
+            used_rows: sort.used_rows.pointer(),
+        }
+    }
+}
+
+impl From<Slots> for PkSlots {
+    fn from(slots: Slots) -> Self {
+        Self {
+            positions: slots.positions.pointer(),
+            tokens: slots.tokens as i32,
+            top_k: slots.top_k as i32,
+            width: slots.width as i32,
+            groups: PkGroups::new(slots.offsets, slots.groups, slots.rows),
+            bias: slots.bias.pointer(),
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! The GEMMs of the fused layer, which gather their rows and finish with an activation or its derivative.
+
+use super::gemm::{GemmShape, Precision, Product};
+use super::layout::{Layout, MAX_ROWS, Operand, PackedViews, Rows, check_bf16_extent, check_grouped_rows};
+use super::view::{Address, DType, View};
+use crate::error::{Error, Result};
+use crate::format::Format;
+use crate::format::activation::Activation;
+
+/// The values of a row that make one of [`Backward::dots`].
+pub const DOT_VALUES: usize = 64;
+
+pub enum FactorViews<'a> {
+    Bf16(&'a View),
+    Packed(PackedViews<'a>),
+}
+
+/// Row `r` of an operand is row `sources[r]`, clamped, of a tensor that has `rows` rows in one group.
+#[derive(Clone, Copy, Debug)]
+pub struct Gather {
+    pub sources: Address,
+    pub rows: usize,
+    pub of_right: bool,
+}
+
+/// A gather as a copy. The target's data may be null, to copy the scales alone.
+#[derive(Clone, Copy, Debug)]
+pub struct GatherRows {
+    pub gather: Gather,
+    pub source: Operand,
+    pub target: Operand,
+    pub offsets: Address,
+    pub format: Option<Format>,
+    pub groups: usize,
+    pub rows: usize,
+    pub width: usize,
+}
+
+/// What follows a GEMM: `PkActivationStep` in csrc/abi.h says what each tensor holds.
+#[derive(Clone, Copy, Debug)]
+pub struct Step {
+    pub activation: Activation,
+    pub width: usize,
+    pub bias: Address,
+    pub out: Address,
+    pub backward: Option<Backward>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Backward {
+    pub hidden: Address,
+    pub used: Address,
+    pub row_weights: Address,
+    pub hidden_gradient: Address,
+    pub dots: Address,
+}
+
+impl Gather {
+    /// Checks the `sources` of a matrix of `rows` rows, and returns their number.
+    pub fn check(sources: &View, matrix: &View, rows: usize) -> Result<usize> {
+        let [count] = sources.dims(&[DType::I32], "[M]")?;
+        matrix.check_beside(&[sources])?;
+        if rows > MAX_ROWS || (rows == 0 && count > 0) {
+            return Err(matrix.wrong_shape(format!("have from 1 to {MAX_ROWS} rows to gather")));
+        }
+        Ok(count)
+    }
+}
+
+impl GatherRows {
+    pub fn target_layout(&self) -> Option<Layout> {
+        Some(Layout {
+            format: self.format?,
+            rows: Rows::Grouped { groups: self.groups, rows: self.rows },
+            width: self.width,
+        })
+    }
+
+    pub fn row_bytes(&self) -> usize {
+        self.target_layout().map_or(self.width * size_of::<half::bf16>(), Layout::row_bytes)
+    }
+}
+
+impl GemmShape {
+    /// `left` is `[T, K]` if there are `sources`, else `[M, K]`. `right` is `[E, K, N]`, and is read as its
+    /// transpose if it is packed or `transposed`.
+    pub fn of_factors(
+        [left, right]: &[FactorViews; 2],
+        offsets: &View,
+        sources: Option<&View>,
+        transposed: bool,
+        exact: bool,
+    ) -> Result<Self> {
+        let (matrix, [own_rows, depth], left_format) = match left {
+            FactorViews::Bf16(view) => (*view, view.dims(&[DType::Bf16], "[M, K]")?, None),
+            FactorViews::Packed(views) => {
+                let [rows, bytes] = views.dims("[M, K]")?;
+                (views.codes, [rows, views.width(bytes)?], Some(views.format))
+            }
+        };
+        check_bf16_extent(matrix, "K", depth)?;
+        let rows = sources.map_or(Ok(own_rows), |sources| Gather::check(sources, matrix, own_rows))?;
+        let groups = check_grouped_rows(matrix, rows, offsets)?;
+        if let FactorViews::Packed(views) = left {
+            views.layout(
+                Rows::Grouped { groups: if sources.is_some() { 1 } else { groups }, rows: own_rows },
+                depth,
+            )?;
+        }
+        let (weight, columns, right_format) = match right {
+            FactorViews::Bf16(view) => {
+                let [_, _, columns] = view.dims(&[DType::Bf16], "[E, K, N]")?;
+                view.check_shape(&[groups, depth, columns])?;
+                check_bf16_extent(view, "N", columns)?;
+                (*view, columns, None)
+            }
+            FactorViews::Packed(views) => {
+                let [_, bytes, columns] = views.dims("[E, K, N]")?;
+                views.codes.check_shape(&[groups, depth / views.format.codes_per_byte(), columns])?;
+                views.layout(Rows::experts(views.codes, groups, columns, depth)?, views.width(bytes)?)?;
+                (views.codes, columns, Some(views.format))
+            }
+        };
+        matrix.check_beside(&[weight])?;
+        let precision = match (left_format, right_format) {
+            (None, None) => Precision::Bf16,
+            (None, Some(Format::Nvfp4)) => Precision::Nvfp4Weights,
+            (Some(Format::Nvfp4), Some(Format::Nvfp4)) => Precision::Nvfp4,
+            (Some(Format::Mxfp8), Some(Format::Mxfp8)) if exact => Precision::ExactMxfp8,
+            (Some(Format::Mxfp8), Some(Format::Mxfp8)) => Precision::Mxfp8,
+            _ => {
+                return Err(Error::argument(
+                    weight.name,
+                    format!("suit {}, which is {left_format:?}", matrix.name),
+                    format!("{right_format:?}"),
+                ));
+            }
+        };
+        let is_forward = transposed || right_format.is_some();
+        let product = if is_forward { Product::Forward { depth } } else { Product::InputGradient { depth } };
+        Ok(Self { precision, product, groups, rows, columns })
+    }
+}
+
+impl View {
+    /// This BF16 matrix as it is once gathered.
+    pub fn gathered(&self, sources: &View) -> Result<Self> {
+        let [rows, width] = self.dims(&[DType::Bf16], "[T, K]")?;
+        Ok(Self { shape: vec![Gather::check(sources, self, rows)?, width], ..self.clone() })
+    }
+}

@@ -1,0 +1,148 @@
+"""Seeded expert layers, and what they should give by FP64 autograd."""
+
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+from reference import round_to_mxfp8
+from support import offsets_of
+from torch.nn.functional import gelu, relu, silu
+
+from prime_kernels import moe, nvfp4_moe
+
+RECIPES = ("bf16", "mxfp8", "nvfp4", "nvfp4_a16")
+each_recipe = pytest.mark.parametrize("recipe", RECIPES)
+
+
+def clamped_swiglu(gate, up):
+    gate = gate.clamp(max=7)
+    return (up.clamp(-7, 7) + 1) * gate * torch.sigmoid(1.702 * gate)
+
+
+ACTIVATIONS = {
+    "swiglu": lambda gate, up: silu(gate) * up,
+    "swiglu_clamped": clamped_swiglu,
+    "geglu": lambda gate, up: gelu(gate) * up,
+    "geglu_tanh": lambda gate, up: gelu(gate, approximate="tanh") * up,
+    "relu2": lambda gate: relu(gate).square(),
+}
+
+
+def with_value(tensor, value):
+    """Has `value`, and the gradient of `tensor`."""
+    return tensor + (value - tensor).detach()
+
+
+def rounded(tensor):
+    return with_value(tensor, tensor.bfloat16().double())
+
+
+def exactly(quantized):
+    """An NVFP4 tensor's values, before they are rounded to BF16."""
+    scales, quantized.global_scales = quantized.global_scales, torch.ones_like(quantized.global_scales)
+    values = quantized.dequantize().double()
+    return values * scales.view(-1, *[1] * (values.ndim - 1))
+
+
+def quantized_values(rows, expert, recipe, four_over_six):
+    """Of the two operands. The NVFP4 quantizers are the CPU's, which the golden vectors pin."""
+    rows, expert = rows.detach(), expert.detach()
+    if recipe == "mxfp8":
+        return round_to_mxfp8(rows, 1), round_to_mxfp8(expert, 1)
+    if recipe.startswith("nvfp4"):
+        expert = exactly(nvfp4_moe.quantize_weights(expert.bfloat16().T[None], four_over_six=four_over_six))[
+            0
+        ].T
+    if recipe == "nvfp4":
+        offsets = offsets_of([len(rows)])
+        rows = exactly(nvfp4_moe.quantize_activations(rows.bfloat16(), offsets, four_over_six=four_over_six))
+    return rows, expert
+
+
+@dataclass(frozen=True)
+class Layer:
+    x: torch.Tensor
+    gate_up: torch.Tensor
+    down: torch.Tensor
+    topk_weights: torch.Tensor
+    gate_up_bias: torch.Tensor | None
+    down_bias: torch.Tensor | None
+    topk_ids: torch.Tensor
+    gradient: torch.Tensor
+    activation: str
+
+    @classmethod
+    def random(
+        cls, device, tokens=150, experts=5, top_k=3, dim=160, inner=192, activation="swiglu", biased=False
+    ):
+        """One expert is popular, and one has no token."""
+        hidden = inner if activation == "relu2" else 2 * inner
+        # Large enough for the clamps to bite.
+        x = torch.randn(tokens, dim) * (4 if activation == "swiglu_clamped" else 1)
+        weights = torch.randn(experts, hidden, dim) / dim**0.5, torch.randn(experts, dim, inner) / inner**0.5
+        biases = [torch.randn(experts, width).bfloat16() if biased else None for width in (hidden, dim)]
+        ids = torch.randint(max(experts - 1, 1), (tokens, top_k))
+        ids[torch.rand(ids.shape) < 0.4] = 0
+        parts = (
+            x.bfloat16(),
+            *(w.bfloat16() for w in weights),
+            torch.rand(ids.shape),
+            *biases,
+            ids,
+            torch.randn_like(x).bfloat16(),
+        )
+        return cls(*(None if part is None else part.to(device) for part in parts), activation)
+
+    def but(self, **changes):
+        return replace(self, **changes)
+
+    def of_tokens(self, kept):
+        return self.but(
+            **{name: getattr(self, name)[kept] for name in ("x", "topk_weights", "topk_ids", "gradient")}
+        )
+
+    def leaves(self):
+        names = "x", "gate_up", "down", "topk_weights", "gate_up_bias", "down_bias"
+        return {name: value for name in names if torch.is_tensor(value := getattr(self, name))}
+
+    def arguments(self):
+        return {name: value for name, value in vars(self).items() if name != "gradient"}
+
+    def forward(self, function=moe, **options):
+        return function(**self.arguments(), **options)
+
+    def step(self, function=moe, **options):
+        """The output, then the gradient of each leaf."""
+        leaves = {name: leaf.detach().requires_grad_() for name, leaf in self.leaves().items()}
+        out = self.but(**leaves).forward(function, **options)
+        return out.detach(), *torch.autograd.grad(out, list(leaves.values()), self.gradient)
+
+    def exact_step(self, **options):
+        wide = {name: leaf.cpu().double() for name, leaf in self.leaves().items()}
+        return self.but(**wide, topk_ids=self.topk_ids.cpu(), gradient=self.gradient.cpu().double()).step(
+            exact_layer, **options
+        )
+
+
+def exact_layer(
+    x, gate_up, down, topk_weights, gate_up_bias, down_bias, topk_ids, activation,
+    recipe="bf16", four_over_six=False, backward="dequant_bf16", rounding=rounded,
+):  # fmt: skip
+    def product(rows, expert):
+        """What the gradients see, and the forward's value."""
+        values = quantized_values(rows, expert, recipe, four_over_six)
+        if recipe.startswith("nvfp4") and backward.startswith("dequant"):
+            rows, expert = with_value(rows, values[0]), with_value(expert, values[1])
+        return rows @ expert.T, values[0] @ values[1].T
+
+    out = torch.zeros_like(x)
+    for expert in topk_ids[(topk_ids >= 0) & (topk_ids < len(down))].unique():
+        tokens, choices = (topk_ids == expert).nonzero().T
+        first, second = (0 if bias is None else bias[expert] for bias in (gate_up_bias, down_bias))
+        hidden = rounding(with_value(*product(x[tokens], gate_up[expert]))) + first
+        activated = rounding(ACTIVATIONS[activation](*hidden.split(down.shape[2], -1)))
+        terms = [
+            (rows + second) * topk_weights[tokens, choices, None] for rows in product(activated, down[expert])
+        ]
+        out = out.index_add(0, tokens, with_value(*terms))
+    return out
