@@ -38,6 +38,9 @@ enum {
   // The extent of a ragged tensor map's row dimension (see gemm/sm90/tma.cuh).
   PK_SM90_RAGGED_ROWS = 1 << 30,
 
+  // Of a narrow GEMM's stage, for quantized weights.
+  PK_NARROW_PACKED_DEPTH = 128,
+
   PK_SM100_NARROW_ROWS = 64,
   // Scratch memory: for each group's arguments, then for CUTLASS's tensor maps.
   PK_SM100_ARGUMENT_BYTES = 160 * PK_MAX_GROUPS,
@@ -182,6 +185,21 @@ int pk_sort_slots(const PkSort* sort, int32_t runs, int32_t run_slots, int32_t* 
 // Writes int32 `ids` from `slots`, `block_experts` and `used_rows`, which are not trusted.
 int pk_unsort_slots(const PkSort* sort, int32_t grid, void* stream);
 
+// Quantizes each row, with Inf as NaN, and writes its codes times their block scales in BF16. If `out` has
+// block scales, it gets rebased MXFP8 in one group instead. A row has at least 8 threads.
+typedef struct {
+  const void* bf16;
+  PkOperand out;
+  PkFormat format;
+  PkRecipe recipe;
+  int32_t rows;
+  int32_t width;
+  int32_t log2_threads_per_row;
+} PkRoundRows;
+
+// Also runs the sort, in one run, unless its `slots` are null.
+int pk_round_rows(const PkRoundRows* job, const PkSort* sort, int32_t run_slots, void* stream);
+
 // `source` is one group. `target` has `groups`, whose rows past the last one are not written.
 typedef struct {
   PkOperand source;
@@ -246,7 +264,8 @@ int pk_sum_dots(const PkSlots* slots, const float* dots, int32_t dots_per_row, c
 // In the last, each group's share of the depth starts at a multiple of 128, and is padded with zeros.
 typedef enum { PK_FORWARD, PK_INPUT_GRADIENT, PK_WEIGHT_GRADIENT, PK_TRANSPOSED_WEIGHT_GRADIENT } PkProduct;
 
-// Only Hopper's kernels gather, or have a step to finish with. A step makes `out` optional.
+// Only Hopper's kernels and the narrow ones gather, or have a step to finish with. A step makes `out`
+// optional.
 typedef struct {
   PkFormat format;
   PkProduct product;
@@ -284,6 +303,20 @@ int pk_gemm_sm90_bf16(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, 
 int pk_gemm_sm90_mxfp8(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_nvfp4(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_mxfp8_exact(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
+
+// The tile, which is one of those in gemm/narrow/tile.cuh, and a thread block for each that there can be.
+typedef struct {
+  int32_t rows;
+  int32_t columns;
+  int32_t grid;
+} PkNarrowPlan;
+
+// The forward product of few rows a group. The left operand is as above, but that its scales are not
+// gathered.
+int pk_narrow_gemm_sm80(const PkGemm* gemm, PkNarrowPlan plan, void* stream);
+int pk_narrow_gemm_sm90(const PkGemm* gemm, const PkOperandMaps* weights, PkNarrowPlan plan, void* stream);
+int pk_narrow_gemm_sm90_mxfp8(const PkGemm* gemm, const PkOperandMaps* weights, PkNarrowPlan plan,
+                              void* stream);
 
 typedef struct {
   bool narrow;

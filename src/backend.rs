@@ -3,8 +3,8 @@
 use crate::error::Result;
 use crate::format::{mxfp8, nvfp4};
 use crate::problem::{
-    Address, Combine, Device, Gather, GatherRows, Gemm, GemmShape, Layout, Mxfp8Rows, Operand, Sort, Step,
-    SumDots, Values,
+    Address, Combine, Device, Gather, GatherRows, Gemm, GemmShape, Layout, Mxfp8Rows, Operand, RoundRows,
+    Sort, Step, SumDots, Values,
 };
 use crate::registry::{GpuPath, Registry};
 use crate::{cpu, cuda};
@@ -48,9 +48,16 @@ impl Backend {
         }
     }
 
-    pub fn gemm_scratch_bytes(self, gemm: &Gemm) -> usize {
-        let Self::Gpu(gpu, path) = self else { return 0 };
-        cuda::GemmKernel::choose(&gemm.shape, path).scratch_bytes(gemm, gpu.multiprocessors)
+    /// Whether a layer with these routed rows is quicker by [`RoundRows`] than by the quantizers.
+    pub fn rounds_rows(self, rows: usize, experts: usize) -> bool {
+        matches!(self, Self::Gpu(_, GpuPath::Sm80 | GpuPath::Sm90))
+            && rows > 0
+            && cuda::has_few_rows(rows, experts)
+    }
+
+    pub fn gemm_scratch_bytes(self, gemm: &Gemm) -> Result<usize> {
+        let Self::Gpu(gpu, path) = self else { return Ok(0) };
+        Ok(cuda::GemmKernel::choose(&gemm.shape, path)?.scratch_bytes(gemm, gpu.multiprocessors))
     }
 
     pub fn sort_scratch_bytes(self, sort: &Sort) -> usize {
@@ -58,9 +65,9 @@ impl Backend {
     }
 
     /// What the GEMM itself does of its gather and its step. The rest takes jobs of its own.
-    pub fn fusion(self, gemm: &Gemm) -> Fusion {
-        let Self::Gpu(_, path) = self else { return Fusion::default() };
-        cuda::GemmKernel::choose(&gemm.shape, path).fusion(gemm)
+    pub fn fusion(self, gemm: &Gemm) -> Result<Fusion> {
+        let Self::Gpu(_, path) = self else { return Ok(Fusion::default()) };
+        Ok(cuda::GemmKernel::choose(&gemm.shape, path)?.fusion(gemm))
     }
 }
 
@@ -105,6 +112,11 @@ pub enum Job {
         scratch: Address,
     },
     Unsort(Sort),
+    /// Only on a GPU. The sort needs no scratch memory.
+    RoundRows {
+        rows: RoundRows,
+        sort: Option<Sort>,
+    },
     GatherRows(GatherRows),
     /// The step of a GEMM whose result has been written.
     Finish {

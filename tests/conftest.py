@@ -21,7 +21,9 @@ def select_backend(name, monkeypatch):
         return torch.device("cpu")
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    name, _, tile = name.partition("-")
     monkeypatch.setenv("PRIME_KERNELS_BACKEND", name)
+    monkeypatch.setenv("PRIME_KERNELS_TILE", tile)
     if "PRIME_KERNELS_BACKEND must" in (prime_kernels.unavailable_reason("nvfp4_moe") or ""):
         pytest.skip(f"this GPU and build have no {name} back end")
     pass_first_run(name)
@@ -29,12 +31,22 @@ def select_backend(name, monkeypatch):
     return torch.device("cuda", torch.cuda.current_device())
 
 
-@pytest.fixture(params=BACKENDS)
+def pytest_generate_tests(metafunc):
+    """Small problems take narrow tiles. A module may ask for more, by its FORCED_TILES."""
+    forced = [
+        f"{name}-{tile}" for name in ("sm80", "sm90") for tile in getattr(metafunc.module, "FORCED_TILES", ())
+    ]
+    for fixture, names in (("device", BACKENDS), ("gpu", BACKENDS[1:])):
+        if fixture in metafunc.fixturenames:
+            metafunc.parametrize(fixture, [*names, *forced], indirect=True)
+
+
+@pytest.fixture
 def device(request, monkeypatch):
     return select_backend(request.param, monkeypatch)
 
 
-@pytest.fixture(params=BACKENDS[1:])
+@pytest.fixture
 def gpu(request, monkeypatch):
     return select_backend(request.param, monkeypatch)
 
@@ -45,7 +57,8 @@ DIRT = {"byte": 0xFF}
 def dirtying(allocate):
     def allocate_dirty(*arguments):
         tensor = allocate(*arguments)
-        tensor.untyped_storage().fill_(DIRT["byte"])
+        if DIRT["byte"] is not None:
+            tensor.untyped_storage().fill_(DIRT["byte"])
         return tensor
 
     return allocate_dirty
@@ -60,6 +73,12 @@ for name in ("_empty_strided_cpu", "_empty_strided_cuda"):
 def zeroed_memory(monkeypatch):
     """For tests that want NaN, which dirty memory would pass for."""
     monkeypatch.setitem(DIRT, "byte", 0)
+
+
+@pytest.fixture
+def undirtied_memory(monkeypatch):
+    """For tests of what is launched, and of how launches overlap."""
+    monkeypatch.setitem(DIRT, "byte", None)
 
 
 @pytest.fixture(autouse=True)

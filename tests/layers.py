@@ -135,12 +135,12 @@ def exact_layer(
             rows, expert = with_value(rows, values[0]), with_value(expert, values[1])
         return rows @ expert.T, values[0] @ values[1].T
 
-    out = torch.zeros_like(x)
+    out, gate_up, down = torch.zeros_like(x), gate_up.unbind(), down.unbind()
     for expert in topk_ids[(topk_ids >= 0) & (topk_ids < len(down))].unique():
         tokens, choices = (topk_ids == expert).nonzero().T
         first, second = (0 if bias is None else bias[expert] for bias in (gate_up_bias, down_bias))
         hidden = rounding(with_value(*product(x[tokens], gate_up[expert]))) + first
-        activated = rounding(ACTIVATIONS[activation](*hidden.split(down.shape[2], -1)))
+        activated = rounding(ACTIVATIONS[activation](*hidden.split(down[0].shape[1], -1)))
         terms = [
             (rows + second) * topk_weights[tokens, choices, None] for rows in product(activated, down[expert])
         ]

@@ -21,6 +21,7 @@ from prime_kernels import backend, mxfp8_moe, nvfp4_moe
 ops = torch.ops.prime_rl
 
 ARITHMETICS = ("flashinfer", "flashinfer-exact", "prime")
+TILES = ("16x64", "32x128", "64x128", "112x256", "wide")
 RAGGED = (3, 0, 130, 1, 64, 0, 277)
 VECTORS = Path(__file__).parent / "vectors"
 
@@ -29,6 +30,7 @@ GEMMS = {
         f"nvfp4-{mode}": partial(nvfp4_moe.grouped_gemm, backward=mode)
         for mode in ("dequant_bf16", "bf16", "dequant_mxfp8", "mxfp8")
     },
+    "nvfp4-weight_only": partial(nvfp4_moe.grouped_gemm, weight_only=True),
     "mxfp8": mxfp8_moe.grouped_gemm,
     "mxfp8-exact": partial(mxfp8_moe.grouped_gemm, exact=True),
     "mxfp8-high_precision_wgrad": partial(mxfp8_moe.grouped_gemm, high_precision_wgrad=True),
@@ -40,7 +42,7 @@ def with_gemms(*names):
 
 
 each_gemm = with_gemms(*GEMMS)
-each_forward = with_gemms("nvfp4-dequant_bf16", "mxfp8", "mxfp8-exact")
+each_forward = with_gemms("nvfp4-dequant_bf16", "nvfp4-weight_only", "mxfp8", "mxfp8-exact")
 each_module = pytest.mark.parametrize("module", [nvfp4_moe, mxfp8_moe], ids=["nvfp4", "mxfp8"])
 each_kind = pytest.mark.parametrize("kind", ["nvfp4", "mxfp8", "mxfp8-exact"])
 

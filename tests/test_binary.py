@@ -18,7 +18,10 @@ each_arch = pytest.mark.parametrize("arch", ARCHS)
 SHARED_BYTES = {"8.0": 101376, "9.0a": 232448, "10.0f": 232448, "11.0a": 232448, "12.0f": 101376}
 # Patterns of mangled names, each with the number of kernels and the instructions that every one holds.
 CUTLASS = r"sm100\d+GroupedGemmIL8PkFormat"
-PORTABLE = {r"sm80.*grouped_gemm": (6, ["HMMA.16816.F32.BF16"])}
+PORTABLE = {
+    r"sm80.*grouped_gemm": (6, ["HMMA.16816.F32.BF16"]),
+    r"narrow_gemm.*Portable": (9, ["HMMA.16816.F32.BF16", "LDGSTS"]),
+}
 CONVERTING = {r"nvfp4.*quantize_(activations|weights)": (18, ["F2FP.SATFINITE.E2M1.F32"])}
 BLOCK_SCALED = {
     CUTLASS + r"1E.*WidthE0": (1, ["UTCOMMA.4X", "UTMALDG", "UTMASTG"]),
@@ -32,6 +35,8 @@ EXPECTED = {
     | {
         r"sm90.*Activate": (4, ["LDGSTS", "MUFU.EX2"]),
         r"sm90.*Store": (8, ["UTMASTG"]),
+        r"narrow_gemm.*Hopper": (10, ["HGMMA", "UTMALDG"]),
+        r"narrow_gemm.*Fp8": (3, ["QGMMA", "UTMALDG"]),
         r"sm90.*grouped_gemm": (14, ["GMMA", "UTMALDG"]),
     },
     "10.0f": PORTABLE | CONVERTING | BLOCK_SCALED | {CUTLASS + "0E": (3, ["UTCHMMA.2CTA", "UTMALDG"])},
@@ -102,11 +107,13 @@ def test_no_kernel_uses_local_memory_or_a_stack(arch):
 @each_arch
 def test_each_kernel_fits_the_chips_shared_memory(arch):
     def family(name):
+        if "narrow_gemm" in name:
+            return "portable" if "Portable" in name else "hopper"
         return match[0] if (match := re.search(r"gemm\dsm(80|90|100)", name)) else None
 
     dynamic = defaultdict(list)
     for name, size in re.findall(
-        r"allow_shared_bytes(\S+?)Li(\d+)EEE9cudaError", run_tool("nm", _native.__file__)
+        r"prepare_kernel(\S+?)Li([1-9]\d*)EEE9cudaError", run_tool("nm", _native.__file__)
     ):
         dynamic[family(name)].append(int(size))
     assert None not in dynamic and min(dynamic["gemm4sm80"]) > 48 * 1024
@@ -115,6 +122,38 @@ def test_each_kernel_fits_the_chips_shared_memory(arch):
         # From Hopper on, the figure includes the 1 KiB that the driver keeps besides.
         own = max(static - 1024 * (arch != "8.0"), 0)
         assert own + (max(dynamic[family(name)]) if is_gemm else 0) <= SHARED_BYTES[arch], name
+
+
+@pytest.mark.parametrize("arch", [arch for arch in ARCHS if arch != "8.0"])
+def test_a_kernel_that_starts_early_touches_no_memory_before_it_waits(arch):
+    """A compiler may move a read that it takes for constant."""
+    names = "narrow_gemm|round_rows|place_slots|combine_rows|decode_activations"
+    early = {name: code for name, code in machine_code(arch).items() if re.search(names, name)}
+    assert len(early) >= 20
+    for name, code in early.items():
+        before, _ = code.split("ACQBULK")
+        assert not re.search(r"\b(LDG|LDGSTS|STG|UTMALDG|LD|ST)\b", before), name
+
+
+@pytest.mark.skipif("9.0a" not in ARCHS, reason="needs Hopper's code")
+def test_no_stage_is_freed_while_it_is_being_read():
+    """An arrival can overtake a read of shared memory, and so can the TMA copy that it lets start."""
+    for name, code in machine_code("9.0a").items():
+        if "UTMALDG" not in code:
+            continue
+        # FP8's wide reads are of the rows' factors, which TMA never writes.
+        reads = r"\bLDSM\b|\bLDS " if "Fp8" in name else r"\bLDSM?\b"
+        unread, multiplying = set(), False
+        for text, control in re.findall(r"\*/\s+([^;*]+);\s+/\* 0x\w+ \*/\s+/\* (0x\w+) \*/", code):
+            # An instruction names the counter that its result releases, and the counters that it waits for.
+            counter, waits = int(control, 16) >> 46 & 7, int(control, 16) >> 52 & 63
+            unread = {own for own in unread if not waits >> own & 1}
+            if re.search(reads, text) and counter != 7:
+                unread.add(counter)
+            multiplying |= "GMMA" in text
+            if "SYNCS.ARRIVE" in text and multiplying:
+                assert not unread, name
+                multiplying = False
 
 
 def test_the_library_links_neither_torch_nor_cuda():

@@ -39,7 +39,7 @@ def test_the_benchmark_prints_and_saves_the_same_figures(tmp_path):
     ]
     for cell in cells:
         assert cell["speedup"] == pytest.approx(cell["against_us"] / cell["ours_us"])
-        assert f"{cell['ours_us']:.0f}" in printed
+        assert f"{cell['ours_us']:.1f}" in printed
 
 
 def test_the_benchmark_refuses_a_missing_folder_before_it_runs(tmp_path):

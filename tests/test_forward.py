@@ -5,6 +5,7 @@ import torch
 from reference import decode_mxfp8, grouped_product
 from support import (
     ARITHMETICS,
+    TILES,
     PackedProblem,
     Problem,
     assert_same_bits,
@@ -16,6 +17,8 @@ from support import (
 )
 
 from prime_kernels import backend, nvfp4_moe
+
+FORCED_TILES = TILES
 
 
 @each_kind

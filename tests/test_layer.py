@@ -10,6 +10,8 @@ from support import assert_same_bits, relative_error
 from prime_kernels import backend, moe, quantize_experts
 from prime_kernels._bench.peers import plain_layer
 
+FORCED_TILES = ("wide",)
+
 
 def assert_is_right(layer, recipe, **options):
     # A value that rounds the other way can take the next code, and MXFP8 gradients quantize their operands.
@@ -172,6 +174,7 @@ def test_hoppers_fused_kernels_give_the_bits_of_the_separate_ones(
     layer = Layer.random(gpu, 900, 6, 4, 352, inner, activation, biased=True)
     fused = layer.step(recipe=recipe, exact=True)
     monkeypatch.setenv("PRIME_KERNELS_BACKEND", "sm80")
+    monkeypatch.setenv("PRIME_KERNELS_TILE", "wide")
     assert_same_bits(fused, layer.step(recipe=recipe, exact=True))
 
 

@@ -98,6 +98,15 @@ def test_a_compiled_step_has_eagers_bits_for_any_number_of_tokens(device, recipe
             assert_same_bits(layer.step(compiled, recipe=recipe), layer.step(recipe=recipe))
 
 
+def test_one_compiled_graph_serves_rollouts_and_long_prompts(device):
+    torch.compiler.reset()
+    compiled = torch.compile(moe, fullgraph=True)
+    for index, tokens in enumerate((7, 16, 2000, 2)):
+        layer = Layer.random(device, tokens)
+        with torch.compiler.set_stance("fail_on_recompile" if index > 1 else "default"):
+            assert_same_bits(layer.forward(compiled, recipe="nvfp4"), layer.step(recipe="nvfp4")[0])
+
+
 @pytest.mark.parametrize("recipe", ["mxfp8", "nvfp4"])
 def test_frozen_weights_cross_a_compiled_graph(device, recipe):
     torch.compiler.reset()

@@ -19,6 +19,8 @@ from prime_kernels import mxfp8_moe, nvfp4_moe
 gemm = mxfp8_moe.grouped_gemm
 each_precision = pytest.mark.parametrize("exact", [False, True])
 
+FORCED_TILES = ("wide",)
+
 
 def assert_step_is_right(problem, exact):
     wanted = mxfp8_step(problem.gradient, problem.matrix, problem.weight, problem.offsets)

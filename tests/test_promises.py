@@ -35,6 +35,8 @@ WRONG_OFFSETS = {
     "late": [0] * 1000 + [60, 59, 100],
 }
 
+FORCED_TILES = ("wide",)
+
 
 def test_an_ops_outputs_start_dirty(device, monkeypatch):
     dirt = []

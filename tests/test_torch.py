@@ -22,8 +22,8 @@ from torch.utils.checkpoint import checkpoint
 import prime_kernels
 from prime_kernels import nvfp4_moe
 
-# test_flash_moe.py has these.
-MADE_OF_OTHERS = {"fused_moe_bf16", "fused_moe_mxfp8", "_swizzle_scales"}
+# The layer's own tests have these.
+MADE_OF_OTHERS = {"_infer", "fused_moe_bf16", "fused_moe_mxfp8", "_swizzle_scales"}
 OPS = sorted(
     {op for kernel in prime_kernels.KERNELS for op in prime_kernels.spec(kernel).ops} - MADE_OF_OTHERS
 )
@@ -79,6 +79,7 @@ def sample_arguments(device):
     along_columns = [
         ops.quantize_mxfp8_activations(t, offsets, "columns") for t in (problem.gradient, matrix)
     ]
+    codes, block_scales, global_scales = ops.quantize_nvfp4_weights(weight.mT)
     return layer_arguments(device) | {
         "quantize_mxfp8_rows": (matrix.T.contiguous().T,),
         "dequantize_mxfp8_rows": (*ops.quantize_mxfp8_rows(matrix), torch.float32),
@@ -95,6 +96,7 @@ def sample_arguments(device):
         "dequantize_nvfp4_activations": (*ops.quantize_nvfp4_activations(matrix, offsets), offsets),
         "dequantize_nvfp4_weights": ops.quantize_nvfp4_weights(weight.mT),
         "grouped_nvfp4_gemm": tuple(PackedProblem.random().arguments(device).values()),
+        "grouped_nvfp4_weight_only_gemm": (matrix, codes.mT, block_scales, offsets, global_scales),
         "grouped_bf16_gemm": (matrix, weight, offsets),
         "grouped_bf16_weight_gradient": (problem.gradient, matrix, offsets),
     }

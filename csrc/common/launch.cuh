@@ -9,40 +9,62 @@
 namespace prime_kernels {
 
 struct LaunchShape {
-  dim3 grid;
+  int grid;
   int threads;
   int cluster = 1;
+  // The kernel opens with `follow_previous_kernel`, so it may start before that one has ended.
+  bool follows = false;
 };
 
-// Dynamic shared memory past 48 KiB must be asked for, once a kernel and device. The tests read each kernel's
-// need from the symbol of `devices_done`.
+// Waits until the stream's earlier work is done and visible, then lets the next kernel start and wait
+// likewise. No thread may touch global memory before this.
+__device__ __forceinline__ void follow_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Once a kernel and device: asks for its dynamic shared memory, and finds whether its code has the wait
+// above, which PTX for an older GPU has not. The tests read each kernel's shared memory from the symbol of
+// `prepared`.
 template <auto kKernel, int kBytes>
-cudaError_t allow_shared_bytes() {
-  static std::atomic<uint64_t> devices_done{0};
+cudaError_t prepare_kernel(bool& can_follow) {
+  static std::atomic<uint64_t> prepared{0}, following{0};
   int device;
   if (const cudaError_t status = cudaGetDevice(&device)) return status;
   const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
-  if (devices_done & bit) return cudaSuccess;
-  const cudaError_t status =
-      cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
-  if (status == cudaSuccess) devices_done |= bit;
-  return status;
+  if (prepared & bit) {
+    can_follow = following & bit;
+    return cudaSuccess;
+  }
+  cudaFuncAttributes attributes;
+  if (const cudaError_t status = cudaFuncGetAttributes(&attributes, kKernel)) return status;
+  if (const cudaError_t status =
+          cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes))
+    return status;
+  can_follow = attributes.ptxVersion >= 90;
+  following |= can_follow ? bit : 0;
+  prepared |= bit;
+  return cudaSuccess;
 }
 
 template <auto kKernel, int kSharedBytes = 0, class... Arguments>
 cudaError_t launch(LaunchShape shape, void* stream, const Arguments&... arguments) {
-  if constexpr (kSharedBytes > 0) {
-    if (const cudaError_t status = allow_shared_bytes<kKernel, kSharedBytes>()) return status;
+  bool can_follow = false;
+  if (kSharedBytes > 0 || shape.follows) {
+    if (const cudaError_t status = prepare_kernel<kKernel, kSharedBytes>(can_follow)) return status;
   }
-  cudaLaunchConfig_t config{};
-  config.gridDim = shape.grid;
-  config.blockDim = shape.threads;
-  config.dynamicSmemBytes = kSharedBytes;
-  config.stream = static_cast<cudaStream_t>(stream);
-  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {unsigned(shape.cluster), 1, 1};
-  config.attrs = &cluster;
-  config.numAttrs = shape.cluster > 1 ? 1 : 0;
+  cudaLaunchAttribute attributes[2]{};
+  cudaLaunchConfig_t config{dim3(shape.grid), dim3(shape.threads), kSharedBytes,
+                            static_cast<cudaStream_t>(stream), attributes};
+  if (shape.cluster > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {unsigned(shape.cluster), 1, 1};
+  }
+  if (shape.follows && can_follow) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
   return cudaLaunchKernelEx(&config, kKernel, arguments...);
 }
 

@@ -49,13 +49,32 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 
 // Starts a copy into shared memory. Unless `real`, it reads nothing and writes zeros.
 __device__ __forceinline__ void copy_or_zero(uint32_t target, const void* source, bool real) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
                "r"(real ? 16 : 0)
                : "memory");
 }
 
 __device__ __forceinline__ void copy_or_zero(uint4* target, const void* source, bool real) {
   copy_or_zero(shared_address(target), source, real);
+}
+
+// Hides how a copy's addresses were made. The compiler would keep a register for each that is made of them,
+// or make each from the start.
+__device__ __forceinline__ void hide_origin(const char*& source, uint32_t& target) {
+  asm volatile("" : "+l"(source), "+r"(target));
+}
+
+__device__ __forceinline__ void copy_word(uint32_t* target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source)
+               : "memory");
+}
+
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but this thread's latest kPending commits.
+template <int kPending>
+__device__ __forceinline__ void wait_for_copies_but() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 __device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -15,6 +15,7 @@ constexpr int kSteps = kStageDepth / kStepDepth;
 // A line is 64 BF16 values, in 8 chunks. A box is 64 lines.
 constexpr int kLineValues = 64;
 constexpr int kLineChunks = 8;
+constexpr int kLineBytes = kLineChunks * sizeof(uint4);
 constexpr int kChunkValues = kLineValues / kLineChunks;
 constexpr int kBoxLines = 64;
 constexpr int kBoxChunks = kBoxLines * kLineChunks;

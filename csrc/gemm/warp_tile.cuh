@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/epilogue.cuh"
+#include "gemm/mma.cuh"
 #include "gemm/stage.cuh"
 
 namespace prime_kernels::gemm::warp_tile {
@@ -12,10 +13,8 @@ constexpr int kWarpSide = kBoxLines;
 constexpr int kThreads = (kRows / kWarpSide) * (kColumns / kWarpSide) * kWarpSize;
 constexpr int kFragments = kWarpSide / 16;
 
-// One step of 16 rows or columns, 32 bytes deep: four matrices of 8 lines by 16 bytes.
-struct Fragment {
-  uint32_t m[4];
-
+// A fragment of either operand, from a swizzled box.
+struct BoxFragment : Fragment {
   // mma.sync wants its left operand's matrices outer axis first, and its right operand's depth first.
   template <Major kMajor, bool kOuterFirst>
   __device__ __forceinline__ void load(const uint4* box, int index, int step) {
@@ -23,13 +22,10 @@ struct Fragment {
     const int outer = 2 * index + (kOuterFirst ? matrix % 2 : matrix / 2);
     const int depth = 2 * step + (kOuterFirst ? matrix / 2 : matrix % 2);
     if constexpr (kMajor == Major::kDepth) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
-                   : "r"(shared_address(box + swizzled(8 * outer + line, depth)))
-                   : "memory");
+      load_matrices(pairs, box + swizzled(8 * outer + line, depth));
     } else {
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                   : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
                    : "r"(shared_address(box + swizzled(8 * depth + line, outer)))
                    : "memory");
     }

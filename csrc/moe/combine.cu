@@ -20,6 +20,7 @@ __device__ __forceinline__ Vector bias_of(const PkSlots& slots, int position, in
 // A thread takes eight values of a token.
 __global__ __launch_bounds__(kThreads) void combine_rows(const PkSlots slots, const void* rows,
                                                          const float* weights, void* out) {
+  follow_previous_kernel();
   const int64_t index = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * kVectorValues;
   const int token = index / slots.width, column = index - int64_t(token) * slots.width;
   if (token >= slots.tokens) return;
@@ -82,7 +83,8 @@ using namespace prime_kernels;
 
 int pk_combine_rows(const PkSlots* slots, const void* rows, const float* weights, void* out, int32_t grid,
                     void* stream) {
-  return launch<moe::combine_rows>({grid, moe::kThreads}, stream, *slots, rows, weights, out);
+  return launch<moe::combine_rows>({.grid = grid, .threads = moe::kThreads, .follows = true}, stream, *slots,
+                                   rows, weights, out);
 }
 
 int pk_sum_dots(const PkSlots* slots, const float* dots, int32_t dots_per_row, const void* gradient,

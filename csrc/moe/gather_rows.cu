@@ -10,9 +10,10 @@ constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kInFlight = 4;
 
 __device__ __forceinline__ void copy_row(const PkGatherRows& job, int row) {
-  const int vectors = job.row_bytes / sizeof(uint4);
-  const uint4* source =
-      static_cast<const uint4*>(job.source.data) + int64_t(source_row(job.gather, row)) * vectors;
+  const int vectors = job.row_bytes / sizeof(uint4), token = source_row(job.gather, row);
+  const uint4* source = static_cast<const uint4*>(job.source.data) + int64_t(token) * vectors;
+  if (job.row_blocks == 0 && job.target.global_scales && lane_index() == 0)
+    job.target.global_scales[row] = job.source.global_scales[token];
   uint4* target = static_cast<uint4*>(job.target.data) + int64_t(row) * vectors;
   for (int first = lane_index(); first < vectors; first += kInFlight * kWarpSize) {
     uint4 held[kInFlight];

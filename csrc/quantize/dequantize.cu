@@ -89,6 +89,7 @@ __global__ __launch_bounds__(kThreads) void dequantize_activations(const PkActiv
 
 template <class Codec>
 __global__ __launch_bounds__(kThreads) void decode_activations(const PkActivations tensor) {
+  follow_previous_kernel();
   __shared__ GroupTable table;
   table.build(tensor.groups);
   int group = 0;
@@ -121,8 +122,9 @@ int pk_dequantize_nvfp4_activations(const PkActivations* tensor, int32_t grid, v
 }
 
 int pk_decode_activations(const PkActivations* tensor, PkFormat format, int32_t grid, void* stream) {
-  if (format == PK_MXFP8) return launch<decode_activations<mxfp8::Codec>>({grid, kThreads}, stream, *tensor);
-  return launch<decode_activations<nvfp4::Codec>>({grid, kThreads}, stream, *tensor);
+  const LaunchShape shape{.grid = grid, .threads = kThreads, .follows = true};
+  if (format == PK_MXFP8) return launch<decode_activations<mxfp8::Codec>>(shape, stream, *tensor);
+  return launch<decode_activations<nvfp4::Codec>>(shape, stream, *tensor);
 }
 
 int pk_dequantize_weights(const PkWeights* tensor, PkFormat format, int32_t grid, void* stream) {

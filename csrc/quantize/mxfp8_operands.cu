@@ -2,8 +2,7 @@
 // along their rows, their columns or both. Either way they own one whole tile of scales, padding included.
 #include "common/groups.cuh"
 #include "common/launch.cuh"
-#include "common/mxfp8.cuh"
-#include "quantize/sixteen.cuh"
+#include "quantize/mxfp8_blocks.cuh"
 
 namespace prime_kernels::mxfp8 {
 namespace {
@@ -12,9 +11,6 @@ constexpr int kThreads = PK_QUANTIZE_THREADS;
 constexpr int kSide = kSpan;
 constexpr int kChunkValues = 8;
 constexpr int kRowChunks = kSide / kChunkValues;
-// Eight lanes share a line of the square, which is one span.
-constexpr int kLineLanes = kSpan / Sixteen::kValues;
-constexpr int kBlockLanes = kBlock / Sixteen::kValues;
 static_assert(kSide == scale_layout::kTileRows);
 
 class Square {
@@ -78,44 +74,15 @@ struct Target {
   int live_length;  // the rest is padding
 };
 
-// Gives the span its largest scale, if the mode allows. All lanes of the warp call this.
-__device__ __forceinline__ void rebase(uint32_t (&codes)[4], uint32_t& scale, PkRebase mode) {
-  const uint32_t top = largest_among_lanes<kLineLanes>(scale);
-  uint32_t lowered[4];
-  bool refused = top == e8m0::kNan;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) lowered[i] = e4m3::halve(codes[i], top - scale);
-  if (mode == PK_REBASE_LOSSLESS) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) refused |= !e4m3::is_halved_exactly(codes[i], top - scale, lowered[i]);
-    refused = __ballot_sync(kWholeWarp, refused) >> (lane_index() & -kLineLanes) & ((1 << kLineLanes) - 1);
-  }
-  if (refused) return;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) codes[i] = lowered[i];
-  scale = top;
-}
-
 template <class Read>
 __device__ __forceinline__ void quantize_lines(const Target& target, const PkMxfp8Recipe& recipe, bool valid,
                                                Read read) {
-  const int part = threadIdx.x % kLineLanes, first_value = part * Sixteen::kValues;
+  const int part = threadIdx.x % kSpanLanes, first_value = part * Sixteen::kValues;
   const int block = part / kBlockLanes;
 #pragma unroll 2
-  for (int line = threadIdx.x / kLineLanes; line < kSide; line += kThreads / kLineLanes) {
-    const Sixteen values = read(line, part);
-    const float largest = values.largest<bf16x2::Nan::kKeep>();
-    uint32_t scale = e8m0::for_largest(largest_among_lanes<kBlockLanes>(__float_as_uint(largest)));
-    // Only Inf gives the largest finite scale.
-    if (recipe.inf_is_nan && scale == e8m0::kNan - 1) scale = e8m0::kNan;
-    const float factor = e8m0::encode_factor(scale);
+  for (int line = threadIdx.x / kSpanLanes; line < kSide; line += kThreads / kSpanLanes) {
     uint32_t codes[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float x[] = {values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3]};
-      codes[i] = e4m3::encode_scaled(x, factor);
-    }
-    if (recipe.rebase != PK_REBASE_NEVER) rebase(codes, scale, recipe.rebase);
+    uint32_t scale = quantize(codes, read(line, part), recipe);
     if (line < target.lines && first_value < target.length) {
       *reinterpret_cast<uint4*>(target.codes + int64_t(line) * target.pitch + first_value) = {
           codes[0], codes[1], codes[2], codes[3]};

@@ -9,18 +9,6 @@ namespace {
 constexpr int kThreads = PK_QUANTIZE_THREADS;
 constexpr int kWarps = kThreads / kWarpSize;
 
-// `exchange` must not be the array that the previous call used.
-__device__ __forceinline__ void merge_row(Maximum& maximum, int threads_per_row,
-                                          Maximum (&exchange)[kWarps]) {
-  maximum.merge_lanes(threads_per_row);
-  if (threads_per_row <= kWarpSize) return;
-  const int warp = threadIdx.x / kWarpSize, warps_per_row = threads_per_row / kWarpSize;
-  if (lane_index() == 0) exchange[warp] = maximum;
-  __syncthreads();
-  maximum = exchange[warp ^ (lane_index() & (warps_per_row - 1))];
-  maximum.merge_lanes(warps_per_row);
-}
-
 __device__ void zero_scale_padding(const PkActivations& tensor, const GroupTable& table) {
   const int blocks = tensor.width / kBlock;
   for (int group = blockIdx.x; group < tensor.groups.count; group += gridDim.x) {
@@ -84,8 +72,7 @@ __global__ __launch_bounds__(kThreads, kLongRows ? 2 : Quantizer::kOccupancy) vo
     uint8_t* scales =
         tensor.packed.block_scales + scale_layout::row_offset(table.scale_row(row, group), blocks);
     if (first_block == 0) {
-      const bool poisoned = maximum.has_nan() || (inf_is_nan && isinf(maximum.largest()));
-      tensor.packed.global_scales[row] = poisoned ? nan_scale() : quantizer.global_scale();
+      tensor.packed.global_scales[row] = maximum.poisons(inf_is_nan) ? nan_scale() : quantizer.global_scale();
       zero_padding_blocks(scales, blocks);
     }
     codes += first_block;

@@ -55,6 +55,11 @@ class Maximum {
     for (float largest : held.largest) merge({__float_as_uint(largest)});
   }
 
+  __device__ __forceinline__ void include(const Block& block) {
+    bits_ |= isnan(block.largest<bf16x2::Nan::kKeep>());
+    merge({__float_as_uint(block.largest<bf16x2::Nan::kSkip>())});
+  }
+
   __device__ __forceinline__ void merge(Maximum other) {
     bits_ = bf16x2::maximum<bf16x2::Nan::kSkip>(bits_, other.bits_);
   }
@@ -69,9 +74,23 @@ class Maximum {
 
   __device__ float largest() const { return bf16x2::high(bits_); }
   __device__ bool has_nan() const { return bits_ & 1; }
+  // Whether the row's global scale is NaN.
+  __device__ bool poisons(bool inf_is_nan) const { return has_nan() || (inf_is_nan && isinf(largest())); }
 
   uint32_t bits_;
 };
+
+// `exchange` must not be the array that the previous call used.
+__device__ __forceinline__ void merge_row(Maximum& maximum, int threads_per_row,
+                                          Maximum (&exchange)[PK_QUANTIZE_THREADS / kWarpSize]) {
+  maximum.merge_lanes(threads_per_row);
+  if (threads_per_row <= kWarpSize) return;
+  const int warp = threadIdx.x / kWarpSize, warps_per_row = threads_per_row / kWarpSize;
+  if (lane_index() == 0) exchange[warp] = maximum;
+  __syncthreads();
+  maximum = exchange[warp ^ (lane_index() & (warps_per_row - 1))];
+  maximum.merge_lanes(warps_per_row);
+}
 
 // The global scale of a row that holds NaN, with the same bits as on the CPU.
 __device__ __forceinline__ float nan_scale() { return __uint_as_float(0x7FFFFFFFu); }

@@ -44,12 +44,7 @@ def native_op(*, takes_bf16: bool = False, quantized: bool = True) -> Callable[[
     """
 
     def register(fake: Callable[..., Any]) -> Any:
-        name = fake.__name__
-        _LIBRARY.define(
-            torch.library.infer_schema(fake, op_name=name, mutates_args=()),
-            tags=(torch.Tag.pt2_compliant_tag,),
-        )
-        op = getattr(getattr(torch.ops, NAMESPACE), name).default
+        name, op = fake.__name__, _define(fake)
         for key in ("CPU", "CUDA"):
             _LIBRARY.impl(name, getattr(_native, name), key)
             if takes_bf16:
@@ -72,14 +67,24 @@ def composite_op(function: Callable[..., Any], namespace: str) -> None:
     _LIBRARIES[namespace].impl(function.__name__, function, "CompositeImplicitAutograd")
 
 
-def opaque_op(function: Callable[..., Any]) -> Any:
-    """Turns a function of torch's ops into an op that the compiler does not look into."""
+def opaque_op(fake: Callable[..., Any] | None = None) -> Callable[[Callable[..., Any]], Any]:
+    """Turns a function into an op that the compiler does not look into. Without a `fake`, it is its own."""
+
+    def register(function: Callable[..., Any]) -> Any:
+        op = _define(function)
+        _LIBRARY.impl(op, function, "CompositeExplicitAutograd")
+        _LIBRARY.impl(op, torch.library.fallthrough_kernel, "Autograd")
+        if fake:
+            torch.library.register_fake(op, fake, lib=_LIBRARY)
+        return op
+
+    return register
+
+
+def _define(function: Callable[..., Any]) -> Any:
     name = function.__name__
-    _LIBRARY.define(
-        torch.library.infer_schema(function, op_name=name, mutates_args=()),
-        tags=(torch.Tag.pt2_compliant_tag,),
-    )
-    _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+    schema = torch.library.infer_schema(function, op_name=name, mutates_args=())
+    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     return getattr(getattr(torch.ops, NAMESPACE), name).default
 
 

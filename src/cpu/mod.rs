@@ -60,6 +60,7 @@ pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
             Job::Gemm { ref gemm, .. } => multiply(gemm)?,
             Job::Sort { ref sort, .. } => layer::sort(sort)?,
             Job::Unsort(ref sort) => layer::unsort(sort)?,
+            Job::RoundRows { .. } => return Err(Error::system("rounding rows", "only a GPU does that")),
             Job::GatherRows(ref job) => layer::gather_rows(job)?,
             Job::Finish { ref step, ref shape, offsets, result } => {
                 layer::finish(step, shape, offsets, result)?

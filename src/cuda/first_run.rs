@@ -83,7 +83,7 @@ struct Trial<'a> {
 
 impl Trial<'_> {
     fn compare(&mut self, shape: GemmShape, sizes: &[usize], path: GpuPath) -> Result<Option<String>> {
-        if GemmKernel::choose(&shape, path) == GemmKernel::Portable {
+        if GemmKernel::choose(&shape, path)? == GemmKernel::choose(&shape, GpuPath::Sm80)? {
             return Ok(None);
         }
         let ends: Vec<i32> =
@@ -107,7 +107,7 @@ impl Trial<'_> {
         let mut out = vec![bf16::NAN; gemm.shape.total_out_rows() * COLUMNS];
         gemm.out = self.upload(&out)?;
         let scratch_bytes =
-            GemmKernel::choose(&gemm.shape, path).scratch_bytes(&gemm, self.gpu.multiprocessors);
+            GemmKernel::choose(&gemm.shape, path)?.scratch_bytes(&gemm, self.gpu.multiprocessors);
         let job = Job::Gemm { gemm, scratch: self.reserve(scratch_bytes)? };
         // SAFETY: each tensor was made to the job's shape, in the arena, and `out` outlives the copy into it.
         unsafe {
@@ -217,6 +217,7 @@ mod tests {
                 &GemmShape { precision, product, groups: sizes.len(), rows, columns: COLUMNS },
                 GpuPath::Sm100,
             )
+            .unwrap()
         });
         assert_eq!(kernels, [true, false].map(|narrow| GemmKernel::Cutlass { narrow }));
     }

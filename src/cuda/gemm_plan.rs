@@ -1,7 +1,9 @@
 //! Which kernel runs a GEMM, and on what grid, from shapes alone: the offsets stay on the device.
 
 use super::abi::*;
+use super::narrow::{NarrowTile, has_few_rows};
 use crate::backend::Fusion;
+use crate::error::Result;
 use crate::problem::{Gemm, GemmShape, Layout, Precision, Product, Rows};
 use crate::registry::GpuPath;
 
@@ -9,16 +11,17 @@ use crate::registry::GpuPath;
 pub enum GemmKernel {
     Portable,
     Hopper,
+    Narrow { tile: NarrowTile, on_hopper: bool },
     Cutlass { narrow: bool },
     BlockScaledMma,
 }
 
 impl GemmKernel {
-    pub fn choose(shape: &GemmShape, path: GpuPath) -> Self {
+    pub fn choose(shape: &GemmShape, path: GpuPath) -> Result<Self> {
         let is_packed = shape.precision.left_format().is_some();
         let few_rows = matches!(shape.product, Product::Forward { .. })
             && shape.rows <= shape.groups * PK_SM100_NARROW_ROWS as usize;
-        match path {
+        let wide = match path {
             GpuPath::Sm90 => Self::Hopper,
             GpuPath::Sm100 if shape.precision == Precision::Bf16 => Self::Cutlass { narrow: false },
             GpuPath::Sm100 | GpuPath::Sm110 if is_packed && scales_suit_cutlass(shape) => {
@@ -26,7 +29,11 @@ impl GemmKernel {
             }
             GpuPath::Sm120 if is_packed => Self::BlockScaledMma,
             _ => Self::Portable,
-        }
+        };
+        // Blackwell's own kernels sum in another order, so none may give way to a narrow one.
+        let (Self::Portable | Self::Hopper) = wide else { return Ok(wide) };
+        let on_hopper = wide == Self::Hopper;
+        Ok(NarrowTile::choose(shape, on_hopper)?.map_or(wide, |tile| Self::Narrow { tile, on_hopper }))
     }
 
     pub fn grid(self, shape: &GemmShape, multiprocessors: usize) -> i32 {
@@ -38,6 +45,7 @@ impl GemmKernel {
                     .min(multiprocessors / cluster)
                     * cluster
             }
+            Self::Narrow { tile, .. } => most_tiles(shape, tile.rows, tile.columns),
             Self::Cutlass { .. } => multiprocessors,
         }) as i32
     }
@@ -49,25 +57,37 @@ impl GemmKernel {
         if let Some(gather) = gemm.gather {
             left.rows = Rows::Grouped { groups: 1, rows: gather.rows };
         }
-        let decodes = self == Self::Portable || (self == Self::Hopper && precision != Precision::Mxfp8);
+        let decodes = match self {
+            Self::Portable | Self::Narrow { on_hopper: false, .. } => true,
+            Self::Hopper | Self::Narrow { .. } => precision != Precision::Mxfp8,
+            Self::Cutlass { .. } | Self::BlockScaledMma => false,
+        };
         precision.left_format().filter(|_| decodes).and(Some(left))
     }
 
     pub fn fusion(self, gemm: &Gemm) -> Fusion {
-        if self != Self::Hopper {
-            return Fusion::default();
-        }
         let GemmShape { precision, product, .. } = gemm.shape;
+        let (half_columns, is_narrow) = match self {
+            Self::Hopper => (PK_SM90_BOX, false),
+            Self::Narrow { tile, .. } => (tile.columns / 2, true),
+            _ => return Fusion::default(),
+        };
         let is_forward = matches!(product, Product::Forward { .. });
         let finishes = gemm.step.is_some_and(|step| match (step.backward, precision) {
             (None, _) => {
-                is_forward && (!step.activation.is_gated() || step.width.is_multiple_of(PK_SM90_BOX as usize))
+                is_forward
+                    && (!step.activation.is_gated() || step.width.is_multiple_of(half_columns as usize))
             }
+            _ if is_narrow => false,
             (Some(_), Precision::Bf16) => !is_forward,
             (Some(_), _) => precision == Precision::Mxfp8,
         });
-        let gathers_data = gathers_in_loads(&gemm.shape);
-        Fusion { gathers_data, gathers_scales: gathers_data && precision != Precision::Mxfp8, finishes }
+        let gathers_data = is_narrow || gathers_in_loads(&gemm.shape);
+        Fusion {
+            gathers_data,
+            gathers_scales: is_narrow || (gathers_data && precision != Precision::Mxfp8),
+            finishes,
+        }
     }
 
     pub fn scratch_bytes(self, gemm: &Gemm, multiprocessors: usize) -> usize {
@@ -84,10 +104,9 @@ impl GemmKernel {
 /// less than that unless the GEMM is narrow. A weight gradient loses little, and runs when memory is at its fullest.
 fn gathers_in_loads(shape: &GemmShape) -> bool {
     const NARROW_COLUMNS: usize = 768;
-    const FEW_ROWS: usize = 128;
     matches!(shape.product, Product::WeightGradient { .. })
         || shape.columns <= NARROW_COLUMNS
-        || shape.rows <= FEW_ROWS * shape.groups
+        || has_few_rows(shape.rows, shape.groups)
 }
 
 /// CUTLASS counts the scales of one matrix in 32 bits.
@@ -157,10 +176,15 @@ mod tests {
     fn blackwell_takes_packed_operands_as_they_are() {
         use GemmKernel::{BlockScaledMma, Cutlass, Portable};
         let kernels = |shape| {
-            [GpuPath::Sm100, GpuPath::Sm110, GpuPath::Sm120].map(|path| GemmKernel::choose(&shape, path))
+            [GpuPath::Sm100, GpuPath::Sm110, GpuPath::Sm120]
+                .map(|path| GemmKernel::choose(&shape, path).unwrap())
         };
         let (narrow, wide) = (Cutlass { narrow: true }, Cutlass { narrow: false });
-        assert_eq!(kernels(forward(128, 8, 2048)), [wide, Portable, Portable]);
+        assert_eq!(kernels(forward(128, 1 << 17, 2048)), [wide, Portable, Portable]);
+        assert!(matches!(
+            kernels(forward(128, 8, 2048)),
+            [Cutlass { .. }, _, GemmKernel::Narrow { on_hopper: false, .. }]
+        ));
         for precision in [Precision::Nvfp4, Precision::Mxfp8, Precision::ExactMxfp8] {
             let with_rows = |rows| GemmShape { precision, ..forward(128, rows, 2048) };
             assert_eq!(kernels(with_rows(8)), [narrow, narrow, BlockScaledMma]);

@@ -7,7 +7,8 @@ use super::{Launcher, plan};
 use crate::error::Result;
 use crate::format::activation::Activation;
 use crate::problem::{
-    Address, Combine, DOT_VALUES, Gather, GatherRows, GemmShape, NO_POSITION, Slots, Sort, Step, SumDots,
+    Address, Combine, DOT_VALUES, Gather, GatherRows, GemmShape, NO_POSITION, RoundRows, Slots, Sort, Step,
+    SumDots,
 };
 
 const _: () = assert!(DOT_VALUES == PK_DOT_VALUES as usize && NO_POSITION == PK_NO_POSITION);
@@ -24,6 +25,25 @@ impl Launcher {
         }
         let grid = plan::items_grid(sort.shape.rows).clamp(1, self.multiprocessors as i32);
         launch!(pk_unsort_slots(&PkSort::from(sort), grid, self.stream))
+    }
+
+    pub(super) fn round_rows(&self, job: &RoundRows, sort: Option<&Sort>) -> Result<()> {
+        let parameters = PkRoundRows {
+            bf16: job.bf16.pointer(),
+            out: job.out.into(),
+            format: format(job.layout.format),
+            recipe: job.recipe.into(),
+            rows: job.layout.rows.total() as i32,
+            width: job.layout.width as i32,
+            log2_threads_per_row: plan::log2_rounding_threads(job.layout, self.multiprocessors),
+        };
+        let run_slots = sort.map_or(0, |sort| plan::sort(sort.shape).run_slots);
+        launch!(pk_round_rows(
+            &parameters,
+            &sort.map(PkSort::from).unwrap_or_default(),
+            run_slots,
+            self.stream
+        ))
     }
 
     pub(super) fn gather_rows(&self, job: &GatherRows) -> Result<()> {

@@ -5,11 +5,13 @@ mod device;
 pub mod first_run;
 mod gemm_plan;
 mod layer;
+mod narrow;
 pub mod plan;
 mod tensor_map;
 
 pub use device::{Gpu, driver_version};
 pub use gemm_plan::GemmKernel;
+pub use narrow::has_few_rows;
 
 use crate::backend::Job;
 use crate::error::{Error, Result};
@@ -37,6 +39,7 @@ pub unsafe fn run(job: &Job, gpu: &Gpu, path: GpuPath, stream: Address) -> Resul
         Job::Gemm { gemm, scratch } => launcher.multiply(gemm, scratch),
         Job::Sort { ref sort, scratch } => launcher.sort(sort, scratch),
         Job::Unsort(ref sort) => launcher.unsort(sort),
+        Job::RoundRows { ref rows, ref sort } => launcher.round_rows(rows, sort.as_ref()),
         Job::GatherRows(ref job) => launcher.gather_rows(job),
         Job::Finish { step, shape, offsets, result } => launcher.finish(step, &shape, offsets, result),
         Job::Combine(ref job) => launcher.combine(job),
@@ -132,7 +135,7 @@ impl Launcher {
         if gemm.shape.total_out_rows() == 0 {
             return Ok(());
         }
-        let (kernel, precision) = (GemmKernel::choose(&gemm.shape, self.path), gemm.shape.precision);
+        let (kernel, precision) = (GemmKernel::choose(&gemm.shape, self.path)?, gemm.shape.precision);
         if let Some(layout) = kernel.decoded_left(&gemm) {
             let offsets = if gemm.gather.is_some() { Address::default() } else { gemm.offsets };
             self.decode(gemm.left, &Values { layout, offsets, bf16: scratch })?;
@@ -150,9 +153,20 @@ impl Launcher {
                         launch!(pk_gemm_sm90_nvfp4(&parameters, &maps, grid, stream))
                     }
                     Precision::Mxfp8 => launch!(pk_gemm_sm90_mxfp8(&parameters, &maps, grid, stream)),
-                    Precision::ExactMxfp8 => {
+                    Precision::ExactMxfp8 | Precision::Mxfp8Weights => {
                         launch!(pk_gemm_sm90_mxfp8_exact(&parameters, &maps, grid, stream))
                     }
+                }
+            }
+            GemmKernel::Narrow { tile, on_hopper } => {
+                let plan = abi::PkNarrowPlan { rows: tile.rows as i32, columns: tile.columns as i32, grid };
+                if !on_hopper {
+                    return launch!(pk_narrow_gemm_sm80(&parameters, plan, stream));
+                }
+                let maps = tensor_map::for_narrow_weights(&gemm, tile.columns / 2)?;
+                match precision {
+                    Precision::Mxfp8 => launch!(pk_narrow_gemm_sm90_mxfp8(&parameters, &maps, plan, stream)),
+                    _ => launch!(pk_narrow_gemm_sm90(&parameters, &maps, plan, stream)),
                 }
             }
             GemmKernel::Cutlass { narrow } => {

@@ -71,6 +71,13 @@ pub fn rows_grid(rows: usize, multiprocessors: usize) -> i32 {
     rows.div_ceil(THREADS / WARP).min(BLOCKS_PER_MULTIPROCESSOR * multiprocessors) as i32
 }
 
+/// As many threads for each row as have work, while all of them fit the GPU at once.
+pub fn log2_rounding_threads(layout: Layout, multiprocessors: usize) -> i32 {
+    const RESIDENT_THREADS: usize = 1024;
+    let fitting = RESIDENT_THREADS * multiprocessors / layout.rows.total().max(1);
+    (layout.width / BLOCK).next_power_of_two().min(fitting).clamp(mxfp8::SPAN / BLOCK, THREADS).ilog2() as i32
+}
+
 pub fn gather_grid(rows: usize, scale_rows: usize, multiprocessors: usize) -> i32 {
     let for_scales = (scale_rows / TILE_ROWS).min(BLOCKS_PER_MULTIPROCESSOR * multiprocessors);
     rows_grid(rows, multiprocessors).max(for_scales as i32)
@@ -89,7 +96,9 @@ pub struct SortPlan {
 
 pub fn sort(shape: SortShape) -> SortPlan {
     let least = PK_SORT_RUN_SLOTS as usize;
-    let run_slots = shape.slots().div_ceil(PK_SORT_MOST_RUNS as usize).max(1).next_multiple_of(least);
+    // A single run saves a launch.
+    let most_runs = if shape.slots() <= 4 * least { 1 } else { PK_SORT_MOST_RUNS as usize };
+    let run_slots = shape.slots().div_ceil(most_runs).max(1).next_multiple_of(least);
     let runs = shape.slots().div_ceil(run_slots).max(1);
     let scratch_bytes = if runs > 1 { runs * (shape.experts + 1) * size_of::<i32>() } else { 0 };
     SortPlan { runs: runs as i32, run_slots: run_slots as i32, scratch_bytes }

@@ -1,4 +1,4 @@
-//! The TMA descriptors of the Hopper GEMM. csrc/gemm/sm90 addresses them.
+//! The TMA descriptors of Hopper's GEMMs. csrc/gemm/sm90/tma.cuh addresses them.
 
 use cudarc::driver::sys::{self, CUtensorMapDataType as DataType, CUtensorMapSwizzle as Swizzle};
 
@@ -6,7 +6,7 @@ use super::abi::*;
 use super::device::failed;
 use crate::error::Result;
 use crate::format::mxfp8;
-use crate::format::scale_layout::{self, TILE_BYTES, TILE_ROWS};
+use crate::format::scale_layout::{self, TILE_BLOCKS, TILE_BYTES, TILE_ROWS};
 use crate::problem::{Address, Gemm, Layout, Operand, Precision, Product};
 
 const RAGGED_ROWS: usize = PK_SM90_RAGGED_ROWS as usize;
@@ -148,6 +148,27 @@ pub fn for_gemm(gemm: &Gemm) -> Result<PkGemmMaps> {
     let out = Map::ragged(BF16, gemm.out, [shape.total_out_rows(), columns]);
     let out = if gemm.out.is_null() { PkTensorMap::default() } else { out.encode(PK_SM90_BOX)? };
     Ok(PkGemmMaps { left, right, out })
+}
+
+/// A box is a stage of one half of a tile, in bytes.
+pub fn for_narrow_weights(gemm: &Gemm, half_columns: u32) -> Result<PkOperandMaps> {
+    let (shape, right) = (gemm.shape, &gemm.right);
+    let data = |stage_bytes, row_bytes| {
+        Map::stacked(codes(stage_bytes), right.data, [shape.groups, shape.columns, row_bytes])
+            .encode(half_columns)
+    };
+    let Some([_, layout]) = shape.packed_layouts() else {
+        let bytes = |values| values * BF16.element_bytes;
+        let data = data(bytes(PK_GEMM_STAGE_DEPTH as usize), bytes(PkGemm::from(gemm).depth as usize))?;
+        // The kernel prefetches both.
+        return Ok(PkOperandMaps { data, block_scales: data });
+    };
+    let (depth, mut scales) = (PK_NARROW_PACKED_DEPTH as usize, scale_tiles(right, layout));
+    scales.kind.box_width *= (depth / layout.format.block() / TILE_BLOCKS) as u32;
+    Ok(PkOperandMaps {
+        data: data(depth / layout.format.codes_per_byte(), layout.row_bytes())?,
+        block_scales: scales.encode(1)?,
+    })
 }
 
 fn packed_right(operand: &Operand, layout: Layout, stage_depth: usize) -> Result<PkOperandMaps> {

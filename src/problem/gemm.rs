@@ -11,8 +11,9 @@ use crate::format::scale_layout::TILE_ROWS;
 pub enum Precision {
     Bf16,
     Nvfp4,
-    /// The left operand stays BF16.
+    /// The left operand is BF16: plain values, or decoded ones with their global scales.
     Nvfp4Weights,
+    Mxfp8Weights,
     /// May take Hopper's FP8 tensor cores, which are not exact.
     Mxfp8,
     ExactMxfp8,
@@ -24,12 +25,12 @@ impl Precision {
         match self {
             Self::Bf16 => None,
             Self::Nvfp4 | Self::Nvfp4Weights => Some(Format::Nvfp4),
-            Self::Mxfp8 | Self::ExactMxfp8 => Some(Format::Mxfp8),
+            Self::Mxfp8 | Self::ExactMxfp8 | Self::Mxfp8Weights => Some(Format::Mxfp8),
         }
     }
 
     pub fn left_format(self) -> Option<Format> {
-        self.format().filter(|_| self != Self::Nvfp4Weights)
+        self.format().filter(|_| !matches!(self, Self::Nvfp4Weights | Self::Mxfp8Weights))
     }
 }
 

@@ -1,11 +1,13 @@
 //! The GEMMs of the fused layer, which gather their rows and finish with an activation or its derivative.
 
 use super::gemm::{GemmShape, Precision, Product};
-use super::layout::{Layout, MAX_ROWS, Operand, PackedViews, Rows, check_bf16_extent, check_grouped_rows};
+use super::layout::{
+    Layout, MAX_ROWS, Operand, PackedViews, Rows, check_bf16_extent, check_grouped_rows, check_packed_extent,
+};
 use super::view::{Address, DType, View};
 use crate::error::{Error, Result};
-use crate::format::Format;
 use crate::format::activation::Activation;
+use crate::format::{Format, nvfp4};
 
 /// The values of a row that make one of [`Backward::dots`].
 pub const DOT_VALUES: usize = 64;
@@ -36,6 +38,15 @@ pub struct GatherRows {
     pub width: usize,
 }
 
+/// As `PkRoundRows`. The layout is one group.
+#[derive(Clone, Copy, Debug)]
+pub struct RoundRows {
+    pub layout: Layout,
+    pub bf16: Address,
+    pub out: Operand,
+    pub recipe: nvfp4::Recipe,
+}
+
 /// What follows a GEMM: `PkActivationStep` in csrc/abi.h says what each tensor holds.
 #[derive(Clone, Copy, Debug)]
 pub struct Step {
@@ -64,6 +75,17 @@ impl Gather {
             return Err(matrix.wrong_shape(format!("have from 1 to {MAX_ROWS} rows to gather")));
         }
         Ok(count)
+    }
+}
+
+impl RoundRows {
+    pub fn layout(format: Format, matrix: &View) -> Result<Layout> {
+        let [rows, width] = matrix.dims(&[DType::Bf16], "[M, K]")?;
+        check_packed_extent(matrix, width)?;
+        if !(1..=MAX_ROWS).contains(&rows) {
+            return Err(matrix.wrong_shape(format!("have from 1 to {MAX_ROWS} rows")));
+        }
+        Ok(Layout { format, rows: Rows::Grouped { groups: 1, rows }, width })
     }
 }
 
@@ -125,6 +147,7 @@ impl GemmShape {
         let precision = match (left_format, right_format) {
             (None, None) => Precision::Bf16,
             (None, Some(Format::Nvfp4)) => Precision::Nvfp4Weights,
+            (None, Some(Format::Mxfp8)) => Precision::Mxfp8Weights,
             (Some(Format::Nvfp4), Some(Format::Nvfp4)) => Precision::Nvfp4,
             (Some(Format::Mxfp8), Some(Format::Mxfp8)) if exact => Precision::ExactMxfp8,
             (Some(Format::Mxfp8), Some(Format::Mxfp8)) => Precision::Mxfp8,

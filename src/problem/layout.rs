@@ -78,7 +78,7 @@ impl PackedViews<'_> {
 
     pub(super) fn width(&self, bytes: usize) -> Result<usize> {
         let width = bytes.saturating_mul(self.format.codes_per_byte());
-        check_extent(self.codes, "K", width, PACKED_WIDTH_STEP).map(|()| width)
+        check_packed_extent(self.codes, width).map(|()| width)
     }
 
     /// Checks the scales against the codes, which have these rows.
@@ -237,6 +237,10 @@ pub(super) fn check_grouped_rows(matrix: &View, rows: usize, offsets: &View) -> 
 
 pub(super) fn check_bf16_extent(view: &View, axis: &str, extent: usize) -> Result<()> {
     check_extent(view, axis, extent, BF16_WIDTH_STEP)
+}
+
+pub(super) fn check_packed_extent(view: &View, width: usize) -> Result<()> {
+    check_extent(view, "K", width, PACKED_WIDTH_STEP)
 }
 
 fn check_extent(view: &View, axis: &str, extent: usize, step: usize) -> Result<()> {

@@ -8,7 +8,7 @@ mod routing;
 mod view;
 
 pub use gemm::{Gemm, GemmShape, Precision, Product};
-pub use layer::{Backward, DOT_VALUES, FactorViews, Gather, GatherRows, Step};
+pub use layer::{Backward, DOT_VALUES, FactorViews, Gather, GatherRows, RoundRows, Step};
 pub use layout::{Layout, MAX_GROUPS, Operand, PackedViews, Rows, Values};
 pub use mxfp8_rows::{Mxfp8Rows, RowsShape};
 pub use routing::{Alignment, Combine, NO_POSITION, Slots, Sort, SortShape, SumDots};

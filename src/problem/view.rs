@@ -121,7 +121,7 @@ impl View {
         other.check_beside(&[self])
     }
 
-    pub(super) fn check_beside(&self, others: &[&View]) -> Result<()> {
+    pub fn check_beside(&self, others: &[&View]) -> Result<()> {
         match others.iter().find(|other| other.device != self.device) {
             None => Ok(()),
             Some(other) => {

@@ -1,4 +1,5 @@
 //! The GEMMs of the fused layer. An operand is a list: BF16 values, or codes, block scales and any global scales.
+//! On a GPU, the first may also be NVFP4 that has been decoded to BF16, with its global scales.
 
 use pyo3::prelude::*;
 
@@ -67,6 +68,8 @@ impl<'py> Product<'py> {
         tokens: Option<Object<'py>>,
         exact: bool,
     ) -> PyResult<Self> {
+        let is_decoded = matrix.len() == 2 && weight.len() == 3;
+        let (matrix, global_scales) = matrix.split_at(if is_decoded { 1 } else { matrix.len() });
         let (left, right) = (Factor::new("matrix", matrix)?, Factor::new("weight", weight)?);
         let (offsets, tokens) = (Input::new("offsets", offsets)?, Input::optional("tokens", tokens)?);
         let transposed = if let Factor::Bf16(weight) = &right { weight.is_transposed()? } else { true };
@@ -79,7 +82,15 @@ impl<'py> Product<'py> {
         if let Some(tokens) = tokens {
             gemm.gather = Some(Gather { sources: call.dense(&tokens)?, rows: left.rows(), of_right: false });
         }
-        Ok(Self { call, gemm, offsets: offsets.view })
+        let mut product = Self { call, gemm, offsets: offsets.view };
+        if is_decoded {
+            if matches!(product.call.backend, Backend::Cpu) {
+                return Err(Error::argument("matrix", "be 1 or 3 tensors on the CPU", 2).into());
+            }
+            product.gemm.left.global_scales =
+                product.input("matrix", global_scales.first().cloned(), DType::F32, &[left.rows()])?;
+        }
+        Ok(product)
     }
 
     /// The address of a tensor that must have this dtype and shape, or null if it is not given.

@@ -7,6 +7,7 @@ mod mxfp8;
 mod nvfp4;
 mod packed;
 mod registry;
+mod rollout;
 mod routing;
 mod tensor;
 
@@ -43,10 +44,12 @@ mod _native {
     #[pymodule_export]
     use super::nvfp4::{
         dequantize_nvfp4_activations, dequantize_nvfp4_weights, grouped_nvfp4_gemm,
-        quantize_nvfp4_activations, quantize_nvfp4_weights,
+        grouped_nvfp4_weight_only_gemm, quantize_nvfp4_activations, quantize_nvfp4_weights,
     };
     #[pymodule_export]
     use super::registry::{KernelSpec, backend, built_archs, driver_cuda_version, specs};
+    #[pymodule_export]
+    use super::rollout::{round_rows, rounds_rows};
     #[pymodule_export]
     use super::routing::{_combine, _sort_slots, _sum_dots, _unsort_slots, moe_align};
     #[pymodule_export]

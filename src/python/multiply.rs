@@ -32,7 +32,7 @@ impl<'py> Call<'py> {
     /// As for [`Self::run`].
     pub unsafe fn run_gemm(mut self, mut gemm: Gemm) -> PyResult<()> {
         self.check_first_run()?;
-        let (shape, offsets, fusion) = (gemm.shape, gemm.offsets, self.backend.fusion(&gemm));
+        let (shape, offsets, fusion) = (gemm.shape, gemm.offsets, self.backend.fusion(&gemm)?);
         if let Some(gather) = gemm.gather.filter(|_| !(fusion.gathers_data && fusion.gathers_scales)) {
             let (operand, width, format) = match shape.product {
                 _ if gather.of_right => (&mut gemm.right, shape.columns, None),
@@ -51,7 +51,7 @@ impl<'py> Call<'py> {
         if step.is_some() && gemm.out.is_null() {
             gemm.out = self.empty(&shape.out_shape(), &DType::Bf16)?.1;
         }
-        let scratch = self.scratch(self.backend.gemm_scratch_bytes(&gemm))?;
+        let scratch = self.scratch(self.backend.gemm_scratch_bytes(&gemm)?)?;
         // SAFETY: the caller vouches for the GEMM, and what was added has the sizes that its shape gives.
         unsafe {
             self.run(&Job::Gemm { gemm, scratch })?;
@@ -69,7 +69,9 @@ impl<'py> Call<'py> {
         }
         if let Some(layout) = job.target_layout() {
             job.target.block_scales = self.scratch(layout.block_scales_shape().iter().product())?;
-            job.target.global_scales = self.scratch(layout.global_scale_count() * size_of::<f32>())?;
+        }
+        if !job.source.global_scales.is_null() {
+            job.target.global_scales = self.scratch(job.rows * size_of::<f32>())?;
         }
         // SAFETY: the caller vouches for the source, and the job gave the target its sizes.
         unsafe { self.run(&Job::GatherRows(job)) }?;

@@ -7,7 +7,7 @@ use super::tensor::{Call, Input, Object};
 use crate::backend::Job;
 use crate::format::Format;
 use crate::format::nvfp4::Recipe;
-use crate::problem::{DType, GemmShape, Precision, Values};
+use crate::problem::{DType, FactorViews, GemmShape, Operand, Precision, Values};
 
 type Quantized<'py> = (Object<'py>, Object<'py>, Object<'py>);
 
@@ -95,15 +95,41 @@ pub fn grouped_nvfp4_gemm<'py>(
         ("activation_block_scales", activation_block_scales),
         ("activation_token_scales", activation_token_scales),
     )?;
-    let right = PackedInput::nvfp4(
-        ("weight", weight),
-        ("weight_block_scales", weight_block_scales),
-        ("weight_expert_scales", weight_expert_scales),
-    )?;
+    let right = weight_input(weight, weight_block_scales, weight_expert_scales)?;
     let offsets = Input::new("offsets", offsets)?;
     let shape = GemmShape::packed(Precision::Nvfp4, &left.views(), &right.views(), &offsets.view)?;
     let mut call = Call::new("grouped_nvfp4_gemm", &offsets)?;
     let operands = [left.operand(&mut call, false)?, right.operand(&mut call, true)?];
     // SAFETY: `shape` was checked against these operands.
     unsafe { call.multiply(shape, operands, &offsets) }
+}
+
+#[pyfunction]
+pub fn grouped_nvfp4_weight_only_gemm<'py>(
+    matrix: Object<'py>,
+    weight: Object<'py>,
+    weight_block_scales: Object<'py>,
+    offsets: Object<'py>,
+    weight_expert_scales: Object<'py>,
+) -> PyResult<Object<'py>> {
+    let (matrix, offsets) = (Input::new("matrix", matrix)?, Input::new("offsets", offsets)?);
+    let right = weight_input(weight, weight_block_scales, weight_expert_scales)?;
+    let factors = [FactorViews::Bf16(&matrix.view), FactorViews::Packed(right.views())];
+    let shape = GemmShape::of_factors(&factors, &offsets.view, None, true, false)?;
+    let mut call = Call::new("grouped_nvfp4_weight_only_gemm", &offsets)?;
+    let operands = [Operand::bf16(call.dense(&matrix)?), right.operand(&mut call, true)?];
+    // SAFETY: `shape` was checked against these operands.
+    unsafe { call.multiply(shape, operands, &offsets) }
+}
+
+fn weight_input<'py>(
+    codes: Object<'py>,
+    block_scales: Object<'py>,
+    scales: Object<'py>,
+) -> PyResult<PackedInput<'py>> {
+    PackedInput::nvfp4(
+        ("weight", codes),
+        ("weight_block_scales", block_scales),
+        ("weight_expert_scales", scales),
+    )
 }

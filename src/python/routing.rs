@@ -8,20 +8,22 @@ use crate::problem::{Alignment, Combine, DType, Slots, Sort, SortShape, SumDots}
 
 /// # Safety
 /// The sort's tensors came from this call, with the sizes that its shape gives.
-unsafe fn run_sort(mut call: Call, sort: Sort) -> PyResult<()> {
+pub unsafe fn run_sort(call: &mut Call, sort: Sort) -> PyResult<()> {
     let scratch = call.scratch(call.backend.sort_scratch_bytes(&sort))?;
     // SAFETY: the caller vouches for all but the scratch memory.
     unsafe { call.run(&Job::Sort { sort, scratch }) }
 }
 
-#[pyfunction]
-pub fn _sort_slots(
-    topk_ids: Object<'_>,
-    num_experts: i64,
-) -> PyResult<(Object<'_>, Object<'_>, Object<'_>, Object<'_>)> {
-    let ids = Input::new("topk_ids", topk_ids)?;
-    let shape = SortShape::of_ids(&ids.view, num_experts, Alignment::NONE)?;
-    let mut call = Call::new("_sort_slots", &ids)?;
+/// The offsets, slots, tokens and positions.
+pub type Routing<'py> = (Object<'py>, Object<'py>, Object<'py>, Object<'py>);
+
+/// A checked sort with its new outputs.
+pub fn plain_sort<'py>(
+    call: &mut Call<'py>,
+    ids: &Input<'py>,
+    experts: i64,
+) -> PyResult<(Routing<'py>, Sort)> {
+    let shape = SortShape::of_ids(&ids.view, experts, Alignment::NONE)?;
     let mut empty = |shape: &[usize]| call.empty(shape, &DType::I32);
     let (offsets, slots) = (empty(&[shape.experts])?, empty(&[shape.rows])?);
     let (tokens, positions) = (empty(&[shape.rows])?, empty(&ids.view.shape)?);
@@ -29,11 +31,19 @@ pub fn _sort_slots(
         offsets: offsets.1,
         tokens: tokens.1,
         positions: positions.1,
-        ..Sort::new(shape, call.dense(&ids)?, slots.1)
+        ..Sort::new(shape, call.dense(ids)?, slots.1)
     };
-    // SAFETY: `shape` was checked against the ids, and gave the outputs their sizes.
-    unsafe { run_sort(call, sort) }?;
-    Ok((offsets.0, slots.0, tokens.0, positions.0))
+    Ok(((offsets.0, slots.0, tokens.0, positions.0), sort))
+}
+
+#[pyfunction]
+pub fn _sort_slots(topk_ids: Object<'_>, num_experts: i64) -> PyResult<Routing<'_>> {
+    let ids = Input::new("topk_ids", topk_ids)?;
+    let mut call = Call::new("_sort_slots", &ids)?;
+    let (routing, sort) = plain_sort(&mut call, &ids, num_experts)?;
+    // SAFETY: `plain_sort` checked the ids, and gave the outputs their sizes.
+    unsafe { run_sort(&mut call, sort) }?;
+    Ok(routing)
 }
 
 #[pyfunction]
@@ -55,7 +65,7 @@ pub fn moe_align(
         ..Sort::new(shape, call.dense(&ids)?, slots.1)
     };
     // SAFETY: `shape` was checked against the ids, and gave the outputs their sizes.
-    unsafe { run_sort(call, sort) }?;
+    unsafe { run_sort(&mut call, sort) }?;
     Ok((slots.0, block_experts.0, used_rows.0))
 }
 

@@ -78,14 +78,14 @@ class Loader {
 
 // One step of 16 rows or columns, in registers.
 template <PkFormat kFormat, bool kIsLeft>
-struct ScaledFragment : Fragment {
+struct ScaledFragment : BoxFragment {
   // The right operand's serves two instructions, of 8 columns each.
   uint32_t scales[kIsLeft ? 1 : 2];
 
   // `first` is the warp's first line, and `remaining` the depth from this step on.
   __device__ __forceinline__ void load(const OperandBuffer& buffer, int first, int index, int step,
                                        int remaining) {
-    Fragment::load<Major::kDepth, kIsLeft>(buffer.codes + first * kLineChunks, index, step);
+    BoxFragment::load<Major::kDepth, kIsLeft>(buffer.codes + first * kLineChunks, index, step);
     const int line =
         first + (kIsLeft ? fragments::a_scale_row(lane_index()) : fragments::b_scale_column(lane_index()));
     const uint8_t* own = reinterpret_cast<const uint8_t*>(buffer.scales[step]) +
@@ -153,8 +153,8 @@ __global__ __launch_bounds__(kThreads, 2) void grouped_gemm(const __grid_constan
 #pragma unroll
         for (int j = 0; j < 2 * kFragments; ++j) {
           const auto& pair = b[step % 2][j / 2];
-          Instruction::template multiply<kFormat>(sums[i][j], a[i].m, pair.m + j % 2 * 2, a[i].scales[0],
-                                                  pair.scales[j % 2]);
+          Instruction::template multiply<kFormat>(sums[i][j], a[i].pairs, pair.pairs + j % 2 * 2,
+                                                  a[i].scales[0], pair.scales[j % 2]);
         }
         load_fragments((step + 1) % kSteps, i, next);
       }

@@ -14,18 +14,10 @@ struct Stage {
   uint4 right[kColumns * kLineChunks];
 };
 
-__device__ __forceinline__ void multiply(float (&sums)[2 * kFragments][4], const Fragment& left,
-                                         const Fragment (&right)[kFragments]) {
+__device__ __forceinline__ void multiply(float (&sums)[2 * kFragments][4], const BoxFragment& left,
+                                         const BoxFragment (&right)[kFragments]) {
 #pragma unroll
-  for (int j = 0; j < 2 * kFragments; ++j) {
-    const uint32_t* a = left.m;
-    const uint32_t* b = right[j / 2].m + j % 2 * 2;
-    float* c = sums[j];
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-  }
+  for (int j = 0; j < 2 * kFragments; ++j) multiply_step(sums[j], left.pairs, right[j / 2].pairs + j % 2 * 2);
 }
 
 // The left operand is BF16, and `Loader` brings the right one.
@@ -50,7 +42,7 @@ __global__ __launch_bounds__(kThreads) void grouped_gemm(const __grid_constant__
 
   const int warp = warp_index();
   const int row_box = warp % (kRows / kWarpSide), column_box = warp / (kRows / kWarpSide);
-  Fragment a[kFragments], b[2][kFragments];
+  BoxFragment a[kFragments], b[2][kFragments];
   const auto load_fragments = [&](int stage, int step, int i) {
     a[i].load<kLeftMajor<kProduct>, true>(stages[stage % 2].left + row_box * kBoxChunks, i, step);
     b[step % 2][i].load<kRightMajor<kProduct>, false>(stages[stage % 2].right + column_box * kBoxChunks, i,

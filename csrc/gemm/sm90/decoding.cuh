@@ -61,8 +61,8 @@ struct Decoding : Bf16Tiling {
   }
 
   // Two steps of the rows `row` and `row + 8`.
-  static __device__ __forceinline__ void decode_half(wgmma::Fragment (&fragments)[2], const Stage& stage,
-                                                     int row, int half, uint32_t quad_scales) {
+  static __device__ __forceinline__ void decode_half(Fragment (&fragments)[2], const Stage& stage, int row,
+                                                     int half, uint32_t quad_scales) {
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
       uint32_t pairs[4];
@@ -87,7 +87,7 @@ struct Decoding : Bf16Tiling {
     const int own_scales =
         multiplier * scale_layout::kTileBytes +
         int(scale_layout::row_offset(column % scale_layout::kTileRows, scale_layout::kTileBlocks));
-    wgmma::Fragment fragments[2][2];
+    Fragment fragments[2][2];
     uint32_t scales;
     int done = 0;
     const auto decode = [&](int slot, int half) {

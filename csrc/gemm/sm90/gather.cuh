@@ -6,7 +6,6 @@
 
 namespace prime_kernels::gemm::sm90 {
 
-constexpr int kLineBytes = kLineChunks * sizeof(uint4);
 constexpr int kEveryLine = kWarpSize;
 
 __device__ __forceinline__ Gathered gathered_operand(const PkGemm& gemm) {
@@ -31,8 +30,7 @@ __device__ __forceinline__ void gather_lines(uint4* lines, int count, const void
             byte = first_byte + lane_index() % kLineChunks * sizeof(uint4);
   const char* column = static_cast<const char*>(data) + byte;
   uint32_t target = shared_address(lines + first_line * kLineChunks + lane_index() % kLineChunks);
-  // Hides how these were made: the compiler would keep a register for each line's address.
-  asm volatile("" : "+l"(column), "+r"(target));
+  hide_origin(column, target);
 #pragma unroll
   for (int i = 0; i < kLineChunks; ++i) {
     const char* start = column + uint64_t(rows[i]) * row_bytes;

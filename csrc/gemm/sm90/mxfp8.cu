@@ -1,7 +1,7 @@
 // MXFP8 on the FP8 tensor cores. They know no block scales, and their sums keep fewer bits than FP32. So a
 // stage is one span, rebased to one scale for each line, and its sums are scaled and added in FP32.
-#include "common/mxfp8.cuh"
 #include "gemm/sm90/kernel.cuh"
+#include "gemm/sm90/span.cuh"
 
 namespace prime_kernels::gemm::sm90 {
 namespace {
@@ -15,25 +15,6 @@ constexpr int kRuns = kTileRows / kWarpSize;
 // Where a line's factor lies. In each 16 lines, the four that a lane's sums belong to come together.
 __device__ __forceinline__ int factor_index(int line) {
   return (line & ~14) | (line & 6) << 1 | (line & 8) >> 2;
-}
-
-// A byte is zero where that block's scale is the first block's.
-__device__ __forceinline__ uint32_t differences(uint32_t scales) {
-  return scales ^ __byte_perm(scales, 0, 0);
-}
-
-// Rebases the lines of the lanes in `pending`, one after another. Takes the four scales of this lane's line,
-// and returns the largest.
-__device__ __forceinline__ uint32_t rebase(uint4* lines, uint32_t scales, uint32_t pending) {
-  const int lane = lane_index();
-  const uint32_t top = max(max(scales & 0xFF, scales >> 8 & 0xFF), max(scales >> 16 & 0xFF, scales >> 24));
-  const uint32_t shifts = top * 0x01010101u - scales;
-  for (; pending != 0; pending &= pending - 1) {
-    const int line = __ffs(pending) - 1;
-    uint32_t& codes = reinterpret_cast<uint32_t*>(lines + swizzled(line, lane / 4))[lane % 4];
-    codes = e4m3::halve(codes, __shfl_sync(kWholeWarp, shifts, line) >> (lane & 24) & 0xFF);
-  }
-  return top;
 }
 
 template <PkProduct kProductValue>
@@ -86,9 +67,7 @@ struct Fp8 {
 
   // Turns each line's four scales into one factor. Our quantizers have rebased all but a few spans already.
   static __device__ __forceinline__ void prepare(Stage& stage, const Tile& tile, int index, int preparer) {
-    // Past the depth the scales are padding, which may hold anything.
-    const int missing_blocks = uint32_t(max((index + 1) * kSpan - tile.depth, 0)) / mxfp8::kBlock;
-    const uint32_t live = ~0u >> 8 * missing_blocks;
+    const uint32_t live = live_scales(tile.depth - index * kSpan);
     uint4 words[kScaleTiles / kPreparers];
 #pragma unroll
     for (int i = 0; i < kScaleTiles / kPreparers; ++i) {
@@ -138,7 +117,7 @@ struct Fp8 {
     wgmma::begin_batch();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      wgmma::issue_fp8(span, {stage.right + multiplier * kBoxChunks, step},
+      wgmma::issue_fp8(span, wgmma::Descriptor<Major::kDepth>(stage.right + multiplier * kBoxChunks, step),
                        {stage.left + first_row * kLineChunks, step}, step > 0);
     }
     wgmma::commit_batch();

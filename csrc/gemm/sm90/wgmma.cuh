@@ -5,6 +5,7 @@
 #include <cute/arch/mma_sm90.hpp>
 #include <utility>
 
+#include "gemm/mma.cuh"
 #include "gemm/sm90/sync.cuh"
 #include "gemm/stage.cuh"
 
@@ -24,11 +25,6 @@ struct Descriptor {
   }
 };
 
-// A thread's share of 64 x 16 values: rows lane / 4 and 8 below, by depths 2 * (lane % 4) and 8 further.
-struct Fragment {
-  uint32_t pairs[4];
-};
-
 namespace detail {
 
 namespace gmma = cute::SM90::GMMA;
@@ -36,6 +32,8 @@ using cute::bfloat16_t;
 
 template <int kWidth>
 using Shape = cute::Shape<cute::_64, cute::Int<kWidth>, cute::_16>;
+template <int kWidth>
+using Fp8Shape = cute::Shape<cute::_64, cute::Int<kWidth>, cute::_32>;
 template <Major kMajor>
 constexpr gmma::Major kCuteMajor = kMajor == Major::kDepth ? gmma::Major::K : gmma::Major::MN;
 
@@ -56,11 +54,20 @@ __device__ __forceinline__ void issue(float* sums, Descriptor<kA> a, Descriptor<
 }
 
 template <int... kI>
-__device__ __forceinline__ void issue_fp8(float* sums, uint64_t a, uint64_t b, bool add,
+__device__ __forceinline__ void issue_fp8(float* sums, Descriptor<Major::kDepth> a, uint64_t b, bool add,
                                           std::integer_sequence<int, kI...>) {
-  using Fp8Shape = cute::Shape<cute::_64, cute::Int<2 * sizeof...(kI)>, cute::_32>;
-  using Op = decltype(gmma::ss_op_selector<cute::float_e4m3_t, cute::float_e4m3_t, float, Fp8Shape>());
-  Op::fma(a, b, sums[kI]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+  using Op = decltype(gmma::ss_op_selector<cute::float_e4m3_t, cute::float_e4m3_t, float,
+                                           Fp8Shape<2 * sizeof...(kI)>>());
+  Op::fma(a.bits, b, sums[kI]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+}
+
+template <int... kI>
+__device__ __forceinline__ void issue_fp8(float* sums, const Fragment& a, uint64_t b, bool add,
+                                          std::integer_sequence<int, kI...>) {
+  using Op = decltype(gmma::rs_op_selector<cute::float_e4m3_t, cute::float_e4m3_t, float,
+                                           Fp8Shape<2 * sizeof...(kI)>>());
+  Op::fma(a.pairs[0], a.pairs[1], a.pairs[2], a.pairs[3], b, sums[kI]...,
+          add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
 }
 
 }  // namespace detail
@@ -72,10 +79,10 @@ __device__ __forceinline__ void issue(float (&sums)[kSums], const A& a, Descript
 }
 
 // The same on E4M3. Unless `add`, the product replaces the sums.
-template <int kSums>
-__device__ __forceinline__ void issue_fp8(float (&sums)[kSums], Descriptor<Major::kDepth> a,
-                                          Descriptor<Major::kDepth> b, bool add) {
-  detail::issue_fp8(sums, a.bits, b.bits, add, std::make_integer_sequence<int, kSums>{});
+template <int kSums, class A>
+__device__ __forceinline__ void issue_fp8(float (&sums)[kSums], const A& a, Descriptor<Major::kDepth> b,
+                                          bool add) {
+  detail::issue_fp8(sums, a, b.bits, add, std::make_integer_sequence<int, kSums>{});
 }
 
 // Keeps the compiler from moving work on these registers past this point.

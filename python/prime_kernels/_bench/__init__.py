@@ -2,22 +2,28 @@
 
 import statistics
 from collections.abc import Collection
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
 from .._diagnosis import describe_machine
+from .._grouped import TOKEN_GROUP_ALIGNMENT
 from .._registry import backend, default_device
 from .layers import LAYER_ROWS
+from .rollouts import ROLLOUT_ROWS, TOKENS
 from .rows import GEMM_ROWS, host_times
 from .shapes import CPU_MODEL, MODELS, Layer, Projection
 
-ROWS = GEMM_ROWS + LAYER_ROWS
+ROWS = GEMM_ROWS + LAYER_ROWS + ROLLOUT_ROWS
 Report = dict[str, Any]
 
-_CELL = "  {model:<17}{projection:<6}{ours_us:>10.0f}{against_us:>12.0f}{speedup:>7.2f}{rate:>10.4g} {unit}"
+_HEADER = "  model            part   tokens  ours, us  theirs, us  ratio  our rate"
+_CELL = (
+    "  {model:<17}{projection:<6}{tokens:>7}{ours_us:>10.1f}{against_us:>12.1f}"
+    "{speedup:>7.2f}{rate:>10.4g} {unit}"
+)
 
 
 def run(row_names: Collection[str] | None, model_names: Collection[str] | None) -> Report:
@@ -26,13 +32,14 @@ def run(row_names: Collection[str] | None, model_names: Collection[str] | None) 
     models = [model for model in MODELS if not model_names or model.name in model_names]
     chosen = [row for row in ROWS if not row_names or row.name in row_names]
     plan = [
-        (model, projection, place, rows)
+        (replace(model, tokens=tokens), projection, place, rows)
         for place, place_models in ((device, models), (torch.device("cpu"), [CPU_MODEL]))[
             device.type == "cpu" :
         ]
         for model in place_models
         for projection in ("up", "down", "layer")
-        if (rows := [row for row in chosen if row.runs_on(place) and projection in row.parts])
+        for tokens in dict.fromkeys((model.tokens, *TOKENS))
+        if (rows := [row for row in chosen if row.covers(place, projection, tokens, model)])
     ]
     if not plan:
         raise ValueError(
@@ -42,7 +49,12 @@ def run(row_names: Collection[str] | None, model_names: Collection[str] | None) 
     cells = []
     with tqdm(total=sum(len(rows) for *_, rows in plan), unit="cell", leave=False) as progress:
         for model, projection, place, rows in plan:
-            case = Layer(model, place) if projection == "layer" else Projection(model, projection, place)
+            alignment = 1 if rows[0].tokens else TOKEN_GROUP_ALIGNMENT
+            case = (
+                Layer(model, place)
+                if projection == "layer"
+                else Projection(model, projection, place, alignment)
+            )
             for row in rows:
                 progress.set_description(f"{row.name} {model.name} {projection}")
                 timing = row.measure(case)
@@ -51,6 +63,7 @@ def run(row_names: Collection[str] | None, model_names: Collection[str] | None) 
                     "against": row.against,
                     "model": model.name,
                     "projection": projection,
+                    "tokens": model.tokens,
                 }
                 cells.append(labels | asdict(timing) | {"speedup": timing.against_us / timing.ours_us})
                 progress.update()
@@ -63,12 +76,10 @@ def format_report(report: Report) -> str:
         if cells := [cell for cell in report["cells"] if cell["row"] == row.name]:
             mean = statistics.geometric_mean(cell["speedup"] for cell in cells)
             lines.append(f"\n{row.name}: {mean:.2f} times the speed of {row.against}")
-            lines.append(
-                f"  {'model':<17}{'part':<6}{'ours, us':>10}{'theirs, us':>12}{'ratio':>7}{'our rate':>10}"
-            )
+            lines.append(_HEADER)
             for cell in cells:
                 lines.append(_CELL.format(**cell))
-                lines += [f"{us:>35.0f}  {kernel}" for kernel, us in (cell["kernels_us"] or {}).items()]
+                lines += [f"{us:>42.1f}  {kernel}" for kernel, us in (cell["kernels_us"] or {}).items()]
     if report["host_us"]:
         lines.append("\nhost time for a call, us")
         lines += [f"  {name:<44}{us:>7.1f}" for name, us in report["host_us"].items()]

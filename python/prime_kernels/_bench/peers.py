@@ -8,7 +8,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from .shapes import TOP_K, Projection
+from .shapes import TOP_K, Projection, route
 from .timing import Call
 
 
@@ -47,6 +47,40 @@ def deepgemm_fp8(case: Projection) -> Call:
         padded.matrix.new_empty(len(codes), case.columns),
         torch.repeat_interleave(sizes).int(),
     )
+
+
+def humming_gemms(case: Projection) -> list[Call]:
+    """Humming on NVFP4 weights, in each of its two ways to take groups. It repacks the weights first."""
+    layers, data, tune = (
+        importlib.import_module(f"humming.{name}") for name in ("layer", "testing.data", "tune")
+    )
+    experts = case.model.experts
+    nvfp4 = {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
+    with case.device:
+        layer = layers.HummingLayer(
+            case.columns, case.depth, nvfp4, {}, num_experts=experts, torch_dtype=torch.bfloat16
+        )
+    schema = layer.weight_schema
+    parts = [schema.quant_tensor(some, schema, torch.bfloat16) for some in case.weight.mT.split(4)]
+    layer.load_from_tensors({name: torch.cat([part[name] for part in parts]) for name in parts[0]})
+    layer.transform()
+    ids = route(experts, case.model.tokens).flatten().sort().values[:, None].to(case.device, torch.int32)
+
+    def prepare(kind: str) -> Call:
+        tuning = tune.get_heuristics_config(layer.humming_config, shape_m=len(ids), gemm_type=kind)
+        names = "expert_layout", "sorted_ids", "expert_ids", "num_tokens_padded"
+        routing = dict(
+            zip(
+                names,
+                data.generate_moe_tensors(ids, experts, kind, tuning["block_shape"][0])[1:],
+                strict=True,
+            )
+        )
+        return partial(
+            layer, case.matrix, compute_config={"gemm_type": kind}, tuning_config=tuning, **routing
+        )
+
+    return [prepare("indexed"), prepare("grouped_contiguous")]
 
 
 def grouped_mm(left: Tensor, right: Tensor, offsets: Tensor) -> Call:

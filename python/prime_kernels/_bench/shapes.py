@@ -35,6 +35,10 @@ def route(experts: int, tokens: int) -> Tensor:
     return torch.multinomial(popularity.expand(tokens, -1), TOP_K, generator=generator)
 
 
+def active_experts(model: Model) -> int:
+    return len(route(model.experts, model.tokens).unique())
+
+
 @dataclass(frozen=True)
 class Projection:
     """One of a layer's two grouped GEMMs, on Gaussian operands that are made when first used."""
@@ -56,6 +60,10 @@ class Projection:
     def flop(self) -> int:
         """Of the routed rows, without each group's padding."""
         return 2 * self.model.tokens * TOP_K * self.depth * self.columns
+
+    @property
+    def active_weights(self) -> int:
+        return active_experts(self.model) * self.depth * self.columns
 
     @cached_property
     def offsets(self) -> Tensor:
@@ -90,6 +98,10 @@ class Layer:
     def flop(self) -> int:
         """Of the forward pass."""
         return 6 * self.model.tokens * TOP_K * self.model.hidden * self.model.intermediate
+
+    @property
+    def active_weights(self) -> int:
+        return 3 * active_experts(self.model) * self.model.hidden * self.model.intermediate
 
     @cached_property
     def topk_ids(self) -> Tensor:

@@ -12,6 +12,8 @@ from torch import Tensor
 
 Call = Callable[[], object]
 
+_GRAPH_CALLS = 10
+
 # As csrc/abi.h numbers them.
 _ENUMS = {
     "PkProduct": ("forward", "input_gradient", "weight_gradient", "weight_gradient"),
@@ -27,16 +29,37 @@ def device_us(call: Call, device: torch.device) -> float:
         return statistics.median(_wall_us(call, 1) for _ in range(3))
     for _ in range(3):
         call()
+    return _event_us(call, 15)
+
+
+def graph_us(call: Call) -> float:
+    """Too short for events to time: a CUDA graph of ten calls, each after a flush, less the flushes."""
+    for _ in range(3):
+        call()
+    both, alone = _flushed_graph(call), _flushed_graph(lambda: None)
+    return (_event_us(both.replay, 9) - _event_us(alone.replay, 9)) / _GRAPH_CALLS
+
+
+def _event_us(call: Call, repeats: int) -> float:
     torch.cuda.synchronize()
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(15)]
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
     for start, end in events:
-        # Reading leaves no dirty lines for the timed call to write back.
-        _flush_buffer().sum()
+        _flush()
         start.record()
         call()
         end.record()
     torch.cuda.synchronize()
     return 1e3 * statistics.median(start.elapsed_time(end) for start, end in events)
+
+
+def _flushed_graph(call: Call) -> torch.cuda.CUDAGraph:
+    _flush()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(_GRAPH_CALLS):
+            _flush()
+            call()
+    return graph
 
 
 def kernels_us(call: Call) -> dict[str, float]:
@@ -83,6 +106,11 @@ def _wall_us(call: Call, repeats: int) -> float:
     for _ in range(repeats):
         call()
     return 1e6 * (time.perf_counter() - start) / repeats
+
+
+def _flush() -> None:
+    # Reading leaves no dirty lines in L2 for the timed call to write back.
+    _flush_buffer().sum()
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from . import _ops
 from ._experts import Projection
 from ._forward import Routing, forward, route
 from ._gradients import Bf16Gradients, Mxfp8Gradients, of_down_bias, of_gate_up_bias
+from ._inference import _infer
 from ._recipe import Parts, Recipe, dequantize_rows
 
 
@@ -26,12 +27,13 @@ def run(
     down_bias: Tensor | None = None,
 ) -> Tensor:
     """The layer, on checked arguments."""
-    routing = route(topk_ids, gate_up.shape[0])
-    # Each token is quantized once, before the gather.
-    operands = recipe.quantize_rows(x), gate_up.operand(recipe), down.operand(recipe)
+    weights = gate_up.operand(recipe), down.operand(recipe)
     leaves = x, gate_up.original, down.original, topk_weights, gate_up_bias, down_bias
     if not any([needs_gradient(leaf) for leaf in leaves]):
-        return forward(recipe, activation, routing, *operands, topk_weights, gate_up_bias, down_bias)[0]
+        options = activation, recipe.name, recipe.four_over_six, recipe.arithmetic, recipe.exact
+        return _infer(x, list(weights[0]), list(weights[1]), topk_ids, *leaves[3:], *options)
+    # Each token is quantized once, before the gather.
+    routing, operands = route(topk_ids, gate_up.shape[0]), (recipe.quantize_rows(x), *weights)
     return _Layer.apply(*leaves, recipe, activation, routing, operands, (gate_up.columns, down.columns))
 
 

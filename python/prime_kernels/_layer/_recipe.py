@@ -29,6 +29,10 @@ class Recipe:
         return self.name.startswith("nvfp4")
 
     @property
+    def quantizes_rows(self) -> bool:
+        return self.name in ("mxfp8", "nvfp4")
+
+    @property
     def saves_packed(self) -> bool:
         """Whether the gradients multiply by the forward's quantized operands, and not by the originals."""
         return self.is_nvfp4 and self.backward.startswith("dequant")
@@ -39,7 +43,7 @@ class Recipe:
 
     def quantize_rows(self, matrix: Tensor, offsets: Tensor | None = None) -> Parts:
         """With no `offsets`, the rows are one group."""
-        if self.name in ("bf16", "nvfp4_a16"):
+        if not self.quantizes_rows:
             return (matrix,)
         offsets = one_group(matrix) if offsets is None else offsets
         if self.is_nvfp4:

@@ -22,7 +22,7 @@ def pack_scales_blocked(scales: Tensor) -> Tensor:
 
 
 # Inductor cannot compile a kernel that reads E8M0.
-@opaque_op
+@opaque_op()
 def _swizzle_scales(scales: Tensor, least_rows: int) -> Tensor:
     """In the shape of the padded matrix."""
     *outer, rows, blocks = scales.shape

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._bf16_ops import grouped_bf16_gemm, grouped_bf16_weight_gradient
-from .._checks import check_choice
+from .._checks import check_choice, check_flag
 from .._grouped import GemmSignature, needs_gradient
 from ..mxfp8_moe._products import Products
 from . import _ops
@@ -16,7 +16,7 @@ from ._tensor import NVFP4Tensor, check_quantized_weight
 BACKWARDS = ("dequant_bf16", "bf16", "dequant_mxfp8", "mxfp8")
 _SIGNATURE: GemmSignature[NVFP4Tensor] = GemmSignature("matrix", "weight", "offs", check_quantized_weight)
 
-Packed = tuple[Tensor, Tensor, Tensor]
+Packed = tuple[Tensor, ...]
 
 
 def grouped_gemm(
@@ -28,6 +28,7 @@ def grouped_gemm(
     four_over_six: bool = False,
     arithmetic: str = "flashinfer",
     weight_quantized: NVFP4Tensor | None = None,
+    weight_only: bool = False,
 ) -> Tensor:
     """`matrix [M, K]` times `weight [E, K, N]` in NVFP4. Expert `e` owns rows `offs[e - 1] .. offs[e]`.
 
@@ -39,22 +40,28 @@ def grouped_gemm(
         four_over_six: let each block pick the better of two scales.
         arithmetic: whose quantized bytes to reproduce: "flashinfer", "flashinfer-exact" or "prime".
         weight_quantized: `quantize_weights(weight)`, if it is already at hand.
+        weight_only: leave `matrix` in BF16.
     """
     matrix, original, quantized = _SIGNATURE.checked(matrix, weight, weight_quantized, offs)
     check_recipe(four_over_six, arithmetic)
     check_choice("backward", backward, BACKWARDS)
+    check_flag("weight_only", weight_only)
 
-    packed_matrix = _ops.quantize_nvfp4_activations(matrix, offs, four_over_six, arithmetic, True)
+    packed_matrix = (
+        () if weight_only else _ops.quantize_nvfp4_activations(matrix, offs, four_over_six, arithmetic, True)
+    )
     if quantized is not None:
         packed_weight = quantized.codes, quantized.block_scales, quantized.global_scales
     elif original is not None:
         packed_weight = _ops.quantize_nvfp4_weights(original.mT, four_over_six, arithmetic)
     if needs_gradient(matrix) or needs_gradient(original):
         return _GroupedGemm.apply(matrix, original, offs, packed_matrix, packed_weight, backward)
-    return _multiply(packed_matrix, packed_weight, offs)
+    return _multiply(packed_matrix if packed_matrix else (matrix,), packed_weight, offs)
 
 
 def _multiply(matrix: Packed, weight: Packed, offs: Tensor) -> Tensor:
+    if len(matrix) == 1:
+        return _ops.grouped_nvfp4_weight_only_gemm(matrix[0], weight[0].mT, weight[1], offs, weight[2])
     return _ops.grouped_nvfp4_gemm(matrix[0], weight[0].mT, matrix[1], weight[1], offs, matrix[2], weight[2])
 
 
@@ -76,12 +83,12 @@ class _GroupedGemm(torch.autograd.Function):
         saved_matrix: tuple[Tensor, ...] = ()
         saved_weight: tuple[Tensor, ...] = ()
         if ctx.needs_input_grad[1]:
-            saved_matrix = (matrix,) if save_originals else packed_matrix
+            saved_matrix = (matrix,) if save_originals or not packed_matrix else packed_matrix
         if ctx.needs_input_grad[0]:
             saved_weight = (weight,) if save_originals and weight is not None else packed_weight
         ctx.matrix_parts = len(saved_matrix)
         ctx.save_for_backward(offs, *saved_matrix, *saved_weight)
-        return _multiply(packed_matrix, packed_weight, offs)
+        return _multiply(packed_matrix if packed_matrix else (matrix,), packed_weight, offs)
 
     @staticmethod
     @torch.autograd.function.once_differentiable

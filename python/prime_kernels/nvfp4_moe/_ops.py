@@ -72,3 +72,12 @@ def grouped_nvfp4_gemm(
     check_rank("activations", activations, ("M", "K/2"))
     check_rank("weight", weight, ("E", "K/2", "N"))
     return activations.new_empty(activations.shape[0], weight.shape[2], dtype=torch.bfloat16)
+
+
+@native_op(takes_bf16=True, quantized=False)
+def grouped_nvfp4_weight_only_gemm(
+    matrix: Tensor, weight: Tensor, weight_block_scales: Tensor, offsets: Tensor, weight_expert_scales: Tensor
+) -> Tensor:
+    check_rank("matrix", matrix, ("M", "K"))
+    check_rank("weight", weight, ("E", "K/2", "N"))
+    return matrix.new_empty(matrix.shape[0], weight.shape[2])

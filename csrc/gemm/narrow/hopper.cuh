@@ -1,0 +1,68 @@
+// The narrow GEMM on Hopper: TMA brings the weights, and wgmma reads the rows once for four warps.
+#pragma once
+
+#include "gemm/narrow/decoding.cuh"
+#include "gemm/narrow/kernel.cuh"
+#include "gemm/sm90/tma.cuh"
+#include "gemm/sm90/wgmma.cuh"
+
+namespace prime_kernels::gemm::narrow {
+
+namespace tma = sm90::tma;
+namespace wgmma = sm90::wgmma;
+
+// A barrier does not hold TMA back for a read of shared memory that is still under way. Here a stage is freed
+// only after the tensor cores have used all that was read from it.
+struct Hopper {
+  using Maps = PkOperandMaps;
+  static constexpr int kMostRingKib = 225, kSpareBlocks = 0;
+  static constexpr int kOwnArrivals = 1;
+
+  static __device__ __forceinline__ void start(const Maps& maps) {
+    sm90::fence_for_async_readers();
+    asm volatile("prefetch.tensormap [%0];" ::"l"(threadIdx.x == 0 ? &maps.data : &maps.block_scales));
+  }
+
+  template <class Stage>
+  class WeightLoader {
+   public:
+    __device__ WeightLoader(const PkGemm&, const Maps& maps, const Tile& tile) : maps_(maps), tile_(tile) {}
+
+    __device__ __forceinline__ void load(Stage& stage, int index, Barrier& loaded) const {
+      if (!sm90::is_elected()) return;
+      const int scale_halves = tile_.halves_share_scales() ? 1 : kHalves;
+      loaded.arrive_expecting(Stage::scale_byte(scale_halves));
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) {
+        tma::load(stage.bytes + half * Stage::kHalfColumns * Stage::kColumnBytes, maps_.data,
+                  {index * Stage::kColumnBytes, tile_.column_of(half), tile_.group}, loaded);
+        if (Stage::kScaleTiles == 0 || half >= scale_halves) continue;
+        tma::load(stage.bytes + Stage::scale_byte(half), maps_.block_scales,
+                  tma::scale_tile(Stage::blocks(index * Stage::kDepth), tile_.column_of(half), tile_.group),
+                  loaded);
+      }
+    }
+
+   private:
+    const Maps& maps_;
+    const Tile tile_;
+  };
+
+  template <int kPending>
+  static __device__ __forceinline__ void wait() {
+    wgmma::wait<kPending>();
+  }
+
+  template <int kSums>
+  static __device__ __forceinline__ void multiply(float (&sums)[kSums], Batch& batch, const uint4* lines,
+                                                  int first_step) {
+    wgmma::pin(batch);
+    wgmma::begin_batch();
+#pragma unroll
+    for (int step = 0; step < kBatchSteps; ++step)
+      wgmma::issue(sums, batch[step], wgmma::Descriptor<Major::kDepth>(lines, first_step + step));
+    wgmma::commit_batch();
+  }
+};
+
+}  // namespace prime_kernels::gemm::narrow

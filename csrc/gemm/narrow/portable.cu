@@ -1,0 +1,103 @@
+// The narrow GEMM on any GPU: cp.async brings the weights, and mma.sync multiplies.
+#include "gemm/narrow/decoding.cuh"
+#include "gemm/narrow/kernel.cuh"
+
+namespace prime_kernels::gemm::narrow {
+namespace {
+
+struct Portable {
+  struct Maps {};
+  // Older chips have less shared memory, so fewer thread blocks share their registers.
+  static constexpr int kMostRingKib = 80, kSpareBlocks = 1;
+  static constexpr int kOwnArrivals = 0;
+
+  static __device__ void start(const Maps&) {}
+
+  template <class Stage>
+  class WeightLoader {
+   public:
+    __device__ WeightLoader(const PkGemm& gemm, const Maps&, const Tile& tile)
+        : row_bytes_(Stage::weight_bytes(gemm.depth)) {
+      const int blocks = Stage::blocks(gemm.depth);
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) {
+        const int first = tile.column_of(half);
+        columns_[half] = gemm.columns - first;
+        codes_[half] = static_cast<const char*>(gemm.right.data) +
+                       (int64_t(tile.group) * gemm.columns + first + column()) * row_bytes_ +
+                       chunk() * kChunkBytes;
+        const int scale_row =
+            tile.group * scale_layout::padded_rows(gemm.columns) + (first & -scale_layout::kTileRows);
+        scales_[half] = gemm.right.block_scales + scale_layout::row_offset(scale_row, blocks) +
+                        lane_index() * kChunkBytes;
+        const bool has_scales = first < gemm.columns && !(half > 0 && tile.halves_share_scales());
+        scale_tiles_[half] = has_scales ? ceil_div(blocks, scale_layout::kTileBlocks) : 0;
+      }
+    }
+
+    __device__ __forceinline__ void load(Stage& stage, int index, Barrier&) const {
+      const uint32_t byte = index * Stage::kColumnBytes;
+      const bool within_depth = byte + chunk() * kChunkBytes < row_bytes_;
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) {
+        const char* source = codes_[half] + byte;
+        uint32_t target =
+            shared_address(stage.bytes + Stage::weight_byte(half * Stage::kHalfColumns + column(), chunk()));
+        hide_origin(source, target);
+        const int columns = within_depth ? columns_[half] : 0;
+#pragma unroll
+        for (int first = 0; first < Stage::kHalfColumns; first += kWarpSize / Stage::kColumnChunks) {
+          copy_or_zero((target ^ Stage::weight_byte(first, 0) % kLineBytes) + first * Stage::kColumnBytes,
+                       source + uint64_t(row_bytes_) * first, first < columns);
+        }
+        uint4* scales = reinterpret_cast<uint4*>(stage.bytes + Stage::scale_byte(half)) + lane_index();
+#pragma unroll
+        for (int i = 0; i < Stage::kScaleTiles; ++i) {
+          const int tile = index * Stage::kScaleTiles + i;
+          if (tile < scale_tiles_[half])
+            copy_or_zero(scales + i * kWarpSize, scales_[half] + tile * scale_layout::kTileBytes, true);
+        }
+      }
+    }
+
+   private:
+    static __device__ int chunk() { return lane_index() % Stage::kColumnChunks; }
+    static __device__ int column() { return lane_index() / Stage::kColumnChunks; }
+
+    uint32_t row_bytes_;
+    const char* codes_[kHalves];
+    const uint8_t* scales_[kHalves];
+    // How many there are from each half's first. Columns come in eights.
+    int columns_[kHalves], scale_tiles_[kHalves];
+  };
+
+  template <int kPending>
+  static __device__ void wait() {}
+
+  template <int kSums>
+  static __device__ __forceinline__ void multiply(float (&sums)[kSums], const Batch& batch,
+                                                  const uint4* lines, int first_step) {
+#pragma unroll
+    for (int i = 0; i < kSums / 4; ++i) {
+      uint32_t rows[4];
+      load_matrices(rows, lines + i * kRowStep * kLineChunks +
+                              swizzled(lane_index() % 8, 2 * first_step + lane_index() / 8));
+      multiply_step(sums + 4 * i, batch[0].pairs, rows);
+      multiply_step(sums + 4 * i, batch[1].pairs, rows + 2);
+    }
+  }
+};
+
+template <class Decoder>
+constexpr auto kLaunch = launch_gemm<Decoding<Decoder, Portable>, Tiny, Small, Medium>;
+
+}  // namespace
+}  // namespace prime_kernels::gemm::narrow
+
+int pk_narrow_gemm_sm80(const PkGemm* gemm, PkNarrowPlan plan, void* stream) {
+  using namespace prime_kernels::gemm::narrow;
+  const auto run = gemm->format == PK_BF16    ? kLaunch<Bf16Decoder>
+                   : gemm->format == PK_NVFP4 ? kLaunch<Nvfp4Decoder>
+                                              : kLaunch<Mxfp8Decoder>;
+  return run(*gemm, {}, plan, stream);
+}

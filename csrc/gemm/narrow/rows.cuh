@@ -1,0 +1,64 @@
+// Loads a narrow GEMM's left operand, which may be gathered. What lies past the depth becomes zero.
+#pragma once
+
+#include "gemm/narrow/stage.cuh"
+
+namespace prime_kernels::gemm::narrow {
+
+// Rows past the tile's end are not written, since their sums are never stored.
+template <class Format, class Shape>
+class RowLoader {
+  using Stage = narrow::Stage<Format, Shape>;
+
+ public:
+  __device__ RowLoader(const PkGemm& gemm, const Tile& tile) : gemm_(gemm), rows_(tile.rows) {
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i)
+      sources_[i] = source_row(gemm.gather, tile.row + min(row(i), rows_ - 1));
+#pragma unroll
+    for (int i = 0; i < kScalePasses; ++i) {
+      const int row = min(i * kWarpSize + lane_index(), rows_ - 1);
+      const int scale_row =
+          gemm.gather.sources ? source_row(gemm.gather, tile.row + row) : tile.scale_row + row;
+      scales_[i] = gemm.left.block_scales + scale_layout::row_offset(scale_row, Stage::blocks(gemm.depth));
+    }
+  }
+
+  __device__ __forceinline__ void load(Stage& stage, int index) const {
+    const int row_bytes = gemm_.depth * (Format::kLeftBits / 8), chunk = lane_index() % kLineChunks;
+    const int byte = index * Stage::kLeftBoxes * kLineBytes + chunk * kChunkBytes;
+    const char* source = static_cast<const char*>(gemm_.left.data) + byte;
+    uint32_t target = shared_address(stage.left[0] + swizzled(row(0), chunk));
+    hide_origin(source, target);
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      if (row(i) >= rows_) break;
+#pragma unroll
+      for (int box = 0; box < Stage::kLeftBoxes; ++box) {
+        copy_or_zero(
+            (target ^ i * kPassRows % 8 * kChunkBytes) + (box * Shape::kRows + i * kPassRows) * kLineBytes,
+            source + uint64_t(sources_[i]) * uint32_t(row_bytes) + box * kLineBytes,
+            byte < row_bytes - box * kLineBytes);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kScalePasses; ++i) {
+      const int row = i * kWarpSize + lane_index();
+      if (row < rows_) copy_word(stage.left_scales() + row, scales_[i] + index * scale_layout::kTileBytes);
+    }
+    __syncwarp();
+  }
+
+ private:
+  static constexpr int kPassRows = kWarpSize / kLineChunks, kPasses = Shape::kRows / kPassRows;
+  static constexpr int kScalePasses = Format::kHasLeftScales ? ceil_div(Shape::kRows, kWarpSize) : 0;
+
+  static __device__ int row(int pass) { return pass * kPassRows + lane_index() / kLineChunks; }
+
+  const PkGemm& gemm_;
+  int rows_;
+  uint32_t sources_[kPasses];
+  const uint8_t* scales_[std::max(kScalePasses, 1)];
+};
+
+}  // namespace prime_kernels::gemm::narrow

@@ -1,0 +1,109 @@
+// Quantizes the rows of a rollout straight into the form that its GEMM reads. One more thread block may sort
+// the routing meanwhile.
+#include "common/launch.cuh"
+#include "moe/sort.cuh"
+#include "quantize/mxfp8_blocks.cuh"
+#include "quantize/nvfp4_recipe.cuh"
+
+namespace prime_kernels::moe {
+namespace {
+
+constexpr int kThreads = PK_QUANTIZE_THREADS;
+
+// A thread's part in a row: every `threads`th sixteen values, from `first` on. Past the last row it repeats
+// that, and writes nothing.
+struct Share {
+  int row, first, threads, count;
+  bool writes;
+
+  __device__ int64_t index(int part) const { return int64_t(row) * count + part; }
+
+  __device__ Sixteen load(const PkRoundRows& job, int part) const {
+    return Sixteen::load(static_cast<const Sixteen*>(job.bf16) + index(part));
+  }
+
+  template <class Codec>
+  __device__ void decode(const PkRoundRows& job, int part, typename Codec::Word low,
+                         typename Codec::Word high, uint32_t scale_byte) const {
+    const uint32_t scale = bf16x2::broadcast(Codec::decode_scales(scale_byte), 0);
+    uint4* target = static_cast<uint4*>(job.out.data) + 2 * index(part);
+    target[0] = Codec::decode_word(low, scale);
+    target[1] = Codec::decode_word(high, scale);
+  }
+};
+
+template <class Quantizer>
+struct ToNvfp4 {
+  static __device__ __forceinline__ void round(const PkRoundRows& job, const Share& share) {
+    __shared__ nvfp4::Maximum exchange[kThreads / kWarpSize];
+    nvfp4::Maximum maximum{};
+    for (int part = share.first; part < share.count; part += share.threads)
+      maximum.include(share.load(job, part));
+    nvfp4::merge_row(maximum, share.threads, exchange);
+    if (!share.writes) return;
+    const Quantizer quantizer(maximum);
+    if (share.first == 0)
+      job.out.global_scales[share.row] =
+          maximum.poisons(true) ? nvfp4::nan_scale() : quantizer.global_scale();
+    for (int part = share.first; part < share.count; part += share.threads) {
+      const Sixteen block = share.load(job, part);
+      const nvfp4::QuantizedBlock quantized = quantizer.quantize(block, block.largest<bf16x2::Nan::kSkip>());
+      share.decode<nvfp4::Codec>(job, part, quantized.codes.x, quantized.codes.y, quantized.scale);
+    }
+  }
+};
+
+struct ToMxfp8 {
+  static __device__ __forceinline__ void round(const PkRoundRows& job, const Share& share) {
+    const bool keeps_codes = job.out.block_scales;
+    const int blocks = job.width / mxfp8::kBlock;
+    for (int part = share.first; part - share.first < share.count; part += share.threads) {
+      uint32_t codes[4];
+      const uint32_t scale = mxfp8::quantize(codes, part < share.count ? share.load(job, part) : Sixteen{},
+                                             {keeps_codes ? PK_REBASE_ALWAYS : PK_REBASE_NEVER, true});
+      const int block = part / mxfp8::kBlockLanes;
+      if (share.writes && keeps_codes && part % mxfp8::kBlockLanes == 0 &&
+          block < scale_layout::padded_blocks(blocks))
+        job.out
+            .block_scales[scale_layout::row_offset(share.row, blocks) + scale_layout::block_offset(block)] =
+            scale;
+      if (!share.writes || part >= share.count) continue;
+      if (keeps_codes) {
+        static_cast<uint4*>(job.out.data)[share.index(part)] = {codes[0], codes[1], codes[2], codes[3]};
+      } else {
+        share.decode<mxfp8::Codec>(job, part, {codes[0], codes[1]}, {codes[2], codes[3]}, scale);
+      }
+    }
+  }
+};
+
+template <class Rounding>
+__global__ __launch_bounds__(kThreads) void round_rows(const __grid_constant__ PkRoundRows job,
+                                                       const __grid_constant__ PkSort sort, int run_slots) {
+  follow_previous_kernel();
+  // The sort takes longest, so it starts first.
+  const int block = blockIdx.x - (sort.slots != nullptr);
+  if (block < 0) return place_run(sort, {0, 1, run_slots}, nullptr);
+  const int threads = 1 << job.log2_threads_per_row;
+  const int row = block * (kThreads >> job.log2_threads_per_row) + (threadIdx.x >> job.log2_threads_per_row);
+  Rounding::round(job, {min(row, job.rows - 1), int(threadIdx.x) & (threads - 1), threads,
+                        job.width / Sixteen::kValues, row < job.rows});
+}
+
+template <class Rounding>
+cudaError_t launch_rounding(const PkRoundRows& job, const PkSort& sort, int run_slots, void* stream) {
+  const int grid = ceil_div(job.rows, kThreads >> job.log2_threads_per_row) + (sort.slots != nullptr);
+  return launch<round_rows<Rounding>>({.grid = grid, .threads = kThreads, .follows = true}, stream, job, sort,
+                                      run_slots);
+}
+
+}  // namespace
+}  // namespace prime_kernels::moe
+
+int pk_round_rows(const PkRoundRows* job, const PkSort* sort, int32_t run_slots, void* stream) {
+  using namespace prime_kernels;
+  if (job->format == PK_MXFP8) return moe::launch_rounding<moe::ToMxfp8>(*job, *sort, run_slots, stream);
+  return nvfp4::with_quantizer<nvfp4::Role::kActivations>(job->recipe, [&](auto tag) {
+    return moe::launch_rounding<moe::ToNvfp4<typename decltype(tag)::Type>>(*job, *sort, run_slots, stream);
+  });
+}

@@ -1,0 +1,55 @@
+"""The benchmark's rows for few tokens, which are bound by reading the weights."""
+
+from collections.abc import Callable
+from functools import partial
+
+from .. import nvfp4_moe
+from .._layer import moe, quantize_experts
+from . import peers
+from .row import Row, Timing
+from .shapes import Layer, Projection
+from .timing import Call, copy_bytes_per_us, graph_us
+
+TOKENS = (1, 16, 128, 512)
+_WEIGHT_BITS = {"nvfp4": 4.5, "mxfp8": 8.25, "bf16": 16}
+
+
+def _timing(case: Projection | Layer, recipe: str, ours: Call, against: list[Call]) -> Timing:
+    """The rate counts the weights of the experts that have a row."""
+    ours_us, read = graph_us(ours), case.active_weights * _WEIGHT_BITS[recipe] / 8
+    share = read / ours_us / copy_bytes_per_us(case.device)
+    return Timing(ours_us, min(map(graph_us, against)), 100 * share, "% of copy bandwidth")
+
+
+def gemm(peer: Callable[[Projection], list[Call]], case: Projection) -> Timing:
+    weight = nvfp4_moe.quantize_weights(case.weight)
+    ours = partial(nvfp4_moe.grouped_gemm, case.matrix, weight, case.offsets, weight_only=True)
+    return _timing(case, "nvfp4", ours, peer(case))
+
+
+def layer(recipe: str, case: Layer) -> Timing:
+    x, gate_up, down, topk_weights = (leaf.detach() for leaf in case.leaves)
+    frozen = [quantize_experts(weight, recipe, forward_only=True) for weight in (gate_up, down)]
+    ours = partial(moe, x, frozen[0], frozen[1], case.topk_ids, topk_weights, recipe=recipe)
+    return _timing(
+        case, recipe, ours, [partial(peers.plain_layer, x, gate_up, down, case.topk_ids, topk_weights)]
+    )
+
+
+def _torch_gemm(case: Projection) -> list[Call]:
+    return [peers.grouped_mm(case.matrix, case.weight, case.offsets)]
+
+
+def _layer_row(name: str, recipe: str) -> Row:
+    return Row(name, "eager torch in BF16", partial(layer, recipe), parts=("layer",), tokens=TOKENS)
+
+
+ROLLOUT_ROWS = (
+    Row("decode_gemm", "torch BF16 grouped GEMM", partial(gemm, _torch_gemm), tokens=TOKENS),
+    Row(
+        "decode_gemm_humming", "Humming", partial(gemm, peers.humming_gemms), package="humming", tokens=TOKENS
+    ),
+    _layer_row("decode_layer", "nvfp4"),
+    _layer_row("decode_layer_mxfp8", "mxfp8"),
+    _layer_row("decode_layer_bf16", "bf16"),
+)

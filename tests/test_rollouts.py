@@ -1,0 +1,192 @@
+"""Few tokens: the trainer's bits under every tile, in few launches."""
+
+import pytest
+import torch
+from layers import ACTIVATIONS, Layer, each_recipe
+from reference import decode_nvfp4, grouped_product
+from support import (
+    ARITHMETICS,
+    TILES,
+    PackedProblem,
+    Problem,
+    assert_rounded_once,
+    assert_same_bits,
+    each_kind,
+    has_block_scaled_cores,
+    ops,
+    random_shape,
+    relative_error,
+    wild_values,
+)
+
+from prime_kernels import backend, moe, nvfp4_moe, quantize_experts
+
+
+@pytest.fixture
+def each_tile(device, monkeypatch):
+    """Forces each tile in turn, then none."""
+
+    def tiles():
+        for tile in (*(TILES if device.type == "cuda" else ()), ""):
+            monkeypatch.setenv("PRIME_KERNELS_TILE", tile)
+            yield tile
+
+    return tiles
+
+
+def frozen(layer, recipe, **options):
+    weights = {
+        name: quantize_experts(getattr(layer, name), recipe, **options) for name in ("gate_up", "down")
+    }
+    return layer.but(**weights)
+
+
+@each_recipe
+def test_a_token_has_the_trainers_bits_alone_and_among_few(device, each_tile, recipe):
+    layer = Layer.random(device, 16384, 12, 2, 160, 128, biased=True)
+    layer.x[9001] *= 1000
+    trained = layer.but(x=layer.x.clone().requires_grad_())
+    want = trained.forward(recipe=recipe)
+    assert want.requires_grad
+    sampler = frozen(layer, recipe)
+    for _ in each_tile():
+        assert_same_bits(trained.forward(recipe=recipe), want)
+        for tokens in (1, 16, 128, 512):
+            kept = slice(9000, 9000 + tokens)
+            for case in (layer, sampler):
+                assert_same_bits(case.of_tokens(kept).forward(recipe=recipe), want[kept])
+
+
+@each_recipe
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize(("dim", "inner"), [(32, 32), (416, 96), (288, 384)])
+def test_every_tile_gives_the_trainers_bits(device, each_tile, dim, inner, activation, recipe):
+    layer = Layer.random(device, 130, 4, 3, dim, inner, activation, biased=True)
+    layer.topk_ids[::7, 1] = -1
+    want = layer.step(recipe=recipe)[0]
+    for _ in each_tile():
+        assert_same_bits(layer.forward(recipe=recipe), want)
+
+
+RECIPE_OPTIONS = [{"recipe": "mxfp8", "exact": exact} for exact in (False, True)] + [
+    {"recipe": "nvfp4", "arithmetic": arithmetic, "four_over_six": four_over_six}
+    for arithmetic in ARITHMETICS
+    for four_over_six in (False, True)
+]
+
+
+@pytest.mark.parametrize("options", RECIPE_OPTIONS, ids=lambda options: "-".join(map(str, options.values())))
+@pytest.mark.parametrize(("tokens", "dim"), [(3, 8224), (1500, 160), (2900, 32)])
+def test_a_rollout_rounds_any_values_as_the_quantizers_do(device, tokens, dim, options):
+    layer = Layer.random(device, tokens, 80, 3, dim, 32)
+    x = wild_values(tokens, dim)
+    x[0], x[-1, 5], x[-1, 16:32], x[7::50, 1] = torch.randn(dim), torch.nan, torch.nan, torch.inf
+    layer = layer.but(x=x.to(device))
+    got, want = layer.forward(**options), layer.but(x=layer.x.clone().requires_grad_()).forward(**options)
+    assert want[0].isfinite().all() and want[-1].isnan().all()
+    assert_same_bits(got, want)
+
+
+@each_kind
+@pytest.mark.parametrize("seed", range(4))
+def test_every_tile_gives_one_product(device, each_tile, seed, kind):
+    problem = PackedProblem.random(*random_shape(100 + seed), tail=5, kind=kind)
+    arguments = problem.arguments(device)
+    first, *others = [problem.op(**arguments) for _ in each_tile()]
+    assert relative_error(first, problem.exact()) < 3e-3
+    assert_same_bits(others, [first] * len(others))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_weight_only_against_fp64(device, each_tile, seed):
+    sizes, depth, columns = random_shape(seed)
+    problem, matrix = (
+        PackedProblem.random(sizes, depth, columns),
+        Problem.random("cpu", sizes, depth, tail=3).matrix,
+    )
+    weight = (
+        decode_nvfp4(problem.weight_codes, problem.weight_scales).double()
+        * problem.expert_scales[:, None, None]
+    )
+    want = grouped_product(matrix, weight.mT, problem.offsets)
+    arguments = {
+        name: tensor for name, tensor in problem.arguments(device).items() if "activation" not in name
+    }
+    for _ in each_tile():
+        assert_rounded_once(ops.grouped_nvfp4_weight_only_gemm(matrix.to(device), **arguments), want)
+
+
+@pytest.mark.parametrize("backward", ["dequant_bf16", "bf16"])
+def test_weight_only_has_every_way_in_and_both_gradients(device, backward):
+    problem = Problem.random(device)
+    quantized = nvfp4_moe.quantize_weights(problem.weight)
+    out, *gradients = problem.step(weight_only=True, backward=backward)
+    assert (
+        relative_error(out, grouped_product(problem.matrix, quantized.dequantize(), problem.offsets)) < 3e-3
+    )
+    assert_same_bits(problem.but(weight=quantized).forward(weight_only=True), out)
+    assert_same_bits(problem.forward(weight_quantized=quantized, weight_only=True), out)
+    seen = problem.but(weight=quantized.dequantize()) if backward == "dequant_bf16" else problem
+    assert_same_bits(gradients, seen.step(backward="bf16")[1:])
+
+
+@each_recipe
+def test_a_graph_sees_new_routing_and_weights_that_changed_in_place(gpu, recipe):
+    layer, later, graph = Layer.random(gpu, 16), Layer.random(gpu, 16), torch.cuda.CUDAGraph()
+    sampler = frozen(layer, recipe)
+    with torch.cuda.graph(graph):
+        got = sampler.forward(recipe=recipe)
+    for name in ("x", "topk_ids", "topk_weights"):
+        getattr(layer, name).copy_(getattr(later, name))
+    for name in ("gate_up", "down"):
+        old, new = getattr(sampler, name).packed, quantize_experts(getattr(later, name), recipe).packed
+        for part in ("codes", "block_scales", "global_scales"):
+            if hasattr(old, part):
+                getattr(old, part).copy_(getattr(new, part))
+        if recipe == "bf16":
+            old.copy_(new)
+    graph.replay()
+    assert_same_bits(got, later.step(recipe=recipe)[0])
+
+
+@each_recipe
+def test_layers_that_overlap_give_their_serial_result(gpu, recipe, undirtied_memory):
+    """In a graph each kernel starts before the last has ended, and memory is reused at once."""
+    layer, graph = frozen(Layer.random(gpu, 4, 16, 4, 512, 256), recipe), torch.cuda.CUDAGraph()
+
+    def stack(between):
+        x = layer.x
+        for _ in range(6):
+            x = moe(**layer.arguments() | {"x": x, "activation": "swiglu_clamped"}, recipe=recipe)
+            between()
+        return x
+
+    with torch.cuda.graph(graph):
+        got = stack(lambda: None)
+    for _ in range(5):
+        layer.x.normal_()
+        layer.topk_ids.random_(16)
+        graph.replay()
+        assert got.any()
+        assert_same_bits(got, stack(torch.cuda.synchronize))
+
+
+@each_recipe
+@pytest.mark.parametrize("tokens", [1, 512])
+def test_a_rollout_is_at_most_five_launches(gpu, tokens, recipe, undirtied_memory):
+    if has_block_scaled_cores(gpu):
+        pytest.skip("Blackwell's own GEMMs have no prologue or epilogue")
+    layer = frozen(Layer.random(gpu, tokens, 64, 8, 256, 128, biased=True), recipe)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        layer.forward(recipe=recipe)
+        torch.cuda.synchronize()
+    launches = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+    assert len(launches) == (5 if recipe in ("nvfp4", "mxfp8") else 4), launches
+
+
+def test_a_wrong_tile_is_refused(gpu, monkeypatch):
+    if backend(gpu) == "sm100":
+        pytest.skip("has no tiles of ours in BF16")
+    monkeypatch.setenv("PRIME_KERNELS_TILE", "8x8")
+    with pytest.raises(ValueError, match=r"PRIME_KERNELS_TILE must be 16x64, .*, wide or unset"):
+        Layer.random(gpu).forward()
