@@ -20,10 +20,11 @@ demo: .venv/build-tools
 
 test wheels: export PRIME_KERNELS_REQUIRE := 1
 test: export PRIME_KERNELS_TWINS := 1
-test: .venv/dev-tools
+test: .venv/dev-tools .venv/oldest-transformers
 	$(INSTALL_PACKAGE)
 	cargo test --release --locked
 	$(BIN)/pytest
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(VENV)/oldest-transformers $(BIN)/pytest tests/test_transformers.py
 
 # A failing step belongs in the report, and does not stop the next.
 report: .venv/dev-tools
@@ -62,6 +63,11 @@ format: .venv/dev-tools
 
 .venv/dev-tools: .venv/build-tools
 	$(INSTALL) --group dev
+	touch $@
+
+# The version that Prime-RL pins.
+.venv/oldest-transformers: .venv/build-tools
+	$(INSTALL) --target $@ 'transformers[kernels]==5.6.2'
 	touch $@
 
 .venv/aarch64: .venv/build-tools

@@ -2,6 +2,8 @@ import functools
 
 import pytest
 import torch
+import torch.distributed as dist
+from support import join
 
 import prime_kernels
 
@@ -37,7 +39,8 @@ def pytest_generate_tests(metafunc):
         f"{name}-{tile}" for name in ("sm80", "sm90") for tile in getattr(metafunc.module, "FORCED_TILES", ())
     ]
     for fixture, names in (("device", BACKENDS), ("gpu", BACKENDS[1:])):
-        if fixture in metafunc.fixturenames:
+        chosen = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
+        if fixture in metafunc.fixturenames and fixture not in chosen:
             metafunc.parametrize(fixture, [*names, *forced], indirect=True)
 
 
@@ -49,6 +52,15 @@ def device(request, monkeypatch):
 @pytest.fixture
 def gpu(request, monkeypatch):
     return select_backend(request.param, monkeypatch)
+
+
+@pytest.fixture
+def one_rank(device, tmp_path, monkeypatch):
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        monkeypatch.setenv(name, "lo")
+    join("gloo" if device.type == "cpu" else "nccl", tmp_path, 0, 1)
+    yield
+    dist.destroy_process_group()
 
 
 DIRT = {"byte": 0xFF}

@@ -15,8 +15,9 @@ each_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
 
 def clamped_swiglu(gate, up):
-    gate = gate.clamp(max=7)
-    return (up.clamp(-7, 7) + 1) * gate * torch.sigmoid(1.702 * gate)
+    # At the limit itself, versions of torch give `clamp` different slopes.
+    gate, up = gate.where(gate <= 7, 7), up.where(up.abs() <= 7, 7 * up.sign())
+    return (up + 1) * gate * torch.sigmoid(1.702 * gate)
 
 
 ACTIVATIONS = {

@@ -1,5 +1,6 @@
 """Seeded problems, and the comparisons that the tests share."""
 
+import datetime
 import os
 import random
 import re
@@ -13,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from reference import decode_mxfp8, decode_nvfp4, grouped_product, swizzle_activations, swizzle_weights
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -262,6 +264,13 @@ class PackedProblem:
 
     def assert_is_right(self, device):
         assert_mxfp8_product(self.multiply(device), self.exact(), exact=self.kind != "mxfp8")
+
+
+def join(backend, folder, rank, ranks):
+    store = dist.FileStore(str(folder / "store"), ranks)
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=ranks, timeout=datetime.timedelta(seconds=90)
+    )
 
 
 def run_python(*arguments, status=0):

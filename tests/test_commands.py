@@ -55,7 +55,8 @@ def test_the_demo():
     assert float(re.search(r"output +(\S+)", printed)[1]) == pytest.approx(0.134, rel=0.05)
 
 
-def test_the_real_layer_example_reads_a_folder(tmp_path):
+@pytest.fixture
+def model_folder(tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.GraniteMoeConfig(
         vocab_size=384,
@@ -66,17 +67,32 @@ def test_the_real_layer_example_reads_a_folder(tmp_path):
         num_local_experts=5,
         num_experts_per_tok=2,
     )
-    transformers.GraniteMoeModel(config).save_pretrained(tmp_path)
+    transformers.GraniteMoeForCausalLM(config).save_pretrained(tmp_path)
     tokenizers = pytest.importorskip("tokenizers")
     letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(code): code for code in range(128)}, []))
     transformers.PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(tmp_path)
+    return tmp_path
 
+
+def test_the_real_model_example_reads_a_folder_and_a_text(model_folder):
+    example, text = ROOT / "examples" / "real_model.py", model_folder / "text.txt"
+    text.write_text("Some text of our own.\n" * 4, "utf-8-sig")
+    header, _, *lines = run_python(example, model_folder, "--text", text).stdout.splitlines()
+    rows = {line[:15].strip(): [float(field) for field in line[15:].split()[:4]] for line in lines}
+    assert header.endswith(" 88 tokens") and len(rows) == 6
+    assert all(row[0] == pytest.approx(rows["eager"][0], rel=0.02) for row in rows.values())
+    assert rows["nvfp4"][3] / rows["eager"][3] == pytest.approx(4.5 / 16, rel=0.02)
+    text.write_text("Some text.", "utf-16")
+    assert "must be UTF-8" in run_python(example, model_folder, "--text", text, status=1).stderr
+
+
+def test_the_real_layer_example_reads_a_folder(model_folder):
     example = ROOT / "examples" / "real_layer.py"
-    printed = run_python(example, tmp_path, "--layer", "1", "--tokens", "100").stdout
+    printed = run_python(example, model_folder, "--layer", "1", "--tokens", "100").stdout
     assert "5 experts, 200 routed rows" in printed
     errors = [float(error) for error in re.search(r"nvfp4, flashinfer +(.*)", printed)[1].split()]
     assert errors == pytest.approx([0.134, 0.134, 0.23, 0.134], rel=0.12)
-    assert "--layer must be below 2" in run_python(example, tmp_path, status=1).stderr
+    assert "--layer must be below 2" in run_python(example, model_folder, status=1).stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -87,3 +103,11 @@ def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
         exec(sample, names)
     tensors = [value for value in names.values() if isinstance(value, torch.Tensor)]
     assert tensors and all(tensor.float().isfinite().all() for tensor in tensors)
+
+
+def test_the_loss_plot(tmp_path):
+    pyplot = pytest.importorskip("matplotlib.pyplot")
+    for name, slope in (("first", 1), ("second", 2)):
+        (tmp_path / f"{name}.json").write_text(json.dumps([5 - slope * step / 30 for step in range(50)]))
+    run_python(ROOT / "examples" / "plot_losses.py", tmp_path / "losses.png", *tmp_path.glob("*.json"))
+    assert pyplot.imread(tmp_path / "losses.png").std() > 0.05

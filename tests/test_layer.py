@@ -150,7 +150,7 @@ def test_gate_and_up_may_have_their_own_global_scales(device):
     gate_up, down = (quantize_experts(weight, "nvfp4") for weight in (layer.gate_up, layer.down))
     want = layer.but(gate_up=gate_up, down=down).forward(recipe="nvfp4")
     halves = torch.tensor([1.0, 4.0], device=device).repeat_interleave(layer.down.shape[2])
-    gate_up.packed.global_scales = gate_up.packed.global_scales[:, None] * halves
+    gate_up.global_scales = gate_up.global_scales[:, None] * halves
     assert_same_bits(layer.but(gate_up=gate_up, down=down).forward(recipe="nvfp4"), 4 * want)
 
 

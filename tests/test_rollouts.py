@@ -139,12 +139,7 @@ def test_a_graph_sees_new_routing_and_weights_that_changed_in_place(gpu, recipe)
     for name in ("x", "topk_ids", "topk_weights"):
         getattr(layer, name).copy_(getattr(later, name))
     for name in ("gate_up", "down"):
-        old, new = getattr(sampler, name).packed, quantize_experts(getattr(later, name), recipe).packed
-        for part in ("codes", "block_scales", "global_scales"):
-            if hasattr(old, part):
-                getattr(old, part).copy_(getattr(new, part))
-        if recipe == "bf16":
-            old.copy_(new)
+        getattr(sampler, name).load_state_dict(quantize_experts(getattr(later, name), recipe).state_dict())
     graph.replay()
     assert_same_bits(got, later.step(recipe=recipe)[0])
 

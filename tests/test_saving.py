@@ -1,5 +1,6 @@
 """Quantized tensors in files."""
 
+import copy
 import io
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 from reference import grouped_product
 from support import Problem, assert_same_bits, relative_error
 
-from prime_kernels import moe, mxfp8_moe, nvfp4_moe
+from prime_kernels import moe, mxfp8_moe, nvfp4_moe, quantize_experts
 
 # Never write these again: each stands for the files that users saved with the release that it is named after.
 STORED = Path(__file__).parent / "stored"
@@ -51,3 +52,22 @@ def test_saved_experts_still_open(device, recipe):
     )
     assert want.any()
     assert_same_bits(got, want)
+
+
+@pytest.mark.parametrize("recipe", ["bf16", "mxfp8", "nvfp4"])
+def test_a_module_carries_its_experts(device, recipe):
+    def module():
+        weight = torch.randn(3, 40, 64).bfloat16()
+        return torch.nn.ModuleDict(
+            {"experts": quantize_experts(weight, recipe), "gate": torch.nn.Linear(2, 2)}
+        )
+
+    saved, loaded, file = module(), module(), io.BytesIO()
+    if recipe == "nvfp4":
+        saved.experts.global_scales = torch.rand(3, 40)
+    want = saved.experts.dequantize()
+    torch.save(copy.deepcopy(saved).to(device, torch.float16).state_dict(), file)
+    file.seek(0)
+    loaded.to(device).load_state_dict(torch.load(file, weights_only=True))
+    assert loaded.experts.dequantize().device == device
+    assert_same_bits(loaded.experts.dequantize(), want)

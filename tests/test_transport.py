@@ -1,13 +1,12 @@
 """The all-to-alls, between real processes."""
 
-import datetime
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from reference import round_to_mxfp8
-from support import assert_same_bits
+from support import assert_same_bits, join
 
 from prime_kernels.mxfp8_moe import all_to_all_combine, all_to_all_dispatch
 
@@ -18,13 +17,6 @@ TRAFFIC = {
     "rank 1 sends nothing, and rank 2 receives nothing": [[4, 6, 0], [0, 0, 0], [5, 1, 0]],
     "no rows at all": [[0] * 3] * 3,
 }
-
-
-def join(backend, folder, rank, ranks):
-    store = dist.FileStore(str(folder / "store"), ranks)
-    dist.init_process_group(
-        backend, store=store, rank=rank, world_size=ranks, timeout=datetime.timedelta(seconds=90)
-    )
 
 
 def rounded(rows):
@@ -62,15 +54,6 @@ def run_rank(rank, folder):
 def test_three_processes_over_gloo(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=3)
-
-
-@pytest.fixture
-def one_rank(device, tmp_path, monkeypatch):
-    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        monkeypatch.setenv(name, "lo")
-    join("gloo" if device.type == "cpu" else "nccl", tmp_path, 0, 1)
-    yield
-    dist.destroy_process_group()
 
 
 def test_one_rank_eager_and_compiled(device, one_rank):

@@ -9,7 +9,7 @@
 namespace prime_kernels {
 
 struct LaunchShape {
-  int grid;
+  dim3 grid;
   int threads;
   int cluster = 1;
   // The kernel opens with `follow_previous_kernel`, so it may start before that one has ended.
@@ -55,8 +55,8 @@ cudaError_t launch(LaunchShape shape, void* stream, const Arguments&... argument
     if (const cudaError_t status = prepare_kernel<kKernel, kSharedBytes>(can_follow)) return status;
   }
   cudaLaunchAttribute attributes[2]{};
-  cudaLaunchConfig_t config{dim3(shape.grid), dim3(shape.threads), kSharedBytes,
-                            static_cast<cudaStream_t>(stream), attributes};
+  cudaLaunchConfig_t config{shape.grid, dim3(shape.threads), kSharedBytes, static_cast<cudaStream_t>(stream),
+                            attributes};
   if (shape.cluster > 1) {
     attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
     attributes[config.numAttrs++].val.clusterDim = {unsigned(shape.cluster), 1, 1};

@@ -9,6 +9,11 @@ from torch import Tensor
 def check_is_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, but got {type(value).__name__}")
+    # By name, since importing it takes a second.
+    if type(value).__name__ == "DTensor":
+        raise TypeError(
+            f"{name} must be a plain tensor, but got a DTensor: pass its local shard, {name}.to_local()"
+        )
 
 
 def check_dtype(name: str, value: Tensor, *dtypes: torch.dtype) -> None:

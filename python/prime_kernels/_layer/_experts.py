@@ -14,28 +14,10 @@ from ..mxfp8_moe._tensor import check_quantized_weight as check_mxfp8
 from ..nvfp4_moe._quantize import check_recipe
 from ..nvfp4_moe._tensor import NVFP4Tensor
 from ..nvfp4_moe._tensor import check_quantized_weight as check_nvfp4
+from ._quantized import QuantizedExperts
 from ._recipe import RECIPES, Parts, Recipe
 
 _AXES = ("E", "N", "K")
-
-
-class QuantizedExperts:
-    """Frozen weights `[E, N, K]`. `packed` is their transpose, as a grouped GEMM takes it."""
-
-    def __init__(self, packed: NVFP4Tensor | MXFP8Tensor | Tensor) -> None:
-        self.packed = packed
-
-    def dequantize(self) -> Tensor:
-        """BF16, `[E, N, K]`."""
-        return (self.packed if isinstance(self.packed, Tensor) else self.packed.dequantize()).mT
-
-    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "QuantizedExperts":
-        return QuantizedExperts(self.packed.to(device=device, non_blocking=non_blocking))
-
-
-# Saved files name the class by its module: keep that the public one, wherever this file moves.
-QuantizedExperts.__module__ = "prime_kernels"
-torch.serialization.add_safe_globals([QuantizedExperts])
 
 
 def quantize_experts(
@@ -50,7 +32,7 @@ def quantize_experts(
 
     `forward_only` halves MXFP8's memory, as in `mxfp8_moe.quantize_weights`.
     """
-    weight = _checked_original("weight", weight).detach().mT
+    weight = checked_original("weight", weight).detach().mT
     check_choice("recipe", recipe, RECIPES)
     check_recipe(four_over_six, arithmetic)
     check_flag("forward_only", forward_only)
@@ -87,7 +69,7 @@ def checked_projection(
         if quantized is not None:
             raise ValueError(f"{name}_quantized must be None when {name} is already quantized, but got both")
         return _checked_quantized(name, weight, recipe, x)
-    original = _checked_original(name, weight)
+    original = checked_original(name, weight)
     check_beside(name, original, "x", x)
     if quantized is None:
         return Projection(tuple(original.shape), original)
@@ -97,7 +79,7 @@ def checked_projection(
     return Projection(shape, original, rows, columns)
 
 
-def _checked_original(name: str, weight: Tensor) -> Tensor:
+def checked_original(name: str, weight: Tensor) -> Tensor:
     weight = autocast_input(weight)
     check_tensor(name, weight, torch.bfloat16, _AXES)
     check_weight_shape(name, weight.shape, _AXES)
@@ -117,7 +99,7 @@ def _checked_quantized(name: str, weight: object, recipe: Recipe, x: Tensor) -> 
         if packed.transposed is not None:
             columns = packed.transposed.codes, packed.transposed.block_scales
     elif isinstance(packed, Tensor) and recipe.name == "bf16":
-        rows = (_checked_original(name, packed.mT),)
+        rows = (checked_original(name, packed.mT),)
         experts, depth, width = packed.shape
     else:
         got = type(weight).__name__ if packed is None else f"one that holds a {type(packed).__name__}"

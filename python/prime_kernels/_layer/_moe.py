@@ -8,8 +8,9 @@ from .._library import autocast_input
 from ..nvfp4_moe._gemm import BACKWARDS
 from ..nvfp4_moe._quantize import check_recipe
 from ._autograd import run
-from ._experts import QuantizedExperts, checked_projection
+from ._experts import checked_projection
 from ._ops import ACTIVATIONS
+from ._quantized import QuantizedExperts
 from ._recipe import RECIPES, Recipe
 
 

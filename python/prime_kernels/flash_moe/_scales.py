@@ -6,11 +6,9 @@ from torch import Tensor
 from .. import _scale_layout
 from .._checks import check_dtype, wrong_shape
 from .._library import opaque_op
-from .._scale_layout import TILE_BLOCKS, TILE_ROWS
 from ..mxfp8_moe._ops import BLOCK, SCALES
 
 MXFP8_SCALE_BLOCK = BLOCK
-_RUN_ROWS = 32
 
 
 def pack_scales_blocked(scales: Tensor) -> Tensor:
@@ -25,8 +23,4 @@ def pack_scales_blocked(scales: Tensor) -> Tensor:
 @opaque_op()
 def _swizzle_scales(scales: Tensor, least_rows: int) -> Tensor:
     """In the shape of the padded matrix."""
-    *outer, rows, blocks = scales.shape
-    all_rows, all_blocks = _scale_layout.matrix_shape(least_rows, blocks)
-    padded = torch.nn.functional.pad(scales.view(torch.uint8), (0, all_blocks - blocks, 0, all_rows - rows))
-    tiles = all_rows // TILE_ROWS, TILE_ROWS // _RUN_ROWS, _RUN_ROWS, all_blocks // TILE_BLOCKS, TILE_BLOCKS
-    return padded.reshape(*outer, *tiles).transpose(-4, -2).reshape(padded.shape).view(SCALES)
+    return _scale_layout.swizzle(scales, least_rows).view(SCALES)

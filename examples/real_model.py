@@ -1,0 +1,99 @@
+"""Runs a real model under each recipe, and reports what that costs beside BF16.
+
+Needs `pip install "prime-kernels[transformers]"`.
+"""
+
+import argparse
+import pydoc_data.topics
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import prime_kernels
+from prime_kernels.transformers import freeze_experts
+
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+PROMPT = "In Python, a decorator is"
+# Each with the arguments of `freeze_experts`. The first is transformers' own.
+VARIANTS: dict[str, dict[str, Any]] = {
+    "eager": {},
+    "bf16": {"recipe": "bf16"},
+    "mxfp8": {"recipe": "mxfp8"},
+    "nvfp4_a16": {"recipe": "nvfp4_a16"},
+    "nvfp4": {"recipe": "nvfp4"},
+    "nvfp4, 4over6": {"recipe": "nvfp4", "four_over_six": True},
+}
+
+
+def expert_bytes(model: torch.nn.Module) -> int:
+    modules = [module for module in model.modules() if hasattr(module, "has_gate")]
+    return sum(part.nbytes for module in modules for part in module.state_dict().values())
+
+
+def report(arguments: argparse.Namespace, device: str) -> Iterator[str]:
+    text = (
+        arguments.text.read_text("utf-8-sig")
+        if arguments.text
+        else "\n".join(pydoc_data.topics.topics.values())
+    )
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    ids = tokenizer(text, truncation=True, max_length=arguments.tokens, return_tensors="pt").input_ids.to(
+        device
+    )
+    prompt = tokenizer(arguments.prompt, return_tensors="pt").to(device)
+    if ids.numel() < 2 or prompt.input_ids.numel() < 1:
+        raise ValueError("the text must have at least two tokens, and the prompt at least one")
+
+    yield f"back end {prime_kernels.backend(device)}, {ids.numel()} tokens"
+    yield f"{'experts':<15}{'perplexity':>11}{'KL, nats':>10}{'+-':>8}{'MiB':>9}  after {arguments.prompt!r}"
+    reference: Tensor | None = None
+    for name, options in tqdm(VARIANTS.items(), unit="recipe", leave=False):
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            arguments.model, dtype=torch.bfloat16, experts_implementation="eager"
+        )
+        model.to(device)
+        if options:
+            freeze_experts(model, **options)
+        predicted = model(ids).logits[0].float().log_softmax(-1)
+        reference = predicted if reference is None else reference
+        perplexity = torch.nn.functional.nll_loss(predicted[:-1], ids[0, 1:]).exp()
+        divergence = (reference.exp() * (reference - predicted)).sum(-1)
+        error = divergence.std() / len(divergence) ** 0.5
+        generated = model.generate(prompt.input_ids, max_new_tokens=arguments.new_tokens, do_sample=False)
+        sample = tokenizer.decode(generated[0, prompt.input_ids.shape[1] :])
+        figures = f"{perplexity:>11.3f}{divergence.mean():>10.4f}{error:>8.4f}"
+        yield f"{name:<15}{figures}{expert_bytes(model) / 2**20:>9.4g}  {sample!r}"
+        del model
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default=MODEL, help="a name on the model hub, or a folder")
+    parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's language reference)")
+    parser.add_argument("--tokens", type=int, default=1024, help="how much of it (default: %(default)s)")
+    parser.add_argument("--prompt", default=PROMPT, help="what the sample continues")
+    parser.add_argument(
+        "--new-tokens", type=int, default=16, help="the sample's length (default: %(default)s)"
+    )
+    arguments = parser.parse_args()
+    if arguments.tokens < 2 or arguments.new_tokens < 1:
+        parser.error("--tokens must be at least 2, and --new-tokens at least 1")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        prime_kernels.load("flash_moe", device)
+        with torch.no_grad():
+            for line in report(arguments, device):
+                tqdm.write(line)
+    except UnicodeDecodeError as error:
+        raise SystemExit(f"{arguments.text} must be UTF-8: {error}") from None
+    except (OSError, RuntimeError, ValueError) as error:
+        raise SystemExit(f"{arguments.model}: {error}") from None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""Tensors in safetensors files."""
+
+import json
+import os
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+_SUFFIX = ".safetensors"
+_INDEX = "*.safetensors.index.json"
+_LENGTH_BYTES = 8
+
+
+class Checkpoint(ExitStack):
+    """A file, an index, or a folder of either. A shard is opened when it is first needed."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.path = path
+        self._open_files: dict[Path, Any] = {}
+        self.files: dict[str, Path] = {}
+
+    def __enter__(self) -> "Checkpoint":
+        if not self.path.exists():
+            raise FileNotFoundError(f"There is no checkpoint at {self.path}")
+        sources = (
+            sorted(self.path.glob(_INDEX)) or sorted(self.path.glob(f"*{_SUFFIX}"))
+            if self.path.is_dir()
+            else [self.path]
+        )
+        # macOS leaves a hidden twin beside each file that it copies.
+        for source in (source for source in sources if not source.name.startswith("._")):
+            found = (
+                _read_index(source)
+                if source.suffix == ".json"
+                else dict.fromkeys(self._open(source).keys(), source)
+            )
+            if twice := found.keys() & self.files.keys():
+                name = min(twice)
+                raise ValueError(
+                    f"{name} is in both {self.files[name]} and {found[name]}: name the file or index to read"
+                )
+            self.files |= found
+        return self
+
+    def read(self, name: str) -> Tensor:
+        if name not in self.files:
+            raise ValueError(f"{name} is missing from {self.path}")
+        try:
+            return self._open(self.files[name]).get_tensor(name)
+        except (FileNotFoundError, SafetensorError, ValueError) as error:
+            raise ValueError(f"{name} cannot be read from {self.files[name]}: {error}") from None
+
+    def metadata(self) -> dict[str, str]:
+        return {
+            key: value for file in self._open_files.values() for key, value in (file.metadata() or {}).items()
+        }
+
+    def _open(self, file: Path) -> Any:
+        if file not in self._open_files:
+            try:
+                self._open_files[file] = self.enter_context(safe_open(file, "pt"))
+            except SafetensorError as error:
+                cut = _first_truncated(file)
+                cause = f"is truncated in {cut}" if cut else f"is not a whole safetensors file ({error})"
+                raise ValueError(f"{file} {cause}") from None
+        return self._open_files[file]
+
+
+def replace_tensors(path: Path, prefix: str, tensors: dict[str, Tensor]) -> None:
+    """Puts `tensors` in place of those under `prefix`, in one step. The file keeps its others."""
+    if path.suffix != _SUFFIX:
+        path = path / f"model{_SUFFIX}"
+    if index := next(path.parent.glob(_INDEX), None):
+        raise ValueError(f"path must not be in a sharded checkpoint, but {index} lies beside it")
+    kept, metadata = {}, {"format": "pt"}
+    if path.exists():
+        with Checkpoint(path) as old:
+            kept = {name: old.read(name) for name in old.files if not name.startswith(prefix)}
+            metadata |= old.metadata()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
+        draft = Path(folder, path.name)
+        save_file(kept | tensors, draft, metadata)
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+def _read_index(index: Path) -> dict[str, Path]:
+    try:
+        return {
+            name: index.parent / file for name, file in json.loads(index.read_bytes())["weight_map"].items()
+        }
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{index} must be JSON with a weight_map of tensors to files, but gave {error!r}"
+        ) from None
+
+
+def _first_truncated(file: Path) -> str | None:
+    size = file.stat().st_size - _LENGTH_BYTES
+    with file.open("rb") as stream:
+        length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
+        if length > size:
+            return None
+        try:
+            ends = [
+                (entry["data_offsets"][1], name)
+                for name, entry in json.loads(stream.read(length)).items()
+                if name != "__metadata__"
+            ]
+            return min(cut for cut in ends if cut[0] > size - length)[1]
+        except (AttributeError, LookupError, TypeError, ValueError):
+            return None
