@@ -88,11 +88,14 @@ def _define(function: Callable[..., Any]) -> Any:
     return getattr(getattr(torch.ops, NAMESPACE), name).default
 
 
-def _autocasting(op: Callable[..., Any], key: str) -> Callable[..., Any]:
+def _autocasting(op: Any, key: str) -> Callable[..., Any]:
+    are_scales = [argument.name.endswith("scales") for argument in op._schema.arguments]
     keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
 
     def cast_and_call(*args: object, **kwargs: object) -> Any:
-        cast = [autocast_input(value) for value in args]
+        cast = [
+            value if kept else autocast_input(value) for value, kept in zip(args, are_scales, strict=False)
+        ]
         with torch._C._ExcludeDispatchKeyGuard(keys):
             return op(*cast, **kwargs)
 
