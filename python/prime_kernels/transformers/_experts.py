@@ -77,6 +77,13 @@ def freeze_experts(
             delattr(module, name)
             setattr(module, name, frozen)
         module.config.prime_options = getattr(module.config, "prime_options", {}) | options
+    model.save_pretrained = _refuse_to_save  # type: ignore[method-assign]
+
+
+def _refuse_to_save(*_: object, **__: object) -> None:
+    raise ValueError(
+        "from_pretrained could not read frozen experts: save the model's state_dict, or use save_experts"
+    )
 
 
 def _checked_activation(module: Any) -> Activation:
