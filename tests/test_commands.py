@@ -97,6 +97,8 @@ def test_the_real_layer_example_reads_a_folder(model_folder):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
+    if page.stem == "transformers":
+        pytest.importorskip("transformers")
     monkeypatch.chdir(tmp_path)
     names = {}
     for sample in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
