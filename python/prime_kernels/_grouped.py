@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from ._checks import check_beside, check_tensor, wrong_shape
+from ._checks import check_beside, check_dtype, check_tensor, wrong_shape
 from ._library import autocast_input
 
 TOKEN_GROUP_ALIGNMENT = 32
@@ -69,8 +69,7 @@ def check_field(
     name: str, field: Tensor, dtype: torch.dtype, shapes: list[tuple[int, ...]], codes: Tensor
 ) -> None:
     """Checks a part of a quantized weight against its codes."""
-    if field.dtype != dtype:
-        raise TypeError(f"{name} must have dtype {dtype}, but has {field.dtype}")
+    check_dtype(name, field, dtype)
     if not any(field.shape == shape for shape in shapes):
         raise wrong_shape(name, field.shape, f"have shape {list(shapes[0])}")
     check_beside(name, field, "the codes", codes)

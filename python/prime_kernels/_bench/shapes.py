@@ -92,7 +92,6 @@ class Layer:
 
     model: Model
     device: torch.device
-    name: str = "layer"
 
     @property
     def flop(self) -> int:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._checks import check_is_tensor, check_rank, wrong_shape
+from .._checks import check_dtype, check_rank, wrong_shape
 from . import _ops
 
 _FLOATS = torch.bfloat16, torch.float16, torch.float32
@@ -34,9 +34,7 @@ def _checked_splits(
     x: Tensor, output_splits: Sequence[int], input_splits: Sequence[int], group: "dist.ProcessGroup | None"
 ) -> tuple[list[int], list[int]]:
     """Checks all that one rank can know. The backward pass must not be the first to refuse `x`."""
-    check_is_tensor("x", x)
-    if x.dtype not in _FLOATS:
-        raise TypeError(f"x must have dtype {' or '.join(map(str, _FLOATS))}, but has {x.dtype}")
+    check_dtype("x", x, *_FLOATS)
     check_rank("x", x, ("M", "K"))
     if x.shape[1] % _ops.BLOCK != 0:
         raise wrong_shape("x", x.shape, f"have K a multiple of {_ops.BLOCK}")
