@@ -181,10 +181,8 @@ mod tests {
         };
         let (narrow, wide) = (Cutlass { narrow: true }, Cutlass { narrow: false });
         assert_eq!(kernels(forward(128, 1 << 17, 2048)), [wide, Portable, Portable]);
-        assert!(matches!(
-            kernels(forward(128, 8, 2048)),
-            [Cutlass { .. }, _, GemmKernel::Narrow { on_hopper: false, .. }]
-        ));
+        let smallest = GemmKernel::Narrow { tile: NarrowTile { rows: 16, columns: 64 }, on_hopper: false };
+        assert_eq!(kernels(forward(128, 8, 2048)), [wide, smallest, smallest]);
         for precision in [Precision::Nvfp4, Precision::Mxfp8, Precision::ExactMxfp8] {
             let with_rows = |rows| GemmShape { precision, ..forward(128, rows, 2048) };
             assert_eq!(kernels(with_rows(8)), [narrow, narrow, BlockScaledMma]);
