@@ -9,7 +9,7 @@ export PYO3_PYTHON := $(BIN)/python
 INSTALL := $(BIN)/uv pip install --quiet
 INSTALL_PACKAGE := $(INSTALL) --no-build-isolation --reinstall-package prime-kernels .
 BUILD_WHEEL := $(BIN)/maturin build --release --locked --out dist
-DEVICE_SOURCES = $(shell find csrc tests -name '*.cu' -o -name '*.cuh' -o -name '*.h')
+DEVICE_SOURCES = $(shell find csrc python tests -name '*.cu' -o -name '*.cuh' -o -name '*.h')
 
 .PHONY: demo test report wheels lint format
 

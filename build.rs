@@ -15,7 +15,7 @@ use rayon::prelude::*;
 
 use manifest::{BuildRecord, Manifest};
 use selection::Selection;
-use toolkit::{SitePackages, Toolkit};
+use toolkit::{OWN_INCLUDES, SitePackages, Toolkit};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -27,7 +27,7 @@ fn main() {
 }
 
 fn build() -> Result<()> {
-    println!("cargo::rerun-if-changed=csrc");
+    OWN_INCLUDES.iter().for_each(|folder| println!("cargo::rerun-if-changed={folder}"));
     println!("cargo::rerun-if-changed=kernels.toml");
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
     let manifest = Manifest::parse()?;

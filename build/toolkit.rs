@@ -10,7 +10,7 @@ use crate::manifest::Version;
 use crate::selection::Unit;
 use crate::{Result, setting};
 
-const OWN_INCLUDES: [&str; 2] = ["csrc", "csrc/include"];
+pub const OWN_INCLUDES: [&str; 2] = ["csrc", "python/prime_kernels/include"];
 const RUNTIME: &str = "libcudart_static.a";
 
 pub fn output(command: &mut Command) -> Result<String> {

@@ -19,6 +19,12 @@ enum {
   // What one thread block converts to or from row-major MXFP8.
   PK_MXFP8_RUN_VALUES = 32 * PK_QUANTIZE_THREADS,
 
+  // What one thread block casts.
+  PK_CAST_BLOCK_VALUES = 32 * PK_QUANTIZE_THREADS,
+  // Of one launch, and the spans of 128 values that one thread block updates.
+  PK_ADAMW_TENSORS = 64,
+  PK_ADAMW_BLOCK_SPANS = 32,
+
   // The least that one thread block of the sort takes, and the most thread blocks that it has.
   PK_SORT_RUN_SLOTS = 2048,
   PK_SORT_MOST_RUNS = 128,
@@ -40,6 +46,8 @@ enum {
 
   // Of a narrow GEMM's stage, for quantized weights.
   PK_NARROW_PACKED_DEPTH = 128,
+  // A split of the depth is whole stages of every narrow tile.
+  PK_NARROW_SPLIT_STEP = 256,
 
   PK_SM100_NARROW_ROWS = 64,
   // Scratch memory: for each group's arguments, then for CUTLASS's tensor maps.
@@ -48,14 +56,21 @@ enum {
 };
 
 // Group g owns rows ends[g - 1] .. ends[g] of `rows`. The values in `ends` are not trusted. A single
-// group that is decoded needs none.
+// group that has all the rows needs none, but in a quantizer.
 typedef struct {
   const int32_t* ends;
   int32_t count;
   int32_t rows;
 } PkGroups;
 
-typedef enum { PK_BF16, PK_NVFP4, PK_MXFP8 } PkFormat;
+typedef enum { PK_BF16, PK_NVFP4, PK_MXFP8, PK_E4M3, PK_E5M2 } PkFormat;
+
+typedef enum { PK_FLOAT_BF16, PK_FLOAT_FP16, PK_FLOAT_FP32, PK_FLOAT_E4M3, PK_FLOAT_E5M2 } PkFloat;
+
+typedef struct {
+  void* data;
+  PkFloat type;
+} PkValues;
 
 // If there are `sources`, row r stands for row sources[r] of a tensor that has `rows` rows. They are clamped.
 typedef struct {
@@ -64,7 +79,8 @@ typedef struct {
 } PkGather;
 
 // A BF16 tensor has `data` alone, and an MXFP8 one no global scales. Row r of a weight's expert e has the
-// global scale global_scales[per_row_global_scales ? e * rows + r : e].
+// global scale global_scales[per_row_global_scales ? e * rows + r : e]. Plain FP8 has no block scales, and
+// either of its operands has such global scales, or none.
 typedef struct {
   void* data;
   uint8_t* block_scales;
@@ -119,8 +135,6 @@ int pk_dequantize_nvfp4_activations(const PkActivations* tensor, int32_t grid, v
 // Leaves out any global scales, so every value is exact. Rows past the last group are not written.
 int pk_decode_activations(const PkActivations* tensor, PkFormat format, int32_t grid, void* stream);
 int pk_dequantize_weights(const PkWeights* tensor, PkFormat format, int32_t grid, void* stream);
-
-typedef enum { PK_FLOAT_BF16, PK_FLOAT_FP16, PK_FLOAT_FP32 } PkFloat;
 
 typedef struct {
   void* values;
@@ -213,10 +227,29 @@ typedef struct {
 
 int pk_gather_rows(const PkGatherRows* gather, int32_t grid, void* stream);
 
-typedef enum { PK_SWIGLU, PK_SWIGLU_CLAMPED, PK_GEGLU, PK_GEGLU_TANH, PK_RELU2 } PkActivationKind;
-typedef enum { PK_STORE, PK_ACTIVATE, PK_DIFFERENTIATE } PkFinish;
+// Those from PK_RELU2 on have no gate. Those after it serve dense layers, and have no PK_DIFFERENTIATE.
+typedef enum {
+  PK_SWIGLU,
+  PK_SWIGLU_CLAMPED,
+  PK_GEGLU,
+  PK_GEGLU_TANH,
+  PK_RELU2,
+  PK_IDENTITY,
+  PK_GELU,
+  PK_GELU_TANH
+} PkActivationKind;
+typedef enum { PK_STORE, PK_ACTIVATE, PK_DIFFERENTIATE, PK_KEEP_SUMS } PkFinish;
 
-// What follows a GEMM. H is 2 * width, or width for PK_RELU2. Tensors are BF16 unless they say otherwise.
+// If there are `bounds`, which are BF16, an activation with no gate leaves as NVFP4 in one group.
+typedef struct {
+  const void* bounds;
+  bool per_row;
+  uint8_t* block_scales;
+  float* global_scales;
+  int32_t scale_rows;
+} PkBounded;
+
+// What follows a GEMM. H is 2 * width, or width with no gate. Tensors are BF16 unless they say otherwise.
 //
 //   PK_ACTIVATE       out = activation(hidden + bias), where `hidden` is the GEMM's result
 //   PK_DIFFERENTIATE  the GEMM's result is the gradient of the activation, but for each row's weight
@@ -231,6 +264,7 @@ typedef struct {
   const float* row_weights;
   void* hidden_gradient;  // [M, H]
   float* dots;            // [M, width / PK_DOT_VALUES, rounded up]: pieces of the GEMM's result times `used`
+  PkBounded bounded;
 } PkActivationStep;
 
 int pk_finish_rows(const PkActivationStep* step, PkGroups groups, const void* result, int32_t grid,
@@ -266,6 +300,9 @@ typedef enum { PK_FORWARD, PK_INPUT_GRADIENT, PK_WEIGHT_GRADIENT, PK_TRANSPOSED_
 
 // Only Hopper's kernels and the narrow ones gather, or have a step to finish with. A step makes `out`
 // optional.
+//
+// With PK_KEEP_SUMS, the forward product of one group goes to `sums` unrounded. A narrow kernel may then cut
+// the depth into pieces of `split_depth`, and write one matrix for each. The others keep only FP8's sums.
 typedef struct {
   PkFormat format;
   PkProduct product;
@@ -279,6 +316,11 @@ typedef struct {
   PkGather gather;
   bool gathers_right;
   PkActivationStep step;
+  float* sums;
+  int32_t split_depth;
+  // Plain FP8 alone. `bias` may be null.
+  float alpha;
+  PkValues bias;
 } PkGemm;
 
 typedef struct __attribute__((aligned(64))) {
@@ -302,13 +344,16 @@ int pk_gemm_sm80(const PkGemm* gemm, int32_t grid, void* stream);
 int pk_gemm_sm90_bf16(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_mxfp8(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_nvfp4(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
+int pk_gemm_sm90_fp8(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_mxfp8_exact(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 
 // The tile, which is one of those in gemm/narrow/tile.cuh, and a thread block for each that there can be.
 typedef struct {
   int32_t rows;
   int32_t columns;
+  bool deep;
   int32_t grid;
+  int32_t splits;
 } PkNarrowPlan;
 
 // The forward product of few rows a group. The left operand is as above, but that its scales are not
@@ -331,6 +376,84 @@ int pk_gemm_sm100_mxfp8(const PkGemm* gemm, PkSm100Plan plan, void* stream);
 int pk_gemm_sm100_emulated(const PkGemm* gemm, PkSm100Plan plan, void* stream);
 int pk_gemm_sm120(const PkGemm* gemm, int32_t grid, void* stream);
 int pk_gemm_sm120_emulated(const PkGemm* gemm, int32_t grid, void* stream);
+
+// Gets values times `scale`, and `amax` their largest magnitude before that. Either may be null.
+typedef struct {
+  PkValues values;
+  const float* scale;
+  float* amax;
+} PkCastTarget;
+
+// Saturates. Only FP8 does so from Inf.
+int pk_cast(PkValues source, PkCastTarget target, int64_t count, int32_t grid, void* stream);
+
+// The sum of `splits` tensors of `count` values, in order, plus `beta` times any `addend`.
+typedef struct {
+  const float* sums;
+  int32_t splits;
+  int64_t count;
+  PkValues addend;
+  float beta;
+} PkSums;
+
+// `count` is a multiple of 8. The target may be the addend. Only FP8 saturates, and it takes Inf for NaN.
+int pk_finish_sums(const PkSums* sums, PkCastTarget target, int32_t grid, void* stream);
+
+// out = quantized(norm(sum) * weight) in one group, where sum = input + residual. Those two may be null.
+typedef struct {
+  const void* input;
+  const void* residual;
+  const void* weight;
+  void* sum;
+  PkOperand out;
+  PkFormat format;
+  PkRecipe recipe;
+  float epsilon;
+  float inverse_width;
+  int32_t rows;
+  int32_t width;
+  int32_t scale_rows;
+  int32_t log2_threads_per_row;
+} PkRmsNorm;
+
+int pk_rmsnorm_quantize(const PkRmsNorm* job, int32_t grid, void* stream);
+
+// `largest_square` is for AMSGrad. With `codes` there is a copy: in MXFP8, of matrices `rows` by `width`, if
+// there are `block_scales`, else in E4M3 times 1 / `scale`, with an `amax` that was zeroed.
+typedef struct {
+  void* weight;
+  const void* gradient;
+  void* mean;
+  void* square;
+  void* largest_square;
+  const float* step;
+  void* codes;
+  uint8_t* block_scales;
+  const float* scale;
+  float* amax;
+  int64_t count;
+  int32_t rows;
+  int32_t width;
+} PkAdamWTensor;
+
+// A gain is 1 - beta.
+typedef struct {
+  const float* rate_tensor;  // or null
+  float rate;
+  float mean_gain, square_gain, beta2, log_beta1, log_beta2;
+  float epsilon, weight_decay, gradient_sign;
+} PkAdamWOptions;
+
+typedef struct {
+  PkAdamWOptions options;
+  PkFloat weight_type;
+  PkFloat moment_type;
+  int32_t tensor_count;
+  uint32_t first_blocks[PK_ADAMW_TENSORS];
+  PkAdamWTensor tensors[PK_ADAMW_TENSORS];
+} PkAdamW;
+
+int pk_adamw(const PkAdamW* job, int32_t grid, void* stream);
 
 const char* pk_error_string(int status);
 

@@ -3,8 +3,8 @@
 use crate::error::Result;
 use crate::format::{mxfp8, nvfp4};
 use crate::problem::{
-    Address, Combine, Device, Gather, GatherRows, Gemm, GemmShape, Layout, Mxfp8Rows, Operand, RoundRows,
-    Sort, Step, SumDots, Values,
+    AdamW, Address, CastTarget, Combine, Device, Gather, GatherRows, Gemm, GemmShape, Layout, Mxfp8Rows,
+    Operand, RmsNorm, RoundRows, Sort, Step, SumDots, Sums, Typed, Values,
 };
 use crate::registry::{GpuPath, Registry};
 use crate::{cpu, cuda};
@@ -55,19 +55,41 @@ impl Backend {
             && cuda::has_few_rows(rows, experts)
     }
 
-    pub fn gemm_scratch_bytes(self, gemm: &Gemm) -> Result<usize> {
-        let Self::Gpu(gpu, path) = self else { return Ok(0) };
-        Ok(cuda::GemmKernel::choose(&gemm.shape, path)?.scratch_bytes(gemm, gpu.multiprocessors))
+    /// Only a forward product of one group `may_split` its depth, which changes bits.
+    pub fn plan(self, shape: &GemmShape, may_split: bool) -> Result<GemmPlan> {
+        let Self::Gpu(gpu, path) = self else { return Ok(GemmPlan::Cpu) };
+        let multiprocessors = gpu.multiprocessors;
+        Ok(GemmPlan::Gpu {
+            kernel: cuda::GemmKernel::choose(shape, path, multiprocessors, may_split)?,
+            multiprocessors,
+        })
     }
 
     pub fn sort_scratch_bytes(self, sort: &Sort) -> usize {
         if let Self::Cpu = self { 0 } else { cuda::plan::sort(sort.shape).scratch_bytes }
     }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum GemmPlan {
+    Cpu,
+    Gpu { kernel: cuda::GemmKernel, multiprocessors: usize },
+}
+
+impl GemmPlan {
+    pub fn scratch_bytes(self, gemm: &Gemm) -> usize {
+        let Self::Gpu { kernel, multiprocessors } = self else { return 0 };
+        kernel.scratch_bytes(gemm, multiprocessors)
+    }
 
     /// What the GEMM itself does of its gather and its step. The rest takes jobs of its own.
-    pub fn fusion(self, gemm: &Gemm) -> Result<Fusion> {
-        let Self::Gpu(_, path) = self else { return Ok(Fusion::default()) };
-        Ok(cuda::GemmKernel::choose(&gemm.shape, path)?.fusion(gemm))
+    pub fn fusion(self, gemm: &Gemm) -> Fusion {
+        if let Self::Gpu { kernel, .. } = self { kernel.fusion(gemm) } else { Fusion::default() }
+    }
+
+    /// The pieces that the depth is cut into.
+    pub fn splits(self) -> usize {
+        if let Self::Gpu { kernel, .. } = self { kernel.splits() } else { 1 }
     }
 }
 
@@ -105,6 +127,7 @@ pub enum Job {
     },
     Gemm {
         gemm: Gemm,
+        plan: GemmPlan,
         scratch: Address,
     },
     Sort {
@@ -127,6 +150,16 @@ pub enum Job {
     },
     Combine(Combine),
     SumDots(SumDots),
+    Cast {
+        source: Typed,
+        target: CastTarget,
+    },
+    FinishSums {
+        sums: Sums,
+        target: CastTarget,
+    },
+    RmsNorm(RmsNorm),
+    AdamW(AdamW),
 }
 
 /// Where a job runs.
@@ -141,7 +174,7 @@ impl Queue {
     /// # Safety
     /// Each address in `job` must be that of a dense tensor on this queue's device, aligned to
     /// [`crate::problem::ALIGNMENT`], with the dtype and shape that the job's layout or shape gives it.
-    /// Outputs overlap nothing, and all stay allocated until the job has run.
+    /// Outputs overlap nothing, but that sums may be finished into their addend. All stay allocated until the job has run.
     pub unsafe fn run(&self, job: &Job) -> Result<()> {
         // SAFETY: both back ends ask what this function asks.
         unsafe {

@@ -3,7 +3,7 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
-from support import join
+from support import TILES, join
 
 import prime_kernels
 
@@ -52,6 +52,32 @@ def device(request, monkeypatch):
 @pytest.fixture
 def gpu(request, monkeypatch):
     return select_backend(request.param, monkeypatch)
+
+
+@pytest.fixture
+def each_tile(device, monkeypatch):
+    """Forces each tile in turn, then none."""
+
+    def tiles():
+        for tile in (*(TILES if device.type == "cuda" else ()), ""):
+            monkeypatch.setenv("PRIME_KERNELS_TILE", tile)
+            yield tile
+
+    return tiles
+
+
+@pytest.fixture
+def launches(undirtied_memory):
+    """Gives the names of the kernels that a call launches."""
+
+    def names(call):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            call()
+            torch.cuda.synchronize()
+        events = [event for event in profile.events() if event.device_type.name == "CUDA"]
+        return [event.name for event in sorted(events, key=lambda event: event.time_range.start)]
+
+    return names
 
 
 @pytest.fixture

@@ -35,8 +35,9 @@ EXPECTED = {
     | {
         r"sm90.*Activate": (4, ["LDGSTS", "MUFU.EX2"]),
         r"sm90.*Store": (8, ["UTMASTG"]),
-        r"narrow_gemm.*Hopper": (10, ["HGMMA", "UTMALDG"]),
-        r"narrow_gemm.*Fp8": (3, ["QGMMA", "UTMALDG"]),
+        r"narrow_gemm.*Hopper.*ShapeILi(?!16ELi64ELi8)": (16, ["HGMMA", "UTMALDG"]),
+        r"narrow_gemm.*Hopper.*ShapeILi16ELi64ELi8": (4, ["HMMA.16816.F32.BF16", "UTMALDG"]),
+        r"narrow_gemm.*\d+Fp8E": (3, ["QGMMA", "UTMALDG"]),
         r"sm90.*grouped_gemm": (14, ["GMMA", "UTMALDG"]),
     },
     "10.0f": PORTABLE | CONVERTING | BLOCK_SCALED | {CUTLASS + "0E": (3, ["UTCHMMA.2CTA", "UTMALDG"])},
@@ -127,7 +128,7 @@ def test_each_kernel_fits_the_chips_shared_memory(arch):
 @pytest.mark.parametrize("arch", [arch for arch in ARCHS if arch != "8.0"])
 def test_a_kernel_that_starts_early_touches_no_memory_before_it_waits(arch):
     """A compiler may move a read that it takes for constant."""
-    names = "narrow_gemm|round_rows|place_slots|combine_rows|decode_activations"
+    names = "narrow_gemm|(round|combine|finish)_rows|place_slots|decode_activations|finish_sums|cast_|rmsnorm"
     early = {name: code for name, code in machine_code(arch).items() if re.search(names, name)}
     assert len(early) >= 20
     for name, code in early.items():
@@ -142,7 +143,7 @@ def test_no_stage_is_freed_while_it_is_being_read():
         if "UTMALDG" not in code:
             continue
         # FP8's wide reads are of the rows' factors, which TMA never writes.
-        reads = r"\bLDSM\b|\bLDS " if "Fp8" in name else r"\bLDSM?\b"
+        reads = r"\bLDSM\b|\bLDS " if re.search(r"3Fp8[EI]", name) else r"\bLDSM?\b"
         unread, multiplying = set(), False
         for text, control in re.findall(r"\*/\s+([^;*]+);\s+/\* 0x\w+ \*/\s+/\* (0x\w+) \*/", code):
             # An instruction names the counter that its result releases, and the counters that it waits for.
@@ -150,7 +151,7 @@ def test_no_stage_is_freed_while_it_is_being_read():
             unread = {own for own in unread if not waits >> own & 1}
             if re.search(reads, text) and counter != 7:
                 unread.add(counter)
-            multiplying |= "GMMA" in text
+            multiplying |= "MMA" in text
             if "SYNCS.ARRIVE" in text and multiplying:
                 assert not unread, name
                 multiplying = False

@@ -12,7 +12,7 @@ from support import Problem, assert_same_bits, each_module, join, relative_error
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from prime_kernels import flash_moe, mxfp8_moe, nvfp4_moe, quantize_experts
+from prime_kernels import flash_moe, mxfp8_moe, nvfp4_moe, optim, quantize_experts
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "train_moe.py"
 SMALL = ["--width", "64", "--layers", "1", "--length", "32", "--batch", "8"]
@@ -122,3 +122,17 @@ def test_all_else_asks_for_a_dtensors_local_shard(sharded):
     ):
         with pytest.raises(TypeError, match="pass its local shard"):
             call()
+
+
+@pytest.mark.parametrize("weight_copy", [None, "fp8", "mxfp8"])
+def test_adamw_updates_a_dtensors_shard(sharded, weight_copy):
+    weight, gradient = torch.randn(2, 16, 64)
+    got, want = sharded(weight.clone()), weight.clone()
+    got.grad, want.grad = sharded(gradient).detach(), gradient
+    for param in (got, want):
+        optimizer = optim.AdamW([param], 0.1, weight_copy=weight_copy)
+        optimizer.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+        optimizer.step()
+    assert not torch.equal(want, weight)
+    assert_same_bits(got.to_local(), want)

@@ -6,7 +6,6 @@ from layers import ACTIVATIONS, Layer, each_recipe
 from reference import decode_nvfp4, grouped_product
 from support import (
     ARITHMETICS,
-    TILES,
     PackedProblem,
     Problem,
     assert_rounded_once,
@@ -20,18 +19,6 @@ from support import (
 )
 
 from prime_kernels import backend, moe, nvfp4_moe, quantize_experts
-
-
-@pytest.fixture
-def each_tile(device, monkeypatch):
-    """Forces each tile in turn, then none."""
-
-    def tiles():
-        for tile in (*(TILES if device.type == "cuda" else ()), ""):
-            monkeypatch.setenv("PRIME_KERNELS_TILE", tile)
-            yield tile
-
-    return tiles
 
 
 def frozen(layer, recipe, **options):
@@ -168,20 +155,17 @@ def test_layers_that_overlap_give_their_serial_result(gpu, recipe, undirtied_mem
 
 @each_recipe
 @pytest.mark.parametrize("tokens", [1, 512])
-def test_a_rollout_is_at_most_five_launches(gpu, tokens, recipe, undirtied_memory):
+def test_a_rollout_is_at_most_five_launches(gpu, tokens, recipe, launches):
     if has_block_scaled_cores(gpu):
         pytest.skip("Blackwell's own GEMMs have no prologue or epilogue")
     layer = frozen(Layer.random(gpu, tokens, 64, 8, 256, 128, biased=True), recipe)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        layer.forward(recipe=recipe)
-        torch.cuda.synchronize()
-    launches = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
-    assert len(launches) == (5 if recipe in ("nvfp4", "mxfp8") else 4), launches
+    names = launches(lambda: layer.forward(recipe=recipe))
+    assert len(names) == (5 if recipe in ("nvfp4", "mxfp8") else 4), names
 
 
 def test_a_wrong_tile_is_refused(gpu, monkeypatch):
     if backend(gpu) == "sm100":
         pytest.skip("has no tiles of ours in BF16")
     monkeypatch.setenv("PRIME_KERNELS_TILE", "8x8")
-    with pytest.raises(ValueError, match=r"PRIME_KERNELS_TILE must be 16x64, .*, wide or unset"):
+    with pytest.raises(ValueError, match=r"PRIME_KERNELS_TILE must be deep, 16x64, .*, wide or unset"):
         Layer.random(gpu).forward()

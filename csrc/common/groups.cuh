@@ -34,7 +34,7 @@ __device__ __forceinline__ bool offsets_are_valid(const PkGroups& groups) {
 
 // The rows that belong to a group, if the offsets are right.
 __device__ __forceinline__ int live_rows(const PkGroups& groups) {
-  return __ldg(groups.ends + groups.count - 1);
+  return groups.ends ? __ldg(groups.ends + groups.count - 1) : groups.rows;
 }
 
 // Gives one of the groups, whatever the offsets.

@@ -6,6 +6,25 @@
 
 namespace prime_kernels {
 
+// Zeroes the block scales of rows `first` to `end`. `threads` threads share that, of which this is `thread`.
+__device__ __forceinline__ void zero_scale_rows(uint8_t* scales, int first, int end, int blocks, int thread,
+                                                int threads) {
+  const int rows = end - first;
+  for (int i = thread; i < rows * ceil_div(blocks, scale_layout::kTileBlocks); i += threads) {
+    const int64_t offset =
+        scale_layout::row_offset(first + i % rows, blocks) + i / rows * scale_layout::kTileBytes;
+    *reinterpret_cast<uint32_t*>(scales + offset) = 0;
+  }
+}
+
+// The same, shared by `threads` threads of each of the grid's first thread blocks.
+__device__ __forceinline__ void zero_scale_rows_as_grid(uint8_t* scales, int first, int end, int blocks,
+                                                        int thread, int threads) {
+  const int sharers = min(gridDim.x, 1024);
+  if (blockIdx.x < sharers)
+    zero_scale_rows(scales, first, end, blocks, blockIdx.x * threads + thread, sharers * threads);
+}
+
 // Writes zeros in the rows past the last group, or NaN everywhere if the offsets are
 // wrong. Whole warps make one, `threads` threads of each thread block, of which this is number `thread`.
 class UncoveredRows {
@@ -26,6 +45,11 @@ class UncoveredRows {
 
   __device__ void fill_floats(float* tensor, int width) const {
     fill(tensor, width, __uint_as_float(filler()));
+  }
+
+  // For one group that has all the rows.
+  __device__ void fill_scales(uint8_t* scales, int scale_rows, int blocks) const {
+    zero_scale_rows_as_grid(scales, rows_, scale_rows, blocks, thread_, threads_);
   }
 
  private:

@@ -43,6 +43,14 @@ struct Tile {
   }
 };
 
+// A tile whose columns are two runs. Under a gate, one takes columns of the gate and the other the same ones
+// of the rest.
+struct PairedTile : Tile {
+  int column_step;
+
+  __device__ int column_of(int half) const { return column + half * column_step; }
+};
+
 // A group's rows are shared evenly among the fewest tiles of at most kRows, in multiples of kRowStep.
 // Even shares leave no sliver of a tile, and keep a fixed round-robin balanced.
 //

@@ -37,11 +37,12 @@ using Sums = float[kFragments][2 * kFragments][4];
 
 // Goes through `box` so that each row leaves in whole 128-byte lines. `row` and `column` are the warp's
 // corner.
-template <class Epilogue>
+template <class Epilogue, PkFinish kFinish = PK_STORE>
 __device__ __forceinline__ void store(const PkGemm& gemm, const Tile& tile, int row, int column,
                                       const Sums& sums, uint4* box) {
   const int quad = lane_index() / 4, pair = lane_index() % 4;
-  float row_factors[2 * kFragments] = {}, column_factors[2 * kFragments][2] = {};
+  float row_factors[2 * kFragments] = {};
+  typename Epilogue::Column column_factors[2 * kFragments][2] = {};
   if constexpr (Epilogue::kHasFactors) {
 #pragma unroll
     for (int i = 0; i < 2 * kFragments; ++i) {
@@ -55,11 +56,18 @@ __device__ __forceinline__ void store(const PkGemm& gemm, const Tile& tile, int 
 #pragma unroll
     for (int j = 0; j < 2 * kFragments; ++j) {
       const float* c = sums[i / 2][j] + i % 2 * 2;
-      reinterpret_cast<uint32_t*>(box + swizzled(8 * i + quad, j))[pair] =
-          bf16x2::pack(Epilogue::apply(c[0], row_factors[i], column_factors[j][0]),
-                       Epilogue::apply(c[1], row_factors[i], column_factors[j][1]));
+      const float2 result{Epilogue::apply(c[0], row_factors[i], column_factors[j][0]),
+                          Epilogue::apply(c[1], row_factors[i], column_factors[j][1])};
+      if constexpr (kFinish == PK_KEEP_SUMS) {
+        if (const int first = tile.column + column + 8 * j;
+            row + 8 * i + quad < tile.rows && first < gemm.columns)
+          reinterpret_cast<float2*>(kept_sums(gemm, tile, row + 8 * i + quad) + first)[pair] = result;
+      } else {
+        reinterpret_cast<uint32_t*>(box + swizzled(8 * i + quad, j))[pair] = bf16x2::pack(result.x, result.y);
+      }
     }
   }
+  if constexpr (kFinish == PK_KEEP_SUMS) return;
   __syncwarp();
   const int chunk = lane_index() % kLineChunks;
   const int out_column = tile.column + column + chunk * kChunkValues;

@@ -3,13 +3,13 @@
 #pragma once
 
 #include "common/uncovered.cuh"
-#include "moe/vector.cuh"
+#include "moe/bounded.cuh"
 
 namespace prime_kernels::moe {
 
 constexpr int kDotLanes = PK_DOT_VALUES / kVectorValues;
 
-__device__ __forceinline__ bool is_gated(PkActivationKind kind) { return kind != PK_RELU2; }
+__host__ __device__ constexpr bool is_gated(PkActivationKind kind) { return kind < PK_RELU2; }
 
 __device__ __forceinline__ int hidden_width(const PkActivationStep& step) {
   return step.width << is_gated(step.kind);
@@ -19,15 +19,17 @@ __device__ __forceinline__ int dots_per_row(const PkActivationStep& step) {
   return ceil_div(step.width, PK_DOT_VALUES);
 }
 
-// Calls `body` with `kind` as its template argument.
-template <class Body>
+// Calls `body` with `kind` as its template argument. It is one of those given.
+template <PkActivationKind kFirst, PkActivationKind... kOthers, class Body>
 __device__ __forceinline__ void with_activation(PkActivationKind kind, Body body) {
-  if (kind == PK_SWIGLU) return body.template operator()<PK_SWIGLU>();
-  if (kind == PK_SWIGLU_CLAMPED) return body.template operator()<PK_SWIGLU_CLAMPED>();
-  if (kind == PK_GEGLU) return body.template operator()<PK_GEGLU>();
-  if (kind == PK_GEGLU_TANH) return body.template operator()<PK_GEGLU_TANH>();
-  body.template operator()<PK_RELU2>();
+  if constexpr (sizeof...(kOthers) > 0) {
+    if (kind != kFirst) return with_activation<kOthers...>(kind, body);
+  }
+  body.template operator()<kFirst>();
 }
+
+#define PK_GATED PK_SWIGLU, PK_SWIGLU_CLAMPED, PK_GEGLU, PK_GEGLU_TANH
+#define PK_UNGATED PK_RELU2, PK_IDENTITY, PK_GELU, PK_GELU_TANH
 
 struct Evaluated {
   float value, by_gate, by_up;
@@ -40,6 +42,18 @@ __device__ __forceinline__ float sigmoid(float x, float scale) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(__fmul_rn(x, -kLog2E * scale)));
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(__fadd_rn(power, 1.f)));
   return result;
+}
+
+// The normal distribution, within 4e-6 of its value from -4 on, and 2e-5 from -6 on. The polynomial is a
+// minimax fit to the logarithm of its tail, and keeps falling past that range. erff takes twice as long.
+__device__ __forceinline__ float normal_share(float x) {
+  constexpr float kTerms[] = {-1.7185564e-06f, 5.94045814e-05f, -0.00091434567f, 0.00844862498f,
+                              -0.0538469069f,  -0.45857197f,    -1.15120769f,    -1.f};
+  float tail = kTerms[0];
+#pragma unroll
+  for (int i = 1; i < 8; ++i) tail = __fmaf_rn(tail, fabsf(x), kTerms[i]);
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(tail));
+  return x > 0.f ? __fsub_rn(1.f, tail) : tail;
 }
 
 // gate * share * up, where `share` is a function of the gate with this slope.
@@ -68,13 +82,18 @@ __device__ __forceinline__ Evaluated evaluate(float gate, float up) {
   } else if constexpr (kKind == PK_GEGLU) {
     constexpr float kRootHalf = 0.7071067812f, kPeak = 0.3989422804f;
     const float x = __fmul_rn(gate, kRootHalf);
-    return gated(gate, up, __fmaf_rn(erff(x), 0.5f, 0.5f), __fmul_rn(__expf(__fmul_rn(-x, x)), kPeak));
+    return gated(gate, up, normal_share(gate), __fmul_rn(__expf(__fmul_rn(-x, x)), kPeak));
   } else if constexpr (kKind == PK_GEGLU_TANH) {
     constexpr float kScale = 1.5957691216f, kCubic = 0.044715f;
     const float square = __fmul_rn(gate, gate);
     const float share = sigmoid(__fmul_rn(gate, __fmaf_rn(square, kCubic, 1.f)), kScale);
     return gated(gate, up, share,
                  __fmul_rn(sigmoid_slope(share), __fmaf_rn(square, 3 * kCubic * kScale, kScale)));
+  } else if constexpr (kKind == PK_IDENTITY) {
+    return {gate, 1.f, 0.f};
+  } else if constexpr (kKind == PK_GELU || kKind == PK_GELU_TANH) {
+    // The derivative by the other half is the opened gate.
+    return {evaluate<kKind == PK_GELU ? PK_GEGLU : PK_GEGLU_TANH>(gate, 1.f).by_up};
   } else {
     const float positive = poisoned(fmaxf(gate, 0.f), gate);
     return {__fmul_rn(positive, positive), __fmul_rn(positive, 2.f), 0.f};
@@ -149,7 +168,7 @@ __device__ __forceinline__ void differentiate(const PkActivationStep& step, int 
   if (!live) return;
   const int64_t index = int64_t(row) * hidden_width(step) + column;
   Vector::round(of_gate).store(step.hidden_gradient, index);
-  if (kKind != PK_RELU2) Vector::round(of_up).store(step.hidden_gradient, index + step.width);
+  if (is_gated(kKind)) Vector::round(of_up).store(step.hidden_gradient, index + step.width);
   Vector::round(values).store(step.out, int64_t(row) * step.width + column);
   if (lane_index() % kDotLanes == 0)
     step.dots[int64_t(row) * dots_per_row(step) + column / PK_DOT_VALUES] = dot;
@@ -157,6 +176,8 @@ __device__ __forceinline__ void differentiate(const PkActivationStep& step, int 
 
 // Zeroes the step's outputs in the rows that belong to no group.
 __device__ __forceinline__ void fill_uncovered(const PkActivationStep& step, const UncoveredRows& rows) {
+  if (step.bounded.bounds)
+    return rows.fill_scales(step.bounded.block_scales, step.bounded.scale_rows, step.width / nvfp4::kBlock);
   rows.fill_bf16(step.out, step.width);
   rows.fill_bf16(step.hidden_gradient, hidden_width(step));
   rows.fill_floats(step.dots, dots_per_row(step));

@@ -59,8 +59,9 @@ struct ToMxfp8 {
     const int blocks = job.width / mxfp8::kBlock;
     for (int part = share.first; part - share.first < share.count; part += share.threads) {
       uint32_t codes[4];
-      const uint32_t scale = mxfp8::quantize(codes, part < share.count ? share.load(job, part) : Sixteen{},
-                                             {keeps_codes ? PK_REBASE_ALWAYS : PK_REBASE_NEVER, true});
+      const uint32_t scale =
+          mxfp8::quantize(codes, (part < share.count ? share.load(job, part) : Sixteen{}).pairs,
+                          {keeps_codes ? PK_REBASE_ALWAYS : PK_REBASE_NEVER, true});
       const int block = part / mxfp8::kBlockLanes;
       if (share.writes && keeps_codes && part % mxfp8::kBlockLanes == 0 &&
           block < scale_layout::padded_blocks(blocks))

@@ -1,4 +1,5 @@
-// Quantizing a GEMM's operand to MXFP8, with sixteen values to a lane.
+// Quantizing a GEMM's operand to MXFP8. A lane has 4 kWords consecutive values, and all lanes of the warp
+// call each function.
 #pragma once
 
 #include "common/mxfp8.cuh"
@@ -7,38 +8,44 @@
 
 namespace prime_kernels::mxfp8 {
 
+// With sixteen values to a lane.
 constexpr int kSpanLanes = kSpan / Sixteen::kValues;
 constexpr int kBlockLanes = kBlock / Sixteen::kValues;
 
-// Gives the span its largest scale, if the mode allows. All lanes of the warp call this.
-__device__ __forceinline__ void rebase(uint32_t (&codes)[4], uint32_t& scale, PkRebase mode) {
-  const uint32_t top = largest_among_lanes<kSpanLanes>(scale);
-  uint32_t lowered[4];
+// Gives the span its largest scale, if the mode allows.
+template <int kWords>
+__device__ __forceinline__ void rebase(uint32_t (&codes)[kWords], uint32_t& scale, PkRebase mode) {
+  constexpr int kLanes = kSpan / (4 * kWords);
+  const uint32_t top = largest_among_lanes<kLanes>(scale);
+  uint32_t lowered[kWords];
   bool refused = top == e8m0::kNan;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) lowered[i] = e4m3::halve(codes[i], top - scale);
+  for (int i = 0; i < kWords; ++i) lowered[i] = e4m3::halve(codes[i], top - scale);
   if (mode == PK_REBASE_LOSSLESS) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) refused |= !e4m3::is_halved_exactly(codes[i], top - scale, lowered[i]);
-    refused = __ballot_sync(kWholeWarp, refused) >> (lane_index() & -kSpanLanes) & ((1 << kSpanLanes) - 1);
+    for (int i = 0; i < kWords; ++i) refused |= !e4m3::is_halved_exactly(codes[i], top - scale, lowered[i]);
+    refused =
+        __ballot_sync(kWholeWarp, refused) >> (lane_index() & -kLanes) & kWholeWarp >> (kWarpSize - kLanes);
   }
   if (refused) return;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) codes[i] = lowered[i];
+  for (int i = 0; i < kWords; ++i) codes[i] = lowered[i];
   scale = top;
 }
 
-// Returns the block's scale. All lanes of the warp call this.
-__device__ __forceinline__ uint32_t quantize(uint32_t (&codes)[4], const Sixteen& values,
+// Takes BF16 pairs, and returns the block's scale.
+template <int kWords>
+__device__ __forceinline__ uint32_t quantize(uint32_t (&codes)[kWords], const uint32_t (&pairs)[2 * kWords],
                                              const PkMxfp8Recipe& recipe) {
-  const float largest = values.largest<bf16x2::Nan::kKeep>();
-  uint32_t scale = e8m0::for_largest(largest_among_lanes<kBlockLanes>(__float_as_uint(largest)));
+  const float largest = bf16x2::largest_magnitude<bf16x2::Nan::kKeep>(pairs);
+  uint32_t scale = e8m0::for_largest(largest_among_lanes<kBlock / (4 * kWords)>(__float_as_uint(largest)));
   // Only Inf gives the largest finite scale.
   if (recipe.inf_is_nan && scale == e8m0::kNan - 1) scale = e8m0::kNan;
   const float factor = e8m0::encode_factor(scale);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float x[] = {values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3]};
+  for (int i = 0; i < kWords; ++i) {
+    const float x[] = {bf16x2::low(pairs[2 * i]), bf16x2::high(pairs[2 * i]), bf16x2::low(pairs[2 * i + 1]),
+                       bf16x2::high(pairs[2 * i + 1])};
     codes[i] = e4m3::encode_scaled(x, factor);
   }
   if (recipe.rebase != PK_REBASE_NEVER) rebase(codes, scale, recipe.rebase);

@@ -82,7 +82,7 @@ __device__ __forceinline__ void quantize_lines(const Target& target, const PkMxf
 #pragma unroll 2
   for (int line = threadIdx.x / kSpanLanes; line < kSide; line += kThreads / kSpanLanes) {
     uint32_t codes[4];
-    uint32_t scale = quantize(codes, read(line, part), recipe);
+    uint32_t scale = quantize(codes, read(line, part).pairs, recipe);
     if (line < target.lines && first_value < target.length) {
       *reinterpret_cast<uint4*>(target.codes + int64_t(line) * target.pitch + first_value) = {
           codes[0], codes[1], codes[2], codes[3]};

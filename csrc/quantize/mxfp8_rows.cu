@@ -2,6 +2,7 @@
 // run of values. Four lanes share a block.
 #include "common/launch.cuh"
 #include "common/mxfp8.cuh"
+#include "common/values.cuh"
 #include "common/warp.cuh"
 
 namespace prime_kernels::mxfp8 {
@@ -12,22 +13,18 @@ constexpr int kWordValues = 8;
 constexpr int kBlockWords = kBlock / kWordValues;
 constexpr int kWordsPerThread = PK_MXFP8_RUN_VALUES / kWordValues / kThreads;
 
-template <class T>
-struct alignas(16) Values {
-  T items[kWordValues];
-};
-
 __device__ __forceinline__ int64_t word_index(int i) {
   return (int64_t(blockIdx.x) * kWordsPerThread + i) * kThreads + threadIdx.x;
 }
 
-template <class T>
+template <PkFloat kType>
 __global__ __launch_bounds__(kThreads) void quantize_rows(const PkMxfp8Rows tensor) {
   const int64_t words = tensor.blocks * kBlockWords;
-  Values<T> held[kWordsPerThread];
+  using Run = Values<kType, kWordValues>;
+  Run held[kWordsPerThread];
 #pragma unroll
   for (int i = 0; i < kWordsPerThread; ++i) {
-    held[i] = static_cast<const Values<T>*>(tensor.values)[min(word_index(i), words - 1)];
+    held[i] = Run::load(tensor.values, min(word_index(i), words - 1) * kWordValues);
   }
 #pragma unroll
   for (int i = 0; i < kWordsPerThread; ++i) {
@@ -36,7 +33,7 @@ __global__ __launch_bounds__(kThreads) void quantize_rows(const PkMxfp8Rows tens
     uint32_t largest = 0;
 #pragma unroll
     for (int j = 0; j < kWordValues; ++j) {
-      x[j] = held[i].items[j];
+      x[j] = held[i][j];
       largest = max(largest, __float_as_uint(x[j]) << 1);
     }
     const uint32_t scale = e8m0::for_largest(largest_among_lanes<kBlockWords>(largest) >> 1);
@@ -49,7 +46,7 @@ __global__ __launch_bounds__(kThreads) void quantize_rows(const PkMxfp8Rows tens
   }
 }
 
-template <class T>
+template <PkFloat kType>
 __global__ __launch_bounds__(kThreads) void dequantize_rows(const PkMxfp8Rows tensor) {
   const int64_t words = tensor.blocks * kBlockWords;
   uint2 codes[kWordsPerThread];
@@ -63,28 +60,16 @@ __global__ __launch_bounds__(kThreads) void dequantize_rows(const PkMxfp8Rows te
 #pragma unroll
   for (int i = 0; i < kWordsPerThread; ++i) {
     const float scale = e8m0::decode(scales[i]);
-    Values<T> values;
+    float values[kWordValues];
 #pragma unroll
     for (int j = 0; j < kWordValues; j += 2) {
       const uint32_t pair = e4m3::to_bf16_pair((j < 4 ? codes[i].x : codes[i].y) >> j % 4 * 8);
-      values.items[j] = __fmul_rn(bf16x2::low(pair), scale);
-      values.items[j + 1] = __fmul_rn(bf16x2::high(pair), scale);
+      values[j] = __fmul_rn(bf16x2::low(pair), scale);
+      values[j + 1] = __fmul_rn(bf16x2::high(pair), scale);
     }
-    if (word_index(i) < words) static_cast<Values<T>*>(tensor.values)[word_index(i)] = values;
+    if (word_index(i) < words)
+      Values<kType, kWordValues>::round(values).store(tensor.values, word_index(i) * kWordValues);
   }
-}
-
-template <class Body>
-cudaError_t with_type(PkFloat type, Body body) {
-  switch (type) {
-    case PK_FLOAT_BF16:
-      return body(__nv_bfloat16{});
-    case PK_FLOAT_FP16:
-      return body(__half{});
-    case PK_FLOAT_FP32:
-      return body(float{});
-  }
-  return cudaErrorInvalidValue;
 }
 
 }  // namespace
@@ -92,14 +77,18 @@ cudaError_t with_type(PkFloat type, Body body) {
 
 int pk_quantize_mxfp8_rows(const PkMxfp8Rows* tensor, int32_t grid, void* stream) {
   using namespace prime_kernels;
-  return mxfp8::with_type(tensor->value_type, [&]<class T>(T) {
-    return launch<mxfp8::quantize_rows<T>>({grid, mxfp8::kThreads}, stream, *tensor);
+  cudaError_t status = cudaErrorInvalidValue;
+  with_float<PK_WIDE_FLOATS>(tensor->value_type, [&]<PkFloat kType>() {
+    status = launch<mxfp8::quantize_rows<kType>>({grid, mxfp8::kThreads}, stream, *tensor);
   });
+  return status;
 }
 
 int pk_dequantize_mxfp8_rows(const PkMxfp8Rows* tensor, int32_t grid, void* stream) {
   using namespace prime_kernels;
-  return mxfp8::with_type(tensor->value_type, [&]<class T>(T) {
-    return launch<mxfp8::dequantize_rows<T>>({grid, mxfp8::kThreads}, stream, *tensor);
+  cudaError_t status = cudaErrorInvalidValue;
+  with_float<PK_WIDE_FLOATS>(tensor->value_type, [&]<PkFloat kType>() {
+    status = launch<mxfp8::dequantize_rows<kType>>({grid, mxfp8::kThreads}, stream, *tensor);
   });
+  return status;
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/nvfp4.cuh"
-#include "common/warp.cuh"
+#include "common/uncovered.cuh"
 #include "quantize/sixteen.cuh"
 
 namespace prime_kernels::nvfp4 {
@@ -103,12 +103,7 @@ __device__ __forceinline__ void zero_padding_blocks(uint8_t* row_scales, int blo
 
 // Zeroes the scales of the rows from `first_row` to the end of its tile. The whole thread block calls this.
 __device__ __forceinline__ void zero_padding_rows(uint8_t* scales, int first_row, int blocks) {
-  const int rows = scale_layout::padded_rows(first_row) - first_row;
-  for (int i = threadIdx.x; i < rows * ceil_div(blocks, scale_layout::kTileBlocks); i += blockDim.x) {
-    const int64_t offset =
-        scale_layout::row_offset(first_row + i % rows, blocks) + i / rows * scale_layout::kTileBytes;
-    *reinterpret_cast<uint32_t*>(scales + offset) = 0;
-  }
+  zero_scale_rows(scales, first_row, scale_layout::padded_rows(first_row), blocks, threadIdx.x, blockDim.x);
 }
 
 }  // namespace prime_kernels::nvfp4

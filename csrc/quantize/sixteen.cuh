@@ -33,8 +33,7 @@ struct Sixteen {
 
   template <bf16x2::Nan kRule>
   __device__ __forceinline__ float largest() const {
-    const uint32_t halves = bf16x2::largest_magnitudes<kRule>(pairs);
-    return bf16x2::high(bf16x2::maximum<kRule>(halves, halves << 16));
+    return bf16x2::largest_magnitude<kRule>(pairs);
   }
 };
 

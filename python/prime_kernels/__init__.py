@@ -1,26 +1,42 @@
 """NVFP4 and MXFP8 kernels for Mixture-of-Experts models. Importing registers `torch.ops.prime_rl.*`."""
 
-from . import _native, flash_moe, mxfp8_moe, nvfp4_moe
+from pathlib import Path
+
+from . import _native, dense, flash_moe, fp8, mxfp8_moe, nvfp4_moe, optim
 from ._checkpoint import load_experts, save_experts
 from ._layer import QuantizedExperts, moe, quantize_experts
 from ._registry import KERNELS, backend, is_available, is_built, load, spec, status, unavailable_reason
+from .dense import QuantizedRows, linear, quantize_weight, rmsnorm_quantize
 
 __version__ = _native.VERSION
 __all__ = [
     "KERNELS",
     "QuantizedExperts",
+    "QuantizedRows",
     "backend",
+    "dense",
     "flash_moe",
+    "fp8",
+    "get_include",
     "is_available",
     "is_built",
+    "linear",
     "load",
     "load_experts",
     "moe",
     "mxfp8_moe",
     "nvfp4_moe",
+    "optim",
     "quantize_experts",
+    "quantize_weight",
+    "rmsnorm_quantize",
     "save_experts",
     "spec",
     "status",
     "unavailable_reason",
 ]
+
+
+def get_include() -> str:
+    """The folder to give nvcc, for headers such as `<prime_kernels/e2m1.cuh>`."""
+    return str(Path(__file__).parent / "include")

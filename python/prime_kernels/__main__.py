@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from . import _bench, _native
-from ._bench.shapes import MODELS
+from ._bench.shapes import MODELS, OTHER_MODELS, ROUTINGS
 from ._diagnosis import describe_machine, self_test
 from ._registry import KERNELS, default_device, is_available, is_built, status, unavailable_reason
 
@@ -27,7 +27,7 @@ def report_status() -> int:
 
 
 def benchmark(arguments: argparse.Namespace) -> int:
-    report = _bench.run(arguments.row, arguments.model)
+    report = _bench.run(arguments.row, arguments.model, arguments.tokens, arguments.routing)
     print(_bench.format_report(report))
     if arguments.json:
         arguments.json.write_text(json.dumps(report, indent=1) + "\n")
@@ -42,13 +42,17 @@ def main() -> int:
         "--row", nargs="+", choices=[row.name for row in _bench.ROWS], metavar="ROW", help="%(choices)s"
     )
     bench.add_argument(
-        "--model", nargs="+", choices=[model.name for model in MODELS], help="for the GPU rows"
+        "--model", nargs="+", choices=[model.name for model in MODELS + OTHER_MODELS], help="for the GPU rows"
     )
+    bench.add_argument("--tokens", nargs="+", type=int, metavar="T", help="in place of each row's own sizes")
+    bench.add_argument("--routing", choices=ROUTINGS, default="lognormal", help="default: %(default)s")
     arguments = parser.parse_args()
     if arguments.command is None:
         return report_status()
     if arguments.json and not arguments.json.parent.is_dir():
         bench.error(f"--json: there is no folder {arguments.json.parent}")
+    if arguments.tokens and min(arguments.tokens) < 1:
+        bench.error("--tokens: each must be positive")
     try:
         return benchmark(arguments)
     except torch.OutOfMemoryError:

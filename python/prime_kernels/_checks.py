@@ -57,7 +57,12 @@ def check_int(name: str, value: object) -> None:
         raise TypeError(f"{name} must be an int, but got {value!r}")
 
 
-def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+def check_number(name: str, value: object) -> None:
+    if not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number, but got {value!r}")
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but got {value!r}")
 

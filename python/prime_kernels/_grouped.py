@@ -54,7 +54,8 @@ def checked_weight(name: str, weight: Tensor) -> Tensor:
 
 
 def check_weight_shape(name: str, shape: tuple[int, ...], axes: tuple[str, ...] = ("E", "K", "N")) -> None:
-    experts, depth, columns = shape[0], shape[axes.index("K")], shape[axes.index("N")]
+    experts = shape[0] if "E" in axes else 1
+    depth, columns = shape[axes.index("K")], shape[axes.index("N")]
     if not 1 <= experts <= _MAX_EXPERTS:
         raise wrong_shape(name, shape, f"have from 1 to {_MAX_EXPERTS} experts")
     if not _is_supported(depth, _K_STEP):

@@ -35,7 +35,9 @@ def autocast_input(value: T) -> T:
     return value
 
 
-def native_op(*, takes_bf16: bool = False, quantized: bool = True) -> Callable[[Callable[..., Any]], Any]:
+def native_op(
+    *, takes_bf16: bool = False, quantized: bool = True, mutates: tuple[str, ...] = ()
+) -> Callable[[Callable[..., Any]], Any]:
     """Turns a fake into the op that runs the native function of the same name.
 
     The fake's signature is the op's schema, and its body allocates the outputs for tracing. Codes and
@@ -44,9 +46,10 @@ def native_op(*, takes_bf16: bool = False, quantized: bool = True) -> Callable[[
     """
 
     def register(fake: Callable[..., Any]) -> Any:
-        name, op = fake.__name__, _define(fake)
+        name, op = fake.__name__, _define(fake, mutates)
+        native = _counting_writes(getattr(_native, name), op) if mutates else getattr(_native, name)
         for key in ("CPU", "CUDA"):
-            _LIBRARY.impl(name, getattr(_native, name), key)
+            _LIBRARY.impl(name, native, key)
             if takes_bf16:
                 _LIBRARY.impl(name, _autocasting(op, f"Autocast{key}"), f"Autocast{key}")
         if quantized:
@@ -81,11 +84,23 @@ def opaque_op(fake: Callable[..., Any] | None = None) -> Callable[[Callable[...,
     return register
 
 
-def _define(function: Callable[..., Any]) -> Any:
+def _define(function: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Any:
     name = function.__name__
-    schema = torch.library.infer_schema(function, op_name=name, mutates_args=())
+    schema = torch.library.infer_schema(function, op_name=name, mutates_args=mutates)
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     return getattr(getattr(torch.ops, NAMESPACE), name).default
+
+
+def _counting_writes(native: Callable[..., None], op: Any) -> Callable[..., None]:
+    """So that autograd sees when a tensor that it saved has changed."""
+    written = [index for index, argument in enumerate(op._schema.arguments) if argument.is_write]
+
+    def call(*args: Any) -> None:
+        native(*args)
+        for index in written:
+            torch.autograd.graph.increment_version(args[index])
+
+    return call
 
 
 def _autocasting(op: Any, key: str) -> Callable[..., Any]:
@@ -108,14 +123,14 @@ def _on_one_device(fake: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(fake)
     def checked(*args: object, **kwargs: object) -> Any:
-        first, *others = [
+        tensors = [
             (name, part)
             for name, arg in zip(names, args, strict=False)
             for part in (arg if isinstance(arg, list) else [arg])
             if isinstance(part, Tensor)
         ]
-        for other in others:
-            check_beside(*other, *first)
+        for other in tensors[1:]:
+            check_beside(*other, *tensors[0])
         return fake(*args, **kwargs)
 
     return checked

@@ -78,3 +78,13 @@ def rounds_rows(x: Tensor, rows: int, experts: int) -> bool: ...
 def round_rows(
     matrix: Tensor, nvfp4: tuple[bool, str] | None, exact: bool, ids: tuple[Tensor, int] | None
 ) -> tuple[list[Tensor], tuple[Tensor, Tensor, Tensor, Tensor] | None]: ...
+def _linear(
+    matrix: list[Tensor],
+    weight: list[Tensor],
+    bias: Tensor | None,
+    activation: str | None,
+    bounds: Tensor | None,
+    exact: bool,
+    batch_invariant: bool,
+    keep_hidden: bool,
+) -> list[Tensor]: ...

@@ -9,7 +9,8 @@ use rayon::prelude::*;
 
 use super::groups::Group;
 use super::packed::{Packed, RUN};
-use crate::format::float::Value;
+use crate::format::float::{Float, Value};
+use crate::format::{e4m3, e5m2};
 use crate::problem::{GemmShape, Product};
 
 const TILE_SIDE: usize = 512;
@@ -22,6 +23,14 @@ pub enum Matrix<'a> {
     /// Stored as `[depth, outer]`.
     TransposedBf16(ArrayView2<'a, bf16>),
     Packed(Packed<'a>),
+    Fp8(ArrayView2<'a, u8>, Float),
+}
+
+/// Plain FP8's factors and bias, with one value for each row or column.
+pub struct Scaling {
+    pub rows: Vec<f32>,
+    pub columns: Vec<f32>,
+    pub bias: Vec<f32>,
 }
 
 /// The part of a `Matrix` that one tile reads.
@@ -39,6 +48,8 @@ impl Window<'_, '_> {
         match self.matrix {
             Matrix::Bf16(values) => widened(values.slice(s![outer, depth])),
             Matrix::TransposedBf16(values) => widened(values.slice(s![depth, outer])).reversed_axes(),
+            Matrix::Fp8(codes, Float::E4m3) => codes.slice(s![outer, depth]).mapv(e4m3::decode),
+            Matrix::Fp8(codes, _) => codes.slice(s![outer, depth]).mapv(e5m2::decode),
             Matrix::Packed(tensor) => {
                 let mut panel = Array2::zeros((outer.len(), depth.len()));
                 for (row, mut line) in outer.zip(panel.rows_mut()) {
@@ -69,23 +80,29 @@ fn widened(values: ArrayView2<bf16>) -> Array2<f32> {
     panel
 }
 
-struct Tile<'a, 'm> {
+struct Tile<'a, 'm, T> {
     left: Window<'a, 'm>,
     right: Window<'a, 'm>,
     depth: usize,
-    out: ArrayViewMut2<'a, bf16>,
+    out: ArrayViewMut2<'a, T>,
 }
 
-impl Tile<'_, '_> {
-    fn run(mut self) {
+impl<T: Value> Tile<'_, '_, T> {
+    fn run(mut self, scaling: Option<&Scaling>) {
         let mut sums = Array2::zeros(self.out.dim());
         for depth in pieces(0..self.depth, PANEL_DEPTH) {
             general_mat_mul(1., &self.left.panel(depth.clone()), &self.right.panel(depth).t(), 1., &mut sums);
         }
+        if let Some(Scaling { rows, columns, bias }) = scaling {
+            for ((row, column), sum) in sums.indexed_iter_mut() {
+                let (row, column) = (self.left.outer.start + row, self.right.outer.start + column);
+                *sum = *sum * columns[column] * rows[row] + bias[column];
+            }
+        }
         let (row_scales, column_scales) = (self.left.global_scales(), self.right.global_scales());
         for ((out, sums), row_scale) in self.out.rows_mut().into_iter().zip(sums.rows()).zip(row_scales) {
             for ((out, sum), column_scale) in out.into_iter().zip(sums).zip(&column_scales) {
-                *out = bf16::narrow(sum * column_scale * row_scale);
+                *out = T::narrow(sum * column_scale * row_scale);
             }
         }
     }
@@ -95,12 +112,12 @@ fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>
     range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
 }
 
-pub fn multiply<'m>(
+pub fn multiply<'m, T: Value>(
     shape: &GemmShape,
     groups: &[Group],
-    left: &Matrix<'m>,
-    right: &Matrix<'m>,
-    mut out: ArrayViewMut2<bf16>,
+    [left, right]: [&Matrix<'m>; 2],
+    scaling: Option<&Scaling>,
+    mut out: ArrayViewMut2<T>,
 ) {
     let experts = Group::equal(shape.groups, shape.columns);
     let whole = Group { index: 0, rows: 0..0, first_scale_row: 0 };
@@ -149,6 +166,6 @@ pub fn multiply<'m>(
             }
         }
     }
-    rest.fill(bf16::ZERO);
-    tiles.into_par_iter().with_max_len(1).for_each(Tile::run);
+    rest.fill(T::round(0.));
+    tiles.into_par_iter().with_max_len(1).for_each(|tile| tile.run(scaling));
 }

@@ -14,7 +14,11 @@ pub struct Group {
 }
 
 impl Group {
+    /// With no offsets, one group has all the rows.
     pub fn from_offsets(offsets: &[i32], rows: usize) -> Result<Vec<Self>> {
+        if offsets.is_empty() {
+            return Ok(Self::equal(1, rows));
+        }
         let mut ends = Vec::with_capacity(offsets.len());
         for (index, &offset) in offsets.iter().enumerate() {
             let begin = ends.last().copied().unwrap_or(0);

@@ -1,16 +1,17 @@
 //! The jobs of the fused layer, beside its GEMMs. Each asks of its caller what [`super::run`] does.
 
+use half::bf16;
 use rayon::prelude::*;
 
 use super::activation::{Hidden, Upstream};
 use super::groups::Group;
 use super::routing::{self, Routed};
-use super::{packed, packed_mut, slice, slice_mut};
+use super::{nvfp4, packed, packed_mut, slice, slice_mut};
 use crate::error::Result;
 use crate::format::scale_layout;
 use crate::problem::{
-    Address, Combine, DOT_VALUES, GatherRows, GemmShape, Layout, NO_POSITION, Rows, Slots, Sort, Step,
-    SumDots,
+    Address, Bounded, Combine, DOT_VALUES, GatherRows, GemmShape, Layout, NO_POSITION, Operand, Rows, Slots,
+    Sort, Step, SumDots,
 };
 
 pub unsafe fn sort(job: &Sort) -> Result<()> {
@@ -116,6 +117,14 @@ pub unsafe fn finish(step: &Step, shape: &GemmShape, offsets: Address, result: A
             values: slice(step.backward.map_or(result, |backward| backward.hidden), &[rows, hidden_width]),
             bias: slice(step.bias, &[shape.groups, hidden_width]),
         };
+        if let Some(Bounded { layout, bounds, per_row, block_scales, global_scales }) = step.bounded {
+            let mut values = vec![bf16::ZERO; rows * width];
+            hidden.activate(&mut values);
+            let out = Operand { data: step.out, block_scales, global_scales, ..Operand::default() };
+            let bounds = slice(bounds, &[if per_row { rows } else { 1 }]);
+            nvfp4::quantize_bounded(hidden.groups, &values, bounds, packed_mut(layout, &out));
+            return Ok(());
+        }
         let out = slice_mut(step.out, &[rows, width]);
         let Some(backward) = step.backward else {
             hidden.activate(out);

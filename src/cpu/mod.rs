@@ -1,6 +1,9 @@
-//! Every op on the CPU. This file and layer.rs turn addresses into slices; the rest is safe code.
+//! Every op on the CPU. This file, layer.rs and dense.rs turn addresses into slices; the rest is safe code.
 
 mod activation;
+mod adamw;
+mod cast;
+mod dense;
 mod gemm;
 mod groups;
 mod layer;
@@ -8,16 +11,17 @@ mod mxfp8;
 mod nvfp4;
 mod packed;
 mod pool;
+mod rmsnorm;
 mod routing;
 
-use half::{bf16, f16};
+use half::bf16;
 use ndarray::{ArrayView2, ArrayViewMut2};
 
 use crate::backend::Job;
 use crate::error::{Error, Result};
-use crate::format::float::{Float, Value};
+use crate::format::float::{Value, with_float};
 use crate::format::mxfp8::BLOCK;
-use crate::problem::{Address, Gemm, Layout, Mxfp8Rows, Operand, Product, Rows, Values};
+use crate::problem::{Address, Gemm, Layout, Mxfp8Rows, Operand, Precision, Product, Rows, Values};
 use gemm::Matrix;
 use groups::Group;
 use packed::{Packed, PackedMut};
@@ -52,12 +56,11 @@ pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
                 let out = slice_mut(values.bf16, &values.layout.bf16_shape());
                 packed(values.layout, &source).dequantize(&groups(&values)?, out);
             }
-            Job::ConvertMxfp8Rows { tensor, quantize } => match tensor.shape.float {
-                Float::Bf16 => convert_rows::<bf16>(&tensor, quantize),
-                Float::F16 => convert_rows::<f16>(&tensor, quantize),
-                Float::F32 => convert_rows::<f32>(&tensor, quantize),
-            },
-            Job::Gemm { ref gemm, .. } => multiply(gemm)?,
+            Job::ConvertMxfp8Rows { tensor, quantize } => {
+                with_float!(tensor.shape.float, T => convert_rows::<T>(&tensor, quantize))
+            }
+            Job::Gemm { ref gemm, .. } if gemm.sums.is_null() => multiply::<bf16>(gemm, gemm.out)?,
+            Job::Gemm { ref gemm, .. } => multiply::<f32>(gemm, gemm.sums)?,
             Job::Sort { ref sort, .. } => layer::sort(sort)?,
             Job::Unsort(ref sort) => layer::unsort(sort)?,
             Job::RoundRows { .. } => return Err(Error::system("rounding rows", "only a GPU does that")),
@@ -67,6 +70,10 @@ pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
             }
             Job::Combine(ref job) => layer::combine(job),
             Job::SumDots(ref job) => layer::sum_dots(job),
+            Job::Cast { source, target } => dense::cast(source, target),
+            Job::FinishSums { sums, target } => dense::finish_sums(sums, target),
+            Job::RmsNorm(ref job) => dense::rmsnorm(job),
+            Job::AdamW(ref job) => dense::adamw(job),
         }
         Ok(())
     })
@@ -85,8 +92,8 @@ unsafe fn convert_rows<T: Value>(tensor: &Mxfp8Rows, quantize: bool) {
     }
 }
 
-unsafe fn multiply(gemm: &Gemm) -> Result<()> {
-    let Gemm { shape, offsets, left, right, out, .. } = gemm;
+unsafe fn multiply<T: Value>(gemm: &Gemm, out: Address) -> Result<()> {
+    let Gemm { shape, offsets, left, right, .. } = gemm;
     let (count, rows, columns) = (shape.groups, shape.rows, shape.columns);
     let mismatch = |error| Error::system("viewing a tensor", error);
     // SAFETY: these are the shapes that `Product` documents, which the caller vouches for.
@@ -96,9 +103,10 @@ unsafe fn multiply(gemm: &Gemm) -> Result<()> {
                 .map_err(mismatch)
         };
         let groups = Group::from_offsets(slice(*offsets, &[count]), rows)?;
+        let scaling = dense::scaling(gemm);
         let out_shape = (shape.total_out_rows(), columns);
-        let out =
-            ArrayViewMut2::from_shape(out_shape, slice_mut(*out, &shape.out_shape())).map_err(mismatch)?;
+        let out = ArrayViewMut2::from_shape(out_shape, slice_mut::<T>(out, &shape.out_shape()))
+            .map_err(mismatch)?;
         let (left, right) = match (shape.packed_layouts(), shape.product) {
             (Some([of_left, of_right]), _) if shape.precision.left_format().is_none() => {
                 (Matrix::Bf16(dense(left, rows, of_left.width)?), Matrix::Packed(packed(of_right, right)))
@@ -106,9 +114,17 @@ unsafe fn multiply(gemm: &Gemm) -> Result<()> {
             (Some([of_left, of_right]), _) => {
                 (Matrix::Packed(packed(of_left, left)), Matrix::Packed(packed(of_right, right)))
             }
-            (_, Product::Forward { depth }) => {
-                (Matrix::Bf16(dense(left, rows, depth)?), Matrix::Bf16(dense(right, count * columns, depth)?))
-            }
+            (_, Product::Forward { depth }) => (
+                Matrix::Bf16(dense(left, rows, depth)?),
+                match shape.precision {
+                    Precision::Fp8(float) => {
+                        let codes =
+                            ArrayView2::from_shape((columns, depth), slice(right.data, &[columns, depth]));
+                        Matrix::Fp8(codes.map_err(mismatch)?, float)
+                    }
+                    _ => Matrix::Bf16(dense(right, count * columns, depth)?),
+                },
+            ),
             (_, Product::InputGradient { depth }) => (
                 Matrix::Bf16(dense(left, rows, depth)?),
                 Matrix::TransposedBf16(dense(right, count * depth, columns)?),
@@ -118,7 +134,7 @@ unsafe fn multiply(gemm: &Gemm) -> Result<()> {
                 Matrix::TransposedBf16(dense(right, rows, columns)?),
             ),
         };
-        gemm::multiply(shape, &groups, &left, &right, out);
+        gemm::multiply(shape, &groups, [&left, &right], scaling.as_ref(), out);
     }
     Ok(())
 }

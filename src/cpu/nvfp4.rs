@@ -5,12 +5,12 @@ use rayon::prelude::*;
 
 use super::groups::Group;
 use super::packed::{Band, PackedMut};
-use crate::format::nvfp4::{BLOCK, BLOCK_BYTES, Maximum, Quantizer, Recipe, Role};
-use crate::format::scale_layout;
+use crate::format::nvfp4::{Arithmetic, BLOCK, BLOCK_BYTES, Maximum, Quantizer, Recipe, Role};
+use crate::format::{e4m3, scale_layout};
 use crate::problem::Rows;
 
 pub fn quantize(groups: &[Group], values: &[bf16], recipe: Recipe, out: PackedMut) {
-    let (width, blocks) = (out.layout.width, out.layout.row_blocks());
+    let width = out.layout.width;
     let per_row = matches!(out.layout.rows, Rows::Grouped { .. });
     let row_maxima =
         |first: usize, end: usize| values[first * width..end * width].par_chunks(width).map(Maximum::of);
@@ -23,8 +23,34 @@ pub fn quantize(groups: &[Group], values: &[bf16], recipe: Recipe, out: PackedMu
         };
         groups.par_iter().map(|group| Quantizer::new(recipe, Role::Weights, maximum(group))).collect()
     };
+    fill(groups, values, &quantizers, out, Quantizer::quantize);
+}
+
+/// Each row's bound, or one for all, stands for its largest magnitude. See csrc/moe/bounded.cuh.
+pub fn quantize_bounded(groups: &[Group], values: &[bf16], bounds: &[bf16], out: PackedMut) {
+    let recipe = Recipe { arithmetic: Arithmetic::FlashInfer, four_over_six: false, inf_is_nan: true };
+    let quantizer = |&bound: &bf16| Quantizer::new(recipe, Role::Activations, Maximum::of(&[bound]));
+    let quantizers: Vec<_> = bounds.iter().cycle().take(out.layout.rows.total()).map(quantizer).collect();
+    fill(groups, values, &quantizers, out, |quantizer, block| {
+        match block.iter().all(|value| value.is_finite()) {
+            true => quantizer.quantize(block),
+            false => (e4m3::NAN, [0; BLOCK_BYTES]),
+        }
+    });
+}
+
+/// There is a quantizer for each live row of activations, or for each expert.
+fn fill(
+    groups: &[Group],
+    values: &[bf16],
+    quantizers: &[Quantizer],
+    out: PackedMut,
+    quantize: impl Fn(&Quantizer, &[bf16; BLOCK]) -> (u8, [u8; BLOCK_BYTES]) + Sync,
+) {
+    let (width, blocks) = (out.layout.width, out.layout.row_blocks());
+    let per_row = matches!(out.layout.rows, Rows::Grouped { .. });
     out.global_scales.fill(0.);
-    for (scale, quantizer) in out.global_scales.iter_mut().zip(&quantizers) {
+    for (scale, quantizer) in out.global_scales.iter_mut().zip(quantizers) {
         *scale = quantizer.global_scale;
     }
 
@@ -34,7 +60,7 @@ pub fn quantize(groups: &[Group], values: &[bf16], recipe: Recipe, out: PackedMu
             let values = values[row * width..][..width].as_chunks::<BLOCK>().0;
             for (block, codes) in codes.as_chunks_mut::<BLOCK_BYTES>().0.iter_mut().enumerate() {
                 (scales[scale_layout::offset(line, block, blocks)], *codes) =
-                    quantizer.quantize(&values[block]);
+                    quantize(quantizer, &values[block]);
             }
         }
     });

@@ -5,7 +5,9 @@ pub use generated::*;
 use crate::format::float::Float;
 use crate::format::nvfp4::{Arithmetic, Recipe};
 use crate::format::{Format, mxfp8};
-use crate::problem::{Address, Gather, Gemm, MAX_GROUPS, Mxfp8Rows, Operand, Product, Rows, Values};
+use crate::problem::{
+    Address, Gather, Gemm, MAX_GROUPS, Mxfp8Rows, Operand, Precision, Product, Rows, Typed, Values,
+};
 
 #[allow(dead_code, non_camel_case_types, clippy::undocumented_unsafe_blocks)]
 mod generated {
@@ -75,6 +77,22 @@ pub fn format(format: Format) -> PkFormat {
     }
 }
 
+pub fn float(float: Float) -> PkFloat {
+    match float {
+        Float::Bf16 => PK_FLOAT_BF16,
+        Float::F16 => PK_FLOAT_FP16,
+        Float::F32 => PK_FLOAT_FP32,
+        Float::E4m3 => PK_FLOAT_E4M3,
+        Float::E5m2 => PK_FLOAT_E5M2,
+    }
+}
+
+impl From<Typed> for PkValues {
+    fn from(tensor: Typed) -> Self {
+        Self { data: tensor.address.pointer(), type_: float(tensor.float) }
+    }
+}
+
 impl From<&Values> for PkGroups {
     fn from(values: &Values) -> Self {
         match values.layout.rows {
@@ -140,11 +158,7 @@ impl From<&Mxfp8Rows> for PkMxfp8Rows {
     fn from(tensor: &Mxfp8Rows) -> Self {
         Self {
             values: tensor.values.pointer(),
-            value_type: match tensor.shape.float {
-                Float::Bf16 => PK_FLOAT_BF16,
-                Float::F16 => PK_FLOAT_FP16,
-                Float::F32 => PK_FLOAT_FP32,
-            },
+            value_type: float(tensor.shape.float),
             codes: tensor.codes.pointer(),
             scales: tensor.scales.pointer(),
             blocks: tensor.shape.blocks() as i64,
@@ -162,8 +176,13 @@ impl From<&Gemm> for PkGemm {
                 None => (PK_WEIGHT_GRADIENT, 0, out_rows),
             },
         };
+        let kept = PkActivationStep { finish: PK_KEEP_SUMS, ..Default::default() };
         Self {
-            format: gemm.shape.precision.format().map_or(PK_BF16, format),
+            format: match gemm.shape.precision {
+                Precision::Fp8(Float::E4m3) => PK_E4M3,
+                Precision::Fp8(_) => PK_E5M2,
+                other => other.format().map_or(PK_BF16, format),
+            },
             product,
             left: gemm.left.into(),
             right: gemm.right.into(),
@@ -174,7 +193,11 @@ impl From<&Gemm> for PkGemm {
             depth: depth as i32,
             gather: gemm.gather.map(Into::into).unwrap_or_default(),
             gathers_right: gemm.gather.is_some_and(|gather| gather.of_right),
-            step: gemm.step.map(Into::into).unwrap_or_default(),
+            step: if gemm.sums.is_null() { gemm.step.map(Into::into).unwrap_or_default() } else { kept },
+            sums: gemm.sums.pointer(),
+            split_depth: depth as i32,
+            alpha: gemm.affine.alpha,
+            bias: gemm.affine.bias.map(Into::into).unwrap_or_default(),
         }
     }
 }

@@ -5,7 +5,7 @@ use half::bf16;
 
 use super::device::{Gpu, failed};
 use super::gemm_plan::GemmKernel;
-use crate::backend::Job;
+use crate::backend::{GemmPlan, Job};
 use crate::error::{Error, Result};
 use crate::format::Format;
 use crate::format::scale_layout::padded_rows;
@@ -83,7 +83,7 @@ struct Trial<'a> {
 
 impl Trial<'_> {
     fn compare(&mut self, shape: GemmShape, sizes: &[usize], path: GpuPath) -> Result<Option<String>> {
-        if GemmKernel::choose(&shape, path)? == GemmKernel::choose(&shape, GpuPath::Sm80)? {
+        if self.kernel(&shape, path)? == self.kernel(&shape, GpuPath::Sm80)? {
             return Ok(None);
         }
         let ends: Vec<i32> =
@@ -103,12 +103,18 @@ impl Trial<'_> {
         })
     }
 
+    fn kernel(&self, shape: &GemmShape, path: GpuPath) -> Result<GemmKernel> {
+        GemmKernel::choose(shape, path, self.gpu.multiprocessors, false)
+    }
+
     fn multiply(&mut self, mut gemm: Gemm, path: GpuPath) -> Result<Vec<bf16>> {
         let mut out = vec![bf16::NAN; gemm.shape.total_out_rows() * COLUMNS];
         gemm.out = self.upload(&out)?;
-        let scratch_bytes =
-            GemmKernel::choose(&gemm.shape, path)?.scratch_bytes(&gemm, self.gpu.multiprocessors);
-        let job = Job::Gemm { gemm, scratch: self.reserve(scratch_bytes)? };
+        let plan = GemmPlan::Gpu {
+            kernel: self.kernel(&gemm.shape, path)?,
+            multiprocessors: self.gpu.multiprocessors,
+        };
+        let job = Job::Gemm { gemm, plan, scratch: self.reserve(plan.scratch_bytes(&gemm))? };
         // SAFETY: each tensor was made to the job's shape, in the arena, and `out` outlives the copy into it.
         unsafe {
             super::run(&job, self.gpu, path, self.stream)?;
@@ -216,6 +222,8 @@ mod tests {
             GemmKernel::choose(
                 &GemmShape { precision, product, groups: sizes.len(), rows, columns: COLUMNS },
                 GpuPath::Sm100,
+                148,
+                false,
             )
             .unwrap()
         });

@@ -1,7 +1,7 @@
 //! Which kernel runs a GEMM, and on what grid, from shapes alone: the offsets stay on the device.
 
 use super::abi::*;
-use super::narrow::{NarrowTile, has_few_rows};
+use super::narrow::{NarrowPlan, has_few_rows};
 use crate::backend::Fusion;
 use crate::error::Result;
 use crate::problem::{Gemm, GemmShape, Layout, Precision, Product, Rows};
@@ -11,13 +11,13 @@ use crate::registry::GpuPath;
 pub enum GemmKernel {
     Portable,
     Hopper,
-    Narrow { tile: NarrowTile, on_hopper: bool },
+    Narrow { plan: NarrowPlan, on_hopper: bool },
     Cutlass { narrow: bool },
     BlockScaledMma,
 }
 
 impl GemmKernel {
-    pub fn choose(shape: &GemmShape, path: GpuPath) -> Result<Self> {
+    pub fn choose(shape: &GemmShape, path: GpuPath, multiprocessors: usize, may_split: bool) -> Result<Self> {
         let is_packed = shape.precision.left_format().is_some();
         let few_rows = matches!(shape.product, Product::Forward { .. })
             && shape.rows <= shape.groups * PK_SM100_NARROW_ROWS as usize;
@@ -33,7 +33,12 @@ impl GemmKernel {
         // Blackwell's own kernels sum in another order, so none may give way to a narrow one.
         let (Self::Portable | Self::Hopper) = wide else { return Ok(wide) };
         let on_hopper = wide == Self::Hopper;
-        Ok(NarrowTile::choose(shape, on_hopper)?.map_or(wide, |tile| Self::Narrow { tile, on_hopper }))
+        let narrow = NarrowPlan::choose(shape, on_hopper, multiprocessors, may_split)?;
+        Ok(narrow.map_or(wide, |plan| Self::Narrow { plan, on_hopper }))
+    }
+
+    pub fn splits(self) -> usize {
+        if let Self::Narrow { plan, .. } = self { plan.splits } else { 1 }
     }
 
     pub fn grid(self, shape: &GemmShape, multiprocessors: usize) -> i32 {
@@ -45,7 +50,7 @@ impl GemmKernel {
                     .min(multiprocessors / cluster)
                     * cluster
             }
-            Self::Narrow { tile, .. } => most_tiles(shape, tile.rows, tile.columns),
+            Self::Narrow { plan, .. } => most_tiles(shape, plan.tile.rows, plan.tile.columns),
             Self::Cutlass { .. } => multiprocessors,
         }) as i32
     }
@@ -69,7 +74,7 @@ impl GemmKernel {
         let GemmShape { precision, product, .. } = gemm.shape;
         let (half_columns, is_narrow) = match self {
             Self::Hopper => (PK_SM90_BOX, false),
-            Self::Narrow { tile, .. } => (tile.columns / 2, true),
+            Self::Narrow { plan, .. } if plan.splits == 1 => (plan.tile.columns / 2, true),
             _ => return Fusion::default(),
         };
         let is_forward = matches!(product, Product::Forward { .. });
@@ -117,7 +122,7 @@ fn scales_suit_cutlass(shape: &GemmShape) -> bool {
 }
 
 /// The most tiles that any offsets can give.
-fn most_tiles(shape: &GemmShape, tile_rows: u32, tile_columns: u32) -> usize {
+pub(super) fn most_tiles(shape: &GemmShape, tile_rows: u32, tile_columns: u32) -> usize {
     let row_tiles = match shape.product {
         Product::WeightGradient { out_rows } => shape.groups * out_rows.div_ceil(tile_rows as usize),
         _ => {
@@ -132,6 +137,7 @@ fn most_tiles(shape: &GemmShape, tile_rows: u32, tile_columns: u32) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cuda::narrow::TINY;
 
     fn forward(groups: usize, rows: usize, columns: usize) -> GemmShape {
         GemmShape {
@@ -177,11 +183,12 @@ mod tests {
         use GemmKernel::{BlockScaledMma, Cutlass, Portable};
         let kernels = |shape| {
             [GpuPath::Sm100, GpuPath::Sm110, GpuPath::Sm120]
-                .map(|path| GemmKernel::choose(&shape, path).unwrap())
+                .map(|path| GemmKernel::choose(&shape, path, 132, false).unwrap())
         };
         let (narrow, wide) = (Cutlass { narrow: true }, Cutlass { narrow: false });
         assert_eq!(kernels(forward(128, 1 << 17, 2048)), [wide, Portable, Portable]);
-        let smallest = GemmKernel::Narrow { tile: NarrowTile { rows: 16, columns: 64 }, on_hopper: false };
+        let plan = NarrowPlan { tile: TINY, splits: 1, split_depth: 64 };
+        let smallest = GemmKernel::Narrow { plan, on_hopper: false };
         assert_eq!(kernels(forward(128, 8, 2048)), [wide, smallest, smallest]);
         for precision in [Precision::Nvfp4, Precision::Mxfp8, Precision::ExactMxfp8] {
             let with_rows = |rows| GemmShape { precision, ..forward(128, rows, 2048) };

@@ -73,7 +73,8 @@ impl Launcher {
         result: Address,
     ) -> Result<()> {
         let (step, groups) = (PkActivationStep::from(step), PkGroups::new(offsets, shape.groups, shape.rows));
-        match plan::rows_grid(shape.rows, self.multiprocessors) {
+        let runs = shape.rows * (step.width as usize).div_ceil(plan::WARP * plan::VECTOR_VALUES);
+        match plan::rows_grid(runs, self.multiprocessors) {
             0 => Ok(()),
             grid => launch!(pk_finish_rows(&step, groups, result.pointer::<c_void>(), grid, self.stream)),
         }
@@ -116,10 +117,20 @@ impl From<Step> for PkActivationStep {
                 Activation::GeGlu => PK_GEGLU,
                 Activation::TanhGeGlu => PK_GEGLU_TANH,
                 Activation::Relu2 => PK_RELU2,
+                Activation::Identity => PK_IDENTITY,
+                Activation::Gelu => PK_GELU,
+                Activation::TanhGelu => PK_GELU_TANH,
             },
             width: step.width as i32,
             bias: step.bias.pointer(),
             out: step.out.pointer(),
+            bounded: step.bounded.map_or_else(PkBounded::default, |bounded| PkBounded {
+                bounds: bounded.bounds.pointer(),
+                per_row: bounded.per_row,
+                block_scales: bounded.block_scales.pointer(),
+                global_scales: bounded.global_scales.pointer(),
+                scale_rows: bounded.layout.rows.scale_rows() as i32,
+            }),
             ..Self::default()
         };
         step.backward.map_or(forward, |backward| Self {

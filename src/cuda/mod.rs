@@ -1,6 +1,7 @@
 //! Every op on a GPU: plan from the shapes, then call a launcher of csrc/abi.h.
 
 mod abi;
+mod dense;
 mod device;
 pub mod first_run;
 mod gemm_plan;
@@ -13,20 +14,20 @@ pub use device::{Gpu, driver_version};
 pub use gemm_plan::GemmKernel;
 pub use narrow::has_few_rows;
 
-use crate::backend::Job;
+use crate::backend::{GemmPlan, Job};
 use crate::error::{Error, Result};
 use crate::format::{Format, mxfp8, nvfp4};
 use crate::manifest::HOPPER;
 use crate::problem::{Address, Gather, Gemm, Mxfp8Rows, Operand, Precision, Rows, Values};
 use crate::registry::GpuPath;
 use abi::{PkActivations, PkGemm, PkMxfp8Operand, PkMxfp8Rows, PkWeights, launch};
+use narrow::NarrowPlan;
 
 /// # Safety
 /// As for [`crate::backend::Queue::run`].
 pub unsafe fn run(job: &Job, gpu: &Gpu, path: GpuPath, stream: Address) -> Result<()> {
     let emulated = gpu.capability == HOPPER && !path.has_run_on_hardware();
-    let launcher =
-        Launcher { multiprocessors: gpu.multiprocessors, path, emulated, stream: stream.pointer() };
+    let launcher = Launcher { multiprocessors: gpu.multiprocessors, emulated, stream: stream.pointer() };
     gpu.in_context(|| match *job {
         Job::QuantizeNvfp4 { values, out, recipe, scratch } => {
             launcher.quantize_nvfp4(&values, out, recipe, scratch)
@@ -36,7 +37,10 @@ pub unsafe fn run(job: &Job, gpu: &Gpu, path: GpuPath, stream: Address) -> Resul
         }
         Job::Dequantize { source, values } => launcher.dequantize(source, &values),
         Job::ConvertMxfp8Rows { tensor, quantize } => launcher.convert_rows(&tensor, quantize),
-        Job::Gemm { gemm, scratch } => launcher.multiply(gemm, scratch),
+        Job::Gemm { gemm, plan: GemmPlan::Gpu { kernel, .. }, scratch } => {
+            launcher.multiply(gemm, kernel, scratch)
+        }
+        Job::Gemm { .. } => Err(Error::system("a GEMM", "it was planned for the CPU")),
         Job::Sort { ref sort, scratch } => launcher.sort(sort, scratch),
         Job::Unsort(ref sort) => launcher.unsort(sort),
         Job::RoundRows { ref rows, ref sort } => launcher.round_rows(rows, sort.as_ref()),
@@ -44,13 +48,16 @@ pub unsafe fn run(job: &Job, gpu: &Gpu, path: GpuPath, stream: Address) -> Resul
         Job::Finish { step, shape, offsets, result } => launcher.finish(step, &shape, offsets, result),
         Job::Combine(ref job) => launcher.combine(job),
         Job::SumDots(ref job) => launcher.sum_dots(job),
+        Job::Cast { source, target } => launcher.cast(source, target),
+        Job::FinishSums { sums, target } => launcher.finish_sums(sums, target),
+        Job::RmsNorm(ref job) => launcher.rmsnorm(job),
+        Job::AdamW(ref job) => launcher.adamw(job),
     })
 }
 
 /// Only `run` makes one, so its caller vouches for every tensor that these methods see.
 struct Launcher {
     multiprocessors: usize,
-    path: GpuPath,
     emulated: bool,
     stream: *mut std::ffi::c_void,
 }
@@ -131,17 +138,17 @@ impl Launcher {
         launch!(pk_decode_activations(&PkActivations::new(values, source), format, grid, self.stream))
     }
 
-    fn multiply(&self, mut gemm: Gemm, scratch: Address) -> Result<()> {
+    fn multiply(&self, mut gemm: Gemm, kernel: GemmKernel, scratch: Address) -> Result<()> {
         if gemm.shape.total_out_rows() == 0 {
             return Ok(());
         }
-        let (kernel, precision) = (GemmKernel::choose(&gemm.shape, self.path)?, gemm.shape.precision);
+        let precision = gemm.shape.precision;
         if let Some(layout) = kernel.decoded_left(&gemm) {
             let offsets = if gemm.gather.is_some() { Address::default() } else { gemm.offsets };
             self.decode(gemm.left, &Values { layout, offsets, bf16: scratch })?;
             gemm.left.data = scratch;
         }
-        let (parameters, stream) = (PkGemm::from(&gemm), self.stream);
+        let (mut parameters, stream) = (PkGemm::from(&gemm), self.stream);
         let grid = kernel.grid(&gemm.shape, self.multiprocessors);
         match kernel {
             GemmKernel::Portable => launch!(pk_gemm_sm80(&parameters, grid, stream)),
@@ -152,18 +159,21 @@ impl Launcher {
                     Precision::Nvfp4 | Precision::Nvfp4Weights => {
                         launch!(pk_gemm_sm90_nvfp4(&parameters, &maps, grid, stream))
                     }
+                    Precision::Fp8(_) => launch!(pk_gemm_sm90_fp8(&parameters, &maps, grid, stream)),
                     Precision::Mxfp8 => launch!(pk_gemm_sm90_mxfp8(&parameters, &maps, grid, stream)),
                     Precision::ExactMxfp8 | Precision::Mxfp8Weights => {
                         launch!(pk_gemm_sm90_mxfp8_exact(&parameters, &maps, grid, stream))
                     }
                 }
             }
-            GemmKernel::Narrow { tile, on_hopper } => {
-                let plan = abi::PkNarrowPlan { rows: tile.rows as i32, columns: tile.columns as i32, grid };
+            GemmKernel::Narrow { plan: NarrowPlan { tile, splits, split_depth }, on_hopper } => {
+                let (rows, columns) = (tile.rows as i32, tile.columns as i32);
+                let plan = abi::PkNarrowPlan { rows, columns, deep: tile.deep, grid, splits: splits as i32 };
+                parameters.split_depth = split_depth as i32;
                 if !on_hopper {
                     return launch!(pk_narrow_gemm_sm80(&parameters, plan, stream));
                 }
-                let maps = tensor_map::for_narrow_weights(&gemm, tile.columns / 2)?;
+                let maps = tensor_map::for_narrow_weights(&gemm, tile)?;
                 match precision {
                     Precision::Mxfp8 => launch!(pk_narrow_gemm_sm90_mxfp8(&parameters, &maps, plan, stream)),
                     _ => launch!(pk_narrow_gemm_sm90(&parameters, &maps, plan, stream)),

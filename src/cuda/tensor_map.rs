@@ -4,6 +4,7 @@ use cudarc::driver::sys::{self, CUtensorMapDataType as DataType, CUtensorMapSwiz
 
 use super::abi::*;
 use super::device::failed;
+use super::narrow::NarrowTile;
 use crate::error::Result;
 use crate::format::mxfp8;
 use crate::format::scale_layout::{self, TILE_BLOCKS, TILE_BYTES, TILE_ROWS};
@@ -116,7 +117,7 @@ impl Map {
 pub fn for_gemm(gemm: &Gemm) -> Result<PkGemmMaps> {
     let Gemm { shape, left, right, .. } = gemm;
     let (groups, rows, columns) = (shape.groups, shape.rows, shape.columns);
-    let bf16 = |map: Map| Ok(PkOperandMaps { data: map.encode(PK_SM90_BOX)?, ..Default::default() });
+    let unscaled = |map: Map| Ok(PkOperandMaps { data: map.encode(PK_SM90_BOX)?, ..Default::default() });
     let (left, right) = match (shape.packed_layouts(), shape.product) {
         (Some([of_left, of_right]), _) if shape.precision == Precision::Mxfp8 => {
             let data = Map::ragged(codes(mxfp8::SPAN), left.data, [of_left.rows.total(), of_left.width]);
@@ -127,22 +128,26 @@ pub fn for_gemm(gemm: &Gemm) -> Result<PkGemmMaps> {
             (left, packed_right(right, of_right, mxfp8::SPAN)?)
         }
         (Some([of_left, of_right]), _) => (
-            bf16(Map::ragged(BF16, left.data, [of_left.rows.total(), of_left.width]))?,
+            unscaled(Map::ragged(BF16, left.data, [of_left.rows.total(), of_left.width]))?,
             packed_right(right, of_right, PK_GEMM_STAGE_DEPTH as usize)?,
         ),
-        (_, Product::Forward { depth }) => (
-            bf16(Map::ragged(BF16, left.data, [rows, depth]))?,
-            bf16(Map::stacked(BF16, right.data, [groups, columns, depth]))?,
-        ),
+        (_, Product::Forward { depth }) => {
+            let kind =
+                if shape.precision == Precision::Bf16 { BF16 } else { codes(PK_GEMM_STAGE_DEPTH as usize) };
+            (
+                unscaled(Map::ragged(BF16, left.data, [rows, depth]))?,
+                unscaled(Map::stacked(kind, right.data, [groups, columns, depth]))?,
+            )
+        }
         (_, Product::InputGradient { depth }) => (
-            bf16(Map::ragged(BF16, left.data, [rows, depth]))?,
-            bf16(Map::stacked(BF16, right.data, [groups, depth, columns]))?,
+            unscaled(Map::ragged(BF16, left.data, [rows, depth]))?,
+            unscaled(Map::stacked(BF16, right.data, [groups, depth, columns]))?,
         ),
         // With no rows nothing is loaded, and the operands have no address.
         (_, Product::WeightGradient { .. }) if rows == 0 => Default::default(),
         (_, Product::WeightGradient { out_rows }) => (
-            bf16(Map::ragged(BF16, left.data, [rows, out_rows]))?,
-            bf16(Map::ragged(BF16, right.data, [rows, columns]))?,
+            unscaled(Map::ragged(BF16, left.data, [rows, out_rows]))?,
+            unscaled(Map::ragged(BF16, right.data, [rows, columns]))?,
         ),
     };
     let out = Map::ragged(BF16, gemm.out, [shape.total_out_rows(), columns]);
@@ -151,24 +156,24 @@ pub fn for_gemm(gemm: &Gemm) -> Result<PkGemmMaps> {
 }
 
 /// A box is a stage of one half of a tile, in bytes.
-pub fn for_narrow_weights(gemm: &Gemm, half_columns: u32) -> Result<PkOperandMaps> {
+pub fn for_narrow_weights(gemm: &Gemm, tile: NarrowTile) -> Result<PkOperandMaps> {
+    const LINE_BYTES: usize = 128;
+    const MOST_SCALE_TILES: usize = 2;
     let (shape, right) = (gemm.shape, &gemm.right);
     let data = |stage_bytes, row_bytes| {
         Map::stacked(codes(stage_bytes), right.data, [shape.groups, shape.columns, row_bytes])
-            .encode(half_columns)
+            .encode(tile.columns / 2)
     };
     let Some([_, layout]) = shape.packed_layouts() else {
-        let bytes = |values| values * BF16.element_bytes;
-        let data = data(bytes(PK_GEMM_STAGE_DEPTH as usize), bytes(PkGemm::from(gemm).depth as usize))?;
+        let value_bytes = if shape.precision == Precision::Bf16 { BF16.element_bytes } else { 1 };
+        let data = data(LINE_BYTES, value_bytes * PkGemm::from(gemm).depth as usize)?;
         // The kernel prefetches both.
         return Ok(PkOperandMaps { data, block_scales: data });
     };
-    let (depth, mut scales) = (PK_NARROW_PACKED_DEPTH as usize, scale_tiles(right, layout));
-    scales.kind.box_width *= (depth / layout.format.block() / TILE_BLOCKS) as u32;
-    Ok(PkOperandMaps {
-        data: data(depth / layout.format.codes_per_byte(), layout.row_bytes())?,
-        block_scales: scales.encode(1)?,
-    })
+    let (per_byte, mut scales) = (layout.format.codes_per_byte(), scale_tiles(right, layout));
+    let depth = if tile.deep { LINE_BYTES * per_byte } else { PK_NARROW_PACKED_DEPTH as usize };
+    scales.kind.box_width *= (depth / layout.format.block() / TILE_BLOCKS).min(MOST_SCALE_TILES) as u32;
+    Ok(PkOperandMaps { data: data(depth / per_byte, layout.row_bytes())?, block_scales: scales.encode(1)? })
 }
 
 fn packed_right(operand: &Operand, layout: Layout, stage_depth: usize) -> Result<PkOperandMaps> {

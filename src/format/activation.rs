@@ -12,6 +12,10 @@ pub enum Activation {
     GeGlu,
     TanhGeGlu,
     Relu2,
+    /// These three serve dense layers, and have no fused derivative.
+    Identity,
+    Gelu,
+    TanhGelu,
 }
 
 pub struct Evaluated {
@@ -22,7 +26,13 @@ pub struct Evaluated {
 
 impl Activation {
     pub fn is_gated(self) -> bool {
-        self != Self::Relu2
+        matches!(self, Self::SwiGlu | Self::ClampedSwiGlu | Self::GeGlu | Self::TanhGeGlu)
+    }
+
+    pub fn of_dense_layer(name: Option<&str>) -> Result<Self> {
+        name.map_or(Ok(Self::Identity), |name| {
+            choose("activation", name, [("gelu", Self::Gelu), ("gelu_tanh", Self::TanhGelu)])
+        })
     }
 
     /// The inputs for each output.
@@ -47,7 +57,7 @@ impl Activation {
             }
             Self::GeGlu => {
                 let x = gate * FRAC_1_SQRT_2;
-                gated(gate, up, 0.5 + 0.5 * libm::erff(x), (-x * x).exp() * PEAK)
+                gated(gate, up, 0.5 * libm::erfcf(-x), (-x * x).exp() * PEAK)
             }
             Self::TanhGeGlu => {
                 let (scale, cubic) = (4. * PEAK, 0.044715 * gate * gate);
@@ -57,6 +67,9 @@ impl Activation {
                 let positive = poisoned(gate.max(0.), gate);
                 Evaluated { value: positive * positive, by_gate: 2. * positive, by_up: 0. }
             }
+            Self::Identity => Evaluated { value: gate, by_gate: 1., by_up: 0. },
+            Self::Gelu => Self::GeGlu.evaluate(gate, 1.),
+            Self::TanhGelu => Self::TanhGeGlu.evaluate(gate, 1.),
         }
     }
 }

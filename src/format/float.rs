@@ -1,20 +1,52 @@
-//! The unquantized types.
+//! The types that need no block scales.
 
 use half::{bf16, f16};
 
-#[derive(Clone, Copy, Debug)]
+use super::{e4m3, e5m2};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Float {
     Bf16,
     F16,
     F32,
+    E4m3,
+    E5m2,
 }
+
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct E4m3(pub u8);
+
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct E5m2(pub u8);
+
+/// Evaluates the body with `$type` standing for a [`Float`]'s [`Value`].
+macro_rules! with_float {
+    ($float:expr, $type:ident => $body:expr) => {
+        with_float!($float, $type => $body; Bf16 half::bf16, F16 half::f16, F32 f32,
+            E4m3 $crate::format::float::E4m3, E5m2 $crate::format::float::E5m2)
+    };
+    ($float:expr, $type:ident => $body:expr; $($name:ident $value:ty),*) => {
+        match $float {
+            $($crate::format::float::Float::$name => {
+                type $type = $value;
+                $body
+            })*
+        }
+    };
+}
+pub(crate) use with_float;
 
 /// The NaN that a GPU writes.
 pub const GPU_NAN: f32 = f32::from_bits(0x7FFF_FFFF);
 
 pub trait Value: Copy + Send + Sync {
+    const LARGEST: f32;
+
     fn widen(self) -> f32;
 
+    /// FP8 saturates.
     fn round(value: f32) -> Self;
 
     /// Rounds to nearest even, with the bits that a GPU gives to NaN.
@@ -25,8 +57,10 @@ pub trait Value: Copy + Send + Sync {
 }
 
 macro_rules! value {
-    ($type:ty, $widen:expr, $round:expr) => {
+    ($type:ty, $largest:expr, $widen:expr, $round:expr) => {
         impl Value for $type {
+            const LARGEST: f32 = $largest;
+
             #[inline]
             fn widen(self) -> f32 {
                 $widen(self)
@@ -40,6 +74,13 @@ macro_rules! value {
     };
 }
 // `bf16::to_f32` branches on NaN.
-value!(bf16, |value: bf16| f32::from_bits(u32::from(value.to_bits()) << 16), bf16::from_f32);
-value!(f16, f16::to_f32, f16::from_f32);
-value!(f32, f32::from, f32::from);
+value!(
+    bf16,
+    bf16::MAX.to_f32_const(),
+    |value: bf16| f32::from_bits(u32::from(value.to_bits()) << 16),
+    bf16::from_f32
+);
+value!(f16, f16::MAX.to_f32_const(), f16::to_f32, f16::from_f32);
+value!(f32, f32::MAX, f32::from, f32::from);
+value!(E4m3, 448., |value: E4m3| e4m3::decode(value.0), |value| E4m3(e4m3::encode(value)));
+value!(E5m2, e5m2::LARGEST, |value: E5m2| e5m2::decode(value.0), |value| E5m2(e5m2::encode(value)));

@@ -3,6 +3,7 @@
 pub mod activation;
 pub mod e2m1;
 pub mod e4m3;
+pub mod e5m2;
 pub mod e8m0;
 pub mod float;
 pub mod mxfp8;

@@ -1,10 +1,14 @@
 //! Grouped GEMMs. Each is `out[row, column] = sum over depth of left[row, depth] * right[column, depth]`.
 
+use super::cast::Typed;
 use super::layer::{Gather, Step};
-use super::layout::{Layout, MAX_ROWS, Operand, PackedViews, Rows, check_bf16_extent, check_grouped_rows};
+use super::layout::{
+    Layout, MAX_ROWS, Operand, PackedViews, Rows, check_bf16_extent, check_grouped_rows, check_packed_extent,
+};
 use super::view::{Address, DType, View};
 use crate::error::Result;
 use crate::format::Format;
+use crate::format::float::Float;
 use crate::format::scale_layout::TILE_ROWS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,13 +21,15 @@ pub enum Precision {
     /// May take Hopper's FP8 tensor cores, which are not exact.
     Mxfp8,
     ExactMxfp8,
+    /// The right operand is this kind of FP8 and the left one BF16, in one group. Each may have global scales.
+    Fp8(Float),
 }
 
 impl Precision {
-    /// Of the right operand.
+    /// Of the right operand, if that has block scales.
     pub fn format(self) -> Option<Format> {
         match self {
-            Self::Bf16 => None,
+            Self::Bf16 | Self::Fp8(_) => None,
             Self::Nvfp4 | Self::Nvfp4Weights => Some(Format::Nvfp4),
             Self::Mxfp8 | Self::ExactMxfp8 | Self::Mxfp8Weights => Some(Format::Mxfp8),
         }
@@ -60,19 +66,41 @@ pub struct GemmShape {
 #[derive(Clone, Copy, Debug)]
 pub struct Gemm {
     pub shape: GemmShape,
+    /// May be null if one group has all the rows.
     pub offsets: Address,
     pub left: Operand,
     pub right: Operand,
-    /// May be null if there is a step.
+    /// May be null if there is a step, or `sums`.
     pub out: Address,
     /// A back end gets these two only if it says that it fuses them.
     pub gather: Option<Gather>,
     pub step: Option<Step>,
+    /// Unless null, takes the result in FP32: one matrix for each split of the plan. For FP8, or a plan that splits.
+    pub sums: Address,
+    pub affine: Affine,
+}
+
+/// What an FP8 GEMM does to its scaled sums.
+#[derive(Clone, Copy, Debug)]
+pub struct Affine {
+    pub alpha: f32,
+    /// One for each column.
+    pub bias: Option<Typed>,
 }
 
 impl Gemm {
     pub fn plain(shape: GemmShape, offsets: Address, [left, right]: [Operand; 2], out: Address) -> Self {
-        Self { shape, offsets, left, right, out, gather: None, step: None }
+        Self {
+            shape,
+            offsets,
+            left,
+            right,
+            out,
+            gather: None,
+            step: None,
+            sums: Address::default(),
+            affine: Affine { alpha: 1., bias: None },
+        }
     }
 }
 
@@ -131,6 +159,18 @@ impl GemmShape {
         weight.check_shape(&[groups, depth, columns])?;
         let product = if transposed { Product::Forward { depth } } else { Product::InputGradient { depth } };
         Ok(Self { precision: Precision::Bf16, product, groups, rows, columns })
+    }
+
+    /// `b` is `[K, N]`, and is read as its transpose.
+    pub fn fp8(a: &View, b: &View) -> Result<Self> {
+        let ([rows, depth], [_, columns]) = (a.dims(DType::FP8, "[M, K]")?, b.dims(DType::FP8, "[K, N]")?);
+        let groups = check_grouped_rows(a, rows, None)?;
+        a.check_beside(&[b])?;
+        check_packed_extent(a, depth)?;
+        b.check_shape(&[depth, columns])?;
+        Rows::experts(b, groups, columns, depth)?;
+        let precision = Precision::Fp8(b.float(DType::FP8)?);
+        Ok(Self { precision, product: Product::Forward { depth }, groups, rows, columns })
     }
 
     pub fn bf16_weight_gradient(gradient: &View, matrix: &View, offsets: &View) -> Result<Self> {

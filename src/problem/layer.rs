@@ -55,6 +55,18 @@ pub struct Step {
     pub bias: Address,
     pub out: Address,
     pub backward: Option<Backward>,
+    /// With this, `out` gets codes.
+    pub bounded: Option<Bounded>,
+}
+
+/// As `PkBounded`.
+#[derive(Clone, Copy, Debug)]
+pub struct Bounded {
+    pub layout: Layout,
+    pub bounds: Address,
+    pub per_row: bool,
+    pub block_scales: Address,
+    pub global_scales: Address,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -108,7 +120,7 @@ impl GemmShape {
     /// transpose if it is packed or `transposed`.
     pub fn of_factors(
         [left, right]: &[FactorViews; 2],
-        offsets: &View,
+        offsets: Option<&View>,
         sources: Option<&View>,
         transposed: bool,
         exact: bool,

@@ -224,11 +224,18 @@ fn check_source_width(format: Format, view: &View, width: usize) -> Result<()> {
     check_extent(view, "K", width, if format == Format::Mxfp8 { BF16_WIDTH_STEP } else { PACKED_WIDTH_STEP })
 }
 
-/// Checks a matrix of `rows` rows with its offsets, and returns the number of groups.
-pub(super) fn check_grouped_rows(matrix: &View, rows: usize, offsets: &View) -> Result<usize> {
-    let [groups] = offsets.dims(&[DType::I32], "[E]")?;
-    check_group_count(offsets, groups)?;
-    matrix.check_beside(&[offsets])?;
+/// Checks a matrix of `rows` rows with its offsets, and returns the number of groups. With none, that is one.
+pub(super) fn check_grouped_rows<'a>(
+    matrix: &View,
+    rows: usize,
+    offsets: impl Into<Option<&'a View>>,
+) -> Result<usize> {
+    let mut groups = 1;
+    if let Some(offsets) = offsets.into() {
+        [groups] = offsets.dims(&[DType::I32], "[E]")?;
+        check_group_count(offsets, groups)?;
+        matrix.check_beside(&[offsets])?;
+    }
     if rows > MAX_ROWS {
         return Err(matrix.wrong_shape(format!("have at most {MAX_ROWS} rows")));
     }

@@ -1,11 +1,9 @@
 //! MXFP8 with row-major scales.
 
 use super::view::{Address, DType, View};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::format::float::Float;
 use crate::format::mxfp8::BLOCK;
-
-const FLOATS: [DType; 3] = [DType::Bf16, DType::F16, DType::F32];
 
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -26,7 +24,7 @@ pub struct Mxfp8Rows {
 
 impl RowsShape {
     pub fn of_values(values: &View) -> Result<Self> {
-        Self::new(values, &FLOATS, &values.dtype)
+        Self::new(values, DType::WIDE_FLOATS, &values.dtype)
     }
 
     pub fn of_codes(codes: &View, scales: &View, dtype: &DType) -> Result<Self> {
@@ -42,13 +40,7 @@ impl RowsShape {
         if !width.is_multiple_of(BLOCK) {
             return Err(matrix.wrong_shape(format!("have K a multiple of {BLOCK}, not {width}")));
         }
-        let float = match float {
-            DType::Bf16 => Float::Bf16,
-            DType::F16 => Float::F16,
-            DType::F32 => Float::F32,
-            other => return Err(Error::argument("dtype", "be bfloat16, float16 or float32", other.name())),
-        };
-        Ok(Self { float, rows, width })
+        Ok(Self { float: float.float("dtype", DType::WIDE_FLOATS)?, rows, width })
     }
 
     pub fn scales_shape(self) -> [usize; 2] {

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use crate::error::{Error, Result};
+use crate::format::float::Float;
 
 /// Kernels move 16 bytes at a time.
 pub const ALIGNMENT: usize = 16;
@@ -45,12 +46,13 @@ pub enum DType {
     U8,
     E2m1Pair,
     E4m3,
+    E5m2,
     E8m0,
     Other(String),
 }
 
 impl DType {
-    pub const KNOWN: [Self; 9] = [
+    pub const KNOWN: [Self; 10] = [
         Self::Bf16,
         Self::F32,
         Self::I32,
@@ -60,7 +62,29 @@ impl DType {
         Self::E8m0,
         Self::F16,
         Self::I64,
+        Self::E5m2,
     ];
+    pub const WIDE_FLOATS: &[Self] = &[Self::Bf16, Self::F16, Self::F32];
+    pub const FLOATS: &[Self] = &[Self::Bf16, Self::F16, Self::F32, Self::E4m3, Self::E5m2];
+    pub const FP8: &[Self] = &[Self::E4m3, Self::E5m2];
+
+    /// The type that the argument `name` asks for, which must be one of `allowed`.
+    pub fn float(&self, name: &'static str, allowed: &[Self]) -> Result<Float> {
+        match self {
+            _ if !allowed.contains(self) => {
+                Err(Error::argument(name, format!("be {}", Self::list(allowed)), self.name()))
+            }
+            Self::Bf16 => Ok(Float::Bf16),
+            Self::F16 => Ok(Float::F16),
+            Self::E4m3 => Ok(Float::E4m3),
+            Self::E5m2 => Ok(Float::E5m2),
+            _ => Ok(Float::F32),
+        }
+    }
+
+    fn list(dtypes: &[Self]) -> String {
+        dtypes.iter().map(Self::name).collect::<Vec<_>>().join(" or ")
+    }
 
     /// As torch spells it.
     pub fn name(&self) -> &str {
@@ -73,6 +97,7 @@ impl DType {
             Self::U8 => "uint8",
             Self::E2m1Pair => "float4_e2m1fn_x2",
             Self::E4m3 => "float8_e4m3fn",
+            Self::E5m2 => "float8_e5m2",
             Self::E8m0 => "float8_e8m0fnu",
             Self::Other(name) => name,
         }
@@ -102,12 +127,32 @@ impl View {
         if dtypes.contains(&self.dtype) {
             return Ok(());
         }
-        let wanted = dtypes.iter().map(DType::name).collect::<Vec<_>>().join(" or ");
-        Err(Error::DType { name: self.name, wanted, got: self.dtype.name().into() })
+        Err(Error::DType { name: self.name, wanted: DType::list(dtypes), got: self.dtype.name().into() })
+    }
+
+    /// The type of the values, which must be one of `allowed`.
+    pub fn float(&self, allowed: &[DType]) -> Result<Float> {
+        self.check_dtype(allowed)?;
+        self.dtype.float(self.name, allowed)
+    }
+
+    pub fn count(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Checks a tensor that has one value, or any of `shapes`. Returns whether it has more than one.
+    pub fn check_one_or_each(&self, dtype: DType, shapes: &[&[usize]], other: &View) -> Result<bool> {
+        self.check_dtype(&[dtype])?;
+        other.check_beside(&[self])?;
+        if self.count() != 1 && !shapes.contains(&&self.shape[..]) {
+            let shapes: String = shapes.iter().map(|shape| format!(", or shape {shape:?}")).collect();
+            return Err(self.wrong_shape(format!("have one value{shapes}")));
+        }
+        Ok(self.count() != 1)
     }
 
     /// Checks that the tensor has exactly `shape`, which follows from other arguments.
-    pub(super) fn check_shape(&self, shape: &[usize]) -> Result<()> {
+    pub fn check_shape(&self, shape: &[usize]) -> Result<()> {
         if self.shape == shape {
             return Ok(());
         }

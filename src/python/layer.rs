@@ -1,123 +1,17 @@
-//! The GEMMs of the fused layer. An operand is a list: BF16 values, or codes, block scales and any global scales.
-//! On a GPU, the first may also be NVFP4 that has been decoded to BF16, with its global scales.
+//! The GEMMs of the fused layer.
 
 use pyo3::prelude::*;
 
-use super::packed::{PackedInput, empty_packed};
+use super::packed::empty_operand;
+use super::product::Product;
 use super::tensor::{Call, Input, Object};
 use crate::backend::{Backend, Job};
 use crate::error::Error;
 use crate::format::activation::Activation;
 use crate::format::{Format, mxfp8};
 use crate::problem::{
-    Address, Backward, DOT_VALUES, DType, FactorViews, Gather, GatherRows, Gemm, GemmShape, Layout, Operand,
-    Step, Values, View,
+    Address, Backward, DOT_VALUES, DType, Gather, GatherRows, Gemm, GemmShape, Layout, Operand, Step, Values,
 };
-
-enum Factor<'py> {
-    Bf16(Input<'py>),
-    Packed(PackedInput<'py>),
-}
-
-impl<'py> Factor<'py> {
-    fn new(name: &'static str, parts: &[Object<'py>]) -> PyResult<Self> {
-        let part = |index: usize| (name, parts[index].clone());
-        Ok(match parts.len() {
-            1 => Self::Bf16(Input::new(name, parts[0].clone())?),
-            2 => Self::Packed(PackedInput::mxfp8(part(0), part(1))?),
-            3 => Self::Packed(PackedInput::nvfp4(part(0), part(1), part(2))?),
-            count => return Err(Error::argument(name, "be from 1 to 3 tensors", count).into()),
-        })
-    }
-
-    fn views(&self) -> FactorViews<'_> {
-        match self {
-            Self::Bf16(input) => FactorViews::Bf16(&input.view),
-            Self::Packed(input) => FactorViews::Packed(input.views()),
-        }
-    }
-
-    fn rows(&self) -> usize {
-        match self.views() {
-            FactorViews::Bf16(view) => view.shape[0],
-            FactorViews::Packed(views) => views.codes.shape[0],
-        }
-    }
-
-    fn operand(&self, call: &mut Call<'py>, transposed: bool) -> PyResult<Operand> {
-        match self {
-            Self::Bf16(input) if transposed => call.dense_transposed(input).map(Operand::bf16),
-            Self::Bf16(input) => call.dense(input).map(Operand::bf16),
-            Self::Packed(input) => input.operand(call, transposed),
-        }
-    }
-}
-
-/// A checked GEMM that has no output yet.
-struct Product<'py> {
-    call: Call<'py>,
-    gemm: Gemm,
-    offsets: View,
-}
-
-impl<'py> Product<'py> {
-    fn new(
-        op: &str,
-        [matrix, weight]: [&[Object<'py>]; 2],
-        offsets: Object<'py>,
-        tokens: Option<Object<'py>>,
-        exact: bool,
-    ) -> PyResult<Self> {
-        let is_decoded = matrix.len() == 2 && weight.len() == 3;
-        let (matrix, global_scales) = matrix.split_at(if is_decoded { 1 } else { matrix.len() });
-        let (left, right) = (Factor::new("matrix", matrix)?, Factor::new("weight", weight)?);
-        let (offsets, tokens) = (Input::new("offsets", offsets)?, Input::optional("tokens", tokens)?);
-        let transposed = if let Factor::Bf16(weight) = &right { weight.is_transposed()? } else { true };
-        let sources = tokens.as_ref().map(|tokens| &tokens.view);
-        let shape =
-            GemmShape::of_factors(&[left.views(), right.views()], &offsets.view, sources, transposed, exact)?;
-        let mut call = Call::new(op, &offsets)?;
-        let operands = [left.operand(&mut call, false)?, right.operand(&mut call, transposed)?];
-        let mut gemm = Gemm::plain(shape, call.dense(&offsets)?, operands, Address::default());
-        if let Some(tokens) = tokens {
-            gemm.gather = Some(Gather { sources: call.dense(&tokens)?, rows: left.rows(), of_right: false });
-        }
-        let mut product = Self { call, gemm, offsets: offsets.view };
-        if is_decoded {
-            if matches!(product.call.backend, Backend::Cpu) {
-                return Err(Error::argument("matrix", "be 1 or 3 tensors on the CPU", 2).into());
-            }
-            product.gemm.left.global_scales =
-                product.input("matrix", global_scales.first().cloned(), DType::F32, &[left.rows()])?;
-        }
-        Ok(product)
-    }
-
-    /// The address of a tensor that must have this dtype and shape, or null if it is not given.
-    fn input(
-        &mut self,
-        name: &'static str,
-        object: Option<Object<'py>>,
-        dtype: DType,
-        shape: &[usize],
-    ) -> PyResult<Address> {
-        let Some(input) = Input::optional(name, object)? else { return Ok(Address::default()) };
-        input.view.check_like(dtype, shape, &self.offsets)?;
-        self.call.dense(&input)
-    }
-
-    /// A new tensor with a row for each of the GEMM's.
-    fn output(&mut self, width: usize, dtype: DType) -> PyResult<(Object<'py>, Address)> {
-        self.call.empty(&[self.gemm.shape.rows, width], &dtype)
-    }
-
-    /// # Safety
-    /// The GEMM's output and its step came from `input` and `output`, with the widths that [`Step`] documents.
-    unsafe fn run(self) -> PyResult<()> {
-        // SAFETY: `new` checked the operands, and the caller vouches for the rest.
-        unsafe { self.call.run_gemm(self.gemm) }
-    }
-}
 
 #[pyfunction]
 pub fn _multiply<'py>(
@@ -126,11 +20,11 @@ pub fn _multiply<'py>(
     offsets: Object<'py>,
     exact: bool,
 ) -> PyResult<Object<'py>> {
-    let mut product = Product::new("_multiply", [&matrix, &weight], offsets, None, exact)?;
+    let mut product = Product::new("_multiply", [&matrix, &weight], Some(offsets), None, exact)?;
     let result;
     (result, product.gemm.out) = product.output(product.gemm.shape.columns, DType::Bf16)?;
     // SAFETY: the output has the GEMM's columns.
-    unsafe { product.run() }?;
+    unsafe { product.run(false) }?;
     Ok(result)
 }
 
@@ -147,7 +41,8 @@ pub fn _gather_activate<'py>(
     keep_hidden: bool,
 ) -> PyResult<Vec<Object<'py>>> {
     let activation: Activation = activation.parse()?;
-    let mut product = Product::new("_gather_activate", [&matrix, &weight], offsets, Some(tokens), exact)?;
+    let mut product =
+        Product::new("_gather_activate", [&matrix, &weight], Some(offsets), Some(tokens), exact)?;
     let GemmShape { groups, columns, .. } = product.gemm.shape;
     if !columns.is_multiple_of(8 * activation.inputs()) {
         return Err(Error::argument("weight", "have a multiple of 8 columns in each half", columns).into());
@@ -157,9 +52,9 @@ pub fn _gather_activate<'py>(
     let (activated, out) = product.output(width, DType::Bf16)?;
     let hidden = keep_hidden.then(|| product.output(columns, DType::Bf16)).transpose()?;
     product.gemm.out = hidden.as_ref().map_or(Address::default(), |hidden| hidden.1);
-    product.gemm.step = Some(Step { activation, width, bias, out, backward: None });
+    product.gemm.step = Some(Step { activation, width, bias, out, backward: None, bounded: None });
     // SAFETY: each tensor has its documented width.
-    unsafe { product.run() }?;
+    unsafe { product.run(false) }?;
     Ok([activated].into_iter().chain(hidden.map(|hidden| hidden.0)).collect())
 }
 
@@ -179,7 +74,7 @@ pub fn _gather_differentiate<'py>(
 ) -> PyResult<(Object<'py>, Object<'py>, Object<'py>)> {
     let activation: Activation = activation.parse()?;
     let mut product =
-        Product::new("_gather_differentiate", [&matrix, &weight], offsets, Some(tokens), exact)?;
+        Product::new("_gather_differentiate", [&matrix, &weight], Some(offsets), Some(tokens), exact)?;
     let GemmShape { groups, rows, columns: width, .. } = product.gemm.shape;
     let hidden_width = width * activation.inputs();
     let bias = product.input("bias", bias, DType::Bf16, &[groups, hidden_width])?;
@@ -190,9 +85,9 @@ pub fn _gather_differentiate<'py>(
     let (weighted, out) = product.output(width, DType::Bf16)?;
     let (row_dots, dots) = product.output(width.div_ceil(DOT_VALUES), DType::F32)?;
     let backward = Some(Backward { hidden, used, row_weights, hidden_gradient, dots });
-    product.gemm.step = Some(Step { activation, width, bias, out, backward });
+    product.gemm.step = Some(Step { activation, width, bias, out, backward, bounded: None });
     // SAFETY: each tensor has its documented width.
-    unsafe { product.run() }?;
+    unsafe { product.run(false) }?;
     Ok((of_hidden, weighted, row_dots))
 }
 
@@ -220,7 +115,7 @@ pub fn _gathered_weight_gradient<'py>(
     };
     let gemm = Gemm { gather: Some(gather), ..Gemm::plain(shape, call.dense(&offsets)?, operands, out) };
     // SAFETY: `shape` was checked against these operands, and gave the output its size.
-    unsafe { call.run_gemm(gemm) }?;
+    unsafe { call.run_gemm(gemm, false) }?;
     Ok(result)
 }
 
@@ -230,13 +125,13 @@ pub fn _quantize_gathered_columns<'py>(
     offsets: Object<'py>,
     tokens: Object<'py>,
     exact: bool,
-) -> PyResult<[Object<'py>; 2]> {
+) -> PyResult<Vec<Object<'py>>> {
     let (matrix, offsets, tokens) =
         (Input::new("matrix", matrix)?, Input::new("offsets", offsets)?, Input::new("tokens", tokens)?);
     let layout =
         Layout::of_bf16_activations(Format::Mxfp8, &matrix.view.gathered(&tokens.view)?, &offsets.view)?;
     let mut call = Call::new("_quantize_gathered_columns", &matrix)?;
-    let (result, out) = empty_packed(&mut call, layout.transposed(), &DType::E4m3)?;
+    let (result, out) = empty_operand(&mut call, layout.transposed())?;
     let mut values = Values { layout, offsets: call.dense(&offsets)?, bf16: call.dense(&matrix)? };
     let mut gather =
         Some(Gather { sources: call.dense(&tokens)?, rows: matrix.view.shape[0], of_right: false });

@@ -1,11 +1,15 @@
 //! The extension module `prime_kernels._native`. Each op checks, then allocates, then runs.
 
 mod bf16;
+mod dense;
+mod fp8;
 mod layer;
 mod multiply;
 mod mxfp8;
 mod nvfp4;
+mod optim;
 mod packed;
+mod product;
 mod registry;
 mod rollout;
 mod routing;
@@ -32,6 +36,10 @@ mod _native {
     #[pymodule_export]
     use super::bf16::{grouped_bf16_gemm, grouped_bf16_weight_gradient};
     #[pymodule_export]
+    use super::dense::{_linear, rmsnorm_quantize};
+    #[pymodule_export]
+    use super::fp8::{cast_fp8, fp8_accumulate, fp8_matmul};
+    #[pymodule_export]
     use super::layer::{
         _gather_activate, _gather_differentiate, _gathered_weight_gradient, _multiply,
         _quantize_gathered_columns,
@@ -46,6 +54,8 @@ mod _native {
         dequantize_nvfp4_activations, dequantize_nvfp4_weights, grouped_nvfp4_gemm,
         grouped_nvfp4_weight_only_gemm, quantize_nvfp4_activations, quantize_nvfp4_weights,
     };
+    #[pymodule_export]
+    use super::optim::adamw_step;
     #[pymodule_export]
     use super::registry::{KernelSpec, backend, built_archs, driver_cuda_version, specs};
     #[pymodule_export]

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 
 use super::tensor::{Call, Input, Object};
 use crate::backend::{Backend, Job, first_run};
-use crate::problem::{DType, GatherRows, Gemm, GemmShape, Operand, Product};
+use crate::problem::{CastTarget, DType, GatherRows, Gemm, GemmShape, Operand, Product, Sums};
 use crate::registry::GpuPath;
 
 impl<'py> Call<'py> {
@@ -24,15 +24,18 @@ impl<'py> Call<'py> {
         let (result, out) = self.empty(&shape.out_shape(), &DType::Bf16)?;
         let gemm = Gemm::plain(shape, self.dense(offsets)?, operands, out);
         // SAFETY: the caller vouches for the inputs, and `shape` gave the output its size.
-        unsafe { self.run_gemm(gemm) }?;
+        unsafe { self.run_gemm(gemm, false) }?;
         Ok(result)
     }
 
+    /// `may_split` is as in [`Backend::plan`], for a GEMM that keeps no sums of its own.
+    ///
     /// # Safety
     /// As for [`Self::run`].
-    pub unsafe fn run_gemm(mut self, mut gemm: Gemm) -> PyResult<()> {
+    pub unsafe fn run_gemm(&mut self, mut gemm: Gemm, may_split: bool) -> PyResult<()> {
         self.check_first_run()?;
-        let (shape, offsets, fusion) = (gemm.shape, gemm.offsets, self.backend.fusion(&gemm)?);
+        let plan = self.backend.plan(&gemm.shape, may_split)?;
+        let (shape, offsets, fusion) = (gemm.shape, gemm.offsets, plan.fusion(&gemm));
         if let Some(gather) = gemm.gather.filter(|_| !(fusion.gathers_data && fusion.gathers_scales)) {
             let (operand, width, format) = match shape.product {
                 _ if gather.of_right => (&mut gemm.right, shape.columns, None),
@@ -51,10 +54,18 @@ impl<'py> Call<'py> {
         if step.is_some() && gemm.out.is_null() {
             gemm.out = self.empty(&shape.out_shape(), &DType::Bf16)?.1;
         }
-        let scratch = self.scratch(self.backend.gemm_scratch_bytes(&gemm)?)?;
+        let (scratch, splits, count) =
+            (self.scratch(plan.scratch_bytes(&gemm))?, plan.splits(), shape.rows * shape.columns);
+        if splits > 1 {
+            gemm.sums = self.scratch(splits * count * size_of::<f32>())?;
+        }
         // SAFETY: the caller vouches for the GEMM, and what was added has the sizes that its shape gives.
         unsafe {
-            self.run(&Job::Gemm { gemm, scratch })?;
+            self.run(&Job::Gemm { gemm, plan, scratch })?;
+            if splits > 1 {
+                let sums = Sums { sums: gemm.sums, splits, addend: None };
+                self.run(&Job::FinishSums { sums, target: CastTarget::bf16(gemm.out, count) })?;
+            }
             step.map_or(Ok(()), |step| self.run(&Job::Finish { step, shape, offsets, result: gemm.out }))
         }
     }

@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 
-use super::packed::{PackedInput, empty_packed, source_layout};
+use super::packed::{PackedInput, empty_operand, source_layout};
 use super::tensor::{Call, Input, Object, dtype_of};
 use crate::backend::Job;
 use crate::error::choose;
@@ -90,7 +90,7 @@ fn quantize<'py>(
     let recipe = Recipe { rebase: choose("rebase", rebase, rebases)?, inf_is_nan };
     let mut outputs = Vec::new();
     let mut empty = |layout| {
-        let (tensors, operand) = empty_packed(&mut call, layout, &DType::E4m3)?;
+        let (tensors, operand) = empty_operand(&mut call, layout)?;
         outputs.extend(tensors);
         PyResult::Ok(operand)
     };

@@ -2,12 +2,12 @@
 
 use pyo3::prelude::*;
 
-use super::packed::{PackedInput, empty_packed, source_layout};
+use super::packed::{PackedInput, empty_operand, source_layout};
 use super::tensor::{Call, Input, Object};
 use crate::backend::Job;
 use crate::format::Format;
 use crate::format::nvfp4::Recipe;
-use crate::problem::{DType, FactorViews, GemmShape, Operand, Precision, Values};
+use crate::problem::{FactorViews, GemmShape, Operand, Precision, Values};
 
 type Quantized<'py> = (Object<'py>, Object<'py>, Object<'py>);
 
@@ -44,14 +44,12 @@ fn quantize<'py>(
 ) -> PyResult<Quantized<'py>> {
     let layout = source_layout(Format::Nvfp4, input, offsets)?;
     let mut call = Call::new(op, input)?;
-    let ([codes, block_scales], mut out) = empty_packed(&mut call, layout, &DType::U8)?;
-    let global_scales;
-    (global_scales, out.global_scales) = call.empty(&[layout.global_scale_count()], &DType::F32)?;
+    let (parts, out) = empty_operand(&mut call, layout)?;
     let scratch = call.scratch(call.backend.nvfp4_scratch_bytes(layout))?;
     let values = Values { layout, offsets: call.dense_if_given(offsets)?, bf16: call.dense(input)? };
     // SAFETY: `layout` was checked against the inputs, and gave the outputs their shapes.
     unsafe { call.run(&Job::QuantizeNvfp4 { values, out, recipe, scratch }) }?;
-    Ok((codes, block_scales, global_scales))
+    Ok((parts[0].clone(), parts[1].clone(), parts[2].clone()))
 }
 
 fn dequantize_input<'py>(
@@ -115,7 +113,7 @@ pub fn grouped_nvfp4_weight_only_gemm<'py>(
     let (matrix, offsets) = (Input::new("matrix", matrix)?, Input::new("offsets", offsets)?);
     let right = weight_input(weight, weight_block_scales, weight_expert_scales)?;
     let factors = [FactorViews::Bf16(&matrix.view), FactorViews::Packed(right.views())];
-    let shape = GemmShape::of_factors(&factors, &offsets.view, None, true, false)?;
+    let shape = GemmShape::of_factors(&factors, Some(&offsets.view), None, true, false)?;
     let mut call = Call::new("grouped_nvfp4_weight_only_gemm", &offsets)?;
     let operands = [Operand::bf16(call.dense(&matrix)?), right.operand(&mut call, true)?];
     // SAFETY: `shape` was checked against these operands.

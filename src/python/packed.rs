@@ -11,7 +11,7 @@ use crate::problem::{DType, Layout, Operand, PackedViews, Values};
 pub type Named<'py> = (&'static str, Object<'py>);
 
 pub struct PackedInput<'py> {
-    codes: Input<'py>,
+    pub codes: Input<'py>,
     block_scales: Input<'py>,
     global_scales: Option<Input<'py>>,
 }
@@ -79,13 +79,19 @@ pub fn source_layout(format: Format, input: &Input, offsets: Option<&Input>) -> 
     })
 }
 
-/// New codes and block scales.
-pub fn empty_packed<'py>(
-    call: &mut Call<'py>,
-    layout: Layout,
-    codes_dtype: &DType,
-) -> PyResult<([Object<'py>; 2], Operand)> {
-    let (codes, data) = call.empty(&layout.codes_shape(), codes_dtype)?;
+/// New codes, block scales and any global scales.
+pub fn empty_operand<'py>(call: &mut Call<'py>, layout: Layout) -> PyResult<(Vec<Object<'py>>, Operand)> {
+    let is_nvfp4 = layout.format == Format::Nvfp4;
+    let (codes, data) =
+        call.empty(&layout.codes_shape(), if is_nvfp4 { &DType::U8 } else { &DType::E4m3 })?;
     let (scales, block_scales) = call.empty(&layout.block_scales_shape(), &layout.block_scales_dtype())?;
-    Ok(([codes, scales], Operand { data, block_scales, ..Operand::default() }))
+    let (global, global_scales) =
+        is_nvfp4.then(|| call.empty(&[layout.global_scale_count()], &DType::F32)).transpose()?.unzip();
+    let operand = Operand {
+        data,
+        block_scales,
+        global_scales: global_scales.unwrap_or_default(),
+        ..Operand::default()
+    };
+    Ok(([codes, scales].into_iter().chain(global).collect(), operand))
 }

@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 
-use super::packed::empty_packed;
+use super::packed::empty_operand;
 use super::routing::{Routing, plain_sort, run_sort};
 use super::tensor::{Call, Input, Object};
 use crate::backend::Job;
@@ -35,7 +35,7 @@ pub fn round_rows<'py>(
     let mut call = Call::new(OP, &matrix)?;
 
     let (parts, out) = if format == Format::Mxfp8 && !exact && call.backend.gemm_rebase() == Rebase::Always {
-        empty_packed(&mut call, layout, &DType::E4m3).map(|(parts, out)| (parts.into(), out))?
+        empty_operand(&mut call, layout)?
     } else {
         let (values, data) = call.empty(&layout.bf16_shape(), &DType::Bf16)?;
         let (mut parts, mut out) = (vec![values], Operand::bf16(data));

@@ -6,7 +6,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyTuple;
 
 use crate::backend::{Backend, Job, Queue};
-use crate::problem::{ALIGNMENT, Address, DType, Device, View};
+use crate::problem::{ALIGNMENT, Address, DType, Device, Typed, View};
 use crate::registry::Registry;
 
 pub type Object<'py> = Bound<'py, PyAny>;
@@ -69,13 +69,18 @@ impl<'py> Input<'py> {
         object.map(|object| Self::new(name, object)).transpose()
     }
 
-    /// Whether swapping the last two axes of this 3-D tensor gives a dense one.
+    pub fn all(name: &'static str, objects: Vec<Object<'py>>) -> PyResult<Vec<Self>> {
+        objects.into_iter().map(|object| Self::new(name, object)).collect()
+    }
+
+    /// Whether swapping the last two axes of this 2-D or 3-D tensor gives a dense one.
     pub fn is_transposed(&self) -> PyResult<bool> {
         let strides = sizes(&self.object.call_method0(intern!(self.object.py(), "stride"))?)?;
         Ok(match (&self.view.shape[..], &strides[..]) {
             (&[count, rows, columns], &[outer, 1, inner]) => {
                 inner == rows && (count == 1 || outer == rows * columns)
             }
+            (&[rows, _], &[1, inner]) => inner == rows,
             _ => false,
         })
     }
@@ -105,6 +110,8 @@ pub struct Call<'py> {
     previous_gpu: Option<usize>,
     pub backend: Backend,
     held: Vec<Object<'py>>,
+    /// Each tensor that `writable` had to copy, with its copy.
+    copied: Vec<[Object<'py>; 2]>,
 }
 
 impl Drop for Call<'_> {
@@ -125,7 +132,15 @@ impl<'py> Call<'py> {
                 Some(torch.exchange_gpu.bind(py).call1((gpu,))?.extract()?).filter(|&old| old != gpu)
             }
         };
-        Ok(Self { py, torch, device, previous_gpu, backend, held: Vec::with_capacity(12) })
+        Ok(Self {
+            py,
+            torch,
+            device,
+            previous_gpu,
+            backend,
+            held: Vec::with_capacity(12),
+            copied: Vec::new(),
+        })
     }
 
     /// The address of `input`, or of a copy if it is not dense and aligned.
@@ -136,6 +151,27 @@ impl<'py> Call<'py> {
 
     pub fn dense_if_given(&mut self, input: Option<&Input<'py>>) -> PyResult<Address> {
         input.map_or(Ok(Address::default()), |input| self.dense(input))
+    }
+
+    pub fn typed(&mut self, input: &Input<'py>, allowed: &[DType]) -> PyResult<Typed> {
+        Ok(Typed { float: input.view.float(allowed)?, address: self.dense(input)? })
+    }
+
+    /// As `dense`, for a tensor that is updated in place. `write_back` completes that.
+    pub fn writable(&mut self, input: &Input<'py>) -> PyResult<Address> {
+        let address = self.dense(input)?;
+        if let Some(copy) = self.held.last().filter(|held| !held.is(&input.object)) {
+            self.copied.push([input.object.clone(), copy.clone()]);
+        }
+        Ok(address)
+    }
+
+    pub fn write_back(&self) -> PyResult<()> {
+        for [tensor, copy] in &self.copied {
+            let target = tensor.call_method0("detach")?.call_method1("view", (copy.getattr("dtype")?,))?;
+            target.call_method1("copy_", (copy,))?;
+        }
+        Ok(())
     }
 
     /// As `dense`, with the last two axes swapped.
@@ -150,7 +186,7 @@ impl<'py> Call<'py> {
             return Ok(own);
         }
         // Torch cannot copy FP4 pairs, except as bytes, and it may change the bits of an FP8 NaN.
-        let is_bytes = matches!(input.view.dtype, DType::E2m1Pair | DType::E4m3 | DType::E8m0);
+        let is_bytes = matches!(input.view.dtype, DType::E2m1Pair | DType::E4m3 | DType::E5m2 | DType::E8m0);
         let dtype = if is_bytes { &DType::U8 } else { &input.view.dtype };
         let source = input.object.call_method0("detach")?;
         let source = source.call_method1("view", (self.torch.dtype(dtype),))?;

@@ -3,9 +3,14 @@
 
 int pk_narrow_gemm_sm90(const PkGemm* gemm, const PkOperandMaps* weights, PkNarrowPlan plan, void* stream) {
   using namespace prime_kernels::gemm::narrow;
-  const auto run = gemm->format == PK_BF16 ? launch_gemm<Decoding<Bf16Decoder, Hopper>, Tiny, Small, Medium>
-                   : gemm->format == PK_NVFP4
-                       ? launch_gemm<Decoding<Nvfp4Decoder, Hopper>, Tiny, Small, Medium, Large>
-                       : launch_gemm<Decoding<Mxfp8Decoder, Hopper>, Tiny, Small, Medium>;
-  return run(*gemm, *weights, plan, stream);
+  return with_decoder(gemm->format, [&]<class Decoder>() {
+    using Format = Decoding<Decoder, Hopper>;
+    if constexpr (Decoder::kWeightBits == 4) {
+      return launch_gemm<Format, Deep, Tiny, Small, Medium, Large>(*gemm, *weights, plan, stream);
+    } else if constexpr (Decoder::kWeightBits == 8) {
+      return launch_gemm<Format, Deep, Tiny, Small, Medium>(*gemm, *weights, plan, stream);
+    } else {
+      return launch_gemm<Format, Tiny, Small, Medium>(*gemm, *weights, plan, stream);
+    }
+  });
 }

@@ -11,10 +11,29 @@ namespace prime_kernels::gemm::narrow {
 namespace tma = sm90::tma;
 namespace wgmma = sm90::wgmma;
 
+struct WarpgroupCores {
+  template <int kPending>
+  static __device__ __forceinline__ void wait() {
+    wgmma::wait<kPending>();
+  }
+
+  template <int kSums>
+  static __device__ __forceinline__ void multiply(float (&sums)[kSums], Batch& batch, const uint4* lines,
+                                                  int first_step) {
+    wgmma::pin(batch);
+    wgmma::begin_batch();
+#pragma unroll
+    for (int step = 0; step < kBatchSteps; ++step)
+      wgmma::issue(sums, batch[step], wgmma::Descriptor<Major::kDepth>(lines, first_step + step));
+    wgmma::commit_batch();
+  }
+};
+
 // A barrier does not hold TMA back for a read of shared memory that is still under way. Here a stage is freed
 // only after the tensor cores have used all that was read from it.
 struct Hopper {
   using Maps = PkOperandMaps;
+  using Cores = WarpgroupCores;
   static constexpr int kMostRingKib = 225, kSpareBlocks = 0;
   static constexpr int kOwnArrivals = 1;
 
@@ -36,10 +55,15 @@ struct Hopper {
       for (int half = 0; half < kHalves; ++half) {
         tma::load(stage.bytes + half * Stage::kHalfColumns * Stage::kColumnBytes, maps_.data,
                   {index * Stage::kColumnBytes, tile_.column_of(half), tile_.group}, loaded);
-        if (Stage::kScaleTiles == 0 || half >= scale_halves) continue;
-        tma::load(stage.bytes + Stage::scale_byte(half), maps_.block_scales,
-                  tma::scale_tile(Stage::blocks(index * Stage::kDepth), tile_.column_of(half), tile_.group),
-                  loaded);
+        if (half >= scale_halves) continue;
+        // A box holds two tiles at most.
+#pragma unroll
+        for (int i = 0; i < Stage::kScaleTiles; i += 2) {
+          tma::load(stage.bytes + Stage::scale_byte(half) + i * scale_layout::kTileBytes, maps_.block_scales,
+                    tma::scale_tile(Stage::blocks(index * Stage::kDepth) + i * scale_layout::kTileBlocks,
+                                    tile_.column_of(half), tile_.group),
+                    loaded);
+        }
       }
     }
 
@@ -47,22 +71,6 @@ struct Hopper {
     const Maps& maps_;
     const Tile tile_;
   };
-
-  template <int kPending>
-  static __device__ __forceinline__ void wait() {
-    wgmma::wait<kPending>();
-  }
-
-  template <int kSums>
-  static __device__ __forceinline__ void multiply(float (&sums)[kSums], Batch& batch, const uint4* lines,
-                                                  int first_step) {
-    wgmma::pin(batch);
-    wgmma::begin_batch();
-#pragma unroll
-    for (int step = 0; step < kBatchSteps; ++step)
-      wgmma::issue(sums, batch[step], wgmma::Descriptor<Major::kDepth>(lines, first_step + step));
-    wgmma::commit_batch();
-  }
 };
 
 }  // namespace prime_kernels::gemm::narrow

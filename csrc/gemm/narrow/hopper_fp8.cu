@@ -43,7 +43,7 @@ struct Fp8 {
     uint32_t scales[2];
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower)
-      scales[lower] = *reinterpret_cast<const uint32_t*>(piece.scales(stage, lower, 0)) & live;
+      scales[lower] = *reinterpret_cast<const uint32_t*>(piece.scales(stage, lower)) & live;
     if (__any_sync(kWholeWarp, (sm90::differences(scales[0]) | sm90::differences(scales[1])) & live))
       rebase(codes, scales);
 

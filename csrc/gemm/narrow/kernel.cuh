@@ -25,7 +25,7 @@ class Kernel {
   using Gpu = typename Format::Gpu;
   using Maps = typename Gpu::Maps;
   static constexpr int kPieces = Shape::kPieces;
-  static constexpr int kHeaderKib = Shape::kColumns > 128 ? 2 : 1;
+  static constexpr int kHeaderKib = Shape::kColumns * sizeof(typename Epilogue::Column) > 512 ? 2 : 1;
   // Of Hopper's 228 KiB, less the driver's share.
   static constexpr int kRingBytes =
       std::min(228 / Shape::kOccupancy - 1 - kHeaderKib, Gpu::kMostRingKib) * 1024;
@@ -42,7 +42,7 @@ class Kernel {
     Barrier loaded[kStages], freed[kStages];
     Tile tile;
     alignas(8) float row_factors[Epilogue::kHasFactors ? Shape::kRows : 1];
-    float column_factors[Epilogue::kHasFactors ? Shape::kColumns : 1];
+    typename Epilogue::Column column_factors[Epilogue::kHasFactors ? Shape::kColumns : 1];
   };
 
   __device__ Kernel(const PkGemm& gemm, const Maps& maps, Shared& shared)
@@ -54,6 +54,7 @@ class Kernel {
       shared_.loaded[threadIdx.x].init(Gpu::kOwnArrivals + kWarpSize);
       Gpu::start(maps_);
     }
+    if (Shape::kRows == Tiny::kRows && !gemm_.groups.ends) prefetch_weights();
     follow_previous_kernel();
     const bool is_loader = warp_index() == Shape::kWarps;
     if (is_loader) find_tile();
@@ -66,14 +67,33 @@ class Kernel {
 
     if constexpr (Epilogue::kHasFactors) post_factors();
     multiply_narrowest<Shape::kRows>(rows);
+    if (gemm_.sums) return;
     sync_multipliers();
     if (gemm_.out) store();
-    if (gemm_.step.finish == PK_ACTIVATE) activate();
+    if (gemm_.step.finish == PK_ACTIVATE) is_gated() ? activate<PK_GATED>() : activate<PK_UNGATED>();
   }
 
  private:
+  // Of this thread block's split.
+  __device__ uint32_t depth_begin() const { return blockIdx.y * gemm_.split_depth; }
+  __device__ int own_depth() const { return min(gemm_.split_depth, int(gemm_.depth - depth_begin())); }
+
   __device__ bool is_gated() const {
     return gemm_.step.finish == PK_ACTIVATE && moe::is_gated(gemm_.step.kind);
+  }
+
+  // With one group the columns are known already, so their first weights can come into L2 while the kernel
+  // before this one ends. More would hold up the first stage.
+  __device__ __forceinline__ void prefetch_weights() const {
+#if __CUDA_ARCH__ >= 900
+    constexpr int kPrefetchedDepth = 1024;
+    const int column = blockIdx.x * Shape::kColumns + threadIdx.x, first = depth_begin();
+    if (threadIdx.x >= Shape::kColumns || column >= gemm_.columns) return;
+    const char* weights =
+        static_cast<const char*>(gemm_.right.data) + uint64_t(column) * Stage::weight_bytes(gemm_.depth);
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(weights + Stage::weight_bytes(first)),
+                 "r"(Stage::weight_bytes(min(gemm_.depth - first, kPrefetchedDepth))));
+#endif
   }
 
   __device__ __forceinline__ void find_tile() {
@@ -93,14 +113,15 @@ class Kernel {
     const RowLoader<Format, Shape> rows(gemm_, shared_.tile);
     // How far the preparing lags behind the copies.
     constexpr int kLag = Format::kHasLeftScales ? (kStages - 1) / 2 : 0;
-    const int stages = ceil_div(gemm_.depth, Stage::kDepth);
+    const int depth = own_depth(), stages = ceil_div(depth, Stage::kDepth);
+    const int first = depth_begin() / Stage::kDepth;
     RingPosition<kStages> position;
 #pragma unroll 1
     for (int index = 0; index < stages + kLag; ++index, position.advance()) {
       if (index < stages) {
         position.wait_freed(shared_.freed);
-        weights.load(shared_.stages[position.slot], index, shared_.loaded[position.slot]);
-        rows.load(shared_.stages[position.slot], index);
+        weights.load(shared_.stages[position.slot], first + index, shared_.loaded[position.slot]);
+        rows.load(shared_.stages[position.slot], first + index);
       }
       if constexpr (Format::kHasLeftScales) {
         commit_copies();
@@ -108,8 +129,7 @@ class Kernel {
         wait_for_copies_but<kLag>();
         __syncwarp();
         const int slot = (index - kLag) % kStages;
-        Format::prepare(shared_.stages[slot], shared_.tile.rows,
-                        gemm_.depth - (index - kLag) * Stage::kDepth);
+        Format::prepare(shared_.stages[slot], shared_.tile.rows, depth - (index - kLag) * Stage::kDepth);
         shared_.loaded[slot].arrive();
       } else {
         shared_.loaded[position.slot].arrive_after_copies();
@@ -140,35 +160,47 @@ class Kernel {
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) pieces[i] = {shared_.tile, int(threadIdx.x / kWarpSize * kPieces + i)};
     float sums[kPieces][kWidth / 2] = {};
+    int previous = -1;
     RingPosition<kStages> position;
 #pragma unroll 1
-    for (int depth = gemm_.depth; depth > 0; depth -= Stage::kDepth, position.advance()) {
+    for (int depth = own_depth(); depth > 0; depth -= Stage::kDepth, position.advance()) {
       position.wait_filled(shared_.loaded);
+      // The compiler may put an arrival before an mma.sync, and so before the end of the reads that feed it.
+      if (Shape::kIsDeep && previous >= 0) shared_.freed[previous].arrive_as_warp();
       Format::multiply(sums, shared_.stages[position.slot], pieces, depth);
-      shared_.freed[position.slot].arrive_as_warp();
+      if (!Shape::kIsDeep) shared_.freed[position.slot].arrive_as_warp();
+      previous = position.slot;
     }
     sync_multipliers();
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i)
-      round_piece(sums[i], (warp_index() * kPieces + i) * kPieceColumns + lane_index() / 4);
+    for (int i = 0; i < kPieces; ++i) {
+      const int column = (warp_index() * kPieces + i) * Shape::kPieceColumns + lane_index() / 4;
+      gemm_.sums ? finish_piece<true>(sums[i], column) : finish_piece<false>(sums[i], column);
+    }
   }
 
   // sums[4 i + 2 j + k] is row 8 i + 2 (lane % 4) + k, and 8 j past `column`.
-  template <int kSums>
-  __device__ __forceinline__ void round_piece(float (&sums)[kSums], int column) {
+  template <bool kKeepsSums, int kSums>
+  __device__ __forceinline__ void finish_piece(float (&sums)[kSums], int column) {
 #pragma unroll
     for (int i = 0; i < kSums / 2; ++i) {
       const int row = i / 2 * kRowStep + 2 * (lane_index() % 4), lower = i % 2;
+      if (lower >= Stage::kLaneColumns) continue;
       float2 row_factors{};
-      float column_factor{};
+      typename Epilogue::Column column_factor{};
       if constexpr (Epilogue::kHasFactors) {
         row_factors = *reinterpret_cast<const float2*>(shared_.row_factors + row);
         column_factor = shared_.column_factors[column + 8 * lower];
       }
       // Asynchronous tensor cores wrote these behind the compiler's back.
       asm volatile("" : "+f"(sums[2 * i]), "+f"(sums[2 * i + 1]));
-      const uint32_t pair = bf16x2::pack(Epilogue::apply(sums[2 * i], row_factors.x, column_factor),
-                                         Epilogue::apply(sums[2 * i + 1], row_factors.y, column_factor));
+      const float2 result{Epilogue::apply(sums[2 * i], row_factors.x, column_factor),
+                          Epilogue::apply(sums[2 * i + 1], row_factors.y, column_factor)};
+      if constexpr (kKeepsSums) {
+        keep_pair(gemm_, shared_.tile, row, shared_.tile.column + column + 8 * lower, result);
+        continue;
+      }
+      const uint32_t pair = bf16x2::pack(result.x, result.y);
       reinterpret_cast<uint16_t*>(shared_.result[row])[column + 8 * lower] = pair;
       reinterpret_cast<uint16_t*>(shared_.result[row + 1])[column + 8 * lower] = pair >> 16;
     }
@@ -184,22 +216,30 @@ class Kernel {
     }
   }
 
+  template <PkActivationKind... kKinds>
   __device__ __forceinline__ void activate() const {
+    constexpr bool kGated = (moe::is_gated(kKinds) && ...);
+    constexpr int kChunks = (kGated ? Shape::kHalfColumns : Shape::kColumns) / kChunkValues;
     const PkActivationStep& step = gemm_.step;
-    moe::with_activation(step.kind, [&]<PkActivationKind kKind>() {
-      constexpr bool kGated = kKind != PK_RELU2;
-      constexpr int kChunks = (kGated ? Shape::kHalfColumns : Shape::kColumns) / kChunkValues;
-      const int chunk = threadIdx.x % kChunks, column = shared_.tile.column + chunk * kChunkValues;
-      if (column >= step.width) return;
-      const moe::GateAndUp bias = moe::GateAndUp::bias(step, shared_.tile.group, column);
+    const int chunk = threadIdx.x % kChunks, column = shared_.tile.column + chunk * kChunkValues;
+    static_assert(Shape::kRows % (kWarpSize / kChunks) == 0);
+    const int rows = shared_.tile.rows, in_warp = lane_index() / kChunks;
+    const moe::GateAndUp bias =
+        moe::GateAndUp::bias(step, shared_.tile.group, min(column, step.width - kChunkValues));
 #pragma unroll 1
-      for (int row = threadIdx.x / kChunks; row < shared_.tile.rows; row += Shape::kMultipliers / kChunks) {
-        const moe::GateAndUp hidden{moe::Vector::of(shared_.result[row][chunk]),
-                                    moe::Vector::of(shared_.result[row][chunk + kGated * kChunks])};
-        moe::activate<kKind>(hidden, bias)
-            .store(step.out, int64_t(shared_.tile.row + row) * step.width + column);
+    for (int row = threadIdx.x / kChunks; row - in_warp < rows; row += Shape::kMultipliers / kChunks) {
+      const moe::GateAndUp hidden{moe::Vector::of(shared_.result[row][chunk]),
+                                  moe::Vector::of(shared_.result[row][chunk + kGated * kChunks])};
+      moe::Vector activated;
+      moe::with_activation<kKinds...>(
+          step.kind, [&]<PkActivationKind kKind>() { activated = moe::activate<kKind>(hidden, bias); });
+      const bool live = row < rows && column < step.width;
+      if constexpr (!kGated) {
+        moe::write_activated(step, shared_.tile.row + row, column, live, activated);
+      } else if (live) {
+        activated.store(step.out, int64_t(shared_.tile.row + row) * step.width + column);
       }
-    });
+    }
   }
 
   const PkGemm& gemm_;
@@ -222,9 +262,10 @@ cudaError_t launch_gemm(const PkGemm& gemm, const typename Format::Gpu::Maps& ma
                         void* stream) {
   cudaError_t status = cudaErrorInvalidValue;
   const auto launch_if_named = [&]<class Shape>() {
-    if (plan.rows != Shape::kRows || plan.columns != Shape::kColumns) return;
+    if (plan.rows != Shape::kRows || plan.columns != Shape::kColumns || plan.deep != Shape::kIsDeep) return;
     status = launch<narrow_gemm<Format, Shape>, sizeof(typename Kernel<Format, Shape>::Shared)>(
-        {.grid = plan.grid, .threads = Shape::kThreads, .follows = true}, stream, gemm, maps);
+        {.grid = dim3(plan.grid, plan.splits), .threads = Shape::kThreads, .follows = true}, stream, gemm,
+        maps);
   };
   (launch_if_named.template operator()<Shapes>(), ...);
   return status;

@@ -7,6 +7,7 @@ namespace {
 
 struct Portable {
   struct Maps {};
+  using Cores = WarpCores;
   // Older chips have less shared memory, so fewer thread blocks share their registers.
   static constexpr int kMostRingKib = 80, kSpareBlocks = 1;
   static constexpr int kOwnArrivals = 0;
@@ -70,34 +71,14 @@ struct Portable {
     // How many there are from each half's first. Columns come in eights.
     int columns_[kHalves], scale_tiles_[kHalves];
   };
-
-  template <int kPending>
-  static __device__ void wait() {}
-
-  template <int kSums>
-  static __device__ __forceinline__ void multiply(float (&sums)[kSums], const Batch& batch,
-                                                  const uint4* lines, int first_step) {
-#pragma unroll
-    for (int i = 0; i < kSums / 4; ++i) {
-      uint32_t rows[4];
-      load_matrices(rows, lines + i * kRowStep * kLineChunks +
-                              swizzled(lane_index() % 8, 2 * first_step + lane_index() / 8));
-      multiply_step(sums + 4 * i, batch[0].pairs, rows);
-      multiply_step(sums + 4 * i, batch[1].pairs, rows + 2);
-    }
-  }
 };
-
-template <class Decoder>
-constexpr auto kLaunch = launch_gemm<Decoding<Decoder, Portable>, Tiny, Small, Medium>;
 
 }  // namespace
 }  // namespace prime_kernels::gemm::narrow
 
 int pk_narrow_gemm_sm80(const PkGemm* gemm, PkNarrowPlan plan, void* stream) {
   using namespace prime_kernels::gemm::narrow;
-  const auto run = gemm->format == PK_BF16    ? kLaunch<Bf16Decoder>
-                   : gemm->format == PK_NVFP4 ? kLaunch<Nvfp4Decoder>
-                                              : kLaunch<Mxfp8Decoder>;
-  return run(*gemm, {}, plan, stream);
+  return with_decoder(gemm->format, [&]<class Decoder>() {
+    return launch_gemm<Decoding<Decoder, Portable>, Tiny, Small, Medium>(*gemm, {}, plan, stream);
+  });
 }

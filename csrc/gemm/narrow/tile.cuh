@@ -1,6 +1,8 @@
 // The tile of a narrow GEMM: a few rows of one group, by two runs of columns.
 #pragma once
 
+#include <algorithm>
+
 #include "common/uncovered.cuh"
 #include "gemm/scheduler.cuh"
 #include "gemm/stage.cuh"
@@ -8,8 +10,6 @@
 namespace prime_kernels::gemm::narrow {
 
 constexpr int kHalves = 2;
-// The columns that a warp multiplies at a time.
-constexpr int kPieceColumns = 16;
 constexpr int kRowStep = 8;
 
 // `kWarps` multiply, and one more loads. `kOccupancy` thread blocks share one of Hopper's multiprocessors.
@@ -18,6 +18,9 @@ struct Shape {
   static constexpr int kRows = kRowsValue, kColumns = kColumnsValue, kWarps = kWarpsValue;
   static constexpr int kOccupancy = kOccupancyValue;
   static constexpr int kMultipliers = kWarps * kWarpSize, kThreads = kMultipliers + kWarpSize;
+  // The columns that a warp multiplies at a time.
+  static constexpr int kPieceColumns = std::min(kColumns / kWarps, 16);
+  static constexpr bool kIsDeep = kPieceColumns < 16;
   static constexpr int kPieces = kColumns / kPieceColumns / kWarps;
   static constexpr int kHalfColumns = kColumns / kHalves;
   // So each half lies in one tile of scales.
@@ -26,16 +29,15 @@ struct Shape {
 
 // Each tile reads its rows again, so more rows need more columns.
 using Tiny = Shape<16, 64, 4, 5>;
+// For too few tiles to share a multiprocessor. Twice the warps leave half of each mma.sync empty, and have
+// longer stages, so that they hide their own latencies.
+using Deep = Shape<16, 64, 8, 2>;
 using Small = Shape<32, 128, 4, 4>;
 using Medium = Shape<64, 128, 8, 2>;
 // Its seventeen warps have registers for no more rows.
 using Large = Shape<112, 256, 16, 1>;
 
-// Under a gate, one half takes columns of the gate and the other the same ones of the rest.
-struct Tile : gemm::Tile {
-  int column_step;
-
-  __device__ int column_of(int half) const { return column + half * column_step; }
+struct Tile : PairedTile {
   // Then only the first half's are loaded.
   __device__ bool halves_share_scales() const {
     return (column_of(0) ^ column_of(1)) < scale_layout::kTileRows;
@@ -47,6 +49,12 @@ struct Tile : gemm::Tile {
 // scan.
 template <int kRows>
 __device__ __forceinline__ void find_rows(Tile& tile, const PkGroups& groups, int index) {
+  if (!groups.ends) {
+    if (lane_index() > 0) return;
+    tile.group = 0, tile.row = tile.scale_row = index * kRows,
+    tile.rows = min(groups.rows - index * kRows, kRows);
+    return;
+  }
   const int share = ceil_div(groups.count, kWarpSize), first = lane_index() * share;
   int tiles = 0, scale_rows = 0;
   bool valid = true;

@@ -1,4 +1,5 @@
 // The portable GEMM: mma.sync on BF16, with the right operand decoded on its way into shared memory.
+#include "common/fp8.cuh"
 #include "common/launch.cuh"
 #include "common/mxfp8.cuh"
 #include "gemm/sm80/loaders.cuh"
@@ -73,8 +74,11 @@ __global__ __launch_bounds__(kThreads) void grouped_gemm(const __grid_constant__
     }
   }
   __syncthreads();
-  store<Epilogue>(gemm, kept_tile, row_box * kWarpSide, column_box * kWarpSide, sums,
-                  shared + warp * kBoxChunks);
+  const int row = row_box * kWarpSide, column = column_box * kWarpSide;
+  if constexpr (std::is_same_v<Epilogue, Fp8Scales>) {
+    if (gemm.sums) return store<Epilogue, PK_KEEP_SUMS>(gemm, kept_tile, row, column, sums, nullptr);
+  }
+  store<Epilogue>(gemm, kept_tile, row, column, sums, shared + warp * kBoxChunks);
 }
 
 template <template <int, int, Major> class Loader, class Epilogue, PkProduct... kProducts>
@@ -102,6 +106,10 @@ int pk_gemm_sm80(const PkGemm* gemm, int32_t grid, void* stream) {
     case PK_MXFP8:
       return launch_product<Packed<mxfp8::Codec>::Loader, Unscaled, PK_FORWARD,
                             PK_TRANSPOSED_WEIGHT_GRADIENT>(*gemm, grid, stream);
+    case PK_E4M3:
+      return launch_product<Packed<fp8::Codec<PK_E4M3>>::Loader, Fp8Scales, PK_FORWARD>(*gemm, grid, stream);
+    case PK_E5M2:
+      return launch_product<Packed<fp8::Codec<PK_E5M2>>::Loader, Fp8Scales, PK_FORWARD>(*gemm, grid, stream);
   }
   return cudaErrorInvalidValue;
 }

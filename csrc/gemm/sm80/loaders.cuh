@@ -61,9 +61,11 @@ struct Packed {
       codes_ = static_cast<const Half*>(operand.data) +
                (window.first_line + source) * (window.line_width / kHalfValues) +
                window.first_value / kHalfValues;
-      scales_ = operand.block_scales +
-                scale_layout::row_offset(window.scale_row + source, window.line_width / Codec::kBlock) +
-                scale_layout::block_offset(window.first_value / Codec::kBlock);
+      if constexpr (Codec::kBlock > 0) {
+        scales_ = operand.block_scales +
+                  scale_layout::row_offset(window.scale_row + source, window.line_width / Codec::kBlock) +
+                  scale_layout::block_offset(window.first_value / Codec::kBlock);
+      }
       fetch(0);
       fetch(1);
     }
@@ -95,7 +97,7 @@ struct Packed {
     __device__ __forceinline__ void fetch(int half) {
       if (halves_ > 0) fetched_codes_[half] = *codes_;
       ++codes_;
-      if (half == 1) {
+      if (Codec::kBlock > 0 && half == 1) {
         if (halves_ >= 0) fetched_scales_ = __ldg(reinterpret_cast<const StageScales*>(scales_));
         scales_ += sizeof(StageScales);
         if (sizeof(StageScales) == scale_layout::kTileBlocks ||

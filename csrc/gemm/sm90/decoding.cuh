@@ -23,6 +23,25 @@ struct alignas(1024) PackedStage {
   uint8_t scales[kMultipliers][scale_layout::kTileBytes];
 };
 
+// For a code to a byte.
+template <class CodecType, class EpilogueType>
+struct ByteDecoder {
+  using Codec = CodecType;
+  using Epilogue = EpilogueType;
+  static constexpr int kStages = 4;
+
+  // The swizzle flips a chunk's index by that of its pair of rows.
+  static __device__ __forceinline__ void decode(uint32_t (&pairs)[4], const uint4 (&codes)[4], int half,
+                                                uint32_t scale) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint4& chunk = codes[(2 * half + i / 2) ^ (lane_index() / 8)];
+      pairs[i] =
+          Codec::decode_pair(reinterpret_cast<const uint16_t*>(&chunk)[i % 2 * 4 + lane_index() % 4], scale);
+    }
+  }
+};
+
 template <PkProduct kProductValue, class Decoder>
 struct Decoding : Bf16Tiling {
   static constexpr PkProduct kProduct = kProductValue;
@@ -30,7 +49,9 @@ struct Decoding : Bf16Tiling {
   using Codec = typename Decoder::Codec;
   using Epilogue = typename Decoder::Epilogue;
   using Stage = PackedStage<Codec>;
-  static constexpr int kLoadedBytes = sizeof(Stage::left) + sizeof(Stage::codes) + sizeof(Stage::scales);
+  static constexpr bool kHasScales = Codec::kBlock > 0;
+  static constexpr int kLoadedBytes =
+      sizeof(Stage::left) + sizeof(Stage::codes) + kHasScales * sizeof(Stage::scales);
 
   static __device__ __forceinline__ void load(Stage& stage, const Tile& tile, int index,
                                               const PkGemmMaps& maps, Barrier& loaded, Gathered gathered) {
@@ -43,8 +64,10 @@ struct Decoding : Bf16Tiling {
     for (int i = 0; i < kMultipliers; ++i) {
       tma::load(stage.codes[i * kMultiplierColumns], maps.right.data, {byte, tile.column_of(i), matrix},
                 loaded);
-      tma::load(stage.scales[i], maps.right.block_scales,
-                tma::scale_tile(depth / Codec::kBlock, tile.column_of(i), matrix), loaded);
+      if constexpr (kHasScales) {
+        tma::load(stage.scales[i], maps.right.block_scales,
+                  tma::scale_tile(depth / Codec::kBlock, tile.column_of(i), matrix), loaded);
+      }
     }
   }
 
@@ -66,8 +89,9 @@ struct Decoding : Bf16Tiling {
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
       uint32_t pairs[4];
-      Decoder::decode(pairs, stage.codes[row + 8 * lower], half,
-                      __shfl_sync(kWholeWarp, quad_scales, 2 * half + lower, 4));
+      Decoder::decode(
+          pairs, stage.codes[row + 8 * lower], half,
+          kHasScales ? __shfl_sync(kWholeWarp, quad_scales, 2 * half + lower, 4) : Codec::decode_scales(0));
 #pragma unroll
       for (int i = 0; i < 4; ++i) fragments[i / 2].pairs[i % 2 * 2 + lower] = pairs[i];
     }
@@ -88,10 +112,12 @@ struct Decoding : Bf16Tiling {
         multiplier * scale_layout::kTileBytes +
         int(scale_layout::row_offset(column % scale_layout::kTileRows, scale_layout::kTileBlocks));
     Fragment fragments[2][2];
-    uint32_t scales;
+    uint32_t scales = 0;
     int done = 0;
     const auto decode = [&](int slot, int half) {
-      if (half == 0) scales = decode_scales(feed[slot], own_scales, done, depth);
+      if constexpr (kHasScales) {
+        if (half == 0) scales = decode_scales(feed[slot], own_scales, done, depth);
+      }
       decode_half(fragments[half], feed[slot], row, half, scales);
     };
     const auto issue = [&](int slot, int half) {

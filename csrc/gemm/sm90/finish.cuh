@@ -50,6 +50,11 @@ class Store {
   int multiplier_;
 };
 
+// The kernel writes the sums from its registers, and makes no box.
+struct KeepSums : Store {
+  static constexpr PkFinish kName = PK_KEEP_SUMS;
+};
+
 // Under a gate, one multiplier takes 64 columns of the gate and the other the same 64 of the other half,
 // whose width is a multiple of that. The result itself is stored only if it is wanted.
 class Activate : public Store {
@@ -79,23 +84,39 @@ class Activate : public Store {
 
   __device__ __forceinline__ void take(const Boxes& boxes, int first) const {
     if (gemm_.out) Store::take(boxes, first);
-    const PkActivationStep& step = gemm_.step;
-    const int rows = column_ < step.width ? tile_.rows - first : 0, first_row = tile_.row + first;
-    moe::with_activation(step.kind, [&]<PkActivationKind kKind>() {
-      constexpr bool kGated = kKind != PK_RELU2;
-      constexpr int kThreads = (kGated ? kMultipliers : 1) * kWarpgroupSize;
-#pragma unroll
-      for (int i = 0; i < kBoxLines; i += kThreads / kLineChunks) {
-        const int line = i + threadIdx.x % kThreads / kLineChunks, index = swizzled(line, chunk());
-        const moe::GateAndUp hidden{moe::Vector::of(boxes[kGated ? 0 : multiplier_][index]),
-                                    moe::Vector::of(boxes[1][index])};
-        const moe::Vector activated = moe::activate<kKind>(hidden, bias_);
-        if (line < rows) activated.store(step.out, int64_t(first_row + line) * step.width + column_);
-      }
-    });
+    moe::is_gated(gemm_.step.kind) ? activate<PK_GATED>(boxes, first) : activate<PK_UNGATED>(boxes, first);
   }
 
  private:
+  template <PkActivationKind... kKinds>
+  __device__ __forceinline__ void activate(const Boxes& boxes, int first) const {
+    constexpr bool kGated = (moe::is_gated(kKinds) && ...);
+    constexpr int kThreads = (kGated ? kMultipliers : 1) * kWarpgroupSize, kLines = kBoxChunks / kThreads;
+    const PkActivationStep& step = gemm_.step;
+    const auto line = [](int i) { return int(i * kThreads + threadIdx.x % kThreads) / kLineChunks; };
+    moe::Vector activated[kLines];
+    moe::with_activation<kKinds...>(step.kind, [&]<PkActivationKind kKind>() {
+#pragma unroll
+      for (int i = 0; i < kLines; ++i) {
+        const int index = swizzled(line(i), chunk());
+        const moe::GateAndUp hidden{moe::Vector::of(boxes[kGated ? 0 : multiplier_][index]),
+                                    moe::Vector::of(boxes[1][index])};
+        activated[i] = moe::activate<kKind>(hidden, bias_);
+      }
+    });
+    const int rows = column_ < step.width ? tile_.rows - first : 0, first_row = tile_.row + first;
+    if (!kGated && step.bounded.bounds) {
+#pragma unroll
+      for (int i = 0; i < kLines; ++i)
+        moe::quantize_bounded(step, first_row + line(i), column_, line(i) < rows, activated[i]);
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kLines; ++i) {
+      if (line(i) < rows) activated[i].store(step.out, int64_t(first_row + line(i)) * step.width + column_);
+    }
+  }
+
   int column_;
   moe::GateAndUp bias_;
 };
@@ -145,7 +166,7 @@ class Differentiate : public Store {
 
   __device__ __forceinline__ void take(const Boxes& boxes, int first) const {
     const int rows = column_ < gemm_.step.width ? tile_.rows - first : 0, first_row = tile_.row + first;
-    moe::with_activation(gemm_.step.kind, [&]<PkActivationKind kKind>() {
+    moe::with_activation<PK_GATED, PK_RELU2>(gemm_.step.kind, [&]<PkActivationKind kKind>() {
 #pragma unroll
       for (int i = 0; i < kLines; ++i) {
         const moe::Vector gradient = moe::Vector::of(boxes[multiplier_][swizzled(line(i), chunk())]);

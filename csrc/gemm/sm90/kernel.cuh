@@ -41,11 +41,12 @@ class Kernel {
   static constexpr int kBoxPieces = kBoxLines / 16;
   using Pieces = uint32_t[kRows / 16][4];
   using Epilogue = typename Format::Epilogue;
+  static constexpr bool kKeepsSums = Finish::kName == PK_KEEP_SUMS;
 
   struct TileSlot {
     Tile tile;
     alignas(8) float row_factors[Epilogue::kHasFactors ? kRows : 1];
-    float column_factors[Epilogue::kHasFactors ? kColumns : 1];
+    typename Epilogue::Column column_factors[Epilogue::kHasFactors ? kColumns : 1];
   };
 
  public:
@@ -187,7 +188,7 @@ class Kernel {
     for_each_tile([&](const TileSlot& slot) __attribute__((always_inline)) {
       Pieces pieces;
       multiply_narrowest<kRows>(pieces, slot, uniform(slot.tile.rows), multiplier, warp);
-      finish(pieces, slot.tile, multiplier, warp);
+      if constexpr (!kKeepsSums) finish(pieces, slot.tile, multiplier, warp);
     });
     tma::wait_for_store_reads<0>();
   }
@@ -259,19 +260,25 @@ class Kernel {
   }
 
   // A warp's 16 columns of 16 rows. sums[4 i + 2 j + k] is row 8 i + 2 (lane % 4) + k, column 8 j + lane / 4.
-  static __device__ __forceinline__ void round_piece(uint32_t (&pairs)[4], const float* sums,
-                                                     const TileSlot& slot, int row, int column) {
+  __device__ __forceinline__ void round_piece(uint32_t (&pairs)[4], const float* sums, const TileSlot& slot,
+                                              int row, int column) const {
     const int lane = lane_index();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       float2 row_factors{};
-      float column_factor{};
+      typename Epilogue::Column column_factor{};
       if constexpr (Epilogue::kHasFactors) {
         row_factors = reinterpret_cast<const float2*>(slot.row_factors + row + i / 2 * 8)[lane % 4];
         column_factor = slot.column_factors[column + i % 2 * 8 + lane / 4];
       }
-      pairs[i] = bf16x2::pack(Epilogue::apply(sums[2 * i], row_factors.x, column_factor),
-                              Epilogue::apply(sums[2 * i + 1], row_factors.y, column_factor));
+      const float2 result{Epilogue::apply(sums[2 * i], row_factors.x, column_factor),
+                          Epilogue::apply(sums[2 * i + 1], row_factors.y, column_factor)};
+      if constexpr (kKeepsSums) {
+        keep_pair(gemm_, slot.tile, row + i / 2 * 8 + lane % 4 * 2,
+                  slot.tile.column + column + i % 2 * 8 + lane / 4, result);
+      } else {
+        pairs[i] = bf16x2::pack(result.x, result.y);
+      }
     }
   }
 

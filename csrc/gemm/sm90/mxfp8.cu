@@ -176,8 +176,12 @@ struct Fp8 {
 
 int pk_gemm_sm90_mxfp8(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream) {
   using namespace prime_kernels::gemm::sm90;
-  if (gemm->product == PK_FORWARD) {
-    return launch_gemm<Fp8<PK_FORWARD>, Store, Activate, Differentiate>(*gemm, *maps, grid, stream);
+  switch (gemm->product) {
+    case PK_FORWARD:
+      return launch_gemm<Fp8<PK_FORWARD>, Store, Activate, Differentiate>(*gemm, *maps, grid, stream);
+    case PK_TRANSPOSED_WEIGHT_GRADIENT:
+      return launch_gemm<Fp8<PK_TRANSPOSED_WEIGHT_GRADIENT>, Store>(*gemm, *maps, grid, stream);
+    default:
+      return cudaErrorInvalidValue;
   }
-  return launch_gemm<Fp8<PK_TRANSPOSED_WEIGHT_GRADIENT>, Store>(*gemm, *maps, grid, stream);
 }

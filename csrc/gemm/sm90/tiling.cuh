@@ -15,12 +15,8 @@ constexpr int kMultipliers = kColumns / kMultiplierColumns;
 constexpr int kPreparers = 2;
 static_assert(kColumns == scale_layout::kTileRows);
 
-// The multipliers' columns need not lie side by side.
-struct Tile : gemm::Tile {
-  int column_step;
-
-  __device__ int column_of(int multiplier) const { return column + multiplier * column_step; }
-};
+// Each multiplier has one run of columns.
+using Tile = PairedTile;
 
 // What the formats for the BF16 tensor cores have in common.
 struct Bf16Tiling {

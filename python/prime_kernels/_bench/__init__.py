@@ -1,7 +1,8 @@
 """`python -m prime_kernels bench`: our speed beside torch's. docs/performance.md gives the method."""
 
 import statistics
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -11,12 +12,14 @@ from tqdm import tqdm
 from .._diagnosis import describe_machine
 from .._grouped import TOKEN_GROUP_ALIGNMENT
 from .._registry import backend, default_device
+from .dense import DENSE_ROWS, Dense
 from .layers import LAYER_ROWS
-from .rollouts import ROLLOUT_ROWS, TOKENS
+from .rollouts import ROLLOUT_ROWS
+from .row import Row
 from .rows import GEMM_ROWS, host_times
-from .shapes import CPU_MODEL, MODELS, Layer, Projection
+from .shapes import CPU_MODEL, DENSE_MODEL, MODELS, OTHER_MODELS, Layer, Model, Projection
 
-ROWS = GEMM_ROWS + LAYER_ROWS + ROLLOUT_ROWS
+ROWS = GEMM_ROWS + LAYER_ROWS + ROLLOUT_ROWS + DENSE_ROWS
 Report = dict[str, Any]
 
 _HEADER = "  model            part   tokens  ours, us  theirs, us  ratio  our rate"
@@ -26,33 +29,46 @@ _CELL = (
 )
 
 
-def run(row_names: Collection[str] | None, model_names: Collection[str] | None) -> Report:
+def _plan(
+    rows: list[Row], models: list[Model], tokens: Collection[int] | None, device: torch.device
+) -> Iterator[tuple[Model, str, torch.device, list[Row]]]:
+    """Each case, with the rows that share its tensors."""
+    cases = [(model, part, device) for model in models for part in ("up", "down", "layer")]
+    cases = [*cases, (DENSE_MODEL, "dense", device)] if device.type == "cuda" else []
+    for model, part, place in cases + [(CPU_MODEL, part, torch.device("cpu")) for part in ("up", "down")]:
+        sizes = defaultdict(list)
+        for row in rows:
+            if part in row.parts and row.runs_on(place):
+                for size in tokens or row.tokens or (model.tokens,):
+                    sizes[size, bool(row.tokens)].append(row)
+        yield from ((replace(model, tokens=size), part, place, own) for (size, _), own in sizes.items())
+
+
+def run(
+    row_names: Collection[str] | None,
+    model_names: Collection[str] | None,
+    tokens: Collection[int] | None = None,
+    routing: str = "lognormal",
+) -> Report:
     """Measures the named rows on the named models, or all that this machine can run."""
     device = default_device()
-    models = [model for model in MODELS if not model_names or model.name in model_names]
+    models = (
+        [model for model in MODELS + OTHER_MODELS if model.name in model_names] if model_names else MODELS
+    )
     chosen = [row for row in ROWS if not row_names or row.name in row_names]
-    plan = [
-        (replace(model, tokens=tokens), projection, place, rows)
-        for place, place_models in ((device, models), (torch.device("cpu"), [CPU_MODEL]))[
-            device.type == "cpu" :
-        ]
-        for model in place_models
-        for projection in ("up", "down", "layer")
-        for tokens in dict.fromkeys((model.tokens, *TOKENS))
-        if (rows := [row for row in chosen if row.covers(place, projection, tokens, model)])
-    ]
+    plan = list(_plan(chosen, [replace(model, routing=routing) for model in models], tokens, device))
     if not plan:
         raise ValueError(
             f"None of the chosen rows runs on the {backend(device)} back end with what is installed."
         )
-    host = host_times(device) if device.type == "cuda" else {}
+    host = host_times(device) if device.type == "cuda" and not row_names else {}
     cells = []
     with tqdm(total=sum(len(rows) for *_, rows in plan), unit="cell", leave=False) as progress:
         for model, projection, place, rows in plan:
             alignment = 1 if rows[0].tokens else TOKEN_GROUP_ALIGNMENT
             case = (
-                Layer(model, place)
-                if projection == "layer"
+                {"layer": Layer, "dense": Dense}[projection](model, place)
+                if projection in ("layer", "dense")
                 else Projection(model, projection, place, alignment)
             )
             for row in rows:
@@ -64,6 +80,7 @@ def run(row_names: Collection[str] | None, model_names: Collection[str] | None) 
                     "model": model.name,
                     "projection": projection,
                     "tokens": model.tokens,
+                    "routing": model.routing,
                 }
                 cells.append(labels | asdict(timing) | {"speedup": timing.against_us / timing.ours_us})
                 progress.update()

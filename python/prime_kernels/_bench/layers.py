@@ -34,6 +34,7 @@ def measure(recipe: str, peer: LayerFunction, backward: bool, case: Layer) -> Ti
 def _row(name: str, recipe: str, backward: bool = True) -> Row:
     return Row(
         name,
+        "flash_moe",
         "compiled torch in BF16",
         partial(measure, recipe, peers.compiled_layer, backward),
         parts=("layer",),
@@ -43,6 +44,7 @@ def _row(name: str, recipe: str, backward: bool = True) -> Row:
 def _sonic_row(name: str, backward: bool) -> Row:
     return Row(
         name,
+        "flash_moe",
         "SonicMoE",
         partial(measure, "bf16", peers.sonic_layer, backward),
         ("sm90",),

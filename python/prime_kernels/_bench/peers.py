@@ -3,12 +3,12 @@
 import importlib
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
 
-from .shapes import TOP_K, Projection, route
+from .shapes import Projection, route
 from .timing import Call
 
 
@@ -64,7 +64,7 @@ def humming_gemms(case: Projection) -> list[Call]:
     parts = [schema.quant_tensor(some, schema, torch.bfloat16) for some in case.weight.mT.split(4)]
     layer.load_from_tensors({name: torch.cat([part[name] for part in parts]) for name in parts[0]})
     layer.transform()
-    ids = route(experts, case.model.tokens).flatten().sort().values[:, None].to(case.device, torch.int32)
+    ids = route(case.model).flatten().sort().values[:, None].to(case.device, torch.int32)
 
     def prepare(kind: str) -> Call:
         tuning = tune.get_heuristics_config(layer.humming_config, shape_m=len(ids), gemm_type=kind)
@@ -105,27 +105,31 @@ def plain_layer(x: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor, topk
     sorted_ids, order = topk_ids.flatten().sort()
     experts = torch.arange(len(gate_up), device=x.device, dtype=topk_ids.dtype)
     ends = torch.searchsorted(sorted_ids, experts, right=True, out_int32=True)
-    gate, up = torch._grouped_mm(x.index_select(0, order // TOP_K), gate_up.mT, ends).chunk(2, -1)
+    gate, up = torch._grouped_mm(x.index_select(0, order // topk_ids.shape[1]), gate_up.mT, ends).chunk(2, -1)
     activated = torch.nn.functional.silu(gate) * up * topk_weights.flatten()[order, None].to(x.dtype)
     inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
     return (
-        torch._grouped_mm(activated, down.mT, ends).index_select(0, inverse).unflatten(0, (-1, TOP_K)).sum(1)
+        torch._grouped_mm(activated, down.mT, ends)
+        .index_select(0, inverse)
+        .unflatten(0, topk_ids.shape)
+        .sum(1)
     )
 
 
 def compiled_layer(*arguments: Tensor) -> Tensor:
-    return _compiled_layer()(*arguments)
+    return _compiled_layer(arguments[0].shape, arguments[1].shape)(*arguments)
 
 
-@cache
-def _compiled_layer() -> Callable[..., Tensor]:
+@lru_cache(1)
+def _compiled_layer(*_: torch.Size) -> Callable[..., Tensor]:
+    torch.compiler.reset()
     return torch.compile(plain_layer, dynamic=False)
 
 
 def sonic_layer(x: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
     """SonicMoE. It reads the rows of the gate and of the other half as interleaved, which costs the same."""
     sonic, enums = importlib.import_module("sonicmoe"), importlib.import_module("sonicmoe.enums")
-    tokens = torch.arange(topk_ids.numel(), device=x.device, dtype=torch.int32) // TOP_K
+    tokens = torch.arange(topk_ids.numel(), device=x.device, dtype=torch.int32) // topk_ids.shape[1]
     weights = gate_up.permute(1, 2, 0), None, down.permute(1, 2, 0), None
     options = (
         len(down),

@@ -41,13 +41,20 @@ def _torch_gemm(case: Projection) -> list[Call]:
 
 
 def _layer_row(name: str, recipe: str) -> Row:
-    return Row(name, "eager torch in BF16", partial(layer, recipe), parts=("layer",), tokens=TOKENS)
+    return Row(
+        name, "flash_moe", "eager torch in BF16", partial(layer, recipe), parts=("layer",), tokens=TOKENS
+    )
 
 
 ROLLOUT_ROWS = (
-    Row("decode_gemm", "torch BF16 grouped GEMM", partial(gemm, _torch_gemm), tokens=TOKENS),
+    Row("decode_gemm", "nvfp4_moe", "torch BF16 grouped GEMM", partial(gemm, _torch_gemm), tokens=TOKENS),
     Row(
-        "decode_gemm_humming", "Humming", partial(gemm, peers.humming_gemms), package="humming", tokens=TOKENS
+        "decode_gemm_humming",
+        "nvfp4_moe",
+        "Humming",
+        partial(gemm, peers.humming_gemms),
+        package="humming",
+        tokens=TOKENS,
     ),
     _layer_row("decode_layer", "nvfp4"),
     _layer_row("decode_layer_mxfp8", "mxfp8"),

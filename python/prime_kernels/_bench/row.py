@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from .._registry import KERNELS, backend, is_built
-from .shapes import Model
+from .._registry import backend, is_built
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,7 @@ class Timing:
 @dataclass(frozen=True)
 class Row:
     name: str
+    kernel: str
     against: str
     measure: Callable[[Any], Timing]
     backends: tuple[str, ...] = ("sm80", "sm90", "sm100", "sm110", "sm120")
@@ -30,15 +30,10 @@ class Row:
     package: str = "torch"
     # What it is measured on.
     parts: tuple[str, ...] = ("up", "down")
-    # A rollout's sizes, in place of the training size.
+    # A rollout's sizes, in place of the model's own.
     tokens: tuple[int, ...] = ()
 
-    def covers(self, device: torch.device, part: str, tokens: int, model: Model) -> bool:
-        return part in self.parts and tokens in (self.tokens or (model.tokens,)) and self._runs_on(device)
-
-    def _runs_on(self, device: torch.device) -> bool:
-        # Any other row's name starts with its format. Every kernel has the BF16 ops.
-        prefix = "flash" if "layer" in self.parts else self.name.partition("_")[0].replace("decode", "nvfp4")
-        kernel = f"{prefix}_moe"
-        built = kernel not in KERNELS or is_built(kernel)
-        return built and backend(device) in self.backends and find_spec(self.package) is not None
+    def runs_on(self, device: torch.device) -> bool:
+        return (
+            is_built(self.kernel) and backend(device) in self.backends and find_spec(self.package) is not None
+        )

@@ -1,14 +1,15 @@
 """The models and routing that every figure is measured on."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
 from torch import Tensor
 
 from ..nvfp4_moe import TOKEN_GROUP_ALIGNMENT
 
-TOP_K = 8
+# The spread of the logarithm of the experts' popularity.
+ROUTINGS = {"lognormal": 0.5, "uniform": 0.0, "skewed": 3.0}
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Model:
     hidden: int
     intermediate: int
     tokens: int
+    top_k: int = 8
+    routing: str = "lognormal"
 
 
 MODELS = (
@@ -25,18 +28,27 @@ MODELS = (
     Model("dsv3_ep8", 32, 7168, 2048, 8192),
     Model("glm45_air", 128, 4096, 1408, 8192),
 )
+# Measured only by name.
+OTHER_MODELS = (
+    Model("gpt_oss", 32, 2880, 2880, 8192, 4),
+    Model("mixtral", 8, 4096, 14336, 8192, 2),
+    Model("granite", 32, 1024, 512, 16384),
+    Model("many_small", 512, 2048, 512, 16384, 10),
+)
+DENSE_MODEL = Model("dense", 1, 8192, 8192, 8192, 1)
 CPU_MODEL = Model("qwen3_16_experts", 16, 2048, 768, 512)
 
 
-def route(experts: int, tokens: int) -> Tensor:
-    """`[tokens, TOP_K]` expert ids, drawn from a log-normal popularity."""
+@lru_cache(1)
+def route(model: Model) -> Tensor:
+    """`[tokens, top_k]` expert ids, drawn from a log-normal popularity."""
     generator = torch.Generator().manual_seed(0)
-    popularity = (0.5 * torch.randn(experts, generator=generator)).exp()
-    return torch.multinomial(popularity.expand(tokens, -1), TOP_K, generator=generator)
+    popularity = (ROUTINGS[model.routing] * torch.randn(model.experts, generator=generator)).exp()
+    return torch.multinomial(popularity.expand(model.tokens, -1), model.top_k, generator=generator)
 
 
 def active_experts(model: Model) -> int:
-    return len(route(model.experts, model.tokens).unique())
+    return len(route(model).unique())
 
 
 @dataclass(frozen=True)
@@ -59,7 +71,7 @@ class Projection:
     @property
     def flop(self) -> int:
         """Of the routed rows, without each group's padding."""
-        return 2 * self.model.tokens * TOP_K * self.depth * self.columns
+        return 2 * self.model.tokens * self.model.top_k * self.depth * self.columns
 
     @property
     def active_weights(self) -> int:
@@ -67,7 +79,7 @@ class Projection:
 
     @cached_property
     def offsets(self) -> Tensor:
-        sizes = route(self.model.experts, self.model.tokens).flatten().bincount(minlength=self.model.experts)
+        sizes = route(self.model).flatten().bincount(minlength=self.model.experts)
         return (sizes + -sizes % self.alignment).cumsum(0).int().to(self.device)
 
     @cached_property
@@ -96,7 +108,7 @@ class Layer:
     @property
     def flop(self) -> int:
         """Of the forward pass."""
-        return 6 * self.model.tokens * TOP_K * self.model.hidden * self.model.intermediate
+        return 6 * self.model.tokens * self.model.top_k * self.model.hidden * self.model.intermediate
 
     @property
     def active_weights(self) -> int:
@@ -104,7 +116,7 @@ class Layer:
 
     @cached_property
     def topk_ids(self) -> Tensor:
-        return route(self.model.experts, self.model.tokens).to(self.device, torch.int32)
+        return route(self.model).to(self.device, torch.int32)
 
     @cached_property
     def leaves(self) -> list[Tensor]:

@@ -27,29 +27,36 @@ def device_us(call: Call, device: torch.device) -> float:
     if device.type == "cpu":
         call()
         return statistics.median(_wall_us(call, 1) for _ in range(3))
-    for _ in range(3):
+    return by_turns_us([call])[0]
+
+
+def by_turns_us(calls: list[Call], repeats: int = 15) -> list[float]:
+    """As `device_us`. Taken by turns, the calls see the same clocks, so a small difference shows."""
+    for call in calls * 3:
         call()
-    return _event_us(call, 15)
+    torch.cuda.synchronize()
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in calls * repeats]
+    for call, (start, end) in zip(calls * repeats, events, strict=True):
+        _flush()
+        start.record()
+        call()
+        end.record()
+    torch.cuda.synchronize()
+    times = [1e3 * start.elapsed_time(end) for start, end in events]
+    return [statistics.median(times[index :: len(calls)]) for index in range(len(calls))]
 
 
 def graph_us(call: Call) -> float:
     """Too short for events to time: a CUDA graph of ten calls, each after a flush, less the flushes."""
     for _ in range(3):
         call()
-    both, alone = _flushed_graph(call), _flushed_graph(lambda: None)
-    return (_event_us(both.replay, 9) - _event_us(alone.replay, 9)) / _GRAPH_CALLS
+    both, alone = by_turns_us([_flushed_graph(call).replay, _flushes().replay], 9)
+    return (both - alone) / _GRAPH_CALLS
 
 
-def _event_us(call: Call, repeats: int) -> float:
-    torch.cuda.synchronize()
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
-    for start, end in events:
-        _flush()
-        start.record()
-        call()
-        end.record()
-    torch.cuda.synchronize()
-    return 1e3 * statistics.median(start.elapsed_time(end) for start, end in events)
+@functools.cache
+def _flushes() -> torch.cuda.CUDAGraph:
+    return _flushed_graph(lambda: None)
 
 
 def _flushed_graph(call: Call) -> torch.cuda.CUDAGraph:

@@ -1,5 +1,6 @@
 """The layer under autograd. Gradients pass straight through the quantizers."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -37,15 +38,21 @@ def run(
     return _Layer.apply(*leaves, recipe, activation, routing, operands, (gate_up.columns, down.columns))
 
 
-def _to_save(recipe: Recipe, original: Tensor | None, operand: Parts, columns: Parts = ()) -> list[Parts]:
+def to_save(recipe: Recipe, original: Tensor | None, operand: Parts, columns: Parts = ()) -> list[Parts]:
     """The rows and the columns of an operand, of which the backward needs one."""
     if columns:
         return [(), columns]
     return [operand if original is None or recipe.saves_packed else (original,), ()]
 
 
-def _split(saved: Parts, ends: list[int]) -> list[Parts]:
-    return [saved[begin:end] for begin, end in zip([0, *ends[:-1]], ends, strict=True)]
+def save_lists(ctx: Any, lists: Sequence[Sequence[Tensor | None]]) -> None:
+    ctx.ends = list(accumulate([len(parts) for parts in lists]))
+    ctx.save_for_backward(*[part for parts in lists for part in parts])
+
+
+def saved_lists(ctx: Any) -> list[Parts]:
+    saved = ctx.saved_tensors
+    return [saved[begin:end] for begin, end in zip([0, *ctx.ends[:-1]], ctx.ends, strict=True)]
 
 
 class _Layer(torch.autograd.Function):
@@ -71,23 +78,22 @@ class _Layer(torch.autograd.Function):
             (*routing, topk_weights, gate_up_bias, down_bias, *hidden),
             used,
             # Each operand of the first GEMM is needed only for the other's gradient.
-            _to_save(recipe, x, operands[0])[0] if ctx.needs_input_grad[1] else (),
-            *(_to_save(recipe, gate_up, operands[1], columns[0]) if ctx.needs_input_grad[0] else [(), ()]),
-            *_to_save(recipe, down, operands[2], columns[1]),
+            to_save(recipe, x, operands[0])[0] if ctx.needs_input_grad[1] else (),
+            *(to_save(recipe, gate_up, operands[1], columns[0]) if ctx.needs_input_grad[0] else [(), ()]),
+            *to_save(recipe, down, operands[2], columns[1]),
         ]
         ctx.recipe, ctx.activation = recipe, activation
-        ctx.ends = list(accumulate([len(parts) for parts in saved]))
-        ctx.save_for_backward(*[part for parts in saved for part in parts])
+        save_lists(ctx, saved)
         return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        saved, recipe = ctx.saved_tensors, ctx.recipe
+        recipe = ctx.recipe
+        always, used, x, gate_up, gate_up_columns, down, down_columns = saved_lists(ctx)
         if not torch.compiler.is_compiling():
             # Unless the graph is retained, this lets `hidden` go before the largest tensor is made.
             ctx.maybe_clear_saved_tensors()
-        always, used, x, gate_up, gate_up_columns, down, down_columns = _split(saved, ctx.ends)
         offsets, slots, tokens, positions, topk_weights, gate_up_bias, down_bias, hidden = always
         needs_x, _, needs_down, needs_weights, needs_gate_up_bias, needs_down_bias = ctx.needs_input_grad[:6]
         routing = Routing(offsets, slots, tokens, positions)
@@ -108,7 +114,7 @@ class _Layer(torch.autograd.Function):
             dequantize_rows(used, offsets) if used else None,
             row_weights,
         )
-        del saved, always, hidden, used
+        del always, hidden, used
         of_weights = _ops._sum_dots(dots, positions, offsets, down_bias, gradient) if needs_weights else None
         of_down = products.of_down(gradient, weighted) if needs_down else None
         del weighted, dots

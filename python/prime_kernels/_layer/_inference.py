@@ -11,7 +11,7 @@ from ._recipe import Parts, Recipe
 
 
 @dataclass(frozen=True)
-class _Rollout(Recipe):
+class Rollout(Recipe):
     """Quantizes rows straight into what the GEMM reads, which has the same bits and saves a launch."""
 
     def round_rows(self, matrix: Tensor, ids: tuple[Tensor, int] | None) -> tuple[Parts, Parts | None]:
@@ -39,7 +39,7 @@ def _infer(
 ) -> Tensor:
     recipe, experts = Recipe(name, four_over_six, arithmetic, exact=exact), len(down[0])
     if recipe.quantizes_rows and _native.rounds_rows(x, topk_ids.numel(), experts):
-        rollout = _Rollout(name, four_over_six, arithmetic, exact=exact)
+        rollout = Rollout(name, four_over_six, arithmetic, exact=exact)
         rows, routing = rollout.round_rows(x, (topk_ids, experts))
         # The FP8 tensor cores read codes, whose scales the second GEMM wants in groups.
         recipe = rollout if rows[0].dtype == x.dtype else recipe

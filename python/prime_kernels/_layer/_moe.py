@@ -3,15 +3,13 @@
 import torch
 from torch import Tensor
 
-from .._checks import check_choice, check_dtype, check_flag, check_like, check_rank, check_tensor, wrong_shape
+from .._checks import check_choice, check_dtype, check_like, check_rank, check_tensor, wrong_shape
 from .._library import autocast_input
-from ..nvfp4_moe._gemm import BACKWARDS
-from ..nvfp4_moe._quantize import check_recipe
 from ._autograd import run
 from ._experts import checked_projection
 from ._ops import ACTIVATIONS
 from ._quantized import QuantizedExperts
-from ._recipe import RECIPES, Recipe
+from ._recipe import checked_recipe
 
 
 def moe(
@@ -45,12 +43,8 @@ def moe(
         exact: for MXFP8 GEMMs, as in `mxfp8_moe.grouped_gemm`.
         gate_up_quantized, down_quantized: `quantize_experts` of a weight that is trained, if already at hand.
     """
-    check_choice("recipe", recipe, RECIPES)
+    options = checked_recipe(recipe, four_over_six, arithmetic, backward, exact)
     check_choice("activation", activation, tuple(ACTIVATIONS))
-    check_choice("backward", backward, BACKWARDS)
-    check_recipe(four_over_six, arithmetic)
-    check_flag("exact", exact)
-    options = Recipe(recipe, four_over_six, arithmetic, backward, exact)
 
     x, gate_up_bias, down_bias = autocast_input(x), autocast_input(gate_up_bias), autocast_input(down_bias)
     check_tensor("x", x, torch.bfloat16, ("T", "K"))

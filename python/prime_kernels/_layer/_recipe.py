@@ -6,9 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._checks import check_choice, check_flag
 from ..mxfp8_moe import _ops as mxfp8_ops
 from ..mxfp8_moe._products import Products, gemm_rebase
 from ..nvfp4_moe import _ops as nvfp4_ops
+from ..nvfp4_moe._gemm import BACKWARDS
+from ..nvfp4_moe._quantize import check_recipe
 
 RECIPES = ("bf16", "mxfp8", "nvfp4", "nvfp4_a16")
 
@@ -58,6 +61,14 @@ class Recipe:
         if self.name == "mxfp8":
             return mxfp8_ops.quantize_mxfp8_weights(weight_rows, "rows", gemm_rebase(self.exact), True)
         return (weight_rows,)
+
+
+def checked_recipe(name: str, four_over_six: bool, arithmetic: str, backward: str, exact: bool) -> Recipe:
+    check_choice("recipe", name, RECIPES)
+    check_choice("backward", backward, BACKWARDS)
+    check_recipe(four_over_six, arithmetic)
+    check_flag("exact", exact)
+    return Recipe(name, four_over_six, arithmetic, backward, exact)
 
 
 def one_group(matrix: Tensor) -> Tensor:

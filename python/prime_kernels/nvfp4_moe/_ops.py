@@ -10,7 +10,7 @@ from .._library import native_op
 BLOCK = 16
 
 
-def _quantized(values: Tensor, block_scales_shape: tuple[int, int]) -> tuple[Tensor, Tensor, Tensor]:
+def empty_quantized(values: Tensor, block_scales_shape: tuple[int, int]) -> tuple[Tensor, Tensor, Tensor]:
     return (
         values.new_empty(*values.shape[:-1], values.shape[-1] // 2, dtype=torch.uint8),
         values.new_empty(block_scales_shape, dtype=torch.float8_e4m3fn),
@@ -33,7 +33,7 @@ def quantize_nvfp4_activations(
     check_rank("matrix", matrix, ("M", "K"))
     rows, width = matrix.shape
     scale_rows = _scale_layout.grouped_rows(rows, offsets.numel())
-    return _quantized(matrix, _scale_layout.matrix_shape(scale_rows, width // BLOCK))
+    return empty_quantized(matrix, _scale_layout.matrix_shape(scale_rows, width // BLOCK))
 
 
 @native_op(takes_bf16=True)
@@ -42,7 +42,7 @@ def quantize_nvfp4_weights(
 ) -> tuple[Tensor, Tensor, Tensor]:
     check_rank("weight_rows", weight_rows, ("E", "N", "K"))
     experts, rows, width = weight_rows.shape
-    return _quantized(weight_rows, _scale_layout.weight_shape(experts, rows, width // BLOCK))
+    return empty_quantized(weight_rows, _scale_layout.weight_shape(experts, rows, width // BLOCK))
 
 
 @native_op()

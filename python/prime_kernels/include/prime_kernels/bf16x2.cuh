@@ -35,6 +35,10 @@ __device__ __forceinline__ uint32_t broadcast(uint32_t pair, int half) {
   return to_bits(half == 0 ? __low2bfloat162(from_bits(pair)) : __high2bfloat162(from_bits(pair)));
 }
 
+__device__ __forceinline__ uint32_t add(uint32_t a, uint32_t b) {
+  return to_bits(__hadd2_rn(from_bits(a), from_bits(b)));
+}
+
 __device__ __forceinline__ uint32_t multiply(uint32_t a, uint32_t b) {
   return to_bits(__hmul2_rn(from_bits(a), from_bits(b)));
 }
@@ -53,10 +57,9 @@ __device__ __forceinline__ uint32_t maximum(uint32_t a, uint32_t b) {
                                      : __hmax2(from_bits(a), from_bits(b)));
 }
 
-// The largest magnitude of each half, over `pairs`. Taking both extremes costs less than each magnitude
-// would.
+// Taking both extremes costs less than each magnitude would.
 template <Nan kRule, int kCount>
-__device__ __forceinline__ uint32_t largest_magnitudes(const uint32_t (&pairs)[kCount]) {
+__device__ __forceinline__ float largest_magnitude(const uint32_t (&pairs)[kCount]) {
   uint32_t most = pairs[0], least = pairs[0];
 #pragma unroll
   for (int i = 1; i < kCount; ++i) {
@@ -64,7 +67,8 @@ __device__ __forceinline__ uint32_t largest_magnitudes(const uint32_t (&pairs)[k
     least = to_bits(kRule == Nan::kKeep ? __hmin2_nan(from_bits(least), from_bits(pairs[i]))
                                         : __hmin2(from_bits(least), from_bits(pairs[i])));
   }
-  return maximum<kRule>(magnitude(most), magnitude(least));
+  const uint32_t halves = maximum<kRule>(magnitude(most), magnitude(least));
+  return high(maximum<kRule>(halves, halves << 16));
 }
 
 }  // namespace prime_kernels::bf16x2

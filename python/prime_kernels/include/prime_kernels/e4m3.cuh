@@ -7,6 +7,8 @@
 
 namespace prime_kernels::e4m3 {
 
+constexpr uint32_t kNan = 0x7F;
+
 // `decode_pair` gives each value times 2^kDecodeExponent, the most that keeps 448 finite in BF16.
 constexpr int kDecodeExponent = 119;
 
@@ -21,7 +23,7 @@ __device__ __forceinline__ Rounded round_magnitude(float magnitude) {
   const float binade = fmaxf(__uint_as_float(__float_as_uint(a) & 0x7F800000u), 0x1p-6f);
   const float value = __fmaf_rn(binade, -0x1p20f, __fmaf_rn(binade, 0x1p20f, a));
   const uint32_t byte = __float_as_uint(__fmul_rn(value, 0x1p-120f)) >> 20;
-  return isnan(magnitude) ? Rounded{0x7F, magnitude} : Rounded{byte, value};
+  return isnan(magnitude) ? Rounded{kNan, magnitude} : Rounded{byte, value};
 }
 
 // The two low bytes of `bytes`, as a BF16 pair.

@@ -1,0 +1,27 @@
+// The largest magnitude of a whole tensor, which is NaN if any value is.
+#pragma once
+
+#include "common/warp.cuh"
+
+namespace prime_kernels {
+
+// Magnitudes order as their bits do, with NaN on top. So the order of the atomics changes nothing.
+class Amax {
+ public:
+  __device__ __forceinline__ void include(float value) { bits_ = max(bits_, __float_as_uint(fabsf(value))); }
+
+  // A whole warp calls this. `total` starts at zero, and may be null.
+  __device__ __forceinline__ void add_to(float* total) const {
+    if (!total) return;
+    constexpr uint32_t kInfinity = 0x7F800000u, kNan = 0x7FFFFFFFu;
+    const uint32_t bits = __reduce_max_sync(kWholeWarp, bits_ > kInfinity ? kNan : bits_);
+    uint32_t* word = reinterpret_cast<uint32_t*>(total);
+    // It only rises, so a stale read costs an atomic and no more.
+    if (lane_index() == 0 && bits > __ldca(word)) atomicMax(word, bits);
+  }
+
+ private:
+  uint32_t bits_ = 0;
+};
+
+}  // namespace prime_kernels

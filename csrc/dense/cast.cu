@@ -1,0 +1,140 @@
+// Rounding to any floating-point type: of another tensor, or of the sums that a GEMM has kept.
+#include <cfloat>
+
+#include "common/amax.cuh"
+#include "common/launch.cuh"
+#include "common/values.cuh"
+
+namespace prime_kernels::dense {
+namespace {
+
+constexpr int kThreads = PK_QUANTIZE_THREADS;
+constexpr int kRun = 8;
+constexpr int kRunsPerThread = PK_CAST_BLOCK_VALUES / kRun / kThreads;
+
+template <PkFloat kType>
+constexpr float kLargest = kType == PK_FLOAT_FP16   ? 65504.f
+                           : kType == PK_FLOAT_BF16 ? 0x1.FEp127f
+                                                    : FLT_MAX;
+
+__device__ __forceinline__ float scale_of(const PkCastTarget& target) {
+  return target.scale ? *target.scale : 1.f;
+}
+
+template <PkFloat kType>
+__device__ __forceinline__ float saturate(float scaled, float source) {
+  // FP8 does so as it rounds.
+  if (kFloatBytes<kType> == 1) return scaled;
+  return fabsf(scaled) > kLargest<kType> && !isinf(source) ? copysignf(kLargest<kType>, scaled) : scaled;
+}
+
+template <PkFloat kSource, int kRuns, bool kWhole>
+__device__ __forceinline__ void cast_runs(const void* source, const PkCastTarget& target, int64_t first,
+                                          int64_t count, Amax& amax) {
+  using Source = Values<kSource, kRun>;
+  const auto index = [&](int run) { return first + (run * kThreads + threadIdx.x) * kRun; };
+  Source held[kRuns];
+#pragma unroll
+  for (int i = 0; i < kRuns; ++i)
+    held[i] = kWhole ? Source::load(source, index(i)) : Source::load_before(source, index(i), count);
+  const float scale = scale_of(target);
+  with_float<PK_ALL_FLOATS>(target.values.type, [&]<PkFloat kTarget>() {
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+      float x[kRun];
+#pragma unroll
+      for (int j = 0; j < kRun; ++j) {
+        amax.include(held[i][j]);
+        x[j] = saturate<kTarget>(__fmul_rn(held[i][j], scale), held[i][j]);
+      }
+      const auto rounded = Values<kTarget, kRun>::round(x);
+      kWhole ? rounded.store(target.values.data, index(i))
+             : rounded.store_before(target.values.data, index(i), count);
+    }
+  });
+}
+
+template <PkFloat kSource>
+__global__ __launch_bounds__(kThreads) void cast_values(const void* source, const PkCastTarget target,
+                                                        int64_t count) {
+  follow_previous_kernel();
+  int64_t first = int64_t(blockIdx.x) * PK_CAST_BLOCK_VALUES;
+  Amax amax;
+  if (first + PK_CAST_BLOCK_VALUES <= count) {
+    cast_runs<kSource, kRunsPerThread, true>(source, target, first, count, amax);
+  } else {
+#pragma unroll 1
+    for (; first < count; first += kThreads * kRun)
+      cast_runs<kSource, 1, false>(source, target, first, count, amax);
+  }
+  amax.add_to(target.amax);
+}
+
+// Calls `body` with each index and value of a run.
+template <class Body>
+__device__ __forceinline__ void for_each_value(const PkValues& tensor, int64_t index, Body body) {
+  if (!tensor.data) return;
+  with_float<PK_WIDE_FLOATS>(tensor.type, [&]<PkFloat kType>() {
+    const auto values = Values<kType, kRun>::load(tensor.data, index);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) body(i, values[i]);
+  });
+}
+
+// A thread takes one run of a row.
+__global__ __launch_bounds__(kThreads) void finish_sums(const PkSums job, const PkCastTarget target) {
+  follow_previous_kernel();
+  const int64_t index = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * kRun;
+  Amax amax;
+  if (index < job.count) {
+    using Sums = Values<PK_FLOAT_FP32, kRun>;
+    const Sums first = Sums::load(job.sums, index);
+    float x[kRun];
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) x[i] = first[i];
+#pragma unroll 4
+    for (int split = 1; split < job.splits; ++split) {
+      const Sums sums = Sums::load(job.sums, split * job.count + index);
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) x[i] = __fadd_rn(x[i], sums[i]);
+    }
+    for_each_value(job.addend, index, [&](int i, float value) { x[i] = __fmaf_rn(job.beta, value, x[i]); });
+    const float scale = scale_of(target);
+    with_float<PK_ALL_FLOATS>(target.values.type, [&]<PkFloat kType>() {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        amax.include(x[i]);
+        // Saturating would hide an Inf.
+        x[i] = kFloatBytes<kType> == 1 && isinf(x[i]) ? __uint_as_float(0x7FFFFFFFu) : __fmul_rn(x[i], scale);
+      }
+      Values<kType, kRun>::round(x).store(target.values.data, index);
+    });
+  }
+  amax.add_to(target.amax);
+}
+
+cudaError_t zero_amax(const PkCastTarget& target, void* stream) {
+  if (!target.amax) return cudaSuccess;
+  return cudaMemsetAsync(target.amax, 0, sizeof(float), static_cast<cudaStream_t>(stream));
+}
+
+}  // namespace
+}  // namespace prime_kernels::dense
+
+using namespace prime_kernels;
+
+int pk_cast(PkValues source, PkCastTarget target, int64_t count, int32_t grid, void* stream) {
+  cudaError_t status = dense::zero_amax(target, stream);
+  if (status || grid == 0) return status;
+  with_float<PK_ALL_FLOATS>(source.type, [&]<PkFloat kSource>() {
+    status = launch<dense::cast_values<kSource>>({.grid = grid, .threads = dense::kThreads, .follows = true},
+                                                 stream, source.data, target, count);
+  });
+  return status;
+}
+
+int pk_finish_sums(const PkSums* sums, PkCastTarget target, int32_t grid, void* stream) {
+  if (const cudaError_t status = dense::zero_amax(target, stream); status || grid == 0) return status;
+  return launch<dense::finish_sums>({.grid = grid, .threads = dense::kThreads, .follows = true}, stream,
+                                    *sums, target);
+}

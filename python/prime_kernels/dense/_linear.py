@@ -1,0 +1,177 @@
+"""The linear layer: the grouped GEMM, with one group."""
+
+import math
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from .._checks import (
+    check_beside,
+    check_choice,
+    check_dtype,
+    check_flag,
+    check_like,
+    check_tensor,
+    wrong_shape,
+)
+from .._grouped import check_weight_shape, needs_gradient
+from .._layer._experts import Projection, checked_projection, quantize_experts
+from .._layer._quantized import QuantizedExperts
+from .._layer._recipe import Parts, Recipe, checked_recipe, transposed
+from .._library import autocast_input
+from . import _ops
+from ._autograd import Epilogue, Linear
+from ._rows import Anchor, QuantizedRows
+
+_QUANTIZED_WIDTH_STEP = 32
+_BF16_BITS = 8
+
+
+def quantize_weight(
+    weight: Tensor,
+    recipe: str,
+    *,
+    four_over_six: bool = False,
+    arithmetic: str = "flashinfer",
+    forward_only: bool = False,
+) -> QuantizedExperts:
+    """Quantizes `weight [N, K]` for `linear`: this is `quantize_experts` of one expert."""
+    return quantize_experts(
+        _as_expert(weight),
+        recipe,
+        four_over_six=four_over_six,
+        arithmetic=arithmetic,
+        forward_only=forward_only,
+    )
+
+
+def linear(
+    x: Tensor | QuantizedRows,
+    weight: Tensor | QuantizedExperts,
+    bias: Tensor | None = None,
+    *,
+    recipe: str = "nvfp4",
+    activation: str | None = None,
+    quantize_output: bool = False,
+    output_bound: Tensor | float | None = None,
+    batch_invariant: bool = True,
+    four_over_six: bool = False,
+    arithmetic: str = "flashinfer",
+    backward: str = "dequant_bf16",
+    exact: bool = False,
+    weight_quantized: QuantizedExperts | None = None,
+) -> Any:
+    """`activation(x [..., K] @ weight.T + bias)`: a BF16 tensor, or `QuantizedRows` under `quantize_output`.
+
+    Args:
+        weight: `[N, K]` in BF16, or frozen by `quantize_weight`.
+        recipe: "nvfp4", "nvfp4_a16" for the weights alone, "mxfp8" or "bf16".
+        activation: None, "gelu" or "gelu_tanh".
+        quantize_output: give NVFP4, for the next `linear`.
+        output_bound: a bound on the output's magnitude: a number, or BF16 with one value or one for each row.
+            The GEMM then quantizes as it ends, and what passes the bound saturates. With none, a pass of
+            its own finds each row's largest value.
+        batch_invariant: if False, a long K with few output tiles is split. A row's bits then depend
+            on the shapes.
+        four_over_six, arithmetic, backward, exact: as in `moe`.
+        weight_quantized: `quantize_weight` of a weight that is trained, if already at hand.
+    """
+    options = checked_recipe(recipe, four_over_six, arithmetic, backward, exact)
+    check_choice("activation", activation, (None, *_ops.ACTIVATIONS))
+    check_flag("quantize_output", quantize_output)
+    check_flag("batch_invariant", batch_invariant)
+    x, bias = _checked_input(x, recipe), autocast_input(bias)
+    first, (*outer, depth) = x if isinstance(x, Tensor) else x.parts[0], x.shape
+    projection = _checked_weight(weight, weight_quantized, options, first, depth)
+    columns = projection.shape[1]
+    if bias is not None:
+        check_like("bias", bias, torch.bfloat16, (columns,), first)
+    if quantize_output and columns % _QUANTIZED_WIDTH_STEP:
+        raise wrong_shape(
+            "weight",
+            projection.shape[1:],
+            f"have N a multiple of {_QUANTIZED_WIDTH_STEP} to quantize the output",
+        )
+    if output_bound is not None and not quantize_output:
+        raise ValueError("output_bound must be None unless quantize_output is True, but got a bound")
+    bounds = None if output_bound is None else _checked_bounds(output_bound, tuple(outer), first)
+
+    anchor, result = _run(x, projection, bias, options, Epilogue(activation, bounds, batch_invariant))
+    shape = (*outer, columns)
+    if not quantize_output:
+        return result[0].view(shape)
+    if bounds is None:
+        anchor = Anchor.apply(result[0]) if needs_gradient(result[0]) else None
+        result = replace(options, name="nvfp4").quantize_rows(result[0])
+    return QuantizedRows(result, shape, None if anchor is None else anchor.view(shape))
+
+
+def _run(
+    x: Tensor | QuantizedRows, weight: Projection, bias: Tensor | None, recipe: Recipe, epilogue: Epilogue
+) -> tuple[Tensor | None, Parts]:
+    """The result, after its anchor if it has one."""
+    (activation, bounds, batch_invariant), width = epilogue, x.shape[-1]
+    weight_rows, rows, source = weight.operand(recipe), None, None
+    if isinstance(x, Tensor):
+        source = x.reshape(-1, width)
+    else:
+        rows, source = x.parts, None if x.anchor is None else x.anchor.reshape(-1, width)
+    if any([needs_gradient(leaf) for leaf in (source, weight.original, bias)]):
+        operands = rows or recipe.quantize_rows(cast(Tensor, source)), weight_rows, weight.columns
+        results = Linear.apply(source, weight.original, bias, rows is not None, recipe, epilogue, *operands)
+        return (None, results) if bounds is None else (results[0], results[1:])
+    if rows:
+        flags = recipe.exact, batch_invariant, False
+        return None, _ops._linear(list(rows), transposed(weight_rows), bias, activation, bounds, *flags)
+    options = recipe.name, recipe.four_over_six, recipe.arithmetic, recipe.exact
+    return None, _ops._infer_linear(source, list(weight_rows), bias, *epilogue, *options)
+
+
+def _checked_input(x: Tensor | QuantizedRows, recipe: str) -> Tensor | QuantizedRows:
+    if isinstance(x, QuantizedRows):
+        if x.recipe != recipe:
+            raise ValueError(f"recipe must be {x.recipe!r}, which x is quantized for, but got {recipe!r}")
+        return x
+    x = autocast_input(x)
+    check_dtype("x", x, torch.bfloat16)
+    if x.ndim == 0:
+        raise wrong_shape("x", x.shape, "have shape [..., K]")
+    return x
+
+
+def _as_expert(weight: Tensor) -> Tensor:
+    weight = autocast_input(weight)
+    check_tensor("weight", weight, torch.bfloat16, ("N", "K"))
+    check_weight_shape("weight", weight.shape, ("N", "K"))
+    return weight[None]
+
+
+def _checked_weight(
+    weight: Tensor | QuantizedExperts,
+    quantized: QuantizedExperts | None,
+    recipe: Recipe,
+    x: Tensor,
+    depth: int,
+) -> Projection:
+    expert = weight if isinstance(weight, QuantizedExperts) else _as_expert(weight)
+    projection = checked_projection("weight", expert, quantized, recipe, x)
+    if projection.shape[0] != 1:
+        raise wrong_shape("weight", projection.shape, "hold one expert")
+    if projection.shape[2] != depth:
+        raise wrong_shape("weight", projection.shape[1:], f"be [N, K] with K = {depth}, the width of x")
+    return projection
+
+
+def _checked_bounds(bound: Tensor | float, outer: tuple[int, ...], x: Tensor) -> Tensor:
+    if isinstance(bound, int | float):
+        if not 0 < bound <= torch.finfo(torch.bfloat16).max:
+            raise ValueError(f"output_bound must be positive and finite in BF16, but got {bound}")
+        unit = 2.0 ** (math.floor(math.log2(bound)) + 1 - _BF16_BITS)
+        return x.new_full((1,), math.ceil(bound / unit) * unit, dtype=torch.bfloat16)
+    check_dtype("output_bound", bound, torch.bfloat16)
+    check_beside("output_bound", bound, "x", x)
+    if bound.numel() != 1 and bound.shape != outer and bound.shape != (*outer, 1):
+        raise wrong_shape("output_bound", bound.shape, f"have one value, or shape {list(outer)}")
+    return bound.detach().reshape(-1)

@@ -1,0 +1,81 @@
+"""Residual add, RMSNorm and quantization in one pass."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._checks import check_choice, check_dtype, check_like, check_number, wrong_shape
+from .._grouped import needs_gradient
+from .._library import autocast_input
+from ..nvfp4_moe._quantize import check_recipe
+from . import _ops
+from ._rows import QuantizedRows, new_anchor
+
+
+def rmsnorm_quantize(
+    x: Tensor,
+    weight: Tensor,
+    residual: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    recipe: str = "nvfp4",
+    four_over_six: bool = False,
+    arithmetic: str = "flashinfer",
+) -> tuple[QuantizedRows, Tensor]:
+    """`rms_norm(x + residual) * weight`, quantized for `linear` under `recipe`, then `x + residual` itself.
+
+    `x` and `residual` are `[..., K]` and `weight` is `[K]`, all BF16. `recipe` is "nvfp4" or "mxfp8".
+    """
+    x, weight, residual = autocast_input(x), autocast_input(weight), autocast_input(residual)
+    check_dtype("x", x, torch.bfloat16)
+    if x.ndim == 0 or x.shape[-1] == 0:
+        raise wrong_shape("x", x.shape, "have shape [..., K] with a positive K")
+    check_like("weight", weight, torch.bfloat16, x.shape[-1:], x)
+    if residual is not None:
+        check_like("residual", residual, torch.bfloat16, x.shape, x)
+    check_number("eps", eps)
+    check_choice("recipe", recipe, _ops.FORMATS)
+    check_recipe(four_over_six, arithmetic)
+
+    matrix, added = (None if part is None else part.reshape(-1, x.shape[-1]) for part in (x, residual))
+    arguments, anchor = (matrix, weight, added, eps, recipe, four_over_six, arithmetic), None
+    if any([needs_gradient(leaf) for leaf in (x, weight, residual)]):
+        anchor, *parts = _Norm.apply(*arguments)
+        anchor = anchor.view(x.shape)
+    else:
+        parts = _ops.rmsnorm_quantize(*arguments)
+    parts, total = (parts, x) if residual is None else (parts[:-1], parts[-1].view(x.shape))
+    return QuantizedRows(parts, x.shape, anchor), total
+
+
+class _Norm(torch.autograd.Function):
+    """Gives an anchor, then the op's results. Gradients pass straight through the quantizer."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        residual: Tensor | None,
+        eps: float,
+        recipe: str,
+        four_over_six: bool,
+        arithmetic: str,
+    ) -> tuple[Tensor, ...]:
+        results = _ops.rmsnorm_quantize(x, weight, residual, eps, recipe, four_over_six, arithmetic)
+        ctx.eps, ctx.has_residual = eps, residual is not None
+        ctx.save_for_backward(results[-1] if ctx.has_residual else x, weight)
+        ctx.mark_non_differentiable(*(results[:-1] if ctx.has_residual else results))
+        ctx.set_materialize_grads(False)
+        return new_anchor(x, x.shape), *results
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
+        (total, weight), of_weight = ctx.saved_tensors, None
+        of_total = others[-1] if ctx.has_residual else None
+        if gradient is not None:
+            through, of_weight = _ops._through_rmsnorm(gradient, total, weight, ctx.eps)
+            of_total = through if of_total is None else through + of_total
+        return of_total, of_weight, of_total if ctx.has_residual else None, *[None] * 4

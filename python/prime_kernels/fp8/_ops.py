@@ -1,0 +1,51 @@
+"""The FP8 ops: their schemas, and the outputs that they have under tracing."""
+
+import torch
+from torch import Tensor
+
+from .._checks import check_rank
+from .._library import native_op
+
+
+def _results(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype, with_amax: bool) -> list[Tensor]:
+    return [like.new_empty(shape, dtype=dtype), like.new_empty((), dtype=torch.float32)][: 1 + with_amax]
+
+
+@native_op()
+def cast_fp8(
+    x: Tensor, dtype: torch.dtype, scale: Tensor | None = None, with_amax: bool = False
+) -> list[Tensor]:
+    return _results(x, x.shape, dtype, with_amax)
+
+
+@native_op()
+def fp8_matmul(
+    a: Tensor,
+    b: Tensor,
+    out_dtype: torch.dtype,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    bias: Tensor | None = None,
+    alpha: float = 1.0,
+    c: Tensor | None = None,
+    beta: float = 1.0,
+    out_scale: Tensor | None = None,
+    with_amax: bool = False,
+) -> list[Tensor]:
+    check_rank("a", a, ("M", "K"))
+    check_rank("b", b, ("K", "N"))
+    return _results(a, (a.shape[0], b.shape[1]), out_dtype, with_amax)
+
+
+@native_op(mutates=("c",))
+def fp8_accumulate(
+    c: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    bias: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+) -> None:
+    pass

@@ -1,0 +1,139 @@
+//! The jobs of the dense companions, beside their GEMMs. Each asks of its caller what [`super::run`] does.
+
+use half::bf16;
+use rayon::prelude::*;
+
+use super::adamw::{self, Moments};
+use super::cast::{self, Amax};
+use super::gemm::Scaling;
+use super::groups::Group;
+use super::{mxfp8, nvfp4, packed_mut, rmsnorm, slice, slice_mut};
+use crate::format::Format;
+use crate::format::float::{E4m3, Float, Value, with_float};
+use crate::format::mxfp8::{Rebase, Recipe};
+use crate::problem::{
+    AdamW, AdamWOptions, AdamWTensor, Address, CastTarget, Gemm, Operand, Precision, RmsNorm, Sums, Typed,
+    WeightCopy,
+};
+
+/// What a GEMM's operand has on any back end.
+const MXFP8: Recipe = Recipe { rebase: Rebase::Lossless, inf_is_nan: true };
+
+pub unsafe fn cast(source: Typed, target: CastTarget) {
+    // SAFETY: both tensors have the target's count, and their own types.
+    unsafe {
+        let (scale, count) = (scalar(target.scale).unwrap_or(1.), &[target.count]);
+        let amax = with_float!(source.float, S => with_float!(target.values.float, T => {
+            cast::cast::<S, T>(slice(source.address, count), scale, slice_mut(target.values.address, count))
+        }));
+        write_amax(target.amax, amax);
+    }
+}
+
+/// The CPU makes one split.
+pub unsafe fn finish_sums(job: Sums, target: CastTarget) {
+    let (count, (addend, beta)) = (&[target.count], job.addend.unzip());
+    // SAFETY: every tensor has the target's count. An addend that is the target is read through that alone.
+    unsafe {
+        let other = addend
+            .filter(|addend| addend.address != target.values.address)
+            .map(|addend| widened(addend, target.count));
+        let (sums, scale) = (slice(job.sums, count), scalar(target.scale).unwrap_or(1.));
+        let amax = with_float!(target.values.float, T => {
+            let addend = |index: usize, own: T| other.as_ref().map_or(own.widen(), |other| other[index]);
+            cast::finish_sums(sums, addend, beta, scale, slice_mut(target.values.address, count))
+        });
+        write_amax(target.amax, amax);
+    }
+}
+
+pub unsafe fn scaling(gemm: &Gemm) -> Option<Scaling> {
+    let Precision::Fp8(_) = gemm.shape.precision else { return None };
+    let (rows, columns, affine) = (gemm.shape.rows, gemm.shape.columns, gemm.affine);
+    // SAFETY: the operands say how many scales they have, and the bias has one value for each column.
+    unsafe {
+        let scales = |operand: Operand, lines| match operand.per_row_global_scales {
+            true => slice(operand.global_scales, &[lines]).to_vec(),
+            false => vec![scalar(operand.global_scales).unwrap_or(1.); lines],
+        };
+        Some(Scaling {
+            rows: scales(gemm.left, rows),
+            columns: scales(gemm.right, columns).iter().map(|scale| scale * affine.alpha).collect(),
+            bias: affine.bias.map_or_else(|| vec![0.; columns], |bias| widened(bias, columns)),
+        })
+    }
+}
+
+pub unsafe fn rmsnorm(job: &RmsNorm) {
+    let (layout, shape) = (job.layout, &job.layout.bf16_shape());
+    // SAFETY: the layout gives every size, and `sum` is read only once it has been written.
+    unsafe {
+        let mut values = slice(job.input, shape);
+        if !job.residual.is_null() {
+            rmsnorm::add(values, slice(job.residual, shape), slice_mut(job.sum, shape));
+            values = slice(job.sum, shape);
+        }
+        let values = rmsnorm::normalize(job, values, slice(job.weight, &[layout.width]));
+        let (groups, out) = (Group::equal(1, layout.rows.total()), packed_mut(layout, &job.out));
+        match layout.format {
+            Format::Nvfp4 => nvfp4::quantize(&groups, &values, job.recipe, out),
+            Format::Mxfp8 => mxfp8::quantize_along_rows(&groups, &values, MXFP8, out),
+        }
+    }
+}
+
+pub unsafe fn adamw(job: &AdamW) {
+    // SAFETY: the job names the types of its tensors.
+    unsafe {
+        let rate = scalar(job.options.rate_tensor).map_or(job.options.rate, f64::from);
+        let options = AdamWOptions { rate, ..job.options };
+        for tensor in &job.tensors {
+            with_float!(job.weight_float, W => match job.moment_float {
+                Float::Bf16 => update::<W, bf16>(&options, tensor),
+                _ => update::<W, f32>(&options, tensor),
+            });
+        }
+    }
+}
+
+unsafe fn update<W: Value, M: Value>(options: &AdamWOptions, tensor: &AdamWTensor) {
+    let count = &[tensor.count];
+    // SAFETY: each tensor has that count, but for the scalars and the layout's scales.
+    unsafe {
+        let [means, squares, largest_squares] =
+            [tensor.mean, tensor.square, tensor.largest_square].map(|moment| slice_mut::<M>(moment, count));
+        let (weights, step) = (slice_mut::<W>(tensor.weight, count), scalar(tensor.step).unwrap_or(1.));
+        let moments = Moments { means, squares, largest_squares };
+        adamw::update(options, step.into(), weights, slice(tensor.gradient, count), moments);
+        match tensor.copy {
+            None => {}
+            Some(WeightCopy::Fp8 { codes, scale, amax }) => {
+                let scale = 1. / scalar(scale).unwrap_or(1.);
+                let mut largest = cast::cast::<W, E4m3>(weights, scale, slice_mut(codes, count));
+                largest.include(scalar(amax).unwrap_or(0.));
+                write_amax(amax, largest);
+            }
+            Some(WeightCopy::Mxfp8 { codes, block_scales, layout }) => {
+                let rounded: Vec<_> = weights.par_iter().map(|weight| bf16::narrow(weight.widen())).collect();
+                let out = packed_mut(layout, &Operand { data: codes, block_scales, ..Operand::default() });
+                let (experts, rows) = layout.rows.stack();
+                mxfp8::quantize_along_rows(&Group::equal(experts, rows), &rounded, MXFP8, out);
+            }
+        }
+    }
+}
+
+unsafe fn scalar(address: Address) -> Option<f32> {
+    // SAFETY: the caller names one FP32 value, or none.
+    unsafe { slice(address, &[1]) }.first().copied()
+}
+
+unsafe fn write_amax(address: Address, amax: Amax) {
+    // SAFETY: as in `scalar`, and it is an output.
+    unsafe { slice_mut(address, &[1]) }.fill(amax.value());
+}
+
+unsafe fn widened(tensor: Typed, count: usize) -> Vec<f32> {
+    // SAFETY: the caller gives the tensor's count.
+    with_float!(tensor.float, T => unsafe { slice::<T>(tensor.address, &[count]) }.par_iter().map(|value| value.widen()).collect())
+}

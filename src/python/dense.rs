@@ -1,0 +1,100 @@
+//! The ops of the linear layer.
+
+use pyo3::prelude::*;
+
+use super::packed::empty_operand;
+use super::product::Product;
+use super::tensor::{Call, Input, Object};
+use crate::backend::Job;
+use crate::error::{Error, choose};
+use crate::format::Format;
+use crate::format::activation::Activation;
+use crate::format::nvfp4::Recipe;
+use crate::problem::{Address, Bounded, DType, GemmShape, Layout, RmsNorm, Rows, Step};
+
+/// The result, in BF16 or under `bounds` in NVFP4, then the bare product if that is to be kept.
+#[pyfunction]
+#[allow(clippy::too_many_arguments)]
+pub fn _linear<'py>(
+    matrix: Vec<Object<'py>>,
+    weight: Vec<Object<'py>>,
+    bias: Option<Object<'py>>,
+    activation: Option<&str>,
+    bounds: Option<Object<'py>>,
+    exact: bool,
+    batch_invariant: bool,
+    keep_hidden: bool,
+) -> PyResult<Vec<Object<'py>>> {
+    let (activation, bounds) =
+        (Activation::of_dense_layer(activation)?, Input::optional("output_bound", bounds)?);
+    let mut product = Product::new("_linear", [&matrix, &weight], None, None, exact)?;
+    let GemmShape { rows, columns: width, .. } = product.gemm.shape;
+    let bias = product.input("bias", bias, DType::Bf16, &[width])?;
+    let mut step = Step { activation, width, bias, out: Address::default(), backward: None, bounded: None };
+    let mut results = Vec::new();
+    if let Some(bounds) = &bounds {
+        let per_row = bounds.view.check_one_or_each(DType::Bf16, &[&[rows]], &product.matrix)?;
+        let layout = Layout { format: Format::Nvfp4, rows: Rows::Grouped { groups: 1, rows }, width };
+        if layout.padded_width() != width {
+            return Err(
+                Error::argument("weight", "have N a multiple of 32 to quantize the output", width).into()
+            );
+        }
+        let out;
+        (results, out) = empty_operand(&mut product.call, layout)?;
+        if rows == 0 {
+            // Nothing is launched.
+            results[1].call_method0("zero_")?;
+        }
+        let (bounds, block_scales, global_scales) =
+            (product.call.dense(bounds)?, out.block_scales, out.global_scales);
+        (step.out, step.bounded) =
+            (out.data, Some(Bounded { layout, bounds, per_row, block_scales, global_scales }));
+    }
+    let has_step = activation != Activation::Identity || !bias.is_null() || bounds.is_some() || keep_hidden;
+    if has_step && bounds.is_none() {
+        let result;
+        (result, step.out) = product.output(width, DType::Bf16)?;
+        results.push(result);
+    }
+    if keep_hidden || !has_step {
+        let hidden;
+        (hidden, product.gemm.out) = product.output(width, DType::Bf16)?;
+        results.push(hidden);
+    }
+    product.gemm.step = has_step.then_some(step);
+    // SAFETY: each tensor has the GEMM's columns, or the layout that they give.
+    unsafe { product.run(!batch_invariant) }?;
+    Ok(results)
+}
+
+#[pyfunction]
+#[pyo3(signature = (x, weight, residual=None, eps=1e-6, format="nvfp4", four_over_six=false, arithmetic="flashinfer"))]
+pub fn rmsnorm_quantize<'py>(
+    x: Object<'py>,
+    weight: Object<'py>,
+    residual: Option<Object<'py>>,
+    eps: f32,
+    format: &str,
+    four_over_six: bool,
+    arithmetic: &str,
+) -> PyResult<Vec<Object<'py>>> {
+    let (x, weight, residual) =
+        (Input::new("x", x)?, Input::new("weight", weight)?, Input::optional("residual", residual)?);
+    let format = choose("format", format, [("nvfp4", Format::Nvfp4), ("mxfp8", Format::Mxfp8)])?;
+    let recipe = Recipe { arithmetic: arithmetic.parse()?, four_over_six, inf_is_nan: true };
+    let layout =
+        RmsNorm::layout(format, &x.view, &weight.view, residual.as_ref().map(|input| &input.view), eps)?;
+    let mut call = Call::new("rmsnorm_quantize", &x)?;
+    let (mut results, out) = empty_operand(&mut call, layout)?;
+    let (result, sum) =
+        residual.as_ref().map(|_| call.empty(&x.view.shape, &DType::Bf16)).transpose()?.unzip();
+    results.extend(result);
+    let (input, residual, weight) =
+        (call.dense(&x)?, call.dense_if_given(residual.as_ref())?, call.dense(&weight)?);
+    let job =
+        RmsNorm { layout, input, residual, weight, sum: sum.unwrap_or_default(), out, recipe, epsilon: eps };
+    // SAFETY: `layout` was checked against the inputs, and gave the outputs their shapes.
+    unsafe { call.run(&Job::RmsNorm(job)) }?;
+    Ok(results)
+}
