@@ -227,7 +227,7 @@ typedef struct {
 
 int pk_gather_rows(const PkGatherRows* gather, int32_t grid, void* stream);
 
-// Those from PK_RELU2 on have no gate. Those after it serve dense layers, and have no PK_DIFFERENTIATE.
+// Those from PK_RELU2 on have no gate. Those after it are for PK_POINTWISE alone.
 typedef enum {
   PK_SWIGLU,
   PK_SWIGLU_CLAMPED,
@@ -238,9 +238,9 @@ typedef enum {
   PK_GELU,
   PK_GELU_TANH
 } PkActivationKind;
-typedef enum { PK_STORE, PK_ACTIVATE, PK_DIFFERENTIATE, PK_KEEP_SUMS } PkFinish;
+typedef enum { PK_STORE, PK_ACTIVATE, PK_DIFFERENTIATE, PK_POINTWISE, PK_KEEP_SUMS } PkFinish;
 
-// If there are `bounds`, which are BF16, an activation with no gate leaves as NVFP4 in one group.
+// If there are `bounds`, which are BF16, the result of PK_POINTWISE leaves as NVFP4.
 typedef struct {
   const void* bounds;
   bool per_row;
@@ -252,6 +252,7 @@ typedef struct {
 // What follows a GEMM. H is 2 * width, or width with no gate. Tensors are BF16 unless they say otherwise.
 //
 //   PK_ACTIVATE       out = activation(hidden + bias), where `hidden` is the GEMM's result
+//   PK_POINTWISE      the same for a dense layer, which is one group
 //   PK_DIFFERENTIATE  the GEMM's result is the gradient of the activation, but for each row's weight
 typedef struct {
   PkFinish finish;
@@ -336,6 +337,7 @@ typedef struct {
   PkOperandMaps left;
   PkOperandMaps right;
   PkTensorMap out;
+  PkTensorMap activated;  // the `out` of PK_POINTWISE, if that is BF16
 } PkGemmMaps;
 
 // The left operand's data has been decoded to BF16, except for pk_gemm_sm90_mxfp8, whose scales have been

@@ -1,4 +1,6 @@
+import contextlib
 import functools
+import math
 
 import pytest
 import torch
@@ -9,6 +11,18 @@ import prime_kernels
 
 # On Hopper, a build with twins also runs sm100 and sm120, with their tensor cores emulated.
 BACKENDS = ("cpu", "sm80", "sm90", "sm100", "sm110", "sm120")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--trials", type=int, default=200, help="how many random calls test_trials.py makes")
+    parser.addoption(
+        "--untouched", action="store_true", help="do not fill new memory, so that initcheck sees it"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("untouched"):
+        DIRT["byte"] = None
 
 
 @functools.cache
@@ -55,6 +69,18 @@ def gpu(request, monkeypatch):
 
 
 @pytest.fixture
+def each_backend(monkeypatch):
+    """Selects each of the GPU's back ends in turn, or the CPU where there is none."""
+
+    def backends():
+        for name in BACKENDS[1:] if torch.cuda.is_available() else BACKENDS[:1]:
+            with contextlib.suppress(pytest.skip.Exception):
+                yield name, select_backend(name, monkeypatch)
+
+    return backends
+
+
+@pytest.fixture
 def each_tile(device, monkeypatch):
     """Forces each tile in turn, then none."""
 
@@ -89,11 +115,15 @@ def one_rank(device, tmp_path, monkeypatch):
     dist.destroy_process_group()
 
 
-DIRT = {"byte": 0xFF}
+# What new memory is filled with, and how many more allocations succeed.
+DIRT = {"byte": 0xFF, "allowed": math.inf}
 
 
 def dirtying(allocate):
     def allocate_dirty(*arguments):
+        if DIRT["allowed"] == 0:
+            raise torch.OutOfMemoryError
+        DIRT["allowed"] -= 1
         tensor = allocate(*arguments)
         if DIRT["byte"] is not None:
             tensor.untyped_storage().fill_(DIRT["byte"])

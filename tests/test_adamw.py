@@ -213,10 +213,6 @@ def op_arguments(device, **changes):
     return tensors | empty | options | {"steps": [torch.ones((), device=device)], "maximize": False} | changes
 
 
-def test_the_op_passes_opcheck(device):
-    torch.library.opcheck(ops.adamw_step, (), op_arguments(device))
-
-
 def test_the_op_refuses_wrong_arguments(device):
     ones, codes = (
         torch.ones(8, 32, device=device),

@@ -25,8 +25,10 @@ def test_a_raw_op_names_a_tensor_of_the_wrong_dtype_rank_or_device(device, name)
     for argument, tensor in tensors.items():
         with pytest.raises(TypeError, match=rf"^{argument} must have dtype \w+.*, but has float64"):
             op(**arguments | {argument: tensor.new_empty(tensor.shape, dtype=torch.float64)})
-        with pytest.raises(ValueError, match=rf"^{argument} must have shape .*, but got shape \[1, 1, "):
-            op(**arguments | {argument: tensor[None, None]})
+        # A single value, and what is cast, may have any rank.
+        if tensor.numel() > 1 and name != "cast_fp8":
+            with pytest.raises(ValueError, match=rf"^{argument} must have shape .*, but got shape \[1, 1, "):
+                op(**arguments | {argument: tensor[None, None]})
         for elsewhere in {"cpu", "meta"} - {device.type} if len(tensors) > 1 else ():
             with pytest.raises(ValueError, match=rf"(?=.*\b{argument}\b).* must be on "):
                 op(**arguments | {argument: tensor.to(elsewhere)})

@@ -34,9 +34,9 @@ EXPECTED = {
     "9.0a": PORTABLE
     | {
         r"sm90.*Activate": (4, ["LDGSTS", "MUFU.EX2"]),
-        r"sm90.*Store": (8, ["UTMASTG"]),
-        r"narrow_gemm.*Hopper.*ShapeILi(?!16ELi64ELi8)": (16, ["HGMMA", "UTMALDG"]),
-        r"narrow_gemm.*Hopper.*ShapeILi16ELi64ELi8": (4, ["HMMA.16816.F32.BF16", "UTMALDG"]),
+        r"sm90.*Pointwise": (4, ["UTMASTG", "MUFU.EX2"]),
+        r"sm90.*Store": (10, ["UTMASTG"]),
+        r"narrow_gemm.*Hopper": (19, ["HGMMA", "UTMALDG"]),
         r"narrow_gemm.*\d+Fp8E": (3, ["QGMMA", "UTMALDG"]),
         r"sm90.*grouped_gemm": (14, ["GMMA", "UTMALDG"]),
     },
@@ -151,7 +151,7 @@ def test_no_stage_is_freed_while_it_is_being_read():
             unread = {own for own in unread if not waits >> own & 1}
             if re.search(reads, text) and counter != 7:
                 unread.add(counter)
-            multiplying |= "MMA" in text
+            multiplying |= "GMMA" in text
             if "SYNCS.ARRIVE" in text and multiplying:
                 assert not unread, name
                 multiplying = False

@@ -217,8 +217,8 @@ def test_wrong_arguments_are_refused(device):
     assert_refused(fp8.matmul, {"a": a, "b": b}, cases)
     for change, kind, message in [
         ({"b": b[:, :4]}, ValueError, "b must have N a positive multiple of 8"),
-        ({"scale_a": ones[0]}, ValueError, r"scale_a must have one value, or shape \[70, 1\]"),
-        ({"scale_b": ones[:, :1]}, ValueError, r"scale_b must have one value, or shape \[1, 136\]"),
+        ({"scale_a": ones[0]}, ValueError, r"scale_a must have shape \[70, 1\] or"),
+        ({"scale_b": ones[:, :1]}, ValueError, r"scale_b must have shape \[1, 136\] or"),
         ({"out_scale": ones[0]}, ValueError, "out_scale must have one value"),
         ({"bias": ones[0, :8]}, ValueError, r"bias must have shape \[136\]"),
         ({"bias": ones[0].double()}, TypeError, "bias must have dtype"),

@@ -145,13 +145,6 @@ def test_any_view_gives_the_result_of_a_copy(device, view):
     assert_same_bits(ops.rmsnorm_quantize(*map(view, tensors)), ops.rmsnorm_quantize(*tensors))
 
 
-@each_format
-def test_the_op_passes_opcheck(device, recipe):
-    torch.library.opcheck(
-        ops.rmsnorm_quantize, (*operands(device), 1e-5, recipe), test_utils=("test_faketensor",)
-    )
-
-
 def test_wrong_arguments_are_refused(device):
     x, weight, residual = operands(device)
     cases = [

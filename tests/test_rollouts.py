@@ -84,6 +84,16 @@ def test_every_tile_gives_one_product(device, each_tile, seed, kind):
     assert_same_bits(others, [first] * len(others))
 
 
+@each_kind
+@pytest.mark.parametrize("depth", [32, 416])
+def test_a_thread_block_takes_many_tiles_of_many_groups(device, each_tile, depth, kind):
+    problem = PackedProblem.random(torch.randint(-9, 20, (700,)).clamp(min=0).tolist(), depth, 264, kind=kind)
+    arguments = problem.arguments(device)
+    first, *others = [problem.op(**arguments) for _ in each_tile()]
+    assert relative_error(first, problem.exact()) < 3e-3
+    assert_same_bits(others, [first] * len(others))
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_weight_only_against_fp64(device, each_tile, seed):
     sizes, depth, columns = random_shape(seed)

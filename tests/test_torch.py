@@ -4,6 +4,7 @@ import multiprocessing
 
 import pytest
 import torch
+from dense import Dense
 from layers import Layer
 from support import (
     PackedProblem,
@@ -22,8 +23,18 @@ from torch.utils.checkpoint import checkpoint
 import prime_kernels
 from prime_kernels import nvfp4_moe
 
-# The layer's own tests have these.
-MADE_OF_OTHERS = {"_infer", "fused_moe_bf16", "fused_moe_mxfp8", "_swizzle_scales"}
+# The layers' own tests have these.
+MADE_OF_OTHERS = {
+    "_infer",
+    "fused_moe_bf16",
+    "fused_moe_mxfp8",
+    "_swizzle_scales",
+    "_infer_linear",
+    "_dequantize_mxfp8_group",
+    "_through_activation",
+    "_through_rmsnorm",
+    "_sum_rows",
+}
 OPS = sorted(
     {op for kernel in prime_kernels.KERNELS for op in prime_kernels.spec(kernel).ops} - MADE_OF_OTHERS
 )
@@ -73,6 +84,30 @@ def layer_arguments(device):
     }
 
 
+def dense_arguments(device):
+    dense, one = Dense.random(device), torch.ones((), device=device)
+    a, b = dense.x.to(torch.float8_e5m2), dense.weight.to(torch.float8_e4m3fn).mT
+    scales = torch.rand(len(a), 1, device=device), one
+    tensors = [[torch.rand(8, 32, device=device)] for _ in range(5)]
+    return {
+        "rmsnorm_quantize": (dense.x, dense.x[0], dense.x + 1),
+        "_linear": (
+            [dense.x],
+            [dense.weight[None].mT],
+            dense.bias,
+            "gelu",
+            one.bfloat16(),
+            False,
+            True,
+            True,
+        ),
+        "cast_fp8": (dense.x, torch.half, one, True),
+        "fp8_matmul": (a, b, torch.half, *scales, dense.bias, 2.0, dense.gradient, 0.5, one, True),
+        "fp8_accumulate": (dense.gradient.float(), a, b, *scales, dense.bias),
+        "adamw_step": (*tensors, [one], [], [], [], None, 0.1, 0.9, 0.9, 1e-8, 0.0, False),
+    }
+
+
 def sample_arguments(device):
     problem = Problem.random(device, tail=3)
     matrix, weight, offsets = problem.matrix, problem.weight, problem.offsets
@@ -80,32 +115,40 @@ def sample_arguments(device):
         ops.quantize_mxfp8_activations(t, offsets, "columns") for t in (problem.gradient, matrix)
     ]
     codes, block_scales, global_scales = ops.quantize_nvfp4_weights(weight.mT)
-    return layer_arguments(device) | {
-        "quantize_mxfp8_rows": (matrix.T.contiguous().T,),
-        "dequantize_mxfp8_rows": (*ops.quantize_mxfp8_rows(matrix), torch.float32),
-        "quantize_mxfp8_activations": (problem.gradient, offsets, "both", "gemm"),
-        "quantize_mxfp8_weights": (weight.mT, "both", "lossless"),
-        "dequantize_mxfp8_weights": tuple(ops.quantize_mxfp8_weights(weight.mT)),
-        "grouped_mxfp8_gemm": tuple(PackedProblem.random(kind="mxfp8").arguments(device).values()),
-        "grouped_mxfp8_weight_gradient": (
-            *(form[part] for part in (0, 1) for form in along_columns),
-            offsets,
-        ),
-        "quantize_nvfp4_activations": (matrix.T.contiguous().T, offsets, True),
-        "quantize_nvfp4_weights": (weight.contiguous().mT, False, "prime"),
-        "dequantize_nvfp4_activations": (*ops.quantize_nvfp4_activations(matrix, offsets), offsets),
-        "dequantize_nvfp4_weights": ops.quantize_nvfp4_weights(weight.mT),
-        "grouped_nvfp4_gemm": tuple(PackedProblem.random().arguments(device).values()),
-        "grouped_nvfp4_weight_only_gemm": (matrix, codes.mT, block_scales, offsets, global_scales),
-        "grouped_bf16_gemm": (matrix, weight, offsets),
-        "grouped_bf16_weight_gradient": (problem.gradient, matrix, offsets),
-    }
+    return (
+        layer_arguments(device)
+        | dense_arguments(device)
+        | {
+            "quantize_mxfp8_rows": (matrix.T.contiguous().T,),
+            "dequantize_mxfp8_rows": (*ops.quantize_mxfp8_rows(matrix), torch.float32),
+            "quantize_mxfp8_activations": (problem.gradient, offsets, "both", "gemm"),
+            "quantize_mxfp8_weights": (weight.mT, "both", "lossless"),
+            "dequantize_mxfp8_weights": tuple(ops.quantize_mxfp8_weights(weight.mT)),
+            "grouped_mxfp8_gemm": tuple(PackedProblem.random(kind="mxfp8").arguments(device).values()),
+            "grouped_mxfp8_weight_gradient": (
+                *(form[part] for part in (0, 1) for form in along_columns),
+                offsets,
+            ),
+            "quantize_nvfp4_activations": (matrix.T.contiguous().T, offsets, True),
+            "quantize_nvfp4_weights": (weight.contiguous().mT, False, "prime"),
+            "dequantize_nvfp4_activations": (*ops.quantize_nvfp4_activations(matrix, offsets), offsets),
+            "dequantize_nvfp4_weights": ops.quantize_nvfp4_weights(weight.mT),
+            "grouped_nvfp4_gemm": tuple(PackedProblem.random().arguments(device).values()),
+            "grouped_nvfp4_weight_only_gemm": (matrix, codes.mT, block_scales, offsets, global_scales),
+            "grouped_bf16_gemm": (matrix, weight, offsets),
+            "grouped_bf16_weight_gradient": (problem.gradient, matrix, offsets),
+        }
+    )
 
 
 @pytest.mark.parametrize("name", OPS)
 def test_opcheck(device, name):
     op, arguments = getattr(ops, name).default, sample_arguments(device)[name]
-    # opcheck cannot compare FP8 tensors.
+    # opcheck cannot compare FP8 tensors, and plain FP8 has no other form.
+    if name.startswith("fp8_"):
+        checks = "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"
+        assert set(torch.library.opcheck(op, arguments, test_utils=checks).values()) == {"SUCCESS"}
+        return
     as_bytes = [a.view(torch.uint8) if torch.is_tensor(a) and a.itemsize == 1 else a for a in arguments]
     results = torch.library.opcheck(op, tuple(as_bytes))
     assert set(results.values()) == {"SUCCESS"}

@@ -15,6 +15,15 @@ __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
 // Tells the compiler that `value` is the same across the warp.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
+template <class T>
+__device__ __forceinline__ T uniform_words(const T& value) {
+  T copy;
+#pragma unroll
+  for (int i = 0; i < int(sizeof(T) / sizeof(int)); ++i)
+    reinterpret_cast<int*>(&copy)[i] = uniform(reinterpret_cast<const int*>(&value)[i]);
+  return copy;
+}
+
 __device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 __device__ __forceinline__ int warp_inclusive_sum(int value) {

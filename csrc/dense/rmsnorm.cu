@@ -90,7 +90,7 @@ __device__ __forceinline__ void normalize(const PkRmsNorm& job, const Share& sha
 
 template <class Quantizer>
 struct ToNvfp4 {
-  static constexpr int kBlock = nvfp4::kBlock, kOccupancy = std::min(Quantizer::kOccupancy, 3);
+  static constexpr int kBlock = nvfp4::kBlock, kOccupancy = std::max(Quantizer::kOccupancy - 1, 2);
 
   static __device__ __forceinline__ void write(const PkOperand& out, const Share& share, HeldBlocks& held) {
     __shared__ nvfp4::Maximum exchange[kWarps];
@@ -133,24 +133,30 @@ struct ToMxfp8 {
   }
 };
 
+// ptxas takes more registers for sm_120.
+#if __CUDA_ARCH__ >= 1200
+constexpr int kMostOccupancy = 2;
+#else
+constexpr int kMostOccupancy = 3;
+#endif
+
 template <class Target>
-__global__ __launch_bounds__(kThreads, Target::kOccupancy) void rmsnorm_quantize(
+__global__ __launch_bounds__(kThreads, std::min(Target::kOccupancy, kMostOccupancy)) void rmsnorm_quantize(
     const __grid_constant__ PkRmsNorm job) {
   follow_previous_kernel();
-  const int threads = 1 << job.log2_threads_per_row;
-  const int row =
-      blockIdx.x * (kThreads >> job.log2_threads_per_row) + (threadIdx.x >> job.log2_threads_per_row);
-  const Share share{min(row, job.rows - 1), int(threadIdx.x) & (threads - 1), threads,
-                    job.width / Sixteen::kValues, row < job.rows};
-  if (row - int(threadIdx.x >> job.log2_threads_per_row) < job.rows) {
-    HeldBlocks held;
-    share.load(held.blocks, job.input);
-    if (job.residual) add_residual(job, share, held.blocks);
-    normalize(job, share, held.blocks);
-    Target::write(job.out, share, held);
-  }
   zero_scale_rows_as_grid(job.out.block_scales, job.rows, job.scale_rows, job.width / Target::kBlock,
                           threadIdx.x, kThreads);
+  const int threads = 1 << job.log2_threads_per_row,
+            first_row = blockIdx.x * (kThreads >> job.log2_threads_per_row);
+  if (first_row >= job.rows) return;
+  const int row = first_row + (threadIdx.x >> job.log2_threads_per_row);
+  const Share share{min(row, job.rows - 1), int(threadIdx.x) & (threads - 1), threads,
+                    job.width / Sixteen::kValues, row < job.rows};
+  HeldBlocks held;
+  share.load(held.blocks, job.input);
+  if (job.residual) add_residual(job, share, held.blocks);
+  normalize(job, share, held.blocks);
+  Target::write(job.out, share, held);
 }
 
 }  // namespace

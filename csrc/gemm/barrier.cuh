@@ -79,6 +79,14 @@ struct RingPosition {
     }
   }
 
+  // By at most a lap.
+  __device__ void advance(int slots) {
+    if ((slot += slots) >= kSlots) {
+      slot -= kSlots;
+      lap ^= 1;
+    }
+  }
+
   __device__ void wait_filled(Barrier (&barriers)[kSlots]) const { barriers[slot].wait(lap); }
 
   // Passes at once on the first lap.

@@ -29,7 +29,8 @@ __device__ __forceinline__ void with_activation(PkActivationKind kind, Body body
 }
 
 #define PK_GATED PK_SWIGLU, PK_SWIGLU_CLAMPED, PK_GEGLU, PK_GEGLU_TANH
-#define PK_UNGATED PK_RELU2, PK_IDENTITY, PK_GELU, PK_GELU_TANH
+#define PK_OF_EXPERTS PK_GATED, PK_RELU2
+#define PK_OF_DENSE PK_IDENTITY, PK_GELU, PK_GELU_TANH
 
 struct Evaluated {
   float value, by_gate, by_up;

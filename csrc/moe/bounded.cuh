@@ -1,39 +1,69 @@
 // Writing an activation: in BF16, or in NVFP4 under a bound that stands for each row's largest magnitude.
 #pragma once
 
-#include "common/uncovered.cuh"
 #include "moe/vector.cuh"
 #include "quantize/nvfp4_recipe.cuh"
 
 namespace prime_kernels::moe {
 
-__device__ __forceinline__ void quantize_bounded(const PkActivationStep& step, int row, int column, bool live,
-                                                 const Vector& values) {
-  const PkBounded& out = step.bounded;
-  const uint32_t bound = __ldg(static_cast<const uint16_t*>(out.bounds) + (out.per_row && live ? row : 0));
-  const nvfp4::Maximum maximum{bf16x2::magnitude(bound << 16)};
-  const nvfp4::Quantizer<nvfp4::Role::kActivations, PK_FLASHINFER, false> quantizer(maximum);
-  const float largest = __uint_as_float(
-      largest_among_lanes<2>(__float_as_uint(bf16x2::largest_magnitude<bf16x2::Nan::kKeep>(values.pairs))));
-  uint2 quantized = quantizer.quantize_half(values.pairs, largest);
-  // The row's own scale cannot tell of NaN or Inf.
-  if (!isfinite(largest)) quantized = {0, e4m3::kNan};
-  if (!live) return;
-  const uint32_t blocks = uint32_t(step.width) / nvfp4::kBlock, half = uint32_t(column) / kVectorValues;
-  static_cast<uint32_t*>(step.out)[uint64_t(row) * (2 * blocks) + half] = quantized.x;
-  uint8_t* scales = out.block_scales + scale_layout::row_offset(row, blocks);
-  // Both halves have the same.
-  scales[scale_layout::block_offset(half / 2)] = quantized.y;
-  if (column > 0) return;
-  out.global_scales[row] = isfinite(maximum.largest()) ? quantizer.global_scale() : nvfp4::nan_scale();
-  nvfp4::zero_padding_blocks(scales, blocks);
-}
+class BoundedRow {
+ public:
+  static __device__ __forceinline__ uint32_t load_bound(const PkActivationStep& step, int row) {
+    return __ldg(static_cast<const uint16_t*>(step.bounded.bounds) + (step.bounded.per_row ? row : 0));
+  }
+
+  __device__ BoundedRow(const PkActivationStep& step, int row, uint32_t bound)
+      : step_(step), row_(row), maximum_{bf16x2::magnitude(bound << 16)}, quantizer_(maximum_) {}
+
+  // One or two blocks, from a `column` that is a multiple of their values.
+  template <int kCount>
+  __device__ __forceinline__ void write(uint32_t column, const Sixteen (&blocks)[kCount]) const {
+    struct alignas(sizeof(uint2) * kCount) {
+      uint2 of_block[kCount];
+    } codes;
+    std::conditional_t<kCount == 1, uint8_t, uint16_t> scales = 0;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const float largest = blocks[i].template largest<bf16x2::Nan::kKeep>();
+      // The row's own scale cannot tell of NaN or Inf.
+      const nvfp4::QuantizedBlock quantized = isfinite(largest) ? quantizer_.quantize(blocks[i], largest)
+                                                                : nvfp4::QuantizedBlock{{0, 0}, e4m3::kNan};
+      codes.of_block[i] = quantized.codes;
+      scales |= quantized.scale << 8 * i;
+    }
+    const uint32_t row_blocks = uint32_t(step_.width) / nvfp4::kBlock, block = column / nvfp4::kBlock;
+    uint8_t* row_scales = step_.bounded.block_scales + scale_layout::row_offset(row_, row_blocks);
+    *reinterpret_cast<decltype(codes)*>(static_cast<uint2*>(step_.out) + uint64_t(row_) * row_blocks +
+                                        block) = codes;
+    *reinterpret_cast<decltype(scales)*>(row_scales + scale_layout::block_offset(block)) = scales;
+    if (column > 0) return;
+    step_.bounded.global_scales[row_] =
+        isfinite(maximum_.largest()) ? quantizer_.global_scale() : nvfp4::nan_scale();
+    nvfp4::zero_padding_blocks(row_scales, row_blocks);
+  }
+
+ private:
+  const PkActivationStep& step_;
+  uint32_t row_;
+  nvfp4::Maximum maximum_;
+  nvfp4::Quantizer<nvfp4::Role::kActivations, PK_FLASHINFER, false> quantizer_;
+};
 
 // Whole warps call this, each two lanes on consecutive columns of a row. Only those that are `live` write.
 __device__ __forceinline__ void write_activated(const PkActivationStep& step, int row, int column, bool live,
                                                 const Vector& values) {
-  if (step.bounded.bounds) return quantize_bounded(step, row, column, live, values);
-  if (live) values.store(step.out, int64_t(row) * step.width + column);
+  if (!step.bounded.bounds) {
+    if (live) values.store(step.out, int64_t(row) * step.width + column);
+    return;
+  }
+  Sixteen block[1];
+#pragma unroll
+  for (int i = 0; i < kVectorValues / 2; ++i) {
+    block[0].pairs[i] = values.pairs[i];
+    block[0].pairs[i + kVectorValues / 2] = __shfl_xor_sync(kWholeWarp, values.pairs[i], 1);
+  }
+  if (live && lane_index() % 2 == 0)
+    BoundedRow(step, row, BoundedRow::load_bound(step, row)).write(column, block);
 }
 
 }  // namespace prime_kernels::moe

@@ -29,13 +29,13 @@ __global__ __launch_bounds__(kThreads) void finish_rows(const __grid_constant__ 
       if constexpr (kFinish == PK_DIFFERENTIATE) {
         const Vector gradient = Vector::load(result, int64_t(row) * step.width + column);
         const Saved saved = Saved::load(step, row, column);
-        with_activation<PK_GATED, PK_RELU2>(step.kind, [&]<PkActivationKind kKind>() {
+        with_activation<PK_OF_EXPERTS>(step.kind, [&]<PkActivationKind kKind>() {
           differentiate<kKind>(step, row, column, own == column, gradient, saved, bias);
         });
       } else {
         const GateAndUp hidden = GateAndUp::load(step, result, row, column);
         Vector activated;
-        with_activation<PK_GATED, PK_UNGATED>(
+        with_activation<PK_OF_EXPERTS, PK_OF_DENSE>(
             step.kind, [&]<PkActivationKind kKind>() { activated = activate<kKind>(hidden, bias); });
         write_activated(step, row, column, own == column, activated);
       }
@@ -50,7 +50,7 @@ int pk_finish_rows(const PkActivationStep* step, PkGroups groups, const void* re
                    void* stream) {
   using namespace prime_kernels;
   const LaunchShape shape{.grid = grid, .threads = moe::kThreads, .follows = true};
-  if (step->finish == PK_ACTIVATE)
+  if (step->finish != PK_DIFFERENTIATE)
     return launch<moe::finish_rows<PK_ACTIVATE>>(shape, stream, *step, groups, result);
   return launch<moe::finish_rows<PK_DIFFERENTIATE>>(shape, stream, *step, groups, result);
 }

@@ -39,8 +39,7 @@ class Square {
   }
 
   __device__ __forceinline__ Sixteen of_row(int row, int part) const {
-    const uint4 a = chunks_[index(row, 2 * part)], b = chunks_[index(row, 2 * part + 1)];
-    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+    return Sixteen::of(chunks_[index(row, 2 * part)], chunks_[index(row, 2 * part + 1)]);
   }
 
   __device__ __forceinline__ Sixteen of_column(int column, int part) const {

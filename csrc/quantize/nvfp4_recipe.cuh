@@ -98,15 +98,6 @@ class Quantizer {
     return {codes, choice.scale.byte};
   }
 
-  // The codes of half of a block whose `largest` is finite, then its scale. Not for 4over6.
-  __device__ __forceinline__ uint2 quantize_half(const uint32_t (&pairs)[kBlock / 4], float largest) const {
-    static_assert(!kFourOverSix);
-    const Choice choice = choose_plain(largest);
-    return {__builtin_expect(saturates(largest, choice), 0) ? encode_half<true>(pairs, choice.factor)
-                                                            : encode_half<false>(pairs, choice.factor),
-            choice.scale.byte};
-  }
-
  private:
   using F = Fp32<kArithmetic != PK_PRIME>;
   static constexpr bool kExact = kArithmetic == PK_FLASHINFER_EXACT;
@@ -181,20 +172,14 @@ class Quantizer {
   }
 
   template <bool kSaturate>
-  static __device__ __forceinline__ uint32_t encode_half(const uint32_t* pairs, float factor) {
-    float scaled[kBlock / 2];
+  static __device__ __forceinline__ uint2 encode(const Block& block, float factor) {
+    float scaled[kBlock];
 #pragma unroll
-    for (int i = 0; i < kBlock / 2; ++i) {
-      scaled[i] = F::mul(i % 2 == 0 ? bf16x2::low(pairs[i / 2]) : bf16x2::high(pairs[i / 2]), factor);
+    for (int i = 0; i < kBlock; ++i) {
+      scaled[i] = F::mul(block[i], factor);
       if (kSaturate) scaled[i] = e2m1::saturate(scaled[i]);
     }
-    return e2m1::encode(scaled);
-  }
-
-  template <bool kSaturate>
-  static __device__ __forceinline__ uint2 encode(const Block& block, float factor) {
-    return {encode_half<kSaturate>(block.pairs, factor),
-            encode_half<kSaturate>(block.pairs + kBlock / 4, factor)};
+    return {e2m1::encode(scaled), e2m1::encode(scaled + kBlock / 2)};
   }
 
   float largest_;

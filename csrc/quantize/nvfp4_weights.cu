@@ -61,6 +61,8 @@ template <class Quantizer>
 __device__ __forceinline__ void quantize_chunk(const PkWeights& tensor, const Chunk& chunk, HeldBlocks& held,
                                                Maximum maximum) {
   const Quantizer quantizer(maximum);
+  if (chunk.index == 0 && threadIdx.x == 0)
+    tensor.packed.global_scales[chunk.expert] = maximum.has_nan() ? nan_scale() : quantizer.global_scale();
   const uint32_t blocks = tensor.width / kBlock;
   const int first_scale_row = chunk.expert * scale_layout::padded_rows(tensor.rows);
   uint2* codes = static_cast<uint2*>(tensor.packed.data) + chunk.expert_start() + chunk.first_block;
@@ -75,10 +77,7 @@ __device__ __forceinline__ void quantize_chunk(const PkWeights& tensor, const Ch
                   row += kThreads / blocks, block += kThreads % blocks;
                   if (block >= blocks) ++row, block -= blocks;
                 });
-  if (chunk.index != 0) return;
-  zero_padding_rows(tensor.packed.block_scales, first_scale_row + tensor.rows, blocks);
-  if (threadIdx.x == 0)
-    tensor.packed.global_scales[chunk.expert] = maximum.has_nan() ? nan_scale() : quantizer.global_scale();
+  if (chunk.index == 0) zero_padding_rows(tensor.packed.block_scales, first_scale_row + tensor.rows, blocks);
 }
 
 template <class Quantizer>

@@ -10,12 +10,16 @@ struct Sixteen {
 
   uint32_t pairs[kValues / 2];
 
+  static __device__ __forceinline__ Sixteen of(uint4 a, uint4 b) {
+    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+  }
+
   template <bool kLastUse = false>
   static __device__ __forceinline__ Sixteen load(const Sixteen* block) {
     const uint4* source = reinterpret_cast<const uint4*>(block);
     const uint4 a = kLastUse ? __ldcs(source) : __ldg(source);
     const uint4 b = kLastUse ? __ldcs(source + 1) : __ldg(source + 1);
-    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+    return of(a, b);
   }
 
   // A copy that the compiler cannot see through. Rare branches take one, so that no work is hoisted out of

@@ -27,10 +27,11 @@ def report_status() -> int:
 
 
 def benchmark(arguments: argparse.Namespace) -> int:
-    report = _bench.run(arguments.row, arguments.model, arguments.tokens, arguments.routing)
+    for report in _bench.run(arguments.row, arguments.model, arguments.tokens, arguments.routing):
+        # An interrupted run keeps what it has measured.
+        if arguments.json:
+            arguments.json.write_text(json.dumps(report, indent=1) + "\n")
     print(_bench.format_report(report))
-    if arguments.json:
-        arguments.json.write_text(json.dumps(report, indent=1) + "\n")
     return 0
 
 

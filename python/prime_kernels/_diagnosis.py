@@ -1,7 +1,7 @@
 """What this machine is, and whether the kernels give right answers on it."""
 
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 
 import torch
@@ -31,12 +31,10 @@ def describe_machine(device: torch.device) -> dict[str, str]:
 
 
 def self_test(device: torch.device) -> list[str]:
-    """Runs a small ragged problem forward and backward in each kernel, and says what was wrong."""
+    """Runs a small problem in each kernel, and says what was wrong."""
     faults = []
     for kernel in filter(is_built, KERNELS):
-        module = load(kernel, device)
-        found = _test_layer(device) if kernel == "flash_moe" else _test_grouped_gemm(module, device)
-        faults += [f"{kernel}: {fault}" for fault in found]
+        faults += [f"{kernel}: {fault}" for fault in _TESTS[kernel](load(kernel, device), device)]
     return faults
 
 
@@ -67,7 +65,7 @@ def _test_grouped_gemm(module: ModuleType, device: torch.device) -> Iterator[str
     )
 
 
-def _test_layer(device: torch.device) -> Iterator[str]:
+def _test_layer(_: ModuleType, device: torch.device) -> Iterator[str]:
     generator = torch.Generator().manual_seed(0)
     shapes = (70, 96), (4, 128, 96), (4, 96, 64), (70, 2)
     exact = [
@@ -85,6 +83,52 @@ def _test_layer(device: torch.device) -> Iterator[str]:
         (want, *torch.autograd.grad(want, exact, x)),
         1e-2,
     )
+
+
+def _test_dense(dense: ModuleType, device: torch.device) -> Iterator[str]:
+    generator = torch.Generator().manual_seed(0)
+    x, norm, weight, bias = (
+        torch.randn(shape, generator=generator).bfloat16() for shape in ((70, 160), (160,), (96, 160), (96,))
+    )
+    rows, frozen = (
+        dense.rmsnorm_quantize(x.to(device), norm.to(device))[0],
+        dense.quantize_weight(weight.to(device), "nvfp4"),
+    )
+    normalized = torch.nn.functional.rms_norm(x.double(), norm.shape, norm.double())
+    yield from _compare(["norm"], [rows.dequantize()], [normalized], 0.11)
+    want = torch.nn.functional.gelu(
+        rows.dequantize().cpu().double() @ frozen.dequantize()[0].cpu().double().T + bias
+    )
+    yield from _compare(
+        ["output"], [dense.linear(rows, frozen, bias.to(device), activation="gelu")], [want], 1e-2
+    )
+
+
+def _test_fp8(fp8: ModuleType, device: torch.device) -> Iterator[str]:
+    generator = torch.Generator().manual_seed(0)
+    a, b = (torch.randn(shape, generator=generator) for shape in ((70, 160), (160, 96)))
+    e5m2, e4m3 = torch.float8_e5m2, torch.float8_e4m3fn
+    got = fp8.matmul(fp8.cast(a.to(device), e5m2), fp8.cast(b.to(device), e4m3), out_dtype=torch.float32)
+    yield from _compare(["product"], [got], [a.to(e5m2).double() @ b.to(e4m3).double()], 1e-5)
+
+
+def _test_optimizer(optim: ModuleType, device: torch.device) -> Iterator[str]:
+    start, gradient = torch.randn(2, 5000, generator=torch.Generator().manual_seed(0))
+    got, want = start.to(device, copy=True), start.double()
+    for weight, make in ((got, optim.AdamW), (want, torch.optim.AdamW)):
+        weight.grad = gradient.to(weight)
+        make([weight], lr=0.5).step()
+    yield from _compare(["weight"], [got], [want], 1e-5)
+
+
+_TESTS: dict[str, Callable[[ModuleType, torch.device], Iterator[str]]] = {
+    "nvfp4_moe": _test_grouped_gemm,
+    "mxfp8_moe": _test_grouped_gemm,
+    "flash_moe": _test_layer,
+    "dense": _test_dense,
+    "fp8": _test_fp8,
+    "optim": _test_optimizer,
+}
 
 
 def _compare(

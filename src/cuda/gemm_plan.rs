@@ -50,7 +50,7 @@ impl GemmKernel {
                     .min(multiprocessors / cluster)
                     * cluster
             }
-            Self::Narrow { plan, .. } => most_tiles(shape, plan.tile.rows, plan.tile.columns),
+            Self::Narrow { plan, .. } => plan.blocks,
             Self::Cutlass { .. } => multiprocessors,
         }) as i32
     }
@@ -187,7 +187,7 @@ mod tests {
         };
         let (narrow, wide) = (Cutlass { narrow: true }, Cutlass { narrow: false });
         assert_eq!(kernels(forward(128, 1 << 17, 2048)), [wide, Portable, Portable]);
-        let plan = NarrowPlan { tile: TINY, splits: 1, split_depth: 64 };
+        let plan = NarrowPlan { tile: TINY, splits: 1, split_depth: 64, blocks: 256 };
         let smallest = GemmKernel::Narrow { plan, on_hopper: false };
         assert_eq!(kernels(forward(128, 8, 2048)), [wide, smallest, smallest]);
         for precision in [Precision::Nvfp4, Precision::Mxfp8, Precision::ExactMxfp8] {

@@ -110,7 +110,7 @@ impl From<Gather> for PkGather {
 impl From<Step> for PkActivationStep {
     fn from(step: Step) -> Self {
         let forward = Self {
-            finish: PK_ACTIVATE,
+            finish: if step.activation.is_of_dense_layer() { PK_POINTWISE } else { PK_ACTIVATE },
             kind: match step.activation {
                 Activation::SwiGlu => PK_SWIGLU,
                 Activation::ClampedSwiGlu => PK_SWIGLU_CLAMPED,

@@ -166,7 +166,7 @@ impl Launcher {
                     }
                 }
             }
-            GemmKernel::Narrow { plan: NarrowPlan { tile, splits, split_depth }, on_hopper } => {
+            GemmKernel::Narrow { plan: NarrowPlan { tile, splits, split_depth, .. }, on_hopper } => {
                 let (rows, columns) = (tile.rows as i32, tile.columns as i32);
                 let plan = abi::PkNarrowPlan { rows, columns, deep: tile.deep, grid, splits: splits as i32 };
                 parameters.split_depth = split_depth as i32;

@@ -1,6 +1,6 @@
 //! The plan of the GEMM for few rows a group. No tile changes a bit of the result, but a split does.
 
-use super::abi::{PK_NARROW_SPLIT_STEP, PK_SM90_TILE_COLUMNS, PK_SM90_TILE_ROWS};
+use super::abi::PK_NARROW_SPLIT_STEP;
 use super::gemm_plan::most_tiles;
 use crate::error::{Error, Result};
 use crate::format::Format;
@@ -21,18 +21,16 @@ pub struct NarrowTile {
 }
 
 pub const TINY: NarrowTile = NarrowTile { name: "16x64", rows: 16, columns: 64, deep: false, occupancy: 5 };
-const DEEP: NarrowTile = NarrowTile { name: "deep", deep: true, occupancy: 2, ..TINY };
+const DEEP: NarrowTile = NarrowTile { name: "deep", deep: true, occupancy: 1, ..TINY };
 const SMALL: NarrowTile = NarrowTile { name: "32x128", rows: 32, columns: 128, occupancy: 4, ..TINY };
 const MEDIUM: NarrowTile = NarrowTile { name: "64x128", rows: 64, columns: 128, occupancy: 2, ..TINY };
-const LARGE: NarrowTile = NarrowTile { name: "112x256", rows: 112, columns: 256, occupancy: 1, ..TINY };
-const TILES: [NarrowTile; 5] = [DEEP, TINY, SMALL, MEDIUM, LARGE];
+const TILES: [NarrowTile; 4] = [DEEP, TINY, SMALL, MEDIUM];
 
-/// Each with the most rows that an average group may have. Routing is skewed, and a group that outgrows its
-/// tile reads and decodes its weights again.
-const ROUTED: [(NarrowTile, usize); 4] = [(TINY, 4), (SMALL, 16), (MEDIUM, 64), (LARGE, FEW_ROWS)];
 const FEW_ROWS: usize = 128;
 /// A shorter split spends more on its start and its sums than it gains.
 const LEAST_SPLIT_DEPTH: usize = 1024;
+const SHORT_DEPTH: usize = 1024;
+const MANY_GROUPS: usize = 256;
 
 pub fn has_few_rows(rows: usize, groups: usize) -> bool {
     rows <= FEW_ROWS * groups
@@ -43,6 +41,8 @@ pub struct NarrowPlan {
     pub tile: NarrowTile,
     pub splits: usize,
     pub split_depth: usize,
+    /// For each split.
+    pub blocks: usize,
 }
 
 impl NarrowPlan {
@@ -77,59 +77,69 @@ impl Planner<'_> {
             ));
         }
         let Product::Forward { depth } = self.shape.product else { return Ok(None) };
-        let tile = if forced.is_empty() { self.best_tile(depth) } else { named };
-        Ok(tile.and_then(|tile| self.built(tile)).map(|tile| self.split(tile, depth)))
+        let tile = if forced.is_empty() { self.best_tile() } else { named };
+        Ok(tile.map(|tile| self.launch(if tile == DEEP && !self.has_deep() { TINY } else { tile }, depth)))
     }
 
-    fn best_tile(&self, depth: usize) -> Option<NarrowTile> {
-        let GemmShape { groups, rows, .. } = *self.shape;
-        let tile = match groups {
-            1 => self.dense_tile(depth),
-            _ => ROUTED.into_iter().find(|(_, most)| rows <= most * groups).map(|(tile, _)| tile),
-        };
-        tile.map(|tile| {
-            if tile == TINY && self.tiles(DEEP) <= DEEP.occupancy * self.multiprocessors {
-                DEEP
-            } else {
-                tile
-            }
-        })
-    }
-
-    /// The rows are known: the largest tile that they half fill, and of which there are enough.
-    fn dense_tile(&self, depth: usize) -> Option<NarrowTile> {
-        let (rows, enough) = (self.shape.rows, self.multiprocessors * 2 / 3);
-        if rows > MEDIUM.rows as usize
-            && most_tiles(self.shape, PK_SM90_TILE_ROWS, PK_SM90_TILE_COLUMNS) >= enough
+    fn best_tile(&self) -> Option<NarrowTile> {
+        if self.has_deep()
+            && self.waves(DEEP) <= 1.
+            && (!self.may_split || self.shape.rows <= DEEP.rows as usize)
         {
-            return None;
+            return Some(DEEP);
         }
-        let fits = |&tile: &NarrowTile| {
-            self.built(tile) == Some(tile)
-                && 2 * rows > tile.rows as usize
-                && self.tiles(tile) * self.split(tile, depth).splits >= enough
+        if self.shape.groups == 1 { self.dense_tile() } else { self.routed_tile() }
+    }
+
+    /// Routing is skewed, and a group that outgrows its tile reads and decodes its weights again.
+    fn routed_tile(&self) -> Option<NarrowTile> {
+        let most_rows = match self.shape.precision {
+            _ if !self.on_hopper => FEW_ROWS,
+            Precision::Bf16 => 16,
+            // Its wide tile would take a launch more, to gather the scales.
+            Precision::Mxfp8 => 64,
+            precision if precision.format() == Some(Format::Nvfp4) => 48,
+            _ => 32,
         };
-        Some([LARGE, MEDIUM, SMALL].into_iter().find(fits).unwrap_or(TINY))
-    }
-
-    /// The tile itself where there is such a kernel, else what stands in for it.
-    fn built(&self, tile: NarrowTile) -> Option<NarrowTile> {
-        let precision = self.shape.precision;
-        match tile {
-            DEEP if !self.on_hopper || matches!(precision, Precision::Bf16 | Precision::Mxfp8) => Some(TINY),
-            LARGE if !self.on_hopper => Some(MEDIUM),
-            // Hopper's wide tiles keep up with any larger format.
-            LARGE if precision.format() != Some(Format::Nvfp4) => None,
-            _ => Some(tile),
+        // More columns share a tile's start, and more warps shorten a tile that runs alone.
+        match self.shape.rows.div_ceil(self.shape.groups) {
+            ..=4 if self.waves(SMALL) < 6. => Some(TINY),
+            ..=16 if self.waves(SMALL) > 1. => Some(SMALL),
+            average => (average <= most_rows).then_some(MEDIUM),
         }
     }
 
-    /// As many splits as fit the GPU at once.
-    fn split(&self, tile: NarrowTile, depth: usize) -> NarrowPlan {
-        let most = tile.occupancy * self.multiprocessors / self.tiles(tile).max(1);
-        let wanted = if self.may_split { most.min(depth / LEAST_SPLIT_DEPTH).max(1) } else { 1 };
+    /// While tiles leave the GPU partly idle, the smallest ends first.
+    fn dense_tile(&self) -> Option<NarrowTile> {
+        let (rows, per_multiprocessor) =
+            (self.shape.rows, |tile| self.tiles(tile).div_ceil(self.multiprocessors));
+        if rows <= TINY.rows as usize || (!self.may_split && per_multiprocessor(TINY) <= 2) {
+            return Some(TINY);
+        }
+        (rows <= MEDIUM.rows as usize || per_multiprocessor(MEDIUM) == 1).then_some(MEDIUM)
+    }
+
+    /// It decodes in registers, and multiplies by wgmma.
+    fn has_deep(&self) -> bool {
+        self.on_hopper && !matches!(self.shape.precision, Precision::Bf16 | Precision::Mxfp8)
+    }
+
+    fn launch(&self, tile: NarrowTile, depth: usize) -> NarrowPlan {
+        let (tiles, resident) = (self.tiles(tile), tile.occupancy * self.multiprocessors);
+        // As many splits as fit the GPU at once.
+        let wanted =
+            if self.may_split { (resident / tiles.max(1)).min(depth / LEAST_SPLIT_DEPTH).max(1) } else { 1 };
         let split_depth = depth.div_ceil(wanted).next_multiple_of(PK_NARROW_SPLIT_STEP as usize).min(depth);
-        NarrowPlan { tile, splits: depth.div_ceil(split_depth), split_depth }
+        // The hardware shares tiles out more evenly, which counts for more unless a tile's start is much of it.
+        let persists =
+            self.on_hopper && !tile.deep && (depth <= SHORT_DEPTH || self.shape.groups > MANY_GROUPS);
+        let blocks = if persists { tiles.min(resident) } else { tiles };
+        NarrowPlan { tile, splits: depth.div_ceil(split_depth), split_depth, blocks }
+    }
+
+    /// How many times over the tiles can fill Hopper.
+    fn waves(&self, tile: NarrowTile) -> f32 {
+        self.tiles(tile) as f32 / (tile.occupancy * self.multiprocessors) as f32
     }
 
     fn tiles(&self, tile: NarrowTile) -> usize {
@@ -158,12 +168,27 @@ mod tests {
         let tiles = |precision, on_hopper| {
             [8, 256, 1024, 4096, 4097].map(|rows| tile("", precision, rows, on_hopper))
         };
-        assert_eq!(tiles(Precision::Nvfp4, true), [Some(TINY), Some(SMALL), Some(MEDIUM), Some(LARGE), None]);
-        assert_eq!(tiles(Precision::Bf16, true), [Some(TINY), Some(SMALL), Some(MEDIUM), None, None]);
+        assert_eq!(tiles(Precision::Nvfp4, true), [Some(TINY), Some(SMALL), Some(MEDIUM), None, None]);
+        assert_eq!(tiles(Precision::Bf16, true), [Some(TINY), Some(SMALL), None, None, None]);
         assert_eq!(
             tiles(Precision::Nvfp4, false),
             [Some(TINY), Some(SMALL), Some(MEDIUM), Some(MEDIUM), None]
         );
+    }
+
+    #[test]
+    fn a_dense_layer_takes_a_tile_that_fills_the_gpu() {
+        let tile =
+            |rows| plan("", shape(Precision::Nvfp4, 1, rows, 8192, 8192), true, false).map(|plan| plan.tile);
+        assert_eq!([8, 32, 128, 256].map(tile), [Some(DEEP), Some(TINY), Some(MEDIUM), None]);
+    }
+
+    #[test]
+    fn thread_blocks_take_several_tiles_only_where_those_are_short() {
+        let blocks = |forced, depth| {
+            plan(forced, shape(Precision::Nvfp4, 128, 128, 2048, depth), true, false).unwrap().blocks
+        };
+        assert_eq!([blocks("16x64", 768), blocks("16x64", 4096), blocks("deep", 768)], [660, 4096, 4096]);
     }
 
     #[test]

@@ -29,6 +29,10 @@ impl Activation {
         matches!(self, Self::SwiGlu | Self::ClampedSwiGlu | Self::GeGlu | Self::TanhGeGlu)
     }
 
+    pub fn is_of_dense_layer(self) -> bool {
+        matches!(self, Self::Identity | Self::Gelu | Self::TanhGelu)
+    }
+
     pub fn of_dense_layer(name: Option<&str>) -> Result<Self> {
         name.map_or(Ok(Self::Identity), |name| {
             choose("activation", name, [("gelu", Self::Gelu), ("gelu_tanh", Self::TanhGelu)])

@@ -145,8 +145,8 @@ impl View {
         self.check_dtype(&[dtype])?;
         other.check_beside(&[self])?;
         if self.count() != 1 && !shapes.contains(&&self.shape[..]) {
-            let shapes: String = shapes.iter().map(|shape| format!(", or shape {shape:?}")).collect();
-            return Err(self.wrong_shape(format!("have one value{shapes}")));
+            let shapes: String = shapes.iter().map(|shape| format!("shape {shape:?} or ")).collect();
+            return Err(self.wrong_shape(format!("have {shapes}one value")));
         }
         Ok(self.count() != 1)
     }

@@ -25,8 +25,7 @@ pub fn _linear<'py>(
     batch_invariant: bool,
     keep_hidden: bool,
 ) -> PyResult<Vec<Object<'py>>> {
-    let (activation, bounds) =
-        (Activation::of_dense_layer(activation)?, Input::optional("output_bound", bounds)?);
+    let (activation, bounds) = (Activation::of_dense_layer(activation)?, Input::optional("bounds", bounds)?);
     let mut product = Product::new("_linear", [&matrix, &weight], None, None, exact)?;
     let GemmShape { rows, columns: width, .. } = product.gemm.shape;
     let bias = product.input("bias", bias, DType::Bf16, &[width])?;

@@ -1,6 +1,6 @@
 // The Formats for the BF16 tensor cores, whose weights are decoded in registers. The left operand is BF16.
 //
-// A batch is two steps. A Decoder's Scales `load` those of a few batches from a stage that has `depth` values
+// A batch is two steps. A Decoder's Scales `load` those of two batches from a stage that has `depth` values
 // left, and `decode` gives the fragments of one. The Gpu's Cores `multiply` a batch, perhaps asynchronously,
 // and `wait` until few are pending.
 #pragma once
@@ -15,18 +15,11 @@ namespace prime_kernels::gemm::narrow {
 constexpr int kBatchSteps = 2, kBatchDepth = kBatchSteps * kStepDepth;
 using Batch = Fragment[kBatchSteps];
 
-// The batches whose scales a quad loads at a time.
-template <class Stage>
-constexpr int kScaleBatches = 4 / Stage::kLaneColumns;
-
 struct NoScales {
   template <class Stage>
   __device__ void load(const Stage&, Piece<Stage>, int, int) {}
 
-  template <class Stage>
-  __device__ uint32_t of(int, int) const {
-    return fp8::Codec<PK_E4M3>::kUnscaled;
-  }
+  __device__ uint32_t of(int, int) const { return fp8::Codec<PK_E4M3>::kUnscaled; }
 };
 
 struct Bf16Decoder {
@@ -43,25 +36,23 @@ struct Bf16Decoder {
   }
 };
 
-// A quad needs the scales of its columns in each batch. Each lane decodes one of four.
+// A quad needs the scales of two columns in each batch. Each lane decodes one of four.
 template <class Codec>
 class QuadScales {
  public:
   template <class Stage>
   __device__ __forceinline__ void load(const Stage& stage, Piece<Stage> piece, int first_batch, int depth) {
     constexpr int kBlocks = kBatchDepth / Codec::kBlock;
-    const int later = lane_index() % 4 / Stage::kLaneColumns;
-    const uint8_t* bytes = piece.scales(stage, lane_index() % Stage::kLaneColumns) +
-                           int(scale_layout::block_offset(later * kBlocks)) +
-                           int(scale_layout::block_offset(first_batch * kBlocks));
+    const int later = lane_index() / 2 % 2;
+    const uint8_t* bytes = piece.scales(stage, lane_index() % 2) +
+                           int(scale_layout::block_offset(first_batch * kBlocks)) + later * kBlocks;
     own_ = Codec::decode_scales(kBlocks == 1 ? *bytes : *reinterpret_cast<const uint16_t*>(bytes));
     // Past the depth they are padding, which may hold anything.
     if (later * kBatchDepth >= depth - first_batch * kBatchDepth) own_ = 0;
   }
 
-  template <class Stage>
   __device__ __forceinline__ uint32_t of(int batch, int lower) const {
-    return __shfl_sync(kWholeWarp, own_, batch % kScaleBatches<Stage> * Stage::kLaneColumns + lower, 4);
+    return __shfl_sync(kWholeWarp, own_, batch % 2 * 2 + lower, 4);
   }
 
  private:
@@ -101,10 +92,9 @@ struct Nvfp4Decoder {
     // A lane needs one byte from each word.
     const uint32_t pick = 0x40 + 0x11 * (lane_index() % 4);
 #pragma unroll
-    for (int lower = 0; lower < Stage::kLaneColumns; ++lower) {
+    for (int lower = 0; lower < 2; ++lower) {
       const uint4 words = *reinterpret_cast<const uint4*>(piece.codes(stage, lower, batch));
-      const uint32_t scales = quad.template of<Stage>(batch, lower),
-                     biases = bf16x2::multiply(scales, kMinusBias);
+      const uint32_t scales = quad.of(batch, lower), biases = bf16x2::multiply(scales, kMinusBias);
       uint32_t pairs[4];
       decode_biased(__byte_perm(words.x, words.y, pick), pairs);
       decode_biased(__byte_perm(words.z, words.w, pick), pairs + 2);
@@ -128,8 +118,8 @@ struct ByteDecoder {
   static __device__ __forceinline__ void decode(Batch& fragments, const Stage& stage, Piece<Stage> piece,
                                                 int batch, Scales quad) {
 #pragma unroll
-    for (int lower = 0; lower < Stage::kLaneColumns; ++lower) {
-      const uint32_t scale = quad.template of<Stage>(batch, lower);
+    for (int lower = 0; lower < 2; ++lower) {
+      const uint32_t scale = quad.of(batch, lower);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const auto* codes =
@@ -159,25 +149,6 @@ cudaError_t with_decoder(PkFormat format, Body body) {
   return cudaErrorInvalidValue;
 }
 
-// Multiplies by mma.sync, which any GPU has.
-struct WarpCores {
-  template <int kPending>
-  static __device__ void wait() {}
-
-  template <int kSums>
-  static __device__ __forceinline__ void multiply(float (&sums)[kSums], const Batch& batch,
-                                                  const uint4* lines, int first_step) {
-#pragma unroll
-    for (int i = 0; i < kSums / 4; ++i) {
-      uint32_t rows[4];
-      load_matrices(rows, lines + i * kRowStep * kLineChunks +
-                              swizzled(lane_index() % 8, 2 * first_step + lane_index() / 8));
-      multiply_step(sums + 4 * i, batch[0].pairs, rows);
-      multiply_step(sums + 4 * i, batch[1].pairs, rows + 2);
-    }
-  }
-};
-
 template <class Decoder, class GpuType>
 struct Decoding : Decoder {
   using Gpu = GpuType;
@@ -188,23 +159,53 @@ struct Decoding : Decoder {
   template <int kPieces, int kSums, class Stage>
   static __device__ __forceinline__ void multiply(float (&sums)[kPieces][kSums], const Stage& stage,
                                                   const Piece<Stage> (&pieces)[kPieces], int depth) {
-    using Cores = std::conditional_t<Stage::kLaneColumns == 1, WarpCores, typename Gpu::Cores>;
-    constexpr int kBatches = Stage::kDepth / kBatchDepth;
+    using Cores = typename Gpu::Cores;
     // Each is a long chain of instructions, so all start at once.
-    constexpr int kAtOnce = kScaleBatches<Stage>;
-    typename Decoder::Scales scales[kPieces][ceil_div(kBatches, kAtOnce)];
+    StageScales<Stage> scales[kPieces];
 #pragma unroll
-    for (int i = 0; i < kBatches / kAtOnce * kPieces; ++i)
-      scales[i % kPieces][i / kPieces].load(stage, pieces[i % kPieces], i / kPieces * kAtOnce, depth);
-    Batch batches[2] = {};
+    for (int i = 0; i < kPieces; ++i) load_scales(scales[i], stage, pieces[i], depth);
+    Batch batches[2];
 #pragma unroll
-    for (int i = 0; i < kBatches * kPieces; ++i) {
+    for (int i = 0; i < kBatches<Stage> * kPieces; ++i) {
       const int batch = i / kPieces, piece = i % kPieces, step = batch * kBatchSteps;
       if (i >= 2) Cores::template wait<1>();
-      Decoder::decode(batches[i % 2], stage, pieces[piece], batch, scales[piece][batch / kAtOnce]);
+      Decoder::decode(batches[i % 2], stage, pieces[piece], batch, scales[piece][batch / 2]);
       Cores::multiply(sums[piece], batches[i % 2], stage.left[step / kSteps], step % kSteps);
     }
     Cores::template wait<0>();
+  }
+
+  // A whole stage of one piece.
+  template <class Stage>
+  class Decoded {
+   public:
+    __device__ __forceinline__ void decode(const Stage& stage, Piece<Stage> piece, int depth) {
+      StageScales<Stage> scales;
+      load_scales(scales, stage, piece, depth);
+#pragma unroll
+      for (int i = 0; i < kBatches<Stage>; ++i) Decoder::decode(batches_[i], stage, piece, i, scales[i / 2]);
+    }
+
+    template <int kSums>
+    __device__ __forceinline__ void multiply(float (&sums)[kSums], const Stage& stage) {
+      Gpu::Cores::multiply_all(sums, batches_, stage.left);
+    }
+
+   private:
+    Batch batches_[Stage::kDepth / kBatchDepth];
+  };
+
+ private:
+  template <class Stage>
+  static constexpr int kBatches = Stage::kDepth / kBatchDepth;
+  template <class Stage>
+  using StageScales = typename Decoder::Scales[kBatches<Stage> / 2];
+
+  template <class Stage>
+  static __device__ __forceinline__ void load_scales(StageScales<Stage>& scales, const Stage& stage,
+                                                     Piece<Stage> piece, int depth) {
+#pragma unroll
+    for (int i = 0; i < kBatches<Stage> / 2; ++i) scales[i].load(stage, piece, 2 * i, depth);
   }
 };
 

@@ -5,9 +5,7 @@ int pk_narrow_gemm_sm90(const PkGemm* gemm, const PkOperandMaps* weights, PkNarr
   using namespace prime_kernels::gemm::narrow;
   return with_decoder(gemm->format, [&]<class Decoder>() {
     using Format = Decoding<Decoder, Hopper>;
-    if constexpr (Decoder::kWeightBits == 4) {
-      return launch_gemm<Format, Deep, Tiny, Small, Medium, Large>(*gemm, *weights, plan, stream);
-    } else if constexpr (Decoder::kWeightBits == 8) {
+    if constexpr (Decoder::kWeightBits < 16) {
       return launch_gemm<Format, Deep, Tiny, Small, Medium>(*gemm, *weights, plan, stream);
     } else {
       return launch_gemm<Format, Tiny, Small, Medium>(*gemm, *weights, plan, stream);

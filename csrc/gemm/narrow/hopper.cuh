@@ -27,6 +27,22 @@ struct WarpgroupCores {
       wgmma::issue(sums, batch[step], wgmma::Descriptor<Major::kDepth>(lines, first_step + step));
     wgmma::commit_batch();
   }
+
+  // All batches of a stage, to the end.
+  template <int kSums, int kBatches, class Boxes>
+  static __device__ __forceinline__ void multiply_all(float (&sums)[kSums], Batch (&batches)[kBatches],
+                                                      const Boxes& boxes) {
+    wgmma::pin(sums);
+    wgmma::begin_batch();
+#pragma unroll
+    for (int step = 0; step < kBatches * kBatchSteps; ++step) {
+      wgmma::issue(sums, batches[step / kBatchSteps][step % kBatchSteps],
+                   wgmma::Descriptor<Major::kDepth>(boxes[step / kSteps], step % kSteps));
+    }
+    wgmma::commit_batch();
+    wgmma::wait<0>();
+    wgmma::pin(sums);
+  }
 };
 
 // A barrier does not hold TMA back for a read of shared memory that is still under way. Here a stage is freed
@@ -41,6 +57,9 @@ struct Hopper {
     sm90::fence_for_async_readers();
     asm volatile("prefetch.tensormap [%0];" ::"l"(threadIdx.x == 0 ? &maps.data : &maps.block_scales));
   }
+
+  // TMA will overwrite what this thread has written.
+  static __device__ __forceinline__ void fence() { sm90::fence_for_async_readers(); }
 
   template <class Stage>
   class WeightLoader {

@@ -1,76 +1,60 @@
-// The forward GEMM for few rows a group, which is bound by reading the weights. A thread block takes one
-// tile, and several share a multiprocessor, so that one's start and end hide behind the others' reads.
+// The forward GEMM for few rows a group, which is bound by reading the weights. Several thread blocks share a
+// multiprocessor. Each takes every gridDim.x'th tile, and loads the next one while it finishes the last.
 //
 // It computes the transposed product: weights are the tensor cores' register operand, and rows lie on the
 // side that narrows in steps of 8. It gathers, and may finish with an activation.
 //
 // Beside what stage.cuh asks, a Format supplies:
 //   Epilogue
-//   Gpu         its Maps and limits, `start`, and a WeightLoader that arrives kOwnArrivals times a stage
-//   prepare     if it has left scales, the loader's work on a stage that has landed
-//   multiply    adds a stage to the sums
+//   Gpu         its Maps and limits, `start`, `fence`, and a WeightLoader that arrives kOwnArrivals times a
+//   stage prepare     if it has left scales, the loader's work on a stage that has landed multiply    adds a
+//   stage to the sums; the deep tile takes a `Decoded` in its place
 #pragma once
 
 #include "common/launch.cuh"
 #include "gemm/barrier.cuh"
+#include "gemm/narrow/finish.cuh"
+#include "gemm/narrow/relay.cuh"
 #include "gemm/narrow/rows.cuh"
-#include "moe/activation.cuh"
 
 namespace prime_kernels::gemm::narrow {
 
 template <class Format, class Shape>
 class Kernel {
   using Stage = narrow::Stage<Format, Shape>;
-  using Epilogue = typename Format::Epilogue;
+  using Finish = narrow::Finish<typename Format::Epilogue, Shape>;
   using Gpu = typename Format::Gpu;
   using Maps = typename Gpu::Maps;
-  static constexpr int kPieces = Shape::kPieces;
-  static constexpr int kHeaderKib = Shape::kColumns * sizeof(typename Epilogue::Column) > 512 ? 2 : 1;
+  using OwnRelay = std::conditional_t<Shape::kIsDeep, Relay<Shape>, char>;
+  static constexpr int kPieces = Shape::kPieces, kTileSlots = 2;
+  static constexpr int kHeaderKib = ceil_div(sizeof(typename Finish::Factors) + sizeof(OwnRelay) + 256, 1024);
   // Of Hopper's 228 KiB, less the driver's share.
   static constexpr int kRingBytes =
       std::min(228 / Shape::kOccupancy - 1 - kHeaderKib, Gpu::kMostRingKib) * 1024;
   static constexpr int kStages = std::clamp(kRingBytes / int(sizeof(Stage)), 2, 8);
-  // The padding frees the transposing writes of bank conflicts.
-  static constexpr int kResultChunks = Shape::kColumns / kChunkValues + 1;
 
  public:
   struct Shared {
-    union {
-      Stage stages[kStages];
-      uint4 result[Shape::kRows][kResultChunks];
-    };
-    Barrier loaded[kStages], freed[kStages];
-    Tile tile;
-    alignas(8) float row_factors[Epilogue::kHasFactors ? Shape::kRows : 1];
-    typename Epilogue::Column column_factors[Epilogue::kHasFactors ? Shape::kColumns : 1];
+    Stage stages[kStages];
+    OwnRelay relay;
+    typename Finish::Factors factors;
+    Tile tiles[kTileSlots];
+    Barrier loaded[kStages], freed[kStages], tile_posted[kTileSlots], tile_freed[kTileSlots];
   };
 
   __device__ Kernel(const PkGemm& gemm, const Maps& maps, Shared& shared)
       : gemm_(gemm), maps_(maps), shared_(shared) {}
 
   __device__ __forceinline__ void run() {
-    if (threadIdx.x < kStages) {
-      shared_.freed[threadIdx.x].init(Shape::kWarps);
-      shared_.loaded[threadIdx.x].init(Gpu::kOwnArrivals + kWarpSize);
-      Gpu::start(maps_);
-    }
-    if (Shape::kRows == Tiny::kRows && !gemm_.groups.ends) prefetch_weights();
-    follow_previous_kernel();
-    const bool is_loader = warp_index() == Shape::kWarps;
-    if (is_loader) find_tile();
+    init_barriers();
     __syncthreads();
-    const int rows = uniform(shared_.tile.rows);
+    if (Shape::kRows == Tiny::kRows && !gemm_.groups.ends && warp_index() < Shape::kTeamWarps)
+      prefetch_weights();
+    follow_previous_kernel();
+    if (warp_index() == Shape::kWarps) return load_tiles();
     if (warp_index() == 0)
       moe::fill_uncovered(gemm_.step, fill_uncovered_rows<PK_FORWARD>(gemm_, lane_index(), kWarpSize));
-    if (rows == 0) return;
-    if (is_loader) return load_stages();
-
-    if constexpr (Epilogue::kHasFactors) post_factors();
-    multiply_narrowest<Shape::kRows>(rows);
-    if (gemm_.sums) return;
-    sync_multipliers();
-    if (gemm_.out) store();
-    if (gemm_.step.finish == PK_ACTIVATE) is_gated() ? activate<PK_GATED>() : activate<PK_UNGATED>();
+    multiply_tiles();
   }
 
  private:
@@ -78,8 +62,21 @@ class Kernel {
   __device__ uint32_t depth_begin() const { return blockIdx.y * gemm_.split_depth; }
   __device__ int own_depth() const { return min(gemm_.split_depth, int(gemm_.depth - depth_begin())); }
 
-  __device__ bool is_gated() const {
-    return gemm_.step.finish == PK_ACTIVATE && moe::is_gated(gemm_.step.kind);
+  static __device__ void sync_multipliers() {
+    asm volatile("bar.sync 1, %0;" ::"n"(Shape::kMultipliers) : "memory");
+  }
+
+  __device__ __forceinline__ void init_barriers() {
+    if constexpr (Shape::kIsDeep) shared_.relay.init();
+    if (threadIdx.x < kTileSlots) {
+      shared_.tile_posted[threadIdx.x].init(1);
+      shared_.tile_freed[threadIdx.x].init(Shape::kWarps);
+    }
+    if (threadIdx.x < kStages) {
+      shared_.freed[threadIdx.x].init(Shape::kTeamWarps);
+      shared_.loaded[threadIdx.x].init(Gpu::kOwnArrivals + kWarpSize);
+      Gpu::start(maps_);
+    }
   }
 
   // With one group the columns are known already, so their first weights can come into L2 while the kernel
@@ -87,8 +84,11 @@ class Kernel {
   __device__ __forceinline__ void prefetch_weights() const {
 #if __CUDA_ARCH__ >= 900
     constexpr int kPrefetchedDepth = 1024;
-    const int column = blockIdx.x * Shape::kColumns + threadIdx.x, first = depth_begin();
-    if (threadIdx.x >= Shape::kColumns || column >= gemm_.columns) return;
+    // A warp issues these one at a time.
+    constexpr int kLanes = kPieceColumns * kPieces;
+    const int column = blockIdx.x * Shape::kColumns + warp_index() * kLanes + lane_index(),
+              first = depth_begin();
+    if (lane_index() >= kLanes || column >= gemm_.columns) return;
     const char* weights =
         static_cast<const char*>(gemm_.right.data) + uint64_t(column) * Stage::weight_bytes(gemm_.depth);
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(weights + Stage::weight_bytes(first)),
@@ -96,155 +96,154 @@ class Kernel {
 #endif
   }
 
-  __device__ __forceinline__ void find_tile() {
+  __device__ __forceinline__ void load_tiles() {
+    const RowTiles<Shape::kRows, Format::kHasLeftScales> row_tiles(gemm_.groups);
     const uint32_t column_tiles = ceil_div(gemm_.columns, Shape::kColumns);
-    find_rows<Shape::kRows>(shared_.tile, gemm_.groups, blockIdx.x / column_tiles);
-    if (lane_index() > 0) return;
-    shared_.tile.column = blockIdx.x % column_tiles * (is_gated() ? Shape::kHalfColumns : Shape::kColumns);
-    shared_.tile.column_step = is_gated() ? gemm_.step.width : Shape::kHalfColumns;
+    const bool is_gated = Finish::is_gated(gemm_);
+    RingPosition<kTileSlots> position;
+#pragma unroll 1
+    for (uint32_t index = blockIdx.x;; index += gridDim.x, position.advance()) {
+      Tile tile = row_tiles.find(index / column_tiles);
+      tile.column = index % column_tiles * (is_gated ? Shape::kHalfColumns : Shape::kColumns);
+      tile.column_step = is_gated ? gemm_.step.width : Shape::kHalfColumns;
+      position.wait_freed(shared_.tile_freed);
+      if (lane_index() == 0) {
+        shared_.tiles[position.slot] = tile;
+        shared_.tile_posted[position.slot].arrive();
+      }
+      if (tile.rows == 0) break;
+      load_stages(tile);
+      if (Shape::kIsDeep) break;
+    }
+    wait_for_copies();
   }
 
-  static __device__ void sync_multipliers() {
-    asm volatile("bar.sync 1, %0;" ::"n"(Shape::kMultipliers) : "memory");
-  }
-
-  __device__ __forceinline__ void load_stages() {
-    const typename Gpu::template WeightLoader<Stage> weights(gemm_, maps_, shared_.tile);
-    const RowLoader<Format, Shape> rows(gemm_, shared_.tile);
+  __device__ __forceinline__ void load_stages(const Tile& tile) {
+    const typename Gpu::template WeightLoader<Stage> weights(gemm_, maps_, tile);
+    const RowLoader<Format, Shape> rows(gemm_, tile);
     // How far the preparing lags behind the copies.
     constexpr int kLag = Format::kHasLeftScales ? (kStages - 1) / 2 : 0;
-    const int depth = own_depth(), stages = ceil_div(depth, Stage::kDepth);
-    const int first = depth_begin() / Stage::kDepth;
-    RingPosition<kStages> position;
+    const int depth = own_depth(), stages = ceil_div(depth, Stage::kDepth),
+              first = depth_begin() / Stage::kDepth;
+    RingPosition<kStages> landed = stage_;
 #pragma unroll 1
-    for (int index = 0; index < stages + kLag; ++index, position.advance()) {
+    for (int index = 0; index < stages + kLag; ++index) {
       if (index < stages) {
-        position.wait_freed(shared_.freed);
-        weights.load(shared_.stages[position.slot], first + index, shared_.loaded[position.slot]);
-        rows.load(shared_.stages[position.slot], first + index);
+        stage_.wait_freed(shared_.freed);
+        weights.load(shared_.stages[stage_.slot], first + index, shared_.loaded[stage_.slot]);
+        rows.load(shared_.stages[stage_.slot], first + index);
+        if constexpr (!Format::kHasLeftScales) shared_.loaded[stage_.slot].arrive_after_copies();
+        stage_.advance();
       }
       if constexpr (Format::kHasLeftScales) {
         commit_copies();
         if (index < kLag) continue;
         wait_for_copies_but<kLag>();
         __syncwarp();
-        const int slot = (index - kLag) % kStages;
-        Format::prepare(shared_.stages[slot], shared_.tile.rows, depth - (index - kLag) * Stage::kDepth);
-        shared_.loaded[slot].arrive();
-      } else {
-        shared_.loaded[position.slot].arrive_after_copies();
+        Format::prepare(shared_.stages[landed.slot], tile.rows, depth - (index - kLag) * Stage::kDepth);
+        shared_.loaded[landed.slot].arrive();
+        landed.advance();
       }
     }
-    wait_for_copies();
   }
 
-  // Of the GEMM, for one of the tile's.
-  __device__ int column_of(uint32_t own) const {
-    return shared_.tile.column_of(own / Shape::kHalfColumns) + own % Shape::kHalfColumns;
+  // A tile's last stage is kept, to hold its result.
+  __device__ __forceinline__ typename Finish::Result& result() {
+    static_assert(sizeof(typename Finish::Result) <= sizeof(Stage));
+    return reinterpret_cast<typename Finish::Result&>(shared_.stages[Shape::kIsDeep ? 0 : stage_.slot]);
   }
 
-  __device__ __forceinline__ void post_factors() {
-    const int own = threadIdx.x;
-    if (own < Shape::kRows) shared_.row_factors[own] = Epilogue::row_factor(gemm_, shared_.tile, own);
-    if (own < Shape::kColumns)
-      shared_.column_factors[own] = Epilogue::column_factor(gemm_, shared_.tile, column_of(own));
+  __device__ __forceinline__ void multiply_tiles() {
+#pragma unroll 1
+    for (RingPosition<kTileSlots> position;; position.advance(), stage_.advance()) {
+      position.wait_filled(shared_.tile_posted);
+      const Tile& tile = shared_.tiles[position.slot];
+      const int rows = uniform(tile.rows);
+      if (rows == 0) return;
+      const Finish finish(gemm_, tile, shared_.factors);
+      finish.post_factors();
+      multiply_narrowest<Shape::kRows>(tile, rows, finish);
+      Gpu::fence();
+      sync_multipliers();
+      finish.write(result());
+      if (Shape::kIsDeep) return;
+      shared_.freed[stage_.slot].arrive_as_warp();
+      if (lane_index() == 0) shared_.tile_freed[position.slot].arrive();
+    }
   }
 
   template <int kWidth>
-  __device__ __forceinline__ void multiply_narrowest(int rows) {
+  __device__ __forceinline__ void multiply_narrowest(const Tile& tile, int rows, const Finish& finish) {
     constexpr int kNarrower = kWidth - (kWidth > 32 ? 2 : 1) * kRowStep;
     if constexpr (kNarrower > 0) {
-      if (rows <= kNarrower) return multiply_narrowest<kNarrower>(rows);
+      if (rows <= kNarrower) return multiply_narrowest<kNarrower>(tile, rows, finish);
     }
+    const int first_piece = warp_index() % Shape::kTeamWarps * kPieces;
     Piece<Stage> pieces[kPieces];
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) pieces[i] = {shared_.tile, int(threadIdx.x / kWarpSize * kPieces + i)};
+    for (int i = 0; i < kPieces; ++i) pieces[i] = {tile, first_piece + i};
     float sums[kPieces][kWidth / 2] = {};
-    int previous = -1;
-    RingPosition<kStages> position;
-#pragma unroll 1
-    for (int depth = own_depth(); depth > 0; depth -= Stage::kDepth, position.advance()) {
-      position.wait_filled(shared_.loaded);
-      // The compiler may put an arrival before an mma.sync, and so before the end of the reads that feed it.
-      if (Shape::kIsDeep && previous >= 0) shared_.freed[previous].arrive_as_warp();
-      Format::multiply(sums, shared_.stages[position.slot], pieces, depth);
-      if (!Shape::kIsDeep) shared_.freed[position.slot].arrive_as_warp();
-      previous = position.slot;
+    bool has_sums = true;
+    if constexpr (Shape::kIsDeep) {
+      has_sums = accumulate_by_turns(sums[0], pieces[0]);
+    } else {
+      accumulate(sums, pieces);
     }
     sync_multipliers();
+    if (!has_sums) return;
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
-      const int column = (warp_index() * kPieces + i) * Shape::kPieceColumns + lane_index() / 4;
-      gemm_.sums ? finish_piece<true>(sums[i], column) : finish_piece<false>(sums[i], column);
+      const int column = (first_piece + i) * kPieceColumns + lane_index() / 4;
+      gemm_.sums ? finish.template take_piece<true>(sums[i], column, result())
+                 : finish.template take_piece<false>(sums[i], column, result());
     }
   }
 
-  // sums[4 i + 2 j + k] is row 8 i + 2 (lane % 4) + k, and 8 j past `column`.
-  template <bool kKeepsSums, int kSums>
-  __device__ __forceinline__ void finish_piece(float (&sums)[kSums], int column) {
-#pragma unroll
-    for (int i = 0; i < kSums / 2; ++i) {
-      const int row = i / 2 * kRowStep + 2 * (lane_index() % 4), lower = i % 2;
-      if (lower >= Stage::kLaneColumns) continue;
-      float2 row_factors{};
-      typename Epilogue::Column column_factor{};
-      if constexpr (Epilogue::kHasFactors) {
-        row_factors = *reinterpret_cast<const float2*>(shared_.row_factors + row);
-        column_factor = shared_.column_factors[column + 8 * lower];
-      }
-      // Asynchronous tensor cores wrote these behind the compiler's back.
-      asm volatile("" : "+f"(sums[2 * i]), "+f"(sums[2 * i + 1]));
-      const float2 result{Epilogue::apply(sums[2 * i], row_factors.x, column_factor),
-                          Epilogue::apply(sums[2 * i + 1], row_factors.y, column_factor)};
-      if constexpr (kKeepsSums) {
-        keep_pair(gemm_, shared_.tile, row, shared_.tile.column + column + 8 * lower, result);
-        continue;
-      }
-      const uint32_t pair = bf16x2::pack(result.x, result.y);
-      reinterpret_cast<uint16_t*>(shared_.result[row])[column + 8 * lower] = pair;
-      reinterpret_cast<uint16_t*>(shared_.result[row + 1])[column + 8 * lower] = pair >> 16;
-    }
-  }
-
-  __device__ __forceinline__ void store() const {
-    constexpr int kChunks = Shape::kColumns / kChunkValues;
-    const int chunk = threadIdx.x % kChunks, column = column_of(chunk * kChunkValues);
-    if (column >= gemm_.columns) return;
-    for (int row = threadIdx.x / kChunks; row < shared_.tile.rows; row += Shape::kMultipliers / kChunks) {
-      moe::Vector::of(shared_.result[row][chunk])
-          .store(gemm_.out, int64_t(shared_.tile.row + row) * gemm_.columns + column);
-    }
-  }
-
-  template <PkActivationKind... kKinds>
-  __device__ __forceinline__ void activate() const {
-    constexpr bool kGated = (moe::is_gated(kKinds) && ...);
-    constexpr int kChunks = (kGated ? Shape::kHalfColumns : Shape::kColumns) / kChunkValues;
-    const PkActivationStep& step = gemm_.step;
-    const int chunk = threadIdx.x % kChunks, column = shared_.tile.column + chunk * kChunkValues;
-    static_assert(Shape::kRows % (kWarpSize / kChunks) == 0);
-    const int rows = shared_.tile.rows, in_warp = lane_index() / kChunks;
-    const moe::GateAndUp bias =
-        moe::GateAndUp::bias(step, shared_.tile.group, min(column, step.width - kChunkValues));
+  template <int kSums>
+  __device__ __forceinline__ void accumulate(float (&sums)[kPieces][kSums],
+                                             const Piece<Stage> (&pieces)[kPieces]) {
 #pragma unroll 1
-    for (int row = threadIdx.x / kChunks; row - in_warp < rows; row += Shape::kMultipliers / kChunks) {
-      const moe::GateAndUp hidden{moe::Vector::of(shared_.result[row][chunk]),
-                                  moe::Vector::of(shared_.result[row][chunk + kGated * kChunks])};
-      moe::Vector activated;
-      moe::with_activation<kKinds...>(
-          step.kind, [&]<PkActivationKind kKind>() { activated = moe::activate<kKind>(hidden, bias); });
-      const bool live = row < rows && column < step.width;
-      if constexpr (!kGated) {
-        moe::write_activated(step, shared_.tile.row + row, column, live, activated);
-      } else if (live) {
-        activated.store(step.out, int64_t(shared_.tile.row + row) * step.width + column);
-      }
+    for (int depth = own_depth();; stage_.advance()) {
+      stage_.wait_filled(shared_.loaded);
+      Format::multiply(sums, shared_.stages[stage_.slot], pieces, depth);
+      if ((depth -= Stage::kDepth) <= 0) return;
+      shared_.freed[stage_.slot].arrive_as_warp();
+    }
+  }
+
+  // Returns whether this warp ends with the sums.
+  template <int kSums>
+  __device__ __forceinline__ bool accumulate_by_turns(float (&sums)[kSums], Piece<Stage> piece) {
+    const int team = warp_index() / Shape::kTeamWarps;
+    int depth = own_depth();
+    const auto skip = [&](int stages) { stage_.advance(stages), depth -= stages * Stage::kDepth; };
+    if (team == Shape::kTeams - 1) shared_.relay.give(sums);
+    skip(team);
+    typename Format::template Decoded<Stage> decoded;
+    const auto decode_next = [&] {
+      if (depth <= 0) return false;
+      stage_.wait_filled(shared_.loaded);
+      decoded.decode(shared_.stages[stage_.slot], piece, depth);
+      return true;
+    };
+    if (!decode_next()) return false;
+    // Within one turn, ptxas would move the decoding past the wait for the sums.
+#pragma unroll 1
+    for (uint32_t turn = 0;; ++turn) {
+      shared_.relay.take(sums, turn);
+      decoded.multiply(sums, shared_.stages[stage_.slot]);
+      if (depth <= Stage::kDepth) return true;
+      shared_.relay.give(sums);
+      shared_.freed[stage_.slot].arrive_as_warp();
+      skip(Shape::kTeams);
+      if (!decode_next()) return false;
     }
   }
 
   const PkGemm& gemm_;
   const Maps& maps_;
   Shared& shared_;
+  RingPosition<kStages> stage_;
 };
 
 template <class Format, class Shape>

@@ -5,6 +5,24 @@
 namespace prime_kernels::gemm::narrow {
 namespace {
 
+struct WarpCores {
+  template <int kPending>
+  static __device__ void wait() {}
+
+  template <int kSums>
+  static __device__ __forceinline__ void multiply(float (&sums)[kSums], const Batch& batch,
+                                                  const uint4* lines, int first_step) {
+#pragma unroll
+    for (int i = 0; i < kSums / 4; ++i) {
+      uint32_t rows[4];
+      load_matrices(rows, lines + i * kRowStep * kLineChunks +
+                              swizzled(lane_index() % 8, 2 * first_step + lane_index() / 8));
+      multiply_step(sums + 4 * i, batch[0].pairs, rows);
+      multiply_step(sums + 4 * i, batch[1].pairs, rows + 2);
+    }
+  }
+};
+
 struct Portable {
   struct Maps {};
   using Cores = WarpCores;
@@ -13,6 +31,7 @@ struct Portable {
   static constexpr int kOwnArrivals = 0;
 
   static __device__ void start(const Maps&) {}
+  static __device__ void fence() {}
 
   template <class Stage>
   class WeightLoader {

@@ -15,9 +15,6 @@ constexpr int kChunkBytes = sizeof(uint4);
 template <class Format, class Shape>
 struct alignas(1024) Stage {
   static constexpr int kHalfColumns = Shape::kHalfColumns;
-  static constexpr int kPieceColumns = Shape::kPieceColumns;
-  // The columns that a lane has of a piece, 8 apart.
-  static constexpr int kLaneColumns = kPieceColumns / 8;
   static constexpr int kDepth = Format::kWeightBits == 16 || Shape::kIsDeep
                                     ? kLineBytes * 8 / Format::kWeightBits
                                     : PK_NARROW_PACKED_DEPTH;
@@ -49,13 +46,13 @@ struct alignas(1024) Stage {
   __device__ uint32_t* left_scales() { return reinterpret_cast<uint32_t*>(bytes + scale_byte(kHalves)); }
 };
 
-// Where a lane finds one piece's weights in any stage. Its `lower` column is 8 further.
+// Where a lane finds one piece's weights in any stage. It has two columns: the `lower` is 8 further.
 template <class Stage>
 class Piece {
  public:
   Piece() = default;
 
-  __device__ Piece(const Tile& tile, int index) : column_(index * Stage::kPieceColumns + lane_index() / 4) {
+  __device__ Piece(const Tile& tile, int index) : column_(index * kPieceColumns + lane_index() / 4) {
     const int half = column_ / Stage::kHalfColumns;
     const uint32_t scale_row =
         uint32_t(tile.column_of(half) + column_ % Stage::kHalfColumns) % scale_layout::kTileRows;
@@ -74,7 +71,8 @@ class Piece {
 
   // One step of all 16 columns, as the tensor cores take it.
   __device__ __forceinline__ void load(Fragment& fragment, const Stage& stage, int step) const {
-    const uint32_t first = Stage::weight_byte((column_ & -16) + lane_index() % 16, lane_index() / 16);
+    const uint32_t first =
+        Stage::weight_byte((column_ & -kPieceColumns) + lane_index() % 16, lane_index() / 16);
     load_matrices(fragment.pairs,
                   reinterpret_cast<const uint4*>(stage.bytes + (first ^ 2 * step * kChunkBytes)));
   }

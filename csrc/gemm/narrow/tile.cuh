@@ -10,6 +10,8 @@
 namespace prime_kernels::gemm::narrow {
 
 constexpr int kHalves = 2;
+// The columns that a warp multiplies at a time.
+constexpr int kPieceColumns = 16;
 constexpr int kRowStep = 8;
 
 // `kWarps` multiply, and one more loads. `kOccupancy` thread blocks share one of Hopper's multiprocessors.
@@ -18,10 +20,10 @@ struct Shape {
   static constexpr int kRows = kRowsValue, kColumns = kColumnsValue, kWarps = kWarpsValue;
   static constexpr int kOccupancy = kOccupancyValue;
   static constexpr int kMultipliers = kWarps * kWarpSize, kThreads = kMultipliers + kWarpSize;
-  // The columns that a warp multiplies at a time.
-  static constexpr int kPieceColumns = std::min(kColumns / kWarps, 16);
-  static constexpr bool kIsDeep = kPieceColumns < 16;
-  static constexpr int kPieces = kColumns / kPieceColumns / kWarps;
+  // With more warps than pieces, teams of them take the stages by turns.
+  static constexpr int kTeams = std::max(kWarps * kPieceColumns / kColumns, 1), kTeamWarps = kWarps / kTeams;
+  static constexpr bool kIsDeep = kTeams > 1;
+  static constexpr int kPieces = kColumns / kPieceColumns / kTeamWarps;
   static constexpr int kHalfColumns = kColumns / kHalves;
   // So each half lies in one tile of scales.
   static_assert(scale_layout::kTileRows % kHalfColumns == 0);
@@ -29,13 +31,11 @@ struct Shape {
 
 // Each tile reads its rows again, so more rows need more columns.
 using Tiny = Shape<16, 64, 4, 5>;
-// For too few tiles to share a multiprocessor. Twice the warps leave half of each mma.sync empty, and have
-// longer stages, so that they hide their own latencies.
-using Deep = Shape<16, 64, 8, 2>;
+// For too few tiles to hide one another's latencies. Two teams decode long stages while the third multiplies,
+// and they pass the sums round, so the order of the sum stays as it is. A thread block takes one.
+using Deep = Shape<16, 64, 12, 1>;
 using Small = Shape<32, 128, 4, 4>;
 using Medium = Shape<64, 128, 8, 2>;
-// Its seventeen warps have registers for no more rows.
-using Large = Shape<112, 256, 16, 1>;
 
 struct Tile : PairedTile {
   // Then only the first half's are loaded.
@@ -44,44 +44,72 @@ struct Tile : PairedTile {
   }
 };
 
-// Finds the rows of tile `index`, or leaves it none. A whole warp calls this, and one lane writes. Each
-// thread block waits for it before its first load, so unlike the TileScheduler it takes all groups in one
-// scan.
-template <int kRows>
-__device__ __forceinline__ void find_rows(Tile& tile, const PkGroups& groups, int index) {
-  if (!groups.ends) {
-    if (lane_index() > 0) return;
-    tile.group = 0, tile.row = tile.scale_row = index * kRows,
-    tile.rows = min(groups.rows - index * kRows, kRows);
-    return;
-  }
-  const int share = ceil_div(groups.count, kWarpSize), first = lane_index() * share;
-  int tiles = 0, scale_rows = 0;
-  bool valid = true;
+// Finds the rows of any tile. A whole warp drives it. A thread block waits for this before its first load, so
+// unlike the TileScheduler it takes all groups in one scan: each lane counts a run of them.
+template <int kRows, bool kFindsScales>
+class RowTiles {
+ public:
+  __device__ explicit RowTiles(const PkGroups& groups)
+      : groups_(groups), run_(ceil_div(groups.count, kWarpSize)) {
+    if (!groups.ends) return;
+    Counts own{};
+    bool valid = true;
 #pragma unroll 4
-  for (int group = first; group < first + share; ++group) {
-    const RowRange range = group_rows(groups, group);
-    valid &= range.begin <= range.end && range.end <= groups.rows;
-    tiles += (uint32_t(range.size()) + kRows - 1) / kRows;
-    scale_rows += scale_layout::padded_rows(range.size());
-  }
-  if (lane_index() == 0) tile.rows = 0;
-  __syncwarp();
-  int skipped = index - (warp_inclusive_sum(tiles) - tiles);
-  int scale_row = warp_inclusive_sum(scale_rows) - scale_rows;
-  if (!__all_sync(kWholeWarp, valid) || skipped < 0 || skipped >= tiles) return;
-  for (int group = first;; ++group) {
-    const RowRange range = group_rows(groups, group);
-    if (skipped * kRows < range.size()) {
-      tile.group = group;
-      tile.row = range.begin + skipped * kRows;
-      tile.rows = min(range.end - tile.row, kRows);
-      tile.scale_row = scale_row + skipped * kRows;
-      return;
+    for (int i = 0; i < run_; ++i) {
+      const RowRange range = group_rows(groups, lane_index() * run_ + i);
+      valid &= range.begin <= range.end && range.end <= groups.rows;
+      own.tiles += Counts::of(range).tiles, own.scale_rows += Counts::of(range).scale_rows;
     }
-    skipped -= ceil_div(range.size(), kRows);
-    scale_row += scale_layout::padded_rows(range.size());
+    before_ = own.before();
+    end_ = __all_sync(kWholeWarp, valid) ? before_.tiles + own.tiles : 0;
   }
-}
+
+  // Past the last tile, it has no rows.
+  __device__ __forceinline__ Tile find(uint32_t index) const {
+    Tile tile{};
+    if (!groups_.ends) {
+      tile.row = tile.scale_row = index * kRows, tile.rows = max(min(groups_.rows - tile.row, kRows), 0);
+      return tile;
+    }
+    const int owner = __ffs(__ballot_sync(kWholeWarp, index < end_)) - 1;
+    if (owner < 0) return tile;
+    // The lanes now share the owner's run.
+    const RowRange range =
+        lane_index() < run_ ? group_rows(groups_, owner * run_ + lane_index()) : RowRange{0, 0};
+    const Counts own = Counts::of(range), before = own.before();
+    const uint32_t skipped = index - of_lane(before_.tiles, owner) - before.tiles;
+    const int lane = __ffs(__ballot_sync(kWholeWarp, skipped < own.tiles)) - 1,
+              first = of_lane(skipped, lane) * kRows;
+    tile.group = uniform(owner * run_ + lane);
+    tile.row = of_lane(range.begin, lane) + first;
+    tile.rows = min(of_lane(range.end, lane) - tile.row, kRows);
+    if (kFindsScales)
+      tile.scale_row = of_lane(before_.scale_rows, owner) + of_lane(before.scale_rows, lane) + first;
+    return tile;
+  }
+
+ private:
+  struct Counts {
+    uint32_t tiles, scale_rows;
+
+    static __device__ Counts of(RowRange range) {
+      return {(uint32_t(range.size()) + kRows - 1) / kRows,
+              uint32_t(scale_layout::padded_rows(range.size()))};
+    }
+
+    // Of the lanes before this one.
+    __device__ Counts before() const {
+      return {warp_inclusive_sum(tiles) - tiles,
+              kFindsScales ? warp_inclusive_sum(scale_rows) - scale_rows : 0};
+    }
+  };
+
+  static __device__ int of_lane(int value, int lane) { return __shfl_sync(kWholeWarp, value, lane); }
+
+  const PkGroups& groups_;
+  int run_;
+  Counts before_{};
+  uint32_t end_ = 0;
+};
 
 }  // namespace prime_kernels::gemm::narrow

@@ -23,9 +23,8 @@ struct Bf16 : Bf16Tiling {
     const auto group_rows_box = [&](int outer) {
       return tma::ragged(outer, tile.depth_begin + depth, tile.depth - depth);
     };
-    load_left(stage.left, maps.left.data, loaded, gathered, [&](int row) {
-      return kProduct == PK_WEIGHT_GRADIENT ? group_rows_box(tile.row + row)
-                                            : tma::ragged(depth, tile.row + row, tile.rows - row);
+    load_left(stage.left, tile, maps.left.data, loaded, gathered, [&](int row) {
+      return kProduct == PK_WEIGHT_GRADIENT ? group_rows_box(tile.row + row) : tile.left_box(depth, row);
     });
     if (gathered == Gathered::kRight) return;
 #pragma unroll
@@ -69,7 +68,7 @@ int pk_gemm_sm90_bf16(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, 
   using namespace prime_kernels::gemm::sm90;
   switch (gemm->product) {
     case PK_FORWARD:
-      return launch_gemm<Bf16<PK_FORWARD>, Store, Activate>(*gemm, *maps, grid, stream);
+      return launch_gemm<Bf16<PK_FORWARD>, Store, Activate, Pointwise>(*gemm, *maps, grid, stream);
     case PK_INPUT_GRADIENT:
       return launch_gemm<Bf16<PK_INPUT_GRADIENT>, Store, Differentiate>(*gemm, *maps, grid, stream);
     case PK_WEIGHT_GRADIENT:

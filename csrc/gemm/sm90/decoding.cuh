@@ -56,8 +56,8 @@ struct Decoding : Bf16Tiling {
   static __device__ __forceinline__ void load(Stage& stage, const Tile& tile, int index,
                                               const PkGemmMaps& maps, Barrier& loaded, Gathered gathered) {
     const uint32_t depth = tile.depth_begin + index * kStageDepth;
-    load_left(stage.left, maps.left.data, loaded, gathered,
-              [&](int row) { return tma::ragged(depth, tile.row + row, tile.rows - row); });
+    load_left(stage.left, tile, maps.left.data, loaded, gathered,
+              [&](int row) { return tile.left_box(depth, row); });
     const int byte = depth / kChunkValues * sizeof(typename Codec::Word),
               matrix = tile.right_matrix<kProduct>();
 #pragma unroll

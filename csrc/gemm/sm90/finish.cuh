@@ -4,8 +4,8 @@
 //   place       may move the multipliers' columns
 //   fill        writes the rows of its outputs that no tile covers
 //   prefetch    runs in the loader, with the number of stages still to load
-//   fetch       starts the reads for a box
-//   take        uses a box that is in shared memory
+//   take        uses the first box of the pieces, which `stage` transposes into shared memory, for TMA if
+//   asked
 #pragma once
 
 #include "gemm/sm90/tiling.cuh"
@@ -13,6 +13,10 @@
 
 namespace prime_kernels::gemm::sm90 {
 
+// A box is 4 pieces of 16 rows, and a lane holds 4 BF16 pairs of each. Pair i is of two rows, in column
+// 8 (i % 2) + lane / 4 of the warp's 16.
+constexpr int kBoxPieces = kBoxLines / 16;
+using Pieces = uint32_t[kRows / 16][4];
 using Boxes = uint4[kMultipliers][kBoxChunks];
 
 __device__ __forceinline__ bool is_store_issuer() { return threadIdx.x % kWarpgroupSize == 0; }
@@ -22,7 +26,7 @@ class Store {
  public:
   static constexpr PkFinish kName = PK_STORE;
   static constexpr int kTeamSize = 1;
-  static constexpr bool kStores = true, kIsHeavy = false;
+  static constexpr bool kIsHeavy = false;
 
   static __device__ void place(const PkGemm&, Tile&) {}
   static __device__ void fill(const PkGemm&, const UncoveredRows&) {}
@@ -32,15 +36,18 @@ class Store {
   __device__ Store(const PkGemm& gemm, const PkGemmMaps& maps, const Tile& tile, int multiplier)
       : gemm_(gemm), maps_(maps), tile_(tile), multiplier_(multiplier) {}
 
-  __device__ void fetch(int) {}
-
-  __device__ __forceinline__ void take(const Boxes& boxes, int first) const {
-    if (!is_store_issuer()) return;
-    tma::store(boxes[multiplier_], maps_.out,
-               tma::ragged(tile_.column_of(multiplier_), tile_.out_row + first, tile_.rows - first));
+  template <class Stage>
+  __device__ __forceinline__ void take(Pieces&, int first, Stage stage) const {
+    store(stage(true), maps_.out, first);
   }
 
  protected:
+  __device__ __forceinline__ void store(const Boxes& boxes, const PkTensorMap& map, int first) const {
+    if (!is_store_issuer()) return;
+    tma::store(boxes[multiplier_], map,
+               tma::ragged(tile_.column_of(multiplier_), tile_.out_row + first, tile_.rows - first));
+  }
+
   // Eight lanes share a line of a box.
   static __device__ int chunk() { return threadIdx.x % kLineChunks; }
 
@@ -82,41 +89,27 @@ class Activate : public Store {
         column_(tile.column_of(moe::is_gated(gemm.step.kind) ? 0 : multiplier) + chunk() * kChunkValues),
         bias_(moe::GateAndUp::bias(gemm.step, tile.group, min(column_, gemm.step.width - kChunkValues))) {}
 
-  __device__ __forceinline__ void take(const Boxes& boxes, int first) const {
-    if (gemm_.out) Store::take(boxes, first);
-    moe::is_gated(gemm_.step.kind) ? activate<PK_GATED>(boxes, first) : activate<PK_UNGATED>(boxes, first);
+  template <class Stage>
+  __device__ __forceinline__ void take(Pieces&, int first, Stage stage) const {
+    const Boxes& boxes = stage(gemm_.out);
+    if (gemm_.out) store(boxes, maps_.out, first);
+    const PkActivationStep& step = gemm_.step;
+    const int rows = column_ < step.width ? tile_.rows - first : 0, first_row = tile_.row + first;
+    moe::with_activation<PK_OF_EXPERTS>(step.kind, [&]<PkActivationKind kKind>() {
+      constexpr bool kGated = moe::is_gated(kKind);
+      constexpr int kThreads = (kGated ? kMultipliers : 1) * kWarpgroupSize;
+#pragma unroll
+      for (int i = 0; i < kBoxLines; i += kThreads / kLineChunks) {
+        const int line = i + threadIdx.x % kThreads / kLineChunks, index = swizzled(line, chunk());
+        const moe::GateAndUp hidden{moe::Vector::of(boxes[kGated ? 0 : multiplier_][index]),
+                                    moe::Vector::of(boxes[1][index])};
+        const moe::Vector activated = moe::activate<kKind>(hidden, bias_);
+        if (line < rows) activated.store(step.out, int64_t(first_row + line) * step.width + column_);
+      }
+    });
   }
 
  private:
-  template <PkActivationKind... kKinds>
-  __device__ __forceinline__ void activate(const Boxes& boxes, int first) const {
-    constexpr bool kGated = (moe::is_gated(kKinds) && ...);
-    constexpr int kThreads = (kGated ? kMultipliers : 1) * kWarpgroupSize, kLines = kBoxChunks / kThreads;
-    const PkActivationStep& step = gemm_.step;
-    const auto line = [](int i) { return int(i * kThreads + threadIdx.x % kThreads) / kLineChunks; };
-    moe::Vector activated[kLines];
-    moe::with_activation<kKinds...>(step.kind, [&]<PkActivationKind kKind>() {
-#pragma unroll
-      for (int i = 0; i < kLines; ++i) {
-        const int index = swizzled(line(i), chunk());
-        const moe::GateAndUp hidden{moe::Vector::of(boxes[kGated ? 0 : multiplier_][index]),
-                                    moe::Vector::of(boxes[1][index])};
-        activated[i] = moe::activate<kKind>(hidden, bias_);
-      }
-    });
-    const int rows = column_ < step.width ? tile_.rows - first : 0, first_row = tile_.row + first;
-    if (!kGated && step.bounded.bounds) {
-#pragma unroll
-      for (int i = 0; i < kLines; ++i)
-        moe::quantize_bounded(step, first_row + line(i), column_, line(i) < rows, activated[i]);
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < kLines; ++i) {
-      if (line(i) < rows) activated[i].store(step.out, int64_t(first_row + line(i)) * step.width + column_);
-    }
-  }
-
   int column_;
   moe::GateAndUp bias_;
 };
@@ -124,13 +117,13 @@ class Activate : public Store {
 class Differentiate : public Store {
  public:
   static constexpr PkFinish kName = PK_DIFFERENTIATE;
-  static constexpr bool kStores = false, kIsHeavy = true;
+  static constexpr bool kIsHeavy = true;
 
   static __device__ void fill(const PkGemm& gemm, const UncoveredRows& rows) {
     moe::fill_uncovered(gemm.step, rows);
   }
 
-  // Brings what `fetch` will read into L2: 32 rows with each of the last stages.
+  // Brings what `take` will read into L2: 32 rows with each of the last stages.
   static __device__ __forceinline__ void prefetch(const PkGemm& gemm, const Tile& tile, int stages_left) {
     const PkActivationStep& step = gemm.step;
     const int row = kRows - (stages_left + 1) * kWarpSize + lane_index();
@@ -156,22 +149,22 @@ class Differentiate : public Store {
         column_(tile.column_of(multiplier) + chunk() * kChunkValues),
         bias_(moe::GateAndUp::bias(gemm.step, tile.group, readable_column())) {}
 
-  __device__ __forceinline__ void fetch(int first) {
+  template <class Stage>
+  __device__ __forceinline__ void take(Pieces&, int first, Stage stage) const {
+    moe::Saved saved[kLines];
 #pragma unroll
     for (int i = 0; i < kLines; ++i) {
-      saved_[i] =
+      saved[i] =
           moe::Saved::load(gemm_.step, tile_.row + min(first + line(i), tile_.rows - 1), readable_column());
     }
-  }
-
-  __device__ __forceinline__ void take(const Boxes& boxes, int first) const {
+    const Boxes& boxes = stage(false);
     const int rows = column_ < gemm_.step.width ? tile_.rows - first : 0, first_row = tile_.row + first;
-    moe::with_activation<PK_GATED, PK_RELU2>(gemm_.step.kind, [&]<PkActivationKind kKind>() {
+    moe::with_activation<PK_OF_EXPERTS>(gemm_.step.kind, [&]<PkActivationKind kKind>() {
 #pragma unroll
       for (int i = 0; i < kLines; ++i) {
         const moe::Vector gradient = moe::Vector::of(boxes[multiplier_][swizzled(line(i), chunk())]);
         moe::differentiate<kKind>(gemm_.step, first_row + line(i), column_, line(i) < rows, gradient,
-                                  saved_[i], bias_);
+                                  saved[i], bias_);
       }
     });
   }
@@ -187,7 +180,6 @@ class Differentiate : public Store {
 
   int column_;
   moe::GateAndUp bias_;
-  moe::Saved saved_[kLines];
 };
 
 }  // namespace prime_kernels::gemm::sm90

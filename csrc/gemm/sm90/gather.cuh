@@ -12,9 +12,11 @@ __device__ __forceinline__ Gathered gathered_operand(const PkGemm& gemm) {
   return !gemm.gather.sources ? Gathered::kNone : gemm.gathers_right ? Gathered::kRight : Gathered::kLeft;
 }
 
-// Of one stage.
-__device__ __forceinline__ int gathered_bytes(Gathered gathered) {
-  return kLineBytes * (gathered == Gathered::kLeft ? kRows : gathered == Gathered::kRight ? kColumns : 0);
+// What TMA does not bring of a stage.
+template <class Format>
+__device__ __forceinline__ int skipped_bytes(const Tile& tile, Gathered gathered) {
+  const int rows = gathered == Gathered::kLeft ? kRows : (kRows - tile.rows) & -Format::kLeftBoxRows;
+  return kLineBytes * (rows + (gathered == Gathered::kRight ? kColumns : 0));
 }
 
 // A warp has few cycles for each copy. So eight lanes take eight consecutive lines, and hold the rows of them

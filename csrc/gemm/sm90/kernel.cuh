@@ -12,15 +12,16 @@
 //   kDepth            the depth of a stage
 //   Stage, kStages    the ring in shared memory
 //   kOutBoxes         each multiplier's buffers for the way out
-//   load              starts the copies that fill a stage, kLoadedBytes in all, but for a gathered operand
+//   load              starts the copies that fill a stage, kLoadedBytes in all, but for what is skipped
+//   kLeftBoxRows      the left operand comes in runs of this many rows
 //   prepare           if kPrepares, one warp's share of the work on a stage that was loaded
 //   accumulate        the mainloop: takes each stage of a tile, multiplies and frees it
 #pragma once
 
 #include "common/launch.cuh"
 #include "gemm/epilogue.cuh"
-#include "gemm/sm90/finish.cuh"
 #include "gemm/sm90/gather.cuh"
+#include "gemm/sm90/pointwise.cuh"
 #include "gemm/sm90/wgmma.cuh"
 
 namespace prime_kernels::gemm::sm90 {
@@ -37,9 +38,6 @@ class Kernel {
   static constexpr int kHelpers = kWarpgroupWarps - 1 - kLoaders;
   // Of 504 for a thread of each warpgroup. A format that prepares holds two sets of sums.
   static constexpr int kMultiplierRegisters = Format::kPrepares ? 232 : 224;
-  // A box is 4 pieces of 16 rows, and a lane holds 4 BF16 pairs of each.
-  static constexpr int kBoxPieces = kBoxLines / 16;
-  using Pieces = uint32_t[kRows / 16][4];
   using Epilogue = typename Format::Epilogue;
   static constexpr bool kKeepsSums = Finish::kName == PK_KEEP_SUMS;
 
@@ -108,7 +106,9 @@ class Kernel {
     TileScheduler<Format::kProduct, kRows, kRowStep, kCluster * kColumns> scheduler(gemm_);
     RingPosition<kTileSlots> position;
     for (int index = blockIdx.x / kCluster;; index += gridDim.x / kCluster, position.advance()) {
-      Tile tile{scheduler.find(index), kMultiplierColumns};
+      Tile tile{{scheduler.find(index), kMultiplierColumns}, 0};
+      tile.readable_rows =
+          (kIsWeightGradient<Format::kProduct> ? gemm_.rows_per_group : gemm_.groups.rows) - tile.row;
       tile.column += cluster_rank() * kColumns;
       Finish::place(gemm_, tile);
       position.wait_freed(shared_.tile_freed);
@@ -149,8 +149,9 @@ class Kernel {
     const Gathered gathered = gathered_operand(gemm_);
     for_each_tile([&](const TileSlot& slot) {
       if (loader > 0 && gathered == Gathered::kNone) return;
-      const Tile& tile = slot.tile;
-      const int stages = ceil_div(uniform(tile.depth), Format::kDepth);
+      // Read again for each copy, it would cost a stage more than the tensor cores do.
+      const Tile tile = uniform_words(slot.tile);
+      const int stages = ceil_div(tile.depth, Format::kDepth);
       Gatherer<Format, kLoaders> gatherer(gemm_, tile, loader, shared_.sources);
 #pragma unroll 1
       for (int index = 0; index < stages; ++index, stage_.advance()) {
@@ -158,7 +159,7 @@ class Kernel {
         typename Format::Stage& stage = shared_.stages[stage_.slot];
         Barrier& loaded = shared_.stage_loaded[stage_.slot];
         if (loader == 0 && is_elected()) {
-          loaded.arrive_expecting(Format::kLoadedBytes - gathered_bytes(gathered));
+          loaded.arrive_expecting(Format::kLoadedBytes - skipped_bytes<Format>(tile, gathered));
           Format::load(stage, tile, index, maps_, loaded, gathered);
         }
         if (gathered != Gathered::kNone) {
@@ -233,7 +234,6 @@ class Kernel {
     }
   };
 
-  // Each box of 64 rows by 64 columns is transposed into shared memory, and the Finish takes it from there.
   __device__ __forceinline__ void finish(Pieces& pieces, const Tile& tile, int multiplier, int warp) {
     if (!Finish::has_work(gemm_, tile, multiplier)) return;
     Finish finish(gemm_, maps_, tile, multiplier);
@@ -241,21 +241,22 @@ class Kernel {
 #pragma unroll(Finish::kIsHeavy ? 1 : kRows / kBoxLines)
     for (int first = 0; first < kRows; first += kBoxLines) {
       if (first >= rows) break;
-      Boxes& boxes = shared_.out_boxes[out_box_];
-      out_box_ = (out_box_ + 1) % kOutBoxes;
-      finish.fetch(first);
-      if (is_store_issuer()) tma::wait_for_store_reads<kOutBoxes - 1>();
-      sync_warpgroups<Finish::kTeamSize>(team);
+      finish.take(pieces, first, [&](bool for_tma) -> const Boxes& {
+        Boxes& boxes = shared_.out_boxes[out_box_];
+        out_box_ = (out_box_ + 1) % kOutBoxes;
+        if (is_store_issuer()) tma::wait_for_store_reads<kOutBoxes - 1>();
+        sync_warpgroups<Finish::kTeamSize>(team);
 #pragma unroll
-      for (int i = 0; i < kBoxPieces; ++i)
-        stage_piece(pieces[i], boxes[multiplier] + 16 * i * kLineChunks, warp);
+        for (int i = 0; i < kBoxPieces; ++i)
+          stage_piece(pieces[i], boxes[multiplier] + 16 * i * kLineChunks, warp);
+        if (for_tma) fence_for_async_readers();
+        sync_warpgroups<Finish::kTeamSize>(team);
+        return boxes;
+      });
       // Registers have no index.
 #pragma unroll
       for (int i = 4 * kBoxPieces; i < 4 * kRows / 16; ++i)
         pieces[i / 4 - kBoxPieces][i % 4] = pieces[i / 4][i % 4];
-      if constexpr (Finish::kStores) fence_for_async_readers();
-      sync_warpgroups<Finish::kTeamSize>(team);
-      finish.take(boxes, first);
     }
   }
 

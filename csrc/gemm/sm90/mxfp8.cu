@@ -22,6 +22,7 @@ struct Fp8 {
   static constexpr PkProduct kProduct = kProductValue;
   using Epilogue = Unscaled;
   static constexpr int kDepth = kSpan;
+  static constexpr int kLeftBoxRows = kRows / kCluster;
   static constexpr int kStages = 4;
   static constexpr int kOutBoxes = 1;
   static constexpr bool kPrepares = true;
@@ -50,11 +51,11 @@ struct Fp8 {
   static __device__ __forceinline__ void load(Stage& stage, const Tile& tile, int index,
                                               const PkGemmMaps& maps, Barrier& loaded, Gathered gathered) {
     const int depth = tile.depth_begin + index * kSpan, matrix = tile.right_matrix<kProduct>();
-    const int row = cluster_rank() * (kRows / kCluster);
+    const int row = cluster_rank() * kLeftBoxRows;
     const uint32_t block = uint32_t(depth) / mxfp8::kBlock;
-    if (gathered == Gathered::kNone) {
-      tma::multicast<kCluster>(stage.left + row * kLineChunks, maps.left.data,
-                               tma::ragged(depth, tile.row + row, tile.rows - row), loaded);
+    if (gathered == Gathered::kNone && row < tile.rows) {
+      tma::multicast<kCluster>(stage.left + row * kLineChunks, maps.left.data, tile.left_box(depth, row),
+                               loaded);
     }
     tma::load(stage.scales, maps.left.block_scales, tma::scale_tile(block, tile.scale_row, 0), loaded);
 #pragma unroll
@@ -92,14 +93,16 @@ struct Fp8 {
       if (__any_sync(kWholeWarp, uneven & live)) {
 #pragma unroll
         for (int run = 0; run < kRuns; ++run) {
-          const uint32_t pending = __ballot_sync(kWholeWarp, differences(scales[run]) & live);
-          if (pending == 0) continue;
           const bool is_right = scale_tile == kRightTile;
           const uint32_t line =
               run * kWarpSize + (is_right ? 0 : scale_tile * kTileRows - skipped_scale_rows(tile));
-          if (line < kRows)
+          // The scales of other rows may be anything.
+          const bool is_real = is_right || line + lane_index() < uint32_t(tile.rows);
+          if (const uint32_t pending =
+                  __ballot_sync(kWholeWarp, is_real && differences(scales[run]) & live)) {
             scales[run] = rebase((is_right ? stage.right : stage.left) + line * kLineChunks,
                                  scales[run] & live, pending);
+          }
         }
         fence_for_async_readers();
       }
@@ -178,7 +181,8 @@ int pk_gemm_sm90_mxfp8(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid,
   using namespace prime_kernels::gemm::sm90;
   switch (gemm->product) {
     case PK_FORWARD:
-      return launch_gemm<Fp8<PK_FORWARD>, Store, Activate, Differentiate>(*gemm, *maps, grid, stream);
+      return launch_gemm<Fp8<PK_FORWARD>, Store, Activate, Pointwise, Differentiate>(*gemm, *maps, grid,
+                                                                                     stream);
     case PK_TRANSPOSED_WEIGHT_GRADIENT:
       return launch_gemm<Fp8<PK_TRANSPOSED_WEIGHT_GRADIENT>, Store>(*gemm, *maps, grid, stream);
     default:

@@ -8,7 +8,8 @@ int pk_gemm_sm90_mxfp8_exact(const PkGemm* gemm, const PkGemmMaps* maps, int32_t
   using Decoder = ByteDecoder<mxfp8::Codec, gemm::Unscaled>;
   switch (gemm->product) {
     case PK_FORWARD:
-      return launch_gemm<Decoding<PK_FORWARD, Decoder>, Store, Activate>(*gemm, *maps, grid, stream);
+      return launch_gemm<Decoding<PK_FORWARD, Decoder>, Store, Activate, Pointwise>(*gemm, *maps, grid,
+                                                                                    stream);
     case PK_TRANSPOSED_WEIGHT_GRADIENT:
       return launch_gemm<Decoding<PK_TRANSPOSED_WEIGHT_GRADIENT, Decoder>, Store>(*gemm, *maps, grid, stream);
     default:

@@ -26,5 +26,6 @@ struct Nvfp4Decoder {
 
 int pk_gemm_sm90_nvfp4(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream) {
   using namespace prime_kernels::gemm::sm90;
-  return launch_gemm<Decoding<PK_FORWARD, Nvfp4Decoder>, Store, Activate>(*gemm, *maps, grid, stream);
+  return launch_gemm<Decoding<PK_FORWARD, Nvfp4Decoder>, Store, Activate, Pointwise>(*gemm, *maps, grid,
+                                                                                     stream);
 }

@@ -16,11 +16,21 @@ constexpr int kPreparers = 2;
 static_assert(kColumns == scale_layout::kTileRows);
 
 // Each multiplier has one run of columns.
-using Tile = PairedTile;
+struct Tile : PairedTile {
+  // From `row` to the end of the left operand.
+  int readable_rows;
+
+  // TMA reads one address for every line that it fills with zeros, which all multiprocessors then wait for.
+  // So a box goes on into the next group's rows, whose sums are never stored.
+  __device__ tma::Corner left_box(int depth, int first) const {
+    return tma::ragged(depth, row + first, readable_rows - first);
+  }
+};
 
 // What the formats for the BF16 tensor cores have in common.
 struct Bf16Tiling {
   static constexpr int kDepth = kStageDepth;
+  static constexpr int kLeftBoxRows = kBoxLines;
   static constexpr int kOutBoxes = 2;
   static constexpr bool kPrepares = false;
 };
@@ -30,17 +40,18 @@ enum class Gathered { kNone, kLeft, kRight };
 
 __device__ __forceinline__ int cluster_rank() { return blockIdx.x % kCluster; }
 
-// Loads the left operand's boxes, each thread block a share of them for the whole cluster. `box_at` takes a
-// box's first row, counted from the tile's.
+// Loads the boxes that have the tile's rows, each thread block a share of them for the whole cluster.
+// `box_at` takes a box's first row, counted from the tile's.
 template <class BoxAt>
-__device__ __forceinline__ void load_left(uint4 (&boxes)[kRows / kBoxLines][kBoxChunks],
+__device__ __forceinline__ void load_left(uint4 (&boxes)[kRows / kBoxLines][kBoxChunks], const Tile& tile,
                                           const PkTensorMap& map, Barrier& loaded, Gathered gathered,
                                           BoxAt box_at) {
   if (gathered == Gathered::kLeft) return;
 #pragma unroll
   for (int i = 0; i < kRows / kBoxLines; i += kCluster) {
     const int box = i + cluster_rank();
-    tma::multicast<kCluster>(boxes[box], map, box_at(box * kBoxLines), loaded);
+    if (box * kBoxLines < tile.rows)
+      tma::multicast<kCluster>(boxes[box], map, box_at(box * kBoxLines), loaded);
   }
 }
 

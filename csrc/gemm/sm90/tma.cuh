@@ -49,12 +49,15 @@ __device__ __forceinline__ void multicast(void* target, const PkTensorMap& map, 
       : "memory");
 }
 
+// Each call counts as one store, even of nothing.
+__device__ __forceinline__ void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
 __device__ __forceinline__ void store(const void* source, const PkTensorMap& map, Corner at) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];\n"
-      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(&map),
       "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(source))
       : "memory");
+  commit_stores();
 }
 
 // Waits until all but this thread's latest kPending stores have read their source.

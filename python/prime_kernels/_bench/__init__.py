@@ -49,8 +49,8 @@ def run(
     model_names: Collection[str] | None,
     tokens: Collection[int] | None = None,
     routing: str = "lognormal",
-) -> Report:
-    """Measures the named rows on the named models, or all that this machine can run."""
+) -> Iterator[Report]:
+    """Measures the named rows on the named models, or all that can run here. Reports after each cell."""
     device = default_device()
     models = (
         [model for model in MODELS + OTHER_MODELS if model.name in model_names] if model_names else MODELS
@@ -62,7 +62,8 @@ def run(
             f"None of the chosen rows runs on the {backend(device)} back end with what is installed."
         )
     host = host_times(device) if device.type == "cuda" and not row_names else {}
-    cells = []
+    cells: list[dict[str, Any]] = []
+    report = {"machine": describe_machine(device), "cells": cells, "host_us": host}
     with tqdm(total=sum(len(rows) for *_, rows in plan), unit="cell", leave=False) as progress:
         for model, projection, place, rows in plan:
             alignment = 1 if rows[0].tokens else TOKEN_GROUP_ALIGNMENT
@@ -84,7 +85,7 @@ def run(
                 }
                 cells.append(labels | asdict(timing) | {"speedup": timing.against_us / timing.ours_us})
                 progress.update()
-    return {"machine": describe_machine(device), "cells": cells, "host_us": host}
+                yield report
 
 
 def format_report(report: Report) -> str:

@@ -51,7 +51,7 @@ class Dense:
         ).mT
 
     def versus(self, ours: Call, against: Call) -> Timing:
-        ours_us, against_us = by_turns_us([ours, against])
+        ours_us, against_us = by_turns_us([ours, against], 45)
         return Timing(ours_us, against_us, 2 * len(self.x) * self.weight.numel() / ours_us / 1e6, "TFLOP/s")
 
     def streaming(self, moved: float, ours_us: float) -> Timing:

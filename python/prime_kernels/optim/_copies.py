@@ -44,6 +44,8 @@ def parts_of(copy: Copy) -> tuple[Tensor, ...]:
 def prepare_scales(scales: list[Tensor], amaxes: list[Tensor], rate: Tensor | float) -> None:
     """Sets FP8's scales for the coming step, and clears each amax."""
     torch._foreach_copy_(scales, amaxes)
-    torch._foreach_add_(scales, rate * _MOST_RATES + _LEAST_RANGE)
+    margin = rate * _MOST_RATES + _LEAST_RANGE
+    # Given one tensor, torch would read it on the host.
+    torch._foreach_add_(scales, [margin] * len(scales))  # type: ignore[list-item]
     torch._foreach_mul_(scales, _SCALE_PER_RANGE)
     torch._foreach_zero_(amaxes)
