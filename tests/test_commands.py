@@ -113,3 +113,15 @@ def test_the_loss_plot(tmp_path):
         (tmp_path / f"{name}.json").write_text(json.dumps([5 - slope * step / 30 for step in range(50)]))
     run_python(ROOT / "examples" / "plot_losses.py", tmp_path / "losses.png", *tmp_path.glob("*.json"))
     assert pyplot.imread(tmp_path / "losses.png").std() > 0.05
+
+
+def test_the_speed_plot(tmp_path):
+    pyplot = pytest.importorskip("matplotlib.pyplot")
+    cells = [
+        {"row": row, "against": "a peer", "speedup": 2.0} for row in ("decode_gemm", "decode_gemm_humming")
+    ]
+    (file := tmp_path / "figures.json").write_text(
+        json.dumps({"machine": {"device": "H100"}, "cells": cells})
+    )
+    run_python(ROOT / "examples" / "plot_speed.py", tmp_path / "speed.png", file)
+    assert pyplot.imread(tmp_path / "speed.png").std() > 0.05
