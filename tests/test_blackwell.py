@@ -8,7 +8,7 @@ import torch
 from reference import E2M1
 from support import find_in_site_packages, run_python, run_tool
 
-from prime_kernels import backend
+from prime_kernels import backend, get_include
 
 TESTS = Path(__file__).parent
 SOURCES = TESTS.parent / "csrc"
@@ -25,7 +25,7 @@ def printed(tmp_path_factory):
     if not cutlass:
         pytest.skip("needs the build requirements, which `make test` installs")
     program = tmp_path_factory.mktemp("host") / "layouts"
-    includes = [f"-I{folder}" for folder in (SOURCES, SOURCES / "include", cutlass)]
+    includes = [f"-I{folder}" for folder in (SOURCES, get_include(), cutlass)]
     libraries = f"-L{find_in_site_packages('nvidia/cu13/lib')}"
     source = TESTS / "host" / "blackwell_layouts.cu"
     run_tool(
