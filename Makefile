@@ -10,10 +10,11 @@ INSTALL := $(BIN)/uv pip install --quiet
 INSTALL_PACKAGE := $(INSTALL) --no-build-isolation --reinstall-package prime-kernels .
 BUILD_WHEEL := $(BIN)/maturin build --release --locked --out dist
 SANITIZE := compute-sanitizer --error-exitcode 1
+OUR_KERNELS := --kernel-name kns=prime_kernels
 SOME_TRIALS := $(BIN)/pytest tests/test_trials.py --trials 200
 DEVICE_SOURCES = $(shell find csrc python tests -name '*.cu' -o -name '*.cuh' -o -name '*.h')
 
-.PHONY: demo test stress sanitize report wheels lint format
+.PHONY: demo test stress sanitize racecheck report wheels lint format
 
 demo: .venv/build-tools
 	@echo "Building for this machine. The first time takes a few minutes."
@@ -28,16 +29,19 @@ test: .venv/dev-tools .venv/oldest-transformers
 	$(BIN)/pytest
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(VENV)/oldest-transformers $(BIN)/pytest tests/test_transformers.py
 
-# These two are for a GPU, after `make test`.
+# These three are for a GPU, after `make test`.
 stress:
 	$(BIN)/pytest tests/test_trials.py tests/test_endurance.py --trials 10000
 
-# initcheck has to see torch's kernels write, so it alone watches them too.
-sanitize: export PYTORCH_NO_CUDA_MEMORY_CACHING := 1
+# initcheck has to see torch's kernels write, so it alone watches them too. It cannot see TMA's stores.
+sanitize racecheck: export PYTORCH_NO_CUDA_MEMORY_CACHING := 1
 sanitize:
-	for tool in memcheck racecheck synccheck; do \
-	  $(SANITIZE) --tool $$tool --kernel-name kns=prime_kernels $(SOME_TRIALS) || exit; done
-	$(SANITIZE) --tool initcheck $(SOME_TRIALS) --untouched
+	$(SANITIZE) --tool memcheck $(OUR_KERNELS) $(SOME_TRIALS)
+	$(SANITIZE) --tool synccheck $(OUR_KERNELS) $(SOME_TRIALS)
+	PRIME_KERNELS_BACKEND=sm80 $(SANITIZE) --tool initcheck $(SOME_TRIALS) --untouched
+
+racecheck:
+	$(SANITIZE) --tool racecheck $(OUR_KERNELS) $(SOME_TRIALS)
 
 # A failing step belongs in the report, and does not stop the next.
 report: .venv/dev-tools

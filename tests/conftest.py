@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import math
+import os
 
 import pytest
 import torch
@@ -70,10 +71,12 @@ def gpu(request, monkeypatch):
 
 @pytest.fixture
 def each_backend(monkeypatch):
-    """Selects each of the GPU's back ends in turn, or the CPU where there is none."""
+    """Selects each of the GPU's back ends in turn, or the one that is forced. With no GPU, the CPU."""
+    forced = os.environ.get("PRIME_KERNELS_BACKEND")
+    names = BACKENDS[:1] if not torch.cuda.is_available() else [forced] if forced else BACKENDS[1:]
 
     def backends():
-        for name in BACKENDS[1:] if torch.cuda.is_available() else BACKENDS[:1]:
+        for name in names:
             with contextlib.suppress(pytest.skip.Exception):
                 yield name, select_backend(name, monkeypatch)
 

@@ -64,8 +64,15 @@ def grouped_gemm(rng):
         return replace(trial, refusal="with K a positive multiple of 32")
     if luck < 0.15:
         offsets[rng.randrange(len(sizes))] = rng.choice([-1, -(2**31), 2**31 - 1, len(matrix) + 1])
-        want = [torch.full(part.shape, torch.nan) for part in (gradient, matrix, weight)]
-        return replace(trial, want=want, cpu_refusal="offsets must be running totals")
+        # An empty expert's gradient may still be zero.
+        used = offsets.diff(prepend=offsets.new_zeros(1)) != 0
+        want = [torch.full(part.shape, torch.nan) for part in (gradient, matrix, weight[used])]
+
+        def run(place):
+            out, of_matrix, of_weight = trial.run(place)
+            return out, of_matrix, of_weight.cpu()[used]
+
+        return Trial(run, want, cpu_refusal="offsets must be running totals")
     matrix[sum(sizes) :] = gradient[sum(sizes) :] = torch.nan
     if name.startswith("mxfp8"):
         return replace(trial, want=mxfp8_step(gradient, matrix, weight, offsets))
