@@ -6,9 +6,9 @@
 //
 // Beside what stage.cuh asks, a Format supplies:
 //   Epilogue
-//   Gpu         its Maps and limits, `start`, `fence`, and a WeightLoader that arrives kOwnArrivals times a
-//   stage prepare     if it has left scales, the loader's work on a stage that has landed multiply    adds a
-//   stage to the sums; the deep tile takes a `Decoded` in its place
+//   Gpu         Maps, limits, `start`, `fence`, and a WeightLoader that arrives kOwnArrivals times a stage
+//   prepare     if it has left scales, the loader's work on a stage that has landed
+//   multiply    adds a stage to the sums; the deep tile takes a `Decoded` in its place
 #pragma once
 
 #include "common/launch.cuh"

@@ -4,8 +4,7 @@
 //   place       may move the multipliers' columns
 //   fill        writes the rows of its outputs that no tile covers
 //   prefetch    runs in the loader, with the number of stages still to load
-//   take        uses the first box of the pieces, which `stage` transposes into shared memory, for TMA if
-//   asked
+//   take        uses the pieces' first box, which `stage` transposes into shared memory, for TMA if asked
 #pragma once
 
 #include "gemm/sm90/tiling.cuh"
