@@ -68,4 +68,12 @@ cudaError_t launch(LaunchShape shape, void* stream, const Arguments&... argument
   return cudaLaunchKernelEx(&config, kKernel, arguments...);
 }
 
+// Calls `body` with `value` as its template argument, if that is one of kValues.
+template <auto... kValues, class Value, class Body>
+cudaError_t dispatch(Value value, Body body) {
+  cudaError_t status = cudaErrorInvalidValue;
+  ((value == kValues ? void(status = body.template operator()<kValues>()) : void()), ...);
+  return status;
+}
+
 }  // namespace prime_kernels

@@ -18,9 +18,8 @@ constexpr int kFloatBytes = kType == PK_FLOAT_FP32                             ?
                                                                                : 1;
 
 // Calls `body` with `type` as its template argument, if that is one of kTypes.
-#pragma nv_exec_check_disable
 template <PkFloat... kTypes, class Body>
-__host__ __device__ __forceinline__ void with_float(PkFloat type, Body body) {
+__device__ __forceinline__ void with_float(PkFloat type, Body body) {
   ((type == kTypes ? body.template operator()<kTypes>() : void()), ...);
 }
 

@@ -172,11 +172,9 @@ __global__ __launch_bounds__(kThreads, 2) void adamw(const __grid_constant__ PkA
 
 int pk_adamw(const PkAdamW* job, int32_t grid, void* stream) {
   using namespace prime_kernels;
-  cudaError_t status = cudaErrorInvalidValue;
-  with_float<PK_WIDE_FLOATS>(job->weight_type, [&]<PkFloat kWeight>() {
-    with_float<PK_FLOAT_BF16, PK_FLOAT_FP32>(job->moment_type, [&]<PkFloat kMoment>() {
-      status = launch<dense::adamw<kWeight, kMoment>>({grid, dense::kThreads}, stream, *job);
+  return dispatch<PK_WIDE_FLOATS>(job->weight_type, [&]<PkFloat kWeight>() {
+    return dispatch<PK_FLOAT_BF16, PK_FLOAT_FP32>(job->moment_type, [&]<PkFloat kMoment>() {
+      return launch<dense::adamw<kWeight, kMoment>>({grid, dense::kThreads}, stream, *job);
     });
   });
-  return status;
 }

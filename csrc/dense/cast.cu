@@ -124,13 +124,11 @@ cudaError_t zero_amax(const PkCastTarget& target, void* stream) {
 using namespace prime_kernels;
 
 int pk_cast(PkValues source, PkCastTarget target, int64_t count, int32_t grid, void* stream) {
-  cudaError_t status = dense::zero_amax(target, stream);
-  if (status || grid == 0) return status;
-  with_float<PK_ALL_FLOATS>(source.type, [&]<PkFloat kSource>() {
-    status = launch<dense::cast_values<kSource>>({.grid = grid, .threads = dense::kThreads, .follows = true},
-                                                 stream, source.data, target, count);
+  if (const cudaError_t status = dense::zero_amax(target, stream); status || grid == 0) return status;
+  return dispatch<PK_ALL_FLOATS>(source.type, [&]<PkFloat kSource>() {
+    return launch<dense::cast_values<kSource>>({.grid = grid, .threads = dense::kThreads, .follows = true},
+                                               stream, source.data, target, count);
   });
-  return status;
 }
 
 int pk_finish_sums(const PkSums* sums, PkCastTarget target, int32_t grid, void* stream) {

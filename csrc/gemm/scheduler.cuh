@@ -1,6 +1,7 @@
 // Cuts a grouped GEMM into output tiles, from the offsets as they are on the device.
 #pragma once
 
+#include "common/launch.cuh"
 #include "common/uncovered.cuh"
 
 namespace prime_kernels::gemm {
@@ -9,20 +10,12 @@ template <PkProduct kProduct>
 constexpr bool kIsWeightGradient =
     kProduct == PK_WEIGHT_GRADIENT || kProduct == PK_TRANSPOSED_WEIGHT_GRADIENT;
 
-// Calls `body` with `product` as its template argument, if that is one of kProducts.
-template <PkProduct... kProducts, class Body>
-cudaError_t with_product(PkProduct product, Body body) {
-  cudaError_t status = cudaErrorInvalidValue;
-  ((product == kProducts ? void(status = body.template operator()<kProducts>()) : void()), ...);
-  return status;
-}
-
 // Calls `body` with the format and the product of a GEMM on packed operands as its template arguments.
 template <class Body>
 cudaError_t with_packed_product(const PkGemm& gemm, Body body) {
   if (gemm.format == PK_NVFP4) return body.template operator()<PK_NVFP4, PK_FORWARD>();
   if (gemm.format != PK_MXFP8) return cudaErrorInvalidValue;
-  return with_product<PK_FORWARD, PK_TRANSPOSED_WEIGHT_GRADIENT>(
+  return dispatch<PK_FORWARD, PK_TRANSPOSED_WEIGHT_GRADIENT>(
       gemm.product, [&]<PkProduct kProduct>() { return body.template operator()<PK_MXFP8, kProduct>(); });
 }
 

@@ -77,18 +77,14 @@ __global__ __launch_bounds__(kThreads) void dequantize_rows(const PkMxfp8Rows te
 
 int pk_quantize_mxfp8_rows(const PkMxfp8Rows* tensor, int32_t grid, void* stream) {
   using namespace prime_kernels;
-  cudaError_t status = cudaErrorInvalidValue;
-  with_float<PK_WIDE_FLOATS>(tensor->value_type, [&]<PkFloat kType>() {
-    status = launch<mxfp8::quantize_rows<kType>>({grid, mxfp8::kThreads}, stream, *tensor);
+  return dispatch<PK_WIDE_FLOATS>(tensor->value_type, [&]<PkFloat kType>() {
+    return launch<mxfp8::quantize_rows<kType>>({grid, mxfp8::kThreads}, stream, *tensor);
   });
-  return status;
 }
 
 int pk_dequantize_mxfp8_rows(const PkMxfp8Rows* tensor, int32_t grid, void* stream) {
   using namespace prime_kernels;
-  cudaError_t status = cudaErrorInvalidValue;
-  with_float<PK_WIDE_FLOATS>(tensor->value_type, [&]<PkFloat kType>() {
-    status = launch<mxfp8::dequantize_rows<kType>>({grid, mxfp8::kThreads}, stream, *tensor);
+  return dispatch<PK_WIDE_FLOATS>(tensor->value_type, [&]<PkFloat kType>() {
+    return launch<mxfp8::dequantize_rows<kType>>({grid, mxfp8::kThreads}, stream, *tensor);
   });
-  return status;
 }

@@ -3,6 +3,7 @@
 
 #include <cfloat>
 
+#include "common/launch.cuh"
 #include "common/nvfp4.cuh"
 #include "quantize/nvfp4_blocks.cuh"
 
@@ -197,19 +198,11 @@ struct Tag {
 // Calls `body` with a Tag of the Quantizer that `recipe` names.
 template <Role kRole, class Body>
 cudaError_t with_quantizer(PkRecipe recipe, Body body) {
-  const auto with_arithmetic = [&]<PkArithmetic kArithmetic>() {
-    return recipe.four_over_six ? body(Tag<Quantizer<kRole, kArithmetic, true>>{})
-                                : body(Tag<Quantizer<kRole, kArithmetic, false>>{});
-  };
-  switch (recipe.arithmetic) {
-    case PK_FLASHINFER:
-      return with_arithmetic.template operator()<PK_FLASHINFER>();
-    case PK_FLASHINFER_EXACT:
-      return with_arithmetic.template operator()<PK_FLASHINFER_EXACT>();
-    case PK_PRIME:
-      return with_arithmetic.template operator()<PK_PRIME>();
-  }
-  return cudaErrorInvalidValue;
+  return dispatch<PK_FLASHINFER, PK_FLASHINFER_EXACT, PK_PRIME>(
+      recipe.arithmetic, [&]<PkArithmetic kArithmetic>() {
+        return recipe.four_over_six ? body(Tag<Quantizer<kRole, kArithmetic, true>>{})
+                                    : body(Tag<Quantizer<kRole, kArithmetic, false>>{});
+      });
 }
 
 }  // namespace prime_kernels::nvfp4

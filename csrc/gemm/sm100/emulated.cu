@@ -82,6 +82,6 @@ int pk_gemm_sm100_emulated(const PkGemm* gemm, PkSm100Plan plan, void* stream) {
     });
   };
   if (gemm->format != PK_BF16) return with_packed_product(*gemm, run);
-  return with_product<PK_FORWARD, PK_INPUT_GRADIENT, PK_WEIGHT_GRADIENT>(
+  return dispatch<PK_FORWARD, PK_INPUT_GRADIENT, PK_WEIGHT_GRADIENT>(
       gemm->product, [&]<PkProduct kProduct>() { return run.template operator()<PK_BF16, kProduct>(); });
 }

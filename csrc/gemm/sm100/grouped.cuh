@@ -139,7 +139,7 @@ cudaError_t multiply(const PkGemm& gemm, const PkSm100Plan& plan, Arguments<kFor
 
 template <PkFormat kFormat, PkProduct... kProducts>
 cudaError_t launch_product(const PkGemm& gemm, const PkSm100Plan& plan, void* stream) {
-  return with_product<kProducts...>(gemm.product, [&]<PkProduct kProduct>() {
+  return dispatch<kProducts...>(gemm.product, [&]<PkProduct kProduct>() {
     return with_arguments<kFormat, kProduct>(gemm, plan, stream, [&](auto* arguments) {
       if constexpr (kFormat != PK_BF16) {
         if (plan.narrow) return multiply<Width::kNarrow>(gemm, plan, arguments, stream);

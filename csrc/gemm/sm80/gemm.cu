@@ -83,7 +83,7 @@ __global__ __launch_bounds__(kThreads) void grouped_gemm(const __grid_constant__
 
 template <template <int, int, Major> class Loader, class Epilogue, PkProduct... kProducts>
 cudaError_t launch_product(const PkGemm& gemm, int grid, void* stream) {
-  return with_product<kProducts...>(gemm.product, [&]<PkProduct kProduct>() {
+  return dispatch<kProducts...>(gemm.product, [&]<PkProduct kProduct>() {
     return launch<grouped_gemm<kProduct, Loader, Epilogue>, 2 * sizeof(Stage)>({grid, kThreads}, stream,
                                                                                gemm);
   });
