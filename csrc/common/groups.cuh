@@ -12,6 +12,7 @@ struct RowRange {
   int end;
 
   __device__ int size() const { return end - begin; }
+  __device__ bool is_within(int rows) const { return begin <= end && end <= rows; }
 };
 
 // Groups past the last one are empty.
@@ -25,10 +26,8 @@ __device__ __forceinline__ RowRange group_rows(const PkGroups& groups, int group
 __device__ __forceinline__ bool offsets_are_valid(const PkGroups& groups) {
   bool valid = true;
 #pragma unroll 4
-  for (int group = lane_index(); group < groups.count; group += kWarpSize) {
-    const RowRange rows = group_rows(groups, group);
-    valid &= rows.begin <= rows.end && rows.end <= groups.rows;
-  }
+  for (int group = lane_index(); group < groups.count; group += kWarpSize)
+    valid &= group_rows(groups, group).is_within(groups.rows);
   return __all_sync(kWholeWarp, valid);
 }
 
@@ -57,24 +56,41 @@ __device__ __forceinline__ int source_row(const PkGather& gather, int row) {
 // Finds any row's block scales. Lives in shared memory. With wrong offsets, every group is empty.
 class GroupTable {
  public:
-  // The whole thread block calls this.
-  __device__ void build(const PkGroups& groups) {
-    if (threadIdx.x < kWarpSize) {
-      const bool valid = offsets_are_valid(groups);
-      int earlier = 0;
-      for (int first = 0; first < groups.count; first += kWarpSize) {
-        const int group = first + lane_index();
-        const RowRange rows = valid ? group_rows(groups, group) : RowRange{0, 0};
-        const int scale_end = earlier + warp_inclusive_sum(scale_layout::padded_rows(rows.size()));
-        row_starts_[group + 1] = rows.end;
-        scale_starts_[group + 1] = scale_end;
-        earlier = __shfl_sync(kWholeWarp, scale_end, kWarpSize - 1);
+  static constexpr int kThreads = PK_QUANTIZE_THREADS;
+
+  // A whole thread block of kThreads calls this. Each thread takes a run of groups.
+  __device__ __forceinline__ void build(const PkGroups& groups) {
+    const int first = threadIdx.x * kRun, warp = threadIdx.x / kWarpSize;
+    const bool has_groups = warp * kWarpSize * kRun < groups.count;
+    bool valid = true;
+    RowRange rows[kRun];
+    uint32_t before = 0;
+    if (has_groups) {
+      uint32_t own = 0;
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        rows[i] = group_rows(groups, first + i);
+        valid &= rows[i].is_within(groups.rows);
+        own += scale_layout::padded_rows(rows[i].size());
       }
-      if (threadIdx.x == 0) {
-        row_starts_[0] = scale_starts_[0] = 0;
-        count_ = groups.count;
-        valid_ = valid;
+      before = warp_inclusive_sum(own) - own;
+      if (lane_index() == kWarpSize - 1) scale_rows_of_warps_[warp] = before + own;
+    }
+    valid = __syncthreads_and(valid);
+    if (has_groups) {
+#pragma unroll 1
+      for (int i = 0; i < warp; ++i) before += scale_rows_of_warps_[i];
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        before += scale_layout::padded_rows(rows[i].size());
+        row_starts_[first + i + 1] = valid ? rows[i].end : 0;
+        scale_starts_[first + i + 1] = valid ? before : 0;
       }
+    }
+    if (threadIdx.x == 0) {
+      row_starts_[0] = scale_starts_[0] = 0;
+      count_ = groups.count;
+      valid_ = valid;
     }
     __syncthreads();
   }
@@ -99,6 +115,8 @@ class GroupTable {
   }
 
  private:
+  static constexpr int kRun = PK_MAX_GROUPS / kThreads;
+
   __device__ int last_at_most(const int* starts, int value, int group) const {
     for (int span = count_ - group; span > 1; span -= span / 2) {
       if (starts[group + span / 2] <= value) group += span / 2;
@@ -108,6 +126,7 @@ class GroupTable {
 
   int row_starts_[PK_MAX_GROUPS + 1];
   int scale_starts_[PK_MAX_GROUPS + 1];
+  int scale_rows_of_warps_[kThreads / kWarpSize];
   int count_;
   bool valid_;
 };

@@ -102,7 +102,7 @@ __device__ Tile whole_group(const PkGemm& gemm, const GroupTable& table, int gro
           group * gemm.rows_per_group};
 }
 
-constexpr int kSetupThreads = 256;
+constexpr int kSetupThreads = GroupTable::kThreads;
 
 // An empty group gets no tile, since CUTLASS would store a stale accumulator for a depth of zero. So this
 // kernel also writes the zeros of an empty expert's weight gradient, with all else that no tile covers.
