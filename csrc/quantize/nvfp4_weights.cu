@@ -1,5 +1,6 @@
-// Per-expert quantization in one launch. Thread block i first adds chunk i to its expert's maximum, then
-// quantizes chunk i - lag, whose expert has been seen whole by then and, unless it is huge, is still in L2.
+// Per-expert quantization in one launch. Thread block 2 i adds chunk i to its expert's maximum. Block 2 i + 1
+// quantizes a chunk of the expert that chunk i - lag is in, which has been seen whole by then. It takes those
+// chunks last to first, since the last ones are still in L2 if any are.
 //
 // A block waits only for blocks of lower index, which the hardware starts first: the guarantee that
 // single-pass scans rest on.
@@ -23,9 +24,9 @@ struct Chunk {
   int first_block;
   int expert_blocks;
 
-  __device__ Chunk(const PkWeights& tensor, uint32_t chunk, uint32_t chunks_per_expert)
-      : expert(chunk / chunks_per_expert),
-        index(chunk % chunks_per_expert),
+  __device__ Chunk(const PkWeights& tensor, int expert, int index)
+      : expert(expert),
+        index(index),
         first_block(index * kHeld * kThreads + threadIdx.x),
         expert_blocks(tensor.rows * (tensor.width / kBlock)) {}
 
@@ -42,8 +43,17 @@ struct Chunk {
   }
 };
 
-__device__ __forceinline__ void publish(const Maximum (&of_warps)[kWarps], PkExpertMaximum& found) {
+__device__ __forceinline__ void scan_chunk(const PkWeights& tensor, const Chunk& chunk,
+                                           PkExpertMaximum& found) {
+  __shared__ Maximum of_warps[kWarps];
+  HeldBlocks held;
+  chunk.load<false>(tensor, held);
   Maximum maximum{};
+  maximum.include(held);
+  maximum.merge_lanes(kWarpSize);
+  if (lane_index() == 0) of_warps[threadIdx.x / kWarpSize] = maximum;
+  __syncthreads();
+  if (threadIdx.x > 0) return;
 #pragma unroll
   for (const Maximum& of_warp : of_warps) maximum.merge(of_warp);
   atomicMax(&found.largest_bits, __float_as_uint(maximum.largest()));
@@ -85,21 +95,19 @@ __global__ __launch_bounds__(kThreads, Quantizer::kOccupancy) void quantize_weig
                                                                                     int chunks_per_expert,
                                                                                     int lag,
                                                                                     PkExpertMaximum* maxima) {
-  __shared__ Maximum of_warps[kWarps], of_expert;
-  const bool scans = blockIdx.x < tensor.experts * chunks_per_expert, quantizes = blockIdx.x >= lag;
-  const Chunk ahead(tensor, blockIdx.x, chunks_per_expert),
-      behind(tensor, blockIdx.x - lag, chunks_per_expert);
+  const bool quantizes = blockIdx.x % 2;
+  const uint32_t turn = blockIdx.x / 2 - (quantizes ? lag : 0);
+  if (turn >= tensor.experts * chunks_per_expert) return;
+  const int expert = turn / chunks_per_expert, index = turn % chunks_per_expert;
+  if (!quantizes) return scan_chunk(tensor, {tensor, expert, index}, maxima[expert]);
+
+  __shared__ Maximum maximum;
+  const Chunk chunk(tensor, expert, chunks_per_expert - 1 - index);
   HeldBlocks held;
-  if (scans) ahead.load<false>(tensor, held);
-  if (quantizes && threadIdx.x == 0) of_expert = wait_for(maxima[behind.expert], chunks_per_expert);
-  Maximum maximum{};
-  if (scans) maximum.include(held);
-  if (quantizes) behind.load<true>(tensor, held);
-  maximum.merge_lanes(kWarpSize);
-  if (lane_index() == 0) of_warps[threadIdx.x / kWarpSize] = maximum;
+  chunk.load<true>(tensor, held);
+  if (threadIdx.x == 0) maximum = wait_for(maxima[expert], chunks_per_expert);
   __syncthreads();
-  if (scans && threadIdx.x == kThreads - 1) publish(of_warps, maxima[ahead.expert]);
-  if (quantizes) quantize_chunk<Quantizer>(tensor, behind, held, of_expert);
+  quantize_chunk<Quantizer>(tensor, chunk, held, maximum);
 }
 
 }  // namespace
@@ -113,7 +121,7 @@ int pk_quantize_nvfp4_weights(const PkWeights* tensor, PkRecipe recipe, int32_t 
   if (const cudaError_t status = cudaMemsetAsync(maxima, 0, bytes, static_cast<cudaStream_t>(stream))) {
     return status;
   }
-  const LaunchShape shape{tensor->experts * chunks_per_expert + lag, kThreads};
+  const LaunchShape shape{2 * (tensor->experts * chunks_per_expert + lag), kThreads};
   return with_quantizer<Role::kWeights>(recipe, [&](auto tag) {
     return launch<quantize_weights<typename decltype(tag)::Type>>(shape, stream, *tensor, chunks_per_expert,
                                                                   lag, maxima);

@@ -16,7 +16,7 @@ pub const VECTOR_VALUES: usize = 8;
 const BLOCKS_PER_MULTIPROCESSOR: usize = 36;
 /// How far the weight quantizer runs ahead of a finished expert, in chunks for each multiprocessor. About
 /// the number in flight, so that no thread block has to wait for a maximum.
-const SLACK: usize = 3;
+const SLACK: usize = 2;
 
 pub struct ActivationsPlan {
     pub log2_threads_per_row: i32,
