@@ -5,6 +5,7 @@
 #pragma once
 
 #include "abi.h"
+#include "common/warp.cuh"
 
 namespace prime_kernels::gemm {
 
@@ -33,6 +34,13 @@ constexpr Major kRightMajor =
 // The index of a chunk under the 128-byte swizzle of TMA and wgmma, which also frees ldmatrix of conflicts.
 __device__ __forceinline__ int swizzled(int line, int chunk) {
   return line * kLineChunks + (chunk ^ (line & 7));
+}
+
+// The chunk that lies `lines`, a multiple of 8, and `chunks` after a swizzled one, whose index has none of
+// the bits of `chunks`. Made from the address, it needs no register of its own through a mainloop.
+__device__ __forceinline__ uint4* chunk_after(const uint4* first, int lines, int chunks) {
+  const uint32_t address = (shared_address(first) ^ chunks * uint32_t{sizeof(uint4)}) + lines * kLineBytes;
+  return static_cast<uint4*>(__cvta_shared_to_generic(address));
 }
 
 }  // namespace prime_kernels::gemm

@@ -19,15 +19,15 @@ struct BoxFragment : Fragment {
   template <Major kMajor, bool kOuterFirst>
   __device__ __forceinline__ void load(const uint4* box, int index, int step) {
     const int matrix = lane_index() / 8, line = lane_index() % 8;
-    const int outer = 2 * index + (kOuterFirst ? matrix % 2 : matrix / 2);
-    const int depth = 2 * step + (kOuterFirst ? matrix / 2 : matrix % 2);
+    const int outer = kOuterFirst ? matrix % 2 : matrix / 2, depth = kOuterFirst ? matrix / 2 : matrix % 2;
     if constexpr (kMajor == Major::kDepth) {
-      load_matrices(pairs, box + swizzled(8 * outer + line, depth));
+      load_matrices(pairs, chunk_after(box + swizzled(8 * outer + line, depth), 16 * index, 2 * step));
     } else {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-                   : "r"(shared_address(box + swizzled(8 * depth + line, outer)))
-                   : "memory");
+      asm volatile(
+          "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+          : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+          : "r"(shared_address(chunk_after(box + swizzled(8 * depth + line, outer), 16 * step, 2 * index)))
+          : "memory");
     }
   }
 };

@@ -48,72 +48,100 @@ class Bf16Loader {
   int depth_;
 };
 
-// Each thread owns a line. It decodes half of it in a step, then fetches that half of the stage after.
+// Four lanes share a line, so that they read it together, and each thread has a part of four lines. It
+// decodes two of those in a step, then fetches the same two of the stage after.
 template <class Codec>
 struct Packed {
   template <int kExtent, int kThreads, Major kMajor>
   class Loader {
    public:
     __device__ Loader(const PkOperand& operand, const Window& window)
-        : halves_(ceil_div(window.depth, kHalfValues)) {
-      // Lines past the end repeat the last one. Their sums are never stored.
-      const int source = min(int(threadIdx.x), window.outer - 1);
-      codes_ = static_cast<const Half*>(operand.data) +
-               (window.first_line + source) * (window.line_width / kHalfValues) +
-               window.first_value / kHalfValues;
-      if constexpr (Codec::kBlock > 0) {
+        : codes_(static_cast<const Part*>(operand.data) +
+                 (window.first_line + line()) * (window.line_width / kPartValues) +
+                 window.first_value / kPartValues + part()),
+          line_parts_(window.line_width / kPartValues),
+          outer_(window.outer - line()),
+          depth_(window.depth) {
+      if constexpr (kHasScales) {
         scales_ = operand.block_scales +
-                  scale_layout::row_offset(window.scale_row + source, window.line_width / Codec::kBlock) +
+                  scale_layout::row_offset(window.scale_row, window.line_width / Codec::kBlock) +
                   scale_layout::block_offset(window.first_value / Codec::kBlock);
       }
       fetch(0);
       fetch(1);
     }
 
-    __device__ __forceinline__ void load(uint4* lines, int half) {
-      if (half > 1) return;
-      // Past the depth the scales are padding, which may hold anything.
-      const uint32_t scales =
-          halves_ > -2 ? Codec::decode_scales(fetched_scales_ >> 4 * sizeof(StageScales) * half) : 0;
-      // Each chunk's address comes from this one. Kept apart, they would take a register each.
-      const uint32_t first_chunk = shared_address(lines + swizzled(threadIdx.x, 0));
+    __device__ __forceinline__ void load(uint4* lines, int step) {
+      if (step > 1) return;
+      const uint32_t scales = fetched_scales(step);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        *static_cast<uint4*>(__cvta_shared_to_generic(first_chunk ^ (4 * half + i) * sizeof(uint4))) =
-            Codec::decode_word(fetched_codes_[half].words[i], bf16x2::broadcast(scales, i / 2));
+        const int pass = 2 * step + i / 2;
+        *chunk_after(lines + swizzled(line(), 2 * part()), pass * kPassLines, i % 2) =
+            Codec::decode_word(codes_of_[pass].words[i % 2], bf16x2::broadcast(scales, i / 2));
       }
-      fetch(half);
+      fetch(step);
     }
 
    private:
-    static constexpr int kHalfValues = kLineValues / 2;
+    static constexpr int kParts = 4, kPartValues = kLineValues / kParts, kPassLines = kThreads / kParts;
+    static constexpr bool kHasScales = Codec::kBlock > 0;
     static_assert(kMajor == Major::kDepth && kExtent == kThreads);
 
-    struct alignas(16) Half {
-      typename Codec::Word words[4];
+    struct alignas(2 * sizeof(typename Codec::Word)) Part {
+      typename Codec::Word words[2];
     };
-    using StageScales = std::conditional_t<Codec::kBlock == kHalfValues, uint16_t, uint32_t>;
+    using StageScales = std::conditional_t<2 * Codec::kBlock == kLineValues, uint16_t, uint32_t>;
 
-    __device__ __forceinline__ void fetch(int half) {
-      if (halves_ > 0) fetched_codes_[half] = *codes_;
-      ++codes_;
-      if (Codec::kBlock > 0 && half == 1) {
-        if (halves_ >= 0) fetched_scales_ = __ldg(reinterpret_cast<const StageScales*>(scales_));
+    static __device__ int line() { return threadIdx.x / kParts; }
+    static __device__ int part() { return threadIdx.x % kParts; }
+
+    // A pair: those of the step's two lines. Each of the four lanes has fetched all the scales of one line.
+    __device__ __forceinline__ uint32_t fetched_scales(int step) const {
+      uint32_t scales = Codec::decode_scales(0);
+      if constexpr (kHasScales) {
+        const auto of_pass = [&](int pass) { return __shfl_sync(kWholeWarp, scales_of_line_, pass, kParts); };
+        const uint32_t bytes = __byte_perm(of_pass(2 * step), of_pass(2 * step + 1),
+                                           0x40 + 0x11 * (part() * kPartValues / Codec::kBlock));
+        scales = Codec::decode_scales(bytes);
+        if constexpr (sizeof(StageScales) == 2)
+          scales = __byte_perm(scales, Codec::decode_scales(bytes >> 8), 0x5410);
+      }
+      // Past the depth the scales are padding, which may hold anything, and the codes are an earlier stage's.
+      return depth_ + kStageDepth > part() * kPartValues ? scales : 0;
+    }
+
+    // Lines past the end are not read. Their sums are never stored.
+    __device__ __forceinline__ void fetch(int step) {
+#pragma unroll
+      for (int pass = 2 * step; pass < 2 * step + 2; ++pass) {
+        if (depth_ > part() * kPartValues && pass * kPassLines < outer_)
+          codes_of_[pass] = codes_[pass * kPassLines * line_parts_];
+      }
+      if (step == 0) return;
+      codes_ += kParts;
+      if constexpr (kHasScales) {
+        // A tile of scales has its lines in the order of the threads.
+        if (depth_ > 0)
+          scales_of_line_ =
+              __ldg(reinterpret_cast<const StageScales*>(scales_ + threadIdx.x * scale_layout::kTileBlocks));
         scales_ += sizeof(StageScales);
         if (sizeof(StageScales) == scale_layout::kTileBlocks ||
             reinterpret_cast<uintptr_t>(scales_) % scale_layout::kTileBlocks == 0) {
           scales_ += scale_layout::kTileBytes - scale_layout::kTileBlocks;
         }
       }
-      --halves_;
+      depth_ -= kStageDepth;
     }
 
-    // Not fetched yet. It keeps falling past the end.
-    int halves_;
-    const Half* codes_;
+    // All from the first stage that is not fetched yet.
+    const Part* codes_;
     const uint8_t* scales_;
-    Half fetched_codes_[2] = {};
-    uint32_t fetched_scales_ = 0;
+    int line_parts_;
+    int outer_;
+    int depth_;
+    Part codes_of_[kParts] = {};
+    uint32_t scales_of_line_ = 0;
   };
 };
 
