@@ -16,12 +16,6 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // One arrival that stands for what every lane of the warp has done.
-  __device__ void arrive_as_warp() {
-    __syncwarp();
-    if (lane_index() == 0) arrive();
-  }
-
   // Arrives on this barrier's twin in the cluster's thread block `rank`.
   __device__ void arrive_at(int rank) {
     asm volatile(

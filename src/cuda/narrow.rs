@@ -24,7 +24,8 @@ pub const TINY: NarrowTile = NarrowTile { name: "16x64", rows: 16, columns: 64, 
 const DEEP: NarrowTile = NarrowTile { name: "deep", deep: true, occupancy: 1, ..TINY };
 const SMALL: NarrowTile = NarrowTile { name: "32x128", rows: 32, columns: 128, occupancy: 4, ..TINY };
 const MEDIUM: NarrowTile = NarrowTile { name: "64x128", rows: 64, columns: 128, occupancy: 2, ..TINY };
-const TILES: [NarrowTile; 4] = [DEEP, TINY, SMALL, MEDIUM];
+const TALL: NarrowTile = NarrowTile { name: "96x128", rows: 96, ..MEDIUM };
+const TILES: [NarrowTile; 5] = [DEEP, TINY, SMALL, MEDIUM, TALL];
 
 const FEW_ROWS: usize = 128;
 /// A shorter split spends more on its start and its sums than it gains.
@@ -77,22 +78,29 @@ impl Planner<'_> {
             ));
         }
         let Product::Forward { depth } = self.shape.product else { return Ok(None) };
-        let tile = if forced.is_empty() { self.best_tile() } else { named };
-        Ok(tile.map(|tile| self.launch(if tile == DEEP && !self.has_deep() { TINY } else { tile }, depth)))
+        let tile = if forced.is_empty() { self.best_tile(depth) } else { named };
+        let nearest = |tile| match tile {
+            DEEP if !self.has_deep() => TINY,
+            TALL if !self.has_tall() => MEDIUM,
+            _ => tile,
+        };
+        Ok(tile.map(|tile| self.launch(nearest(tile), depth)))
     }
 
-    fn best_tile(&self) -> Option<NarrowTile> {
+    fn best_tile(&self, depth: usize) -> Option<NarrowTile> {
+        let is_long = depth > SHORT_DEPTH;
         if self.has_deep()
+            && is_long
             && self.waves(DEEP) <= 1.
             && (!self.may_split || self.shape.rows <= DEEP.rows as usize)
         {
             return Some(DEEP);
         }
-        if self.shape.groups == 1 { self.dense_tile() } else { self.routed_tile() }
+        if self.shape.groups == 1 { self.dense_tile() } else { self.routed_tile(is_long) }
     }
 
     /// Routing is skewed, and a group that outgrows its tile reads and decodes its weights again.
-    fn routed_tile(&self) -> Option<NarrowTile> {
+    fn routed_tile(&self, is_long: bool) -> Option<NarrowTile> {
         let most_rows = match self.shape.precision {
             _ if !self.on_hopper => FEW_ROWS,
             Precision::Bf16 => 16,
@@ -105,6 +113,7 @@ impl Planner<'_> {
         match self.shape.rows.div_ceil(self.shape.groups) {
             ..=4 if self.waves(SMALL) < 6. => Some(TINY),
             ..=16 if self.waves(SMALL) > 1. => Some(SMALL),
+            25..=64 if is_long && self.has_tall() => Some(TALL),
             average => (average <= most_rows).then_some(MEDIUM),
         }
     }
@@ -122,6 +131,10 @@ impl Planner<'_> {
     /// It decodes in registers, and multiplies by wgmma.
     fn has_deep(&self) -> bool {
         self.on_hopper && !matches!(self.shape.precision, Precision::Bf16 | Precision::Mxfp8)
+    }
+
+    fn has_tall(&self) -> bool {
+        self.on_hopper && self.shape.precision.format() == Some(Format::Nvfp4)
     }
 
     fn launch(&self, tile: NarrowTile, depth: usize) -> NarrowPlan {
@@ -174,6 +187,16 @@ mod tests {
             tiles(Precision::Nvfp4, false),
             [Some(TINY), Some(SMALL), Some(MEDIUM), Some(MEDIUM), None]
         );
+    }
+
+    #[test]
+    fn only_a_long_depth_takes_the_deep_or_the_tall_tile() {
+        let tile = |precision, rows, depth| {
+            plan("", shape(precision, 32, rows, 1024, depth), true, false).unwrap().tile
+        };
+        assert_eq!([8, 1024].map(|rows| tile(Precision::Nvfp4, rows, 2048)), [DEEP, TALL]);
+        assert_eq!([8, 1024].map(|rows| tile(Precision::Nvfp4, rows, 1024)), [TINY, MEDIUM]);
+        assert_eq!(tile(Precision::Mxfp8Weights, 1024, 2048), MEDIUM);
     }
 
     #[test]

@@ -5,7 +5,9 @@ int pk_narrow_gemm_sm90(const PkGemm* gemm, const PkOperandMaps* weights, PkNarr
   using namespace prime_kernels::gemm::narrow;
   return with_decoder(gemm->format, [&]<class Decoder>() {
     using Format = Decoding<Decoder, Hopper>;
-    if constexpr (Decoder::kWeightBits < 16) {
+    if constexpr (Decoder::kWeightBits == 4) {
+      return launch_gemm<Format, Deep, Tiny, Small, Medium, Tall>(*gemm, *weights, plan, stream);
+    } else if constexpr (Decoder::kWeightBits < 16) {
       return launch_gemm<Format, Deep, Tiny, Small, Medium>(*gemm, *weights, plan, stream);
     } else {
       return launch_gemm<Format, Tiny, Small, Medium>(*gemm, *weights, plan, stream);

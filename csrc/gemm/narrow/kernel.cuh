@@ -46,8 +46,7 @@ class Kernel {
       : gemm_(gemm), maps_(maps), shared_(shared) {}
 
   __device__ __forceinline__ void run() {
-    init_barriers();
-    __syncthreads();
+    if (warp_index() < Shape::kWarps) init_barriers();
     if (Shape::kRows == Tiny::kRows && !gemm_.groups.ends && warp_index() < Shape::kTeamWarps)
       prefetch_weights();
     follow_previous_kernel();
@@ -70,13 +69,20 @@ class Kernel {
     if constexpr (Shape::kIsDeep) shared_.relay.init();
     if (threadIdx.x < kTileSlots) {
       shared_.tile_posted[threadIdx.x].init(1);
-      shared_.tile_freed[threadIdx.x].init(Shape::kWarps);
+      shared_.tile_freed[threadIdx.x].init(Shape::kMultipliers);
     }
     if (threadIdx.x < kStages) {
-      shared_.freed[threadIdx.x].init(Shape::kTeamWarps);
+      shared_.freed[threadIdx.x].init(Shape::kTeamWarps * kWarpSize);
       shared_.loaded[threadIdx.x].init(Gpu::kOwnArrivals + kWarpSize);
       Gpu::start(maps_);
     }
+    asm volatile("bar.arrive 2, %0;" ::"n"(Shape::kThreads) : "memory");
+    sync_multipliers();
+  }
+
+  // The loader reads the offsets meanwhile.
+  static __device__ void wait_for_init() {
+    asm volatile("bar.sync 2, %0;" ::"n"(Shape::kThreads) : "memory");
   }
 
   // With one group the columns are known already, so their first weights can come into L2 while the kernel
@@ -98,6 +104,7 @@ class Kernel {
 
   __device__ __forceinline__ void load_tiles() {
     const RowTiles<Shape::kRows, Format::kHasLeftScales> row_tiles(gemm_.groups);
+    wait_for_init();
     const uint32_t column_tiles = ceil_div(gemm_.columns, Shape::kColumns);
     const bool is_gated = Finish::is_gated(gemm_);
     RingPosition<kTileSlots> position;
@@ -167,8 +174,8 @@ class Kernel {
       sync_multipliers();
       finish.write(result());
       if (Shape::kIsDeep) return;
-      shared_.freed[stage_.slot].arrive_as_warp();
-      if (lane_index() == 0) shared_.tile_freed[position.slot].arrive();
+      shared_.freed[stage_.slot].arrive();
+      shared_.tile_freed[position.slot].arrive();
     }
   }
 
@@ -207,7 +214,7 @@ class Kernel {
       stage_.wait_filled(shared_.loaded);
       Format::multiply(sums, shared_.stages[stage_.slot], pieces, depth);
       if ((depth -= Stage::kDepth) <= 0) return;
-      shared_.freed[stage_.slot].arrive_as_warp();
+      shared_.freed[stage_.slot].arrive();
     }
   }
 
@@ -234,7 +241,7 @@ class Kernel {
       decoded.multiply(sums, shared_.stages[stage_.slot]);
       if (depth <= Stage::kDepth) return true;
       shared_.relay.give(sums);
-      shared_.freed[stage_.slot].arrive_as_warp();
+      shared_.freed[stage_.slot].arrive();
       skip(Shape::kTeams);
       if (!decode_next()) return false;
     }

@@ -10,14 +10,14 @@ template <class Shape>
 class Relay {
  public:
   __device__ void init() {
-    if (threadIdx.x < Shape::kWarps) given_[threadIdx.x].init(1);
+    if (threadIdx.x < Shape::kWarps) given_[threadIdx.x].init(kWarpSize);
   }
 
   template <int kSums>
   __device__ __forceinline__ void give(const float (&sums)[kSums]) {
 #pragma unroll
     for (int i = 0; i < kSums; i += 4) own(i) = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
-    given_[(threadIdx.x / kWarpSize + Shape::kTeamWarps) % Shape::kWarps].arrive_as_warp();
+    given_[(threadIdx.x / kWarpSize + Shape::kTeamWarps) % Shape::kWarps].arrive();
   }
 
   template <int kSums>

@@ -36,6 +36,8 @@ using Tiny = Shape<16, 64, 4, 5>;
 using Deep = Shape<16, 64, 12, 1>;
 using Small = Shape<32, 128, 4, 4>;
 using Medium = Shape<64, 128, 8, 2>;
+// Only 4-bit weights leave it room for three stages.
+using Tall = Shape<96, 128, 8, 2>;
 
 struct Tile : PairedTile {
   // Then only the first half's are loaded.
@@ -57,7 +59,7 @@ class RowTiles {
 #pragma unroll 4
     for (int i = 0; i < run_; ++i) {
       const RowRange range = group_rows(groups, lane_index() * run_ + i);
-      valid &= range.begin <= range.end && range.end <= groups.rows;
+      valid &= range.is_within(groups.rows);
       own.tiles += Counts::of(range).tiles, own.scale_rows += Counts::of(range).scale_rows;
     }
     before_ = own.before();

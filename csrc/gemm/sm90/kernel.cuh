@@ -89,13 +89,13 @@ class Kernel {
     if (threadIdx.x == 0) {
       for (int i = 0; i < kStages; ++i) {
         shared_.stage_loaded[i].init(1 + (gemm_.gather.sources ? kLoaders * kWarpSize : 0));
-        shared_.stage_prepared[i].init(kPreparers);
+        shared_.stage_prepared[i].init(kPreparers * kWarpSize);
         shared_.stage_freed[i].init(kCluster * kMultipliers * kWarpgroupWarps);
       }
       for (int i = 0; i < kTileSlots; ++i) {
-        shared_.tile_posted[i].init(1);
-        shared_.tile_freed[i].init(kLoaders + Format::kPrepares * kPreparers +
-                                   kMultipliers * kWarpgroupWarps);
+        shared_.tile_posted[i].init(kWarpSize);
+        shared_.tile_freed[i].init((kLoaders + Format::kPrepares * kPreparers) * kWarpSize +
+                                   kMultipliers * kWarpgroupSize);
       }
       fence_for_async_readers();
     }
@@ -117,7 +117,7 @@ class Kernel {
       if constexpr (Epilogue::kHasFactors) {
         if (tile.rows > 0) post_factors(tile, slot);
       }
-      shared_.tile_posted[position.slot].arrive_as_warp();
+      shared_.tile_posted[position.slot].arrive();
       if (tile.rows == 0) return;
     }
   }
@@ -141,7 +141,7 @@ class Kernel {
       const TileSlot& slot = shared_.tiles[position.slot];
       if (uniform(slot.tile.rows) == 0) return;
       body(slot);
-      shared_.tile_freed[position.slot].arrive_as_warp();
+      shared_.tile_freed[position.slot].arrive();
     }
   }
 
@@ -179,7 +179,7 @@ class Kernel {
       for (int index = 0; index < ceil_div(uniform(tile.depth), Format::kDepth); ++index, stage_.advance()) {
         stage_.wait_filled(shared_.stage_loaded);
         Format::prepare(shared_.stages[stage_.slot], tile, index, preparer);
-        shared_.stage_prepared[stage_.slot].arrive_as_warp();
+        shared_.stage_prepared[stage_.slot].arrive();
       }
     });
   }
@@ -203,7 +203,7 @@ class Kernel {
     }
     float sums[kWidth / 2] = {};
     wgmma::pin(sums);
-    Format::accumulate(sums, Feed{shared_, stage_}, slot.tile, multiplier, warp);
+    Format::accumulate(sums, Feed{gemm_, shared_, stage_}, slot.tile, multiplier, warp);
     wgmma::pin(sums);
 #pragma unroll
     for (int row = 0; row < kWidth; row += 16)
@@ -214,6 +214,7 @@ class Kernel {
 
   // A multiplier's end of the ring.
   struct Feed {
+    const PkGemm& gemm;
     Shared& shared;
     RingPosition<kStages>& position;
 
