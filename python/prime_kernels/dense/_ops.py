@@ -25,12 +25,7 @@ def _empty_rows(like: Tensor, width: int, format: str) -> list[Tensor]:
     if format == "nvfp4":
         shape = _scale_layout.matrix_shape(scale_rows, width // nvfp4_ops.BLOCK)
         return list(nvfp4_ops.empty_quantized(like.new_empty(rows, width), shape))
-    return [
-        like.new_empty(rows, width, dtype=mxfp8_ops.CODES),
-        like.new_empty(
-            _scale_layout.matrix_shape(scale_rows, width // mxfp8_ops.BLOCK), dtype=mxfp8_ops.SCALES
-        ),
-    ]
+    return mxfp8_ops.empty_quantized(like, mxfp8_ops.matrix_shapes(rows, scale_rows, width))
 
 
 def _empty_result(like: Tensor, width: int, bounds: Tensor | None) -> list[Tensor]:

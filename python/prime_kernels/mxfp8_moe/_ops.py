@@ -21,19 +21,19 @@ def weight_shapes(experts: int, rows: int, width: int) -> Shapes:
     return (experts, rows, width), _scale_layout.weight_shape(experts, rows, width // BLOCK)
 
 
-def _matrix_shapes(rows: int, scale_rows: int, width: int) -> Shapes:
+def matrix_shapes(rows: int, scale_rows: int, width: int) -> Shapes:
     width = round_up(width, BLOCK)
     return (rows, width), _scale_layout.matrix_shape(scale_rows, width // BLOCK)
+
+
+def empty_quantized(like: Tensor, shapes: Shapes) -> list[Tensor]:
+    return [like.new_empty(shapes[0], dtype=CODES), like.new_empty(shapes[1], dtype=SCALES)]
 
 
 def _quantized(values: Tensor, along: str, of_rows: Shapes, of_columns: Shapes) -> list[Tensor]:
     forms = {"rows": [of_rows], "columns": [of_columns], "both": [of_rows, of_columns]}
     check_choice("along", along, forms)
-    return [
-        values.new_empty(shape, dtype=dtype)
-        for form in forms[along]
-        for shape, dtype in zip(form, (CODES, SCALES), strict=True)
-    ]
+    return [part for form in forms[along] for part in empty_quantized(values, form)]
 
 
 @native_op(takes_bf16=True)
@@ -54,9 +54,7 @@ def quantize_mxfp8_activations(
     check_rank("matrix", matrix, ("M", "K"))
     rows, width = matrix.shape
     padded = _scale_layout.grouped_rows(rows, offsets.numel())
-    return _quantized(
-        matrix, along, _matrix_shapes(rows, padded, width), _matrix_shapes(width, width, padded)
-    )
+    return _quantized(matrix, along, matrix_shapes(rows, padded, width), matrix_shapes(width, width, padded))
 
 
 @native_op(takes_bf16=True)
