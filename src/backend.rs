@@ -4,7 +4,7 @@ use crate::error::Result;
 use crate::format::{mxfp8, nvfp4};
 use crate::problem::{
     AdamW, Address, CastTarget, Combine, Device, Gather, GatherRows, Gemm, GemmShape, Layout, Mxfp8Rows,
-    Operand, RmsNorm, RoundRows, Sort, Step, SumDots, Sums, Typed, Values,
+    Operand, Product, RmsNorm, RoundRows, Sort, Step, SumDots, Sums, Typed, Values,
 };
 use crate::registry::{GpuPath, Registry};
 use crate::{cpu, cuda};
@@ -53,6 +53,13 @@ impl Backend {
         matches!(self, Self::Gpu(_, GpuPath::Sm80 | GpuPath::Sm90))
             && rows > 0
             && cuda::has_few_rows(rows, experts)
+    }
+
+    /// The layout of an input gradient's quantized weights, if they must be dequantized before it is planned.
+    pub fn dequantized_right(self, shape: &GemmShape) -> Option<Layout> {
+        let Product::InputGradient { .. } = shape.product else { return None };
+        let is_fused = matches!(self, Self::Gpu(_, GpuPath::Sm90)) && cuda::dequantizes_in_registers(shape);
+        shape.packed_layouts().filter(|_| !is_fused).map(|[_, right]| right)
     }
 
     /// Only a forward product of one group `may_split` its depth, which changes bits.

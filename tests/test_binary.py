@@ -35,8 +35,8 @@ EXPECTED = {
     | {
         r"sm90.*Activate": (4, ["LDGSTS", "MUFU.EX2"]),
         r"sm90.*Pointwise": (4, ["UTMASTG", "MUFU.EX2"]),
-        r"sm90.*Store": (10, ["UTMASTG"]),
-        r"narrow_gemm.*Hopper": (19, ["HGMMA", "UTMALDG"]),
+        r"sm90.*Store": (11, ["UTMASTG"]),
+        r"narrow_gemm.*Hopper": (20, ["HGMMA", "UTMALDG"]),
         r"narrow_gemm.*\d+Fp8E": (3, ["QGMMA", "UTMALDG"]),
         r"sm90.*grouped_gemm": (14, ["GMMA", "UTMALDG"]),
     },
@@ -144,16 +144,19 @@ def test_no_stage_is_freed_while_it_is_being_read():
             continue
         # FP8's wide reads are of the rows' factors, which TMA never writes.
         reads = r"\bLDSM\b|\bLDS " if re.search(r"3Fp8[EI]", name) else r"\bLDSM?\b"
-        unread, multiplying = set(), False
+        # What this one reads after a stage's last multiply is of the next stage.
+        reads_ahead = "Nvfp4Gradient" in name
+        unread, unread_at_multiply, multiplying = set(), set(), False
         for text, control in re.findall(r"\*/\s+([^;*]+);\s+/\* 0x\w+ \*/\s+/\* (0x\w+) \*/", code):
             # An instruction names the counter that its result releases, and the counters that it waits for.
             counter, waits = int(control, 16) >> 46 & 7, int(control, 16) >> 52 & 63
             unread = {own for own in unread if not waits >> own & 1}
             if re.search(reads, text) and counter != 7:
                 unread.add(counter)
+            unread_at_multiply = set(unread) if "GMMA" in text else unread_at_multiply & unread
             multiplying |= "GMMA" in text
             if "SYNCS.ARRIVE" in text and multiplying:
-                assert not unread, name
+                assert not (unread_at_multiply if reads_ahead else unread), name
                 multiplying = False
 
 

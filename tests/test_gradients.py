@@ -2,8 +2,17 @@
 
 import pytest
 import torch
-from reference import grouped_gradients, grouped_product
-from support import Problem, assert_rounded_once, assert_same_bits, each_gemm, ops, random_shape, saved_bytes
+from reference import decode_nvfp4, grouped_gradients, grouped_product, swizzle_weights
+from support import (
+    PackedProblem,
+    Problem,
+    assert_rounded_once,
+    assert_same_bits,
+    each_gemm,
+    ops,
+    random_shape,
+    saved_bytes,
+)
 
 from prime_kernels import backend, nvfp4_moe
 
@@ -57,6 +66,33 @@ def test_gradients_have_the_bits_of_torchs_grouped_gemm(gpu, sizes, backward):
         lambda x, w, offs: torch.nn.functional.grouped_mm(x, w, offs=offs)
     )
     assert_same_bits(problem.step(backward=backward)[1:], wanted[1:])
+
+
+@pytest.mark.parametrize("per_row", [False, True], ids=["expert scales", "row scales"])
+@pytest.mark.parametrize(
+    ("sizes", "depth", "columns"),
+    [(range(0, 530, 23), 96, 136), ([700, 2, 300], 544, 328), ([1], 32, 8), ([9000], 64, 40)],
+    ids=["every tile height", "many tiles", "smallest", "many rows"],
+)
+def test_the_input_gradient_multiplies_by_the_dequantized_weights(device, sizes, depth, columns, per_row):
+    packed = PackedProblem.random(list(sizes), depth, columns, tail=3)
+    scales, gradient = packed.weight_scales, torch.randn(len(packed.codes), columns).bfloat16()
+    # From products that are subnormal to ones near overflow.
+    exponents = (
+        torch.linspace(-140, 100, len(sizes))[:, None] if len(sizes) > 3 else torch.zeros(len(sizes), 1)
+    )
+    global_scales = (exponents + torch.randn(len(sizes), columns if per_row else 1)).exp2()
+    steps = scales.view(torch.float8_e4m3fn).float() * global_scales[..., None]
+    unscaled = decode_nvfp4(packed.weight_codes, torch.full_like(scales, 0x38)).float()
+    weight = (unscaled * steps.repeat_interleave(16, -1)).bfloat16()
+    is_padding = swizzle_weights(torch.ones_like(scales)) != 1
+    block_scales = swizzle_weights(scales).masked_fill(is_padding, 0x7F)
+
+    arguments = gradient, packed.weight_codes, block_scales, packed.offsets, global_scales.squeeze(1)
+    got = ops.grouped_nvfp4_input_gradient(*(tensor.to(device) for tensor in arguments))
+    want = ops.grouped_bf16_gemm(*(tensor.to(device) for tensor in (gradient, weight, packed.offsets)))
+    assert want[-4].any() and want.isfinite().all()
+    assert_same_bits(got, want)
 
 
 def test_dequant_bf16_saves_only_the_packed_operands(device):

@@ -135,6 +135,7 @@ def sample_arguments(device):
             "dequantize_nvfp4_weights": ops.quantize_nvfp4_weights(weight.mT),
             "grouped_nvfp4_gemm": tuple(PackedProblem.random().arguments(device).values()),
             "grouped_nvfp4_weight_only_gemm": (matrix, codes.mT, block_scales, offsets, global_scales),
+            "grouped_nvfp4_input_gradient": (problem.gradient, codes, block_scales, offsets, global_scales),
             "grouped_bf16_gemm": (matrix, weight, offsets),
             "grouped_bf16_weight_gradient": (problem.gradient, matrix, offsets),
         }

@@ -34,6 +34,17 @@ struct Codec {
   }
 };
 
+// What a block's codes are multiplied by, to dequantize them.
+__device__ __forceinline__ float step(uint32_t scale_byte, float global_scale) {
+  return __fmul_rn(bf16x2::low(e4m3::to_bf16_pair(scale_byte)), global_scale);
+}
+
+// A pair that e2m1 has decoded, each value times its step, in BF16.
+__device__ __forceinline__ uint32_t dequantize_pair(uint32_t pair, float2 steps) {
+  const uint32_t values = bf16x2::multiply(pair, bf16x2::power_of_two(-e2m1::kDecodeExponent));
+  return bf16x2::pack(__fmul_rn(bf16x2::low(values), steps.x), __fmul_rn(bf16x2::high(values), steps.y));
+}
+
 // `rows` is the number of rows in an expert.
 __device__ __forceinline__ float weight_global_scale(const PkOperand& weight, int expert, int row, int rows) {
   return __ldg(weight.global_scales + (weight.per_row_global_scales ? expert * rows + row : expert));

@@ -19,14 +19,11 @@ struct Nvfp4Values {
   float global_scale;
 
   __device__ __forceinline__ uint4 operator()(uint32_t codes, uint32_t scale_byte) const {
-    const float step = __fmul_rn(bf16x2::low(e4m3::to_bf16_pair(scale_byte)), global_scale);
+    const float step = nvfp4::step(scale_byte, global_scale);
     uint32_t pairs[4];
     e2m1::decode(codes, pairs);
 #pragma unroll
-    for (uint32_t& pair : pairs) {
-      const uint32_t values = bf16x2::multiply(pair, bf16x2::power_of_two(-e2m1::kDecodeExponent));
-      pair = bf16x2::pack(__fmul_rn(bf16x2::low(values), step), __fmul_rn(bf16x2::high(values), step));
-    }
+    for (uint32_t& pair : pairs) pair = nvfp4::dequantize_pair(pair, {step, step});
     return {pairs[0], pairs[1], pairs[2], pairs[3]};
   }
 };

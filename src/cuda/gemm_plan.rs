@@ -84,7 +84,7 @@ impl GemmKernel {
                     && (!step.activation.is_gated() || step.width.is_multiple_of(half_columns as usize))
             }
             _ if is_narrow => false,
-            (Some(_), Precision::Bf16) => !is_forward,
+            (Some(_), Precision::Bf16 | Precision::Nvfp4Weights) => !is_forward,
             (Some(_), _) => precision == Precision::Mxfp8,
         });
         let gathers_data = is_narrow || gathers_in_loads(&gemm.shape);
@@ -112,6 +112,13 @@ fn gathers_in_loads(shape: &GemmShape) -> bool {
     matches!(shape.product, Product::WeightGradient { .. })
         || shape.columns <= NARROW_COLUMNS
         || has_few_rows(shape.rows, shape.groups)
+}
+
+/// Hopper's input gradient dequantizes NVFP4 weights again for each tile of rows. With many of those, a pass of its
+/// own costs less.
+pub fn dequantizes_in_registers(shape: &GemmShape) -> bool {
+    const MOST_ROWS: usize = 768;
+    shape.rows <= MOST_ROWS * shape.groups
 }
 
 /// CUTLASS counts the scales of one matrix in 32 bits.
@@ -176,6 +183,12 @@ mod tests {
         assert!(gathers(GemmShape { rows: 4096, ..large }) && gathers(GemmShape { columns: 512, ..large }));
         assert!(gathers(GemmShape { product: Product::WeightGradient { out_rows: 4096 }, ..large }));
         assert_eq!(GemmKernel::Portable.fusion(&plain(forward(1, 1, 8))), Fusion::default());
+    }
+
+    #[test]
+    fn weights_of_many_rows_are_dequantized_by_a_pass() {
+        let in_registers = |rows| dequantizes_in_registers(&forward(32, 32 * rows, 2048));
+        assert_eq!([1, 512, 1024].map(in_registers), [true, true, false]);
     }
 
     #[test]

@@ -11,14 +11,14 @@ pub mod plan;
 mod tensor_map;
 
 pub use device::{Gpu, driver_version};
-pub use gemm_plan::GemmKernel;
+pub use gemm_plan::{GemmKernel, dequantizes_in_registers};
 pub use narrow::has_few_rows;
 
 use crate::backend::{GemmPlan, Job};
 use crate::error::{Error, Result};
 use crate::format::{Format, mxfp8, nvfp4};
 use crate::manifest::HOPPER;
-use crate::problem::{Address, Gather, Gemm, Mxfp8Rows, Operand, Precision, Rows, Values};
+use crate::problem::{Address, Gather, Gemm, Mxfp8Rows, Operand, Precision, Product, Rows, Values};
 use crate::registry::GpuPath;
 use abi::{PkActivations, PkGemm, PkMxfp8Operand, PkMxfp8Rows, PkWeights, launch};
 use narrow::NarrowPlan;
@@ -156,6 +156,11 @@ impl Launcher {
                 let maps = tensor_map::for_gemm(&gemm)?;
                 match precision {
                     Precision::Bf16 => launch!(pk_gemm_sm90_bf16(&parameters, &maps, grid, stream)),
+                    Precision::Nvfp4Weights
+                        if matches!(gemm.shape.product, Product::InputGradient { .. }) =>
+                    {
+                        launch!(pk_gemm_sm90_nvfp4_gradient(&parameters, &maps, grid, stream))
+                    }
                     Precision::Nvfp4 | Precision::Nvfp4Weights => {
                         launch!(pk_gemm_sm90_nvfp4(&parameters, &maps, grid, stream))
                     }

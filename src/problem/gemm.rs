@@ -26,6 +26,10 @@ pub enum Precision {
 }
 
 impl Precision {
+    pub fn mxfp8(exact: bool) -> Self {
+        if exact { Self::ExactMxfp8 } else { Self::Mxfp8 }
+    }
+
     /// Of the right operand, if that has block scales.
     pub fn format(self) -> Option<Format> {
         match self {
@@ -45,7 +49,7 @@ impl Precision {
 pub enum Product {
     /// `[rows, depth]` by `[groups, columns, depth]`.
     Forward { depth: usize },
-    /// `[rows, depth]` by `[groups, depth, columns]`.
+    /// `[rows, depth]` by `[groups, depth, columns]`: BF16, or NVFP4 weights with their blocks along the columns.
     InputGradient { depth: usize },
     /// `[rows, out_rows]` by `[rows, columns]`, summed over each group's rows, to `[groups, out_rows, columns]`.
     /// Quantized operands are transposed: `[out_rows, depth]` by `[columns, depth]`, with each group's rows
@@ -105,22 +109,6 @@ impl Gemm {
 }
 
 impl GemmShape {
-    /// `weight.codes` is `[E, K, N]`, and is read as its transpose.
-    pub fn packed(
-        precision: Precision,
-        activations: &PackedViews,
-        weight: &PackedViews,
-        offsets: &View,
-    ) -> Result<Self> {
-        let [_, _, columns] = weight.dims("[E, K, N]")?;
-        let layout = Layout::of_packed_activations(activations, offsets)?;
-        let (groups, rows, depth) = (offsets.shape[0], layout.rows.total(), layout.width);
-        activations.codes.check_beside(&[weight.codes])?;
-        weight.codes.check_shape(&[groups, layout.row_bytes(), columns])?;
-        weight.layout(Rows::experts(weight.codes, groups, columns, depth)?, depth)?;
-        Ok(Self { precision, product: Product::Forward { depth }, groups, rows, columns })
-    }
-
     /// Both operands were quantized along their columns.
     pub fn packed_weight_gradient(
         precision: Precision,
@@ -146,19 +134,6 @@ impl GemmShape {
         gradient.layout(Rows::Plain(out_rows), depth)?;
         matrix.layout(Rows::Plain(columns), depth)?;
         Ok(Self { precision, product: Product::WeightGradient { out_rows }, groups, rows, columns })
-    }
-
-    /// `weight` is `[E, K, N]`, and is read as its transpose if `transposed`.
-    pub fn bf16(matrix: &View, weight: &View, offsets: &View, transposed: bool) -> Result<Self> {
-        let [rows, depth] = matrix.dims(&[DType::Bf16], "[M, K]")?;
-        let [_, _, columns] = weight.dims(&[DType::Bf16], "[E, K, N]")?;
-        let groups = check_grouped_rows(matrix, rows, offsets)?;
-        matrix.check_beside(&[weight])?;
-        check_bf16_extent(matrix, "K", depth)?;
-        check_bf16_extent(weight, "N", columns)?;
-        weight.check_shape(&[groups, depth, columns])?;
-        let product = if transposed { Product::Forward { depth } } else { Product::InputGradient { depth } };
-        Ok(Self { precision: Precision::Bf16, product, groups, rows, columns })
     }
 
     /// `b` is `[K, N]`, and is read as its transpose.
@@ -194,15 +169,15 @@ impl GemmShape {
     pub fn packed_layouts(&self) -> Option<[Layout; 2]> {
         let (format, grouped) =
             (self.precision.format()?, Rows::Grouped { groups: self.groups, rows: self.rows });
-        let (rows, width) = match self.product {
+        let experts = |rows| Rows::Experts { experts: self.groups, rows };
+        let (rows, widths) = match self.product {
             Product::WeightGradient { out_rows } => {
-                ([out_rows, self.columns].map(Rows::Plain), grouped.scale_rows())
+                ([out_rows, self.columns].map(Rows::Plain), [grouped.scale_rows(); 2])
             }
-            Product::Forward { depth } | Product::InputGradient { depth } => {
-                ([grouped, Rows::Experts { experts: self.groups, rows: self.columns }], depth)
-            }
+            Product::Forward { depth } => ([grouped, experts(self.columns)], [depth; 2]),
+            Product::InputGradient { depth } => ([grouped, experts(depth)], [depth, self.columns]),
         };
-        Some(rows.map(|rows| Layout { format, rows, width }))
+        Some([0, 1].map(|side| Layout { format, rows: rows[side], width: widths[side] }))
     }
 
     pub fn out_shape(&self) -> Vec<usize> {

@@ -117,7 +117,7 @@ impl GatherRows {
 
 impl GemmShape {
     /// `left` is `[T, K]` if there are `sources`, else `[M, K]`. `right` is `[E, K, N]`, and is read as its
-    /// transpose if it is packed or `transposed`.
+    /// transpose if `transposed`. MXFP8 always is. NVFP4 that is not has its blocks along `N`.
     pub fn of_factors(
         [left, right]: &[FactorViews; 2],
         offsets: Option<&View>,
@@ -148,6 +148,11 @@ impl GemmShape {
                 check_bf16_extent(view, "N", columns)?;
                 (*view, columns, None)
             }
+            FactorViews::Packed(views) if !transposed => {
+                let layout = Layout::of_packed_weights(views)?;
+                views.codes.check_shape(&[groups, depth, layout.row_bytes()])?;
+                (views.codes, layout.width, Some(views.format))
+            }
             FactorViews::Packed(views) => {
                 let [_, bytes, columns] = views.dims("[E, K, N]")?;
                 views.codes.check_shape(&[groups, depth / views.format.codes_per_byte(), columns])?;
@@ -160,9 +165,8 @@ impl GemmShape {
             (None, None) => Precision::Bf16,
             (None, Some(Format::Nvfp4)) => Precision::Nvfp4Weights,
             (None, Some(Format::Mxfp8)) => Precision::Mxfp8Weights,
-            (Some(Format::Nvfp4), Some(Format::Nvfp4)) => Precision::Nvfp4,
-            (Some(Format::Mxfp8), Some(Format::Mxfp8)) if exact => Precision::ExactMxfp8,
-            (Some(Format::Mxfp8), Some(Format::Mxfp8)) => Precision::Mxfp8,
+            (Some(Format::Nvfp4), Some(Format::Nvfp4)) if transposed => Precision::Nvfp4,
+            (Some(Format::Mxfp8), Some(Format::Mxfp8)) => Precision::mxfp8(exact),
             _ => {
                 return Err(Error::argument(
                     weight.name,
@@ -171,8 +175,7 @@ impl GemmShape {
                 ));
             }
         };
-        let is_forward = transposed || right_format.is_some();
-        let product = if is_forward { Product::Forward { depth } } else { Product::InputGradient { depth } };
+        let product = if transposed { Product::Forward { depth } } else { Product::InputGradient { depth } };
         Ok(Self { precision, product, groups, rows, columns })
     }
 }

@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 
 use super::tensor::{Call, Input, Object};
-use crate::problem::{GemmShape, Operand};
+use crate::problem::{FactorViews, GemmShape, Operand};
 
 #[pyfunction]
 pub fn grouped_bf16_gemm<'py>(
@@ -14,7 +14,8 @@ pub fn grouped_bf16_gemm<'py>(
     let (matrix, weight) = (Input::new("matrix", matrix)?, Input::new("weight", weight)?);
     let offsets = Input::new("offsets", offsets)?;
     let transposed = weight.is_transposed()?;
-    let shape = GemmShape::bf16(&matrix.view, &weight.view, &offsets.view, transposed)?;
+    let factors = [&matrix.view, &weight.view].map(FactorViews::Bf16);
+    let shape = GemmShape::of_factors(&factors, Some(&offsets.view), None, transposed, false)?;
     let mut call = Call::new("grouped_bf16_gemm", &offsets)?;
     let right = if transposed { call.dense_transposed(&weight)? } else { call.dense(&weight)? };
     let operands = [call.dense(&matrix)?, right].map(Operand::bf16);

@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 
 use super::packed::empty_operand;
-use super::product::Product;
+use super::product::{Pass, Product};
 use super::tensor::{Call, Input, Object};
 use crate::backend::Job;
 use crate::error::{Error, choose};
@@ -26,7 +26,7 @@ pub fn _linear<'py>(
     keep_hidden: bool,
 ) -> PyResult<Vec<Object<'py>>> {
     let (activation, bounds) = (Activation::of_dense_layer(activation)?, Input::optional("bounds", bounds)?);
-    let mut product = Product::new("_linear", [&matrix, &weight], None, None, exact)?;
+    let mut product = Product::new("_linear", Pass::Forward, [&matrix, &weight], None, None, exact)?;
     let GemmShape { rows, columns: width, .. } = product.gemm.shape;
     let bias = product.input("bias", bias, DType::Bf16, &[width])?;
     let mut step = Step { activation, width, bias, out: Address::default(), backward: None, bounded: None };

@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 
 use super::packed::empty_operand;
-use super::product::Product;
+use super::product::{Pass, Product};
 use super::tensor::{Call, Input, Object};
 use crate::backend::{Backend, Job};
 use crate::error::Error;
@@ -20,7 +20,8 @@ pub fn _multiply<'py>(
     offsets: Object<'py>,
     exact: bool,
 ) -> PyResult<Object<'py>> {
-    let mut product = Product::new("_multiply", [&matrix, &weight], Some(offsets), None, exact)?;
+    let mut product =
+        Product::new("_multiply", Pass::Forward, [&matrix, &weight], Some(offsets), None, exact)?;
     let result;
     (result, product.gemm.out) = product.output(product.gemm.shape.columns, DType::Bf16)?;
     // SAFETY: the output has the GEMM's columns.
@@ -41,8 +42,14 @@ pub fn _gather_activate<'py>(
     keep_hidden: bool,
 ) -> PyResult<Vec<Object<'py>>> {
     let activation: Activation = activation.parse()?;
-    let mut product =
-        Product::new("_gather_activate", [&matrix, &weight], Some(offsets), Some(tokens), exact)?;
+    let mut product = Product::new(
+        "_gather_activate",
+        Pass::Forward,
+        [&matrix, &weight],
+        Some(offsets),
+        Some(tokens),
+        exact,
+    )?;
     let GemmShape { groups, columns, .. } = product.gemm.shape;
     if !columns.is_multiple_of(8 * activation.inputs()) {
         return Err(Error::argument("weight", "have a multiple of 8 columns in each half", columns).into());
@@ -73,8 +80,14 @@ pub fn _gather_differentiate<'py>(
     row_weights: Object<'py>,
 ) -> PyResult<(Object<'py>, Object<'py>, Object<'py>)> {
     let activation: Activation = activation.parse()?;
-    let mut product =
-        Product::new("_gather_differentiate", [&matrix, &weight], Some(offsets), Some(tokens), exact)?;
+    let mut product = Product::new(
+        "_gather_differentiate",
+        Pass::Backward,
+        [&matrix, &weight],
+        Some(offsets),
+        Some(tokens),
+        exact,
+    )?;
     let GemmShape { groups, rows, columns: width, .. } = product.gemm.shape;
     let hidden_width = width * activation.inputs();
     let bias = product.input("bias", bias, DType::Bf16, &[groups, hidden_width])?;

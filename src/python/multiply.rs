@@ -7,7 +7,9 @@ use pyo3::prelude::*;
 
 use super::tensor::{Call, Input, Object};
 use crate::backend::{Backend, Job, first_run};
-use crate::problem::{CastTarget, DType, GatherRows, Gemm, GemmShape, Operand, Product, Sums};
+use crate::problem::{
+    Address, CastTarget, DType, GatherRows, Gemm, GemmShape, Operand, Precision, Product, Sums, Values,
+};
 use crate::registry::GpuPath;
 
 impl<'py> Call<'py> {
@@ -34,6 +36,13 @@ impl<'py> Call<'py> {
     /// As for [`Self::run`].
     pub unsafe fn run_gemm(&mut self, mut gemm: Gemm, may_split: bool) -> PyResult<()> {
         self.check_first_run()?;
+        if let Some(layout) = self.backend.dequantized_right(&gemm.shape) {
+            let bf16 = self.empty(&layout.bf16_shape(), &DType::Bf16)?.1;
+            let values = Values { layout, offsets: Address::default(), bf16 };
+            // SAFETY: the caller vouches for the operand, which has this layout.
+            unsafe { self.run(&Job::Dequantize { source: gemm.right, values }) }?;
+            (gemm.right, gemm.shape.precision) = (Operand::bf16(bf16), Precision::Bf16);
+        }
         let plan = self.backend.plan(&gemm.shape, may_split)?;
         let (shape, offsets, fusion) = (gemm.shape, gemm.offsets, plan.fusion(&gemm));
         if let Some(gather) = gemm.gather.filter(|_| !(fusion.gathers_data && fusion.gathers_scales)) {

@@ -8,7 +8,7 @@ use crate::backend::Job;
 use crate::error::choose;
 use crate::format::Format;
 use crate::format::mxfp8::{Rebase, Recipe};
-use crate::problem::{DType, GemmShape, Mxfp8Rows, Precision, RowsShape, Values};
+use crate::problem::{DType, FactorViews, GemmShape, Mxfp8Rows, Precision, RowsShape, Values};
 
 #[pyfunction]
 pub fn quantize_mxfp8_rows(x: Object<'_>) -> PyResult<(Object<'_>, Object<'_>)> {
@@ -108,10 +108,6 @@ pub fn dequantize_mxfp8_weights<'py>(data: Object<'py>, block_scales: Object<'py
         .dequantize("dequantize_mxfp8_weights", None)
 }
 
-fn precision(exact: bool) -> Precision {
-    if exact { Precision::ExactMxfp8 } else { Precision::Mxfp8 }
-}
-
 #[pyfunction]
 #[pyo3(signature = (activations, weight, activation_block_scales, weight_block_scales, offsets, exact=false))]
 pub fn grouped_mxfp8_gemm<'py>(
@@ -128,7 +124,8 @@ pub fn grouped_mxfp8_gemm<'py>(
     )?;
     let right = PackedInput::mxfp8(("weight", weight), ("weight_block_scales", weight_block_scales))?;
     let offsets = Input::new("offsets", offsets)?;
-    let shape = GemmShape::packed(precision(exact), &left.views(), &right.views(), &offsets.view)?;
+    let factors = [left.views(), right.views()].map(FactorViews::Packed);
+    let shape = GemmShape::of_factors(&factors, Some(&offsets.view), None, true, exact)?;
     let mut call = Call::new("grouped_mxfp8_gemm", &offsets)?;
     let operands = [left.operand(&mut call, false)?, right.operand(&mut call, true)?];
     // SAFETY: `shape` was checked against these operands.
@@ -148,8 +145,12 @@ pub fn grouped_mxfp8_weight_gradient<'py>(
     let left = PackedInput::mxfp8(("gradient", gradient), ("gradient_block_scales", gradient_block_scales))?;
     let right = PackedInput::mxfp8(("matrix", matrix), ("matrix_block_scales", matrix_block_scales))?;
     let offsets = Input::new("offsets", offsets)?;
-    let shape =
-        GemmShape::packed_weight_gradient(precision(exact), &left.views(), &right.views(), &offsets.view)?;
+    let shape = GemmShape::packed_weight_gradient(
+        Precision::mxfp8(exact),
+        &left.views(),
+        &right.views(),
+        &offsets.view,
+    )?;
     let mut call = Call::new("grouped_mxfp8_weight_gradient", &offsets)?;
     let operands = [left.operand(&mut call, false)?, right.operand(&mut call, false)?];
     // SAFETY: `shape` was checked against these operands.

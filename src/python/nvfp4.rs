@@ -7,7 +7,7 @@ use super::tensor::{Call, Input, Object};
 use crate::backend::Job;
 use crate::format::Format;
 use crate::format::nvfp4::Recipe;
-use crate::problem::{FactorViews, GemmShape, Operand, Precision, Values};
+use crate::problem::{FactorViews, GemmShape, Operand, Values};
 
 type Quantized<'py> = (Object<'py>, Object<'py>, Object<'py>);
 
@@ -95,7 +95,8 @@ pub fn grouped_nvfp4_gemm<'py>(
     )?;
     let right = weight_input(weight, weight_block_scales, weight_expert_scales)?;
     let offsets = Input::new("offsets", offsets)?;
-    let shape = GemmShape::packed(Precision::Nvfp4, &left.views(), &right.views(), &offsets.view)?;
+    let factors = [left.views(), right.views()].map(FactorViews::Packed);
+    let shape = GemmShape::of_factors(&factors, Some(&offsets.view), None, true, false)?;
     let mut call = Call::new("grouped_nvfp4_gemm", &offsets)?;
     let operands = [left.operand(&mut call, false)?, right.operand(&mut call, true)?];
     // SAFETY: `shape` was checked against these operands.
@@ -110,12 +111,46 @@ pub fn grouped_nvfp4_weight_only_gemm<'py>(
     offsets: Object<'py>,
     weight_expert_scales: Object<'py>,
 ) -> PyResult<Object<'py>> {
-    let (matrix, offsets) = (Input::new("matrix", matrix)?, Input::new("offsets", offsets)?);
-    let right = weight_input(weight, weight_block_scales, weight_expert_scales)?;
-    let factors = [FactorViews::Bf16(&matrix.view), FactorViews::Packed(right.views())];
-    let shape = GemmShape::of_factors(&factors, Some(&offsets.view), None, true, false)?;
-    let mut call = Call::new("grouped_nvfp4_weight_only_gemm", &offsets)?;
-    let operands = [Operand::bf16(call.dense(&matrix)?), right.operand(&mut call, true)?];
+    let weight = weight_input(weight, weight_block_scales, weight_expert_scales)?;
+    multiply_by_weight(
+        "grouped_nvfp4_weight_only_gemm",
+        &Input::new("matrix", matrix)?,
+        &weight,
+        offsets,
+        true,
+    )
+}
+
+#[pyfunction]
+pub fn grouped_nvfp4_input_gradient<'py>(
+    gradient: Object<'py>,
+    weight: Object<'py>,
+    weight_block_scales: Object<'py>,
+    offsets: Object<'py>,
+    weight_expert_scales: Object<'py>,
+) -> PyResult<Object<'py>> {
+    let weight = weight_input(weight, weight_block_scales, weight_expert_scales)?;
+    multiply_by_weight(
+        "grouped_nvfp4_input_gradient",
+        &Input::new("gradient", gradient)?,
+        &weight,
+        offsets,
+        false,
+    )
+}
+
+fn multiply_by_weight<'py>(
+    op: &str,
+    matrix: &Input<'py>,
+    weight: &PackedInput<'py>,
+    offsets: Object<'py>,
+    transposed: bool,
+) -> PyResult<Object<'py>> {
+    let offsets = Input::new("offsets", offsets)?;
+    let factors = [FactorViews::Bf16(&matrix.view), FactorViews::Packed(weight.views())];
+    let shape = GemmShape::of_factors(&factors, Some(&offsets.view), None, transposed, false)?;
+    let mut call = Call::new(op, &offsets)?;
+    let operands = [Operand::bf16(call.dense(matrix)?), weight.operand(&mut call, transposed)?];
     // SAFETY: `shape` was checked against these operands.
     unsafe { call.multiply(shape, operands, &offsets) }
 }

@@ -48,6 +48,13 @@ impl<'py> Factor<'py> {
     }
 }
 
+/// The backward pass takes NVFP4 weights as they are stored, `[E, N, K / 2]`, and sums over `N`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pass {
+    Forward,
+    Backward,
+}
+
 /// A checked GEMM that has no output yet.
 pub struct Product<'py> {
     pub call: Call<'py>,
@@ -59,16 +66,21 @@ impl<'py> Product<'py> {
     /// With no `offsets`, one group has all the rows.
     pub fn new(
         op: &str,
+        pass: Pass,
         [matrix, weight]: [&[Object<'py>]; 2],
         offsets: Option<Object<'py>>,
         tokens: Option<Object<'py>>,
         exact: bool,
     ) -> PyResult<Self> {
-        let is_decoded = matrix.len() == 2 && weight.len() == 3;
+        let is_nvfp4 = weight.len() == 3;
+        let is_decoded = is_nvfp4 && matrix.len() == 2 && pass == Pass::Forward;
         let (matrix, global_scales) = matrix.split_at(if is_decoded { 1 } else { matrix.len() });
         let (left, right) = (Factor::new("matrix", matrix)?, Factor::new("weight", weight)?);
         let (offsets, tokens) = (Input::optional("offsets", offsets)?, Input::optional("tokens", tokens)?);
-        let transposed = if let Factor::Bf16(weight) = &right { weight.is_transposed()? } else { true };
+        let transposed = match &right {
+            Factor::Bf16(weight) => weight.is_transposed()?,
+            Factor::Packed(_) => !is_nvfp4 || pass == Pass::Forward,
+        };
         let [ends, sources] = [&offsets, &tokens].map(|input| input.as_ref().map(|input| &input.view));
         let shape = GemmShape::of_factors(&[left.views(), right.views()], ends, sources, transposed, exact)?;
         let (mut call, rows) = (Call::new(op, left.first())?, left.first().view.shape[0]);

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from .._bf16_ops import grouped_bf16_weight_gradient
 from ..mxfp8_moe._products import Products
+from ..nvfp4_moe._gemm import input_gradient
 from . import _ops
 from ._forward import Routing
 from ._recipe import Parts, Recipe, dequantize_weights, transposed
@@ -23,7 +24,7 @@ class Bf16Gradients:
 
     def weight_operand(self, rows: Parts, columns: Parts) -> list[Tensor]:
         """What an input gradient multiplies by, from whichever form of the weight was saved."""
-        return [dequantize_weights(rows)]
+        return list(rows)
 
     def of_down(self, gradient: Tensor, weighted: Tensor) -> Tensor:
         return _ops._gathered_weight_gradient(
@@ -37,7 +38,7 @@ class Bf16Gradients:
         offsets, tokens = self.routing.offsets, self.routing.tokens
         # The routed rows' gradient is gone before the weight's is made.
         return (
-            _of_tokens(self.routing, _ops._multiply([of_hidden], weight, offsets, False)) if weight else None,
+            _of_tokens(self.routing, input_gradient(of_hidden, weight, offsets)) if weight else None,
             None if x is None else _ops._gathered_weight_gradient(of_hidden, x, offsets, tokens, True),
         )
 

@@ -61,7 +61,7 @@ def _gather_differentiate(
     used: Tensor | None,
     row_weights: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    width = weight[0].shape[2]
+    width = hidden.shape[1] // ACTIVATIONS[activation]
     dots = _rows(tokens, (width + _DOT_VALUES - 1) // _DOT_VALUES, torch.float32)
     return _rows(tokens, hidden.shape[1]), _rows(tokens, width), dots
 
@@ -76,11 +76,7 @@ def _gathered_weight_gradient(
 @native_op()
 def _quantize_gathered_columns(matrix: Tensor, offsets: Tensor, tokens: Tensor, exact: bool) -> list[Tensor]:
     width, padded = matrix.shape[1], _scale_layout.grouped_rows(tokens.numel(), offsets.numel())
-    scales_shape = _scale_layout.matrix_shape(width, padded // mxfp8_ops.BLOCK)
-    return [
-        matrix.new_empty(width, padded, dtype=mxfp8_ops.CODES),
-        matrix.new_empty(scales_shape, dtype=mxfp8_ops.SCALES),
-    ]
+    return mxfp8_ops.empty_quantized(matrix, mxfp8_ops.matrix_shapes(width, width, padded))
 
 
 @native_op()

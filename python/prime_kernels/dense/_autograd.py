@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._bf16_ops import grouped_bf16_gemm, grouped_bf16_weight_gradient
+from .._bf16_ops import grouped_bf16_weight_gradient
 from .._layer._autograd import save_lists, saved_lists, to_save
 from .._layer._recipe import Parts, Recipe, dequantize_weights, one_group, transposed
 from ..mxfp8_moe._products import Products
+from ..nvfp4_moe._gemm import input_gradient
 from . import _ops
 from ._rows import dequantize, new_anchor
 
@@ -89,6 +90,6 @@ class Linear(torch.autograd.Function):
             )
             of_weight = None if of_weight is None else of_weight.mT
         else:
-            of_x = grouped_bf16_gemm(gradient, dequantize_weights(weight), offsets) if weight else None
+            of_x = input_gradient(gradient, weight, offsets) if weight else None
             of_weight = grouped_bf16_weight_gradient(gradient, dequantize(x), offsets) if x else None
         return of_x, of_weight, _ops._sum_rows(gradient) if ctx.needs_input_grad[2] else None, *[None] * 6

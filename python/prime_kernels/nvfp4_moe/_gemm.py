@@ -1,5 +1,6 @@
 """The differentiable grouped GEMM."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -65,6 +66,13 @@ def _multiply(matrix: Packed, weight: Packed, offs: Tensor) -> Tensor:
     return _ops.grouped_nvfp4_gemm(matrix[0], weight[0].mT, matrix[1], weight[1], offs, matrix[2], weight[2])
 
 
+def input_gradient(gradient: Tensor, weight_rows: Sequence[Tensor], offs: Tensor) -> Tensor:
+    """Through weights `[E, N, K]`, in BF16 or NVFP4."""
+    if len(weight_rows) == 1:
+        return grouped_bf16_gemm(gradient, weight_rows[0], offs)
+    return _ops.grouped_nvfp4_input_gradient(gradient, *weight_rows[:2], offs, weight_rows[2])
+
+
 class _GroupedGemm(torch.autograd.Function):
     """The product of the packed operands, with gradients that pass straight through the quantizers."""
 
@@ -85,7 +93,7 @@ class _GroupedGemm(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             saved_matrix = (matrix,) if save_originals or not packed_matrix else packed_matrix
         if ctx.needs_input_grad[0]:
-            saved_weight = (weight,) if save_originals and weight is not None else packed_weight
+            saved_weight = (weight.mT,) if save_originals and weight is not None else packed_weight
         ctx.matrix_parts = len(saved_matrix)
         ctx.save_for_backward(offs, *saved_matrix, *saved_weight)
         return _multiply(packed_matrix if packed_matrix else (matrix,), packed_weight, offs)
@@ -99,7 +107,7 @@ class _GroupedGemm(torch.autograd.Function):
 
         # Each dequantized operand is freed before the next is made.
         def weight_rows() -> Tensor:
-            return weight[0].mT if len(weight) == 1 else _ops.dequantize_nvfp4_weights(*weight)
+            return weight[0] if len(weight) == 1 else _ops.dequantize_nvfp4_weights(*weight)
 
         def matrix_rows() -> Tensor:
             return matrix[0] if len(matrix) == 1 else _ops.dequantize_nvfp4_activations(*matrix, offs)
@@ -112,6 +120,6 @@ class _GroupedGemm(torch.autograd.Function):
                 products.quantize_weights(weight_rows(), "columns") if weight else (),
             )
         else:
-            of_matrix = grouped_bf16_gemm(gradient, weight_rows(), offs) if weight else None
+            of_matrix = input_gradient(gradient, weight, offs) if weight else None
             of_weight = grouped_bf16_weight_gradient(gradient, matrix_rows(), offs).mT if matrix else None
         return of_matrix, of_weight, *[None] * 4

@@ -81,3 +81,16 @@ def grouped_nvfp4_weight_only_gemm(
     check_rank("matrix", matrix, ("M", "K"))
     check_rank("weight", weight, ("E", "K/2", "N"))
     return matrix.new_empty(matrix.shape[0], weight.shape[2])
+
+
+@native_op(takes_bf16=True, quantized=False)
+def grouped_nvfp4_input_gradient(
+    gradient: Tensor,
+    weight: Tensor,
+    weight_block_scales: Tensor,
+    offsets: Tensor,
+    weight_expert_scales: Tensor,
+) -> Tensor:
+    check_rank("gradient", gradient, ("M", "N"))
+    check_rank("weight", weight, ("E", "N", "K/2"))
+    return gradient.new_empty(gradient.shape[0], weight.shape[2] * 2)

@@ -56,10 +56,10 @@ __device__ __forceinline__ float nearest_magnitude(float value) {
   return __fmaf_rn(binade, -0x1p22f, __fmaf_rn(binade, 0x1p22f, fabsf(value)));
 }
 
-// Two codes, each alone in the low nibble of its half. One multiply copies each to BF16's sign and to its
-// lowest exponent bits, where 0.5 lands as the matching subnormal.
-__device__ __forceinline__ uint32_t decode_pair(uint32_t nibbles) {
-  return (nibbles * 0x1040u) & 0x81C081C0u;
+// Two codes, each alone in its half, from bit `shift` on, which is 0 or 4. One multiply copies each to BF16's
+// sign and to its lowest exponent bits, where 0.5 lands as the matching subnormal.
+__device__ __forceinline__ uint32_t decode_pair(uint32_t nibbles, int shift = 0) {
+  return (nibbles * (0x1040u >> shift)) & 0x81C081C0u;
 }
 
 // Byte i of `word` becomes the BF16 pair pairs[i].
