@@ -187,7 +187,7 @@ mod tests {
 
     #[test]
     fn weights_of_many_rows_are_dequantized_by_a_pass() {
-        let in_registers = |rows| dequantizes_in_registers(&forward(32, 32 * rows, 2048));
+        let in_registers = |rows: usize| dequantizes_in_registers(&forward(32, 32 * rows, 2048));
         assert_eq!([1, 512, 1024].map(in_registers), [true, true, false]);
     }
 
