@@ -11,7 +11,8 @@ INSTALL_PACKAGE := $(INSTALL) --no-build-isolation --reinstall-package prime-ker
 BUILD_WHEEL := $(BIN)/maturin build --release --locked --out dist
 SANITIZE := compute-sanitizer --error-exitcode 1
 OUR_KERNELS := --kernel-name kns=prime_kernels
-SOME_TRIALS := $(BIN)/pytest tests/test_trials.py --trials 200
+TRIALS ?= 200
+SOME_TRIALS := $(BIN)/pytest tests/test_trials.py --trials $(TRIALS)
 DEVICE_SOURCES = $(shell find csrc python tests -name '*.cu' -o -name '*.cuh' -o -name '*.h')
 
 .PHONY: demo test stress sanitize racecheck report wheels lint format
