@@ -1,21 +1,13 @@
 //! The GEMMs of the fused layer, which gather their rows and finish with an activation or its derivative.
 
-use super::gemm::{GemmShape, Precision, Product};
-use super::layout::{
-    Layout, MAX_ROWS, Operand, PackedViews, Rows, check_bf16_extent, check_grouped_rows, check_packed_extent,
-};
+use super::layout::{Layout, MAX_ROWS, Operand, Rows, check_packed_extent};
 use super::view::{Address, DType, View};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::format::activation::Activation;
 use crate::format::{Format, nvfp4};
 
 /// The values of a row that make one of [`Backward::dots`].
 pub const DOT_VALUES: usize = 64;
-
-pub enum FactorViews<'a> {
-    Bf16(&'a View),
-    Packed(PackedViews<'a>),
-}
 
 /// Row `r` of an operand is row `sources[r]`, clamped, of a tensor that has `rows` rows in one group.
 #[derive(Clone, Copy, Debug)]
@@ -112,71 +104,6 @@ impl GatherRows {
 
     pub fn row_bytes(&self) -> usize {
         self.target_layout().map_or(self.width * size_of::<half::bf16>(), Layout::row_bytes)
-    }
-}
-
-impl GemmShape {
-    /// `left` is `[T, K]` if there are `sources`, else `[M, K]`. `right` is `[E, K, N]`, and is read as its
-    /// transpose if `transposed`. MXFP8 always is. NVFP4 that is not has its blocks along `N`.
-    pub fn of_factors(
-        [left, right]: &[FactorViews; 2],
-        offsets: Option<&View>,
-        sources: Option<&View>,
-        transposed: bool,
-        exact: bool,
-    ) -> Result<Self> {
-        let (matrix, [own_rows, depth], left_format) = match left {
-            FactorViews::Bf16(view) => (*view, view.dims(&[DType::Bf16], "[M, K]")?, None),
-            FactorViews::Packed(views) => {
-                let [rows, bytes] = views.dims("[M, K]")?;
-                (views.codes, [rows, views.width(bytes)?], Some(views.format))
-            }
-        };
-        check_bf16_extent(matrix, "K", depth)?;
-        let rows = sources.map_or(Ok(own_rows), |sources| Gather::check(sources, matrix, own_rows))?;
-        let groups = check_grouped_rows(matrix, rows, offsets)?;
-        if let FactorViews::Packed(views) = left {
-            views.layout(
-                Rows::Grouped { groups: if sources.is_some() { 1 } else { groups }, rows: own_rows },
-                depth,
-            )?;
-        }
-        let (weight, columns, right_format) = match right {
-            FactorViews::Bf16(view) => {
-                let [_, _, columns] = view.dims(&[DType::Bf16], "[E, K, N]")?;
-                view.check_shape(&[groups, depth, columns])?;
-                check_bf16_extent(view, "N", columns)?;
-                (*view, columns, None)
-            }
-            FactorViews::Packed(views) if !transposed => {
-                let layout = Layout::of_packed_weights(views)?;
-                views.codes.check_shape(&[groups, depth, layout.row_bytes()])?;
-                (views.codes, layout.width, Some(views.format))
-            }
-            FactorViews::Packed(views) => {
-                let [_, bytes, columns] = views.dims("[E, K, N]")?;
-                views.codes.check_shape(&[groups, depth / views.format.codes_per_byte(), columns])?;
-                views.layout(Rows::experts(views.codes, groups, columns, depth)?, views.width(bytes)?)?;
-                (views.codes, columns, Some(views.format))
-            }
-        };
-        matrix.check_beside(&[weight])?;
-        let precision = match (left_format, right_format) {
-            (None, None) => Precision::Bf16,
-            (None, Some(Format::Nvfp4)) => Precision::Nvfp4Weights,
-            (None, Some(Format::Mxfp8)) => Precision::Mxfp8Weights,
-            (Some(Format::Nvfp4), Some(Format::Nvfp4)) if transposed => Precision::Nvfp4,
-            (Some(Format::Mxfp8), Some(Format::Mxfp8)) => Precision::mxfp8(exact),
-            _ => {
-                return Err(Error::argument(
-                    weight.name,
-                    format!("suit {}, which is {left_format:?}", matrix.name),
-                    format!("{right_format:?}"),
-                ));
-            }
-        };
-        let product = if transposed { Product::Forward { depth } } else { Product::InputGradient { depth } };
-        Ok(Self { precision, product, groups, rows, columns })
     }
 }
 
