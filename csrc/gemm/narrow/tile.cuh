@@ -54,13 +54,20 @@ class RowTiles {
   __device__ explicit RowTiles(const PkGroups& groups)
       : groups_(groups), run_(ceil_div(groups.count, kWarpSize)) {
     if (!groups.ends) return;
+    const int first = lane_index() * run_, last = min(first + run_, groups.count) - 1;
+    // So groups past the run are empty.
+    const auto end_of = [&](int group) { return __ldg(groups.ends + min(group, last)); };
     Counts own{};
-    bool valid = true;
-#pragma unroll 4
-    for (int i = 0; i < run_; ++i) {
-      const RowRange range = group_rows(groups, lane_index() * run_ + i);
-      valid &= range.is_within(groups.rows);
-      own.tiles += Counts::of(range).tiles, own.scale_rows += Counts::of(range).scale_rows;
+    RowRange range{0, first == 0 ? 0 : end_of(first - 1)};
+    bool valid = end_of(last) <= groups.rows;
+#pragma unroll 1
+    for (int done = 0; done < run_; done += kGroupsAtOnce) {
+#pragma unroll
+      for (int i = 0; i < kGroupsAtOnce; ++i) {
+        range = {range.end, end_of(first + done + i)};
+        valid &= range.begin <= range.end;
+        own.tiles += Counts::of(range).tiles, own.scale_rows += Counts::of(range).scale_rows;
+      }
     }
     before_ = own.before();
     end_ = __all_sync(kWholeWarp, valid) ? before_.tiles + own.tiles : 0;
@@ -91,6 +98,8 @@ class RowTiles {
   }
 
  private:
+  static constexpr int kGroupsAtOnce = 4;
+
   struct Counts {
     uint32_t tiles, scale_rows;
 
