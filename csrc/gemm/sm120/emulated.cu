@@ -7,43 +7,67 @@ namespace {
 
 using namespace fragments;
 
-// One instruction's operands, as matrices.
-struct Matrices {
-  alignas(4) uint8_t a[16][kStepBytes], b[8][kStepBytes], a_scales[16][4], b_scales[8][4];
+// A row or a column of one instruction's operands.
+struct Line {
+  uint32_t codes[kStepBytes / 4], scales;
 };
 
-__device__ void put(uint8_t* bytes, uint32_t word) { *reinterpret_cast<uint32_t*>(bytes) = word; }
+// The inverses of fragments.cuh.
+__host__ __device__ constexpr int holder(int line, int byte) { return line % 8 * 4 + byte % 16 / 4; }
+__host__ __device__ constexpr int a_index(int row, int byte) { return row / 8 + byte / 16 * 2; }
+__host__ __device__ constexpr int b_index(int byte) { return byte / 16; }
+__host__ __device__ constexpr int scale_holder(int line) { return line % 8 * 4 + line / 8; }
+
+constexpr bool are_inverses(int lane, int index) {
+  const int row = a_row(lane, index), a = a_byte(lane, index), b = b_byte(lane, index % 2);
+  return holder(row, a) == lane && a_index(row, a) == index && holder(b_column(lane), b) == lane &&
+         b_index(b) == index % 2 && gives_a_scales(lane) == (scale_holder(a_scale_row(lane)) == lane) &&
+         gives_b_scales(lane) == (scale_holder(b_scale_column(lane)) == lane);
+}
+static_assert([] {
+  for (int i = 0; i < 4 * kWarpSize; ++i) {
+    if (!are_inverses(i / 4, i % 4)) return false;
+  }
+  return true;
+}());
+
+// By shuffles: through shared memory, racecheck would spend its time on the emulation.
+template <class WordAt>
+__device__ __forceinline__ Line collect(int line, uint32_t scales, WordAt word_at) {
+  Line collected;
+#pragma unroll
+  for (int byte = 0; byte < kStepBytes; byte += 4)
+    collected.codes[byte / 4] = __shfl_sync(kWholeWarp, word_at(byte), holder(line, byte));
+  collected.scales = __shfl_sync(kWholeWarp, scales, scale_holder(line));
+  return collected;
+}
+
+template <PkFormat kFormat>
+__device__ __forceinline__ float dot(const Line& row, const Line& column) {
+  constexpr int kBlock = kBlockValues<kFormat>;
+  double sum = 0;
+#pragma unroll
+  for (int block = 0; block < kStepValues<kFormat> / kBlock; ++block) {
+    float codes = 0;
+#pragma unroll
+    for (int i = block * kBlock; i < (block + 1) * kBlock; ++i)
+      codes += emulation::element<kFormat>(row.codes, i) * emulation::element<kFormat>(column.codes, i);
+    sum += codes * emulation::scale<kFormat>(row.scales >> 8 * block) *
+           emulation::scale<kFormat>(column.scales >> 8 * block);
+  }
+  return sum;
+}
 
 template <PkFormat kFormat>
 __device__ __noinline__ float4 emulate(uint4 a, uint2 b, uint32_t a_scales, uint32_t b_scales) {
-  __shared__ Matrices of_warps[kThreads / kWarpSize];
-  Matrices& matrices = of_warps[threadIdx.x / kWarpSize];
-  const int lane = lane_index();
   const uint32_t a_words[] = {a.x, a.y, a.z, a.w}, b_words[] = {b.x, b.y};
-  for (int i = 0; i < 4; ++i) put(&matrices.a[a_row(lane, i)][a_byte(lane, i)], a_words[i]);
-  for (int i = 0; i < 2; ++i) put(&matrices.b[b_column(lane)][b_byte(lane, i)], b_words[i]);
-  if (gives_a_scales(lane)) put(matrices.a_scales[a_scale_row(lane)], a_scales);
-  if (gives_b_scales(lane)) put(matrices.b_scales[b_scale_column(lane)], b_scales);
-  __syncwarp();
   const auto product = [&](int index) {
-    constexpr int kBlock = kBlockValues<kFormat>;
-    const int row = sum_row(lane, index), column = sum_column(lane, index);
-    double sum = 0;
-#pragma unroll 1
-    for (int block = 0; block < kStepValues<kFormat> / kBlock; ++block) {
-      float codes = 0;
-      for (int i = 0; i < kBlock; ++i) {
-        codes += emulation::element<kFormat>(matrices.a[row] + block * kBlock / kCodesPerByte<kFormat>, i) *
-                 emulation::element<kFormat>(matrices.b[column] + block * kBlock / kCodesPerByte<kFormat>, i);
-      }
-      sum += codes * emulation::scale<kFormat>(matrices.a_scales[row][block]) *
-             emulation::scale<kFormat>(matrices.b_scales[column][block]);
-    }
-    return float(sum);
+    const int row = sum_row(lane_index(), index), column = sum_column(lane_index(), index);
+    return dot<kFormat>(
+        collect(row, a_scales, [&](int byte) { return a_words[a_index(sum_row(0, index), byte)]; }),
+        collect(column, b_scales, [&](int byte) { return b_words[b_index(byte)]; }));
   };
-  const float4 products{product(0), product(1), product(2), product(3)};
-  __syncwarp();
-  return products;
+  return {product(0), product(1), product(2), product(3)};
 }
 
 struct Emulated {
