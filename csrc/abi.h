@@ -337,7 +337,6 @@ typedef struct {
   PkOperandMaps left;
   PkOperandMaps right;
   PkTensorMap out;
-  PkTensorMap activated;  // the `out` of PK_POINTWISE, if that is BF16
 } PkGemmMaps;
 
 // The left operand's data has been decoded to BF16, except for pk_gemm_sm90_mxfp8, whose scales have been

@@ -12,6 +12,14 @@ __host__ __device__ constexpr int ceil_div(int value, int divisor) { return (val
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
 
+// For the end of a tile. The compiler would keep all that it makes of threadIdx in registers, through every
+// tile's mainloop.
+__device__ __forceinline__ uint32_t fresh_thread_index() {
+  uint32_t index = threadIdx.x;
+  asm volatile("" : "+r"(index));
+  return index;
+}
+
 // Tells the compiler that `value` is the same across the warp.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 

@@ -22,9 +22,8 @@ struct Nvfp4GlobalScales {
 
   // `row` counts from the tile's first. It and `column` may lie past the real extent.
   static __device__ __forceinline__ float row_factor(const PkGemm& gemm, const Tile& tile, int row) {
-    if (!gemm.left.global_scales) return 1.f;
-    return __ldg(gemm.left.global_scales + source_row(gemm.gather, tile.row + min(row, tile.rows - 1))) *
-           kMakeUp;
+    const int source = source_row(gemm.gather, tile.row + min(row, tile.rows - 1));
+    return (gemm.left.global_scales ? __ldg(gemm.left.global_scales + source) : 1.f / kMakeUp) * kMakeUp;
   }
 
   static __device__ __forceinline__ float column_factor(const PkGemm& gemm, const Tile& tile, int column) {

@@ -124,10 +124,19 @@ struct GateAndUp {
 
 template <PkActivationKind kKind>
 __device__ __forceinline__ Vector activate(const GateAndUp& hidden, const GateAndUp& bias) {
-  float values[kVectorValues];
+  if constexpr (kKind == PK_IDENTITY) {
+    // FP32 holds a sum of two BF16 values so well that rounding twice is rounding once.
+    Vector sum;
 #pragma unroll
-  for (int i = 0; i < kVectorValues; ++i) values[i] = hidden.evaluated<kKind>(bias, i).value;
-  return Vector::round(values);
+    for (int i = 0; i < kVectorValues / 2; ++i)
+      sum.pairs[i] = bf16x2::add(hidden.gate.pairs[i], bias.gate.pairs[i]);
+    return sum;
+  } else {
+    float values[kVectorValues];
+#pragma unroll
+    for (int i = 0; i < kVectorValues; ++i) values[i] = hidden.evaluated<kKind>(bias, i).value;
+    return Vector::round(values);
+  }
 }
 
 // What the backward step reads, beside the GEMM's result.

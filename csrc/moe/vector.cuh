@@ -22,9 +22,10 @@ struct alignas(16) Vector {
              bf16x2::pack(x[6], x[7])}};
   }
 
+  __device__ __forceinline__ uint4 bits() const { return {pairs[0], pairs[1], pairs[2], pairs[3]}; }
+
   __device__ __forceinline__ void store(void* tensor, int64_t index) const {
-    *reinterpret_cast<uint4*>(static_cast<uint16_t*>(tensor) + index) = {pairs[0], pairs[1], pairs[2],
-                                                                         pairs[3]};
+    *reinterpret_cast<uint4*>(static_cast<uint16_t*>(tensor) + index) = bits();
   }
 
   __device__ __forceinline__ float operator[](int i) const {

@@ -150,17 +150,11 @@ pub fn for_gemm(gemm: &Gemm) -> Result<PkGemmMaps> {
             unscaled(Map::ragged(BF16, right.data, [rows, columns]))?,
         ),
     };
-    let output = |address: Address| match address.is_null() {
-        true => Ok(PkTensorMap::default()),
-        false => Map::ragged(BF16, address, [shape.total_out_rows(), columns]).encode(PK_SM90_BOX),
+    let out = match gemm.out.is_null() {
+        true => PkTensorMap::default(),
+        false => Map::ragged(BF16, gemm.out, [shape.total_out_rows(), columns]).encode(PK_SM90_BOX)?,
     };
-    let step = gemm.step.filter(|step| step.activation.is_of_dense_layer() && step.bounded.is_none());
-    Ok(PkGemmMaps {
-        left,
-        right,
-        out: output(gemm.out)?,
-        activated: output(step.map_or_else(Address::default, |step| step.out))?,
-    })
+    Ok(PkGemmMaps { left, right, out })
 }
 
 /// A box is a stage of one half of a tile, in bytes.

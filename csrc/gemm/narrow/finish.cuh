@@ -74,13 +74,6 @@ class Finish {
     return tile_.column_of(own / Shape::kHalfColumns) + own % Shape::kHalfColumns;
   }
 
-  // The compiler would keep all that it makes of this in registers, through every tile's mainloop.
-  static __device__ __forceinline__ uint32_t thread() {
-    uint32_t index = threadIdx.x;
-    asm volatile("" : "+r"(index));
-    return index;
-  }
-
   // A loop that lanes leave at different times would drive the mainloop out of the uniform registers.
   template <uint32_t kChunks, class Body>
   __device__ __forceinline__ void for_each_row(uint32_t own, Body body) const {
@@ -93,7 +86,8 @@ class Finish {
 
   __device__ __forceinline__ void store(const Result& result) const {
     constexpr int kChunks = Shape::kColumns / kChunkValues;
-    const int own = thread(), chunk = own % uint32_t{kChunks}, column = column_of(chunk * kChunkValues);
+    const int own = fresh_thread_index(), chunk = own % uint32_t{kChunks},
+              column = column_of(chunk * kChunkValues);
     for_each_row<kChunks>(own, [&](int row) {
       if (row < tile_.rows && column < gemm_.columns)
         moe::Vector::of(result[row][chunk])
@@ -106,7 +100,7 @@ class Finish {
     constexpr bool kGated = (moe::is_gated(kKinds) && ...);
     constexpr uint32_t kChunks = (kGated ? Shape::kHalfColumns : Shape::kColumns) / kChunkValues;
     const PkActivationStep& step = gemm_.step;
-    const uint32_t own = thread();
+    const uint32_t own = fresh_thread_index();
     const int chunk = own % kChunks, column = tile_.column + chunk * kChunkValues;
     const moe::GateAndUp bias =
         moe::GateAndUp::bias(step, tile_.group, min(column, step.width - kChunkValues));

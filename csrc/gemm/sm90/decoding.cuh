@@ -137,7 +137,7 @@ struct Decoding : PackedLoading<kProduct, typename Decoder::Codec> {
                                                     int multiplier, int warp) {
     const int depth = uniform(tile.depth);
     if (kIsWeightGradient<kProduct> && depth == 0) return;
-    const int row = multiplier * kMultiplierColumns + 16 * warp + lane_index() / 4;
+    const int row = own_column(multiplier, warp);
     const uint32_t column = tile.column_of(multiplier) + row % kMultiplierColumns + 8 * (lane_index() % 2);
     const int own_scales =
         multiplier * scale_layout::kTileBytes +

@@ -1,73 +1,69 @@
-// What becomes of a tile's result, a box of 64 x 64 BF16 values from each multiplier at a time.
+// What becomes of a tile's result. The kernel stores it if the GEMM has an `out`, and a Step makes more of
+// it.
 //
-//   kTeamSize   the multipliers that read one another's boxes
 //   place       may move the multipliers' columns
+//   has_work    whether a multiplier has any real column; the second has none if the first has none
 //   fill        writes the rows of its outputs that no tile covers
 //   prefetch    runs in the loader, with the number of stages still to load
-//   take        uses the pieces' first box, which `stage` transposes into shared memory, for TMA if asked
+//   kTeamSize   the multipliers that read one another's boxes
+//   take        works on the 64 rows from `first` on
 #pragma once
 
-#include "gemm/sm90/tiling.cuh"
+#include "gemm/sm90/result.cuh"
 #include "moe/activation.cuh"
 
 namespace prime_kernels::gemm::sm90 {
 
-// A box is 4 pieces of 16 rows, and a lane holds 4 BF16 pairs of each. Pair i is of two rows, in column
-// 8 (i % 2) + lane / 4 of the warp's 16.
-constexpr int kBoxPieces = kBoxLines / 16;
-using Pieces = uint32_t[kRows / 16][4];
-using Boxes = uint4[kMultipliers][kBoxChunks];
-
-__device__ __forceinline__ bool is_store_issuer() { return threadIdx.x % kWarpgroupSize == 0; }
-
-// Writes the result as it is.
-class Store {
- public:
+struct Store {
   static constexpr PkFinish kName = PK_STORE;
-  static constexpr int kTeamSize = 1;
-  static constexpr bool kIsHeavy = false;
 
   static __device__ void place(const PkGemm&, Tile&) {}
+  static __device__ bool has_work(const PkGemm&, const Tile&, int) { return true; }
   static __device__ void fill(const PkGemm&, const UncoveredRows&) {}
   static __device__ void prefetch(const PkGemm&, const Tile&, int) {}
-  static __device__ bool has_work(const PkGemm&, const Tile&, int) { return true; }
-
-  __device__ Store(const PkGemm& gemm, const PkGemmMaps& maps, const Tile& tile, int multiplier)
-      : gemm_(gemm), maps_(maps), tile_(tile), multiplier_(multiplier) {}
-
-  template <class Stage>
-  __device__ __forceinline__ void take(Pieces&, int first, Stage stage) const {
-    store(stage(true), maps_.out, first);
-  }
-
- protected:
-  __device__ __forceinline__ void store(const Boxes& boxes, const PkTensorMap& map, int first) const {
-    if (!is_store_issuer()) return;
-    tma::store(boxes[multiplier_], map,
-               tma::ragged(tile_.column_of(multiplier_), tile_.out_row + first, tile_.rows - first));
-  }
-
-  // Eight lanes share a line of a box.
-  static __device__ int chunk() { return threadIdx.x % kLineChunks; }
-
-  const PkGemm& gemm_;
-  const PkGemmMaps& maps_;
-  const Tile& tile_;
-  int multiplier_;
 };
 
-// The kernel writes the sums from its registers, and makes no box.
+// The kernel writes the sums from its registers, and makes no result.
 struct KeepSums : Store {
   static constexpr PkFinish kName = PK_KEEP_SUMS;
 };
 
+class Step : public Store {
+ public:
+  static constexpr int kTeamSize = 1;
+
+  static __device__ bool has_work(const PkGemm& gemm, const Tile& tile, int multiplier) {
+    return tile.column_of(multiplier) < gemm.step.width;
+  }
+
+  static __device__ void fill(const PkGemm& gemm, const UncoveredRows& rows) {
+    moe::fill_uncovered(gemm.step, rows);
+  }
+
+ protected:
+  __device__ Step(const PkGemm& gemm, const Tile& tile, int multiplier)
+      : step_(gemm.step),
+        multiplier_(multiplier),
+        row_(tile.row),
+        rows_(tile.rows),
+        column_(tile.column_of(multiplier)) {}
+
+  // Eight lanes share a line of a box.
+  __device__ int chunk() const { return thread_ % kLineChunks; }
+
+  __device__ int readable(int column) const { return min(column, step_.width - kChunkValues); }
+
+  const PkActivationStep& step_;
+  uint32_t thread_ = fresh_thread_index();
+  int multiplier_, row_, rows_, column_;
+};
+
 // Under a gate, one multiplier takes 64 columns of the gate and the other the same 64 of the other half,
-// whose width is a multiple of that. The result itself is stored only if it is wanted.
-class Activate : public Store {
+// whose width is a multiple of that.
+class Activate : public Step {
  public:
   static constexpr PkFinish kName = PK_ACTIVATE;
   static constexpr int kTeamSize = kMultipliers;
-  static constexpr bool kIsHeavy = true;
 
   static __device__ void place(const PkGemm& gemm, Tile& tile) {
     if (!moe::is_gated(gemm.step.kind)) return;
@@ -75,52 +71,38 @@ class Activate : public Store {
     tile.column_step = gemm.step.width;
   }
 
-  static __device__ void fill(const PkGemm& gemm, const UncoveredRows& rows) {
-    moe::fill_uncovered(gemm.step, rows);
-  }
-
   static __device__ bool has_work(const PkGemm& gemm, const Tile& tile, int) {
-    return uniform(tile.column) < gemm.step.width;
+    return Step::has_work(gemm, tile, 0);
   }
 
-  __device__ Activate(const PkGemm& gemm, const PkGemmMaps& maps, const Tile& tile, int multiplier)
-      : Store(gemm, maps, tile, multiplier),
-        column_(tile.column_of(moe::is_gated(gemm.step.kind) ? 0 : multiplier) + chunk() * kChunkValues),
-        bias_(moe::GateAndUp::bias(gemm.step, tile.group, min(column_, gemm.step.width - kChunkValues))) {}
+  __device__ Activate(const PkGemm& gemm, const Tile& tile, int multiplier) : Step(gemm, tile, multiplier) {
+    column_ = (moe::is_gated(step_.kind) ? tile.column : column_) + chunk() * kChunkValues;
+    bias_ = moe::GateAndUp::bias(step_, tile.group, readable(column_));
+  }
 
-  template <class Stage>
-  __device__ __forceinline__ void take(Pieces&, int first, Stage stage) const {
-    const Boxes& boxes = stage(gemm_.out);
-    if (gemm_.out) store(boxes, maps_.out, first);
-    const PkActivationStep& step = gemm_.step;
-    const int rows = column_ < step.width ? tile_.rows - first : 0, first_row = tile_.row + first;
-    moe::with_activation<PK_OF_EXPERTS>(step.kind, [&]<PkActivationKind kKind>() {
+  __device__ __forceinline__ void take(const Boxes& boxes, int first) const {
+    const int rows = column_ < step_.width ? rows_ - first : 0;
+    moe::with_activation<PK_OF_EXPERTS>(step_.kind, [&]<PkActivationKind kKind>() {
       constexpr bool kGated = moe::is_gated(kKind);
       constexpr int kThreads = (kGated ? kMultipliers : 1) * kWarpgroupSize;
 #pragma unroll
       for (int i = 0; i < kBoxLines; i += kThreads / kLineChunks) {
-        const int line = i + threadIdx.x % kThreads / kLineChunks, index = swizzled(line, chunk());
+        const int line = i + thread_ % kThreads / kLineChunks, index = swizzled(line, chunk());
         const moe::GateAndUp hidden{moe::Vector::of(boxes[kGated ? 0 : multiplier_][index]),
                                     moe::Vector::of(boxes[1][index])};
         const moe::Vector activated = moe::activate<kKind>(hidden, bias_);
-        if (line < rows) activated.store(step.out, int64_t(first_row + line) * step.width + column_);
+        if (line < rows) activated.store(step_.out, int64_t(row_ + first + line) * step_.width + column_);
       }
     });
   }
 
  private:
-  int column_;
   moe::GateAndUp bias_;
 };
 
-class Differentiate : public Store {
+class Differentiate : public Step {
  public:
   static constexpr PkFinish kName = PK_DIFFERENTIATE;
-  static constexpr bool kIsHeavy = true;
-
-  static __device__ void fill(const PkGemm& gemm, const UncoveredRows& rows) {
-    moe::fill_uncovered(gemm.step, rows);
-  }
 
   // Brings what `take` will read into L2: 32 rows with each of the last stages.
   static __device__ __forceinline__ void prefetch(const PkGemm& gemm, const Tile& tile, int stages_left) {
@@ -139,31 +121,23 @@ class Differentiate : public Store {
     }
   }
 
-  static __device__ bool has_work(const PkGemm& gemm, const Tile& tile, int multiplier) {
-    return uniform(tile.column_of(multiplier)) < gemm.step.width;
+  __device__ Differentiate(const PkGemm& gemm, const Tile& tile, int multiplier)
+      : Step(gemm, tile, multiplier) {
+    column_ += chunk() * kChunkValues;
+    bias_ = moe::GateAndUp::bias(step_, tile.group, readable(column_));
+#pragma unroll
+    for (int i = 0; i < kLines; ++i) fetch(0, i);
   }
 
-  __device__ Differentiate(const PkGemm& gemm, const PkGemmMaps& maps, const Tile& tile, int multiplier)
-      : Store(gemm, maps, tile, multiplier),
-        column_(tile.column_of(multiplier) + chunk() * kChunkValues),
-        bias_(moe::GateAndUp::bias(gemm.step, tile.group, readable_column())) {}
-
-  template <class Stage>
-  __device__ __forceinline__ void take(Pieces&, int first, Stage stage) const {
-    moe::Saved saved[kLines];
-#pragma unroll
-    for (int i = 0; i < kLines; ++i) {
-      saved[i] =
-          moe::Saved::load(gemm_.step, tile_.row + min(first + line(i), tile_.rows - 1), readable_column());
-    }
-    const Boxes& boxes = stage(false);
-    const int rows = column_ < gemm_.step.width ? tile_.rows - first : 0, first_row = tile_.row + first;
-    moe::with_activation<PK_OF_EXPERTS>(gemm_.step.kind, [&]<PkActivationKind kKind>() {
+  __device__ __forceinline__ void take(const Boxes& boxes, int first) {
+    const int rows = column_ < step_.width ? rows_ - first : 0;
+    moe::with_activation<PK_OF_EXPERTS>(step_.kind, [&]<PkActivationKind kKind>() {
 #pragma unroll
       for (int i = 0; i < kLines; ++i) {
         const moe::Vector gradient = moe::Vector::of(boxes[multiplier_][swizzled(line(i), chunk())]);
-        moe::differentiate<kKind>(gemm_.step, first_row + line(i), column_, line(i) < rows, gradient,
-                                  saved[i], bias_);
+        moe::differentiate<kKind>(step_, row_ + first + line(i), column_, line(i) < rows, gradient, saved_[i],
+                                  bias_);
+        if (first + kBoxLines < rows_) fetch(first + kBoxLines, i);
       }
     });
   }
@@ -171,14 +145,15 @@ class Differentiate : public Store {
  private:
   static constexpr int kLines = kBoxChunks / kWarpgroupSize;
 
-  static __device__ int line(int i) {
-    return (i * kWarpgroupSize + threadIdx.x % kWarpgroupSize) / kLineChunks;
+  __device__ int line(int i) const { return (i * kWarpgroupSize + thread_ % kWarpgroupSize) / kLineChunks; }
+
+  // A box ahead of its use.
+  __device__ __forceinline__ void fetch(int first, int i) {
+    saved_[i] = moe::Saved::load(step_, row_ + min(first + line(i), rows_ - 1), readable(column_));
   }
 
-  __device__ int readable_column() const { return min(column_, gemm_.step.width - kChunkValues); }
-
-  int column_;
   moe::GateAndUp bias_;
+  moe::Saved saved_[kLines];
 };
 
 }  // namespace prime_kernels::gemm::sm90

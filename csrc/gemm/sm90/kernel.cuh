@@ -1,6 +1,8 @@
 // The Hopper GEMM: a persistent thread block whose warps each do one job.
 //
 //   scheduler --tile--> loaders --stage--> (two preparers) --stage--> two multiplier warpgroups --> finish
+//       ^                                                                   |
+//       +------------------------- result, to store ------------------------+
 //
 // It computes the transposed product. The right operand (the weights) is wgmma's A, which may come from
 // registers; the left operand's rows lie on wgmma's N, which narrows to fit a group's ragged end. Each
@@ -11,7 +13,7 @@
 //   kProduct, Epilogue
 //   kDepth            the depth of a stage
 //   Stage, kStages    the ring in shared memory
-//   kOutBoxes         each multiplier's buffers for the way out
+//   kResultBoxes      how many runs of 64 rows of the result there is room for beside the ring
 //   load              starts the copies that fill a stage, kLoadedBytes in all, but for what is skipped
 //   kLeftBoxRows      the left operand comes in runs of this many rows
 //   prepare           if kPrepares, one warp's share of the work on a stage that was loaded
@@ -19,9 +21,9 @@
 #pragma once
 
 #include "common/launch.cuh"
-#include "gemm/epilogue.cuh"
 #include "gemm/sm90/gather.cuh"
 #include "gemm/sm90/pointwise.cuh"
+#include "gemm/sm90/slot.cuh"
 #include "gemm/sm90/wgmma.cuh"
 
 namespace prime_kernels::gemm::sm90 {
@@ -30,7 +32,6 @@ template <class Format, class Finish>
 class Kernel {
   static constexpr int kStages = Format::kStages;
   static constexpr int kTileSlots = 3;
-  static constexpr int kOutBoxes = Format::kOutBoxes;
   // The mainloop is compiled for each multiple of this.
   static constexpr int kRowStep = kRows / 8;
   // Of the first warpgroup's warps, after the scheduler. All but the first loader only gather.
@@ -38,25 +39,21 @@ class Kernel {
   static constexpr int kHelpers = kWarpgroupWarps - 1 - kLoaders;
   // Of 504 for a thread of each warpgroup. A format that prepares holds two sets of sums.
   static constexpr int kMultiplierRegisters = Format::kPrepares ? 232 : 224;
-  using Epilogue = typename Format::Epilogue;
-  static constexpr bool kKeepsSums = Finish::kName == PK_KEEP_SUMS;
-
-  struct TileSlot {
-    Tile tile;
-    alignas(8) float row_factors[Epilogue::kHasFactors ? kRows : 1];
-    typename Epilogue::Column column_factors[Epilogue::kHasFactors ? kColumns : 1];
-  };
+  using TileSlot = sm90::TileSlot<typename Format::Epilogue>;
+  using Result = sm90::Result<Format>;
+  static constexpr bool kHasResult = Finish::kName != PK_KEEP_SUMS;
 
  public:
   static constexpr int kThreads = (kMultipliers + 1) * kWarpgroupSize;
 
   struct Shared {
     typename Format::Stage stages[kStages];
-    alignas(1024) Boxes out_boxes[kOutBoxes];
+    alignas(1024) typename Result::OwnBoxes result_boxes;
     TileSlot tiles[kTileSlots];
     Sources sources;
     Barrier stage_loaded[kStages], stage_prepared[kStages], stage_freed[kStages];
     Barrier tile_posted[kTileSlots], tile_freed[kTileSlots];
+    Barrier result_written[1], result_freed[1];
   };
 
   __device__ Kernel(const PkGemm& gemm, const PkGemmMaps& maps, Shared& shared)
@@ -97,6 +94,8 @@ class Kernel {
         shared_.tile_freed[i].init((kLoaders + Format::kPrepares * kPreparers) * kWarpSize +
                                    kMultipliers * kWarpgroupSize);
       }
+      shared_.result_written->init(kMultipliers * kWarpgroupSize);
+      shared_.result_freed->init(kWarpSize);
       fence_for_async_readers();
     }
     sync_cluster();
@@ -105,34 +104,44 @@ class Kernel {
   __device__ __forceinline__ void schedule_tiles() {
     TileScheduler<Format::kProduct, kRows, kRowStep, kCluster * kColumns> scheduler(gemm_);
     RingPosition<kTileSlots> position;
-    for (int index = blockIdx.x / kCluster;; index += gridDim.x / kCluster, position.advance()) {
-      Tile tile{{scheduler.find(index), kMultiplierColumns}, 0};
+    // A slot's tile is retired when the slot comes round again, so the end is posted in every slot.
+#pragma unroll 1
+    for (int turn = 0, ends = 0; ends < kTileSlots; ++turn, position.advance()) {
+      if (turn >= kTileSlots) retire(position);
+      Tile tile{{scheduler.find((blockIdx.x + turn * gridDim.x) / kCluster), kMultiplierColumns}, 0};
       tile.readable_rows =
           (kIsWeightGradient<Format::kProduct> ? gemm_.rows_per_group : gemm_.groups.rows) - tile.row;
       tile.column += cluster_rank() * kColumns;
       Finish::place(gemm_, tile);
-      position.wait_freed(shared_.tile_freed);
-      TileSlot& slot = shared_.tiles[position.slot];
-      if (lane_index() == 0) slot.tile = tile;
-      if constexpr (Epilogue::kHasFactors) {
-        if (tile.rows > 0) post_factors(tile, slot);
-      }
+      shared_.tiles[position.slot].post(gemm_, tile);
       shared_.tile_posted[position.slot].arrive();
-      if (tile.rows == 0) return;
+      ends += tile.rows == 0;
     }
   }
 
-  __device__ __forceinline__ void post_factors(const Tile& tile, TileSlot& slot) {
-#pragma unroll
-    for (int i = 0; i < kRows; i += kWarpSize) {
-      slot.row_factors[i + lane_index()] = Epilogue::row_factor(gemm_, tile, i + lane_index());
-    }
-#pragma unroll
-    for (int i = 0; i < kColumns; i += kWarpSize) {
-      slot.column_factors[i + lane_index()] = Epilogue::column_factor(
-          gemm_, tile, tile.column_of(i / kMultiplierColumns) + i % kMultiplierColumns + lane_index());
-    }
+  // Stores the result of the tile at `position`, and waits until no warp needs either.
+  __device__ __forceinline__ void retire(RingPosition<kTileSlots> position) {
+    if constexpr (!kHasResult) return position.wait_freed(shared_.tile_freed);
+    const Tile tile = uniform_words(shared_.tiles[position.slot].tile);
+    const int multipliers =
+        gemm_.out ? Finish::has_work(gemm_, tile, 0) + Finish::has_work(gemm_, tile, 1) : 0;
+    stage_.advance(stages_of(tile) % kStages);
+    result_.wait_filled(shared_.result_written);
+    result_in(stage_.slot).store(maps_.out, tile, multipliers);
+    Result::wait_for_stage();
+    position.wait_freed(shared_.tile_freed);
+    // In the name of each multiplying warp.
+    if (lane_index() < kCluster * kMultipliers * kWarpgroupWarps)
+      shared_.stage_freed[stage_.slot].arrive_at(lane_index() % kCluster);
+    Result::wait_for_all();
+    shared_.result_freed->arrive();
+    stage_.advance();
+    result_.advance();
   }
+
+  static __device__ int stages_of(const Tile& tile) { return ceil_div(tile.depth, Format::kDepth); }
+
+  __device__ Result result_in(int slot) const { return {shared_.result_boxes, shared_.stages[slot]}; }
 
   template <class Body>
   __device__ __forceinline__ void for_each_tile(Body body) {
@@ -151,7 +160,7 @@ class Kernel {
       if (loader > 0 && gathered == Gathered::kNone) return;
       // Read again for each copy, it would cost a stage more than the tensor cores do.
       const Tile tile = uniform_words(slot.tile);
-      const int stages = ceil_div(tile.depth, Format::kDepth);
+      const int stages = stages_of(tile);
       Gatherer<Format, kLoaders> gatherer(gemm_, tile, loader, shared_.sources);
 #pragma unroll 1
       for (int index = 0; index < stages; ++index, stage_.advance()) {
@@ -168,6 +177,12 @@ class Kernel {
         }
         if (loader == 0) Finish::prefetch(gemm_, tile, stages - 1 - index);
       }
+      if constexpr (kHasResult) {
+        stage_.wait_freed(shared_.stage_freed);
+        if (loader == 0 && is_elected()) shared_.stage_loaded[stage_.slot].arrive();
+        if (gathered != Gathered::kNone) shared_.stage_loaded[stage_.slot].arrive();
+        stage_.advance();
+      }
     });
     wait_for_copies();
   }
@@ -175,10 +190,11 @@ class Kernel {
   __device__ __forceinline__ void prepare_tiles(int preparer) {
     for_each_tile([&](const TileSlot& slot) {
       const Tile tile = slot.tile;
+      const int stages = uniform(stages_of(tile));
 #pragma unroll 1
-      for (int index = 0; index < ceil_div(uniform(tile.depth), Format::kDepth); ++index, stage_.advance()) {
+      for (int index = 0; index < stages + kHasResult; ++index, stage_.advance()) {
         stage_.wait_filled(shared_.stage_loaded);
-        Format::prepare(shared_.stages[stage_.slot], tile, index, preparer);
+        if (index < stages) Format::prepare(shared_.stages[stage_.slot], tile, index, preparer);
         shared_.stage_prepared[stage_.slot].arrive();
       }
     });
@@ -187,29 +203,43 @@ class Kernel {
   __device__ __forceinline__ void multiply_tiles(int multiplier, int warp) {
     // Inlined any later, it would keep the sums in memory.
     for_each_tile([&](const TileSlot& slot) __attribute__((always_inline)) {
-      Pieces pieces;
-      multiply_narrowest<kRows>(pieces, slot, uniform(slot.tile.rows), multiplier, warp);
-      if constexpr (!kKeepsSums) finish(pieces, slot.tile, multiplier, warp);
+      const int lent = multiply_narrowest<kRows>(slot, uniform(slot.tile.rows), multiplier, warp);
+      if constexpr (kHasResult) {
+        shared_.result_written->arrive();
+        result_.advance();
+      }
+      if constexpr (std::is_base_of_v<Step, Finish>) finish(result_in(lent), slot.tile, multiplier);
     });
-    tma::wait_for_store_reads<0>();
   }
 
+  // Returns the slot of the stage that the result has borrowed.
   template <int kWidth>
-  __device__ __forceinline__ void multiply_narrowest(Pieces& pieces, const TileSlot& slot, int rows,
-                                                     int multiplier, int warp) {
+  __device__ __forceinline__ int multiply_narrowest(const TileSlot& slot, int rows, int multiplier,
+                                                    int warp) {
     if constexpr (kWidth > kRowStep) {
       if (rows <= kWidth - kRowStep)
-        return multiply_narrowest<kWidth - kRowStep>(pieces, slot, rows, multiplier, warp);
+        return multiply_narrowest<kWidth - kRowStep>(slot, rows, multiplier, warp);
     }
+    Feed feed{gemm_, shared_, stage_};
     float sums[kWidth / 2] = {};
     wgmma::pin(sums);
-    Format::accumulate(sums, Feed{gemm_, shared_, stage_}, slot.tile, multiplier, warp);
+    Format::accumulate(sums, feed, slot.tile, multiplier, warp);
     wgmma::pin(sums);
+    const int column = own_column(multiplier, warp);
+    slot.apply_epilogue(sums, column);
+    if constexpr (kHasResult) {
+      const int lent = feed.take();
+      result_.wait_freed(shared_.result_freed);
+      result_in(lent).write(sums, multiplier, warp);
+      return lent;
+    } else {
 #pragma unroll
-    for (int row = 0; row < kWidth; row += 16)
-      round_piece(pieces[row / 16], sums + row / 2, slot, row, multiplier * kMultiplierColumns + 16 * warp);
-#pragma unroll
-    for (int i = 4 * kWidth / 16; i < 4 * kRows / 16; ++i) pieces[i / 4][i % 4] = 0;
+      for (int i = 0; i < kWidth / 2; i += 2) {
+        keep_pair(gemm_, slot.tile, i / 4 * 8 + lane_index() % 4 * 2, slot.tile.column + column + i % 4 * 4,
+                  {sums[i], sums[i + 1]});
+      }
+      return 0;
+    }
   }
 
   // A multiplier's end of the ring.
@@ -235,68 +265,21 @@ class Kernel {
     }
   };
 
-  __device__ __forceinline__ void finish(Pieces& pieces, const Tile& tile, int multiplier, int warp) {
+  __device__ __forceinline__ void finish(Result result, const Tile& posted, int multiplier) {
+    const Tile tile = uniform_words(posted);
     if (!Finish::has_work(gemm_, tile, multiplier)) return;
-    Finish finish(gemm_, maps_, tile, multiplier);
-    const int rows = uniform(tile.rows), team = multiplier / Finish::kTeamSize;
-#pragma unroll(Finish::kIsHeavy ? 1 : kRows / kBoxLines)
-    for (int first = 0; first < kRows; first += kBoxLines) {
-      if (first >= rows) break;
-      finish.take(pieces, first, [&](bool for_tma) -> const Boxes& {
-        Boxes& boxes = shared_.out_boxes[out_box_];
-        out_box_ = (out_box_ + 1) % kOutBoxes;
-        if (is_store_issuer()) tma::wait_for_store_reads<kOutBoxes - 1>();
-        sync_warpgroups<Finish::kTeamSize>(team);
-#pragma unroll
-        for (int i = 0; i < kBoxPieces; ++i)
-          stage_piece(pieces[i], boxes[multiplier] + 16 * i * kLineChunks, warp);
-        if (for_tma) fence_for_async_readers();
-        sync_warpgroups<Finish::kTeamSize>(team);
-        return boxes;
-      });
-      // Registers have no index.
-#pragma unroll
-      for (int i = 4 * kBoxPieces; i < 4 * kRows / 16; ++i)
-        pieces[i / 4 - kBoxPieces][i % 4] = pieces[i / 4][i % 4];
-    }
-  }
-
-  // A warp's 16 columns of 16 rows. sums[4 i + 2 j + k] is row 8 i + 2 (lane % 4) + k, column 8 j + lane / 4.
-  __device__ __forceinline__ void round_piece(uint32_t (&pairs)[4], const float* sums, const TileSlot& slot,
-                                              int row, int column) const {
-    const int lane = lane_index();
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      float2 row_factors{};
-      typename Epilogue::Column column_factor{};
-      if constexpr (Epilogue::kHasFactors) {
-        row_factors = reinterpret_cast<const float2*>(slot.row_factors + row + i / 2 * 8)[lane % 4];
-        column_factor = slot.column_factors[column + i % 2 * 8 + lane / 4];
-      }
-      const float2 result{Epilogue::apply(sums[2 * i], row_factors.x, column_factor),
-                          Epilogue::apply(sums[2 * i + 1], row_factors.y, column_factor)};
-      if constexpr (kKeepsSums) {
-        keep_pair(gemm_, slot.tile, row + i / 2 * 8 + lane % 4 * 2,
-                  slot.tile.column + column + i % 2 * 8 + lane / 4, result);
-      } else {
-        pairs[i] = bf16x2::pack(result.x, result.y);
-      }
-    }
-  }
-
-  static __device__ __forceinline__ void stage_piece(const uint32_t (&pairs)[4], uint4* lines, int warp) {
-    const int lane = lane_index();
-    const uint4* target = lines + swizzled(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                     shared_address(target)),
-                 "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]));
+    Finish finish(gemm_, tile, multiplier);
+    sync_warpgroups<Finish::kTeamSize>(multiplier / Finish::kTeamSize);
+    // Unrolled, it would outgrow the instruction cache.
+#pragma unroll 1
+    for (int first = 0; first < tile.rows; first += kBoxLines) finish.take(result.boxes_of(first), first);
   }
 
   const PkGemm& gemm_;
   const PkGemmMaps& maps_;
   Shared& shared_;
   RingPosition<kStages> stage_;
-  uint32_t out_box_ = 0;
+  RingPosition<1> result_;
 };
 
 template <class Format, class Finish>

@@ -24,7 +24,7 @@ struct Fp8 {
   static constexpr int kDepth = kSpan;
   static constexpr int kLeftBoxRows = kRows / kCluster;
   static constexpr int kStages = 4;
-  static constexpr int kOutBoxes = 1;
+  static constexpr int kResultBoxes = 1;
   static constexpr bool kPrepares = true;
   // The left operand's rows need not start on a tile of scales. The right one's tile comes last, and is made
   // of half of a tile for each multiplier.
@@ -157,8 +157,7 @@ struct Fp8 {
     // The widest tiles have registers for only half a span's sums beside their own.
     constexpr int kFirst = kSums > 96 ? kSums / 32 * 16 : kSums;
     const int row_factor = skipped_scale_rows(tile) + factor_index(2 * (lane_index() % 4));
-    const int column_factor =
-        kRightTile * kTileRows + factor_index(multiplier * kMultiplierColumns + 16 * warp + lane_index() / 4);
+    const int column_factor = kRightTile * kTileRows + factor_index(own_column(multiplier, warp));
 #pragma unroll 1
     for (int depth = uniform(tile.depth); depth > 0; depth -= kSpan) {
       const int slot = feed.take();

@@ -15,7 +15,7 @@ __device__ __forceinline__ bool is_elected() {
   return elected;
 }
 
-// Makes this thread's shared-memory writes visible to TMA and wgmma.
+// Makes the writes to shared memory that this thread has made, or waited for, visible to TMA and wgmma.
 __device__ __forceinline__ void fence_for_async_readers() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -31,7 +31,7 @@ struct Tile : PairedTile {
 struct Bf16Tiling {
   static constexpr int kDepth = kStageDepth;
   static constexpr int kLeftBoxRows = kBoxLines;
-  static constexpr int kOutBoxes = 2;
+  static constexpr int kResultBoxes = 2;
   static constexpr bool kPrepares = false;
 };
 

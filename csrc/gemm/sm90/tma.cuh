@@ -49,7 +49,7 @@ __device__ __forceinline__ void multicast(void* target, const PkTensorMap& map, 
       : "memory");
 }
 
-// Each call counts as one store, even of nothing.
+// Closes a group of stores, which may be empty.
 __device__ __forceinline__ void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 __device__ __forceinline__ void store(const void* source, const PkTensorMap& map, Corner at) {
@@ -57,13 +57,13 @@ __device__ __forceinline__ void store(const void* source, const PkTensorMap& map
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(&map),
       "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(source))
       : "memory");
-  commit_stores();
 }
 
-// Waits until all but this thread's latest kPending stores have read their source.
+// Waits until all but each lane's latest kPending groups of stores have read their source.
 template <int kPending>
 __device__ __forceinline__ void wait_for_store_reads() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+  __syncwarp();
 }
 
 }  // namespace prime_kernels::gemm::sm90::tma

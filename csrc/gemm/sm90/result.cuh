@@ -1,0 +1,66 @@
+// A tile's rounded result in shared memory. The multipliers write all of it in one go, and another warp
+// stores it while they multiply the next tile. Only its first rows have room of their own: the others lie in
+// a stage of the ring, which the loaders leave empty after each tile.
+#pragma once
+
+#include "gemm/sm90/tiling.cuh"
+
+namespace prime_kernels::gemm::sm90 {
+
+// 64 rows: a box from each multiplier.
+using Boxes = uint4[kMultipliers][kBoxChunks];
+
+template <class Format>
+class Result {
+  using Stage = typename Format::Stage;
+  static constexpr int kBoxes = kRows / kBoxLines, kOwnBoxes = Format::kResultBoxes;
+  static_assert((kBoxes - kOwnBoxes) * sizeof(Boxes) <= sizeof(Stage));
+
+ public:
+  using OwnBoxes = Boxes[kOwnBoxes];
+
+  __device__ Result(OwnBoxes& own, Stage& stage) : own_(own), lent_(reinterpret_cast<Boxes*>(&stage)) {}
+
+  __device__ __forceinline__ Boxes& boxes_of(uint32_t row) const {
+    const int box = row / kBoxLines;
+    return box < kOwnBoxes ? own_[box] : lent_[box - kOwnBoxes];
+  }
+
+  // Rounds a warp's 16 columns, and transposes them 16 rows at a time.
+  template <int kSums>
+  __device__ __forceinline__ void write(const float (&sums)[kSums], int multiplier, int warp) const {
+    const int lane = lane_index(), own = swizzled(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
+#pragma unroll
+    for (int row = 0; row < 2 * kSums; row += 16) {
+      const auto pair = [&](int i) { return bf16x2::pack(sums[row / 2 + 2 * i], sums[row / 2 + 2 * i + 1]); };
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       shared_address(boxes_of(row)[multiplier] + row % kBoxLines * kLineChunks + own)),
+                   "r"(pair(0)), "r"(pair(1)), "r"(pair(2)), "r"(pair(3))
+                   : "memory");
+    }
+  }
+
+  // Starts to store the boxes of the first `multipliers`. A whole warp calls this and the two waits.
+  __device__ __forceinline__ void store(const PkTensorMap& map, const Tile& tile, int multipliers) const {
+    fence_for_async_readers();
+    if (!is_elected()) return;
+#pragma unroll 1
+    for (int first = kRows - kBoxLines; first >= 0; first -= kBoxLines) {
+#pragma unroll
+      for (int i = 0; i < kMultipliers; ++i) {
+        if (first < tile.rows && i < multipliers)
+          tma::store(boxes_of(first)[i], map,
+                     tma::ragged(tile.column_of(i), tile.out_row + first, tile.rows - first));
+      }
+      tma::commit_stores();
+    }
+  }
+
+  static __device__ __forceinline__ void wait_for_stage() { tma::wait_for_store_reads<kOwnBoxes>(); }
+  static __device__ __forceinline__ void wait_for_all() { tma::wait_for_store_reads<0>(); }
+
+ private:
+  Boxes *own_, *lent_;
+};
+
+}  // namespace prime_kernels::gemm::sm90
