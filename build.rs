@@ -41,7 +41,7 @@ fn build() -> Result<()> {
         // A CUTLASS kernel takes gigabytes to compile, so keep to cargo's number of jobs. Each takes the next
         // unit when it is free, since their times differ a hundredfold.
         let pool = rayon::ThreadPoolBuilder::new().num_threads(env::var("NUM_JOBS")?.parse()?).build()?;
-        let compiled = units.iter().par_bridge().map(|unit| toolkit.compile(unit, &out_dir));
+        let compiled = units.iter().par_bridge().map(|unit| toolkit.compile(unit, &manifest.flags, &out_dir));
         let mut objects = pool.install(|| compiled.collect::<Result<Vec<_>>>())?;
         objects.sort();
         toolkit.link(&objects, &out_dir)?;

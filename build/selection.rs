@@ -12,7 +12,6 @@ use crate::{Result, flag, setting};
 pub struct Unit {
     pub source: PathBuf,
     pub archs: Vec<Arch>,
-    pub flags: Vec<String>,
     pub includes: Vec<PathBuf>,
 }
 
@@ -30,7 +29,7 @@ impl Selection {
         toolkit: Option<&Toolkit>,
     ) -> Result<Self> {
         let required = flag("PRIME_KERNELS_REQUIRE");
-        let gpus = wanted_gpus()?;
+        let targets = manifest.targets_for(wanted_gpus()?.as_deref())?;
         let mut selection = Self { twins: flag("PRIME_KERNELS_TWINS"), ..Self::default() };
         for (name, kernel) in wanted_kernels(manifest)? {
             // It cannot run where a kernel that it requires had to be skipped.
@@ -40,7 +39,7 @@ impl Selection {
             let includes: Option<Vec<_>> =
                 dependencies.iter().map(|name| site.find(manifest.dependencies.get(*name)?)).collect();
             let mut built = BuiltKernel::default();
-            for target in kernel.targets_for(gpus.as_deref()).map_err(|error| format!("{name}: {error}"))? {
+            for target in &targets {
                 let obstacle = match toolkit {
                     None => "nvcc was not found".into(),
                     Some(toolkit) if toolkit.version < target.oldest_cuda => {
@@ -66,16 +65,16 @@ impl Selection {
     }
 
     fn add_units(&mut self, kernel: &Kernel, archs: &[Arch], includes: &[PathBuf]) {
-        for target in kernel.archs.iter().filter(|target| archs.contains(&target.name)) {
-            let twins = if self.twins { &target.twins[..] } else { &[] };
-            for source in target.sources.iter().chain(twins).chain(&kernel.sources) {
+        for &arch in archs {
+            let own = kernel.on.get(&arch).into_iter();
+            let own = own.flat_map(|own| own.sources.iter().chain(own.twins.iter().filter(|_| self.twins)));
+            for source in own.chain(&kernel.sources) {
                 match self.units.iter_mut().find(|unit| unit.source == *source) {
-                    Some(unit) if unit.archs.contains(&target.name) => {}
-                    Some(unit) => unit.archs.push(target.name),
+                    Some(unit) if unit.archs.contains(&arch) => {}
+                    Some(unit) => unit.archs.push(arch),
                     None => self.units.push(Unit {
                         source: source.clone(),
-                        archs: vec![target.name],
-                        flags: kernel.flags.clone(),
+                        archs: vec![arch],
                         includes: includes.to_vec(),
                     }),
                 }

@@ -58,8 +58,8 @@ impl Toolkit {
     }
 
     /// Compiles one source, unless an object of the same content and flags is in the cache.
-    pub fn compile(&self, unit: &Unit, out_dir: &Path) -> Result<PathBuf> {
-        let mut flags = unit.flags.clone();
+    pub fn compile(&self, unit: &Unit, flags: &[String], out_dir: &Path) -> Result<PathBuf> {
+        let mut flags = flags.to_vec();
         flags.extend(unit.archs.iter().map(|arch| arch.gencode()));
         let mut hasher = DefaultHasher::new();
         (with_own_headers(&unit.source)?, &flags, self.version, env::var("TARGET")?).hash(&mut hasher);

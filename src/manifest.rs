@@ -15,7 +15,7 @@ pub const HOPPER: Version = Version(9, 0);
 pub struct Version(pub u32, pub u32);
 
 /// A compiler target, such as `8.0`, `9.0a` (that chip alone) or `10.0f` (that family).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Arch {
     pub version: Version,
@@ -43,6 +43,8 @@ impl Arch {
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Manifest {
+    pub flags: Vec<String>,
+    pub archs: Vec<Target>,
     pub dependencies: BTreeMap<String, String>,
     pub kernels: BTreeMap<String, Kernel>,
 }
@@ -51,33 +53,7 @@ impl Manifest {
     pub fn parse() -> Result<Self, toml::de::Error> {
         toml::from_str(include_str!("../kernels.toml"))
     }
-}
 
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Kernel {
-    pub description: String,
-    pub ops: Vec<String>,
-    #[serde(default)]
-    pub requires: Vec<String>,
-    pub dependencies: Vec<String>,
-    pub flags: Vec<String>,
-    pub sources: Vec<PathBuf>,
-    pub archs: Vec<Target>,
-}
-
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Target {
-    pub name: Arch,
-    pub oldest_cuda: Version,
-    #[serde(default)]
-    pub sources: Vec<PathBuf>,
-    #[serde(default)]
-    pub twins: Vec<PathBuf>,
-}
-
-impl Kernel {
     /// The newest target that runs on `gpu`.
     pub fn target_for(&self, gpu: Version) -> Option<&Target> {
         self.archs.iter().filter(|target| target.name.runs_on(gpu)).max_by_key(|target| target.name.version)
@@ -95,6 +71,35 @@ impl Kernel {
         let wanted = wanted.collect::<Result<Vec<_>, String>>()?;
         Ok(self.archs.iter().filter(|target| wanted.contains(&target.name)).collect())
     }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Target {
+    pub name: Arch,
+    pub oldest_cuda: Version,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Kernel {
+    pub description: String,
+    pub ops: Vec<String>,
+    #[serde(default)]
+    pub requires: Vec<String>,
+    #[serde(default)]
+    pub dependencies: Vec<String>,
+    pub sources: Vec<PathBuf>,
+    #[serde(default)]
+    pub on: BTreeMap<Arch, ArchSources>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ArchSources {
+    pub sources: Vec<PathBuf>,
+    #[serde(default)]
+    pub twins: Vec<PathBuf>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -167,7 +172,7 @@ mod tests {
 
     fn chosen(gpus: &[Version]) -> Result<Vec<String>, String> {
         let manifest = Manifest::parse().unwrap();
-        let targets = manifest.kernels["nvfp4_moe"].targets_for(Some(gpus))?;
+        let targets = manifest.targets_for(Some(gpus))?;
         Ok(targets.iter().map(|target| target.name.to_string()).collect())
     }
 
@@ -181,6 +186,14 @@ mod tests {
         assert_eq!(chosen(&[HOPPER, Version(8, 9), HOPPER]).unwrap(), ["8.0", "9.0a"]);
         assert!(chosen(&[]).unwrap().is_empty());
         assert!(chosen(&[Version(7, 5)]).unwrap_err().contains("7.5"));
+    }
+
+    #[test]
+    fn kernels_name_only_listed_architectures() {
+        let Manifest { archs, kernels, .. } = Manifest::parse().unwrap();
+        for arch in kernels.values().flat_map(|kernel| kernel.on.keys()) {
+            assert!(archs.iter().any(|target| target.name == *arch), "{arch}");
+        }
     }
 
     #[test]

@@ -116,7 +116,7 @@ impl Registry {
     }
 
     fn why_no_code(&self, kernel: &str, built: &BuiltKernel, gpu: Version) -> String {
-        let Some(target) = self.manifest.kernels.get(kernel).and_then(|kernel| kernel.target_for(gpu)) else {
+        let Some(target) = self.manifest.target_for(gpu) else {
             return format!(
                 "This GPU has compute capability {gpu}, which is too old for {kernel}: \
                  use an Ampere or later GPU, or the CPU."

@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::backend::{Backend, driver_version};
-use crate::manifest::{Arch, Kernel, Version};
+use crate::manifest::{Arch, Kernel, Manifest, Version};
 use crate::problem::Device;
 use crate::registry::Registry;
 
@@ -14,6 +14,7 @@ pub struct KernelSpec {
     #[pyo3(get)]
     name: &'static str,
     kernel: &'static Kernel,
+    manifest: &'static Manifest,
 }
 
 #[pymethods]
@@ -30,12 +31,12 @@ impl KernelSpec {
 
     #[getter]
     fn archs<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        PyTuple::new(py, self.kernel.archs.iter().map(|target| target.name.to_string()))
+        PyTuple::new(py, self.manifest.archs.iter().map(|target| target.name.to_string()))
     }
 
     /// Whether the kernel can be built for a GPU of compute capability `(major, minor)`.
     fn supports(&self, capability: [u32; 2]) -> bool {
-        self.kernel.target_for(Version(capability[0], capability[1])).is_some()
+        self.manifest.target_for(Version(capability[0], capability[1])).is_some()
     }
 
     fn __repr__(&self) -> String {
@@ -45,7 +46,8 @@ impl KernelSpec {
 
 #[pyfunction]
 pub fn specs() -> PyResult<Vec<KernelSpec>> {
-    Ok(Registry::get()?.manifest.kernels.iter().map(|(name, kernel)| KernelSpec { name, kernel }).collect())
+    let manifest = &Registry::get()?.manifest;
+    Ok(manifest.kernels.iter().map(|(name, kernel)| KernelSpec { name, kernel, manifest }).collect())
 }
 
 /// The architectures in this build, or `None` if it leaves the kernel out.
