@@ -76,4 +76,12 @@ cudaError_t dispatch(Value value, Body body) {
   return status;
 }
 
+// The same for the one of Types that has this kName.
+template <class... Types, class Name, class Body>
+cudaError_t dispatch_by_name(Name name, Body body) {
+  cudaError_t status = cudaErrorInvalidValue;
+  ((name == Types::kName ? void(status = body.template operator()<Types>()) : void()), ...);
+  return status;
+}
+
 }  // namespace prime_kernels

@@ -23,6 +23,7 @@ struct Nvfp4GlobalScales {
   // `row` counts from the tile's first. It and `column` may lie past the real extent.
   static __device__ __forceinline__ float row_factor(const PkGemm& gemm, const Tile& tile, int row) {
     const int source = source_row(gemm.gather, tile.row + min(row, tile.rows - 1));
+    // Rows with no global scale are plain values, which lack nothing to make up.
     return (gemm.left.global_scales ? __ldg(gemm.left.global_scales + source) : 1.f / kMakeUp) * kMakeUp;
   }
 

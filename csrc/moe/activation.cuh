@@ -19,6 +19,11 @@ __device__ __forceinline__ int dots_per_row(const PkActivationStep& step) {
   return ceil_div(step.width, PK_DOT_VALUES);
 }
 
+// For a thread past the width, which loads with its warp and stores nothing.
+__device__ __forceinline__ int readable(const PkActivationStep& step, int column) {
+  return min(column, step.width - kVectorValues);
+}
+
 // Calls `body` with `kind` as its template argument. It is one of those given.
 template <PkActivationKind kFirst, PkActivationKind... kOthers, class Body>
 __device__ __forceinline__ void with_activation(PkActivationKind kind, Body body) {

@@ -102,8 +102,7 @@ class Finish {
     const PkActivationStep& step = gemm_.step;
     const uint32_t own = fresh_thread_index();
     const int chunk = own % kChunks, column = tile_.column + chunk * kChunkValues;
-    const moe::GateAndUp bias =
-        moe::GateAndUp::bias(step, tile_.group, min(column, step.width - kChunkValues));
+    const moe::GateAndUp bias = moe::GateAndUp::bias(step, tile_.group, moe::readable(step, column));
     for_each_row<kChunks>(own, [&](int row) {
       const moe::GateAndUp hidden{moe::Vector::of(result[row][chunk]),
                                   moe::Vector::of(result[row][chunk + kGated * kChunks])};

@@ -266,15 +266,11 @@ __global__ __launch_bounds__(Shape::kThreads, Shape::kOccupancy - Format::Gpu::k
 template <class Format, class... Shapes>
 cudaError_t launch_gemm(const PkGemm& gemm, const typename Format::Gpu::Maps& maps, PkNarrowPlan plan,
                         void* stream) {
-  cudaError_t status = cudaErrorInvalidValue;
-  const auto launch_if_named = [&]<class Shape>() {
-    if (plan.rows != Shape::kRows || plan.columns != Shape::kColumns || plan.deep != Shape::kIsDeep) return;
-    status = launch<narrow_gemm<Format, Shape>, sizeof(typename Kernel<Format, Shape>::Shared)>(
+  return dispatch_by_name<Shapes...>(ShapeName{plan.rows, plan.columns, plan.deep}, [&]<class Shape>() {
+    return launch<narrow_gemm<Format, Shape>, sizeof(typename Kernel<Format, Shape>::Shared)>(
         {.grid = dim3(plan.grid, plan.splits), .threads = Shape::kThreads, .follows = true}, stream, gemm,
         maps);
-  };
-  (launch_if_named.template operator()<Shapes>(), ...);
-  return status;
+  });
 }
 
 }  // namespace prime_kernels::gemm::narrow

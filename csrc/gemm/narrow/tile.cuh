@@ -14,6 +14,13 @@ constexpr int kHalves = 2;
 constexpr int kPieceColumns = 16;
 constexpr int kRowStep = 8;
 
+struct ShapeName {
+  int rows, columns;
+  bool deep;
+
+  bool operator==(const ShapeName&) const = default;
+};
+
 // `kWarps` multiply, and one more loads. `kOccupancy` thread blocks share one of Hopper's multiprocessors.
 template <int kRowsValue, int kColumnsValue, int kWarpsValue, int kOccupancyValue>
 struct Shape {
@@ -25,6 +32,7 @@ struct Shape {
   static constexpr bool kIsDeep = kTeams > 1;
   static constexpr int kPieces = kColumns / kPieceColumns / kTeamWarps;
   static constexpr int kHalfColumns = kColumns / kHalves;
+  static constexpr ShapeName kName{kRows, kColumns, kIsDeep};
   // So each half lies in one tile of scales.
   static_assert(scale_layout::kTileRows % kHalfColumns == 0);
 };
@@ -55,7 +63,7 @@ class RowTiles {
       : groups_(groups), run_(ceil_div(groups.count, kWarpSize)) {
     if (!groups.ends) return;
     const int first = lane_index() * run_, last = min(first + run_, groups.count) - 1;
-    // So groups past the run are empty.
+    // So groups past the run are empty. By `group_rows`, which branches, each read would wait for the last.
     const auto end_of = [&](int group) { return __ldg(groups.ends + min(group, last)); };
     Counts own{};
     RowRange range{0, first == 0 ? 0 : end_of(first - 1)};

@@ -51,8 +51,6 @@ class Step : public Store {
   // Eight lanes share a line of a box.
   __device__ int chunk() const { return thread_ % kLineChunks; }
 
-  __device__ int readable(int column) const { return min(column, step_.width - kChunkValues); }
-
   const PkActivationStep& step_;
   uint32_t thread_ = fresh_thread_index();
   int multiplier_, row_, rows_, column_;
@@ -77,7 +75,7 @@ class Activate : public Step {
 
   __device__ Activate(const PkGemm& gemm, const Tile& tile, int multiplier) : Step(gemm, tile, multiplier) {
     column_ = (moe::is_gated(step_.kind) ? tile.column : column_) + chunk() * kChunkValues;
-    bias_ = moe::GateAndUp::bias(step_, tile.group, readable(column_));
+    bias_ = moe::GateAndUp::bias(step_, tile.group, moe::readable(step_, column_));
   }
 
   __device__ __forceinline__ void take(const Boxes& boxes, int first) const {
@@ -124,7 +122,7 @@ class Differentiate : public Step {
   __device__ Differentiate(const PkGemm& gemm, const Tile& tile, int multiplier)
       : Step(gemm, tile, multiplier) {
     column_ += chunk() * kChunkValues;
-    bias_ = moe::GateAndUp::bias(step_, tile.group, readable(column_));
+    bias_ = moe::GateAndUp::bias(step_, tile.group, moe::readable(step_, column_));
 #pragma unroll
     for (int i = 0; i < kLines; ++i) fetch(0, i);
   }
@@ -149,7 +147,8 @@ class Differentiate : public Step {
 
   // A box ahead of its use.
   __device__ __forceinline__ void fetch(int first, int i) {
-    saved_[i] = moe::Saved::load(step_, row_ + min(first + line(i), rows_ - 1), readable(column_));
+    saved_[i] =
+        moe::Saved::load(step_, row_ + min(first + line(i), rows_ - 1), moe::readable(step_, column_));
   }
 
   moe::GateAndUp bias_;

@@ -295,17 +295,13 @@ __global__ __launch_bounds__((Kernel<Format, Finish>::kThreads),
 // Launches the Format with the Finish that the GEMM names, which is one of Finishes.
 template <class Format, class... Finishes>
 cudaError_t launch_gemm(const PkGemm& gemm, const PkGemmMaps& maps, int grid, void* stream) {
-  cudaError_t status = cudaErrorInvalidValue;
-  const auto launch_if_named = [&]<class Finish>() {
+  return dispatch_by_name<Finishes...>(gemm.step.finish, [&]<class Finish>() {
     using Own = Kernel<Format, Finish>;
     constexpr int kSharedBytes = sizeof(typename Own::Shared);
     static_assert(kSharedBytes <= 227 * 1024);
-    if (gemm.step.finish != Finish::kName) return;
-    status = launch<grouped_gemm<Format, Finish>, kSharedBytes>({grid, Own::kThreads, kCluster}, stream, gemm,
-                                                                maps);
-  };
-  (launch_if_named.template operator()<Finishes>(), ...);
-  return status;
+    return launch<grouped_gemm<Format, Finish>, kSharedBytes>({grid, Own::kThreads, kCluster}, stream, gemm,
+                                                              maps);
+  });
 }
 
 }  // namespace prime_kernels::gemm::sm90

@@ -12,7 +12,8 @@ class Pointwise : public Step {
   __device__ Pointwise(const PkGemm& gemm, const Tile& tile, int multiplier) : Step(gemm, tile, multiplier) {
 #pragma unroll
     for (int i = 0; i < kVectors; ++i)
-      biases_[i] = step_.bias ? moe::Vector::load(step_.bias, readable(column(i))) : moe::Vector{};
+      biases_[i] =
+          step_.bias ? moe::Vector::load(step_.bias, moe::readable(step_, column(i))) : moe::Vector{};
   }
 
   __device__ __forceinline__ void take(const Boxes& boxes, int first) const {

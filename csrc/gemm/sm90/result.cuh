@@ -44,6 +44,7 @@ class Result {
   __device__ __forceinline__ void store(const PkTensorMap& map, const Tile& tile, int multipliers) const {
     fence_for_async_readers();
     if (!is_elected()) return;
+    // The boxes in the stage go first, so that the loaders get it back soonest.
 #pragma unroll 1
     for (int first = kRows - kBoxLines; first >= 0; first -= kBoxLines) {
 #pragma unroll
