@@ -1,9 +1,11 @@
 """What holds for every call: any routing, any tensor, and no row disturbing another."""
 
+import random
 from functools import partial
 
 import pytest
 import torch
+from conftest import DIRT
 from reference import grouped_gradients, grouped_product
 from support import (
     ARITHMETICS,
@@ -171,6 +173,18 @@ def test_expanded_tensors(device, gemm):
     }
     dense = {name: tensor.contiguous() for name, tensor in expanded.items()}
     assert_same_bits(problem.but(**expanded).step(gemm), problem.but(**dense).step(gemm))
+
+
+def test_any_strides_are_read_right_and_only_what_is_not_dense_is_copied(device, monkeypatch):
+    rng, storage, copies = random.Random(0), torch.randn(1024, device=device), []
+    for _ in range(300):
+        shape = rng.choices([0, 1, 2, 3], [1, 8, 8, 8], k=rng.randrange(5))
+        strides = [rng.choice([dense, dense, rng.randrange(30)]) for dense in torch.empty(shape).stride()]
+        x = storage.as_strided(shape, strides, rng.choice([0, 4, 8]))
+        copies.append(not x.is_contiguous())
+        monkeypatch.setitem(DIRT, "allowed", 1 + copies[-1])
+        assert torch.equal(ops.cast_fp8(x, torch.float16)[0], x.half())
+    assert 50 < sum(copies) < 250
 
 
 def calls_with_offsets(device, values):

@@ -13,7 +13,7 @@ pub fn grouped_bf16_gemm<'py>(
 ) -> PyResult<Object<'py>> {
     let (matrix, weight) = (Input::new("matrix", matrix)?, Input::new("weight", weight)?);
     let offsets = Input::new("offsets", offsets)?;
-    let transposed = weight.is_transposed()?;
+    let transposed = weight.is_transposed;
     let factors = [&matrix.view, &weight.view].map(FactorViews::Bf16);
     let shape = GemmShape::of_factors(&factors, Some(&offsets.view), None, transposed, false)?;
     let mut call = Call::new("grouped_bf16_gemm", &offsets)?;

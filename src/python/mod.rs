@@ -2,6 +2,7 @@
 
 mod bf16;
 mod dense;
+mod dlpack;
 mod fp8;
 mod layer;
 mod multiply;

@@ -78,7 +78,7 @@ impl<'py> Product<'py> {
         let (left, right) = (Factor::new("matrix", matrix)?, Factor::new("weight", weight)?);
         let (offsets, tokens) = (Input::optional("offsets", offsets)?, Input::optional("tokens", tokens)?);
         let transposed = match &right {
-            Factor::Bf16(weight) => weight.is_transposed()?,
+            Factor::Bf16(weight) => weight.is_transposed,
             Factor::Packed(_) => !is_nvfp4 || pass == Pass::Forward,
         };
         let [ends, sources] = [&offsets, &tokens].map(|input| input.as_ref().map(|input| &input.view));

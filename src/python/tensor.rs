@@ -1,10 +1,11 @@
-//! Torch tensors, reached through Python's own interface so that nothing links libtorch.
+//! Torch tensors, reached through Python so that nothing links libtorch.
 
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyTuple;
 
+use super::dlpack::{Exporter, Placement};
 use crate::backend::{Backend, Job, Queue};
 use crate::problem::{ALIGNMENT, Address, DType, Device, Typed, View};
 use crate::registry::Registry;
@@ -14,6 +15,7 @@ pub type Object<'py> = Bound<'py, PyAny>;
 /// The functions that torch's own compiled code calls. The public ones cost twice as much or more.
 struct Torch {
     dtypes: Vec<(DType, Py<PyAny>)>,
+    exporter: Exporter,
     thread_count: Py<PyAny>,
     empty_on_cpu: Py<PyAny>,
     empty_on_current_gpu: Py<PyAny>,
@@ -34,6 +36,7 @@ impl Torch {
             let cuda = |name| PyResult::Ok(core.getattr_opt(name)?.map_or(py.None(), Bound::unbind));
             Ok(Self {
                 dtypes: dtypes.into_iter().collect::<PyResult<_>>()?,
+                exporter: Exporter::new(&torch.getattr("Tensor")?)?,
                 thread_count: torch.getattr("get_num_threads")?.unbind(),
                 empty_on_cpu: allocators.getattr("_empty_strided_cpu")?.unbind(),
                 empty_on_current_gpu: allocators.getattr("_empty_strided_cuda")?.unbind(),
@@ -52,6 +55,9 @@ impl Torch {
 /// A tensor argument.
 pub struct Input<'py> {
     object: Object<'py>,
+    address: Address,
+    is_dense: bool,
+    pub is_transposed: bool,
     pub view: View,
 }
 
@@ -59,10 +65,9 @@ impl<'py> Input<'py> {
     pub fn new(name: &'static str, object: Object<'py>) -> PyResult<Self> {
         let py = object.py();
         let dtype = dtype_of(&object.getattr(intern!(py, "dtype"))?)?;
-        let ordinal: isize = object.call_method0(intern!(py, "get_device"))?.extract()?;
-        let device = usize::try_from(ordinal).map_or(Device::Cpu, Device::Cuda);
-        let shape = sizes(&object.getattr(intern!(py, "shape"))?)?;
-        Ok(Self { object, view: View { name, dtype, device, shape } })
+        let Placement { device, address, shape, is_dense, is_transposed } =
+            Torch::get(py)?.exporter.placement(&object)?;
+        Ok(Self { object, address, is_dense, is_transposed, view: View { name, dtype, device, shape } })
     }
 
     pub fn optional(name: &'static str, object: Option<Object<'py>>) -> PyResult<Option<Self>> {
@@ -72,18 +77,6 @@ impl<'py> Input<'py> {
     pub fn all(name: &'static str, objects: Vec<Object<'py>>) -> PyResult<Vec<Self>> {
         objects.into_iter().map(|object| Self::new(name, object)).collect()
     }
-
-    /// Whether swapping the last two axes of this 2-D or 3-D tensor gives a dense one.
-    pub fn is_transposed(&self) -> PyResult<bool> {
-        let strides = sizes(&self.object.call_method0(intern!(self.object.py(), "stride"))?)?;
-        Ok(match (&self.view.shape[..], &strides[..]) {
-            (&[count, rows, columns], &[outer, 1, inner]) => {
-                inner == rows && (count == 1 || outer == rows * columns)
-            }
-            (&[rows, _], &[1, inner]) => inner == rows,
-            _ => false,
-        })
-    }
 }
 
 pub fn dtype_of(dtype: &Object) -> PyResult<DType> {
@@ -91,14 +84,6 @@ pub fn dtype_of(dtype: &Object) -> PyResult<DType> {
         Some((known, _)) => known.clone(),
         None => DType::Other(dtype.to_string().replace("torch.", "")),
     })
-}
-
-fn sizes(tuple: &Object) -> PyResult<Vec<usize>> {
-    tuple.cast::<PyTuple>()?.iter_borrowed().map(|size| size.extract()).collect()
-}
-
-fn address(tensor: &Object) -> PyResult<Address> {
-    Ok(Address(tensor.call_method0(intern!(tensor.py(), "data_ptr"))?.extract()?))
 }
 
 /// One op's work on one device. It keeps alive every tensor whose address it hands out.
@@ -145,8 +130,7 @@ impl<'py> Call<'py> {
 
     /// The address of `input`, or of a copy if it is not dense and aligned.
     pub fn dense(&mut self, input: &Input<'py>) -> PyResult<Address> {
-        let is_dense = input.object.call_method0(intern!(self.py, "is_contiguous"))?.is_truthy()?;
-        self.borrow_or_copy(input, is_dense, false)
+        self.borrow_or_copy(input, input.is_dense, false)
     }
 
     pub fn dense_if_given(&mut self, input: Option<&Input<'py>>) -> PyResult<Address> {
@@ -176,14 +160,13 @@ impl<'py> Call<'py> {
 
     /// As `dense`, with the last two axes swapped.
     pub fn dense_transposed(&mut self, input: &Input<'py>) -> PyResult<Address> {
-        self.borrow_or_copy(input, input.is_transposed()?, true)
+        self.borrow_or_copy(input, input.is_transposed, true)
     }
 
     fn borrow_or_copy(&mut self, input: &Input<'py>, is_dense: bool, transposed: bool) -> PyResult<Address> {
-        let own = address(&input.object)?;
-        if is_dense && own.0.is_multiple_of(ALIGNMENT) {
+        if is_dense && input.address.0.is_multiple_of(ALIGNMENT) {
             self.held.push(input.object.clone());
-            return Ok(own);
+            return Ok(input.address);
         }
         // Torch cannot copy FP4 pairs, except as bytes, and it may change the bits of an FP8 NaN.
         let is_bytes = matches!(input.view.dtype, DType::E2m1Pair | DType::E4m3 | DType::E5m2 | DType::E8m0);
@@ -191,7 +174,7 @@ impl<'py> Call<'py> {
         let source = input.object.call_method0("detach")?;
         let source = source.call_method1("view", (self.torch.dtype(dtype),))?;
         let source = if transposed { source.getattr("mT")? } else { source };
-        let (copy, address) = self.empty(&sizes(&source.getattr("shape")?)?, dtype)?;
+        let (copy, address) = self.empty(&self.torch.exporter.placement(&source)?.shape, dtype)?;
         copy.call_method1("copy_", (source,))?;
         Ok(address)
     }
@@ -209,7 +192,7 @@ impl<'py> Call<'py> {
             torch.dtype(dtype),
         ))?;
         self.held.push(tensor.clone());
-        let address = address(&tensor)?;
+        let address = Address(tensor.call_method0(intern!(py, "data_ptr"))?.extract()?);
         Ok((tensor, address))
     }
 

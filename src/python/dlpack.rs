@@ -1,0 +1,104 @@
+//! Where a tensor's values lie, from one call of DLPack's C interface in place of four of torch's Python one.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+
+use pyo3::ffi::PyObject;
+use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
+
+use crate::error::Error;
+use crate::problem::{Address, Device};
+
+const MAJOR_VERSION: u32 = 1;
+const CUDA: i32 = 2;
+
+type Export = unsafe extern "C" fn(*mut PyObject, *mut DlTensor) -> i32;
+
+/// The start of dlpack.h's `DLPackExchangeAPI`.
+#[repr(C)]
+struct ExchangeApi {
+    version: [u32; 2],
+    _previous: *const c_void,
+    _owning_functions: [*const c_void; 3],
+    export: Option<Export>,
+}
+
+#[repr(C)]
+struct DlTensor {
+    data: usize,
+    device_type: i32,
+    device_id: i32,
+    rank: i32,
+    /// Unread: it calls torch's `uint4` and its like `uint8`.
+    _dtype: u32,
+    shape: *const i64,
+    strides: *const i64,
+    byte_offset: u64,
+}
+
+pub struct Placement {
+    pub device: Device,
+    pub address: Address,
+    pub shape: Vec<usize>,
+    pub is_dense: bool,
+    /// Whether swapping the last two axes of this 2-D or 3-D tensor gives a dense one.
+    pub is_transposed: bool,
+}
+
+pub struct Exporter(Export);
+
+impl Exporter {
+    pub fn new(tensor_class: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let capsule = tensor_class.getattr("__dlpack_c_exchange_api__")?.cast_into::<PyCapsule>()?;
+        let api = capsule.pointer_checked(Some(c"dlpack_exchange_api"))?.cast::<ExchangeApi>().as_ptr();
+        // SAFETY: every version of the table opens with its number, which fixes the rest.
+        let export = unsafe { if (*api).version[0] == MAJOR_VERSION { (*api).export } else { None } };
+        let missing =
+            || format!("This torch does not export tensors by DLPack {MAJOR_VERSION}: use another.");
+        Ok(Self(export.ok_or_else(|| Error::Unavailable(missing()))?))
+    }
+
+    pub fn placement(&self, object: &Bound<'_, PyAny>) -> PyResult<Placement> {
+        let mut tensor = MaybeUninit::uninit();
+        // SAFETY: this thread holds the GIL. Torch checks the object's type, and raises or fills `tensor`.
+        let tensor = match unsafe { self.0(object.as_ptr(), tensor.as_mut_ptr()) } {
+            // SAFETY: as above.
+            0 => unsafe { tensor.assume_init() },
+            _ => return Err(PyErr::fetch(object.py())),
+        };
+        let [shape, strides] = [tensor.shape, tensor.strides].map(|sizes| match tensor.rank as usize {
+            0 => &[],
+            // SAFETY: both have `rank` entries, which last until Python runs again.
+            rank => unsafe { std::slice::from_raw_parts(sizes, rank) },
+        });
+        Ok(Placement {
+            device: if tensor.device_type == CUDA {
+                Device::Cuda(tensor.device_id as usize)
+            } else {
+                Device::Cpu
+            },
+            address: Address(tensor.data + tensor.byte_offset as usize),
+            shape: shape.iter().map(|&size| size as usize).collect(),
+            is_dense: is_dense(shape, strides),
+            is_transposed: is_transposed(shape, strides),
+        })
+    }
+}
+
+/// The stride of an axis of one value is never used.
+fn is_dense(shape: &[i64], strides: &[i64]) -> bool {
+    let mut axes = shape.iter().zip(strides).rev().filter(|&(&size, _)| size != 1);
+    shape.contains(&0)
+        || axes.try_fold(1, |inner, (size, &stride)| (stride == inner).then(|| inner * size)).is_some()
+}
+
+fn is_transposed(shape: &[i64], strides: &[i64]) -> bool {
+    match (shape, strides) {
+        (&[count, rows, columns], &[outer, 1, inner]) => {
+            inner == rows && (count == 1 || outer == rows * columns)
+        }
+        (&[rows, _], &[1, inner]) => inner == rows,
+        _ => false,
+    }
+}
