@@ -358,12 +358,19 @@ typedef struct {
   int32_t splits;
 } PkNarrowPlan;
 
+// `rows` maps the left operand in boxes of `box_rows`, a power of two that divides the tile's. With 0 there
+// is no such map.
+typedef struct {
+  PkOperandMaps weights;
+  PkTensorMap rows;
+  int32_t box_rows;
+} PkNarrowMaps;
+
 // The forward product of few rows a group. The left operand is as above, but that its scales are not
 // gathered.
 int pk_narrow_gemm_sm80(const PkGemm* gemm, PkNarrowPlan plan, void* stream);
-int pk_narrow_gemm_sm90(const PkGemm* gemm, const PkOperandMaps* weights, PkNarrowPlan plan, void* stream);
-int pk_narrow_gemm_sm90_mxfp8(const PkGemm* gemm, const PkOperandMaps* weights, PkNarrowPlan plan,
-                              void* stream);
+int pk_narrow_gemm_sm90(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan, void* stream);
+int pk_narrow_gemm_sm90_mxfp8(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan, void* stream);
 
 typedef struct {
   bool narrow;

@@ -157,8 +157,18 @@ pub fn for_gemm(gemm: &Gemm) -> Result<PkGemmMaps> {
     Ok(PkGemmMaps { left, right, out })
 }
 
+pub fn for_narrow(gemm: &Gemm, tile: NarrowTile) -> Result<PkNarrowMaps> {
+    let mut maps = PkNarrowMaps { weights: narrow_weights(gemm, tile)?, ..Default::default() };
+    if tile.box_rows > 0 && gemm.gather.is_none() && gemm.shape.precision != Precision::Mxfp8 {
+        let shape = [1, gemm.shape.rows, PkGemm::from(gemm).depth as usize];
+        maps.rows = Map::stacked(BF16, gemm.left.data, shape).encode(tile.box_rows)?;
+        maps.box_rows = tile.box_rows as i32;
+    }
+    Ok(maps)
+}
+
 /// A box is a stage of one half of a tile, in bytes.
-pub fn for_narrow_weights(gemm: &Gemm, tile: NarrowTile) -> Result<PkOperandMaps> {
+fn narrow_weights(gemm: &Gemm, tile: NarrowTile) -> Result<PkOperandMaps> {
     const LINE_BYTES: usize = 128;
     const MOST_SCALE_TILES: usize = 2;
     let (shape, right) = (gemm.shape, &gemm.right);

@@ -1,16 +1,16 @@
 // The narrow GEMM on Hopper's BF16 tensor cores.
 #include "gemm/narrow/hopper.cuh"
 
-int pk_narrow_gemm_sm90(const PkGemm* gemm, const PkOperandMaps* weights, PkNarrowPlan plan, void* stream) {
+int pk_narrow_gemm_sm90(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan, void* stream) {
   using namespace prime_kernels::gemm::narrow;
   return with_decoder(gemm->format, [&]<class Decoder>() {
     using Format = Decoding<Decoder, Hopper>;
     if constexpr (Decoder::kWeightBits == 4) {
-      return launch_gemm<Format, Deep, Tiny, Small, Medium, Tall>(*gemm, *weights, plan, stream);
+      return launch_gemm<Format, Deep, Tiny, Small, Medium, Tall>(*gemm, *maps, plan, stream);
     } else if constexpr (Decoder::kWeightBits < 16) {
-      return launch_gemm<Format, Deep, Tiny, Small, Medium>(*gemm, *weights, plan, stream);
+      return launch_gemm<Format, Deep, Tiny, Small, Medium>(*gemm, *maps, plan, stream);
     } else {
-      return launch_gemm<Format, Tiny, Small, Medium>(*gemm, *weights, plan, stream);
+      return launch_gemm<Format, Tiny, Small, Medium>(*gemm, *maps, plan, stream);
     }
   });
 }

@@ -1,4 +1,5 @@
-// The narrow GEMM on Hopper: TMA brings the weights, and wgmma reads the rows once for four warps.
+// The narrow GEMM on Hopper: TMA brings the weights and most rows, and wgmma reads the rows once for four
+// warps.
 #pragma once
 
 #include "gemm/narrow/decoding.cuh"
@@ -48,14 +49,16 @@ struct WarpgroupCores {
 // A barrier does not hold TMA back for a read of shared memory that is still under way. Here a stage is freed
 // only after the tensor cores have used all that was read from it.
 struct Hopper {
-  using Maps = PkOperandMaps;
+  using Maps = PkNarrowMaps;
   using Cores = WarpgroupCores;
   static constexpr int kMostRingKib = 225, kSpareBlocks = 0;
   static constexpr int kOwnArrivals = 1;
+  static constexpr bool kHasBoxes = true;
 
   static __device__ __forceinline__ void start(const Maps& maps) {
     sm90::fence_for_async_readers();
-    asm volatile("prefetch.tensormap [%0];" ::"l"(threadIdx.x == 0 ? &maps.data : &maps.block_scales));
+    asm volatile(
+        "prefetch.tensormap [%0];" ::"l"(threadIdx.x == 0 ? &maps.weights.data : &maps.weights.block_scales));
   }
 
   // TMA will overwrite what this thread has written.
@@ -64,7 +67,8 @@ struct Hopper {
   template <class Stage>
   class WeightLoader {
    public:
-    __device__ WeightLoader(const PkGemm&, const Maps& maps, const Tile& tile) : maps_(maps), tile_(tile) {}
+    __device__ WeightLoader(const PkGemm&, const Maps& maps, const Tile& tile)
+        : maps_(maps.weights), tile_(tile) {}
 
     __device__ __forceinline__ void load(Stage& stage, int index, Barrier& loaded) const {
       if (!sm90::is_elected()) return;
@@ -87,8 +91,41 @@ struct Hopper {
     }
 
    private:
-    const Maps& maps_;
+    const PkOperandMaps& maps_;
     const Tile tile_;
+  };
+
+  // In place of a RowLoader, whose many copies hold up a tile's start. The last box reads on past the tile.
+  template <class Stage>
+  class BoxLoader {
+   public:
+    __device__ BoxLoader(const Maps& maps, const Tile& tile)
+        : maps_(maps), row_(tile.row), rows_((tile.rows + maps.box_rows - 1) & -maps.box_rows) {}
+
+    static __device__ __forceinline__ void start(const Maps& maps) {
+      if (maps.box_rows) asm volatile("prefetch.tensormap [%0];" ::"l"(&maps.rows));
+    }
+
+    __device__ __forceinline__ void load(Stage& stage, int index, Barrier& loaded) const {
+      if (sm90::is_elected()) {
+        loaded.arrive_expecting(rows_ * Stage::kLeftBoxes * kLineBytes);
+#pragma unroll 1
+        for (int first = 0; first < rows_; first += maps_.box_rows) {
+#pragma unroll
+          for (int box = 0; box < Stage::kLeftBoxes; ++box) {
+            tma::load(stage.left[box] + first * kLineChunks, maps_.rows,
+                      {index * Stage::kDepth + box * kLineValues, row_ + first, 0}, loaded);
+          }
+        }
+      } else {
+        loaded.arrive();
+      }
+      __syncwarp();
+    }
+
+   private:
+    const Maps& maps_;
+    int row_, rows_;
   };
 };
 

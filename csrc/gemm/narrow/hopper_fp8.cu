@@ -84,8 +84,7 @@ struct Fp8 {
 }  // namespace
 }  // namespace prime_kernels::gemm::narrow
 
-int pk_narrow_gemm_sm90_mxfp8(const PkGemm* gemm, const PkOperandMaps* weights, PkNarrowPlan plan,
-                              void* stream) {
+int pk_narrow_gemm_sm90_mxfp8(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan, void* stream) {
   using namespace prime_kernels::gemm::narrow;
-  return launch_gemm<Fp8, Tiny, Small, Medium>(*gemm, *weights, plan, stream);
+  return launch_gemm<Fp8, Tiny, Small, Medium>(*gemm, *maps, plan, stream);
 }

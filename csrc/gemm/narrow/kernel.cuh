@@ -6,7 +6,8 @@
 //
 // Beside what stage.cuh asks, a Format supplies:
 //   Epilogue
-//   Gpu         Maps, limits, `start`, `fence`, and a WeightLoader that arrives kOwnArrivals times a stage
+//   Gpu         Maps, limits, `start`, `fence`, and a WeightLoader that arrives kOwnArrivals times a stage,
+//               and, if kHasBoxes, a BoxLoader
 //   prepare     if it has left scales, the loader's work on a stage that has landed
 //   multiply    adds a stage to the sums; the deep tile takes a `Decoded` in its place
 #pragma once
@@ -27,6 +28,7 @@ class Kernel {
   using Maps = typename Gpu::Maps;
   using OwnRelay = std::conditional_t<Shape::kIsDeep, Relay<Shape>, char>;
   static constexpr int kPieces = Shape::kPieces, kTileSlots = 2;
+  static constexpr bool kHasBoxes = Gpu::kHasBoxes && !Format::kHasLeftScales && Shape::kRows > Tiny::kRows;
   static constexpr int kHeaderKib = ceil_div(sizeof(typename Finish::Factors) + sizeof(OwnRelay) + 256, 1024);
   // Of Hopper's 228 KiB, less the driver's share.
   static constexpr int kRingBytes =
@@ -75,6 +77,7 @@ class Kernel {
       shared_.freed[threadIdx.x].init(Shape::kTeamWarps * kWarpSize);
       shared_.loaded[threadIdx.x].init(Gpu::kOwnArrivals + kWarpSize);
       Gpu::start(maps_);
+      if constexpr (kHasBoxes) Gpu::template BoxLoader<Stage>::start(maps_);
     }
     asm volatile("bar.arrive 2, %0;" ::"n"(Shape::kThreads) : "memory");
     sync_multipliers();
@@ -119,15 +122,23 @@ class Kernel {
         shared_.tile_posted[position.slot].arrive();
       }
       if (tile.rows == 0) break;
-      load_stages(tile);
+      load_tile(tile);
       if (Shape::kIsDeep) break;
     }
     wait_for_copies();
   }
 
-  __device__ __forceinline__ void load_stages(const Tile& tile) {
+  __device__ __forceinline__ void load_tile(const Tile& tile) {
     const typename Gpu::template WeightLoader<Stage> weights(gemm_, maps_, tile);
-    const RowLoader<Format, Shape> rows(gemm_, tile);
+    if constexpr (kHasBoxes) {
+      if (maps_.box_rows)
+        return load_stages(tile, weights, typename Gpu::template BoxLoader<Stage>(maps_, tile));
+    }
+    load_stages(tile, weights, RowLoader<Format, Shape>(gemm_, tile));
+  }
+
+  template <class Weights, class Rows>
+  __device__ __forceinline__ void load_stages(const Tile& tile, const Weights& weights, const Rows& rows) {
     // How far the preparing lags behind the copies.
     constexpr int kLag = Format::kHasLeftScales ? (kStages - 1) / 2 : 0;
     const int depth = own_depth(), stages = ceil_div(depth, Stage::kDepth),
@@ -138,8 +149,7 @@ class Kernel {
       if (index < stages) {
         stage_.wait_freed(shared_.freed);
         weights.load(shared_.stages[stage_.slot], first + index, shared_.loaded[stage_.slot]);
-        rows.load(shared_.stages[stage_.slot], first + index);
-        if constexpr (!Format::kHasLeftScales) shared_.loaded[stage_.slot].arrive_after_copies();
+        rows.load(shared_.stages[stage_.slot], first + index, shared_.loaded[stage_.slot]);
         stage_.advance();
       }
       if constexpr (Format::kHasLeftScales) {

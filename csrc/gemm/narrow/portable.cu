@@ -29,6 +29,7 @@ struct Portable {
   // Older chips have less shared memory, so fewer thread blocks share their registers.
   static constexpr int kMostRingKib = 80, kSpareBlocks = 1;
   static constexpr int kOwnArrivals = 0;
+  static constexpr bool kHasBoxes = false;
 
   static __device__ void start(const Maps&) {}
   static __device__ void fence() {}

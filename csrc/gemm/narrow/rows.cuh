@@ -1,6 +1,7 @@
 // Loads a narrow GEMM's left operand, which may be gathered. What lies past the depth becomes zero.
 #pragma once
 
+#include "gemm/barrier.cuh"
 #include "gemm/narrow/stage.cuh"
 
 namespace prime_kernels::gemm::narrow {
@@ -24,7 +25,8 @@ class RowLoader {
     }
   }
 
-  __device__ __forceinline__ void load(Stage& stage, int index) const {
+  // Each lane arrives once its copies have landed, unless the stage has yet to be prepared.
+  __device__ __forceinline__ void load(Stage& stage, int index, Barrier& loaded) const {
     const int row_bytes = gemm_.depth * (Format::kLeftBits / 8), chunk = lane_index() % kLineChunks;
     const int byte = index * Stage::kLeftBoxes * kLineBytes + chunk * kChunkBytes;
     const char* source = static_cast<const char*>(gemm_.left.data) + byte;
@@ -47,6 +49,7 @@ class RowLoader {
       if (row < rows_) copy_word(stage.left_scales() + row, scales_[i] + index * scale_layout::kTileBytes);
     }
     __syncwarp();
+    if constexpr (!Format::kHasLeftScales) loaded.arrive_after_copies();
   }
 
  private:
