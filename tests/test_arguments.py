@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-from support import PackedProblem, Problem, assert_refused, each_module, ops
+from support import PackedProblem, Problem, assert_refused, each_module, ops, run_python
 from test_torch import OPS, sample_arguments
 
 from prime_kernels import mxfp8_moe, nvfp4_moe
@@ -168,3 +168,19 @@ def test_unsupported_shape_reason():
     assert nvfp4_moe.unsupported_shape_reason(2048, 32) is None
     assert re.search(r"\bdim .* 32.* got 48", nvfp4_moe.unsupported_shape_reason(48, 768))
     assert re.search(r"hidden_dim .* got 0", nvfp4_moe.unsupported_shape_reason(2048, 0))
+
+
+ON_ANOTHER_DEVICE = """
+import torch, prime_kernels
+torch.utils.backend_registration._setup_privateuseone_for_python_backend("other")
+x = torch._C._acc.create_empty_tensor((8, 32), torch.bfloat16)
+try:
+    torch.ops.prime_rl._infer_linear(x, [x], None, None, None, True, "bf16", False, "prime", False)
+except ValueError as error:
+    print(error)
+"""
+
+
+def test_another_kind_of_device_is_not_taken_for_the_cpu():
+    printed = run_python("-c", ON_ANOTHER_DEVICE).stdout
+    assert "x must be on the CPU or an NVIDIA GPU, but got other:0" in printed

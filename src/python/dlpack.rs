@@ -11,7 +11,9 @@ use crate::error::Error;
 use crate::problem::{Address, Device};
 
 const MAJOR_VERSION: u32 = 1;
+const CPU: i32 = 1;
 const CUDA: i32 = 2;
+const PINNED: i32 = 3;
 
 type Export = unsafe extern "C" fn(*mut PyObject, *mut DlTensor) -> i32;
 
@@ -59,7 +61,7 @@ impl Exporter {
         Ok(Self(export.ok_or_else(|| Error::Unavailable(missing()))?))
     }
 
-    pub fn placement(&self, object: &Bound<'_, PyAny>) -> PyResult<Placement> {
+    pub fn placement(&self, name: &'static str, object: &Bound<'_, PyAny>) -> PyResult<Placement> {
         let mut tensor = MaybeUninit::uninit();
         // SAFETY: this thread holds the GIL. Torch checks the object's type, and raises or fills `tensor`.
         let tensor = match unsafe { self.0(object.as_ptr(), tensor.as_mut_ptr()) } {
@@ -72,12 +74,20 @@ impl Exporter {
             // SAFETY: both have `rank` entries, which last until Python runs again.
             rank => unsafe { std::slice::from_raw_parts(sizes, rank) },
         });
+        let device = match tensor.device_type {
+            CPU | PINNED => Device::Cpu,
+            CUDA => Device::Cuda(tensor.device_id as usize),
+            _ => {
+                return Err(Error::argument(
+                    name,
+                    "be on the CPU or an NVIDIA GPU",
+                    object.getattr("device")?,
+                )
+                .into());
+            }
+        };
         Ok(Placement {
-            device: if tensor.device_type == CUDA {
-                Device::Cuda(tensor.device_id as usize)
-            } else {
-                Device::Cpu
-            },
+            device,
             address: Address(tensor.data + tensor.byte_offset as usize),
             shape: shape.iter().map(|&size| size as usize).collect(),
             is_dense: is_dense(shape, strides),

@@ -66,7 +66,7 @@ impl<'py> Input<'py> {
         let py = object.py();
         let dtype = dtype_of(&object.getattr(intern!(py, "dtype"))?)?;
         let Placement { device, address, shape, is_dense, is_transposed } =
-            Torch::get(py)?.exporter.placement(&object)?;
+            Torch::get(py)?.exporter.placement(name, &object)?;
         Ok(Self { object, address, is_dense, is_transposed, view: View { name, dtype, device, shape } })
     }
 
@@ -174,7 +174,8 @@ impl<'py> Call<'py> {
         let source = input.object.call_method0("detach")?;
         let source = source.call_method1("view", (self.torch.dtype(dtype),))?;
         let source = if transposed { source.getattr("mT")? } else { source };
-        let (copy, address) = self.empty(&self.torch.exporter.placement(&source)?.shape, dtype)?;
+        let (copy, address) =
+            self.empty(&self.torch.exporter.placement(input.view.name, &source)?.shape, dtype)?;
         copy.call_method1("copy_", (source,))?;
         Ok(address)
     }
