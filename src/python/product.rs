@@ -9,6 +9,8 @@ use crate::backend::Backend;
 use crate::error::Error;
 use crate::problem::{Address, DType, FactorViews, Gather, Gemm, GemmShape, Operand, View};
 
+// Two live on the stack for the length of a call.
+#[allow(clippy::large_enum_variant)]
 enum Factor<'py> {
     Bf16(Input<'py>),
     Packed(PackedInput<'py>),
