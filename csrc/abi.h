@@ -48,6 +48,8 @@ enum {
   PK_NARROW_PACKED_DEPTH = 128,
   // A split of the depth is whole stages of every narrow tile.
   PK_NARROW_SPLIT_STEP = 256,
+  // On Hopper, a narrow GEMM's BF16 rows move in boxes of this many.
+  PK_NARROW_BOX_ROWS = 8,
 
   PK_SM100_NARROW_ROWS = 64,
   // Scratch memory: for each group's arguments, then for CUTLASS's tensor maps.
@@ -358,12 +360,10 @@ typedef struct {
   int32_t splits;
 } PkNarrowPlan;
 
-// `rows` maps the left operand in boxes of `box_rows`, a power of two that divides the tile's. With 0 there
-// is no such map.
+// `rows` maps the left operand as ungathered BF16. Where it is not that, the map goes unused.
 typedef struct {
   PkOperandMaps weights;
   PkTensorMap rows;
-  int32_t box_rows;
 } PkNarrowMaps;
 
 // The forward product of few rows a group. The left operand is as above, but that its scales are not

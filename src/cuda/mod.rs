@@ -178,7 +178,7 @@ impl Launcher {
                 if !on_hopper {
                     return launch!(pk_narrow_gemm_sm80(&parameters, plan, stream));
                 }
-                let maps = tensor_map::for_narrow(&gemm, tile)?;
+                let maps = tensor_map::for_narrow(&gemm, tile, parameters.depth as usize)?;
                 match precision {
                     Precision::Mxfp8 => launch!(pk_narrow_gemm_sm90_mxfp8(&parameters, &maps, plan, stream)),
                     _ => launch!(pk_narrow_gemm_sm90(&parameters, &maps, plan, stream)),

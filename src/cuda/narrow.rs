@@ -16,19 +16,15 @@ pub struct NarrowTile {
     pub rows: u32,
     pub columns: u32,
     pub deep: bool,
-    /// On Hopper, BF16 rows that are not gathered are loaded in boxes of this many. With 0, one by one.
-    pub box_rows: u32,
     /// The thread blocks that share a multiprocessor.
     occupancy: usize,
 }
 
-pub const TINY: NarrowTile =
-    NarrowTile { name: "16x64", rows: 16, columns: 64, deep: false, box_rows: 0, occupancy: 5 };
+pub const TINY: NarrowTile = NarrowTile { name: "16x64", rows: 16, columns: 64, deep: false, occupancy: 5 };
 const DEEP: NarrowTile = NarrowTile { name: "deep", deep: true, occupancy: 1, ..TINY };
-const SMALL: NarrowTile =
-    NarrowTile { name: "32x128", rows: 32, columns: 128, box_rows: 8, occupancy: 4, ..TINY };
+const SMALL: NarrowTile = NarrowTile { name: "32x128", rows: 32, columns: 128, occupancy: 4, ..TINY };
 const MEDIUM: NarrowTile = NarrowTile { name: "64x128", rows: 64, occupancy: 2, ..SMALL };
-const TALL: NarrowTile = NarrowTile { name: "96x128", rows: 96, box_rows: 16, ..MEDIUM };
+const TALL: NarrowTile = NarrowTile { name: "96x128", rows: 96, ..MEDIUM };
 const TILES: [NarrowTile; 5] = [DEEP, TINY, SMALL, MEDIUM, TALL];
 
 const FEW_ROWS: usize = 128;

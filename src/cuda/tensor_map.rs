@@ -157,18 +157,13 @@ pub fn for_gemm(gemm: &Gemm) -> Result<PkGemmMaps> {
     Ok(PkGemmMaps { left, right, out })
 }
 
-pub fn for_narrow(gemm: &Gemm, tile: NarrowTile) -> Result<PkNarrowMaps> {
-    let mut maps = PkNarrowMaps { weights: narrow_weights(gemm, tile)?, ..Default::default() };
-    if tile.box_rows > 0 && gemm.gather.is_none() && gemm.shape.precision != Precision::Mxfp8 {
-        let shape = [1, gemm.shape.rows, PkGemm::from(gemm).depth as usize];
-        maps.rows = Map::stacked(BF16, gemm.left.data, shape).encode(tile.box_rows)?;
-        maps.box_rows = tile.box_rows as i32;
-    }
-    Ok(maps)
+pub fn for_narrow(gemm: &Gemm, tile: NarrowTile, depth: usize) -> Result<PkNarrowMaps> {
+    let rows = Map::stacked(BF16, gemm.left.data, [1, gemm.shape.rows, depth]).encode(PK_NARROW_BOX_ROWS)?;
+    Ok(PkNarrowMaps { weights: narrow_weights(gemm, tile, depth)?, rows })
 }
 
 /// A box is a stage of one half of a tile, in bytes.
-fn narrow_weights(gemm: &Gemm, tile: NarrowTile) -> Result<PkOperandMaps> {
+fn narrow_weights(gemm: &Gemm, tile: NarrowTile, depth: usize) -> Result<PkOperandMaps> {
     const LINE_BYTES: usize = 128;
     const MOST_SCALE_TILES: usize = 2;
     let (shape, right) = (gemm.shape, &gemm.right);
@@ -178,14 +173,17 @@ fn narrow_weights(gemm: &Gemm, tile: NarrowTile) -> Result<PkOperandMaps> {
     };
     let Some([_, layout]) = shape.packed_layouts() else {
         let value_bytes = if shape.precision == Precision::Bf16 { BF16.element_bytes } else { 1 };
-        let data = data(LINE_BYTES, value_bytes * PkGemm::from(gemm).depth as usize)?;
+        let data = data(LINE_BYTES, value_bytes * depth)?;
         // The kernel prefetches both.
         return Ok(PkOperandMaps { data, block_scales: data });
     };
     let (per_byte, mut scales) = (layout.format.codes_per_byte(), scale_tiles(right, layout));
-    let depth = if tile.deep { LINE_BYTES * per_byte } else { PK_NARROW_PACKED_DEPTH as usize };
-    scales.kind.box_width *= (depth / layout.format.block() / TILE_BLOCKS).min(MOST_SCALE_TILES) as u32;
-    Ok(PkOperandMaps { data: data(depth / per_byte, layout.row_bytes())?, block_scales: scales.encode(1)? })
+    let stage_depth = if tile.deep { LINE_BYTES * per_byte } else { PK_NARROW_PACKED_DEPTH as usize };
+    scales.kind.box_width *= (stage_depth / layout.format.block() / TILE_BLOCKS).min(MOST_SCALE_TILES) as u32;
+    Ok(PkOperandMaps {
+        data: data(stage_depth / per_byte, layout.row_bytes())?,
+        block_scales: scales.encode(1)?,
+    })
 }
 
 fn packed_right(operand: &Operand, layout: Layout, stage_depth: usize) -> Result<PkOperandMaps> {

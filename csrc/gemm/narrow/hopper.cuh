@@ -55,13 +55,13 @@ struct Hopper {
   static constexpr int kOwnArrivals = 1;
   static constexpr bool kHasBoxes = true;
 
-  static __device__ __forceinline__ void start(const Maps& maps) {
-    sm90::fence_for_async_readers();
-    asm volatile(
-        "prefetch.tensormap [%0];" ::"l"(threadIdx.x == 0 ? &maps.weights.data : &maps.weights.block_scales));
+  static __device__ __forceinline__ void prefetch(const Maps& maps, bool with_rows) {
+    tma::prefetch(maps.weights.data);
+    tma::prefetch(maps.weights.block_scales);
+    if (with_rows) tma::prefetch(maps.rows);
   }
 
-  // TMA will overwrite what this thread has written.
+  // TMA will use or overwrite what this thread has written.
   static __device__ __forceinline__ void fence() { sm90::fence_for_async_readers(); }
 
   template <class Stage>
@@ -100,17 +100,13 @@ struct Hopper {
   class BoxLoader {
    public:
     __device__ BoxLoader(const Maps& maps, const Tile& tile)
-        : maps_(maps), row_(tile.row), rows_((tile.rows + maps.box_rows - 1) & -maps.box_rows) {}
-
-    static __device__ __forceinline__ void start(const Maps& maps) {
-      if (maps.box_rows) asm volatile("prefetch.tensormap [%0];" ::"l"(&maps.rows));
-    }
+        : maps_(maps), row_(tile.row), rows_((tile.rows + kBoxRows - 1) & -kBoxRows) {}
 
     __device__ __forceinline__ void load(Stage& stage, int index, Barrier& loaded) const {
       if (sm90::is_elected()) {
         loaded.arrive_expecting(rows_ * Stage::kLeftBoxes * kLineBytes);
 #pragma unroll 1
-        for (int first = 0; first < rows_; first += maps_.box_rows) {
+        for (int first = 0; first < rows_; first += kBoxRows) {
 #pragma unroll
           for (int box = 0; box < Stage::kLeftBoxes; ++box) {
             tma::load(stage.left[box] + first * kLineChunks, maps_.rows,
@@ -124,6 +120,8 @@ struct Hopper {
     }
 
    private:
+    static constexpr int kBoxRows = PK_NARROW_BOX_ROWS;
+
     const Maps& maps_;
     int row_, rows_;
   };

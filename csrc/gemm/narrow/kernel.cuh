@@ -6,8 +6,8 @@
 //
 // Beside what stage.cuh asks, a Format supplies:
 //   Epilogue
-//   Gpu         Maps, limits, `start`, `fence`, and a WeightLoader that arrives kOwnArrivals times a stage,
-//               and, if kHasBoxes, a BoxLoader
+//   Gpu         Maps, limits, `prefetch`, `fence`, and a WeightLoader that arrives kOwnArrivals times a
+//               stage, and, if kHasBoxes, a BoxLoader
 //   prepare     if it has left scales, the loader's work on a stage that has landed
 //   multiply    adds a stage to the sums; the deep tile takes a `Decoded` in its place
 #pragma once
@@ -63,6 +63,8 @@ class Kernel {
   __device__ uint32_t depth_begin() const { return blockIdx.y * gemm_.split_depth; }
   __device__ int own_depth() const { return min(gemm_.split_depth, int(gemm_.depth - depth_begin())); }
 
+  __device__ bool takes_boxes() const { return kHasBoxes && !gemm_.gather.sources; }
+
   static __device__ void sync_multipliers() {
     asm volatile("bar.sync 1, %0;" ::"n"(Shape::kMultipliers) : "memory");
   }
@@ -76,9 +78,9 @@ class Kernel {
     if (threadIdx.x < kStages) {
       shared_.freed[threadIdx.x].init(Shape::kTeamWarps * kWarpSize);
       shared_.loaded[threadIdx.x].init(Gpu::kOwnArrivals + kWarpSize);
-      Gpu::start(maps_);
-      if constexpr (kHasBoxes) Gpu::template BoxLoader<Stage>::start(maps_);
+      Gpu::fence();
     }
+    if (threadIdx.x == 0) Gpu::prefetch(maps_, takes_boxes());
     asm volatile("bar.arrive 2, %0;" ::"n"(Shape::kThreads) : "memory");
     sync_multipliers();
   }
@@ -131,7 +133,7 @@ class Kernel {
   __device__ __forceinline__ void load_tile(const Tile& tile) {
     const typename Gpu::template WeightLoader<Stage> weights(gemm_, maps_, tile);
     if constexpr (kHasBoxes) {
-      if (maps_.box_rows)
+      if (takes_boxes())
         return load_stages(tile, weights, typename Gpu::template BoxLoader<Stage>(maps_, tile));
     }
     load_stages(tile, weights, RowLoader<Format, Shape>(gemm_, tile));

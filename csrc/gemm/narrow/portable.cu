@@ -31,7 +31,7 @@ struct Portable {
   static constexpr int kOwnArrivals = 0;
   static constexpr bool kHasBoxes = false;
 
-  static __device__ void start(const Maps&) {}
+  static __device__ void prefetch(const Maps&, bool) {}
   static __device__ void fence() {}
 
   template <class Stage>

@@ -30,6 +30,10 @@ __device__ __forceinline__ Corner scale_tile(uint32_t block, uint32_t row, int m
                 row / scale_layout::kTileRows, matrix);
 }
 
+__device__ __forceinline__ void prefetch(const PkTensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
 __device__ __forceinline__ void load(void* target, const PkTensorMap& map, Corner at, Barrier& loaded) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, "
