@@ -106,14 +106,14 @@ impl Planner<'_> {
             Precision::Bf16 => 16,
             // Its wide tile would take a launch more, to gather the scales.
             Precision::Mxfp8 => 64,
-            precision if precision.format() == Some(Format::Nvfp4) => 48,
             _ => 32,
         };
         // More columns share a tile's start, and more warps shorten a tile that runs alone.
         match self.shape.rows.div_ceil(self.shape.groups) {
             ..=4 if self.waves(SMALL) < 6. => Some(TINY),
             ..=16 if self.waves(SMALL) > 1. => Some(SMALL),
-            25..=64 if is_long && self.has_tall() => Some(TALL),
+            25..=32 if is_long && self.has_tall() => Some(TALL),
+            33..=64 if self.has_tall() => Some(TALL),
             average => (average <= most_rows).then_some(MEDIUM),
         }
     }
@@ -190,12 +190,12 @@ mod tests {
     }
 
     #[test]
-    fn only_a_long_depth_takes_the_deep_or_the_tall_tile() {
+    fn a_short_depth_takes_no_deep_tile_and_the_tall_one_later() {
         let tile = |precision, rows, depth| {
             plan("", shape(precision, 32, rows, 1024, depth), true, false).unwrap().tile
         };
         assert_eq!([8, 1024].map(|rows| tile(Precision::Nvfp4, rows, 2048)), [DEEP, TALL]);
-        assert_eq!([8, 1024].map(|rows| tile(Precision::Nvfp4, rows, 1024)), [TINY, MEDIUM]);
+        assert_eq!([8, 1024, 2048].map(|rows| tile(Precision::Nvfp4, rows, 1024)), [TINY, MEDIUM, TALL]);
         assert_eq!(tile(Precision::Mxfp8Weights, 1024, 2048), MEDIUM);
     }
 
