@@ -166,9 +166,12 @@ impl Trial<'_> {
 
     fn upload<T>(&mut self, values: &[T]) -> Result<Address> {
         let address = self.reserve(size_of_val(values))?;
-        // SAFETY: the space is reserved, and the driver has read pageable memory by the time that it returns.
-        unsafe { result::memcpy_htod_async(address.0 as u64, values, self.stream.pointer()) }
-            .map_err(failed("cuMemcpyHtoDAsync"))?;
+        // SAFETY: the space is reserved, and the wait makes `values` outlive the copy.
+        unsafe {
+            result::memcpy_htod_async(address.0 as u64, values, self.stream.pointer())
+                .and_then(|()| result::stream::synchronize(self.stream.pointer()))
+                .map_err(failed("writing an operand"))?;
+        }
         Ok(address)
     }
 
