@@ -66,6 +66,7 @@ sys.path.insert(0, sys.argv[1])
 from support import Problem, bits
 from prime_kernels import backend
 
+torch.manual_seed(0)
 problem, seen = Problem.random("cuda"), {}
 graph = torch.cuda.CUDAGraph()
 with warnings.catch_warnings(record=True) as caught:
