@@ -35,7 +35,7 @@ fn build() -> Result<()> {
     generate_bindings(&site, &out_dir)?;
 
     let toolkit = Toolkit::locate(&site)?;
-    let Selection { kernels, units, twins } =
+    let Selection { kernels, units, emulators } =
         Selection::from_environment(&manifest, &site, toolkit.as_ref())?;
     if let Some(toolkit) = toolkit.as_ref().filter(|_| !units.is_empty()) {
         // A CUTLASS kernel takes gigabytes to compile, so keep to cargo's number of jobs. Each takes the next
@@ -50,7 +50,7 @@ fn build() -> Result<()> {
     for unit in &units {
         launchers(&unit.source)?.iter().for_each(|launcher| println!("cargo::rustc-cfg={launcher}"));
     }
-    let record = BuildRecord { cuda: toolkit.map(|toolkit| toolkit.version), twins, kernels };
+    let record = BuildRecord { cuda: toolkit.map(|toolkit| toolkit.version), emulators, kernels };
     Ok(fs::write(out_dir.join("build_record.toml"), toml::to_string(&record)?)?)
 }
 

@@ -19,7 +19,7 @@ pub struct Unit {
 pub struct Selection {
     pub kernels: BTreeMap<String, BuiltKernel>,
     pub units: Vec<Unit>,
-    pub twins: bool,
+    pub emulators: bool,
 }
 
 impl Selection {
@@ -30,7 +30,7 @@ impl Selection {
     ) -> Result<Self> {
         let required = flag("PRIME_KERNELS_REQUIRE");
         let targets = manifest.targets_for(wanted_gpus()?.as_deref())?;
-        let mut selection = Self { twins: flag("PRIME_KERNELS_TWINS"), ..Self::default() };
+        let mut selection = Self { emulators: flag("PRIME_KERNELS_TWINS"), ..Self::default() };
         for (name, kernel) in wanted_kernels(manifest)? {
             // It cannot run where a kernel that it requires had to be skipped.
             let others = kernel.requires.iter().filter_map(|name| manifest.kernels.get(name));
@@ -67,7 +67,8 @@ impl Selection {
     fn add_units(&mut self, kernel: &Kernel, archs: &[Arch], includes: &[PathBuf]) {
         for &arch in archs {
             let own = kernel.on.get(&arch).into_iter();
-            let own = own.flat_map(|own| own.sources.iter().chain(own.twins.iter().filter(|_| self.twins)));
+            let own =
+                own.flat_map(|own| own.sources.iter().chain(own.emulators.iter().filter(|_| self.emulators)));
             for source in own.chain(&kernel.sources) {
                 match self.units.iter_mut().find(|unit| unit.source == *source) {
                     Some(unit) if unit.archs.contains(&arch) => {}

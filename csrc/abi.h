@@ -1,4 +1,4 @@
-// The only door from Rust to the device code. Rust has checked every size and address by the time that a
+// The C ABI between Rust and the device code. Rust has checked every size and address by the time that a
 // launcher sees it. Each launcher enqueues work on `stream` and returns a cudaError_t.
 #pragma once
 
@@ -16,22 +16,22 @@ enum {
   PK_QUANTIZE_THREADS = 256,
   PK_QUANTIZE_BLOCKS_PER_THREAD = 4,
 
-  // What one thread block converts to or from row-major MXFP8.
+  // The values that one thread block converts to or from row-major MXFP8.
   PK_MXFP8_RUN_VALUES = 32 * PK_QUANTIZE_THREADS,
 
-  // What one thread block casts.
+  // The values that one thread block casts.
   PK_CAST_BLOCK_VALUES = 32 * PK_QUANTIZE_THREADS,
-  // Of one launch, and the spans of 128 values that one thread block updates.
+  // The tensors in one AdamW launch, and the spans of 128 values that one thread block updates.
   PK_ADAMW_TENSORS = 64,
   PK_ADAMW_BLOCK_SPANS = 32,
 
-  // The least that one thread block of the sort takes, and the most thread blocks that it has.
+  // The fewest slots that one thread block of the sort takes, and the most thread blocks that a sort has.
   PK_SORT_RUN_SLOTS = 2048,
   PK_SORT_MOST_RUNS = 128,
-  // The values of a row that make one of PkActivationStep's `dots`.
+  // Each of PkEpilogue's `dots` is a dot product over this many values of a row.
   PK_DOT_VALUES = 64,
 
-  PK_GEMM_STAGE_DEPTH = 64,
+  PK_GEMM_STAGE_K = 64,
   PK_MMA_TILE_ROWS = 128,
   PK_MMA_TILE_COLUMNS = 128,
   PK_SM90_TILE_ROWS = 256,
@@ -44,10 +44,10 @@ enum {
   // The extent of a ragged tensor map's row dimension (see gemm/sm90/tma.cuh).
   PK_SM90_RAGGED_ROWS = 1 << 30,
 
-  // Of a narrow GEMM's stage, for quantized weights.
-  PK_NARROW_PACKED_DEPTH = 128,
-  // A split of the depth is whole stages of every narrow tile.
-  PK_NARROW_SPLIT_STEP = 256,
+  // The K of a narrow GEMM's stage, for quantized weights.
+  PK_NARROW_PACKED_K = 128,
+  // Split-K cuts K at multiples of this, so that a split is whole stages of every narrow tile.
+  PK_NARROW_SPLIT_MULTIPLE = 256,
   // On Hopper, a narrow GEMM's BF16 rows move in boxes of this many.
   PK_NARROW_BOX_ROWS = 8,
 
@@ -57,8 +57,8 @@ enum {
   PK_SM100_BYTES_PER_MULTIPROCESSOR = 1024,
 };
 
-// Group g owns rows ends[g - 1] .. ends[g] of `rows`. The values in `ends` are not trusted. A single
-// group that has all the rows needs none, but in a quantizer.
+// Group g owns rows ends[g - 1] .. ends[g] of `rows`. The values in `ends` are not trusted. Null `ends` mean
+// one group that has all the rows, except in PkMxfp8Operand.
 typedef struct {
   const int32_t* ends;
   int32_t count;
@@ -74,15 +74,16 @@ typedef struct {
   PkFloat type;
 } PkValues;
 
-// If there are `sources`, row r stands for row sources[r] of a tensor that has `rows` rows. They are clamped.
+// With `sources`, row r of an operand is row sources[r] of a tensor that has `rows` rows. An index that is
+// out of range is clamped.
 typedef struct {
   const int32_t* sources;
   int32_t rows;
 } PkGather;
 
-// A BF16 tensor has `data` alone, and an MXFP8 one no global scales. Row r of a weight's expert e has the
+// A BF16 operand has only `data`, and an MXFP8 one has no global scales. Row r of a weight's expert e has the
 // global scale global_scales[per_row_global_scales ? e * rows + r : e]. Plain FP8 has no block scales, and
-// either of its operands has such global scales, or none.
+// its global scales are optional.
 typedef struct {
   void* data;
   uint8_t* block_scales;
@@ -134,7 +135,8 @@ int pk_quantize_nvfp4_weights(const PkWeights* tensor, PkRecipe recipe, int32_t 
                               int32_t lag, PkExpertMaximum* maxima, void* stream);
 
 int pk_dequantize_nvfp4_activations(const PkActivations* tensor, int32_t grid, void* stream);
-// Leaves out any global scales, so every value is exact. Rows past the last group are not written.
+// Writes code * block scale, which is exact in BF16. Any global scales are left to the GEMM's epilogue. Rows
+// past the last group are not written.
 int pk_decode_activations(const PkActivations* tensor, PkFormat format, int32_t grid, void* stream);
 int pk_dequantize_weights(const PkWeights* tensor, PkFormat format, int32_t grid, void* stream);
 
@@ -149,7 +151,7 @@ typedef struct {
 int pk_quantize_mxfp8_rows(const PkMxfp8Rows* tensor, int32_t grid, void* stream);
 int pk_dequantize_mxfp8_rows(const PkMxfp8Rows* tensor, int32_t grid, void* stream);
 
-// Which spans get one scale (see common/mxfp8.cuh).
+// Which spans are rebased to one scale (see common/mxfp8.cuh).
 typedef enum { PK_REBASE_NEVER, PK_REBASE_LOSSLESS, PK_REBASE_ALWAYS } PkRebase;
 
 typedef struct {
@@ -157,8 +159,9 @@ typedef struct {
   bool inf_is_nan;
 } PkMxfp8Recipe;
 
-// Weights have no `groups.ends`, and each of their experts has `groups.rows` rows. A form that is not wanted
-// has no scales. The one along columns is stored transposed, in rows of `transposed_width`.
+// Null `groups.ends` mean weights: `groups.count` experts of `groups.rows` rows each. A form whose
+// `block_scales` are null is not written. The form along columns is stored transposed, in rows of
+// `transposed_width`.
 typedef struct {
   void* bf16;
   PkGather gather;
@@ -201,8 +204,9 @@ int pk_sort_slots(const PkSort* sort, int32_t runs, int32_t run_slots, int32_t* 
 // Writes int32 `ids` from `slots`, `block_experts` and `used_rows`, which are not trusted.
 int pk_unsort_slots(const PkSort* sort, int32_t grid, void* stream);
 
-// Quantizes each row, with Inf as NaN, and writes its codes times their block scales in BF16. If `out` has
-// block scales, it gets rebased MXFP8 in one group instead. A row has at least 8 threads.
+// Quantizes each row, with Inf as NaN, and writes code * block scale in BF16: what pk_decode_activations
+// would make of the quantized row. If `out` has block scales, it gets rebased MXFP8 codes as one group
+// instead. A row takes at least 8 threads.
 typedef struct {
   const void* bf16;
   PkOperand out;
@@ -213,10 +217,11 @@ typedef struct {
   int32_t log2_threads_per_row;
 } PkRoundRows;
 
-// Also runs the sort, in one run, unless its `slots` are null.
+// One more thread block runs the sort, as a single run, unless its `slots` are null.
 int pk_round_rows(const PkRoundRows* job, const PkSort* sort, int32_t run_slots, void* stream);
 
-// `source` is one group. `target` has `groups`, whose rows past the last one are not written.
+// Copies rows of `source`, which is one group, to `target`, which has `groups`. Rows past the last group are
+// not written.
 typedef struct {
   PkOperand source;
   PkGather gather;
@@ -229,7 +234,7 @@ typedef struct {
 
 int pk_gather_rows(const PkGatherRows* gather, int32_t grid, void* stream);
 
-// Those from PK_RELU2 on have no gate. Those after it are for PK_POINTWISE alone.
+// PK_RELU2 and those after it have no gate. The last three are only for PK_POINTWISE.
 typedef enum {
   PK_SWIGLU,
   PK_SWIGLU_CLAMPED,
@@ -240,9 +245,9 @@ typedef enum {
   PK_GELU,
   PK_GELU_TANH
 } PkActivationKind;
-typedef enum { PK_STORE, PK_ACTIVATE, PK_DIFFERENTIATE, PK_POINTWISE, PK_KEEP_SUMS } PkFinish;
+typedef enum { PK_STORE, PK_ACTIVATE, PK_DIFFERENTIATE, PK_POINTWISE, PK_STORE_PARTIALS } PkEpilogueKind;
 
-// If there are `bounds`, which are BF16, the result of PK_POINTWISE leaves as NVFP4.
+// With `bounds`, PK_POINTWISE writes NVFP4. They are BF16, and stand in for each row's largest magnitude.
 typedef struct {
   const void* bounds;
   bool per_row;
@@ -251,29 +256,32 @@ typedef struct {
   int32_t scale_rows;
 } PkBounded;
 
-// What follows a GEMM. H is 2 * width, or width with no gate. Tensors are BF16 unless they say otherwise.
+// What a GEMM does with its result, beside storing it. H is 2 * width, or width if the activation has no
+// gate. Tensors are BF16 unless they say otherwise.
 //
-//   PK_ACTIVATE       out = activation(hidden + bias), where `hidden` is the GEMM's result
-//   PK_POINTWISE      the same for a dense layer, which is one group
-//   PK_DIFFERENTIATE  the GEMM's result is the gradient of the activation, but for each row's weight
+//   PK_STORE           nothing
+//   PK_ACTIVATE        out = activation(hidden + bias), where `hidden` is the GEMM's result
+//   PK_POINTWISE       the same for a dense layer, which is one group
+//   PK_DIFFERENTIATE   the GEMM's result, times each row's routing weight, is the activation's gradient
+//   PK_STORE_PARTIALS  writes the result in FP32, to PkGemm's `partials`
 typedef struct {
-  PkFinish finish;
-  PkActivationKind kind;
+  PkEpilogueKind kind;
+  PkActivationKind activation;
   int32_t width;
   const void* bias;    // [G, H], or null
   const void* hidden;  // [M, H]
   void* out;           // [M, width]; in backward, `used` times the row's weight
   const void* used;    // [M, width]: what the forward multiplied, or null if that was the activation itself
   const float* row_weights;
-  void* hidden_gradient;  // [M, H]
-  float* dots;            // [M, width / PK_DOT_VALUES, rounded up]: pieces of the GEMM's result times `used`
+  void* grad_hidden;  // [M, H]
+  float* dots;        // [M, width / PK_DOT_VALUES, rounded up]: pieces of the GEMM's result times `used`
   PkBounded bounded;
-} PkActivationStep;
+} PkEpilogue;
 
-int pk_finish_rows(const PkActivationStep* step, PkGroups groups, const void* result, int32_t grid,
-                   void* stream);
+int pk_epilogue_rows(const PkEpilogue* epilogue, PkGroups groups, const void* result, int32_t grid,
+                     void* stream);
 
-// For each token, over its slots in order. `groups` tells a position's expert.
+// Where each token's slots lie among the routed rows. `groups` tells a position's expert.
 typedef struct {
   const int32_t* positions;
   int32_t tokens;
@@ -283,45 +291,48 @@ typedef struct {
   const void* bias;  // [G, width], or null
 } PkSlots;
 
-// out = sum of weight * (row + bias). Null `weights` are ones.
+// out[token] = the sum over its slots, in order, of weight * (row + bias). Null `weights` are ones.
 int pk_combine_rows(const PkSlots* slots, const void* rows, const float* weights, void* out, int32_t grid,
                     void* stream);
-// The gradient of each slot's weight: its row's `dots`, plus the token's `gradient` times the bias.
+// The gradient of each slot's routing weight: the sum of its row's `dots`, plus the dot product of the
+// token's `gradient` and the bias.
 int pk_sum_dots(const PkSlots* slots, const float* dots, int32_t dots_per_row, const void* gradient,
                 float* out, int32_t grid, void* stream);
 
-// Every GEMM is out[row, column] = sum over depth of left[row, depth] * right[column, depth].
+// Every GEMM is out[row, column] = sum over k of a[row, k] * b[column, k]. In the first two products, A is
+// the activations or their gradient, and B is the weights.
 //
-//                                  left                     right                out
-//   PK_FORWARD                     [M, depth]               [G, columns, depth]  [M, columns]
-//   PK_INPUT_GRADIENT              [M, depth]               [G, depth, columns]  [M, columns]
-//   PK_WEIGHT_GRADIENT             [M, rows_per_group]      [M, columns]         [G, rows_per_group, columns]
-//   PK_TRANSPOSED_WEIGHT_GRADIENT  [rows_per_group, depth]  [columns, depth]     [G, rows_per_group, columns]
+//                                  a                    b                out
+//   PK_FORWARD                     [M, k]               [G, columns, k]  [M, columns]
+//   PK_INPUT_GRADIENT              [M, k]               [G, k, columns]  [M, columns]
+//   PK_WEIGHT_GRADIENT             [M, rows_per_group]  [M, columns]     [G, rows_per_group, columns]
+//   PK_TRANSPOSED_WEIGHT_GRADIENT  [rows_per_group, k]  [columns, k]     [G, rows_per_group, columns]
 //
-// In the last, each group's share of the depth starts at a multiple of 128, and is padded with zeros.
+// A weight gradient sums over each group's rows. In the transposed one, those start at a multiple of 128
+// along K, and are padded with zeros.
 typedef enum { PK_FORWARD, PK_INPUT_GRADIENT, PK_WEIGHT_GRADIENT, PK_TRANSPOSED_WEIGHT_GRADIENT } PkProduct;
 
-// Only Hopper's kernels and the narrow ones gather, or have a step to finish with. A step makes `out`
-// optional.
+// `format` is B's. Only Hopper's kernels and the narrow ones gather, or fuse an epilogue. With an epilogue,
+// `out` may be null.
 //
-// With PK_KEEP_SUMS, the forward product of one group goes to `sums` unrounded. A narrow kernel may then cut
-// the depth into pieces of `split_depth`, and write one matrix for each. The others keep only FP8's sums.
+// PK_STORE_PARTIALS is for the forward product of one group. A narrow kernel then cuts K into pieces of
+// `split_k`, and writes one matrix for each. The other kernels do not split, and take it only for plain FP8.
 typedef struct {
   PkFormat format;
   PkProduct product;
-  PkOperand left;
-  PkOperand right;
+  PkOperand a;
+  PkOperand b;
   void* out;
   PkGroups groups;
   int32_t rows_per_group;
   int32_t columns;
-  int32_t depth;
+  int32_t k;
   PkGather gather;
-  bool gathers_right;
-  PkActivationStep step;
-  float* sums;
-  int32_t split_depth;
-  // Plain FP8 alone. `bias` may be null.
+  bool gathers_b;
+  PkEpilogue epilogue;
+  float* partials;
+  int32_t split_k;
+  // Only for plain FP8. `bias` may be null.
   float alpha;
   PkValues bias;
 } PkGemm;
@@ -336,13 +347,14 @@ typedef struct {
 } PkOperandMaps;
 
 typedef struct {
-  PkOperandMaps left;
-  PkOperandMaps right;
+  PkOperandMaps a;
+  PkOperandMaps b;
   PkTensorMap out;
 } PkGemmMaps;
 
-// The left operand's data has been decoded to BF16, except for pk_gemm_sm90_mxfp8, whose scales have been
-// gathered. By NVFP4 weights, one without global scales holds plain values.
+// A has been decoded to BF16, except for pk_gemm_sm90_mxfp8, which takes its codes with block scales that are
+// already gathered. Beside NVFP4 weights, A has global scales if it was NVFP4 too, and none if it never was
+// quantized.
 int pk_gemm_sm80(const PkGemm* gemm, int32_t grid, void* stream);
 int pk_gemm_sm90_bf16(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_mxfp8(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
@@ -351,7 +363,8 @@ int pk_gemm_sm90_nvfp4_gradient(const PkGemm* gemm, const PkGemmMaps* maps, int3
 int pk_gemm_sm90_fp8(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_mxfp8_exact(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 
-// The tile, which is one of those in gemm/narrow/tile.cuh, and a thread block for each that there can be.
+// The tile is one of those in gemm/narrow/tile.cuh. Each split has `grid` thread blocks, and thread block b
+// takes tiles b, b + grid, and so on.
 typedef struct {
   int32_t rows;
   int32_t columns;
@@ -360,14 +373,13 @@ typedef struct {
   int32_t splits;
 } PkNarrowPlan;
 
-// `rows` maps the left operand as ungathered BF16. Where it is not that, the map goes unused.
+// `rows` describes A as ungathered BF16. It goes unused where A is anything else.
 typedef struct {
   PkOperandMaps weights;
   PkTensorMap rows;
 } PkNarrowMaps;
 
-// The forward product of few rows a group. The left operand is as above, but that its scales are not
-// gathered.
+// The forward product of few rows a group. A is as above, except that the kernel gathers its scales too.
 int pk_narrow_gemm_sm80(const PkGemm* gemm, PkNarrowPlan plan, void* stream);
 int pk_narrow_gemm_sm90(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan, void* stream);
 int pk_narrow_gemm_sm90_mxfp8(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan, void* stream);
@@ -378,7 +390,8 @@ typedef struct {
   void* scratch;
 } PkSm100Plan;
 
-// Blackwell: compiled, not run. Both operands are packed. Each `emulated` twin runs on Hopper.
+// Blackwell: compiled, not run. Both operands are in `format`. The `emulated` launchers stand in for these on
+// Hopper, for the tests.
 int pk_gemm_sm100_bf16(const PkGemm* gemm, PkSm100Plan plan, void* stream);
 int pk_gemm_sm100_nvfp4(const PkGemm* gemm, PkSm100Plan plan, void* stream);
 int pk_gemm_sm100_mxfp8(const PkGemm* gemm, PkSm100Plan plan, void* stream);
@@ -386,29 +399,32 @@ int pk_gemm_sm100_emulated(const PkGemm* gemm, PkSm100Plan plan, void* stream);
 int pk_gemm_sm120(const PkGemm* gemm, int32_t grid, void* stream);
 int pk_gemm_sm120_emulated(const PkGemm* gemm, int32_t grid, void* stream);
 
-// Gets values times `scale`, and `amax` their largest magnitude before that. Either may be null.
+// The output of a cast: `values` gets the input times `scale`, and `amax` the input's largest magnitude.
+// `scale` and `amax` may be null.
 typedef struct {
   PkValues values;
   const float* scale;
   float* amax;
 } PkCastTarget;
 
-// Saturates. Only FP8 does so from Inf.
+// Finite values saturate. Inf does so only when the target is FP8.
 int pk_cast(PkValues source, PkCastTarget target, int64_t count, int32_t grid, void* stream);
 
 // The sum of `splits` tensors of `count` values, in order, plus `beta` times any `addend`.
 typedef struct {
-  const float* sums;
+  const float* partials;
   int32_t splits;
   int64_t count;
   PkValues addend;
   float beta;
-} PkSums;
+} PkPartials;
 
-// `count` is a multiple of 8. The target may be the addend. Only FP8 saturates, and it takes Inf for NaN.
-int pk_finish_sums(const PkSums* sums, PkCastTarget target, int32_t grid, void* stream);
+// `count` is a multiple of 8. The target may be the addend. Only an FP8 target saturates, and Inf becomes NaN
+// in it.
+int pk_reduce_partials(const PkPartials* partials, PkCastTarget target, int32_t grid, void* stream);
 
-// out = quantized(norm(sum) * weight) in one group, where sum = input + residual. Those two may be null.
+// out = quantize(rms_norm(sum) * weight) as one group, where sum = input + residual. With no residual,
+// `residual` and `sum` are null.
 typedef struct {
   const void* input;
   const void* residual;
@@ -427,8 +443,9 @@ typedef struct {
 
 int pk_rmsnorm_quantize(const PkRmsNorm* job, int32_t grid, void* stream);
 
-// `largest_square` is for AMSGrad. With `codes` there is a copy: in MXFP8, of matrices `rows` by `width`, if
-// there are `block_scales`, else in E4M3 times 1 / `scale`, with an `amax` that was zeroed.
+// `largest_square` is for AMSGrad. With `codes`, the step also writes a quantized copy of the weight. With
+// `block_scales` that is MXFP8, of matrices `rows` by `width`. Without, it is E4M3 of weight / `scale`, and
+// `amax` must have been zeroed.
 typedef struct {
   void* weight;
   const void* gradient;

@@ -3,8 +3,8 @@
 use crate::error::Result;
 use crate::format::{mxfp8, nvfp4};
 use crate::problem::{
-    AdamW, Address, CastTarget, Combine, Device, Gather, GatherRows, Gemm, GemmShape, Layout, Mxfp8Rows,
-    Operand, Product, RmsNorm, RoundRows, Sort, Step, SumDots, Sums, Typed, Values,
+    AdamW, Address, CastTarget, Combine, Device, Epilogue, Gather, GatherRows, Gemm, GemmShape, Layout,
+    Mxfp8Rows, Operand, Partials, Product, RmsNorm, RoundRows, Sort, SumDots, Typed, Values,
 };
 use crate::registry::{GpuPath, Registry};
 use crate::{cpu, cuda};
@@ -56,10 +56,10 @@ impl Backend {
     }
 
     /// The layout of an input gradient's quantized weights, if they must be dequantized before it is planned.
-    pub fn dequantized_right(self, shape: &GemmShape) -> Option<Layout> {
+    pub fn dequantized_b(self, shape: &GemmShape) -> Option<Layout> {
         let Product::InputGradient { .. } = shape.product else { return None };
         let is_fused = matches!(self, Self::Gpu(_, GpuPath::Sm90)) && cuda::dequantizes_in_registers(shape);
-        shape.packed_layouts().filter(|_| !is_fused).map(|[_, right]| right)
+        shape.packed_layouts().filter(|_| !is_fused).map(|[_, b]| b)
     }
 
     /// Only a forward product of one group `may_split` its depth, which changes bits.
@@ -104,7 +104,7 @@ impl GemmPlan {
 pub struct Fusion {
     pub gathers_data: bool,
     pub gathers_scales: bool,
-    pub finishes: bool,
+    pub has_epilogue: bool,
 }
 
 // One lives on the stack for the length of a call.
@@ -149,8 +149,8 @@ pub enum Job {
     },
     GatherRows(GatherRows),
     /// The step of a GEMM whose result has been written.
-    Finish {
-        step: Step,
+    Epilogue {
+        epilogue: Epilogue,
         shape: GemmShape,
         offsets: Address,
         result: Address,
@@ -161,8 +161,8 @@ pub enum Job {
         source: Typed,
         target: CastTarget,
     },
-    FinishSums {
-        sums: Sums,
+    ReducePartials {
+        partials: Partials,
         target: CastTarget,
     },
     RmsNorm(RmsNorm),

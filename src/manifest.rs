@@ -99,13 +99,13 @@ pub struct Kernel {
 pub struct ArchSources {
     pub sources: Vec<PathBuf>,
     #[serde(default)]
-    pub twins: Vec<PathBuf>,
+    pub emulators: Vec<PathBuf>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
 pub struct BuildRecord {
     pub cuda: Option<Version>,
-    pub twins: bool,
+    pub emulators: bool,
     pub kernels: BTreeMap<String, BuiltKernel>,
 }
 

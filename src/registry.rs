@@ -102,7 +102,7 @@ impl Registry {
         }
         let mut choices = vec![GpuPath::Sm80, own];
         choices.dedup();
-        if self.build.twins && arch.version == HOPPER {
+        if self.build.emulators && arch.version == HOPPER {
             choices.extend([GpuPath::Sm100, GpuPath::Sm120]);
         }
         choices.iter().copied().find(|path| path.name() == forced).ok_or_else(|| {
@@ -142,7 +142,7 @@ mod tests {
     const DRIVER: Version = Version(13, 0);
 
     fn registry(kernel: &str) -> Registry {
-        let record = format!("cuda = '13.0'\ntwins = false\n[kernels]\n{kernel}");
+        let record = format!("cuda = '13.0'\nemulators = false\n[kernels]\n{kernel}");
         Registry { manifest: Manifest::parse().unwrap(), build: toml::from_str(&record).unwrap() }
     }
 
@@ -184,10 +184,10 @@ mod tests {
     }
 
     #[test]
-    fn twins_run_only_on_hopper_and_only_when_forced() {
+    fn emulators_run_only_on_hopper_and_only_when_forced() {
         let mut registry = with_archs(ALL);
         assert!(registry.choose("nvfp4_moe", HOPPER, DRIVER, "sm120").is_err());
-        registry.build.twins = true;
+        registry.build.emulators = true;
         let path = |gpu, forced| registry.choose("nvfp4_moe", gpu, DRIVER, forced).ok();
         assert_eq!(path(HOPPER, "sm120"), Some(GpuPath::Sm120));
         assert_eq!(path(HOPPER, ""), Some(GpuPath::Sm90));

@@ -16,7 +16,7 @@ class Amax {
     constexpr uint32_t kInfinity = 0x7F800000u, kNan = 0x7FFFFFFFu;
     const uint32_t bits = __reduce_max_sync(kWholeWarp, bits_ > kInfinity ? kNan : bits_);
     uint32_t* word = reinterpret_cast<uint32_t*>(total);
-    // It only rises, so a stale read costs an atomic and no more.
+    // The total only rises, so a stale read costs at most a needless atomic.
     if (lane_index() == 0 && bits > __ldca(word)) atomicMax(word, bits);
   }
 

@@ -7,7 +7,8 @@
 
 namespace prime_kernels::fp8 {
 
-// See nvfp4::Codec. A scale is a mask, which is zero only past the end of a row.
+// See nvfp4::Codec. There are no scales, so a mask takes their place. Callers zero it past the end of K, as
+// they would a scale, which makes the decoded values zero.
 template <PkFormat kFormat>
 struct Codec {
   static constexpr int kBlock = 0;

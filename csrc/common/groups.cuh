@@ -36,7 +36,7 @@ __device__ __forceinline__ int live_rows(const PkGroups& groups) {
   return groups.ends ? __ldg(groups.ends + groups.count - 1) : groups.rows;
 }
 
-// Gives one of the groups, whatever the offsets.
+// The group that owns `row`. Even with wrong offsets, it is a valid index.
 __device__ __forceinline__ int group_of_row(const PkGroups& groups, int row) {
   int group = 0;
   for (int span = groups.count; span > 1; span -= span / 2) {
@@ -53,7 +53,7 @@ __device__ __forceinline__ int source_row(const PkGather& gather, int row) {
   return gather.sources ? clamped(gather, __ldg(gather.sources + row)) : row;
 }
 
-// Finds any row's block scales. Lives in shared memory. With wrong offsets, every group is empty.
+// Where each group's rows and block scales start, in shared memory. With wrong offsets, every group is empty.
 class GroupTable {
  public:
   static constexpr int kThreads = PK_QUANTIZE_THREADS;
@@ -102,7 +102,8 @@ class GroupTable {
   __device__ int size(int group) const { return row_starts_[group + 1] - row_starts_[group]; }
   __device__ int first_scale_row(int group) const { return scale_starts_[group]; }
 
-  // `row` is below live_rows(). `group` holds no later row on entry, and holds this one on return.
+  // Where the block scales of `row`, which is below live_rows(), lie. `group` is a hint: on entry it is the
+  // row's group or an earlier one, and on return it is the row's group.
   __device__ int scale_row(int row, int& group) const {
     if (row >= row_starts_[group + 1]) group = last_at_most(row_starts_, row, group);
     return scale_starts_[group] + row - row_starts_[group];

@@ -12,29 +12,30 @@ struct LaunchShape {
   dim3 grid;
   int threads;
   int cluster = 1;
-  // The kernel opens with `follow_previous_kernel`, so it may start before that one has ended.
-  bool follows = false;
+  // Programmatic dependent launch: the kernel may start before the previous one has ended. It must call
+  // `pdl_wait`.
+  bool pdl = false;
 };
 
-// Waits until the stream's earlier work is done and visible, then lets the next kernel start and wait
-// likewise. No thread may touch global memory before this.
-__device__ __forceinline__ void follow_previous_kernel() {
+// Waits until the stream's earlier work is done and visible, then lets the next kernel start. No thread may
+// read or write global memory before this.
+__device__ __forceinline__ void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
-// Once a kernel and device: asks for its dynamic shared memory, and finds whether its code has the wait
-// above, which PTX for an older GPU has not. The tests read each kernel's shared memory from the symbol of
-// `prepared`.
+// Runs once for each kernel and device. It raises the limit on dynamic shared memory, and finds whether the
+// code has the PDL wait, which PTX for an older GPU lacks. The tests read each kernel's shared memory from
+// the symbol of `prepared`.
 template <auto kKernel, int kBytes>
-cudaError_t prepare_kernel(bool& can_follow) {
-  static std::atomic<uint64_t> prepared{0}, following{0};
+cudaError_t prepare_kernel(bool& has_pdl_wait) {
+  static std::atomic<uint64_t> prepared{0}, waiting{0};
   int device;
   if (const cudaError_t status = cudaGetDevice(&device)) return status;
   const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
   if (prepared & bit) {
-    can_follow = following & bit;
+    has_pdl_wait = waiting & bit;
     return cudaSuccess;
   }
   cudaFuncAttributes attributes;
@@ -42,17 +43,17 @@ cudaError_t prepare_kernel(bool& can_follow) {
   if (const cudaError_t status =
           cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes))
     return status;
-  can_follow = attributes.ptxVersion >= 90;
-  following |= can_follow ? bit : 0;
+  has_pdl_wait = attributes.ptxVersion >= 90;
+  waiting |= has_pdl_wait ? bit : 0;
   prepared |= bit;
   return cudaSuccess;
 }
 
 template <auto kKernel, int kSharedBytes = 0, class... Arguments>
 cudaError_t launch(LaunchShape shape, void* stream, const Arguments&... arguments) {
-  bool can_follow = false;
-  if (kSharedBytes > 0 || shape.follows) {
-    if (const cudaError_t status = prepare_kernel<kKernel, kSharedBytes>(can_follow)) return status;
+  bool has_pdl_wait = false;
+  if (kSharedBytes > 0 || shape.pdl) {
+    if (const cudaError_t status = prepare_kernel<kKernel, kSharedBytes>(has_pdl_wait)) return status;
   }
   cudaLaunchAttribute attributes[2]{};
   cudaLaunchConfig_t config{shape.grid, dim3(shape.threads), kSharedBytes, static_cast<cudaStream_t>(stream),
@@ -61,7 +62,7 @@ cudaError_t launch(LaunchShape shape, void* stream, const Arguments&... argument
     attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
     attributes[config.numAttrs++].val.clusterDim = {unsigned(shape.cluster), 1, 1};
   }
-  if (shape.follows && can_follow) {
+  if (shape.pdl && has_pdl_wait) {
     attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
   }
@@ -76,7 +77,7 @@ cudaError_t dispatch(Value value, Body body) {
   return status;
 }
 
-// The same for the one of Types that has this kName.
+// Calls `body` with the one of Types whose kName is `name`.
 template <class... Types, class Name, class Body>
 cudaError_t dispatch_by_name(Name name, Body body) {
   cudaError_t status = cudaErrorInvalidValue;

@@ -10,21 +10,24 @@ namespace prime_kernels::nvfp4 {
 
 constexpr int kBlock = 16;
 
-// A decoded code times a decoded block scale is exact in BF16, and this many times too small.
+// The fast decoders leave their results scaled down by powers of two. So a decoded code times a decoded block
+// scale is exact in BF16, but this many times too small. The GEMM's epilogue multiplies it back.
 constexpr int kDecodeShortfall = 1 << -(e2m1::kDecodeExponent + e4m3::kDecodeExponent);
 
-// How code that serves any format decodes this one to BF16, without its global scales.
+// A Codec decodes one format to BF16, leaving out its global scales. The GEMMs and the dequantizers are
+// templates over it.
 struct Codec {
   static constexpr int kBlock = nvfp4::kBlock;
   // Eight codes.
   using Word = uint32_t;
 
-  // From the scale bytes of 32 values, a pair: the scale of the first 16, and of the rest.
+  // Takes the scale bytes of 32 values. Returns a BF16 pair: the scale of the first 16 values, and of the
+  // rest.
   static __device__ __forceinline__ uint32_t decode_scales(uint32_t bytes) {
     return e4m3::decode_pair(bytes);
   }
 
-  // Under one such scale, which fills both halves of `scale`.
+  // Eight BF16 values. `scale` holds one decoded scale in both of its halves.
   static __device__ __forceinline__ uint4 decode_word(Word codes, uint32_t scale) {
     uint32_t pairs[4];
     e2m1::decode(codes, pairs);
@@ -35,14 +38,14 @@ struct Codec {
 };
 
 // What a block's codes are multiplied by, to dequantize them.
-__device__ __forceinline__ float step(uint32_t scale_byte, float global_scale) {
+__device__ __forceinline__ float combined_scale(uint32_t scale_byte, float global_scale) {
   return __fmul_rn(bf16x2::low(e4m3::to_bf16_pair(scale_byte)), global_scale);
 }
 
-// A pair that e2m1 has decoded, each value times its step, in BF16.
-__device__ __forceinline__ uint32_t dequantize_pair(uint32_t pair, float2 steps) {
+// Takes a pair from e2m1::decode, and gives each value times its combined scale, rounded to BF16.
+__device__ __forceinline__ uint32_t dequantize_pair(uint32_t pair, float2 scales) {
   const uint32_t values = bf16x2::multiply(pair, bf16x2::power_of_two(-e2m1::kDecodeExponent));
-  return bf16x2::pack(__fmul_rn(bf16x2::low(values), steps.x), __fmul_rn(bf16x2::high(values), steps.y));
+  return bf16x2::pack(__fmul_rn(bf16x2::low(values), scales.x), __fmul_rn(bf16x2::high(values), scales.y));
 }
 
 // `rows` is the number of rows in an expert.

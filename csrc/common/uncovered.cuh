@@ -6,7 +6,8 @@
 
 namespace prime_kernels {
 
-// Zeroes the block scales of rows `first` to `end`. `threads` threads share that, of which this is `thread`.
+// Zeroes the block scales of rows `first` to `end`. The caller is number `thread` of `threads` that share the
+// work.
 __device__ __forceinline__ void zero_scale_rows(uint8_t* scales, int first, int end, int blocks, int thread,
                                                 int threads) {
   const int rows = end - first;
@@ -25,8 +26,8 @@ __device__ __forceinline__ void zero_scale_rows_as_grid(uint8_t* scales, int fir
     zero_scale_rows(scales, first, end, blocks, blockIdx.x * threads + thread, sharers * threads);
 }
 
-// Writes zeros in the rows past the last group, or NaN everywhere if the offsets are
-// wrong. Whole warps make one, `threads` threads of each thread block, of which this is number `thread`.
+// Writes zeros in the rows past the last group, or NaN in all rows if the offsets are wrong. In each thread
+// block, `threads` threads (whole warps) share the work, and the caller is number `thread`.
 class UncoveredRows {
  public:
   __device__ UncoveredRows(const PkGroups& groups, int rows, int covered, int thread, int threads)
@@ -47,7 +48,7 @@ class UncoveredRows {
     fill(tensor, width, __uint_as_float(filler()));
   }
 
-  // For one group that has all the rows.
+  // Zeroes the padding of the block scales, for one group that has all the rows.
   __device__ void fill_scales(uint8_t* scales, int scale_rows, int blocks) const {
     zero_scale_rows_as_grid(scales, rows_, scale_rows, blocks, thread_, threads_);
   }

@@ -12,8 +12,8 @@ __host__ __device__ constexpr int ceil_div(int value, int divisor) { return (val
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
 
-// For the end of a tile. The compiler would keep all that it makes of threadIdx in registers, through every
-// tile's mainloop.
+// threadIdx.x, for an epilogue. With the plain one, the compiler computes all that derives from it before the
+// mainloop, and holds that in registers throughout.
 __device__ __forceinline__ uint32_t fresh_thread_index() {
   uint32_t index = threadIdx.x;
   asm volatile("" : "+r"(index));
@@ -75,8 +75,8 @@ __device__ __forceinline__ void copy_or_zero(uint4* target, const void* source, 
   copy_or_zero(shared_address(target), source, real);
 }
 
-// Hides how a copy's addresses were made. The compiler would keep a register for each that is made of them,
-// or make each from the start.
+// Hides from the compiler how a copy's addresses were computed. It would otherwise keep a register for each
+// address that derives from them, or compute each from scratch.
 __device__ __forceinline__ void hide_origin(const char*& source, uint32_t& target) {
   asm volatile("" : "+l"(source), "+r"(target));
 }

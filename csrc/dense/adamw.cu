@@ -1,5 +1,5 @@
 // One AdamW step on many tensors, each value read and written once. A warp takes a span of 128 values at a
-// time, so it can also write them in MXFP8. src/cpu/adamw.rs is the twin.
+// time, so it can also write them in MXFP8. src/cpu/adamw.rs does the same on the CPU.
 #include "common/amax.cuh"
 #include "common/launch.cuh"
 #include "common/values.cuh"
@@ -12,7 +12,7 @@ constexpr int kThreads = PK_QUANTIZE_THREADS, kWarps = kThreads / kWarpSize;
 constexpr int kRun = mxfp8::kSpan / kWarpSize;
 constexpr int kSpansPerWarp = PK_ADAMW_BLOCK_SPANS / kWarps;
 
-// What a step makes of the options, for one tensor.
+// The factors of one optimizer step, for one tensor.
 struct Rates {
   float decay, step_size, root_correction;
 
@@ -24,7 +24,7 @@ struct Rates {
   }
 };
 
-// A lane's run of a span. Under an MXFP8 copy each row starts a fresh span.
+// One lane's values of a span. With an MXFP8 copy, each row starts a new span.
 struct Place {
   int64_t index, end;
   uint32_t row, column;
@@ -41,7 +41,7 @@ struct Place {
   }
 };
 
-// Unless kRagged, the tensor is whole runs.
+// Unless kRagged, every lane has a whole run of values.
 template <PkFloat kWeight, PkFloat kMoment, bool kRagged>
 class Update {
  public:
@@ -120,7 +120,7 @@ class Update {
     write(Codes::round(scaled), tensor.codes, place);
   }
 
-  // Of the weights rounded to BF16, as the quantizers would see them.
+  // Quantizes the weights after rounding them to BF16, which is what the quantizers would be given.
   __device__ __forceinline__ void copy_to_mxfp8(const PkAdamWTensor& tensor, const Place& place) const {
     const auto rounded = Values<PK_FLOAT_BF16, kRun>::round({weight_[0], weight_[1], weight_[2], weight_[3]});
     Codes codes;

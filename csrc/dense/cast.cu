@@ -1,4 +1,4 @@
-// Rounding to any floating-point type: of another tensor, or of the sums that a GEMM has kept.
+// Rounding to any floating-point type: of another tensor, or of a GEMM's FP32 partials.
 #include <cfloat>
 
 #include "common/amax.cuh"
@@ -23,7 +23,7 @@ __device__ __forceinline__ float scale_of(const PkCastTarget& target) {
 
 template <PkFloat kType>
 __device__ __forceinline__ float saturate(float scaled, float source) {
-  // FP8 does so as it rounds.
+  // FP8's conversion saturates by itself.
   if (kFloatBytes<kType> == 1) return scaled;
   return fabsf(scaled) > kLargest<kType> && !isinf(source) ? copysignf(kLargest<kType>, scaled) : scaled;
 }
@@ -57,7 +57,7 @@ __device__ __forceinline__ void cast_runs(const void* source, const PkCastTarget
 template <PkFloat kSource>
 __global__ __launch_bounds__(kThreads) void cast_values(const void* source, const PkCastTarget target,
                                                         int64_t count) {
-  follow_previous_kernel();
+  pdl_wait();
   int64_t first = int64_t(blockIdx.x) * PK_CAST_BLOCK_VALUES;
   Amax amax;
   if (first + PK_CAST_BLOCK_VALUES <= count) {
@@ -82,21 +82,21 @@ __device__ __forceinline__ void for_each_value(const PkValues& tensor, int64_t i
 }
 
 // A thread takes one run of a row.
-__global__ __launch_bounds__(kThreads) void finish_sums(const PkSums job, const PkCastTarget target) {
-  follow_previous_kernel();
+__global__ __launch_bounds__(kThreads) void reduce_partials(const PkPartials job, const PkCastTarget target) {
+  pdl_wait();
   const int64_t index = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * kRun;
   Amax amax;
   if (index < job.count) {
-    using Sums = Values<PK_FLOAT_FP32, kRun>;
-    const Sums first = Sums::load(job.sums, index);
+    using Partials = Values<PK_FLOAT_FP32, kRun>;
+    const Partials first = Partials::load(job.partials, index);
     float x[kRun];
 #pragma unroll
     for (int i = 0; i < kRun; ++i) x[i] = first[i];
 #pragma unroll 4
     for (int split = 1; split < job.splits; ++split) {
-      const Sums sums = Sums::load(job.sums, split * job.count + index);
+      const Partials partials = Partials::load(job.partials, split * job.count + index);
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) x[i] = __fadd_rn(x[i], sums[i]);
+      for (int i = 0; i < kRun; ++i) x[i] = __fadd_rn(x[i], partials[i]);
     }
     for_each_value(job.addend, index, [&](int i, float value) { x[i] = __fmaf_rn(job.beta, value, x[i]); });
     const float scale = scale_of(target);
@@ -126,13 +126,13 @@ using namespace prime_kernels;
 int pk_cast(PkValues source, PkCastTarget target, int64_t count, int32_t grid, void* stream) {
   if (const cudaError_t status = dense::zero_amax(target, stream); status || grid == 0) return status;
   return dispatch<PK_ALL_FLOATS>(source.type, [&]<PkFloat kSource>() {
-    return launch<dense::cast_values<kSource>>({.grid = grid, .threads = dense::kThreads, .follows = true},
+    return launch<dense::cast_values<kSource>>({.grid = grid, .threads = dense::kThreads, .pdl = true},
                                                stream, source.data, target, count);
   });
 }
 
-int pk_finish_sums(const PkSums* sums, PkCastTarget target, int32_t grid, void* stream) {
+int pk_reduce_partials(const PkPartials* partials, PkCastTarget target, int32_t grid, void* stream) {
   if (const cudaError_t status = dense::zero_amax(target, stream); status || grid == 0) return status;
-  return launch<dense::finish_sums>({.grid = grid, .threads = dense::kThreads, .follows = true}, stream,
-                                    *sums, target);
+  return launch<dense::reduce_partials>({.grid = grid, .threads = dense::kThreads, .pdl = true}, stream,
+                                        *partials, target);
 }

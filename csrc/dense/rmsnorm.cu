@@ -13,8 +13,8 @@ constexpr int kWarps = kThreads / kWarpSize;
 using nvfp4::HeldBlocks;
 using nvfp4::kHeld;
 
-// A thread's part in a row: every `threads`th sixteen values, from `first` on. Past the last row it repeats
-// that, and writes nothing.
+// A thread's share of a row: every `threads`th run of sixteen values, from run `first` on. A thread past the
+// last row repeats that row, and writes nothing.
 struct Share {
   int row, first, threads, parts;
   bool writes;
@@ -143,7 +143,7 @@ constexpr int kMostOccupancy = 3;
 template <class Target>
 __global__ __launch_bounds__(kThreads, std::min(Target::kOccupancy, kMostOccupancy)) void rmsnorm_quantize(
     const __grid_constant__ PkRmsNorm job) {
-  follow_previous_kernel();
+  pdl_wait();
   zero_scale_rows_as_grid(job.out.block_scales, job.rows, job.scale_rows, job.width / Target::kBlock,
                           threadIdx.x, kThreads);
   const int threads = 1 << job.log2_threads_per_row,
@@ -164,7 +164,7 @@ __global__ __launch_bounds__(kThreads, std::min(Target::kOccupancy, kMostOccupan
 
 int pk_rmsnorm_quantize(const PkRmsNorm* job, int32_t grid, void* stream) {
   using namespace prime_kernels;
-  const LaunchShape shape{.grid = grid, .threads = dense::kThreads, .follows = true};
+  const LaunchShape shape{.grid = grid, .threads = dense::kThreads, .pdl = true};
   if (job->format == PK_MXFP8) return launch<dense::rmsnorm_quantize<dense::ToMxfp8>>(shape, stream, *job);
   return nvfp4::with_quantizer<nvfp4::Role::kActivations>(job->recipe, [&](auto tag) {
     return launch<dense::rmsnorm_quantize<dense::ToNvfp4<typename decltype(tag)::Type>>>(shape, stream, *job);

@@ -1,5 +1,5 @@
-// Barriers in shared memory, and the position in a ring of buffers that they guard. Clusters and byte counts
-// need Hopper.
+// mbarriers, and a position in the ring of buffers that they guard. Each buffer has a full barrier, on which
+// its consumers wait, and an empty one, on which its producer waits. Clusters and byte counts need Hopper.
 #pragma once
 
 #include "common/warp.cuh"
@@ -16,12 +16,12 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // Arrives on this barrier's twin in the cluster's thread block `rank`.
+  // Arrives on the same barrier in the cluster's thread block `rank`.
   __device__ void arrive_at(int rank) {
     asm volatile(
-        "{ .reg .b32 twin;\n"
-        "mapa.shared::cluster.u32 twin, %0, %1;\n"
-        "mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(address()),
+        "{ .reg .b32 remote;\n"
+        "mapa.shared::cluster.u32 remote, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(address()),
         "r"(rank)
         : "memory");
   }
@@ -73,7 +73,7 @@ struct RingPosition {
     }
   }
 
-  // By at most a lap.
+  // `slots` is at most kSlots.
   __device__ void advance(int slots) {
     if ((slot += slots) >= kSlots) {
       slot -= kSlots;
@@ -81,10 +81,10 @@ struct RingPosition {
     }
   }
 
-  __device__ void wait_filled(Barrier (&barriers)[kSlots]) const { barriers[slot].wait(lap); }
+  __device__ void wait_full(Barrier (&barriers)[kSlots]) const { barriers[slot].wait(lap); }
 
-  // Passes at once on the first lap.
-  __device__ void wait_freed(Barrier (&barriers)[kSlots]) const { barriers[slot].wait(lap ^ 1); }
+  // Returns at once on the first lap, when every buffer is empty.
+  __device__ void wait_empty(Barrier (&barriers)[kSlots]) const { barriers[slot].wait(lap ^ 1); }
 };
 
 }  // namespace prime_kernels::gemm

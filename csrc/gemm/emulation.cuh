@@ -1,4 +1,4 @@
-// How Blackwell's tensor cores read codes and scales, by the PTX manual. For the emulated twins.
+// How Blackwell's tensor cores read codes and scales, by the PTX manual. For the emulators.
 #pragma once
 
 #include <cuda_fp8.h>

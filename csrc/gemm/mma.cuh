@@ -5,25 +5,25 @@
 
 namespace prime_kernels::gemm {
 
-// A lane's share of one step of 16 lines, 32 bytes deep: lines lane / 4 and 8 below, by bytes 4 * (lane % 4)
-// and 16 further.
+// One lane's registers of an MMA operand that is 16 rows by 32 bytes of K. It has rows lane / 4 and lane / 4
+// + 8, and in each the four bytes at 4 * (lane % 4) and at 16 more.
 struct Fragment {
   uint32_t pairs[4];
 };
 
-// Four matrices of 8 lines by 16 bytes. Each lane names one line.
-__device__ __forceinline__ void load_matrices(uint32_t (&matrices)[4], const uint4* line) {
+// ldmatrix: four matrices of 8 rows by 16 bytes. Each lane gives the address of one row.
+__device__ __forceinline__ void load_matrices(uint32_t (&matrices)[4], const uint4* smem_row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
-               : "r"(shared_address(line))
+               : "r"(shared_address(smem_row))
                : "memory");
 }
 
-// 16 x 8 sums, over 16 BF16 values.
-__device__ __forceinline__ void multiply_step(float* sums, const uint32_t (&a)[4], const uint32_t* b) {
+// Adds one K step, of 16 BF16 values, to 16 x 8 accumulators.
+__device__ __forceinline__ void multiply_step(float* acc, const uint32_t (&a)[4], const uint32_t* b) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 

@@ -21,34 +21,34 @@ cudaError_t with_packed_product(const PkGemm& gemm, Body body) {
 
 struct Tile {
   int group;
-  int row;          // the first of the left operand's rows
-  int rows;         // how many are real; 0 marks the end of the work
-  int column;       // the first of the right operand's columns
-  int depth_begin;  // not 0 only in a weight gradient, whose depth is the group's rows
-  int depth;
-  int scale_row;  // where `row` lies in the left operand's block scales
+  int row;      // the tile's first row of A
+  int rows;     // how many rows it has; 0 marks the end of the work
+  int column;   // its first column of B
+  int k_begin;  // not 0 only in a weight gradient, whose K is the group's rows
+  int k;
+  int scale_row;  // where `row` lies in A's block scales
   int out_row;
 
-  // Which of the right operand's stack of matrices it reads.
+  // The index of this tile's matrix in B, which is a stack of matrices except in a weight gradient.
   template <PkProduct kProduct>
-  __device__ int right_matrix() const {
+  __device__ int b_matrix() const {
     return kIsWeightGradient<kProduct> ? 0 : group;
   }
 };
 
-// A tile whose columns are two runs. Under a gate, one takes columns of the gate and the other the same ones
-// of the rest.
+// A tile whose columns are two runs, `column_stride` apart. For a gated activation, the first run is columns
+// of the gate projection, and the second is the same columns of the up projection.
 struct PairedTile : Tile {
-  int column_step;
+  int column_stride;
 
-  __device__ int column_of(int half) const { return column + half * column_step; }
+  __device__ int column_of(int half) const { return column + half * column_stride; }
 };
 
-// A group's rows are shared evenly among the fewest tiles of at most kRows, in multiples of kRowStep.
-// Even shares leave no sliver of a tile, and keep a fixed round-robin balanced.
+// A group's rows are shared evenly among the fewest tiles of at most kRows rows, in multiples of
+// kRowMultiple. Even shares avoid a nearly empty last tile, and keep a fixed round-robin of tiles balanced.
 //
-// A whole warp drives one scheduler. Each lane holds one group of a window that slides over the offsets.
-template <PkProduct kProduct, int kRows, int kRowStep, int kColumns>
+// A whole warp runs one scheduler. It looks at 32 groups at a time, one in each lane.
+template <PkProduct kProduct, int kRows, int kRowMultiple, int kColumns>
 class TileScheduler {
  public:
   __device__ explicit TileScheduler(const PkGemm& gemm)
@@ -56,7 +56,7 @@ class TileScheduler {
         column_tiles_(ceil_div(gemm.columns, kColumns)),
         next_window_(offsets_are_valid(gemm.groups) ? 0 : gemm.groups.count) {}
 
-  // `index` never falls from one call to the next.
+  // `index` must not fall from one call to the next.
   __device__ Tile find(int index) {
     while (index >= last_lane(tiles_end_)) {
       if (next_window_ >= gemm_.groups.count) return {};
@@ -69,36 +69,35 @@ class TileScheduler {
     const int rows = output_rows(range), row_tiles = ceil_div(rows, kRows);
     const int within_group = index - (of_owner(tiles_end_) - row_tiles * column_tiles_);
 
-    // Down a band of rows, then across: the tiles in flight share both operands in L2.
+    // Tiles go down a band of rows, then across the columns, so that those in flight share both operands in
+    // L2.
     const int band = within_group / (kBandTiles * column_tiles_);
     const int within_band = within_group - band * kBandTiles * column_tiles_;
     const int band_tiles = min(kBandTiles, row_tiles - band * kBandTiles);
     const int row_tile = band * kBandTiles + within_band % band_tiles;
 
-    const int steps = ceil_div(rows, kRowStep), share = steps / row_tiles, spare = steps % row_tiles;
-    const int first = (row_tile * share + min(row_tile, spare)) * kRowStep;
+    const int units = ceil_div(rows, kRowMultiple), share = units / row_tiles, spare = units % row_tiles;
+    const int first = (row_tile * share + min(row_tile, spare)) * kRowMultiple;
     Tile tile;
     tile.group = group;
-    tile.row = kRaggedDepth ? first : range.begin + first;
-    tile.rows = min((share + (row_tile < spare)) * kRowStep, rows - first);
+    tile.row = kRaggedK ? first : range.begin + first;
+    tile.rows = min((share + (row_tile < spare)) * kRowMultiple, rows - first);
     tile.column = within_band / band_tiles * kColumns;
     const int padded_begin = of_owner(scale_rows_end_) - scale_layout::padded_rows(range.size());
-    tile.depth_begin = kProduct == PK_WEIGHT_GRADIENT ? range.begin : kRaggedDepth ? padded_begin : 0;
-    tile.depth = kRaggedDepth ? range.size() : gemm_.depth;
-    tile.scale_row = kRaggedDepth ? first : padded_begin + first;
-    tile.out_row = kRaggedDepth ? group * rows + first : tile.row;
+    tile.k_begin = kProduct == PK_WEIGHT_GRADIENT ? range.begin : kRaggedK ? padded_begin : 0;
+    tile.k = kRaggedK ? range.size() : gemm_.k;
+    tile.scale_row = kRaggedK ? first : padded_begin + first;
+    tile.out_row = kRaggedK ? group * rows + first : tile.row;
     return tile;
   }
 
  private:
-  static constexpr bool kRaggedDepth = kIsWeightGradient<kProduct>;
+  static constexpr bool kRaggedK = kIsWeightGradient<kProduct>;
   static constexpr int kBandTiles = 2048 / kRows;
 
   static __device__ int last_lane(int value) { return __shfl_sync(kWholeWarp, value, kWarpSize - 1); }
 
-  __device__ int output_rows(RowRange range) const {
-    return kRaggedDepth ? gemm_.rows_per_group : range.size();
-  }
+  __device__ int output_rows(RowRange range) const { return kRaggedK ? gemm_.rows_per_group : range.size(); }
 
   __device__ void slide_window() {
     const int group = next_window_ + lane_index();

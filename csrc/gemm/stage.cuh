@@ -1,7 +1,7 @@
 // How BF16 operands lie in shared memory, on every back end.
 //
-// A stage covers 64 values of the depth, as four tensor-core steps. Step s sums the 16 consecutive values
-// from 16 s, and steps run in rising order. Every kernel keeps to that, so tile shapes never change a bit.
+// A stage covers 64 values of K, as four K steps of the tensor cores. Step s sums the 16 consecutive values
+// from 16 s on, and steps run in rising order. Every kernel keeps to that, so tile shapes never change a bit.
 #pragma once
 
 #include "abi.h"
@@ -9,37 +9,40 @@
 
 namespace prime_kernels::gemm {
 
-constexpr int kStageDepth = PK_GEMM_STAGE_DEPTH;
-constexpr int kStepDepth = 16;
-constexpr int kSteps = kStageDepth / kStepDepth;
+constexpr int kStageK = PK_GEMM_STAGE_K;
+constexpr int kStepK = 16;
+constexpr int kSteps = kStageK / kStepK;
 
-// A line is 64 BF16 values, in 8 chunks. A box is 64 lines.
-constexpr int kLineValues = 64;
-constexpr int kLineChunks = 8;
-constexpr int kLineBytes = kLineChunks * sizeof(uint4);
-constexpr int kChunkValues = kLineValues / kLineChunks;
-constexpr int kBoxLines = 64;
-constexpr int kBoxChunks = kBoxLines * kLineChunks;
-static_assert(kLineValues == kStageDepth && kBoxLines == PK_SM90_BOX);
+// A row of shared memory is 64 BF16 values, in 8 chunks of 16 bytes. A box is 64 such rows.
+constexpr int kSmemRowValues = 64;
+constexpr int kSmemRowChunks = 8;
+constexpr int kSmemRowBytes = kSmemRowChunks * sizeof(uint4);
+constexpr int kChunkValues = kSmemRowValues / kSmemRowChunks;
+constexpr int kBoxRows = 64;
+constexpr int kBoxChunks = kBoxRows * kSmemRowChunks;
+static_assert(kSmemRowValues == kStageK && kBoxRows == PK_SM90_BOX);
 
-// Which axis of an operand is contiguous in memory, and so runs along a line.
-enum class Major { kDepth, kOuter };
+// Which axis of an operand is contiguous in memory, and so runs along a row of shared memory.
+enum class Major { kK, kMN };
 
 template <PkProduct kProduct>
-constexpr Major kLeftMajor = kProduct == PK_WEIGHT_GRADIENT ? Major::kOuter : Major::kDepth;
+constexpr Major kAMajor = kProduct == PK_WEIGHT_GRADIENT ? Major::kMN : Major::kK;
 template <PkProduct kProduct>
-constexpr Major kRightMajor =
-    kProduct == PK_FORWARD || kProduct == PK_TRANSPOSED_WEIGHT_GRADIENT ? Major::kDepth : Major::kOuter;
+constexpr Major kBMajor =
+    kProduct == PK_FORWARD || kProduct == PK_TRANSPOSED_WEIGHT_GRADIENT ? Major::kK : Major::kMN;
 
-// The index of a chunk under the 128-byte swizzle of TMA and wgmma, which also frees ldmatrix of conflicts.
-__device__ __forceinline__ int swizzled(int line, int chunk) {
-  return line * kLineChunks + (chunk ^ (line & 7));
+// The index of a chunk under the 128-byte swizzle of TMA and wgmma, which also spares ldmatrix bank
+// conflicts.
+__device__ __forceinline__ int swizzled(int smem_row, int chunk) {
+  return smem_row * kSmemRowChunks + (chunk ^ (smem_row & 7));
 }
 
-// The chunk that lies `lines`, a multiple of 8, and `chunks` after a swizzled one, whose index has none of
-// the bits of `chunks`. Made from the address, it needs no register of its own through a mainloop.
-__device__ __forceinline__ uint4* chunk_after(const uint4* first, int lines, int chunks) {
-  const uint32_t address = (shared_address(first) ^ chunks * uint32_t{sizeof(uint4)}) + lines * kLineBytes;
+// The chunk that lies `smem_rows` rows (a multiple of 8) and `chunks` chunks after the swizzled chunk
+// `first`, whose own chunk index must share no bit with `chunks`. It is computed from the address, so it
+// takes no register through the mainloop.
+__device__ __forceinline__ uint4* chunk_after(const uint4* first, int smem_rows, int chunks) {
+  const uint32_t address =
+      (shared_address(first) ^ chunks * uint32_t{sizeof(uint4)}) + smem_rows * kSmemRowBytes;
   return static_cast<uint4*>(__cvta_shared_to_generic(address));
 }
 

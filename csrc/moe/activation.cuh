@@ -1,5 +1,6 @@
-// The activations and their derivatives, on eight BF16 values of one row. The GEMM's epilogue and the kernel
-// that stands in for it both run this code, whose operations cannot be fused, and so give the same bits.
+// The activations and their derivatives, on eight BF16 values of one row. The fused epilogues and
+// epilogue_rows.cu both run this code. The compiler cannot contract its operations into FMAs, so both give
+// the same bits.
 #pragma once
 
 #include "common/uncovered.cuh"
@@ -11,17 +12,18 @@ constexpr int kDotLanes = PK_DOT_VALUES / kVectorValues;
 
 __host__ __device__ constexpr bool is_gated(PkActivationKind kind) { return kind < PK_RELU2; }
 
-__device__ __forceinline__ int hidden_width(const PkActivationStep& step) {
-  return step.width << is_gated(step.kind);
+__device__ __forceinline__ int hidden_width(const PkEpilogue& epilogue) {
+  return epilogue.width << is_gated(epilogue.activation);
 }
 
-__device__ __forceinline__ int dots_per_row(const PkActivationStep& step) {
-  return ceil_div(step.width, PK_DOT_VALUES);
+__device__ __forceinline__ int dots_per_row(const PkEpilogue& epilogue) {
+  return ceil_div(epilogue.width, PK_DOT_VALUES);
 }
 
-// For a thread past the width, which loads with its warp and stores nothing.
-__device__ __forceinline__ int readable(const PkActivationStep& step, int column) {
-  return min(column, step.width - kVectorValues);
+// Clamps the column of a thread that lies past the width. Such a thread loads with its warp, and stores
+// nothing.
+__device__ __forceinline__ int readable(const PkEpilogue& epilogue, int column) {
+  return min(column, epilogue.width - kVectorValues);
 }
 
 // Calls `body` with `kind` as its template argument. It is one of those given.
@@ -38,7 +40,7 @@ __device__ __forceinline__ void with_activation(PkActivationKind kind, Body body
 #define PK_OF_DENSE PK_IDENTITY, PK_GELU, PK_GELU_TANH
 
 struct Evaluated {
-  float value, by_gate, by_up;
+  float value, d_gate, d_up;
 };
 
 // 1 / (1 + exp(-scale * x)).
@@ -70,7 +72,7 @@ __device__ __forceinline__ Evaluated gated(float gate, float up, float share, fl
 
 __device__ __forceinline__ float sigmoid_slope(float share) { return __fmaf_rn(-share, share, share); }
 
-// NaN unless `input` is finite. A clamp would hide that it is not.
+// `value`, or NaN if `input` is not finite. A clamp would otherwise hide a NaN or an Inf.
 __device__ __forceinline__ float poisoned(float value, float input) { return __fmaf_rn(input, 0.f, value); }
 
 template <PkActivationKind kKind>
@@ -83,8 +85,8 @@ __device__ __forceinline__ Evaluated evaluate(float gate, float up) {
     const float limited = fminf(gate, kLimit), share = sigmoid(limited, kAlpha);
     const Evaluated inner = gated(limited, __fadd_rn(fmaxf(fminf(up, kLimit), -kLimit), 1.f), share,
                                   __fmul_rn(sigmoid_slope(share), kAlpha));
-    return {poisoned(poisoned(inner.value, gate), up), gate > kLimit ? 0.f : poisoned(inner.by_gate, gate),
-            fabsf(up) > kLimit ? 0.f : poisoned(inner.by_up, gate)};
+    return {poisoned(poisoned(inner.value, gate), up), gate > kLimit ? 0.f : poisoned(inner.d_gate, gate),
+            fabsf(up) > kLimit ? 0.f : poisoned(inner.d_up, gate)};
   } else if constexpr (kKind == PK_GEGLU) {
     constexpr float kRootHalf = 0.7071067812f, kPeak = 0.3989422804f;
     const float x = __fmul_rn(gate, kRootHalf);
@@ -98,27 +100,28 @@ __device__ __forceinline__ Evaluated evaluate(float gate, float up) {
   } else if constexpr (kKind == PK_IDENTITY) {
     return {gate, 1.f, 0.f};
   } else if constexpr (kKind == PK_GELU || kKind == PK_GELU_TANH) {
-    // The derivative by the other half is the opened gate.
-    return {evaluate<kKind == PK_GELU ? PK_GEGLU : PK_GEGLU_TANH>(gate, 1.f).by_up};
+    // gelu(x) is the derivative of gelu(x) * up with respect to `up`.
+    return {evaluate<kKind == PK_GELU ? PK_GEGLU : PK_GEGLU_TANH>(gate, 1.f).d_up};
   } else {
     const float positive = poisoned(fmaxf(gate, 0.f), gate);
     return {__fmul_rn(positive, positive), __fmul_rn(positive, 2.f), 0.f};
   }
 }
 
-// Eight values from each half of a row of the hidden tensor, or of the bias.
+// Eight values of the gate projection and the same eight of the up projection, from a row of `hidden` or of
+// the bias.
 struct GateAndUp {
   Vector gate, up;
 
-  static __device__ __forceinline__ GateAndUp load(const PkActivationStep& step, const void* tensor, int row,
+  static __device__ __forceinline__ GateAndUp load(const PkEpilogue& epilogue, const void* tensor, int row,
                                                    int column) {
-    const int64_t index = int64_t(row) * hidden_width(step) + column;
+    const int64_t index = int64_t(row) * hidden_width(epilogue) + column;
     return {Vector::load(tensor, index),
-            is_gated(step.kind) ? Vector::load(tensor, index + step.width) : Vector{}};
+            is_gated(epilogue.activation) ? Vector::load(tensor, index + epilogue.width) : Vector{}};
   }
 
-  static __device__ __forceinline__ GateAndUp bias(const PkActivationStep& step, int group, int column) {
-    return step.bias ? load(step, step.bias, group, column) : GateAndUp{};
+  static __device__ __forceinline__ GateAndUp bias(const PkEpilogue& epilogue, int group, int column) {
+    return epilogue.bias ? load(epilogue, epilogue.bias, group, column) : GateAndUp{};
   }
 
   template <PkActivationKind kKind>
@@ -130,7 +133,7 @@ struct GateAndUp {
 template <PkActivationKind kKind>
 __device__ __forceinline__ Vector activate(const GateAndUp& hidden, const GateAndUp& bias) {
   if constexpr (kKind == PK_IDENTITY) {
-    // FP32 holds a sum of two BF16 values so well that rounding twice is rounding once.
+    // Adding two BF16 values in FP32 and then rounding gives the same bits as adding them in BF16.
     Vector sum;
 #pragma unroll
     for (int i = 0; i < kVectorValues / 2; ++i)
@@ -144,35 +147,35 @@ __device__ __forceinline__ Vector activate(const GateAndUp& hidden, const GateAn
   }
 }
 
-// What the backward step reads, beside the GEMM's result.
+// What the derivative reads, beside the GEMM's result.
 struct Saved {
   GateAndUp hidden;
   Vector used;
   float weight;
 
-  static __device__ __forceinline__ Saved load(const PkActivationStep& step, int row, int column) {
-    return {GateAndUp::load(step, step.hidden, row, column),
-            step.used ? Vector::load(step.used, int64_t(row) * step.width + column) : Vector{},
-            __ldg(step.row_weights + row)};
+  static __device__ __forceinline__ Saved load(const PkEpilogue& epilogue, int row, int column) {
+    return {GateAndUp::load(epilogue, epilogue.hidden, row, column),
+            epilogue.used ? Vector::load(epilogue.used, int64_t(row) * epilogue.width + column) : Vector{},
+            __ldg(epilogue.row_weights + row)};
   }
 };
 
-// Whole warps call this, each kDotLanes lanes on consecutive columns of a row. Only those that are `live`
-// write.
+// Whole warps call this. Each run of kDotLanes lanes has consecutive columns of one row. Only lanes that are
+// `live` write.
 template <PkActivationKind kKind>
-__device__ __forceinline__ void differentiate(const PkActivationStep& step, int row, int column, bool live,
+__device__ __forceinline__ void differentiate(const PkEpilogue& epilogue, int row, int column, bool live,
                                               const Vector& gradient, const Saved& saved,
                                               const GateAndUp& bias) {
-  float values[kVectorValues], of_gate[kVectorValues], of_up[kVectorValues];
+  float values[kVectorValues], grad_gate[kVectorValues], grad_up[kVectorValues];
 #pragma unroll
   for (int i = 0; i < kVectorValues; ++i) {
     const Evaluated evaluated = saved.hidden.evaluated<kKind>(bias, i);
     const float weighted = __fmul_rn(gradient[i], saved.weight);
     values[i] = evaluated.value;
-    of_gate[i] = __fmul_rn(weighted, evaluated.by_gate);
-    of_up[i] = __fmul_rn(weighted, evaluated.by_up);
+    grad_gate[i] = __fmul_rn(weighted, evaluated.d_gate);
+    grad_up[i] = __fmul_rn(weighted, evaluated.d_up);
   }
-  const Vector used = step.used ? saved.used : Vector::round(values);
+  const Vector used = epilogue.used ? saved.used : Vector::round(values);
   float dot = 0.f;
 #pragma unroll
   for (int i = 0; i < kVectorValues; ++i) {
@@ -181,21 +184,22 @@ __device__ __forceinline__ void differentiate(const PkActivationStep& step, int 
   }
   dot = sum_among_lanes<kDotLanes>(live ? dot : 0.f);
   if (!live) return;
-  const int64_t index = int64_t(row) * hidden_width(step) + column;
-  Vector::round(of_gate).store(step.hidden_gradient, index);
-  if (is_gated(kKind)) Vector::round(of_up).store(step.hidden_gradient, index + step.width);
-  Vector::round(values).store(step.out, int64_t(row) * step.width + column);
+  const int64_t index = int64_t(row) * hidden_width(epilogue) + column;
+  Vector::round(grad_gate).store(epilogue.grad_hidden, index);
+  if (is_gated(kKind)) Vector::round(grad_up).store(epilogue.grad_hidden, index + epilogue.width);
+  Vector::round(values).store(epilogue.out, int64_t(row) * epilogue.width + column);
   if (lane_index() % kDotLanes == 0)
-    step.dots[int64_t(row) * dots_per_row(step) + column / PK_DOT_VALUES] = dot;
+    epilogue.dots[int64_t(row) * dots_per_row(epilogue) + column / PK_DOT_VALUES] = dot;
 }
 
-// Zeroes the step's outputs in the rows that belong to no group.
-__device__ __forceinline__ void fill_uncovered(const PkActivationStep& step, const UncoveredRows& rows) {
-  if (step.bounded.bounds)
-    return rows.fill_scales(step.bounded.block_scales, step.bounded.scale_rows, step.width / nvfp4::kBlock);
-  rows.fill_bf16(step.out, step.width);
-  rows.fill_bf16(step.hidden_gradient, hidden_width(step));
-  rows.fill_floats(step.dots, dots_per_row(step));
+// Fills the epilogue's outputs in the rows that belong to no group.
+__device__ __forceinline__ void fill_uncovered(const PkEpilogue& epilogue, const UncoveredRows& rows) {
+  if (epilogue.bounded.bounds)
+    return rows.fill_scales(epilogue.bounded.block_scales, epilogue.bounded.scale_rows,
+                            epilogue.width / nvfp4::kBlock);
+  rows.fill_bf16(epilogue.out, epilogue.width);
+  rows.fill_bf16(epilogue.grad_hidden, hidden_width(epilogue));
+  rows.fill_floats(epilogue.dots, dots_per_row(epilogue));
 }
 
 }  // namespace prime_kernels::moe

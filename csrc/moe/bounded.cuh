@@ -8,12 +8,13 @@ namespace prime_kernels::moe {
 
 class BoundedRow {
  public:
-  static __device__ __forceinline__ uint32_t load_bound(const PkActivationStep& step, int row) {
-    return __ldg(static_cast<const uint16_t*>(step.bounded.bounds) + (step.bounded.per_row ? row : 0));
+  static __device__ __forceinline__ uint32_t load_bound(const PkEpilogue& epilogue, int row) {
+    return __ldg(static_cast<const uint16_t*>(epilogue.bounded.bounds) +
+                 (epilogue.bounded.per_row ? row : 0));
   }
 
-  __device__ BoundedRow(const PkActivationStep& step, int row, uint32_t bound)
-      : step_(step), row_(row), maximum_{bf16x2::magnitude(bound << 16)}, quantizer_(maximum_) {}
+  __device__ BoundedRow(const PkEpilogue& epilogue, int row, uint32_t bound)
+      : epilogue_(epilogue), row_(row), maximum_{bf16x2::magnitude(bound << 16)}, quantizer_(maximum_) {}
 
   // One or two blocks, from a `column` that is a multiple of their values.
   template <int kCount>
@@ -25,35 +26,36 @@ class BoundedRow {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const float largest = blocks[i].template largest<bf16x2::Nan::kKeep>();
-      // The row's own scale cannot tell of NaN or Inf.
+      // The global scale comes from the bound, so the block's scale has to carry a NaN or an Inf.
       const nvfp4::QuantizedBlock quantized = isfinite(largest) ? quantizer_.quantize(blocks[i], largest)
                                                                 : nvfp4::QuantizedBlock{{0, 0}, e4m3::kNan};
       codes.of_block[i] = quantized.codes;
       scales |= quantized.scale << 8 * i;
     }
-    const uint32_t row_blocks = uint32_t(step_.width) / nvfp4::kBlock, block = column / nvfp4::kBlock;
-    uint8_t* row_scales = step_.bounded.block_scales + scale_layout::row_offset(row_, row_blocks);
-    *reinterpret_cast<decltype(codes)*>(static_cast<uint2*>(step_.out) + uint64_t(row_) * row_blocks +
+    const uint32_t row_blocks = uint32_t(epilogue_.width) / nvfp4::kBlock, block = column / nvfp4::kBlock;
+    uint8_t* row_scales = epilogue_.bounded.block_scales + scale_layout::row_offset(row_, row_blocks);
+    *reinterpret_cast<decltype(codes)*>(static_cast<uint2*>(epilogue_.out) + uint64_t(row_) * row_blocks +
                                         block) = codes;
     *reinterpret_cast<decltype(scales)*>(row_scales + scale_layout::block_offset(block)) = scales;
     if (column > 0) return;
-    step_.bounded.global_scales[row_] =
+    epilogue_.bounded.global_scales[row_] =
         isfinite(maximum_.largest()) ? quantizer_.global_scale() : nvfp4::nan_scale();
     nvfp4::zero_padding_blocks(row_scales, row_blocks);
   }
 
  private:
-  const PkActivationStep& step_;
+  const PkEpilogue& epilogue_;
   uint32_t row_;
   nvfp4::Maximum maximum_;
   nvfp4::Quantizer<nvfp4::Role::kActivations, PK_FLASHINFER, false> quantizer_;
 };
 
-// Whole warps call this, each two lanes on consecutive columns of a row. Only those that are `live` write.
-__device__ __forceinline__ void write_activated(const PkActivationStep& step, int row, int column, bool live,
+// Whole warps call this. Each pair of lanes has consecutive columns of one row. Only lanes that are `live`
+// write.
+__device__ __forceinline__ void write_activated(const PkEpilogue& epilogue, int row, int column, bool live,
                                                 const Vector& values) {
-  if (!step.bounded.bounds) {
-    if (live) values.store(step.out, int64_t(row) * step.width + column);
+  if (!epilogue.bounded.bounds) {
+    if (live) values.store(epilogue.out, int64_t(row) * epilogue.width + column);
     return;
   }
   Sixteen block[1];
@@ -63,7 +65,7 @@ __device__ __forceinline__ void write_activated(const PkActivationStep& step, in
     block[0].pairs[i + kVectorValues / 2] = __shfl_xor_sync(kWholeWarp, values.pairs[i], 1);
   }
   if (live && lane_index() % 2 == 0)
-    BoundedRow(step, row, BoundedRow::load_bound(step, row)).write(column, block);
+    BoundedRow(epilogue, row, BoundedRow::load_bound(epilogue, row)).write(column, block);
 }
 
 }  // namespace prime_kernels::moe

@@ -1,4 +1,4 @@
-// From sorted rows back to tokens. Each sum has one owner and one order, so there are no atomics.
+// From routed rows back to tokens. One thread adds each sum, in a fixed order, so there are no atomics.
 #include "common/groups.cuh"
 #include "common/launch.cuh"
 #include "moe/vector.cuh"
@@ -20,7 +20,7 @@ __device__ __forceinline__ Vector bias_of(const PkSlots& slots, int position, in
 // A thread takes eight values of a token.
 __global__ __launch_bounds__(kThreads) void combine_rows(const PkSlots slots, const void* rows,
                                                          const float* weights, void* out) {
-  follow_previous_kernel();
+  pdl_wait();
   const int64_t index = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * kVectorValues;
   const int token = index / slots.width, column = index - int64_t(token) * slots.width;
   if (token >= slots.tokens) return;
@@ -67,9 +67,9 @@ __global__ __launch_bounds__(kThreads) void sum_dots(const PkSlots slots, const 
     for (int column = lane_index() * kVectorValues; slots.bias && column < slots.width;
          column += kWarpSize * kVectorValues) {
       const Vector bias = Vector::load(slots.bias, bias_row * slots.width + column);
-      const Vector of_token = Vector::load(gradient, token * slots.width + column);
+      const Vector grad_token = Vector::load(gradient, token * slots.width + column);
 #pragma unroll
-      for (int j = 0; j < kVectorValues; ++j) sum = __fmaf_rn(bias[j], of_token[j], sum);
+      for (int j = 0; j < kVectorValues; ++j) sum = __fmaf_rn(bias[j], grad_token[j], sum);
     }
   }
   sum = sum_among_lanes<kWarpSize>(sum);
@@ -83,7 +83,7 @@ using namespace prime_kernels;
 
 int pk_combine_rows(const PkSlots* slots, const void* rows, const float* weights, void* out, int32_t grid,
                     void* stream) {
-  return launch<moe::combine_rows>({.grid = grid, .threads = moe::kThreads, .follows = true}, stream, *slots,
+  return launch<moe::combine_rows>({.grid = grid, .threads = moe::kThreads, .pdl = true}, stream, *slots,
                                    rows, weights, out);
 }
 

@@ -26,12 +26,12 @@ __device__ __forceinline__ void copy_row(const PkGatherRows& job, int row) {
   }
 }
 
-// Tokens rise within each group. So all groups advance together, a piece at a time, and a token's later
-// copies find it in L2. A warp takes a piece, which is one row of an average group.
+// Tokens are in rising order within each group. So all groups advance together, a piece at a time, and a
+// token's later copies find it in L2. A warp takes one piece, which is one row for a group of average size.
 __device__ __forceinline__ void copy_data(const PkGatherRows& job, const GroupTable& table) {
   const int groups = job.groups.count, pieces = ceil_div(table.live_rows(), groups);
   for (int item = blockIdx.x * kWarps + warp_index(); item < pieces * groups; item += gridDim.x * kWarps) {
-    // The rotation shares a large group among all warps.
+    // Rotating the groups spreads a large group's pieces over all warps.
     const int piece = item / groups, group = (item % groups + piece) % groups;
     const auto start = [&](int64_t index) {
       return table.first_row(group) + int(table.size(group) * index / pieces);

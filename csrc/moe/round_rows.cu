@@ -1,5 +1,5 @@
-// Quantizes the rows of a rollout straight into the form that its GEMM reads. One more thread block may sort
-// the routing meanwhile.
+// Quantizes a few rows straight into the form that their GEMM reads, which saves the launch that would decode
+// them. One more thread block may sort the routing meanwhile.
 #include "common/launch.cuh"
 #include "moe/sort.cuh"
 #include "quantize/mxfp8_blocks.cuh"
@@ -10,8 +10,8 @@ namespace {
 
 constexpr int kThreads = PK_QUANTIZE_THREADS;
 
-// A thread's part in a row: every `threads`th sixteen values, from `first` on. Past the last row it repeats
-// that, and writes nothing.
+// A thread's share of a row: every `threads`th run of sixteen values, from run `first` on. A thread past the
+// last row repeats that row, and writes nothing.
 struct Share {
   int row, first, threads, count;
   bool writes;
@@ -81,7 +81,7 @@ struct ToMxfp8 {
 template <class Rounding>
 __global__ __launch_bounds__(kThreads) void round_rows(const __grid_constant__ PkRoundRows job,
                                                        const __grid_constant__ PkSort sort, int run_slots) {
-  follow_previous_kernel();
+  pdl_wait();
   // The sort takes longest, so it starts first.
   const int block = blockIdx.x - (sort.slots != nullptr);
   if (block < 0) return place_run(sort, {0, 1, run_slots}, nullptr);
@@ -94,7 +94,7 @@ __global__ __launch_bounds__(kThreads) void round_rows(const __grid_constant__ P
 template <class Rounding>
 cudaError_t launch_rounding(const PkRoundRows& job, const PkSort& sort, int run_slots, void* stream) {
   const int grid = ceil_div(job.rows, kThreads >> job.log2_threads_per_row) + (sort.slots != nullptr);
-  return launch<round_rows<Rounding>>({.grid = grid, .threads = kThreads, .follows = true}, stream, job, sort,
+  return launch<round_rows<Rounding>>({.grid = grid, .threads = kThreads, .pdl = true}, stream, job, sort,
                                       run_slots);
 }
 

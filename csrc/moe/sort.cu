@@ -27,12 +27,12 @@ __global__ __launch_bounds__(kThreads) void count_slots(const __grid_constant__ 
 
 __global__ __launch_bounds__(kThreads) void place_slots(const __grid_constant__ PkSort sort, int run_slots,
                                                         const int32_t* counts) {
-  follow_previous_kernel();
+  pdl_wait();
   place_run(sort, own_run(run_slots), counts);
 }
 
-// Ids start at -1 and only rise, so the outcome has no order. A wrong entry that names no slot spoils every
-// one.
+// Ids start at -1 and only rise, by atomicMax, so the order of the threads does not matter. An entry that
+// names no valid slot marks every slot as wrong.
 __global__ __launch_bounds__(kThreads) void unsort_slots(const __grid_constant__ PkSort sort) {
   constexpr int kWrongId = INT_MAX;
   int32_t* ids = const_cast<int32_t*>(static_cast<const int32_t*>(sort.ids));
@@ -61,7 +61,7 @@ int pk_sort_slots(const PkSort* sort, int32_t runs, int32_t run_slots, int32_t* 
             launch<moe::count_slots>({runs, moe::kThreads}, stream, *sort, run_slots, counts))
       return status;
   }
-  return launch<moe::place_slots>({.grid = runs, .threads = moe::kThreads, .follows = true}, stream, *sort,
+  return launch<moe::place_slots>({.grid = runs, .threads = moe::kThreads, .pdl = true}, stream, *sort,
                                   run_slots, counts);
 }
 

@@ -14,7 +14,7 @@ constexpr int kIdsInFlight = 8;
 constexpr int kMostBins = PK_MAX_GROUPS + 1;
 constexpr int kNoBin = -1;
 
-// Number `index` of `count`.
+// Run number `index` of `count` runs, each of `slots` slots.
 struct Run {
   int index, count, slots;
 };
@@ -93,7 +93,7 @@ struct Bins {
     __syncthreads();
   }
 
-  // The last expert for a row past them all.
+  // For a row past the end, this gives the last expert.
   __device__ int expert_of_row(int experts, int row) const {
     int expert = 0;
     for (int span = experts; span > 1; span -= span / 2) {
@@ -118,7 +118,7 @@ __device__ __forceinline__ void describe_rows(const PkSort& sort, Run own_run, c
   if (sort.used_rows && thread == 0) *sort.used_rows = bins.sizes[sort.experts] > 0 ? -1 : used;
 }
 
-// A whole thread block calls this. `counts` has each other run's.
+// A whole thread block calls this. `counts` has the other runs' counts for each bin.
 __device__ __forceinline__ void place_run(const PkSort& sort, Run own_run, const int32_t* counts) {
   __shared__ Bins bins;
   bins.count(sort, own_run, counts);

@@ -19,11 +19,11 @@ struct Nvfp4Values {
   float global_scale;
 
   __device__ __forceinline__ uint4 operator()(uint32_t codes, uint32_t scale_byte) const {
-    const float step = nvfp4::step(scale_byte, global_scale);
+    const float scale = nvfp4::combined_scale(scale_byte, global_scale);
     uint32_t pairs[4];
     e2m1::decode(codes, pairs);
 #pragma unroll
-    for (uint32_t& pair : pairs) pair = nvfp4::dequantize_pair(pair, {step, step});
+    for (uint32_t& pair : pairs) pair = nvfp4::dequantize_pair(pair, {scale, scale});
     return {pairs[0], pairs[1], pairs[2], pairs[3]};
   }
 };
@@ -86,7 +86,7 @@ __global__ __launch_bounds__(kThreads) void dequantize_activations(const PkActiv
 
 template <class Codec>
 __global__ __launch_bounds__(kThreads) void decode_activations(const PkActivations tensor) {
-  follow_previous_kernel();
+  pdl_wait();
   __shared__ GroupTable table;
   table.build(tensor.groups);
   int group = 0;
@@ -119,7 +119,7 @@ int pk_dequantize_nvfp4_activations(const PkActivations* tensor, int32_t grid, v
 }
 
 int pk_decode_activations(const PkActivations* tensor, PkFormat format, int32_t grid, void* stream) {
-  const LaunchShape shape{.grid = grid, .threads = kThreads, .follows = true};
+  const LaunchShape shape{.grid = grid, .threads = kThreads, .pdl = true};
   if (format == PK_MXFP8) return launch<decode_activations<mxfp8::Codec>>(shape, stream, *tensor);
   return launch<decode_activations<nvfp4::Codec>>(shape, stream, *tensor);
 }

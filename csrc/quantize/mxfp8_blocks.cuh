@@ -12,7 +12,7 @@ namespace prime_kernels::mxfp8 {
 constexpr int kSpanLanes = kSpan / Sixteen::kValues;
 constexpr int kBlockLanes = kBlock / Sixteen::kValues;
 
-// Gives the span its largest scale, if the mode allows.
+// Rebases the span to its largest scale, if the mode allows.
 template <int kWords>
 __device__ __forceinline__ void rebase(uint32_t (&codes)[kWords], uint32_t& scale, PkRebase mode) {
   constexpr int kLanes = kSpan / (4 * kWords);

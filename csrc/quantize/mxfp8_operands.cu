@@ -19,7 +19,7 @@ class Square {
   __device__ __forceinline__ void load(const PkMxfp8Operand& tensor, int first_row, int rows, int column) {
     const int chunk = threadIdx.x % kRowChunks;
     column += chunk * kChunkValues;
-    // All are read before the first copy, which would hold back any later read.
+    // All source indices are read before the first cp.async, which would delay any later read.
     int sources[kSide * kRowChunks / kThreads];
 #pragma unroll
     for (int first = 0; first < kSide; first += kThreads / kRowChunks) {
@@ -55,7 +55,7 @@ class Square {
   }
 
  private:
-  // Frees both ways of reading of bank conflicts.
+  // This swizzle avoids bank conflicts both along rows and along columns.
   static __device__ int index(int row, int chunk) {
     return row * kRowChunks + (chunk ^ chunk / 8 ^ row / Sixteen::kValues);
   }
@@ -68,27 +68,27 @@ struct Target {
   uint8_t* codes;
   uint8_t* scales;
   int pitch;
-  int lines;        // to write
-  int length;       // to write, of each line
+  int rows;         // to write
+  int length;       // to write, of each row
   int live_length;  // the rest is padding
 };
 
 template <class Read>
-__device__ __forceinline__ void quantize_lines(const Target& target, const PkMxfp8Recipe& recipe, bool valid,
-                                               Read read) {
+__device__ __forceinline__ void quantize_rows(const Target& target, const PkMxfp8Recipe& recipe, bool valid,
+                                              Read read) {
   const int part = threadIdx.x % kSpanLanes, first_value = part * Sixteen::kValues;
   const int block = part / kBlockLanes;
 #pragma unroll 2
-  for (int line = threadIdx.x / kSpanLanes; line < kSide; line += kThreads / kSpanLanes) {
+  for (int out_row = threadIdx.x / kSpanLanes; out_row < kSide; out_row += kThreads / kSpanLanes) {
     uint32_t codes[4];
-    uint32_t scale = quantize(codes, read(line, part).pairs, recipe);
-    if (line < target.lines && first_value < target.length) {
-      *reinterpret_cast<uint4*>(target.codes + int64_t(line) * target.pitch + first_value) = {
+    uint32_t scale = quantize(codes, read(out_row, part).pairs, recipe);
+    if (out_row < target.rows && first_value < target.length) {
+      *reinterpret_cast<uint4*>(target.codes + int64_t(out_row) * target.pitch + first_value) = {
           codes[0], codes[1], codes[2], codes[3]};
     }
     if (block * kBlock >= target.live_length) scale = 0;
     if (part % kBlockLanes == 0) {
-      target.scales[int(scale_layout::row_offset(line, kSpanBlocks)) + block] = valid ? scale : e8m0::kNan;
+      target.scales[int(scale_layout::row_offset(out_row, kSpanBlocks)) + block] = valid ? scale : e8m0::kNan;
     }
   }
 }
@@ -109,7 +109,7 @@ __device__ __forceinline__ Band band_of_activations(const PkGroups& groups, cons
     const RowRange rest = table.rest_of_group(scale_row);
     return {rest.begin, rest.size(), rest.size(), 0, scale_row};
   }
-  // The tiles that no group uses are enough to zero the rows past the last group.
+  // There are enough unused tiles of scales to also cover, and zero, the rows past the last group.
   const int first_row = table.live_rows() + scale_row - table.used_scale_rows();
   return {first_row, groups.rows - first_row, 0, 0, scale_row};
 }
@@ -144,7 +144,8 @@ __global__ __launch_bounds__(kThreads,
                           band.rows,
                           pitch - column,
                           columns};
-      quantize_lines(target, recipe, valid, [](int line, int part) { return square.of_row(line, part); });
+      quantize_rows(target, recipe, valid,
+                    [](int out_row, int part) { return square.of_row(out_row, part); });
     }
     if (const PkOperand& out = tensor.along_columns; out.block_scales) {
       const int pitch = tensor.transposed_width;
@@ -157,7 +158,8 @@ __global__ __launch_bounds__(kThreads,
                           columns,
                           pitch - band.position,
                           band.live_rows};
-      quantize_lines(target, recipe, valid, [](int line, int part) { return square.of_column(line, part); });
+      quantize_rows(target, recipe, valid,
+                    [](int out_row, int part) { return square.of_column(out_row, part); });
     }
     __syncthreads();
   }

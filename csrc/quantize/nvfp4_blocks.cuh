@@ -38,7 +38,7 @@ struct HeldBlocks {
     for (int i = 0; i < kHeld; ++i) {
       if (i >= count) break;
       store(i, quantizer.quantize(blocks[0], largest[0]));
-      // Registers have no index.
+      // Registers cannot be indexed at run time.
 #pragma unroll
       for (int j = 1; j < kHeld; ++j) blocks[j - 1] = blocks[j], largest[j - 1] = largest[j];
     }

@@ -1,4 +1,5 @@
-// The NVFP4 recipes, operation by operation as docs/numerics.md gives them. src/format/nvfp4.rs is the twin.
+// The NVFP4 recipes, operation by operation as docs/numerics.md gives them. src/format/nvfp4.rs does the same
+// on the CPU.
 #pragma once
 
 #include <cfloat>
@@ -118,8 +119,8 @@ class Quantizer {
 
   __device__ __forceinline__ Choice with_scale(float unrounded) const {
     const e4m3::Rounded scale = e4m3::round_magnitude(unrounded);
-    const float step = F::mul(scale.value, decode_);
-    return {scale, kExact ? fminf(F::div(1.f, step), FLT_MAX) : F::rcp(step)};
+    const float combined = F::mul(scale.value, decode_);
+    return {scale, kExact ? fminf(F::div(1.f, combined), FLT_MAX) : F::rcp(combined)};
   }
 
   __device__ __forceinline__ Choice choose_plain(float largest) const {

@@ -51,18 +51,18 @@ impl Hidden<'_> {
         &self,
         upstream: &Upstream,
         weighted: &mut [bf16],
-        of_hidden: &mut [bf16],
+        grad_hidden: &mut [bf16],
         dots: &mut [f32],
     ) {
         let width = self.width;
         let outputs = (
             weighted.par_chunks_mut(width),
-            of_hidden.par_chunks_mut(width * self.activation.inputs()),
+            grad_hidden.par_chunks_mut(width * self.activation.inputs()),
             dots.par_chunks_mut(width.div_ceil(DOT_VALUES)),
         );
-        outputs.into_par_iter().enumerate().for_each(|(row, (weighted, of_hidden, dots))| {
+        outputs.into_par_iter().enumerate().for_each(|(row, (weighted, grad_hidden, dots))| {
             weighted.fill(bf16::ZERO);
-            of_hidden.fill(bf16::ZERO);
+            grad_hidden.fill(bf16::ZERO);
             dots.fill(0.);
             for (column, evaluated) in self.evaluate(row).enumerate() {
                 let (index, weight) = (row * width + column, upstream.row_weights[row]);
@@ -70,9 +70,9 @@ impl Hidden<'_> {
                 let used = upstream.used.get(index).copied().unwrap_or(bf16::narrow(evaluated.value)).widen();
                 dots[column / DOT_VALUES] += gradient * used;
                 weighted[column] = bf16::narrow(used * weight);
-                of_hidden[column] = bf16::narrow(gradient * weight * evaluated.by_gate);
-                if let Some(of_up) = of_hidden.get_mut(width + column) {
-                    *of_up = bf16::narrow(gradient * weight * evaluated.by_up);
+                grad_hidden[column] = bf16::narrow(gradient * weight * evaluated.d_gate);
+                if let Some(grad_up) = grad_hidden.get_mut(width + column) {
+                    *grad_up = bf16::narrow(gradient * weight * evaluated.d_up);
                 }
             }
         });

@@ -48,15 +48,16 @@ pub fn cast<S: Value, T: Value>(source: &[S], scale: f32, target: &mut [T]) -> A
 }
 
 /// `addend` takes an index and the target's own value there.
-pub fn finish_sums<T: Value>(
-    sums: &[f32],
+pub fn reduce_partials<T: Value>(
+    partials: &[f32],
     addend: impl Fn(usize, T) -> f32 + Sync,
     beta: Option<f32>,
     scale: f32,
     target: &mut [T],
 ) -> Amax {
-    let sum =
-        |index: usize, own| beta.map_or(sums[index], |beta| beta.mul_add(addend(index, own), sums[index]));
+    let sum = |index: usize, own| {
+        beta.map_or(partials[index], |beta| beta.mul_add(addend(index, own), partials[index]))
+    };
     // Saturating would hide an Inf.
     fill(
         target,

@@ -12,8 +12,8 @@ use crate::format::Format;
 use crate::format::float::{E4m3, Float, Value, with_float};
 use crate::format::mxfp8::{Rebase, Recipe};
 use crate::problem::{
-    AdamW, AdamWOptions, AdamWTensor, Address, CastTarget, Gemm, Operand, Precision, RmsNorm, Sums, Typed,
-    WeightCopy,
+    AdamW, AdamWOptions, AdamWTensor, Address, CastTarget, Gemm, Operand, Partials, Precision, RmsNorm,
+    Typed, WeightCopy,
 };
 
 /// What a GEMM's operand has on any back end.
@@ -31,17 +31,17 @@ pub unsafe fn cast(source: Typed, target: CastTarget) {
 }
 
 /// The CPU makes one split.
-pub unsafe fn finish_sums(job: Sums, target: CastTarget) {
+pub unsafe fn reduce_partials(job: Partials, target: CastTarget) {
     let (count, (addend, beta)) = (&[target.count], job.addend.unzip());
     // SAFETY: every tensor has the target's count. An addend that is the target is read through that alone.
     unsafe {
         let other = addend
             .filter(|addend| addend.address != target.values.address)
             .map(|addend| widened(addend, target.count));
-        let (sums, scale) = (slice(job.sums, count), scalar(target.scale).unwrap_or(1.));
+        let (partials, scale) = (slice(job.partials, count), scalar(target.scale).unwrap_or(1.));
         let amax = with_float!(target.values.float, T => {
             let addend = |index: usize, own: T| other.as_ref().map_or(own.widen(), |other| other[index]);
-            cast::finish_sums(sums, addend, beta, scale, slice_mut(target.values.address, count))
+            cast::reduce_partials(partials, addend, beta, scale, slice_mut(target.values.address, count))
         });
         write_amax(target.amax, amax);
     }
@@ -49,17 +49,17 @@ pub unsafe fn finish_sums(job: Sums, target: CastTarget) {
 
 pub unsafe fn scaling(gemm: &Gemm) -> Option<Scaling> {
     let Precision::Fp8(_) = gemm.shape.precision else { return None };
-    let (rows, columns, affine) = (gemm.shape.rows, gemm.shape.columns, gemm.affine);
+    let (rows, columns, scaling) = (gemm.shape.rows, gemm.shape.columns, gemm.scaling);
     // SAFETY: the operands say how many scales they have, and the bias has one value for each column.
     unsafe {
-        let scales = |operand: Operand, lines| match operand.per_row_global_scales {
-            true => slice(operand.global_scales, &[lines]).to_vec(),
-            false => vec![scalar(operand.global_scales).unwrap_or(1.); lines],
+        let scales = |operand: Operand, count| match operand.per_row_global_scales {
+            true => slice(operand.global_scales, &[count]).to_vec(),
+            false => vec![scalar(operand.global_scales).unwrap_or(1.); count],
         };
         Some(Scaling {
-            rows: scales(gemm.left, rows),
-            columns: scales(gemm.right, columns).iter().map(|scale| scale * affine.alpha).collect(),
-            bias: affine.bias.map_or_else(|| vec![0.; columns], |bias| widened(bias, columns)),
+            rows: scales(gemm.a, rows),
+            columns: scales(gemm.b, columns).iter().map(|scale| scale * scaling.alpha).collect(),
+            bias: scaling.bias.map_or_else(|| vec![0.; columns], |bias| widened(bias, columns)),
         })
     }
 }

@@ -15,7 +15,7 @@ use crate::problem::{GemmShape, Product};
 
 const TILE_SIDE: usize = 512;
 /// Fixed, so that a row's sum is taken in one order whatever else is in the batch.
-const PANEL_DEPTH: usize = 256;
+const PANEL_K: usize = 256;
 
 /// An operand with all its groups, seen as `[outer, depth]`.
 pub enum Matrix<'a> {
@@ -37,25 +37,24 @@ pub struct Scaling {
 struct Window<'a, 'm> {
     matrix: &'a Matrix<'m>,
     group: &'a Group,
-    outer: Range<usize>,
-    first_depth: usize,
+    mn: Range<usize>,
+    first_k: usize,
 }
 
 impl Window<'_, '_> {
-    fn panel(&self, depth: Range<usize>) -> Array2<f32> {
-        let (outer, depth) =
-            (self.outer.clone(), self.first_depth + depth.start..self.first_depth + depth.end);
+    fn panel(&self, k: Range<usize>) -> Array2<f32> {
+        let (mn, k) = (self.mn.clone(), self.first_k + k.start..self.first_k + k.end);
         match self.matrix {
-            Matrix::Bf16(values) => widened(values.slice(s![outer, depth])),
-            Matrix::TransposedBf16(values) => widened(values.slice(s![depth, outer])).reversed_axes(),
-            Matrix::Fp8(codes, Float::E4m3) => codes.slice(s![outer, depth]).mapv(e4m3::decode),
-            Matrix::Fp8(codes, _) => codes.slice(s![outer, depth]).mapv(e5m2::decode),
+            Matrix::Bf16(values) => widened(values.slice(s![mn, k])),
+            Matrix::TransposedBf16(values) => widened(values.slice(s![k, mn])).reversed_axes(),
+            Matrix::Fp8(codes, Float::E4m3) => codes.slice(s![mn, k]).mapv(e4m3::decode),
+            Matrix::Fp8(codes, _) => codes.slice(s![mn, k]).mapv(e5m2::decode),
             Matrix::Packed(tensor) => {
-                let mut panel = Array2::zeros((outer.len(), depth.len()));
-                for (row, mut line) in outer.zip(panel.rows_mut()) {
-                    let values = line.as_slice_mut().unwrap_or_default();
+                let mut panel = Array2::zeros((mn.len(), k.len()));
+                for (row, mut values) in mn.zip(panel.rows_mut()) {
+                    let values = values.as_slice_mut().unwrap_or_default();
                     let (whole, rest) = values.as_chunks_mut::<RUN>();
-                    let mut runs = tensor.runs(self.group, row, depth.start, 1.);
+                    let mut runs = tensor.runs(self.group, row, k.start, 1.);
                     whole.iter_mut().zip(&mut runs).for_each(|(values, run)| *values = run);
                     rest.iter_mut().zip(runs.flatten()).for_each(|(value, decoded)| *value = decoded);
                 }
@@ -67,9 +66,9 @@ impl Window<'_, '_> {
     fn global_scales(&self) -> Vec<f32> {
         match self.matrix {
             Matrix::Packed(tensor) => {
-                self.outer.clone().map(|row| tensor.global_scale(self.group, row)).collect()
+                self.mn.clone().map(|row| tensor.global_scale(self.group, row)).collect()
             }
-            _ => vec![1.; self.outer.len()],
+            _ => vec![1.; self.mn.len()],
         }
     }
 }
@@ -81,27 +80,27 @@ fn widened(values: ArrayView2<bf16>) -> Array2<f32> {
 }
 
 struct Tile<'a, 'm, T> {
-    left: Window<'a, 'm>,
-    right: Window<'a, 'm>,
-    depth: usize,
+    a: Window<'a, 'm>,
+    b: Window<'a, 'm>,
+    k: usize,
     out: ArrayViewMut2<'a, T>,
 }
 
 impl<T: Value> Tile<'_, '_, T> {
     fn run(mut self, scaling: Option<&Scaling>) {
-        let mut sums = Array2::zeros(self.out.dim());
-        for depth in pieces(0..self.depth, PANEL_DEPTH) {
-            general_mat_mul(1., &self.left.panel(depth.clone()), &self.right.panel(depth).t(), 1., &mut sums);
+        let mut acc = Array2::zeros(self.out.dim());
+        for k in pieces(0..self.k, PANEL_K) {
+            general_mat_mul(1., &self.a.panel(k.clone()), &self.b.panel(k).t(), 1., &mut acc);
         }
         if let Some(Scaling { rows, columns, bias }) = scaling {
-            for ((row, column), sum) in sums.indexed_iter_mut() {
-                let (row, column) = (self.left.outer.start + row, self.right.outer.start + column);
+            for ((row, column), sum) in acc.indexed_iter_mut() {
+                let (row, column) = (self.a.mn.start + row, self.b.mn.start + column);
                 *sum = *sum * columns[column] * rows[row] + bias[column];
             }
         }
-        let (row_scales, column_scales) = (self.left.global_scales(), self.right.global_scales());
-        for ((out, sums), row_scale) in self.out.rows_mut().into_iter().zip(sums.rows()).zip(row_scales) {
-            for ((out, sum), column_scale) in out.into_iter().zip(sums).zip(&column_scales) {
+        let (row_scales, column_scales) = (self.a.global_scales(), self.b.global_scales());
+        for ((out, acc), row_scale) in self.out.rows_mut().into_iter().zip(acc.rows()).zip(row_scales) {
+            for ((out, sum), column_scale) in out.into_iter().zip(acc).zip(&column_scales) {
                 *out = T::narrow(sum * column_scale * row_scale);
             }
         }
@@ -115,7 +114,7 @@ fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>
 pub fn multiply<'m, T: Value>(
     shape: &GemmShape,
     groups: &[Group],
-    [left, right]: [&Matrix<'m>; 2],
+    [a, b]: [&Matrix<'m>; 2],
     scaling: Option<&Scaling>,
     mut out: ArrayViewMut2<T>,
 ) {
@@ -130,14 +129,12 @@ pub fn multiply<'m, T: Value>(
         } else {
             [group, expert]
         };
-        let (rows, columns, first_depths, depth) = match shape.product {
-            Product::Forward { depth } => (group.rows.clone(), expert.rows.clone(), [0, 0], depth),
-            Product::InputGradient { depth } => {
-                (group.rows.clone(), 0..shape.columns, [0, group.index * depth], depth)
-            }
+        let (rows, columns, first_ks, k) = match shape.product {
+            Product::Forward { k } => (group.rows.clone(), expert.rows.clone(), [0, 0], k),
+            Product::InputGradient { k } => (group.rows.clone(), 0..shape.columns, [0, group.index * k], k),
             Product::WeightGradient { out_rows } => {
                 let start =
-                    if matches!(left, Matrix::Packed(_)) { group.first_scale_row } else { group.rows.start };
+                    if matches!(a, Matrix::Packed(_)) { group.first_scale_row } else { group.rows.start };
                 (0..out_rows, 0..shape.columns, [start; 2], group.rows.len())
             }
         };
@@ -148,19 +145,9 @@ pub fn multiply<'m, T: Value>(
                 let out;
                 (out, band) = band.split_at(Axis(1), columns.len());
                 tiles.push(Tile {
-                    left: Window {
-                        matrix: left,
-                        group: owners[0],
-                        outer: rows.clone(),
-                        first_depth: first_depths[0],
-                    },
-                    right: Window {
-                        matrix: right,
-                        group: owners[1],
-                        outer: columns,
-                        first_depth: first_depths[1],
-                    },
-                    depth,
+                    a: Window { matrix: a, group: owners[0], mn: rows.clone(), first_k: first_ks[0] },
+                    b: Window { matrix: b, group: owners[1], mn: columns, first_k: first_ks[1] },
+                    k,
                     out,
                 });
             }

@@ -10,8 +10,8 @@ use super::{nvfp4, packed, packed_mut, slice, slice_mut};
 use crate::error::Result;
 use crate::format::scale_layout;
 use crate::problem::{
-    Address, Bounded, Combine, DOT_VALUES, GatherRows, GemmShape, Layout, NO_POSITION, Operand, Rows, Slots,
-    Sort, Step, SumDots,
+    Address, Bounded, Combine, DOT_VALUES, Epilogue, GatherRows, GemmShape, Layout, NO_POSITION, Operand,
+    Rows, Slots, Sort, SumDots,
 };
 
 pub unsafe fn sort(job: &Sort) -> Result<()> {
@@ -94,10 +94,10 @@ pub unsafe fn gather_rows(job: &GatherRows) -> Result<()> {
             .enumerate()
             .for_each(|(row, out)| *out = source.global_scales[source_of(row)]);
         target.fill_bands(&groups, |band| {
-            for (line, (row, out)) in band.rows.zip(band.codes.chunks_mut(row_bytes)).enumerate() {
+            for (own_row, (row, out)) in band.rows.zip(band.codes.chunks_mut(row_bytes)).enumerate() {
                 copy_data(row, out);
                 for block in 0..blocks {
-                    band.scales[scale_layout::offset(line, block, blocks)] =
+                    band.scales[scale_layout::offset(own_row, block, blocks)] =
                         source.block_scales[scale_layout::offset(source_of(row), block, blocks)];
                 }
             }
@@ -106,27 +106,36 @@ pub unsafe fn gather_rows(job: &GatherRows) -> Result<()> {
     Ok(())
 }
 
-pub unsafe fn finish(step: &Step, shape: &GemmShape, offsets: Address, result: Address) -> Result<()> {
-    let (rows, width, hidden_width) = (shape.rows, step.width, step.width * step.activation.inputs());
+pub unsafe fn epilogue(
+    epilogue: &Epilogue,
+    shape: &GemmShape,
+    offsets: Address,
+    result: Address,
+) -> Result<()> {
+    let (rows, width, hidden_width) =
+        (shape.rows, epilogue.width, epilogue.width * epilogue.activation.inputs());
     // SAFETY: these are the shapes that `Step` documents.
     unsafe {
         let hidden = Hidden {
-            activation: step.activation,
+            activation: epilogue.activation,
             width,
             groups: &Group::from_offsets(slice(offsets, &[shape.groups]), rows)?,
-            values: slice(step.backward.map_or(result, |backward| backward.hidden), &[rows, hidden_width]),
-            bias: slice(step.bias, &[shape.groups, hidden_width]),
+            values: slice(
+                epilogue.backward.map_or(result, |backward| backward.hidden),
+                &[rows, hidden_width],
+            ),
+            bias: slice(epilogue.bias, &[shape.groups, hidden_width]),
         };
-        if let Some(Bounded { layout, bounds, per_row, block_scales, global_scales }) = step.bounded {
+        if let Some(Bounded { layout, bounds, per_row, block_scales, global_scales }) = epilogue.bounded {
             let mut values = vec![bf16::ZERO; rows * width];
             hidden.activate(&mut values);
-            let out = Operand { data: step.out, block_scales, global_scales, ..Operand::default() };
+            let out = Operand { data: epilogue.out, block_scales, global_scales, ..Operand::default() };
             let bounds = slice(bounds, &[if per_row { rows } else { 1 }]);
             nvfp4::quantize_bounded(hidden.groups, &values, bounds, packed_mut(layout, &out));
             return Ok(());
         }
-        let out = slice_mut(step.out, &[rows, width]);
-        let Some(backward) = step.backward else {
+        let out = slice_mut(epilogue.out, &[rows, width]);
+        let Some(backward) = epilogue.backward else {
             hidden.activate(out);
             return Ok(());
         };
@@ -136,12 +145,7 @@ pub unsafe fn finish(step: &Step, shape: &GemmShape, offsets: Address, result: A
             row_weights: slice(backward.row_weights, &[rows]),
         };
         let dots = slice_mut(backward.dots, &[rows, width.div_ceil(DOT_VALUES)]);
-        hidden.differentiate(
-            &upstream,
-            out,
-            slice_mut(backward.hidden_gradient, &[rows, hidden_width]),
-            dots,
-        );
+        hidden.differentiate(&upstream, out, slice_mut(backward.grad_hidden, &[rows, hidden_width]), dots);
     }
     Ok(())
 }

@@ -59,19 +59,19 @@ pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
             Job::ConvertMxfp8Rows { tensor, quantize } => {
                 with_float!(tensor.shape.float, T => convert_rows::<T>(&tensor, quantize))
             }
-            Job::Gemm { ref gemm, .. } if gemm.sums.is_null() => multiply::<bf16>(gemm, gemm.out)?,
-            Job::Gemm { ref gemm, .. } => multiply::<f32>(gemm, gemm.sums)?,
+            Job::Gemm { ref gemm, .. } if gemm.partials.is_null() => multiply::<bf16>(gemm, gemm.out)?,
+            Job::Gemm { ref gemm, .. } => multiply::<f32>(gemm, gemm.partials)?,
             Job::Sort { ref sort, .. } => layer::sort(sort)?,
             Job::Unsort(ref sort) => layer::unsort(sort)?,
             Job::RoundRows { .. } => return Err(Error::system("rounding rows", "only a GPU does that")),
             Job::GatherRows(ref job) => layer::gather_rows(job)?,
-            Job::Finish { ref step, ref shape, offsets, result } => {
-                layer::finish(step, shape, offsets, result)?
+            Job::Epilogue { ref epilogue, ref shape, offsets, result } => {
+                layer::epilogue(epilogue, shape, offsets, result)?
             }
             Job::Combine(ref job) => layer::combine(job),
             Job::SumDots(ref job) => layer::sum_dots(job),
             Job::Cast { source, target } => dense::cast(source, target),
-            Job::FinishSums { sums, target } => dense::finish_sums(sums, target),
+            Job::ReducePartials { partials, target } => dense::reduce_partials(partials, target),
             Job::RmsNorm(ref job) => dense::rmsnorm(job),
             Job::AdamW(ref job) => dense::adamw(job),
         }
@@ -93,7 +93,7 @@ unsafe fn convert_rows<T: Value>(tensor: &Mxfp8Rows, quantize: bool) {
 }
 
 unsafe fn multiply<T: Value>(gemm: &Gemm, out: Address) -> Result<()> {
-    let Gemm { shape, offsets, left, right, .. } = gemm;
+    let Gemm { shape, offsets, a, b, .. } = gemm;
     let (count, rows, columns) = (shape.groups, shape.rows, shape.columns);
     let mismatch = |error| Error::system("viewing a tensor", error);
     // SAFETY: these are the shapes that `Product` documents, which the caller vouches for.
@@ -107,34 +107,32 @@ unsafe fn multiply<T: Value>(gemm: &Gemm, out: Address) -> Result<()> {
         let out_shape = (shape.total_out_rows(), columns);
         let out = ArrayViewMut2::from_shape(out_shape, slice_mut::<T>(out, &shape.out_shape()))
             .map_err(mismatch)?;
-        let (left, right) = match (shape.packed_layouts(), shape.product) {
-            (Some([of_left, of_right]), _) if shape.precision.left_format().is_none() => {
-                (Matrix::Bf16(dense(left, rows, of_left.width)?), Matrix::Packed(packed(of_right, right)))
+        let (a, b) = match (shape.packed_layouts(), shape.product) {
+            (Some([a_layout, b_layout]), _) if shape.precision.a_format().is_none() => {
+                (Matrix::Bf16(dense(a, rows, a_layout.width)?), Matrix::Packed(packed(b_layout, b)))
             }
-            (Some([of_left, of_right]), _) => {
-                (Matrix::Packed(packed(of_left, left)), Matrix::Packed(packed(of_right, right)))
+            (Some([a_layout, b_layout]), _) => {
+                (Matrix::Packed(packed(a_layout, a)), Matrix::Packed(packed(b_layout, b)))
             }
-            (_, Product::Forward { depth }) => (
-                Matrix::Bf16(dense(left, rows, depth)?),
+            (_, Product::Forward { k }) => (
+                Matrix::Bf16(dense(a, rows, k)?),
                 match shape.precision {
                     Precision::Fp8(float) => {
-                        let codes =
-                            ArrayView2::from_shape((columns, depth), slice(right.data, &[columns, depth]));
+                        let codes = ArrayView2::from_shape((columns, k), slice(b.data, &[columns, k]));
                         Matrix::Fp8(codes.map_err(mismatch)?, float)
                     }
-                    _ => Matrix::Bf16(dense(right, count * columns, depth)?),
+                    _ => Matrix::Bf16(dense(b, count * columns, k)?),
                 },
             ),
-            (_, Product::InputGradient { depth }) => (
-                Matrix::Bf16(dense(left, rows, depth)?),
-                Matrix::TransposedBf16(dense(right, count * depth, columns)?),
-            ),
+            (_, Product::InputGradient { k }) => {
+                (Matrix::Bf16(dense(a, rows, k)?), Matrix::TransposedBf16(dense(b, count * k, columns)?))
+            }
             (_, Product::WeightGradient { out_rows }) => (
-                Matrix::TransposedBf16(dense(left, rows, out_rows)?),
-                Matrix::TransposedBf16(dense(right, rows, columns)?),
+                Matrix::TransposedBf16(dense(a, rows, out_rows)?),
+                Matrix::TransposedBf16(dense(b, rows, columns)?),
             ),
         };
-        gemm::multiply(shape, &groups, [&left, &right], scaling.as_ref(), out);
+        gemm::multiply(shape, &groups, [&a, &b], scaling.as_ref(), out);
     }
     Ok(())
 }

@@ -28,9 +28,9 @@ pub fn dequantize_rows<T: Value>(values: &mut [T], codes: &[u8], scales: &[u8]) 
 pub fn quantize_along_rows(groups: &[Group], values: &[bf16], recipe: Recipe, out: PackedMut) {
     let layout = out.layout;
     out.fill_bands(groups, |mut band| {
-        for (line, row) in band.rows.clone().enumerate() {
+        for (own_row, row) in band.rows.clone().enumerate() {
             for (span, values) in values[row * layout.width..][..layout.width].chunks(SPAN).enumerate() {
-                write_span(&mut band, layout, [line, span * SPAN], values.iter(), recipe);
+                write_span(&mut band, layout, [own_row, span * SPAN], values.iter(), recipe);
             }
         }
     });
@@ -53,9 +53,9 @@ pub fn quantize_along_columns(
             for (span, rows) in
                 values[group.rows.start * width..group.rows.end * width].chunks(SPAN * width).enumerate()
             {
-                for (line, row) in band.rows.clone().enumerate() {
+                for (own_row, row) in band.rows.clone().enumerate() {
                     let column = rows[row % width..].iter().step_by(width);
-                    write_span(&mut band, layout, [line, start + span * SPAN], column, recipe);
+                    write_span(&mut band, layout, [own_row, start + span * SPAN], column, recipe);
                 }
             }
         }
@@ -65,14 +65,14 @@ pub fn quantize_along_columns(
 fn write_span<'a>(
     band: &mut Band,
     layout: Layout,
-    [line, first]: [usize; 2],
+    [own_row, first]: [usize; 2],
     values: impl ExactSizeIterator<Item = &'a bf16>,
     recipe: Recipe,
 ) {
     let blocks = values.len().div_ceil(BLOCK);
     let mut padded = [[0.; BLOCK]; TILE_BLOCKS];
     padded.as_flattened_mut().iter_mut().zip(values).for_each(|(wide, value)| *wide = value.widen());
-    let scales = &mut band.scales[scale_layout::offset(line, first / BLOCK, layout.row_blocks())..];
-    let codes = band.codes[line * layout.row_bytes() + first..].as_chunks_mut().0;
+    let scales = &mut band.scales[scale_layout::offset(own_row, first / BLOCK, layout.row_blocks())..];
+    let codes = band.codes[own_row * layout.row_bytes() + first..].as_chunks_mut().0;
     quantize_span(&padded[..blocks], recipe, &mut scales[..blocks], &mut codes[..blocks]);
 }

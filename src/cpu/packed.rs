@@ -46,13 +46,13 @@ impl Packed<'_> {
         let codes = &self.codes[row * self.layout.row_bytes()..];
         (first / RUN..self.layout.padded_width() / RUN).map(move |run| match format {
             Format::Nvfp4 => {
-                let (codes, step) =
+                let (codes, combined) =
                     (&codes.as_chunks::<{ RUN / 2 }>().0[run], e4m3::decode(scale(run)) * factor);
-                std::array::from_fn(|i| e2m1::decode(codes[i / 2] >> (i % 2 * 4)) * step)
+                std::array::from_fn(|i| e2m1::decode(codes[i / 2] >> (i % 2 * 4)) * combined)
             }
             Format::Mxfp8 => {
-                let step = e8m0::decode(scale(run / 2)) * factor;
-                codes.as_chunks::<RUN>().0[run].map(|code| e4m3::decode(code) * step)
+                let combined = e8m0::decode(scale(run / 2)) * factor;
+                codes.as_chunks::<RUN>().0[run].map(|code| e4m3::decode(code) * combined)
             }
         })
     }

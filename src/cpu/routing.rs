@@ -109,11 +109,12 @@ impl Routed<'_> {
 
     pub fn sum_dots(&self, dots: &[f32], dots_per_row: usize, gradient: &[bf16], out: &mut [f32]) {
         out.par_iter_mut().enumerate().for_each(|(slot, out)| {
-            let of_token = &gradient[slot / self.shape.top_k * self.shape.width..];
+            let grad_token = &gradient[slot / self.shape.top_k * self.shape.width..];
             *out = self.locate(slot).map_or_else(
                 |term| term,
                 |(row, bias)| {
-                    let by_bias = bias.iter().zip(of_token).map(|(bias, value)| bias.widen() * value.widen());
+                    let by_bias =
+                        bias.iter().zip(grad_token).map(|(bias, value)| bias.widen() * value.widen());
                     dots[row * dots_per_row..][..dots_per_row].iter().copied().chain(by_bias).sum()
                 },
             );

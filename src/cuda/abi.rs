@@ -168,15 +168,15 @@ impl From<&Mxfp8Rows> for PkMxfp8Rows {
 
 impl From<&Gemm> for PkGemm {
     fn from(gemm: &Gemm) -> Self {
-        let (product, depth, rows_per_group) = match gemm.shape.product {
-            Product::Forward { depth } => (PK_FORWARD, depth, 0),
-            Product::InputGradient { depth } => (PK_INPUT_GRADIENT, depth, 0),
+        let (product, k, rows_per_group) = match gemm.shape.product {
+            Product::Forward { k } => (PK_FORWARD, k, 0),
+            Product::InputGradient { k } => (PK_INPUT_GRADIENT, k, 0),
             Product::WeightGradient { out_rows } => match gemm.shape.packed_layouts() {
-                Some([left, _]) => (PK_TRANSPOSED_WEIGHT_GRADIENT, left.width, out_rows),
+                Some([a, _]) => (PK_TRANSPOSED_WEIGHT_GRADIENT, a.width, out_rows),
                 None => (PK_WEIGHT_GRADIENT, 0, out_rows),
             },
         };
-        let kept = PkActivationStep { finish: PK_KEEP_SUMS, ..Default::default() };
+        let kept = PkEpilogue { kind: PK_STORE_PARTIALS, ..Default::default() };
         Self {
             format: match gemm.shape.precision {
                 Precision::Fp8(Float::E4m3) => PK_E4M3,
@@ -184,20 +184,24 @@ impl From<&Gemm> for PkGemm {
                 other => other.format().map_or(PK_BF16, format),
             },
             product,
-            left: gemm.left.into(),
-            right: gemm.right.into(),
+            a: gemm.a.into(),
+            b: gemm.b.into(),
             out: gemm.out.pointer(),
             groups: PkGroups::new(gemm.offsets, gemm.shape.groups, gemm.shape.rows),
             rows_per_group: rows_per_group as i32,
             columns: gemm.shape.columns as i32,
-            depth: depth as i32,
+            k: k as i32,
             gather: gemm.gather.map(Into::into).unwrap_or_default(),
-            gathers_right: gemm.gather.is_some_and(|gather| gather.of_right),
-            step: if gemm.sums.is_null() { gemm.step.map(Into::into).unwrap_or_default() } else { kept },
-            sums: gemm.sums.pointer(),
-            split_depth: depth as i32,
-            alpha: gemm.affine.alpha,
-            bias: gemm.affine.bias.map(Into::into).unwrap_or_default(),
+            gathers_b: gemm.gather.is_some_and(|gather| gather.is_b),
+            epilogue: if gemm.partials.is_null() {
+                gemm.epilogue.map(Into::into).unwrap_or_default()
+            } else {
+                kept
+            },
+            partials: gemm.partials.pointer(),
+            split_k: k as i32,
+            alpha: gemm.scaling.alpha,
+            bias: gemm.scaling.bias.map(Into::into).unwrap_or_default(),
         }
     }
 }

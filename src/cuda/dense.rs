@@ -4,7 +4,7 @@ use super::abi::*;
 use super::{Launcher, plan};
 use crate::error::Result;
 use crate::format::mxfp8::SPAN;
-use crate::problem::{AdamW, AdamWOptions, AdamWTensor, CastTarget, RmsNorm, Sums, Typed, WeightCopy};
+use crate::problem::{AdamW, AdamWOptions, AdamWTensor, CastTarget, Partials, RmsNorm, Typed, WeightCopy};
 
 impl Launcher {
     pub(super) fn cast(&self, source: Typed, target: CastTarget) -> Result<()> {
@@ -13,17 +13,17 @@ impl Launcher {
         launch!(pk_cast(PkValues::from(source), PkCastTarget::from(target), count, grid, self.stream))
     }
 
-    pub(super) fn finish_sums(&self, job: Sums, target: CastTarget) -> Result<()> {
+    pub(super) fn reduce_partials(&self, job: Partials, target: CastTarget) -> Result<()> {
         let (addend, beta) = job.addend.map(|(addend, beta)| (addend.into(), beta)).unwrap_or_default();
-        let sums = PkSums {
-            sums: job.sums.pointer(),
+        let partials = PkPartials {
+            partials: job.partials.pointer(),
             splits: job.splits as i32,
             count: target.count as i64,
             addend,
             beta,
         };
         let grid = plan::items_grid(target.count / plan::VECTOR_VALUES);
-        launch!(pk_finish_sums(&sums, PkCastTarget::from(target), grid, self.stream))
+        launch!(pk_reduce_partials(&partials, PkCastTarget::from(target), grid, self.stream))
     }
 
     pub(super) fn rmsnorm(&self, job: &RmsNorm) -> Result<()> {

@@ -18,17 +18,17 @@ const ARENA_ALIGNMENT: usize = 256;
 /// Group sizes that take the narrow tiles, and the wide ones. No extent is whole tiles.
 const ROUTINGS: [[usize; 4]; 2] = [[3, 0, 130, 1], [0, 517, 0, 290]];
 const PADDING_ROWS: usize = 5;
-const DEPTH: usize = 544;
+const K: usize = 544;
 const COLUMNS: usize = 328;
 
 /// Each GEMM, with an op that has it.
 const GEMMS: [(&str, Precision, Product); 6] = [
-    ("grouped_nvfp4_gemm", Precision::Nvfp4, Product::Forward { depth: DEPTH }),
-    ("grouped_mxfp8_gemm", Precision::Mxfp8, Product::Forward { depth: DEPTH }),
-    ("grouped_mxfp8_weight_gradient", Precision::Mxfp8, Product::WeightGradient { out_rows: DEPTH }),
-    ("grouped_bf16_gemm", Precision::Bf16, Product::Forward { depth: DEPTH }),
-    ("grouped_bf16_gemm", Precision::Bf16, Product::InputGradient { depth: DEPTH }),
-    ("grouped_bf16_weight_gradient", Precision::Bf16, Product::WeightGradient { out_rows: DEPTH }),
+    ("grouped_nvfp4_gemm", Precision::Nvfp4, Product::Forward { k: K }),
+    ("grouped_mxfp8_gemm", Precision::Mxfp8, Product::Forward { k: K }),
+    ("grouped_mxfp8_weight_gradient", Precision::Mxfp8, Product::WeightGradient { out_rows: K }),
+    ("grouped_bf16_gemm", Precision::Bf16, Product::Forward { k: K }),
+    ("grouped_bf16_gemm", Precision::Bf16, Product::InputGradient { k: K }),
+    ("grouped_bf16_weight_gradient", Precision::Bf16, Product::WeightGradient { out_rows: K }),
 ];
 
 /// Not while the stream is being captured into a graph.
@@ -88,14 +88,14 @@ impl Trial<'_> {
         }
         let ends: Vec<i32> =
             (1..=sizes.len()).map(|count| sizes[..count].iter().sum::<usize>() as i32).collect();
-        let (left, right) = match (shape.packed_layouts(), shape.product) {
-            (Some([left, right]), _) => (self.packed(left, sizes)?, self.packed(right, sizes)?),
+        let (a, b) = match (shape.packed_layouts(), shape.product) {
+            (Some([a, b]), _) => (self.packed(a, sizes)?, self.packed(b, sizes)?),
             (_, Product::WeightGradient { .. }) => {
-                (self.bf16(shape.rows * DEPTH)?, self.bf16(shape.rows * COLUMNS)?)
+                (self.bf16(shape.rows * K)?, self.bf16(shape.rows * COLUMNS)?)
             }
-            _ => (self.bf16(shape.rows * DEPTH)?, self.bf16(shape.groups * COLUMNS * DEPTH)?),
+            _ => (self.bf16(shape.rows * K)?, self.bf16(shape.groups * COLUMNS * K)?),
         };
-        let gemm = Gemm::plain(shape, self.upload(&ends)?, [left, right], Address::default());
+        let gemm = Gemm::plain(shape, self.upload(&ends)?, [a, b], Address::default());
         let want = self.multiply(gemm, GpuPath::Sm80)?;
         Ok(match self.multiply(gemm, path) {
             Ok(got) => disagreement(&got, &want),
@@ -139,8 +139,8 @@ impl Trial<'_> {
             // Along columns, there are zeros between the groups.
             let live: Vec<bool> =
                 sizes.iter().flat_map(|&size| (0..padded_rows(size)).map(move |row| row < size)).collect();
-            for line in codes.chunks_mut(layout.row_bytes()) {
-                line.iter_mut().zip(&live).for_each(|(code, &is_live)| *code *= u8::from(is_live));
+            for own_row in codes.chunks_mut(layout.row_bytes()) {
+                own_row.iter_mut().zip(&live).for_each(|(code, &is_live)| *code *= u8::from(is_live));
             }
         }
         let scale_bytes = layout.block_scales_shape().iter().product();

@@ -18,7 +18,7 @@ pub enum GemmKernel {
 
 impl GemmKernel {
     pub fn choose(shape: &GemmShape, path: GpuPath, multiprocessors: usize, may_split: bool) -> Result<Self> {
-        let is_packed = shape.precision.left_format().is_some();
+        let is_packed = shape.precision.a_format().is_some();
         let few_rows = matches!(shape.product, Product::Forward { .. })
             && shape.rows <= shape.groups * PK_SM100_NARROW_ROWS as usize;
         let wide = match path {
@@ -57,17 +57,17 @@ impl GemmKernel {
 
     /// For BF16 tensor cores the left operand is decoded once, into scratch memory, and not again in each tile
     /// of columns.
-    pub fn decoded_left(self, gemm: &Gemm) -> Option<Layout> {
-        let (precision, [mut left, _]) = (gemm.shape.precision, gemm.shape.packed_layouts()?);
+    pub fn decoded_a(self, gemm: &Gemm) -> Option<Layout> {
+        let (precision, [mut a, _]) = (gemm.shape.precision, gemm.shape.packed_layouts()?);
         if let Some(gather) = gemm.gather {
-            left.rows = Rows::Grouped { groups: 1, rows: gather.rows };
+            a.rows = Rows::Grouped { groups: 1, rows: gather.rows };
         }
         let decodes = match self {
             Self::Portable | Self::Narrow { on_hopper: false, .. } => true,
             Self::Hopper | Self::Narrow { .. } => precision != Precision::Mxfp8,
             Self::Cutlass { .. } | Self::BlockScaledMma => false,
         };
-        precision.left_format().filter(|_| decodes).and(Some(left))
+        precision.a_format().filter(|_| decodes).and(Some(a))
     }
 
     pub fn fusion(self, gemm: &Gemm) -> Fusion {
@@ -78,10 +78,11 @@ impl GemmKernel {
             _ => return Fusion::default(),
         };
         let is_forward = matches!(product, Product::Forward { .. });
-        let finishes = gemm.step.is_some_and(|step| match (step.backward, precision) {
+        let has_epilogue = gemm.epilogue.is_some_and(|epilogue| match (epilogue.backward, precision) {
             (None, _) => {
                 is_forward
-                    && (!step.activation.is_gated() || step.width.is_multiple_of(half_columns as usize))
+                    && (!epilogue.activation.is_gated()
+                        || epilogue.width.is_multiple_of(half_columns as usize))
             }
             _ if is_narrow => false,
             (Some(_), Precision::Bf16 | Precision::Nvfp4Weights) => !is_forward,
@@ -91,7 +92,7 @@ impl GemmKernel {
         Fusion {
             gathers_data,
             gathers_scales: is_narrow || (gathers_data && precision != Precision::Mxfp8),
-            finishes,
+            has_epilogue,
         }
     }
 
@@ -100,8 +101,7 @@ impl GemmKernel {
             return PK_SM100_ARGUMENT_BYTES as usize
                 + PK_SM100_BYTES_PER_MULTIPROCESSOR as usize * multiprocessors;
         }
-        self.decoded_left(gemm)
-            .map_or(0, |layout| layout.rows.total() * layout.width * size_of::<half::bf16>())
+        self.decoded_a(gemm).map_or(0, |layout| layout.rows.total() * layout.width * size_of::<half::bf16>())
     }
 }
 
@@ -147,13 +147,7 @@ mod tests {
     use crate::cuda::narrow::TINY;
 
     fn forward(groups: usize, rows: usize, columns: usize) -> GemmShape {
-        GemmShape {
-            precision: Precision::Bf16,
-            product: Product::Forward { depth: 64 },
-            groups,
-            rows,
-            columns,
-        }
+        GemmShape { precision: Precision::Bf16, product: Product::Forward { k: 64 }, groups, rows, columns }
     }
 
     fn plain(shape: GemmShape) -> Gemm {
@@ -200,7 +194,7 @@ mod tests {
         };
         let (narrow, wide) = (Cutlass { narrow: true }, Cutlass { narrow: false });
         assert_eq!(kernels(forward(128, 1 << 17, 2048)), [wide, Portable, Portable]);
-        let plan = NarrowPlan { tile: TINY, splits: 1, split_depth: 64, blocks: 256 };
+        let plan = NarrowPlan { tile: TINY, splits: 1, split_k: 64, blocks: 256 };
         let smallest = GemmKernel::Narrow { plan, on_hopper: false };
         assert_eq!(kernels(forward(128, 8, 2048)), [wide, smallest, smallest]);
         for precision in [Precision::Nvfp4, Precision::Mxfp8, Precision::ExactMxfp8] {
@@ -209,9 +203,7 @@ mod tests {
             assert_eq!(kernels(with_rows(1 << 17)), [wide, wide, BlockScaledMma]);
             assert_eq!(kernels(with_rows(1 << 30)), [Portable, Portable, BlockScaledMma]);
             assert!(
-                [wide, BlockScaledMma]
-                    .iter()
-                    .all(|kernel| kernel.decoded_left(&plain(with_rows(8))).is_none())
+                [wide, BlockScaledMma].iter().all(|kernel| kernel.decoded_a(&plain(with_rows(8))).is_none())
             );
         }
     }

@@ -7,8 +7,8 @@ use super::{Launcher, plan};
 use crate::error::Result;
 use crate::format::activation::Activation;
 use crate::problem::{
-    Address, Combine, DOT_VALUES, Gather, GatherRows, GemmShape, NO_POSITION, RoundRows, Slots, Sort, Step,
-    SumDots,
+    Address, Combine, DOT_VALUES, Epilogue, Gather, GatherRows, GemmShape, NO_POSITION, RoundRows, Slots,
+    Sort, SumDots,
 };
 
 const _: () = assert!(DOT_VALUES == PK_DOT_VALUES as usize && NO_POSITION == PK_NO_POSITION);
@@ -65,18 +65,21 @@ impl Launcher {
         }
     }
 
-    pub(super) fn finish(
+    pub(super) fn epilogue(
         &self,
-        step: Step,
+        epilogue: Epilogue,
         shape: &GemmShape,
         offsets: Address,
         result: Address,
     ) -> Result<()> {
-        let (step, groups) = (PkActivationStep::from(step), PkGroups::new(offsets, shape.groups, shape.rows));
-        let runs = shape.rows * (step.width as usize).div_ceil(plan::WARP * plan::VECTOR_VALUES);
+        let (epilogue, groups) =
+            (PkEpilogue::from(epilogue), PkGroups::new(offsets, shape.groups, shape.rows));
+        let runs = shape.rows * (epilogue.width as usize).div_ceil(plan::WARP * plan::VECTOR_VALUES);
         match plan::rows_grid(runs, self.multiprocessors) {
             0 => Ok(()),
-            grid => launch!(pk_finish_rows(&step, groups, result.pointer::<c_void>(), grid, self.stream)),
+            grid => {
+                launch!(pk_epilogue_rows(&epilogue, groups, result.pointer::<c_void>(), grid, self.stream))
+            }
         }
     }
 
@@ -107,11 +110,11 @@ impl From<Gather> for PkGather {
     }
 }
 
-impl From<Step> for PkActivationStep {
-    fn from(step: Step) -> Self {
+impl From<Epilogue> for PkEpilogue {
+    fn from(epilogue: Epilogue) -> Self {
         let forward = Self {
-            finish: if step.activation.is_of_dense_layer() { PK_POINTWISE } else { PK_ACTIVATE },
-            kind: match step.activation {
+            kind: if epilogue.activation.is_of_dense_layer() { PK_POINTWISE } else { PK_ACTIVATE },
+            activation: match epilogue.activation {
                 Activation::SwiGlu => PK_SWIGLU,
                 Activation::ClampedSwiGlu => PK_SWIGLU_CLAMPED,
                 Activation::GeGlu => PK_GEGLU,
@@ -121,10 +124,10 @@ impl From<Step> for PkActivationStep {
                 Activation::Gelu => PK_GELU,
                 Activation::TanhGelu => PK_GELU_TANH,
             },
-            width: step.width as i32,
-            bias: step.bias.pointer(),
-            out: step.out.pointer(),
-            bounded: step.bounded.map_or_else(PkBounded::default, |bounded| PkBounded {
+            width: epilogue.width as i32,
+            bias: epilogue.bias.pointer(),
+            out: epilogue.out.pointer(),
+            bounded: epilogue.bounded.map_or_else(PkBounded::default, |bounded| PkBounded {
                 bounds: bounded.bounds.pointer(),
                 per_row: bounded.per_row,
                 block_scales: bounded.block_scales.pointer(),
@@ -133,12 +136,12 @@ impl From<Step> for PkActivationStep {
             }),
             ..Self::default()
         };
-        step.backward.map_or(forward, |backward| Self {
-            finish: PK_DIFFERENTIATE,
+        epilogue.backward.map_or(forward, |backward| Self {
+            kind: PK_DIFFERENTIATE,
             hidden: backward.hidden.pointer(),
             used: backward.used.pointer(),
             row_weights: backward.row_weights.pointer(),
-            hidden_gradient: backward.hidden_gradient.pointer(),
+            grad_hidden: backward.grad_hidden.pointer(),
             dots: backward.dots.pointer(),
             ..forward
         })

@@ -45,11 +45,13 @@ pub unsafe fn run(job: &Job, gpu: &Gpu, path: GpuPath, stream: Address) -> Resul
         Job::Unsort(ref sort) => launcher.unsort(sort),
         Job::RoundRows { ref rows, ref sort } => launcher.round_rows(rows, sort.as_ref()),
         Job::GatherRows(ref job) => launcher.gather_rows(job),
-        Job::Finish { step, shape, offsets, result } => launcher.finish(step, &shape, offsets, result),
+        Job::Epilogue { epilogue, shape, offsets, result } => {
+            launcher.epilogue(epilogue, &shape, offsets, result)
+        }
         Job::Combine(ref job) => launcher.combine(job),
         Job::SumDots(ref job) => launcher.sum_dots(job),
         Job::Cast { source, target } => launcher.cast(source, target),
-        Job::FinishSums { sums, target } => launcher.finish_sums(sums, target),
+        Job::ReducePartials { partials, target } => launcher.reduce_partials(partials, target),
         Job::RmsNorm(ref job) => launcher.rmsnorm(job),
         Job::AdamW(ref job) => launcher.adamw(job),
     })
@@ -143,10 +145,10 @@ impl Launcher {
             return Ok(());
         }
         let precision = gemm.shape.precision;
-        if let Some(layout) = kernel.decoded_left(&gemm) {
+        if let Some(layout) = kernel.decoded_a(&gemm) {
             let offsets = if gemm.gather.is_some() { Address::default() } else { gemm.offsets };
-            self.decode(gemm.left, &Values { layout, offsets, bf16: scratch })?;
-            gemm.left.data = scratch;
+            self.decode(gemm.a, &Values { layout, offsets, bf16: scratch })?;
+            gemm.a.data = scratch;
         }
         let (mut parameters, stream) = (PkGemm::from(&gemm), self.stream);
         let grid = kernel.grid(&gemm.shape, self.multiprocessors);
@@ -171,14 +173,14 @@ impl Launcher {
                     }
                 }
             }
-            GemmKernel::Narrow { plan: NarrowPlan { tile, splits, split_depth, .. }, on_hopper } => {
+            GemmKernel::Narrow { plan: NarrowPlan { tile, splits, split_k, .. }, on_hopper } => {
                 let (rows, columns) = (tile.rows as i32, tile.columns as i32);
                 let plan = abi::PkNarrowPlan { rows, columns, deep: tile.deep, grid, splits: splits as i32 };
-                parameters.split_depth = split_depth as i32;
+                parameters.split_k = split_k as i32;
                 if !on_hopper {
                     return launch!(pk_narrow_gemm_sm80(&parameters, plan, stream));
                 }
-                let maps = tensor_map::for_narrow(&gemm, tile, parameters.depth as usize)?;
+                let maps = tensor_map::for_narrow(&gemm, tile, parameters.k as usize)?;
                 match precision {
                     Precision::Mxfp8 => launch!(pk_narrow_gemm_sm90_mxfp8(&parameters, &maps, plan, stream)),
                     _ => launch!(pk_narrow_gemm_sm90(&parameters, &maps, plan, stream)),
@@ -188,7 +190,7 @@ impl Launcher {
                 let plan = abi::PkSm100Plan { narrow, multiprocessors: grid, scratch: scratch.pointer() };
                 match precision.format() {
                     _ if self.emulated => {
-                        launch!(pk_gemm_sm100_emulated(&with_twin_fault(parameters)?, plan, stream))
+                        launch!(pk_gemm_sm100_emulated(&with_injected_fault(parameters)?, plan, stream))
                     }
                     None => launch!(pk_gemm_sm100_bf16(&parameters, plan, stream)),
                     Some(Format::Nvfp4) => launch!(pk_gemm_sm100_nvfp4(&parameters, plan, stream)),
@@ -196,7 +198,7 @@ impl Launcher {
                 }
             }
             GemmKernel::BlockScaledMma if self.emulated => {
-                launch!(pk_gemm_sm120_emulated(&with_twin_fault(parameters)?, grid, stream))
+                launch!(pk_gemm_sm120_emulated(&with_injected_fault(parameters)?, grid, stream))
             }
             GemmKernel::BlockScaledMma => launch!(pk_gemm_sm120(&parameters, grid, stream)),
         }
@@ -204,7 +206,7 @@ impl Launcher {
 }
 
 /// Lets the tests break a twin, to see that its first run catches that.
-fn with_twin_fault(mut gemm: PkGemm) -> Result<PkGemm> {
+fn with_injected_fault(mut gemm: PkGemm) -> Result<PkGemm> {
     match std::env::var("PRIME_KERNELS_TWIN_FAULT").as_deref() {
         Ok("launch") => return Err(Error::system("the twin", "it was told to")),
         Ok("group") if gemm.groups.count > 1 => gemm.groups.count -= 1,

@@ -1,6 +1,6 @@
 //! The plan of the GEMM for few rows a group. No tile changes a bit of the result, but a split does.
 
-use super::abi::PK_NARROW_SPLIT_STEP;
+use super::abi::PK_NARROW_SPLIT_MULTIPLE;
 use super::gemm_plan::most_tiles;
 use crate::error::{Error, Result};
 use crate::format::Format;
@@ -29,8 +29,8 @@ const TILES: [NarrowTile; 5] = [DEEP, TINY, SMALL, MEDIUM, TALL];
 
 const FEW_ROWS: usize = 128;
 /// A shorter split spends more on its start and its sums than it gains.
-const LEAST_SPLIT_DEPTH: usize = 1024;
-const SHORT_DEPTH: usize = 1024;
+const LEAST_SPLIT_K: usize = 1024;
+const SHORT_K: usize = 1024;
 const MANY_GROUPS: usize = 256;
 
 pub fn has_few_rows(rows: usize, groups: usize) -> bool {
@@ -41,7 +41,7 @@ pub fn has_few_rows(rows: usize, groups: usize) -> bool {
 pub struct NarrowPlan {
     pub tile: NarrowTile,
     pub splits: usize,
-    pub split_depth: usize,
+    pub split_k: usize,
     /// For each split.
     pub blocks: usize,
 }
@@ -77,18 +77,18 @@ impl Planner<'_> {
                 format!("{forced:?}"),
             ));
         }
-        let Product::Forward { depth } = self.shape.product else { return Ok(None) };
-        let tile = if forced.is_empty() { self.best_tile(depth) } else { named };
+        let Product::Forward { k } = self.shape.product else { return Ok(None) };
+        let tile = if forced.is_empty() { self.best_tile(k) } else { named };
         let nearest = |tile| match tile {
             DEEP if !self.has_deep() => TINY,
             TALL if !self.has_tall() => MEDIUM,
             _ => tile,
         };
-        Ok(tile.map(|tile| self.launch(nearest(tile), depth)))
+        Ok(tile.map(|tile| self.launch(nearest(tile), k)))
     }
 
-    fn best_tile(&self, depth: usize) -> Option<NarrowTile> {
-        let is_long = depth > SHORT_DEPTH;
+    fn best_tile(&self, k: usize) -> Option<NarrowTile> {
+        let is_long = k > SHORT_K;
         if self.has_deep()
             && is_long
             && self.waves(DEEP) <= 1.
@@ -137,17 +137,15 @@ impl Planner<'_> {
         self.on_hopper && self.shape.precision.format() == Some(Format::Nvfp4)
     }
 
-    fn launch(&self, tile: NarrowTile, depth: usize) -> NarrowPlan {
+    fn launch(&self, tile: NarrowTile, k: usize) -> NarrowPlan {
         let (tiles, resident) = (self.tiles(tile), tile.occupancy * self.multiprocessors);
         // As many splits as fit the GPU at once.
-        let wanted =
-            if self.may_split { (resident / tiles.max(1)).min(depth / LEAST_SPLIT_DEPTH).max(1) } else { 1 };
-        let split_depth = depth.div_ceil(wanted).next_multiple_of(PK_NARROW_SPLIT_STEP as usize).min(depth);
+        let wanted = if self.may_split { (resident / tiles.max(1)).min(k / LEAST_SPLIT_K).max(1) } else { 1 };
+        let split_k = k.div_ceil(wanted).next_multiple_of(PK_NARROW_SPLIT_MULTIPLE as usize).min(k);
         // The hardware shares tiles out more evenly, which counts for more unless a tile's start is much of it.
-        let persists =
-            self.on_hopper && !tile.deep && (depth <= SHORT_DEPTH || self.shape.groups > MANY_GROUPS);
+        let persists = self.on_hopper && !tile.deep && (k <= SHORT_K || self.shape.groups > MANY_GROUPS);
         let blocks = if persists { tiles.min(resident) } else { tiles };
-        NarrowPlan { tile, splits: depth.div_ceil(split_depth), split_depth, blocks }
+        NarrowPlan { tile, splits: k.div_ceil(split_k), split_k, blocks }
     }
 
     /// How many times over the tiles can fill Hopper.
@@ -164,8 +162,8 @@ impl Planner<'_> {
 mod tests {
     use super::*;
 
-    fn shape(precision: Precision, groups: usize, rows: usize, columns: usize, depth: usize) -> GemmShape {
-        GemmShape { precision, product: Product::Forward { depth }, groups, rows, columns }
+    fn shape(precision: Precision, groups: usize, rows: usize, columns: usize, k: usize) -> GemmShape {
+        GemmShape { precision, product: Product::Forward { k }, groups, rows, columns }
     }
 
     fn plan(forced: &str, shape: GemmShape, on_hopper: bool, may_split: bool) -> Option<NarrowPlan> {
@@ -190,10 +188,9 @@ mod tests {
     }
 
     #[test]
-    fn a_short_depth_takes_no_deep_tile_and_the_tall_one_later() {
-        let tile = |precision, rows, depth| {
-            plan("", shape(precision, 32, rows, 1024, depth), true, false).unwrap().tile
-        };
+    fn a_short_k_takes_no_deep_tile_and_the_tall_one_later() {
+        let tile =
+            |precision, rows, k| plan("", shape(precision, 32, rows, 1024, k), true, false).unwrap().tile;
         assert_eq!([8, 1024].map(|rows| tile(Precision::Nvfp4, rows, 2048)), [DEEP, TALL]);
         assert_eq!([8, 1024, 2048].map(|rows| tile(Precision::Nvfp4, rows, 1024)), [TINY, MEDIUM, TALL]);
         assert_eq!(tile(Precision::Mxfp8Weights, 1024, 2048), MEDIUM);
@@ -208,9 +205,8 @@ mod tests {
 
     #[test]
     fn thread_blocks_take_several_tiles_only_where_those_are_short() {
-        let blocks = |forced, depth| {
-            plan(forced, shape(Precision::Nvfp4, 128, 128, 2048, depth), true, false).unwrap().blocks
-        };
+        let blocks =
+            |forced, k| plan(forced, shape(Precision::Nvfp4, 128, 128, 2048, k), true, false).unwrap().blocks;
         assert_eq!([blocks("16x64", 768), blocks("16x64", 4096), blocks("deep", 768)], [660, 4096, 4096]);
     }
 
@@ -221,9 +217,9 @@ mod tests {
     }
 
     #[test]
-    fn only_few_tiles_of_a_long_depth_are_split_and_only_when_allowed() {
-        let splits = |rows, columns, depth, may_split| {
-            plan("", shape(Precision::Nvfp4, 1, rows, columns, depth), true, may_split)
+    fn only_few_tiles_of_a_long_k_are_split_and_only_when_allowed() {
+        let splits = |rows, columns, k, may_split| {
+            plan("", shape(Precision::Nvfp4, 1, rows, columns, k), true, may_split)
                 .map_or(1, |plan| plan.splits)
         };
         assert!(splits(64, 2048, 32768, true) >= 8);
@@ -234,10 +230,10 @@ mod tests {
     }
 
     #[test]
-    fn splits_cover_the_depth_and_none_is_empty() {
-        for depth in (32..40000).step_by(32 * 7) {
-            let plan = plan("", shape(Precision::Nvfp4, 1, 3, 64, depth), true, true).unwrap();
-            assert!((plan.splits - 1) * plan.split_depth < depth && depth <= plan.splits * plan.split_depth);
+    fn splits_cover_k_and_none_is_empty() {
+        for k in (32..40000).step_by(32 * 7) {
+            let plan = plan("", shape(Precision::Nvfp4, 1, 3, 64, k), true, true).unwrap();
+            assert!((plan.splits - 1) * plan.split_k < k && k <= plan.splits * plan.split_k);
         }
     }
 }

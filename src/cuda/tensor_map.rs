@@ -115,79 +115,76 @@ impl Map {
 /// A quantized left operand has been decoded to BF16, unless it is for the FP8 tensor cores. The map of a
 /// gathered operand goes unused.
 pub fn for_gemm(gemm: &Gemm) -> Result<PkGemmMaps> {
-    let Gemm { shape, left, right, .. } = gemm;
+    let Gemm { shape, a, b, .. } = gemm;
     let (groups, rows, columns) = (shape.groups, shape.rows, shape.columns);
     let unscaled = |map: Map| Ok(PkOperandMaps { data: map.encode(PK_SM90_BOX)?, ..Default::default() });
-    let (left, right) = match (shape.packed_layouts(), shape.product) {
-        (Some([of_left, of_right]), _) if shape.precision == Precision::Mxfp8 => {
-            let data = Map::ragged(codes(mxfp8::SPAN), left.data, [of_left.rows.total(), of_left.width]);
-            let left = PkOperandMaps {
+    let (a, b) = match (shape.packed_layouts(), shape.product) {
+        (Some([a_layout, b_layout]), _) if shape.precision == Precision::Mxfp8 => {
+            let data = Map::ragged(codes(mxfp8::SPAN), a.data, [a_layout.rows.total(), a_layout.width]);
+            let a = PkOperandMaps {
                 data: data.encode(PK_SM90_TILE_ROWS / PK_SM90_CLUSTER)?,
-                block_scales: scale_tiles(left, of_left).encode(PK_SM90_FP8_SCALE_TILES)?,
+                block_scales: scale_tiles(a, a_layout).encode(PK_SM90_FP8_SCALE_TILES)?,
             };
-            (left, packed_right(right, of_right, mxfp8::SPAN)?)
+            (a, packed_b(b, b_layout, mxfp8::SPAN)?)
         }
-        (Some([of_left, of_right]), _) => (
-            unscaled(Map::ragged(BF16, left.data, [of_left.rows.total(), of_left.width]))?,
-            packed_right(right, of_right, PK_GEMM_STAGE_DEPTH as usize)?,
+        (Some([a_layout, b_layout]), _) => (
+            unscaled(Map::ragged(BF16, a.data, [a_layout.rows.total(), a_layout.width]))?,
+            packed_b(b, b_layout, PK_GEMM_STAGE_K as usize)?,
         ),
-        (_, Product::Forward { depth }) => {
+        (_, Product::Forward { k }) => {
             let kind =
-                if shape.precision == Precision::Bf16 { BF16 } else { codes(PK_GEMM_STAGE_DEPTH as usize) };
+                if shape.precision == Precision::Bf16 { BF16 } else { codes(PK_GEMM_STAGE_K as usize) };
             (
-                unscaled(Map::ragged(BF16, left.data, [rows, depth]))?,
-                unscaled(Map::stacked(kind, right.data, [groups, columns, depth]))?,
+                unscaled(Map::ragged(BF16, a.data, [rows, k]))?,
+                unscaled(Map::stacked(kind, b.data, [groups, columns, k]))?,
             )
         }
-        (_, Product::InputGradient { depth }) => (
-            unscaled(Map::ragged(BF16, left.data, [rows, depth]))?,
-            unscaled(Map::stacked(BF16, right.data, [groups, depth, columns]))?,
+        (_, Product::InputGradient { k }) => (
+            unscaled(Map::ragged(BF16, a.data, [rows, k]))?,
+            unscaled(Map::stacked(BF16, b.data, [groups, k, columns]))?,
         ),
         // With no rows nothing is loaded, and the operands have no address.
         (_, Product::WeightGradient { .. }) if rows == 0 => Default::default(),
         (_, Product::WeightGradient { out_rows }) => (
-            unscaled(Map::ragged(BF16, left.data, [rows, out_rows]))?,
-            unscaled(Map::ragged(BF16, right.data, [rows, columns]))?,
+            unscaled(Map::ragged(BF16, a.data, [rows, out_rows]))?,
+            unscaled(Map::ragged(BF16, b.data, [rows, columns]))?,
         ),
     };
     let out = match gemm.out.is_null() {
         true => PkTensorMap::default(),
         false => Map::ragged(BF16, gemm.out, [shape.total_out_rows(), columns]).encode(PK_SM90_BOX)?,
     };
-    Ok(PkGemmMaps { left, right, out })
+    Ok(PkGemmMaps { a, b, out })
 }
 
-pub fn for_narrow(gemm: &Gemm, tile: NarrowTile, depth: usize) -> Result<PkNarrowMaps> {
-    let rows = Map::stacked(BF16, gemm.left.data, [1, gemm.shape.rows, depth]).encode(PK_NARROW_BOX_ROWS)?;
-    Ok(PkNarrowMaps { weights: narrow_weights(gemm, tile, depth)?, rows })
+pub fn for_narrow(gemm: &Gemm, tile: NarrowTile, k: usize) -> Result<PkNarrowMaps> {
+    let rows = Map::stacked(BF16, gemm.a.data, [1, gemm.shape.rows, k]).encode(PK_NARROW_BOX_ROWS)?;
+    Ok(PkNarrowMaps { weights: narrow_weights(gemm, tile, k)?, rows })
 }
 
 /// A box is a stage of one half of a tile, in bytes.
-fn narrow_weights(gemm: &Gemm, tile: NarrowTile, depth: usize) -> Result<PkOperandMaps> {
-    const LINE_BYTES: usize = 128;
+fn narrow_weights(gemm: &Gemm, tile: NarrowTile, k: usize) -> Result<PkOperandMaps> {
+    const SMEM_ROW_BYTES: usize = 128;
     const MOST_SCALE_TILES: usize = 2;
-    let (shape, right) = (gemm.shape, &gemm.right);
+    let (shape, b) = (gemm.shape, &gemm.b);
     let data = |stage_bytes, row_bytes| {
-        Map::stacked(codes(stage_bytes), right.data, [shape.groups, shape.columns, row_bytes])
+        Map::stacked(codes(stage_bytes), b.data, [shape.groups, shape.columns, row_bytes])
             .encode(tile.columns / 2)
     };
     let Some([_, layout]) = shape.packed_layouts() else {
         let value_bytes = if shape.precision == Precision::Bf16 { BF16.element_bytes } else { 1 };
-        let data = data(LINE_BYTES, value_bytes * depth)?;
+        let data = data(SMEM_ROW_BYTES, value_bytes * k)?;
         // The kernel prefetches both.
         return Ok(PkOperandMaps { data, block_scales: data });
     };
-    let (per_byte, mut scales) = (layout.format.codes_per_byte(), scale_tiles(right, layout));
-    let stage_depth = if tile.deep { LINE_BYTES * per_byte } else { PK_NARROW_PACKED_DEPTH as usize };
-    scales.kind.box_width *= (stage_depth / layout.format.block() / TILE_BLOCKS).min(MOST_SCALE_TILES) as u32;
-    Ok(PkOperandMaps {
-        data: data(stage_depth / per_byte, layout.row_bytes())?,
-        block_scales: scales.encode(1)?,
-    })
+    let (per_byte, mut scales) = (layout.format.codes_per_byte(), scale_tiles(b, layout));
+    let stage_k = if tile.deep { SMEM_ROW_BYTES * per_byte } else { PK_NARROW_PACKED_K as usize };
+    scales.kind.box_width *= (stage_k / layout.format.block() / TILE_BLOCKS).min(MOST_SCALE_TILES) as u32;
+    Ok(PkOperandMaps { data: data(stage_k / per_byte, layout.row_bytes())?, block_scales: scales.encode(1)? })
 }
 
-fn packed_right(operand: &Operand, layout: Layout, stage_depth: usize) -> Result<PkOperandMaps> {
-    let (kind, (count, rows)) = (codes(stage_depth / layout.format.codes_per_byte()), layout.rows.stack());
+fn packed_b(operand: &Operand, layout: Layout, stage_k: usize) -> Result<PkOperandMaps> {
+    let (kind, (count, rows)) = (codes(stage_k / layout.format.codes_per_byte()), layout.rows.stack());
     Ok(PkOperandMaps {
         data: Map::stacked(kind, operand.data, [count, rows, layout.row_bytes()]).encode(PK_SM90_BOX)?,
         block_scales: scale_tiles(operand, layout).encode(1)?,

@@ -20,8 +20,8 @@ pub enum Activation {
 
 pub struct Evaluated {
     pub value: f32,
-    pub by_gate: f32,
-    pub by_up: f32,
+    pub d_gate: f32,
+    pub d_up: f32,
 }
 
 impl Activation {
@@ -55,8 +55,8 @@ impl Activation {
                 let inner = gated_by_sigmoid(limited, up.clamp(-LIMIT, LIMIT) + 1., ALPHA * limited, ALPHA);
                 Evaluated {
                     value: poisoned(poisoned(inner.value, gate), up),
-                    by_gate: if gate > LIMIT { 0. } else { poisoned(inner.by_gate, gate) },
-                    by_up: if up.abs() > LIMIT { 0. } else { poisoned(inner.by_up, gate) },
+                    d_gate: if gate > LIMIT { 0. } else { poisoned(inner.d_gate, gate) },
+                    d_up: if up.abs() > LIMIT { 0. } else { poisoned(inner.d_up, gate) },
                 }
             }
             Self::GeGlu => {
@@ -69,9 +69,9 @@ impl Activation {
             }
             Self::Relu2 => {
                 let positive = poisoned(gate.max(0.), gate);
-                Evaluated { value: positive * positive, by_gate: 2. * positive, by_up: 0. }
+                Evaluated { value: positive * positive, d_gate: 2. * positive, d_up: 0. }
             }
-            Self::Identity => Evaluated { value: gate, by_gate: 1., by_up: 0. },
+            Self::Identity => Evaluated { value: gate, d_gate: 1., d_up: 0. },
             Self::Gelu => Self::GeGlu.evaluate(gate, 1.),
             Self::TanhGelu => Self::TanhGeGlu.evaluate(gate, 1.),
         }
@@ -80,7 +80,7 @@ impl Activation {
 
 /// `gate * share * up`, where `share` is a function of the gate with this slope.
 fn gated(gate: f32, up: f32, share: f32, slope: f32) -> Evaluated {
-    Evaluated { value: gate * share * up, by_gate: (share + gate * slope) * up, by_up: gate * share }
+    Evaluated { value: gate * share * up, d_gate: (share + gate * slope) * up, d_up: gate * share }
 }
 
 /// The share is the sigmoid of `x`, which is a function of the gate with this slope.

@@ -193,9 +193,9 @@ impl Quantizer {
 
     fn with_scale(&self, unrounded: f32) -> Choice {
         let scale = e4m3::encode_magnitude(unrounded);
-        let step = self.fp.mul(e4m3::decode(scale), self.decode);
+        let combined = self.fp.mul(e4m3::decode(scale), self.decode);
         let exact = self.recipe.arithmetic == Arithmetic::FlashInferExact;
-        Choice { scale, factor: if exact { self.fp.div(1., step).min(f32::MAX) } else { rcp(step) } }
+        Choice { scale, factor: if exact { self.fp.div(1., combined).min(f32::MAX) } else { rcp(combined) } }
     }
 
     fn choose_plain(&self, largest: f32) -> Choice {
@@ -214,8 +214,8 @@ impl Quantizer {
                 } else {
                     0.
                 });
-                let step = e4m3::decode(choice.scale) * self.decode;
-                unless(step == 0. || step.is_nan(), choice)
+                let combined = e4m3::decode(choice.scale) * self.decode;
+                unless(combined == 0. || combined.is_nan(), choice)
             }
         }
     }

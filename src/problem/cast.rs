@@ -21,8 +21,8 @@ pub struct CastTarget {
 
 /// As `PkSums`.
 #[derive(Clone, Copy, Debug)]
-pub struct Sums {
-    pub sums: Address,
+pub struct Partials {
+    pub partials: Address,
     pub splits: usize,
     /// With its factor.
     pub addend: Option<(Typed, f32)>,

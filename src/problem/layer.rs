@@ -14,7 +14,7 @@ pub const DOT_VALUES: usize = 64;
 pub struct Gather {
     pub sources: Address,
     pub rows: usize,
-    pub of_right: bool,
+    pub is_b: bool,
 }
 
 /// A gather as a copy. The target's data may be null, to copy the scales alone.
@@ -41,7 +41,7 @@ pub struct RoundRows {
 
 /// What follows a GEMM: `PkActivationStep` in csrc/abi.h says what each tensor holds.
 #[derive(Clone, Copy, Debug)]
-pub struct Step {
+pub struct Epilogue {
     pub activation: Activation,
     pub width: usize,
     pub bias: Address,
@@ -66,7 +66,7 @@ pub struct Backward {
     pub hidden: Address,
     pub used: Address,
     pub row_weights: Address,
-    pub hidden_gradient: Address,
+    pub grad_hidden: Address,
     pub dots: Address,
 }
 

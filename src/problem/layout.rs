@@ -12,8 +12,8 @@ const MAX_WIDTH: usize = 1 << 20;
 const MAX_EXPERT_VALUES: usize = 1 << 34;
 
 /// A packed row, and a BF16 row, is whole 16-byte vectors.
-const PACKED_WIDTH_STEP: usize = 32;
-const BF16_WIDTH_STEP: usize = 8;
+const PACKED_WIDTH_MULTIPLE: usize = 32;
+const BF16_WIDTH_MULTIPLE: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Rows {
@@ -169,7 +169,7 @@ impl Layout {
 
     /// A row of codes is padded with zeros to this many values.
     pub fn padded_width(self) -> usize {
-        self.width.next_multiple_of(PACKED_WIDTH_STEP)
+        self.width.next_multiple_of(PACKED_WIDTH_MULTIPLE)
     }
 
     pub fn row_bytes(self) -> usize {
@@ -221,7 +221,12 @@ impl Layout {
 
 /// MXFP8 also quantizes gradients, which have any width that a GEMM's output can.
 fn check_source_width(format: Format, view: &View, width: usize) -> Result<()> {
-    check_extent(view, "K", width, if format == Format::Mxfp8 { BF16_WIDTH_STEP } else { PACKED_WIDTH_STEP })
+    check_extent(
+        view,
+        "K",
+        width,
+        if format == Format::Mxfp8 { BF16_WIDTH_MULTIPLE } else { PACKED_WIDTH_MULTIPLE },
+    )
 }
 
 /// Checks a matrix of `rows` rows with its offsets, and returns the number of groups. With none, that is one.
@@ -243,16 +248,16 @@ pub(super) fn check_grouped_rows<'a>(
 }
 
 pub(super) fn check_bf16_extent(view: &View, axis: &str, extent: usize) -> Result<()> {
-    check_extent(view, axis, extent, BF16_WIDTH_STEP)
+    check_extent(view, axis, extent, BF16_WIDTH_MULTIPLE)
 }
 
 pub(super) fn check_packed_extent(view: &View, width: usize) -> Result<()> {
-    check_extent(view, "K", width, PACKED_WIDTH_STEP)
+    check_extent(view, "K", width, PACKED_WIDTH_MULTIPLE)
 }
 
-fn check_extent(view: &View, axis: &str, extent: usize, step: usize) -> Result<()> {
-    if extent == 0 || !extent.is_multiple_of(step) {
-        return Err(view.wrong_shape(format!("have {axis} a positive multiple of {step}, not {extent}")));
+fn check_extent(view: &View, axis: &str, extent: usize, multiple: usize) -> Result<()> {
+    if extent == 0 || !extent.is_multiple_of(multiple) {
+        return Err(view.wrong_shape(format!("have {axis} a positive multiple of {multiple}, not {extent}")));
     }
     if extent > MAX_WIDTH {
         return Err(view.wrong_shape(format!("have {axis} of at most {MAX_WIDTH}")));

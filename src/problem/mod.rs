@@ -11,9 +11,9 @@ mod routing;
 mod view;
 
 pub use adamw::{AdamW, AdamWOptions, AdamWTensor, AdamWViews, WeightCopy};
-pub use cast::{CastTarget, Sums, Typed};
-pub use gemm::{Affine, FactorViews, Gemm, GemmShape, Precision, Product};
-pub use layer::{Backward, Bounded, DOT_VALUES, Gather, GatherRows, RoundRows, Step};
+pub use cast::{CastTarget, Partials, Typed};
+pub use gemm::{FactorViews, Fp8Scaling, Gemm, GemmShape, Precision, Product};
+pub use layer::{Backward, Bounded, DOT_VALUES, Epilogue, Gather, GatherRows, RoundRows};
 pub use layout::{Layout, MAX_GROUPS, Operand, PackedViews, Rows, Values};
 pub use mxfp8_rows::{Mxfp8Rows, RowsShape};
 pub use rmsnorm::RmsNorm;

@@ -17,8 +17,8 @@ pub fn grouped_bf16_gemm<'py>(
     let factors = [&matrix.view, &weight.view].map(FactorViews::Bf16);
     let shape = GemmShape::of_factors(&factors, Some(&offsets.view), None, transposed, false)?;
     let mut call = Call::new("grouped_bf16_gemm", &offsets)?;
-    let right = if transposed { call.dense_transposed(&weight)? } else { call.dense(&weight)? };
-    let operands = [call.dense(&matrix)?, right].map(Operand::bf16);
+    let b = if transposed { call.dense_transposed(&weight)? } else { call.dense(&weight)? };
+    let operands = [call.dense(&matrix)?, b].map(Operand::bf16);
     // SAFETY: `shape` was checked against these operands.
     unsafe { call.multiply(shape, operands, &offsets) }
 }

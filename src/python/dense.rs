@@ -10,7 +10,7 @@ use crate::error::{Error, choose};
 use crate::format::Format;
 use crate::format::activation::Activation;
 use crate::format::nvfp4::Recipe;
-use crate::problem::{Address, Bounded, DType, GemmShape, Layout, RmsNorm, Rows, Step};
+use crate::problem::{Address, Bounded, DType, Epilogue, GemmShape, Layout, RmsNorm, Rows};
 
 /// The result, in BF16 or under `bounds` in NVFP4, then the bare product if that is to be kept.
 #[pyfunction]
@@ -29,7 +29,8 @@ pub fn _linear<'py>(
     let mut product = Product::new("_linear", Pass::Forward, [&matrix, &weight], None, None, exact)?;
     let GemmShape { rows, columns: width, .. } = product.gemm.shape;
     let bias = product.input("bias", bias, DType::Bf16, &[width])?;
-    let mut step = Step { activation, width, bias, out: Address::default(), backward: None, bounded: None };
+    let mut epilogue =
+        Epilogue { activation, width, bias, out: Address::default(), backward: None, bounded: None };
     let mut results = Vec::new();
     if let Some(bounds) = &bounds {
         let per_row = bounds.view.check_one_or_each(DType::Bf16, &[&[rows]], &product.matrix)?;
@@ -47,21 +48,22 @@ pub fn _linear<'py>(
         }
         let (bounds, block_scales, global_scales) =
             (product.call.dense(bounds)?, out.block_scales, out.global_scales);
-        (step.out, step.bounded) =
+        (epilogue.out, epilogue.bounded) =
             (out.data, Some(Bounded { layout, bounds, per_row, block_scales, global_scales }));
     }
-    let has_step = activation != Activation::Identity || !bias.is_null() || bounds.is_some() || keep_hidden;
-    if has_step && bounds.is_none() {
+    let has_epilogue =
+        activation != Activation::Identity || !bias.is_null() || bounds.is_some() || keep_hidden;
+    if has_epilogue && bounds.is_none() {
         let result;
-        (result, step.out) = product.output(width, DType::Bf16)?;
+        (result, epilogue.out) = product.output(width, DType::Bf16)?;
         results.push(result);
     }
-    if keep_hidden || !has_step {
+    if keep_hidden || !has_epilogue {
         let hidden;
         (hidden, product.gemm.out) = product.output(width, DType::Bf16)?;
         results.push(hidden);
     }
-    product.gemm.step = has_step.then_some(step);
+    product.gemm.epilogue = has_epilogue.then_some(epilogue);
     // SAFETY: each tensor has the GEMM's columns, or the layout that they give.
     unsafe { product.run(!batch_invariant) }?;
     Ok(results)

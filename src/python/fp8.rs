@@ -5,7 +5,9 @@ use pyo3::prelude::*;
 use super::tensor::{Call, Input, Object, dtype_of};
 use crate::backend::Job;
 use crate::format::float::Float;
-use crate::problem::{Address, Affine, CastTarget, DType, Gemm, GemmShape, Operand, Sums, Typed, View};
+use crate::problem::{
+    Address, CastTarget, DType, Fp8Scaling, Gemm, GemmShape, Operand, Partials, Typed, View,
+};
 
 /// A new tensor to round into, then its amax if that is wanted.
 fn empty_target<'py>(
@@ -71,15 +73,15 @@ impl<'py> Matmul<'py> {
                 ..Operand::default()
             })
         };
-        let left = scaled("scale_a", scale_a, &[&[rows, 1], &[rows]])?;
-        let right = scaled("scale_b", scale_b, &[&[1, columns], &[columns]])?;
+        let a_scales = scaled("scale_a", scale_a, &[&[rows, 1], &[rows]])?;
+        let b_scales = scaled("scale_b", scale_b, &[&[1, columns], &[columns]])?;
         let bias = Input::optional("bias", bias)?.map(|bias| {
             bias.view.check_like(bias.view.dtype.clone(), &[columns], &a.view)?;
             call.typed(&bias, DType::WIDE_FLOATS)
         });
-        let affine = Affine { alpha, bias: bias.transpose()? };
-        let operands = [left, Operand { data: call.dense_transposed(&b)?, ..right }];
-        let gemm = Gemm { affine, ..Gemm::plain(shape, Address::default(), operands, Address::default()) };
+        let scaling = Fp8Scaling { alpha, bias: bias.transpose()? };
+        let operands = [a_scales, Operand { data: call.dense_transposed(&b)?, ..b_scales }];
+        let gemm = Gemm { scaling, ..Gemm::plain(shape, Address::default(), operands, Address::default()) };
         Ok(Self { call, a, gemm })
     }
 
@@ -101,16 +103,19 @@ impl<'py> Matmul<'py> {
         if is_fused {
             gemm.out = target.values.address;
         } else {
-            gemm.sums = call.scratch(target.count * size_of::<f32>())?;
+            gemm.partials = call.scratch(target.count * size_of::<f32>())?;
         }
         let source = call.typed(a, DType::FP8)?;
-        gemm.left.data = call.empty(&a.view.shape, &DType::Bf16)?.1;
+        gemm.a.data = call.empty(&a.view.shape, &DType::Bf16)?.1;
         // SAFETY: `new` checked the operands, what was added has their sizes, and the caller vouches for the rest.
         unsafe {
-            call.run(&Job::Cast { source, target: CastTarget::bf16(gemm.left.data, a.view.count()) })?;
+            call.run(&Job::Cast { source, target: CastTarget::bf16(gemm.a.data, a.view.count()) })?;
             call.run_gemm(*gemm, false)?;
             if !is_fused {
-                call.run(&Job::FinishSums { sums: Sums { sums: gemm.sums, splits: 1, addend }, target })?;
+                call.run(&Job::ReducePartials {
+                    partials: Partials { partials: gemm.partials, splits: 1, addend },
+                    target,
+                })?;
             }
         }
         Ok(())

@@ -10,7 +10,8 @@ use crate::error::Error;
 use crate::format::activation::Activation;
 use crate::format::{Format, mxfp8};
 use crate::problem::{
-    Address, Backward, DOT_VALUES, DType, Gather, GatherRows, Gemm, GemmShape, Layout, Operand, Step, Values,
+    Address, Backward, DOT_VALUES, DType, Epilogue, Gather, GatherRows, Gemm, GemmShape, Layout, Operand,
+    Values,
 };
 
 #[pyfunction]
@@ -59,7 +60,7 @@ pub fn _gather_activate<'py>(
     let (activated, out) = product.output(width, DType::Bf16)?;
     let hidden = keep_hidden.then(|| product.output(columns, DType::Bf16)).transpose()?;
     product.gemm.out = hidden.as_ref().map_or(Address::default(), |hidden| hidden.1);
-    product.gemm.step = Some(Step { activation, width, bias, out, backward: None, bounded: None });
+    product.gemm.epilogue = Some(Epilogue { activation, width, bias, out, backward: None, bounded: None });
     // SAFETY: each tensor has its documented width.
     unsafe { product.run(false) }?;
     Ok([activated].into_iter().chain(hidden.map(|hidden| hidden.0)).collect())
@@ -94,14 +95,14 @@ pub fn _gather_differentiate<'py>(
     let hidden = product.input("hidden", Some(hidden), DType::Bf16, &[rows, hidden_width])?;
     let used = product.input("used", used, DType::Bf16, &[rows, width])?;
     let row_weights = product.input("row_weights", Some(row_weights), DType::F32, &[rows])?;
-    let (of_hidden, hidden_gradient) = product.output(hidden_width, DType::Bf16)?;
+    let (result, grad_hidden) = product.output(hidden_width, DType::Bf16)?;
     let (weighted, out) = product.output(width, DType::Bf16)?;
     let (row_dots, dots) = product.output(width.div_ceil(DOT_VALUES), DType::F32)?;
-    let backward = Some(Backward { hidden, used, row_weights, hidden_gradient, dots });
-    product.gemm.step = Some(Step { activation, width, bias, out, backward, bounded: None });
+    let backward = Some(Backward { hidden, used, row_weights, grad_hidden, dots });
+    product.gemm.epilogue = Some(Epilogue { activation, width, bias, out, backward, bounded: None });
     // SAFETY: each tensor has its documented width.
     unsafe { product.run(false) }?;
-    Ok((of_hidden, weighted, row_dots))
+    Ok((result, weighted, row_dots))
 }
 
 #[pyfunction]
@@ -121,11 +122,8 @@ pub fn _gathered_weight_gradient<'py>(
     let mut call = Call::new("_gathered_weight_gradient", &offsets)?;
     let (result, out) = call.empty(&shape.out_shape(), &DType::Bf16)?;
     let operands = [call.dense(&inputs[0])?, call.dense(&inputs[1])?].map(Operand::bf16);
-    let gather = Gather {
-        sources: call.dense(&tokens)?,
-        rows: inputs[gathered].view.shape[0],
-        of_right: gathers_matrix,
-    };
+    let gather =
+        Gather { sources: call.dense(&tokens)?, rows: inputs[gathered].view.shape[0], is_b: gathers_matrix };
     let gemm = Gemm { gather: Some(gather), ..Gemm::plain(shape, call.dense(&offsets)?, operands, out) };
     // SAFETY: `shape` was checked against these operands, and gave the output its size.
     unsafe { call.run_gemm(gemm, false) }?;
@@ -146,8 +144,7 @@ pub fn _quantize_gathered_columns<'py>(
     let mut call = Call::new("_quantize_gathered_columns", &matrix)?;
     let (result, out) = empty_operand(&mut call, layout.transposed())?;
     let mut values = Values { layout, offsets: call.dense(&offsets)?, bf16: call.dense(&matrix)? };
-    let mut gather =
-        Some(Gather { sources: call.dense(&tokens)?, rows: matrix.view.shape[0], of_right: false });
+    let mut gather = Some(Gather { sources: call.dense(&tokens)?, rows: matrix.view.shape[0], is_b: false });
     let rebase = if exact { mxfp8::Rebase::Never } else { call.backend.gemm_rebase() };
     let recipe = mxfp8::Recipe { rebase, inf_is_nan: true };
     // SAFETY: `layout` was checked against the inputs, and gave the outputs their shapes.

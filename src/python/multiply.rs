@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use super::tensor::{Call, Input, Object};
 use crate::backend::{Backend, Job, first_run};
 use crate::problem::{
-    Address, CastTarget, DType, GatherRows, Gemm, GemmShape, Operand, Precision, Product, Sums, Values,
+    Address, CastTarget, DType, GatherRows, Gemm, GemmShape, Operand, Partials, Precision, Product, Values,
 };
 use crate::registry::GpuPath;
 
@@ -36,21 +36,21 @@ impl<'py> Call<'py> {
     /// As for [`Self::run`].
     pub unsafe fn run_gemm(&mut self, mut gemm: Gemm, may_split: bool) -> PyResult<()> {
         self.check_first_run()?;
-        if let Some(layout) = self.backend.dequantized_right(&gemm.shape) {
+        if let Some(layout) = self.backend.dequantized_b(&gemm.shape) {
             let bf16 = self.empty(&layout.bf16_shape(), &DType::Bf16)?.1;
             let values = Values { layout, offsets: Address::default(), bf16 };
             // SAFETY: the caller vouches for the operand, which has this layout.
-            unsafe { self.run(&Job::Dequantize { source: gemm.right, values }) }?;
-            (gemm.right, gemm.shape.precision) = (Operand::bf16(bf16), Precision::Bf16);
+            unsafe { self.run(&Job::Dequantize { source: gemm.b, values }) }?;
+            (gemm.b, gemm.shape.precision) = (Operand::bf16(bf16), Precision::Bf16);
         }
         let plan = self.backend.plan(&gemm.shape, may_split)?;
         let (shape, offsets, fusion) = (gemm.shape, gemm.offsets, plan.fusion(&gemm));
         if let Some(gather) = gemm.gather.filter(|_| !(fusion.gathers_data && fusion.gathers_scales)) {
             let (operand, width, format) = match shape.product {
-                _ if gather.of_right => (&mut gemm.right, shape.columns, None),
-                Product::WeightGradient { out_rows } => (&mut gemm.left, out_rows, None),
-                Product::Forward { depth } | Product::InputGradient { depth } => {
-                    (&mut gemm.left, depth, shape.precision.left_format())
+                _ if gather.is_b => (&mut gemm.b, shape.columns, None),
+                Product::WeightGradient { out_rows } => (&mut gemm.a, out_rows, None),
+                Product::Forward { k } | Product::InputGradient { k } => {
+                    (&mut gemm.a, k, shape.precision.a_format())
                 }
             };
             let (groups, rows, target) = (shape.groups, shape.rows, Operand::default());
@@ -59,23 +59,25 @@ impl<'py> Call<'py> {
             *operand = unsafe { self.gather(job, !fusion.gathers_data) }?;
             gemm.gather.take_if(|_| !fusion.gathers_data);
         }
-        let step = gemm.step.take_if(|_| !fusion.finishes);
-        if step.is_some() && gemm.out.is_null() {
+        let epilogue = gemm.epilogue.take_if(|_| !fusion.has_epilogue);
+        if epilogue.is_some() && gemm.out.is_null() {
             gemm.out = self.empty(&shape.out_shape(), &DType::Bf16)?.1;
         }
         let (scratch, splits, count) =
             (self.scratch(plan.scratch_bytes(&gemm))?, plan.splits(), shape.rows * shape.columns);
         if splits > 1 {
-            gemm.sums = self.scratch(splits * count * size_of::<f32>())?;
+            gemm.partials = self.scratch(splits * count * size_of::<f32>())?;
         }
         // SAFETY: the caller vouches for the GEMM, and what was added has the sizes that its shape gives.
         unsafe {
             self.run(&Job::Gemm { gemm, plan, scratch })?;
             if splits > 1 {
-                let sums = Sums { sums: gemm.sums, splits, addend: None };
-                self.run(&Job::FinishSums { sums, target: CastTarget::bf16(gemm.out, count) })?;
+                let partials = Partials { partials: gemm.partials, splits, addend: None };
+                self.run(&Job::ReducePartials { partials, target: CastTarget::bf16(gemm.out, count) })?;
             }
-            step.map_or(Ok(()), |step| self.run(&Job::Finish { step, shape, offsets, result: gemm.out }))
+            epilogue.map_or(Ok(()), |epilogue| {
+                self.run(&Job::Epilogue { epilogue, shape, offsets, result: gemm.out })
+            })
         }
     }
 

@@ -118,16 +118,16 @@ pub fn grouped_mxfp8_gemm<'py>(
     offsets: Object<'py>,
     exact: bool,
 ) -> PyResult<Object<'py>> {
-    let left = PackedInput::mxfp8(
+    let a = PackedInput::mxfp8(
         ("activations", activations),
         ("activation_block_scales", activation_block_scales),
     )?;
-    let right = PackedInput::mxfp8(("weight", weight), ("weight_block_scales", weight_block_scales))?;
+    let b = PackedInput::mxfp8(("weight", weight), ("weight_block_scales", weight_block_scales))?;
     let offsets = Input::new("offsets", offsets)?;
-    let factors = [left.views(), right.views()].map(FactorViews::Packed);
+    let factors = [a.views(), b.views()].map(FactorViews::Packed);
     let shape = GemmShape::of_factors(&factors, Some(&offsets.view), None, true, exact)?;
     let mut call = Call::new("grouped_mxfp8_gemm", &offsets)?;
-    let operands = [left.operand(&mut call, false)?, right.operand(&mut call, true)?];
+    let operands = [a.operand(&mut call, false)?, b.operand(&mut call, true)?];
     // SAFETY: `shape` was checked against these operands.
     unsafe { call.multiply(shape, operands, &offsets) }
 }
@@ -142,17 +142,13 @@ pub fn grouped_mxfp8_weight_gradient<'py>(
     offsets: Object<'py>,
     exact: bool,
 ) -> PyResult<Object<'py>> {
-    let left = PackedInput::mxfp8(("gradient", gradient), ("gradient_block_scales", gradient_block_scales))?;
-    let right = PackedInput::mxfp8(("matrix", matrix), ("matrix_block_scales", matrix_block_scales))?;
+    let a = PackedInput::mxfp8(("gradient", gradient), ("gradient_block_scales", gradient_block_scales))?;
+    let b = PackedInput::mxfp8(("matrix", matrix), ("matrix_block_scales", matrix_block_scales))?;
     let offsets = Input::new("offsets", offsets)?;
-    let shape = GemmShape::packed_weight_gradient(
-        Precision::mxfp8(exact),
-        &left.views(),
-        &right.views(),
-        &offsets.view,
-    )?;
+    let shape =
+        GemmShape::packed_weight_gradient(Precision::mxfp8(exact), &a.views(), &b.views(), &offsets.view)?;
     let mut call = Call::new("grouped_mxfp8_weight_gradient", &offsets)?;
-    let operands = [left.operand(&mut call, false)?, right.operand(&mut call, false)?];
+    let operands = [a.operand(&mut call, false)?, b.operand(&mut call, false)?];
     // SAFETY: `shape` was checked against these operands.
     unsafe { call.multiply(shape, operands, &offsets) }
 }

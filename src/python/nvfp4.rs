@@ -88,17 +88,17 @@ pub fn grouped_nvfp4_gemm<'py>(
     activation_token_scales: Object<'py>,
     weight_expert_scales: Object<'py>,
 ) -> PyResult<Object<'py>> {
-    let left = PackedInput::nvfp4(
+    let a = PackedInput::nvfp4(
         ("activations", activations),
         ("activation_block_scales", activation_block_scales),
         ("activation_token_scales", activation_token_scales),
     )?;
-    let right = weight_input(weight, weight_block_scales, weight_expert_scales)?;
+    let b = weight_input(weight, weight_block_scales, weight_expert_scales)?;
     let offsets = Input::new("offsets", offsets)?;
-    let factors = [left.views(), right.views()].map(FactorViews::Packed);
+    let factors = [a.views(), b.views()].map(FactorViews::Packed);
     let shape = GemmShape::of_factors(&factors, Some(&offsets.view), None, true, false)?;
     let mut call = Call::new("grouped_nvfp4_gemm", &offsets)?;
-    let operands = [left.operand(&mut call, false)?, right.operand(&mut call, true)?];
+    let operands = [a.operand(&mut call, false)?, b.operand(&mut call, true)?];
     // SAFETY: `shape` was checked against these operands.
     unsafe { call.multiply(shape, operands, &offsets) }
 }

@@ -77,27 +77,27 @@ impl<'py> Product<'py> {
         let is_nvfp4 = weight.len() == 3;
         let is_decoded = is_nvfp4 && matrix.len() == 2 && pass == Pass::Forward;
         let (matrix, global_scales) = matrix.split_at(if is_decoded { 1 } else { matrix.len() });
-        let (left, right) = (Factor::new("matrix", matrix)?, Factor::new("weight", weight)?);
+        let (a, b) = (Factor::new("matrix", matrix)?, Factor::new("weight", weight)?);
         let (offsets, tokens) = (Input::optional("offsets", offsets)?, Input::optional("tokens", tokens)?);
-        let transposed = match &right {
+        let transposed = match &b {
             Factor::Bf16(weight) => weight.is_transposed,
             Factor::Packed(_) => !is_nvfp4 || pass == Pass::Forward,
         };
         let [ends, sources] = [&offsets, &tokens].map(|input| input.as_ref().map(|input| &input.view));
-        let shape = GemmShape::of_factors(&[left.views(), right.views()], ends, sources, transposed, exact)?;
-        let (mut call, rows) = (Call::new(op, left.first())?, left.first().view.shape[0]);
-        let operands = [left.operand(&mut call, false)?, right.operand(&mut call, transposed)?];
+        let shape = GemmShape::of_factors(&[a.views(), b.views()], ends, sources, transposed, exact)?;
+        let (mut call, rows) = (Call::new(op, a.first())?, a.first().view.shape[0]);
+        let operands = [a.operand(&mut call, false)?, b.operand(&mut call, transposed)?];
         let mut gemm =
             Gemm::plain(shape, call.dense_if_given(offsets.as_ref())?, operands, Address::default());
         if let Some(tokens) = tokens {
-            gemm.gather = Some(Gather { sources: call.dense(&tokens)?, rows, of_right: false });
+            gemm.gather = Some(Gather { sources: call.dense(&tokens)?, rows, is_b: false });
         }
-        let mut product = Self { call, gemm, matrix: left.first().view.clone() };
+        let mut product = Self { call, gemm, matrix: a.first().view.clone() };
         if is_decoded {
             if matches!(product.call.backend, Backend::Cpu) {
                 return Err(Error::argument("matrix", "be 1 or 3 tensors on the CPU", 2).into());
             }
-            product.gemm.left.global_scales =
+            product.gemm.a.global_scales =
                 product.input("matrix", global_scales.first().cloned(), DType::F32, &[rows])?;
         }
         Ok(product)

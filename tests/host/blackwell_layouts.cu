@@ -55,7 +55,7 @@ void print_fragments(const std::string& name) {
     return std::pair(b_column(lane) + 8 * depth, typename Traits::BLayout{}(lane, value));
   });
   print((name + " sums").c_str(), 32, 4, [](int lane, int value) {
-    return std::pair(sum_row(lane, value) + 16 * sum_column(lane, value),
+    return std::pair(acc_row(lane, value) + 16 * acc_column(lane, value),
                      typename Traits::CLayout{}(lane, value));
   });
   print((name + " a scales").c_str(), 32, kStepBytes * kPerByte, [](int lane, int depth) {

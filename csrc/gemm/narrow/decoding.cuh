@@ -1,18 +1,18 @@
-// The Formats for the BF16 tensor cores, whose weights are decoded in registers. The left operand is BF16.
+// The Formats for the BF16 tensor cores. A is BF16, and the weights are decoded in registers.
 //
-// A batch is two steps. A Decoder's Scales `load` those of two batches from a stage that has `depth` values
-// left, and `decode` gives the fragments of one. The Gpu's Cores `multiply` a batch, perhaps asynchronously,
-// and `wait` until few are pending.
+// A batch is two K steps. A Decoder's `Scales::load` reads the scales of two batches, from a stage that has
+// `k` values of K left. Its `decode` gives the fragments of one batch. The Gpu's `Cores::multiply` issues a
+// batch, perhaps asynchronously, and `Cores::wait<n>` waits until at most n batches are pending.
 #pragma once
 
 #include "common/fp8.cuh"
 #include "common/mxfp8.cuh"
-#include "gemm/epilogue.cuh"
 #include "gemm/narrow/stage.cuh"
+#include "gemm/scaling.cuh"
 
 namespace prime_kernels::gemm::narrow {
 
-constexpr int kBatchSteps = 2, kBatchDepth = kBatchSteps * kStepDepth;
+constexpr int kBatchSteps = 2, kBatchK = kBatchSteps * kStepK;
 using Batch = Fragment[kBatchSteps];
 
 struct NoScales {
@@ -24,7 +24,7 @@ struct NoScales {
 
 struct Bf16Decoder {
   static constexpr int kWeightBits = 16, kBlock = 0;
-  using Epilogue = Unscaled;
+  using Scaling = Unscaled;
   using Scales = NoScales;
 
   template <class Stage>
@@ -36,19 +36,20 @@ struct Bf16Decoder {
   }
 };
 
-// A quad needs the scales of two columns in each batch. Each lane decodes one of four.
+// A quad of lanes needs four scales: those of two columns in two batches. Each lane decodes one, and shuffles
+// share them.
 template <class Codec>
 class QuadScales {
  public:
   template <class Stage>
-  __device__ __forceinline__ void load(const Stage& stage, Piece<Stage> piece, int first_batch, int depth) {
-    constexpr int kBlocks = kBatchDepth / Codec::kBlock;
+  __device__ __forceinline__ void load(const Stage& stage, Piece<Stage> piece, int first_batch, int k) {
+    constexpr int kBlocks = kBatchK / Codec::kBlock;
     const int later = lane_index() / 2 % 2;
     const uint8_t* bytes = piece.scales(stage, lane_index() % 2) +
                            int(scale_layout::block_offset(first_batch * kBlocks)) + later * kBlocks;
     own_ = Codec::decode_scales(kBlocks == 1 ? *bytes : *reinterpret_cast<const uint16_t*>(bytes));
-    // Past the depth they are padding, which may hold anything.
-    if (later * kBatchDepth >= depth - first_batch * kBatchDepth) own_ = 0;
+    // Scales past the end of K are padding, which may hold anything.
+    if (later * kBatchK >= k - first_batch * kBatchK) own_ = 0;
   }
 
   __device__ __forceinline__ uint32_t of(int batch, int lower) const {
@@ -61,12 +62,12 @@ class QuadScales {
 
 struct Nvfp4Decoder {
   static constexpr int kWeightBits = 4, kBlock = nvfp4::kBlock;
-  using Epilogue = Nvfp4DecodedScales;
+  using Scaling = Nvfp4DecodedScales;
   using Scales = QuadScales<nvfp4::Codec>;
 
-  // The two low bytes of `codes` become two pairs: what e2m1::decode gives, plus a bias of 48 times
-  // 2^kDecodeExponent. That puts them all in one binade, so one byte from a table tells them apart. The
-  // multiply by the scale takes the bias away again, exactly.
+  // Decodes the four codes in the low bytes of `codes` to two BF16 pairs. Each is what e2m1::decode gives,
+  // plus a bias of 48 times 2^kDecodeExponent. The bias gives all values the same exponent, so they differ in
+  // one byte, which a table holds. The multiply-add by the scale removes the bias exactly.
   static constexpr uint32_t kHighByte = 0x03, kMinusBias = 0x83408340u;
 
   static __device__ __forceinline__ void decode_biased(uint32_t codes, uint32_t* pairs) {
@@ -79,7 +80,7 @@ struct Nvfp4Decoder {
           : "r"(uint32_t(table) + threadIdx.y), "r"(uint32_t(table >> 32)), "r"(codes));
       return bytes;
     };
-    // 64 plus four times each value.
+    // Each entry is 64 plus four times the code's value.
     const uint32_t low_bytes =
         look_up(0x58504C48'46444240, codes) + look_up(0x28303438'3A3C3E40, codes ^ 0x8888);
     pairs[0] = __byte_perm(low_bytes, kHighByte, 0x4140);
@@ -107,11 +108,11 @@ struct Nvfp4Decoder {
   }
 };
 
-// For a code to a byte.
-template <class Codec, class EpilogueType>
+// For formats with one code in a byte.
+template <class Codec, class ScalingType>
 struct ByteDecoder {
   static constexpr int kWeightBits = 8, kBlock = Codec::kBlock;
-  using Epilogue = EpilogueType;
+  using Scaling = ScalingType;
   using Scales = std::conditional_t<(kBlock > 0), QuadScales<Codec>, NoScales>;
 
   template <class Stage>
@@ -152,60 +153,61 @@ cudaError_t with_decoder(PkFormat format, Body body) {
 template <class Decoder, class GpuType>
 struct Decoding : Decoder {
   using Gpu = GpuType;
-  static constexpr int kLeftBits = 16;
-  static constexpr bool kHasLeftScales = false;
+  static constexpr int kABits = 16;
+  static constexpr bool kHasAScales = false;
 
   // One batch is decoded while the tensor cores read the other.
-  template <int kPieces, int kSums, class Stage>
-  static __device__ __forceinline__ void multiply(float (&sums)[kPieces][kSums], const Stage& stage,
-                                                  const Piece<Stage> (&pieces)[kPieces], int depth) {
+  template <int kPieces, int kAccs, class Stage>
+  static __device__ __forceinline__ void multiply(float (&acc)[kPieces][kAccs], const Stage& stage,
+                                                  const Piece<Stage> (&pieces)[kPieces], int k) {
     using Cores = typename Gpu::Cores;
-    // Each is a long chain of instructions, so all start at once.
+    // Decoding a scale is a long chain of dependent instructions, so all are started together.
     StageScales<Stage> scales[kPieces];
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) load_scales(scales[i], stage, pieces[i], depth);
+    for (int i = 0; i < kPieces; ++i) load_scales(scales[i], stage, pieces[i], k);
     Batch batches[2];
 #pragma unroll
     for (int i = 0; i < kBatches<Stage> * kPieces; ++i) {
       const int batch = i / kPieces, piece = i % kPieces, step = batch * kBatchSteps;
       if (i >= 2) Cores::template wait<1>();
       Decoder::decode(batches[i % 2], stage, pieces[piece], batch, scales[piece][batch / 2]);
-      Cores::multiply(sums[piece], batches[i % 2], stage.left[step / kSteps], step % kSteps);
+      Cores::multiply(acc[piece], batches[i % 2], stage.a[step / kSteps], step % kSteps);
     }
     Cores::template wait<0>();
   }
 
-  // A whole stage of one piece.
+  // One piece's weights for a whole stage, decoded. The deep tile's teams fill one while another team
+  // multiplies.
   template <class Stage>
   class Decoded {
    public:
-    __device__ __forceinline__ void decode(const Stage& stage, Piece<Stage> piece, int depth) {
+    __device__ __forceinline__ void decode(const Stage& stage, Piece<Stage> piece, int k) {
       StageScales<Stage> scales;
-      load_scales(scales, stage, piece, depth);
+      load_scales(scales, stage, piece, k);
 #pragma unroll
       for (int i = 0; i < kBatches<Stage>; ++i) Decoder::decode(batches_[i], stage, piece, i, scales[i / 2]);
     }
 
-    template <int kSums>
-    __device__ __forceinline__ void multiply(float (&sums)[kSums], const Stage& stage) {
-      Gpu::Cores::multiply_all(sums, batches_, stage.left);
+    template <int kAccs>
+    __device__ __forceinline__ void multiply(float (&acc)[kAccs], const Stage& stage) {
+      Gpu::Cores::multiply_all(acc, batches_, stage.a);
     }
 
    private:
-    Batch batches_[Stage::kDepth / kBatchDepth];
+    Batch batches_[Stage::kK / kBatchK];
   };
 
  private:
   template <class Stage>
-  static constexpr int kBatches = Stage::kDepth / kBatchDepth;
+  static constexpr int kBatches = Stage::kK / kBatchK;
   template <class Stage>
   using StageScales = typename Decoder::Scales[kBatches<Stage> / 2];
 
   template <class Stage>
   static __device__ __forceinline__ void load_scales(StageScales<Stage>& scales, const Stage& stage,
-                                                     Piece<Stage> piece, int depth) {
+                                                     Piece<Stage> piece, int k) {
 #pragma unroll
-    for (int i = 0; i < kBatches<Stage> / 2; ++i) scales[i].load(stage, piece, 2 * i, depth);
+    for (int i = 0; i < kBatches<Stage> / 2; ++i) scales[i].load(stage, piece, 2 * i, k);
   }
 };
 

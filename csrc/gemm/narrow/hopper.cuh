@@ -1,5 +1,5 @@
-// The narrow GEMM on Hopper: TMA brings the weights and most rows, and wgmma reads the rows once for four
-// warps.
+// The narrow GEMM on Hopper. TMA loads the weights, and A where it can. With wgmma, four warps share one read
+// of A.
 #pragma once
 
 #include "gemm/narrow/decoding.cuh"
@@ -18,36 +18,37 @@ struct WarpgroupCores {
     wgmma::wait<kPending>();
   }
 
-  template <int kSums>
-  static __device__ __forceinline__ void multiply(float (&sums)[kSums], Batch& batch, const uint4* lines,
+  template <int kAccs>
+  static __device__ __forceinline__ void multiply(float (&acc)[kAccs], Batch& batch, const uint4* smem_rows,
                                                   int first_step) {
     wgmma::pin(batch);
     wgmma::begin_batch();
 #pragma unroll
     for (int step = 0; step < kBatchSteps; ++step)
-      wgmma::issue(sums, batch[step], wgmma::Descriptor<Major::kDepth>(lines, first_step + step));
+      wgmma::issue(acc, batch[step], wgmma::Descriptor<Major::kK>(smem_rows, first_step + step));
     wgmma::commit_batch();
   }
 
-  // All batches of a stage, to the end.
-  template <int kSums, int kBatches, class Boxes>
-  static __device__ __forceinline__ void multiply_all(float (&sums)[kSums], Batch (&batches)[kBatches],
+  // Issues all batches of a stage, and waits for them.
+  template <int kAccs, int kBatches, class Boxes>
+  static __device__ __forceinline__ void multiply_all(float (&acc)[kAccs], Batch (&batches)[kBatches],
                                                       const Boxes& boxes) {
-    wgmma::pin(sums);
+    wgmma::pin(acc);
     wgmma::begin_batch();
 #pragma unroll
     for (int step = 0; step < kBatches * kBatchSteps; ++step) {
-      wgmma::issue(sums, batches[step / kBatchSteps][step % kBatchSteps],
-                   wgmma::Descriptor<Major::kDepth>(boxes[step / kSteps], step % kSteps));
+      wgmma::issue(acc, batches[step / kBatchSteps][step % kBatchSteps],
+                   wgmma::Descriptor<Major::kK>(boxes[step / kSteps], step % kSteps));
     }
     wgmma::commit_batch();
     wgmma::wait<0>();
-    wgmma::pin(sums);
+    wgmma::pin(acc);
   }
 };
 
-// A barrier does not hold TMA back for a read of shared memory that is still under way. Here a stage is freed
-// only after the tensor cores have used all that was read from it.
+// Arriving on an empty barrier does not wait for reads of shared memory that are still in flight, so TMA
+// could overwrite what they read. Here a consumer arrives only after the tensor cores have used all that it
+// read.
 struct Hopper {
   using Maps = PkNarrowMaps;
   using Cores = WarpgroupCores;
@@ -61,7 +62,7 @@ struct Hopper {
     if (with_rows) tma::prefetch(maps.rows);
   }
 
-  // TMA will use or overwrite what this thread has written.
+  // Orders this thread's writes to shared memory before TMA's accesses.
   static __device__ __forceinline__ void fence() { sm90::fence_for_async_readers(); }
 
   template <class Stage>
@@ -70,22 +71,22 @@ struct Hopper {
     __device__ WeightLoader(const PkGemm&, const Maps& maps, const Tile& tile)
         : maps_(maps.weights), tile_(tile) {}
 
-    __device__ __forceinline__ void load(Stage& stage, int index, Barrier& loaded) const {
+    __device__ __forceinline__ void load(Stage& stage, int index, Barrier& full) const {
       if (!sm90::is_elected()) return;
       const int scale_halves = tile_.halves_share_scales() ? 1 : kHalves;
-      loaded.arrive_expecting(Stage::scale_byte(scale_halves));
+      full.arrive_expecting(Stage::scale_byte(scale_halves));
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
         tma::load(stage.bytes + half * Stage::kHalfColumns * Stage::kColumnBytes, maps_.data,
-                  {index * Stage::kColumnBytes, tile_.column_of(half), tile_.group}, loaded);
+                  {index * Stage::kColumnBytes, tile_.column_of(half), tile_.group}, full);
         if (half >= scale_halves) continue;
-        // A box holds two tiles at most.
+        // One TMA box holds at most two tiles of scales.
 #pragma unroll
         for (int i = 0; i < Stage::kScaleTiles; i += 2) {
           tma::load(stage.bytes + Stage::scale_byte(half) + i * scale_layout::kTileBytes, maps_.block_scales,
-                    tma::scale_tile(Stage::blocks(index * Stage::kDepth) + i * scale_layout::kTileBlocks,
+                    tma::scale_tile(Stage::blocks(index * Stage::kK) + i * scale_layout::kTileBlocks,
                                     tile_.column_of(half), tile_.group),
-                    loaded);
+                    full);
         }
       }
     }
@@ -95,32 +96,33 @@ struct Hopper {
     const Tile tile_;
   };
 
-  // In place of a RowLoader, whose many copies hold up a tile's start. The last box reads on past the tile.
+  // Loads ungathered BF16 rows by TMA, which starts a tile sooner than RowLoader's many copies. The last box
+  // may read rows past the tile's end, whose results are never stored.
   template <class Stage>
   class BoxLoader {
    public:
     __device__ BoxLoader(const Maps& maps, const Tile& tile)
-        : maps_(maps), row_(tile.row), rows_((tile.rows + kBoxRows - 1) & -kBoxRows) {}
+        : maps_(maps), row_(tile.row), rows_((tile.rows + kRowsPerBox - 1) & -kRowsPerBox) {}
 
-    __device__ __forceinline__ void load(Stage& stage, int index, Barrier& loaded) const {
+    __device__ __forceinline__ void load(Stage& stage, int index, Barrier& full) const {
       if (sm90::is_elected()) {
-        loaded.arrive_expecting(rows_ * Stage::kLeftBoxes * kLineBytes);
+        full.arrive_expecting(rows_ * Stage::kABoxes * kSmemRowBytes);
 #pragma unroll 1
-        for (int first = 0; first < rows_; first += kBoxRows) {
+        for (int first = 0; first < rows_; first += kRowsPerBox) {
 #pragma unroll
-          for (int box = 0; box < Stage::kLeftBoxes; ++box) {
-            tma::load(stage.left[box] + first * kLineChunks, maps_.rows,
-                      {index * Stage::kDepth + box * kLineValues, row_ + first, 0}, loaded);
+          for (int box = 0; box < Stage::kABoxes; ++box) {
+            tma::load(stage.a[box] + first * kSmemRowChunks, maps_.rows,
+                      {index * Stage::kK + box * kSmemRowValues, row_ + first, 0}, full);
           }
         }
       } else {
-        loaded.arrive();
+        full.arrive();
       }
       __syncwarp();
     }
 
    private:
-    static constexpr int kBoxRows = PK_NARROW_BOX_ROWS;
+    static constexpr int kRowsPerBox = PK_NARROW_BOX_ROWS;
 
     const Maps& maps_;
     int row_, rows_;

@@ -6,36 +6,36 @@ namespace prime_kernels::gemm::narrow {
 namespace {
 
 struct Fp8 {
-  static constexpr int kWeightBits = 8, kLeftBits = 8, kBlock = mxfp8::kBlock;
-  static constexpr bool kHasLeftScales = true;
-  using Epilogue = Unscaled;
+  static constexpr int kWeightBits = 8, kABits = 8, kBlock = mxfp8::kBlock;
+  static constexpr bool kHasAScales = true;
+  using Scaling = Unscaled;
   using Gpu = Hopper;
 
   // Turns each row's four scales into one factor.
   template <class Stage>
-  static __device__ __forceinline__ void prepare(Stage& stage, int rows, int depth) {
+  static __device__ __forceinline__ void prepare(Stage& stage, int rows, int k) {
 #pragma unroll 1
     for (int first = 0; first < rows; first += kWarpSize) {
       const int row = first + lane_index();
-      const uint32_t live = sm90::live_scales(depth);
-      uint32_t scales = row < rows ? stage.left_scales()[row] & live : 0;
+      const uint32_t live = sm90::live_scales(k);
+      uint32_t scales = row < rows ? stage.a_scales()[row] & live : 0;
       if (const uint32_t pending = __ballot_sync(kWholeWarp, sm90::differences(scales) & live)) {
-        scales = sm90::rebase(stage.left[0] + first * kLineChunks, scales, pending);
+        scales = sm90::rebase(stage.a[0] + first * kSmemRowChunks, scales, pending);
         sm90::fence_for_async_readers();
       }
-      if (row < rows) stage.left_scales()[row] = __float_as_uint(e8m0::decode(scales));
+      if (row < rows) stage.a_scales()[row] = __float_as_uint(e8m0::decode(scales));
     }
   }
 
-  template <int kPieces, int kSums, class Stage>
-  static __device__ __forceinline__ void multiply(float (&sums)[kPieces][kSums], Stage& stage,
-                                                  const Piece<Stage> (&pieces)[kPieces], int depth) {
+  template <int kPieces, int kAccs, class Stage>
+  static __device__ __forceinline__ void multiply(float (&acc)[kPieces][kAccs], Stage& stage,
+                                                  const Piece<Stage> (&pieces)[kPieces], int k) {
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) add_span(sums[i], stage, pieces[i], sm90::live_scales(depth));
+    for (int i = 0; i < kPieces; ++i) add_span(acc[i], stage, pieces[i], sm90::live_scales(k));
   }
 
-  template <int kSums, class Stage>
-  static __device__ __forceinline__ void add_span(float (&sums)[kSums], Stage& stage, Piece<Stage> piece,
+  template <int kAccs, class Stage>
+  static __device__ __forceinline__ void add_span(float (&acc)[kAccs], Stage& stage, Piece<Stage> piece,
                                                   uint32_t live) {
     Fragment codes[kSteps];
 #pragma unroll
@@ -47,25 +47,25 @@ struct Fp8 {
     if (__any_sync(kWholeWarp, (sm90::differences(scales[0]) | sm90::differences(scales[1])) & live))
       rebase(codes, scales);
 
-    float span[kSums];
+    float span[kAccs];
     wgmma::pin(codes);
     wgmma::begin_batch();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step)
-      wgmma::issue_fp8(span, codes[step], {stage.left[0], step}, step > 0);
+      wgmma::issue_fp8(span, codes[step], {stage.a[0], step}, step > 0);
     wgmma::commit_batch();
     const float column_factors[] = {e8m0::decode(scales[0]), e8m0::decode(scales[1])};
     wgmma::wait<0>();
     wgmma::pin(span);
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) {
+    for (int i = 0; i < kAccs; ++i) {
       const float2 pair =
-          reinterpret_cast<const float2*>(stage.left_scales() + i / 4 * kRowStep)[lane_index() % 4];
-      sums[i] = __fmaf_rn(span[i], (i % 2 == 0 ? pair.x : pair.y) * column_factors[i / 2 % 2], sums[i]);
+          reinterpret_cast<const float2*>(stage.a_scales() + i / 4 * kRowMultiple)[lane_index() % 4];
+      acc[i] = __fmaf_rn(span[i], (i % 2 == 0 ? pair.x : pair.y) * column_factors[i / 2 % 2], acc[i]);
     }
   }
 
-  // A step is one block.
+  // Rebases the weights in registers. One K step of FP8 is one block of 32.
   static __device__ __forceinline__ void rebase(Fragment (&codes)[kSteps], uint32_t (&scales)[2]) {
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {

@@ -9,16 +9,16 @@ struct WarpCores {
   template <int kPending>
   static __device__ void wait() {}
 
-  template <int kSums>
-  static __device__ __forceinline__ void multiply(float (&sums)[kSums], const Batch& batch,
-                                                  const uint4* lines, int first_step) {
+  template <int kAccs>
+  static __device__ __forceinline__ void multiply(float (&acc)[kAccs], const Batch& batch,
+                                                  const uint4* smem_rows, int first_step) {
 #pragma unroll
-    for (int i = 0; i < kSums / 4; ++i) {
+    for (int i = 0; i < kAccs / 4; ++i) {
       uint32_t rows[4];
-      load_matrices(rows, lines + i * kRowStep * kLineChunks +
+      load_matrices(rows, smem_rows + i * kRowMultiple * kSmemRowChunks +
                               swizzled(lane_index() % 8, 2 * first_step + lane_index() / 8));
-      multiply_step(sums + 4 * i, batch[0].pairs, rows);
-      multiply_step(sums + 4 * i, batch[1].pairs, rows + 2);
+      multiply_step(acc + 4 * i, batch[0].pairs, rows);
+      multiply_step(acc + 4 * i, batch[1].pairs, rows + 2);
     }
   }
 };
@@ -26,7 +26,8 @@ struct WarpCores {
 struct Portable {
   struct Maps {};
   using Cores = WarpCores;
-  // Older chips have less shared memory, so fewer thread blocks share their registers.
+  // Older chips have less shared memory, so fewer thread blocks fit a multiprocessor, and each may take more
+  // registers.
   static constexpr int kMostRingKib = 80, kSpareBlocks = 1;
   static constexpr int kOwnArrivals = 0;
   static constexpr bool kHasBoxes = false;
@@ -38,19 +39,19 @@ struct Portable {
   class WeightLoader {
    public:
     __device__ WeightLoader(const PkGemm& gemm, const Maps&, const Tile& tile)
-        : row_bytes_(Stage::weight_bytes(gemm.depth)) {
-      const int blocks = Stage::blocks(gemm.depth);
+        : row_bytes_(Stage::weight_bytes(gemm.k)) {
+      const int blocks = Stage::blocks(gemm.k);
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
         const int first = tile.column_of(half);
         columns_[half] = gemm.columns - first;
-        codes_[half] = static_cast<const char*>(gemm.right.data) +
+        codes_[half] = static_cast<const char*>(gemm.b.data) +
                        (int64_t(tile.group) * gemm.columns + first + column()) * row_bytes_ +
                        chunk() * kChunkBytes;
         const int scale_row =
             tile.group * scale_layout::padded_rows(gemm.columns) + (first & -scale_layout::kTileRows);
-        scales_[half] = gemm.right.block_scales + scale_layout::row_offset(scale_row, blocks) +
-                        lane_index() * kChunkBytes;
+        scales_[half] =
+            gemm.b.block_scales + scale_layout::row_offset(scale_row, blocks) + lane_index() * kChunkBytes;
         const bool has_scales = first < gemm.columns && !(half > 0 && tile.halves_share_scales());
         scale_tiles_[half] = has_scales ? ceil_div(blocks, scale_layout::kTileBlocks) : 0;
       }
@@ -58,17 +59,17 @@ struct Portable {
 
     __device__ __forceinline__ void load(Stage& stage, int index, Barrier&) const {
       const uint32_t byte = index * Stage::kColumnBytes;
-      const bool within_depth = byte + chunk() * kChunkBytes < row_bytes_;
+      const bool within_k = byte + chunk() * kChunkBytes < row_bytes_;
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
         const char* source = codes_[half] + byte;
         uint32_t target =
             shared_address(stage.bytes + Stage::weight_byte(half * Stage::kHalfColumns + column(), chunk()));
         hide_origin(source, target);
-        const int columns = within_depth ? columns_[half] : 0;
+        const int columns = within_k ? columns_[half] : 0;
 #pragma unroll
         for (int first = 0; first < Stage::kHalfColumns; first += kWarpSize / Stage::kColumnChunks) {
-          copy_or_zero((target ^ Stage::weight_byte(first, 0) % kLineBytes) + first * Stage::kColumnBytes,
+          copy_or_zero((target ^ Stage::weight_byte(first, 0) % kSmemRowBytes) + first * Stage::kColumnBytes,
                        source + uint64_t(row_bytes_) * first, first < columns);
         }
         uint4* scales = reinterpret_cast<uint4*>(stage.bytes + Stage::scale_byte(half)) + lane_index();
@@ -88,7 +89,8 @@ struct Portable {
     uint32_t row_bytes_;
     const char* codes_[kHalves];
     const uint8_t* scales_[kHalves];
-    // How many there are from each half's first. Columns come in eights.
+    // For each half, the columns and the tiles of scales from its first to the tensor's end. Columns come in
+    // multiples of 8.
     int columns_[kHalves], scale_tiles_[kHalves];
   };
 };

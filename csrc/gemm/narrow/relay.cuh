@@ -1,4 +1,5 @@
-// How teams of warps pass a tile's sums round, a stage at a time. Each warp has its own successor.
+// How the deep tile's teams pass the accumulators on, through shared memory, after each stage. A warp gives
+// them to the warp at the same place in the next team.
 #pragma once
 
 #include "gemm/barrier.cuh"
@@ -13,29 +14,29 @@ class Relay {
     if (threadIdx.x < Shape::kWarps) given_[threadIdx.x].init(kWarpSize);
   }
 
-  template <int kSums>
-  __device__ __forceinline__ void give(const float (&sums)[kSums]) {
+  template <int kAccs>
+  __device__ __forceinline__ void give(const float (&acc)[kAccs]) {
 #pragma unroll
-    for (int i = 0; i < kSums; i += 4) own(i) = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+    for (int i = 0; i < kAccs; i += 4) own(i) = {acc[i], acc[i + 1], acc[i + 2], acc[i + 3]};
     given_[(threadIdx.x / kWarpSize + Shape::kTeamWarps) % Shape::kWarps].arrive();
   }
 
-  template <int kSums>
-  __device__ __forceinline__ void take(float (&sums)[kSums], uint32_t turn) {
+  template <int kAccs>
+  __device__ __forceinline__ void take(float (&acc)[kAccs], uint32_t turn) {
     given_[threadIdx.x / kWarpSize].wait(turn % 2);
 #pragma unroll
-    for (int i = 0; i < kSums; i += 4) {
+    for (int i = 0; i < kAccs; i += 4) {
       const float4 given = own(i);
-      sums[i] = given.x, sums[i + 1] = given.y, sums[i + 2] = given.z, sums[i + 3] = given.w;
+      acc[i] = given.x, acc[i + 1] = given.y, acc[i + 2] = given.z, acc[i + 3] = given.w;
     }
   }
 
  private:
   static constexpr int kThreads = Shape::kTeamWarps * kWarpSize;
 
-  __device__ float4& own(int sum) { return sums_[sum / 4][threadIdx.x % kThreads]; }
+  __device__ float4& own(int index) { return acc_[index / 4][threadIdx.x % kThreads]; }
 
-  float4 sums_[Shape::kRows / kRowStep][kThreads];
+  float4 acc_[Shape::kRows / kRowMultiple][kThreads];
   Barrier given_[Shape::kWarps];
 };
 

@@ -1,4 +1,4 @@
-// Loads a narrow GEMM's left operand, which may be gathered. What lies past the depth becomes zero.
+// Loads a narrow GEMM's A by cp.async, gathering it if asked. Values past the end of K become zero.
 #pragma once
 
 #include "gemm/barrier.cuh"
@@ -6,7 +6,7 @@
 
 namespace prime_kernels::gemm::narrow {
 
-// Rows past the tile's end are not written, since their sums are never stored.
+// Rows past the tile's end are not written, since their results are never stored.
 template <class Format, class Shape>
 class RowLoader {
   using Stage = narrow::Stage<Format, Shape>;
@@ -21,42 +21,43 @@ class RowLoader {
       const int row = min(i * kWarpSize + lane_index(), rows_ - 1);
       const int scale_row =
           gemm.gather.sources ? source_row(gemm.gather, tile.row + row) : tile.scale_row + row;
-      scales_[i] = gemm.left.block_scales + scale_layout::row_offset(scale_row, Stage::blocks(gemm.depth));
+      scales_[i] = gemm.a.block_scales + scale_layout::row_offset(scale_row, Stage::blocks(gemm.k));
     }
   }
 
-  // Each lane arrives once its copies have landed, unless the stage has yet to be prepared.
-  __device__ __forceinline__ void load(Stage& stage, int index, Barrier& loaded) const {
-    const int row_bytes = gemm_.depth * (Format::kLeftBits / 8), chunk = lane_index() % kLineChunks;
-    const int byte = index * Stage::kLeftBoxes * kLineBytes + chunk * kChunkBytes;
-    const char* source = static_cast<const char*>(gemm_.left.data) + byte;
-    uint32_t target = shared_address(stage.left[0] + swizzled(row(0), chunk));
+  // Each lane arrives on `full` once its copies have landed. If A has scales, the caller arrives instead,
+  // after `prepare`.
+  __device__ __forceinline__ void load(Stage& stage, int index, Barrier& full) const {
+    const int row_bytes = gemm_.k * (Format::kABits / 8), chunk = lane_index() % kSmemRowChunks;
+    const int byte = index * Stage::kABoxes * kSmemRowBytes + chunk * kChunkBytes;
+    const char* source = static_cast<const char*>(gemm_.a.data) + byte;
+    uint32_t target = shared_address(stage.a[0] + swizzled(row(0), chunk));
     hide_origin(source, target);
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
       if (row(i) >= rows_) break;
 #pragma unroll
-      for (int box = 0; box < Stage::kLeftBoxes; ++box) {
+      for (int box = 0; box < Stage::kABoxes; ++box) {
         copy_or_zero(
-            (target ^ i * kPassRows % 8 * kChunkBytes) + (box * Shape::kRows + i * kPassRows) * kLineBytes,
-            source + uint64_t(sources_[i]) * uint32_t(row_bytes) + box * kLineBytes,
-            byte < row_bytes - box * kLineBytes);
+            (target ^ i * kPassRows % 8 * kChunkBytes) + (box * Shape::kRows + i * kPassRows) * kSmemRowBytes,
+            source + uint64_t(sources_[i]) * uint32_t(row_bytes) + box * kSmemRowBytes,
+            byte < row_bytes - box * kSmemRowBytes);
       }
     }
 #pragma unroll
     for (int i = 0; i < kScalePasses; ++i) {
       const int row = i * kWarpSize + lane_index();
-      if (row < rows_) copy_word(stage.left_scales() + row, scales_[i] + index * scale_layout::kTileBytes);
+      if (row < rows_) copy_word(stage.a_scales() + row, scales_[i] + index * scale_layout::kTileBytes);
     }
     __syncwarp();
-    if constexpr (!Format::kHasLeftScales) loaded.arrive_after_copies();
+    if constexpr (!Format::kHasAScales) full.arrive_after_copies();
   }
 
  private:
-  static constexpr int kPassRows = kWarpSize / kLineChunks, kPasses = Shape::kRows / kPassRows;
-  static constexpr int kScalePasses = Format::kHasLeftScales ? ceil_div(Shape::kRows, kWarpSize) : 0;
+  static constexpr int kPassRows = kWarpSize / kSmemRowChunks, kPasses = Shape::kRows / kPassRows;
+  static constexpr int kScalePasses = Format::kHasAScales ? ceil_div(Shape::kRows, kWarpSize) : 0;
 
-  static __device__ int row(int pass) { return pass * kPassRows + lane_index() / kLineChunks; }
+  static __device__ int row(int pass) { return pass * kPassRows + lane_index() / kSmemRowChunks; }
 
   const PkGemm& gemm_;
   int rows_;

@@ -1,6 +1,6 @@
-// A stage of a narrow GEMM in shared memory. Weights stay as they are stored.
+// A stage of a narrow GEMM in shared memory. The weights keep their stored format.
 //
-// A Format gives kWeightBits and kLeftBits, kBlock (0 without scales), and kHasLeftScales.
+// A Format gives kWeightBits and kABits, kBlock (0 if there are no block scales), and kHasAScales.
 #pragma once
 
 #include <algorithm>
@@ -15,38 +15,41 @@ constexpr int kChunkBytes = sizeof(uint4);
 template <class Format, class Shape>
 struct alignas(1024) Stage {
   static constexpr int kHalfColumns = Shape::kHalfColumns;
-  static constexpr int kDepth = Format::kWeightBits == 16 || Shape::kIsDeep
-                                    ? kLineBytes * 8 / Format::kWeightBits
-                                    : PK_NARROW_PACKED_DEPTH;
-  static constexpr int kColumnBytes = kDepth * Format::kWeightBits / 8,
+  static constexpr int kK = Format::kWeightBits == 16 || Shape::kIsDeep
+                                ? kSmemRowBytes * 8 / Format::kWeightBits
+                                : PK_NARROW_PACKED_K;
+  static constexpr int kColumnBytes = kK * Format::kWeightBits / 8,
                        kColumnChunks = kColumnBytes / kChunkBytes;
-  static constexpr int kLeftBoxes = kDepth * Format::kLeftBits / 8 / kLineBytes;
+  static constexpr int kABoxes = kK * Format::kABits / 8 / kSmemRowBytes;
   static constexpr int kScaleTiles =
-      Format::kBlock ? kDepth / std::max(Format::kBlock * scale_layout::kTileBlocks, 1) : 0;
+      Format::kBlock ? kK / std::max(Format::kBlock * scale_layout::kTileBlocks, 1) : 0;
   static constexpr int kHalfScaleBytes = kScaleTiles * scale_layout::kTileBytes;
   static constexpr int kWeightBytes = Shape::kColumns * kColumnBytes;
-  static constexpr int kLeftScaleBytes = Format::kHasLeftScales * Shape::kRows * sizeof(uint32_t);
+  static constexpr int kAScaleBytes = Format::kHasAScales * Shape::kRows * sizeof(uint32_t);
 
-  uint4 left[kLeftBoxes][Shape::kRows * kLineChunks];
-  // The weights, then the scales of each half, then those of the rows. Any of the scales may be absent.
-  uint8_t bytes[kWeightBytes + kHalves * kHalfScaleBytes + kLeftScaleBytes];
+  uint4 a[kABoxes][Shape::kRows * kSmemRowChunks];
+  // The weights, then the block scales of each half of the columns, then those of A. Any of the scales may be
+  // absent.
+  uint8_t bytes[kWeightBytes + kHalves * kHalfScaleBytes + kAScaleBytes];
 
-  static __device__ uint32_t weight_bytes(uint32_t depth) { return depth * Format::kWeightBits / 8; }
-  static __device__ int blocks(uint32_t depth) { return depth / std::max(int{Format::kBlock}, 1); }
+  static __device__ uint32_t weight_bytes(uint32_t k) { return k * Format::kWeightBits / 8; }
+  static __device__ int blocks(uint32_t k) { return k / std::max(int{Format::kBlock}, 1); }
 
-  // The swizzle is as wide as a column's chunks. Copies to anywhere more scattered read a sector at a time.
+  // The swizzle permutes chunks only within a column. With a wider one, each copy would fetch a single sector
+  // from memory.
   static __device__ uint32_t weight_byte(uint32_t column, int chunk) {
-    return (column * kColumnChunks + (chunk ^ column * kColumnChunks / kLineChunks % kColumnChunks)) *
+    return (column * kColumnChunks + (chunk ^ column * kColumnChunks / kSmemRowChunks % kColumnChunks)) *
            kChunkBytes;
   }
 
   static __device__ int scale_byte(int half) { return kWeightBytes + half * kHalfScaleBytes; }
 
-  // Each row's four scales, then the one factor that is made of them.
-  __device__ uint32_t* left_scales() { return reinterpret_cast<uint32_t*>(bytes + scale_byte(kHalves)); }
+  // First each row's four scale bytes. `prepare` replaces them with one FP32 factor.
+  __device__ uint32_t* a_scales() { return reinterpret_cast<uint32_t*>(bytes + scale_byte(kHalves)); }
 };
 
-// Where a lane finds one piece's weights in any stage. It has two columns: the `lower` is 8 further.
+// A piece is 16 columns of weights. This finds a lane's two columns of it in any stage: `lower` = 1 picks the
+// second, 8 columns on.
 template <class Stage>
 class Piece {
  public:
@@ -69,7 +72,7 @@ class Piece {
     return stage.bytes + scale_byte_ + int(scale_layout::row_offset(8, scale_layout::kTileBlocks)) * lower;
   }
 
-  // One step of all 16 columns, as the tensor cores take it.
+  // Loads one K step of all 16 columns as a tensor-core fragment.
   __device__ __forceinline__ void load(Fragment& fragment, const Stage& stage, int step) const {
     const uint32_t first =
         Stage::weight_byte((column_ & -kPieceColumns) + lane_index() % 16, lane_index() / 16);

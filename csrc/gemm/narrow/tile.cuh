@@ -12,7 +12,7 @@ namespace prime_kernels::gemm::narrow {
 constexpr int kHalves = 2;
 // The columns that a warp multiplies at a time.
 constexpr int kPieceColumns = 16;
-constexpr int kRowStep = 8;
+constexpr int kRowMultiple = 8;
 
 struct ShapeName {
   int rows, columns;
@@ -21,41 +21,44 @@ struct ShapeName {
   bool operator==(const ShapeName&) const = default;
 };
 
-// `kWarps` multiply, and one more loads. `kOccupancy` thread blocks share one of Hopper's multiprocessors.
+// `kWarps` consumer warps, and one producer. `kOccupancy` thread blocks share one of Hopper's
+// multiprocessors.
 template <int kRowsValue, int kColumnsValue, int kWarpsValue, int kOccupancyValue>
 struct Shape {
   static constexpr int kRows = kRowsValue, kColumns = kColumnsValue, kWarps = kWarpsValue;
   static constexpr int kOccupancy = kOccupancyValue;
-  static constexpr int kMultipliers = kWarps * kWarpSize, kThreads = kMultipliers + kWarpSize;
-  // With more warps than pieces, teams of them take the stages by turns.
+  static constexpr int kConsumerThreads = kWarps * kWarpSize, kThreads = kConsumerThreads + kWarpSize;
+  // With more warps than pieces, the warps form teams, which take the stages in turn.
   static constexpr int kTeams = std::max(kWarps * kPieceColumns / kColumns, 1), kTeamWarps = kWarps / kTeams;
   static constexpr bool kIsDeep = kTeams > 1;
   static constexpr int kPieces = kColumns / kPieceColumns / kTeamWarps;
   static constexpr int kHalfColumns = kColumns / kHalves;
   static constexpr ShapeName kName{kRows, kColumns, kIsDeep};
-  // So each half lies in one tile of scales.
+  // Each half of the columns must lie in one tile of scales.
   static_assert(scale_layout::kTileRows % kHalfColumns == 0);
 };
 
-// Each tile reads its rows again, so more rows need more columns.
+// Every tile of columns reads A again, so a tile with more rows needs more columns to pay for that.
 using Tiny = Shape<16, 64, 4, 5>;
-// For too few tiles to hide one another's latencies. Two teams decode long stages while the third multiplies,
-// and they pass the sums round, so the order of the sum stays as it is. A thread block takes one.
+// For problems with too few tiles to hide latency by occupancy. Two teams decode long stages while the third
+// multiplies. They pass the accumulators on, so the order of the sum does not change. A thread block takes
+// only one such tile.
 using Deep = Shape<16, 64, 12, 1>;
 using Small = Shape<32, 128, 4, 4>;
 using Medium = Shape<64, 128, 8, 2>;
-// Only 4-bit weights leave it room for three stages.
+// Only 4-bit weights leave this tile room for three stages.
 using Tall = Shape<96, 128, 8, 2>;
 
 struct Tile : PairedTile {
-  // Then only the first half's are loaded.
+  // Whether both halves lie in one tile of scales, which is then loaded only once.
   __device__ bool halves_share_scales() const {
     return (column_of(0) ^ column_of(1)) < scale_layout::kTileRows;
   }
 };
 
-// Finds the rows of any tile. A whole warp drives it. A thread block waits for this before its first load, so
-// unlike the TileScheduler it takes all groups in one scan: each lane counts a run of them.
+// Finds the group and the rows of any tile. A whole warp calls it. A thread block cannot load anything until
+// this is done, so unlike TileScheduler it scans all groups at once: each lane counts the tiles of a run of
+// groups.
 template <int kRows, bool kFindsScales>
 class RowTiles {
  public:
@@ -63,7 +66,8 @@ class RowTiles {
       : groups_(groups), run_(ceil_div(groups.count, kWarpSize)) {
     if (!groups.ends) return;
     const int first = lane_index() * run_, last = min(first + run_, groups.count) - 1;
-    // So groups past the run are empty. By `group_rows`, which branches, each read would wait for the last.
+    // Clamping the index makes groups past the run empty. `group_rows` branches instead, which would
+    // serialize the reads.
     const auto end_of = [&](int group) { return __ldg(groups.ends + min(group, last)); };
     Counts own{};
     RowRange range{0, first == 0 ? 0 : end_of(first - 1)};
@@ -81,7 +85,7 @@ class RowTiles {
     end_ = __all_sync(kWholeWarp, valid) ? before_.tiles + own.tiles : 0;
   }
 
-  // Past the last tile, it has no rows.
+  // For an index past the last tile, the result has no rows.
   __device__ __forceinline__ Tile find(uint32_t index) const {
     Tile tile{};
     if (!groups_.ends) {
@@ -90,7 +94,7 @@ class RowTiles {
     }
     const int owner = __ffs(__ballot_sync(kWholeWarp, index < end_)) - 1;
     if (owner < 0) return tile;
-    // The lanes now share the owner's run.
+    // Each lane now takes one group of the owner's run.
     const RowRange range =
         lane_index() < run_ ? group_rows(groups_, owner * run_ + lane_index()) : RowRange{0, 0};
     const Counts own = Counts::of(range), before = own.before();
@@ -116,7 +120,7 @@ class RowTiles {
               uint32_t(scale_layout::padded_rows(range.size()))};
     }
 
-    // Of the lanes before this one.
+    // The totals of the lanes before this one.
     __device__ Counts before() const {
       return {warp_inclusive_sum(tiles) - tiles,
               kFindsScales ? warp_inclusive_sum(scale_rows) - scale_rows : 0};

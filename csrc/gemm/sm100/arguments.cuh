@@ -1,14 +1,14 @@
 // Each group's arguments to CUTLASS, and the kernel that writes them from the offsets. This also runs on
 // Hopper.
 //
-// CUTLASS computes the transposed product, as Hopper's kernel does. Its A is our right operand and its M our
-// columns, so a group's rows lie on N, the side of a tile that can be narrow.
+// As on Hopper, the operands are swapped: CUTLASS's A is our B, and its M is our columns. So a group's rows
+// lie on N, the side of a tile that can be narrow.
 #pragma once
 
 #include <cutlass/numeric_types.h>
 #include <cute/layout.hpp>
 
-// After CuTe, which it takes for granted.
+// This header does not include CuTe itself, so it comes after.
 #include <cutlass/detail/sm100_blockscaled_layout.hpp>
 
 #include "common/launch.cuh"
@@ -18,13 +18,13 @@
 namespace prime_kernels::gemm::sm100 {
 
 template <Major kMajor>
-using Stride = std::conditional_t<kMajor == Major::kDepth, cute::Stride<int64_t, cute::_1, cute::_0>,
+using Stride = std::conditional_t<kMajor == Major::kK, cute::Stride<int64_t, cute::_1, cute::_0>,
                                   cute::Stride<cute::_1, int64_t, cute::_0>>;
 
 template <Major kMajor>
 __device__ Stride<kMajor> stride_of(int64_t pitch) {
   Stride<kMajor> stride{};
-  cute::get<kMajor == Major::kDepth ? 0 : 1>(stride) = pitch;
+  cute::get<kMajor == Major::kK ? 0 : 1>(stride) = pitch;
   return stride;
 }
 
@@ -39,14 +39,13 @@ using Scale = std::conditional_t<kFormat == PK_NVFP4, cutlass::float_ue4m3_t, cu
 template <PkFormat kFormat>
 using ScaleConfig = cutlass::detail::Sm1xxBlockScaledConfig<kBlockValues<kFormat>>;
 
-// The scales of `outer` lines by `depth` values, in a tensor whose lines hold `line_width` values.
+// The layout of the scales of `mn` rows by `k` values, in a tensor whose rows hold `row_width` values.
 template <PkFormat kFormat>
-__host__ __device__ typename ScaleConfig<kFormat>::LayoutSF scale_layout_of(int outer, int depth,
-                                                                            int line_width) {
-  const auto dense = ScaleConfig<kFormat>::tile_atom_to_shape_SFA(cute::make_shape(outer, outer, depth, 1));
+__host__ __device__ typename ScaleConfig<kFormat>::LayoutSF scale_layout_of(int mn, int k, int row_width) {
+  const auto dense = ScaleConfig<kFormat>::tile_atom_to_shape_SFA(cute::make_shape(mn, mn, k, 1));
   auto strides = dense.stride();
   cute::get<0, 1>(strides) =
-      scale_layout::row_offset(scale_layout::kTileRows, line_width / kBlockValues<kFormat>);
+      scale_layout::row_offset(scale_layout::kTileRows, row_width / kBlockValues<kFormat>);
   return {dense.shape(), strides};
 }
 
@@ -60,15 +59,15 @@ struct OperandArguments {
 
   __device__ void write(int group, const PkOperand& operand, const Window& window,
                         int64_t first_global_scale) {
-    const int64_t first = window.first_line * window.line_width + window.first_value;
+    const int64_t first = window.first_row * window.row_width + window.first_value;
     data[group] = static_cast<const Code<kFormat>*>(operand.data) + first / kCodesPerByte<kFormat>;
-    strides[group] = stride_of<kMajor>(window.line_width);
+    strides[group] = stride_of<kMajor>(window.row_width);
     if constexpr (kFormat != PK_BF16) {
       constexpr int kBlock = kBlockValues<kFormat>;
       scales[group] = reinterpret_cast<const Scale<kFormat>*>(operand.block_scales) +
-                      scale_layout::row_offset(window.scale_row, window.line_width / kBlock) +
+                      scale_layout::row_offset(window.scale_row, window.row_width / kBlock) +
                       scale_layout::block_offset(window.first_value / kBlock);
-      scale_layouts[group] = scale_layout_of<kFormat>(window.outer, window.depth, window.line_width);
+      scale_layouts[group] = scale_layout_of<kFormat>(window.mn, window.k, window.row_width);
     }
     if constexpr (kFormat == PK_NVFP4) global_scales[group] = operand.global_scales + first_global_scale;
   }
@@ -79,10 +78,10 @@ using ProblemShape = cute::Shape<int, int, int>;
 template <PkFormat kFormat, PkProduct kProduct>
 struct Arguments {
   ProblemShape shapes[PK_MAX_GROUPS];
-  OperandArguments<kFormat, kRightMajor<kProduct>> a;
-  OperandArguments<kFormat, kLeftMajor<kProduct>> b;
+  OperandArguments<kFormat, kBMajor<kProduct>> cutlass_a;
+  OperandArguments<kFormat, kAMajor<kProduct>> cutlass_b;
   cutlass::bfloat16_t* out[PK_MAX_GROUPS];
-  Stride<Major::kOuter> out_strides[PK_MAX_GROUPS];
+  Stride<Major::kMN> out_strides[PK_MAX_GROUPS];
 };
 
 // The whole of a group, as one tile.
@@ -90,7 +89,7 @@ template <PkProduct kProduct>
 __device__ Tile whole_group(const PkGemm& gemm, const GroupTable& table, int group) {
   const int first = table.first_row(group), size = table.size(group),
             padded_first = table.first_scale_row(group);
-  if (!kIsWeightGradient<kProduct>) return {group, first, size, 0, 0, gemm.depth, padded_first, first};
+  if (!kIsWeightGradient<kProduct>) return {group, first, size, 0, 0, gemm.k, padded_first, first};
   const bool padded = kProduct == PK_TRANSPOSED_WEIGHT_GRADIENT;
   return {group,
           0,
@@ -104,7 +103,7 @@ __device__ Tile whole_group(const PkGemm& gemm, const GroupTable& table, int gro
 
 constexpr int kSetupThreads = GroupTable::kThreads;
 
-// An empty group gets no tile, since CUTLASS would store a stale accumulator for a depth of zero. So this
+// An empty group gets no tile, since CUTLASS would store a stale accumulator for a K of zero. So this
 // kernel also writes the zeros of an empty expert's weight gradient, with all else that no tile covers.
 template <PkFormat kFormat, PkProduct kProduct>
 __global__ __launch_bounds__(kSetupThreads) void write_arguments(const __grid_constant__ PkGemm gemm,
@@ -124,13 +123,13 @@ __global__ __launch_bounds__(kSetupThreads) void write_arguments(const __grid_co
   for (int group = thread; group < gemm.groups.count; group += threads) {
     const Tile tile = whole_group<kProduct>(gemm, table, group);
     arguments->shapes[group] =
-        table.size(group) > 0 ? ProblemShape{gemm.columns, tile.rows, tile.depth} : ProblemShape{0, 0, 0};
-    arguments->a.write(group, gemm.right, right_window<kProduct>(gemm, tile),
-                       group * (gemm.right.per_row_global_scales ? gemm.columns : 1));
-    arguments->b.write(group, gemm.left, left_window<kProduct>(gemm, tile), tile.row);
+        table.size(group) > 0 ? ProblemShape{gemm.columns, tile.rows, tile.k} : ProblemShape{0, 0, 0};
+    arguments->cutlass_a.write(group, gemm.b, b_window<kProduct>(gemm, tile),
+                               group * (gemm.b.per_row_global_scales ? gemm.columns : 1));
+    arguments->cutlass_b.write(group, gemm.a, a_window<kProduct>(gemm, tile), tile.row);
     arguments->out[group] =
         static_cast<cutlass::bfloat16_t*>(gemm.out) + int64_t(tile.out_row) * gemm.columns;
-    arguments->out_strides[group] = stride_of<Major::kOuter>(gemm.columns);
+    arguments->out_strides[group] = stride_of<Major::kMN>(gemm.columns);
   }
 }
 

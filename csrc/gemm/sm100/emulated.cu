@@ -1,4 +1,4 @@
-// The twin of CUTLASS's kernel. It recomputes the GEMM from nothing but the pointers, strides, layouts and
+// The emulator of CUTLASS's kernel. It computes the GEMM from nothing but the pointers, strides, layouts and
 // shapes that `write_arguments` wrote, so that Hopper can test them. Arguments that CUTLASS could not take
 // give NaN.
 #include "gemm/emulation.cuh"
@@ -14,25 +14,24 @@ __device__ bool suits_tma(const Element* data, Strides strides) {
 }
 
 template <PkFormat kFormat, Major kMajor>
-struct EmulatedLine {
+struct EmulatedVector {
   const OperandArguments<kFormat, kMajor>& operand;
-  int group, outer;
+  int group, mn;
 
   __device__ bool is_usable() const {
     return suits_tma(operand.data[group], operand.strides[group]) &&
            (kFormat == PK_BF16 || reinterpret_cast<uintptr_t>(operand.scales[group]) % 16 == 0);
   }
 
-  __device__ float code(int depth) const {
+  __device__ float code(int k) const {
     const auto strides = operand.strides[group];
     return emulation::element<kFormat>(
-        operand.data[group], int64_t(outer) * cute::get<0>(strides) + int64_t(depth) * cute::get<1>(strides));
+        operand.data[group], int64_t(mn) * cute::get<0>(strides) + int64_t(k) * cute::get<1>(strides));
   }
 
-  __device__ double scale(int depth) const {
+  __device__ double scale(int k) const {
     if constexpr (kFormat == PK_BF16) return 1;
-    return emulation::scale<kFormat>(
-        operand.scales[group][operand.scale_layouts[group](outer, depth, 0)].storage);
+    return emulation::scale<kFormat>(operand.scales[group][operand.scale_layouts[group](mn, k, 0)].storage);
   }
 };
 
@@ -41,28 +40,28 @@ __global__ void emulated_gemm(const Arguments<kFormat, kProduct>* arguments, int
                               bool scale_per_column) {
   constexpr int kBlock = kBlockValues<kFormat>;
   for (int group = 0; group < groups; ++group) {
-    const auto [m, n, k] = arguments->shapes[group];
+    const auto [m, n, k_size] = arguments->shapes[group];
     for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < int64_t(m) * n; i += gridDim.x * blockDim.x) {
-      const EmulatedLine<kFormat, kRightMajor<kProduct>> a{arguments->a, group, int(i % m)};
-      const EmulatedLine<kFormat, kLeftMajor<kProduct>> b{arguments->b, group, int(i / m)};
+      const EmulatedVector<kFormat, kBMajor<kProduct>> cutlass_a{arguments->cutlass_a, group, int(i % m)};
+      const EmulatedVector<kFormat, kAMajor<kProduct>> cutlass_b{arguments->cutlass_b, group, int(i / m)};
       double sum = 0;
-      // The tensor cores read whole tiles of scales. Past the depth, TMA gives them codes of zero.
-      for (int block = 0; block < scale_layout::padded_blocks(ceil_div(k, kBlock)); ++block) {
+      // The tensor cores read whole tiles of scales. Past the end of K, TMA gives them codes of zero.
+      for (int block = 0; block < scale_layout::padded_blocks(ceil_div(k_size, kBlock)); ++block) {
         double codes = 0;
-        for (int depth = block * kBlock; depth < min((block + 1) * kBlock, k); ++depth) {
-          codes += a.code(depth) * b.code(depth);
+        for (int k = block * kBlock; k < min((block + 1) * kBlock, k_size); ++k) {
+          codes += cutlass_a.code(k) * cutlass_b.code(k);
         }
-        sum += codes * a.scale(block * kBlock) * b.scale(block * kBlock);
+        sum += codes * cutlass_a.scale(block * kBlock) * cutlass_b.scale(block * kBlock);
       }
       float value = sum;
       if constexpr (kFormat == PK_NVFP4) {
-        value = arguments->b.global_scales[group][b.outer] *
-                (arguments->a.global_scales[group][a.outer * scale_per_column] * value);
+        value = arguments->cutlass_b.global_scales[group][cutlass_b.mn] *
+                (arguments->cutlass_a.global_scales[group][cutlass_a.mn * scale_per_column] * value);
       }
       const auto strides = arguments->out_strides[group];
-      const bool usable =
-          k > 0 && a.is_usable() && b.is_usable() && suits_tma(arguments->out[group], strides);
-      arguments->out[group][a.outer + b.outer * cute::get<1>(strides)] =
+      const bool usable = k_size > 0 && cutlass_a.is_usable() && cutlass_b.is_usable() &&
+                          suits_tma(arguments->out[group], strides);
+      arguments->out[group][cutlass_a.mn + cutlass_b.mn * cute::get<1>(strides)] =
           cutlass::bfloat16_t(usable ? value : NAN);
     }
   }
@@ -78,7 +77,7 @@ int pk_gemm_sm100_emulated(const PkGemm* gemm, PkSm100Plan plan, void* stream) {
     return sm100::with_arguments<kFormat, kProduct>(*gemm, plan, stream, [&](auto* arguments) {
       return launch<sm100::emulated_gemm<kFormat, kProduct>>({8 * plan.multiprocessors, 128}, stream,
                                                              arguments, gemm->groups.count,
-                                                             gemm->right.per_row_global_scales);
+                                                             gemm->b.per_row_global_scales);
     });
   };
   if (gemm->format != PK_BF16) return with_packed_product(*gemm, run);

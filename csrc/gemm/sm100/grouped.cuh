@@ -25,19 +25,19 @@ using cute::Int;
 // A wide tile takes two multiprocessors, each with half of its columns.
 enum class Width { kNarrow, kWide };
 
-template <class Result, class Left, class Right>
-using Product = fusion::Sm90EVT<
-    fusion::Sm90Compute<cutlass::multiplies, Result, float, cutlass::FloatRoundStyle::round_to_nearest>, Left,
-    Right>;
+template <class Result, class Factor, class Other>
+using Times = fusion::Sm90EVT<
+    fusion::Sm90Compute<cutlass::multiplies, Result, float, cutlass::FloatRoundStyle::round_to_nearest>,
+    Factor, Other>;
 
-template <PkFormat kFormat, Width kWidth, Major kAMajor, Major kBMajor>
+template <PkFormat kFormat, Width kWidth, Major kCutlassAMajor, Major kCutlassBMajor>
 struct Config {
   static constexpr bool kWide = kWidth == Width::kWide;
   static constexpr int kBits = cute::sizeof_bits_v<Code<kFormat>>;
   using Rows = Int<kWide ? 256 : PK_SM100_NARROW_ROWS>;
-  using Depth = Int<1024 / kBits>;
-  using MmaTile = cute::Shape<Int<kWide ? 256 : 128>, Rows, Depth>;
-  using BlockTile = cute::Shape<cute::_128, Rows, Depth>;
+  using TileK = Int<1024 / kBits>;
+  using MmaTile = cute::Shape<Int<kWide ? 256 : 128>, Rows, TileK>;
+  using BlockTile = cute::Shape<cute::_128, Rows, TileK>;
   using Cluster = cute::Shape<Int<kWide ? 2 : 1>, cute::_1, cute::_1>;
 
   template <class Narrow, class Wide>
@@ -62,8 +62,7 @@ struct Config {
       fusion::Sm90ColBroadcast<0, BlockTile, float*, float, cute::Stride<bool, cute::_0, cute::_0>, 1>;
   using TokenScales =
       fusion::Sm90RowBroadcast<0, BlockTile, float*, float, cute::Stride<cute::_0, cute::_1, cute::_0>, 1>;
-  using Scaled =
-      Product<cutlass::bfloat16_t, TokenScales, Product<float, WeightScales, fusion::Sm90AccFetch>>;
+  using Scaled = Times<cutlass::bfloat16_t, TokenScales, Times<float, WeightScales, fusion::Sm90AccFetch>>;
   using Rounded =
       fusion::Sm90EVT<fusion::Sm90Compute<cutlass::epilogue::thread::Identity, cutlass::bfloat16_t, float,
                                           cutlass::FloatRoundStyle::round_to_nearest>,
@@ -79,8 +78,8 @@ struct Config {
       ByFormat<Rounded, Scaled, Rounded>>::CollectiveOp;
   using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
       cutlass::arch::Sm100, Operators, Element,
-      std::conditional_t<kAMajor == Major::kDepth, RowMajor, ColumnMajor>*, 128 / kBits, Element,
-      std::conditional_t<kBMajor == Major::kDepth, ColumnMajor, RowMajor>*, 128 / kBits, float, MmaTile,
+      std::conditional_t<kCutlassAMajor == Major::kK, RowMajor, ColumnMajor>*, 128 / kBits, Element,
+      std::conditional_t<kCutlassBMajor == Major::kK, ColumnMajor, RowMajor>*, 128 / kBits, float, MmaTile,
       Cluster,
       cutlass::gemm::collective::StageCountAutoCarveout<int(sizeof(typename Epilogue::SharedStorage))>,
       Schedule>::CollectiveOp;
@@ -89,34 +88,34 @@ struct Config {
 };
 
 // Gives the kernel a short name, in our namespace, for profilers and the tests.
-template <PkFormat kFormat, Width kWidth, Major kAMajor, Major kBMajor>
-struct GroupedGemm : Config<kFormat, kWidth, kAMajor, kBMajor>::Universal {};
+template <PkFormat kFormat, Width kWidth, Major kCutlassAMajor, Major kCutlassBMajor>
+struct GroupedGemm : Config<kFormat, kWidth, kCutlassAMajor, kCutlassBMajor>::Universal {};
 
 // `arguments` is on the device: this only takes the addresses of its arrays.
 template <Width kWidth, PkFormat kFormat, PkProduct kProduct>
 cudaError_t multiply(const PkGemm& gemm, const PkSm100Plan& plan, Arguments<kFormat, kProduct>* arguments,
                      void* stream) {
-  using Kernel = GroupedGemm<kFormat, kWidth, kRightMajor<kProduct>, kLeftMajor<kProduct>>;
+  using Kernel = GroupedGemm<kFormat, kWidth, kBMajor<kProduct>, kAMajor<kProduct>>;
   typename Kernel::Arguments all{};
   all.mode = cutlass::gemm::GemmUniversalMode::kGrouped;
   all.problem_shape = {gemm.groups.count, arguments->shapes, nullptr};
-  all.mainloop.ptr_A = arguments->a.data;
-  all.mainloop.dA = arguments->a.strides;
-  all.mainloop.ptr_B = arguments->b.data;
-  all.mainloop.dB = arguments->b.strides;
+  all.mainloop.ptr_A = arguments->cutlass_a.data;
+  all.mainloop.dA = arguments->cutlass_a.strides;
+  all.mainloop.ptr_B = arguments->cutlass_b.data;
+  all.mainloop.dB = arguments->cutlass_b.strides;
   if constexpr (kFormat != PK_BF16) {
-    all.mainloop.ptr_SFA = arguments->a.scales;
-    all.mainloop.layout_SFA = arguments->a.scale_layouts;
-    all.mainloop.ptr_SFB = arguments->b.scales;
-    all.mainloop.layout_SFB = arguments->b.scale_layouts;
+    all.mainloop.ptr_SFA = arguments->cutlass_a.scales;
+    all.mainloop.layout_SFA = arguments->cutlass_a.scale_layouts;
+    all.mainloop.ptr_SFB = arguments->cutlass_b.scales;
+    all.mainloop.layout_SFB = arguments->cutlass_b.scale_layouts;
   }
   if constexpr (kFormat == PK_NVFP4) {
     // A node's arguments list its children, then its own.
     auto& tokens = all.epilogue.thread.op_0;
     auto& weights = all.epilogue.thread.op_1.op_0;
-    tokens.ptr_row = arguments->b.global_scales;
-    weights.ptr_col = arguments->a.global_scales;
-    cute::get<0>(weights.dCol) = gemm.right.per_row_global_scales;
+    tokens.ptr_row = arguments->cutlass_b.global_scales;
+    weights.ptr_col = arguments->cutlass_a.global_scales;
+    cute::get<0>(weights.dCol) = gemm.b.per_row_global_scales;
   }
   all.epilogue.ptr_D = arguments->out;
   all.epilogue.dD = arguments->out_strides;

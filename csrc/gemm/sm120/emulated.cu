@@ -1,4 +1,5 @@
-// The twin of native.cu: the same kernel, with its one new instruction emulated, so that Hopper can test it.
+// The emulator of native.cu: the same kernel, with its block-scaled instruction in software, so that Hopper
+// can test it.
 #include "gemm/emulation.cuh"
 #include "gemm/sm120/kernel.cuh"
 
@@ -8,15 +9,15 @@ namespace {
 using namespace fragments;
 
 // A row or a column of one instruction's operands.
-struct Line {
+struct Vector {
   uint32_t codes[kStepBytes / 4], scales;
 };
 
 // The inverses of fragments.cuh.
-__host__ __device__ constexpr int holder(int line, int byte) { return line % 8 * 4 + byte % 16 / 4; }
+__host__ __device__ constexpr int holder(int mn, int byte) { return mn % 8 * 4 + byte % 16 / 4; }
 __host__ __device__ constexpr int a_index(int row, int byte) { return row / 8 + byte / 16 * 2; }
 __host__ __device__ constexpr int b_index(int byte) { return byte / 16; }
-__host__ __device__ constexpr int scale_holder(int line) { return line % 8 * 4 + line / 8; }
+__host__ __device__ constexpr int scale_holder(int mn) { return mn % 8 * 4 + mn / 8; }
 
 constexpr bool are_inverses(int lane, int index) {
   const int row = a_row(lane, index), a = a_byte(lane, index), b = b_byte(lane, index % 2);
@@ -31,19 +32,20 @@ static_assert([] {
   return true;
 }());
 
-// By shuffles: through shared memory, racecheck would spend its time on the emulation.
+// Collects one row or column from the lanes that hold it. It uses shuffles, since racecheck would spend its
+// time on an exchange through shared memory.
 template <class WordAt>
-__device__ __forceinline__ Line collect(int line, uint32_t scales, WordAt word_at) {
-  Line collected;
+__device__ __forceinline__ Vector collect(int mn, uint32_t scales, WordAt word_at) {
+  Vector collected;
 #pragma unroll
   for (int byte = 0; byte < kStepBytes; byte += 4)
-    collected.codes[byte / 4] = __shfl_sync(kWholeWarp, word_at(byte), holder(line, byte));
-  collected.scales = __shfl_sync(kWholeWarp, scales, scale_holder(line));
+    collected.codes[byte / 4] = __shfl_sync(kWholeWarp, word_at(byte), holder(mn, byte));
+  collected.scales = __shfl_sync(kWholeWarp, scales, scale_holder(mn));
   return collected;
 }
 
 template <PkFormat kFormat>
-__device__ __forceinline__ float dot(const Line& row, const Line& column) {
+__device__ __forceinline__ float dot(const Vector& row, const Vector& column) {
   constexpr int kBlock = kBlockValues<kFormat>;
   double sum = 0;
 #pragma unroll
@@ -62,9 +64,9 @@ template <PkFormat kFormat>
 __device__ __noinline__ float4 emulate(uint4 a, uint2 b, uint32_t a_scales, uint32_t b_scales) {
   const uint32_t a_words[] = {a.x, a.y, a.z, a.w}, b_words[] = {b.x, b.y};
   const auto product = [&](int index) {
-    const int row = sum_row(lane_index(), index), column = sum_column(lane_index(), index);
+    const int row = acc_row(lane_index(), index), column = acc_column(lane_index(), index);
     return dot<kFormat>(
-        collect(row, a_scales, [&](int byte) { return a_words[a_index(sum_row(0, index), byte)]; }),
+        collect(row, a_scales, [&](int byte) { return a_words[a_index(acc_row(0, index), byte)]; }),
         collect(column, b_scales, [&](int byte) { return b_words[b_index(byte)]; }));
   };
   return {product(0), product(1), product(2), product(3)};
@@ -72,10 +74,10 @@ __device__ __noinline__ float4 emulate(uint4 a, uint2 b, uint32_t a_scales, uint
 
 struct Emulated {
   template <PkFormat kFormat>
-  static __device__ __forceinline__ void multiply(float (&sums)[4], const uint32_t* a, const uint32_t* b,
+  static __device__ __forceinline__ void multiply(float (&acc)[4], const uint32_t* a, const uint32_t* b,
                                                   uint32_t a_scales, uint32_t b_scales) {
     const float4 products = emulate<kFormat>({a[0], a[1], a[2], a[3]}, {b[0], b[1]}, a_scales, b_scales);
-    sums[0] += products.x, sums[1] += products.y, sums[2] += products.z, sums[3] += products.w;
+    acc[0] += products.x, acc[1] += products.y, acc[2] += products.z, acc[3] += products.w;
   }
 };
 

@@ -1,5 +1,6 @@
-// What each lane holds of a block-scaled mma.sync, by the PTX manual. The instruction is 16 x 8, and 32 bytes
-// deep in either format. A register holds four consecutive bytes, and a byte its lower code first.
+// What each lane holds of a block-scaled mma.sync, by the PTX manual. The instruction is 16 x 8, by 32 bytes
+// of K in either format. A register holds four consecutive bytes, and a byte has its first code in the low
+// nibble.
 #pragma once
 
 namespace prime_kernels::gemm::sm120::fragments {
@@ -12,8 +13,8 @@ __host__ __device__ constexpr int a_byte(int lane, int index) { return lane % 4 
 __host__ __device__ constexpr int b_column(int lane) { return lane / 4; }
 __host__ __device__ constexpr int b_byte(int lane, int index) { return lane % 4 * 4 + index * 16; }
 
-__host__ __device__ constexpr int sum_row(int lane, int index) { return lane / 4 + index / 2 * 8; }
-__host__ __device__ constexpr int sum_column(int lane, int index) { return lane % 4 * 2 + index % 2; }
+__host__ __device__ constexpr int acc_row(int lane, int index) { return lane / 4 + index / 2 * 8; }
+__host__ __device__ constexpr int acc_column(int lane, int index) { return lane % 4 * 2 + index % 2; }
 
 // With both selectors zero. Byte i of a lane's word scales block i of its row or column.
 __host__ __device__ constexpr int a_scale_row(int lane) { return lane / 4 + lane % 2 * 8; }

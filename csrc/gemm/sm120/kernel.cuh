@@ -2,7 +2,7 @@
 // the tensor cores as they are. Two thread blocks fit a multiprocessor, so one's epilogue hides behind the
 // other's mainloop.
 //
-// An Instruction has multiply<kFormat>(sums[4], a[4], b[2], a_scales, b_scales): see fragments.cuh.
+// An Instruction has multiply<kFormat>(acc[4], a[4], b[2], a_scales, b_scales): see fragments.cuh.
 #pragma once
 
 #include "common/launch.cuh"
@@ -16,13 +16,13 @@ namespace prime_kernels::gemm::sm120 {
 using namespace warp_tile;
 static_assert(kRows == scale_layout::kTileRows && kColumns == scale_layout::kTileRows);
 
-// A line holds four steps. One half of every line is refilled while the other is multiplied.
+// A row of shared memory holds four K steps. One half of every row is refilled while the other is multiplied.
 constexpr int kHalfSteps = kSteps / 2;
-constexpr int kHalfChunks = kLineChunks / 2;
+constexpr int kHalfChunks = kSmemRowChunks / 2;
 
 struct OperandBuffer {
-  uint4 codes[kRows * kLineChunks];
-  // For each step, the tile that has its scales.
+  uint4 codes[kRows * kSmemRowChunks];
+  // For each K step, the tile that has its scales.
   uint4 scales[kSteps][kWarpSize];
 };
 
@@ -35,64 +35,63 @@ class Loader {
  public:
   __device__ Loader(const PkOperand& operand, const Window& window)
       : codes_(static_cast<const uint8_t*>(operand.data) +
-               ((window.first_line + line()) * window.line_width + window.first_value) /
+               ((window.first_row + smem_row()) * window.row_width + window.first_value) /
                    kCodesPerByte<kFormat> +
                chunk() * sizeof(uint4)),
-        scales_(operand.block_scales +
-                scale_layout::row_offset(window.scale_row, window.line_width / kBlock) +
+        scales_(operand.block_scales + scale_layout::row_offset(window.scale_row, window.row_width / kBlock) +
                 scale_layout::block_offset(window.first_value / kBlock) + lane_index() * sizeof(uint4)),
-        line_bytes_(window.line_width / kCodesPerByte<kFormat>),
-        lines_(window.outer - line()) {}
+        row_bytes_(window.row_width / kCodesPerByte<kFormat>),
+        rows_(window.mn - smem_row()) {}
 
-  // Fills `half` with the values from `first` on, of `depth` in all.
-  __device__ __forceinline__ void load(OperandBuffer& buffer, int half, uint32_t first, int depth) const {
+  // Fills `half` with the values of K from `first` on. K ends at `k`.
+  __device__ __forceinline__ void load(OperandBuffer& buffer, int half, uint32_t first, int k) const {
     const uint8_t* codes = codes_ + first / kCodesPerByte<kFormat>;
-    const bool within = first + chunk() * sizeof(uint4) * kCodesPerByte<kFormat> < depth;
+    const bool within = first + chunk() * sizeof(uint4) * kCodesPerByte<kFormat> < k;
 #pragma unroll
     for (int i = 0; i < kRows; i += kThreads / kHalfChunks) {
-      copy_or_zero(buffer.codes + swizzled(i + line(), half * kHalfChunks + chunk()),
-                   codes + int64_t(i) * line_bytes_, within && i < lines_);
+      copy_or_zero(buffer.codes + swizzled(i + smem_row(), half * kHalfChunks + chunk()),
+                   codes + int64_t(i) * row_bytes_, within && i < rows_);
     }
     if (const int step = threadIdx.x / kWarpSize; step < kHalfSteps) {
       const uint32_t value = first + step * kStepValues<kFormat>;
       const uint32_t tile = value / (kBlock * scale_layout::kTileBlocks);
       copy_or_zero(&buffer.scales[half * kHalfSteps + step][lane_index()],
-                   scales_ + int64_t(tile) * scale_layout::kTileBytes, value < depth);
+                   scales_ + int64_t(tile) * scale_layout::kTileBytes, value < k);
     }
   }
 
  private:
   static constexpr int kBlock = kBlockValues<kFormat>;
 
-  // Eight lanes write two lines that are four apart, which the swizzle sends to different banks.
-  static __device__ int line() {
+  // Eight lanes write two rows that are four apart, which the swizzle sends to different banks.
+  static __device__ int smem_row() {
     return threadIdx.x / 32 * 8 + threadIdx.x / 4 % 2 * 4 + threadIdx.x / 8 % 4;
   }
   static __device__ int chunk() { return threadIdx.x % kHalfChunks; }
 
   const uint8_t* codes_;
   const uint8_t* scales_;
-  int line_bytes_;
-  int lines_;
+  int row_bytes_;
+  int rows_;
 };
 
-// One step of 16 rows or columns, in registers.
-template <PkFormat kFormat, bool kIsLeft>
+// One K step of 16 rows or columns, with its scales, in registers.
+template <PkFormat kFormat, bool kIsA>
 struct ScaledFragment : BoxFragment {
-  // The right operand's serves two instructions, of 8 columns each.
-  uint32_t scales[kIsLeft ? 1 : 2];
+  // B's fragment serves two instructions, of 8 columns each.
+  uint32_t scales[kIsA ? 1 : 2];
 
-  // `first` is the warp's first line, and `remaining` the depth from this step on.
+  // `first` is the warp's first row in the buffer, and `remaining` is what is left of K from this step on.
   __device__ __forceinline__ void load(const OperandBuffer& buffer, int first, int index, int step,
                                        int remaining) {
-    BoxFragment::load<Major::kDepth, kIsLeft>(buffer.codes + first * kLineChunks, index, step);
-    const int line =
-        first + (kIsLeft ? fragments::a_scale_row(lane_index()) : fragments::b_scale_column(lane_index()));
+    BoxFragment::load<Major::kK, kIsA>(buffer.codes + first * kSmemRowChunks, index, step);
+    const int smem_row =
+        first + (kIsA ? fragments::a_scale_row(lane_index()) : fragments::b_scale_column(lane_index()));
     const uint8_t* own = reinterpret_cast<const uint8_t*>(buffer.scales[step]) +
-                         int(scale_layout::row_offset(line, scale_layout::kTileBlocks));
+                         int(scale_layout::row_offset(smem_row, scale_layout::kTileBlocks));
 #pragma unroll
     for (int i = 0; i < sizeof(scales) / sizeof(uint32_t); ++i) {
-      // Offsets add, as the two parts of this line's index share no bit.
+      // The two offsets can be added, as the two parts of the row's index share no bit.
       const uint8_t* bytes =
           own + int(scale_layout::row_offset(16 * index + 8 * i, scale_layout::kTileBlocks));
       // An NVFP4 step may be half padding, whose scales may hold anything.
@@ -106,7 +105,7 @@ struct ScaledFragment : BoxFragment {
 template <class Instruction, PkFormat kFormat, PkProduct kProduct>
 __global__ __launch_bounds__(kThreads, 2) void grouped_gemm(const __grid_constant__ PkGemm gemm) {
   __shared__ __align__(128) OperandBuffer buffers[2];
-  // The mainloop has no registers to spare.
+  // The tile waits in shared memory for the epilogue, since the mainloop has no registers to spare.
   __shared__ Tile kept_tile;
 
   fill_uncovered_rows<kProduct>(gemm, threadIdx.x, kThreads);
@@ -115,14 +114,14 @@ __global__ __launch_bounds__(kThreads, 2) void grouped_gemm(const __grid_constan
   if (threadIdx.x == 0) kept_tile = tile;
 
   constexpr int kStep = kStepValues<kFormat>;
-  const int depth = uniform(tile.depth);
-  const Loader<kFormat> left(gemm.left, left_window<kProduct>(gemm, tile));
-  const Loader<kFormat> right(gemm.right, right_window<kProduct>(gemm, tile));
+  const int k = uniform(tile.k);
+  const Loader<kFormat> a_loader(gemm.a, a_window<kProduct>(gemm, tile));
+  const Loader<kFormat> b_loader(gemm.b, b_window<kProduct>(gemm, tile));
   const auto load = [&](int half, int first) {
-    left.load(buffers[0], half, first, depth);
-    right.load(buffers[1], half, first, depth);
+    a_loader.load(buffers[0], half, first, k);
+    b_loader.load(buffers[1], half, first, k);
   };
-  // By this barrier the other half has come, and every warp has this one in its registers.
+  // After this barrier, the other half has landed, and every warp has read this half into registers.
   const auto refill = [&](int half, int first) {
     wait_for_copies();
     __syncthreads();
@@ -136,14 +135,14 @@ __global__ __launch_bounds__(kThreads, 2) void grouped_gemm(const __grid_constan
   ScaledFragment<kFormat, true> a[kFragments];
   ScaledFragment<kFormat, false> b[2][kFragments];
   const auto load_fragments = [&](int step, int i, int done) {
-    a[i].load(buffers[0], row, i, step, depth - done);
-    b[step % 2][i].load(buffers[1], column, i, step, depth - done);
+    a[i].load(buffers[0], row, i, step, k - done);
+    b[step % 2][i].load(buffers[1], column, i, step, k - done);
   };
 #pragma unroll
   for (int i = 0; i < kFragments; ++i) load_fragments(0, i, 0);
-  Sums sums = {};
+  Accumulators acc = {};
 #pragma unroll 1
-  for (int done = 0; done < depth; done += kSteps * kStep) {
+  for (int done = 0; done < k; done += kSteps * kStep) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const int next = done + (step + 1) * kStep;
@@ -153,7 +152,7 @@ __global__ __launch_bounds__(kThreads, 2) void grouped_gemm(const __grid_constan
 #pragma unroll
         for (int j = 0; j < 2 * kFragments; ++j) {
           const auto& pair = b[step % 2][j / 2];
-          Instruction::template multiply<kFormat>(sums[i][j], a[i].pairs, pair.pairs + j % 2 * 2,
+          Instruction::template multiply<kFormat>(acc[i][j], a[i].pairs, pair.pairs + j % 2 * 2,
                                                   a[i].scales[0], pair.scales[j % 2]);
         }
         load_fragments((step + 1) % kSteps, i, next);
@@ -162,8 +161,8 @@ __global__ __launch_bounds__(kThreads, 2) void grouped_gemm(const __grid_constan
   }
   wait_for_copies();
   __syncthreads();
-  using Epilogue = std::conditional_t<kFormat == PK_NVFP4, Nvfp4GlobalScales<1>, Unscaled>;
-  store<Epilogue>(gemm, kept_tile, row, column, sums, buffers[warp / 2].codes + warp % 2 * kBoxChunks);
+  using Scaling = std::conditional_t<kFormat == PK_NVFP4, Nvfp4GlobalScales<1>, Unscaled>;
+  store<Scaling>(gemm, kept_tile, row, column, acc, buffers[warp / 2].codes + warp % 2 * kBoxChunks);
 }
 
 template <class Instruction>

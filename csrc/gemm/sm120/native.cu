@@ -6,12 +6,12 @@ namespace {
 
 struct Native {
   template <PkFormat kFormat>
-  static __device__ __forceinline__ void multiply(float (&sums)[4], const uint32_t* a, const uint32_t* b,
+  static __device__ __forceinline__ void multiply(float (&acc)[4], const uint32_t* a, const uint32_t* b,
                                                   uint32_t a_scales, uint32_t b_scales) {
 #define PK_MMA(qualifiers)                                                                         \
   asm("mma.sync.aligned." qualifiers                                                               \
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}, %10, {0, 0}, %11, {0, 0};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                 \
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])                                     \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(a_scales), "r"(b_scales))
     if constexpr (kFormat == PK_NVFP4) {
       PK_MMA("m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_vec::4X.f32.e2m1.e2m1.f32.ue4m3");

@@ -1,4 +1,4 @@
-// The portable GEMM: mma.sync on BF16, with the right operand decoded on its way into shared memory.
+// The portable GEMM: mma.sync on BF16, with B decoded on its way into shared memory.
 #include "common/fp8.cuh"
 #include "common/launch.cuh"
 #include "common/mxfp8.cuh"
@@ -11,18 +11,18 @@ namespace {
 using namespace warp_tile;
 
 struct Stage {
-  uint4 left[kRows * kLineChunks];
-  uint4 right[kColumns * kLineChunks];
+  uint4 a[kRows * kSmemRowChunks];
+  uint4 b[kColumns * kSmemRowChunks];
 };
 
-__device__ __forceinline__ void multiply(float (&sums)[2 * kFragments][4], const BoxFragment& left,
-                                         const BoxFragment (&right)[kFragments]) {
+__device__ __forceinline__ void multiply(float (&acc)[2 * kFragments][4], const BoxFragment& a,
+                                         const BoxFragment (&b)[kFragments]) {
 #pragma unroll
-  for (int j = 0; j < 2 * kFragments; ++j) multiply_step(sums[j], left.pairs, right[j / 2].pairs + j % 2 * 2);
+  for (int j = 0; j < 2 * kFragments; ++j) multiply_step(acc[j], a.pairs, b[j / 2].pairs + j % 2 * 2);
 }
 
-// The left operand is BF16, and `Loader` brings the right one.
-template <PkProduct kProduct, template <int, int, Major> class Loader, class Epilogue>
+// A is BF16, and `Loader` loads B.
+template <PkProduct kProduct, template <int, int, Major> class Loader, class Scaling>
 __global__ __launch_bounds__(kThreads) void grouped_gemm(const __grid_constant__ PkGemm gemm) {
   extern __shared__ __align__(128) uint4 shared[];
   Stage* stages = reinterpret_cast<Stage*>(shared);
@@ -30,62 +30,60 @@ __global__ __launch_bounds__(kThreads) void grouped_gemm(const __grid_constant__
   fill_uncovered_rows<kProduct>(gemm, threadIdx.x, kThreads);
   const Tile tile = TileScheduler<kProduct, kRows, kRows, kColumns>(gemm).find(blockIdx.x);
   if (tile.rows == 0) return;
-  // The mainloop has no registers to spare.
+  // The tile waits in shared memory for the epilogue, since the mainloop has no registers to spare.
   __shared__ Tile kept_tile;
   if (threadIdx.x == 0) kept_tile = tile;
 
-  Bf16Loader<kRows, kThreads, kLeftMajor<kProduct>> left(gemm.left, left_window<kProduct>(gemm, tile));
-  Loader<kColumns, kThreads, kRightMajor<kProduct>> right(gemm.right, right_window<kProduct>(gemm, tile));
+  Bf16Loader<kRows, kThreads, kAMajor<kProduct>> a_loader(gemm.a, a_window<kProduct>(gemm, tile));
+  Loader<kColumns, kThreads, kBMajor<kProduct>> b_loader(gemm.b, b_window<kProduct>(gemm, tile));
   const auto load = [&](int stage, int step) {
-    left.load(stages[stage % 2].left, step);
-    right.load(stages[stage % 2].right, step);
+    a_loader.load(stages[stage % 2].a, step);
+    b_loader.load(stages[stage % 2].b, step);
   };
 
   const int warp = warp_index();
   const int row_box = warp % (kRows / kWarpSide), column_box = warp / (kRows / kWarpSide);
   BoxFragment a[kFragments], b[2][kFragments];
   const auto load_fragments = [&](int stage, int step, int i) {
-    a[i].load<kLeftMajor<kProduct>, true>(stages[stage % 2].left + row_box * kBoxChunks, i, step);
-    b[step % 2][i].load<kRightMajor<kProduct>, false>(stages[stage % 2].right + column_box * kBoxChunks, i,
-                                                      step);
+    a[i].load<kAMajor<kProduct>, true>(stages[stage % 2].a + row_box * kBoxChunks, i, step);
+    b[step % 2][i].load<kBMajor<kProduct>, false>(stages[stage % 2].b + column_box * kBoxChunks, i, step);
   };
-  const auto finish_loads = [&] {
+  const auto wait_for_stage = [&] {
     wait_for_copies();
     __syncthreads();
   };
 
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) load(0, step);
-  finish_loads();
+  wait_for_stage();
 #pragma unroll
   for (int i = 0; i < kFragments; ++i) load_fragments(0, 0, i);
-  Sums sums = {};
+  Accumulators acc = {};
 #pragma unroll 1
-  for (int stage = 0; stage < ceil_div(tile.depth, kStageDepth); ++stage) {
+  for (int stage = 0; stage < ceil_div(tile.k, kStageK); ++stage) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const bool last = step + 1 == kSteps;
-      last ? finish_loads() : load(stage + 1, step);
+      last ? wait_for_stage() : load(stage + 1, step);
 #pragma unroll
       for (int i = 0; i < kFragments; ++i) {
-        multiply(sums[i], a[i], b[step % 2]);
+        multiply(acc[i], a[i], b[step % 2]);
         load_fragments(stage + last, (step + 1) % kSteps, i);
       }
     }
   }
   __syncthreads();
   const int row = row_box * kWarpSide, column = column_box * kWarpSide;
-  if constexpr (std::is_same_v<Epilogue, Fp8Scales>) {
-    if (gemm.sums) return store<Epilogue, PK_KEEP_SUMS>(gemm, kept_tile, row, column, sums, nullptr);
+  if constexpr (std::is_same_v<Scaling, Fp8Scales>) {
+    if (gemm.partials) return store<Scaling, PK_STORE_PARTIALS>(gemm, kept_tile, row, column, acc, nullptr);
   }
-  store<Epilogue>(gemm, kept_tile, row, column, sums, shared + warp * kBoxChunks);
+  store<Scaling>(gemm, kept_tile, row, column, acc, shared + warp * kBoxChunks);
 }
 
-template <template <int, int, Major> class Loader, class Epilogue, PkProduct... kProducts>
+template <template <int, int, Major> class Loader, class Scaling, PkProduct... kProducts>
 cudaError_t launch_product(const PkGemm& gemm, int grid, void* stream) {
   return dispatch<kProducts...>(gemm.product, [&]<PkProduct kProduct>() {
-    return launch<grouped_gemm<kProduct, Loader, Epilogue>, 2 * sizeof(Stage)>({grid, kThreads}, stream,
-                                                                               gemm);
+    return launch<grouped_gemm<kProduct, Loader, Scaling>, 2 * sizeof(Stage)>({grid, kThreads}, stream, gemm);
   });
 }
 

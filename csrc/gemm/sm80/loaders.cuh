@@ -1,6 +1,6 @@
-// A loader brings one operand of a tile into shared memory as BF16, a stage at a time. `load(lines,
-// step)` is called once for each step, so a loader can spread its work between the tensor-core instructions.
-// Whatever lies outside the operand becomes zero.
+// A loader brings one operand of a tile into shared memory as BF16, a stage at a time. `load` is called once
+// for each K step, so a loader can spread its work between the tensor-core instructions. Whatever lies
+// outside the operand becomes zero.
 #pragma once
 
 #include <type_traits>
@@ -14,42 +14,42 @@ class Bf16Loader {
  public:
   __device__ Bf16Loader(const PkOperand& operand, const Window& window)
       : source_(static_cast<const uint16_t*>(operand.data) +
-                (window.first_line + line()) * window.line_width + window.first_value +
+                (window.first_row + smem_row()) * window.row_width + window.first_value +
                 chunk() * kChunkValues),
-        line_width_(window.line_width),
-        outer_(window.outer - (kDepthMajor ? line() : chunk() * kChunkValues)),
-        depth_(window.depth - (kDepthMajor ? chunk() * kChunkValues : line())) {}
+        row_width_(window.row_width),
+        mn_(window.mn - (kKMajor ? smem_row() : chunk() * kChunkValues)),
+        k_(window.k - (kKMajor ? chunk() * kChunkValues : smem_row())) {}
 
-  __device__ __forceinline__ void load(uint4* lines, int step) {
+  __device__ __forceinline__ void load(uint4* smem_rows, int step) {
     if (step != 0) return;
 #pragma unroll
-    for (int first = 0; first < kExtent; first += kThreads / kLineChunks) {
-      const int outer = kDepthMajor ? first : first / kBoxLines * kLineValues;
-      const int depth = kDepthMajor ? 0 : first % kBoxLines;
-      const uint16_t* source =
-          source_ + (kDepthMajor ? int64_t(outer) * line_width_ : depth * line_width_ + outer);
-      copy_or_zero(lines + first * kLineChunks + swizzled(line(), chunk()), source,
-                   outer < outer_ && depth < depth_);
+    for (int first = 0; first < kExtent; first += kThreads / kSmemRowChunks) {
+      const int mn = kKMajor ? first : first / kBoxRows * kSmemRowValues;
+      const int k = kKMajor ? 0 : first % kBoxRows;
+      const uint16_t* source = source_ + (kKMajor ? int64_t(mn) * row_width_ : k * row_width_ + mn);
+      copy_or_zero(smem_rows + first * kSmemRowChunks + swizzled(smem_row(), chunk()), source,
+                   mn < mn_ && k < k_);
     }
-    source_ += kStageDepth * (kDepthMajor ? 1 : line_width_);
-    depth_ -= kStageDepth;
+    source_ += kStageK * (kKMajor ? 1 : row_width_);
+    k_ -= kStageK;
   }
 
  private:
-  static constexpr bool kDepthMajor = kMajor == Major::kDepth;
+  static constexpr bool kKMajor = kMajor == Major::kK;
 
-  static __device__ int line() { return threadIdx.x / kLineChunks; }
-  static __device__ int chunk() { return threadIdx.x % kLineChunks; }
+  static __device__ int smem_row() { return threadIdx.x / kSmemRowChunks; }
+  static __device__ int chunk() { return threadIdx.x % kSmemRowChunks; }
 
-  // All from this thread's first chunk of the next stage.
+  // The address of this thread's first chunk of the next stage, and the extents that are left from there.
   const uint16_t* source_;
-  int line_width_;
-  int outer_;
-  int depth_;
+  int row_width_;
+  int mn_;
+  int k_;
 };
 
-// Four lanes share a line, so that they read it together, and each thread has a part of four lines. It
-// decodes two of those in a step, then fetches the same two of the stage after.
+// For a quantized B. Four lanes share a row, so that their reads coalesce, and each thread has a quarter of
+// four rows. In each of the first two K steps it decodes two of those, then fetches the same two for the
+// stage after.
 template <class Codec>
 struct Packed {
   template <int kExtent, int kThreads, Major kMajor>
@@ -57,73 +57,75 @@ struct Packed {
    public:
     __device__ Loader(const PkOperand& operand, const Window& window)
         : codes_(static_cast<const Part*>(operand.data) +
-                 (window.first_line + line()) * (window.line_width / kPartValues) +
+                 (window.first_row + smem_row()) * (window.row_width / kPartValues) +
                  window.first_value / kPartValues + part()),
-          line_parts_(window.line_width / kPartValues),
-          outer_(window.outer - line()),
-          depth_(window.depth) {
+          row_parts_(window.row_width / kPartValues),
+          mn_(window.mn - smem_row()),
+          k_(window.k) {
       if constexpr (kHasScales) {
         scales_ = operand.block_scales +
-                  scale_layout::row_offset(window.scale_row, window.line_width / Codec::kBlock) +
+                  scale_layout::row_offset(window.scale_row, window.row_width / Codec::kBlock) +
                   scale_layout::block_offset(window.first_value / Codec::kBlock);
       }
       fetch(0);
       fetch(1);
     }
 
-    __device__ __forceinline__ void load(uint4* lines, int step) {
+    __device__ __forceinline__ void load(uint4* smem_rows, int step) {
       if (step > 1) return;
       const uint32_t scales = fetched_scales(step);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int pass = 2 * step + i / 2;
-        *chunk_after(lines + swizzled(line(), 2 * part()), pass * kPassLines, i % 2) =
+        *chunk_after(smem_rows + swizzled(smem_row(), 2 * part()), pass * kPassRows, i % 2) =
             Codec::decode_word(codes_of_[pass].words[i % 2], bf16x2::broadcast(scales, i / 2));
       }
       fetch(step);
     }
 
    private:
-    static constexpr int kParts = 4, kPartValues = kLineValues / kParts, kPassLines = kThreads / kParts;
+    static constexpr int kParts = 4, kPartValues = kSmemRowValues / kParts, kPassRows = kThreads / kParts;
     static constexpr bool kHasScales = Codec::kBlock > 0;
-    static_assert(kMajor == Major::kDepth && kExtent == kThreads);
+    static_assert(kMajor == Major::kK && kExtent == kThreads);
 
     struct alignas(2 * sizeof(typename Codec::Word)) Part {
       typename Codec::Word words[2];
     };
-    using StageScales = std::conditional_t<2 * Codec::kBlock == kLineValues, uint16_t, uint32_t>;
+    using StageScales = std::conditional_t<2 * Codec::kBlock == kSmemRowValues, uint16_t, uint32_t>;
 
-    static __device__ int line() { return threadIdx.x / kParts; }
+    static __device__ int smem_row() { return threadIdx.x / kParts; }
     static __device__ int part() { return threadIdx.x % kParts; }
 
-    // A pair: those of the step's two lines. Each of the four lanes has fetched all the scales of one line.
+    // The scales of this step's two rows, as a BF16 pair. Each of the four lanes has fetched all the scales
+    // of one row.
     __device__ __forceinline__ uint32_t fetched_scales(int step) const {
       uint32_t scales = Codec::decode_scales(0);
       if constexpr (kHasScales) {
-        const auto of_pass = [&](int pass) { return __shfl_sync(kWholeWarp, scales_of_line_, pass, kParts); };
+        const auto of_pass = [&](int pass) { return __shfl_sync(kWholeWarp, row_scales_, pass, kParts); };
         const uint32_t bytes = __byte_perm(of_pass(2 * step), of_pass(2 * step + 1),
                                            0x40 + 0x11 * (part() * kPartValues / Codec::kBlock));
         scales = Codec::decode_scales(bytes);
         if constexpr (sizeof(StageScales) == 2)
           scales = __byte_perm(scales, Codec::decode_scales(bytes >> 8), 0x5410);
       }
-      // Past the depth the scales are padding, which may hold anything, and the codes are an earlier stage's.
-      return depth_ + kStageDepth > part() * kPartValues ? scales : 0;
+      // Past the end of K, the scales are padding and the codes are left from an earlier stage. A scale of
+      // zero cancels both.
+      return k_ + kStageK > part() * kPartValues ? scales : 0;
     }
 
-    // Lines past the end are not read. Their sums are never stored.
+    // Rows past the end are not read, since their results are never stored.
     __device__ __forceinline__ void fetch(int step) {
 #pragma unroll
       for (int pass = 2 * step; pass < 2 * step + 2; ++pass) {
-        if (depth_ > part() * kPartValues && pass * kPassLines < outer_)
-          codes_of_[pass] = codes_[pass * kPassLines * line_parts_];
+        if (k_ > part() * kPartValues && pass * kPassRows < mn_)
+          codes_of_[pass] = codes_[pass * kPassRows * row_parts_];
       }
       if (step == 0) return;
       codes_ += kParts;
       if constexpr (kHasScales) {
-        // A tile of scales has its lines in the order of the threads.
-        if (depth_ > 0)
-          scales_of_line_ =
+        // Thread i's word in the tile of scales belongs to one of its own four rows.
+        if (k_ > 0)
+          row_scales_ =
               __ldg(reinterpret_cast<const StageScales*>(scales_ + threadIdx.x * scale_layout::kTileBlocks));
         scales_ += sizeof(StageScales);
         if (sizeof(StageScales) == scale_layout::kTileBlocks ||
@@ -131,17 +133,17 @@ struct Packed {
           scales_ += scale_layout::kTileBytes - scale_layout::kTileBlocks;
         }
       }
-      depth_ -= kStageDepth;
+      k_ -= kStageK;
     }
 
-    // All from the first stage that is not fetched yet.
+    // The addresses and the extents that are left, from the first stage that has not been fetched.
     const Part* codes_;
     const uint8_t* scales_;
-    int line_parts_;
-    int outer_;
-    int depth_;
+    int row_parts_;
+    int mn_;
+    int k_;
     Part codes_of_[kParts] = {};
-    uint32_t scales_of_line_ = 0;
+    uint32_t row_scales_ = 0;
   };
 };
 

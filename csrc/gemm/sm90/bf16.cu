@@ -7,49 +7,47 @@ namespace {
 template <PkProduct kProductValue>
 struct Bf16 : Bf16Tiling {
   static constexpr PkProduct kProduct = kProductValue;
-  using Epilogue = Unscaled;
+  using Scaling = Unscaled;
   static constexpr int kStages = 4;
 
   struct Stage {
-    uint4 left[kRows / kBoxLines][kBoxChunks];
-    uint4 right[kMultipliers][kBoxChunks];
+    uint4 a[kRows / kBoxRows][kBoxChunks];
+    uint4 b[kConsumers][kBoxChunks];
   };
   static constexpr int kLoadedBytes = sizeof(Stage);
 
   static __device__ __forceinline__ void load(Stage& stage, const Tile& tile, int index,
-                                              const PkGemmMaps& maps, Barrier& loaded, Gathered gathered) {
-    const int depth = index * kStageDepth;
-    // A weight gradient sums over the group's rows. Those past its end become zeros.
-    const auto group_rows_box = [&](int outer) {
-      return tma::ragged(outer, tile.depth_begin + depth, tile.depth - depth);
-    };
-    load_left(stage.left, tile, maps.left.data, loaded, gathered, [&](int row) {
-      return kProduct == PK_WEIGHT_GRADIENT ? group_rows_box(tile.row + row) : tile.left_box(depth, row);
+                                              const PkGemmMaps& maps, Barrier& full, Gathered gathered) {
+    const int k = index * kStageK;
+    // A weight gradient's K is the group's rows. Rows past the group's end load as zeros.
+    const auto group_rows_box = [&](int mn) { return tma::ragged(mn, tile.k_begin + k, tile.k - k); };
+    load_a(stage.a, tile, maps.a.data, full, gathered, [&](int row) {
+      return kProduct == PK_WEIGHT_GRADIENT ? group_rows_box(tile.row + row) : tile.a_box(k, row);
     });
-    if (gathered == Gathered::kRight) return;
+    if (gathered == Gathered::kB) return;
 #pragma unroll
-    for (int i = 0; i < kMultipliers; ++i) {
+    for (int i = 0; i < kConsumers; ++i) {
       const int column = tile.column_of(i);
       const tma::Corner box = kProduct == PK_WEIGHT_GRADIENT  ? group_rows_box(column)
-                              : kProduct == PK_INPUT_GRADIENT ? tma::Corner(column, depth, tile.group)
-                                                              : tma::Corner(depth, column, tile.group);
-      tma::load(stage.right[i], maps.right.data, box, loaded);
+                              : kProduct == PK_INPUT_GRADIENT ? tma::Corner(column, k, tile.group)
+                                                              : tma::Corner(k, column, tile.group);
+      tma::load(stage.b[i], maps.b.data, box, full);
     }
   }
 
-  template <int kSums, class Feed>
-  static __device__ __forceinline__ void accumulate(float (&sums)[kSums], Feed feed, const Tile& tile,
-                                                    int multiplier, int) {
-    const int depth = uniform(tile.depth);
+  template <int kAccs, class Feed>
+  static __device__ __forceinline__ void accumulate(float (&acc)[kAccs], Feed feed, const Tile& tile,
+                                                    int consumer, int) {
+    const int k = uniform(tile.k);
     int previous = -1;
 #pragma unroll 1
-    for (int done = 0; done < depth; done += kStageDepth) {
+    for (int done = 0; done < k; done += kStageK) {
       const int slot = feed.take();
       wgmma::begin_batch();
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        wgmma::issue(sums, wgmma::Descriptor<kRightMajor<kProduct>>(feed[slot].right[multiplier], step),
-                     wgmma::Descriptor<kLeftMajor<kProduct>>(feed[slot].left[0], step));
+        wgmma::issue(acc, wgmma::Descriptor<kBMajor<kProduct>>(feed[slot].b[consumer], step),
+                     wgmma::Descriptor<kAMajor<kProduct>>(feed[slot].a[0], step));
       }
       wgmma::commit_batch();
       wgmma::wait<1>();

@@ -1,62 +1,59 @@
-// Formats for the BF16 tensor cores, whose right operand is decoded in the multipliers' registers. The left
-// one is BF16 already.
+// Formats for the BF16 tensor cores whose B is quantized. The consumers decode it in registers. A is BF16.
 #pragma once
 
 #include "gemm/sm90/kernel.cuh"
 
 namespace prime_kernels::gemm::sm90 {
 
-constexpr int kHalfDepth = kStageDepth / 2;
+constexpr int kHalfK = kStageK / 2;
 
 template <class Codec>
 struct alignas(1024) PackedStage {
-  static constexpr int kCodeChunks = kLineChunks * sizeof(typename Codec::Word) / sizeof(uint4);
+  static constexpr int kCodeChunks = kSmemRowChunks * sizeof(typename Codec::Word) / sizeof(uint4);
 
-  uint4 left[kRows / kBoxLines][kBoxChunks];
-  // A box of rows as they are stored for each multiplier, under the swizzle as wide as a row.
+  uint4 a[kRows / kBoxRows][kBoxChunks];
+  // One TMA box of codes for each consumer, under a swizzle as wide as a row.
   uint4 codes[kColumns][kCodeChunks];
-  // For each multiplier, the tile that has its columns.
-  uint8_t scales[kMultipliers][scale_layout::kTileBytes];
+  // For each consumer, the tile of scales that covers its columns.
+  uint8_t scales[kConsumers][scale_layout::kTileBytes];
 };
 
-// The loading half of such a Format.
+// The producer's half of such a Format.
 template <PkProduct kProductValue, class Codec>
 struct PackedLoading : Bf16Tiling {
   static constexpr PkProduct kProduct = kProductValue;
   using Stage = PackedStage<Codec>;
   static constexpr bool kHasScales = Codec::kBlock > 0;
   static constexpr int kLoadedBytes =
-      sizeof(Stage::left) + sizeof(Stage::codes) + kHasScales * sizeof(Stage::scales);
+      sizeof(Stage::a) + sizeof(Stage::codes) + kHasScales * sizeof(Stage::scales);
 
   static __device__ __forceinline__ void load(Stage& stage, const Tile& tile, int index,
-                                              const PkGemmMaps& maps, Barrier& loaded, Gathered gathered) {
-    const uint32_t depth = tile.depth_begin + index * kStageDepth;
-    load_left(stage.left, tile, maps.left.data, loaded, gathered,
-              [&](int row) { return tile.left_box(depth, row); });
-    const int matrix = tile.right_matrix<kProduct>();
+                                              const PkGemmMaps& maps, Barrier& full, Gathered gathered) {
+    const uint32_t k = tile.k_begin + index * kStageK;
+    load_a(stage.a, tile, maps.a.data, full, gathered, [&](int row) { return tile.a_box(k, row); });
+    const int matrix = tile.b_matrix<kProduct>();
 #pragma unroll
-    for (int i = 0; i < kMultipliers; ++i) {
-      constexpr bool kDepthMajor = kRightMajor<kProduct> == Major::kDepth;
-      const uint32_t column = tile.column_of(i), value = kDepthMajor ? depth : column,
-                     row = kDepthMajor ? column : depth;
-      tma::load(stage.codes[i * kMultiplierColumns], maps.right.data,
-                tma::Corner(value / kChunkValues * sizeof(typename Codec::Word), row, matrix), loaded);
+    for (int i = 0; i < kConsumers; ++i) {
+      constexpr bool kKMajor = kBMajor<kProduct> == Major::kK;
+      const uint32_t column = tile.column_of(i), value = kKMajor ? k : column, row = kKMajor ? column : k;
+      tma::load(stage.codes[i * kConsumerColumns], maps.b.data,
+                tma::Corner(value / kChunkValues * sizeof(typename Codec::Word), row, matrix), full);
       if constexpr (kHasScales) {
-        tma::load(stage.scales[i], maps.right.block_scales,
-                  tma::scale_tile(value / Codec::kBlock, row, matrix), loaded);
+        tma::load(stage.scales[i], maps.b.block_scales, tma::scale_tile(value / Codec::kBlock, row, matrix),
+                  full);
       }
     }
   }
 };
 
-// The mainloop. `fetch(stage, done)` reads ahead what is slow to come, where `done` is the depth of the
-// stages before this one. `decode(fragments, stage, half)` then gives two steps.
+// The mainloop. `fetch(stage, done)` starts the reads that have a long latency, where `done` is the K of the
+// earlier stages. `decode(fragments, stage, half)` then gives two K steps.
 //
-// Two batches a stage, so that one's fragments are decoded while the tensor cores read the other's. None is
-// in flight when the loop turns: ptxas would then reserve its fragments for the whole kernel, once for each
-// width, and run out of registers.
-template <int kSums, class Feed, class Fetch, class Decode>
-__device__ __forceinline__ void decode_and_multiply(float (&sums)[kSums], Feed feed, int depth, Fetch fetch,
+// A stage is two wgmma batches, so that one's fragments are decoded while the tensor cores read the other's.
+// No batch is in flight across iterations: ptxas would then reserve its fragments for the whole kernel, once
+// for each tile width, and run out of registers.
+template <int kAccs, class Feed, class Fetch, class Decode>
+__device__ __forceinline__ void decode_and_multiply(float (&acc)[kAccs], Feed feed, int k, Fetch fetch,
                                                     Decode decode) {
   Fragment fragments[2][2];
   int done = 0;
@@ -68,8 +65,8 @@ __device__ __forceinline__ void decode_and_multiply(float (&sums)[kSums], Feed f
     wgmma::begin_batch();
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
-      wgmma::issue(sums, fragments[half][step],
-                   wgmma::Descriptor<Major::kDepth>(feed[slot].left[0], 2 * half + step));
+      wgmma::issue(acc, fragments[half][step],
+                   wgmma::Descriptor<Major::kK>(feed[slot].a[0], 2 * half + step));
     }
     wgmma::commit_batch();
   };
@@ -83,8 +80,8 @@ __device__ __forceinline__ void decode_and_multiply(float (&sums)[kSums], Feed f
     issue(current, 0);
     decode_half(current, 1);
     issue(current, 1);
-    done += kStageDepth;
-    if (done < depth) {
+    done += kStageK;
+    if (done < k) {
       slot = feed.take();
       fetch(feed[slot], done);
       wgmma::wait<1>();
@@ -92,33 +89,33 @@ __device__ __forceinline__ void decode_and_multiply(float (&sums)[kSums], Feed f
     }
     wgmma::wait<0>();
     feed.free(current);
-  } while (done < depth);
+  } while (done < k);
 }
 
-// For a right operand whose blocks lie along the depth. A Decoder supplies:
-//   Codec, Epilogue, kStages
-//   decode    a lane's four BF16 pairs in half of a row of codes: those at 2 (lane % 4), and every 8 further
+// For a B whose blocks lie along K. A Decoder supplies:
+//   Codec, Scaling, kStages
+//   decode    a lane's four BF16 pairs from half of a row of codes: the values at 2 (lane % 4) + 8 i
 template <PkProduct kProduct, class Decoder>
 struct Decoding : PackedLoading<kProduct, typename Decoder::Codec> {
   static constexpr int kStages = Decoder::kStages;
   using Codec = typename Decoder::Codec;
-  using Epilogue = typename Decoder::Epilogue;
+  using Scaling = typename Decoder::Scaling;
   using Stage = PackedStage<Codec>;
   using PackedLoading<kProduct, Codec>::kHasScales;
 
-  // A quad needs the scales of two rows in two halves of the stage. Each lane decodes one of those four.
-  // `own` is where its row's lie among the stage's.
-  static __device__ __forceinline__ uint32_t decode_scales(const Stage& stage, int own, int done, int depth) {
-    const int first = done + lane_index() / 2 % 2 * kHalfDepth;
+  // A quad of lanes needs four scales: those of two rows in the two halves of the stage. Each lane decodes
+  // one. `own` is the offset of its row's scales in the stage.
+  static __device__ __forceinline__ uint32_t decode_scales(const Stage& stage, int own, int done, int k) {
+    const int first = done + lane_index() / 2 % 2 * kHalfK;
     const uint8_t* bytes =
         stage.scales[0] + own + uint32_t(first) / Codec::kBlock % scale_layout::kTileBlocks;
-    const uint32_t scales = Codec::decode_scales(
-        Codec::kBlock == kHalfDepth ? *bytes : *reinterpret_cast<const uint16_t*>(bytes));
-    // Past the depth they are padding, which may hold anything.
-    return first < depth ? scales : 0;
+    const uint32_t scales =
+        Codec::decode_scales(Codec::kBlock == kHalfK ? *bytes : *reinterpret_cast<const uint16_t*>(bytes));
+    // Scales past the end of K are padding, which may hold anything.
+    return first < k ? scales : 0;
   }
 
-  // Two steps of the rows `row` and `row + 8`.
+  // Two K steps of B's rows `row` and `row + 8`.
   static __device__ __forceinline__ void decode_half(Fragment (&fragments)[2], const Stage& stage, int row,
                                                      int half, uint32_t quad_scales) {
 #pragma unroll
@@ -132,34 +129,34 @@ struct Decoding : PackedLoading<kProduct, typename Decoder::Codec> {
     }
   }
 
-  template <int kSums, class Feed>
-  static __device__ __forceinline__ void accumulate(float (&sums)[kSums], Feed feed, const Tile& tile,
-                                                    int multiplier, int warp) {
-    const int depth = uniform(tile.depth);
-    if (kIsWeightGradient<kProduct> && depth == 0) return;
-    const int row = own_column(multiplier, warp);
-    const uint32_t column = tile.column_of(multiplier) + row % kMultiplierColumns + 8 * (lane_index() % 2);
+  template <int kAccs, class Feed>
+  static __device__ __forceinline__ void accumulate(float (&acc)[kAccs], Feed feed, const Tile& tile,
+                                                    int consumer, int warp) {
+    const int k = uniform(tile.k);
+    if (kIsWeightGradient<kProduct> && k == 0) return;
+    const int row = own_column(consumer, warp);
+    const uint32_t column = tile.column_of(consumer) + row % kConsumerColumns + 8 * (lane_index() % 2);
     const int own_scales =
-        multiplier * scale_layout::kTileBytes +
+        consumer * scale_layout::kTileBytes +
         int(scale_layout::row_offset(column % scale_layout::kTileRows, scale_layout::kTileBlocks));
     uint32_t scales = 0;
     const auto fetch = [&](const Stage& stage, int done) {
-      if constexpr (kHasScales) scales = decode_scales(stage, own_scales, done, depth);
+      if constexpr (kHasScales) scales = decode_scales(stage, own_scales, done, k);
     };
-    decode_and_multiply(sums, feed, depth, fetch, [&](auto& fragments, const Stage& stage, int half) {
+    decode_and_multiply(acc, feed, k, fetch, [&](auto& fragments, const Stage& stage, int half) {
       decode_half(fragments, stage, row, half, scales);
     });
   }
 };
 
-// For a code to a byte.
-template <class CodecType, class EpilogueType>
+// For formats with one code in a byte.
+template <class CodecType, class ScalingType>
 struct ByteDecoder {
   using Codec = CodecType;
-  using Epilogue = EpilogueType;
+  using Scaling = ScalingType;
   static constexpr int kStages = 4;
 
-  // The swizzle flips a chunk's index by that of its pair of rows.
+  // The 64-byte swizzle XORs a chunk's index with that of its pair of rows.
   static __device__ __forceinline__ void decode(uint32_t (&pairs)[4], const uint4 (&codes)[4], int half,
                                                 uint32_t scale) {
 #pragma unroll

@@ -1,23 +1,22 @@
-// The Hopper GEMM: a persistent thread block whose warps each do one job.
+// The Hopper GEMM: a persistent, warp-specialized thread block.
 //
-//   scheduler --tile--> loaders --stage--> (two preparers) --stage--> two multiplier warpgroups --> finish
-//       ^                                                                   |
-//       +------------------------- result, to store ------------------------+
+//   scheduler --tile--> producers --stage--> (two preparers) --stage--> two consumer warpgroups --> epilogue
+//       ^                                                                    |
+//       +-------------------------- result, to store ------------------------+
 //
-// It computes the transposed product. The right operand (the weights) is wgmma's A, which may come from
-// registers; the left operand's rows lie on wgmma's N, which narrows to fit a group's ragged end. Each
-// multiplier takes 64 columns, and the thread blocks of a cluster lie side by side and share the left
-// operand, unless it is gathered.
+// It swaps the operands. B (the weights) is wgmma's first operand, which may come from registers. A's rows
+// lie on wgmma's N, which narrows to fit the end of a group. Each consumer takes 64 columns. The thread
+// blocks of a cluster take neighbouring columns, and share A by multicast unless it is gathered.
 //
-// A Finish (finish.cuh) takes the rounded result. A Format supplies the rest:
-//   kProduct, Epilogue
-//   kDepth            the depth of a stage
+// An Epilogue (epilogue.cuh) takes the rounded result. A Format supplies the rest:
+//   kProduct, Scaling
+//   kK                the K of a stage
 //   Stage, kStages    the ring in shared memory
-//   kResultBoxes      how many runs of 64 rows of the result there is room for beside the ring
-//   load              starts the copies that fill a stage, kLoadedBytes in all, but for what is skipped
-//   kLeftBoxRows      the left operand comes in runs of this many rows
-//   prepare           if kPrepares, one warp's share of the work on a stage that was loaded
-//   accumulate        the mainloop: takes each stage of a tile, multiplies and frees it
+//   kResultBoxes      how many runs of 64 rows of the result have room of their own, beside the ring
+//   load              starts the TMA copies of a stage: kLoadedBytes, less `skipped_bytes`
+//   kABoxRows         the rows in one TMA box of A
+//   prepare           if kPrepares, one preparer warp's work on a full stage, before the consumers get it
+//   accumulate        the mainloop: takes each stage of a tile, multiplies it and frees it
 #pragma once
 
 #include "common/launch.cuh"
@@ -28,32 +27,33 @@
 
 namespace prime_kernels::gemm::sm90 {
 
-template <class Format, class Finish>
+template <class Format, class Epilogue>
 class Kernel {
   static constexpr int kStages = Format::kStages;
   static constexpr int kTileSlots = 3;
   // The mainloop is compiled for each multiple of this.
-  static constexpr int kRowStep = kRows / 8;
-  // Of the first warpgroup's warps, after the scheduler. All but the first loader only gather.
-  static constexpr int kLoaders = Format::kPrepares ? 1 : 2;
-  static constexpr int kHelpers = kWarpgroupWarps - 1 - kLoaders;
-  // Of 504 for a thread of each warpgroup. A format that prepares holds two sets of sums.
-  static constexpr int kMultiplierRegisters = Format::kPrepares ? 232 : 224;
-  using TileSlot = sm90::TileSlot<typename Format::Epilogue>;
+  static constexpr int kRowMultiple = kRows / 8;
+  // The first warpgroup is the scheduler, the producers and the helpers. The second producer only gathers.
+  static constexpr int kProducers = Format::kPrepares ? 1 : 2;
+  static constexpr int kHelpers = kWarpgroupWarps - 1 - kProducers;
+  // One thread from each of the three warpgroups can have 504 registers in all. A Format that prepares needs
+  // more for its consumers, which hold two sets of accumulators.
+  static constexpr int kConsumerRegisters = Format::kPrepares ? 232 : 224;
+  using TileSlot = sm90::TileSlot<typename Format::Scaling>;
   using Result = sm90::Result<Format>;
-  static constexpr bool kHasResult = Finish::kName != PK_KEEP_SUMS;
+  static constexpr bool kHasResult = Epilogue::kName != PK_STORE_PARTIALS;
 
  public:
-  static constexpr int kThreads = (kMultipliers + 1) * kWarpgroupSize;
+  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
 
   struct Shared {
     typename Format::Stage stages[kStages];
     alignas(1024) typename Result::OwnBoxes result_boxes;
     TileSlot tiles[kTileSlots];
     Sources sources;
-    Barrier stage_loaded[kStages], stage_prepared[kStages], stage_freed[kStages];
-    Barrier tile_posted[kTileSlots], tile_freed[kTileSlots];
-    Barrier result_written[1], result_freed[1];
+    Barrier stage_full[kStages], stage_prepared[kStages], stage_empty[kStages];
+    Barrier tile_full[kTileSlots], tile_empty[kTileSlots];
+    Barrier result_full[1], result_empty[1];
   };
 
   __device__ Kernel(const PkGemm& gemm, const PkGemmMaps& maps, Shared& shared)
@@ -63,21 +63,21 @@ class Kernel {
     init_barriers();
     const int warp = warp_index() % kWarpgroupWarps, warpgroup = warp_index() / kWarpgroupWarps;
     if (warpgroup > 0) {
-      take_registers<kMultiplierRegisters>();
-      multiply_tiles(warpgroup - 1, warp);
+      take_registers<kConsumerRegisters>();
+      consume(warpgroup - 1, warp);
     } else {
-      give_up_registers<504 - kMultipliers * kMultiplierRegisters>();
+      give_up_registers<504 - kConsumers * kConsumerRegisters>();
       if (warp == 0) {
         schedule_tiles();
-      } else if (warp <= kLoaders) {
-        load_tiles(warp - 1);
+      } else if (warp <= kProducers) {
+        produce(warp - 1);
       } else {
         const int thread = threadIdx.x % (kHelpers * kWarpSize);
-        Finish::fill(gemm_, fill_uncovered_rows<Format::kProduct>(gemm_, thread, kHelpers * kWarpSize));
+        Epilogue::fill(gemm_, fill_uncovered_rows<Format::kProduct>(gemm_, thread, kHelpers * kWarpSize));
         if constexpr (Format::kPrepares) prepare_tiles(warp % kPreparers);
       }
     }
-    // A thread block must outlive its neighbour's signals to it.
+    // A thread block must not exit while its neighbour may still arrive on its barriers.
     sync_cluster();
   }
 
@@ -85,102 +85,104 @@ class Kernel {
   __device__ __forceinline__ void init_barriers() {
     if (threadIdx.x == 0) {
       for (int i = 0; i < kStages; ++i) {
-        shared_.stage_loaded[i].init(1 + (gemm_.gather.sources ? kLoaders * kWarpSize : 0));
+        shared_.stage_full[i].init(1 + (gemm_.gather.sources ? kProducers * kWarpSize : 0));
         shared_.stage_prepared[i].init(kPreparers * kWarpSize);
-        shared_.stage_freed[i].init(kCluster * kMultipliers * kWarpgroupWarps);
+        shared_.stage_empty[i].init(kCluster * kConsumers * kWarpgroupWarps);
       }
       for (int i = 0; i < kTileSlots; ++i) {
-        shared_.tile_posted[i].init(kWarpSize);
-        shared_.tile_freed[i].init((kLoaders + Format::kPrepares * kPreparers) * kWarpSize +
-                                   kMultipliers * kWarpgroupSize);
+        shared_.tile_full[i].init(kWarpSize);
+        shared_.tile_empty[i].init((kProducers + Format::kPrepares * kPreparers) * kWarpSize +
+                                   kConsumers * kWarpgroupSize);
       }
-      shared_.result_written->init(kMultipliers * kWarpgroupSize);
-      shared_.result_freed->init(kWarpSize);
+      shared_.result_full->init(kConsumers * kWarpgroupSize);
+      shared_.result_empty->init(kWarpSize);
       fence_for_async_readers();
     }
     sync_cluster();
   }
 
   __device__ __forceinline__ void schedule_tiles() {
-    TileScheduler<Format::kProduct, kRows, kRowStep, kCluster * kColumns> scheduler(gemm_);
+    TileScheduler<Format::kProduct, kRows, kRowMultiple, kCluster * kColumns> scheduler(gemm_);
     RingPosition<kTileSlots> position;
-    // A slot's tile is retired when the slot comes round again, so the end is posted in every slot.
+    // A tile is retired when its slot is about to be reused. To retire them all, the end marker is posted in
+    // every slot.
 #pragma unroll 1
     for (int turn = 0, ends = 0; ends < kTileSlots; ++turn, position.advance()) {
       if (turn >= kTileSlots) retire(position);
-      Tile tile{{scheduler.find((blockIdx.x + turn * gridDim.x) / kCluster), kMultiplierColumns}, 0};
+      Tile tile{{scheduler.find((blockIdx.x + turn * gridDim.x) / kCluster), kConsumerColumns}, 0};
       tile.readable_rows =
           (kIsWeightGradient<Format::kProduct> ? gemm_.rows_per_group : gemm_.groups.rows) - tile.row;
       tile.column += cluster_rank() * kColumns;
-      Finish::place(gemm_, tile);
+      Epilogue::place(gemm_, tile);
       shared_.tiles[position.slot].post(gemm_, tile);
-      shared_.tile_posted[position.slot].arrive();
+      shared_.tile_full[position.slot].arrive();
       ends += tile.rows == 0;
     }
   }
 
-  // Stores the result of the tile at `position`, and waits until no warp needs either.
+  // Stores the result of the tile at `position`, and waits until no warp needs the tile or the result.
   __device__ __forceinline__ void retire(RingPosition<kTileSlots> position) {
-    if constexpr (!kHasResult) return position.wait_freed(shared_.tile_freed);
+    if constexpr (!kHasResult) return position.wait_empty(shared_.tile_empty);
     const Tile tile = uniform_words(shared_.tiles[position.slot].tile);
-    const int multipliers =
-        gemm_.out ? Finish::has_work(gemm_, tile, 0) + Finish::has_work(gemm_, tile, 1) : 0;
+    const int consumers =
+        gemm_.out ? Epilogue::has_work(gemm_, tile, 0) + Epilogue::has_work(gemm_, tile, 1) : 0;
     stage_.advance(stages_of(tile) % kStages);
-    result_.wait_filled(shared_.result_written);
-    result_in(stage_.slot).store(maps_.out, tile, multipliers);
+    result_.wait_full(shared_.result_full);
+    result_in(stage_.slot).store(maps_.out, tile, consumers);
     Result::wait_for_stage();
-    position.wait_freed(shared_.tile_freed);
-    // In the name of each multiplying warp.
-    if (lane_index() < kCluster * kMultipliers * kWarpgroupWarps)
-      shared_.stage_freed[stage_.slot].arrive_at(lane_index() % kCluster);
+    position.wait_empty(shared_.tile_empty);
+    // Frees the stage that held the result, by arriving once for each consumer warp.
+    if (lane_index() < kCluster * kConsumers * kWarpgroupWarps)
+      shared_.stage_empty[stage_.slot].arrive_at(lane_index() % kCluster);
     Result::wait_for_all();
-    shared_.result_freed->arrive();
+    shared_.result_empty->arrive();
     stage_.advance();
     result_.advance();
   }
 
-  static __device__ int stages_of(const Tile& tile) { return ceil_div(tile.depth, Format::kDepth); }
+  static __device__ int stages_of(const Tile& tile) { return ceil_div(tile.k, Format::kK); }
 
   __device__ Result result_in(int slot) const { return {shared_.result_boxes, shared_.stages[slot]}; }
 
   template <class Body>
   __device__ __forceinline__ void for_each_tile(Body body) {
     for (RingPosition<kTileSlots> position;; position.advance()) {
-      position.wait_filled(shared_.tile_posted);
+      position.wait_full(shared_.tile_full);
       const TileSlot& slot = shared_.tiles[position.slot];
       if (uniform(slot.tile.rows) == 0) return;
       body(slot);
-      shared_.tile_freed[position.slot].arrive();
+      shared_.tile_empty[position.slot].arrive();
     }
   }
 
-  __device__ __forceinline__ void load_tiles(int loader) {
+  __device__ __forceinline__ void produce(int producer) {
     const Gathered gathered = gathered_operand(gemm_);
     for_each_tile([&](const TileSlot& slot) {
-      if (loader > 0 && gathered == Gathered::kNone) return;
-      // Read again for each copy, it would cost a stage more than the tensor cores do.
+      if (producer > 0 && gathered == Gathered::kNone) return;
+      // Copied to registers: reading it from shared memory for each TMA copy would make the producer slower
+      // than the tensor cores.
       const Tile tile = uniform_words(slot.tile);
       const int stages = stages_of(tile);
-      Gatherer<Format, kLoaders> gatherer(gemm_, tile, loader, shared_.sources);
+      Gatherer<Format, kProducers> gatherer(gemm_, tile, producer, shared_.sources);
 #pragma unroll 1
       for (int index = 0; index < stages; ++index, stage_.advance()) {
-        stage_.wait_freed(shared_.stage_freed);
+        stage_.wait_empty(shared_.stage_empty);
         typename Format::Stage& stage = shared_.stages[stage_.slot];
-        Barrier& loaded = shared_.stage_loaded[stage_.slot];
-        if (loader == 0 && is_elected()) {
-          loaded.arrive_expecting(Format::kLoadedBytes - skipped_bytes<Format>(tile, gathered));
-          Format::load(stage, tile, index, maps_, loaded, gathered);
+        Barrier& full = shared_.stage_full[stage_.slot];
+        if (producer == 0 && is_elected()) {
+          full.arrive_expecting(Format::kLoadedBytes - skipped_bytes<Format>(tile, gathered));
+          Format::load(stage, tile, index, maps_, full, gathered);
         }
         if (gathered != Gathered::kNone) {
           gatherer.load(stage, index);
-          loaded.arrive_after_copies();
+          full.arrive_after_copies();
         }
-        if (loader == 0) Finish::prefetch(gemm_, tile, stages - 1 - index);
+        if (producer == 0) Epilogue::prefetch(gemm_, tile, stages - 1 - index);
       }
       if constexpr (kHasResult) {
-        stage_.wait_freed(shared_.stage_freed);
-        if (loader == 0 && is_elected()) shared_.stage_loaded[stage_.slot].arrive();
-        if (gathered != Gathered::kNone) shared_.stage_loaded[stage_.slot].arrive();
+        stage_.wait_empty(shared_.stage_empty);
+        if (producer == 0 && is_elected()) shared_.stage_full[stage_.slot].arrive();
+        if (gathered != Gathered::kNone) shared_.stage_full[stage_.slot].arrive();
         stage_.advance();
       }
     });
@@ -193,56 +195,57 @@ class Kernel {
       const int stages = uniform(stages_of(tile));
 #pragma unroll 1
       for (int index = 0; index < stages + kHasResult; ++index, stage_.advance()) {
-        stage_.wait_filled(shared_.stage_loaded);
+        stage_.wait_full(shared_.stage_full);
         if (index < stages) Format::prepare(shared_.stages[stage_.slot], tile, index, preparer);
         shared_.stage_prepared[stage_.slot].arrive();
       }
     });
   }
 
-  __device__ __forceinline__ void multiply_tiles(int multiplier, int warp) {
-    // Inlined any later, it would keep the sums in memory.
+  __device__ __forceinline__ void consume(int consumer, int warp) {
+    // If this were inlined later, the accumulators would end up in local memory.
     for_each_tile([&](const TileSlot& slot) __attribute__((always_inline)) {
-      const int lent = multiply_narrowest<kRows>(slot, uniform(slot.tile.rows), multiplier, warp);
+      const int lent = multiply_narrowest<kRows>(slot, uniform(slot.tile.rows), consumer, warp);
       if constexpr (kHasResult) {
-        shared_.result_written->arrive();
+        shared_.result_full->arrive();
         result_.advance();
       }
-      if constexpr (std::is_base_of_v<Step, Finish>) finish(result_in(lent), slot.tile, multiplier);
+      if constexpr (std::is_base_of_v<FusedEpilogue, Epilogue>)
+        epilogue(result_in(lent), slot.tile, consumer);
     });
   }
 
-  // Returns the slot of the stage that the result has borrowed.
+  // Runs the mainloop at the narrowest wgmma N that holds `rows`. Returns the slot of the stage that the
+  // result has borrowed.
   template <int kWidth>
-  __device__ __forceinline__ int multiply_narrowest(const TileSlot& slot, int rows, int multiplier,
-                                                    int warp) {
-    if constexpr (kWidth > kRowStep) {
-      if (rows <= kWidth - kRowStep)
-        return multiply_narrowest<kWidth - kRowStep>(slot, rows, multiplier, warp);
+  __device__ __forceinline__ int multiply_narrowest(const TileSlot& slot, int rows, int consumer, int warp) {
+    if constexpr (kWidth > kRowMultiple) {
+      if (rows <= kWidth - kRowMultiple)
+        return multiply_narrowest<kWidth - kRowMultiple>(slot, rows, consumer, warp);
     }
     Feed feed{gemm_, shared_, stage_};
-    float sums[kWidth / 2] = {};
-    wgmma::pin(sums);
-    Format::accumulate(sums, feed, slot.tile, multiplier, warp);
-    wgmma::pin(sums);
-    const int column = own_column(multiplier, warp);
-    slot.apply_epilogue(sums, column);
+    float acc[kWidth / 2] = {};
+    wgmma::pin(acc);
+    Format::accumulate(acc, feed, slot.tile, consumer, warp);
+    wgmma::pin(acc);
+    const int column = own_column(consumer, warp);
+    slot.apply_scaling(acc, column);
     if constexpr (kHasResult) {
       const int lent = feed.take();
-      result_.wait_freed(shared_.result_freed);
-      result_in(lent).write(sums, multiplier, warp);
+      result_.wait_empty(shared_.result_empty);
+      result_in(lent).write(acc, consumer, warp);
       return lent;
     } else {
 #pragma unroll
       for (int i = 0; i < kWidth / 2; i += 2) {
-        keep_pair(gemm_, slot.tile, i / 4 * 8 + lane_index() % 4 * 2, slot.tile.column + column + i % 4 * 4,
-                  {sums[i], sums[i + 1]});
+        store_partial_pair(gemm_, slot.tile, i / 4 * 8 + lane_index() % 4 * 2,
+                           slot.tile.column + column + i % 4 * 4, {acc[i], acc[i + 1]});
       }
       return 0;
     }
   }
 
-  // A multiplier's end of the ring.
+  // A consumer's end of the ring.
   struct Feed {
     const PkGemm& gemm;
     Shared& shared;
@@ -250,7 +253,7 @@ class Kernel {
 
     // Waits for the next stage, and returns its slot.
     __device__ __forceinline__ int take() {
-      position.wait_filled(Format::kPrepares ? shared.stage_prepared : shared.stage_loaded);
+      position.wait_full(Format::kPrepares ? shared.stage_prepared : shared.stage_full);
       const int slot = position.slot;
       position.advance();
       return slot;
@@ -261,18 +264,18 @@ class Kernel {
     }
 
     __device__ __forceinline__ void free(int slot) {
-      if (lane_index() < kCluster) shared.stage_freed[slot].arrive_at(lane_index());
+      if (lane_index() < kCluster) shared.stage_empty[slot].arrive_at(lane_index());
     }
   };
 
-  __device__ __forceinline__ void finish(Result result, const Tile& posted, int multiplier) {
+  __device__ __forceinline__ void epilogue(Result result, const Tile& posted, int consumer) {
     const Tile tile = uniform_words(posted);
-    if (!Finish::has_work(gemm_, tile, multiplier)) return;
-    Finish finish(gemm_, tile, multiplier);
-    sync_warpgroups<Finish::kTeamSize>(multiplier / Finish::kTeamSize);
-    // Unrolled, it would outgrow the instruction cache.
+    if (!Epilogue::has_work(gemm_, tile, consumer)) return;
+    Epilogue epilogue(gemm_, tile, consumer);
+    sync_warpgroups<Epilogue::kTeamSize>(consumer / Epilogue::kTeamSize);
+    // Unrolled, this loop would outgrow the instruction cache.
 #pragma unroll 1
-    for (int first = 0; first < tile.rows; first += kBoxLines) finish.take(result.boxes_of(first), first);
+    for (int first = 0; first < tile.rows; first += kBoxRows) epilogue.take(result.boxes_of(first), first);
   }
 
   const PkGemm& gemm_;
@@ -282,25 +285,25 @@ class Kernel {
   RingPosition<1> result_;
 };
 
-template <class Format, class Finish>
-__global__ __launch_bounds__((Kernel<Format, Finish>::kThreads),
+template <class Format, class Epilogue>
+__global__ __launch_bounds__((Kernel<Format, Epilogue>::kThreads),
                              1) void grouped_gemm(const __grid_constant__ PkGemm gemm,
                                                   const __grid_constant__ PkGemmMaps maps) {
   // The swizzle repeats every 1024 bytes.
   extern __shared__ __align__(1024) uint4 shared[];
-  using Own = Kernel<Format, Finish>;
+  using Own = Kernel<Format, Epilogue>;
   Own(gemm, maps, *reinterpret_cast<typename Own::Shared*>(shared)).run();
 }
 
-// Launches the Format with the Finish that the GEMM names, which is one of Finishes.
-template <class Format, class... Finishes>
+// Launches the Format with the Epilogue that the GEMM names, which is one of Epilogues.
+template <class Format, class... Epilogues>
 cudaError_t launch_gemm(const PkGemm& gemm, const PkGemmMaps& maps, int grid, void* stream) {
-  return dispatch_by_name<Finishes...>(gemm.step.finish, [&]<class Finish>() {
-    using Own = Kernel<Format, Finish>;
+  return dispatch_by_name<Epilogues...>(gemm.epilogue.kind, [&]<class Epilogue>() {
+    using Own = Kernel<Format, Epilogue>;
     constexpr int kSharedBytes = sizeof(typename Own::Shared);
     static_assert(kSharedBytes <= 227 * 1024);
-    return launch<grouped_gemm<Format, Finish>, kSharedBytes>({grid, Own::kThreads, kCluster}, stream, gemm,
-                                                              maps);
+    return launch<grouped_gemm<Format, Epilogue>, kSharedBytes>({grid, Own::kThreads, kCluster}, stream, gemm,
+                                                                maps);
   });
 }
 

@@ -1,4 +1,4 @@
-// MXFP8 on the BF16 tensor cores. The left operand is BF16 already.
+// MXFP8 on the BF16 tensor cores. A is BF16 already.
 #include "common/mxfp8.cuh"
 #include "gemm/sm90/decoding.cuh"
 

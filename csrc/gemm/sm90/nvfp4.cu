@@ -1,4 +1,4 @@
-// NVFP4 weights, by activations that are BF16 already.
+// NVFP4 weights by BF16 activations.
 #include "gemm/sm90/decoding.cuh"
 
 namespace prime_kernels::gemm::sm90 {
@@ -6,7 +6,7 @@ namespace {
 
 struct Nvfp4Decoder {
   using Codec = nvfp4::Codec;
-  using Epilogue = Nvfp4DecodedScales;
+  using Scaling = Nvfp4DecodedScales;
   static constexpr int kStages = 5;
 
   // A lane needs one byte from each word. The swizzle swaps the halves of every other run of four rows.

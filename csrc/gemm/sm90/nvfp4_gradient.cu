@@ -1,45 +1,45 @@
-// The input gradient through NVFP4 weights. Each is dequantized in registers, to the very BF16 value that
+// The input gradient through NVFP4 weights. Each is dequantized in registers, to the same BF16 value that
 // quantize/dequantize.cu would write.
 //
-// A stored row is one value of the depth, and a warp's 16 columns are one of its blocks.
+// The weights are read as they are stored, so each stored row is one value of this GEMM's K, and a warp's 16
+// columns are one block of that row.
 #include "gemm/sm90/decoding.cuh"
 
 namespace prime_kernels::gemm::sm90 {
 namespace {
 
-// What a lane needs of one stage. Shared memory answers slowly while the tensor cores read it, so all of that
-// is asked for at once.
+// One lane's weights in a stage. Shared memory has a long latency while the tensor cores read it, so `fetch`
+// starts all the reads at once.
 class Weights {
  public:
   using Stage = PackedStage<nvfp4::Codec>;
 
-  __device__ Weights(const PkGemm& gemm, const Tile& tile, int multiplier, int warp)
-      : gemm_(gemm), group_(uniform(tile.group)), multiplier_(multiplier), warp_(warp) {
+  __device__ Weights(const PkGemm& gemm, const Tile& tile, int consumer, int warp)
+      : gemm_(gemm), group_(uniform(tile.group)), consumer_(consumer), warp_(warp) {
     fetch_global_scales(0);
   }
 
   __device__ __forceinline__ void fetch(const Stage& stage, int done) {
-    // Each lane makes the steps of row `lane` of either half.
+    // Each lane computes the combined scale of row `lane` in each half of the stage.
     const uint2 scales = *reinterpret_cast<const uint2*>(
-        stage.scales[multiplier_] + int(scale_layout::row_offset(lane_index(), scale_layout::kTileBlocks)) +
-        int(scale_layout::row_offset(done & kStageDepth, scale_layout::kTileBlocks)));
+        stage.scales[consumer_] + int(scale_layout::row_offset(lane_index(), scale_layout::kTileBlocks)) +
+        int(scale_layout::row_offset(done & kStageK, scale_layout::kTileBlocks)));
     // The swizzle swaps the halves of every other run of four rows.
-    const uint2* codes =
-        reinterpret_cast<const uint2*>(stage.codes[multiplier_ * kMultiplierColumns + row(0)]) +
-        (warp_ ^ (lane_index() & 2));
+    const uint2* codes = reinterpret_cast<const uint2*>(stage.codes[consumer_ * kConsumerColumns + row(0)]) +
+                         (warp_ ^ (lane_index() & 2));
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) codes_[i] = codes[(row(i) - row(0)) * kRowBlocks];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      // Past the depth the scales are padding, which may hold anything.
-      const uint32_t mask = done + half * kHalfDepth + lane_index() < gemm_.depth ? 0xFF : 0;
-      const float step = nvfp4::step((half == 0 ? scales.x : scales.y) >> 8 * warp_ & mask,
-                                     mask ? global_scales_[half] : 0.f);
+      // Scales past the end of K are padding, which may hold anything.
+      const uint32_t mask = done + half * kHalfK + lane_index() < gemm_.k ? 0xFF : 0;
+      const float scale = nvfp4::combined_scale((half == 0 ? scales.x : scales.y) >> 8 * warp_ & mask,
+                                                mask ? global_scales_[half] : 0.f);
 #pragma unroll
       for (int i = 0; i < kOwnRows / 2; ++i)
-        steps_[half * kOwnRows / 2 + i] = __shfl_sync(kWholeWarp, step, row(i));
+        combined_scales_[half * kOwnRows / 2 + i] = __shfl_sync(kWholeWarp, scale, row(i));
     }
-    fetch_global_scales(done + kStageDepth);
+    fetch_global_scales(done + kStageK);
   }
 
   __device__ __forceinline__ void decode(Fragment (&fragments)[2], int half) const {
@@ -50,7 +50,8 @@ class Weights {
       const int own = half * kOwnRows / 2 + 2 * i;
       const auto dequantize = [&](uint32_t first, uint32_t second) {
         const uint32_t nibbles = __byte_perm(first, second, pick) & 0x000F000Fu << shift;
-        return nvfp4::dequantize_pair(e2m1::decode_pair(nibbles, shift), {steps_[own], steps_[own + 1]});
+        return nvfp4::dequantize_pair(e2m1::decode_pair(nibbles, shift),
+                                      {combined_scales_[own], combined_scales_[own + 1]});
       };
       fragments[i / 2].pairs[i % 2 * 2] = dequantize(codes_[own].x, codes_[own + 1].x);
       fragments[i / 2].pairs[i % 2 * 2 + 1] = dequantize(codes_[own].y, codes_[own + 1].y);
@@ -58,34 +59,34 @@ class Weights {
   }
 
  private:
-  static constexpr int kOwnRows = kStageDepth / 4, kRowBlocks = kMultiplierColumns / nvfp4::kBlock;
+  static constexpr int kOwnRows = kStageK / 4, kRowBlocks = kConsumerColumns / nvfp4::kBlock;
 
   static __device__ int row(int own) { return own / 2 * 8 + 2 * (lane_index() % 4) + own % 2; }
 
   __device__ __forceinline__ void fetch_global_scales(int first) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int own = min(first + half * kHalfDepth + lane_index(), gemm_.depth - 1);
-      global_scales_[half] = nvfp4::weight_global_scale(gemm_.right, group_, own, gemm_.depth);
+      const int own = min(first + half * kHalfK + lane_index(), gemm_.k - 1);
+      global_scales_[half] = nvfp4::weight_global_scale(gemm_.b, group_, own, gemm_.k);
     }
   }
 
   const PkGemm& gemm_;
-  int group_, multiplier_, warp_;
+  int group_, consumer_, warp_;
   uint2 codes_[kOwnRows];
-  float steps_[kOwnRows], global_scales_[2];
+  float combined_scales_[kOwnRows], global_scales_[2];
 };
 
 struct Nvfp4Gradient : PackedLoading<PK_INPUT_GRADIENT, nvfp4::Codec> {
-  using Epilogue = Unscaled;
+  using Scaling = Unscaled;
   static constexpr int kStages = 5;
 
-  template <int kSums, class Feed>
-  static __device__ __forceinline__ void accumulate(float (&sums)[kSums], Feed feed, const Tile& tile,
-                                                    int multiplier, int warp) {
-    Weights weights(feed.gemm, tile, multiplier, warp);
+  template <int kAccs, class Feed>
+  static __device__ __forceinline__ void accumulate(float (&acc)[kAccs], Feed feed, const Tile& tile,
+                                                    int consumer, int warp) {
+    Weights weights(feed.gemm, tile, consumer, warp);
     decode_and_multiply(
-        sums, feed, uniform(tile.depth), [&](const Stage& stage, int done) { weights.fetch(stage, done); },
+        acc, feed, uniform(tile.k), [&](const Stage& stage, int done) { weights.fetch(stage, done); },
         [&](auto& fragments, const Stage&, int half) { weights.decode(fragments, half); });
   }
 };

@@ -1,4 +1,4 @@
-// FP8 with no block scales, on the BF16 tensor cores, whose sums are FP32. The left operand is BF16 already.
+// FP8 with no block scales, on the BF16 tensor cores, which accumulate in FP32. A is BF16 already.
 #include "common/fp8.cuh"
 #include "gemm/sm90/decoding.cuh"
 
@@ -7,7 +7,7 @@ namespace {
 
 template <PkFormat kFormat>
 constexpr auto kLaunch =
-    launch_gemm<Decoding<PK_FORWARD, ByteDecoder<fp8::Codec<kFormat>, Fp8Scales>>, Store, KeepSums>;
+    launch_gemm<Decoding<PK_FORWARD, ByteDecoder<fp8::Codec<kFormat>, Fp8Scales>>, Store, StorePartials>;
 
 }  // namespace
 }  // namespace prime_kernels::gemm::sm90

@@ -1,19 +1,19 @@
-// A tile's rounded result in shared memory. The multipliers write all of it in one go, and another warp
-// stores it while they multiply the next tile. Only its first rows have room of their own: the others lie in
-// a stage of the ring, which the loaders leave empty after each tile.
+// A tile's rounded result in shared memory. The consumers write all of it at once, and the scheduler warp
+// stores it while they run the next tile's mainloop. Only its first rows have room of their own. The others
+// borrow a stage of the ring, which the producers leave empty after each tile.
 #pragma once
 
 #include "gemm/sm90/tiling.cuh"
 
 namespace prime_kernels::gemm::sm90 {
 
-// 64 rows: a box from each multiplier.
-using Boxes = uint4[kMultipliers][kBoxChunks];
+// 64 rows of the result: one box from each consumer.
+using Boxes = uint4[kConsumers][kBoxChunks];
 
 template <class Format>
 class Result {
   using Stage = typename Format::Stage;
-  static constexpr int kBoxes = kRows / kBoxLines, kOwnBoxes = Format::kResultBoxes;
+  static constexpr int kBoxes = kRows / kBoxRows, kOwnBoxes = Format::kResultBoxes;
   static_assert((kBoxes - kOwnBoxes) * sizeof(Boxes) <= sizeof(Stage));
 
  public:
@@ -22,34 +22,34 @@ class Result {
   __device__ Result(OwnBoxes& own, Stage& stage) : own_(own), lent_(reinterpret_cast<Boxes*>(&stage)) {}
 
   __device__ __forceinline__ Boxes& boxes_of(uint32_t row) const {
-    const int box = row / kBoxLines;
+    const int box = row / kBoxRows;
     return box < kOwnBoxes ? own_[box] : lent_[box - kOwnBoxes];
   }
 
   // Rounds a warp's 16 columns, and transposes them 16 rows at a time.
-  template <int kSums>
-  __device__ __forceinline__ void write(const float (&sums)[kSums], int multiplier, int warp) const {
+  template <int kAccs>
+  __device__ __forceinline__ void write(const float (&acc)[kAccs], int consumer, int warp) const {
     const int lane = lane_index(), own = swizzled(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
 #pragma unroll
-    for (int row = 0; row < 2 * kSums; row += 16) {
-      const auto pair = [&](int i) { return bf16x2::pack(sums[row / 2 + 2 * i], sums[row / 2 + 2 * i + 1]); };
+    for (int row = 0; row < 2 * kAccs; row += 16) {
+      const auto pair = [&](int i) { return bf16x2::pack(acc[row / 2 + 2 * i], acc[row / 2 + 2 * i + 1]); };
       asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       shared_address(boxes_of(row)[multiplier] + row % kBoxLines * kLineChunks + own)),
+                       shared_address(boxes_of(row)[consumer] + row % kBoxRows * kSmemRowChunks + own)),
                    "r"(pair(0)), "r"(pair(1)), "r"(pair(2)), "r"(pair(3))
                    : "memory");
     }
   }
 
-  // Starts to store the boxes of the first `multipliers`. A whole warp calls this and the two waits.
-  __device__ __forceinline__ void store(const PkTensorMap& map, const Tile& tile, int multipliers) const {
+  // Starts to store the boxes of the first `consumers` consumers. A whole warp calls this and the two waits.
+  __device__ __forceinline__ void store(const PkTensorMap& map, const Tile& tile, int consumers) const {
     fence_for_async_readers();
     if (!is_elected()) return;
-    // The boxes in the stage go first, so that the loaders get it back soonest.
+    // The boxes in the borrowed stage go first, so that the producers get it back soonest.
 #pragma unroll 1
-    for (int first = kRows - kBoxLines; first >= 0; first -= kBoxLines) {
+    for (int first = kRows - kBoxRows; first >= 0; first -= kBoxRows) {
 #pragma unroll
-      for (int i = 0; i < kMultipliers; ++i) {
-        if (first < tile.rows && i < multipliers)
+      for (int i = 0; i < kConsumers; ++i) {
+        if (first < tile.rows && i < consumers)
           tma::store(boxes_of(first)[i], map,
                      tma::ragged(tile.column_of(i), tile.out_row + first, tile.rows - first));
       }

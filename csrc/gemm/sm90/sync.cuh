@@ -1,4 +1,4 @@
-// How Hopper's warpgroups and clusters keep in step.
+// How Hopper's warpgroups and clusters synchronize.
 #pragma once
 
 #include "gemm/barrier.cuh"

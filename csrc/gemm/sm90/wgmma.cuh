@@ -1,4 +1,5 @@
-// One tensor-core step, 64 x kWidth by 32 bytes of depth, by CuTe's instruction wrappers.
+// One K step of wgmma, 64 x kWidth by 32 bytes of K, through CuTe's instruction wrappers. Here `a` and `b`
+// are the instruction's operands: the kernels pass the GEMM's B first.
 #pragma once
 
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
@@ -11,16 +12,16 @@
 
 namespace prime_kernels::gemm::sm90::wgmma {
 
-// Where an operand's step lies in swizzled boxes.
+// Where one K step of an operand lies in swizzled boxes.
 template <Major kMajor>
 struct Descriptor {
   uint64_t bits;
 
   __device__ Descriptor(const uint4* boxes, int step) {
-    // The fields count 16-byte chunks: the start, then the strides between boxes and between runs of 8 lines.
-    constexpr uint32_t kSwizzle128 = 1u << 30, kHigh = 8 * kLineChunks | kSwizzle128, kLow = kBoxChunks << 16;
-    constexpr int kStepChunks =
-        kMajor == Major::kDepth ? kStepDepth / kChunkValues : kStepDepth * kLineChunks;
+    // The fields count 16-byte chunks: the start, then the strides between boxes and between runs of 8 rows.
+    constexpr uint32_t kSwizzle128 = 1u << 30, kHigh = 8 * kSmemRowChunks | kSwizzle128,
+                       kLow = kBoxChunks << 16;
+    constexpr int kStepChunks = kMajor == Major::kK ? kStepK / kChunkValues : kStepK * kSmemRowChunks;
     bits = uint64_t{kHigh} << 32 | ((shared_address(boxes) & 0x3FFFF) / 16 + (kLow + step * kStepChunks));
   }
 };
@@ -35,58 +36,58 @@ using Shape = cute::Shape<cute::_64, cute::Int<kWidth>, cute::_16>;
 template <int kWidth>
 using Fp8Shape = cute::Shape<cute::_64, cute::Int<kWidth>, cute::_32>;
 template <Major kMajor>
-constexpr gmma::Major kCuteMajor = kMajor == Major::kDepth ? gmma::Major::K : gmma::Major::MN;
+constexpr gmma::Major kCuteMajor = kMajor == Major::kK ? gmma::Major::K : gmma::Major::MN;
 
 template <Major kB, int... kI>
-__device__ __forceinline__ void issue(float* sums, const Fragment& a, Descriptor<kB> b,
+__device__ __forceinline__ void issue(float* acc, const Fragment& a, Descriptor<kB> b,
                                       std::integer_sequence<int, kI...>) {
   using Op = decltype(gmma::rs_op_selector<bfloat16_t, bfloat16_t, float, Shape<2 * sizeof...(kI)>,
                                            gmma::Major::K, kCuteMajor<kB>>());
-  Op::fma(a.pairs[0], a.pairs[1], a.pairs[2], a.pairs[3], b.bits, sums[kI]...);
+  Op::fma(a.pairs[0], a.pairs[1], a.pairs[2], a.pairs[3], b.bits, acc[kI]...);
 }
 
 template <Major kA, Major kB, int... kI>
-__device__ __forceinline__ void issue(float* sums, Descriptor<kA> a, Descriptor<kB> b,
+__device__ __forceinline__ void issue(float* acc, Descriptor<kA> a, Descriptor<kB> b,
                                       std::integer_sequence<int, kI...>) {
   using Op = decltype(gmma::ss_op_selector<bfloat16_t, bfloat16_t, float, Shape<2 * sizeof...(kI)>,
                                            kCuteMajor<kA>, kCuteMajor<kB>>());
-  Op::fma(a.bits, b.bits, sums[kI]...);
+  Op::fma(a.bits, b.bits, acc[kI]...);
 }
 
 template <int... kI>
-__device__ __forceinline__ void issue_fp8(float* sums, Descriptor<Major::kDepth> a, uint64_t b, bool add,
+__device__ __forceinline__ void issue_fp8(float* acc, Descriptor<Major::kK> a, uint64_t b, bool add,
                                           std::integer_sequence<int, kI...>) {
   using Op = decltype(gmma::ss_op_selector<cute::float_e4m3_t, cute::float_e4m3_t, float,
                                            Fp8Shape<2 * sizeof...(kI)>>());
-  Op::fma(a.bits, b, sums[kI]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+  Op::fma(a.bits, b, acc[kI]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
 }
 
 template <int... kI>
-__device__ __forceinline__ void issue_fp8(float* sums, const Fragment& a, uint64_t b, bool add,
+__device__ __forceinline__ void issue_fp8(float* acc, const Fragment& a, uint64_t b, bool add,
                                           std::integer_sequence<int, kI...>) {
   using Op = decltype(gmma::rs_op_selector<cute::float_e4m3_t, cute::float_e4m3_t, float,
                                            Fp8Shape<2 * sizeof...(kI)>>());
-  Op::fma(a.pairs[0], a.pairs[1], a.pairs[2], a.pairs[3], b, sums[kI]...,
+  Op::fma(a.pairs[0], a.pairs[1], a.pairs[2], a.pairs[3], b, acc[kI]...,
           add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
 }
 
 }  // namespace detail
 
-// sums += a * b on BF16, asynchronously. `a` is a Fragment or a Descriptor.
-template <int kSums, class A, Major kB>
-__device__ __forceinline__ void issue(float (&sums)[kSums], const A& a, Descriptor<kB> b) {
-  detail::issue(sums, a, b, std::make_integer_sequence<int, kSums>{});
+// acc += a * b on BF16, asynchronously. `a` is a Fragment or a Descriptor.
+template <int kAccs, class A, Major kB>
+__device__ __forceinline__ void issue(float (&acc)[kAccs], const A& a, Descriptor<kB> b) {
+  detail::issue(acc, a, b, std::make_integer_sequence<int, kAccs>{});
 }
 
-// The same on E4M3. Unless `add`, the product replaces the sums.
-template <int kSums, class A>
-__device__ __forceinline__ void issue_fp8(float (&sums)[kSums], const A& a, Descriptor<Major::kDepth> b,
+// The same on E4M3. Unless `add`, the product replaces the accumulators.
+template <int kAccs, class A>
+__device__ __forceinline__ void issue_fp8(float (&acc)[kAccs], const A& a, Descriptor<Major::kK> b,
                                           bool add) {
-  detail::issue_fp8(sums, a, b.bits, add, std::make_integer_sequence<int, kSums>{});
+  detail::issue_fp8(acc, a, b.bits, add, std::make_integer_sequence<int, kAccs>{});
 }
 
 // Keeps the compiler from moving work on these registers past this point.
-__device__ __forceinline__ void pin(float& sum) { cute::warpgroup_fence_operand(sum); }
+__device__ __forceinline__ void pin(float& acc) { cute::warpgroup_fence_operand(acc); }
 
 __device__ __forceinline__ void pin(Fragment& fragment) {
 #pragma unroll

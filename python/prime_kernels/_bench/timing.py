@@ -18,7 +18,7 @@ _GRAPH_CALLS = 10
 _ENUMS = {
     "PkProduct": ("forward", "input_gradient", "weight_gradient", "weight_gradient"),
     "PkFormat": ("bf16", "nvfp4", "mxfp8"),
-    "PkFinish": ("store", "activate", "differentiate"),
+    "PkEpilogueKind": ("store", "activate", "differentiate"),
 }
 
 

@@ -1,0 +1,85 @@
+// The first part of every epilogue. A Scaling turns an accumulator into `apply(acc, row_factor,
+// column_factor)`, which is then rounded to BF16 or stored as an FP32 partial.
+#pragma once
+
+#include "common/nvfp4.cuh"
+#include "common/values.cuh"
+#include "gemm/scheduler.cuh"
+
+namespace prime_kernels::gemm {
+
+struct Unscaled {
+  static constexpr bool kHasFactors = false;
+  using Column = float;
+
+  static __device__ __forceinline__ float apply(float acc, float, float) { return acc; }
+};
+
+// NVFP4's global scales: a row's and a weight column's. Decoding leaves each operand kMakeUp times too small,
+// so each factor includes that.
+template <int kMakeUp>
+struct Nvfp4GlobalScales {
+  static constexpr bool kHasFactors = true;
+  using Column = float;
+
+  // `row` counts from the tile's first. It and `column` may lie past the end, and are clamped.
+  static __device__ __forceinline__ float row_factor(const PkGemm& gemm, const Tile& tile, int row) {
+    const int source = source_row(gemm.gather, tile.row + min(row, tile.rows - 1));
+    // Without global scales, A was never quantized. It is not too small either, so its factor comes to 1.
+    return (gemm.a.global_scales ? __ldg(gemm.a.global_scales + source) : 1.f / kMakeUp) * kMakeUp;
+  }
+
+  static __device__ __forceinline__ float column_factor(const PkGemm& gemm, const Tile& tile, int column) {
+    column = min(column, gemm.columns - 1);
+    return nvfp4::weight_global_scale(gemm.b, tile.group, column, gemm.columns) * kMakeUp;
+  }
+
+  static __device__ __forceinline__ float apply(float acc, float row_factor, float column_factor) {
+    return acc * column_factor * row_factor;
+  }
+};
+
+using Nvfp4DecodedScales = Nvfp4GlobalScales<nvfp4::kDecodeShortfall>;
+
+// Plain FP8's scales, alpha and bias, for one group.
+struct Fp8Scales {
+  static constexpr bool kHasFactors = true;
+  struct Column {
+    float factor, bias;
+  };
+
+  static __device__ __forceinline__ float row_factor(const PkGemm& gemm, const Tile& tile, int row) {
+    return scale(gemm.a, tile.row + min(row, tile.rows - 1));
+  }
+
+  static __device__ __forceinline__ Column column_factor(const PkGemm& gemm, const Tile&, int column) {
+    column = min(column, gemm.columns - 1);
+    return {scale(gemm.b, column) * gemm.alpha, gemm.bias.data ? load_value(gemm.bias, column) : 0.f};
+  }
+
+  static __device__ __forceinline__ float apply(float acc, float row_factor, Column column) {
+    return __fadd_rn(__fmul_rn(__fmul_rn(acc, column.factor), row_factor), column.bias);
+  }
+
+ private:
+  static __device__ __forceinline__ float scale(const PkOperand& operand, int index) {
+    return operand.global_scales ? __ldg(operand.global_scales + (operand.per_row_global_scales ? index : 0))
+                                 : 1.f;
+  }
+};
+
+// Where the FP32 partials of a tile's `row` go, for this thread block's split.
+__device__ __forceinline__ float* partials_row(const PkGemm& gemm, const Tile& tile, int row) {
+  return gemm.partials + (int64_t(blockIdx.y) * gemm.groups.rows + tile.row + row) * gemm.columns;
+}
+
+// Stores the partials of `row` and the next row in one column, skipping what lies past the end.
+__device__ __forceinline__ void store_partial_pair(const PkGemm& gemm, const Tile& tile, int row, int column,
+                                                   float2 pair) {
+  float* target = partials_row(gemm, tile, row) + column;
+  const int rows = column < gemm.columns ? tile.rows - row : 0;
+  if (rows > 0) target[0] = pair.x;
+  if (rows > 1) target[gemm.columns] = pair.y;
+}
+
+}  // namespace prime_kernels::gemm
