@@ -68,6 +68,10 @@ struct Fp8Scales {
   }
 };
 
+// For a Codec of common/byte_codecs.cuh.
+template <class Codec>
+using ByteScaling = std::conditional_t<(Codec::kBlock > 0), Unscaled, Fp8Scales>;
+
 // Where the FP32 partials of a tile's `row` go, for this thread block's split.
 __device__ __forceinline__ float* partials_row(const PkGemm& gemm, const Tile& tile, int row) {
   return gemm.partials + (int64_t(blockIdx.y) * gemm.groups.rows + tile.row + row) * gemm.columns;

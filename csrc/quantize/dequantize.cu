@@ -1,7 +1,7 @@
 // GEMM operands to BF16, a warp to a row.
+#include "common/byte_codecs.cuh"
 #include "common/groups.cuh"
 #include "common/launch.cuh"
-#include "common/mxfp8.cuh"
 #include "common/nvfp4.cuh"
 
 namespace prime_kernels {
@@ -95,13 +95,13 @@ __global__ __launch_bounds__(kThreads) void decode_activations(const PkActivatio
   }
 }
 
-template <PkFormat kFormat>
+template <class Codec>
 __global__ __launch_bounds__(kThreads) void dequantize_weights(const PkWeights tensor) {
   for (uint32_t row = first_row(); row < tensor.experts * tensor.rows; row += gridDim.x * kWarps) {
     const int expert = row / tensor.rows, expert_row = row % tensor.rows;
     const int scale_row = expert * scale_layout::padded_rows(tensor.rows) + expert_row;
-    if constexpr (kFormat == PK_MXFP8) {
-      convert_row(tensor, row, scale_row, Decoded<mxfp8::Codec>{});
+    if constexpr (!std::is_same_v<Codec, nvfp4::Codec>) {
+      convert_row(tensor, row, scale_row, Decoded<Codec>{});
     } else {
       convert_row(tensor, row, scale_row,
                   Nvfp4Values{nvfp4::weight_global_scale(tensor.packed, expert, expert_row, tensor.rows)});
@@ -125,6 +125,10 @@ int pk_decode_activations(const PkActivations* tensor, PkFormat format, int32_t 
 }
 
 int pk_dequantize_weights(const PkWeights* tensor, PkFormat format, int32_t grid, void* stream) {
-  if (format == PK_MXFP8) return launch<dequantize_weights<PK_MXFP8>>({grid, kThreads}, stream, *tensor);
-  return launch<dequantize_weights<PK_NVFP4>>({grid, kThreads}, stream, *tensor);
+  const auto dequantize = [&]<class Codec>() {
+    if constexpr (Codec::kBlock > 0)
+      return launch<dequantize_weights<Codec>>({grid, kThreads}, stream, *tensor);
+    return cudaErrorInvalidValue;
+  };
+  return format == PK_NVFP4 ? dequantize.operator()<nvfp4::Codec>() : with_byte_codec(format, dequantize);
 }

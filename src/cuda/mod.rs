@@ -166,10 +166,10 @@ impl Launcher {
                     Precision::Nvfp4 | Precision::Nvfp4Weights => {
                         launch!(pk_gemm_sm90_nvfp4(&parameters, &maps, grid, stream))
                     }
-                    Precision::Fp8(_) => launch!(pk_gemm_sm90_fp8(&parameters, &maps, grid, stream)),
+                    Precision::Fp8(_) => launch!(pk_gemm_sm90_bytes(&parameters, &maps, grid, stream)),
                     Precision::Mxfp8 => launch!(pk_gemm_sm90_mxfp8(&parameters, &maps, grid, stream)),
                     Precision::ExactMxfp8 | Precision::Mxfp8Weights => {
-                        launch!(pk_gemm_sm90_mxfp8_exact(&parameters, &maps, grid, stream))
+                        launch!(pk_gemm_sm90_bytes(&parameters, &maps, grid, stream))
                     }
                 }
             }

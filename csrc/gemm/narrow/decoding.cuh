@@ -5,8 +5,7 @@
 // batch, perhaps asynchronously, and `Cores::wait<n>` waits until at most n batches are pending.
 #pragma once
 
-#include "common/fp8.cuh"
-#include "common/mxfp8.cuh"
+#include "common/byte_codecs.cuh"
 #include "gemm/narrow/stage.cuh"
 #include "gemm/scaling.cuh"
 
@@ -109,10 +108,10 @@ struct Nvfp4Decoder {
 };
 
 // For formats with one code in a byte.
-template <class Codec, class ScalingType>
+template <class Codec>
 struct ByteDecoder {
   static constexpr int kWeightBits = 8, kBlock = Codec::kBlock;
-  using Scaling = ScalingType;
+  using Scaling = ByteScaling<Codec>;
   using Scales = std::conditional_t<(kBlock > 0), QuadScales<Codec>, NoScales>;
 
   template <class Stage>
@@ -135,19 +134,10 @@ struct ByteDecoder {
 // Calls `body` with the format's Decoder as its template argument.
 template <class Body>
 cudaError_t with_decoder(PkFormat format, Body body) {
-  switch (format) {
-    case PK_BF16:
-      return body.template operator()<Bf16Decoder>();
-    case PK_NVFP4:
-      return body.template operator()<Nvfp4Decoder>();
-    case PK_MXFP8:
-      return body.template operator()<ByteDecoder<mxfp8::Codec, Unscaled>>();
-    case PK_E4M3:
-      return body.template operator()<ByteDecoder<fp8::Codec<PK_E4M3>, Fp8Scales>>();
-    case PK_E5M2:
-      return body.template operator()<ByteDecoder<fp8::Codec<PK_E5M2>, Fp8Scales>>();
-  }
-  return cudaErrorInvalidValue;
+  if (format == PK_BF16) return body.template operator()<Bf16Decoder>();
+  if (format == PK_NVFP4) return body.template operator()<Nvfp4Decoder>();
+  return with_byte_codec(format,
+                         [&]<class Codec>() { return body.template operator()<ByteDecoder<Codec>>(); });
 }
 
 template <class Decoder, class GpuType>

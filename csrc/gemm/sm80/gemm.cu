@@ -1,7 +1,6 @@
 // The portable GEMM: mma.sync on BF16, with B decoded on its way into shared memory.
-#include "common/fp8.cuh"
+#include "common/byte_codecs.cuh"
 #include "common/launch.cuh"
-#include "common/mxfp8.cuh"
 #include "gemm/sm80/loaders.cuh"
 #include "gemm/warp_tile.cuh"
 
@@ -94,20 +93,16 @@ int pk_gemm_sm80(const PkGemm* gemm, int32_t grid, void* stream) {
   using namespace prime_kernels;
   using namespace prime_kernels::gemm;
   using namespace prime_kernels::gemm::sm80;
-  switch (gemm->format) {
-    case PK_BF16:
-      return launch_product<Bf16Loader, Unscaled, PK_FORWARD, PK_INPUT_GRADIENT, PK_WEIGHT_GRADIENT>(
-          *gemm, grid, stream);
-    case PK_NVFP4:
-      return launch_product<Packed<nvfp4::Codec>::Loader, Nvfp4DecodedScales, PK_FORWARD>(*gemm, grid,
+  if (gemm->format == PK_BF16)
+    return launch_product<Bf16Loader, Unscaled, PK_FORWARD, PK_INPUT_GRADIENT, PK_WEIGHT_GRADIENT>(
+        *gemm, grid, stream);
+  if (gemm->format == PK_NVFP4)
+    return launch_product<Packed<nvfp4::Codec>::Loader, Nvfp4DecodedScales, PK_FORWARD>(*gemm, grid, stream);
+  if (gemm->format == PK_MXFP8 && gemm->product == PK_TRANSPOSED_WEIGHT_GRADIENT)
+    return launch_product<Packed<mxfp8::Codec>::Loader, Unscaled, PK_TRANSPOSED_WEIGHT_GRADIENT>(*gemm, grid,
+                                                                                                 stream);
+  return with_byte_codec(gemm->format, [&]<class Codec>() {
+    return launch_product<Packed<Codec>::template Loader, ByteScaling<Codec>, PK_FORWARD>(*gemm, grid,
                                                                                           stream);
-    case PK_MXFP8:
-      return launch_product<Packed<mxfp8::Codec>::Loader, Unscaled, PK_FORWARD,
-                            PK_TRANSPOSED_WEIGHT_GRADIENT>(*gemm, grid, stream);
-    case PK_E4M3:
-      return launch_product<Packed<fp8::Codec<PK_E4M3>>::Loader, Fp8Scales, PK_FORWARD>(*gemm, grid, stream);
-    case PK_E5M2:
-      return launch_product<Packed<fp8::Codec<PK_E5M2>>::Loader, Fp8Scales, PK_FORWARD>(*gemm, grid, stream);
-  }
-  return cudaErrorInvalidValue;
+  });
 }

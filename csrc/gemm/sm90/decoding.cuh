@@ -150,10 +150,10 @@ struct Decoding : PackedLoading<kProduct, typename Decoder::Codec> {
 };
 
 // For formats with one code in a byte.
-template <class CodecType, class ScalingType>
+template <class CodecType>
 struct ByteDecoder {
   using Codec = CodecType;
-  using Scaling = ScalingType;
+  using Scaling = ByteScaling<Codec>;
   static constexpr int kStages = 4;
 
   // The 64-byte swizzle XORs a chunk's index with that of its pair of rows.
