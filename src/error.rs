@@ -1,6 +1,7 @@
 //! Every way that a call can fail.
 
 use std::fmt::Display;
+use std::sync::Arc;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -15,6 +16,9 @@ pub enum Error {
     Unavailable(String),
     #[error("{action} failed: {cause}")]
     System { action: &'static str, cause: String },
+    /// The caller's own error, such as torch's when it is out of memory. It goes back unchanged.
+    #[error(transparent)]
+    Host(Arc<dyn std::error::Error + Send + Sync>),
 }
 
 impl Error {

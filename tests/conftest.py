@@ -10,7 +10,7 @@ from support import TILES, join
 
 import prime_kernels
 
-# On Hopper, a build with twins also runs sm100 and sm120, with their tensor cores emulated.
+# On Hopper, a build with emulators also runs sm100 and sm120, with their tensor cores emulated.
 BACKENDS = ("cpu", "sm80", "sm90", "sm100", "sm110", "sm120")
 
 

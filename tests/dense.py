@@ -35,10 +35,10 @@ class Dense:
     gradient: torch.Tensor
 
     @classmethod
-    def random(cls, device, rows=150, depth=160, columns=96):
+    def random(cls, device, rows=150, k=160, columns=96):
         tensors = (
-            torch.randn(rows, depth) * torch.randn(rows, 1).mul(0.5).exp(),
-            torch.randn(columns, depth) / depth**0.5,
+            torch.randn(rows, k) * torch.randn(rows, 1).mul(0.5).exp(),
+            torch.randn(columns, k) / k**0.5,
             torch.randn(columns),
             torch.randn(rows, columns),
         )

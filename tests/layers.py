@@ -125,25 +125,44 @@ class Layer:
         )
 
 
+class Mxfp8Gradients(torch.autograd.Function):
+    """`rows @ expert.T * weights`. Each gradient GEMM quantizes its operands along its own contraction."""
+
+    @staticmethod
+    def forward(ctx, rows, expert, weights):
+        ctx.save_for_backward(rows, expert, weights)
+        return rows @ expert.T * weights
+
+    @staticmethod
+    def backward(ctx, gradient):
+        rows, expert, weights = ctx.saved_tensors
+        gradient, rows, expert = map(rounded, (gradient, rows, expert))
+        through = rounded(round_to_mxfp8(gradient, 1) @ round_to_mxfp8(expert, 0))
+        grad_expert = round_to_mxfp8(gradient, 0).T @ round_to_mxfp8(rounded(rows * weights), 0)
+        return through * weights, grad_expert, (through * rows).sum(1, keepdim=True)
+
+
 def exact_layer(
     x, gate_up, down, topk_weights, gate_up_bias, down_bias, topk_ids, activation,
-    recipe="bf16", four_over_six=False, backward="dequant_bf16", rounding=rounded,
+    recipe="bf16", four_over_six=False, backward="dequant_bf16", rounding=rounded, quantizes_gradients=True,
 ):  # fmt: skip
-    def product(rows, expert):
-        """What the gradients see, and the forward's value."""
+    is_nvfp4 = recipe.startswith("nvfp4")
+    in_mxfp8 = quantizes_gradients and "mxfp8" in (backward if is_nvfp4 else recipe)
+
+    def product(rows, expert, weights):
+        """Has the forward's value, and the gradients that the recipe gives."""
         values = quantized_values(rows, expert, recipe, four_over_six)
-        if recipe.startswith("nvfp4") and backward.startswith("dequant"):
+        if is_nvfp4 and backward.startswith("dequant"):
             rows, expert = with_value(rows, values[0]), with_value(expert, values[1])
-        return rows @ expert.T, values[0] @ values[1].T
+        seen = Mxfp8Gradients.apply(rows, expert, weights) if in_mxfp8 else rows @ expert.T * weights
+        return with_value(seen, values[0] @ values[1].T * weights)
 
     out, gate_up, down = torch.zeros_like(x), gate_up.unbind(), down.unbind()
     for expert in topk_ids[(topk_ids >= 0) & (topk_ids < len(down))].unique():
         tokens, choices = (topk_ids == expert).nonzero().T
+        weights = topk_weights[tokens, choices, None]
         first, second = (0 if bias is None else bias[expert] for bias in (gate_up_bias, down_bias))
-        hidden = rounding(with_value(*product(x[tokens], gate_up[expert]))) + first
+        hidden = rounding(product(x[tokens], gate_up[expert], torch.ones_like(weights))) + first
         activated = rounding(ACTIVATIONS[activation](*hidden.split(down[0].shape[1], -1)))
-        terms = [
-            (rows + second) * topk_weights[tokens, choices, None] for rows in product(activated, down[expert])
-        ]
-        out = out.index_add(0, tokens, with_value(*terms))
+        out = out.index_add(0, tokens, product(activated, down[expert], weights) + second * weights)
     return out

@@ -60,8 +60,8 @@ def grouped_product(matrix, weight, offsets):
 
 def grouped_gradients(gradient, matrix, weight, offsets):
     """The FP64 gradients of `grouped_product` in `matrix` and `weight`."""
-    of_weight = [matrix[rows].double().T @ gradient[rows].double() for rows in group_slices(offsets)]
-    return grouped_product(gradient, weight.mT, offsets), torch.stack(of_weight)
+    grad_weight = [matrix[rows].double().T @ gradient[rows].double() for rows in group_slices(offsets)]
+    return grouped_product(gradient, weight.mT, offsets), torch.stack(grad_weight)
 
 
 def quantize_mxfp8(values):
@@ -91,9 +91,9 @@ def mxfp8_step(gradient, matrix, weight, offsets):
         live = [round_to_mxfp8(values[rows], 0) for rows in group_slices(offsets) if rows.stop > rows.start]
         return torch.cat(live)
 
-    of_weight = [along_groups(matrix), along_groups(gradient)]
+    grad_weight = [along_groups(matrix), along_groups(gradient)]
     return (
         grouped_product(round_to_mxfp8(matrix, 1), round_to_mxfp8(weight, 1), offsets),
         grouped_product(round_to_mxfp8(gradient, 1), round_to_mxfp8(weight, 2).mT, offsets),
-        torch.stack([of_weight[0][rows].T @ of_weight[1][rows] for rows in group_slices(offsets)]),
+        torch.stack([grad_weight[0][rows].T @ grad_weight[1][rows] for rows in group_slices(offsets)]),
     )

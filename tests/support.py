@@ -175,10 +175,10 @@ class Problem:
     gradient: torch.Tensor
 
     @classmethod
-    def random(cls, device, sizes=RAGGED, depth=160, columns=136, tail=0):
+    def random(cls, device, sizes=RAGGED, k=160, columns=136, tail=0):
         rows = sum(sizes) + tail
-        matrix = torch.randn(rows, depth) * torch.randn(rows, 1).exp()
-        weight = torch.randn(len(sizes), columns, depth) * torch.randn(len(sizes), 1, 1).exp() * 0.02
+        matrix = torch.randn(rows, k) * torch.randn(rows, 1).exp()
+        weight = torch.randn(len(sizes), columns, k) * torch.randn(len(sizes), 1, 1).exp() * 0.02
         matrix, weight, gradient = (
             t.bfloat16().to(device) for t in (matrix, weight, torch.randn(rows, columns))
         )
@@ -211,19 +211,19 @@ class PackedProblem:
     expert_scales: torch.Tensor | None
 
     @classmethod
-    def random(cls, sizes=RAGGED, depth=160, columns=136, tail=0, kind="nvfp4"):
+    def random(cls, sizes=RAGGED, k=160, columns=136, tail=0, kind="nvfp4"):
         def random_bytes(low, high, *shape):
             return torch.randint(low, high, shape, dtype=torch.uint8)
 
         def operand(*rows):
             if kind == "nvfp4":
                 codes, scales = (
-                    random_bytes(0, 256, *rows, depth // 2),
-                    random_bytes(0x50, 0x7F, *rows, depth // 16),
+                    random_bytes(0, 256, *rows, k // 2),
+                    random_bytes(0x50, 0x7F, *rows, k // 16),
                 )
                 return codes, scales, torch.randn(rows[0]).exp() / 2688
-            codes = random_bytes(0, 0x7F, *rows, depth) | random_bytes(0, 2, *rows, depth) << 7
-            return codes, random_bytes(90, 130, *rows, 1) + random_bytes(0, 4, *rows, depth // 32), None
+            codes = random_bytes(0, 0x7F, *rows, k) | random_bytes(0, 2, *rows, k) << 7
+            return codes, random_bytes(90, 130, *rows, 1) + random_bytes(0, 4, *rows, k // 32), None
 
         return cls(kind, offsets_of(sizes), *operand(sum(sizes) + tail), *operand(len(sizes), columns))
 

@@ -175,7 +175,7 @@ import torch, prime_kernels
 torch.utils.backend_registration._setup_privateuseone_for_python_backend("other")
 x = torch._C._acc.create_empty_tensor((8, 32), torch.bfloat16)
 try:
-    torch.ops.prime_rl._infer_linear(x, [x], None, None, None, True, "bf16", False, "prime", False)
+    prime_kernels.mxfp8_moe.quantize_rows(x)
 except ValueError as error:
     print(error)
 """

@@ -35,7 +35,7 @@ EXPECTED = {
     | {
         r"sm90.*Activate": (4, ["LDGSTS", "MUFU.EX2"]),
         r"sm90.*Pointwise": (4, ["UTMASTG", "MUFU.EX2"]),
-        r"sm90.*Store": (11, ["UTMASTG"]),
+        r"sm90.*5StoreE": (11, ["UTMASTG"]),
         r"narrow_gemm.*Hopper": (20, ["HGMMA", "UTMALDG"]),
         r"narrow_gemm.*\d+Fp8E": (3, ["QGMMA", "UTMALDG"]),
         r"sm90.*grouped_gemm": (14, ["GMMA", "UTMALDG"]),
@@ -69,7 +69,7 @@ def machine_code(arch):
 
 
 def resources(arch):
-    """Each kernel's stack, static shared memory and local memory. The twins are not part of the product."""
+    """Each kernel's stack, static shared memory and local memory. Emulators do not ship, and are left out."""
     text = of_arch(arch, "--dump-resource-usage")
     kernels = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+) SHARED:(\d+) LOCAL:(\d+)", text)
     assert len(kernels) == text.count("Function ") > 30
@@ -128,7 +128,7 @@ def test_each_kernel_fits_the_chips_shared_memory(arch):
 @pytest.mark.parametrize("arch", [arch for arch in ARCHS if arch != "8.0"])
 def test_a_kernel_that_starts_early_touches_no_memory_before_it_waits(arch):
     """A compiler may move a read that it takes for constant."""
-    names = "narrow_gemm|(round|combine|epilogue)_rows|place_slots|decode_activations|reduce_partials|cast_|rmsnorm"
+    names = "narrow_gemm|(round|combine|epilogue)_rows|place_slots|decode_act|reduce_partials|cast_|rmsnorm"
     early = {name: code for name, code in machine_code(arch).items() if re.search(names, name)}
     assert len(early) >= 20
     for name, code in early.items():

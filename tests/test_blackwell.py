@@ -1,4 +1,4 @@
-"""What can be shown of the Blackwell kernels without the chip, beside the twins and test_binary.py."""
+"""What can be shown of the Blackwell kernels without the chip, beside the emulators and test_binary.py."""
 
 import json
 from pathlib import Path
@@ -91,7 +91,7 @@ print(json.dumps(seen))
 def test_a_back_end_that_fails_its_first_run_gives_way_with_one_warning(gpu, monkeypatch, fault, detail):
     name = backend(gpu)
     if name in ("sm80", "sm90") or torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("only a twin can be told to fail")
+        pytest.skip("only an emulator can be told to fail")
     monkeypatch.setenv("PRIME_KERNELS_TWIN_FAULT", fault)
     seen = json.loads(run_python("-c", FIRST_RUN, TESTS).stdout)
     assert seen["after capture"] == [name, 0] and seen["at the end"] == "sm80"

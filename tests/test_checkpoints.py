@@ -27,10 +27,10 @@ def checkpoint(convention="modelopt"):
         {part: [] for part in SHAPES},
     )
     for expert in range(EXPERTS):
-        for part, (rows, depth) in SHAPES.items():
+        for part, (rows, k) in SHAPES.items():
             stem, factor = f"{PREFIX}.{expert}.{part}_proj.", torch.rand(()) / 2000 + 1e-4
-            codes = torch.randint(256, (rows, depth // 2), dtype=torch.uint8)
-            scales = torch.randint(0x50, 0x7F, (rows, depth // 16), dtype=torch.uint8)
+            codes = torch.randint(256, (rows, k // 2), dtype=torch.uint8)
+            scales = torch.randint(0x50, 0x7F, (rows, k // 16), dtype=torch.uint8)
             tensors[stem + "weight_scale"] = scales.view(torch.float8_e4m3fn)
             if convention == "modelopt":
                 tensors |= {
@@ -110,7 +110,7 @@ def test_the_fused_form_and_a_share_of_the_experts(tmp_path):
 
 
 def test_a_checkpoint_as_users_keep_it(tmp_path):
-    """A hub's links, a Mac's hidden twins, an edited index, a prefix with its dot, and no index."""
+    """A hub's links, a Mac's hidden files, an edited index, a prefix with its dot, and no index."""
     store, folder = tmp_path / "blobs", tmp_path / "my model [v2]"
     store.mkdir()
     folder.mkdir()

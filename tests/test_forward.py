@@ -29,20 +29,20 @@ def test_random_shapes_against_fp64(device, seed, kind):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "depth", "columns"),
+    ("sizes", "k", "columns"),
     [(range(0, 270, 7), 96, 264), ([5000, 2, 2300], 64, 1032), ([200, 40], 7168, 264)],
     ids=["every tile height", "many tiles", "long sums"],
 )
 @each_kind
-def test_chosen_shapes_against_fp64(device, sizes, depth, columns, kind):
-    problem = PackedProblem.random(list(sizes), depth, columns, kind=kind)
+def test_chosen_shapes_against_fp64(device, sizes, k, columns, kind):
+    problem = PackedProblem.random(list(sizes), k, columns, kind=kind)
     problem.assert_is_right(device)
 
 
 @pytest.mark.parametrize("side", ["activations", "weight"])
 def test_every_nvfp4_code_under_every_scale_byte_is_exact(device, side):
     """The other operand is the identity, so each output is one decoded value."""
-    problem = PackedProblem.random([256], depth=256, columns=256)
+    problem = PackedProblem.random([256], k=256, columns=256)
     # Each code comes at each place in a block.
     place = torch.arange(256)
     nibbles = ((place + place // 16) % 16).expand(256, -1).byte()
@@ -63,7 +63,7 @@ def test_every_nvfp4_code_under_every_scale_byte_is_exact(device, side):
 @pytest.mark.parametrize("kind", ["mxfp8", "mxfp8-exact"])
 @pytest.mark.parametrize("side", ["activations", "weight"])
 def test_every_mxfp8_code_under_every_scale_that_bf16_holds(device, side, kind):
-    problem = PackedProblem.random([256], depth=256, columns=256, kind=kind)
+    problem = PackedProblem.random([256], k=256, columns=256, kind=kind)
     every = torch.arange(256).byte()
     codes, scales = every.masked_fill(every & 0x7F == 0x7F, 0), every.masked_fill(every > 246, 255)
     tested = codes.expand(256, -1), scales[:, None].expand(-1, 8)
@@ -97,8 +97,8 @@ def test_global_scales_far_from_one(device, token, expert):
 def test_the_padding_among_the_scales_is_never_used(device, kind):
     """Other quantizers leave those bytes unwritten."""
     # CUTLASS multiplies zeros by the scales that pad a row, so there only whole rows of padding are free.
-    depth = 256 if backend(device) in ("sm100", "sm110") else 160
-    problem = PackedProblem.random(depth=depth, tail=9, kind=kind)
+    k = 256 if backend(device) in ("sm100", "sm110") else 160
+    problem = PackedProblem.random(k=k, tail=9, kind=kind)
     arguments = problem.arguments(device)
     for name in ("activation_block_scales", "weight_block_scales"):
         swizzled = arguments[name].view(torch.uint8)
@@ -130,7 +130,7 @@ def test_every_way_in_gives_the_same_bits(device, arithmetic, four_over_six):
 
 
 def test_the_error_against_bf16_is_that_of_two_quantized_operands(device):
-    problem = Problem.random(device, depth=512)
+    problem = Problem.random(device, k=512)
     want = grouped_product(problem.matrix, problem.weight, problem.offsets)
     assert relative_error(problem.forward(), want) == pytest.approx(0.134, rel=0.05)
 
@@ -145,7 +145,7 @@ def decoding_gpu(gpu):
 @pytest.mark.usefixtures("decoding_gpu")
 def test_the_gpu_paths_agree_with_a_bf16_gemm_on_the_decoded_operands(gpu):
     """All sum K in one order, which lets an op with BF16 activations share a trainer's bits."""
-    problem = PackedProblem.random(depth=1056, columns=264)
+    problem = PackedProblem.random(k=1056, columns=264)
     problem.token_scales.fill_(1)
     problem.expert_scales.fill_(1)
     arguments = problem.arguments(gpu)
@@ -157,7 +157,7 @@ def test_the_gpu_paths_agree_with_a_bf16_gemm_on_the_decoded_operands(gpu):
 
 @pytest.mark.usefixtures("decoding_gpu")
 def test_exact_mxfp8_agrees_with_a_bf16_gemm_on_the_decoded_operands(gpu):
-    problem = PackedProblem.random(depth=7168, columns=264, kind="mxfp8-exact")
+    problem = PackedProblem.random(k=7168, columns=264, kind="mxfp8-exact")
     matrix = decode_mxfp8(problem.codes, problem.scales).to(gpu, torch.bfloat16)
     weight = decode_mxfp8(problem.weight_codes, problem.weight_scales).to(gpu, torch.bfloat16)
     assert_same_bits(problem.multiply(gpu), ops.grouped_bf16_gemm(matrix, weight.mT, problem.offsets.to(gpu)))

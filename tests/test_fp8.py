@@ -64,9 +64,9 @@ def test_a_cast_of_nothing_and_of_one_value(device):
     assert fp8.cast(torch.tensor(1.3, device=device), E5M2).float() == 1.25
 
 
-def operands(device, rows=70, depth=160, columns=136, pairing=(E4M3, E4M3)):
+def operands(device, rows=70, k=160, columns=136, pairing=(E4M3, E4M3)):
     a, b = (
-        (torch.randn(lines, depth) * torch.randn(lines, depth).exp()).clamp(-400, 400).to(dtype).to(device)
+        (torch.randn(lines, k) * torch.randn(lines, k).exp()).clamp(-400, 400).to(dtype).to(device)
         for lines, dtype in zip((rows, columns), pairing, strict=True)
     )
     return a, b.mT
@@ -80,8 +80,8 @@ def exact(tensor):
 @pytest.mark.parametrize("seed", range(4))
 def test_every_tile_gives_one_product_rounded_once(device, each_tile, seed, pairing):
     rng = random.Random(seed)
-    rows, depth, columns = [1, 8, 50, 300][seed], rng.randint(1, 1500), 8 * rng.randint(1, 50)
-    a, b = operands(device, rows, depth, columns, pairing)
+    rows, k, columns = [1, 8, 50, 300][seed], rng.randint(1, 1500), 8 * rng.randint(1, 50)
+    a, b = operands(device, rows, k, columns, pairing)
     scale_a, scale_b, bias = (
         torch.randn(shape, device=device) for shape in ((rows, 1), (1, columns), columns)
     )

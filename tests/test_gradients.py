@@ -40,19 +40,19 @@ def test_gradients_against_fp64(device, seed, backward):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "depth", "columns"),
+    ("sizes", "k", "columns"),
     [(range(0, 530, 23), 72, 136), ([5000, 2, 2300], 520, 776), ([1], 8, 8)],
     ids=["every tile height", "many tiles", "smallest"],
 )
-def test_the_bf16_ops_against_fp64(device, sizes, depth, columns):
-    problem = Problem.random(device, list(sizes), depth, columns, tail=3)
+def test_the_bf16_ops_against_fp64(device, sizes, k, columns):
+    problem = Problem.random(device, list(sizes), k, columns, tail=3)
     matrix, weight, offsets, gradient = problem.matrix, problem.weight, problem.offsets, problem.gradient
-    of_matrix, of_weight = grouped_gradients(gradient, matrix, weight, offsets)
+    grad_matrix, grad_weight = grouped_gradients(gradient, matrix, weight, offsets)
     assert_rounded_once(
         ops.grouped_bf16_gemm(matrix, weight, offsets), grouped_product(matrix, weight, offsets)
     )
-    assert_rounded_once(ops.grouped_bf16_gemm(gradient, weight.mT, offsets), of_matrix)
-    assert_rounded_once(ops.grouped_bf16_weight_gradient(gradient, matrix, offsets).mT, of_weight)
+    assert_rounded_once(ops.grouped_bf16_gemm(gradient, weight.mT, offsets), grad_matrix)
+    assert_rounded_once(ops.grouped_bf16_weight_gradient(gradient, matrix, offsets).mT, grad_weight)
 
 
 @each_backward
@@ -61,7 +61,7 @@ def test_gradients_have_the_bits_of_torchs_grouped_gemm(gpu, sizes, backward):
     promised = {9: ("sm80", "sm90", "sm120"), 10: ("sm100",)}
     if backend(gpu) not in promised.get(torch.cuda.get_device_capability()[0], ()):
         pytest.skip("torch has no grouped GEMM on this back end's tensor cores")
-    problem = Problem.random(gpu, sizes, depth=1056, columns=520)
+    problem = Problem.random(gpu, sizes, k=1056, columns=520)
     wanted = backward_operands(problem, backward).step(
         lambda x, w, offs: torch.nn.functional.grouped_mm(x, w, offs=offs)
     )
@@ -70,12 +70,12 @@ def test_gradients_have_the_bits_of_torchs_grouped_gemm(gpu, sizes, backward):
 
 @pytest.mark.parametrize("per_row", [False, True], ids=["expert scales", "row scales"])
 @pytest.mark.parametrize(
-    ("sizes", "depth", "columns"),
+    ("sizes", "k", "columns"),
     [(range(0, 530, 23), 96, 136), ([700, 2, 300], 544, 328), ([1], 32, 8), ([9000], 64, 40)],
     ids=["every tile height", "many tiles", "smallest", "many rows"],
 )
-def test_the_input_gradient_multiplies_by_the_dequantized_weights(device, sizes, depth, columns, per_row):
-    packed = PackedProblem.random(list(sizes), depth, columns, tail=3)
+def test_the_input_gradient_multiplies_by_the_dequantized_weights(device, sizes, k, columns, per_row):
+    packed = PackedProblem.random(list(sizes), k, columns, tail=3)
     scales, gradient = packed.weight_scales, torch.randn(len(packed.codes), columns).bfloat16()
     # From products that are subnormal to ones near overflow.
     exponents = (
@@ -96,7 +96,7 @@ def test_the_input_gradient_multiplies_by_the_dequantized_weights(device, sizes,
 
 
 def test_dequant_bf16_saves_only_the_packed_operands(device):
-    problem = Problem.random(device, [512] * 4, depth=1024, columns=256)
+    problem = Problem.random(device, [512] * 4, k=1024, columns=256)
     originals = problem.matrix.nbytes + problem.weight.nbytes
     assert 0.28 * originals < saved_bytes(problem.step) <= 0.3 * originals
     assert saved_bytes(lambda: problem.step(backward="bf16")) == originals + problem.offsets.nbytes

@@ -30,16 +30,16 @@ def release_gpu_memory():
     torch.cuda.empty_cache()
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(WIDTH, 8), (32, WIDTH)], ids=["input", "output"])
+@pytest.mark.parametrize(("k", "columns"), [(WIDTH, 8), (32, WIDTH)], ids=["input", "output"])
 @each_forward
-def test_many_rows(device, depth, columns, gemm):
-    small = Problem.random(device, [0, END], depth, columns)
+def test_many_rows(device, k, columns, gemm):
+    small = Problem.random(device, [0, END], k, columns)
     want = small.step(gemm)
     large = stretched(small)
     assert max(large.matrix.numel(), large.gradient.numel()) > 2**31
-    out, of_matrix, of_weight = large.step(gemm)
-    assert_same_bits((out[-END:], of_matrix[-END:], of_weight[1]), (want[0], want[1], want[2][1]))
-    assert not out[:END].any() and not of_weight[0].any()
+    out, grad_matrix, grad_weight = large.step(gemm)
+    assert_same_bits((out[-END:], grad_matrix[-END:], grad_weight[1]), (want[0], want[1], want[2][1]))
+    assert not out[:END].any() and not grad_weight[0].any()
 
 
 @each_module
@@ -56,6 +56,6 @@ def test_many_weights(device, module):
     out = module.grouped_gemm(matrix, quantized, offsets)
     out.backward(small.gradient)
     assert_same_bits((out, matrix.grad), want[:2])
-    of_weight = ops.grouped_bf16_weight_gradient(small.gradient, matrix.detach(), offsets)
-    assert_same_bits(of_weight[-1].T, small.step(backward="bf16")[2][0])
-    assert not bits(of_weight[-2]).any()
+    grad_weight = ops.grouped_bf16_weight_gradient(small.gradient, matrix.detach(), offsets)
+    assert_same_bits(grad_weight[-1].T, small.step(backward="bf16")[2][0])
+    assert not bits(grad_weight[-2]).any()

@@ -11,13 +11,17 @@ from prime_kernels import backend, moe, quantize_experts
 from prime_kernels._bench.peers import plain_layer
 
 FORCED_TILES = ("wide",)
+# One GEMM that did not quantize its operands would be off by 0.035.
+MXFP8_LIMIT = 0.025
 
 
 def assert_is_right(layer, recipe, **options):
-    # A value that rounds the other way can take the next code, and MXFP8 gradients quantize their operands.
+    # A value that rounds the other way can take the next code.
     has_mxfp8_gradients = "mxfp8" in (recipe + options.get("backward", ""))
     forward_limit = {"nvfp4": 1e-2, "mxfp8": 1.5e-2}.get(recipe, 4e-3)
-    limits = [forward_limit] + [0.08 if has_mxfp8_gradients else 2 * forward_limit] * len(layer.leaves())
+    limits = [forward_limit] + [MXFP8_LIMIT if has_mxfp8_gradients else 2 * forward_limit] * len(
+        layer.leaves()
+    )
     errors = map(
         relative_error, layer.step(recipe=recipe, **options), layer.exact_step(recipe=recipe, **options)
     )
@@ -58,6 +62,17 @@ def test_each_nvfp4_backward_with_4over6(device, backward, recipe):
     assert_is_right(Layer.random(device), recipe, backward=backward, four_over_six=True)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"recipe": "mxfp8"}, {"recipe": "nvfp4_a16", "backward": "dequant_mxfp8"}],
+    ids=["mxfp8", "nvfp4"],
+)
+def test_a_backward_in_bf16_would_not_pass_for_one_in_mxfp8(device, options):
+    layer = Layer.random(device)
+    got, unquantized = layer.step(**options), layer.exact_step(**options, quantizes_gradients=False)
+    assert min(map(relative_error, got[1:4], unquantized[1:4])) > MXFP8_LIMIT
+
+
 @each_recipe
 def test_many_tiles_for_each_thread_block(device, recipe):
     assert_is_right(Layer.random(device, 5000, 40, 4, 576, 320), recipe)
@@ -89,10 +104,10 @@ def test_slots_with_no_expert_give_zeros_and_reach_nothing(device, dtype, recipe
     assert_is_right(layer, recipe)
     want, idle = layer.step(recipe=recipe), empty.all(-1)
     layer.topk_weights[empty] = layer.x[idle] = layer.gradient[idle] = torch.nan
-    out, of_x, of_gate_up, of_down, of_weights, *_ = got = layer.step(recipe=recipe)
+    out, grad_x, grad_gate_up, grad_down, grad_weights, *_ = got = layer.step(recipe=recipe)
     assert_same_bits(got, want)
     assert not any(
-        part.any() for part in (out[idle], of_x[idle], of_weights[empty], of_gate_up[-1], of_down[-1])
+        part.any() for part in (out[idle], grad_x[idle], grad_weights[empty], grad_gate_up[-1], grad_down[-1])
     )
 
 

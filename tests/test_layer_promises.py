@@ -64,9 +64,9 @@ def test_a_wrong_id_raises_on_the_cpu_and_spoils_its_token_on_a_gpu(device, wron
         ):
             layer.forward(recipe=recipe)
         return
-    out, of_x, _, _, of_weights = layer.step(recipe=recipe)
-    assert out[0].isnan().all() and of_x[0].isnan().all() and of_weights[0, 1].isnan()
-    assert_same_bits((out[1:], of_x[1:]), (want[0][1:], want[1][1:]))
+    out, grad_x, _, _, grad_weights = layer.step(recipe=recipe)
+    assert out[0].isnan().all() and grad_x[0].isnan().all() and grad_weights[0, 1].isnan()
+    assert_same_bits((out[1:], grad_x[1:]), (want[0][1:], want[1][1:]))
 
 
 @each_view
@@ -170,14 +170,17 @@ def test_the_peak_memory_beside_torchs(gpu):
 @pytest.mark.parametrize(("dim", "inner"), [(4096, 64), (64, 4096)])
 def test_more_than_2_to_the_31_routed_values(gpu, dim, inner, recipe):
     if backend(gpu) not in ("sm80", "sm90") and torch.cuda.get_device_capability() == (9, 0):
-        pytest.skip("too slow for a twin")
+        pytest.skip("too slow for an emulator")
     small = Layer.random(gpu, 64, 3, 8, dim, inner)
     small.topk_ids.fill_(2)
     large = small.of_tokens(torch.arange(2**31 // 4096 // 8 + 128, device=gpu) % 64)
     large.topk_ids[:-64] = 0
-    (out, of_x, of_gate_up, of_down, of_weights), want = large.step(recipe=recipe), small.step(recipe=recipe)
+    (out, grad_x, grad_gate_up, grad_down, grad_weights), want = (
+        large.step(recipe=recipe),
+        small.step(recipe=recipe),
+    )
     assert_same_bits(
-        (out[-64:], of_x[-64:], of_gate_up[2], of_down[2], of_weights[-64:]),
+        (out[-64:], grad_x[-64:], grad_gate_up[2], grad_down[2], grad_weights[-64:]),
         (*want[:2], want[2][2], want[3][2], want[4]),
     )
     torch.cuda.empty_cache()

@@ -105,8 +105,8 @@ def test_frozen_weights_pass_the_other_gradients(device, recipe):
     dense = Dense.random(device)
     x, bias = dense.x.clone().requires_grad_(), dense.bias.clone().requires_grad_()
     out = dense.frozen(recipe).but(x=x, bias=bias).forward(recipe=recipe)
-    _, of_x, _, of_bias = dense.step(recipe=recipe)
-    assert_same_bits(torch.autograd.grad(out, (x, bias), dense.gradient), (of_x, of_bias))
+    _, grad_x, _, grad_bias = dense.step(recipe=recipe)
+    assert_same_bits(torch.autograd.grad(out, (x, bias), dense.gradient), (grad_x, grad_bias))
 
 
 def test_nvfp4_saves_only_packed_operands(device):
@@ -182,7 +182,7 @@ def test_a_split_depth_is_right_and_repeatable(device, each_tile, rows, recipe):
         (
             40,
             {"recipe": "nvfp4_a16", "batch_invariant": False},
-            ["narrow_gemm", "finish_sums", "finish_rows"],
+            ["narrow_gemm", "finish_sums", "epilogue_rows"],
         ),
     ],
 )
@@ -218,8 +218,8 @@ def test_a_row_that_is_not_finite_touches_no_other(device, value, rows, recipe, 
 @each_recipe
 def test_no_rows(device, recipe):
     dense = Dense.random(device, 0)
-    out, of_x, of_weight, of_bias = dense.step(recipe=recipe, activation="gelu")
-    assert (out.shape, of_x.shape) == ((0, 96), (0, 160)) and not of_weight.any() and not of_bias.any()
+    out, grad_x, grad_weight, grad_bias = dense.step(recipe=recipe, activation="gelu")
+    assert (out.shape, grad_x.shape) == ((0, 96), (0, 160)) and not grad_weight.any() and not grad_bias.any()
     quantized = dense.forward(recipe=recipe, quantize_output=True, output_bound=1.0)
     assert quantized.dequantize().shape == (0, 96) and not quantized.parts[1].view(torch.uint8).any()
 

@@ -42,12 +42,12 @@ def test_random_shapes_against_fp64(device, seed, exact):
 
 @each_precision
 @pytest.mark.parametrize(
-    ("sizes", "depth", "columns"),
+    ("sizes", "k", "columns"),
     [([5000, 2, 2300], 544, 776), ([200, 40], 7168, 264), ([1], 32, 8)],
     ids=["many tiles", "long sums", "smallest"],
 )
-def test_chosen_shapes_against_fp64(device, sizes, depth, columns, exact):
-    assert_step_is_right(Problem.random(device, sizes, depth, columns), exact)
+def test_chosen_shapes_against_fp64(device, sizes, k, columns, exact):
+    assert_step_is_right(Problem.random(device, sizes, k, columns), exact)
 
 
 @each_precision
@@ -64,7 +64,7 @@ def test_operands_of_one_sign(device):
 
 
 def test_spans_of_very_different_size_all_count(device):
-    problem = Problem.random(device, [512], depth=512, columns=512)
+    problem = Problem.random(device, [512], k=512, columns=512)
     sizes = torch.tensor([1.0, 2**-30, 2**30, 2**-15]).repeat_interleave(128).bfloat16().to(device)
     assert_step_is_right(
         problem.but(matrix=problem.matrix * sizes, weight=problem.weight / sizes[:, None]), False
@@ -80,24 +80,24 @@ def test_tiny_gradients_are_as_accurate_as_ordinary_ones(device, exact):
 
 
 def test_the_error_against_bf16_is_that_of_two_quantized_operands(device):
-    problem = Problem.random(device, [512], depth=512)
+    problem = Problem.random(device, [512], k=512)
     wanted = problem.step(lambda matrix, weight, _: (matrix.float() @ weight[0].float()).bfloat16())
     assert list(map(relative_error, problem.step(gemm), wanted)) == pytest.approx([0.0375] * 3, rel=0.08)
 
 
 def test_high_precision_wgrad(device):
     problem = Problem.random(device)
-    *same, of_weight = problem.step(gemm, high_precision_wgrad=True)
+    *same, grad_weight = problem.step(gemm, high_precision_wgrad=True)
     assert_same_bits(same, problem.step(gemm)[:2])
     assert_rounded_once(
-        of_weight, grouped_gradients(problem.gradient, problem.matrix, problem.weight, problem.offsets)[1]
+        grad_weight, grouped_gradients(problem.gradient, problem.matrix, problem.weight, problem.offsets)[1]
     )
 
 
 @each_precision
 @pytest.mark.parametrize("outliers", [1, 3e5])
 def test_weights_quantized_before_give_the_same_bits(device, exact, outliers):
-    problem = add_outliers(Problem.random(device, depth=416, columns=296), outliers)
+    problem = add_outliers(Problem.random(device, k=416, columns=296), outliers)
     want = problem.step(gemm, exact=exact)
     both, one = (mxfp8_moe.quantize_weights(problem.weight, forward_only=flag) for flag in (False, True))
     for quantized in (both, one):
@@ -115,7 +115,7 @@ def test_weights_quantized_before_give_the_same_bits(device, exact, outliers):
 
 
 def test_the_raw_ops_give_the_same_bits_however_their_operands_were_rebased(device):
-    problem = add_outliers(Problem.random(device, depth=416, columns=296), 3e5)
+    problem = add_outliers(Problem.random(device, k=416, columns=296), 3e5)
     want, offsets = problem.step(gemm), problem.offsets
     for rebase in ("never", "lossless", "gemm"):
         x, g = (
@@ -132,7 +132,7 @@ def test_the_raw_ops_give_the_same_bits_however_their_operands_were_rebased(devi
 
 
 def test_activations_are_saved_quantized(device):
-    problem = Problem.random(device, [1024] * 2, depth=256, columns=64)
+    problem = Problem.random(device, [1024] * 2, k=256, columns=64)
     assert (
         0.5 < (saved_bytes(lambda: problem.step(gemm)) - problem.weight.nbytes) / problem.matrix.nbytes < 0.6
     )

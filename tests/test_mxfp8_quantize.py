@@ -35,11 +35,11 @@ def transposed_form(codes, scales):
 
 
 def assert_is_transposed_form(got, codes, scales, rows, groups):
-    depth = round_up(rows + 127 * groups, 128)
+    k = round_up(rows + 127 * groups, 128)
     codes, scales = transposed_form(codes, scales)
-    codes = torch.nn.functional.pad(codes, (0, depth - codes.shape[1]))
-    scales = torch.nn.functional.pad(scales, (0, depth // 32 - scales.shape[1]))
-    assert_same_bits(got, (codes, swizzle(scales).view(-1, depth // 32)))
+    codes = torch.nn.functional.pad(codes, (0, k - codes.shape[1]))
+    scales = torch.nn.functional.pad(scales, (0, k // 32 - scales.shape[1]))
+    assert_same_bits(got, (codes, swizzle(scales).view(-1, k // 32)))
 
 
 @each_file

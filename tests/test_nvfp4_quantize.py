@@ -119,7 +119,7 @@ def test_padding_rows_quantize_to_zeros(device):
 
 
 def test_the_fields_of_a_quantized_tensor(device):
-    problem = Problem.random(device, [3, 130], depth=96, columns=136)
+    problem = Problem.random(device, [3, 130], k=96, columns=136)
 
     def described(tensor):
         return [(part.dtype, part.shape) for part in (tensor.data, tensor.block_scales, tensor.global_scales)]

@@ -55,8 +55,8 @@ def exact_step(layer, x, ids, gradient):
 def step(call, layer, x, ids, gradient):
     x = x.detach().requires_grad_()
     out = call(x, ids)
-    of_x, of_router, *of_experts = torch.autograd.grad(out, [x, *layer.parameters()], gradient)
-    return out, of_x, of_router, *(part.full_tensor() for part in of_experts)
+    grad_x, grad_router, *grad_experts = torch.autograd.grad(out, [x, *layer.parameters()], gradient)
+    return out, grad_x, grad_router, *(part.full_tensor() for part in grad_experts)
 
 
 @pytest.mark.parametrize(("name", "limit"), [("nvfp4_moe", 0.35), ("mxfp8_moe", 0.12)])
@@ -72,7 +72,7 @@ def test_a_compiled_and_checkpointed_layer_on_dtensors(device, one_rank, name, l
     eager = step(layer, layer, *inputs)
     errors = list(map(relative_error, eager, exact_step(layer, *inputs)))
     assert limit / 10 < min(errors) and max(errors) < limit
-    assert not any(of_experts[-1].any() for of_experts in eager[3:])
+    assert not any(grad_experts[-1].any() for grad_experts in eager[3:])
     checkpointed = checkpoint_wrapper(layer, preserve_rng_state=False)
     assert_same_bits(step(checkpointed, layer, *inputs), eager)
     # The compiler rounds torch's own ops otherwise, which can move a code.

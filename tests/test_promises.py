@@ -50,7 +50,7 @@ def test_an_ops_outputs_start_dirty(device, monkeypatch):
 
 @each_gemm
 def test_the_same_input_gives_the_same_bits(device, gemm):
-    problem = Problem.random(device, [900, 7, 1500], depth=512, columns=520)
+    problem = Problem.random(device, [900, 7, 1500], k=512, columns=520)
     first = problem.step(gemm)
     for _ in range(3):
         assert_same_bits(problem.step(gemm), first)
@@ -58,7 +58,7 @@ def test_the_same_input_gives_the_same_bits(device, gemm):
 
 @each_forward
 def test_the_thread_count_changes_no_bit(gemm):
-    problem = Problem.random("cpu", [900, 7], depth=544, columns=520)
+    problem = Problem.random("cpu", [900, 7], k=544, columns=520)
     threads, want = torch.get_num_threads(), problem.step(gemm)
     try:
         for count in (1, 5):
@@ -71,7 +71,7 @@ def test_the_thread_count_changes_no_bit(gemm):
 @pytest.mark.parametrize("rows", [1, 2, 17, 100, 129, 600])
 @each_forward
 def test_a_row_does_not_depend_on_its_batch(device, rows, gemm):
-    problem = Problem.random(device, [50, 1400], depth=1056, columns=264)
+    problem = Problem.random(device, [50, 1400], k=1056, columns=264)
     problem.matrix[701] *= 1000
     kept = slice(700 - rows, 700)
     few = problem.but(matrix=problem.matrix[kept], offsets=offsets_of([0, rows]).to(device))
@@ -81,7 +81,7 @@ def test_a_row_does_not_depend_on_its_batch(device, rows, gemm):
 @each_gemm
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_any_routing(device, routing, gemm):
-    problem = Problem.random(device, ROUTINGS[routing], depth=64, columns=40)
+    problem = Problem.random(device, ROUTINGS[routing], k=64, columns=40)
     matrix, weight, offsets = problem.matrix, problem.weight, problem.offsets
     wanted = (
         grouped_product(matrix, weight, offsets),
@@ -95,7 +95,7 @@ def test_any_routing(device, routing, gemm):
 @each_gemm
 @pytest.mark.parametrize("tail", [0, 5])
 def test_no_live_rows(device, tail, gemm):
-    got = Problem.random(device, [0, 0, 0], depth=64, columns=40, tail=tail).step(gemm)
+    got = Problem.random(device, [0, 0, 0], k=64, columns=40, tail=tail).step(gemm)
     assert [part.shape for part in got] == [(tail, 40), (tail, 64), (3, 64, 40)]
     assert not any(bits(part).any() for part in got)
 
@@ -105,9 +105,9 @@ def test_no_live_rows(device, tail, gemm):
 def test_padding_rows_give_zeros_and_reach_nothing(device, tail, gemm):
     problem = Problem.random(device, tail=tail)
     problem.matrix[-tail:] = problem.gradient[-tail:] = torch.nan
-    *by_row, of_weight = problem.step(gemm)
+    *by_row, grad_weight = problem.step(gemm)
     live = problem.but(matrix=problem.matrix[:-tail], gradient=problem.gradient[:-tail])
-    assert_same_bits([*(part[:-tail] for part in by_row), of_weight], live.step(gemm))
+    assert_same_bits([*(part[:-tail] for part in by_row), grad_weight], live.step(gemm))
     assert not any(bits(part[-tail:]).any() for part in by_row)
 
 

@@ -85,9 +85,9 @@ def test_every_tile_gives_one_product(device, each_tile, seed, kind):
 
 
 @each_kind
-@pytest.mark.parametrize("depth", [32, 416])
-def test_a_thread_block_takes_many_tiles_of_many_groups(device, each_tile, depth, kind):
-    problem = PackedProblem.random(torch.randint(-9, 20, (700,)).clamp(min=0).tolist(), depth, 264, kind=kind)
+@pytest.mark.parametrize("k", [32, 416])
+def test_a_thread_block_takes_many_tiles_of_many_groups(device, each_tile, k, kind):
+    problem = PackedProblem.random(torch.randint(-9, 20, (700,)).clamp(min=0).tolist(), k, 264, kind=kind)
     arguments = problem.arguments(device)
     first, *others = [problem.op(**arguments) for _ in each_tile()]
     assert relative_error(first, problem.exact()) < 3e-3
@@ -96,10 +96,10 @@ def test_a_thread_block_takes_many_tiles_of_many_groups(device, each_tile, depth
 
 @pytest.mark.parametrize("seed", range(6))
 def test_weight_only_against_fp64(device, each_tile, seed):
-    sizes, depth, columns = random_shape(seed)
+    sizes, k, columns = random_shape(seed)
     problem, matrix = (
-        PackedProblem.random(sizes, depth, columns),
-        Problem.random("cpu", sizes, depth, tail=3).matrix,
+        PackedProblem.random(sizes, k, columns),
+        Problem.random("cpu", sizes, k, tail=3).matrix,
     )
     weight = (
         decode_nvfp4(problem.weight_codes, problem.weight_scales).double()

@@ -18,6 +18,7 @@ from support import (
     with_gemms,
 )
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import prime_kernels
@@ -25,11 +26,9 @@ from prime_kernels import nvfp4_moe
 
 # The layers' own tests have these.
 MADE_OF_OTHERS = {
-    "_infer",
     "fused_moe_bf16",
     "fused_moe_mxfp8",
     "_swizzle_scales",
-    "_infer_linear",
     "_dequantize_mxfp8_group",
     "_through_activation",
     "_through_rmsnorm",
@@ -48,17 +47,15 @@ def fresh_compiler():
 def layer_arguments(device):
     layer = Layer.random(device, biased=True)
     offsets, slots, tokens, positions = ops._sort_slots(layer.topk_ids, len(layer.down))
-    first = [layer.x], [layer.gate_up.mT], offsets, tokens, layer.gate_up_bias, "swiglu", False
-    activated, hidden = ops._gather_activate(*first, True)
-    rows = ops._multiply([activated], [layer.down.mT], offsets, False)
-    backward = (
-        [layer.gradient],
-        [layer.down],
-        *first[2:],
-        hidden,
-        activated,
-        layer.topk_weights.flatten()[slots],
-    )
+    x, gate_up, down = (("bf16", [tensor]) for tensor in (layer.x, layer.gate_up.mT, layer.down.mT))
+    options = offsets, tokens, layer.gate_up_bias, "swiglu", False
+    activated, hidden = ops._gather_activate(*x, *gate_up, *options)
+    second = "bf16", [activated], *down, True, offsets, False
+    rows = ops._multiply(*second)
+    frozen = "nvfp4", list(ops.quantize_nvfp4_weights(layer.down))
+    saved = hidden, activated, layer.topk_weights.flatten()[slots]
+    backward = "bf16", [layer.gradient], *frozen, False, *options, *saved
+    routed = layer.topk_ids, layer.topk_weights, layer.gate_up_bias, layer.down_bias, "swiglu"
     return {
         "moe_align": (layer.topk_ids, len(layer.down), 16, 2),
         "_sort_slots": (layer.topk_ids, len(layer.down)),
@@ -68,8 +65,10 @@ def layer_arguments(device):
             len(layer.down),
             128,
         ),
-        "_multiply": ([activated], [layer.down.mT], offsets, False),
-        "_gather_activate": (*first, True),
+        "_infer": (*x, *gate_up, *down, *routed, "bf16", False, "prime", False),
+        "_multiply": second,
+        "_dequantize_weights": frozen,
+        "_gather_activate": (*x, *gate_up, *options),
         "_gather_differentiate": backward,
         "_gathered_weight_gradient": (layer.gradient, activated, offsets, tokens, False),
         "_quantize_gathered_columns": (layer.x, offsets, tokens, False),
@@ -88,19 +87,11 @@ def dense_arguments(device):
     dense, one = Dense.random(device), torch.ones((), device=device)
     a, b = dense.x.to(torch.float8_e5m2), dense.weight.to(torch.float8_e4m3fn).mT
     scales = torch.rand(len(a), 1, device=device), one
+    operands = "bf16", [dense.x], "bf16", [dense.weight[None].mT]
     tensors = [[torch.rand(8, 32, device=device)] for _ in range(5)]
     return {
         "rmsnorm_quantize": (dense.x, dense.x[0], dense.x + 1),
-        "_linear": (
-            [dense.x],
-            [dense.weight[None].mT],
-            dense.bias,
-            "gelu",
-            one.bfloat16(),
-            False,
-            True,
-            True,
-        ),
+        "_linear": (*operands, dense.bias, "gelu", one.bfloat16(), True, True, "bf16", False, "prime", False),
         "cast_fp8": (dense.x, torch.half, one, True),
         "fp8_matmul": (a, b, torch.half, *scales, dense.bias, 2.0, dense.gradient, 0.5, one, True),
         "fp8_accumulate": (dense.gradient.float(), a, b, *scales, dense.bias),
@@ -150,7 +141,7 @@ def test_opcheck(device, name):
         checks = "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"
         assert set(torch.library.opcheck(op, arguments, test_utils=checks).values()) == {"SUCCESS"}
         return
-    as_bytes = [a.view(torch.uint8) if torch.is_tensor(a) and a.itemsize == 1 else a for a in arguments]
+    as_bytes = tree_map_only(torch.Tensor, lambda a: a.view(torch.uint8) if a.itemsize == 1 else a, arguments)
     results = torch.library.opcheck(op, tuple(as_bytes))
     assert set(results.values()) == {"SUCCESS"}
 

@@ -149,8 +149,8 @@ def custom_experts(function, **flags):
             super().__init__()
             self.num_experts, self.act_fn = 3, function
             first = "gate_up_proj" if flags.get("has_gate", True) else "up_proj"
-            for name, rows, depth in ((first, 64 if "gate" in first else 32, 96), ("down_proj", 96, 32)):
-                weight = torch.randn(3, rows, depth) / depth**0.5
+            for name, rows, k in ((first, 64 if "gate" in first else 32, 96), ("down_proj", 96, 32)):
+                weight = torch.randn(3, rows, k) / k**0.5
                 weight = weight.mT.contiguous() if flags.get("is_transposed") else weight
                 setattr(self, name, torch.nn.Parameter(weight.bfloat16()))
                 setattr(self, f"{name}_bias", torch.nn.Parameter(torch.randn(3, rows).bfloat16()))

@@ -54,10 +54,10 @@ def group_sizes(rng):
 
 def grouped_gemm(rng):
     name = rng.choice(["nvfp4-dequant_bf16", "nvfp4-bf16", "nvfp4-weight_only", "mxfp8", "mxfp8-exact"])
-    sizes, depth, columns, luck = group_sizes(rng), width(rng, 32), width(rng, 8), rng.random()
+    sizes, k, columns, luck = group_sizes(rng), width(rng, 32), width(rng, 8), rng.random()
     if len(sizes) > 6:
-        depth, columns = 32, 8 * rng.randint(1, 2)
-    problem = Problem.random("cpu", sizes, depth + 8 * (luck < 0.03), columns, rng.choice([0, 0, 1, 70]))
+        k, columns = 32, 8 * rng.randint(1, 2)
+    problem = Problem.random("cpu", sizes, k + 8 * (luck < 0.03), columns, rng.choice([0, 0, 1, 70]))
     trial = Trial(lambda place: placed(problem, place).step(GEMMS[name]))
     matrix, weight, offsets, gradient = vars(problem).values()
     if luck < 0.03:
@@ -69,8 +69,8 @@ def grouped_gemm(rng):
         want = [torch.full(part.shape, torch.nan) for part in (gradient, matrix, weight[used])]
 
         def run(place):
-            out, of_matrix, of_weight = trial.run(place)
-            return out, of_matrix, of_weight.cpu()[used]
+            out, grad_matrix, grad_weight = trial.run(place)
+            return out, grad_matrix, grad_weight.cpu()[used]
 
         return Trial(run, want, cpu_refusal="offsets must be running totals")
     matrix[sum(sizes) :] = gradient[sum(sizes) :] = torch.nan
@@ -109,8 +109,8 @@ def expert_layer(rng):
 
 def linear_layer(rng):
     recipe, activation = rng.choice(RECIPES), rng.choice([None, "gelu", "gelu_tanh"])
-    depth = rng.choice([width(rng, 32), 32 * rng.randint(64, 90)])
-    dense = Dense.random("cpu", rng.choice(EDGES[2:]), depth, width(rng, 32))
+    k = rng.choice([width(rng, 32), 32 * rng.randint(64, 90)])
+    dense = Dense.random("cpu", rng.choice(EDGES[2:]), k, width(rng, 32))
     options = {"recipe": recipe, "activation": activation, "batch_invariant": rng.random() < 0.5}
     want = activate(dense.product(recipe) + dense.bias, activation)
     if rng.random() < 0.7:
@@ -123,10 +123,8 @@ def linear_layer(rng):
 
 
 def fp8_matmul(rng):
-    rows, depth, columns = rng.choice(EDGES[2:]), rng.randint(1, 700), width(rng, 8)
-    a, b, c, scale = (
-        torch.randn(shape) for shape in ((rows, depth), (depth, columns), (rows, columns), (rows, 1))
-    )
+    rows, k, columns = rng.choice(EDGES[2:]), rng.randint(1, 700), width(rng, 8)
+    a, b, c, scale = (torch.randn(shape) for shape in ((rows, k), (k, columns), (rows, columns), (rows, 1)))
     kinds = [rng.choice([torch.float8_e4m3fn, torch.float8_e5m2]) for _ in range(2)]
     beta, dtype = rng.choice([0, 1]), rng.choice([torch.bfloat16, torch.float32])
 

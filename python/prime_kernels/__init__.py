@@ -4,13 +4,16 @@ from pathlib import Path
 
 from . import _native, dense, flash_moe, fp8, mxfp8_moe, nvfp4_moe, optim
 from ._checkpoint import load_experts, save_experts
-from ._layer import QuantizedExperts, moe, quantize_experts
+from ._frozen import QuantizedExperts, quantize_experts
+from ._layer import moe
+from ._recipe import RECIPES
 from ._registry import KERNELS, backend, is_available, is_built, load, spec, status, unavailable_reason
 from .dense import QuantizedRows, linear, quantize_weight, rmsnorm_quantize
 
 __version__ = _native.VERSION
 __all__ = [
     "KERNELS",
+    "RECIPES",
     "QuantizedExperts",
     "QuantizedRows",
     "backend",

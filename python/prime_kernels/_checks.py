@@ -1,9 +1,28 @@
 """Argument checks for the Python functions, which must refuse a call before the first of its ops runs."""
 
 from collections.abc import Collection
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+_K_MULTIPLE = 32
+_N_MULTIPLE = 8
+_MAX_EXPERTS = 1024
+_MAX_WIDTH = 1 << 20
+_MAX_EXPERT_VALUES = 1 << 34
+_CAST_BY_AUTOCAST = (torch.float32, torch.float16)
+
+T = TypeVar("T")
+
+
+def autocast_input(value: T) -> T:
+    """Casts an FP32 or FP16 tensor as an input of `torch.mm` would be. Anything else passes through."""
+    if isinstance(value, Tensor) and value.dtype in _CAST_BY_AUTOCAST:
+        device = value.device.type
+        if device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
+            return value.to(torch.get_autocast_dtype(device))  # type: ignore[return-value]
+    return value
 
 
 def check_is_tensor(name: str, value: object) -> None:
@@ -69,3 +88,40 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
 
 def wrong_shape(name: str, shape: tuple[int, ...], wanted: str) -> ValueError:
     return ValueError(f"{name} must {wanted}, but got shape {list(shape)}")
+
+
+def checked_weight(name: str, weight: Tensor, axes: tuple[str, ...] = ("E", "K", "N")) -> Tensor:
+    """Returns the weight after autocast."""
+    weight = autocast_input(weight)
+    check_tensor(name, weight, torch.bfloat16, axes)
+    check_weight_shape(name, weight.shape, axes)
+    return weight
+
+
+def check_weight_shape(name: str, shape: tuple[int, ...], axes: tuple[str, ...] = ("E", "K", "N")) -> None:
+    experts = shape[0] if "E" in axes else 1
+    k, n = shape[axes.index("K")], shape[axes.index("N")]
+    if not 1 <= experts <= _MAX_EXPERTS:
+        raise wrong_shape(name, shape, f"have from 1 to {_MAX_EXPERTS} experts")
+    if not _is_supported(k, _K_MULTIPLE):
+        raise wrong_shape(name, shape, f"be [{', '.join(axes)}] with K {_supported(_K_MULTIPLE)}")
+    if not _is_supported(n, _N_MULTIPLE):
+        raise wrong_shape(name, shape, f"be [{', '.join(axes)}] with N {_supported(_N_MULTIPLE)}")
+    if k * n > _MAX_EXPERT_VALUES:
+        raise wrong_shape(name, shape, f"have at most {_MAX_EXPERT_VALUES} values in an expert")
+
+
+def unsupported_shape_reason(dim: int, hidden_dim: int) -> str | None:
+    """Why a layer of these widths cannot run, or None. Each is a GEMM's K, in one projection or the other."""
+    for name, width in (("dim", dim), ("hidden_dim", hidden_dim)):
+        if not _is_supported(width, _K_MULTIPLE):
+            return f"{name} must be {_supported(_K_MULTIPLE)}, but got {width}"
+    return None
+
+
+def _is_supported(width: int, multiple: int) -> bool:
+    return 0 < width <= _MAX_WIDTH and width % multiple == 0
+
+
+def _supported(multiple: int) -> str:
+    return f"a positive multiple of {multiple}, up to {_MAX_WIDTH}"

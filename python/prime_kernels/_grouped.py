@@ -1,39 +1,26 @@
-"""What the grouped GEMMs and their quantizers accept, in either format."""
+"""The grouped GEMM that `nvfp4_moe` and `mxfp8_moe` both present."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
-from ._checks import check_beside, check_dtype, check_tensor, wrong_shape
-from ._library import autocast_input
+from . import _gemm
+from ._checks import autocast_input, check_beside, check_tensor, checked_weight, wrong_shape
+from ._formats import Format
+from ._gemm import Weight, needs_gradient
+from ._recipe import Recipe
 
 TOKEN_GROUP_ALIGNMENT = 32
 """What callers pad each group's rows to. Any group size works."""
 
-_K_STEP = 32
-_N_STEP = 8
-_MAX_EXPERTS = 1024
-_MAX_WIDTH = 1 << 20
-_MAX_EXPERT_VALUES = 1 << 34
 
+class Names(NamedTuple):
+    """What a `grouped_gemm` calls its arguments."""
 
-class Quantized(Protocol):
-    codes: Tensor
-
-
-Q = TypeVar("Q", bound=Quantized)
-
-
-def unsupported_shape_reason(dim: int, hidden_dim: int) -> str | None:
-    """Why a layer of these widths cannot run, or None. Each is a GEMM's K, in one projection or the other."""
-    for name, width in (("dim", dim), ("hidden_dim", hidden_dim)):
-        if not _is_supported(width, _K_STEP):
-            return f"{name} must be {_supported(_K_STEP)}, but got {width}"
-    return None
+    matrix: str
+    weight: str
+    offsets: str
 
 
 def checked_activations(name: str, matrix: Tensor, offsets_name: str, offsets: Tensor) -> Tensor:
@@ -45,92 +32,73 @@ def checked_activations(name: str, matrix: Tensor, offsets_name: str, offsets: T
     return matrix
 
 
-def checked_weight(name: str, weight: Tensor) -> Tensor:
-    """Returns the weight after autocast."""
-    weight = autocast_input(weight)
-    check_tensor(name, weight, torch.bfloat16, ("E", "K", "N"))
-    check_weight_shape(name, weight.shape)
-    return weight
+def grouped_gemm(
+    names: Names, recipe: Recipe, matrix: Tensor, weight: object, quantized: object, offsets: Tensor
+) -> Tensor:
+    """`weight` is `[E, K, N]`, in BF16 or packed in the recipe's format. `quantized` is packed, or None."""
+    matrix = checked_activations(names.matrix, matrix, names.offsets, offsets)
+    forms = _checked_forms(names, recipe.forward.b, weight, quantized, matrix)
+    experts, n, k = forms.shape
+    if experts != offsets.shape[0]:
+        raise wrong_shape(
+            names.weight, (experts, k, n), f"have E = {offsets.shape[0]}, the length of {names.offsets}"
+        )
+    if k != matrix.shape[1]:
+        raise wrong_shape(
+            names.weight,
+            (experts, k, n),
+            f"be [E, K, N] with K = {matrix.shape[1]}, the width of {names.matrix}",
+        )
+    if needs_gradient(matrix, forms.original):
+        return _GroupedGemm.apply(matrix, forms.original, offsets, recipe, forms)
+    return _gemm.forward(
+        recipe, recipe.forward.a.quantize_rows(matrix, offsets), forms.along_k(recipe), offsets
+    )
 
 
-def check_weight_shape(name: str, shape: tuple[int, ...], axes: tuple[str, ...] = ("E", "K", "N")) -> None:
-    experts = shape[0] if "E" in axes else 1
-    depth, columns = shape[axes.index("K")], shape[axes.index("N")]
-    if not 1 <= experts <= _MAX_EXPERTS:
-        raise wrong_shape(name, shape, f"have from 1 to {_MAX_EXPERTS} experts")
-    if not _is_supported(depth, _K_STEP):
-        raise wrong_shape(name, shape, f"be [{', '.join(axes)}] with K {_supported(_K_STEP)}")
-    if not _is_supported(columns, _N_STEP):
-        raise wrong_shape(name, shape, f"be [{', '.join(axes)}] with N {_supported(_N_STEP)}")
-    if depth * columns > _MAX_EXPERT_VALUES:
-        raise wrong_shape(name, shape, f"have at most {_MAX_EXPERT_VALUES} values in an expert")
-
-
-def check_field(
-    name: str, field: Tensor, dtype: torch.dtype, shapes: list[tuple[int, ...]], codes: Tensor
-) -> None:
-    """Checks a part of a quantized weight against its codes."""
-    check_dtype(name, field, dtype)
-    if not any(field.shape == shape for shape in shapes):
-        raise wrong_shape(name, field.shape, f"have shape {list(shapes[0])}")
-    check_beside(name, field, "the codes", codes)
-
-
-@dataclass(frozen=True)
-class GemmSignature(Generic[Q]):
-    """What one format's `grouped_gemm` calls its operands, and how it checks a quantized weight."""
-
-    matrix: str
-    weight: str
-    offsets: str
-    # Takes the argument's name, and returns the shape [E, K, N] that the argument stands for.
-    check_quantized: Callable[[str, Q], tuple[int, int, int]]
-
-    def checked(
-        self, matrix: Tensor, weight: Tensor | Q, quantized: Q | None, offsets: Tensor
-    ) -> tuple[Tensor, Tensor | None, Q | None]:
-        """The matrix, then the weight's BF16 form and its quantized one, whichever were given."""
-        matrix = checked_activations(self.matrix, matrix, self.offsets, offsets)
-        if not isinstance(weight, Tensor):
-            if quantized is not None:
-                raise ValueError(
-                    f"weight_quantized must be None when {self.weight} is already quantized, but got both"
-                )
-            self._check_fits(self.check_quantized(self.weight, weight), weight.codes, matrix, offsets)
-            return matrix, None, weight
-        weight = checked_weight(self.weight, weight)
-        self._check_fits(weight.shape, weight, matrix, offsets)
+def _checked_forms(names: Names, format: Format, weight: object, quantized: object, matrix: Tensor) -> Weight:
+    if not isinstance(weight, Tensor):
         if quantized is not None:
-            shape = self.check_quantized("weight_quantized", quantized)
-            if weight.shape != shape:
-                raise wrong_shape(
-                    "weight_quantized", shape, f"have the shape of {self.weight}, {list(weight.shape)}"
-                )
-            check_beside("weight_quantized", quantized.codes, self.matrix, matrix)
-        return matrix, weight, quantized
-
-    def _check_fits(self, shape: tuple[int, ...], weight: Tensor, matrix: Tensor, offsets: Tensor) -> None:
-        if shape[0] != offsets.shape[0]:
-            raise wrong_shape(
-                self.weight, shape, f"have E = {offsets.shape[0]}, the length of {self.offsets}"
+            raise ValueError(
+                f"weight_quantized must be None when {names.weight} is already quantized, but got both"
             )
-        if shape[1] != matrix.shape[1]:
-            raise wrong_shape(
-                self.weight, shape, f"be [E, K, N] with K = {matrix.shape[1]}, the width of {self.matrix}"
-            )
-        check_beside(self.weight, weight, self.matrix, matrix)
+        return _checked_packed(names.weight, format, weight, names.matrix, matrix)
+    weight = checked_weight(names.weight, weight)
+    check_beside(names.weight, weight, names.matrix, matrix)
+    original = weight.mT
+    if quantized is None:
+        return Weight(tuple(original.shape), original)
+    (experts, n, k), _, rows, columns = _checked_packed(
+        "weight_quantized", format, quantized, names.matrix, matrix
+    )
+    if weight.shape != (experts, k, n):
+        raise wrong_shape(
+            "weight_quantized", (experts, k, n), f"have the shape of {names.weight}, {list(weight.shape)}"
+        )
+    return Weight(tuple(original.shape), original, rows, columns)
 
 
-def needs_gradient(tensor: Tensor | None) -> bool:
-    """A forward-mode tangent counts: autograd then refuses it, where the bare ops would drop it."""
-    if tensor is None:
-        return False
-    return (tensor.requires_grad and torch.is_grad_enabled()) or unpack_dual(tensor).tangent is not None
+def _checked_packed(name: str, format: Format, packed: object, matrix_name: str, matrix: Tensor) -> Weight:
+    if not format.holds(packed):
+        got = "quantized activations" if isinstance(packed, format.packed_class) else type(packed).__name__
+        raise TypeError(f"{name} must be a result of {format.name}_moe.quantize_weights, but got {got}")
+    return Weight.checked(name, format, packed, matrix_name, matrix)
 
 
-def _is_supported(width: int, step: int) -> bool:
-    return 0 < width <= _MAX_WIDTH and width % step == 0
+class _GroupedGemm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, matrix: Tensor, original: Tensor | None, offsets: Tensor, recipe: Recipe, weight: Weight
+    ) -> Tensor:
+        needs_x, needs_weight = ctx.needs_input_grad[:2]
+        rows, saved_rows = _gemm.quantize_input(recipe, matrix, offsets, needs_weight)
+        quantized, saved_weight = weight.for_training(recipe, needs_x)
+        ctx.recipe = recipe
+        _gemm.save(ctx, [saved_rows, saved_weight], [offsets])
+        return _gemm.forward(recipe, rows, quantized, offsets)
 
-
-def _supported(step: int) -> str:
-    return f"a positive multiple of {step}, up to {_MAX_WIDTH}"
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (offsets,) = _gemm.restore(ctx)
+        return *_gemm.backward(ctx.recipe, gradient.contiguous(), x, weight, offsets), None, None, None

@@ -4,13 +4,13 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _native
-from ._checks import check_beside
+from ._checks import autocast_input, check_beside
 
 NAMESPACE = "prime_rl"
 # Where existing callers look for the ops of flash_moe.
@@ -20,19 +20,6 @@ FLASH_NAMESPACE = "prime_moe"
 # double each call's host time.
 _LIBRARIES = {name: torch.library.Library(name, "FRAGMENT") for name in (NAMESPACE, FLASH_NAMESPACE)}
 _LIBRARY = _LIBRARIES[NAMESPACE]
-
-_CAST_BY_AUTOCAST = (torch.float32, torch.float16)
-
-T = TypeVar("T")
-
-
-def autocast_input(value: T) -> T:
-    """Casts an FP32 or FP16 tensor as an input of `torch.mm` would be. Anything else passes through."""
-    if isinstance(value, Tensor) and value.dtype in _CAST_BY_AUTOCAST:
-        device = value.device.type
-        if device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
-            return value.to(torch.get_autocast_dtype(device))  # type: ignore[return-value]
-    return value
 
 
 def native_op(
@@ -48,10 +35,10 @@ def native_op(
     def register(fake: Callable[..., Any]) -> Any:
         name, op = fake.__name__, _define(fake, mutates)
         native = _counting_writes(getattr(_native, name), op) if mutates else getattr(_native, name)
-        for key in ("CPU", "CUDA"):
-            _LIBRARY.impl(name, native, key)
-            if takes_bf16:
-                _LIBRARY.impl(name, _autocasting(op, f"Autocast{key}"), f"Autocast{key}")
+        # For every device, so that one without a back end is refused by name.
+        _LIBRARY.impl(name, native, "CompositeExplicitAutograd")
+        for key in ("AutocastCPU", "AutocastCUDA") if takes_bf16 else ():
+            _LIBRARY.impl(name, _autocasting(op, key), key)
         if quantized:
             _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(op, _on_one_device(fake), lib=_LIBRARY)

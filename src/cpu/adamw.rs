@@ -1,4 +1,4 @@
-//! One AdamW step on one tensor. csrc/dense/adamw.cu is the twin.
+//! One AdamW step on one tensor. csrc/dense/adamw.cu does the same on a GPU.
 
 use rayon::prelude::*;
 
@@ -7,7 +7,7 @@ use crate::problem::AdamWOptions;
 
 const CHUNK: usize = 1 << 14;
 
-/// `largest_squares` is empty but for AMSGrad.
+/// `largest_squares` is empty without AMSGrad.
 pub struct Moments<'a, M> {
     pub means: &'a mut [M],
     pub squares: &'a mut [M],

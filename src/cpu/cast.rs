@@ -1,4 +1,4 @@
-//! Rounding to any floating-point type. csrc/dense/cast.cu is the twin.
+//! Rounding to any floating-point type. csrc/dense/cast.cu does the same on a GPU.
 
 use rayon::prelude::*;
 

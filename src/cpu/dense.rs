@@ -12,11 +12,11 @@ use crate::format::Format;
 use crate::format::float::{E4m3, Float, Value, with_float};
 use crate::format::mxfp8::{Rebase, Recipe};
 use crate::problem::{
-    AdamW, AdamWOptions, AdamWTensor, Address, CastTarget, Gemm, Operand, Partials, Precision, RmsNorm,
-    Typed, WeightCopy,
+    AdamW, AdamWOptions, AdamWTensor, Address, CastTarget, Gemm, Operand, Partials, RmsNorm, Typed,
+    WeightCopy,
 };
 
-/// What a GEMM's operand has on any back end.
+/// Rebases only where no value changes, so that the bytes are the same on every back end.
 const MXFP8: Recipe = Recipe { rebase: Rebase::Lossless, inf_is_nan: true };
 
 pub unsafe fn cast(source: Typed, target: CastTarget) {
@@ -48,8 +48,8 @@ pub unsafe fn reduce_partials(job: Partials, target: CastTarget) {
 }
 
 pub unsafe fn scaling(gemm: &Gemm) -> Option<Scaling> {
-    let Precision::Fp8(_) = gemm.shape.precision else { return None };
-    let (rows, columns, scaling) = (gemm.shape.rows, gemm.shape.columns, gemm.scaling);
+    let (Format::E4m3 | Format::E5m2) = gemm.shape.b else { return None };
+    let (rows, columns) = (gemm.shape.rows, gemm.shape.columns);
     // SAFETY: the operands say how many scales they have, and the bias has one value for each column.
     unsafe {
         let scales = |operand: Operand, count| match operand.per_row_global_scales {
@@ -58,8 +58,8 @@ pub unsafe fn scaling(gemm: &Gemm) -> Option<Scaling> {
         };
         Some(Scaling {
             rows: scales(gemm.a, rows),
-            columns: scales(gemm.b, columns).iter().map(|scale| scale * scaling.alpha).collect(),
-            bias: scaling.bias.map_or_else(|| vec![0.; columns], |bias| widened(bias, columns)),
+            columns: scales(gemm.b, columns).iter().map(|scale| scale * gemm.alpha).collect(),
+            bias: gemm.bias.map_or_else(|| vec![0.; columns], |bias| widened(bias, columns)),
         })
     }
 }
@@ -77,7 +77,7 @@ pub unsafe fn rmsnorm(job: &RmsNorm) {
         let (groups, out) = (Group::equal(1, layout.rows.total()), packed_mut(layout, &job.out));
         match layout.format {
             Format::Nvfp4 => nvfp4::quantize(&groups, &values, job.recipe, out),
-            Format::Mxfp8 => mxfp8::quantize_along_rows(&groups, &values, MXFP8, out),
+            _ => mxfp8::quantize_along_rows(&groups, &values, MXFP8, out),
         }
     }
 }
@@ -98,7 +98,7 @@ pub unsafe fn adamw(job: &AdamW) {
 
 unsafe fn update<W: Value, M: Value>(options: &AdamWOptions, tensor: &AdamWTensor) {
     let count = &[tensor.count];
-    // SAFETY: each tensor has that count, but for the scalars and the layout's scales.
+    // SAFETY: each tensor has that count, except the scalars and the layout's scales.
     unsafe {
         let [means, squares, largest_squares] =
             [tensor.mean, tensor.square, tensor.largest_square].map(|moment| slice_mut::<M>(moment, count));

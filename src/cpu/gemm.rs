@@ -8,22 +8,21 @@ use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, s};
 use rayon::prelude::*;
 
 use super::groups::Group;
-use super::packed::{Packed, RUN};
-use crate::format::float::{Float, Value};
-use crate::format::{e4m3, e5m2};
+use super::packed::Packed;
+use crate::format::RUN;
+use crate::format::float::Value;
 use crate::problem::{GemmShape, Product};
 
 const TILE_SIDE: usize = 512;
 /// Fixed, so that a row's sum is taken in one order whatever else is in the batch.
 const PANEL_K: usize = 256;
 
-/// An operand with all its groups, seen as `[outer, depth]`.
+/// An operand with all its groups, seen as `[mn, k]`.
 pub enum Matrix<'a> {
     Bf16(ArrayView2<'a, bf16>),
-    /// Stored as `[depth, outer]`.
+    /// Stored as `[k, mn]`.
     TransposedBf16(ArrayView2<'a, bf16>),
     Packed(Packed<'a>),
-    Fp8(ArrayView2<'a, u8>, Float),
 }
 
 /// Plain FP8's factors and bias, with one value for each row or column.
@@ -47,8 +46,6 @@ impl Window<'_, '_> {
         match self.matrix {
             Matrix::Bf16(values) => widened(values.slice(s![mn, k])),
             Matrix::TransposedBf16(values) => widened(values.slice(s![k, mn])).reversed_axes(),
-            Matrix::Fp8(codes, Float::E4m3) => codes.slice(s![mn, k]).mapv(e4m3::decode),
-            Matrix::Fp8(codes, _) => codes.slice(s![mn, k]).mapv(e5m2::decode),
             Matrix::Packed(tensor) => {
                 let mut panel = Array2::zeros((mn.len(), k.len()));
                 for (row, mut values) in mn.zip(panel.rows_mut()) {
@@ -124,18 +121,15 @@ pub fn multiply<'m, T: Value>(
     let mut tiles = Vec::new();
     for (group, expert) in groups.iter().zip(&experts) {
         // Whose scales each operand reads.
-        let owners = if matches!(shape.product, Product::WeightGradient { .. }) {
-            [&whole; 2]
-        } else {
-            [group, expert]
-        };
+        let owners = if shape.rows_per_group().is_some() { [&whole; 2] } else { [group, expert] };
         let (rows, columns, first_ks, k) = match shape.product {
             Product::Forward { k } => (group.rows.clone(), expert.rows.clone(), [0, 0], k),
             Product::InputGradient { k } => (group.rows.clone(), 0..shape.columns, [0, group.index * k], k),
             Product::WeightGradient { out_rows } => {
-                let start =
-                    if matches!(a, Matrix::Packed(_)) { group.first_scale_row } else { group.rows.start };
-                (0..out_rows, 0..shape.columns, [start; 2], group.rows.len())
+                (0..out_rows, 0..shape.columns, [group.rows.start; 2], group.rows.len())
+            }
+            Product::TransposedWeightGradient { out_rows } => {
+                (0..out_rows, 0..shape.columns, [group.first_scale_row; 2], group.rows.len())
             }
         };
         for rows in pieces(rows, TILE_SIDE) {

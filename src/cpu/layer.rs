@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use super::activation::{Hidden, Upstream};
 use super::groups::Group;
 use super::routing::{self, Routed};
-use super::{nvfp4, packed, packed_mut, slice, slice_mut};
+use super::{groups, nvfp4, packed, packed_mut, slice, slice_mut};
 use crate::error::Result;
 use crate::format::scale_layout;
 use crate::problem::{
@@ -68,23 +68,21 @@ pub unsafe fn unsort(job: &Sort) -> Result<()> {
 }
 
 pub unsafe fn gather_rows(job: &GatherRows) -> Result<()> {
-    let (row_bytes, source_rows) = (job.row_bytes(), job.gather.rows);
+    let (layout, row_bytes, source_rows) = (job.layout, job.layout.row_bytes(), job.gather.rows);
     // SAFETY: the job gives every size, and the target alone is an output.
     unsafe {
-        let (groups, sources) = (
-            Group::from_offsets(slice(job.offsets, &[job.groups]), job.rows)?,
-            slice::<u32>(job.gather.sources, &[job.rows]),
-        );
+        let (groups, sources) =
+            (groups(layout.rows, job.offsets)?, slice::<u32>(job.gather.sources, &[layout.rows.total()]));
         let (data, source_of) = (slice::<u8>(job.source.data, &[source_rows, row_bytes]), |row: usize| {
             (sources[row] as usize).min(source_rows - 1)
         });
         let copy_data =
             |row, out: &mut [u8]| out.copy_from_slice(&data[source_of(row) * row_bytes..][..row_bytes]);
-        let Some(layout) = job.target_layout() else {
-            let target = slice_mut::<u8>(job.target.data, &[job.rows, row_bytes]);
+        if !layout.format.is_block_scaled() {
+            let target = slice_mut::<u8>(job.target.data, &layout.codes_shape());
             target.par_chunks_mut(row_bytes).enumerate().for_each(|(row, out)| copy_data(row, out));
             return Ok(());
-        };
+        }
         let source =
             packed(Layout { rows: Rows::Grouped { groups: 1, rows: source_rows }, ..layout }, &job.source);
         let (target, blocks) = (packed_mut(layout, &job.target), layout.row_blocks());
@@ -114,7 +112,7 @@ pub unsafe fn epilogue(
 ) -> Result<()> {
     let (rows, width, hidden_width) =
         (shape.rows, epilogue.width, epilogue.width * epilogue.activation.inputs());
-    // SAFETY: these are the shapes that `Step` documents.
+    // SAFETY: these are the shapes that `Epilogue` documents.
     unsafe {
         let hidden = Hidden {
             activation: epilogue.activation,

@@ -17,11 +17,11 @@ mod routing;
 use half::bf16;
 use ndarray::{ArrayView2, ArrayViewMut2};
 
-use crate::backend::Job;
 use crate::error::{Error, Result};
+use crate::format::Format;
 use crate::format::float::{Value, with_float};
 use crate::format::mxfp8::BLOCK;
-use crate::problem::{Address, Gemm, Layout, Mxfp8Rows, Operand, Precision, Product, Rows, Values};
+use crate::problem::{Address, Gemm, Job, Layout, Mxfp8Rows, Operand, Product, Rows};
 use gemm::Matrix;
 use groups::Group;
 use packed::{Packed, PackedMut};
@@ -34,10 +34,15 @@ pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
         match *job {
             Job::QuantizeNvfp4 { values, out, recipe, .. } => {
                 let source = slice(values.bf16, &values.layout.bf16_shape());
-                nvfp4::quantize(&groups(&values)?, source, recipe, packed_mut(values.layout, &out));
+                nvfp4::quantize(
+                    &groups(values.layout.rows, values.offsets)?,
+                    source,
+                    recipe,
+                    packed_mut(values.layout, &out),
+                );
             }
-            Job::QuantizeMxfp8 { values, along_rows, along_columns, recipe, .. } => {
-                let (layout, groups) = (values.layout, groups(&values)?);
+            Job::QuantizeMxfp8 { values, forms: [along_rows, along_columns], recipe, .. } => {
+                let (layout, groups) = (values.layout, groups(values.layout.rows, values.offsets)?);
                 let source = slice(values.bf16, &layout.bf16_shape());
                 if let Some(out) = along_rows {
                     mxfp8::quantize_along_rows(&groups, source, recipe, packed_mut(layout, &out));
@@ -54,16 +59,16 @@ pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
             }
             Job::Dequantize { source, values } => {
                 let out = slice_mut(values.bf16, &values.layout.bf16_shape());
-                packed(values.layout, &source).dequantize(&groups(&values)?, out);
+                packed(values.layout, &source).dequantize(&groups(values.layout.rows, values.offsets)?, out);
             }
             Job::ConvertMxfp8Rows { tensor, quantize } => {
                 with_float!(tensor.shape.float, T => convert_rows::<T>(&tensor, quantize))
             }
-            Job::Gemm { ref gemm, .. } if gemm.partials.is_null() => multiply::<bf16>(gemm, gemm.out)?,
-            Job::Gemm { ref gemm, .. } => multiply::<f32>(gemm, gemm.partials)?,
             Job::Sort { ref sort, .. } => layer::sort(sort)?,
             Job::Unsort(ref sort) => layer::unsort(sort)?,
-            Job::RoundRows { .. } => return Err(Error::system("rounding rows", "only a GPU does that")),
+            Job::RoundRows { .. } | Job::Decode { .. } => {
+                return Err(Error::system("decoding rows", "only a GPU does that"));
+            }
             Job::GatherRows(ref job) => layer::gather_rows(job)?,
             Job::Epilogue { ref epilogue, ref shape, offsets, result } => {
                 layer::epilogue(epilogue, shape, offsets, result)?
@@ -76,6 +81,19 @@ pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
             Job::AdamW(ref job) => dense::adamw(job),
         }
         Ok(())
+    })
+}
+
+/// # Safety
+/// As for [`crate::backend::Queue::multiply`].
+pub unsafe fn multiply(gemm: &Gemm, threads: usize) -> Result<()> {
+    // SAFETY: the caller vouches for every tensor of the GEMM.
+    pool::with_threads(threads)?.install(|| unsafe {
+        if gemm.partials.is_null() {
+            multiply_into::<bf16>(gemm, gemm.out)
+        } else {
+            multiply_into::<f32>(gemm, gemm.partials)
+        }
     })
 }
 
@@ -92,56 +110,34 @@ unsafe fn convert_rows<T: Value>(tensor: &Mxfp8Rows, quantize: bool) {
     }
 }
 
-unsafe fn multiply<T: Value>(gemm: &Gemm, out: Address) -> Result<()> {
-    let Gemm { shape, offsets, a, b, .. } = gemm;
-    let (count, rows, columns) = (shape.groups, shape.rows, shape.columns);
+unsafe fn multiply_into<T: Value>(gemm: &Gemm, out: Address) -> Result<()> {
+    let (shape, [a, b]) = (&gemm.shape, gemm.shape.layouts());
     let mismatch = |error| Error::system("viewing a tensor", error);
-    // SAFETY: these are the shapes that `Product` documents, which the caller vouches for.
+    // SAFETY: the shape gives the layouts of the tensors, which the caller vouches for.
     unsafe {
-        let dense = |operand: &Operand, rows, width| {
-            ArrayView2::<bf16>::from_shape((rows, width), slice(operand.data, &[rows, width]))
-                .map_err(mismatch)
+        let matrix = |operand: &Operand, layout: Layout, k_major: bool| {
+            if layout.format != Format::Bf16 {
+                return Ok(Matrix::Packed(packed(layout, operand)));
+            }
+            let dims = [layout.rows.total(), layout.width];
+            let values = ArrayView2::from_shape(dims, slice(operand.data, &dims)).map_err(mismatch)?;
+            Result::Ok(if k_major { Matrix::Bf16(values) } else { Matrix::TransposedBf16(values) })
         };
-        let groups = Group::from_offsets(slice(*offsets, &[count]), rows)?;
-        let scaling = dense::scaling(gemm);
-        let out_shape = (shape.total_out_rows(), columns);
-        let out = ArrayViewMut2::from_shape(out_shape, slice_mut::<T>(out, &shape.out_shape()))
-            .map_err(mismatch)?;
-        let (a, b) = match (shape.packed_layouts(), shape.product) {
-            (Some([a_layout, b_layout]), _) if shape.precision.a_format().is_none() => {
-                (Matrix::Bf16(dense(a, rows, a_layout.width)?), Matrix::Packed(packed(b_layout, b)))
-            }
-            (Some([a_layout, b_layout]), _) => {
-                (Matrix::Packed(packed(a_layout, a)), Matrix::Packed(packed(b_layout, b)))
-            }
-            (_, Product::Forward { k }) => (
-                Matrix::Bf16(dense(a, rows, k)?),
-                match shape.precision {
-                    Precision::Fp8(float) => {
-                        let codes = ArrayView2::from_shape((columns, k), slice(b.data, &[columns, k]));
-                        Matrix::Fp8(codes.map_err(mismatch)?, float)
-                    }
-                    _ => Matrix::Bf16(dense(b, count * columns, k)?),
-                },
-            ),
-            (_, Product::InputGradient { k }) => {
-                (Matrix::Bf16(dense(a, rows, k)?), Matrix::TransposedBf16(dense(b, count * k, columns)?))
-            }
-            (_, Product::WeightGradient { out_rows }) => (
-                Matrix::TransposedBf16(dense(a, rows, out_rows)?),
-                Matrix::TransposedBf16(dense(b, rows, columns)?),
-            ),
-        };
-        gemm::multiply(shape, &groups, [&a, &b], scaling.as_ref(), out);
+        let a = matrix(&gemm.a, a, !matches!(shape.product, Product::WeightGradient { .. }))?;
+        let b = matrix(&gemm.b, b, matches!(shape.product, Product::Forward { .. }))?;
+        let groups = Group::from_offsets(slice(gemm.offsets, &[shape.groups]), shape.rows)?;
+        let dims = [shape.total_out_rows(), shape.columns];
+        let out = ArrayViewMut2::from_shape(dims, slice_mut::<T>(out, &dims)).map_err(mismatch)?;
+        gemm::multiply(shape, &groups, [&a, &b], dense::scaling(gemm).as_ref(), out);
     }
     Ok(())
 }
 
-unsafe fn groups(values: &Values) -> Result<Vec<Group>> {
-    match values.layout.rows {
+unsafe fn groups(rows: Rows, offsets: Address) -> Result<Vec<Group>> {
+    match rows {
         Rows::Grouped { groups, rows } => {
             // SAFETY: grouped rows come with one offset for each group.
-            Group::from_offsets(unsafe { slice(values.offsets, &[groups]) }, rows)
+            Group::from_offsets(unsafe { slice(offsets, &[groups]) }, rows)
         }
         other => Ok(Group::equal(other.stack().0, other.stack().1)),
     }

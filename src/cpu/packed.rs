@@ -1,4 +1,4 @@
-//! Reading and writing quantized operands, in either format.
+//! Reading and writing quantized operands.
 
 use std::ops::Range;
 
@@ -6,13 +6,10 @@ use half::bf16;
 use rayon::prelude::*;
 
 use super::groups::Group;
+use crate::format::RUN;
 use crate::format::float::Value;
 use crate::format::scale_layout::{self, TILE_ROWS};
-use crate::format::{Format, e2m1, e4m3, e8m0};
 use crate::problem::Layout;
-
-/// Values are decoded this many at a time: a whole NVFP4 block, or half an MXFP8 one.
-pub const RUN: usize = 16;
 
 pub struct Packed<'a> {
     pub layout: Layout,
@@ -25,10 +22,8 @@ pub struct Packed<'a> {
 impl Packed<'_> {
     /// `row` counts from the start of the tensor, and belongs to `group`.
     pub fn global_scale(&self, group: &Group, row: usize) -> f32 {
-        match self.layout.format {
-            Format::Nvfp4 => self.global_scales[if self.per_row_global_scales { row } else { group.index }],
-            Format::Mxfp8 => 1.,
-        }
+        let index = if self.per_row_global_scales { row } else { group.index };
+        if self.layout.format.codec().has_global_scales { self.global_scales[index] } else { 1. }
     }
 
     /// `code * (block scale * factor)` for each value of a row from `first` on, a run at a time.
@@ -42,18 +37,12 @@ impl Packed<'_> {
     ) -> impl Iterator<Item = [f32; RUN]> {
         let (format, blocks) = (self.layout.format, self.layout.row_blocks());
         let scale_row = group.first_scale_row + row - group.rows.start;
+        let (decode, run_bytes) = (format.codec().decode, format.bytes(RUN));
+        let log2_block_runs = format.block().map(|block| (block / RUN).ilog2());
         let scale = move |block| self.block_scales[scale_layout::offset(scale_row, block, blocks)];
         let codes = &self.codes[row * self.layout.row_bytes()..];
-        (first / RUN..self.layout.padded_width() / RUN).map(move |run| match format {
-            Format::Nvfp4 => {
-                let (codes, combined) =
-                    (&codes.as_chunks::<{ RUN / 2 }>().0[run], e4m3::decode(scale(run)) * factor);
-                std::array::from_fn(|i| e2m1::decode(codes[i / 2] >> (i % 2 * 4)) * combined)
-            }
-            Format::Mxfp8 => {
-                let combined = e8m0::decode(scale(run / 2)) * factor;
-                codes.as_chunks::<RUN>().0[run].map(|code| e4m3::decode(code) * combined)
-            }
+        (first / RUN..self.layout.padded_width() / RUN).map(move |run| {
+            decode(&codes[run * run_bytes..], log2_block_runs.map_or(0, |shift| scale(run >> shift)), factor)
         })
     }
 

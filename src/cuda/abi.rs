@@ -5,9 +5,7 @@ pub use generated::*;
 use crate::format::float::Float;
 use crate::format::nvfp4::{Arithmetic, Recipe};
 use crate::format::{Format, mxfp8};
-use crate::problem::{
-    Address, Gather, Gemm, MAX_GROUPS, Mxfp8Rows, Operand, Precision, Product, Rows, Typed, Values,
-};
+use crate::problem::{Address, Gather, Gemm, MAX_GROUPS, Mxfp8Rows, Operand, Product, Rows, Typed, Values};
 
 #[allow(dead_code, non_camel_case_types, clippy::undocumented_unsafe_blocks)]
 mod generated {
@@ -16,11 +14,17 @@ mod generated {
 
 const _: () = assert!(MAX_GROUPS == PK_MAX_GROUPS as usize);
 
+/// Only the unsafe functions of `cuda` make one, so their callers vouch for every tensor that its methods see.
+pub(super) struct Launcher {
+    pub multiprocessors: usize,
+    pub stream: *mut std::ffi::c_void,
+}
+
 /// Calls a launcher, and checks its status. The build script sets a `cfg` for each one that was compiled.
 macro_rules! launch {
     ($launcher:ident($($argument:expr),*)) => {{
         #[cfg($launcher)]
-        // SAFETY: `run`'s caller vouches for the tensors, and the plan fits their shapes.
+        // SAFETY: whoever made the `Launcher` vouches for the tensors, and the plan fits their shapes.
         let result = $crate::cuda::abi::check(stringify!($launcher), unsafe { $crate::cuda::abi::$launcher($($argument),*) });
         #[cfg(not($launcher))]
         let result = {
@@ -68,12 +72,22 @@ impl PkGroups {
     pub fn new(offsets: Address, groups: usize, rows: usize) -> Self {
         Self { ends: offsets.pointer(), count: groups as i32, rows: rows as i32 }
     }
+
+    pub fn of(rows: Rows, offsets: Address) -> Self {
+        match rows {
+            Rows::Grouped { groups, rows } => Self::new(offsets, groups, rows),
+            other => Self::new(Address::default(), other.stack().0, other.stack().1),
+        }
+    }
 }
 
 pub fn format(format: Format) -> PkFormat {
     match format {
+        Format::Bf16 => PK_BF16,
         Format::Nvfp4 => PK_NVFP4,
         Format::Mxfp8 => PK_MXFP8,
+        Format::E4m3 => PK_E4M3,
+        Format::E5m2 => PK_E5M2,
     }
 }
 
@@ -93,21 +107,12 @@ impl From<Typed> for PkValues {
     }
 }
 
-impl From<&Values> for PkGroups {
-    fn from(values: &Values) -> Self {
-        match values.layout.rows {
-            Rows::Grouped { groups, rows } => Self::new(values.offsets, groups, rows),
-            other => Self::new(Address::default(), other.stack().0, other.stack().1),
-        }
-    }
-}
-
 impl PkActivations {
     pub fn new(values: &Values, packed: Operand) -> Self {
         Self {
             bf16: values.bf16.pointer(),
             packed: packed.into(),
-            groups: values.into(),
+            groups: PkGroups::of(values.layout.rows, values.offsets),
             width: values.layout.width as i32,
             scale_rows: values.layout.rows.scale_rows() as i32,
         }
@@ -135,7 +140,7 @@ impl PkMxfp8Operand {
             gather: gather.map(Into::into).unwrap_or_default(),
             along_rows,
             along_columns,
-            groups: values.into(),
+            groups: PkGroups::of(values.layout.rows, values.offsets),
             width: values.layout.width as i32,
             scale_rows: values.layout.rows.scale_rows() as i32,
             transposed_width: values.layout.transposed().padded_width() as i32,
@@ -168,27 +173,23 @@ impl From<&Mxfp8Rows> for PkMxfp8Rows {
 
 impl From<&Gemm> for PkGemm {
     fn from(gemm: &Gemm) -> Self {
-        let (product, k, rows_per_group) = match gemm.shape.product {
-            Product::Forward { k } => (PK_FORWARD, k, 0),
-            Product::InputGradient { k } => (PK_INPUT_GRADIENT, k, 0),
-            Product::WeightGradient { out_rows } => match gemm.shape.packed_layouts() {
-                Some([a, _]) => (PK_TRANSPOSED_WEIGHT_GRADIENT, a.width, out_rows),
-                None => (PK_WEIGHT_GRADIENT, 0, out_rows),
-            },
+        let (product, k) = match gemm.shape.product {
+            Product::Forward { k } => (PK_FORWARD, k),
+            Product::InputGradient { k } => (PK_INPUT_GRADIENT, k),
+            Product::WeightGradient { .. } => (PK_WEIGHT_GRADIENT, 0),
+            Product::TransposedWeightGradient { .. } => {
+                (PK_TRANSPOSED_WEIGHT_GRADIENT, gemm.shape.layouts()[0].width)
+            }
         };
         let kept = PkEpilogue { kind: PK_STORE_PARTIALS, ..Default::default() };
         Self {
-            format: match gemm.shape.precision {
-                Precision::Fp8(Float::E4m3) => PK_E4M3,
-                Precision::Fp8(_) => PK_E5M2,
-                other => other.format().map_or(PK_BF16, format),
-            },
+            format: format(gemm.shape.b),
             product,
             a: gemm.a.into(),
             b: gemm.b.into(),
             out: gemm.out.pointer(),
             groups: PkGroups::new(gemm.offsets, gemm.shape.groups, gemm.shape.rows),
-            rows_per_group: rows_per_group as i32,
+            rows_per_group: gemm.shape.rows_per_group().unwrap_or(0) as i32,
             columns: gemm.shape.columns as i32,
             k: k as i32,
             gather: gemm.gather.map(Into::into).unwrap_or_default(),
@@ -200,8 +201,8 @@ impl From<&Gemm> for PkGemm {
             },
             partials: gemm.partials.pointer(),
             split_k: k as i32,
-            alpha: gemm.scaling.alpha,
-            bias: gemm.scaling.bias.map(Into::into).unwrap_or_default(),
+            alpha: gemm.alpha,
+            bias: gemm.bias.map(Into::into).unwrap_or_default(),
         }
     }
 }

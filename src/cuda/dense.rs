@@ -1,7 +1,7 @@
 //! The launches of the dense companions, beside their GEMMs.
 
 use super::abi::*;
-use super::{Launcher, plan};
+use super::plan;
 use crate::error::Result;
 use crate::format::mxfp8::SPAN;
 use crate::problem::{AdamW, AdamWOptions, AdamWTensor, CastTarget, Partials, RmsNorm, Typed, WeightCopy};

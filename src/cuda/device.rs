@@ -86,8 +86,37 @@ impl Gpu {
     }
 
     /// Returns whether this is the path's first verdict, which alone counts.
-    pub(super) fn record_verdict(&self, path: GpuPath, trusted: bool) -> bool {
+    pub fn record_verdict(&self, path: GpuPath, trusted: bool) -> bool {
         self.verdicts[path as usize].set(trusted).is_ok()
+    }
+
+    pub fn is_capturing(&self, stream: Address) -> Result<bool> {
+        // SAFETY: the stream belongs to this GPU's context.
+        let ask = || unsafe { result::stream::is_capturing(stream.pointer()) };
+        let status = self.in_context(|| ask().map_err(failed("cuStreamIsCapturing")))?;
+        Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
+    /// # Safety
+    /// `target` is this GPU's memory, with room for `values`.
+    pub unsafe fn upload<T>(&self, values: &[T], target: Address, stream: Address) -> Result<()> {
+        // SAFETY: the caller vouches for the target, and the wait makes `values` outlive the copy.
+        self.in_context(|| unsafe {
+            result::memcpy_htod_async(target.0 as u64, values, stream.pointer())
+                .and_then(|()| result::stream::synchronize(stream.pointer()))
+                .map_err(failed("copying to the GPU"))
+        })
+    }
+
+    /// # Safety
+    /// `source` is this GPU's memory, and holds as many `T` as `values` does.
+    pub unsafe fn download<T>(&self, values: &mut [T], source: Address, stream: Address) -> Result<()> {
+        // SAFETY: as in `upload`.
+        self.in_context(|| unsafe {
+            result::memcpy_dtoh_async(values, source.0 as u64, stream.pointer())
+                .and_then(|()| result::stream::synchronize(stream.pointer()))
+                .map_err(failed("copying from the GPU"))
+        })
     }
 
     /// Runs `work` with this GPU current, and leaves the thread's current GPU as it was.

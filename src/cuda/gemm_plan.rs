@@ -2,9 +2,10 @@
 
 use super::abi::*;
 use super::narrow::{NarrowPlan, has_few_rows};
-use crate::backend::Fusion;
+use super::plan::most_tiles;
 use crate::error::Result;
-use crate::problem::{Gemm, GemmShape, Layout, Precision, Product, Rows};
+use crate::format::Format;
+use crate::problem::{Gemm, GemmShape, Layout, Product};
 use crate::registry::GpuPath;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,14 +17,22 @@ pub enum GemmKernel {
     BlockScaledMma,
 }
 
+/// What a GEMM's kernel does itself. The rest takes jobs of its own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Fusion {
+    pub gathers_data: bool,
+    pub gathers_scales: bool,
+    pub has_epilogue: bool,
+}
+
 impl GemmKernel {
     pub fn choose(shape: &GemmShape, path: GpuPath, multiprocessors: usize, may_split: bool) -> Result<Self> {
-        let is_packed = shape.precision.a_format().is_some();
+        let is_packed = shape.a.is_block_scaled();
         let few_rows = matches!(shape.product, Product::Forward { .. })
             && shape.rows <= shape.groups * PK_SM100_NARROW_ROWS as usize;
         let wide = match path {
             GpuPath::Sm90 => Self::Hopper,
-            GpuPath::Sm100 if shape.precision == Precision::Bf16 => Self::Cutlass { narrow: false },
+            GpuPath::Sm100 if shape.b == Format::Bf16 => Self::Cutlass { narrow: false },
             GpuPath::Sm100 | GpuPath::Sm110 if is_packed && scales_suit_cutlass(shape) => {
                 Self::Cutlass { narrow: few_rows }
             }
@@ -55,90 +64,63 @@ impl GemmKernel {
         }) as i32
     }
 
-    /// For BF16 tensor cores the left operand is decoded once, into scratch memory, and not again in each tile
-    /// of columns.
-    pub fn decoded_a(self, gemm: &Gemm) -> Option<Layout> {
-        let (precision, [mut a, _]) = (gemm.shape.precision, gemm.shape.packed_layouts()?);
-        if let Some(gather) = gemm.gather {
-            a.rows = Rows::Grouped { groups: 1, rows: gather.rows };
-        }
-        let decodes = match self {
-            Self::Portable | Self::Narrow { on_hopper: false, .. } => true,
-            Self::Hopper | Self::Narrow { .. } => precision != Precision::Mxfp8,
-            Self::Cutlass { .. } | Self::BlockScaledMma => false,
+    /// The BF16 tensor cores get A decoded once, by a pass of its own, and not again for each tile of columns.
+    pub fn decodes_a(self, shape: &GemmShape) -> bool {
+        let reads_codes = match self {
+            Self::Portable | Self::Narrow { on_hopper: false, .. } => false,
+            Self::Hopper | Self::Narrow { .. } => shape.suits_fp8_cores(),
+            Self::Cutlass { .. } | Self::BlockScaledMma => true,
         };
-        precision.a_format().filter(|_| decodes).and(Some(a))
+        shape.a != Format::Bf16 && !reads_codes
     }
 
     pub fn fusion(self, gemm: &Gemm) -> Fusion {
-        let GemmShape { precision, product, .. } = gemm.shape;
         let (half_columns, is_narrow) = match self {
             Self::Hopper => (PK_SM90_BOX, false),
             Self::Narrow { plan, .. } if plan.splits == 1 => (plan.tile.columns / 2, true),
             _ => return Fusion::default(),
         };
-        let is_forward = matches!(product, Product::Forward { .. });
-        let has_epilogue = gemm.epilogue.is_some_and(|epilogue| match (epilogue.backward, precision) {
-            (None, _) => {
+        let (is_forward, in_fp8) =
+            (matches!(gemm.shape.product, Product::Forward { .. }), gemm.shape.suits_fp8_cores());
+        let has_epilogue = gemm.epilogue.is_some_and(|epilogue| match epilogue.backward {
+            // A tile has the same columns of both halves of a gated activation.
+            None => {
                 is_forward
                     && (!epilogue.activation.is_gated()
                         || epilogue.width.is_multiple_of(half_columns as usize))
             }
-            _ if is_narrow => false,
-            (Some(_), Precision::Bf16 | Precision::Nvfp4Weights) => !is_forward,
-            (Some(_), _) => precision == Precision::Mxfp8,
+            // In FP8, the input gradient is a forward product by the transposed weights.
+            Some(_) => !is_narrow && (in_fp8 || !is_forward),
         });
         let gathers_data = is_narrow || gathers_in_loads(&gemm.shape);
-        Fusion {
-            gathers_data,
-            gathers_scales: is_narrow || (gathers_data && precision != Precision::Mxfp8),
-            has_epilogue,
-        }
+        Fusion { gathers_data, gathers_scales: is_narrow || (gathers_data && !in_fp8), has_epilogue }
     }
 
-    pub fn scratch_bytes(self, gemm: &Gemm, multiprocessors: usize) -> usize {
-        if let Self::Cutlass { .. } = self {
-            return PK_SM100_ARGUMENT_BYTES as usize
-                + PK_SM100_BYTES_PER_MULTIPROCESSOR as usize * multiprocessors;
-        }
-        self.decoded_a(gemm).map_or(0, |layout| layout.rows.total() * layout.width * size_of::<half::bf16>())
+    pub fn scratch_bytes(self, multiprocessors: usize) -> usize {
+        let Self::Cutlass { .. } = self else { return 0 };
+        PK_SM100_ARGUMENT_BYTES as usize + PK_SM100_BYTES_PER_MULTIPROCESSOR as usize * multiprocessors
     }
 }
 
 /// A cluster cannot share gathered rows, which slows a GEMM that is bound by arithmetic by a third. A copy costs
-/// less than that unless the GEMM is narrow. A weight gradient loses little, and runs when memory is at its fullest.
+/// less than that unless the GEMM has few columns or rows. A weight gradient loses little, and runs when there is least
+/// memory to spare for a copy.
 fn gathers_in_loads(shape: &GemmShape) -> bool {
     const NARROW_COLUMNS: usize = 768;
-    matches!(shape.product, Product::WeightGradient { .. })
-        || shape.columns <= NARROW_COLUMNS
-        || has_few_rows(shape.rows, shape.groups)
+    shape.rows_per_group().is_some() || shape.columns <= NARROW_COLUMNS || has_few_rows(shape)
 }
 
 /// Hopper's input gradient dequantizes NVFP4 weights again for each tile of rows. With many of those, a pass of its
 /// own costs less.
 pub fn dequantizes_in_registers(shape: &GemmShape) -> bool {
     const MOST_ROWS: usize = 768;
-    shape.rows <= MOST_ROWS * shape.groups
+    shape.b == Format::Nvfp4 && shape.rows <= MOST_ROWS * shape.groups
 }
 
 /// CUTLASS counts the scales of one matrix in 32 bits.
 fn scales_suit_cutlass(shape: &GemmShape) -> bool {
-    let bytes =
-        |layout: Layout| layout.block_scales_shape().iter().product::<usize>() / layout.rows.stack().0;
-    shape.packed_layouts().into_iter().flatten().all(|layout| i32::try_from(bytes(layout)).is_ok())
-}
-
-/// The most tiles that any offsets can give.
-pub(super) fn most_tiles(shape: &GemmShape, tile_rows: u32, tile_columns: u32) -> usize {
-    let row_tiles = match shape.product {
-        Product::WeightGradient { out_rows } => shape.groups * out_rows.div_ceil(tile_rows as usize),
-        _ => {
-            // A group's first row opens a tile, and each further tile takes a whole tile of rows to open.
-            let opened = shape.groups.min(shape.rows);
-            opened + (shape.rows - opened) / tile_rows as usize
-        }
-    };
-    row_tiles * shape.columns.div_ceil(tile_columns as usize)
+    let bytes = |layout: Layout| layout.block_scale_bytes() / layout.rows.stack().0;
+    shape.layouts().into_iter().all(|layout| i32::try_from(bytes(layout)).is_ok())
 }
 
 #[cfg(test)]
@@ -147,11 +129,12 @@ mod tests {
     use crate::cuda::narrow::TINY;
 
     fn forward(groups: usize, rows: usize, columns: usize) -> GemmShape {
-        GemmShape { precision: Precision::Bf16, product: Product::Forward { k: 64 }, groups, rows, columns }
+        let (format, product) = (Format::Bf16, Product::Forward { k: 64 });
+        GemmShape { a: format, b: format, exact: false, product, groups, rows, columns }
     }
 
     fn plain(shape: GemmShape) -> Gemm {
-        Gemm::plain(shape, Default::default(), Default::default(), Default::default())
+        Gemm::new(shape, Default::default(), Default::default())
     }
 
     #[test]
@@ -181,7 +164,9 @@ mod tests {
 
     #[test]
     fn weights_of_many_rows_are_dequantized_by_a_pass() {
-        let in_registers = |rows: usize| dequantizes_in_registers(&forward(32, 32 * rows, 2048));
+        let in_registers = |rows: usize| {
+            dequantizes_in_registers(&GemmShape { b: Format::Nvfp4, ..forward(32, 32 * rows, 2048) })
+        };
         assert_eq!([1, 512, 1024].map(in_registers), [true, true, false]);
     }
 
@@ -197,14 +182,12 @@ mod tests {
         let plan = NarrowPlan { tile: TINY, splits: 1, split_k: 64, blocks: 256 };
         let smallest = GemmKernel::Narrow { plan, on_hopper: false };
         assert_eq!(kernels(forward(128, 8, 2048)), [wide, smallest, smallest]);
-        for precision in [Precision::Nvfp4, Precision::Mxfp8, Precision::ExactMxfp8] {
-            let with_rows = |rows| GemmShape { precision, ..forward(128, rows, 2048) };
+        for (format, exact) in [(Format::Nvfp4, false), (Format::Mxfp8, false), (Format::Mxfp8, true)] {
+            let with_rows = |rows| GemmShape { a: format, b: format, exact, ..forward(128, rows, 2048) };
             assert_eq!(kernels(with_rows(8)), [narrow, narrow, BlockScaledMma]);
             assert_eq!(kernels(with_rows(1 << 17)), [wide, wide, BlockScaledMma]);
             assert_eq!(kernels(with_rows(1 << 30)), [Portable, Portable, BlockScaledMma]);
-            assert!(
-                [wide, BlockScaledMma].iter().all(|kernel| kernel.decoded_a(&plain(with_rows(8))).is_none())
-            );
+            assert!([wide, BlockScaledMma].iter().all(|kernel| !kernel.decodes_a(&with_rows(8))));
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use super::abi::*;
-use super::{Launcher, plan};
+use super::plan;
 use crate::error::Result;
 use crate::format::activation::Activation;
 use crate::problem::{
@@ -47,18 +47,18 @@ impl Launcher {
     }
 
     pub(super) fn gather_rows(&self, job: &GatherRows) -> Result<()> {
-        let layout = job.target_layout();
-        let scale_rows = layout.map_or(0, |layout| layout.rows.scale_rows());
+        let layout = job.layout;
+        let scale_rows = if layout.format.is_block_scaled() { layout.rows.scale_rows() } else { 0 };
+        let rows = if job.target.data.is_null() { 0 } else { layout.rows.total() };
         let parameters = PkGatherRows {
             source: job.source.into(),
             gather: job.gather.into(),
             target: job.target.into(),
-            groups: PkGroups::new(job.offsets, job.groups, job.rows),
-            row_bytes: if job.target.data.is_null() { 0 } else { job.row_bytes() as i32 },
-            row_blocks: layout.map_or(0, |layout| layout.row_blocks() as i32),
+            groups: PkGroups::of(layout.rows, job.offsets),
+            row_bytes: if rows == 0 { 0 } else { layout.row_bytes() as i32 },
+            row_blocks: layout.row_blocks() as i32,
             scale_rows: scale_rows as i32,
         };
-        let rows = if job.target.data.is_null() { 0 } else { job.rows };
         match plan::gather_grid(rows, scale_rows, self.multiprocessors) {
             0 => Ok(()),
             grid => launch!(pk_gather_rows(&parameters, grid, self.stream)),

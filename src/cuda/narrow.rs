@@ -1,10 +1,10 @@
 //! The plan of the GEMM for few rows a group. No tile changes a bit of the result, but a split does.
 
 use super::abi::PK_NARROW_SPLIT_MULTIPLE;
-use super::gemm_plan::most_tiles;
+use super::plan::most_tiles;
 use crate::error::{Error, Result};
 use crate::format::Format;
-use crate::problem::{GemmShape, Precision, Product};
+use crate::problem::{GemmShape, Product};
 
 const VARIABLE: &str = "PRIME_KERNELS_TILE";
 const WIDE: &str = "wide";
@@ -28,13 +28,13 @@ const TALL: NarrowTile = NarrowTile { name: "96x128", rows: 96, ..MEDIUM };
 const TILES: [NarrowTile; 5] = [DEEP, TINY, SMALL, MEDIUM, TALL];
 
 const FEW_ROWS: usize = 128;
-/// A shorter split spends more on its start and its sums than it gains.
+/// A shorter split spends more on its start and its partials than it gains.
 const LEAST_SPLIT_K: usize = 1024;
 const SHORT_K: usize = 1024;
 const MANY_GROUPS: usize = 256;
 
-pub fn has_few_rows(rows: usize, groups: usize) -> bool {
-    rows <= FEW_ROWS * groups
+pub fn has_few_rows(shape: &GemmShape) -> bool {
+    shape.rows <= FEW_ROWS * shape.groups
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,16 +99,18 @@ impl Planner<'_> {
         if self.shape.groups == 1 { self.dense_tile() } else { self.routed_tile(is_long) }
     }
 
-    /// Routing is skewed, and a group that outgrows its tile reads and decodes its weights again.
+    /// Tiles are chosen larger than the average group. Routing is skewed, and a group that needs a second tile reads and
+    /// decodes its weights twice.
     fn routed_tile(&self, is_long: bool) -> Option<NarrowTile> {
-        let most_rows = match self.shape.precision {
+        let most_rows = match self.shape.b {
             _ if !self.on_hopper => FEW_ROWS,
-            Precision::Bf16 => 16,
+            Format::Bf16 => 16,
             // Its wide tile would take a launch more, to gather the scales.
-            Precision::Mxfp8 => 64,
+            _ if self.shape.suits_fp8_cores() => 64,
             _ => 32,
         };
-        // More columns share a tile's start, and more warps shorten a tile that runs alone.
+        // A wider tile spreads its fixed start-up time over more columns. One with more warps ends sooner when it has a
+        // multiprocessor to itself.
         match self.shape.rows.div_ceil(self.shape.groups) {
             ..=4 if self.waves(SMALL) < 6. => Some(TINY),
             ..=16 if self.waves(SMALL) > 1. => Some(SMALL),
@@ -128,13 +130,13 @@ impl Planner<'_> {
         (rows <= MEDIUM.rows as usize || per_multiprocessor(MEDIUM) == 1).then_some(MEDIUM)
     }
 
-    /// It decodes in registers, and multiplies by wgmma.
+    /// The deep tile exists only for weights that Hopper decodes in registers.
     fn has_deep(&self) -> bool {
-        self.on_hopper && !matches!(self.shape.precision, Precision::Bf16 | Precision::Mxfp8)
+        self.on_hopper && self.shape.b != Format::Bf16 && !self.shape.suits_fp8_cores()
     }
 
     fn has_tall(&self) -> bool {
-        self.on_hopper && self.shape.precision.format() == Some(Format::Nvfp4)
+        self.on_hopper && self.shape.b.codec().bits == 4
     }
 
     fn launch(&self, tile: NarrowTile, k: usize) -> NarrowPlan {
@@ -142,7 +144,8 @@ impl Planner<'_> {
         // As many splits as fit the GPU at once.
         let wanted = if self.may_split { (resident / tiles.max(1)).min(k / LEAST_SPLIT_K).max(1) } else { 1 };
         let split_k = k.div_ceil(wanted).next_multiple_of(PK_NARROW_SPLIT_MULTIPLE as usize).min(k);
-        // The hardware shares tiles out more evenly, which counts for more unless a tile's start is much of it.
+        // The hardware balances tiles better than a persistent loop does. That matters more, unless start-up is much of
+        // a tile's time.
         let persists = self.on_hopper && !tile.deep && (k <= SHORT_K || self.shape.groups > MANY_GROUPS);
         let blocks = if persists { tiles.min(resident) } else { tiles };
         NarrowPlan { tile, splits: k.div_ceil(split_k), split_k, blocks }
@@ -162,65 +165,67 @@ impl Planner<'_> {
 mod tests {
     use super::*;
 
-    fn shape(precision: Precision, groups: usize, rows: usize, columns: usize, k: usize) -> GemmShape {
-        GemmShape { precision, product: Product::Forward { k }, groups, rows, columns }
+    fn shape(format: Format, groups: usize, rows: usize, columns: usize, k: usize) -> GemmShape {
+        GemmShape {
+            a: Format::Bf16,
+            b: format,
+            exact: false,
+            product: Product::Forward { k },
+            groups,
+            rows,
+            columns,
+        }
     }
 
     fn plan(forced: &str, shape: GemmShape, on_hopper: bool, may_split: bool) -> Option<NarrowPlan> {
         Planner { shape: &shape, on_hopper, multiprocessors: 132, may_split }.plan(forced).unwrap()
     }
 
-    fn tile(forced: &str, precision: Precision, rows: usize, on_hopper: bool) -> Option<NarrowTile> {
-        plan(forced, shape(precision, 32, rows, 4096, 64), on_hopper, false).map(|plan| plan.tile)
+    fn tile(forced: &str, format: Format, rows: usize, on_hopper: bool) -> Option<NarrowTile> {
+        plan(forced, shape(format, 32, rows, 4096, 64), on_hopper, false).map(|plan| plan.tile)
     }
 
     #[test]
     fn the_tile_grows_with_the_average_group() {
-        let tiles = |precision, on_hopper| {
-            [8, 256, 1024, 4096, 4097].map(|rows| tile("", precision, rows, on_hopper))
-        };
-        assert_eq!(tiles(Precision::Nvfp4, true), [Some(TINY), Some(SMALL), Some(MEDIUM), None, None]);
-        assert_eq!(tiles(Precision::Bf16, true), [Some(TINY), Some(SMALL), None, None, None]);
-        assert_eq!(
-            tiles(Precision::Nvfp4, false),
-            [Some(TINY), Some(SMALL), Some(MEDIUM), Some(MEDIUM), None]
-        );
+        let tiles =
+            |format, on_hopper| [8, 256, 1024, 4096, 4097].map(|rows| tile("", format, rows, on_hopper));
+        assert_eq!(tiles(Format::Nvfp4, true), [Some(TINY), Some(SMALL), Some(MEDIUM), None, None]);
+        assert_eq!(tiles(Format::Bf16, true), [Some(TINY), Some(SMALL), None, None, None]);
+        assert_eq!(tiles(Format::Nvfp4, false), [Some(TINY), Some(SMALL), Some(MEDIUM), Some(MEDIUM), None]);
     }
 
     #[test]
     fn a_short_k_takes_no_deep_tile_and_the_tall_one_later() {
-        let tile =
-            |precision, rows, k| plan("", shape(precision, 32, rows, 1024, k), true, false).unwrap().tile;
-        assert_eq!([8, 1024].map(|rows| tile(Precision::Nvfp4, rows, 2048)), [DEEP, TALL]);
-        assert_eq!([8, 1024, 2048].map(|rows| tile(Precision::Nvfp4, rows, 1024)), [TINY, MEDIUM, TALL]);
-        assert_eq!(tile(Precision::Mxfp8Weights, 1024, 2048), MEDIUM);
+        let tile = |format, rows, k| plan("", shape(format, 32, rows, 1024, k), true, false).unwrap().tile;
+        assert_eq!([8, 1024].map(|rows| tile(Format::Nvfp4, rows, 2048)), [DEEP, TALL]);
+        assert_eq!([8, 1024, 2048].map(|rows| tile(Format::Nvfp4, rows, 1024)), [TINY, MEDIUM, TALL]);
+        assert_eq!(tile(Format::Mxfp8, 1024, 2048), MEDIUM);
     }
 
     #[test]
     fn a_dense_layer_takes_a_tile_that_fills_the_gpu() {
         let tile =
-            |rows| plan("", shape(Precision::Nvfp4, 1, rows, 8192, 8192), true, false).map(|plan| plan.tile);
+            |rows| plan("", shape(Format::Nvfp4, 1, rows, 8192, 8192), true, false).map(|plan| plan.tile);
         assert_eq!([8, 32, 128, 256].map(tile), [Some(DEEP), Some(TINY), Some(MEDIUM), None]);
     }
 
     #[test]
     fn thread_blocks_take_several_tiles_only_where_those_are_short() {
         let blocks =
-            |forced, k| plan(forced, shape(Precision::Nvfp4, 128, 128, 2048, k), true, false).unwrap().blocks;
+            |forced, k| plan(forced, shape(Format::Nvfp4, 128, 128, 2048, k), true, false).unwrap().blocks;
         assert_eq!([blocks("16x64", 768), blocks("16x64", 4096), blocks("deep", 768)], [660, 4096, 4096]);
     }
 
     #[test]
     fn a_tile_can_be_forced() {
-        assert_eq!(tile("32x128", Precision::Mxfp8, 1 << 20, true), Some(SMALL));
-        assert_eq!(tile("wide", Precision::Mxfp8, 1, true), None);
+        assert_eq!(tile("32x128", Format::Mxfp8, 1 << 20, true), Some(SMALL));
+        assert_eq!(tile("wide", Format::Mxfp8, 1, true), None);
     }
 
     #[test]
     fn only_few_tiles_of_a_long_k_are_split_and_only_when_allowed() {
         let splits = |rows, columns, k, may_split| {
-            plan("", shape(Precision::Nvfp4, 1, rows, columns, k), true, may_split)
-                .map_or(1, |plan| plan.splits)
+            plan("", shape(Format::Nvfp4, 1, rows, columns, k), true, may_split).map_or(1, |plan| plan.splits)
         };
         assert!(splits(64, 2048, 32768, true) >= 8);
         assert_eq!(
@@ -232,7 +237,7 @@ mod tests {
     #[test]
     fn splits_cover_k_and_none_is_empty() {
         for k in (32..40000).step_by(32 * 7) {
-            let plan = plan("", shape(Precision::Nvfp4, 1, 3, 64, k), true, true).unwrap();
+            let plan = plan("", shape(Format::Nvfp4, 1, 3, 64, k), true, true).unwrap();
             assert!((plan.splits - 1) * plan.split_k < k && k <= plan.splits * plan.split_k);
         }
     }

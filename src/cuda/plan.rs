@@ -1,10 +1,10 @@
-//! Launch geometry of the kernels that stream, from shapes alone: the offsets stay on the device.
+//! Launch geometry, from shapes alone: the offsets stay on the device.
 
 use super::abi::*;
 use crate::format::mxfp8;
 use crate::format::nvfp4::BLOCK;
 use crate::format::scale_layout::{TILE_BLOCKS, TILE_ROWS};
-use crate::problem::{Layout, Rows, RowsShape, SortShape};
+use crate::problem::{GemmShape, Layout, Rows, RowsShape, SortShape};
 
 const THREADS: usize = PK_QUANTIZE_THREADS as usize;
 const BLOCKS_PER_THREAD: usize = PK_QUANTIZE_BLOCKS_PER_THREAD as usize;
@@ -14,8 +14,8 @@ pub const VECTOR_VALUES: usize = 8;
 /// Thread blocks of a streaming kernel for each multiprocessor. Fewer leave a long tail, and more repeat
 /// the reading of the offsets too often.
 const BLOCKS_PER_MULTIPROCESSOR: usize = 36;
-/// How far the weight quantizer runs ahead of a finished expert, in chunks for each multiprocessor. About
-/// the number in flight, so that no thread block has to wait for a maximum.
+/// How long the weight quantizer waits between reading an expert's last chunk and quantizing that expert, in chunks
+/// for each multiprocessor. It is about the number in flight, so that no thread block has to wait for a maximum.
 const SLACK: usize = 2;
 
 pub struct ActivationsPlan {
@@ -33,7 +33,7 @@ pub fn quantize_activations(
         (width / BLOCK).div_ceil(BLOCKS_PER_THREAD).next_power_of_two().clamp(TILE_BLOCKS, THREADS);
     let most_blocks = BLOCKS_PER_MULTIPROCESSOR * multiprocessors;
     let rows_per_block = rows.div_ceil(most_blocks).max(1).next_multiple_of(THREADS / threads_per_row);
-    // Each group also has padding to zero.
+    // Each group's padding has to be zeroed too, which takes a thread block.
     let grid = rows.div_ceil(rows_per_block).max(groups.min(most_blocks));
     let runs = PkRowRuns { grid: grid as i32, rows_per_block: rows_per_block as i32 };
     ActivationsPlan { log2_threads_per_row: threads_per_row.ilog2() as i32, runs }
@@ -86,6 +86,17 @@ pub fn gather_grid(rows: usize, scale_rows: usize, multiprocessors: usize) -> i3
 /// For kernels that give each thread one item.
 pub fn items_grid(items: usize) -> i32 {
     items.div_ceil(THREADS) as i32
+}
+
+/// The most tiles of a GEMM that any offsets can give.
+pub fn most_tiles(shape: &GemmShape, tile_rows: u32, tile_columns: u32) -> usize {
+    // A group's first row opens a tile, and each further tile takes a whole tile of rows to open.
+    let opened = shape.groups.min(shape.rows);
+    let row_tiles = match shape.rows_per_group() {
+        Some(rows) => shape.groups * rows.div_ceil(tile_rows as usize),
+        None => opened + (shape.rows - opened) / tile_rows as usize,
+    };
+    row_tiles * shape.columns.div_ceil(tile_columns as usize)
 }
 
 pub struct SortPlan {

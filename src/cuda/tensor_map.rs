@@ -6,9 +6,9 @@ use super::abi::*;
 use super::device::failed;
 use super::narrow::NarrowTile;
 use crate::error::Result;
-use crate::format::mxfp8;
 use crate::format::scale_layout::{self, TILE_BLOCKS, TILE_BYTES, TILE_ROWS};
-use crate::problem::{Address, Gemm, Layout, Operand, Precision, Product};
+use crate::format::{Format, mxfp8};
+use crate::problem::{Address, Gemm, Layout, Operand, Product};
 
 const RAGGED_ROWS: usize = PK_SM90_RAGGED_ROWS as usize;
 
@@ -27,7 +27,7 @@ const BF16: Kind = Kind {
     box_width: PK_SM90_BOX,
     swizzle: Swizzle::CU_TENSOR_MAP_SWIZZLE_128B,
 };
-/// A "row" is a row of scale tiles. In words, since a box is at most 256 elements wide.
+/// Block scales, where a "row" is a row of tiles. It counts 32-bit words, since a box is at most 256 elements wide.
 const SCALE_TILES: Kind = Kind {
     data_type: DataType::CU_TENSOR_MAP_DATA_TYPE_UINT32,
     element_bytes: 4,
@@ -112,82 +112,67 @@ impl Map {
     }
 }
 
-/// A quantized left operand has been decoded to BF16, unless it is for the FP8 tensor cores. The map of a
-/// gathered operand goes unused.
+/// A is in BF16, unless it is for the FP8 tensor cores. The map of a gathered operand goes unused.
 pub fn for_gemm(gemm: &Gemm) -> Result<PkGemmMaps> {
-    let Gemm { shape, a, b, .. } = gemm;
-    let (groups, rows, columns) = (shape.groups, shape.rows, shape.columns);
-    let unscaled = |map: Map| Ok(PkOperandMaps { data: map.encode(PK_SM90_BOX)?, ..Default::default() });
-    let (a, b) = match (shape.packed_layouts(), shape.product) {
-        (Some([a_layout, b_layout]), _) if shape.precision == Precision::Mxfp8 => {
-            let data = Map::ragged(codes(mxfp8::SPAN), a.data, [a_layout.rows.total(), a_layout.width]);
-            let a = PkOperandMaps {
-                data: data.encode(PK_SM90_TILE_ROWS / PK_SM90_CLUSTER)?,
-                block_scales: scale_tiles(a, a_layout).encode(PK_SM90_FP8_SCALE_TILES)?,
+    let (shape, [a, b]) = (gemm.shape, gemm.shape.layouts());
+    let ragged = |kind, operand: Operand, layout: Layout| {
+        Map::ragged(kind, operand.data, [layout.rows.total(), layout.width])
+    };
+    let bf16_rows = |operand, layout| {
+        Ok(PkOperandMaps { data: ragged(BF16, operand, layout).encode(PK_SM90_BOX)?, ..Default::default() })
+    };
+    let (a, b) = match shape.product {
+        _ if shape.suits_fp8_cores() => {
+            let maps = PkOperandMaps {
+                data: ragged(codes(mxfp8::SPAN), gemm.a, a).encode(PK_SM90_TILE_ROWS / PK_SM90_CLUSTER)?,
+                block_scales: scale_tiles(&gemm.a, a).encode(PK_SM90_FP8_SCALE_TILES)?,
             };
-            (a, packed_b(b, b_layout, mxfp8::SPAN)?)
+            (maps, weights(&gemm.b, b, mxfp8::SPAN)?)
         }
-        (Some([a_layout, b_layout]), _) => (
-            unscaled(Map::ragged(BF16, a.data, [a_layout.rows.total(), a_layout.width]))?,
-            packed_b(b, b_layout, PK_GEMM_STAGE_K as usize)?,
-        ),
-        (_, Product::Forward { k }) => {
-            let kind =
-                if shape.precision == Precision::Bf16 { BF16 } else { codes(PK_GEMM_STAGE_K as usize) };
-            (
-                unscaled(Map::ragged(BF16, a.data, [rows, k]))?,
-                unscaled(Map::stacked(kind, b.data, [groups, columns, k]))?,
-            )
-        }
-        (_, Product::InputGradient { k }) => (
-            unscaled(Map::ragged(BF16, a.data, [rows, k]))?,
-            unscaled(Map::stacked(BF16, b.data, [groups, k, columns]))?,
-        ),
         // With no rows nothing is loaded, and the operands have no address.
-        (_, Product::WeightGradient { .. }) if rows == 0 => Default::default(),
-        (_, Product::WeightGradient { out_rows }) => (
-            unscaled(Map::ragged(BF16, a.data, [rows, out_rows]))?,
-            unscaled(Map::ragged(BF16, b.data, [rows, columns]))?,
-        ),
+        Product::WeightGradient { .. } if shape.rows == 0 => Default::default(),
+        Product::WeightGradient { .. } => (bf16_rows(gemm.a, a)?, bf16_rows(gemm.b, b)?),
+        _ => (bf16_rows(gemm.a, a)?, weights(&gemm.b, b, PK_GEMM_STAGE_K as usize)?),
     };
     let out = match gemm.out.is_null() {
         true => PkTensorMap::default(),
-        false => Map::ragged(BF16, gemm.out, [shape.total_out_rows(), columns]).encode(PK_SM90_BOX)?,
+        false => Map::ragged(BF16, gemm.out, [shape.total_out_rows(), shape.columns]).encode(PK_SM90_BOX)?,
     };
     Ok(PkGemmMaps { a, b, out })
 }
 
-pub fn for_narrow(gemm: &Gemm, tile: NarrowTile, k: usize) -> Result<PkNarrowMaps> {
-    let rows = Map::stacked(BF16, gemm.a.data, [1, gemm.shape.rows, k]).encode(PK_NARROW_BOX_ROWS)?;
-    Ok(PkNarrowMaps { weights: narrow_weights(gemm, tile, k)?, rows })
-}
-
-/// A box is a stage of one half of a tile, in bytes.
-fn narrow_weights(gemm: &Gemm, tile: NarrowTile, k: usize) -> Result<PkOperandMaps> {
+/// The weights' box is a stage of one half of a tile, in bytes.
+pub fn for_narrow(gemm: &Gemm, tile: NarrowTile) -> Result<PkNarrowMaps> {
     const SMEM_ROW_BYTES: usize = 128;
     const MOST_SCALE_TILES: usize = 2;
-    let (shape, b) = (gemm.shape, &gemm.b);
-    let data = |stage_bytes, row_bytes| {
-        Map::stacked(codes(stage_bytes), b.data, [shape.groups, shape.columns, row_bytes])
-            .encode(tile.columns / 2)
+    let (shape, [_, layout]) = (gemm.shape, gemm.shape.layouts());
+    let is_short = layout.format.is_block_scaled() && !tile.deep;
+    let stage_bytes =
+        if is_short { layout.format.bytes(PK_NARROW_PACKED_K as usize) } else { SMEM_ROW_BYTES };
+    let data =
+        Map::stacked(codes(stage_bytes), gemm.b.data, [shape.groups, shape.columns, layout.row_bytes()])
+            .encode(tile.columns / 2)?;
+    let block_scales = match layout.format.block() {
+        // The kernel prefetches both maps.
+        None => data,
+        Some(block) => {
+            let (mut scales, stage_k) = (scale_tiles(&gemm.b, layout), stage_bytes * layout.format.packing());
+            scales.kind.box_width *= (stage_k / block / TILE_BLOCKS).min(MOST_SCALE_TILES) as u32;
+            scales.encode(1)?
+        }
     };
-    let Some([_, layout]) = shape.packed_layouts() else {
-        let value_bytes = if shape.precision == Precision::Bf16 { BF16.element_bytes } else { 1 };
-        let data = data(SMEM_ROW_BYTES, value_bytes * k)?;
-        // The kernel prefetches both.
-        return Ok(PkOperandMaps { data, block_scales: data });
-    };
-    let (per_byte, mut scales) = (layout.format.codes_per_byte(), scale_tiles(b, layout));
-    let stage_k = if tile.deep { SMEM_ROW_BYTES * per_byte } else { PK_NARROW_PACKED_K as usize };
-    scales.kind.box_width *= (stage_k / layout.format.block() / TILE_BLOCKS).min(MOST_SCALE_TILES) as u32;
-    Ok(PkOperandMaps { data: data(stage_k / per_byte, layout.row_bytes())?, block_scales: scales.encode(1)? })
+    let rows = Map::stacked(BF16, gemm.a.data, [1, shape.rows, layout.width]).encode(PK_NARROW_BOX_ROWS)?;
+    Ok(PkNarrowMaps { weights: PkOperandMaps { data, block_scales }, rows })
 }
 
-fn packed_b(operand: &Operand, layout: Layout, stage_k: usize) -> Result<PkOperandMaps> {
-    let (kind, (count, rows)) = (codes(stage_k / layout.format.codes_per_byte()), layout.rows.stack());
+fn weights(operand: &Operand, layout: Layout, stage_k: usize) -> Result<PkOperandMaps> {
+    let kind = if layout.format == Format::Bf16 { BF16 } else { codes(layout.format.bytes(stage_k)) };
+    let (count, rows) = layout.rows.stack();
+    let data = Map::stacked(kind, operand.data, [count, rows, layout.row_bytes() / kind.element_bytes]);
+    let block_scales = layout.format.is_block_scaled().then(|| scale_tiles(operand, layout).encode(1));
     Ok(PkOperandMaps {
-        data: Map::stacked(kind, operand.data, [count, rows, layout.row_bytes()]).encode(PK_SM90_BOX)?,
-        block_scales: scale_tiles(operand, layout).encode(1)?,
+        data: data.encode(PK_SM90_BOX)?,
+        block_scales: block_scales.transpose()?.unwrap_or_default(),
     })
 }
 

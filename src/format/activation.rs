@@ -1,4 +1,4 @@
-//! The activations and their derivatives. csrc/moe/activation.cuh is the twin.
+//! The activations and their derivatives. csrc/moe/activation.cuh does the same on a GPU.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use std::str::FromStr;

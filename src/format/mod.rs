@@ -1,6 +1,7 @@
 //! Number formats, the scale layout, the quantization recipes and the activations. docs/numerics.md specifies them.
 
 pub mod activation;
+mod dtype;
 pub mod e2m1;
 pub mod e4m3;
 pub mod e5m2;
@@ -11,26 +12,66 @@ pub mod nvfp4;
 mod reciprocal;
 pub mod scale_layout;
 
-/// A block-scaled format.
+pub use dtype::DType;
+
+use crate::error::{Result, choose};
+
+/// The format of a GEMM's operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
+    Bf16,
     Nvfp4,
     Mxfp8,
+    E4m3,
+    E5m2,
+}
+
+/// The CPU decodes this many values at a time. No block is smaller.
+pub const RUN: usize = 16;
+
+/// How a format is stored and decoded. Checks, shapes, tensor maps and the CPU's GEMM all follow from this.
+pub struct Codec {
+    pub bits: usize,
+    /// The dtypes that the codes may have. New tensors get the first.
+    pub dtypes: &'static [DType],
+    /// The values in a block, and the dtype of its scale.
+    pub block_scales: Option<(usize, DType)>,
+    pub has_global_scales: bool,
+    /// From the bytes that a run starts with, its block's scale and a factor: `code * (scale * factor)`.
+    pub decode: fn(&[u8], u8, f32) -> [f32; RUN],
 }
 
 impl Format {
-    /// The values that share a scale.
-    pub fn block(self) -> usize {
+    pub fn codec(self) -> &'static Codec {
         match self {
-            Self::Nvfp4 => nvfp4::BLOCK,
-            Self::Mxfp8 => mxfp8::BLOCK,
+            Self::Bf16 => &float::BF16,
+            Self::Nvfp4 => &nvfp4::CODEC,
+            Self::Mxfp8 => &mxfp8::CODEC,
+            Self::E4m3 => &float::E4M3,
+            Self::E5m2 => &float::E5M2,
         }
     }
 
-    pub fn codes_per_byte(self) -> usize {
-        match self {
-            Self::Nvfp4 => 2,
-            Self::Mxfp8 => 1,
-        }
+    /// The format that Python's `Operand` names in the argument `name`.
+    pub fn from_tag(name: &'static str, tag: &str) -> Result<Self> {
+        choose(name, tag, [("bf16", Self::Bf16), ("nvfp4", Self::Nvfp4), ("mxfp8", Self::Mxfp8)])
+    }
+
+    /// The values that share a scale.
+    pub fn block(self) -> Option<usize> {
+        self.codec().block_scales.as_ref().map(|&(values, _)| values)
+    }
+
+    pub fn is_block_scaled(self) -> bool {
+        self.block().is_some()
+    }
+
+    /// The values in one element of the tensor of codes.
+    pub fn packing(self) -> usize {
+        (8 / self.codec().bits).max(1)
+    }
+
+    pub fn bytes(self, values: usize) -> usize {
+        values * self.codec().bits / 8
     }
 }

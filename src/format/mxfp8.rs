@@ -1,11 +1,22 @@
-//! The MXFP8 recipe, and rebasing. csrc/quantize/mxfp8_operands.cu is the twin.
+//! The MXFP8 recipe, and rebasing. csrc/quantize/mxfp8_operands.cu does the same on a GPU.
 
 use super::scale_layout::TILE_BLOCKS;
-use super::{e4m3, e8m0};
+use super::{Codec, DType, RUN, e4m3, e8m0};
 
 pub const BLOCK: usize = 32;
 /// The values of one row under one tile of scales.
 pub const SPAN: usize = TILE_BLOCKS * BLOCK;
+
+pub static CODEC: Codec = Codec {
+    bits: 8,
+    dtypes: &[DType::E4m3, DType::U8],
+    block_scales: Some((BLOCK, DType::E8m0)),
+    has_global_scales: false,
+    decode: |codes, scale, factor| {
+        let combined = e8m0::decode(scale) * factor;
+        codes.as_chunks::<RUN>().0[0].map(|code| e4m3::decode(code) * combined)
+    },
+};
 
 /// Which spans have all their blocks brought under the largest of their scales.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +30,7 @@ pub enum Rebase {
 #[derive(Clone, Copy, Debug)]
 pub struct Recipe {
     pub rebase: Rebase,
-    /// Whether Inf gives the NaN scale, as NaN does. It would else saturate.
+    /// Whether Inf gives the NaN scale, as NaN does. It would otherwise saturate.
     pub inf_is_nan: bool,
 }
 

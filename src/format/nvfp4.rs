@@ -1,4 +1,4 @@
-//! The NVFP4 recipes, operation by operation. csrc/quantize/nvfp4_recipe.cuh is the twin.
+//! The NVFP4 recipes, operation by operation. csrc/quantize/nvfp4_recipe.cuh does the same on a GPU.
 
 use std::str::FromStr;
 
@@ -6,11 +6,22 @@ use half::bf16;
 
 use super::float::{GPU_NAN, Value};
 use super::reciprocal::{approximate as rcp, flush};
-use super::{e2m1, e4m3};
+use super::{Codec, DType, e2m1, e4m3};
 use crate::error::{Error, choose};
 
 pub const BLOCK: usize = 16;
 pub const BLOCK_BYTES: usize = BLOCK / 2;
+
+pub static CODEC: Codec = Codec {
+    bits: 4,
+    dtypes: &[DType::U8, DType::E2m1Pair],
+    block_scales: Some((BLOCK, DType::E4m3)),
+    has_global_scales: true,
+    decode: |codes, scale, factor| {
+        let (codes, combined) = (codes.as_chunks::<BLOCK_BYTES>().0[0], e4m3::decode(scale) * factor);
+        std::array::from_fn(|i| e2m1::decode(codes[i / 2] >> (i % 2 * 4)) * combined)
+    },
+};
 
 const RANGE: f32 = 6. * 448.;
 const SIXTH: f32 = 1. / 6.;
@@ -43,8 +54,15 @@ impl FromStr for Arithmetic {
 pub struct Recipe {
     pub arithmetic: Arithmetic,
     pub four_over_six: bool,
-    /// Whether Inf gives a NaN global scale, as NaN does. `FlashInferExact` would else saturate it.
+    /// Whether Inf gives a NaN global scale, as NaN does. `FlashInferExact` would otherwise saturate it.
     pub inf_is_nan: bool,
+}
+
+impl Recipe {
+    /// For a GEMM's activations, in which an Inf must make the row's result non-finite.
+    pub fn for_gemm(four_over_six: bool, arithmetic: &str) -> Result<Self, Error> {
+        Ok(Self { arithmetic: arithmetic.parse()?, four_over_six, inf_is_nan: true })
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -12,7 +12,7 @@ pub fn flush(value: f32) -> f32 {
 
 #[inline]
 pub fn approximate(value: f32) -> f32 {
-    // Nearly all of it stays untouched zero pages.
+    // The table is large, but nearly all of its pages are never written, and so take no memory.
     static ULPS: LazyLock<Vec<i8>> = LazyLock::new(|| {
         let mut ulps = vec![0; 1 << 23];
         ONE_ULP_ABOVE.iter().for_each(|&mantissa| ulps[mantissa as usize] = 1);

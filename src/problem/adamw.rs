@@ -1,10 +1,10 @@
 //! One AdamW step on many tensors.
 
-use super::layout::{Layout, PackedViews, Rows, check_packed_extent};
-use super::view::{Address, DType, View};
+use super::layout::{Layout, OperandViews, Rows, check_packed_extent};
+use super::view::{Address, View};
 use crate::error::{Error, Result};
-use crate::format::Format;
 use crate::format::float::Float;
+use crate::format::{DType, Format};
 
 /// Keeps the index of a tensor's span in 32 bits, however its rows are padded.
 const MAX_VALUES: usize = 1 << 35;
@@ -47,7 +47,7 @@ pub struct AdamW {
     pub tensors: Vec<AdamWTensor>,
 }
 
-/// A copy is none of the last three, all of them for FP8, or the first two for MXFP8.
+/// An MXFP8 copy has `codes` and `scales`, and an FP8 one has `amax` too.
 pub struct AdamWViews<'a> {
     pub weight: &'a View,
     pub gradient: &'a View,
@@ -97,7 +97,12 @@ impl AdamWViews<'_> {
         let experts = shape[..shape.len() - 2].iter().product();
         check_packed_extent(weight, width)?;
         codes.check_like(DType::E4m3, &[experts, rows, width], weight)?;
-        let views = PackedViews { format: Format::Mxfp8, codes, block_scales: scales, global_scales: None };
+        let views = OperandViews {
+            format: Format::Mxfp8,
+            data: codes,
+            block_scales: Some(scales),
+            global_scales: None,
+        };
         views.layout(Rows::experts(weight, experts, rows, width)?, width).map(Some)
     }
 }

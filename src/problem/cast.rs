@@ -1,4 +1,4 @@
-//! Rounding to any floating-point type: of another tensor, or of the sums that a GEMM has kept.
+//! Rounding to any floating-point type: of another tensor, or of a GEMM's FP32 partials.
 
 use super::view::Address;
 use crate::format::float::Float;
@@ -19,12 +19,12 @@ pub struct CastTarget {
     pub amax: Address,
 }
 
-/// As `PkSums`.
+/// As `PkPartials`.
 #[derive(Clone, Copy, Debug)]
 pub struct Partials {
     pub partials: Address,
     pub splits: usize,
-    /// With its factor.
+    /// With the factor that multiplies it.
     pub addend: Option<(Typed, f32)>,
 }
 

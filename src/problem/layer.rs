@@ -1,12 +1,12 @@
-//! The GEMMs of the fused layer, which gather their rows and finish with an activation or its derivative.
+//! What the fused layer adds to a GEMM: a gather before it, and an epilogue after.
 
-use super::layout::{Layout, MAX_ROWS, Operand, Rows, check_packed_extent};
-use super::view::{Address, DType, View};
-use crate::error::Result;
+use super::layout::{Layout, MAX_ROWS, Operand};
+use super::view::{Address, View};
+use crate::error::{Error, Result};
 use crate::format::activation::Activation;
-use crate::format::{Format, nvfp4};
+use crate::format::{DType, nvfp4};
 
-/// The values of a row that make one of [`Backward::dots`].
+/// Each of [`Backward::dots`] is a dot product over this many values of a row.
 pub const DOT_VALUES: usize = 64;
 
 /// Row `r` of an operand is row `sources[r]`, clamped, of a tensor that has `rows` rows in one group.
@@ -14,6 +14,7 @@ pub const DOT_VALUES: usize = 64;
 pub struct Gather {
     pub sources: Address,
     pub rows: usize,
+    /// Whether the operand is B, and not A.
     pub is_b: bool,
 }
 
@@ -24,10 +25,8 @@ pub struct GatherRows {
     pub source: Operand,
     pub target: Operand,
     pub offsets: Address,
-    pub format: Option<Format>,
-    pub groups: usize,
-    pub rows: usize,
-    pub width: usize,
+    /// The target's.
+    pub layout: Layout,
 }
 
 /// As `PkRoundRows`. The layout is one group.
@@ -39,7 +38,7 @@ pub struct RoundRows {
     pub recipe: nvfp4::Recipe,
 }
 
-/// What follows a GEMM: `PkActivationStep` in csrc/abi.h says what each tensor holds.
+/// `PkEpilogue` in csrc/abi.h says what each tensor holds.
 #[derive(Clone, Copy, Debug)]
 pub struct Epilogue {
     pub activation: Activation,
@@ -47,7 +46,7 @@ pub struct Epilogue {
     pub bias: Address,
     pub out: Address,
     pub backward: Option<Backward>,
-    /// With this, `out` gets codes.
+    /// With this, `out` gets NVFP4 codes.
     pub bounded: Option<Bounded>,
 }
 
@@ -82,28 +81,14 @@ impl Gather {
     }
 }
 
-impl RoundRows {
-    pub fn layout(format: Format, matrix: &View) -> Result<Layout> {
-        let [rows, width] = matrix.dims(&[DType::Bf16], "[M, K]")?;
-        check_packed_extent(matrix, width)?;
-        if !(1..=MAX_ROWS).contains(&rows) {
-            return Err(matrix.wrong_shape(format!("have from 1 to {MAX_ROWS} rows")));
+impl Epilogue {
+    /// For a GEMM that has `columns` columns. The addresses are null.
+    pub fn activating(activation: Activation, columns: usize) -> Result<Self> {
+        if !columns.is_multiple_of(8 * activation.inputs()) {
+            return Err(Error::argument("weight", "have a multiple of 8 columns in each half", columns));
         }
-        Ok(Layout { format, rows: Rows::Grouped { groups: 1, rows }, width })
-    }
-}
-
-impl GatherRows {
-    pub fn target_layout(&self) -> Option<Layout> {
-        Some(Layout {
-            format: self.format?,
-            rows: Rows::Grouped { groups: self.groups, rows: self.rows },
-            width: self.width,
-        })
-    }
-
-    pub fn row_bytes(&self) -> usize {
-        self.target_layout().map_or(self.width * size_of::<half::bf16>(), Layout::row_bytes)
+        let (width, null) = (columns / activation.inputs(), Address::default());
+        Ok(Self { activation, width, bias: null, out: null, backward: None, bounded: None })
     }
 }
 

@@ -1,9 +1,9 @@
 //! The shapes of GEMM operands, in BF16 and quantized, and the limits on them.
 
-use super::view::{Address, DType, View};
-use crate::error::Result;
-use crate::format::Format;
+use super::view::{Address, View};
+use crate::error::{Error, Result};
 use crate::format::scale_layout::{grouped_rows, padded_blocks, padded_rows};
+use crate::format::{DType, Format};
 
 pub const MAX_GROUPS: usize = 1024;
 /// These three keep every index of a row, a column or a block within an expert in 32 bits.
@@ -11,7 +11,7 @@ pub(super) const MAX_ROWS: usize = 1 << 30;
 const MAX_WIDTH: usize = 1 << 20;
 const MAX_EXPERT_VALUES: usize = 1 << 34;
 
-/// A packed row, and a BF16 row, is whole 16-byte vectors.
+/// These make a row whole 16-byte vectors, both quantized and in BF16.
 const PACKED_WIDTH_MULTIPLE: usize = 32;
 const BF16_WIDTH_MULTIPLE: usize = 8;
 
@@ -25,7 +25,7 @@ pub enum Rows {
     Plain(usize),
 }
 
-/// A tensor whose rows are quantized in blocks along `width`.
+/// The shape and format of a stored tensor. Any blocks lie along `width`.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
     pub format: Format,
@@ -33,15 +33,15 @@ pub struct Layout {
     pub width: usize,
 }
 
-/// NVFP4 has global scales, and MXFP8 has none.
-pub struct PackedViews<'a> {
+/// The tensors of an operand, with the scales that its format has.
+pub struct OperandViews<'a> {
     pub format: Format,
-    pub codes: &'a View,
-    pub block_scales: &'a View,
+    pub data: &'a View,
+    pub block_scales: Option<&'a View>,
     pub global_scales: Option<&'a View>,
 }
 
-/// Where a tensor lies. A BF16 one has `data` alone.
+/// Where an operand lies. The scales that its format lacks are null.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Operand {
     pub data: Address,
@@ -65,30 +65,30 @@ pub struct Values {
     pub bf16: Address,
 }
 
-impl PackedViews<'_> {
-    /// Checks the codes' dtype and rank, and returns their shape.
+impl OperandViews<'_> {
+    /// Checks the data's dtype and rank, and returns its shape.
     pub(super) fn dims<const RANK: usize>(&self, axes: &str) -> Result<[usize; RANK]> {
-        match self.format {
-            Format::Nvfp4 => {
-                self.codes.dims(&[DType::U8, DType::E2m1Pair], format_args!("{axes}, with K packed in pairs"))
-            }
-            Format::Mxfp8 => self.codes.dims(&[DType::E4m3, DType::U8], axes),
-        }
+        let packed = if self.format.packing() == 2 { ", with K packed in pairs" } else { "" };
+        self.data.dims(self.format.codec().dtypes, format_args!("{axes}{packed}"))
     }
 
-    pub(super) fn width(&self, bytes: usize) -> Result<usize> {
-        let width = bytes.saturating_mul(self.format.codes_per_byte());
-        check_packed_extent(self.codes, width).map(|()| width)
+    /// The values in a row of `elements`, which are checked as a GEMM's K.
+    pub(super) fn width(&self, elements: usize) -> Result<usize> {
+        let width = elements.saturating_mul(self.format.packing());
+        let multiple = if self.format == Format::Bf16 { BF16_WIDTH_MULTIPLE } else { PACKED_WIDTH_MULTIPLE };
+        check_extent(self.data, "K", width, multiple).map(|()| width)
     }
 
-    /// Checks the scales against the codes, which have these rows.
+    /// Checks the scales against the data, which has these rows.
     pub(super) fn layout(&self, rows: Rows, width: usize) -> Result<Layout> {
         let layout = Layout { format: self.format, rows, width };
-        self.codes.check_beside(&[self.block_scales])?;
-        self.block_scales.check_dtype(&[layout.block_scales_dtype(), DType::U8])?;
-        self.block_scales.check_shape(&layout.block_scales_shape())?;
+        if let Some((scales, (_, dtype))) = self.block_scales.zip(self.format.codec().block_scales.clone()) {
+            self.data.check_beside(&[scales])?;
+            scales.check_dtype(&[dtype, DType::U8])?;
+            scales.check_shape(&layout.block_scales_shape())?;
+        }
         if let Some(scales) = self.global_scales {
-            self.codes.check_beside(&[scales])?;
+            self.data.check_beside(&[scales])?;
             scales.check_dtype(&[DType::F32])?;
             if !matches!(rows, Rows::Experts { experts, rows } if scales.shape == [experts, rows]) {
                 scales.check_shape(&[layout.global_scale_count()])?;
@@ -134,27 +134,38 @@ impl Rows {
 }
 
 impl Layout {
-    pub fn of_bf16_activations(format: Format, matrix: &View, offsets: &View) -> Result<Self> {
+    /// Checks a tensor that is to be quantized. Activations come with offsets, and weights without.
+    pub fn of_source(format: Format, source: &View, offsets: Option<&View>) -> Result<Self> {
+        match offsets {
+            Some(offsets) => Self::of_bf16_activations(format, source, offsets),
+            None => Self::of_bf16_weights(format, source),
+        }
+    }
+
+    fn of_bf16_activations(format: Format, matrix: &View, offsets: &View) -> Result<Self> {
         let [rows, width] = matrix.dims(&[DType::Bf16], "[M, K]")?;
         check_source_width(format, matrix, width)?;
         Ok(Self { format, rows: Rows::grouped(matrix, rows, offsets)?, width })
     }
 
-    pub fn of_bf16_weights(format: Format, weight: &View) -> Result<Self> {
+    fn of_bf16_weights(format: Format, weight: &View) -> Result<Self> {
         let [experts, rows, width] = weight.dims(&[DType::Bf16], "[E, N, K]")?;
         check_source_width(format, weight, width)?;
         Ok(Self { format, rows: Rows::experts(weight, experts, rows, width)?, width })
     }
 
-    pub fn of_packed_activations(views: &PackedViews, offsets: &View) -> Result<Self> {
+    pub fn of_packed_activations(views: &OperandViews, offsets: &View) -> Result<Self> {
         let [rows, bytes] = views.dims("[M, K]")?;
-        views.layout(Rows::grouped(views.codes, rows, offsets)?, views.width(bytes)?)
+        views.layout(Rows::grouped(views.data, rows, offsets)?, views.width(bytes)?)
     }
 
-    pub fn of_packed_weights(views: &PackedViews) -> Result<Self> {
+    pub fn of_packed_weights(views: &OperandViews) -> Result<Self> {
         let [experts, rows, bytes] = views.dims("[E, N, K]")?;
+        if !views.format.is_block_scaled() {
+            return Err(Error::argument(views.data.name, "be quantized", format!("{:?}", views.format)));
+        }
         let width = views.width(bytes)?;
-        views.layout(Rows::experts(views.codes, experts, rows, width)?, width)
+        views.layout(Rows::experts(views.data, experts, rows, width)?, width)
     }
 
     /// The same values, quantized along the other axis. Each group then starts on a fresh tile of scales.
@@ -169,15 +180,19 @@ impl Layout {
 
     /// A row of codes is padded with zeros to this many values.
     pub fn padded_width(self) -> usize {
-        self.width.next_multiple_of(PACKED_WIDTH_MULTIPLE)
+        if self.format.is_block_scaled() {
+            self.width.next_multiple_of(PACKED_WIDTH_MULTIPLE)
+        } else {
+            self.width
+        }
     }
 
     pub fn row_bytes(self) -> usize {
-        self.padded_width() / self.format.codes_per_byte()
+        self.format.bytes(self.padded_width())
     }
 
     pub fn row_blocks(self) -> usize {
-        self.padded_width() / self.format.block()
+        self.format.block().map_or(0, |block| self.padded_width() / block)
     }
 
     pub fn bf16_shape(self) -> Vec<usize> {
@@ -188,13 +203,6 @@ impl Layout {
         self.shape_with(self.row_bytes())
     }
 
-    pub fn block_scales_dtype(self) -> DType {
-        match self.format {
-            Format::Nvfp4 => DType::E4m3,
-            Format::Mxfp8 => DType::E8m0,
-        }
-    }
-
     pub fn block_scales_shape(self) -> [usize; 2] {
         let blocks = padded_blocks(self.row_blocks());
         match self.rows {
@@ -203,10 +211,14 @@ impl Layout {
         }
     }
 
+    pub fn block_scale_bytes(self) -> usize {
+        self.block_scales_shape().iter().product()
+    }
+
     pub fn global_scale_count(self) -> usize {
-        match (self.format, self.rows) {
-            (Format::Mxfp8, _) => 0,
-            (_, Rows::Experts { experts, .. }) => experts,
+        match self.rows {
+            _ if !self.format.codec().has_global_scales => 0,
+            Rows::Experts { experts, .. } => experts,
             _ => self.rows.total(),
         }
     }

@@ -2,7 +2,9 @@
 
 mod adamw;
 mod cast;
+mod forward;
 mod gemm;
+mod job;
 mod layer;
 mod layout;
 mod mxfp8_rows;
@@ -12,10 +14,12 @@ mod view;
 
 pub use adamw::{AdamW, AdamWOptions, AdamWTensor, AdamWViews, WeightCopy};
 pub use cast::{CastTarget, Partials, Typed};
-pub use gemm::{FactorViews, Fp8Scaling, Gemm, GemmShape, Precision, Product};
+pub use forward::{Layer, LayerShape};
+pub use gemm::{Gemm, GemmShape, Product};
+pub use job::Job;
 pub use layer::{Backward, Bounded, DOT_VALUES, Epilogue, Gather, GatherRows, RoundRows};
-pub use layout::{Layout, MAX_GROUPS, Operand, PackedViews, Rows, Values};
+pub use layout::{Layout, MAX_GROUPS, Operand, OperandViews, Rows, Values};
 pub use mxfp8_rows::{Mxfp8Rows, RowsShape};
 pub use rmsnorm::RmsNorm;
 pub use routing::{Alignment, Combine, NO_POSITION, Slots, Sort, SortShape, SumDots};
-pub use view::{ALIGNMENT, Address, DType, Device, View};
+pub use view::{ALIGNMENT, Address, Device, View};

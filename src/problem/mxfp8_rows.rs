@@ -1,7 +1,8 @@
 //! MXFP8 with row-major scales.
 
-use super::view::{Address, DType, View};
+use super::view::{Address, View};
 use crate::error::Result;
+use crate::format::DType;
 use crate::format::float::Float;
 use crate::format::mxfp8::BLOCK;
 

@@ -1,9 +1,9 @@
 //! Residual add, RMSNorm and quantization.
 
 use super::layout::{Layout, Operand, Rows, check_grouped_rows, check_packed_extent};
-use super::view::{Address, DType, View};
+use super::view::{Address, View};
 use crate::error::{Error, Result};
-use crate::format::{Format, mxfp8, nvfp4};
+use crate::format::{DType, Format, mxfp8, nvfp4};
 
 /// The most that a GPU's thread block holds in registers.
 const MAX_WIDTH: usize = 16384;
@@ -47,7 +47,7 @@ impl RmsNorm {
         Ok(Layout { format, rows: Rows::Grouped { groups, rows }, width })
     }
 
-    /// Each lane adds every so many parts, and the lanes are then added pair by pair. On a GPU a lane is a thread.
+    /// Part `i` is added to lane `i % lanes`, and the lanes are then added pair by pair. On a GPU a lane is a thread.
     pub fn lanes(&self) -> usize {
         let parts = self.layout.width / Self::PART_VALUES;
         parts.div_ceil(PARTS_PER_LANE).next_power_of_two().max(mxfp8::SPAN / Self::PART_VALUES)

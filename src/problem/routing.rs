@@ -1,8 +1,9 @@
 //! Sorting slots by expert, and summing their rows back into tokens. csrc/abi.h defines slots and positions.
 
 use super::layout::{MAX_GROUPS, MAX_ROWS, check_bf16_extent, check_grouped_rows};
-use super::view::{Address, DType, View};
+use super::view::{Address, View};
 use crate::error::{Error, Result};
+use crate::format::DType;
 
 pub const NO_POSITION: i32 = -1;
 

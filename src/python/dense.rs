@@ -2,38 +2,46 @@
 
 use pyo3::prelude::*;
 
-use super::packed::empty_operand;
-use super::product::{Pass, Product};
+use super::gemm::GemmCall;
+use super::operand::{OperandInput, empty_operand};
 use super::tensor::{Call, Input, Object};
-use crate::backend::Job;
 use crate::error::{Error, choose};
-use crate::format::Format;
 use crate::format::activation::Activation;
 use crate::format::nvfp4::Recipe;
-use crate::problem::{Address, Bounded, DType, Epilogue, GemmShape, Layout, RmsNorm, Rows};
+use crate::format::{DType, Format};
+use crate::problem::{Bounded, Epilogue, GemmShape, Job, Layout, RmsNorm, Rows};
 
-/// The result, in BF16 or under `bounds` in NVFP4, then the bare product if that is to be kept.
+/// The result, in BF16 or under `bounds` in NVFP4, then the bare product if that is to be kept. An `x` in BF16 is
+/// first quantized to `rows_format`.
 #[pyfunction]
 #[allow(clippy::too_many_arguments)]
 pub fn _linear<'py>(
-    matrix: Vec<Object<'py>>,
+    x_format: &str,
+    x: Vec<Object<'py>>,
+    weight_format: &str,
     weight: Vec<Object<'py>>,
     bias: Option<Object<'py>>,
     activation: Option<&str>,
     bounds: Option<Object<'py>>,
-    exact: bool,
     batch_invariant: bool,
     keep_hidden: bool,
+    rows_format: &str,
+    four_over_six: bool,
+    arithmetic: &str,
+    exact: bool,
 ) -> PyResult<Vec<Object<'py>>> {
     let (activation, bounds) = (Activation::of_dense_layer(activation)?, Input::optional("bounds", bounds)?);
-    let mut product = Product::new("_linear", Pass::Forward, [&matrix, &weight], None, None, exact)?;
-    let GemmShape { rows, columns: width, .. } = product.gemm.shape;
-    let bias = product.input("bias", bias, DType::Bf16, &[width])?;
-    let mut epilogue =
-        Epilogue { activation, width, bias, out: Address::default(), backward: None, bounded: None };
+    let (format, recipe) =
+        (Format::from_tag("rows_format", rows_format)?, Recipe::for_gemm(four_over_six, arithmetic)?);
+    let operands =
+        [OperandInput::tagged("x", x_format, x)?, OperandInput::tagged("weight", weight_format, weight)?];
+    let mut linear = GemmCall::by_weights("_linear", operands, true, None, None, exact)?;
+    let GemmShape { rows, columns: width, .. } = linear.gemm.shape;
+    let bias = linear.input("bias", bias, DType::Bf16, &[width])?;
+    let mut epilogue = Epilogue { bias, ..Epilogue::activating(activation, width)? };
     let mut results = Vec::new();
     if let Some(bounds) = &bounds {
-        let per_row = bounds.view.check_one_or_each(DType::Bf16, &[&[rows]], &product.matrix)?;
+        let per_row = bounds.view.check_one_or_each(DType::Bf16, &[&[rows]], &linear.first)?;
         let layout = Layout { format: Format::Nvfp4, rows: Rows::Grouped { groups: 1, rows }, width };
         if layout.padded_width() != width {
             return Err(
@@ -41,13 +49,13 @@ pub fn _linear<'py>(
             );
         }
         let out;
-        (results, out) = empty_operand(&mut product.call, layout)?;
+        (results, out) = empty_operand(&mut linear.call, layout)?;
         if rows == 0 {
             // Nothing is launched.
             results[1].call_method0("zero_")?;
         }
         let (bounds, block_scales, global_scales) =
-            (product.call.dense(bounds)?, out.block_scales, out.global_scales);
+            (linear.call.dense(bounds)?, out.block_scales, out.global_scales);
         (epilogue.out, epilogue.bounded) =
             (out.data, Some(Bounded { layout, bounds, per_row, block_scales, global_scales }));
     }
@@ -55,17 +63,25 @@ pub fn _linear<'py>(
         activation != Activation::Identity || !bias.is_null() || bounds.is_some() || keep_hidden;
     if has_epilogue && bounds.is_none() {
         let result;
-        (result, epilogue.out) = product.output(width, DType::Bf16)?;
+        (result, epilogue.out) = linear.output(width, DType::Bf16)?;
         results.push(result);
     }
     if keep_hidden || !has_epilogue {
         let hidden;
-        (hidden, product.gemm.out) = product.output(width, DType::Bf16)?;
+        (hidden, linear.gemm.out) = linear.output(width, DType::Bf16)?;
         results.push(hidden);
     }
-    product.gemm.epilogue = has_epilogue.then_some(epilogue);
+    linear.gemm.epilogue = has_epilogue.then_some(epilogue);
+    let GemmCall { call, mut gemm, .. } = linear;
     // SAFETY: each tensor has the GEMM's columns, or the layout that they give.
-    unsafe { product.run(!batch_invariant) }?;
+    unsafe {
+        if gemm.shape.a == Format::Bf16 && format != Format::Bf16 {
+            gemm.shape = gemm.shape.with_a(format)?;
+            call.lower.quantize_and_multiply(gemm, recipe, !batch_invariant)?;
+        } else {
+            call.lower.gemm(gemm, !batch_invariant)?;
+        }
+    }
     Ok(results)
 }
 
@@ -83,7 +99,7 @@ pub fn rmsnorm_quantize<'py>(
     let (x, weight, residual) =
         (Input::new("x", x)?, Input::new("weight", weight)?, Input::optional("residual", residual)?);
     let format = choose("format", format, [("nvfp4", Format::Nvfp4), ("mxfp8", Format::Mxfp8)])?;
-    let recipe = Recipe { arithmetic: arithmetic.parse()?, four_over_six, inf_is_nan: true };
+    let recipe = Recipe::for_gemm(four_over_six, arithmetic)?;
     let layout =
         RmsNorm::layout(format, &x.view, &weight.view, residual.as_ref().map(|input| &input.view), eps)?;
     let mut call = Call::new("rmsnorm_quantize", &x)?;
@@ -96,6 +112,6 @@ pub fn rmsnorm_quantize<'py>(
     let job =
         RmsNorm { layout, input, residual, weight, sum: sum.unwrap_or_default(), out, recipe, epsilon: eps };
     // SAFETY: `layout` was checked against the inputs, and gave the outputs their shapes.
-    unsafe { call.run(&Job::RmsNorm(job)) }?;
+    unsafe { call.lower.run(&Job::RmsNorm(job)) }?;
     Ok(results)
 }

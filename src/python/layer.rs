@@ -1,76 +1,115 @@
-//! The GEMMs of the fused layer.
+//! The ops of the fused layer: its whole forward pass, and for training its GEMMs that have an epilogue.
 
 use pyo3::prelude::*;
 
-use super::packed::empty_operand;
-use super::product::{Pass, Product};
-use super::tensor::{Call, Input, Object};
-use crate::backend::{Backend, Job};
-use crate::error::Error;
+use super::gemm::GemmCall;
+use super::operand::OperandInput;
+use super::tensor::{Call, Input, Object, host_error};
 use crate::format::activation::Activation;
-use crate::format::{Format, mxfp8};
-use crate::problem::{
-    Address, Backward, DOT_VALUES, DType, Epilogue, Gather, GatherRows, Gemm, GemmShape, Layout, Operand,
-    Values,
-};
+use crate::format::{DType, Format, nvfp4};
+use crate::problem::{Backward, DOT_VALUES, Epilogue, GemmShape, Layer, LayerShape, SortShape};
 
 #[pyfunction]
-pub fn _multiply<'py>(
-    matrix: Vec<Object<'py>>,
-    weight: Vec<Object<'py>>,
-    offsets: Object<'py>,
+#[allow(clippy::too_many_arguments)]
+pub fn _infer<'py>(
+    x_format: &str,
+    x: Vec<Object<'py>>,
+    gate_up_format: &str,
+    gate_up: Vec<Object<'py>>,
+    down_format: &str,
+    down: Vec<Object<'py>>,
+    topk_ids: Object<'py>,
+    topk_weights: Object<'py>,
+    gate_up_bias: Option<Object<'py>>,
+    down_bias: Option<Object<'py>>,
+    activation: &str,
+    rows_format: &str,
+    four_over_six: bool,
+    arithmetic: &str,
     exact: bool,
 ) -> PyResult<Object<'py>> {
-    let mut product =
-        Product::new("_multiply", Pass::Forward, [&matrix, &weight], Some(offsets), None, exact)?;
-    let result;
-    (result, product.gemm.out) = product.output(product.gemm.shape.columns, DType::Bf16)?;
-    // SAFETY: the output has the GEMM's columns.
-    unsafe { product.run(false) }?;
+    let (x, ids) = (OperandInput::tagged("x", x_format, x)?, Input::new("topk_ids", topk_ids)?);
+    let weights = [
+        OperandInput::tagged("gate_up", gate_up_format, gate_up)?,
+        OperandInput::tagged("down", down_format, down)?,
+    ];
+    let views = weights.each_ref().map(|weight| (weight.views(), weight.is_k_major(true)));
+    let (rows, recipe) =
+        (Format::from_tag("rows_format", rows_format)?, nvfp4::Recipe::for_gemm(four_over_six, arithmetic)?);
+    let shape = LayerShape::new(&x.views(), views, &ids.view, activation.parse()?, rows, exact)?;
+    let (SortShape { tokens, top_k, experts, .. }, [hidden, width]) =
+        (shape.sort, shape.gemms.map(|gemm| gemm.columns));
+
+    let (mut call, first) = (Call::for_gemm("_infer", &x.data)?, &x.data.view);
+    let mut weight = |index: usize| weights[index].operand(&mut call, weights[index].is_k_major(true));
+    let layer = Layer {
+        shape,
+        weights: [weight(0)?, weight(1)?],
+        x: x.operand(&mut call, false)?,
+        biases: [
+            call.checked("gate_up_bias", gate_up_bias, DType::Bf16, &[experts, hidden], first)?,
+            call.checked("down_bias", down_bias, DType::Bf16, &[experts, width], first)?,
+        ],
+        topk_ids: call.dense(&ids)?,
+        topk_weights: call.checked(
+            "topk_weights",
+            Some(topk_weights),
+            DType::F32,
+            &[tokens, top_k],
+            first,
+        )?,
+        recipe,
+    };
+    let mut result = call.py.None().into_bound(call.py);
+    let out = || {
+        let address;
+        (result, address) = call.lower.host.empty(&[tokens, width], &DType::Bf16).map_err(host_error)?;
+        Ok(address)
+    };
+    // SAFETY: each tensor was checked against the shape, which also gives the output its size.
+    unsafe { call.lower.layer(&layer, out) }?;
     Ok(result)
 }
 
 #[pyfunction]
 #[allow(clippy::too_many_arguments)]
 pub fn _gather_activate<'py>(
+    matrix_format: &str,
     matrix: Vec<Object<'py>>,
+    weight_format: &str,
     weight: Vec<Object<'py>>,
     offsets: Object<'py>,
     tokens: Object<'py>,
     bias: Option<Object<'py>>,
     activation: &str,
     exact: bool,
-    keep_hidden: bool,
-) -> PyResult<Vec<Object<'py>>> {
-    let activation: Activation = activation.parse()?;
-    let mut product = Product::new(
-        "_gather_activate",
-        Pass::Forward,
-        [&matrix, &weight],
-        Some(offsets),
-        Some(tokens),
-        exact,
-    )?;
-    let GemmShape { groups, columns, .. } = product.gemm.shape;
-    if !columns.is_multiple_of(8 * activation.inputs()) {
-        return Err(Error::argument("weight", "have a multiple of 8 columns in each half", columns).into());
-    }
-    let (width, bias) =
-        (columns / activation.inputs(), product.input("bias", bias, DType::Bf16, &[groups, columns])?);
-    let (activated, out) = product.output(width, DType::Bf16)?;
-    let hidden = keep_hidden.then(|| product.output(columns, DType::Bf16)).transpose()?;
-    product.gemm.out = hidden.as_ref().map_or(Address::default(), |hidden| hidden.1);
-    product.gemm.epilogue = Some(Epilogue { activation, width, bias, out, backward: None, bounded: None });
-    // SAFETY: each tensor has its documented width.
-    unsafe { product.run(false) }?;
-    Ok([activated].into_iter().chain(hidden.map(|hidden| hidden.0)).collect())
+) -> PyResult<(Object<'py>, Object<'py>)> {
+    let operands = [
+        OperandInput::tagged("matrix", matrix_format, matrix)?,
+        OperandInput::tagged("weight", weight_format, weight)?,
+    ];
+    let mut gemm =
+        GemmCall::by_weights("_gather_activate", operands, true, Some(offsets), Some(tokens), exact)?;
+    let GemmShape { groups, columns, .. } = gemm.gemm.shape;
+    let mut epilogue = Epilogue::activating(activation.parse()?, columns)?;
+    epilogue.bias = gemm.input("bias", bias, DType::Bf16, &[groups, columns])?;
+    let (activated, hidden);
+    (activated, epilogue.out) = gemm.output(epilogue.width, DType::Bf16)?;
+    (hidden, gemm.gemm.out) = gemm.output(columns, DType::Bf16)?;
+    gemm.gemm.epilogue = Some(epilogue);
+    // SAFETY: each tensor has the width that `Epilogue` documents.
+    unsafe { gemm.call.lower.gemm(gemm.gemm, false) }?;
+    Ok((activated, hidden))
 }
 
 #[pyfunction]
 #[allow(clippy::too_many_arguments)]
 pub fn _gather_differentiate<'py>(
+    matrix_format: &str,
     matrix: Vec<Object<'py>>,
+    weight_format: &str,
     weight: Vec<Object<'py>>,
+    blocks_along_k: bool,
     offsets: Object<'py>,
     tokens: Object<'py>,
     bias: Option<Object<'py>>,
@@ -81,90 +120,30 @@ pub fn _gather_differentiate<'py>(
     row_weights: Object<'py>,
 ) -> PyResult<(Object<'py>, Object<'py>, Object<'py>)> {
     let activation: Activation = activation.parse()?;
-    let mut product = Product::new(
+    let operands = [
+        OperandInput::tagged("matrix", matrix_format, matrix)?,
+        OperandInput::tagged("weight", weight_format, weight)?,
+    ];
+    let mut gemm = GemmCall::by_weights(
         "_gather_differentiate",
-        Pass::Backward,
-        [&matrix, &weight],
+        operands,
+        blocks_along_k,
         Some(offsets),
         Some(tokens),
         exact,
     )?;
-    let GemmShape { groups, rows, columns: width, .. } = product.gemm.shape;
+    let GemmShape { groups, rows, columns: width, .. } = gemm.gemm.shape;
     let hidden_width = width * activation.inputs();
-    let bias = product.input("bias", bias, DType::Bf16, &[groups, hidden_width])?;
-    let hidden = product.input("hidden", Some(hidden), DType::Bf16, &[rows, hidden_width])?;
-    let used = product.input("used", used, DType::Bf16, &[rows, width])?;
-    let row_weights = product.input("row_weights", Some(row_weights), DType::F32, &[rows])?;
-    let (result, grad_hidden) = product.output(hidden_width, DType::Bf16)?;
-    let (weighted, out) = product.output(width, DType::Bf16)?;
-    let (row_dots, dots) = product.output(width.div_ceil(DOT_VALUES), DType::F32)?;
+    let bias = gemm.input("bias", bias, DType::Bf16, &[groups, hidden_width])?;
+    let hidden = gemm.input("hidden", Some(hidden), DType::Bf16, &[rows, hidden_width])?;
+    let used = gemm.input("used", used, DType::Bf16, &[rows, width])?;
+    let row_weights = gemm.input("row_weights", Some(row_weights), DType::F32, &[rows])?;
+    let (result, grad_hidden) = gemm.output(hidden_width, DType::Bf16)?;
+    let (weighted, out) = gemm.output(width, DType::Bf16)?;
+    let (row_dots, dots) = gemm.output(width.div_ceil(DOT_VALUES), DType::F32)?;
     let backward = Some(Backward { hidden, used, row_weights, grad_hidden, dots });
-    product.gemm.epilogue = Some(Epilogue { activation, width, bias, out, backward, bounded: None });
-    // SAFETY: each tensor has its documented width.
-    unsafe { product.run(false) }?;
+    gemm.gemm.epilogue = Some(Epilogue { activation, width, bias, out, backward, bounded: None });
+    // SAFETY: each tensor has the width that `Epilogue` documents.
+    unsafe { gemm.call.lower.gemm(gemm.gemm, false) }?;
     Ok((result, weighted, row_dots))
-}
-
-#[pyfunction]
-pub fn _gathered_weight_gradient<'py>(
-    gradient: Object<'py>,
-    matrix: Object<'py>,
-    offsets: Object<'py>,
-    tokens: Object<'py>,
-    gathers_matrix: bool,
-) -> PyResult<Object<'py>> {
-    let inputs = [Input::new("gradient", gradient)?, Input::new("matrix", matrix)?];
-    let (offsets, tokens) = (Input::new("offsets", offsets)?, Input::new("tokens", tokens)?);
-    let (mut views, gathered) =
-        (inputs.each_ref().map(|input| input.view.clone()), usize::from(gathers_matrix));
-    views[gathered] = views[gathered].gathered(&tokens.view)?;
-    let shape = GemmShape::bf16_weight_gradient(&views[0], &views[1], &offsets.view)?;
-    let mut call = Call::new("_gathered_weight_gradient", &offsets)?;
-    let (result, out) = call.empty(&shape.out_shape(), &DType::Bf16)?;
-    let operands = [call.dense(&inputs[0])?, call.dense(&inputs[1])?].map(Operand::bf16);
-    let gather =
-        Gather { sources: call.dense(&tokens)?, rows: inputs[gathered].view.shape[0], is_b: gathers_matrix };
-    let gemm = Gemm { gather: Some(gather), ..Gemm::plain(shape, call.dense(&offsets)?, operands, out) };
-    // SAFETY: `shape` was checked against these operands, and gave the output its size.
-    unsafe { call.run_gemm(gemm, false) }?;
-    Ok(result)
-}
-
-#[pyfunction]
-pub fn _quantize_gathered_columns<'py>(
-    matrix: Object<'py>,
-    offsets: Object<'py>,
-    tokens: Object<'py>,
-    exact: bool,
-) -> PyResult<Vec<Object<'py>>> {
-    let (matrix, offsets, tokens) =
-        (Input::new("matrix", matrix)?, Input::new("offsets", offsets)?, Input::new("tokens", tokens)?);
-    let layout =
-        Layout::of_bf16_activations(Format::Mxfp8, &matrix.view.gathered(&tokens.view)?, &offsets.view)?;
-    let mut call = Call::new("_quantize_gathered_columns", &matrix)?;
-    let (result, out) = empty_operand(&mut call, layout.transposed())?;
-    let mut values = Values { layout, offsets: call.dense(&offsets)?, bf16: call.dense(&matrix)? };
-    let mut gather = Some(Gather { sources: call.dense(&tokens)?, rows: matrix.view.shape[0], is_b: false });
-    let rebase = if exact { mxfp8::Rebase::Never } else { call.backend.gemm_rebase() };
-    let recipe = mxfp8::Recipe { rebase, inf_is_nan: true };
-    // SAFETY: `layout` was checked against the inputs, and gave the outputs their shapes.
-    unsafe {
-        if let Some(gather) = gather.take_if(|_| matches!(call.backend, Backend::Cpu)) {
-            let (source, target) = (Operand::bf16(values.bf16), Operand::default());
-            let (groups, rows, width) = (offsets.view.shape[0], layout.rows.total(), layout.width);
-            let job = GatherRows {
-                gather,
-                source,
-                target,
-                offsets: values.offsets,
-                format: None,
-                groups,
-                rows,
-                width,
-            };
-            values.bf16 = call.gather(job, true)?.data;
-        }
-        call.run(&Job::QuantizeMxfp8 { values, gather, along_rows: None, along_columns: Some(out), recipe })?;
-    }
-    Ok(result)
 }

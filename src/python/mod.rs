@@ -1,18 +1,15 @@
 //! The extension module `prime_kernels._native`. Each op checks, then allocates, then runs.
 
-mod bf16;
 mod dense;
 mod dlpack;
 mod fp8;
+mod gemm;
 mod layer;
-mod multiply;
 mod mxfp8;
 mod nvfp4;
+mod operand;
 mod optim;
-mod packed;
-mod product;
 mod registry;
-mod rollout;
 mod routing;
 mod tensor;
 
@@ -27,6 +24,10 @@ impl From<Error> for PyErr {
         match error {
             Error::DType { .. } => PyTypeError::new_err(message),
             Error::Argument { .. } => PyValueError::new_err(message),
+            Error::Host(error) => match error.downcast_ref::<PyErr>() {
+                Some(error) => Python::attach(|py| error.clone_ref(py)),
+                None => PyRuntimeError::new_err(message),
+            },
             Error::Unavailable(_) | Error::System { .. } => PyRuntimeError::new_err(message),
         }
     }
@@ -35,20 +36,20 @@ impl From<Error> for PyErr {
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::bf16::{grouped_bf16_gemm, grouped_bf16_weight_gradient};
-    #[pymodule_export]
     use super::dense::{_linear, rmsnorm_quantize};
     #[pymodule_export]
     use super::fp8::{cast_fp8, fp8_accumulate, fp8_matmul};
     #[pymodule_export]
-    use super::layer::{
-        _gather_activate, _gather_differentiate, _gathered_weight_gradient, _multiply,
-        _quantize_gathered_columns,
+    use super::gemm::{
+        _gathered_weight_gradient, _multiply, grouped_bf16_gemm, grouped_bf16_weight_gradient,
     };
     #[pymodule_export]
+    use super::layer::{_gather_activate, _gather_differentiate, _infer};
+    #[pymodule_export]
     use super::mxfp8::{
-        dequantize_mxfp8_rows, dequantize_mxfp8_weights, grouped_mxfp8_gemm, grouped_mxfp8_weight_gradient,
-        quantize_mxfp8_activations, quantize_mxfp8_rows, quantize_mxfp8_weights,
+        _quantize_gathered_columns, dequantize_mxfp8_rows, dequantize_mxfp8_weights, grouped_mxfp8_gemm,
+        grouped_mxfp8_weight_gradient, quantize_mxfp8_activations, quantize_mxfp8_rows,
+        quantize_mxfp8_weights,
     };
     #[pymodule_export]
     use super::nvfp4::{
@@ -57,11 +58,11 @@ mod _native {
         quantize_nvfp4_weights,
     };
     #[pymodule_export]
+    use super::operand::_dequantize_weights;
+    #[pymodule_export]
     use super::optim::adamw_step;
     #[pymodule_export]
     use super::registry::{KernelSpec, backend, built_archs, driver_cuda_version, specs};
-    #[pymodule_export]
-    use super::rollout::{round_rows, rounds_rows};
     #[pymodule_export]
     use super::routing::{_combine, _sort_slots, _sum_dots, _unsort_slots, moe_align};
     #[pymodule_export]

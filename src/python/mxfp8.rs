@@ -2,13 +2,20 @@
 
 use pyo3::prelude::*;
 
-use super::packed::{PackedInput, empty_operand, source_layout};
+use super::gemm::GemmCall;
+use super::operand::{OperandInput, empty_operand};
 use super::tensor::{Call, Input, Object, dtype_of};
-use crate::backend::Job;
 use crate::error::choose;
-use crate::format::Format;
 use crate::format::mxfp8::{Rebase, Recipe};
-use crate::problem::{DType, FactorViews, GemmShape, Mxfp8Rows, Precision, RowsShape, Values};
+use crate::format::{DType, Format};
+use crate::problem::{Gather, Job, Layout, Mxfp8Rows, RowsShape, Values};
+
+fn mxfp8<'py>(
+    codes: (&'static str, Object<'py>),
+    block_scales: (&'static str, Object<'py>),
+) -> PyResult<OperandInput<'py>> {
+    OperandInput::new(Format::Mxfp8, [codes, block_scales])
+}
 
 #[pyfunction]
 pub fn quantize_mxfp8_rows(x: Object<'_>) -> PyResult<(Object<'_>, Object<'_>)> {
@@ -19,7 +26,7 @@ pub fn quantize_mxfp8_rows(x: Object<'_>) -> PyResult<(Object<'_>, Object<'_>)> 
     let (block_scales, scales) = call.empty(&shape.scales_shape(), &DType::E8m0)?;
     let tensor = Mxfp8Rows { shape, values: call.dense(&x)?, codes, scales };
     // SAFETY: `shape` was checked against the input, and gave the outputs their shapes.
-    unsafe { call.run(&Job::ConvertMxfp8Rows { tensor, quantize: true }) }?;
+    unsafe { call.lower.run(&Job::ConvertMxfp8Rows { tensor, quantize: true }) }?;
     Ok((data, block_scales))
 }
 
@@ -35,7 +42,7 @@ pub fn dequantize_mxfp8_rows<'py>(
     let (out, values) = call.empty(&data.view.shape, &dtype)?;
     let tensor = Mxfp8Rows { shape, values, codes: call.dense(&data)?, scales: call.dense(&scales)? };
     // SAFETY: `shape` was checked against the inputs, and the output has their shape and its dtype.
-    unsafe { call.run(&Job::ConvertMxfp8Rows { tensor, quantize: false }) }?;
+    unsafe { call.lower.run(&Job::ConvertMxfp8Rows { tensor, quantize: false }) }?;
     Ok(out)
 }
 
@@ -78,15 +85,18 @@ fn quantize<'py>(
     rebase: &str,
     inf_is_nan: bool,
 ) -> PyResult<Vec<Object<'py>>> {
-    let layout = source_layout(Format::Mxfp8, input, offsets)?;
+    let layout = Layout::of_source(Format::Mxfp8, &input.view, offsets.map(|offsets| &offsets.view))?;
     let (rows, columns) = choose(
         "along",
         along,
         [("rows", (true, false)), ("columns", (false, true)), ("both", (true, true))],
     )?;
     let mut call = Call::new(op, input)?;
-    let rebases =
-        [("never", Rebase::Never), ("lossless", Rebase::Lossless), ("gemm", call.backend.gemm_rebase())];
+    let rebases = [
+        ("never", Rebase::Never),
+        ("lossless", Rebase::Lossless),
+        ("gemm", call.lower.queue.backend.gemm_rebase(false)),
+    ];
     let recipe = Recipe { rebase: choose("rebase", rebase, rebases)?, inf_is_nan };
     let mut outputs = Vec::new();
     let mut empty = |layout| {
@@ -98,14 +108,39 @@ fn quantize<'py>(
     let along_columns = columns.then(|| empty(layout.transposed())).transpose()?;
     let values = Values { layout, offsets: call.dense_if_given(offsets)?, bf16: call.dense(input)? };
     // SAFETY: `layout` was checked against the inputs, and gave the outputs their shapes.
-    unsafe { call.run(&Job::QuantizeMxfp8 { values, gather: None, along_rows, along_columns, recipe }) }?;
+    unsafe {
+        call.lower.run(&Job::QuantizeMxfp8 {
+            values,
+            gather: None,
+            forms: [along_rows, along_columns],
+            recipe,
+        })
+    }?;
     Ok(outputs)
 }
 
 #[pyfunction]
+pub fn _quantize_gathered_columns<'py>(
+    matrix: Object<'py>,
+    offsets: Object<'py>,
+    tokens: Object<'py>,
+    exact: bool,
+) -> PyResult<Vec<Object<'py>>> {
+    let (matrix, offsets, tokens) =
+        (Input::new("matrix", matrix)?, Input::new("offsets", offsets)?, Input::new("tokens", tokens)?);
+    let layout = Layout::of_source(Format::Mxfp8, &matrix.view.gathered(&tokens.view)?, Some(&offsets.view))?;
+    let mut call = Call::new("_quantize_gathered_columns", &matrix)?;
+    let (result, out) = empty_operand(&mut call, layout.transposed())?;
+    let values = Values { layout, offsets: call.dense(&offsets)?, bf16: call.dense(&matrix)? };
+    let gather = Gather { sources: call.dense(&tokens)?, rows: matrix.view.shape[0], is_b: false };
+    // SAFETY: `layout` was checked against the inputs, and gave the outputs their shapes.
+    unsafe { call.lower.quantize_mxfp8(values, Some(gather), [None, Some(out)], exact) }?;
+    Ok(result)
+}
+
+#[pyfunction]
 pub fn dequantize_mxfp8_weights<'py>(data: Object<'py>, block_scales: Object<'py>) -> PyResult<Object<'py>> {
-    PackedInput::mxfp8(("data", data), ("block_scales", block_scales))?
-        .dequantize("dequantize_mxfp8_weights", None)
+    mxfp8(("data", data), ("block_scales", block_scales))?.dequantize("dequantize_mxfp8_weights", None)
 }
 
 #[pyfunction]
@@ -118,18 +153,9 @@ pub fn grouped_mxfp8_gemm<'py>(
     offsets: Object<'py>,
     exact: bool,
 ) -> PyResult<Object<'py>> {
-    let a = PackedInput::mxfp8(
-        ("activations", activations),
-        ("activation_block_scales", activation_block_scales),
-    )?;
-    let b = PackedInput::mxfp8(("weight", weight), ("weight_block_scales", weight_block_scales))?;
-    let offsets = Input::new("offsets", offsets)?;
-    let factors = [a.views(), b.views()].map(FactorViews::Packed);
-    let shape = GemmShape::of_factors(&factors, Some(&offsets.view), None, true, exact)?;
-    let mut call = Call::new("grouped_mxfp8_gemm", &offsets)?;
-    let operands = [a.operand(&mut call, false)?, b.operand(&mut call, true)?];
-    // SAFETY: `shape` was checked against these operands.
-    unsafe { call.multiply(shape, operands, &offsets) }
+    let a = mxfp8(("activations", activations), ("activation_block_scales", activation_block_scales))?;
+    let b = mxfp8(("weight", weight), ("weight_block_scales", weight_block_scales))?;
+    GemmCall::by_weights("grouped_mxfp8_gemm", [a, b], true, Some(offsets), None, exact)?.result()
 }
 
 #[pyfunction]
@@ -142,13 +168,7 @@ pub fn grouped_mxfp8_weight_gradient<'py>(
     offsets: Object<'py>,
     exact: bool,
 ) -> PyResult<Object<'py>> {
-    let a = PackedInput::mxfp8(("gradient", gradient), ("gradient_block_scales", gradient_block_scales))?;
-    let b = PackedInput::mxfp8(("matrix", matrix), ("matrix_block_scales", matrix_block_scales))?;
-    let offsets = Input::new("offsets", offsets)?;
-    let shape =
-        GemmShape::packed_weight_gradient(Precision::mxfp8(exact), &a.views(), &b.views(), &offsets.view)?;
-    let mut call = Call::new("grouped_mxfp8_weight_gradient", &offsets)?;
-    let operands = [a.operand(&mut call, false)?, b.operand(&mut call, false)?];
-    // SAFETY: `shape` was checked against these operands.
-    unsafe { call.multiply(shape, operands, &offsets) }
+    let a = mxfp8(("gradient", gradient), ("gradient_block_scales", gradient_block_scales))?;
+    let b = mxfp8(("matrix", matrix), ("matrix_block_scales", matrix_block_scales))?;
+    GemmCall::weight_gradient("grouped_mxfp8_weight_gradient", [a, b], offsets, None, false, exact)?.result()
 }

@@ -2,12 +2,20 @@
 
 use pyo3::prelude::*;
 
-use super::packed::{PackedInput, empty_operand, source_layout};
+use super::gemm::GemmCall;
+use super::operand::{OperandInput, empty_operand};
 use super::tensor::{Call, Input, Object};
-use crate::backend::Job;
 use crate::format::Format;
 use crate::format::nvfp4::Recipe;
-use crate::problem::{FactorViews, GemmShape, Operand, Values};
+use crate::problem::{Layout, Values};
+
+const DEQUANTIZED: [&str; 3] = ["packed", "block_scales", "global_scales"];
+const ACTIVATIONS: [&str; 3] = ["activations", "activation_block_scales", "activation_token_scales"];
+const WEIGHT: [&str; 3] = ["weight", "weight_block_scales", "weight_expert_scales"];
+
+fn nvfp4<'py>(names: [&'static str; 3], parts: [Object<'py>; 3]) -> PyResult<OperandInput<'py>> {
+    OperandInput::new(Format::Nvfp4, names.into_iter().zip(parts))
+}
 
 type Quantized<'py> = (Object<'py>, Object<'py>, Object<'py>);
 
@@ -42,20 +50,13 @@ fn quantize<'py>(
     offsets: Option<&Input<'py>>,
     recipe: Recipe,
 ) -> PyResult<Quantized<'py>> {
-    let layout = source_layout(Format::Nvfp4, input, offsets)?;
+    let layout = Layout::of_source(Format::Nvfp4, &input.view, offsets.map(|offsets| &offsets.view))?;
     let mut call = Call::new(op, input)?;
     let (parts, out) = empty_operand(&mut call, layout)?;
-    let scratch = call.scratch(call.backend.nvfp4_scratch_bytes(layout))?;
     let values = Values { layout, offsets: call.dense_if_given(offsets)?, bf16: call.dense(input)? };
     // SAFETY: `layout` was checked against the inputs, and gave the outputs their shapes.
-    unsafe { call.run(&Job::QuantizeNvfp4 { values, out, recipe, scratch }) }?;
+    unsafe { call.lower.quantize_nvfp4(values, out, recipe) }?;
     Ok((parts[0].clone(), parts[1].clone(), parts[2].clone()))
-}
-
-fn dequantize_input<'py>(
-    (packed, block_scales, global_scales): Quantized<'py>,
-) -> PyResult<PackedInput<'py>> {
-    PackedInput::nvfp4(("packed", packed), ("block_scales", block_scales), ("global_scales", global_scales))
 }
 
 #[pyfunction]
@@ -65,7 +66,7 @@ pub fn dequantize_nvfp4_activations<'py>(
     global_scales: Object<'py>,
     offsets: Object<'py>,
 ) -> PyResult<Object<'py>> {
-    let input = dequantize_input((packed, block_scales, global_scales))?;
+    let input = nvfp4(DEQUANTIZED, [packed, block_scales, global_scales])?;
     input.dequantize("dequantize_nvfp4_activations", Some(&Input::new("offsets", offsets)?))
 }
 
@@ -75,7 +76,7 @@ pub fn dequantize_nvfp4_weights<'py>(
     block_scales: Object<'py>,
     global_scales: Object<'py>,
 ) -> PyResult<Object<'py>> {
-    dequantize_input((packed, block_scales, global_scales))?.dequantize("dequantize_nvfp4_weights", None)
+    nvfp4(DEQUANTIZED, [packed, block_scales, global_scales])?.dequantize("dequantize_nvfp4_weights", None)
 }
 
 #[pyfunction]
@@ -88,19 +89,9 @@ pub fn grouped_nvfp4_gemm<'py>(
     activation_token_scales: Object<'py>,
     weight_expert_scales: Object<'py>,
 ) -> PyResult<Object<'py>> {
-    let a = PackedInput::nvfp4(
-        ("activations", activations),
-        ("activation_block_scales", activation_block_scales),
-        ("activation_token_scales", activation_token_scales),
-    )?;
-    let b = weight_input(weight, weight_block_scales, weight_expert_scales)?;
-    let offsets = Input::new("offsets", offsets)?;
-    let factors = [a.views(), b.views()].map(FactorViews::Packed);
-    let shape = GemmShape::of_factors(&factors, Some(&offsets.view), None, true, false)?;
-    let mut call = Call::new("grouped_nvfp4_gemm", &offsets)?;
-    let operands = [a.operand(&mut call, false)?, b.operand(&mut call, true)?];
-    // SAFETY: `shape` was checked against these operands.
-    unsafe { call.multiply(shape, operands, &offsets) }
+    let a = nvfp4(ACTIVATIONS, [activations, activation_block_scales, activation_token_scales])?;
+    let b = nvfp4(WEIGHT, [weight, weight_block_scales, weight_expert_scales])?;
+    GemmCall::by_weights("grouped_nvfp4_gemm", [a, b], true, Some(offsets), None, false)?.result()
 }
 
 #[pyfunction]
@@ -111,14 +102,12 @@ pub fn grouped_nvfp4_weight_only_gemm<'py>(
     offsets: Object<'py>,
     weight_expert_scales: Object<'py>,
 ) -> PyResult<Object<'py>> {
-    let weight = weight_input(weight, weight_block_scales, weight_expert_scales)?;
-    multiply_by_weight(
-        "grouped_nvfp4_weight_only_gemm",
-        &Input::new("matrix", matrix)?,
-        &weight,
-        offsets,
-        true,
-    )
+    let operands = [
+        OperandInput::bf16("matrix", matrix)?,
+        nvfp4(WEIGHT, [weight, weight_block_scales, weight_expert_scales])?,
+    ];
+    GemmCall::by_weights("grouped_nvfp4_weight_only_gemm", operands, true, Some(offsets), None, false)?
+        .result()
 }
 
 #[pyfunction]
@@ -129,40 +118,10 @@ pub fn grouped_nvfp4_input_gradient<'py>(
     offsets: Object<'py>,
     weight_expert_scales: Object<'py>,
 ) -> PyResult<Object<'py>> {
-    let weight = weight_input(weight, weight_block_scales, weight_expert_scales)?;
-    multiply_by_weight(
-        "grouped_nvfp4_input_gradient",
-        &Input::new("gradient", gradient)?,
-        &weight,
-        offsets,
-        false,
-    )
-}
-
-fn multiply_by_weight<'py>(
-    op: &str,
-    matrix: &Input<'py>,
-    weight: &PackedInput<'py>,
-    offsets: Object<'py>,
-    transposed: bool,
-) -> PyResult<Object<'py>> {
-    let offsets = Input::new("offsets", offsets)?;
-    let factors = [FactorViews::Bf16(&matrix.view), FactorViews::Packed(weight.views())];
-    let shape = GemmShape::of_factors(&factors, Some(&offsets.view), None, transposed, false)?;
-    let mut call = Call::new(op, &offsets)?;
-    let operands = [Operand::bf16(call.dense(matrix)?), weight.operand(&mut call, transposed)?];
-    // SAFETY: `shape` was checked against these operands.
-    unsafe { call.multiply(shape, operands, &offsets) }
-}
-
-fn weight_input<'py>(
-    codes: Object<'py>,
-    block_scales: Object<'py>,
-    scales: Object<'py>,
-) -> PyResult<PackedInput<'py>> {
-    PackedInput::nvfp4(
-        ("weight", codes),
-        ("weight_block_scales", block_scales),
-        ("weight_expert_scales", scales),
-    )
+    let operands = [
+        OperandInput::bf16("gradient", gradient)?,
+        nvfp4(WEIGHT, [weight, weight_block_scales, weight_expert_scales])?,
+    ];
+    GemmCall::by_weights("grouped_nvfp4_input_gradient", operands, false, Some(offsets), None, false)?
+        .result()
 }

@@ -3,9 +3,9 @@
 use pyo3::prelude::*;
 
 use super::tensor::{Call, Input, Object};
-use crate::backend::Job;
 use crate::error::Error;
-use crate::problem::{AdamW, AdamWOptions, AdamWTensor, AdamWViews, Address, DType, WeightCopy};
+use crate::format::DType;
+use crate::problem::{AdamW, AdamWOptions, AdamWTensor, AdamWViews, Address, Job, WeightCopy};
 
 #[pyfunction]
 #[allow(clippy::too_many_arguments)]
@@ -94,6 +94,6 @@ pub fn adamw_step<'py>(
         tensors.push(AdamWTensor { weight, gradient, mean, square, largest_square, step, count, copy });
     }
     // SAFETY: each tensor was checked against its weight.
-    unsafe { call.run(&Job::AdamW(AdamW { options, weight_float, moment_float, tensors })) }?;
+    unsafe { call.lower.run(&Job::AdamW(AdamW { options, weight_float, moment_float, tensors })) }?;
     call.write_back()
 }

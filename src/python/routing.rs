@@ -3,27 +3,18 @@
 use pyo3::prelude::*;
 
 use super::tensor::{Call, Input, Object};
-use crate::backend::Job;
-use crate::problem::{Alignment, Combine, DType, Slots, Sort, SortShape, SumDots};
-
-/// # Safety
-/// The sort's tensors came from this call, with the sizes that its shape gives.
-pub unsafe fn run_sort(call: &mut Call, sort: Sort) -> PyResult<()> {
-    let scratch = call.scratch(call.backend.sort_scratch_bytes(&sort))?;
-    // SAFETY: the caller vouches for all but the scratch memory.
-    unsafe { call.run(&Job::Sort { sort, scratch }) }
-}
+use crate::format::DType;
+use crate::problem::{Alignment, Combine, Job, Slots, Sort, SortShape, SumDots};
 
 /// The offsets, slots, tokens and positions.
-pub type Routing<'py> = (Object<'py>, Object<'py>, Object<'py>, Object<'py>);
-
-/// A checked sort with its new outputs.
-pub fn plain_sort<'py>(
-    call: &mut Call<'py>,
-    ids: &Input<'py>,
-    experts: i64,
-) -> PyResult<(Routing<'py>, Sort)> {
-    let shape = SortShape::of_ids(&ids.view, experts, Alignment::NONE)?;
+#[pyfunction]
+pub fn _sort_slots(
+    topk_ids: Object<'_>,
+    num_experts: i64,
+) -> PyResult<(Object<'_>, Object<'_>, Object<'_>, Object<'_>)> {
+    let ids = Input::new("topk_ids", topk_ids)?;
+    let shape = SortShape::of_ids(&ids.view, num_experts, Alignment::NONE)?;
+    let mut call = Call::new("_sort_slots", &ids)?;
     let mut empty = |shape: &[usize]| call.empty(shape, &DType::I32);
     let (offsets, slots) = (empty(&[shape.experts])?, empty(&[shape.rows])?);
     let (tokens, positions) = (empty(&[shape.rows])?, empty(&ids.view.shape)?);
@@ -31,19 +22,11 @@ pub fn plain_sort<'py>(
         offsets: offsets.1,
         tokens: tokens.1,
         positions: positions.1,
-        ..Sort::new(shape, call.dense(ids)?, slots.1)
+        ..Sort::new(shape, call.dense(&ids)?, slots.1)
     };
-    Ok(((offsets.0, slots.0, tokens.0, positions.0), sort))
-}
-
-#[pyfunction]
-pub fn _sort_slots(topk_ids: Object<'_>, num_experts: i64) -> PyResult<Routing<'_>> {
-    let ids = Input::new("topk_ids", topk_ids)?;
-    let mut call = Call::new("_sort_slots", &ids)?;
-    let (routing, sort) = plain_sort(&mut call, &ids, num_experts)?;
-    // SAFETY: `plain_sort` checked the ids, and gave the outputs their sizes.
-    unsafe { run_sort(&mut call, sort) }?;
-    Ok(routing)
+    // SAFETY: `shape` was checked against the ids, and gave the outputs their sizes.
+    unsafe { call.lower.sort(sort) }?;
+    Ok((offsets.0, slots.0, tokens.0, positions.0))
 }
 
 #[pyfunction]
@@ -65,7 +48,7 @@ pub fn moe_align(
         ..Sort::new(shape, call.dense(&ids)?, slots.1)
     };
     // SAFETY: `shape` was checked against the ids, and gave the outputs their sizes.
-    unsafe { run_sort(&mut call, sort) }?;
+    unsafe { call.lower.sort(sort) }?;
     Ok((slots.0, block_experts.0, used_rows.0))
 }
 
@@ -98,7 +81,7 @@ pub fn _unsort_slots<'py>(
         ..Sort::new(shape, ids, call.dense(&slots)?)
     };
     // SAFETY: `shape` was checked against the inputs, and gave the ids their size.
-    unsafe { call.run(&Job::Unsort(sort)) }?;
+    unsafe { call.lower.run(&Job::Unsort(sort)) }?;
     Ok(result)
 }
 
@@ -138,15 +121,11 @@ pub fn _combine<'py>(
 ) -> PyResult<Object<'py>> {
     let rows = Input::new("rows", rows)?;
     let (mut call, slots) = routed("_combine", [positions, offsets], bias, (&rows, DType::Bf16), &rows)?;
-    let weights = Input::optional("weights", weights)?;
-    if let Some(weights) = &weights {
-        weights.view.check_like(DType::F32, &[slots.tokens, slots.top_k], &rows.view)?;
-    }
+    let weights = call.checked("weights", weights, DType::F32, &[slots.tokens, slots.top_k], &rows.view)?;
     let (result, out) = call.empty(&[slots.tokens, slots.width], &DType::Bf16)?;
-    let job =
-        Combine { slots, rows: call.dense(&rows)?, weights: call.dense_if_given(weights.as_ref())?, out };
+    let job = Combine { slots, rows: call.dense(&rows)?, weights, out };
     // SAFETY: `slots` was checked against the inputs, and gave the output its shape.
-    unsafe { call.run(&Job::Combine(job)) }?;
+    unsafe { call.lower.run(&Job::Combine(job)) }?;
     Ok(result)
 }
 
@@ -170,6 +149,6 @@ pub fn _sum_dots<'py>(
         out,
     };
     // SAFETY: `slots` was checked against the inputs, and gave the output its shape.
-    unsafe { call.run(&Job::SumDots(job)) }?;
+    unsafe { call.lower.run(&Job::SumDots(job)) }?;
     Ok(result)
 }

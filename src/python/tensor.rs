@@ -1,13 +1,20 @@
 //! Torch tensors, reached through Python so that nothing links libtorch.
 
+use std::ffi::CString;
+use std::sync::Arc;
+
+use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyTuple;
 
 use super::dlpack::{Exporter, Placement};
-use crate::backend::{Backend, Job, Queue};
-use crate::problem::{ALIGNMENT, Address, DType, Device, Typed, View};
+use crate::backend::{Backend, Queue};
+use crate::error::{Error, Result};
+use crate::format::DType;
+use crate::lower::{Host, Lowering};
+use crate::problem::{ALIGNMENT, Address, Device, Typed, View};
 use crate::registry::Registry;
 
 pub type Object<'py> = Bound<'py, PyAny>;
@@ -86,14 +93,54 @@ pub fn dtype_of(dtype: &Object) -> PyResult<DType> {
     })
 }
 
-/// One op's work on one device. It keeps alive every tensor whose address it hands out.
+/// Torch's allocator, on the CPU or the current GPU.
+#[derive(Clone)]
+pub struct Allocator<'py> {
+    py: Python<'py>,
+    torch: &'static Torch,
+    device: Device,
+}
+
+impl<'py> Allocator<'py> {
+    pub fn empty(&self, shape: &[usize], dtype: &DType) -> PyResult<(Object<'py>, Address)> {
+        let Self { py, torch, device } = *self;
+        let strides =
+            (1..shape.len() + 1).map(|axis| shape[axis..].iter().map(|&size| size.max(1)).product::<usize>());
+        let empty = if device == Device::Cpu { &torch.empty_on_cpu } else { &torch.empty_on_current_gpu };
+        let tensor = empty.bind(py).call1((
+            PyTuple::new(py, shape)?,
+            PyTuple::new(py, strides)?,
+            torch.dtype(dtype),
+        ))?;
+        let address = Address(tensor.call_method0(intern!(py, "data_ptr"))?.extract()?);
+        Ok((tensor, address))
+    }
+}
+
+impl<'py> Host for Allocator<'py> {
+    // Torch's allocator reuses memory in stream order.
+    type Memory = Object<'py>;
+
+    fn allocate(&self, bytes: usize) -> Result<(Object<'py>, Address)> {
+        self.empty(&[bytes], &DType::U8).map_err(host_error)
+    }
+
+    fn unlocked<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        self.py.detach(work)
+    }
+}
+
+pub fn host_error(error: PyErr) -> Error {
+    Error::Host(Arc::new(error))
+}
+
+/// One op's work on one device. Each address that it hands out is of a dense, aligned tensor that it keeps alive.
 pub struct Call<'py> {
     pub py: Python<'py>,
     torch: &'static Torch,
-    device: Device,
     /// The GPU that was current before the call, if that was another.
     previous_gpu: Option<usize>,
-    pub backend: Backend,
+    pub lower: Lowering<Allocator<'py>>,
     held: Vec<Object<'py>>,
     /// Each tensor that `writable` had to copy, with its copy.
     copied: Vec<[Object<'py>; 2]>,
@@ -111,21 +158,26 @@ impl<'py> Call<'py> {
     pub fn new(op: &str, first: &Input<'py>) -> PyResult<Self> {
         let (py, device) = (first.object.py(), first.view.device);
         let (torch, backend) = (Torch::get(py)?, Backend::select(Registry::get()?.owner(op), device)?);
-        let previous_gpu = match device {
-            Device::Cpu => None,
-            Device::Cuda(gpu) => {
-                Some(torch.exchange_gpu.bind(py).call1((gpu,))?.extract()?).filter(|&old| old != gpu)
-            }
-        };
-        Ok(Self {
-            py,
-            torch,
-            device,
-            previous_gpu,
-            backend,
-            held: Vec::with_capacity(12),
-            copied: Vec::new(),
-        })
+        let mut queue = Queue { backend, stream: Address::default(), threads: 0 };
+        let mut previous_gpu = None;
+        if let Device::Cuda(gpu) = device {
+            queue.stream = Address(torch.current_stream.bind(py).call1((gpu,))?.extract()?);
+            previous_gpu =
+                Some(torch.exchange_gpu.bind(py).call1((gpu,))?.extract()?).filter(|&old| old != gpu);
+        } else {
+            queue.threads = torch.thread_count.bind(py).call0()?.extract()?;
+        }
+        let lower = Lowering { queue, host: Allocator { py, torch, device } };
+        Ok(Self { py, torch, previous_gpu, lower, held: Vec::with_capacity(12), copied: Vec::new() })
+    }
+
+    /// For an op that runs a GEMM, whose back end may have to pass its first run.
+    pub fn for_gemm(op: &str, first: &Input<'py>) -> PyResult<Self> {
+        let mut call = Self::new(op, first)?;
+        if let Some(warning) = call.lower.check_first_run()? {
+            PyErr::warn(call.py, &call.py.get_type::<PyRuntimeWarning>(), &CString::new(warning)?, 1)?;
+        }
+        Ok(call)
     }
 
     /// The address of `input`, or of a copy if it is not dense and aligned.
@@ -135,6 +187,20 @@ impl<'py> Call<'py> {
 
     pub fn dense_if_given(&mut self, input: Option<&Input<'py>>) -> PyResult<Address> {
         input.map_or(Ok(Address::default()), |input| self.dense(input))
+    }
+
+    /// The address of a tensor that must have this dtype and shape and lie beside `other`, or null if it is not given.
+    pub fn checked(
+        &mut self,
+        name: &'static str,
+        object: Option<Object<'py>>,
+        dtype: DType,
+        shape: &[usize],
+        other: &View,
+    ) -> PyResult<Address> {
+        let Some(input) = Input::optional(name, object)? else { return Ok(Address::default()) };
+        input.view.check_like(dtype, shape, other)?;
+        self.dense(&input)
     }
 
     pub fn typed(&mut self, input: &Input<'py>, allowed: &[DType]) -> PyResult<Typed> {
@@ -180,45 +246,7 @@ impl<'py> Call<'py> {
         Ok(address)
     }
 
-    /// A new tensor from torch's allocator.
     pub fn empty(&mut self, shape: &[usize], dtype: &DType) -> PyResult<(Object<'py>, Address)> {
-        let Self { py, torch, .. } = *self;
-        let strides =
-            (1..shape.len() + 1).map(|axis| shape[axis..].iter().map(|&size| size.max(1)).product::<usize>());
-        let empty =
-            if self.device == Device::Cpu { &torch.empty_on_cpu } else { &torch.empty_on_current_gpu };
-        let tensor = empty.bind(py).call1((
-            PyTuple::new(py, shape)?,
-            PyTuple::new(py, strides)?,
-            torch.dtype(dtype),
-        ))?;
-        self.held.push(tensor.clone());
-        let address = Address(tensor.call_method0(intern!(py, "data_ptr"))?.extract()?);
-        Ok((tensor, address))
-    }
-
-    pub fn scratch(&mut self, bytes: usize) -> PyResult<Address> {
-        if bytes == 0 { Ok(Address::default()) } else { Ok(self.empty(&[bytes], &DType::U8)?.1) }
-    }
-
-    /// Null on the CPU.
-    pub fn stream(&self) -> PyResult<Address> {
-        let Device::Cuda(ordinal) = self.device else { return Ok(Address::default()) };
-        Ok(Address(self.torch.current_stream.bind(self.py).call1((ordinal,))?.extract()?))
-    }
-
-    /// Runs `job` on the device's current stream. The held tensors may go once it is enqueued, since torch's
-    /// allocator reuses memory in stream order.
-    ///
-    /// # Safety
-    /// Every address in `job` came from this call, for a tensor that was checked or made to the job's shape.
-    pub unsafe fn run(&self, job: &Job) -> PyResult<()> {
-        let Self { py, torch, .. } = *self;
-        let queue = match self.backend {
-            Backend::Gpu(gpu, path) => Queue::Gpu { gpu, path, stream: self.stream()? },
-            Backend::Cpu => Queue::Cpu { threads: torch.thread_count.bind(py).call0()?.extract()? },
-        };
-        // SAFETY: `dense` and `empty` give dense, aligned tensors on this device, and `self` still holds them.
-        Ok(py.detach(|| unsafe { queue.run(job) })?)
+        self.lower.host.empty(shape, dtype).inspect(|(tensor, _)| self.held.push(tensor.clone()))
     }
 }

@@ -6,11 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .._layer import moe
+from .. import moe
 from . import peers
 from .row import Row, Timing
 from .shapes import Layer
-from .timing import device_us, kernels_us
+from .timing import device_us, kernels_us, peak_bytes
 
 LayerFunction = Callable[..., Tensor]
 
@@ -28,7 +28,7 @@ def measure(recipe: str, peer: LayerFunction, backward: bool, case: Layer) -> Ti
     if (peer, backward) not in case.measured:
         case.measured[peer, backward] = device_us(partial(step, peer, case, backward), case.device)
     rate = case.flop * (3 if backward else 1) / ours_us / 1e6
-    return Timing(ours_us, case.measured[peer, backward], rate, "TFLOP/s", kernels_us(ours))
+    return Timing(ours_us, case.measured[peer, backward], rate, "TFLOP/s", kernels_us(ours), peak_bytes(ours))
 
 
 def _row(name: str, recipe: str, backward: bool = True) -> Row:

@@ -58,7 +58,7 @@ def humming_gemms(case: Projection) -> list[Call]:
     nvfp4 = {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
     with case.device:
         layer = layers.HummingLayer(
-            case.columns, case.depth, nvfp4, {}, num_experts=experts, torch_dtype=torch.bfloat16
+            case.columns, case.k, nvfp4, {}, num_experts=experts, torch_dtype=torch.bfloat16
         )
     schema = layer.weight_schema
     parts = [schema.quant_tensor(some, schema, torch.bfloat16) for some in case.weight.mT.split(4)]

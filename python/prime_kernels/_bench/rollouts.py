@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from .. import nvfp4_moe
-from .._layer import moe, quantize_experts
+from .. import moe, nvfp4_moe, quantize_experts
 from . import peers
 from .row import Row, Timing
 from .shapes import Layer, Projection

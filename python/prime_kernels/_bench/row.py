@@ -17,6 +17,7 @@ class Timing:
     rate: float
     unit: str
     kernels_us: dict[str, float] | None = None
+    peak_bytes: int | None = None
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ class Projection:
     alignment: int = TOKEN_GROUP_ALIGNMENT
 
     @property
-    def depth(self) -> int:
+    def k(self) -> int:
         return self.model.hidden if self.name == "up" else self.model.intermediate
 
     @property
@@ -71,11 +71,11 @@ class Projection:
     @property
     def flop(self) -> int:
         """Of the routed rows, without each group's padding."""
-        return 2 * self.model.tokens * self.model.top_k * self.depth * self.columns
+        return 2 * self.model.tokens * self.model.top_k * self.k * self.columns
 
     @property
     def active_weights(self) -> int:
-        return active_experts(self.model) * self.depth * self.columns
+        return active_experts(self.model) * self.k * self.columns
 
     @cached_property
     def offsets(self) -> Tensor:
@@ -84,11 +84,11 @@ class Projection:
 
     @cached_property
     def matrix(self) -> Tensor:
-        return self._normal(int(self.offsets[-1]), self.depth)
+        return self._normal(int(self.offsets[-1]), self.k)
 
     @cached_property
     def weight(self) -> Tensor:
-        return self._normal(self.model.experts, self.columns, self.depth, std=0.02).mT
+        return self._normal(self.model.experts, self.columns, self.k, std=0.02).mT
 
     @cached_property
     def gradient(self) -> Tensor:

@@ -17,7 +17,7 @@ _GRAPH_CALLS = 10
 # As csrc/abi.h numbers them.
 _ENUMS = {
     "PkProduct": ("forward", "input_gradient", "weight_gradient", "weight_gradient"),
-    "PkFormat": ("bf16", "nvfp4", "mxfp8"),
+    "PkFormat": ("bf16", "nvfp4", "mxfp8", "e4m3", "e5m2"),
     "PkEpilogueKind": ("store", "activate", "differentiate"),
 }
 
@@ -79,6 +79,15 @@ def kernels_us(call: Call) -> dict[str, float]:
     for event in sorted(launches, key=lambda event: event.time_range.start):
         times[_short_name(event.name)] += event.time_range.elapsed_us()
     return dict(times)
+
+
+def peak_bytes(call: Call) -> int:
+    """The most GPU memory that one call adds."""
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return torch.cuda.max_memory_allocated() - before
 
 
 def _short_name(kernel: str) -> str:

@@ -10,15 +10,13 @@ import torch
 from torch import Tensor
 
 from .. import _scale_layout
-from .._checks import check_choice, check_flag, wrong_shape
-from .._grouped import check_weight_shape
-from .._layer import QuantizedExperts
-from ..nvfp4_moe._ops import BLOCK
-from ..nvfp4_moe._tensor import NVFP4Tensor, check_quantized_weight
+from .._checks import check_choice, check_flag, check_weight_shape, wrong_shape
+from .._formats.nvfp4 import Nvfp4, NVFP4Tensor
+from .._frozen import QuantizedExperts
 from ._files import Checkpoint, replace_tensors
 
-_SCALES = torch.float8_e4m3fn
-_BLOCK_BYTES = BLOCK // 2
+_SCALES = Nvfp4.scales_dtype
+_BLOCK_BYTES = Nvfp4.block // 2
 
 
 class _Convention(NamedTuple):
@@ -65,12 +63,12 @@ def load_experts(
             raise ValueError(f"gated must be True, since the checkpoint has {gates[0]}")
         reader = _Reader(checkpoint, prefix, names, experts)
         first, label = reader.read(("gate", "up") if gated else ("up",))
-        rows, depth = first.codes.shape[1] // (1 + gated), 2 * first.codes.shape[2]
-        if rows % (2 * BLOCK) != 0:
+        rows, k = first.codes.shape[1] // (1 + gated), 2 * first.codes.shape[2]
+        if rows % (2 * Nvfp4.block) != 0:
             raise wrong_shape(
-                label, first.codes.shape[1:], f"have a multiple of {2 * BLOCK} rows in each projection"
+                label, first.codes.shape[1:], f"have a multiple of {2 * Nvfp4.block} rows in each projection"
             )
-        second, _ = reader.read(("down",), (len(first.codes), depth, rows // 2))
+        second, _ = reader.read(("down",), (len(first.codes), k, rows // 2))
     return _from_stack(first), _from_stack(second)
 
 
@@ -200,7 +198,7 @@ def _checked(name: str, weight: object) -> NVFP4Tensor:
     if not isinstance(packed, NVFP4Tensor):
         got = type(weight).__name__ if packed is None else f"one that holds a {type(packed).__name__}"
         raise TypeError(f"{name} must be a result of quantize_experts for NVFP4, but got {got}")
-    check_quantized_weight(name, packed)
+    Nvfp4().check_weight(name, *Nvfp4().unpack(packed))
     return packed.to("cpu")
 
 

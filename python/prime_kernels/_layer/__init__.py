@@ -1,7 +1,6 @@
-"""The fused expert layer, which `prime_kernels.moe` and `flash_moe` both run."""
+"""The fused expert layer, which `prime_kernels.moe` and `flash_moe` both run: route, experts, combine."""
 
-from ._experts import quantize_experts
-from ._moe import moe
-from ._quantized import QuantizedExperts
+from ._autograd import infer, run
+from ._moe import check_projections, moe
 
-__all__ = ["QuantizedExperts", "moe", "quantize_experts"]
+__all__ = ["check_projections", "infer", "moe", "run"]

@@ -1,58 +1,74 @@
-"""The layer under autograd. Gradients pass straight through the quantizers."""
+"""The three stages put together: under autograd, or as one op where no gradient is wanted."""
 
-from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._grouped import needs_gradient
-from . import _ops
-from ._experts import Projection
-from ._forward import Routing, forward, route
-from ._gradients import Bf16Gradients, Mxfp8Gradients, of_down_bias, of_gate_up_bias
-from ._inference import _infer
-from ._recipe import Parts, Recipe, dequantize_rows
+from .. import _gemm
+from .._formats import Bf16, Operand
+from .._gemm import Weight, needs_gradient
+from .._library import native_op
+from .._recipe import Recipe
+from ._combine import combine, grad_bias, grad_weights
+from ._experts import Experts
+from ._route import Routing, route
+
+Biases = tuple[Tensor | None, Tensor | None]
 
 
 def run(
     recipe: Recipe,
     activation: str,
     x: Tensor,
-    gate_up: Projection,
-    down: Projection,
+    gate_up: Weight,
+    down: Weight,
     topk_ids: Tensor,
     topk_weights: Tensor,
-    gate_up_bias: Tensor | None = None,
-    down_bias: Tensor | None = None,
+    biases: Biases = (None, None),
 ) -> Tensor:
     """The layer, on checked arguments."""
-    weights = gate_up.operand(recipe), down.operand(recipe)
-    leaves = x, gate_up.original, down.original, topk_weights, gate_up_bias, down_bias
-    if not any([needs_gradient(leaf) for leaf in leaves]):
-        options = activation, recipe.name, recipe.four_over_six, recipe.arithmetic, recipe.exact
-        return _infer(x, list(weights[0]), list(weights[1]), topk_ids, *leaves[3:], *options)
-    # Each token is quantized once, before the gather.
-    routing, operands = route(topk_ids, gate_up.shape[0]), (recipe.quantize_rows(x), *weights)
-    return _Layer.apply(*leaves, recipe, activation, routing, operands, (gate_up.columns, down.columns))
+    leaves = x, gate_up.original, down.original, topk_weights, *biases
+    if needs_gradient(*leaves):
+        return _Layer.apply(*leaves, topk_ids, recipe, activation, gate_up, down)
+    operands = Operand(Bf16.name, x), gate_up.along_k(recipe), down.along_k(recipe)
+    return infer(recipe, activation, *operands, topk_ids, topk_weights, biases)
 
 
-def to_save(recipe: Recipe, original: Tensor | None, operand: Parts, columns: Parts = ()) -> list[Parts]:
-    """The rows and the columns of an operand, of which the backward needs one."""
-    if columns:
-        return [(), columns]
-    return [operand if original is None or recipe.saves_packed else (original,), ()]
+def infer(
+    recipe: Recipe,
+    activation: str,
+    x: Operand,
+    gate_up: Operand,
+    down: Operand,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    biases: Biases = (None, None),
+) -> Tensor:
+    """Rust plans all of it from the sizes, so one compiled graph serves any number of tokens."""
+    operands = *x.tagged(), *gate_up.tagged(True), *down.tagged(True)
+    return _infer(*operands, topk_ids, topk_weights, *biases, activation, *recipe.rows_options())
 
 
-def save_lists(ctx: Any, lists: Sequence[Sequence[Tensor | None]]) -> None:
-    ctx.ends = list(accumulate([len(parts) for parts in lists]))
-    ctx.save_for_backward(*[part for parts in lists for part in parts])
-
-
-def saved_lists(ctx: Any) -> list[Parts]:
-    saved = ctx.saved_tensors
-    return [saved[begin:end] for begin, end in zip([0, *ctx.ends[:-1]], ctx.ends, strict=True)]
+@native_op()
+def _infer(
+    x_format: str,
+    x: list[Tensor],
+    gate_up_format: str,
+    gate_up: list[Tensor],
+    down_format: str,
+    down: list[Tensor],
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    activation: str,
+    rows_format: str,
+    four_over_six: bool,
+    arithmetic: str,
+    exact: bool,
+) -> Tensor:
+    return x[0].new_empty(x[0].shape[0], down[0].shape[2], dtype=torch.bfloat16)
 
 
 class _Layer(torch.autograd.Function):
@@ -60,71 +76,59 @@ class _Layer(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,
-        gate_up: Tensor | None,
-        down: Tensor | None,
+        original_gate_up: Tensor | None,
+        original_down: Tensor | None,
         topk_weights: Tensor,
         gate_up_bias: Tensor | None,
         down_bias: Tensor | None,
+        topk_ids: Tensor,
         recipe: Recipe,
         activation: str,
-        routing: Routing,
-        operands: tuple[Parts, Parts, Parts],
-        columns: tuple[Parts, Parts],
+        gate_up: Weight,
+        down: Weight,
     ) -> Tensor:
-        out, hidden, used = forward(
-            recipe, activation, routing, *operands, topk_weights, gate_up_bias, down_bias, training=True
-        )
-        saved = [
-            (*routing, topk_weights, gate_up_bias, down_bias, *hidden),
-            used,
-            # Each operand of the first GEMM is needed only for the other's gradient.
-            to_save(recipe, x, operands[0])[0] if ctx.needs_input_grad[1] else (),
-            *(to_save(recipe, gate_up, operands[1], columns[0]) if ctx.needs_input_grad[0] else [(), ()]),
-            *to_save(recipe, down, operands[2], columns[1]),
-        ]
+        needs_x, needs_gate_up = ctx.needs_input_grad[:2]
+        first, saved_gate_up = gate_up.for_training(recipe, needs_x)
+        second, saved_down = down.for_training(recipe, True)
+        routing = route(topk_ids, gate_up.shape[0])
+        # Each token is quantized once, before the gather.
+        rows = recipe.forward.a.quantize_rows(x)
+        saved_x = _gemm.to_save(recipe, x, rows) if needs_gate_up else None
+        experts = Experts(recipe, activation, routing.offsets, routing.tokens, gate_up_bias)
+        routed, hidden, used = experts.forward(rows, first, second)
         ctx.recipe, ctx.activation = recipe, activation
-        save_lists(ctx, saved)
-        return out
+        tensors = [hidden, topk_weights, gate_up_bias, down_bias, *routing]
+        _gemm.save(ctx, [saved_x, saved_gate_up, saved_down, used], tensors)
+        return combine(routing, routed, down_bias, topk_weights)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        recipe = ctx.recipe
-        always, used, x, gate_up, gate_up_columns, down, down_columns = saved_lists(ctx)
+        (x, gate_up, down, used), (hidden, topk_weights, gate_up_bias, down_bias, *sort) = _gemm.restore(ctx)
         if not torch.compiler.is_compiling():
             # Unless the graph is retained, this lets `hidden` go before the largest tensor is made.
             ctx.maybe_clear_saved_tensors()
-        offsets, slots, tokens, positions, topk_weights, gate_up_bias, down_bias, hidden = always
-        needs_x, _, needs_down, needs_weights, needs_gate_up_bias, needs_down_bias = ctx.needs_input_grad[:6]
-        routing = Routing(offsets, slots, tokens, positions)
-        products = (
-            Mxfp8Gradients(routing, recipe.exact) if recipe.has_mxfp8_gradients else Bf16Gradients(routing)
-        )
-        gradient, row_weights = gradient.contiguous(), topk_weights.flatten()[slots]
+        needs_down, needs_weights, needs_gate_up_bias, needs_down_bias = ctx.needs_input_grad[2:6]
+        routing = Routing(*sort)
+        experts = Experts(ctx.recipe, ctx.activation, routing.offsets, routing.tokens, gate_up_bias)
+        gradient, row_weights = gradient.contiguous(), topk_weights.flatten()[routing.slots]
 
-        of_hidden, weighted, dots = _ops._gather_differentiate(
-            products.output_operand(gradient),
-            products.weight_operand(down, down_columns),
-            offsets,
-            tokens,
-            gate_up_bias,
-            ctx.activation,
-            recipe.exact,
-            hidden,
-            dequantize_rows(used, offsets) if used else None,
-            row_weights,
-        )
-        del always, hidden, used
-        of_weights = _ops._sum_dots(dots, positions, offsets, down_bias, gradient) if needs_weights else None
-        of_down = products.of_down(gradient, weighted) if needs_down else None
+        grad_hidden, weighted, dots = experts.differentiate(gradient, row_weights, down, hidden, used)
+        del hidden, used
+        grad_topk_weights = grad_weights(routing, gradient, dots, down_bias) if needs_weights else None
+        grad_down = experts.grad_down(gradient, weighted) if needs_down else None
         del weighted, dots
-        of_biases = (
-            of_gate_up_bias(routing, of_hidden) if needs_gate_up_bias else None,
-            of_down_bias(routing, gradient, row_weights) if needs_down_bias else None,
+        grad_biases = (
+            experts.grad_gate_up_bias(grad_hidden) if needs_gate_up_bias else None,
+            grad_bias(routing, gradient, row_weights) if needs_down_bias else None,
         )
-        of_x, of_gate_up = products.through_gate_up(
-            of_hidden,
-            dequantize_rows(x) if x else None,
-            products.weight_operand(gate_up, gate_up_columns) if needs_x else [],
+        grad_x, grad_gate_up = _gemm.backward(
+            ctx.recipe,
+            grad_hidden,
+            x,
+            gate_up,
+            routing.offsets,
+            routing.tokens,
+            lambda rows: combine(routing, rows),
         )
-        return of_x, of_gate_up, of_down, of_weights, *of_biases, *[None] * 5
+        return grad_x, grad_gate_up, grad_down, grad_topk_weights, *grad_biases, *[None] * 5

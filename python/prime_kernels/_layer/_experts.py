@@ -1,110 +1,121 @@
-"""The experts' weights, as the layer takes them."""
+"""The layer's second stage: two GEMMs on the routed rows, with the activation between them.
+
+`tokens` gives each routed row's token. The GEMMs gather by it, so no gathered copy of `x` is kept.
+"""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import mxfp8_moe, nvfp4_moe
-from .._checks import check_beside, check_choice, check_flag, check_tensor, wrong_shape
-from .._grouped import check_weight_shape
-from .._library import autocast_input
-from ..mxfp8_moe._tensor import MXFP8Tensor
-from ..mxfp8_moe._tensor import check_quantized_weight as check_mxfp8
-from ..nvfp4_moe._quantize import check_recipe
-from ..nvfp4_moe._tensor import NVFP4Tensor
-from ..nvfp4_moe._tensor import check_quantized_weight as check_nvfp4
-from ._quantized import QuantizedExperts
-from ._recipe import RECIPES, Parts, Recipe
+from .. import _gemm
+from .._formats import Bf16, Operand, dequantize_rows
+from .._library import native_op
+from .._recipe import Recipe
 
-_AXES = ("E", "N", "K")
+# For each activation, the inputs to each output.
+ACTIVATIONS = {"swiglu": 2, "swiglu_clamped": 2, "geglu": 2, "geglu_tanh": 2, "relu2": 1}
+_DOT_VALUES = 64
+# The narrowest matrix that a GEMM takes.
+_LEAST_WIDTH = 8
 
 
-def quantize_experts(
-    weight: Tensor,
-    recipe: str,
-    *,
-    four_over_six: bool = False,
-    arithmetic: str = "flashinfer",
-    forward_only: bool = False,
-) -> QuantizedExperts:
-    """Quantizes `weight [E, N, K]`, to stand in for `gate_up` or `down` in `moe` under the same recipe.
+class Experts(NamedTuple):
+    recipe: Recipe
+    activation: str
+    offsets: Tensor
+    tokens: Tensor
+    gate_up_bias: Tensor | None
 
-    `forward_only` halves MXFP8's memory, as in `mxfp8_moe.quantize_weights`.
-    """
-    weight = checked_original("weight", weight).detach().mT
-    check_choice("recipe", recipe, RECIPES)
-    check_recipe(four_over_six, arithmetic)
-    check_flag("forward_only", forward_only)
-    if recipe == "bf16":
-        return QuantizedExperts(weight)
-    if recipe == "mxfp8":
-        return QuantizedExperts(mxfp8_moe.quantize_weights(weight, forward_only=forward_only))
-    return QuantizedExperts(
-        nvfp4_moe.quantize_weights(weight, four_over_six=four_over_six, arithmetic=arithmetic)
-    )
+    def forward(self, x: Operand, gate_up: Operand, down: Operand) -> tuple[Tensor, Tensor, Operand | None]:
+        """The routed rows' outputs and the first GEMM's result. Then the second GEMM's rows, if the
+        backward cannot compute them again from that result."""
+        recipe = self.recipe
+        activated, hidden = _gather_activate(*x.tagged(), *gate_up.tagged(True), *self._arguments())
+        used = recipe.forward.a.quantize_rows(activated, self.offsets)
+        # Each large tensor is freed before the next is made.
+        del activated
+        saves_used = recipe.saves_quantized and used.format != Bf16.name
+        return _gemm.forward(recipe, used, down, self.offsets), hidden, used if saves_used else None
 
+    def differentiate(
+        self, gradient: Tensor, row_weights: Tensor, down: Operand, hidden: Tensor, used: Operand | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Takes the tokens' gradient back through `down` and the activation, in one GEMM.
 
-class Projection(NamedTuple):
-    """One checked weight, in whichever forms are at hand."""
-
-    shape: tuple[int, ...]
-    original: Tensor | None
-    rows: Parts = ()
-    # MXFP8, quantized for the input gradient.
-    columns: Parts = ()
-
-    def operand(self, recipe: Recipe) -> Parts:
-        return self.rows if self.rows or self.original is None else recipe.quantize_weights(self.original)
-
-
-def checked_projection(
-    name: str,
-    weight: Tensor | QuantizedExperts,
-    quantized: QuantizedExperts | None,
-    recipe: Recipe,
-    x: Tensor,
-) -> Projection:
-    if isinstance(weight, QuantizedExperts):
-        if quantized is not None:
-            raise ValueError(f"{name}_quantized must be None when {name} is already quantized, but got both")
-        return _checked_quantized(name, weight, recipe, x)
-    original = checked_original(name, weight)
-    check_beside(name, original, "x", x)
-    if quantized is None:
-        return Projection(tuple(original.shape), original)
-    shape, _, rows, columns = _checked_quantized(f"{name}_quantized", quantized, recipe, x)
-    if original.shape != shape:
-        raise wrong_shape(f"{name}_quantized", shape, f"have the shape of {name}, {list(original.shape)}")
-    return Projection(shape, original, rows, columns)
-
-
-def checked_original(name: str, weight: Tensor) -> Tensor:
-    weight = autocast_input(weight)
-    check_tensor(name, weight, torch.bfloat16, _AXES)
-    check_weight_shape(name, weight.shape, _AXES)
-    return weight
-
-
-def _checked_quantized(name: str, weight: object, recipe: Recipe, x: Tensor) -> Projection:
-    packed = weight.packed if isinstance(weight, QuantizedExperts) else None
-    rows: Parts
-    columns: Parts = ()
-    if isinstance(packed, NVFP4Tensor) and recipe.is_nvfp4:
-        experts, depth, width = check_nvfp4(name, packed)
-        rows = packed.codes, packed.block_scales, packed.global_scales
-    elif isinstance(packed, MXFP8Tensor) and recipe.name == "mxfp8":
-        experts, depth, width = check_mxfp8(name, packed)
-        rows = packed.codes, packed.block_scales
-        if packed.transposed is not None:
-            columns = packed.transposed.codes, packed.transposed.block_scales
-    elif isinstance(packed, Tensor) and recipe.name == "bf16":
-        rows = (checked_original(name, packed.mT),)
-        experts, depth, width = packed.shape
-    else:
-        got = type(weight).__name__ if packed is None else f"one that holds a {type(packed).__name__}"
-        raise TypeError(
-            f"{name} must be a result of quantize_experts for recipe={recipe.name!r}, but got {got}"
+        Returns the gradient of `hidden`; the second GEMM's rows times their routing weights; and pieces of
+        the dot products that make the routing weights' gradient.
+        """
+        rows, down = (
+            self.recipe.input_gradient.a.quantize_rows(gradient),
+            _gemm.weight_along_n(self.recipe, down),
         )
-    check_beside(name, rows[0], "x", x)
-    return Projection((experts, width, depth), None, rows, columns)
+        return _gather_differentiate(
+            *rows.tagged(),
+            *down.tagged(down.along_columns),
+            down.along_columns,
+            *self._arguments(),
+            hidden,
+            None if used is None else dequantize_rows(used, self.offsets),
+            row_weights,
+        )
+
+    def grad_down(self, gradient: Tensor, weighted: Tensor) -> Tensor:
+        a, b = self.recipe.weight_gradient
+        columns = b.quantize_columns(weighted, self.offsets)
+        return b.weight_gradient(
+            a.quantize_columns(gradient, self.offsets, self.tokens), columns, self.offsets
+        )
+
+    def grad_gate_up_bias(self, grad_hidden: Tensor) -> Tensor:
+        return sum_groups(grad_hidden.new_ones(grad_hidden.shape[0]), grad_hidden, self.offsets)
+
+    def _arguments(self) -> tuple[Tensor, Tensor, Tensor | None, str, bool]:
+        return self.offsets, self.tokens, self.gate_up_bias, self.activation, self.recipe.forward.a.exact
+
+
+def sum_groups(weights: Tensor, rows: Tensor, offsets: Tensor, tokens: Tensor | None = None) -> Tensor:
+    """For each group, the sum of its rows times their weights. That is a bias's gradient."""
+    spread = Operand(Bf16.name, weights[:, None].expand(-1, _LEAST_WIDTH))
+    return Bf16().weight_gradient(spread, Operand(Bf16.name, rows, tokens=tokens), offsets)[:, 0]
+
+
+def _rows(tokens: Tensor, width: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return tokens.new_empty(tokens.shape[0], width, dtype=dtype)
+
+
+@native_op()
+def _gather_activate(
+    matrix_format: str,
+    matrix: list[Tensor],
+    weight_format: str,
+    weight: list[Tensor],
+    offsets: Tensor,
+    tokens: Tensor,
+    bias: Tensor | None,
+    activation: str,
+    exact: bool,
+) -> tuple[Tensor, Tensor]:
+    columns = weight[0].shape[2]
+    return _rows(tokens, columns // ACTIVATIONS[activation]), _rows(tokens, columns)
+
+
+@native_op()
+def _gather_differentiate(
+    matrix_format: str,
+    matrix: list[Tensor],
+    weight_format: str,
+    weight: list[Tensor],
+    blocks_along_k: bool,
+    offsets: Tensor,
+    tokens: Tensor,
+    bias: Tensor | None,
+    activation: str,
+    exact: bool,
+    hidden: Tensor,
+    used: Tensor | None,
+    row_weights: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    width = hidden.shape[1] // ACTIVATIONS[activation]
+    dots = _rows(tokens, (width + _DOT_VALUES - 1) // _DOT_VALUES, torch.float32)
+    return _rows(tokens, hidden.shape[1]), _rows(tokens, width), dots

@@ -1,15 +1,21 @@
-"""The fused expert layer."""
+"""`moe`, and the checks of its arguments."""
 
 import torch
 from torch import Tensor
 
-from .._checks import check_choice, check_dtype, check_like, check_rank, check_tensor, wrong_shape
-from .._library import autocast_input
+from .._checks import (
+    autocast_input,
+    check_choice,
+    check_dtype,
+    check_like,
+    check_rank,
+    check_tensor,
+    wrong_shape,
+)
+from .._frozen import QuantizedExperts, checked_forms
+from .._recipe import checked_recipe
 from ._autograd import run
-from ._experts import checked_projection
-from ._ops import ACTIVATIONS
-from ._quantized import QuantizedExperts
-from ._recipe import checked_recipe
+from ._experts import ACTIVATIONS
 
 
 def moe(
@@ -48,8 +54,8 @@ def moe(
 
     x, gate_up_bias, down_bias = autocast_input(x), autocast_input(gate_up_bias), autocast_input(down_bias)
     check_tensor("x", x, torch.bfloat16, ("T", "K"))
-    first = checked_projection("gate_up", gate_up, gate_up_quantized, options, x)
-    second = checked_projection("down", down, down_quantized, options, x)
+    first = checked_forms("gate_up", gate_up, gate_up_quantized, options, x)
+    second = checked_forms("down", down, down_quantized, options, x)
     check_projections(x, ("gate_up", first.shape), ("down", second.shape), activation)
     for name, bias, weight in (("gate_up_bias", gate_up_bias, first), ("down_bias", down_bias, second)):
         if bias is not None:
@@ -60,7 +66,9 @@ def moe(
     check_like("topk_ids", topk_ids, topk_ids.dtype, (x.shape[0], topk_ids.shape[1]), x)
     check_dtype("topk_weights", topk_weights, torch.float32, torch.bfloat16, torch.float16)
     check_like("topk_weights", topk_weights, topk_weights.dtype, topk_ids.shape, x)
-    return run(options, activation, x, first, second, topk_ids, topk_weights.float(), gate_up_bias, down_bias)
+    return run(
+        options, activation, x, first, second, topk_ids, topk_weights.float(), (gate_up_bias, down_bias)
+    )
 
 
 Named = tuple[str, tuple[int, ...]]
@@ -68,9 +76,9 @@ Named = tuple[str, tuple[int, ...]]
 
 def check_projections(x: Tensor, first: Named, second: Named, activation: str) -> None:
     """Checks that two weights, each of which suits a GEMM, make a layer for `x`."""
-    experts, hidden, depth = first[1]
-    if depth != x.shape[1]:
+    experts, hidden, k = first[1]
+    if k != x.shape[1]:
         raise wrong_shape(*first, f"be [E, N, K] with K = {x.shape[1]}, the width of x")
-    wanted = experts, depth, hidden // ACTIVATIONS[activation]
+    wanted = experts, k, hidden // ACTIVATIONS[activation]
     if tuple(second[1]) != wanted:
         raise wrong_shape(*second, f"have shape {list(wanted)}, to match {first[0]} under {activation}")

@@ -1,31 +1,30 @@
 """The linear layer: the grouped GEMM, with one group."""
 
 import math
-from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._checks import (
+    autocast_input,
     check_beside,
     check_choice,
     check_dtype,
     check_flag,
     check_like,
-    check_tensor,
+    checked_weight,
     wrong_shape,
 )
-from .._grouped import check_weight_shape, needs_gradient
-from .._layer._experts import Projection, checked_projection, quantize_experts
-from .._layer._quantized import QuantizedExperts
-from .._layer._recipe import Parts, Recipe, checked_recipe, transposed
-from .._library import autocast_input
+from .._formats import Bf16, Nvfp4, Operand
+from .._frozen import QuantizedExperts, checked_forms, quantize_experts
+from .._gemm import Weight, needs_gradient
+from .._recipe import Recipe, checked_recipe
 from . import _ops
-from ._autograd import Epilogue, Linear
-from ._rows import Anchor, QuantizedRows
+from ._autograd import Epilogue, Linear, multiply
+from ._rows import Anchor, QuantizedRows, operand_of
 
-_QUANTIZED_WIDTH_STEP = 32
+_QUANTIZED_WIDTH_MULTIPLE = 32
 _BF16_BITS = 8
 
 
@@ -83,50 +82,45 @@ def linear(
     check_flag("quantize_output", quantize_output)
     check_flag("batch_invariant", batch_invariant)
     x, bias = _checked_input(x, recipe), autocast_input(bias)
-    first, (*outer, depth) = x if isinstance(x, Tensor) else x.parts[0], x.shape
-    projection = _checked_weight(weight, weight_quantized, options, first, depth)
-    columns = projection.shape[1]
+    first, (*outer, k) = x if isinstance(x, Tensor) else x.parts[0], x.shape
+    forms = _checked_weight(weight, weight_quantized, options, first, k)
+    columns = forms.shape[1]
     if bias is not None:
         check_like("bias", bias, torch.bfloat16, (columns,), first)
-    if quantize_output and columns % _QUANTIZED_WIDTH_STEP:
+    if quantize_output and columns % _QUANTIZED_WIDTH_MULTIPLE:
         raise wrong_shape(
             "weight",
-            projection.shape[1:],
-            f"have N a multiple of {_QUANTIZED_WIDTH_STEP} to quantize the output",
+            forms.shape[1:],
+            f"have N a multiple of {_QUANTIZED_WIDTH_MULTIPLE} to quantize the output",
         )
     if output_bound is not None and not quantize_output:
         raise ValueError("output_bound must be None unless quantize_output is True, but got a bound")
     bounds = None if output_bound is None else _checked_bounds(output_bound, tuple(outer), first)
 
-    anchor, result = _run(x, projection, bias, options, Epilogue(activation, bounds, batch_invariant))
+    anchor, result = _run(x, forms, bias, options, Epilogue(activation, bounds, batch_invariant))
     shape = (*outer, columns)
     if not quantize_output:
         return result[0].view(shape)
     if bounds is None:
         anchor = Anchor.apply(result[0]) if needs_gradient(result[0]) else None
-        result = replace(options, name="nvfp4").quantize_rows(result[0])
-    return QuantizedRows(result, shape, None if anchor is None else anchor.view(shape))
+        result = Nvfp4(four_over_six, arithmetic).quantize_rows(result[0]).tensors()
+    return QuantizedRows(result, shape, None if anchor is None else anchor.view(shape), Nvfp4.name)
 
 
 def _run(
-    x: Tensor | QuantizedRows, weight: Projection, bias: Tensor | None, recipe: Recipe, epilogue: Epilogue
-) -> tuple[Tensor | None, Parts]:
-    """The result, after its anchor if it has one."""
-    (activation, bounds, batch_invariant), width = epilogue, x.shape[-1]
-    weight_rows, rows, source = weight.operand(recipe), None, None
+    x: Tensor | QuantizedRows, weight: Weight, bias: Tensor | None, recipe: Recipe, epilogue: Epilogue
+) -> tuple[Tensor | None, list[Tensor]]:
+    """The result's anchor if it has one, and its tensors."""
+    source: Any
     if isinstance(x, Tensor):
-        source = x.reshape(-1, width)
+        source, rows = x.reshape(-1, x.shape[-1]), None
     else:
-        rows, source = x.parts, None if x.anchor is None else x.anchor.reshape(-1, width)
-    if any([needs_gradient(leaf) for leaf in (source, weight.original, bias)]):
-        operands = rows or recipe.quantize_rows(cast(Tensor, source)), weight_rows, weight.columns
-        results = Linear.apply(source, weight.original, bias, rows is not None, recipe, epilogue, *operands)
-        return (None, results) if bounds is None else (results[0], results[1:])
-    if rows:
-        flags = recipe.exact, batch_invariant, False
-        return None, _ops._linear(list(rows), transposed(weight_rows), bias, activation, bounds, *flags)
-    options = recipe.name, recipe.four_over_six, recipe.arithmetic, recipe.exact
-    return None, _ops._infer_linear(source, list(weight_rows), bias, *epilogue, *options)
+        source, rows = None if x.anchor is None else x.anchor.reshape(-1, x.shape[-1]), operand_of(x)
+    if needs_gradient(source, weight.original, bias):
+        results = list(Linear.apply(source, weight.original, bias, rows, weight, recipe, epilogue))
+        return (None, results) if epilogue.bounds is None else (results[0], results[1:])
+    operand = Operand(Bf16.name, source) if rows is None else rows
+    return None, multiply(recipe, operand, weight.along_k(recipe), bias, epilogue)
 
 
 def _checked_input(x: Tensor | QuantizedRows, recipe: str) -> Tensor | QuantizedRows:
@@ -142,10 +136,7 @@ def _checked_input(x: Tensor | QuantizedRows, recipe: str) -> Tensor | Quantized
 
 
 def _as_expert(weight: Tensor) -> Tensor:
-    weight = autocast_input(weight)
-    check_tensor("weight", weight, torch.bfloat16, ("N", "K"))
-    check_weight_shape("weight", weight.shape, ("N", "K"))
-    return weight[None]
+    return checked_weight("weight", weight, ("N", "K"))[None]
 
 
 def _checked_weight(
@@ -153,15 +144,15 @@ def _checked_weight(
     quantized: QuantizedExperts | None,
     recipe: Recipe,
     x: Tensor,
-    depth: int,
-) -> Projection:
+    k: int,
+) -> Weight:
     expert = weight if isinstance(weight, QuantizedExperts) else _as_expert(weight)
-    projection = checked_projection("weight", expert, quantized, recipe, x)
-    if projection.shape[0] != 1:
-        raise wrong_shape("weight", projection.shape, "hold one expert")
-    if projection.shape[2] != depth:
-        raise wrong_shape("weight", projection.shape[1:], f"be [N, K] with K = {depth}, the width of x")
-    return projection
+    forms = checked_forms("weight", expert, quantized, recipe, x)
+    if forms.shape[0] != 1:
+        raise wrong_shape("weight", forms.shape, "hold one expert")
+    if forms.shape[2] != k:
+        raise wrong_shape("weight", forms.shape[1:], f"be [N, K] with K = {k}, the width of x")
+    return forms
 
 
 def _checked_bounds(bound: Tensor | float, outer: tuple[int, ...], x: Tensor) -> Tensor:

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import check_choice, check_dtype, check_like, check_number, wrong_shape
-from .._grouped import needs_gradient
-from .._library import autocast_input
-from ..nvfp4_moe._quantize import check_recipe
+from .._checks import autocast_input, check_choice, check_dtype, check_like, check_number, wrong_shape
+from .._formats.nvfp4 import check_options
+from .._gemm import needs_gradient
 from . import _ops
 from ._rows import QuantizedRows, new_anchor
 
@@ -35,18 +34,18 @@ def rmsnorm_quantize(
     if residual is not None:
         check_like("residual", residual, torch.bfloat16, x.shape, x)
     check_number("eps", eps)
-    check_choice("recipe", recipe, _ops.FORMATS)
-    check_recipe(four_over_six, arithmetic)
+    check_choice("recipe", recipe, _ops.NORM_FORMATS)
+    check_options(four_over_six, arithmetic)
 
     matrix, added = (None if part is None else part.reshape(-1, x.shape[-1]) for part in (x, residual))
     arguments, anchor = (matrix, weight, added, eps, recipe, four_over_six, arithmetic), None
-    if any([needs_gradient(leaf) for leaf in (x, weight, residual)]):
+    if needs_gradient(x, weight, residual):
         anchor, *parts = _Norm.apply(*arguments)
         anchor = anchor.view(x.shape)
     else:
         parts = _ops.rmsnorm_quantize(*arguments)
     parts, total = (parts, x) if residual is None else (parts[:-1], parts[-1].view(x.shape))
-    return QuantizedRows(parts, x.shape, anchor), total
+    return QuantizedRows(parts, x.shape, anchor, recipe), total
 
 
 class _Norm(torch.autograd.Function):
@@ -73,9 +72,9 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
-        (total, weight), of_weight = ctx.saved_tensors, None
-        of_total = others[-1] if ctx.has_residual else None
+        (total, weight), grad_weight = ctx.saved_tensors, None
+        grad_total = others[-1] if ctx.has_residual else None
         if gradient is not None:
-            through, of_weight = _ops._through_rmsnorm(gradient, total, weight, ctx.eps)
-            of_total = through if of_total is None else through + of_total
-        return of_total, of_weight, of_total if ctx.has_residual else None, *[None] * 4
+            through, grad_weight = _ops._through_rmsnorm(gradient, total, weight, ctx.eps)
+            grad_total = through if grad_total is None else through + grad_total
+        return grad_total, grad_weight, grad_total if ctx.has_residual else None, *[None] * 4

@@ -1,12 +1,12 @@
 """Activations that are quantized already."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._layer._recipe import Parts, dequantize_rows
-from . import _ops
+from .._formats import Operand, dequantize_rows
 
 
 class QuantizedRows:
@@ -16,23 +16,31 @@ class QuantizedRows:
     pass through `anchor`, a tensor of `shape` that takes no memory, or None where none is wanted.
     """
 
-    def __init__(self, parts: Parts, shape: tuple[int, ...], anchor: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        parts: Sequence[Tensor],
+        shape: tuple[int, ...],
+        anchor: Tensor | None = None,
+        recipe: str | None = None,
+    ) -> None:
         self.parts, self.shape, self.anchor = tuple(parts), torch.Size(shape), anchor
+        # Our own functions always name the recipe. Callers may leave it to the parts.
+        self._recipe = recipe or ("nvfp4" if len(parts) == 3 else "mxfp8")
 
     @property
     def recipe(self) -> str:
         """The one that `linear` takes these under."""
-        return "nvfp4" if len(self.parts) == 3 else "mxfp8"
+        return self._recipe
 
     def dequantize(self) -> Tensor:
         """BF16, in `shape`."""
-        values = dequantize(self.parts).view(self.shape)
+        values = dequantize_rows(operand_of(self)).view(self.shape)
         return values if self.anchor is None else values + self.anchor
 
 
-def dequantize(parts: Parts) -> Tensor:
-    """Of one group, in BF16 or either format."""
-    return _ops._dequantize_mxfp8_group(*parts) if len(parts) == 2 else dequantize_rows(parts)
+def operand_of(rows: QuantizedRows) -> Operand:
+    parts: tuple[Any, ...] = rows.parts
+    return Operand(rows.recipe, *parts)
 
 
 def new_anchor(like: Tensor, shape: tuple[int, ...]) -> Tensor:

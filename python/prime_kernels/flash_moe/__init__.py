@@ -1,6 +1,6 @@
 """The fused expert layer, on the routing buffers and weights that Prime-RL hands it. See docs/layer.md."""
 
-from .. import _grouped
+from .. import _checks
 from .._library import FLASH_NAMESPACE, NAMESPACE, composite_op
 from ._fused import fused_moe_bf16, fused_moe_mxfp8
 from ._routing import BLOCK_M, moe_align
@@ -21,7 +21,7 @@ def unsupported_shape_reason(
     dim: int, hidden_dim: int, *, mxfp8: bool = False, split: bool = True
 ) -> str | None:
     """Why a layer of these widths cannot run, or None. Neither option matters."""
-    return _grouped.unsupported_shape_reason(dim, hidden_dim)
+    return _checks.unsupported_shape_reason(dim, hidden_dim)
 
 
 composite_op(moe_align, FLASH_NAMESPACE)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .. import _scale_layout
 from .._checks import (
+    autocast_input,
     check_beside,
     check_dtype,
     check_flag,
@@ -13,15 +14,12 @@ from .._checks import (
     check_like,
     check_rank,
     check_tensor,
+    check_weight_shape,
 )
-from .._grouped import check_weight_shape
-from .._layer._autograd import run
-from .._layer._experts import checked_projection
-from .._layer._forward import forward, route
-from .._layer._moe import check_projections
-from .._layer._recipe import Recipe
-from .._library import autocast_input
-from ..mxfp8_moe._ops import BLOCK, CODES, SCALES, weight_shapes
+from .._formats import Mxfp8, Operand
+from .._frozen import checked_forms
+from .._layer import check_projections, infer, run
+from .._recipe import checked_recipe
 from . import _ops
 from ._routing import BLOCK_M
 from ._scales import _swizzle_scales
@@ -51,9 +49,9 @@ def fused_moe_bf16(
 
     `split=True` overwrites `out`, and `split=False` adds to it. The tiling hints are ignored.
     """
-    x, recipe = autocast_input(x), Recipe("bf16")
+    x, recipe = autocast_input(x), checked_recipe("bf16")
     check_tensor("x", x, torch.bfloat16, ("T", "K"))
-    first, second = checked_projection("w", w, None, recipe, x), checked_projection("w2", w2, None, recipe, x)
+    first, second = checked_forms("w", w, None, recipe, x), checked_forms("w2", w2, None, recipe, x)
     check_projections(x, ("w", first.shape), ("w2", second.shape), _ACTIVATION)
     buffers = sorted_token_ids, expert_ids, num_tokens_post_padded
     topk_ids = _checked_ids(x, buffers, topk_weights, out, w.shape[0], top_k, block_m, split)
@@ -82,32 +80,30 @@ def fused_moe_mxfp8(
 ) -> Tensor:
     """`fused_moe_bf16` on E4M3 codes, with no gradient. `x_scales` is row-major; the others are packed."""
     for name, codes, axes in (("x", x, ("T", "K")), ("w", w, ("E", "N", "K")), ("w2", w2, ("E", "N", "K"))):
-        check_dtype(name, codes, CODES, torch.uint8)
+        check_dtype(name, codes, Mxfp8.codes_dtype, torch.uint8)
         check_rank(name, codes, axes)
         check_beside(name, codes, "x", x)
         if name != "x":
             check_weight_shape(name, codes.shape, axes)
     check_projections(x, ("w", w.shape), ("w2", w2.shape), _ACTIVATION)
     for name, scales, shape in (
-        ("x_scales", x_scales, (x.shape[0], x.shape[1] // BLOCK)),
-        ("w_scales", w_scales, weight_shapes(*w.shape)[1]),
-        ("w2_scales", w2_scales, weight_shapes(*w2.shape)[1]),
+        ("x_scales", x_scales, (x.shape[0], x.shape[1] // Mxfp8.block)),
+        ("w_scales", w_scales, Mxfp8.weight_shapes(*w.shape)[1]),
+        ("w2_scales", w2_scales, Mxfp8.weight_shapes(*w2.shape)[1]),
     ):
-        check_dtype(name, scales, SCALES, torch.uint8)
+        check_dtype(name, scales, Mxfp8.scales_dtype, torch.uint8)
         check_like(name, scales, scales.dtype, shape, x)
     buffers = sorted_token_ids, expert_ids, num_tokens_post_padded
-    routing = route(
-        _checked_ids(x, buffers, topk_weights, out, w.shape[0], top_k, block_m, split), w.shape[0]
-    )
+    topk_ids = _checked_ids(x, buffers, topk_weights, out, w.shape[0], top_k, block_m, split)
+    x_scales = _swizzle_scales(x_scales, _scale_layout.grouped_rows(x.shape[0], 1))
     operands = (
-        (x, _swizzle_scales(x_scales, _scale_layout.grouped_rows(x.shape[0], 1))),
-        (w, w_scales),
-        (w2, w2_scales),
+        Operand(Mxfp8.name, x, x_scales),
+        Operand(Mxfp8.name, w, w_scales),
+        Operand(Mxfp8.name, w2, w2_scales),
     )
     # These weights have not been rebased, which makes Hopper's FP8 tensor cores the slower way.
-    return _write(
-        out, forward(Recipe("mxfp8", exact=True), _ACTIVATION, routing, *operands, topk_weights)[0], split
-    )
+    recipe = checked_recipe("mxfp8", exact=True)
+    return _write(out, infer(recipe, _ACTIVATION, *operands, topk_ids, topk_weights), split)
 
 
 def _checked_ids(

@@ -5,15 +5,15 @@ from torch import Tensor
 
 from .. import _scale_layout
 from .._checks import check_dtype, wrong_shape
+from .._formats import Mxfp8
 from .._library import opaque_op
-from ..mxfp8_moe._ops import BLOCK, SCALES
 
-MXFP8_SCALE_BLOCK = BLOCK
+MXFP8_SCALE_BLOCK = Mxfp8.block
 
 
 def pack_scales_blocked(scales: Tensor) -> Tensor:
     """E8M0 scales `[..., N, K/32]`, swizzled and padded with zeros: `[..., up(N, 128) * up(K/32, 4)]`."""
-    check_dtype("scales", scales, SCALES, torch.uint8)
+    check_dtype("scales", scales, Mxfp8.scales_dtype, torch.uint8)
     if scales.ndim < 2:
         raise wrong_shape("scales", scales.shape, "have shape [..., N, K/32]")
     return _swizzle_scales(scales, scales.shape[-2]).flatten(-2)
@@ -23,4 +23,4 @@ def pack_scales_blocked(scales: Tensor) -> Tensor:
 @opaque_op()
 def _swizzle_scales(scales: Tensor, least_rows: int) -> Tensor:
     """In the shape of the padded matrix."""
-    return _scale_layout.swizzle(scales, least_rows).view(SCALES)
+    return _scale_layout.swizzle(scales, least_rows).view(Mxfp8.scales_dtype)

@@ -9,7 +9,7 @@ from .._checks import check_dtype, check_flag, check_is_tensor, check_number, ch
 from . import _ops
 
 _FP8 = torch.float8_e4m3fn, torch.float8_e5m2
-_DEPTH_STEP = 32
+_K_MULTIPLE = 32
 
 Scale = Tensor | float | None
 
@@ -73,8 +73,8 @@ def matmul(
         )
 
     scales = _checked_scale("scale_a", scale_a, a), _checked_scale("scale_b", scale_b, a)
-    if a.shape[1] == 0 or a.shape[1] % _DEPTH_STEP:
-        a, b = _pad_depth(a), _pad_depth(b.mT).mT
+    if a.shape[1] == 0 or a.shape[1] % _K_MULTIPLE:
+        a, b = _pad_k(a), _pad_k(b.mT).mT
     if inplace:
         _ops.fp8_accumulate(c, a, b, *scales, bias, alpha, beta)
         return c
@@ -83,8 +83,8 @@ def matmul(
     return tuple(results) if return_amax else results[0]
 
 
-def _pad_depth(matrix: Tensor) -> Tensor:
-    padding = _DEPTH_STEP - matrix.shape[1] % _DEPTH_STEP
+def _pad_k(matrix: Tensor) -> Tensor:
+    padding = _K_MULTIPLE - matrix.shape[1] % _K_MULTIPLE
     return torch.nn.functional.pad(matrix.view(torch.uint8), (0, padding)).view(matrix.dtype)
 
 

@@ -3,16 +3,14 @@
 import torch
 from torch import Tensor
 
-from .._checks import check_flag, check_is_tensor
-from .._grouped import checked_weight
-from . import _ops
-from ._tensor import MXFP8Tensor
+from .._checks import check_flag, check_is_tensor, checked_weight
+from .._formats.mxfp8 import Mxfp8, MXFP8Tensor, dequantize_mxfp8_rows, quantize_mxfp8_rows
 
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     """E4M3 codes `[M, K]` and row-major E8M0 scales `[M, K/32]` of a BF16, FP16 or FP32 matrix, by RCEIL."""
     check_is_tensor("x", x)
-    return _ops.quantize_mxfp8_rows(x)
+    return quantize_mxfp8_rows(x)
 
 
 def dequantize_rows(data: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
@@ -21,7 +19,7 @@ def dequantize_rows(data: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     check_is_tensor("scales", scales)
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, but got {dtype!r}")
-    return _ops.dequantize_mxfp8_rows(data, scales, dtype)
+    return dequantize_mxfp8_rows(data, scales, dtype)
 
 
 def quantize_weights(weight: Tensor, *, forward_only: bool = False) -> MXFP8Tensor:
@@ -31,7 +29,4 @@ def quantize_weights(weight: Tensor, *, forward_only: bool = False) -> MXFP8Tens
     """
     weight = checked_weight("weight", weight)
     check_flag("forward_only", forward_only)
-    codes, scales, *transposed = _ops.quantize_mxfp8_weights(
-        weight.mT, "rows" if forward_only else "both", "lossless", True
-    )
-    return MXFP8Tensor(codes, scales, MXFP8Tensor(*transposed) if transposed else None)
+    return Mxfp8().freeze(weight.mT, forward_only)

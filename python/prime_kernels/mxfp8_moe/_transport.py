@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._checks import check_dtype, check_rank, wrong_shape
-from . import _ops
+from .._formats.mxfp8 import Mxfp8, dequantize_mxfp8_rows, quantize_mxfp8_rows
 
 _FLOATS = torch.bfloat16, torch.float16, torch.float32
 
@@ -36,8 +36,8 @@ def _checked_splits(
     """Checks all that one rank can know. The backward pass must not be the first to refuse `x`."""
     check_dtype("x", x, *_FLOATS)
     check_rank("x", x, ("M", "K"))
-    if x.shape[1] % _ops.BLOCK != 0:
-        raise wrong_shape("x", x.shape, f"have K a multiple of {_ops.BLOCK}")
+    if x.shape[1] % Mxfp8.block != 0:
+        raise wrong_shape("x", x.shape, f"have K a multiple of {Mxfp8.block}")
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     if rank < 0:
         raise ValueError("group must hold this process, but it does not")
@@ -69,9 +69,9 @@ def _exchange_quantized(
     rows: Tensor, received: list[int], sent: list[int], group: "dist.ProcessGroup | None"
 ) -> Tensor:
     """Each row travels as its codes and then its scales, so one collective carries both."""
-    packed = torch.cat([part.view(torch.uint8) for part in _ops.quantize_mxfp8_rows(rows)], 1)
+    packed = torch.cat([part.view(torch.uint8) for part in quantize_mxfp8_rows(rows)], 1)
     codes, scales = _exchange(packed, received, sent, group).tensor_split([rows.shape[1]], 1)
-    return _ops.dequantize_mxfp8_rows(codes, scales, rows.dtype)
+    return dequantize_mxfp8_rows(codes, scales, rows.dtype)
 
 
 class _AllToAll(torch.autograd.Function):

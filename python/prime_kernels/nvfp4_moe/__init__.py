@@ -1,9 +1,10 @@
 """NVFP4 quantizers and the grouped GEMM of a Mixture-of-Experts layer. docs/api.md is the reference."""
 
-from .._grouped import TOKEN_GROUP_ALIGNMENT, unsupported_shape_reason
+from .._checks import unsupported_shape_reason
+from .._formats.nvfp4 import NVFP4Tensor
+from .._grouped import TOKEN_GROUP_ALIGNMENT
 from ._gemm import grouped_gemm
 from ._quantize import quantize_activations, quantize_weights
-from ._tensor import NVFP4Tensor
 
 __all__ = [
     "TOKEN_GROUP_ALIGNMENT",

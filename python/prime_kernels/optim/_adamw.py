@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .._checks import check_choice, check_flag, check_number, wrong_shape
-from .._grouped import check_weight_shape
+from .._checks import check_choice, check_flag, check_number, check_weight_shape, wrong_shape
 from . import _ops
 from ._copies import KINDS, Copy, make_copy, parts_of, prepare_scales
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import fp8
-from .._layer import QuantizedExperts, quantize_experts
+from .._frozen import QuantizedExperts, quantize_experts
 
 KINDS = (None, "fp8", "mxfp8")
 

@@ -5,7 +5,7 @@ from functools import partial
 from transformers import PreTrainedModel
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from .._layer._recipe import RECIPES
+from .. import RECIPES
 from ._experts import PREFIX, experts_forward, freeze_experts
 
 __all__ = ["freeze_experts"]

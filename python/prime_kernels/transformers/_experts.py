@@ -6,11 +6,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from .._checks import check_choice
-from .._layer import QuantizedExperts, moe, quantize_experts
-from .._layer._experts import checked_original
-from .._layer._recipe import RECIPES
-from ..nvfp4_moe._quantize import check_recipe
+from .. import QuantizedExperts, moe, quantize_experts
+from .._checks import checked_weight
 from ._activation import Activation, find_activation
 
 PREFIX = "prime_"
@@ -47,8 +44,9 @@ def freeze_experts(
 
     The originals are freed one by one. All else stays as it is, and can still be trained.
     """
-    check_choice("recipe", recipe, RECIPES)
-    check_recipe(four_over_six, arithmetic)
+    options: dict[str, Any] = {"four_over_six": four_over_six, "arithmetic": arithmetic}
+    # This checks the options, and computes nothing.
+    quantize_experts(torch.empty(1, 8, 32, dtype=torch.bfloat16, device="meta"), recipe, **options)
     modules: list[Any] = [
         part for part in model.modules() if hasattr(part, "has_gate") and hasattr(part, "is_transposed")
     ]
@@ -62,11 +60,10 @@ def freeze_experts(
         for name in _names(module):
             if isinstance(getattr(module, name), QuantizedExperts):
                 raise ValueError(f"model must have its original weights, but {name} is already frozen")
-            weight = checked_original(name, _weight(module, name, False))
+            weight = checked_weight(name, _weight(module, name, False), ("E", "N", "K"))
             if weight.is_meta:
                 raise ValueError(f"{name} must be loaded, but is on the meta device")
     model.set_experts_implementation(PREFIX + recipe)
-    options: dict[str, Any] = {"four_over_six": four_over_six, "arithmetic": arithmetic}
     for module in modules:
         for name, interleaved in zip(
             _names(module), (find_activation(module).interleaved, False), strict=True

@@ -1,0 +1,31 @@
+"""The formats of a GEMM's operands, with a file for each. docs/architecture.md says how to add one."""
+
+from .base import (
+    FORMATS,
+    ActivationFormat,
+    Format,
+    GradientFormat,
+    Operand,
+    dequantize_rows,
+    dequantize_weight,
+    one_group,
+)
+from .bf16 import Bf16
+from .mxfp8 import Mxfp8
+from .nvfp4 import Nvfp4
+
+__all__ = [
+    "FORMATS",
+    "ActivationFormat",
+    "Bf16",
+    "Format",
+    "GradientFormat",
+    "Mxfp8",
+    "Nvfp4",
+    "Operand",
+    "dequantize_rows",
+    "dequantize_weight",
+    "one_group",
+]
+
+FORMATS.update({format.name: format for format in (Bf16(), Mxfp8(), Nvfp4())})

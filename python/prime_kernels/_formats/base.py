@@ -1,0 +1,212 @@
+"""An operand, and what a format has to supply for each place that it can take in a GEMM."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _scale_layout
+from .._checks import check_beside, check_dtype, check_tensor, check_weight_shape, wrong_shape
+from .._library import native_op
+
+# A row of codes is padded with zeros to a multiple of this.
+_WIDTH_MULTIPLE = 32
+
+Shapes = tuple[tuple[int, ...], tuple[int, ...]]
+
+
+class Operand(NamedTuple):
+    """Rows `[M, K]` or weights `[E, N, K]` as they are stored, with the scales that their format has."""
+
+    format: str
+    data: Tensor
+    scales: Tensor | None = None
+    global_scales: Tensor | None = None
+    # Quantized along the other axis, for a gradient GEMM, and stored transposed.
+    along_columns: bool = False
+    # A gather that is left to the GEMM: row `r` is row `tokens[r]` of the data.
+    tokens: Tensor | None = None
+
+    def tensors(self) -> list[Tensor]:
+        return [part for part in (self.data, self.scales, self.global_scales) if part is not None]
+
+    def tagged(self, transposed: bool = False) -> tuple[str, list[Tensor]]:
+        """The two arguments by which an internal op takes it. A GEMM's weights are `[E, K, N]`."""
+        data, *scales = self.tensors()
+        return self.format, [data.mT if transposed else data, *scales]
+
+
+@dataclass(frozen=True)
+class Format(ABC):
+    """A subclass is a format that weights can have. An instance is a quantizer, with a recipe's options."""
+
+    four_over_six: bool = False
+    arithmetic: str = "flashinfer"
+    exact: bool = False
+
+    # The tag that Rust knows it by.
+    name: ClassVar[str]
+    # What users hold its weights in, and the names of their tensors in a `state_dict`.
+    packed_class: ClassVar[type]
+    buffers: ClassVar[tuple[str, ...]] = ("codes", "block_scales")
+    codes_dtype: ClassVar[torch.dtype]
+    codes_per_element: ClassVar[int] = 1
+    block: ClassVar[int]
+    scales_dtype: ClassVar[torch.dtype]
+
+    @abstractmethod
+    def quantize_weight(self, weight: Tensor) -> Operand:
+        """`[E, N, K]`, along K."""
+
+    @abstractmethod
+    def pack(self, rows: Operand, columns: Operand | None = None) -> Any:
+        """A `packed_class` of a weight's quantized forms."""
+
+    @abstractmethod
+    def unpack(self, packed: Any) -> tuple[Operand, Operand | None]:
+        """The inverse of `pack`."""
+
+    def holds(self, packed: object) -> bool:
+        return isinstance(packed, self.packed_class)
+
+    def freeze(self, weight: Tensor, forward_only: bool) -> Any:
+        """Quantizes `[E, N, K]` for users to keep."""
+        return self.pack(self.quantize_weight(weight))
+
+    def multiply(self, rows: Operand, weight: Operand, offsets: Tensor) -> Tensor:
+        """The forward product.
+
+        A format that has public ops for this calls those, since checkpointing policies name them.
+        """
+        return _multiply(*rows.tagged(), *weight.tagged(True), True, offsets, self.exact)
+
+    def check_weight(self, name: str, rows: Operand, columns: Operand | None) -> tuple[int, int, int]:
+        """Checks forms that a user gave, and returns the shape `[E, N, K]` that they stand for."""
+        codes, packing = rows.data, self.codes_per_element
+        check_tensor(f"{name}.data", codes, self.codes_dtype, ("E", "N", "K/2" if packing == 2 else "K"))
+        experts, n, k = codes.shape[0], codes.shape[1], codes.shape[2] * packing
+        check_weight_shape(name, (experts, k, n))
+        fields = [("block_scales", rows.scales, self.scales_dtype, [self.weight_shapes(experts, n, k)[1]])]
+        if "global_scales" in self.buffers:
+            fields.append(("global_scales", rows.global_scales, torch.float32, [(experts,), (experts, n)]))
+        if columns is not None:
+            codes_shape, scales_shape = self.weight_shapes(experts, k, n)
+            fields.append(("transposed.data", columns.data, self.codes_dtype, [codes_shape]))
+            fields.append(("transposed.block_scales", columns.scales, self.scales_dtype, [scales_shape]))
+        for field, tensor, dtype, shapes in fields:
+            _check_field(f"{name}.{field}", tensor, dtype, shapes, codes)
+        return experts, n, k
+
+    @classmethod
+    def weight_shapes(cls, experts: int, rows: int, width: int) -> Shapes:
+        """Of the codes and of the block scales."""
+        width = _scale_layout.round_up(width, _WIDTH_MULTIPLE)
+        scales = _scale_layout.weight_shape(experts, rows, width // cls.block)
+        return (experts, rows, width // cls.codes_per_element), scales
+
+    @classmethod
+    def rows_shapes(cls, rows: int, width: int, groups: int | None) -> Shapes:
+        """The same of a matrix. Each of any `groups` starts on a fresh tile of scales."""
+        width = _scale_layout.round_up(width, _WIDTH_MULTIPLE)
+        scale_rows = rows if groups is None else _scale_layout.grouped_rows(rows, groups)
+        return (rows, width // cls.codes_per_element), _scale_layout.matrix_shape(
+            scale_rows, width // cls.block
+        )
+
+    @classmethod
+    def empty(cls, like: Tensor, shapes: Shapes) -> list[Tensor]:
+        """An operand's tensors, for a fake."""
+        parts = [
+            like.new_empty(shapes[0], dtype=cls.codes_dtype),
+            like.new_empty(shapes[1], dtype=cls.scales_dtype),
+        ]
+        if "global_scales" in cls.buffers:
+            parts.append(like.new_empty(shapes[0][0], dtype=torch.float32))
+        return parts
+
+
+class ActivationFormat(Format):
+    """A format that the forward product's rows can have too. With no `offsets`, they are one group."""
+
+    @abstractmethod
+    def quantize_rows(self, matrix: Tensor, offsets: Tensor | None = None) -> Operand: ...
+
+    @abstractmethod
+    def dequantize_rows(self, rows: Operand, offsets: Tensor | None) -> Tensor: ...
+
+
+class GradientFormat(ActivationFormat):
+    """A format that the two gradient GEMMs can run in."""
+
+    @abstractmethod
+    def quantize_columns(self, matrix: Tensor, offsets: Tensor, tokens: Tensor | None = None) -> Operand:
+        """For a weight gradient, which sums over each group's rows. Any `tokens` gather those."""
+
+    @abstractmethod
+    def quantize_both(self, matrix: Tensor, offsets: Tensor | None) -> tuple[Operand, Operand]:
+        """Along rows and along columns, from one read."""
+
+    @abstractmethod
+    def requantize_weight(self, weight: Operand) -> Operand:
+        """For an input gradient, which sums over N, from a weight in any format that lies along K."""
+
+    def input_gradient(self, gradient: Operand, weight: Operand, offsets: Tensor) -> Tensor:
+        """From a result of `quantize_rows` and one of `requantize_weight`."""
+        along_n = weight.along_columns
+        return _multiply(*gradient.tagged(), *weight.tagged(along_n), along_n, offsets, self.exact)
+
+    @abstractmethod
+    def weight_gradient(self, gradient: Operand, x: Operand, offsets: Tensor) -> Tensor:
+        """`[E, N, K]`, from two results of `quantize_columns`."""
+
+
+# By name. The package's `__init__` fills it.
+FORMATS: dict[str, Format] = {}
+
+
+def dequantize_rows(rows: Operand, offsets: Tensor | None = None) -> Tensor:
+    format = FORMATS[rows.format]
+    assert isinstance(format, ActivationFormat)
+    return format.dequantize_rows(rows, offsets)
+
+
+def dequantize_weight(weight: Operand) -> Tensor:
+    return weight.data if weight.scales is None else _dequantize_weights(*weight.tagged())
+
+
+def one_group(matrix: Tensor) -> Tensor:
+    return torch.full((1,), matrix.shape[0], dtype=torch.int32, device=matrix.device)
+
+
+def _check_field(
+    name: str, field: Any, dtype: torch.dtype, shapes: list[tuple[int, ...]], codes: Tensor
+) -> None:
+    check_dtype(name, field, dtype)
+    if not any(field.shape == shape for shape in shapes):
+        raise wrong_shape(name, field.shape, f"have shape {list(shapes[0])}")
+    check_beside(name, field, "the codes", codes)
+
+
+def _row_values(format: str, codes: Tensor) -> int:
+    return codes.shape[-1] * FORMATS[format].codes_per_element
+
+
+@native_op()
+def _dequantize_weights(format: str, weight: list[Tensor]) -> Tensor:
+    return weight[0].new_empty(*weight[0].shape[:2], _row_values(format, weight[0]), dtype=torch.bfloat16)
+
+
+@native_op()
+def _multiply(
+    matrix_format: str,
+    matrix: list[Tensor],
+    weight_format: str,
+    weight: list[Tensor],
+    blocks_along_k: bool,
+    offsets: Tensor,
+    exact: bool,
+) -> Tensor:
+    columns = weight[0].shape[2] if blocks_along_k else _row_values(weight_format, weight[0])
+    return matrix[0].new_empty(matrix[0].shape[0], columns, dtype=torch.bfloat16)

@@ -1,0 +1,155 @@
+"""One linear map under a recipe: its forward product, what it saves, and its two gradients.
+
+The grouped GEMMs, the dense layer and both halves of the expert layer are built from this. Gradients pass
+straight through the quantizers.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from ._checks import check_beside
+from ._formats import ActivationFormat, Format, GradientFormat, Operand, dequantize_rows
+from ._recipe import Recipe
+
+
+class Weight(NamedTuple):
+    """Weights of `shape` `[E, N, K]`, in whichever forms exist. Frozen ones have no original."""
+
+    shape: tuple[int, ...]
+    original: Tensor | None
+    # Quantized along K for the forward product, and along N for the input gradient.
+    rows: Operand | None = None
+    columns: Operand | None = None
+
+    @staticmethod
+    def checked(name: str, format: Format, packed: object, x_name: str, x: Tensor) -> "Weight":
+        """From what the format packed, which must lie beside `x`."""
+        rows, columns = format.unpack(packed)
+        shape = format.check_weight(name, rows, columns)
+        check_beside(name, rows.data, x_name, x)
+        return Weight(shape, None, rows, columns)
+
+    def along_k(self, recipe: Recipe) -> Operand:
+        if self.rows is not None:
+            return self.rows
+        assert self.original is not None
+        return recipe.forward.b.quantize_weight(self.original)
+
+    def for_training(self, recipe: Recipe, saves: bool) -> tuple[Operand, Operand | None]:
+        """The forward's operand, and if it `saves`, what the input gradient needs.
+
+        A missing form along N waits for the backward pass, since the original costs no memory to keep.
+        """
+        rows = self.along_k(recipe)
+        return rows, to_save(recipe, self.original, rows, self.columns) if saves else None
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    """A forward-mode tangent counts: autograd then refuses it, where the bare ops would drop it."""
+    is_recording = torch.is_grad_enabled()
+    for tensor in tensors:
+        if tensor is not None and (
+            (is_recording and tensor.requires_grad) or unpack_dual(tensor).tangent is not None
+        ):
+            return True
+    return False
+
+
+def forward(recipe: Recipe, x: Operand, weight: Operand, offsets: Tensor) -> Tensor:
+    return recipe.forward.b.multiply(x, weight, offsets)
+
+
+def quantize_input(
+    recipe: Recipe, x: Tensor, offsets: Tensor | None, saves: bool
+) -> tuple[Operand, Operand | None]:
+    """The forward's operand, and if it `saves`, what the weight gradient needs."""
+    if saves and recipe.forward.a.name == recipe.weight_gradient.b.name:
+        return recipe.weight_gradient.b.quantize_both(x, offsets)
+    rows = recipe.forward.a.quantize_rows(x, offsets)
+    return rows, to_save(recipe, x, rows) if saves else None
+
+
+def to_save(
+    recipe: Recipe, original: Tensor | None, rows: Operand, columns: Operand | None = None
+) -> Operand:
+    """The one form of an operand that the other operand's gradient starts from."""
+    if columns is not None:
+        return columns
+    return rows if original is None or recipe.saves_quantized else Operand("bf16", original)
+
+
+def save(ctx: Any, operands: Sequence[Operand | None], tensors: Sequence[Tensor | None]) -> None:
+    """Autograd has to see every tensor, for its hooks and its checks of versions."""
+    ctx.tags = [None if operand is None else (operand.format, operand.along_columns) for operand in operands]
+    parts = [
+        part
+        for operand in operands
+        if operand is not None
+        for part in (operand.data, operand.scales, operand.global_scales)
+    ]
+    ctx.save_for_backward(*parts, *tensors)
+
+
+def restore(ctx: Any) -> tuple[list[Any], list[Any]]:
+    """The two lists that `save` took."""
+    saved = list(ctx.saved_tensors)
+    operands: list[Operand | None] = []
+    for tag in ctx.tags:
+        operands.append(None if tag is None else Operand(tag[0], saved[0], saved[1], saved[2], tag[1]))
+        saved = saved if tag is None else saved[3:]
+    return operands, saved
+
+
+def backward(
+    recipe: Recipe,
+    gradient: Tensor,
+    x: Operand | None,
+    weight: Operand | None,
+    offsets: Tensor,
+    tokens: Tensor | None = None,
+    combine: Callable[[Tensor], Tensor] | None = None,
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients of `x` and of the weight `[E, N, K]`. Each is None unless the other's operand was saved.
+
+    If `tokens` gathered the rows of `x`, `combine` sums the gradients of each token's rows. Each large tensor
+    is freed before the next is made.
+    """
+    rows, columns = _quantize_gradient(
+        gradient,
+        offsets,
+        None if weight is None else recipe.input_gradient.a,
+        None if x is None else recipe.weight_gradient.a,
+    )
+    grad_x = grad_weight = None
+    if weight is not None and rows is not None:
+        grad_x = recipe.input_gradient.b.input_gradient(rows, weight_along_n(recipe, weight), offsets)
+        del rows
+        grad_x = grad_x if combine is None else combine(grad_x)
+    if x is not None and columns is not None:
+        format = recipe.weight_gradient.b
+        if not x.along_columns:
+            x = format.quantize_columns(
+                dequantize_rows(x, offsets if tokens is None else None), offsets, tokens
+            )
+        grad_weight = format.weight_gradient(columns, x, offsets)
+    return grad_x, grad_weight
+
+
+def weight_along_n(recipe: Recipe, saved: Operand) -> Operand:
+    """The input gradient's B, from whichever form of the weight was saved."""
+    return saved if saved.along_columns else recipe.input_gradient.b.requantize_weight(saved)
+
+
+def _quantize_gradient(
+    gradient: Tensor, offsets: Tensor, rows: ActivationFormat | None, columns: GradientFormat | None
+) -> tuple[Operand | None, Operand | None]:
+    if rows is not None and columns is not None and rows.name == columns.name:
+        return columns.quantize_both(gradient, offsets)
+    return (
+        None if rows is None else rows.quantize_rows(gradient, offsets),
+        None if columns is None else columns.quantize_columns(gradient, offsets),
+    )

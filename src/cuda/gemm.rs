@@ -1,0 +1,81 @@
+//! The launches of the GEMMs.
+
+use super::abi::*;
+use super::gemm_plan::GemmKernel;
+use super::narrow::NarrowPlan;
+use super::tensor_map;
+use crate::error::{Error, Result};
+use crate::format::Format;
+use crate::problem::{Address, Gemm, Product};
+
+impl Launcher {
+    pub(super) fn multiply(
+        &self,
+        gemm: &Gemm,
+        kernel: GemmKernel,
+        scratch: Address,
+        emulated: bool,
+    ) -> Result<()> {
+        let shape = &gemm.shape;
+        if shape.total_out_rows() == 0 {
+            return Ok(());
+        }
+        let (mut parameters, stream) = (PkGemm::from(gemm), self.stream);
+        let grid = kernel.grid(shape, self.multiprocessors);
+        match kernel {
+            GemmKernel::Portable => launch!(pk_gemm_sm80(&parameters, grid, stream)),
+            GemmKernel::Hopper => {
+                let maps = tensor_map::for_gemm(gemm)?;
+                match (shape.b, shape.product) {
+                    _ if shape.suits_fp8_cores() => {
+                        launch!(pk_gemm_sm90_mxfp8(&parameters, &maps, grid, stream))
+                    }
+                    (Format::Bf16, _) => launch!(pk_gemm_sm90_bf16(&parameters, &maps, grid, stream)),
+                    (Format::Nvfp4, Product::InputGradient { .. }) => {
+                        launch!(pk_gemm_sm90_nvfp4_gradient(&parameters, &maps, grid, stream))
+                    }
+                    (Format::Nvfp4, _) => launch!(pk_gemm_sm90_nvfp4(&parameters, &maps, grid, stream)),
+                    _ => launch!(pk_gemm_sm90_bytes(&parameters, &maps, grid, stream)),
+                }
+            }
+            GemmKernel::Narrow { plan: NarrowPlan { tile, splits, split_k, .. }, on_hopper } => {
+                let (rows, columns) = (tile.rows as i32, tile.columns as i32);
+                let plan = PkNarrowPlan { rows, columns, deep: tile.deep, grid, splits: splits as i32 };
+                parameters.split_k = split_k as i32;
+                if !on_hopper {
+                    return launch!(pk_narrow_gemm_sm80(&parameters, plan, stream));
+                }
+                let maps = tensor_map::for_narrow(gemm, tile)?;
+                if shape.suits_fp8_cores() {
+                    return launch!(pk_narrow_gemm_sm90_mxfp8(&parameters, &maps, plan, stream));
+                }
+                launch!(pk_narrow_gemm_sm90(&parameters, &maps, plan, stream))
+            }
+            GemmKernel::Cutlass { narrow } => {
+                let plan = PkSm100Plan { narrow, multiprocessors: grid, scratch: scratch.pointer() };
+                match shape.b {
+                    _ if emulated => {
+                        launch!(pk_gemm_sm100_emulated(&with_injected_fault(parameters)?, plan, stream))
+                    }
+                    Format::Nvfp4 => launch!(pk_gemm_sm100_nvfp4(&parameters, plan, stream)),
+                    Format::Mxfp8 => launch!(pk_gemm_sm100_mxfp8(&parameters, plan, stream)),
+                    _ => launch!(pk_gemm_sm100_bf16(&parameters, plan, stream)),
+                }
+            }
+            GemmKernel::BlockScaledMma if emulated => {
+                launch!(pk_gemm_sm120_emulated(&with_injected_fault(parameters)?, grid, stream))
+            }
+            GemmKernel::BlockScaledMma => launch!(pk_gemm_sm120(&parameters, grid, stream)),
+        }
+    }
+}
+
+/// Lets the tests break an emulator, to see that the first run catches it.
+fn with_injected_fault(mut gemm: PkGemm) -> Result<PkGemm> {
+    match std::env::var("PRIME_KERNELS_TWIN_FAULT").as_deref() {
+        Ok("launch") => return Err(Error::system("the emulator", "it was told to")),
+        Ok("group") if gemm.groups.count > 1 => gemm.groups.count -= 1,
+        _ => {}
+    }
+    Ok(gemm)
+}

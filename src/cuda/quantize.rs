@@ -1,0 +1,88 @@
+//! The launches of the quantizers and dequantizers.
+
+use super::abi::*;
+use super::plan;
+use crate::error::Result;
+use crate::format::{mxfp8, nvfp4};
+use crate::problem::{Address, Gather, Mxfp8Rows, Operand, Rows, Values};
+
+impl Launcher {
+    pub(super) fn quantize_nvfp4(
+        &self,
+        values: &Values,
+        out: Operand,
+        recipe: nvfp4::Recipe,
+        scratch: Address,
+    ) -> Result<()> {
+        let (recipe, width, stream) = (PkRecipe::from(recipe), values.layout.width, self.stream);
+        if let Rows::Grouped { groups, rows } = values.layout.rows {
+            let plan::ActivationsPlan { log2_threads_per_row, runs } =
+                plan::quantize_activations(groups, rows, width, self.multiprocessors);
+            let tensor = PkActivations::new(values, out);
+            return launch!(pk_quantize_nvfp4_activations(
+                &tensor,
+                recipe,
+                log2_threads_per_row,
+                runs,
+                stream
+            ));
+        }
+        let (experts, rows) = values.layout.rows.stack();
+        let plan::WeightsPlan { chunks_per_expert, lag } =
+            plan::quantize_weights(experts, rows, width, self.multiprocessors);
+        let (tensor, maxima) = (PkWeights::new(values, out), scratch.pointer::<PkExpertMaximum>());
+        launch!(pk_quantize_nvfp4_weights(&tensor, recipe, chunks_per_expert, lag, maxima, stream))
+    }
+
+    pub(super) fn quantize_mxfp8(
+        &self,
+        values: &Values,
+        gather: Option<Gather>,
+        forms: [Option<Operand>; 2],
+        recipe: mxfp8::Recipe,
+    ) -> Result<()> {
+        // Without offsets the kernel takes its input for weights, whose scales lie as one group's do.
+        let mut values = *values;
+        if let Rows::Grouped { rows, .. } = values.layout.rows
+            && values.offsets.is_null()
+        {
+            values.layout.rows = Rows::Plain(rows);
+        }
+        let (tensor, recipe) = (PkMxfp8Operand::new(&values, gather, forms), PkMxfp8Recipe::from(recipe));
+        let grid = plan::mxfp8_operand_grid(values.layout, self.multiprocessors);
+        launch!(pk_quantize_mxfp8_operand(&tensor, recipe, grid, self.stream))
+    }
+
+    pub(super) fn dequantize(&self, source: Operand, values: &Values) -> Result<()> {
+        let (grid, format) =
+            (plan::rows_grid(values.layout.rows.total(), self.multiprocessors), format(values.layout.format));
+        match values.layout.rows {
+            Rows::Grouped { rows: 0, .. } => Ok(()),
+            Rows::Grouped { .. } => launch!(pk_dequantize_nvfp4_activations(
+                &PkActivations::new(values, source),
+                grid,
+                self.stream
+            )),
+            _ => launch!(pk_dequantize_weights(&PkWeights::new(values, source), format, grid, self.stream)),
+        }
+    }
+
+    pub(super) fn convert_rows(&self, tensor: &Mxfp8Rows, quantize: bool) -> Result<()> {
+        let (grid, tensor) = (plan::mxfp8_rows_grid(tensor.shape), PkMxfp8Rows::from(tensor));
+        match quantize {
+            _ if grid == 0 => Ok(()),
+            true => launch!(pk_quantize_mxfp8_rows(&tensor, grid, self.stream)),
+            false => launch!(pk_dequantize_mxfp8_rows(&tensor, grid, self.stream)),
+        }
+    }
+
+    pub(super) fn decode(&self, source: Operand, values: &Values) -> Result<()> {
+        let grid = plan::rows_grid(values.layout.rows.total(), self.multiprocessors);
+        launch!(pk_decode_activations(
+            &PkActivations::new(values, source),
+            format(values.layout.format),
+            grid,
+            self.stream
+        ))
+    }
+}

@@ -1,0 +1,124 @@
+//! A GEMM, with a job for each thing that its kernel does not fuse:
+//!
+//! ```text
+//! dequantize B -> gather -> decode A -> GEMM -> reduce the partials -> epilogue
+//! ```
+
+use half::bf16;
+
+use super::{Host, Lowering, Scratch};
+use crate::error::Result;
+use crate::format::Format;
+use crate::format::float::Float;
+use crate::problem::{Address, CastTarget, GatherRows, Gemm, Job, Operand, Partials, Rows, Typed, Values};
+
+impl<H: Host> Lowering<H> {
+    /// `may_split` is as in [`crate::backend::Backend::plan`], for a GEMM that has no partials of its own.
+    ///
+    /// # Safety
+    /// See the module.
+    pub unsafe fn gemm(&self, mut gemm: Gemm, may_split: bool) -> Result<()> {
+        let (queue, mut scratch) = (self.queue, self.scratch());
+        let count = gemm.shape.total_out_rows() * gemm.shape.columns;
+        // SAFETY: the caller vouches for the GEMM, and all that is added to it has the sizes that its shape gives.
+        unsafe {
+            if queue.backend.dequantizes_b(&gemm.shape) {
+                let [_, layout] = gemm.shape.layouts();
+                let bf16 = scratch.take::<bf16>(layout.rows.total() * layout.width)?;
+                let values = Values { layout, offsets: Address::default(), bf16 };
+                self.run(&Job::Dequantize { source: gemm.b, values })?;
+                (gemm.shape.b, gemm.b) = (Format::Bf16, Operand::bf16(bf16));
+            }
+            let plan = queue.backend.plan(&gemm, may_split)?;
+            if !plan.fusion.gathers_scales {
+                self.gather_operand(&mut gemm, !plan.fusion.gathers_data, &mut scratch)?;
+            }
+            if plan.decodes_a {
+                self.decode_a(&mut gemm, &mut scratch)?;
+            }
+            let epilogue = gemm.epilogue.take_if(|_| !plan.fusion.has_epilogue);
+            if epilogue.is_some() && gemm.out.is_null() {
+                gemm.out = scratch.take::<bf16>(count)?;
+            }
+            if plan.splits > 1 {
+                gemm.partials = scratch.take::<f32>(plan.splits * count)?;
+            }
+            let workspace = scratch.take::<u8>(plan.scratch_bytes)?;
+            self.host.unlocked(|| queue.multiply(&gemm, plan, workspace))?;
+            if plan.splits > 1 {
+                let partials = Partials { partials: gemm.partials, splits: plan.splits, addend: None };
+                self.run(&Job::ReducePartials { partials, target: CastTarget::bf16(gemm.out, count) })?;
+            }
+            let Gemm { shape, offsets, out: result, .. } = gemm;
+            epilogue.map_or(Ok(()), |epilogue| self.run(&Job::Epilogue { epilogue, shape, offsets, result }))
+        }
+    }
+
+    /// A plain FP8 GEMM into any type, plus an addend times its factor.
+    ///
+    /// # Safety
+    /// See the module.
+    pub unsafe fn gemm_into(
+        &self,
+        gemm: Gemm,
+        target: CastTarget,
+        addend: Option<(Typed, f32)>,
+    ) -> Result<()> {
+        // As in BLAS, nothing that a beta of zero multiplies is read.
+        let addend = addend.filter(|&(_, beta)| beta != 0.);
+        let is_bare = addend.is_none() && target.scale.is_null() && target.amax.is_null();
+        let mut scratch = self.scratch();
+        // SAFETY: the caller vouches for the GEMM and the target, whose size the partials have.
+        unsafe {
+            if is_bare && target.values.float == Float::Bf16 {
+                return self.gemm(Gemm { out: target.values.address, ..gemm }, false);
+            }
+            let partials = scratch.take::<f32>(target.count)?;
+            self.gemm(Gemm { partials, ..gemm }, false)?;
+            self.run(&Job::ReducePartials { partials: Partials { partials, splits: 1, addend }, target })
+        }
+    }
+
+    /// Copies the gathered operand's scales into the order of the routed rows, and its data too if `with_data`.
+    unsafe fn gather_operand(
+        &self,
+        gemm: &mut Gemm,
+        with_data: bool,
+        scratch: &mut Scratch<H>,
+    ) -> Result<()> {
+        let Some(gather) = gemm.gather else { return Ok(()) };
+        let layout = gemm.shape.layouts()[usize::from(gather.is_b)];
+        let operand = if gather.is_b { &mut gemm.b } else { &mut gemm.a };
+        let mut target = if with_data { scratch.operand(layout)? } else { scratch.scales(layout)? };
+        if layout.format == Format::Bf16 && !operand.global_scales.is_null() {
+            target.global_scales = scratch.take::<f32>(layout.rows.total())?;
+        }
+        let job = GatherRows { gather, source: *operand, target, offsets: gemm.offsets, layout };
+        // SAFETY: the caller vouches for the source, and the layout gave the target its sizes.
+        unsafe { self.run(&Job::GatherRows(job)) }?;
+        *operand = Operand { data: if with_data { target.data } else { operand.data }, ..target };
+        gemm.gather.take_if(|_| with_data);
+        Ok(())
+    }
+
+    /// Replaces A with its exact values in BF16. Its global scales stay, for the GEMM's epilogue.
+    unsafe fn decode_a(&self, gemm: &mut Gemm, scratch: &mut Scratch<H>) -> Result<()> {
+        let ((layout, offsets), source) = (gemm.stored_a(), gemm.a);
+        let count = layout.rows.total() * layout.width;
+        let values = Values { layout, offsets, bf16: scratch.take::<bf16>(count)? };
+        let cast = |float| Job::Cast {
+            source: Typed { address: source.data, float },
+            target: CastTarget::bf16(values.bf16, count),
+        };
+        let job = match (layout.format, layout.rows) {
+            (Format::E4m3, _) => cast(Float::E4m3),
+            (Format::E5m2, _) => cast(Float::E5m2),
+            (_, Rows::Grouped { .. }) => Job::Decode { source, values },
+            // A weight gradient's operand has no groups, and no global scales to leave out.
+            _ => Job::Dequantize { source, values },
+        };
+        (gemm.shape.a, gemm.a.data) = (Format::Bf16, values.bf16);
+        // SAFETY: the caller vouches for A, whose layout gave the target its size.
+        if count == 0 { Ok(()) } else { unsafe { self.run(&job) } }
+    }
+}

@@ -1,0 +1,81 @@
+//! Whole layers, with the quantizers before their GEMMs.
+
+use half::bf16;
+
+use super::{Host, Lowering};
+use crate::error::Result;
+use crate::format::{Format, nvfp4};
+use crate::problem::{Address, Combine, Epilogue, Gather, Gemm, Job, Layer, Operand, Slots, Sort, SortShape};
+
+impl<H: Host> Lowering<H> {
+    /// A GEMM whose A is in BF16, and is first quantized to the format that its shape names.
+    ///
+    /// # Safety
+    /// See the module.
+    pub unsafe fn quantize_and_multiply(
+        &self,
+        mut gemm: Gemm,
+        recipe: nvfp4::Recipe,
+        may_split: bool,
+    ) -> Result<()> {
+        let mut scratch = self.scratch();
+        // SAFETY: the caller vouches for the GEMM, and `scratch` holds its new A.
+        unsafe {
+            self.quantize_a(&mut gemm, recipe, None, &mut scratch)?;
+            self.gemm(gemm, may_split)
+        }
+    }
+
+    /// An expert layer's forward pass. Each large tensor is freed before the next is made, so `out` is asked for
+    /// last. It gives `[T, K]` in BF16.
+    ///
+    /// # Safety
+    /// See the module.
+    pub unsafe fn layer(&self, layer: &Layer, out: impl FnOnce() -> Result<Address>) -> Result<()> {
+        let Layer { shape, x, weights, biases, recipe, .. } = *layer;
+        let (SortShape { tokens, top_k, experts, rows, .. }, width) = (shape.sort, shape.gemms[1].columns);
+        let [mut routing, mut first_input, mut second_input, mut routed] = [(); 4].map(|()| self.scratch());
+        let sort = Sort {
+            offsets: routing.take::<i32>(experts)?,
+            tokens: routing.take::<i32>(rows)?,
+            positions: routing.take::<i32>(rows)?,
+            ..Sort::new(shape.sort, layer.topk_ids, routing.take::<i32>(rows)?)
+        };
+        let Sort { offsets, positions, .. } = sort;
+
+        // SAFETY: the caller vouches for the layer's tensors, and its shape gives every other tensor its size.
+        unsafe {
+            let mut first = Gemm::new(shape.gemms[0], offsets, [x, weights[0]]);
+            first.gather = Some(Gather { sources: sort.tokens, rows: tokens, is_b: false });
+            if shape.x == first.shape.a {
+                self.sort(sort)?;
+            } else {
+                // Each token is quantized once, before the gather.
+                self.quantize_a(&mut first, recipe, Some(sort), &mut first_input)?;
+            }
+            let activated = second_input.take::<bf16>(rows * shape.epilogue.width)?;
+            first.epilogue = Some(Epilogue { bias: biases[0], out: activated, ..shape.epilogue });
+            self.gemm(first, false)?;
+            drop(first_input);
+
+            let mut second = Gemm::new(shape.gemms[1], offsets, [Operand::bf16(activated), weights[1]]);
+            if second.shape.a != Format::Bf16 {
+                let mut quantized = self.scratch();
+                self.quantize_a(&mut second, recipe, None, &mut quantized)?;
+                second_input = quantized;
+            }
+            second.out = routed.take::<bf16>(rows * width)?;
+            self.gemm(second, false)?;
+            drop(second_input);
+
+            let slots =
+                Slots { tokens, top_k, groups: experts, rows, width, positions, offsets, bias: biases[1] };
+            self.run(&Job::Combine(Combine {
+                slots,
+                rows: second.out,
+                weights: layer.topk_weights,
+                out: out()?,
+            }))
+        }
+    }
+}

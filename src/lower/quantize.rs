@@ -1,0 +1,105 @@
+//! The quantizers and the sort, with their scratch memory.
+
+use half::bf16;
+
+use super::{Host, Lowering, Scratch};
+use crate::backend::Backend;
+use crate::error::{Error, Result};
+use crate::format::{Format, mxfp8, nvfp4};
+use crate::problem::{Gather, GatherRows, Gemm, Job, Layout, Operand, RoundRows, Rows, Sort, Values};
+
+impl<H: Host> Lowering<H> {
+    /// # Safety
+    /// See the module.
+    pub unsafe fn sort(&self, sort: Sort) -> Result<()> {
+        let mut memory = self.scratch();
+        let scratch = memory.take::<u8>(self.queue.backend.sort_scratch_bytes(&sort))?;
+        // SAFETY: the caller vouches for all but the scratch memory, which has the back end's size.
+        unsafe { self.run(&Job::Sort { sort, scratch }) }
+    }
+
+    /// # Safety
+    /// See the module.
+    pub unsafe fn quantize_nvfp4(&self, values: Values, out: Operand, recipe: nvfp4::Recipe) -> Result<()> {
+        let mut memory = self.scratch();
+        let scratch = memory.take::<u8>(self.queue.backend.nvfp4_scratch_bytes(values.layout))?;
+        // SAFETY: as in `sort`.
+        unsafe { self.run(&Job::QuantizeNvfp4 { values, out, recipe, scratch }) }
+    }
+
+    /// Quantizes a GEMM's operand into its forms along rows and along columns, whichever are given.
+    ///
+    /// # Safety
+    /// See the module.
+    pub unsafe fn quantize_mxfp8(
+        &self,
+        mut values: Values,
+        mut gather: Option<Gather>,
+        forms: [Option<Operand>; 2],
+        exact: bool,
+    ) -> Result<()> {
+        let (backend, mut scratch) = (self.queue.backend, self.scratch());
+        let recipe = mxfp8::Recipe { rebase: backend.gemm_rebase(exact), inf_is_nan: true };
+        // SAFETY: the caller vouches for all but the gathered copy, which has the values' shape.
+        unsafe {
+            if let Some(gather) = gather.take_if(|_| matches!(backend, Backend::Cpu)) {
+                let layout = Layout { format: Format::Bf16, ..values.layout };
+                let (source, target) = (Operand::bf16(values.bf16), scratch.operand(layout)?);
+                self.run(&Job::GatherRows(GatherRows {
+                    gather,
+                    source,
+                    target,
+                    offsets: values.offsets,
+                    layout,
+                }))?;
+                values.bf16 = target.data;
+            }
+            self.run(&Job::QuantizeMxfp8 { values, gather, forms, recipe })
+        }
+    }
+
+    /// Quantizes A, which is in BF16, to the format that the GEMM's shape names. It also runs any `sort`.
+    ///
+    /// With few rows, one launch does the sort too, and writes A as the GEMM's kernel reads it: already decoded, if
+    /// that is how. The GEMM's bits are the same either way.
+    pub(super) unsafe fn quantize_a(
+        &self,
+        gemm: &mut Gemm,
+        recipe: nvfp4::Recipe,
+        mut sort: Option<Sort>,
+        scratch: &mut Scratch<H>,
+    ) -> Result<()> {
+        let (backend, (layout, offsets), bf16) = (self.queue.backend, gemm.stored_a(), gemm.a.data);
+        let (decodes, rows) = (backend.plan(gemm, false)?.decodes_a, layout.rows.total());
+        // SAFETY: the caller vouches for the GEMM and the sort, and A's layout gives its new tensors their sizes.
+        unsafe {
+            // RoundRows lays out block scales for one group only.
+            if backend.rounds_rows(&gemm.shape) && (decodes || offsets.is_null()) {
+                if let Some(sort) = sort.take_if(|sort| backend.sort_scratch_bytes(sort) > 0) {
+                    self.sort(sort)?;
+                }
+                let layout = Layout { rows: Rows::Grouped { groups: 1, rows }, ..layout };
+                if decodes {
+                    gemm.shape.a = Format::Bf16;
+                    gemm.a.data = scratch.take::<bf16>(rows * layout.width)?;
+                    gemm.a.global_scales = scratch.take::<f32>(layout.global_scale_count())?;
+                } else {
+                    gemm.a = scratch.operand(layout)?;
+                }
+                return self
+                    .run(&Job::RoundRows { rows: RoundRows { layout, bf16, out: gemm.a, recipe }, sort });
+            }
+            gemm.a = scratch.operand(layout)?;
+            let values = Values { layout, offsets, bf16 };
+            match layout.format {
+                Format::Nvfp4 | Format::Mxfp8 if rows == 0 => {}
+                Format::Nvfp4 => self.quantize_nvfp4(values, gemm.a, recipe)?,
+                Format::Mxfp8 => self.quantize_mxfp8(values, None, [Some(gemm.a), None], gemm.shape.exact)?,
+                other => {
+                    return Err(Error::argument("rows_format", "have a quantizer", format!("{other:?}")));
+                }
+            }
+            sort.map_or(Ok(()), |sort| self.sort(sort))
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! One kernel's work, as the back ends take it. GEMMs go their own way, with a plan.
+
+use super::adamw::AdamW;
+use super::cast::{CastTarget, Partials, Typed};
+use super::gemm::GemmShape;
+use super::layer::{Epilogue, Gather, GatherRows, RoundRows};
+use super::layout::{Operand, Values};
+use super::mxfp8_rows::Mxfp8Rows;
+use super::rmsnorm::RmsNorm;
+use super::routing::{Combine, Sort, SumDots};
+use super::view::Address;
+use crate::format::{mxfp8, nvfp4};
+
+// One lives on the stack for the length of a call.
+#[allow(clippy::large_enum_variant)]
+pub enum Job {
+    QuantizeNvfp4 {
+        values: Values,
+        out: Operand,
+        recipe: nvfp4::Recipe,
+        scratch: Address,
+    },
+    /// The forms are along rows and along columns. Only a GPU gathers.
+    QuantizeMxfp8 {
+        values: Values,
+        gather: Option<Gather>,
+        forms: [Option<Operand>; 2],
+        recipe: mxfp8::Recipe,
+    },
+    Dequantize {
+        source: Operand,
+        values: Values,
+    },
+    /// Dequantizes activations without their global scales. Only on a GPU.
+    Decode {
+        source: Operand,
+        values: Values,
+    },
+    ConvertMxfp8Rows {
+        tensor: Mxfp8Rows,
+        quantize: bool,
+    },
+    Sort {
+        sort: Sort,
+        scratch: Address,
+    },
+    Unsort(Sort),
+    /// Only on a GPU, and only with a sort that needs no scratch memory.
+    RoundRows {
+        rows: RoundRows,
+        sort: Option<Sort>,
+    },
+    GatherRows(GatherRows),
+    /// The epilogue of a GEMM that has stored its result.
+    Epilogue {
+        epilogue: Epilogue,
+        shape: GemmShape,
+        offsets: Address,
+        result: Address,
+    },
+    Combine(Combine),
+    SumDots(SumDots),
+    Cast {
+        source: Typed,
+        target: CastTarget,
+    },
+    ReducePartials {
+        partials: Partials,
+        target: CastTarget,
+    },
+    RmsNorm(RmsNorm),
+    AdamW(AdamW),
+}

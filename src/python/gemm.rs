@@ -1,0 +1,163 @@
+//! The front end of every GEMM, and the ops that are nothing more.
+
+use pyo3::prelude::*;
+
+use super::operand::OperandInput;
+use super::tensor::{Call, Input, Object};
+use crate::format::DType;
+use crate::problem::{Address, Gather, Gemm, GemmShape, Product, View};
+
+/// A checked GEMM that has no output yet.
+pub struct GemmCall<'py> {
+    pub call: Call<'py>,
+    pub gemm: Gemm,
+    /// A's data, beside which every other tensor must lie.
+    pub first: View,
+}
+
+impl<'py> GemmCall<'py> {
+    /// # Safety
+    /// `shape` was checked against the operands and the offsets. With no `offsets`, one group has all the rows.
+    pub unsafe fn new(
+        op: &str,
+        shape: GemmShape,
+        [a, b]: &[OperandInput<'py>; 2],
+        offsets: Option<&Input<'py>>,
+    ) -> PyResult<Self> {
+        let mut call = Call::for_gemm(op, &a.data)?;
+        let is_transposed = matches!(shape.product, Product::Forward { .. });
+        let operands = [a.operand(&mut call, false)?, b.operand(&mut call, is_transposed)?];
+        let gemm = Gemm::new(shape, call.dense_if_given(offsets)?, operands);
+        Ok(Self { call, gemm, first: a.data.view.clone() })
+    }
+
+    /// Rows, which any `tokens` gather, by weights `[E, K, N]` whose blocks lie along K or else along N.
+    pub fn by_weights(
+        op: &str,
+        operands: [OperandInput<'py>; 2],
+        blocks_along_k: bool,
+        offsets: Option<Object<'py>>,
+        tokens: Option<Object<'py>>,
+        exact: bool,
+    ) -> PyResult<Self> {
+        let (offsets, tokens) = (Input::optional("offsets", offsets)?, Input::optional("tokens", tokens)?);
+        let [ends, sources] = [&offsets, &tokens].map(|input| input.as_ref().map(|input| &input.view));
+        let (views, k_major) =
+            (operands.each_ref().map(OperandInput::views), operands[1].is_k_major(blocks_along_k));
+        let shape = GemmShape::by_weights(&views, ends, sources, k_major, exact)?;
+        // SAFETY: that checked them.
+        unsafe { Self::new(op, shape, &operands, offsets.as_ref()) }?.gathering(tokens, &operands, false)
+    }
+
+    /// Any `tokens` gather one of the operands, which are then in BF16.
+    pub fn weight_gradient(
+        op: &str,
+        operands: [OperandInput<'py>; 2],
+        offsets: Object<'py>,
+        tokens: Option<Object<'py>>,
+        gathers_b: bool,
+        exact: bool,
+    ) -> PyResult<Self> {
+        let (offsets, tokens) = (Input::new("offsets", offsets)?, Input::optional("tokens", tokens)?);
+        let (mut views, side) = (operands.each_ref().map(OperandInput::views), usize::from(gathers_b));
+        let gathered = tokens.as_ref().map(|tokens| views[side].data.gathered(&tokens.view)).transpose()?;
+        views[side].data = gathered.as_ref().unwrap_or(views[side].data);
+        let shape = GemmShape::weight_gradient(&views, &offsets.view, exact)?;
+        // SAFETY: that checked them.
+        unsafe { Self::new(op, shape, &operands, Some(&offsets)) }?.gathering(tokens, &operands, gathers_b)
+    }
+
+    fn gathering(
+        mut self,
+        tokens: Option<Input<'py>>,
+        operands: &[OperandInput; 2],
+        is_b: bool,
+    ) -> PyResult<Self> {
+        if let Some(tokens) = tokens {
+            let rows = operands[usize::from(is_b)].data.view.shape[0];
+            self.gemm.gather = Some(Gather { sources: self.call.dense(&tokens)?, rows, is_b });
+        }
+        Ok(self)
+    }
+
+    /// The address of a tensor that must have this dtype and shape, or null if it is not given.
+    pub fn input(
+        &mut self,
+        name: &'static str,
+        object: Option<Object<'py>>,
+        dtype: DType,
+        shape: &[usize],
+    ) -> PyResult<Address> {
+        self.call.checked(name, object, dtype, shape, &self.first)
+    }
+
+    /// A new tensor with a row for each of the GEMM's.
+    pub fn output(&mut self, width: usize, dtype: DType) -> PyResult<(Object<'py>, Address)> {
+        self.call.empty(&[self.gemm.shape.rows, width], &dtype)
+    }
+
+    /// Runs the GEMM with no epilogue, into a new tensor.
+    pub fn result(mut self) -> PyResult<Object<'py>> {
+        let (result, out) = self.call.empty(&self.gemm.shape.out_shape(), &DType::Bf16)?;
+        // SAFETY: the operands were checked against the shape, which gave the output its size.
+        unsafe { self.call.lower.gemm(Gemm { out, ..self.gemm }, false) }?;
+        Ok(result)
+    }
+}
+
+#[pyfunction]
+pub fn _multiply<'py>(
+    matrix_format: &str,
+    matrix: Vec<Object<'py>>,
+    weight_format: &str,
+    weight: Vec<Object<'py>>,
+    blocks_along_k: bool,
+    offsets: Object<'py>,
+    exact: bool,
+) -> PyResult<Object<'py>> {
+    let operands = [
+        OperandInput::tagged("matrix", matrix_format, matrix)?,
+        OperandInput::tagged("weight", weight_format, weight)?,
+    ];
+    GemmCall::by_weights("_multiply", operands, blocks_along_k, Some(offsets), None, exact)?.result()
+}
+
+#[pyfunction]
+pub fn grouped_bf16_gemm<'py>(
+    matrix: Object<'py>,
+    weight: Object<'py>,
+    offsets: Object<'py>,
+) -> PyResult<Object<'py>> {
+    let operands = [OperandInput::bf16("matrix", matrix)?, OperandInput::bf16("weight", weight)?];
+    GemmCall::by_weights("grouped_bf16_gemm", operands, true, Some(offsets), None, false)?.result()
+}
+
+#[pyfunction]
+pub fn grouped_bf16_weight_gradient<'py>(
+    gradient: Object<'py>,
+    matrix: Object<'py>,
+    offsets: Object<'py>,
+) -> PyResult<Object<'py>> {
+    let operands = [OperandInput::bf16("gradient", gradient)?, OperandInput::bf16("matrix", matrix)?];
+    GemmCall::weight_gradient("grouped_bf16_weight_gradient", operands, offsets, None, false, false)?.result()
+}
+
+#[pyfunction]
+pub fn _gathered_weight_gradient<'py>(
+    gradient: Object<'py>,
+    matrix: Object<'py>,
+    offsets: Object<'py>,
+    tokens: Object<'py>,
+    gathers_matrix: bool,
+) -> PyResult<Object<'py>> {
+    let operands = [OperandInput::bf16("gradient", gradient)?, OperandInput::bf16("matrix", matrix)?];
+    GemmCall::weight_gradient(
+        "_gathered_weight_gradient",
+        operands,
+        offsets,
+        Some(tokens),
+        gathers_matrix,
+        false,
+    )?
+    .result()
+}

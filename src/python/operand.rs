@@ -1,0 +1,108 @@
+//! An operand's tensors, in any format.
+
+use pyo3::prelude::*;
+
+use super::tensor::{Call, Input, Object};
+use crate::error::Error;
+use crate::format::{DType, Format};
+use crate::problem::{Job, Layout, Operand, OperandViews, Values};
+
+pub struct OperandInput<'py> {
+    pub format: Format,
+    pub data: Input<'py>,
+    block_scales: Option<Input<'py>>,
+    global_scales: Option<Input<'py>>,
+}
+
+impl<'py> OperandInput<'py> {
+    /// From the arguments that hold the data and the scales that the format has, each with its name.
+    pub fn new(
+        format: Format,
+        parts: impl IntoIterator<Item = (&'static str, Object<'py>)>,
+    ) -> PyResult<Self> {
+        let mut parts = parts.into_iter();
+        let mut next = || match parts.next() {
+            Some((name, object)) => Input::new(name, object),
+            None => {
+                Err(Error::argument("an operand", format!("have each tensor of {format:?}"), "fewer").into())
+            }
+        };
+        Ok(Self {
+            format,
+            data: next()?,
+            block_scales: format.is_block_scaled().then(&mut next).transpose()?,
+            global_scales: format.codec().has_global_scales.then(&mut next).transpose()?,
+        })
+    }
+
+    pub fn bf16(name: &'static str, object: Object<'py>) -> PyResult<Self> {
+        Self::new(Format::Bf16, [(name, object)])
+    }
+
+    /// From the two arguments that an internal op takes for Python's `Operand`.
+    pub fn tagged(name: &'static str, tag: &str, parts: Vec<Object<'py>>) -> PyResult<Self> {
+        Self::new(Format::from_tag(name, tag)?, parts.into_iter().map(|part| (name, part)))
+    }
+
+    pub fn views(&self) -> OperandViews<'_> {
+        let [block_scales, global_scales] = [&self.block_scales, &self.global_scales]
+            .map(|scales| scales.as_ref().map(|scales| &scales.view));
+        OperandViews { format: self.format, data: &self.data.view, block_scales, global_scales }
+    }
+
+    /// Whether to read these weights `[E, K, N]` as their transpose. Quantized ones must be read along their blocks,
+    /// and BF16 ones are read as they lie, to save a copy.
+    pub fn is_k_major(&self, blocks_along_k: bool) -> bool {
+        if self.format == Format::Bf16 { self.data.is_transposed } else { blocks_along_k }
+    }
+
+    pub fn operand(&self, call: &mut Call<'py>, transposed: bool) -> PyResult<Operand> {
+        Ok(Operand {
+            data: if transposed { call.dense_transposed(&self.data)? } else { call.dense(&self.data)? },
+            block_scales: call.dense_if_given(self.block_scales.as_ref())?,
+            global_scales: call.dense_if_given(self.global_scales.as_ref())?,
+            per_row_global_scales: self
+                .global_scales
+                .as_ref()
+                .is_some_and(|scales| scales.view.shape.len() == 2),
+        })
+    }
+
+    /// Activations come with offsets, and weights without.
+    pub fn dequantize(&self, op: &str, offsets: Option<&Input<'py>>) -> PyResult<Object<'py>> {
+        let layout = match offsets {
+            Some(offsets) => Layout::of_packed_activations(&self.views(), &offsets.view)?,
+            None => Layout::of_packed_weights(&self.views())?,
+        };
+        let mut call = Call::new(op, &self.data)?;
+        let (out, bf16) = call.empty(&layout.bf16_shape(), &DType::Bf16)?;
+        let values = Values { layout, offsets: call.dense_if_given(offsets)?, bf16 };
+        let source = self.operand(&mut call, false)?;
+        // SAFETY: `layout` was checked against the inputs, and gave the output its shape.
+        unsafe { call.lower.run(&Job::Dequantize { source, values }) }?;
+        Ok(out)
+    }
+}
+
+#[pyfunction]
+pub fn _dequantize_weights<'py>(format: &str, weight: Vec<Object<'py>>) -> PyResult<Object<'py>> {
+    OperandInput::tagged("weight", format, weight)?.dequantize("_dequantize_weights", None)
+}
+
+/// New tensors: the data, then the scales that the layout's format has.
+pub fn empty_operand<'py>(call: &mut Call<'py>, layout: Layout) -> PyResult<(Vec<Object<'py>>, Operand)> {
+    let (codec, mut tensors, mut operand) = (layout.format.codec(), Vec::new(), Operand::default());
+    let mut empty = |shape: &[usize], dtype: &DType| {
+        let (tensor, address) = call.empty(shape, dtype)?;
+        tensors.push(tensor);
+        PyResult::Ok(address)
+    };
+    operand.data = empty(&layout.codes_shape(), &codec.dtypes[0])?;
+    if let Some((_, dtype)) = &codec.block_scales {
+        operand.block_scales = empty(&layout.block_scales_shape(), dtype)?;
+    }
+    if codec.has_global_scales {
+        operand.global_scales = empty(&[layout.global_scale_count()], &DType::F32)?;
+    }
+    Ok((tensors, operand))
+}
