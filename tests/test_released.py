@@ -1,0 +1,106 @@
+"""A program written against a release still binds, and what it saved still loads."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from interface import public_names, public_ops
+from support import assert_same_bits, relative_error
+
+from prime_kernels import load_experts, quantize_experts
+from prime_kernels.optim import AdamW
+
+# Each file there was written by the release that it is named after. Never write one again.
+STORED = Path(__file__).parent / "stored"
+each_release = pytest.mark.parametrize("release", ["0.1.0"])
+
+
+def interface(release):
+    return json.loads((STORED / f"{release}-interface.json").read_text())
+
+
+def states(release, device):
+    return torch.load(STORED / f"{release}-states.pt", map_location=device, weights_only=True)
+
+
+def still_binds(old, new):
+    """Every old call means the same: positions, names and defaults stay, and what is new has a default."""
+    positional = [parameter for parameter in old if parameter[1] == "POSITIONAL_OR_KEYWORD"]
+    added = [parameter for parameter in new if parameter not in old]
+    return (
+        new[: len(positional)] == positional
+        and all(parameter in new for parameter in old)
+        and all(default is not None or kind.startswith("VAR") for _, kind, default in added)
+    )
+
+
+def test_a_change_that_breaks_a_call_is_seen():
+    x, y, flag = (
+        ["x", "POSITIONAL_OR_KEYWORD", None],
+        ["y", "POSITIONAL_OR_KEYWORD", "1"],
+        ["f", "KEYWORD_ONLY", "0"],
+    )
+    assert still_binds([x, flag], [x, y, flag])
+    assert not any(
+        still_binds([x, y], new) for new in ([y, x], [x], [x, [*y[:2], "2"]], [x, y, [*flag[:2], None]])
+    )
+
+
+@each_release
+def test_the_public_names_still_bind(release):
+    pytest.importorskip("transformers")
+    released, today = (
+        {name: old for name, old in interface(release).items() if "::" not in name},
+        public_names(),
+    )
+    assert len(released) > 60 and released.keys() - today.keys() == set()
+    assert [name for name, old in released.items() if old and not still_binds(old, today[name])] == []
+
+
+@each_release
+def test_the_public_ops_still_bind(release):
+    released, today = {name: old for name, old in interface(release).items() if "::" in name}, public_ops()
+    assert len(released) > 20 and released.keys() - today.keys() == set()
+    for name, old in released.items():
+        assert torch._C.parse_schema(today[name]).is_backward_compatible_with(torch._C.parse_schema(old)), (
+            name
+        )
+
+
+@each_release
+def test_the_states_of_experts_still_load(device, release):
+    for saved in states(release, device)["experts"]:
+        experts = quantize_experts(
+            torch.ones_like(saved["values"]), saved["recipe"], forward_only=saved["forward_only"]
+        )
+        experts.load_state_dict(saved["state"])
+        assert_same_bits(experts.dequantize(), saved["values"])
+        assert list(experts.state_dict()) == list(saved["state"])
+        assert_same_bits(experts.state_dict().values(), saved["state"].values())
+
+
+@each_release
+def test_adamw_still_resumes(device, release):
+    for saved in states(release, device)["adamw"]:
+        weight = saved["weight"].clone().requires_grad_()
+        optimizer = AdamW([weight])
+        optimizer.load_state_dict(saved["state"])
+        assert (
+            optimizer.param_groups[0].items()
+            >= (saved["state"]["param_groups"][0] | {"params": [weight]}).items()
+        )
+        weight.grad = saved["gradient"]
+        optimizer.step()
+        # The release stepped on the CPU, and a GPU may round a value the other way.
+        moved = saved["next"].double() - saved["weight"]
+        assert relative_error(weight.double() - saved["weight"], moved) < (
+            1e-9 if device.type == "cpu" else 0.05
+        )
+
+
+@each_release
+@pytest.mark.parametrize("convention", ["modelopt", "compressed-tensors"])
+def test_checkpoints_still_load(release, convention):
+    loaded = load_experts(STORED / f"{release}-{convention}.safetensors", "experts")
+    assert_same_bits([weight.dequantize() for weight in loaded], states(release, "cpu")[convention])
