@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -113,6 +114,13 @@ def test_the_loss_plot(tmp_path):
         (tmp_path / f"{name}.json").write_text(json.dumps([5 - slope * step / 30 for step in range(50)]))
     run_python(ROOT / "examples" / "plot_losses.py", tmp_path / "losses.png", *tmp_path.glob("*.json"))
     assert pyplot.imread(tmp_path / "losses.png").std() > 0.05
+
+
+def test_the_speed_tables_are_those_of_the_committed_figures():
+    script = runpy.run_path(ROOT / "docs" / "figures" / "write_pages.py")
+    for path in script["PAGES"]:
+        page = path.read_text("utf-8")
+        assert "<!-- table: " in page and script["with_tables"](page) == page
 
 
 def test_the_speed_plot(tmp_path):
