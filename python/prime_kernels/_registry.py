@@ -1,6 +1,12 @@
 """Which kernels this build holds, and where they can run."""
 
+import functools
 import importlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -69,9 +75,26 @@ def _backend(kernel: str, device: Device) -> str:
         raise RuntimeError(f"There is no back end for {device.type} devices: use an NVIDIA GPU or the CPU.")
     # Asking torch for its current device would start CUDA.
     current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-    name = _native.backend(kernel, current if device.index is None else device.index)
+    ordinal = current if device.index is None else device.index
+    if os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK") == "1" and not torch.cuda.is_initialized():
+        # The user means to fork, and a child cannot use a driver that its parent has started.
+        error, name = _ask_another_process(ordinal, frozenset(os.environ.items()))[kernel]
+        if error:
+            raise ValueError(name) if error == "ValueError" else RuntimeError(name)
+    else:
+        name = _native.backend(kernel, ordinal)
     if not torch.cuda.is_available():
         raise RuntimeError(
             f"Torch {torch.__version__} cannot use this GPU: install a CUDA build that suits the driver."
         )
     return name
+
+
+@functools.cache
+def _ask_another_process(ordinal: int, environment: frozenset[tuple[str, str]]) -> dict[str, list[str]]:
+    """For each kernel, the kind of error if any, and its message or the back end."""
+    command = sys.executable, "-I", str(Path(__file__).with_name("_probe.py")), _native.__file__, str(ordinal)
+    child = subprocess.run(command, env=dict(environment), capture_output=True, text=True, check=False)
+    if child.returncode != 0:
+        raise RuntimeError(f"The process that asks the driver ended with {child.returncode}: {child.stderr}")
+    return json.loads(child.stdout)

@@ -29,7 +29,7 @@ pub fn driver_version() -> Result<Version> {
 
 pub struct Gpu {
     handle: sys::CUdevice,
-    /// The primary context, which torch uses too. Retained at the first launch, and for good.
+    /// The primary context, for a thread that has none of this GPU's. Once retained, it is kept for good.
     context: OnceLock<Address>,
     /// For each path, whether it passed its first run.
     verdicts: [OnceLock<bool>; GpuPath::COUNT],
@@ -121,16 +121,28 @@ impl Gpu {
 
     /// Runs `work` with this GPU current, and leaves the thread's current GPU as it was.
     pub(super) fn in_context<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let context = self.context()?.pointer();
-        if result::ctx::get_current().map_err(failed("cuCtxGetCurrent"))? == Some(context) {
+        if self.is_current()? {
             return work();
         }
+        let context = self.context()?.pointer();
         // SAFETY: the context is retained for good.
         unsafe { sys::cuCtxPushCurrent_v2(context) }.result().map_err(failed("cuCtxPushCurrent"))?;
         let outcome = work();
         // SAFETY: this undoes the push above.
         let popped = unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) }.result();
         outcome.and_then(|value| popped.map(|()| value).map_err(failed("cuCtxPopCurrent")))
+    }
+
+    /// Any context of this GPU counts, a green one too. The null stream means the current context's default
+    /// stream, so under another context our kernels would not be ordered with torch's.
+    fn is_current(&self) -> Result<bool> {
+        if result::ctx::get_current().map_err(failed("cuCtxGetCurrent"))?.is_none() {
+            return Ok(false);
+        }
+        let mut device = 0;
+        // SAFETY: a context is current, and `device` outlives the call.
+        unsafe { sys::cuCtxGetDevice(&mut device) }.result().map_err(failed("cuCtxGetDevice"))?;
+        Ok(device == self.handle)
     }
 
     fn context(&self) -> Result<Address> {

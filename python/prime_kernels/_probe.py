@@ -1,0 +1,24 @@
+"""Run as a script, this prints each kernel's back end on one GPU. The caller's process never starts CUDA."""
+
+import importlib.util
+import json
+import sys
+
+
+def _main(library: str, ordinal: str) -> None:
+    # Importing the package would import torch, which takes seconds.
+    spec = importlib.util.spec_from_file_location("_native", library)
+    assert spec is not None
+    native, answers = importlib.util.module_from_spec(spec), {}
+    assert spec.loader is not None
+    spec.loader.exec_module(native)
+    for kernel in native.specs():
+        try:
+            answers[kernel.name] = "", native.backend(kernel.name, int(ordinal))
+        except (RuntimeError, ValueError) as error:
+            answers[kernel.name] = type(error).__name__, str(error)
+    print(json.dumps(answers))
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
