@@ -27,8 +27,8 @@ test: export PRIME_KERNELS_TWINS := 1
 test: .venv/dev-tools .venv/oldest-transformers
 	$(INSTALL_PACKAGE)
 	cargo test --release --locked
-	$(BIN)/pytest
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(VENV)/oldest-transformers $(BIN)/pytest tests/test_transformers.py
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(VENV)/oldest-transformers $(BIN)/pytest tests/test_transformers*.py
 
 # These three are for a GPU, after `make test`.
 stress:

@@ -459,20 +459,23 @@ typedef struct {
   int64_t count;
   int32_t rows;
   int32_t width;
+  uint32_t seed;  // for stochastic rounding
 } PkAdamWTensor;
 
 // A gain is 1 - beta.
 typedef struct {
   const float* rate_tensor;  // or null
   float rate;
-  float mean_gain, square_gain, beta2, log_beta1, log_beta2;
+  float mean_gain, square_gain, beta1, beta2, log_beta1, log_beta2;
   float epsilon, weight_decay, gradient_sign;
 } PkAdamWOptions;
 
 typedef struct {
   PkAdamWOptions options;
   PkFloat weight_type;
+  PkFloat gradient_type;  // the weight's, or FP32
   PkFloat moment_type;
+  int32_t rounds_stochastically;  // not with FP16 weights
   int32_t tensor_count;
   uint32_t first_blocks[PK_ADAMW_TENSORS];
   PkAdamWTensor tensors[PK_ADAMW_TENSORS];

@@ -5,49 +5,11 @@ import io
 
 import pytest
 import torch
+from optimizers import MATRICES, each_moment, everything, flat, parameters, params_of, set_gradients, train
 from support import assert_same_bits, each_view, ops, relative_error
 
 from prime_kernels import fp8, linear, quantize_experts
 from prime_kernels.optim import AdamW
-
-SHAPES = [(), (1,), (0,), (7, 3), (4096,), (4099,), (40, 160), (3, 136, 96), (70001,)]
-MATRICES = [(40, 160), (5,), (3, 136, 96), (264, 512)]
-each_moment = pytest.mark.parametrize("moment_dtype", [torch.float32, torch.bfloat16], ids=str)
-
-
-def parameters(device, shapes=SHAPES, dtype=torch.float32):
-    generator = torch.Generator().manual_seed(1)
-    return [
-        torch.randn(shape, generator=generator).bfloat16().to(device, dtype).requires_grad_()
-        for shape in shapes
-    ]
-
-
-def params_of(optimizer):
-    return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-def set_gradients(optimizer, step):
-    generator = torch.Generator().manual_seed(step)
-    for param in params_of(optimizer):
-        gradient = torch.randn(param.shape, generator=generator) * 2.0 ** -(step % 3 * 3)
-        param.grad = gradient.bfloat16().to(param)
-
-
-def train(optimizer, steps):
-    for step in steps:
-        set_gradients(optimizer, step)
-        optimizer.step()
-    return optimizer
-
-
-def flat(tensors):
-    return torch.cat([tensor.detach().cpu().double().flatten() for tensor in tensors])
-
-
-def everything(optimizer):
-    states = [optimizer.state[param] for param in params_of(optimizer)]
-    return [*params_of(optimizer), *[state[name] for state in states for name in sorted(state)]]
 
 
 @pytest.mark.parametrize(
@@ -236,7 +198,7 @@ def test_the_op_refuses_wrong_arguments(device):
             ops.adamw_step(**op_arguments(device, **change))
 
 
-def test_wrong_options_are_refused_and_a_refused_step_changes_nothing(device):
+def test_wrong_options_are_refused(device):
     params = parameters(device, [(8, 32), (8, 40)])
     for options, message in [
         ({"lr": -1.0}, "lr must be finite and not negative"),
@@ -244,13 +206,12 @@ def test_wrong_options_are_refused_and_a_refused_step_changes_nothing(device):
         ({"moment_dtype": torch.half}, "moment_dtype must be one of"),
         ({"weight_copy": "nvfp4"}, "weight_copy must be one of"),
         ({"weight_copy": "mxfp8"}, r"MXFP8 copy must be \[N, K\] with K a positive multiple of 32"),
-        ({"differentiable": True}, "differentiable must be False"),
+        ({"lr": torch.tensor(-1.0, device=device)}, "lr must be finite and not negative"),
+        ({"differentiable": True, "stochastic_rounding": True}, "stochastic_rounding must be False"),
     ]:
         with pytest.raises(ValueError, match=message):
             AdamW(params, **options)
-    optimizer = AdamW([{"params": params}, {"params": parameters(device, [(3,)], torch.float64)}])
     with pytest.raises(ValueError, match="in a group with a weight_copy"):
-        optimizer.copy_of(params[0])
-    with pytest.raises(TypeError, match=r"params must be FP32, BF16 or FP16.*float64"):
-        train(optimizer, [0])
-    assert not optimizer.state and torch.equal(params[0], parameters(device, [(8, 32)])[0])
+        AdamW(params).copy_of(params[0])
+    with pytest.raises(TypeError, match="stochastic_rounding must be False for FP16"):
+        AdamW(parameters(device, dtype=torch.half), stochastic_rounding=True)

@@ -1,81 +1,30 @@
 """NVFP4 experts in safetensors, against the compressed-tensors package and against plain arithmetic."""
 
-import json
 import re
+import time
 from unittest import mock
 
 import pytest
 import torch
+from checkpoints import (
+    CONVENTIONS,
+    DIM,
+    EXPERTS,
+    INNER,
+    PREFIX,
+    SHAPES,
+    assert_holds,
+    checkpoint,
+    fused,
+    parts,
+    write,
+)
 from layers import Layer
-from reference import decode_nvfp4
 from safetensors.torch import load_file, save_file
 from support import assert_same_bits, relative_error
 
 from prime_kernels import load_experts, moe, quantize_experts, save_experts
 from prime_kernels._checkpoint import _files
-
-PREFIX = "model.layers.1.mlp.experts"
-EXPERTS, DIM, INNER = 12, 96, 160
-SHAPES = {"gate": (INNER, DIM), "up": (INNER, DIM), "down": (DIM, INNER)}
-CONVENTIONS = ("modelopt", "compressed-tensors")
-
-
-def checkpoint(convention="modelopt"):
-    """Random tensors by name, and the `gate_up` and `down` that they stand for, in FP64."""
-    tensors, values = (
-        {"model.layers.10.mlp.experts.0.up_proj.weight": torch.ones(3)},
-        {part: [] for part in SHAPES},
-    )
-    for expert in range(EXPERTS):
-        for part, (rows, k) in SHAPES.items():
-            stem, factor = f"{PREFIX}.{expert}.{part}_proj.", torch.rand(()) / 2000 + 1e-4
-            codes = torch.randint(256, (rows, k // 2), dtype=torch.uint8)
-            scales = torch.randint(0x50, 0x7F, (rows, k // 16), dtype=torch.uint8)
-            tensors[stem + "weight_scale"] = scales.view(torch.float8_e4m3fn)
-            if convention == "modelopt":
-                tensors |= {
-                    stem + "weight": codes,
-                    stem + "weight_scale_2": factor,
-                    stem + "input_scale": torch.ones(()),
-                }
-            else:
-                tensors |= {stem + "weight_packed": codes, stem + "weight_global_scale": 1 / factor[None]}
-            values[part].append(decode_nvfp4(codes, scales).double() * factor)
-    gate, up, down = (torch.stack(experts) for experts in values.values())
-    return tensors, (torch.cat([gate, up], 1), down)
-
-
-def fused(tensors):
-    """With the gate's global scale for both halves."""
-
-    def stack(part, suffix):
-        return torch.stack([tensors[f"{PREFIX}.{expert}.{part}_proj.{suffix}"] for expert in range(EXPERTS)])
-
-    result = {}
-    for name, parts in (("gate_up", ("gate", "up")), ("down", ("down",))):
-        stem = f"{PREFIX}.{name}_proj"
-        result[stem] = torch.cat([stack(part, "weight") for part in parts], 1)
-        result[f"{stem}_weight_scale"] = torch.cat([stack(part, "weight_scale") for part in parts], 1)
-        result[f"{stem}_weight_scale_2"] = stack(parts[0], "weight_scale_2")
-    return result
-
-
-def write(folder, tensors, shards=0):
-    if not shards:
-        return save_file(tensors, folder / "model.safetensors")
-    files = {name: f"model-{index % shards}.safetensors" for index, name in enumerate(tensors)}
-    for file in set(files.values()):
-        save_file({name: tensor for name, tensor in tensors.items() if files[name] == file}, folder / file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-
-
-def assert_holds(loaded, values):
-    for weight, want in zip(loaded, values, strict=True):
-        torch.testing.assert_close(weight.dequantize().cpu().double(), want, rtol=2**-8, atol=0)
-
-
-def parts(weights):
-    return [part for weight in weights for part in weight.state_dict().values()]
 
 
 @pytest.mark.parametrize("shards", [0, 5])
@@ -177,6 +126,44 @@ def test_a_broken_file_is_named(tmp_path, shards):
             load_experts(tmp_path, PREFIX)
 
 
+@pytest.mark.parametrize(
+    ("stray", "message"),
+    [
+        ("300000000.x", "is of an expert with no weights, which end at expert 11"),
+        ("9" * 5000 + ".x", "is of an expert with no weights"),
+        ("20.x", "is of an expert with no weights"),
+        ("300000000.up_proj.weight", "is past the 1024 experts"),
+    ],
+    ids=["far", "endless", "near", "weight"],
+)
+def test_a_stray_key_is_named_at_once(tmp_path, stray, message):
+    tensors, values = checkpoint()
+    write(tmp_path, tensors | {f"{PREFIX}.{stray}": torch.ones(1)})
+    start = time.process_time()
+    with pytest.raises(ValueError, match=f"^{PREFIX}.{stray} {message}"):
+        load_experts(tmp_path, PREFIX)
+    with pytest.raises(ValueError, match="experts must hold from 1 to 1024 numbers"):
+        load_experts(tmp_path, PREFIX, experts=range(10**30))
+    assert time.process_time() - start < 2
+    assert_holds(load_experts(tmp_path, PREFIX, experts=range(EXPERTS)), values)
+
+
+def test_each_message_has_the_true_cause(tmp_path):
+    with pytest.raises(ValueError, match="must hold tensors in safetensors files"):
+        load_experts(tmp_path, PREFIX)
+    tensors, _ = checkpoint()
+    write(tmp_path, {name: tensor for name, tensor in tensors.items() if "gate" not in name})
+    with pytest.raises(ValueError, match="gated must be False"):
+        load_experts(tmp_path, PREFIX)
+    with pytest.raises(ValueError, match=f"prefix must begin .* it has, for one, '{PREFIX}'"):
+        load_experts(tmp_path, "model.layers.1.mlp")
+    with pytest.raises(TypeError, match="experts must be a sequence of ints"):
+        load_experts(tmp_path, PREFIX, experts=[1.0])
+    write(tmp_path, {f"{PREFIX}.0.w1.weight": torch.ones(1)})
+    with pytest.raises(ValueError, match=r"0\.w1\.weight has a name that is neither"):
+        load_experts(tmp_path, PREFIX)
+
+
 def test_a_wrong_place_is_named(tmp_path):
     tensors, _ = checkpoint()
     write(tmp_path, {name: tensor for name, tensor in tensors.items() if ".experts.7." not in name})
@@ -196,7 +183,7 @@ def test_saving_what_was_loaded_gives_the_same_tensors(tmp_path, convention):
     write(tmp_path, tensors)
     save_experts(tmp_path, PREFIX, *load_experts(tmp_path, PREFIX), convention=convention)
     saved = load_file(tmp_path / "model.safetensors")
-    assert set(saved) == {name for name in tensors if "input_scale" not in name}
+    assert set(saved) == set(tensors)
     for name, tensor in saved.items():
         assert tensor.dtype == tensors[name].dtype
         assert_same_bits(tensor, tensors[name])
@@ -233,7 +220,8 @@ def test_a_save_that_fails_changes_nothing(tmp_path):
     gate_up.global_scales[2, 1] *= 2
     with pytest.raises(ValueError, match=r"2\.gate_proj\.weight_scale_2 must be one finite number"):
         save_experts(tmp_path, PREFIX, gate_up, down)
-    assert [(file.name, file.read_bytes()) for file in tmp_path.iterdir()] == [("model.safetensors", before)]
+    files = [(file.name, file.read_bytes()) for file in tmp_path.iterdir() if file.suffix != ".lock"]
+    assert files == [("model.safetensors", before)]
 
 
 def test_a_sharded_checkpoint_is_not_written_into(tmp_path):

@@ -182,7 +182,7 @@ def test_a_split_depth_is_right_and_repeatable(device, each_tile, rows, recipe):
         (
             40,
             {"recipe": "nvfp4_a16", "batch_invariant": False},
-            ["narrow_gemm", "finish_sums", "epilogue_rows"],
+            ["narrow_gemm", "reduce_partials", "epilogue_rows"],
         ),
     ],
 )

@@ -24,8 +24,21 @@ def states(release, device):
     return torch.load(STORED / f"{release}-states.pt", map_location=device, weights_only=True)
 
 
+# Defaults that now defer to the file or the model, where the released one overwrote it.
+CORRECTED_DEFAULTS = {
+    "prime_kernels.save_experts": {"convention": "None"},
+    "prime_kernels.transformers.freeze_experts": {"four_over_six": "None", "arithmetic": "None"},
+}
+
+
+def corrected(name, old):
+    return [[own, kind, CORRECTED_DEFAULTS.get(name, {}).get(own, default)] for own, kind, default in old]
+
+
 def still_binds(old, new):
     """Every old call means the same: positions, names and defaults stay, and what is new has a default."""
+    required = [name for name, _, default in old if default is None]
+    new = [[name, kind, None if name in required else default] for name, kind, default in new]
     positional = [parameter for parameter in old if parameter[1] == "POSITIONAL_OR_KEYWORD"]
     added = [parameter for parameter in new if parameter not in old]
     return (
@@ -55,7 +68,9 @@ def test_the_public_names_still_bind(release):
         public_names(),
     )
     assert len(released) > 60 and released.keys() - today.keys() == set()
-    assert [name for name, old in released.items() if old and not still_binds(old, today[name])] == []
+    assert [
+        name for name, old in released.items() if old and not still_binds(corrected(name, old), today[name])
+    ] == []
 
 
 @each_release
@@ -86,10 +101,8 @@ def test_adamw_still_resumes(device, release):
         weight = saved["weight"].clone().requires_grad_()
         optimizer = AdamW([weight])
         optimizer.load_state_dict(saved["state"])
-        assert (
-            optimizer.param_groups[0].items()
-            >= (saved["state"]["param_groups"][0] | {"params": [weight]}).items()
-        )
+        options = saved["state"]["param_groups"][0] | {"params": [weight]}
+        assert {name: optimizer.param_groups[0][name] for name in options} == options
         weight.grad = saved["gradient"]
         optimizer.step()
         # The release stepped on the CPU, and a GPU may round a value the other way.

@@ -11,50 +11,14 @@ from support import assert_same_bits, relative_error
 
 transformers = pytest.importorskip("transformers")
 
+from models import MODELS, experts_of, tiny  # noqa: E402
 from transformers.integrations.moe import use_experts_implementation  # noqa: E402
 
 from prime_kernels.transformers import freeze_experts  # noqa: E402
 
-COMMON = {
-    "vocab_size": 96,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "num_experts_per_tok": 2,
-    "initializer_range": 0.15,
-}
-SHARED = {
-    "n_routed_experts": 4,
-    "moe_intermediate_size": 96,
-    "first_k_dense_replace": 0,
-    "n_group": 1,
-    "topk_group": 1,
-}
-MODELS = {
-    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 96},
-    "mixtral": {"num_local_experts": 4},
-    "deepseek_v3": SHARED
-    | {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8},
-    "glm4_moe": SHARED | {"head_dim": 32},
-    "gpt_oss": {"num_local_experts": 4, "head_dim": 32},
-}
 each_model = pytest.mark.parametrize("kind", MODELS)
 # Against eager BF16. With one layer, the routing is the same under every recipe.
 LIMITS = {"bf16": 0.03, "mxfp8": 0.15, "nvfp4": 0.45, "nvfp4_a16": 0.35}
-
-
-def tiny(kind, device="cpu", implementation="eager", **changes):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **COMMON | MODELS[kind] | changes)
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, dtype=torch.bfloat16, experts_implementation=implementation, attn_implementation="eager"
-    )
-    for name, parameter in model.named_parameters():
-        if name.endswith("proj_bias"):
-            torch.nn.init.normal_(parameter)
-    return model.to(device)
 
 
 def step(model):
@@ -66,10 +30,6 @@ def step(model):
     return {"logits": result.logits} | {
         name: p.grad for name, p in model.named_parameters() if p.requires_grad
     }
-
-
-def experts_of(model):
-    return model.model.layers[0].mlp.experts
 
 
 @each_model

@@ -3,6 +3,7 @@
 #include "common/amax.cuh"
 #include "common/launch.cuh"
 #include "common/values.cuh"
+#include "dense/adamw_arithmetic.cuh"
 #include "quantize/mxfp8_blocks.cuh"
 
 namespace prime_kernels::dense {
@@ -11,18 +12,6 @@ namespace {
 constexpr int kThreads = PK_QUANTIZE_THREADS, kWarps = kThreads / kWarpSize;
 constexpr int kRun = mxfp8::kSpan / kWarpSize;
 constexpr int kSpansPerWarp = PK_ADAMW_BLOCK_SPANS / kWarps;
-
-// The factors of one optimizer step, for one tensor.
-struct Rates {
-  float decay, step_size, root_correction;
-
-  __device__ Rates(const PkAdamWOptions& options, float step) {
-    const float rate = options.rate_tensor ? *options.rate_tensor : options.rate;
-    decay = __fmaf_rn(-rate, options.weight_decay, 1.f);
-    step_size = rate / expm1f(step * options.log_beta1);
-    root_correction = __frsqrt_rn(-expm1f(step * options.log_beta2));
-  }
-};
 
 // One lane's values of a span. With an MXFP8 copy, each row starts a new span.
 struct Place {
@@ -42,7 +31,7 @@ struct Place {
 };
 
 // Unless kRagged, every lane has a whole run of values.
-template <PkFloat kWeight, PkFloat kMoment, bool kRagged>
+template <class Arithmetic, PkFloat kWeight, PkFloat kGradient, PkFloat kMoment, bool kRagged>
 class Update {
  public:
   __device__ __forceinline__ void load(const PkAdamWTensor& tensor, const Place& place) {
@@ -51,29 +40,31 @@ class Update {
   }
 
   __device__ __forceinline__ void apply(const PkAdamWTensor& tensor, const Place& place,
-                                        const PkAdamWOptions& options, const Rates& rates, Amax& amax) {
+                                        const PkAdamWOptions& options, const Arithmetic& arithmetic,
+                                        Amax& amax) {
     float weights[kRun], means[kRun], squares[kRun];
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       const float gradient = gradient_[i] * options.gradient_sign;
-      means[i] = __fmaf_rn(options.mean_gain, gradient, __fmaf_rn(-options.mean_gain, mean_[i], mean_[i]));
-      squares[i] = __fmaf_rn(options.square_gain * gradient, gradient, options.beta2 * square_[i]);
+      means[i] = Arithmetic::mean(options, mean_[i], gradient);
+      squares[i] = Arithmetic::square(options, square_[i], gradient);
     }
-    write(Moments::round(means), tensor.mean, place), write(Moments::round(squares), tensor.square, place);
+    write(arithmetic.template round<kMoment>(means, Role::kMean, place.index), tensor.mean, place);
+    write(arithmetic.template round<kMoment>(squares, Role::kSquare, place.index), tensor.square, place);
     if (tensor.largest_square) {
       read(square_, tensor.largest_square, place);
 #pragma unroll
       for (int i = 0; i < kRun; ++i) squares[i] = square_[i] > squares[i] ? square_[i] : squares[i];
-      write(Moments::round(squares), tensor.largest_square, place);
+      write(arithmetic.template round<kMoment>(squares, Role::kSquare, place.index), tensor.largest_square,
+            place);
     }
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      const float spread = __fmaf_rn(root(squares[i]), rates.root_correction, options.epsilon);
-      weights[i] = __fmaf_rn(rates.step_size, __fdividef(means[i], spread), weight_[i] * rates.decay);
+      weights[i] = arithmetic.weight(options, weight_[i], means[i], squares[i]);
       // With an epsilon of zero, padding would be NaN.
       if (place.index + (kRagged ? i : 0) >= place.end) weights[i] = 0.f;
     }
-    weight_ = Weights::round(weights);
+    weight_ = arithmetic.template round<kWeight>(weights, Role::kWeight, place.index);
     write(weight_, tensor.weight, place);
     if (tensor.block_scales) return copy_to_mxfp8(tensor, place);
     if (tensor.codes) copy_to_fp8(tensor, place, amax);
@@ -83,12 +74,6 @@ class Update {
   using Weights = Values<kWeight, kRun>;
   using Moments = Values<kMoment, kRun>;
   using Codes = Values<PK_FLOAT_E4M3, kRun>;
-
-  // Within an ulp, with no slow path for the zeros and subnormals that moments are full of.
-  static __device__ __forceinline__ float root(float x) {
-    asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
-    return x;
-  }
 
   template <class Run>
   static __device__ __forceinline__ void read(Run& run, const void* tensor, const Place& place) {
@@ -133,23 +118,29 @@ class Update {
                         scale_layout::block_offset(place.column / mxfp8::kBlock)] = scale;
   }
 
-  Weights weight_, gradient_;
+  Weights weight_;
+  Values<kGradient, kRun> gradient_;
   Moments mean_, square_;
 };
 
-template <class Update, int kSpans>
+template <class Arithmetic, class Update, int kSpans>
 __device__ __forceinline__ void update_spans(const PkAdamWTensor& tensor, const PkAdamWOptions& options,
                                              uint32_t first, Amax& amax) {
   Update updates[kSpans];
 #pragma unroll
   for (int i = 0; i < kSpans; ++i) updates[i].load(tensor, {tensor, first + i});
-  const Rates rates(options, *tensor.step);
+  const Arithmetic arithmetic(options, tensor);
 #pragma unroll
-  for (int i = 0; i < kSpans; ++i) updates[i].apply(tensor, {tensor, first + i}, options, rates, amax);
+  for (int i = 0; i < kSpans; ++i) updates[i].apply(tensor, {tensor, first + i}, options, arithmetic, amax);
 }
 
-template <PkFloat kWeight, PkFloat kMoment>
-__global__ __launch_bounds__(kThreads, 2) void adamw(const __grid_constant__ PkAdamW job) {
+// With 16-bit tensors alone, it takes four thread blocks to keep enough bytes in flight.
+template <PkFloat... kTypes>
+constexpr int kResidentBlocks = ((kFloatBytes<kTypes> == 2) && ...) ? 4 : 2;
+
+template <class Arithmetic, PkFloat kWeight, PkFloat kGradient, PkFloat kMoment>
+__global__ __launch_bounds__(kThreads, (kResidentBlocks<kWeight, kGradient, kMoment>)) void adamw(
+    const __grid_constant__ PkAdamW job) {
   int own = 0;
   for (int span = job.tensor_count; span > 1; span -= span / 2) {
     if (job.first_blocks[own + span / 2] <= blockIdx.x) own += span / 2;
@@ -158,13 +149,27 @@ __global__ __launch_bounds__(kThreads, 2) void adamw(const __grid_constant__ PkA
   const uint32_t first = ((blockIdx.x - job.first_blocks[own]) * kWarps + warp_index()) * kSpansPerWarp;
   Amax amax;
   if (tensor.count % kRun == 0 || int64_t(first + kSpansPerWarp) * mxfp8::kSpan <= tensor.count) {
-    update_spans<Update<kWeight, kMoment, false>, kSpansPerWarp>(tensor, job.options, first, amax);
+    update_spans<Arithmetic, Update<Arithmetic, kWeight, kGradient, kMoment, false>, kSpansPerWarp>(
+        tensor, job.options, first, amax);
   } else {
 #pragma unroll 1
     for (int i = 0; i < kSpansPerWarp; ++i)
-      update_spans<Update<kWeight, kMoment, true>, 1>(tensor, job.options, first + i, amax);
+      update_spans<Arithmetic, Update<Arithmetic, kWeight, kGradient, kMoment, true>, 1>(tensor, job.options,
+                                                                                         first + i, amax);
   }
   amax.add_to(tensor.amax);
+}
+
+template <class Arithmetic, PkFloat... kWeights>
+cudaError_t launch_adamw(const PkAdamW& job, int32_t grid, void* stream) {
+  return dispatch<kWeights...>(job.weight_type, [&]<PkFloat kWeight>() {
+    return dispatch<false, true>(job.gradient_type != kWeight, [&]<bool kWiderGradient>() {
+      return dispatch<PK_FLOAT_BF16, PK_FLOAT_FP32>(job.moment_type, [&]<PkFloat kMoment>() {
+        constexpr PkFloat kGradient = kWiderGradient ? PK_FLOAT_FP32 : kWeight;
+        return launch<adamw<Arithmetic, kWeight, kGradient, kMoment>>({grid, kThreads}, stream, job);
+      });
+    });
+  });
 }
 
 }  // namespace
@@ -172,9 +177,8 @@ __global__ __launch_bounds__(kThreads, 2) void adamw(const __grid_constant__ PkA
 
 int pk_adamw(const PkAdamW* job, int32_t grid, void* stream) {
   using namespace prime_kernels;
-  return dispatch<PK_WIDE_FLOATS>(job->weight_type, [&]<PkFloat kWeight>() {
-    return dispatch<PK_FLOAT_BF16, PK_FLOAT_FP32>(job->moment_type, [&]<PkFloat kMoment>() {
-      return launch<dense::adamw<kWeight, kMoment>>({grid, dense::kThreads}, stream, *job);
-    });
-  });
+  using namespace prime_kernels::dense;
+  if (job->rounds_stochastically)
+    return launch_adamw<Stochastic, PK_FLOAT_BF16, PK_FLOAT_FP32>(*job, grid, stream);
+  return launch_adamw<Nearest, PK_WIDE_FLOATS>(*job, grid, stream);
 }

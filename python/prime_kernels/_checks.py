@@ -8,7 +8,7 @@ from torch import Tensor
 
 _K_MULTIPLE = 32
 _N_MULTIPLE = 8
-_MAX_EXPERTS = 1024
+MAX_EXPERTS = 1024
 _MAX_WIDTH = 1 << 20
 _MAX_EXPERT_VALUES = 1 << 34
 _CAST_BY_AUTOCAST = (torch.float32, torch.float16)
@@ -33,6 +33,21 @@ def check_is_tensor(name: str, value: object) -> None:
         raise TypeError(
             f"{name} must be a plain tensor, but got a DTensor: pass its local shard, {name}.to_local()"
         )
+    # The ops check this too, but a view that is taken before them would fail with no name.
+    if not torch.compiler.is_compiling() and _is_freed(value):
+        raise ValueError(
+            f"{name} must be a tensor with memory, but got one whose storage was freed, as FSDP does between "
+            "a module's forward and backward"
+        )
+
+
+def _is_freed(tensor: Tensor) -> bool:
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and torch._C._has_storage(tensor)
+    return (
+        is_plain
+        and tensor.untyped_storage().nbytes() == 0 < tensor.numel()
+        and (tensor.is_cpu or tensor.is_cuda)
+    )
 
 
 def check_dtype(name: str, value: Tensor, *dtypes: torch.dtype) -> None:
@@ -101,8 +116,8 @@ def checked_weight(name: str, weight: Tensor, axes: tuple[str, ...] = ("E", "K",
 def check_weight_shape(name: str, shape: tuple[int, ...], axes: tuple[str, ...] = ("E", "K", "N")) -> None:
     experts = shape[0] if "E" in axes else 1
     k, n = shape[axes.index("K")], shape[axes.index("N")]
-    if not 1 <= experts <= _MAX_EXPERTS:
-        raise wrong_shape(name, shape, f"have from 1 to {_MAX_EXPERTS} experts")
+    if not 1 <= experts <= MAX_EXPERTS:
+        raise wrong_shape(name, shape, f"have from 1 to {MAX_EXPERTS} experts")
     if not _is_supported(k, _K_MULTIPLE):
         raise wrong_shape(name, shape, f"be [{', '.join(axes)}] with K {_supported(_K_MULTIPLE)}")
     if not _is_supported(n, _N_MULTIPLE):

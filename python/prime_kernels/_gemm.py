@@ -12,8 +12,10 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from ._checks import check_beside
+from ._first_order import save_with_tether
 from ._formats import ActivationFormat, Format, GradientFormat, Operand, dequantize_rows
 from ._recipe import Recipe
+from ._tracing import is_dynamic_slice
 
 
 class Weight(NamedTuple):
@@ -26,9 +28,10 @@ class Weight(NamedTuple):
     columns: Operand | None = None
 
     @staticmethod
-    def checked(name: str, format: Format, packed: object, x_name: str, x: Tensor) -> "Weight":
-        """From what the format packed, which must lie beside `x`."""
-        rows, columns = format.unpack(packed)
+    def checked(
+        name: str, format: Format, rows: Operand, columns: Operand | None, x_name: str, x: Tensor
+    ) -> "Weight":
+        """From forms that a user gave, which must lie beside `x`."""
         shape = format.check_weight(name, rows, columns)
         check_beside(name, rows.data, x_name, x)
         return Weight(shape, None, rows, columns)
@@ -67,7 +70,8 @@ def quantize_input(
     recipe: Recipe, x: Tensor, offsets: Tensor | None, saves: bool
 ) -> tuple[Operand, Operand | None]:
     """The forward's operand, and if it `saves`, what the weight gradient needs."""
-    if saves and recipe.forward.a.name == recipe.weight_gradient.b.name:
+    # The form along columns pads its rows, and from that Inductor cannot find a slice's size.
+    if saves and recipe.forward.a.name == recipe.weight_gradient.b.name and not is_dynamic_slice(x):
         return recipe.weight_gradient.b.quantize_both(x, offsets)
     rows = recipe.forward.a.quantize_rows(x, offsets)
     return rows, to_save(recipe, x, rows) if saves else None
@@ -82,8 +86,10 @@ def to_save(
     return rows if original is None or recipe.saves_quantized else Operand("bf16", original)
 
 
-def save(ctx: Any, operands: Sequence[Operand | None], tensors: Sequence[Tensor | None]) -> None:
-    """Autograd has to see every tensor, for its hooks and its checks of versions."""
+def save(
+    ctx: Any, operands: Sequence[Operand | None], tensors: Sequence[Tensor | None], like: Tensor
+) -> Tensor | None:
+    """Autograd has to see every tensor, for its hooks and its checks of versions. Returns the tether."""
     ctx.tags = [None if operand is None else (operand.format, operand.along_columns) for operand in operands]
     parts = [
         part
@@ -91,12 +97,13 @@ def save(ctx: Any, operands: Sequence[Operand | None], tensors: Sequence[Tensor 
         if operand is not None
         for part in (operand.data, operand.scales, operand.global_scales)
     ]
-    ctx.save_for_backward(*parts, *tensors)
+    return save_with_tether(ctx, like, *parts, *tensors)
 
 
-def restore(ctx: Any) -> tuple[list[Any], list[Any]]:
-    """The two lists that `save` took."""
-    saved = list(ctx.saved_tensors)
+def restore(ctx: Any, tensors: list[Any]) -> tuple[list[Any], list[Any]]:
+    """The two lists that `save` took. It empties `tensors`, so that each can be freed once it is used."""
+    saved = list(tensors)
+    tensors.clear()
     operands: list[Operand | None] = []
     for tag in ctx.tags:
         operands.append(None if tag is None else Operand(tag[0], saved[0], saved[1], saved[2], tag[1]))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from . import _gemm
 from ._checks import autocast_input, check_beside, check_tensor, checked_weight, wrong_shape
+from ._first_order import first_order
 from ._formats import Format
 from ._gemm import Weight, needs_gradient
 from ._recipe import Recipe
@@ -50,7 +51,7 @@ def grouped_gemm(
             f"be [E, K, N] with K = {matrix.shape[1]}, the width of {names.matrix}",
         )
     if needs_gradient(matrix, forms.original):
-        return _GroupedGemm.apply(matrix, forms.original, offsets, recipe, forms)
+        return _GroupedGemm.apply(matrix, forms.original, offsets, recipe, forms)[0]
     return _gemm.forward(
         recipe, recipe.forward.a.quantize_rows(matrix, offsets), forms.along_k(recipe), offsets
     )
@@ -82,23 +83,23 @@ def _checked_packed(name: str, format: Format, packed: object, matrix_name: str,
     if not format.holds(packed):
         got = "quantized activations" if isinstance(packed, format.packed_class) else type(packed).__name__
         raise TypeError(f"{name} must be a result of {format.name}_moe.quantize_weights, but got {got}")
-    return Weight.checked(name, format, packed, matrix_name, matrix)
+    return Weight.checked(name, format, *format.unpack(packed), matrix_name, matrix)
 
 
 class _GroupedGemm(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, matrix: Tensor, original: Tensor | None, offsets: Tensor, recipe: Recipe, weight: Weight
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor | None]:
         needs_x, needs_weight = ctx.needs_input_grad[:2]
         rows, saved_rows = _gemm.quantize_input(recipe, matrix, offsets, needs_weight)
         quantized, saved_weight = weight.for_training(recipe, needs_x)
         ctx.recipe = recipe
-        _gemm.save(ctx, [saved_rows, saved_weight], [offsets])
-        return _gemm.forward(recipe, rows, quantized, offsets)
+        tether = _gemm.save(ctx, [saved_rows, saved_weight], [offsets], matrix)
+        return _gemm.forward(recipe, rows, quantized, offsets), tether
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (offsets,) = _gemm.restore(ctx)
+    @first_order
+    def backward(ctx: Any, saved: list[Any], gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (offsets,) = _gemm.restore(ctx, saved)
         return *_gemm.backward(ctx.recipe, gradient.contiguous(), x, weight, offsets), None, None, None

@@ -28,8 +28,8 @@ def native_op(
     """Turns a fake into the op that runs the native function of the same name.
 
     The fake's signature is the op's schema, and its body allocates the outputs for tracing. Codes and
-    scales are constants to autograd, so a `quantized` op bypasses it. Any other keeps torch's warning that
-    it has no gradient.
+    scales are constants to autograd, so a `quantized` op bypasses it. A backward pass through any
+    other raises.
     """
 
     def register(fake: Callable[..., Any]) -> Any:
@@ -41,6 +41,8 @@ def native_op(
             _LIBRARY.impl(name, _autocasting(op, key), key)
         if quantized:
             _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        else:
+            _refuse_gradients(op, name)
         torch.library.register_fake(op, _on_one_device(fake), lib=_LIBRARY)
         return op
 
@@ -76,6 +78,24 @@ def _define(function: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Any:
     schema = torch.library.infer_schema(function, op_name=name, mutates_args=mutates)
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     return getattr(getattr(torch.ops, NAMESPACE), name).default
+
+
+def _refuse_gradients(op: Any, name: str) -> None:
+    """Not at the call, since inference often runs with gradients enabled."""
+
+    def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.inputs = [(arg.shape, arg.dtype) if isinstance(arg, Tensor) else None for arg in inputs]
+        outputs = output if isinstance(output, list) else [output]
+        ctx.mark_non_differentiable(*(part for part in outputs if part.dtype == torch.float8_e8m0fnu))
+
+    def backward(ctx: Any, gradients: Any) -> tuple[Tensor | None, ...]:
+        gradients = gradients if isinstance(gradients, list) else [gradients]
+        return tuple(
+            _no_gradient(gradients[0], *own, name) if needed else None
+            for own, needed in zip(ctx.inputs, ctx.needs_input_grad, strict=False)
+        )
+
+    torch.library.register_autograd(op, backward, setup_context=setup, lib=_LIBRARY)
 
 
 def _counting_writes(native: Callable[..., None], op: Any) -> Callable[..., None]:
@@ -121,3 +141,25 @@ def _on_one_device(fake: Callable[..., Any]) -> Callable[..., Any]:
         return fake(*args, **kwargs)
 
     return checked
+
+
+@opaque_op(fake=lambda gradient, shape, dtype, _: gradient.new_empty(shape, dtype=dtype))
+def _no_gradient(gradient: Tensor, shape: list[int], dtype: torch.dtype, name: str) -> Tensor:
+    """An op, so that a compiled backward pass raises when it runs, and not when it is traced."""
+    raise RuntimeError(
+        f"{name} has no gradient, but a backward pass reached it: detach its inputs, "
+        "or train through grouped_gemm, linear or moe"
+    )
+
+
+def without_gradient(name: str) -> Callable[[Tensor, Tensor], Tensor]:
+    """Makes an op that gives a copy of a result of `name`, and raises if its source's gradient is wanted."""
+
+    def copy(result: Tensor, source: Tensor) -> Tensor:
+        return result.clone()
+
+    copy.__name__ = f"_{name}_result"
+    op = _define(copy)
+    _LIBRARY.impl(op, copy, "CompositeExplicitAutograd")
+    _refuse_gradients(op, name)
+    return op

@@ -3,7 +3,7 @@
 use half::bf16;
 use rayon::prelude::*;
 
-use super::adamw::{self, Moments};
+use super::adamw::{self, Moments, Nearest, Stochastic};
 use super::cast::{self, Amax};
 use super::gemm::Scaling;
 use super::groups::Group;
@@ -88,15 +88,17 @@ pub unsafe fn adamw(job: &AdamW) {
         let rate = scalar(job.options.rate_tensor).map_or(job.options.rate, f64::from);
         let options = AdamWOptions { rate, ..job.options };
         for tensor in &job.tensors {
-            with_float!(job.weight_float, W => match job.moment_float {
-                Float::Bf16 => update::<W, bf16>(&options, tensor),
-                _ => update::<W, f32>(&options, tensor),
+            with_float!(job.weight_float, W => match (job.gradient_float, job.moment_float) {
+                (Float::F32, Float::Bf16) => update::<W, f32, bf16>(&options, tensor),
+                (Float::F32, _) => update::<W, f32, f32>(&options, tensor),
+                (_, Float::Bf16) => update::<W, W, bf16>(&options, tensor),
+                _ => update::<W, W, f32>(&options, tensor),
             });
         }
     }
 }
 
-unsafe fn update<W: Value, M: Value>(options: &AdamWOptions, tensor: &AdamWTensor) {
+unsafe fn update<W: Value, G: Value, M: Value>(options: &AdamWOptions, tensor: &AdamWTensor) {
     let count = &[tensor.count];
     // SAFETY: each tensor has that count, except the scalars and the layout's scales.
     unsafe {
@@ -104,7 +106,12 @@ unsafe fn update<W: Value, M: Value>(options: &AdamWOptions, tensor: &AdamWTenso
             [tensor.mean, tensor.square, tensor.largest_square].map(|moment| slice_mut::<M>(moment, count));
         let (weights, step) = (slice_mut::<W>(tensor.weight, count), scalar(tensor.step).unwrap_or(1.));
         let moments = Moments { means, squares, largest_squares };
-        adamw::update(options, step.into(), weights, slice(tensor.gradient, count), moments);
+        let gradients = slice::<G>(tensor.gradient, count);
+        if options.rounds_stochastically {
+            adamw::update(&Stochastic::new(options, step, tensor.seed), weights, gradients, moments);
+        } else {
+            adamw::update(&Nearest::new(options, step), weights, gradients, moments);
+        }
         match tensor.copy {
             None => {}
             Some(WeightCopy::Fp8 { codes, scale, amax }) => {

@@ -53,7 +53,9 @@ impl Launcher {
             let mut parameters = PkAdamW {
                 options: job.options.into(),
                 weight_type: float(job.weight_float),
+                gradient_type: float(job.gradient_float),
                 moment_type: float(job.moment_float),
+                rounds_stochastically: job.options.rounds_stochastically.into(),
                 tensor_count: tensors.len() as i32,
                 ..Default::default()
             };
@@ -90,6 +92,7 @@ impl From<AdamWOptions> for PkAdamWOptions {
             rate: options.rate as f32,
             mean_gain: (1. - beta1) as f32,
             square_gain: (1. - beta2) as f32,
+            beta1: beta1 as f32,
             beta2: beta2 as f32,
             log_beta1: beta1.ln() as f32,
             log_beta2: beta2.ln() as f32,
@@ -110,6 +113,7 @@ impl From<&AdamWTensor> for PkAdamWTensor {
             largest_square: tensor.largest_square.pointer(),
             step: tensor.step.pointer(),
             count: tensor.count as i64,
+            seed: tensor.seed,
             ..Self::default()
         };
         match tensor.copy {

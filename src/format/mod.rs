@@ -9,7 +9,7 @@ pub mod e8m0;
 pub mod float;
 pub mod mxfp8;
 pub mod nvfp4;
-mod reciprocal;
+pub(crate) mod reciprocal;
 pub mod scale_layout;
 
 pub use dtype::DType;

@@ -18,6 +18,7 @@ pub struct AdamWOptions {
     pub epsilon: f64,
     pub weight_decay: f64,
     pub maximize: bool,
+    pub rounds_stochastically: bool,
 }
 
 /// As `PkAdamWTensor`.
@@ -30,6 +31,7 @@ pub struct AdamWTensor {
     pub largest_square: Address,
     pub step: Address,
     pub count: usize,
+    pub seed: u32,
     pub copy: Option<WeightCopy>,
 }
 
@@ -43,6 +45,7 @@ pub enum WeightCopy {
 pub struct AdamW {
     pub options: AdamWOptions,
     pub weight_float: Float,
+    pub gradient_float: Float,
     pub moment_float: Float,
     pub tensors: Vec<AdamWTensor>,
 }
@@ -73,14 +76,14 @@ impl AdamWOptions {
 }
 
 impl AdamWViews<'_> {
-    /// Checks these beside the call's first weight and moment, and returns the layout of an MXFP8 copy.
-    pub fn check(&self, first_weight: &View, first_moment: &View) -> Result<Option<Layout>> {
+    /// Checks these beside the call's first ones, and returns the layout of an MXFP8 copy.
+    pub fn check(&self, [first_weight, first_gradient, first_moment]: [&View; 3]) -> Result<Option<Layout>> {
         let (weight, shape) = (self.weight, &self.weight.shape);
         weight.check_like(first_weight.dtype.clone(), shape, first_weight)?;
         if weight.count() > MAX_VALUES {
             return Err(weight.wrong_shape(format!("have at most {MAX_VALUES} values")));
         }
-        self.gradient.check_like(weight.dtype.clone(), shape, weight)?;
+        self.gradient.check_like(first_gradient.dtype.clone(), shape, weight)?;
         for moment in self.moments.into_iter().flatten() {
             moment.check_like(first_moment.dtype.clone(), shape, weight)?;
         }

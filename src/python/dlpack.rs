@@ -14,6 +14,8 @@ const MAJOR_VERSION: u32 = 1;
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
 const PINNED: i32 = 3;
+/// With no storage, a tensor's address is its offset. Nearly all real addresses are higher, and skip that check.
+const LARGEST_OFFSET: usize = 1 << 40;
 
 type Export = unsafe extern "C" fn(*mut PyObject, *mut DlTensor) -> i32;
 
@@ -86,14 +88,23 @@ impl Exporter {
                 .into());
             }
         };
-        Ok(Placement {
+        let placement = Placement {
             device,
             address: Address(tensor.data + tensor.byte_offset as usize),
             shape: shape.iter().map(|&size| size as usize).collect(),
             is_dense: is_dense(shape, strides),
             is_transposed: is_transposed(shape, strides),
-        })
+        };
+        if placement.address.0 < LARGEST_OFFSET && !placement.shape.contains(&0) && is_freed(object)? {
+            let got = "one whose storage was freed, as FSDP does between a module's forward and backward";
+            return Err(Error::argument(name, "be a tensor with memory", got).into());
+        }
+        Ok(placement)
     }
+}
+
+fn is_freed(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+    Ok(tensor.call_method0("untyped_storage")?.call_method0("nbytes")?.extract::<usize>()? == 0)
 }
 
 /// The stride of an axis of one value is never used.

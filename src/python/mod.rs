@@ -60,11 +60,18 @@ mod _native {
     #[pymodule_export]
     use super::operand::_dequantize_weights;
     #[pymodule_export]
-    use super::optim::adamw_step;
+    use super::optim::{_check_adamw_step, adamw_step};
     #[pymodule_export]
     use super::registry::{KernelSpec, backend, built_archs, driver_cuda_version, specs};
     #[pymodule_export]
     use super::routing::{_combine, _sort_slots, _sum_dots, _unsort_slots, moe_align};
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// Makes the one table that a CPU thread would make lazily: a fork during that would hang the child.
+    #[pymodule_init]
+    fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        std::hint::black_box(crate::format::reciprocal::approximate(1.));
+        Ok(())
+    }
 }

@@ -1,13 +1,24 @@
-//! The optimizer's op.
+//! The optimizer's ops.
+
+use std::ops::Range;
 
 use pyo3::prelude::*;
 
 use super::tensor::{Call, Input, Object};
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::format::DType;
-use crate::problem::{AdamW, AdamWOptions, AdamWTensor, AdamWViews, Address, Job, WeightCopy};
+use crate::format::float::Float;
+use crate::problem::{AdamW, AdamWOptions, AdamWTensor, AdamWViews, Address, Job, Layout, WeightCopy};
+
+/// The op's lists, in its order.
+const LISTS: [&str; 9] =
+    ["params", "grads", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs", "steps", "codes", "scales", "amaxes"];
 
 #[pyfunction]
+#[pyo3(signature = (
+    params, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, steps, codes, scales, amaxes,
+    lr_tensor, lr, beta1, beta2, eps, weight_decay, maximize, seeds = None
+))]
 #[allow(clippy::too_many_arguments)]
 pub fn adamw_step<'py>(
     params: Vec<Object<'py>>,
@@ -26,74 +37,154 @@ pub fn adamw_step<'py>(
     eps: f64,
     weight_decay: f64,
     maximize: bool,
+    seeds: Option<Vec<u32>>,
 ) -> PyResult<()> {
-    let (count, has_copies) = (params.len(), [&codes, &scales, &amaxes].iter().any(|list| !list.is_empty()));
-    let list = |name, objects: Vec<Object<'py>>, is_needed: bool| match objects.len() {
-        length if length == count || (length == 0 && !is_needed) => Input::all(name, objects),
-        length => Err(Error::argument(name, format!("have {count} tensors, as params has"), length).into()),
+    let lists = [params, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, steps, codes, scales, amaxes];
+    let Some(Tensors { lists, floats: [weight_float, gradient_float, moment_float], layouts }) =
+        Tensors::checked(lists)?
+    else {
+        return Ok(());
     };
-    let (weights, gradients, steps) =
-        (list("params", params, true)?, list("grads", grads, true)?, list("steps", steps, true)?);
-    let moments = [
-        list("exp_avgs", exp_avgs, true)?,
-        list("exp_avg_sqs", exp_avg_sqs, true)?,
-        list("max_exp_avg_sqs", max_exp_avg_sqs, false)?,
-    ];
-    let copies = [
-        list("codes", codes, has_copies)?,
-        list("scales", scales, has_copies)?,
-        list("amaxes", amaxes, false)?,
-    ];
-    let Some((first, first_moment)) = weights.first().zip(moments[0].first()) else { return Ok(()) };
-    let (weight_float, moment_float) =
-        (first.view.float(DType::WIDE_FLOATS)?, first_moment.view.float(&[DType::F32, DType::Bf16])?);
-
+    let first = &lists[0][0];
+    if let Some(seeds) = &seeds {
+        check_length("seeds", seeds.len(), layouts.len(), "numbers")?;
+        first.view.float(&[DType::F32, DType::Bf16])?;
+    }
     let (mut call, rate) = (Call::new("adamw_step", first)?, Input::optional("lr", lr_tensor)?);
     rate.as_ref().map(|rate| rate.view.check_one_or_each(DType::F32, &[], &first.view)).transpose()?;
-    let rate_tensor = call.dense_if_given(rate.as_ref())?;
-    let options =
-        AdamWOptions { rate: lr, rate_tensor, betas: [beta1, beta2], epsilon: eps, weight_decay, maximize };
+    let options = AdamWOptions {
+        rate: lr,
+        rate_tensor: call.dense_if_given(rate.as_ref())?,
+        betas: [beta1, beta2],
+        epsilon: eps,
+        weight_decay,
+        maximize,
+        rounds_stochastically: seeds.is_some(),
+    };
     options.check()?;
 
-    let mut tensors = Vec::with_capacity(count);
-    for (index, ((weight, gradient), step)) in weights.iter().zip(&gradients).zip(&steps).enumerate() {
-        let (moments, copy) =
-            (moments.each_ref().map(|list| list.get(index)), copies.each_ref().map(|list| list.get(index)));
-        let [codes, scales, amax] = copy.map(|input| input.map(|input| &input.view));
-        let views = AdamWViews {
-            weight: &weight.view,
-            gradient: &gradient.view,
-            moments: moments.map(|input| input.map(|input| &input.view)),
-            step: &step.view,
-            codes,
-            scales,
-            amax,
-        };
-        let layout = views.check(&first.view, &first_moment.view)?;
-        let mut written = [Address::default(); 7];
-        for (address, input) in written.iter_mut().zip([Some(weight)].iter().chain(&moments).chain(&copy)) {
-            *address = input.map_or(Ok(Address::default()), |input| call.writable(input))?;
+    let mut tensors = Vec::with_capacity(layouts.len());
+    for (index, layout) in layouts.into_iter().enumerate() {
+        let mut addresses = [Address::default(); LISTS.len()];
+        for (address, list) in addresses.iter_mut().zip(&lists) {
+            if let Some(input) = list.get(index) {
+                *address = if is_written(input) { call.writable(input) } else { call.dense(input) }?;
+            }
         }
-        let (gradient, step) = (call.dense(gradient)?, call.dense(step)?);
-        if (0..written.len())
-            .any(|i| !written[i].is_null() && (written[i] == gradient || written[..i].contains(&written[i])))
-        {
-            return Err(Error::argument(
-                "params",
-                "share no memory with their gradients, moments or copies",
-                format!("one that does, at index {index}"),
-            )
-            .into());
-        }
-        let (count, [weight, mean, square, largest_square, codes, scales, amax]) =
-            (weight.view.count(), written);
+        let [weight, gradient, mean, square, largest_square, step, codes, scales, amax] = addresses;
         let copy = match layout {
             Some(layout) => Some(WeightCopy::Mxfp8 { codes, block_scales: scales, layout }),
-            None => has_copies.then_some(WeightCopy::Fp8 { codes, scale: scales, amax }),
+            None => (!amax.is_null()).then_some(WeightCopy::Fp8 { codes, scale: scales, amax }),
         };
-        tensors.push(AdamWTensor { weight, gradient, mean, square, largest_square, step, count, copy });
+        let (count, seed) = (lists[0][index].view.count(), seeds.as_ref().map_or(0, |seeds| seeds[index]));
+        tensors.push(AdamWTensor { weight, gradient, mean, square, largest_square, step, count, seed, copy });
     }
-    // SAFETY: each tensor was checked against its weight.
-    unsafe { call.lower.run(&Job::AdamW(AdamW { options, weight_float, moment_float, tensors })) }?;
+    let job = AdamW { options, weight_float, gradient_float, moment_float, tensors };
+    // SAFETY: each tensor was checked against its weight, and none that is written overlaps another.
+    unsafe { call.lower.run(&Job::AdamW(job)) }?;
     call.write_back()
+}
+
+/// Raises what `adamw_step` would for its lists, given one after another with their `lengths`.
+#[pyfunction]
+pub fn _check_adamw_step(tensors: Vec<Object<'_>>, lengths: [usize; LISTS.len()]) -> PyResult<()> {
+    let mut tensors = tensors.into_iter();
+    if let Some(checked) = Tensors::checked(lengths.map(|length| tensors.by_ref().take(length).collect()))? {
+        Call::new("adamw_step", &checked.lists[0][0])?;
+    }
+    Ok(())
+}
+
+struct Tensors<'py> {
+    lists: [Vec<Input<'py>>; LISTS.len()],
+    /// Of the weights, the gradients and the moments.
+    floats: [Float; 3],
+    /// For each weight, that of its MXFP8 copy.
+    layouts: Vec<Option<Layout>>,
+}
+
+impl<'py> Tensors<'py> {
+    /// `None` if there are none.
+    fn checked(objects: [Vec<Object<'py>>; LISTS.len()]) -> PyResult<Option<Self>> {
+        let (count, has_copies) = (objects[0].len(), objects[6..].iter().any(|list| !list.is_empty()));
+        let are_needed = [true, true, true, true, false, true, has_copies, has_copies, false];
+        let mut lists: [Vec<Input>; LISTS.len()] = Default::default();
+        for (index, objects) in objects.into_iter().enumerate() {
+            if are_needed[index] || !objects.is_empty() {
+                check_length(LISTS[index], objects.len(), count, "tensors")?;
+            }
+            lists[index] = Input::all(LISTS[index], objects)?;
+        }
+        if count == 0 {
+            return Ok(None);
+        }
+        let [weights, gradients, means, squares, largest_squares, steps, codes, scales, amaxes] = &lists;
+        let firsts @ [weight, gradient, moment] = [weights, gradients, means].map(|list| &list[0].view);
+        let mut gradient_dtypes = vec![weight.dtype.clone(), DType::F32];
+        gradient_dtypes.dedup();
+        let floats = [
+            weight.float(DType::WIDE_FLOATS)?,
+            gradient.float(&gradient_dtypes)?,
+            moment.float(&[DType::F32, DType::Bf16])?,
+        ];
+        let layouts = (0..count).map(|index| {
+            let [mean, square, largest_square, codes, scales, amax] =
+                [means, squares, largest_squares, codes, scales, amaxes]
+                    .map(|list| list.get(index).map(|input| &input.view));
+            let [weight, gradient, step] = [weights, gradients, steps].map(|list| &list[index].view);
+            let moments = [mean, square, largest_square];
+            AdamWViews { weight, gradient, moments, step, codes, scales, amax }.check(firsts)
+        });
+        let layouts = layouts.collect::<Result<_>>()?;
+        check_no_overlap(&lists)?;
+        Ok(Some(Self { lists, floats, layouts }))
+    }
+}
+
+fn check_length(name: &'static str, length: usize, count: usize, things: &str) -> Result<()> {
+    if length != count {
+        return Err(Error::argument(name, format!("have {count} {things}, as params has"), length));
+    }
+    Ok(())
+}
+
+fn is_written(input: &Input) -> bool {
+    !matches!(input.view.name, "grads" | "steps")
+}
+
+/// Tensors that are only read may overlap one another. One that is not dense is updated through a copy.
+fn check_no_overlap(lists: &[Vec<Input>]) -> Result<()> {
+    let mut spans: Vec<(Range<usize>, &Input, usize)> = lists
+        .iter()
+        .flat_map(|list| list.iter().enumerate())
+        .map(|(index, input)| (input.certain_bytes(value_bytes(&input.view.dtype)), input, index))
+        .filter(|(bytes, ..)| !bytes.is_empty())
+        .collect();
+    spans.sort_unstable_by_key(|(bytes, ..)| bytes.start);
+    // Of the spans so far, those that end last: among the read ones, and among the written ones.
+    let mut furthest: [Option<&(Range<usize>, &Input, usize)>; 2] = [None; 2];
+    for span @ (bytes, input, index) in &spans {
+        let rivals = &furthest[usize::from(!is_written(input))..];
+        if let Some((_, other, at)) = rivals.iter().flatten().find(|(other, ..)| other.end > bytes.start) {
+            let got = format!("{}[{at}] and {}[{index}], which overlap", other.view.name, input.view.name);
+            return Err(Error::argument(
+                "params",
+                "share no memory with one another, their gradients, moments or copies",
+                got,
+            ));
+        }
+        let own = &mut furthest[usize::from(is_written(input))];
+        if own.is_none_or(|(other, ..)| other.end < bytes.end) {
+            *own = Some(span);
+        }
+    }
+    Ok(())
+}
+
+fn value_bytes(dtype: &DType) -> usize {
+    match dtype {
+        DType::F32 => 4,
+        DType::Bf16 | DType::F16 => 2,
+        _ => 1,
+    }
 }

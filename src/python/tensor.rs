@@ -1,6 +1,7 @@
 //! Torch tensors, reached through Python so that nothing links libtorch.
 
 use std::ffi::CString;
+use std::ops::Range;
 use std::sync::Arc;
 
 use pyo3::exceptions::PyRuntimeWarning;
@@ -75,6 +76,12 @@ impl<'py> Input<'py> {
         let Placement { device, address, shape, is_dense, is_transposed } =
             Torch::get(py)?.exporter.placement(name, &object)?;
         Ok(Self { object, address, is_dense, is_transposed, view: View { name, dtype, device, shape } })
+    }
+
+    /// The bytes that it surely covers: all if it is dense, or else its first.
+    pub fn certain_bytes(&self, value_bytes: usize) -> Range<usize> {
+        let count = self.view.count();
+        self.address.0..self.address.0 + value_bytes * if self.is_dense { count } else { count.min(1) }
     }
 
     pub fn optional(name: &'static str, object: Option<Object<'py>>) -> PyResult<Option<Self>> {

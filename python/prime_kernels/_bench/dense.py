@@ -123,6 +123,15 @@ def adamw(dtype: torch.dtype, weight_copy: str | None, case: Dense) -> Timing:
     )
 
 
+def adamw_stochastic(moment_dtype: torch.dtype, case: Dense) -> Timing:
+    params = _parameters(case, torch.bfloat16)
+    ours_us, against_us = by_turns_us(
+        [AdamW(params, moment_dtype=moment_dtype, stochastic_rounding=flag).step for flag in (True, False)]
+    )
+    moved = sum(param.numel() * (3 * param.itemsize + 4 * moment_dtype.itemsize) for param in params)
+    return Timing(ours_us, against_us, moved / ours_us / 1e3, "GB/s")
+
+
 def adamw_beside_torch(dtype: torch.dtype, case: Dense) -> Timing:
     params = _parameters(case, dtype)
     ours_us, against_us = by_turns_us(
@@ -173,6 +182,15 @@ DENSE_ROWS = (
     ],
     *[
         _row(f"adamw_{name}_torch", "torch's fused AdamW", partial(adamw_beside_torch, dtype), "optim")
+        for name, dtype in _DTYPES.items()
+    ],
+    *[
+        _row(
+            f"adamw_stochastic_{name}",
+            "our AdamW, rounding to nearest",
+            partial(adamw_stochastic, dtype),
+            "optim",
+        )
         for name, dtype in _DTYPES.items()
     ],
 )

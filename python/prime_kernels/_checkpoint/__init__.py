@@ -1,5 +1,6 @@
 """NVFP4 experts in other libraries' checkpoints."""
 
-from ._experts import load_experts, save_experts
+from ._load import load_experts
+from ._save import save_experts
 
 __all__ = ["load_experts", "save_experts"]

@@ -3,10 +3,12 @@
 import json
 import os
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -33,7 +35,7 @@ class Checkpoint(ExitStack):
             if self.path.is_dir()
             else [self.path]
         )
-        # macOS leaves a hidden twin beside each file that it copies.
+        # macOS leaves a hidden file beside each file that it copies.
         for source in (source for source in sources if not source.name.startswith("._")):
             found = (
                 _read_index(source)
@@ -72,23 +74,45 @@ class Checkpoint(ExitStack):
         return self._open_files[file]
 
 
-def replace_tensors(path: Path, prefix: str, tensors: dict[str, Tensor]) -> None:
-    """Puts `tensors` in place of those under `prefix`, in one step. The file keeps its others."""
-    if path.suffix != _SUFFIX:
-        path = path / f"model{_SUFFIX}"
-    if index := next(path.parent.glob(_INDEX), None):
+def file_to_write(path: Path, prefix: str) -> Path:
+    """`path`, or the file of that folder which has names under `prefix`, or else its default one."""
+    folder = path.parent if path.suffix == _SUFFIX else path
+    if index := next(folder.glob(_INDEX), None):
         raise ValueError(f"path must not be in a sharded checkpoint, but {index} lies beside it")
-    kept, metadata = {}, {"format": "pt"}
-    if path.exists():
-        with Checkpoint(path) as old:
-            kept = {name: old.read(name) for name in old.files if not name.startswith(prefix)}
-            metadata |= old.metadata()
+    if path.suffix == _SUFFIX:
+        return path
+    default, holders = folder / f"model{_SUFFIX}", []
+    for file in sorted(folder.glob(f"[!.]*{_SUFFIX}")):
+        with Checkpoint(file) as checkpoint:
+            holders += [file] * any(name.startswith(prefix) for name in checkpoint.files)
+    if len(holders) > 1:
+        raise ValueError(f"path must name one file, since {holders[0]} and {holders[1]} both have {prefix}")
+    return holders[0] if holders else default
+
+
+def rewrite(path: Path, prefix: str, change: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> None:
+    """Changes the tensors under `prefix`, named without it, in one step. Writers take turns."""
+    path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
-        draft = Path(folder, path.name)
-        save_file(kept | tensors, draft, metadata)
+    with (
+        FileLock(path.with_name(f".{path.name}.lock")),
+        tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder,
+    ):
+        draft, tensors = Path(folder, path.name), {}
+        metadata: dict[str, str] | None = {"format": "pt"}
+        # Safetensors would let only the owner read it.
+        draft.touch()
+        mode = (path if path.exists() else draft).stat().st_mode
+        if path.exists():
+            with Checkpoint(path) as old:
+                tensors, metadata = {name: old.read(name) for name in old.files}, old.metadata() or None
+        own = {
+            name.removeprefix(prefix): tensors.pop(name) for name in list(tensors) if name.startswith(prefix)
+        }
+        save_file(tensors | {prefix + name: tensor for name, tensor in change(own).items()}, draft, metadata)
         with draft.open("rb") as file:
             os.fsync(file.fileno())
+        draft.chmod(mode)
         draft.replace(path)
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .. import _scale_layout
-from .._checks import check_beside, check_dtype, check_tensor, check_weight_shape, wrong_shape
-from .._library import native_op
+from .._checks import check_beside, check_dtype, check_rank, check_weight_shape, wrong_shape
+from .._library import native_op, opaque_op
 
 # A row of codes is padded with zeros to a multiple of this.
 _WIDTH_MULTIPLE = 32
@@ -85,7 +85,8 @@ class Format(ABC):
     def check_weight(self, name: str, rows: Operand, columns: Operand | None) -> tuple[int, int, int]:
         """Checks forms that a user gave, and returns the shape `[E, N, K]` that they stand for."""
         codes, packing = rows.data, self.codes_per_element
-        check_tensor(f"{name}.data", codes, self.codes_dtype, ("E", "N", "K/2" if packing == 2 else "K"))
+        _check_dtype_or_bytes(f"{name}.data", codes, self.codes_dtype)
+        check_rank(f"{name}.data", codes, ("E", "N", "K/2" if packing == 2 else "K"))
         experts, n, k = codes.shape[0], codes.shape[1], codes.shape[2] * packing
         check_weight_shape(name, (experts, k, n))
         fields = [("block_scales", rows.scales, self.scales_dtype, [self.weight_shapes(experts, n, k)[1]])]
@@ -177,13 +178,28 @@ def dequantize_weight(weight: Operand) -> Tensor:
 
 
 def one_group(matrix: Tensor) -> Tensor:
+    # The compiler cannot split forward from backward if that reads a size which the data gave.
+    return _one_group(matrix) if torch.compiler.is_compiling() else _offsets_of_all(matrix)
+
+
+@opaque_op(fake=lambda matrix: matrix.new_empty(1, dtype=torch.int32))
+def _one_group(matrix: Tensor) -> Tensor:
+    return _offsets_of_all(matrix)
+
+
+def _offsets_of_all(matrix: Tensor) -> Tensor:
     return torch.full((1,), matrix.shape[0], dtype=torch.int32, device=matrix.device)
+
+
+def _check_dtype_or_bytes(name: str, tensor: Any, dtype: torch.dtype) -> None:
+    if not (dtype.itemsize == 1 and getattr(tensor, "dtype", None) == torch.uint8):
+        check_dtype(name, tensor, dtype)
 
 
 def _check_field(
     name: str, field: Any, dtype: torch.dtype, shapes: list[tuple[int, ...]], codes: Tensor
 ) -> None:
-    check_dtype(name, field, dtype)
+    _check_dtype_or_bytes(name, field, dtype)
     if not any(field.shape == shape for shape in shapes):
         raise wrong_shape(name, field.shape, f"have shape {list(shapes[0])}")
     check_beside(name, field, "the codes", codes)

@@ -23,6 +23,10 @@ class Bf16(GradientFormat):
     def unpack(self, packed: Tensor) -> tuple[Operand, None]:
         return Operand(self.name, packed.mT), None
 
+    def freeze(self, weight: Tensor, forward_only: bool) -> Tensor:
+        # A copy, or it would follow the training.
+        return weight.clone(memory_format=torch.contiguous_format).mT
+
     def check_weight(self, name: str, rows: Operand, columns: Operand | None) -> tuple[int, int, int]:
         experts, n, k = checked_weight(name, rows.data, ("E", "N", "K")).shape
         return experts, n, k

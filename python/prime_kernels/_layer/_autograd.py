@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from .. import _gemm
+from .._first_order import first_order
 from .._formats import Bf16, Operand
 from .._gemm import Weight, needs_gradient
 from .._library import native_op
 from .._recipe import Recipe
+from .._tracing import distinct
 from ._combine import combine, grad_bias, grad_weights
 from ._experts import Experts
 from ._route import Routing, route
@@ -30,7 +32,7 @@ def run(
     """The layer, on checked arguments."""
     leaves = x, gate_up.original, down.original, topk_weights, *biases
     if needs_gradient(*leaves):
-        return _Layer.apply(*leaves, topk_ids, recipe, activation, gate_up, down)
+        return _Layer.apply(*distinct(*leaves), topk_ids, recipe, activation, gate_up, down)[0]
     operands = Operand(Bf16.name, x), gate_up.along_k(recipe), down.along_k(recipe)
     return infer(recipe, activation, *operands, topk_ids, topk_weights, biases)
 
@@ -86,7 +88,7 @@ class _Layer(torch.autograd.Function):
         activation: str,
         gate_up: Weight,
         down: Weight,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor | None]:
         needs_x, needs_gate_up = ctx.needs_input_grad[:2]
         first, saved_gate_up = gate_up.for_training(recipe, needs_x)
         second, saved_down = down.for_training(recipe, True)
@@ -98,13 +100,15 @@ class _Layer(torch.autograd.Function):
         routed, hidden, used = experts.forward(rows, first, second)
         ctx.recipe, ctx.activation = recipe, activation
         tensors = [hidden, topk_weights, gate_up_bias, down_bias, *routing]
-        _gemm.save(ctx, [saved_x, saved_gate_up, saved_down, used], tensors)
-        return combine(routing, routed, down_bias, topk_weights)
+        tether = _gemm.save(ctx, [saved_x, saved_gate_up, saved_down, used], tensors, x)
+        return combine(routing, routed, down_bias, topk_weights), tether
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, gate_up, down, used), (hidden, topk_weights, gate_up_bias, down_bias, *sort) = _gemm.restore(ctx)
+    @first_order
+    def backward(ctx: Any, saved: list[Any], gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x, gate_up, down, used), (hidden, topk_weights, gate_up_bias, down_bias, *sort) = _gemm.restore(
+            ctx, saved
+        )
         if not torch.compiler.is_compiling():
             # Unless the graph is retained, this lets `hidden` go before the largest tensor is made.
             ctx.maybe_clear_saved_tensors()

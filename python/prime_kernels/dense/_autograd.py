@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _gemm
+from .._first_order import first_order
 from .._formats import Operand, one_group
 from .._gemm import Weight
 from .._recipe import Recipe
@@ -46,7 +47,7 @@ class Linear(torch.autograd.Function):
         weight: Weight,
         recipe: Recipe,
         epilogue: Epilogue,
-    ) -> tuple[Tensor, ...]:
+    ) -> tuple[Tensor | None, ...]:
         (needs_x, needs_weight), activation = ctx.needs_input_grad[:2], epilogue.activation
         quantized, saved_weight = weight.for_training(recipe, needs_x)
         if rows is None:
@@ -56,19 +57,21 @@ class Linear(torch.autograd.Function):
         results = multiply(recipe, rows, quantized, bias, epilogue, keep_hidden=bool(activation))
         ctx.recipe, ctx.activation = recipe, activation
         results, activated = (results[:-1], [results[-1], bias]) if activation else (results, [])
-        _gemm.save(ctx, [saved_x, saved_weight], activated)
+        tether = _gemm.save(ctx, [saved_x, saved_weight], activated, results[0])
         if epilogue.bounds is None:
-            return (results[0],)
+            return results[0], tether
         ctx.mark_non_differentiable(*results)
         ctx.set_materialize_grads(False)
-        return new_anchor(rows.data, (rows.data.shape[0], weight.shape[1])), *results
+        return new_anchor(results[0], weight.shape[1]), *results, tether
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
+    @first_order
+    def backward(
+        ctx: Any, saved: list[Any], gradient: Tensor | None, *_: object
+    ) -> tuple[Tensor | None, ...]:
         if gradient is None:
             return (None,) * 7
-        (x, weight), activated = _gemm.restore(ctx)
+        (x, weight), activated = _gemm.restore(ctx, saved)
         gradient = gradient.contiguous()
         if activated:
             gradient = _ops._through_activation(gradient, *activated, ctx.activation)

@@ -22,7 +22,7 @@ from .._gemm import Weight, needs_gradient
 from .._recipe import Recipe, checked_recipe
 from . import _ops
 from ._autograd import Epilogue, Linear, multiply
-from ._rows import Anchor, QuantizedRows, operand_of
+from ._rows import Anchor, QuantizedRows, as_matrix, operand_of, with_shape
 
 _QUANTIZED_WIDTH_MULTIPLE = 32
 _BF16_BITS = 8
@@ -100,11 +100,11 @@ def linear(
     anchor, result = _run(x, forms, bias, options, Epilogue(activation, bounds, batch_invariant))
     shape = (*outer, columns)
     if not quantize_output:
-        return result[0].view(shape)
+        return with_shape(result[0], shape)
     if bounds is None:
         anchor = Anchor.apply(result[0]) if needs_gradient(result[0]) else None
         result = Nvfp4(four_over_six, arithmetic).quantize_rows(result[0]).tensors()
-    return QuantizedRows(result, shape, None if anchor is None else anchor.view(shape), Nvfp4.name)
+    return QuantizedRows(result, shape, None if anchor is None else with_shape(anchor, shape), Nvfp4.name)
 
 
 def _run(
@@ -113,11 +113,11 @@ def _run(
     """The result's anchor if it has one, and its tensors."""
     source: Any
     if isinstance(x, Tensor):
-        source, rows = x.reshape(-1, x.shape[-1]), None
+        source, rows = as_matrix(x), None
     else:
-        source, rows = None if x.anchor is None else x.anchor.reshape(-1, x.shape[-1]), operand_of(x)
+        source, rows = None if x.anchor is None else as_matrix(x.anchor), operand_of(x)
     if needs_gradient(source, weight.original, bias):
-        results = list(Linear.apply(source, weight.original, bias, rows, weight, recipe, epilogue))
+        *results, _ = Linear.apply(source, weight.original, bias, rows, weight, recipe, epilogue)
         return (None, results) if epilogue.bounds is None else (results[0], results[1:])
     operand = Operand(Bf16.name, source) if rows is None else rows
     return None, multiply(recipe, operand, weight.along_k(recipe), bias, epilogue)

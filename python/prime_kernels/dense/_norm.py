@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from .._checks import autocast_input, check_choice, check_dtype, check_like, check_number, wrong_shape
+from .._first_order import first_order, save_with_tether
 from .._formats.nvfp4 import check_options
 from .._gemm import needs_gradient
+from .._tracing import distinct
 from . import _ops
-from ._rows import QuantizedRows, new_anchor
+from ._rows import QuantizedRows, as_matrix, new_anchor, with_shape
 
 
 def rmsnorm_quantize(
@@ -37,14 +39,14 @@ def rmsnorm_quantize(
     check_choice("recipe", recipe, _ops.NORM_FORMATS)
     check_options(four_over_six, arithmetic)
 
-    matrix, added = (None if part is None else part.reshape(-1, x.shape[-1]) for part in (x, residual))
+    matrix, added = (None if part is None else as_matrix(part) for part in distinct(x, residual))
     arguments, anchor = (matrix, weight, added, eps, recipe, four_over_six, arithmetic), None
     if needs_gradient(x, weight, residual):
-        anchor, *parts = _Norm.apply(*arguments)
-        anchor = anchor.view(x.shape)
+        anchor, *parts, _ = _Norm.apply(*arguments)
+        anchor = with_shape(anchor, x.shape)
     else:
         parts = _ops.rmsnorm_quantize(*arguments)
-    parts, total = (parts, x) if residual is None else (parts[:-1], parts[-1].view(x.shape))
+    parts, total = (parts, x) if residual is None else (parts[:-1], with_shape(parts[-1], x.shape))
     return QuantizedRows(parts, x.shape, anchor, recipe), total
 
 
@@ -61,18 +63,20 @@ class _Norm(torch.autograd.Function):
         recipe: str,
         four_over_six: bool,
         arithmetic: str,
-    ) -> tuple[Tensor, ...]:
+    ) -> tuple[Tensor | None, ...]:
         results = _ops.rmsnorm_quantize(x, weight, residual, eps, recipe, four_over_six, arithmetic)
         ctx.eps, ctx.has_residual = eps, residual is not None
-        ctx.save_for_backward(results[-1] if ctx.has_residual else x, weight)
+        tether = save_with_tether(ctx, x, results[-1] if ctx.has_residual else x, weight)
         ctx.mark_non_differentiable(*(results[:-1] if ctx.has_residual else results))
         ctx.set_materialize_grads(False)
-        return new_anchor(x, x.shape), *results
+        return new_anchor(x, x.shape[1]), *results, tether
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
-        (total, weight), grad_weight = ctx.saved_tensors, None
+    @first_order
+    def backward(
+        ctx: Any, saved: list[Any], gradient: Tensor | None, *others: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        (total, weight), grad_weight = saved, None
         grad_total = others[-1] if ctx.has_residual else None
         if gradient is not None:
             through, grad_weight = _ops._through_rmsnorm(gradient, total, weight, ctx.eps)

@@ -22,7 +22,7 @@ def _empty_result(like: Tensor, width: int, bounds: Tensor | None) -> list[Tenso
     return [like.new_empty(like.shape[0], width, dtype=torch.bfloat16)]
 
 
-@native_op(takes_bf16=True)
+@native_op(takes_bf16=True, quantized=False)
 def rmsnorm_quantize(
     x: Tensor,
     weight: Tensor,

@@ -1,12 +1,15 @@
 """Activations that are quantized already."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import register_pytree_node
 
 from .._formats import Operand, dequantize_rows
+
+_INTEGERS = {1: torch.uint8, 4: torch.int32}
 
 
 class QuantizedRows:
@@ -26,6 +29,7 @@ class QuantizedRows:
         self.parts, self.shape, self.anchor = tuple(parts), torch.Size(shape), anchor
         # Our own functions always name the recipe. Callers may leave it to the parts.
         self._recipe = recipe or ("nvfp4" if len(parts) == 3 else "mxfp8")
+        self._is_cut = anchor is None and _is_inside_function()
 
     @property
     def recipe(self) -> str:
@@ -35,16 +39,68 @@ class QuantizedRows:
     def dequantize(self) -> Tensor:
         """BF16, in `shape`."""
         values = dequantize_rows(operand_of(self)).view(self.shape)
-        return values if self.anchor is None else values + self.anchor
+        return values if self.anchor is None else values + self.anchor.bfloat16()
+
+
+def _is_inside_function() -> bool:
+    """Whether an autograd Function's forward is running. Only that and inference mode turn off both modes."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or torch._C._is_fwd_grad_enabled()
+        or torch.is_inference_mode_enabled()
+    )
+
+
+def _flatten(rows: QuantizedRows) -> tuple[list[Any], Any]:
+    """As integers, since FSDP casts the floats that it finds."""
+    dtypes = tuple(getattr(part, "dtype", None) for part in rows.parts)
+    parts = [part.view(_INTEGERS[part.itemsize]) if isinstance(part, Tensor) else part for part in rows.parts]
+    return parts + ([] if rows.anchor is None else [rows.anchor]), (
+        tuple(rows.shape),
+        rows.recipe,
+        dtypes,
+        rows._is_cut,
+    )
+
+
+def _unflatten(leaves: Iterable[Any], context: Any) -> QuantizedRows:
+    (shape, recipe, dtypes, is_cut), leaves = context, list(leaves)
+    parts = [
+        part.view(dtype) if isinstance(part, Tensor) and dtype else part
+        for part, dtype in zip(leaves, dtypes, strict=False)
+    ]
+    rows = QuantizedRows(parts, shape, leaves[-1] if len(leaves) > len(parts) else None, recipe)
+    rows._is_cut = is_cut
+    return rows
+
+
+# Wrappers such as FSDP find the tensors of a module's result this way, to hook its backward pass.
+register_pytree_node(QuantizedRows, _flatten, _unflatten, serialized_type_name="prime_kernels.QuantizedRows")
 
 
 def operand_of(rows: QuantizedRows) -> Operand:
+    if rows._is_cut and torch.is_grad_enabled():
+        raise ValueError(
+            "QuantizedRows must not leave a reentrant checkpoint or an autograd Function, which cuts their "
+            "gradient: use use_reentrant=False"
+        )
     parts: tuple[Any, ...] = rows.parts
     return Operand(rows.recipe, *parts)
 
 
-def new_anchor(like: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return like.new_zeros((), dtype=torch.bfloat16).expand(shape)
+def as_matrix(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
+
+
+def with_shape(matrix: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Undoes `as_matrix`. Inductor can fail on a needless view, if the data gave the row count."""
+    return matrix if len(shape) == 2 else matrix.view(shape)
+
+
+def new_anchor(matrix: Tensor, width: int) -> Tensor:
+    """For as many rows. Their count is not read: Inductor can fail on one that the data gave."""
+    return matrix.new_zeros((), dtype=torch.bfloat16).expand_as(matrix[:, :1]).expand(-1, width)
 
 
 class Anchor(torch.autograd.Function):
@@ -52,7 +108,7 @@ class Anchor(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, values: Tensor) -> Tensor:
-        return new_anchor(values, values.shape)
+        return new_anchor(values, values.shape[1])
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:

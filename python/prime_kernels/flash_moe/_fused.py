@@ -18,13 +18,16 @@ from .._checks import (
 )
 from .._formats import Mxfp8, Operand
 from .._frozen import checked_forms
+from .._gemm import needs_gradient
 from .._layer import check_projections, infer, run
+from .._library import without_gradient
 from .._recipe import checked_recipe
 from . import _ops
 from ._routing import BLOCK_M
 from ._scales import _swizzle_scales
 
 _ACTIVATION = "swiglu"
+_without_gradient = without_gradient("fused_moe_mxfp8")
 
 
 def fused_moe_bf16(
@@ -103,7 +106,10 @@ def fused_moe_mxfp8(
     )
     # These weights have not been rebased, which makes Hopper's FP8 tensor cores the slower way.
     recipe = checked_recipe("mxfp8", exact=True)
-    return _write(out, infer(recipe, _ACTIVATION, *operands, topk_ids, topk_weights), split)
+    result = infer(recipe, _ACTIVATION, *operands, topk_ids, topk_weights)
+    for source in (x, w, w2, topk_weights):
+        result = _without_gradient(result, source) if needs_gradient(source) else result
+    return _write(out, result, split)
 
 
 def _checked_ids(

@@ -1,4 +1,4 @@
-"""The cast and the GEMM. Neither has a gradient."""
+"""The cast and the GEMM. A backward pass through either raises."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_dtype, check_flag, check_is_tensor, check_number, check_rank, wrong_shape
+from .._gemm import needs_gradient
 from . import _ops
 
 _FP8 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -75,16 +76,21 @@ def matmul(
     scales = _checked_scale("scale_a", scale_a, a), _checked_scale("scale_b", scale_b, a)
     if a.shape[1] == 0 or a.shape[1] % _K_MULTIPLE:
         a, b = _pad_k(a), _pad_k(b.mT).mT
-    if inplace:
+    if inplace and not needs_gradient(a, b, *scales, bias, c):
         _ops.fp8_accumulate(c, a, b, *scales, bias, alpha, beta)
         return c
     out_scale = _checked_scale("out_scale", out_scale, a)
     results = _ops.fp8_matmul(a, b, out_dtype, *scales, bias, alpha, c, beta, out_scale, return_amax)
+    if inplace and c is not None:
+        return c.copy_(results[0])
     return tuple(results) if return_amax else results[0]
 
 
 def _pad_k(matrix: Tensor) -> Tensor:
     padding = _K_MULTIPLE - matrix.shape[1] % _K_MULTIPLE
+    if needs_gradient(matrix):
+        # A view as bytes would cut it from the graph.
+        return torch.nn.functional.pad(matrix.float(), (0, padding)).to(matrix.dtype)
     return torch.nn.functional.pad(matrix.view(torch.uint8), (0, padding)).view(matrix.dtype)
 
 

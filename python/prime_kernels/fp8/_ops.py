@@ -11,14 +11,14 @@ def _results(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype, with_amax
     return [like.new_empty(shape, dtype=dtype), like.new_empty((), dtype=torch.float32)][: 1 + with_amax]
 
 
-@native_op()
+@native_op(quantized=False)
 def cast_fp8(
     x: Tensor, dtype: torch.dtype, scale: Tensor | None = None, with_amax: bool = False
 ) -> list[Tensor]:
     return _results(x, x.shape, dtype, with_amax)
 
 
-@native_op()
+@native_op(quantized=False)
 def fp8_matmul(
     a: Tensor,
     b: Tensor,

@@ -88,6 +88,6 @@ class _AllToAll(torch.autograd.Function):
         return (_exchange_quantized if quantizes else _exchange)(x, received, sent, group)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return (_exchange_quantized if ctx.quantizes else _exchange)(gradient, *ctx.way_back), *[None] * 4
+        # The exchange is linear, so its gradient is another, which can be differentiated too.
+        return _AllToAll.apply(gradient, *ctx.way_back, ctx.quantizes), *[None] * 4

@@ -1,11 +1,14 @@
 """The quantized copies of the weights, which a step writes."""
 
-from typing import NamedTuple
+import operator
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import fp8
+from .._formats import Mxfp8, Operand
 from .._frozen import QuantizedExperts, quantize_experts
 
 KINDS = (None, "fp8", "mxfp8")
@@ -28,7 +31,61 @@ class FP8Copy(NamedTuple):
 Copy = FP8Copy | QuantizedExperts
 
 
-def make_copy(weight: Tensor, kind: str) -> Copy:
+class Watch:
+    """Knows whether a parameter has been written since its copy of one kind was."""
+
+    def __init__(self, param: Tensor, kind: str) -> None:
+        self.param, self.kind = param, kind
+        self._buffers: list[Any] = []
+        self._parts: tuple[Tensor, ...] = ()
+        self.mark_current()
+
+    def new_copy(self) -> Copy:
+        copy = _make_copy(local(self.param).detach(), self.kind)
+        if isinstance(copy, QuantizedExperts):
+            copy.register_forward_pre_hook(self._before_use)
+            copy.register_state_dict_pre_hook(partial(self._before_use))
+        return copy
+
+    def parts_of(self, copy: Copy) -> tuple[Tensor, ...]:
+        """`_parts_of`, kept while the buffers stay: its views would triple a step's host time."""
+        if isinstance(copy, FP8Copy) or torch.compiler.is_compiling():
+            return _parts_of(copy)
+        buffers = list(copy._buffers.values())
+        if not (self._buffers and all(map(operator.is_, buffers, self._buffers))):
+            self._buffers, self._parts = buffers, _parts_of(copy)
+        return self._parts
+
+    def catch_up(self, copy: Copy, distrusts_shards: bool = False) -> None:
+        # Nothing counts a write to the shard of a detached DTensor, as `dcp.load` makes into a `state_dict`.
+        if (distrusts_shards and local(self.param) is not self.param) or self.seen != self._stamp():
+            fresh = _make_copy(local(self.param).detach(), self.kind)
+            torch._foreach_copy_(list(_parts_of(copy)), list(_parts_of(fresh)))
+            self.mark_current()
+
+    def mark_current(self) -> None:
+        self.seen = self._stamp()
+
+    def _stamp(self) -> tuple[int, ...]:
+        # A DTensor and its shard count their writes apart, and assigning to `.data` counts in neither.
+        shard = local(self.param)
+        return self.param._version, shard._version, shard.data_ptr()
+
+    def _before_use(self, copy: QuantizedExperts, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            self.catch_up(copy)
+
+
+def local(tensor: Any) -> Tensor:
+    """A DTensor's shard."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def _make_copy(weight: Tensor, kind: str) -> Copy:
+    if kind == "mxfp8" and weight.numel() == 0:
+        shapes = Mxfp8.weight_shapes(weight.shape[:-2].numel(), *weight.shape[-2:])
+        codes, scales = Mxfp8.empty(weight, shapes)
+        return QuantizedExperts(Mxfp8().pack(Operand(kind, codes, scales)))
     if kind == "mxfp8":
         return quantize_experts(weight.bfloat16().reshape(-1, *weight.shape[-2:]), kind, forward_only=True)
     amax = fp8.cast(weight, torch.float8_e4m3fn, return_amax=True)[1]
@@ -36,9 +93,9 @@ def make_copy(weight: Tensor, kind: str) -> Copy:
     return FP8Copy(fp8.cast(weight, torch.float8_e4m3fn, scale=1 / scale), scale, amax)
 
 
-def parts_of(copy: Copy) -> tuple[Tensor, ...]:
+def _parts_of(copy: Copy) -> tuple[Tensor, ...]:
     """The codes, the scales, and FP8's amax."""
-    return copy if isinstance(copy, FP8Copy) else (copy.get_buffer("codes"), copy.get_buffer("block_scales"))
+    return copy if isinstance(copy, FP8Copy) else (copy.codes, copy.block_scales)
 
 
 def prepare_scales(scales: list[Tensor], amaxes: list[Tensor], rate: Tensor | float) -> None:

@@ -1,4 +1,4 @@
-"""The optimizer's op."""
+"""The optimizer's ops."""
 
 from torch import Tensor
 
@@ -23,5 +23,16 @@ def adamw_step(
     eps: float,
     weight_decay: float,
     maximize: bool,
+    seeds: list[int] | None = None,
 ) -> None:
     pass
+
+
+@native_op()
+def _check_adamw_step(tensors: list[Tensor], lengths: list[int]) -> None:
+    pass
+
+
+def check_adamw_step(lists: list[list[Tensor]]) -> None:
+    """Raises what `adamw_step` would for these nine lists, and changes nothing."""
+    _check_adamw_step([tensor for own in lists for tensor in own], [len(own) for own in lists])

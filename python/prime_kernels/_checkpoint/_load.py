@@ -1,8 +1,8 @@
-"""A layer's NVFP4 experts under the names that ModelOpt and compressed-tensors give them. No byte changes."""
+"""Reads a layer's NVFP4 experts. No code or block scale changes."""
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,26 +10,22 @@ import torch
 from torch import Tensor
 
 from .. import _scale_layout
-from .._checks import check_choice, check_flag, check_weight_shape, wrong_shape
+from .._checks import MAX_EXPERTS, check_flag, check_weight_shape, wrong_shape
 from .._formats.nvfp4 import Nvfp4, NVFP4Tensor
 from .._frozen import QuantizedExperts
-from ._files import Checkpoint, replace_tensors
+from ._files import Checkpoint
+from ._names import (
+    FUSED_WEIGHT,
+    WEIGHT,
+    check_not_smoothed,
+    checked_experts,
+    checked_prefix,
+    convention_of,
+    expert_of,
+)
 
 _SCALES = Nvfp4.scales_dtype
 _BLOCK_BYTES = Nvfp4.block // 2
-
-
-class _Convention(NamedTuple):
-    codes: str
-    global_scale: str
-    global_shape: tuple[int, ...]
-    divides: bool
-
-
-_CONVENTIONS = {
-    "modelopt": _Convention("weight", "weight_scale_2", (), divides=False),
-    "compressed-tensors": _Convention("weight_packed", "weight_global_scale", (1,), divides=True),
-}
 
 
 class _Stack(NamedTuple):
@@ -52,15 +48,9 @@ def load_experts(
         experts: those to read, in this order, such as one rank's share. The default is all.
     """
     check_flag("gated", gated)
-    prefix = _with_dot(prefix)
-    if experts is not None and (len(experts) == 0 or min(experts) < 0):
-        raise ValueError(f"experts must hold at least one number, and none below 0, but got {experts!r}")
+    prefix, experts = checked_prefix(prefix), checked_experts(experts)
     with Checkpoint(Path(path)) as checkpoint:
-        names = [name for name in checkpoint.files if name.startswith(prefix)]
-        if smoothed := [name for name in names if name.endswith("pre_quant_scale")]:
-            raise ValueError(f"{smoothed[0]} scales the activations, which moe does not do")
-        if not gated and (gates := [name for name in names if "gate_" in name.removeprefix(prefix)]):
-            raise ValueError(f"gated must be True, since the checkpoint has {gates[0]}")
+        names = _checked_names(checkpoint, prefix, gated)
         reader = _Reader(checkpoint, prefix, names, experts)
         first, label = reader.read(("gate", "up") if gated else ("up",))
         rows, k = first.codes.shape[1] // (1 + gated), 2 * first.codes.shape[2]
@@ -72,26 +62,63 @@ def load_experts(
     return _from_stack(first), _from_stack(second)
 
 
+def _checked_names(checkpoint: Checkpoint, prefix: str, gated: bool) -> list[str]:
+    """Those under the prefix, without it."""
+    if not checkpoint.files:
+        raise ValueError(f"path must hold tensors in safetensors files, but {checkpoint.path} has none")
+    names = [name.removeprefix(prefix) for name in checkpoint.files if name.startswith(prefix)]
+    weights = [name for name in names if WEIGHT.fullmatch(name) or FUSED_WEIGHT.fullmatch(name)]
+    if not weights:
+        layers = {found[0] for name in checkpoint.files if (found := re.match(r".*experts(?=\.)", name))}
+        if names and (not layers or prefix[:-1] in layers):
+            raise ValueError(
+                f"{prefix}{min(names)} has a name that is neither ModelOpt's nor compressed-tensors' "
+                "for an up_proj, gate_proj or down_proj"
+            )
+        hint = f"; it has, for one, {min(layers)!r}" if layers else ""
+        raise ValueError(
+            f"prefix must begin the names of a layer's experts in {checkpoint.path}, but got {prefix!r}{hint}"
+        )
+    check_not_smoothed(prefix, names)
+    gates = [name for name in names if "gate_" in name]
+    if gates and not gated:
+        raise ValueError(f"gated must be True, since the checkpoint has {prefix}{gates[0]}")
+    if gated and not gates and any("up_proj" in name for name in weights):
+        raise ValueError(
+            f"gated must be False, or every gate_proj under {prefix} is missing from {checkpoint.path}"
+        )
+    return names
+
+
+def _count_experts(prefix: str, names: list[str]) -> int:
+    numbered = sorted((number, name) for name in names if (number := expert_of(name)) is not None)
+    last, name = numbered[-1]
+    with_weights = max(number for number, name in numbered if WEIGHT.fullmatch(name))
+    if last > with_weights:
+        raise ValueError(
+            f"{prefix}{name} is of an expert with no weights, which end at "
+            f"expert {with_weights:.0f}: pass experts= to read without it"
+        )
+    if last >= MAX_EXPERTS:
+        raise ValueError(
+            f"{prefix}{name} is past the {MAX_EXPERTS} experts that a layer may have: "
+            "pass experts= to read some"
+        )
+    return int(last) + 1
+
+
 class _Reader:
     def __init__(
         self, checkpoint: Checkpoint, prefix: str, names: list[str], experts: Sequence[int] | None
     ) -> None:
-        self.checkpoint, self.prefix, self.chosen = checkpoint, prefix, experts
-        self.numbers = {
-            int(found[1]) for name in names if (found := re.match(r"(\d+)\.", name.removeprefix(prefix)))
-        }
-        if not names:
-            layers = {found[0] for name in checkpoint.files if (found := re.match(r".*experts(?=\.)", name))}
-            hint = f"; it has, for one, {min(layers)!r}" if layers else ""
-            raise ValueError(f"prefix must begin a name in {checkpoint.path}, but got {prefix!r}{hint}")
-        divides = any(name.endswith(("weight_packed", "weight_global_scale")) for name in names)
-        self.convention = _CONVENTIONS["compressed-tensors" if divides else "modelopt"]
+        self.checkpoint, self.prefix, self.names, self.chosen = checkpoint, prefix, names, experts
+        self.convention = convention_of(names)
 
     def read(self, parts: tuple[str, ...], shape: tuple[int, ...] | None = None) -> tuple[_Stack, str]:
         """The projections `parts`, one under another, with a name of theirs. `shape` is their codes'."""
-        if not self.numbers:
+        if not any(map(WEIGHT.fullmatch, self.names)):
             return self._read_fused(parts, shape), f"{self.prefix}{'_'.join(parts)}_proj"
-        experts = range(max(self.numbers) + 1) if self.chosen is None else self.chosen
+        experts = self.chosen or range(_count_experts(self.prefix, self.names))
         stems = [f"{self.prefix}{expert}.{part}_proj." for expert in experts for part in parts]
         label = stems[0] + self.convention.codes
         rows, row_bytes = shape[1:] if shape else self._codes(label, 2).shape
@@ -160,75 +187,3 @@ def _from_stack(stack: _Stack) -> QuantizedExperts:
     return QuantizedExperts(
         NVFP4Tensor(codes, _scale_layout.swizzle(scales, rows).flatten(1).view(_SCALES), factors)
     )
-
-
-def save_experts(
-    path: str | os.PathLike[str],
-    prefix: str,
-    gate_up: QuantizedExperts,
-    down: QuantizedExperts,
-    *,
-    convention: str = "modelopt",
-) -> None:
-    """Writes NVFP4 experts to a safetensors file, whole or not at all.
-
-    Args:
-        path: a `.safetensors` file, or a folder for `model.safetensors`. The file keeps its other tensors.
-        convention: "modelopt" or "compressed-tensors".
-    """
-    check_choice("convention", convention, tuple(_CONVENTIONS))
-    prefix, first, second = _with_dot(prefix), _checked("gate_up", gate_up), _checked("down", down)
-    (experts, hidden, row_bytes), (_, _, inner_bytes) = first.codes.shape, second.codes.shape
-    if second.codes.shape[:2] != (experts, 2 * row_bytes) or hidden not in (2 * inner_bytes, 4 * inner_bytes):
-        shape = *second.codes.shape[:2], 2 * inner_bytes
-        raise wrong_shape(
-            "down", shape, f"be [E, K, I] for a gate_up of shape {[experts, hidden, 2 * row_bytes]}"
-        )
-    tensors: dict[str, Tensor] = {}
-    for weight, parts in (
-        (first, ("gate", "up") if hidden == 4 * inner_bytes else ("up",)),
-        (second, ("down",)),
-    ):
-        tensors |= dict(_named_tensors(prefix, weight, parts, _CONVENTIONS[convention]))
-    replace_tensors(Path(path), prefix, tensors)
-
-
-def _checked(name: str, weight: object) -> NVFP4Tensor:
-    packed = weight.packed if isinstance(weight, QuantizedExperts) else None
-    if not isinstance(packed, NVFP4Tensor):
-        got = type(weight).__name__ if packed is None else f"one that holds a {type(packed).__name__}"
-        raise TypeError(f"{name} must be a result of quantize_experts for NVFP4, but got {got}")
-    Nvfp4().check_weight(name, *Nvfp4().unpack(packed))
-    return packed.to("cpu")
-
-
-def _named_tensors(
-    prefix: str, weight: NVFP4Tensor, parts: tuple[str, ...], convention: _Convention
-) -> Iterator[tuple[str, Tensor]]:
-    experts, rows, row_bytes = weight.codes.shape
-    scales = _scale_layout.unswizzle(weight.block_scales, rows, row_bytes // _BLOCK_BYTES)
-    factors = weight.global_scales.view(experts, -1).expand(experts, rows)
-    for expert in range(experts):
-        pieces = (tensor[expert].chunk(len(parts)) for tensor in (weight.codes, scales, factors))
-        for part, codes, block_scales, row_factors in zip(parts, *pieces, strict=True):
-            stem, factor = f"{prefix}{expert}.{part}_proj.", row_factors[0]
-            if not (factor.isfinite() and (row_factors == factor).all()):
-                raise ValueError(
-                    f"{stem}{convention.global_scale} must be one finite number for all of its rows"
-                )
-            # A file holds no two views of one tensor.
-            yield stem + convention.codes, codes.clone(memory_format=torch.contiguous_format)
-            yield (
-                stem + "weight_scale",
-                block_scales.clone(memory_format=torch.contiguous_format).view(_SCALES),
-            )
-            yield (
-                stem + convention.global_scale,
-                (1 / factor if convention.divides else factor.clone()).view(convention.global_shape),
-            )
-
-
-def _with_dot(prefix: str) -> str:
-    if not isinstance(prefix, str) or not prefix.strip("."):
-        raise ValueError(f"prefix must be a name such as 'model.layers.0.mlp.experts', but got {prefix!r}")
-    return prefix.removesuffix(".") + "."

@@ -1,0 +1,97 @@
+"""Packs a model's expert weights, and later a trainer's weights in their place."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.parametrize import is_parametrized
+from transformers import PreTrainedModel
+
+from .. import QuantizedExperts, quantize_experts
+from .._checks import check_dtype, check_rank, checked_weight
+from ._activation import find_activation
+from ._experts import PREFIX, checked_activation, in_our_layout, weight_names
+from ._options import experts_modules, link_config, options_of, set_options
+
+_AXES = ("E", "N", "K")
+_DEFAULTS = {"four_over_six": False, "arithmetic": "flashinfer"}
+
+
+def freeze_experts(
+    model: PreTrainedModel, recipe: str, *, four_over_six: bool | None = None, arithmetic: str | None = None
+) -> None:
+    """Puts packed weights in place of each of the model's expert weights, and runs it under `recipe`.
+
+    The options default to the model's `prime_options`. The originals are freed one by one. All else stays as
+    it is, and can still be trained.
+    """
+    given: dict[str, Any] = {
+        name: value
+        for name, value in zip(_DEFAULTS, (four_over_six, arithmetic), strict=True)
+        if value is not None
+    }
+    models, modules = (
+        [part for part in model.modules() if isinstance(part, PreTrainedModel)],
+        experts_modules(model),
+    )
+    if not (models and modules):
+        raise ValueError(
+            f"model must use the experts interface of transformers, but {type(model).__name__} does not"
+        )
+    for part in models:
+        link_config(part)
+    # Nothing changes until all is known to work.
+    for name, module in modules.items():
+        # This checks the options, and computes nothing.
+        nothing = torch.empty(1, 8, 32, dtype=torch.bfloat16, device="meta")
+        quantize_experts(nothing, recipe, **_quantizer_options(module) | given)
+        _check_module(name, module)
+    for part in models:
+        if experts_modules(part):
+            part.set_experts_implementation(PREFIX + recipe)
+    for module in modules.values():
+        set_options(module, _quantizer_options(module) | given)
+        for name in weight_names(module):
+            frozen = _quantized(recipe, module, name, getattr(module, name))
+            delattr(module, name)
+            setattr(module, name, frozen)
+        module.register_load_state_dict_pre_hook(partial(_quantize_state, recipe))
+
+
+def _check_module(path: str, module: Any) -> None:
+    # PEFT moves the module that it adapts to `base_layer`.
+    if path.endswith(".base_layer") or is_parametrized(module):
+        raise ValueError(
+            f"{path} must have no adapter or parametrization, since those need its BF16 weights: "
+            "merge them first, as merge_and_unload does"
+        )
+    checked_activation(module)
+    for name in weight_names(module):
+        if isinstance(weight := getattr(module, name), QuantizedExperts):
+            raise ValueError(f"model must have its original weights, but {name} is already frozen")
+        if checked_weight(name, in_our_layout(module, weight, False), _AXES).is_meta:
+            raise ValueError(f"{name} must be loaded, but is on the meta device")
+
+
+def _quantizer_options(module: Any) -> dict[str, Any]:
+    options = options_of(module)
+    return {name: options.get(name, default) for name, default in _DEFAULTS.items()}
+
+
+def _quantized(recipe: str, module: Any, name: str, weight: Tensor) -> QuantizedExperts:
+    interleaved = name == weight_names(module)[0] and find_activation(module).interleaved
+    weight = in_our_layout(module, weight.detach(), interleaved).contiguous()
+    return quantize_experts(weight, recipe, forward_only=True, **_quantizer_options(module))
+
+
+def _quantize_state(recipe: str, module: Any, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """Turns a trainer's weights into the frozen ones' state, which is then loaded in place."""
+    for name in weight_names(module):
+        key, frozen = prefix + name, getattr(module, name)
+        if key in state and isinstance(frozen, QuantizedExperts):
+            weight, device = state.pop(key), next(frozen.buffers()).device
+            check_dtype(key, weight, torch.bfloat16, torch.float32, torch.float16)
+            check_rank(key, weight, _AXES)
+            weight = weight.to(weight.device if device.type == "meta" else device, torch.bfloat16)
+            state.update(_quantized(recipe, module, name, weight).state_dict(prefix=f"{key}."))

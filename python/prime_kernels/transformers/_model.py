@@ -1,0 +1,100 @@
+"""Wraps methods of `PreTrainedModel`, so that none ignores our settings or loses frozen weights."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from .. import RECIPES, QuantizedExperts
+from ._experts import PREFIX
+from ._options import experts_modules, link_config
+
+NAMES = {PREFIX + recipe: recipe for recipe in RECIPES}
+_EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts"
+
+
+def _wraps_method(wrapper: Callable[..., Any]) -> None:
+    """Puts `wrapper` in place of the method of its name, which it takes first."""
+    original = getattr(PreTrainedModel, wrapper.__name__)
+
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(PreTrainedModel, wrapper.__name__, method)
+
+
+def _no_effect(name: str, model: PreTrainedModel) -> ValueError:
+    return ValueError(
+        f"experts_implementation={name!r} would have no effect: {type(model).__name__} "
+        "does not use the experts interface in this version of transformers"
+    )
+
+
+def _check_uses_interface(model: PreTrainedModel, name: Any) -> None:
+    has_experts = any(type(part).__name__.endswith("Experts") for part in model.modules())
+    if name in NAMES and has_experts and not experts_modules(model):
+        raise _no_effect(name, model)
+
+
+@_wraps_method
+def get_correct_experts_implementation(
+    original: Any, model: PreTrainedModel, requested_experts: str | None
+) -> str:
+    """Version 5.6 knows only its own names, and every version lets a model ignore the one it is given."""
+    if requested_experts not in NAMES:
+        return original(model, requested_experts)
+    if (
+        any(getattr(model.config, name, None) for name in _EXPERT_COUNTS)
+        and not model._can_set_experts_implementation()
+    ):
+        raise _no_effect(requested_experts, model)
+    return requested_experts
+
+
+@_wraps_method
+def post_init(original: Any, model: PreTrainedModel) -> None:
+    original(model)
+    _check_uses_interface(model, model.config._experts_implementation)
+    link_config(model)
+
+
+@_wraps_method
+def set_experts_implementation(original: Any, model: PreTrainedModel, experts_implementation: Any) -> None:
+    """Transformers passes over a submodel that cannot take the name, and some that can."""
+    parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
+    if isinstance(experts_implementation, dict):
+        configs = {
+            key: getattr(model.config, key, None) if key else model.config for key in experts_implementation
+        }
+        wanted = [
+            (part, experts_implementation[key])
+            for key, config in configs.items()
+            for part in parts
+            if part.config is config
+        ]
+    else:
+        wanted = [(model, experts_implementation)]
+    for part, name in wanted:
+        _check_uses_interface(part, name)
+    original(model, experts_implementation)
+    for part in parts:
+        link_config(part)
+    if not isinstance(experts_implementation, dict):
+        for module in experts_modules(model).values():
+            if NAMES.keys() & {experts_implementation, module.config._experts_implementation}:
+                module.config._experts_implementation_internal = experts_implementation
+
+
+@_wraps_method
+def save_pretrained(original: Any, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    if any(
+        isinstance(part, QuantizedExperts)
+        for module in experts_modules(model).values()
+        for part in module.children()
+    ):
+        raise ValueError(
+            "from_pretrained could not read frozen experts: save the model's state_dict, or use save_experts"
+        )
+    return original(model, *args, **kwargs)

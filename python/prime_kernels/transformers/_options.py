@@ -1,0 +1,44 @@
+"""Finds a model's experts modules, and the `prime_options` that apply to each."""
+
+from typing import Any
+
+import torch
+
+
+def experts_modules(model: torch.nn.Module) -> dict[str, Any]:
+    """Those that use the experts interface, by name."""
+    return {
+        name: part
+        for name, part in model.named_modules()
+        if hasattr(part, "has_gate") and hasattr(part, "is_transposed")
+    }
+
+
+def link_config(model: Any) -> None:
+    """A module knows only its own config, which may be the model's `text_config`."""
+    for module in experts_modules(model).values():
+        if not any(config is model.config for config in _configs(module)):
+            module._prime_outer_configs = (*_configs(module)[1:], model.config)
+
+
+def options_of(module: Any) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for config in _configs(module):
+        for name, value in (getattr(config, "prime_options", None) or {}).items():
+            if name in options and options[name] != value:
+                raise ValueError(
+                    f"prime_options must agree between a model's configs, but {name} is {value!r} in "
+                    f"{type(config).__name__} and {options[name]!r} in one inside it"
+                )
+            options[name] = value
+    return options
+
+
+def set_options(module: Any, options: dict[str, Any]) -> None:
+    for config in _configs(module):
+        if (own := getattr(config, "prime_options", None)) or config is module.config:
+            config.prime_options = (own or {}) | options
+
+
+def _configs(module: Any) -> tuple[Any, ...]:
+    return module.config, *getattr(module, "_prime_outer_configs", ())

@@ -1,0 +1,70 @@
+"""Checkpoints of NVFP4 experts, made without the package."""
+
+import json
+
+import torch
+from reference import decode_nvfp4
+from safetensors.torch import save_file
+
+PREFIX = "model.layers.1.mlp.experts"
+EXPERTS, DIM, INNER = 12, 96, 160
+SHAPES = {"gate": (INNER, DIM), "up": (INNER, DIM), "down": (DIM, INNER)}
+CONVENTIONS = ("modelopt", "compressed-tensors")
+
+
+def checkpoint(convention="modelopt"):
+    """Random tensors by name, and the `gate_up` and `down` that they stand for, in FP64."""
+    tensors, values = (
+        {"model.layers.10.mlp.experts.0.up_proj.weight": torch.ones(3)},
+        {part: [] for part in SHAPES},
+    )
+    for expert in range(EXPERTS):
+        for part, (rows, k) in SHAPES.items():
+            stem, factor = f"{PREFIX}.{expert}.{part}_proj.", torch.rand(()) / 2000 + 1e-4
+            codes = torch.randint(256, (rows, k // 2), dtype=torch.uint8)
+            scales = torch.randint(0x50, 0x7F, (rows, k // 16), dtype=torch.uint8)
+            tensors[stem + "weight_scale"] = scales.view(torch.float8_e4m3fn)
+            if convention == "modelopt":
+                tensors |= {
+                    stem + "weight": codes,
+                    stem + "weight_scale_2": factor,
+                    stem + "input_scale": torch.ones(()),
+                }
+            else:
+                tensors |= {stem + "weight_packed": codes, stem + "weight_global_scale": 1 / factor[None]}
+            values[part].append(decode_nvfp4(codes, scales).double() * factor)
+    gate, up, down = (torch.stack(experts) for experts in values.values())
+    return tensors, (torch.cat([gate, up], 1), down)
+
+
+def fused(tensors):
+    """With the gate's global scale for both halves."""
+
+    def stack(part, suffix):
+        return torch.stack([tensors[f"{PREFIX}.{expert}.{part}_proj.{suffix}"] for expert in range(EXPERTS)])
+
+    result = {}
+    for name, parts in (("gate_up", ("gate", "up")), ("down", ("down",))):
+        stem = f"{PREFIX}.{name}_proj"
+        result[stem] = torch.cat([stack(part, "weight") for part in parts], 1)
+        result[f"{stem}_weight_scale"] = torch.cat([stack(part, "weight_scale") for part in parts], 1)
+        result[f"{stem}_weight_scale_2"] = stack(parts[0], "weight_scale_2")
+    return result
+
+
+def write(folder, tensors, shards=0):
+    if not shards:
+        return save_file(tensors, folder / "model.safetensors")
+    files = {name: f"model-{index % shards}.safetensors" for index, name in enumerate(tensors)}
+    for file in set(files.values()):
+        save_file({name: tensor for name, tensor in tensors.items() if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+
+
+def assert_holds(loaded, values):
+    for weight, want in zip(loaded, values, strict=True):
+        torch.testing.assert_close(weight.dequantize().cpu().double(), want, rtol=2**-8, atol=0)
+
+
+def parts(weights):
+    return [part for weight in weights for part in weight.state_dict().values()]

@@ -1,0 +1,46 @@
+"""Tiny random models of transformers."""
+
+import torch
+import transformers
+
+COMMON = {
+    "vocab_size": 96,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "initializer_range": 0.15,
+}
+SHARED = {
+    "n_routed_experts": 4,
+    "moe_intermediate_size": 96,
+    "first_k_dense_replace": 0,
+    "n_group": 1,
+    "topk_group": 1,
+}
+MODELS = {
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 96},
+    "mixtral": {"num_local_experts": 4},
+    "deepseek_v3": SHARED
+    | {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8},
+    "glm4_moe": SHARED | {"head_dim": 32},
+    "gpt_oss": {"num_local_experts": 4, "head_dim": 32},
+}
+
+
+def tiny(kind, device="cpu", implementation="eager", **changes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **COMMON | MODELS[kind] | changes)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, dtype=torch.bfloat16, experts_implementation=implementation, attn_implementation="eager"
+    )
+    for name, parameter in model.named_parameters():
+        if name.endswith("proj_bias"):
+            torch.nn.init.normal_(parameter)
+    return model.to(device)
+
+
+def experts_of(model):
+    return model.model.layers[0].mlp.experts
