@@ -79,8 +79,13 @@ DENSE = {
     "linear_split": "`batch_invariant=False`, K = 32768, 1 to 512 rows",
     "rmsnorm_nvfp4": "`rmsnorm_quantize`",
     "fp8_matmul_bf16": "`fp8.matmul`, 8192 rows",
+}
+OPTIMIZER = {
     "adamw_fp32_torch": "`AdamW` in FP32",
     "adamw_bf16_torch": "`AdamW` in BF16",
+    "adamw_bf16_mxfp8": "the same, writing an MXFP8 copy",
+    "adamw_stochastic_bf16": "`stochastic_rounding=True`, with BF16 moments",
+    "adamw_stochastic_fp32": "the same with FP32 moments",
 }
 CPU = {"nvfp4_forward_cpu": "`nvfp4_moe.grouped_gemm`", "mxfp8_forward_cpu": "`mxfp8_moe.grouped_gemm`"}
 
@@ -100,7 +105,8 @@ def table(cells: Cells, rows: dict[str, str], *columns: Column, names_rows: bool
 
 
 def tables() -> dict[str, str]:
-    main, other = (json.loads(file.read_bytes()) for file in (MAIN, FOLDER / "other_models.json"))
+    files = MAIN, FOLDER / "other_models.json", FOLDER / "optimizer.json"
+    main, other, optimizer = (json.loads(file.read_bytes()) for file in files)
     cells = main["cells"]
     peak = where("model", "qwen3", "Qwen3's peak", lambda cells: f"{cells[0]['peak_bytes'] / 2**30:.1f} GiB")
     training = STEPS | {"layer_bf16_forward": 'forward alone, `"bf16"`'}
@@ -118,6 +124,8 @@ def tables() -> dict[str, str]:
         "other_models": table(other["cells"], STEPS | ROLLOUTS, *by_model),
         "kernels": table(cells, KERNELS, AGAINST, MEAN, RATE),
         "dense": table(cells, DENSE, AGAINST, MEAN, TIME),
+        "optimizer": f"On an {optimizer['machine']['device']}:\n\n"
+        + table(optimizer["cells"], OPTIMIZER, AGAINST, MEAN, TIME),
         "host": markdown(["call", "µs"], [[name, f"{us:.0f}"] for name, us in main["host_us"].items()]),
         "cpu": table(cells, CPU, AGAINST, MEAN),
     }
