@@ -17,7 +17,7 @@ Gradients = tuple[Tensor | None, ...]
 
 def save_with_tether(ctx: Any, like: Tensor, *tensors: Tensor | None) -> Tensor | None:
     """In place of `save_for_backward`. The forward returns the result, last."""
-    # A compiled graph's second derivative is torch's to refuse.
+    # The compiler would drop it, since no kernel of the backward reads it.
     tether = None if torch.compiler.is_compiling() else like.new_empty(0, dtype=torch.bfloat16)
     ctx.save_for_backward(*tensors, tether)
     return tether
