@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from ._checks import check_beside, check_dtype, check_flag, check_is_tensor, checked_weight, wrong_shape
-from ._formats import FORMATS, GradientFormat, Operand, dequantize_weight
+from ._formats import FORMATS, GradientFormat, Operand, as_integers, dequantize_weight
 from ._gemm import Weight
 from ._recipe import Recipe, checked_recipe
 
 _AXES = ("E", "N", "K")
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _TRANSPOSED = "transposed_"
 
 
@@ -94,7 +93,7 @@ class QuantizedExperts(torch.nn.Module):
     def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedExperts":
         def move(part: Tensor) -> Tensor:
             # A module's casts leave integers alone, all but `type`.
-            integers = part.view(_INTEGERS[part.itemsize])
+            integers = as_integers(part)
             moved = function(integers)
             return (moved if moved.dtype == integers.dtype else integers.to(moved.device)).view(part.dtype)
 

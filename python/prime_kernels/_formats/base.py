@@ -13,6 +13,7 @@ from .._library import native_op, opaque_op
 
 # A row of codes is padded with zeros to a multiple of this.
 _WIDTH_MULTIPLE = 32
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 Shapes = tuple[tuple[int, ...], tuple[int, ...]]
 
@@ -175,6 +176,11 @@ def dequantize_rows(rows: Operand, offsets: Tensor | None = None) -> Tensor:
 
 def dequantize_weight(weight: Operand) -> Tensor:
     return weight.data if weight.scales is None else _dequantize_weights(*weight.tagged())
+
+
+def as_integers(part: Tensor) -> Tensor:
+    """A view that a wrapper's cast of floats leaves alone."""
+    return part.view(_INTEGERS[part.itemsize])
 
 
 def one_group(matrix: Tensor) -> Tensor:

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import register_pytree_node
 
-from .._formats import Operand, dequantize_rows
-
-_INTEGERS = {1: torch.uint8, 4: torch.int32}
+from .._formats import Operand, as_integers, dequantize_rows
 
 
 class QuantizedRows:
@@ -55,7 +53,7 @@ def _is_inside_function() -> bool:
 def _flatten(rows: QuantizedRows) -> tuple[list[Any], Any]:
     """As integers, since FSDP casts the floats that it finds."""
     dtypes = tuple(getattr(part, "dtype", None) for part in rows.parts)
-    parts = [part.view(_INTEGERS[part.itemsize]) if isinstance(part, Tensor) else part for part in rows.parts]
+    parts = [as_integers(part) if isinstance(part, Tensor) else part for part in rows.parts]
     return parts + ([] if rows.anchor is None else [rows.anchor]), (
         tuple(rows.shape),
         rows.recipe,

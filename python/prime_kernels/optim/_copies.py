@@ -1,7 +1,6 @@
 """The quantized copies of the weights, which a step writes."""
 
 import operator
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -44,7 +43,7 @@ class Watch:
         copy = _make_copy(local(self.param).detach(), self.kind)
         if isinstance(copy, QuantizedExperts):
             copy.register_forward_pre_hook(self._before_use)
-            copy.register_state_dict_pre_hook(partial(self._before_use))
+            copy.register_state_dict_pre_hook(self._before_use)
         return copy
 
     def parts_of(self, copy: Copy) -> tuple[Tensor, ...]:

@@ -33,8 +33,10 @@ def _no_effect(name: str, model: PreTrainedModel) -> ValueError:
 
 
 def _check_uses_interface(model: PreTrainedModel, name: Any) -> None:
+    if name not in NAMES:
+        return
     has_experts = any(type(part).__name__.endswith("Experts") for part in model.modules())
-    if name in NAMES and has_experts and not experts_modules(model):
+    if has_experts and not experts_modules(model):
         raise _no_effect(name, model)
 
 
