@@ -22,12 +22,14 @@ demo: .venv/build-tools
 	PRIME_KERNELS_ARCH=$${PRIME_KERNELS_ARCH:-native} $(INSTALL_PACKAGE)
 	$(BIN)/python examples/demo.py
 
+# The large tests run one at a time, since each takes up to 13 GiB.
 test wheels: export PRIME_KERNELS_REQUIRE := 1
 test: export PRIME_KERNELS_TWINS := 1
 test: .venv/dev-tools .venv/oldest-transformers
 	$(INSTALL_PACKAGE)
 	cargo test --release --locked
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal --ignore tests/test_large.py
+	$(BIN)/pytest tests/test_large.py
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(VENV)/oldest-transformers $(BIN)/pytest tests/test_transformers*.py
 
 # These three are for a GPU, after `make test`.
