@@ -70,6 +70,17 @@ def test_a_gradient_penalty_raises(device, call):
         got.square().sum().backward()
 
 
+@each_trained
+def test_a_compiled_gradient_penalty_raises(device, call):
+    torch.compiler.reset()
+    x, weight = leaves(device)
+    out = torch.compile(lambda x, w: call(x * 2, w * 2), fullgraph=True)(x, weight)
+    # Torch itself raises at the second pass, if the graph saved an input.
+    with pytest.raises(RuntimeError, match=r"first derivatives only|double backward"):
+        (slope,) = torch.autograd.grad((out + x * x).sum(), x, create_graph=True)
+        slope.square().sum().backward()
+
+
 def test_a_penalty_that_does_not_pass_through_us_works(device):
     x, weight = leaves(device)
     out = linear(x, weight[0])

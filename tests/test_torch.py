@@ -34,6 +34,7 @@ MADE_OF_OTHERS = {
     "_through_rmsnorm",
     "_sum_rows",
     "_one_group",
+    "_refuse_create_graph",
     "_no_gradient",
     "_fused_moe_mxfp8_result",
 }

@@ -3,6 +3,9 @@
 Our backward passes run kernels that autograd cannot see, often on quantized copies of the inputs. So each
 Function saves one more output, an empty tether. Under `create_graph` that ties the gradients to all of the
 inputs, through a node that raises. Torch's `once_differentiable` has no such tie.
+
+A compiled graph has none either, unless it happens to save an input that requires a gradient. Its backward
+pass refuses `create_graph` outright.
 """
 
 import functools
@@ -11,6 +14,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+
+from ._library import opaque_op
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -37,6 +42,21 @@ def first_order(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
         return _Refusal.apply(results, tether, *gradients)
 
     return guarded
+
+
+def guard_compiled(offsets: Tensor, gradient: Tensor) -> Tensor:
+    """The offsets for a backward pass's GEMMs, which is the cheapest way to keep a check in its graph."""
+    return _refuse_create_graph(offsets, gradient) if torch.compiler.is_compiling() else offsets
+
+
+@opaque_op(fake=lambda offsets, _: torch.empty_like(offsets))
+def _refuse_create_graph(offsets: Tensor, gradient: Tensor) -> Tensor:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "prime_kernels has first derivatives only, but a compiled backward pass was asked for "
+            "create_graph=True, and would drop the second derivative"
+        )
+    return offsets.clone()
 
 
 class _Refusal(torch.autograd.Function):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import _gemm
 from ._checks import autocast_input, check_beside, check_tensor, checked_weight, wrong_shape
-from ._first_order import first_order
+from ._first_order import first_order, guard_compiled
 from ._formats import Format
 from ._gemm import Weight, needs_gradient
 from ._recipe import Recipe
@@ -102,4 +102,5 @@ class _GroupedGemm(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, saved: list[Any], gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (offsets,) = _gemm.restore(ctx, saved)
+        offsets = guard_compiled(offsets, gradient)
         return *_gemm.backward(ctx.recipe, gradient.contiguous(), x, weight, offsets), None, None, None

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _gemm
-from .._first_order import first_order
+from .._first_order import first_order, guard_compiled
 from .._formats import Bf16, Operand
 from .._gemm import Weight, needs_gradient
 from .._library import native_op
@@ -113,7 +113,7 @@ class _Layer(torch.autograd.Function):
             # Unless the graph is retained, this lets `hidden` go before the largest tensor is made.
             ctx.maybe_clear_saved_tensors()
         needs_down, needs_weights, needs_gate_up_bias, needs_down_bias = ctx.needs_input_grad[2:6]
-        routing = Routing(*sort)
+        routing = Routing(guard_compiled(sort[0], gradient), *sort[1:])
         experts = Experts(ctx.recipe, ctx.activation, routing.offsets, routing.tokens, gate_up_bias)
         gradient, row_weights = gradient.contiguous(), topk_weights.flatten()[routing.slots]
 

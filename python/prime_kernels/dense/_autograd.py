@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _gemm
-from .._first_order import first_order
+from .._first_order import first_order, guard_compiled
 from .._formats import Operand, one_group
 from .._gemm import Weight
 from .._recipe import Recipe
@@ -75,6 +75,7 @@ class Linear(torch.autograd.Function):
         gradient = gradient.contiguous()
         if activated:
             gradient = _ops._through_activation(gradient, *activated, ctx.activation)
-        grad_x, grad_weight = _gemm.backward(ctx.recipe, gradient, x, weight, one_group(gradient))
+        offsets = guard_compiled(one_group(gradient), gradient)
+        grad_x, grad_weight = _gemm.backward(ctx.recipe, gradient, x, weight, offsets)
         grad_bias = _ops._sum_rows(gradient) if ctx.needs_input_grad[2] else None
         return grad_x, grad_weight, grad_bias, *[None] * 4
