@@ -22,7 +22,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from tqdm import trange
 
-from prime_kernels import moe
+from prime_kernels import grouped_experts
 from prime_kernels.mxfp8_moe import all_to_all_combine, all_to_all_dispatch
 
 BYTES, EXPERTS, TOP_K, HEAD_WIDTH = 256, 8, 2, 32
@@ -49,12 +49,12 @@ class Experts(nn.Module):
         sent_rows, received_rows = sent.sum(1).tolist(), received.sum(1).tolist()
 
         rows = all_to_all_dispatch(x[order // TOP_K], received_rows, sent_rows, self.group)
-        own_ids = (torch.repeat_interleave(received.flatten()) % received.shape[1])[:, None]
+        # They arrive by rank, and then by expert.
+        by_expert = (torch.repeat_interleave(received.flatten()) % received.shape[1]).argsort(stable=True)
         gate_up, down = (weight.to_local().bfloat16() for weight in (self.gate_up, self.down))  # type: ignore[attr-defined]
-        rows = moe(
-            rows, gate_up, down, own_ids, torch.ones_like(own_ids, dtype=torch.float32), **self.options
-        )
-        rows = all_to_all_combine(rows, sent_rows, received_rows, self.group)
+        offs = received.sum(0).cumsum(0, dtype=torch.int32)
+        rows = grouped_experts(rows[by_expert], gate_up, down, offs, **self.options)
+        rows = all_to_all_combine(rows[by_expert.argsort()], sent_rows, received_rows, self.group)
         return (rows[order.argsort()].unflatten(0, (-1, TOP_K)) * weights[..., None]).sum(1).to(x.dtype)
 
 

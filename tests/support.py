@@ -1,5 +1,6 @@
 """Seeded problems, and the comparisons that the tests share."""
 
+import collections
 import datetime
 import os
 import random
@@ -98,6 +99,19 @@ class RefuseKernels(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         assert op.namespace != "prime_rl", f"{op} ran before the call was refused"
         return op(*args, **kwargs or {})
+
+
+def count_ops(call):
+    """How often each of our ops runs. The profiler sees into compiled code, and changes nothing there."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        result = call()
+    names = (event.name for event in profile.events() if event.name.startswith("prime_rl::"))
+    return result, collections.Counter(names)
+
+
+def count_weight_quantizations(call):
+    result, counts = count_ops(call)
+    return result, sum(counts[f"prime_rl::quantize_{format}_weights"] for format in ("nvfp4", "mxfp8"))
 
 
 def assert_refused(call, arguments, cases):

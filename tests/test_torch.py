@@ -53,7 +53,7 @@ def layer_arguments(device):
     offsets, slots, tokens, positions = ops._sort_slots(layer.topk_ids, len(layer.down))
     x, gate_up, down = (("bf16", [tensor]) for tensor in (layer.x, layer.gate_up.mT, layer.down.mT))
     options = offsets, tokens, layer.gate_up_bias, "swiglu", False
-    activated, hidden = ops._gather_activate(*x, *gate_up, *options)
+    activated, hidden = ops._gather_activate(*x, *gate_up, *options, True)
     second = "bf16", [activated], *down, True, offsets, False
     rows = ops._multiply(*second)
     frozen = "nvfp4", list(ops.quantize_nvfp4_weights(layer.down))
@@ -72,7 +72,7 @@ def layer_arguments(device):
         "_infer": (*x, *gate_up, *down, *routed, "bf16", False, "prime", False),
         "_multiply": second,
         "_dequantize_weights": frozen,
-        "_gather_activate": (*x, *gate_up, *options),
+        "_gather_activate": (*x, *gate_up, *options, True),
         "_gather_differentiate": backward,
         "_gathered_weight_gradient": (layer.gradient, activated, offsets, tokens, False),
         "_quantize_gathered_columns": (layer.x, offsets, tokens, False),

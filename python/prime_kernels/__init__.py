@@ -5,13 +5,26 @@ from pathlib import Path
 from . import _native, dense, flash_moe, fp8, mxfp8_moe, nvfp4_moe, optim
 from ._checkpoint import load_experts, save_experts
 from ._frozen import QuantizedExperts, quantize_experts
-from ._layer import moe
+from ._layer import grouped_experts, moe
 from ._recipe import RECIPES
 from ._registry import KERNELS, backend, is_available, is_built, load, spec, status, unavailable_reason
 from .dense import QuantizedRows, linear, quantize_weight, rmsnorm_quantize
 
 __version__ = _native.VERSION
+# The forward GEMMs of a training step, by `op.name()`, for a policy of selective checkpointing to save.
+GEMM_OPS = frozenset(
+    f"prime_rl::{name}"
+    for name in (
+        "_gather_activate",
+        "_linear",
+        "_multiply",
+        "grouped_mxfp8_gemm",
+        "grouped_nvfp4_gemm",
+        "grouped_nvfp4_weight_only_gemm",
+    )
+)
 __all__ = [
+    "GEMM_OPS",
     "KERNELS",
     "RECIPES",
     "QuantizedExperts",
@@ -21,6 +34,7 @@ __all__ = [
     "flash_moe",
     "fp8",
     "get_include",
+    "grouped_experts",
     "is_available",
     "is_built",
     "linear",

@@ -238,12 +238,18 @@ def checked_forms(
         return _checked_frozen(name, weight, recipe, x)
     original = checked_weight(name, weight, _AXES)
     check_beside(name, original, "x", x)
+    return with_quantized(name, Weight(tuple(original.shape), original), quantized, recipe, x)
+
+
+def with_quantized(
+    name: str, weight: Weight, quantized: QuantizedExperts | None, recipe: Recipe, x: Tensor
+) -> Weight:
     if quantized is None:
-        return Weight(tuple(original.shape), original)
-    shape, _, rows, columns = _checked_frozen(f"{name}_quantized", quantized, recipe, x)
-    if original.shape != shape:
-        raise wrong_shape(f"{name}_quantized", shape, f"have the shape of {name}, {list(original.shape)}")
-    return Weight(shape, original, rows, columns)
+        return weight
+    forms = _checked_frozen(f"{name}_quantized", quantized, recipe, x)
+    if weight.shape != forms.shape:
+        raise wrong_shape(f"{name}_quantized", forms.shape, f"have the shape of {name}, {list(weight.shape)}")
+    return weight._replace(rows=forms.rows, columns=forms.columns)
 
 
 def _checked_frozen(name: str, weight: object, recipe: Recipe, x: Tensor) -> Weight:

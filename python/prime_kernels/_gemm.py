@@ -13,7 +13,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from ._checks import check_beside
 from ._first_order import save_with_tether
-from ._formats import ActivationFormat, Format, GradientFormat, Operand, dequantize_rows
+from ._formats import ActivationFormat, Bf16, Format, GradientFormat, Operand, dequantize_rows
 from ._recipe import Recipe
 from ._tracing import is_dynamic_slice
 
@@ -26,6 +26,8 @@ class Weight(NamedTuple):
     # Quantized along K for the forward product, and along N for the input gradient.
     rows: Operand | None = None
     columns: Operand | None = None
+    # Where two parameters hold the original, this has the second half of each expert's rows.
+    up: Tensor | None = None
 
     @staticmethod
     def checked(
@@ -36,11 +38,19 @@ class Weight(NamedTuple):
         check_beside(name, rows.data, x_name, x)
         return Weight(shape, None, rows, columns)
 
-    def along_k(self, recipe: Recipe) -> Operand:
-        if self.rows is not None:
-            return self.rows
+    def whole(self) -> Tensor:
         assert self.original is not None
-        return recipe.forward.b.quantize_weight(self.original)
+        return join(self.original, self.up)
+
+    def along_k(self, recipe: Recipe) -> Operand:
+        return recipe.forward.b.quantize_weight(self.whole()) if self.rows is None else self.rows
+
+    def along_n(self, recipe: Recipe, rows: Operand) -> Operand | None:
+        """What the backward pass would make, if its input gradient needs a form of its own."""
+        if self.columns is not None or recipe.input_gradient.b.name == Bf16.name:
+            return self.columns
+        is_original = self.original is not None and not recipe.saves_quantized
+        return weight_along_n(recipe, Operand(Bf16.name, self.whole()) if is_original else rows)
 
     def for_training(self, recipe: Recipe, saves: bool) -> tuple[Operand, Operand | None]:
         """The forward's operand, and if it `saves`, what the input gradient needs.
@@ -49,6 +59,10 @@ class Weight(NamedTuple):
         """
         rows = self.along_k(recipe)
         return rows, to_save(recipe, self.original, rows, self.columns) if saves else None
+
+
+def join(gate: Tensor, up: Tensor | None) -> Tensor:
+    return gate if up is None else torch.cat([gate, up], 1)
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
@@ -83,7 +97,7 @@ def to_save(
     """The one form of an operand that the other operand's gradient starts from."""
     if columns is not None:
         return columns
-    return rows if original is None or recipe.saves_quantized else Operand("bf16", original)
+    return rows if original is None or recipe.saves_quantized else Operand(Bf16.name, original)
 
 
 def save(

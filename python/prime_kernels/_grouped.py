@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from . import _gemm
+from ._cache import WeightCache, cached
 from ._checks import autocast_input, check_beside, check_tensor, checked_weight, wrong_shape
 from ._first_order import first_order, guard_compiled
-from ._formats import Format
+from ._formats import Format, Operand
 from ._gemm import Weight, needs_gradient
 from ._recipe import Recipe
 
@@ -34,9 +35,19 @@ def checked_activations(name: str, matrix: Tensor, offsets_name: str, offsets: T
 
 
 def grouped_gemm(
-    names: Names, recipe: Recipe, matrix: Tensor, weight: object, quantized: object, offsets: Tensor
+    names: Names,
+    recipe: Recipe,
+    matrix: Tensor,
+    weight: object,
+    quantized: object,
+    offsets: Tensor,
+    cache: WeightCache | None,
+    for_gradient: Operand | None = None,
 ) -> Tensor:
-    """`weight` is `[E, K, N]`, in BF16 or packed in the recipe's format. `quantized` is packed, or None."""
+    """`weight` is `[E, K, N]`, in BF16 or packed in the recipe's format. `quantized` is packed, or None.
+
+    `for_gradient` is what the input gradient starts from, if the caller has that too.
+    """
     matrix = checked_activations(names.matrix, matrix, names.offsets, offsets)
     forms = _checked_forms(names, recipe.forward.b, weight, quantized, matrix)
     experts, n, k = forms.shape
@@ -50,6 +61,9 @@ def grouped_gemm(
             (experts, k, n),
             f"be [E, K, N] with K = {matrix.shape[1]}, the width of {names.matrix}",
         )
+    if for_gradient is not None:
+        forms = forms._replace(columns=for_gradient)
+    (forms,) = cached(cache, recipe, matrix.device, forms)
     if needs_gradient(matrix, forms.original):
         return _GroupedGemm.apply(matrix, forms.original, offsets, recipe, forms)[0]
     return _gemm.forward(
@@ -69,14 +83,13 @@ def _checked_forms(names: Names, format: Format, weight: object, quantized: obje
     original = weight.mT
     if quantized is None:
         return Weight(tuple(original.shape), original)
-    (experts, n, k), _, rows, columns = _checked_packed(
-        "weight_quantized", format, quantized, names.matrix, matrix
-    )
+    forms = _checked_packed("weight_quantized", format, quantized, names.matrix, matrix)
+    experts, n, k = forms.shape
     if weight.shape != (experts, k, n):
         raise wrong_shape(
             "weight_quantized", (experts, k, n), f"have the shape of {names.weight}, {list(weight.shape)}"
         )
-    return Weight(tuple(original.shape), original, rows, columns)
+    return forms._replace(original=original)
 
 
 def _checked_packed(name: str, format: Format, packed: object, matrix_name: str, matrix: Tensor) -> Weight:

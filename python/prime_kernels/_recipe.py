@@ -39,6 +39,7 @@ class Gradient(NamedTuple):
 @dataclass(frozen=True)
 class Recipe:
     name: str
+    backward: str
     # x by the weight; the output's gradient by the weight; the output's gradient by x.
     forward: Forward
     input_gradient: Gradient
@@ -51,15 +52,20 @@ class Recipe:
         rows = self.forward.a
         return rows.name, rows.four_over_six, rows.arithmetic, rows.exact
 
+    def weight_options(self) -> tuple[str, bool, str, str, bool]:
+        """All that decides the quantized forms of a weight, in the order of `checked_recipe`."""
+        weights = self.forward.b
+        return self.name, weights.four_over_six, weights.arithmetic, self.backward, weights.exact
+
 
 def _make(name: str, four_over_six: bool, arithmetic: str, backward: str, exact: bool) -> Recipe:
     activations, weights, own_backward = _RECIPES[name]
-    gradients, saves_quantized = _BACKWARDS[own_backward or backward]
+    backward = own_backward or backward
+    gradients, saves_quantized = _BACKWARDS[backward]
     options = four_over_six, arithmetic, exact
     gradient = Gradient(gradients(*options), gradients(*options))
-    return Recipe(
-        name, Forward(activations(*options), weights(*options)), gradient, gradient, saves_quantized
-    )
+    forward = Forward(activations(*options), weights(*options))
+    return Recipe(name, backward, forward, gradient, gradient, saves_quantized)
 
 
 # Making one for each call would add a tenth to its host time.

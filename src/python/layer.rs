@@ -79,27 +79,32 @@ pub fn _gather_activate<'py>(
     weight_format: &str,
     weight: Vec<Object<'py>>,
     offsets: Object<'py>,
-    tokens: Object<'py>,
+    tokens: Option<Object<'py>>,
     bias: Option<Object<'py>>,
     activation: &str,
     exact: bool,
-) -> PyResult<(Object<'py>, Object<'py>)> {
+    keeps_hidden: bool,
+) -> PyResult<Vec<Object<'py>>> {
     let operands = [
         OperandInput::tagged("matrix", matrix_format, matrix)?,
         OperandInput::tagged("weight", weight_format, weight)?,
     ];
-    let mut gemm =
-        GemmCall::by_weights("_gather_activate", operands, true, Some(offsets), Some(tokens), exact)?;
+    let mut gemm = GemmCall::by_weights("_gather_activate", operands, true, Some(offsets), tokens, exact)?;
     let GemmShape { groups, columns, .. } = gemm.gemm.shape;
     let mut epilogue = Epilogue::activating(activation.parse()?, columns)?;
     epilogue.bias = gemm.input("bias", bias, DType::Bf16, &[groups, columns])?;
-    let (activated, hidden);
+    let activated;
     (activated, epilogue.out) = gemm.output(epilogue.width, DType::Bf16)?;
-    (hidden, gemm.gemm.out) = gemm.output(columns, DType::Bf16)?;
+    let mut results = vec![activated];
+    if keeps_hidden {
+        let hidden;
+        (hidden, gemm.gemm.out) = gemm.output(columns, DType::Bf16)?;
+        results.push(hidden);
+    }
     gemm.gemm.epilogue = Some(epilogue);
     // SAFETY: each tensor has the width that `Epilogue` documents.
     unsafe { gemm.call.lower.gemm(gemm.gemm, false) }?;
-    Ok((activated, hidden))
+    Ok(results)
 }
 
 #[pyfunction]
@@ -111,7 +116,7 @@ pub fn _gather_differentiate<'py>(
     weight: Vec<Object<'py>>,
     blocks_along_k: bool,
     offsets: Object<'py>,
-    tokens: Object<'py>,
+    tokens: Option<Object<'py>>,
     bias: Option<Object<'py>>,
     activation: &str,
     exact: bool,
@@ -129,7 +134,7 @@ pub fn _gather_differentiate<'py>(
         operands,
         blocks_along_k,
         Some(offsets),
-        Some(tokens),
+        tokens,
         exact,
     )?;
     let GemmShape { groups, rows, columns: width, .. } = gemm.gemm.shape;

@@ -1,6 +1,6 @@
-"""The fused expert layer, which `prime_kernels.moe` and `flash_moe` both run: route, experts, combine."""
+"""The fused expert layer, which `moe`, `grouped_experts` and `flash_moe` run: route, experts, combine."""
 
 from ._autograd import infer, run
-from ._moe import check_projections, moe
+from ._moe import check_projections, grouped_experts, moe
 
-__all__ = ["check_projections", "infer", "moe", "run"]
+__all__ = ["check_projections", "grouped_experts", "infer", "moe", "run"]

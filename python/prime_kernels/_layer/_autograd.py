@@ -30,11 +30,29 @@ def run(
     biases: Biases = (None, None),
 ) -> Tensor:
     """The layer, on checked arguments."""
-    leaves = x, gate_up.original, down.original, topk_weights, *biases
+    leaves = x, gate_up.original, gate_up.up, down.original, topk_weights, *biases
     if needs_gradient(*leaves):
         return _Layer.apply(*distinct(*leaves), topk_ids, recipe, activation, gate_up, down)[0]
     operands = Operand(Bf16.name, x), gate_up.along_k(recipe), down.along_k(recipe)
     return infer(recipe, activation, *operands, topk_ids, topk_weights, biases)
+
+
+def run_sorted(
+    recipe: Recipe,
+    activation: str,
+    rows: Tensor,
+    gate_up: Weight,
+    down: Weight,
+    offsets: Tensor,
+    biases: Biases,
+) -> Tensor:
+    """The same on rows that are sorted by expert."""
+    leaves = rows, gate_up.original, gate_up.up, down.original, None, *biases
+    if needs_gradient(*leaves):
+        return _Layer.apply(*distinct(*leaves), offsets, recipe, activation, gate_up, down)[0]
+    operands = recipe.forward.a.quantize_rows(rows, offsets), gate_up.along_k(recipe), down.along_k(recipe)
+    routed = Experts(recipe, activation, offsets, None, biases[0]).forward(*operands, trains=False)[0]
+    return combine(Routing(offsets), routed, biases[1])
 
 
 def infer(
@@ -74,48 +92,61 @@ def _infer(
 
 
 class _Layer(torch.autograd.Function):
+    """`choices` are the ids of the experts. With no `topk_weights`, they are the offsets of sorted rows."""
+
     @staticmethod
     def forward(
         ctx: Any,
         x: Tensor,
-        original_gate_up: Tensor | None,
+        original_gate: Tensor | None,
+        original_up: Tensor | None,
         original_down: Tensor | None,
-        topk_weights: Tensor,
+        topk_weights: Tensor | None,
         gate_up_bias: Tensor | None,
         down_bias: Tensor | None,
-        topk_ids: Tensor,
+        choices: Tensor,
         recipe: Recipe,
         activation: str,
         gate_up: Weight,
         down: Weight,
     ) -> tuple[Tensor, Tensor | None]:
-        needs_x, needs_gate_up = ctx.needs_input_grad[:2]
+        needs_x, needs_gate, needs_up = ctx.needs_input_grad[:3]
         first, saved_gate_up = gate_up.for_training(recipe, needs_x)
         second, saved_down = down.for_training(recipe, True)
-        routing = route(topk_ids, gate_up.shape[0])
-        # Each token is quantized once, before the gather.
-        rows = recipe.forward.a.quantize_rows(x)
-        saved_x = _gemm.to_save(recipe, x, rows) if needs_gate_up else None
+        if topk_weights is None:
+            routing = Routing(choices)
+            rows, saved_x = _gemm.quantize_input(recipe, x, choices, needs_gate or needs_up)
+        else:
+            routing = route(choices, gate_up.shape[0])
+            # Each token is quantized once, before the gather.
+            rows = recipe.forward.a.quantize_rows(x)
+            saved_x = _gemm.to_save(recipe, x, rows) if needs_gate or needs_up else None
         experts = Experts(recipe, activation, routing.offsets, routing.tokens, gate_up_bias)
         routed, hidden, used = experts.forward(rows, first, second)
-        ctx.recipe, ctx.activation = recipe, activation
-        tensors = [hidden, topk_weights, gate_up_bias, down_bias, *routing]
+        ctx.recipe, ctx.activation, ctx.has_halves = recipe, activation, original_up is not None
+        # Joined halves are not kept, as FSDP could not free them.
+        up = original_up if saved_gate_up is not None and saved_gate_up.data is gate_up.original else None
+        tensors = [hidden, up, topk_weights, gate_up_bias, down_bias, *routing]
         tether = _gemm.save(ctx, [saved_x, saved_gate_up, saved_down, used], tensors, x)
         return combine(routing, routed, down_bias, topk_weights), tether
 
     @staticmethod
     @first_order
     def backward(ctx: Any, saved: list[Any], gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, gate_up, down, used), (hidden, topk_weights, gate_up_bias, down_bias, *sort) = _gemm.restore(
+        (x, gate_up, down, used), (hidden, up, topk_weights, gate_up_bias, down_bias, *sort) = _gemm.restore(
             ctx, saved
         )
         if not torch.compiler.is_compiling():
             # Unless the graph is retained, this lets `hidden` go before the largest tensor is made.
             ctx.maybe_clear_saved_tensors()
-        needs_down, needs_weights, needs_gate_up_bias, needs_down_bias = ctx.needs_input_grad[2:6]
+        needs_down, needs_weights, needs_gate_up_bias, needs_down_bias = ctx.needs_input_grad[3:7]
         routing = Routing(guard_compiled(sort[0], gradient), *sort[1:])
         experts = Experts(ctx.recipe, ctx.activation, routing.offsets, routing.tokens, gate_up_bias)
-        gradient, row_weights = gradient.contiguous(), topk_weights.flatten()[routing.slots]
+        gradient = gradient.contiguous()
+        if topk_weights is None:
+            row_weights = torch.ones_like(gradient[:, 0], dtype=torch.float32)
+        else:
+            row_weights = topk_weights.flatten()[routing.slots]
 
         grad_hidden, weighted, dots = experts.differentiate(gradient, row_weights, down, hidden, used)
         del hidden, used
@@ -130,9 +161,12 @@ class _Layer(torch.autograd.Function):
             ctx.recipe,
             grad_hidden,
             x,
-            gate_up,
+            gate_up if up is None else gate_up._replace(data=_gemm.join(gate_up.data, up)),
             routing.offsets,
             routing.tokens,
             lambda rows: combine(routing, rows),
         )
-        return grad_x, grad_gate_up, grad_down, grad_topk_weights, *grad_biases, *[None] * 5
+        halves = (
+            grad_gate_up.chunk(2, 1) if ctx.has_halves and grad_gate_up is not None else (grad_gate_up, None)
+        )
+        return grad_x, *halves, grad_down, grad_topk_weights, *grad_biases, *[None] * 5

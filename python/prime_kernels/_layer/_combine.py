@@ -1,5 +1,6 @@
 """The layer's last stage: each token's routed rows, plus their bias, summed under its routing weights."""
 
+import torch
 from torch import Tensor
 
 from .._library import native_op
@@ -10,7 +11,16 @@ from ._route import Routing
 def combine(
     routing: Routing, rows: Tensor, bias: Tensor | None = None, weights: Tensor | None = None
 ) -> Tensor:
-    return _combine(rows, routing.positions, routing.offsets, bias, weights)
+    if routing.positions is None and bias is None:
+        return rows
+    positions = _in_place(rows, routing.offsets) if routing.positions is None else routing.positions
+    return _combine(rows, positions, routing.offsets, bias, weights)
+
+
+def _in_place(rows: Tensor, offsets: Tensor) -> Tensor:
+    """Positions that move no row. Padding has none, unless wrong offsets have made it NaN."""
+    own = torch.arange(rows.shape[0], dtype=torch.int32, device=rows.device)[:, None]
+    return own.where((own < offsets[-1]) | rows[:, :1].isnan(), -1)
 
 
 def grad_weights(routing: Routing, gradient: Tensor, dots: Tensor, bias: Tensor | None) -> Tensor:

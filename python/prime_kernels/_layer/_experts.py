@@ -1,6 +1,7 @@
 """The layer's second stage: two GEMMs on the routed rows, with the activation between them.
 
-`tokens` gives each routed row's token. The GEMMs gather by it, so no gathered copy of `x` is kept.
+`tokens` gives each routed row's token. The GEMMs gather by it, so no gathered copy of `x` is kept. It is
+None for rows that come sorted.
 """
 
 from typing import NamedTuple
@@ -24,19 +25,22 @@ class Experts(NamedTuple):
     recipe: Recipe
     activation: str
     offsets: Tensor
-    tokens: Tensor
+    tokens: Tensor | None
     gate_up_bias: Tensor | None
 
-    def forward(self, x: Operand, gate_up: Operand, down: Operand) -> tuple[Tensor, Tensor, Operand | None]:
-        """The routed rows' outputs and the first GEMM's result. Then the second GEMM's rows, if the
-        backward cannot compute them again from that result."""
+    def forward(
+        self, x: Operand, gate_up: Operand, down: Operand, trains: bool = True
+    ) -> tuple[Tensor, Tensor | None, Operand | None]:
+        """The routed rows' outputs. If it `trains`, then the first GEMM's result, and the second GEMM's rows
+        unless the backward can compute them again from that result."""
         recipe = self.recipe
-        activated, hidden = _gather_activate(*x.tagged(), *gate_up.tagged(True), *self._arguments())
+        activated, *hidden = _gather_activate(*x.tagged(), *gate_up.tagged(True), *self._arguments(), trains)
         used = recipe.forward.a.quantize_rows(activated, self.offsets)
         # Each large tensor is freed before the next is made.
         del activated
         saves_used = recipe.saves_quantized and used.format != Bf16.name
-        return _gemm.forward(recipe, used, down, self.offsets), hidden, used if saves_used else None
+        routed = _gemm.forward(recipe, used, down, self.offsets)
+        return routed, hidden[0] if trains else None, used if saves_used else None
 
     def differentiate(
         self, gradient: Tensor, row_weights: Tensor, down: Operand, hidden: Tensor, used: Operand | None
@@ -47,7 +51,9 @@ class Experts(NamedTuple):
         the dot products that make the routing weights' gradient.
         """
         rows, down = (
-            self.recipe.input_gradient.a.quantize_rows(gradient),
+            self.recipe.input_gradient.a.quantize_rows(
+                gradient, self.offsets if self.tokens is None else None
+            ),
             _gemm.weight_along_n(self.recipe, down),
         )
         return _gather_differentiate(
@@ -70,7 +76,7 @@ class Experts(NamedTuple):
     def grad_gate_up_bias(self, grad_hidden: Tensor) -> Tensor:
         return sum_groups(grad_hidden.new_ones(grad_hidden.shape[0]), grad_hidden, self.offsets)
 
-    def _arguments(self) -> tuple[Tensor, Tensor, Tensor | None, str, bool]:
+    def _arguments(self) -> tuple[Tensor, Tensor | None, Tensor | None, str, bool]:
         return self.offsets, self.tokens, self.gate_up_bias, self.activation, self.recipe.forward.a.exact
 
 
@@ -80,8 +86,8 @@ def sum_groups(weights: Tensor, rows: Tensor, offsets: Tensor, tokens: Tensor | 
     return Bf16().weight_gradient(spread, Operand(Bf16.name, rows, tokens=tokens), offsets)[:, 0]
 
 
-def _rows(tokens: Tensor, width: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    return tokens.new_empty(tokens.shape[0], width, dtype=dtype)
+def _rows(like: Tensor, width: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return like.new_empty(like.shape[0], width, dtype=dtype)
 
 
 @native_op()
@@ -91,13 +97,14 @@ def _gather_activate(
     weight_format: str,
     weight: list[Tensor],
     offsets: Tensor,
-    tokens: Tensor,
+    tokens: Tensor | None,
     bias: Tensor | None,
     activation: str,
     exact: bool,
-) -> tuple[Tensor, Tensor]:
-    columns = weight[0].shape[2]
-    return _rows(tokens, columns // ACTIVATIONS[activation]), _rows(tokens, columns)
+    keeps_hidden: bool,
+) -> list[Tensor]:
+    rows, columns = matrix[0] if tokens is None else tokens, weight[0].shape[2]
+    return [_rows(rows, width) for width in [columns // ACTIVATIONS[activation], *[columns] * keeps_hidden]]
 
 
 @native_op()
@@ -108,7 +115,7 @@ def _gather_differentiate(
     weight: list[Tensor],
     blocks_along_k: bool,
     offsets: Tensor,
-    tokens: Tensor,
+    tokens: Tensor | None,
     bias: Tensor | None,
     activation: str,
     exact: bool,
@@ -117,5 +124,5 @@ def _gather_differentiate(
     row_weights: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     width = hidden.shape[1] // ACTIVATIONS[activation]
-    dots = _rows(tokens, (width + _DOT_VALUES - 1) // _DOT_VALUES, torch.float32)
-    return _rows(tokens, hidden.shape[1]), _rows(tokens, width), dots
+    dots = _rows(hidden, (width + _DOT_VALUES - 1) // _DOT_VALUES, torch.float32)
+    return _rows(hidden, hidden.shape[1]), _rows(hidden, width), dots

@@ -1,26 +1,36 @@
-"""`moe`, and the checks of its arguments."""
+"""`moe` and `grouped_experts`, and the checks of their arguments."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._cache import WeightCache, cached
 from .._checks import (
     autocast_input,
+    check_beside,
     check_choice,
     check_dtype,
     check_like,
     check_rank,
     check_tensor,
+    check_weight_shape,
+    checked_weight,
     wrong_shape,
 )
-from .._frozen import QuantizedExperts, checked_forms
-from .._recipe import checked_recipe
-from ._autograd import run
+from .._frozen import QuantizedExperts, checked_forms, with_quantized
+from .._gemm import Weight
+from .._recipe import Recipe, checked_recipe
+from ._autograd import Biases, run, run_sorted
 from ._experts import ACTIVATIONS
+
+GateUp = Tensor | QuantizedExperts | tuple[Tensor, Tensor]
 
 
 def moe(
     x: Tensor,
-    gate_up: Tensor | QuantizedExperts,
+    gate_up: GateUp,
     down: Tensor | QuantizedExperts,
     topk_ids: Tensor,
     topk_weights: Tensor,
@@ -35,12 +45,13 @@ def moe(
     exact: bool = False,
     gate_up_quantized: QuantizedExperts | None = None,
     down_quantized: QuantizedExperts | None = None,
+    weight_cache: WeightCache | None = None,
 ) -> Tensor:
     """Sends each token of `x [T, K]` through its experts, and sums their outputs under `topk_weights`.
 
     Args:
         gate_up: `[E, 2I, K]`, the gate's rows first; `[E, I, K]` for "relu2". BF16, or frozen by
-            `quantize_experts`.
+            `quantize_experts`. Or `(gate, up)`, each `[E, I, K]` in BF16.
         down: `[E, K, I]`, likewise.
         topk_ids: `[T, top_k]`, int32 or int64. -1 and `E` mean no expert.
         recipe: "bf16", "mxfp8", "nvfp4", or "nvfp4_a16" for the weights alone.
@@ -48,27 +59,93 @@ def moe(
         four_over_six, arithmetic, backward: for the NVFP4 recipes, as in `nvfp4_moe.grouped_gemm`.
         exact: for MXFP8 GEMMs, as in `mxfp8_moe.grouped_gemm`.
         gate_up_quantized, down_quantized: `quantize_experts` of a weight that is trained, if already at hand.
+        weight_cache: a dict that keeps this layer's quantized weights, until the caller clears it.
     """
     options = checked_recipe(recipe, four_over_six, arithmetic, backward, exact)
-    check_choice("activation", activation, tuple(ACTIVATIONS))
-
-    x, gate_up_bias, down_bias = autocast_input(x), autocast_input(gate_up_bias), autocast_input(down_bias)
+    x = autocast_input(x)
     check_tensor("x", x, torch.bfloat16, ("T", "K"))
-    first = checked_forms("gate_up", gate_up, gate_up_quantized, options, x)
-    second = checked_forms("down", down, down_quantized, options, x)
-    check_projections(x, ("gate_up", first.shape), ("down", second.shape), activation)
-    for name, bias, weight in (("gate_up_bias", gate_up_bias, first), ("down_bias", down_bias, second)):
-        if bias is not None:
-            check_like(name, bias, torch.bfloat16, weight.shape[:2], x)
-
+    weights, biases = _checked_experts(
+        x, options, activation, (gate_up, gate_up_quantized, gate_up_bias), (down, down_quantized, down_bias)
+    )
     check_dtype("topk_ids", topk_ids, torch.int32, torch.int64)
     check_rank("topk_ids", topk_ids, ("T", "top_k"))
     check_like("topk_ids", topk_ids, topk_ids.dtype, (x.shape[0], topk_ids.shape[1]), x)
     check_dtype("topk_weights", topk_weights, torch.float32, torch.bfloat16, torch.float16)
     check_like("topk_weights", topk_weights, topk_weights.dtype, topk_ids.shape, x)
-    return run(
-        options, activation, x, first, second, topk_ids, topk_weights.float(), (gate_up_bias, down_bias)
+    first, second = cached(weight_cache, options, x.device, *weights)
+    return run(options, activation, x, first, second, topk_ids, topk_weights.float(), biases)
+
+
+def grouped_experts(
+    rows: Tensor,
+    gate_up: GateUp,
+    down: Tensor | QuantizedExperts,
+    offs: Tensor,
+    *,
+    recipe: str = "bf16",
+    four_over_six: bool = False,
+    activation: str = "swiglu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    arithmetic: str = "flashinfer",
+    backward: str = "dequant_bf16",
+    exact: bool = False,
+    gate_up_quantized: QuantizedExperts | None = None,
+    down_quantized: QuantizedExperts | None = None,
+    weight_cache: WeightCache | None = None,
+) -> Tensor:
+    """`moe` on `rows [M, K]` that are sorted by expert: expert `e` owns rows `offs[e - 1] .. offs[e]`.
+
+    A row has the bits of `moe` with that one expert and a weight of 1. The other arguments are `moe`'s.
+    """
+    options = checked_recipe(recipe, four_over_six, arithmetic, backward, exact)
+    rows = autocast_input(rows)
+    check_tensor("rows", rows, torch.bfloat16, ("M", "K"))
+    weights, biases = _checked_experts(
+        rows,
+        options,
+        activation,
+        (gate_up, gate_up_quantized, gate_up_bias),
+        (down, down_quantized, down_bias),
     )
+    check_like("offs", offs, torch.int32, weights[0].shape[:1], rows)
+    first, second = cached(weight_cache, options, rows.device, *weights)
+    return run_sorted(options, activation, rows, first, second, offs, biases)
+
+
+# A weight, what stands in for its quantized forms, and its bias.
+_Projection = tuple[Any, QuantizedExperts | None, Tensor | None]
+
+
+def _checked_experts(
+    x: Tensor, recipe: Recipe, activation: str, gate_up: _Projection, down: _Projection
+) -> tuple[tuple[Weight, Weight], Biases]:
+    check_choice("activation", activation, tuple(ACTIVATIONS))
+    if isinstance(gate_up[0], tuple | list):
+        first = with_quantized("gate_up", _checked_halves(gate_up[0], activation, x), gate_up[1], recipe, x)
+    else:
+        first = checked_forms("gate_up", *gate_up[:2], recipe, x)
+    second = checked_forms("down", *down[:2], recipe, x)
+    check_projections(x, ("gate_up", first.shape), ("down", second.shape), activation)
+    biases = autocast_input(gate_up[2]), autocast_input(down[2])
+    for name, bias, weight in (("gate_up_bias", biases[0], first), ("down_bias", biases[1], second)):
+        if bias is not None:
+            check_like(name, bias, torch.bfloat16, weight.shape[:2], x)
+    return (first, second), biases
+
+
+def _checked_halves(halves: Sequence[Tensor], activation: str, x: Tensor) -> Weight:
+    if len(halves) != ACTIVATIONS[activation] or len(halves) != 2:
+        raise ValueError(
+            "gate_up must be one weight, or (gate, up) for a gated activation, "
+            f"but got {len(halves)} for {activation}"
+        )
+    gate, up = checked_weight("gate_up[0]", halves[0], ("E", "N", "K")), autocast_input(halves[1])
+    check_beside("gate_up[0]", gate, "x", x)
+    check_like("gate_up[1]", up, torch.bfloat16, gate.shape, x)
+    shape = gate.shape[0], 2 * gate.shape[1], gate.shape[2]
+    check_weight_shape("gate_up", shape, ("E", "N", "K"))
+    return Weight(shape, gate, up=up)
 
 
 Named = tuple[str, tuple[int, ...]]

@@ -9,14 +9,17 @@ from .._library import native_op
 
 
 class Routing(NamedTuple):
-    """Slot `t * top_k + j` is choice `j` of token `t`. The routed rows are the slots, sorted by expert."""
+    """Slot `t * top_k + j` is choice `j` of token `t`. The routed rows are the slots, sorted by expert.
+
+    Rows that come sorted have only their offsets.
+    """
 
     offsets: Tensor
     # Each routed row's slot and token; -1 past the last expert's rows.
-    slots: Tensor
-    tokens: Tensor
+    slots: Tensor | None = None
+    tokens: Tensor | None = None
     # Each slot's row, `[T, top_k]`; negative if it has none.
-    positions: Tensor
+    positions: Tensor | None = None
 
 
 def route(topk_ids: Tensor, experts: int) -> Routing:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._cache import WeightCache, cached
 from .._checks import (
     autocast_input,
     check_beside,
@@ -61,6 +62,7 @@ def linear(
     backward: str = "dequant_bf16",
     exact: bool = False,
     weight_quantized: QuantizedExperts | None = None,
+    weight_cache: WeightCache | None = None,
 ) -> Any:
     """`activation(x [..., K] @ weight.T + bias)`: a BF16 tensor, or `QuantizedRows` under `quantize_output`.
 
@@ -76,6 +78,7 @@ def linear(
             on the shapes.
         four_over_six, arithmetic, backward, exact: as in `moe`.
         weight_quantized: `quantize_weight` of a weight that is trained, if already at hand.
+        weight_cache: a dict that keeps this weight's quantized forms, until the caller clears it.
     """
     options = checked_recipe(recipe, four_over_six, arithmetic, backward, exact)
     check_choice("activation", activation, (None, *_ops.ACTIVATIONS))
@@ -97,6 +100,7 @@ def linear(
         raise ValueError("output_bound must be None unless quantize_output is True, but got a bound")
     bounds = None if output_bound is None else _checked_bounds(output_bound, tuple(outer), first)
 
+    (forms,) = cached(weight_cache, options, first.device, forms)
     anchor, result = _run(x, forms, bias, options, Epilogue(activation, bounds, batch_invariant))
     shape = (*outer, columns)
     if not quantize_output:

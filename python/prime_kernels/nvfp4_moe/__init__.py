@@ -3,14 +3,16 @@
 from .._checks import unsupported_shape_reason
 from .._formats.nvfp4 import NVFP4Tensor
 from .._grouped import TOKEN_GROUP_ALIGNMENT
-from ._gemm import grouped_gemm
 from ._quantize import quantize_activations, quantize_weights
+from .grouped_gemm import QuantizedExpertWeight, grouped_gemm, quantize_expert_weight
 
 __all__ = [
     "TOKEN_GROUP_ALIGNMENT",
     "NVFP4Tensor",
+    "QuantizedExpertWeight",
     "grouped_gemm",
     "quantize_activations",
+    "quantize_expert_weight",
     "quantize_weights",
     "unsupported_shape_reason",
 ]

@@ -1,11 +1,15 @@
-"""The differentiable grouped GEMM."""
+"""The differentiable grouped GEMM. Prime-RL imports from this module, whose name the function hides."""
 
 from torch import Tensor
 
 from .. import _grouped
+from .._cache import WeightCache
 from .._checks import check_flag
 from .._formats.nvfp4 import NVFP4Tensor
 from .._recipe import checked_recipe
+from ._expert_weight import QuantizedExpertWeight, quantize_expert_weight
+
+__all__ = ["QuantizedExpertWeight", "grouped_gemm", "quantize_expert_weight"]
 
 _NAMES = _grouped.Names("matrix", "weight", "offs")
 
@@ -18,8 +22,9 @@ def grouped_gemm(
     backward: str = "dequant_bf16",
     four_over_six: bool = False,
     arithmetic: str = "flashinfer",
-    weight_quantized: NVFP4Tensor | None = None,
+    weight_quantized: NVFP4Tensor | QuantizedExpertWeight | None = None,
     weight_only: bool = False,
+    weight_cache: WeightCache | None = None,
 ) -> Tensor:
     """`matrix [M, K]` times `weight [E, K, N]` in NVFP4. Expert `e` owns rows `offs[e - 1] .. offs[e]`.
 
@@ -30,9 +35,15 @@ def grouped_gemm(
             through the MXFP8 GEMMs.
         four_over_six: let each block pick the better of two scales.
         arithmetic: whose quantized bytes to reproduce: "flashinfer", "flashinfer-exact" or "prime".
-        weight_quantized: `quantize_weights(weight)`, if it is already at hand.
+        weight_quantized: `quantize_weights(weight)` or `quantize_expert_weight(weight.mT)`, if at hand.
         weight_only: leave `matrix` in BF16.
+        weight_cache: a dict that keeps this weight's quantized forms, until the caller clears it.
     """
     check_flag("weight_only", weight_only)
     recipe = checked_recipe("nvfp4_a16" if weight_only else "nvfp4", four_over_six, arithmetic, backward)
-    return _grouped.grouped_gemm(_NAMES, recipe, matrix, weight, weight_quantized, offs)
+    for_gradient = None
+    if isinstance(weight_quantized, QuantizedExpertWeight):
+        weight_quantized, for_gradient = weight_quantized.forms(backward)
+    return _grouped.grouped_gemm(
+        _NAMES, recipe, matrix, weight, weight_quantized, offs, weight_cache, for_gradient
+    )
