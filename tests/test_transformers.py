@@ -170,6 +170,26 @@ def test_what_we_cannot_run_is_refused_by_name():
         tiny("mixtral", implementation="prime_fp4")
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"hidden_act": "relu"}, r"MixtralExperts\._apply_gate, with act_fn=ReLU"),
+        (
+            {"intermediate_size": 48},
+            r"MixtralExperts\.down_proj must be \[E, N, K\] with K a positive multiple",
+        ),
+    ],
+)
+def test_a_model_that_we_cannot_run_is_refused_at_load(change, message, tmp_path):
+    model = tiny("mixtral", **change)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="prime_bf16")
+    with pytest.raises(ValueError, match=message):
+        model.set_experts_implementation("prime_bf16")
+    assert model.config._experts_implementation == "eager"
+
+
 def test_a_model_that_cannot_be_frozen_is_left_as_it_was():
     model = tiny("mixtral", num_hidden_layers=2)
     want = step(model)["logits"]

@@ -4,11 +4,12 @@ from functools import partial
 
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from ._cache import cache_weights
 from ._experts import experts_forward
 from ._freeze import freeze_experts
 from ._model import NAMES as _NAMES
 
-__all__ = ["freeze_experts"]
+__all__ = ["cache_weights", "freeze_experts"]
 
 for _name, _recipe in _NAMES.items():
     ALL_EXPERTS_FUNCTIONS.register(_name, partial(experts_forward, _recipe))

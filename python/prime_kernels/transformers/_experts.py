@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from .. import QuantizedExperts, moe
+from .._checks import check_weight_shape
 from ._activation import Activation, find_activation
+from ._cache import cache_of
 from ._options import options_of
 
 PREFIX = "prime_"
@@ -20,10 +22,12 @@ def experts_forward(
     if getattr(module, "_is_expert_parallel", False):
         # Any id from the number of this rank's experts on is another rank's.
         top_k_index = top_k_index.clamp(max=module.num_experts)
+    weights, options = [getattr(module, name) for name in (first, second)], options_of(module)
+    gate_up, down = (in_our_layout(module, weight, False) for weight in weights)
     return moe(
         hidden_states,
-        in_our_layout(module, getattr(module, first), activation.interleaved),
-        in_our_layout(module, getattr(module, second), False),
+        _halves(gate_up) if activation.interleaved and isinstance(gate_up, Tensor) else gate_up,
+        down,
         top_k_index,
         top_k_weights,
         recipe=recipe,
@@ -32,7 +36,8 @@ def experts_forward(
         if biases[0] is not None and activation.interleaved
         else biases[0],
         down_bias=biases[1],
-        **options_of(module),
+        weight_cache=cache_of(module, weights, (recipe, options, activation)),
+        **options,
     ).to(hidden_states.dtype)
 
 
@@ -40,6 +45,15 @@ def checked_activation(module: Any) -> Activation:
     if getattr(module, "has_post_expert_norm", False):
         raise ValueError(f"{type(module).__name__} has_post_expert_norm, which moe does not support")
     return find_activation(module)
+
+
+def check_can_run(module: Any) -> None:
+    """All that is known before the weights are loaded."""
+    checked_activation(module)
+    for name in weight_names(module):
+        if isinstance(weight := getattr(module, name, None), Tensor):
+            axes = ("E", "K", "N") if module.is_transposed else ("E", "N", "K")
+            check_weight_shape(f"{type(module).__name__}.{name}", weight.shape, axes)
 
 
 def weight_names(module: Any) -> tuple[str, str]:
@@ -54,5 +68,9 @@ def in_our_layout(module: Any, weight: Any, interleaved: bool) -> Any:
     return _gate_first(weight) if interleaved else weight
 
 
-def _gate_first(tensor: Tensor) -> Tensor:
-    return torch.cat([tensor[:, ::2], tensor[:, 1::2]], 1)
+def _halves(interleaved: Tensor) -> tuple[Tensor, Tensor]:
+    return interleaved[:, ::2], interleaved[:, 1::2]
+
+
+def _gate_first(interleaved: Tensor) -> Tensor:
+    return torch.cat(_halves(interleaved), 1)

@@ -12,7 +12,7 @@ from .. import QuantizedExperts, quantize_experts
 from .._checks import check_dtype, check_rank, checked_weight
 from ._activation import find_activation
 from ._experts import PREFIX, checked_activation, in_our_layout, weight_names
-from ._options import experts_modules, link_config, options_of, set_options
+from ._options import checked_experts_modules, experts_modules, link_config, options_of, set_options
 
 _AXES = ("E", "N", "K")
 _DEFAULTS = {"four_over_six": False, "arithmetic": "flashinfer"}
@@ -31,14 +31,9 @@ def freeze_experts(
         for name, value in zip(_DEFAULTS, (four_over_six, arithmetic), strict=True)
         if value is not None
     }
-    models, modules = (
-        [part for part in model.modules() if isinstance(part, PreTrainedModel)],
-        experts_modules(model),
-    )
-    if not (models and modules):
-        raise ValueError(
-            f"model must use the experts interface of transformers, but {type(model).__name__} does not"
-        )
+    modules = checked_experts_modules(model)
+    if not (models := [part for part in model.modules() if isinstance(part, PreTrainedModel)]):
+        raise ValueError(f"model must be or hold a PreTrainedModel, but got {type(model).__name__}")
     for part in models:
         link_config(part)
     # Nothing changes until all is known to work.

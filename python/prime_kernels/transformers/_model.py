@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from .. import RECIPES, QuantizedExperts
-from ._experts import PREFIX
+from ._experts import PREFIX, check_can_run
 from ._options import experts_modules, link_config
 
 NAMES = {PREFIX + recipe: recipe for recipe in RECIPES}
@@ -32,12 +32,14 @@ def _no_effect(name: str, model: PreTrainedModel) -> ValueError:
     )
 
 
-def _check_uses_interface(model: PreTrainedModel, name: Any) -> None:
+def _check_can_take(model: PreTrainedModel, name: Any) -> None:
     if name not in NAMES:
         return
     has_experts = any(type(part).__name__.endswith("Experts") for part in model.modules())
     if has_experts and not experts_modules(model):
         raise _no_effect(name, model)
+    for module in experts_modules(model).values():
+        check_can_run(module)
 
 
 @_wraps_method
@@ -58,7 +60,7 @@ def get_correct_experts_implementation(
 @_wraps_method
 def post_init(original: Any, model: PreTrainedModel) -> None:
     original(model)
-    _check_uses_interface(model, model.config._experts_implementation)
+    _check_can_take(model, model.config._experts_implementation)
     link_config(model)
 
 
@@ -79,7 +81,7 @@ def set_experts_implementation(original: Any, model: PreTrainedModel, experts_im
     else:
         wanted = [(model, experts_implementation)]
     for part, name in wanted:
-        _check_uses_interface(part, name)
+        _check_can_take(part, name)
     original(model, experts_implementation)
     for part in parts:
         link_config(part)

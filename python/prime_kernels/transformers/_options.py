@@ -14,6 +14,14 @@ def experts_modules(model: torch.nn.Module) -> dict[str, Any]:
     }
 
 
+def checked_experts_modules(model: torch.nn.Module) -> dict[str, Any]:
+    if not (modules := experts_modules(model)):
+        raise ValueError(
+            f"model must use the experts interface of transformers, but {type(model).__name__} does not"
+        )
+    return modules
+
+
 def link_config(model: Any) -> None:
     """A module knows only its own config, which may be the model's `text_config`."""
     for module in experts_modules(model).values():

@@ -1,0 +1,41 @@
+"""Which of our activations another library's function is. Models define their own, so its values tell."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu, relu, silu
+
+
+def _clamped(gate: Tensor, up: Tensor) -> Tensor:
+    gate = gate.clamp(max=7)
+    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
+
+
+Function = Callable[[Tensor, Tensor], Tensor]
+_GATED: dict[str, Function] = {
+    "swiglu": lambda gate, up: silu(gate) * up,
+    "swiglu_clamped": _clamped,
+    "geglu": lambda gate, up: gelu(gate) * up,
+    "geglu_tanh": lambda gate, up: gelu(gate, approximate="tanh") * up,
+}
+_UNGATED: dict[str, Function] = {"relu2": lambda _, up: relu(up).square()}
+
+
+@torch.no_grad()
+def identify(function: Function, gated: bool) -> str | None:
+    """`function` takes the gate and the other half. With no gate, it ignores the first."""
+    # Every pair of values, from small ones to those past any clamp.
+    sizes = torch.logspace(-2, 5, 44, dtype=torch.float64, device="cpu")
+    gate, up = torch.meshgrid([torch.cat([-sizes, sizes])] * 2, indexing="ij")
+    got = function(gate.clone(), up.clone())
+    for name, ours in (_GATED if gated else _UNGATED).items():
+        want = ours(gate, up)
+        if got.shape == want.shape and ((got - want).abs() <= 1e-5 * (want.abs() + up.abs() + 1)).all():
+            return name
+    return None
+
+
+def unknown_activation(what: str, gated: bool) -> ValueError:
+    names = ", ".join(_GATED if gated else _UNGATED)
+    return ValueError(f"{what} is none of the activations that moe has for it: {names}")
