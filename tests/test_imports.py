@@ -5,6 +5,8 @@ import graphlib
 import re
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "python" / "prime_kernels"
 
@@ -27,9 +29,10 @@ def test_no_package_imports_anothers_private_parts():
     assert [(own, path) for own, path in imports if any(part.startswith("_") for part in path[1:])] == []
 
 
-def test_the_integrations_use_public_names_and_the_argument_checks():
-    used = {path[0] for own, path in python_imports() if own == "transformers"}
-    assert "moe" in used and {name for name in used if name.startswith("_")} <= {"_checks"}
+@pytest.mark.parametrize("integration", ["prime_rl", "transformers"])
+def test_the_integrations_use_public_names_and_the_checks(integration):
+    used = {path[0] for own, path in python_imports() if own == integration}
+    assert "moe" in used and {name for name in used if name.startswith("_")} <= {"_checks", "_identify"}
 
 
 def test_the_rust_modules_import_one_way():

@@ -1,0 +1,105 @@
+"""Finds a model's MoE layers, checks them all, and then changes them."""
+
+from types import MethodType
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from .. import moe
+from .._checks import unsupported_shape_reason
+from ._experts import Compute, Kind, Routing, is_experts, kind_of
+from ._layers import bypass_dispatch
+
+_OPTIONS = "four_over_six", "arithmetic", "backward", "exact"
+# Each has an all-to-all inside the compute that we would replace.
+_FUSED_DISPATCHERS = ("FusedTokenDispatcher",)
+
+
+def apply(model: torch.nn.Module, recipe: str, **options: Any) -> None:
+    """Runs the routed experts of each MoE layer of `model` under `recipe`, and leaves all else as it is.
+
+    The options are `moe`'s `four_over_six`, `arithmetic`, `backward` and `exact`. If a layer cannot be run,
+    the error names it, and none is changed.
+    """
+    options = _checked_options(recipe, options)
+    experts = {path: module for path, module in model.named_modules() if is_experts(module)}
+    if not experts:
+        raise ValueError(
+            f"model must have MoE layers of Prime-RL's own (model.impl = 'custom'), "
+            f"but {type(model).__name__} has none. For a model of transformers, use experts_implementation"
+        )
+    layers = {path: model.get_submodule(path.rpartition(".")[0]) for path in experts}
+    kinds = {path: _checked_kind(path, module, layers[path]) for path, module in experts.items()}
+    for path, module in experts.items():
+        _install(layers[path], module, Compute(kinds[path], options))
+
+
+def _checked_options(recipe: str, options: dict[str, Any]) -> dict[str, Any]:
+    if unknown := options.keys() - _OPTIONS:
+        raise TypeError(f"apply takes the options {', '.join(_OPTIONS)}, but got {min(unknown)}")
+    # This checks their values, and computes nothing.
+    x, weight = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((1, 32), (1, 32, 32)))
+    moe(x, (weight, weight), weight, x.int(), x, recipe=recipe, **options)
+    return {"recipe": recipe} | options
+
+
+def _checked_kind(path: str, experts: Any, layer: Any) -> Kind:
+    if getattr(layer, "base_layer", None) is experts:
+        raise _has_lora(path.rpartition(".")[0])
+    if getattr(layer, "experts", None) is not experts:
+        raise ValueError(f"{path or 'model'} must be the `experts` of a MoE layer, but is not")
+    if (dispatcher := type(getattr(layer, "token_dispatcher", None)).__name__) in _FUSED_DISPATCHERS:
+        raise ValueError(
+            f"{path} must get its rows from a dispatcher, but {dispatcher} leaves that to its kernel"
+        )
+    if getattr(experts, "fp8", False):
+        raise ValueError(
+            f"{path} must not be quantized by Prime-RL too, but has fp8=True: unset model.quantization"
+        )
+    kind = kind_of(path, experts)
+    down = getattr(experts, kind.down)
+    if type(own := down.to_local() if isinstance(down, DTensor) else down) not in (
+        torch.Tensor,
+        torch.nn.Parameter,
+    ):
+        raise ValueError(
+            f"{path}.{kind.down} must be a plain tensor, but is a {type(own).__name__}: "
+            "unset Prime-RL's own quantization of the experts"
+        )
+    if reason := unsupported_shape_reason(*down.shape[1:]):
+        raise ValueError(f"{path} cannot run, since its {reason}")
+    return kind
+
+
+def _has_lora(path: str) -> ValueError:
+    return ValueError(
+        f"{path} must have no LoRA, which moe would ignore: take the experts out of target_modules"
+    )
+
+
+def _install(layer: Any, experts: Any, compute: Compute) -> None:
+    if hasattr(experts, "set_compute"):
+        experts.set_compute(compute)
+    else:
+        # As a method, it lets the layers share their compiled code. A partial would not.
+        experts.compute, experts.forward = compute, MethodType(_forward, experts)
+    if not hasattr(layer, "_is_on_prime_kernels"):
+        layer._is_on_prime_kernels = True
+        layer.register_forward_pre_hook(_check_unchanged)
+    bypass_dispatch(layer)
+
+
+def _forward(experts: Any, x: torch.Tensor, num_tokens_per_expert: Routing) -> torch.Tensor:
+    return experts.compute(experts, x, num_tokens_per_expert)
+
+
+def _check_unchanged(layer: Any, inputs: object) -> None:
+    """Later steps of Prime-RL's setup can undo ours."""
+    if hasattr(layer.experts, "base_layer"):
+        raise _has_lora(f"{type(layer).__name__}.experts")
+    if not isinstance(layer.experts.compute, Compute):
+        raise ValueError(
+            f"{type(layer).__name__}.experts must keep the compute that apply gave it, but has a "
+            f"{type(layer.experts.compute).__name__}: call apply after configure_moe_runtime"
+        )

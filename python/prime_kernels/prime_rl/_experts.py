@@ -1,0 +1,122 @@
+"""Prime-RL's kinds of experts, as `moe` and `grouped_experts` take them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from .. import grouped_experts, moe
+from .._identify import identify, unknown_activation
+
+# `moe`'s arguments for the weights and the biases, by name.
+Weights = dict[str, Any]
+# The rows of each expert, or each token's scores and ids.
+Routing = Tensor | tuple[Tensor, Tensor]
+
+
+def _local(module: Any, name: str) -> Any:
+    """In BF16, as Prime-RL casts it."""
+    tensor = getattr(module, name)
+    if isinstance(tensor, DTensor):
+        if not all(own.is_replicate() or getattr(own, "dim", None) == 0 for own in tensor.placements):
+            raise ValueError(f"{name} must be sharded by experts alone, but has {tensor.placements}")
+        tensor = tensor.to_local()
+    return None if tensor is None else tensor.bfloat16()
+
+
+def _numbered(module: Any) -> Weights:
+    return {"gate_up": (_local(module, "w1"), _local(module, "w3")), "down": _local(module, "w2")}
+
+
+def _ungated(module: Any) -> Weights:
+    return {"gate_up": _local(module, "w1"), "down": _local(module, "w2")}
+
+
+def _gpt_oss(module: Any) -> Weights:
+    """Transposed, and the gate's rows alternate with the others."""
+    gate_up, bias = _local(module, "gate_up_proj").mT, _local(module, "gate_up_proj_bias")
+    return {
+        "gate_up": (gate_up[:, ::2], gate_up[:, 1::2]),
+        "down": _local(module, "down_proj").mT,
+        "gate_up_bias": torch.cat([bias[:, ::2], bias[:, 1::2]], 1),
+        "down_bias": _local(module, "down_proj_bias"),
+    }
+
+
+def _named(module: Any) -> Weights:
+    gate_up, bias = _local(module, "gate_up_proj"), _local(module, "up_proj_bias")
+    if gate_up is None:
+        gate, up = _local(module, "gate_proj"), _local(module, "up_proj")
+        gate_up = up if gate is None else (gate, up)
+    if module.gate_proj_bias is not None:
+        bias = torch.cat([_local(module, "gate_proj_bias"), bias], 1)
+    return {
+        "gate_up": gate_up,
+        "down": _local(module, "down_proj"),
+        "gate_up_bias": bias,
+        "down_bias": _local(module, "down_proj_bias"),
+    }
+
+
+class Kind(NamedTuple):
+    weights: Callable[[Any], Weights]
+    activation: str
+    # The parameter of the last projection.
+    down: str
+
+
+_KINDS = {
+    "GroupedExperts": Kind(_numbered, "swiglu", "w2"),
+    "NonGatedGroupedExperts": Kind(_ungated, "relu2", "w2"),
+    "GptOssGroupedExperts": Kind(_gpt_oss, "swiglu_clamped", "down_proj"),
+}
+
+
+def class_name(module: object, names: Any) -> str | None:
+    """Which of `names` it is an instance of. FSDP gives a module a subclass."""
+    return next((own.__name__ for own in type(module).__mro__ if own.__name__ in names), None)
+
+
+def is_experts(module: object) -> bool:
+    return class_name(module, _KINDS) is not None
+
+
+def kind_of(path: str, module: Any) -> Kind:
+    if not hasattr(module, "set_compute"):
+        return _KINDS[str(class_name(module, _KINDS))]
+    gated, function = module.gate_proj is not None or module.gate_up_proj is not None, module.activation
+    activation = identify(lambda gate, up: function.apply(gate if gated else None, up), gated)
+    if activation is None:
+        name = getattr(function, "__name__", type(function).__name__)
+        raise unknown_activation(f"{path}.activation, {name},", gated)
+    return Kind(_named, activation, "down_proj")
+
+
+class Compute:
+    """Runs an experts module. Later versions of Prime-RL take it in `set_compute`."""
+
+    # Any would do for us. Its dispatchers pad each group to this.
+    token_group_alignment = 8
+
+    def __init__(self, kind: Kind, options: dict[str, Any]) -> None:
+        self.kind = kind
+        self.options: dict[str, Any] = options | {"activation": kind.activation}
+
+    def validate(self, experts: Any) -> None:
+        """`apply` has checked every layer before it changes any."""
+
+    def __call__(self, experts: Any, x: Tensor, routing: Routing) -> Tensor:
+        arguments, rows = self.kind.weights(experts) | self.options, x.bfloat16()
+        if isinstance(routing, tuple):
+            return moe(rows, topk_weights=routing[0], topk_ids=routing[1], **arguments).to(x.dtype)
+        ends, count = routing.cumsum(0, dtype=torch.int32), arguments["down"].shape[0]
+        if ends.shape[0] == count:
+            return grouped_experts(rows, offs=ends, **arguments).to(x.dtype)
+        # Sorted by rank, then by expert. `moe` gathers them itself, which spares two passes in torch.
+        numbers = torch.arange(x.shape[0], dtype=torch.int32, device=x.device)[:, None]
+        groups = torch.searchsorted(ends, numbers, right=True)
+        ids = (groups % count).where(groups < ends.shape[0], -1)
+        ones = torch.ones_like(ids, dtype=torch.float32)
+        return moe(rows, topk_weights=ones, topk_ids=ids, **arguments).to(x.dtype)

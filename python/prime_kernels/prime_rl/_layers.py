@@ -1,0 +1,76 @@
+"""Takes a layer's tokens straight to its experts, past its own sort, gather and scatter."""
+
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+from ._experts import class_name
+
+
+def bypass_dispatch(layer: Any) -> None:
+    """Where it can. Otherwise the layer sorts its rows as before, and the experts get them in groups."""
+    # Scores that multiply the input make a row of its own for each choice.
+    if getattr(layer, "score_before_experts", False):
+        return
+    if hasattr(layer, "set_token_dispatcher"):
+        if type(layer.token_dispatcher).__name__ == "LocalTokenDispatcher":
+            layer.set_token_dispatcher(_Dispatcher())
+        return
+    kind = class_name(layer, ("MoE", "LatentMoE", "GptOssMoE"))
+    if kind == "MoE" and hasattr(layer, "fused_kernel"):
+        layer.fused_kernel, layer._run_fused_routed_experts = "prime_kernels", MethodType(_routed, layer)
+    elif kind in ("LatentMoE", "GptOssMoE"):
+        layer.forward = MethodType(_latent_forward if kind == "LatentMoE" else _gpt_oss_forward, layer)
+
+
+class _Dispatcher:
+    def run(
+        self, x: Tensor, scores: Tensor, ids: Tensor, experts: Any, *, score_before_experts: bool = False
+    ) -> Tensor:
+        return experts(x, (scores, ids))
+
+    def synchronize(self) -> None:
+        """Nothing is in flight."""
+
+
+def _is_parallel(layer: Any) -> bool:
+    """Expert parallelism may be set up after `apply`. Without it, FSDP has gathered plain tensors by now."""
+    return isinstance(layer.experts.w2, DTensor)
+
+
+def _whole(layer: Any, x: Tensor, scores: Tensor, ids: Tensor) -> Tensor:
+    # Selective checkpointing wraps a method that we no longer call.
+    wrapped = getattr(layer, "_prime_rl_selective_ac_patched_methods", ())
+    if "_run_routed_experts" in wrapped and layer.training and torch.is_grad_enabled():
+        return checkpoint(layer.experts, x, (scores, ids), use_reentrant=False, preserve_rng_state=False)
+    return layer.experts(x, (scores, ids))
+
+
+def _routed(layer: Any, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
+    if not _is_parallel(layer):
+        return _whole(layer, x, scores, ids)
+    scores, tokens, counts = layer.reorderer(scores, ids)
+    rows = layer._run_routed_experts(x, tokens, counts, scores)
+    return torch.zeros_like(x).index_add(0, tokens, rows)
+
+
+def _latent_forward(layer: Any, x: Tensor, routed_experts: Tensor | None = None) -> Tensor:
+    if _is_parallel(layer):
+        return type(layer).forward(layer, x, routed_experts)
+    tokens, replayed = x.flatten(0, 1), None if routed_experts is None else routed_experts.flatten(0, 1)
+    scores, ids, counts, confidence = layer.router(tokens, layer.expert_bias, routed_experts=replayed)
+    layer.tokens_per_expert.add_(counts.detach())
+    layer.routing_confidence_sum.add_(confidence.detach())
+    # Both projections are linear, so each runs once for a token, and not for each of its choices.
+    routed = _whole(layer, layer.fc1_latent_proj(tokens), scores * layer.routed_scaling_factor, ids)
+    return (layer.shared_expert(tokens) + layer.fc2_latent_proj(routed)).view_as(x)
+
+
+def _gpt_oss_forward(layer: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    tokens = hidden_states.flatten(0, 1)
+    scores, ids, _ = layer.router(tokens)
+    return layer.experts(tokens, (scores, ids)).view_as(hidden_states), scores
