@@ -11,26 +11,36 @@ INSTALL_PACKAGE := $(INSTALL) --no-build-isolation --reinstall-package prime-ker
 BUILD_WHEEL := $(BIN)/maturin build --release --locked --out dist
 SANITIZE := compute-sanitizer --error-exitcode 1
 OUR_KERNELS := --kernel-name kns=prime_kernels
+VLLMS := .venv/vllm-0.33.0 .venv/vllm-0.36.0
 TRIALS ?= 200
 SOME_TRIALS := $(BIN)/pytest tests/test_trials.py --trials $(TRIALS)
 DEVICE_SOURCES = $(shell find csrc python tests -name '*.cu' -o -name '*.cuh' -o -name '*.h')
 
-.PHONY: demo test stress sanitize racecheck report wheels lint format
+.PHONY: demo test integrations stress sanitize racecheck report wheels lint format
 
 demo: .venv/build-tools
 	@echo "Building for this machine. The first time takes a few minutes."
 	PRIME_KERNELS_ARCH=$${PRIME_KERNELS_ARCH:-native} $(INSTALL_PACKAGE)
 	$(BIN)/python examples/demo.py
 
+test integrations wheels: export PRIME_KERNELS_REQUIRE := 1
+test integrations: export PRIME_KERNELS_TWINS := 1
 # The large tests run one at a time, since each takes up to 13 GiB.
-test wheels: export PRIME_KERNELS_REQUIRE := 1
-test: export PRIME_KERNELS_TWINS := 1
 test: .venv/dev-tools .venv/oldest-transformers
 	$(INSTALL_PACKAGE)
 	cargo test --release --locked
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal --ignore tests/test_large.py
 	$(BIN)/pytest tests/test_large.py
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(VENV)/oldest-transformers $(BIN)/pytest tests/test_transformers*.py
+
+# Each version of vLLM brings its own torch, under which the compiler's part in the cache is tried too.
+integrations: .venv/dev-tools $(VLLMS)
+	rm -rf build/wheel && $(BIN)/maturin build --release --locked --out build/wheel
+	set -e; for environment in $(VLLMS); do \
+	  $(INSTALL) --python $$environment --no-deps --reinstall build/wheel/*.whl; \
+	  $$environment/bin/pytest tests/test_vllm.py; \
+	done
+	$(lastword $(VLLMS))/bin/pytest tests/test_weight_cache.py -k compiler
 
 # These three are for a GPU, after `make test`.
 stress:
@@ -88,6 +98,11 @@ format: .venv/dev-tools
 # The version that Prime-RL pins.
 .venv/oldest-transformers: .venv/build-tools
 	$(INSTALL) --target $@ 'transformers[kernels]==5.6.2'
+	touch $@
+
+.venv/vllm-%: .venv/build-tools tests/vllm-excludes.txt
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $@
+	$(INSTALL) --python $@ --excludes tests/vllm-excludes.txt vllm==$* pytest
 	touch $@
 
 .venv/aarch64: .venv/build-tools

@@ -29,10 +29,14 @@ def test_no_package_imports_anothers_private_parts():
     assert [(own, path) for own, path in imports if any(part.startswith("_") for part in path[1:])] == []
 
 
-@pytest.mark.parametrize("integration", ["prime_rl", "transformers"])
+@pytest.mark.parametrize("integration", ["prime_rl", "transformers", "vllm"])
 def test_the_integrations_use_public_names_and_the_checks(integration):
     used = {path[0] for own, path in python_imports() if own == integration}
-    assert "moe" in used and {name for name in used if name.startswith("_")} <= {"_checks", "_identify"}
+    assert "moe" in used and {name for name in used if name.startswith("_")} <= {
+        "_checks",
+        "_identify",
+        "_options",
+    }
 
 
 def test_the_rust_modules_import_one_way():

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from .. import moe
 from .._checks import unsupported_shape_reason
+from .._options import checked_options
 from ._experts import Compute, Kind, Routing, is_experts, kind_of
 from ._layers import bypass_dispatch
 
-_OPTIONS = "four_over_six", "arithmetic", "backward", "exact"
 # Each has an all-to-all inside the compute that we would replace.
 _FUSED_DISPATCHERS = ("FusedTokenDispatcher",)
 
@@ -22,7 +21,7 @@ def apply(model: torch.nn.Module, recipe: str, **options: Any) -> None:
     The options are `moe`'s `four_over_six`, `arithmetic`, `backward` and `exact`. If a layer cannot be run,
     the error names it, and none is changed.
     """
-    options = _checked_options(recipe, options)
+    options = checked_options("apply", recipe, options) | {"recipe": recipe}
     experts = {path: module for path, module in model.named_modules() if is_experts(module)}
     if not experts:
         raise ValueError(
@@ -33,15 +32,6 @@ def apply(model: torch.nn.Module, recipe: str, **options: Any) -> None:
     kinds = {path: _checked_kind(path, module, layers[path]) for path, module in experts.items()}
     for path, module in experts.items():
         _install(layers[path], module, Compute(kinds[path], options))
-
-
-def _checked_options(recipe: str, options: dict[str, Any]) -> dict[str, Any]:
-    if unknown := options.keys() - _OPTIONS:
-        raise TypeError(f"apply takes the options {', '.join(_OPTIONS)}, but got {min(unknown)}")
-    # This checks their values, and computes nothing.
-    x, weight = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((1, 32), (1, 32, 32)))
-    moe(x, (weight, weight), weight, x.int(), x, recipe=recipe, **options)
-    return {"recipe": recipe} | options
 
 
 def _checked_kind(path: str, experts: Any, layer: Any) -> Kind:

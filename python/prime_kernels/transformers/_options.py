@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from .._options import merged_options
+
 
 def experts_modules(model: torch.nn.Module) -> dict[str, Any]:
     """Those that use the experts interface, by name."""
@@ -30,16 +32,7 @@ def link_config(model: Any) -> None:
 
 
 def options_of(module: Any) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    for config in _configs(module):
-        for name, value in (getattr(config, "prime_options", None) or {}).items():
-            if name in options and options[name] != value:
-                raise ValueError(
-                    f"prime_options must agree between a model's configs, but {name} is {value!r} in "
-                    f"{type(config).__name__} and {options[name]!r} in one inside it"
-                )
-            options[name] = value
-    return options
+    return merged_options(_configs(module))
 
 
 def set_options(module: Any, options: dict[str, Any]) -> None:

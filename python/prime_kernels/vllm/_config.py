@@ -1,0 +1,81 @@
+"""The quantization configs. Each vLLM process imports this, so all else waits until one of them is chosen."""
+
+import warnings
+from typing import Any, ClassVar
+
+import torch
+import vllm
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+
+from .._options import checked_options, merged_options
+
+TRIED = ("0.26", "0.33", "0.36")
+
+
+class PrimeConfig(QuantizationConfig):  # type: ignore[misc]
+    recipe: ClassVar[str]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.options: dict[str, Any] = {}
+
+    @classmethod
+    def get_name(cls) -> str:
+        return f"prime_{cls.recipe}"
+
+    @classmethod
+    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
+        return [torch.bfloat16]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 80
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "PrimeConfig":
+        return cls()
+
+    def maybe_update_config(self, model_name: str, hf_config: Any = None, **_: object) -> None:
+        """vLLM has put any `hf_overrides` in the config by now."""
+        if ".".join(vllm.__version__.split(".")[:2]) not in TRIED:
+            warnings.warn(
+                f"{self.get_name()} has been tried with vLLM {', '.join(TRIED)}, and not {vllm.__version__}",
+                stacklevel=1,
+            )
+        options = merged_options([getattr(hf_config, "text_config", None), hf_config])
+        self.options = checked_options("prime_options", self.recipe, options)
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        try:
+            from ._method import method_for
+
+            return method_for(layer, prefix, self.recipe, self.options)
+        except (AttributeError, ImportError, TypeError) as error:
+            raise RuntimeError(
+                f"{self.get_name()} cannot run in vLLM {vllm.__version__}, whose interface is not that of "
+                f"{', '.join(TRIED)} ({error}): install one of those, or a later prime-kernels"
+            ) from error
+
+
+# Each has a name of its own, since vLLM pickles its config for its workers.
+class Bf16Config(PrimeConfig):
+    recipe = "bf16"
+
+
+class Mxfp8Config(PrimeConfig):
+    recipe = "mxfp8"
+
+
+class Nvfp4Config(PrimeConfig):
+    recipe = "nvfp4"
+
+
+class Nvfp4A16Config(PrimeConfig):
+    recipe = "nvfp4_a16"
+
+
+CONFIGS = Bf16Config, Mxfp8Config, Nvfp4Config, Nvfp4A16Config

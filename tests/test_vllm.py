@@ -1,0 +1,269 @@
+"""The plugin, in vLLM's own model code. `make integrations` runs this in an environment for each version."""
+
+import importlib.util
+import pickle
+from types import SimpleNamespace
+
+import pytest
+import torch
+from layers import ACTIVATIONS, RECIPES, each_recipe
+from support import assert_same_bits, relative_error, run_python
+
+if importlib.util.find_spec("vllm") is None:
+    pytest.skip("needs vLLM", allow_module_level=True)
+
+from sampler import Sampler  # isort: skip
+import vllm
+from models import experts_of, tiny
+
+import prime_kernels.transformers  # noqa: F401
+from prime_kernels import quantize_experts
+from prime_kernels.vllm import _method
+from prime_kernels.vllm._layer import check_settings, checked_activation
+from prime_kernels.vllm._weights import as_experts
+
+KINDS = ("qwen3_moe", "mixtral", "glm4_moe", "gpt_oss")
+OPTIONS = {"four_over_six": True, "arithmetic": "prime", "backward": "bf16"}
+
+
+def saved(folder, kind="qwen3_moe", recipe="nvfp4", options=None, **changes):
+    trainer = tiny(kind, implementation=f"prime_{recipe}", **changes)
+    if options:
+        trainer.config.prime_options = options
+    trainer.save_pretrained(folder)
+    return trainer
+
+
+def tokens(count=33):
+    return torch.randn(count, 64, generator=torch.Generator().manual_seed(1)).bfloat16()
+
+
+def assert_has_the_trainers_bits(sampler, trainer):
+    """On the routing that vLLM chose. Its block adds any shared expert."""
+    x, block = tokens(), trainer.model.layers[0].mlp
+    got, ids, weights = sampler(x)
+    want = block.experts(x, ids, weights)
+    assert want.any()
+    if shared := getattr(sampler.block, "shared_experts", None):
+        want = want + shared(x)
+    assert_same_bits(got, want)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@each_recipe
+def test_the_trainers_bits_before_and_after_a_reload(tmp_path, kind, recipe):
+    trainer = saved(tmp_path, kind, recipe, OPTIONS)
+    sampler = Sampler(tmp_path, f"prime_{recipe}")
+    assert_has_the_trainers_bits(sampler, trainer)
+    addresses = {name: own.data_ptr() for name, own in sampler.experts.named_parameters()}
+    for step in range(2):
+        for weight in experts_of(trainer).parameters():
+            weight.data.normal_(std=0.1 * (step + 1))
+        trainer.save_pretrained(tmp_path)
+        sampler.reload(tmp_path)
+        assert_has_the_trainers_bits(sampler, trainer)
+        assert {name: own.data_ptr() for name, own in sampler.experts.named_parameters()} == addresses
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"), [*((kind, {}) for kind in KINDS), ("glm4_moe", {"routed_scaling_factor": 2.5})]
+)
+def test_the_block_is_that_of_transformers(tmp_path, kind, changes):
+    (model := tiny(kind, **changes)).save_pretrained(tmp_path)
+    want = model.model.layers[0].mlp(tokens()[None])
+    want = want[0] if isinstance(want, tuple) else want
+    # A token whose scores tie may go to another expert.
+    errors = map(relative_error, Sampler(tmp_path, "prime_bf16")(tokens())[0], want[0])
+    assert sorted(errors)[-3] < 0.02
+
+
+def test_options_given_to_vllm_take_the_place_of_the_models(tmp_path):
+    trainer = saved(tmp_path, options=OPTIONS)
+    trainer.config.prime_options = {"arithmetic": "flashinfer-exact"}
+    sampler = Sampler(tmp_path, "prime_nvfp4", hf_overrides={"prime_options": trainer.config.prime_options})
+    assert_has_the_trainers_bits(sampler, trainer)
+    assert pickle.loads(pickle.dumps(sampler.config.quant_config)).options == trainer.config.prime_options
+    for options, message in (({"four_over_six": 1}, "must be a bool"), ({"fast": True}, "but got fast")):
+        with pytest.raises(TypeError, match=message):
+            Sampler(tmp_path, "prime_nvfp4", hf_overrides={"prime_options": options})
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_one_layer_at_a_time_is_in_bf16(tmp_path, monkeypatch, kind):
+    def count_and_process(method, layer):
+        layers.add(layer)
+        held.append(
+            sum(own.w2_weight.dtype == torch.bfloat16 and not own.w2_weight.is_meta for own in layers)
+        )
+        process(method, layer)
+
+    def remember(method, layer, **arguments):
+        layers.add(layer)
+        create(method, layer, **arguments)
+
+    layers, held, method = set(), [], _method.PrimeMoEMethod
+    process, create = method.process_weights_after_loading, method.create_weights
+    monkeypatch.setattr(method, "process_weights_after_loading", count_and_process)
+    monkeypatch.setattr(method, "create_weights", remember)
+    saved(tmp_path, kind, num_hidden_layers=4)
+    Sampler(tmp_path, "prime_nvfp4_a16")
+    assert len(layers) == 4 and max(held) == 1
+
+
+def test_dummy_weights_then_a_reload_and_never_half_of_one(tmp_path):
+    trainer = saved(tmp_path)
+    sampler = Sampler(tmp_path, "prime_nvfp4", load_format="dummy")
+    sampler.reload(tmp_path)
+    assert_has_the_trainers_bits(sampler, trainer)
+    with pytest.raises(ValueError, match=r"layers\.0\.mlp\.experts must get all 73728 values"):
+        sampler.reload(tmp_path, lambda name: "experts.2.up_proj" not in name)
+
+
+def test_a_token_does_not_depend_on_its_batch(tmp_path):
+    saved(tmp_path)
+    sampler, x = Sampler(tmp_path, "prime_nvfp4"), tokens(200)
+    out, ids, weights = sampler(x)
+    assert_same_bits(sampler.experts.forward_modular(x[7:8], weights[7:8], ids[7:8]), out[7:8])
+
+
+def test_router_weights_on_the_input(tmp_path):
+    trainer = saved(tmp_path, recipe="bf16", num_experts_per_tok=1, norm_topk_prob=False)
+    sampler, x = Sampler(tmp_path, "prime_bf16"), tokens()
+    sampler.experts.apply_router_weight_on_input = True
+    got, ids, weights = sampler(x)
+    assert weights.max() < 0.99
+    assert_same_bits(got, experts_of(trainer)(x * weights.bfloat16(), ids, torch.ones_like(weights)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "arguments", "message"),
+    [
+        ({}, {"dtype": "float16"}, r"torch\.float16 is not supported for quantization method prime_nvfp4"),
+        ({}, {"enable_lora": True}, "with enable_lora"),
+        ({}, {"moe_backend": "marlin"}, "with moe_backend='marlin'"),
+        ({"moe_intermediate_size": 48}, {}, "hidden_dim must be a positive multiple of 32"),
+    ],
+)
+def test_what_vllm_is_asked_for_is_refused_by_name(tmp_path, changes, arguments, message):
+    tiny("qwen3_moe", **changes).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        Sampler(tmp_path, "prime_nvfp4", **arguments)
+
+
+def test_what_a_layer_asks_for_is_refused_by_name(tmp_path, monkeypatch):
+    """vLLM on the CPU would refuse these before us, so they are set on a layer that it made."""
+    saved(tmp_path)
+    layer = Sampler(tmp_path, "prime_nvfp4").experts
+    parallel, kinds = layer.moe_config.moe_parallel_config, type(layer.activation)
+    for owner, changes, message in (
+        (parallel, {"enable_eplb": True}, "enable_eplb"),
+        (
+            parallel,
+            {"use_ep": True, "dp_size": 2, "all2all_backend": "deepep_low_latency"},
+            "deepep_low_latency",
+        ),
+        (layer, {"apply_router_weight_on_input": True}, "apply_router_weight_on_input with more than one"),
+        (layer, {"swiglu_limit": 10.0}, r"for silu, but has \(10.0,"),
+        (layer, {"activation": kinds.SWIGLUOAI, "swiglu_alpha": 1.5}, "for swigluoai, but has"),
+        (layer, {"activation": kinds.SWIGLUSTEP}, "but has swiglustep"),
+        (layer, {"activation": kinds.RELU2}, "but has relu2"),
+    ):
+        with monkeypatch.context() as patch, pytest.raises(ValueError, match=message):
+            for name, value in changes.items():
+                patch.setattr(owner, name, value)
+            check_settings("layer", layer)
+            checked_activation("layer", layer)
+
+
+def test_each_activation_is_vllms():
+    from vllm.model_executor.layers import activation as own
+
+    both = torch.randn(40, 64).double() * 6
+    clamped = SimpleNamespace(swiglu_limit=7.0, limit=7.0, alpha=1.702, beta=1.0)
+    for name, numbers, want in (
+        ("silu", None, own.SiluAndMul.forward_native(both)),
+        ("gelu", None, own.GeluAndMul.forward_native(SimpleNamespace(approximate="none"), both)),
+        ("gelu_tanh", None, own.GeluAndMul.forward_native(SimpleNamespace(approximate="tanh"), both)),
+        ("relu2_no_mul", None, own.ReLUSquaredActivation.forward_native(None, both)),
+        ("swigluoai", None, own.SwigluOAIAndMul.forward_native(clamped, both)),
+        ("swigluoai_uninterleave", (7.0, 1.702, 1.0), own.SiluAndMulWithClamp.forward_native(clamped, both)),
+    ):
+        limit, alpha, beta = numbers or [None] * 3
+        layer = SimpleNamespace(
+            activation=SimpleNamespace(value=name), swiglu_limit=limit, swiglu_alpha=alpha, swiglu_beta=beta
+        )
+        ours, interleaved = checked_activation("layer", layer)
+        halves = (both[:, ::2], both[:, 1::2]) if interleaved else both.split(want.shape[1], 1)
+        assert relative_error(ACTIVATIONS[ours](*halves), want) < 1e-6, name
+
+
+def check_two_ranks(rank, folder, experts_are_split):
+    for kind in ("qwen3_moe", "gpt_oss"):
+        for recipe in RECIPES:
+            trainer = tiny(
+                kind, implementation=f"prime_{recipe}", intermediate_size=192, moe_intermediate_size=192
+            )
+            sampler = Sampler(
+                folder / kind,
+                f"prime_{recipe}",
+                rank,
+                tensor_parallel_size=2,
+                enable_expert_parallel=experts_are_split,
+            )
+            for _ in range(2):
+                got, ids, weights = sampler(tokens())
+                # Under "nvfp4", each rank scales a token's activations by the largest of its own share.
+                limit = 0.2 if recipe == "nvfp4" and not experts_are_split else 0.006
+                assert relative_error(got, experts_of(trainer)(tokens(), ids, weights)) < limit, (
+                    kind,
+                    recipe,
+                )
+                if kind == "qwen3_moe" and recipe != "bf16":
+                    assert_holds_its_share(sampler, experts_of(trainer), recipe, rank, experts_are_split)
+                sampler.reload(folder / kind)
+
+
+def assert_holds_its_share(sampler, whole, recipe, rank, experts_are_split):
+    gate_up, down = (
+        quantize_experts(own, recipe).dequantize() for own in (whole.gate_up_proj, whole.down_proj)
+    )
+    if experts_are_split:
+        want = gate_up.chunk(2)[rank], down.chunk(2)[rank]
+    else:
+        want = torch.cat(gate_up.chunk(4, 1)[rank::2], 1), down.chunk(2, 2)[rank]
+    parts = (
+        [own for name, own in sampler.experts.named_parameters() if name.startswith(w)] for w in ("w13", "w2")
+    )
+    assert_same_bits([as_experts(own).dequantize() for own in parts], want)
+
+
+@pytest.mark.parametrize("experts_are_split", [False, True], ids=["tensor", "expert"])
+def test_both_kinds_of_parallelism_between_two_processes(tmp_path, experts_are_split):
+    for kind in ("qwen3_moe", "gpt_oss"):
+        saved(tmp_path / kind, kind, intermediate_size=192, moe_intermediate_size=192)
+    torch.multiprocessing.spawn(check_two_ranks, (tmp_path, experts_are_split), nprocs=2)
+
+
+def test_an_untried_version_warns_and_a_changed_interface_raises(tmp_path, monkeypatch):
+    saved(tmp_path)
+    monkeypatch.setattr(vllm, "__version__", "0.99.1")
+    monkeypatch.setattr(_method.OnlineMoEMethodBase, "__init__", lambda self, moe, more: None)
+    with (
+        pytest.warns(UserWarning, match=r"not 0\.99\.1"),
+        pytest.raises(RuntimeError, match="whose interface"),
+    ):
+        Sampler(tmp_path, "prime_nvfp4")
+
+
+def test_the_entry_point_adds_the_names_and_imports_no_layer():
+    script = """
+import sys
+from vllm.plugins import load_general_plugins
+from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
+before = set(QUANTIZATION_METHODS)
+assert "prime_kernels" not in sys.modules
+load_general_plugins()
+print(*sorted(set(QUANTIZATION_METHODS) - before), "prime_kernels.vllm._method" in sys.modules)
+"""
+    printed = run_python("-c", script).stdout.splitlines()[-1]
+    assert printed == "prime_bf16 prime_mxfp8 prime_nvfp4 prime_nvfp4_a16 False"
