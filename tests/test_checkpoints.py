@@ -159,8 +159,8 @@ def test_each_message_has_the_true_cause(tmp_path):
         load_experts(tmp_path, "model.layers.1.mlp")
     with pytest.raises(TypeError, match="experts must be a sequence of ints"):
         load_experts(tmp_path, PREFIX, experts=[1.0])
-    write(tmp_path, {f"{PREFIX}.0.w1.weight": torch.ones(1)})
-    with pytest.raises(ValueError, match=r"0\.w1\.weight has a name that is neither"):
+    write(tmp_path, {f"{PREFIX}.0.fc1.weight": torch.ones(1)})
+    with pytest.raises(ValueError, match=r"0\.fc1\.weight has a name that is neither"):
         load_experts(tmp_path, PREFIX)
 
 

@@ -1,6 +1,21 @@
-"""NVFP4 experts in other libraries' checkpoints."""
+"""4-bit weights in other libraries' checkpoints."""
 
-from ._load import load_experts
-from ._save import save_experts
+from ._files import Checkpoint
+from ._load import load_experts, read_experts
+from ._matrices import Stack
+from ._model import Dequantized, contents_of
+from ._names import CONVENTIONS, Convention
+from ._save import compressed_tensors, save_experts
 
-__all__ = ["load_experts", "save_experts"]
+__all__ = [
+    "CONVENTIONS",
+    "Checkpoint",
+    "Convention",
+    "Dequantized",
+    "Stack",
+    "compressed_tensors",
+    "contents_of",
+    "load_experts",
+    "read_experts",
+    "save_experts",
+]

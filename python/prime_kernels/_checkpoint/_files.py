@@ -8,10 +8,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+
+from .._checks import wrong_shape
 
 _SUFFIX = ".safetensors"
 _INDEX = "*.safetensors.index.json"
@@ -23,7 +26,7 @@ class Checkpoint(ExitStack):
 
     def __init__(self, path: Path) -> None:
         super().__init__()
-        self.path = path
+        self.path, self.folder = path, path if path.is_dir() else path.parent
         self._open_files: dict[Path, Any] = {}
         self.files: dict[str, Path] = {}
 
@@ -57,6 +60,21 @@ class Checkpoint(ExitStack):
             return self._open(self.files[name]).get_tensor(name)
         except (FileNotFoundError, SafetensorError, ValueError) as error:
             raise ValueError(f"{name} cannot be read from {self.files[name]}: {error}") from None
+
+    def read_bytes(self, name: str, dtypes: tuple[torch.dtype, ...], *shapes: tuple[int, ...]) -> Tensor:
+        """A tensor of one of these dtypes, and of any of these shapes. One of single bytes comes as uint8."""
+        tensor = self.read(name)
+        if tensor.dtype not in dtypes:
+            raise ValueError(
+                f"{name} must have dtype {dtypes[0]}, as in 4-bit weights, but has {tensor.dtype}"
+            )
+        if shapes and tensor.shape not in shapes:
+            raise wrong_shape(name, tensor.shape, f"have shape {list(shapes[0])}")
+        return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+
+    def slice(self, name: str) -> Any:
+        """Read only when it is indexed."""
+        return self._open(self.files[name]).get_slice(name)
 
     def metadata(self) -> dict[str, str]:
         return {

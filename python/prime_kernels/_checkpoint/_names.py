@@ -1,4 +1,4 @@
-"""The names that ModelOpt and compressed-tensors give to a layer's NVFP4 experts."""
+"""The names that ModelOpt and compressed-tensors give to a layer's 4-bit experts."""
 
 import operator
 import re
@@ -23,8 +23,18 @@ CONVENTIONS = {
 }
 
 # What `load_experts` reads, after the prefix: for one expert, and in the fused form.
-WEIGHT = re.compile(r"(\d+)\.(?:gate|up|down)_proj\.weight(?:_packed|_scale|_scale_2|_global_scale)?")
-FUSED_WEIGHT = re.compile(r"(?:gate_up|up|down)_proj(?:_weight_scale|_weight_scale_2)?")
+WEIGHT = re.compile(
+    r"(\d+)\.(?:(?:gate|up|down)_proj|w[123])\.(?:weight(?:_packed|_scale|_scale_2|_global_scale)?|scale)"
+)
+FUSED_WEIGHT = re.compile(r"(?:gate_up|up|down)_proj(?:_weight_scale|_weight_scale_2|_blocks|_scales)?")
+NAMED = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
+NUMBERED = {"gate": "w1", "up": "w3", "down": "w2"}
+
+
+def projections_of(names: Iterable[str]) -> dict[str, str]:
+    """What one expert's projections are called."""
+    found = {name.split(".")[1] for name in names if WEIGHT.fullmatch(name)}
+    return NUMBERED if found and found <= set(NUMBERED.values()) else NAMED
 
 
 def convention_of(names: Iterable[str]) -> Convention:

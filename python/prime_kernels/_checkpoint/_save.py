@@ -13,10 +13,13 @@ from .. import _scale_layout
 from .._checks import check_choice, wrong_shape
 from .._formats.nvfp4 import Nvfp4, NVFP4Tensor
 from .._frozen import QuantizedExperts
+from . import _mxfp4
 from ._files import file_to_write, rewrite
 from ._names import (
     CONVENTIONS,
     FUSED_WEIGHT,
+    NAMED,
+    NUMBERED,
     WEIGHT,
     Convention,
     check_not_smoothed,
@@ -24,6 +27,7 @@ from ._names import (
     checked_prefix,
     convention_of,
     expert_of,
+    projections_of,
 )
 
 # By their names after the prefix.
@@ -65,6 +69,7 @@ def save_experts(
 
     def change(old: Tensors) -> Tensors:
         weights = [name for name in old if WEIGHT.fullmatch(name) or FUSED_WEIGHT.fullmatch(name)]
+        _check_layout(prefix, old, weights)
         is_fused = "down_proj_weight_scale" in old
         chosen = convention_of(weights) if convention is None else CONVENTIONS[convention]
         if numbers is not None:
@@ -78,9 +83,35 @@ def save_experts(
         _check_kept(prefix, kept, projections, count if numbers is None else None)
         if is_fused and convention is None:
             return kept | dict(_fused(projections, old))
-        return kept | dict(_by_expert(prefix, projections, numbers or range(count), chosen, old))
+        named = {projections_of(old)[part]: own for part, own in projections.items()}
+        return kept | dict(_by_expert(prefix, named, numbers or range(count), chosen, old))
 
     rewrite(file_to_write(Path(path), prefix), prefix, change)
+
+
+def compressed_tensors(
+    prefix: str, gate_up: QuantizedExperts, down: QuantizedExperts, numbered: bool
+) -> Tensors:
+    """A whole layer in compressed-tensors' convention, with `w1`, `w3` and `w2` for names if `numbered`."""
+    names = NUMBERED if numbered else NAMED
+    named = {names[part]: own for part, own in _checked_projections(prefix, gate_up, down).items()}
+    experts = range(len(named[names["down"]].codes))
+    tensors = _by_expert(prefix, named, experts, CONVENTIONS["compressed-tensors"], {})
+    return {prefix + name: tensor for name, tensor in tensors}
+
+
+def _check_layout(prefix: str, old: Tensors, weights: list[str]) -> None:
+    """Some layouts are read and not written. Their config, and gpt-oss's biases, would not suit another."""
+    for name in weights:
+        if name.endswith(("scale", "scales")) and old[name].dtype in _mxfp4.SCALES:
+            raise ValueError(
+                f"{prefix}{name} is MXFP4, which save_experts does not write: write another file"
+            )
+    codes, scales = (old.get(name) for name in ("down_proj", "down_proj_weight_scale"))
+    if codes is not None and scales is not None and codes.shape[-1:] == scales.shape[-1:]:
+        raise ValueError(
+            f"{prefix}down_proj is transposed, which save_experts does not write: write another file"
+        )
 
 
 def _checked_projections(prefix: str, gate_up: object, down: object) -> dict[str, _Projection]:
@@ -142,7 +173,7 @@ def _by_expert(
 ) -> Iterator[tuple[str, Tensor]]:
     for part, projection in projections.items():
         for number, codes, block_scales, factor in zip(numbers, *projection, strict=True):
-            stem = f"{number}.{part}_proj."
+            stem = f"{number}.{part}."
             if convention.divides and factor == 0:
                 # No finite divisor gives zeros, but block scales of zero do.
                 factor, block_scales = torch.ones_like(factor), torch.zeros_like(block_scales)
