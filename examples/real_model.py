@@ -1,5 +1,8 @@
 """Runs a real model under each recipe, and reports what that costs beside BF16.
 
+The two mismatch columns are for RL. A sampler under the recipe is compared with a trainer in BF16, and with
+one under the same recipe. The sampler's attention is eager, so the two differ in last bits, as real ones do.
+
 Needs `pip install "prime-kernels[transformers]"`.
 """
 
@@ -35,6 +38,11 @@ def expert_bytes(model: torch.nn.Module) -> int:
     return sum(part.nbytes for module in modules for part in module.state_dict().values())
 
 
+def divergence_of(p: Tensor, q: Tensor) -> Tensor:
+    """For each token, from log-probabilities."""
+    return (p.exp() * (p - q)).sum(-1)
+
+
 def report(arguments: argparse.Namespace, device: str) -> Iterator[str]:
     text = (
         arguments.text.read_text("utf-8-sig")
@@ -50,7 +58,8 @@ def report(arguments: argparse.Namespace, device: str) -> Iterator[str]:
         raise ValueError("the text must have at least two tokens, and the prompt at least one")
 
     yield f"back end {prime_kernels.backend(device)}, {ids.numel()} tokens"
-    yield f"{'experts':<15}{'perplexity':>11}{'KL, nats':>10}{'+-':>8}{'MiB':>9}  after {arguments.prompt!r}"
+    header = f"{'experts':<15}{'perplexity':>11}{'KL, nats':>10}{'+-':>8}{'MiB':>9}"
+    yield f"{header}{'mismatch: BF16':>16}{'same':>8}  after {arguments.prompt!r}"
     reference: Tensor | None = None
     for name, options in tqdm(VARIANTS.items(), unit="recipe", leave=False):
         model: Any = AutoModelForCausalLM.from_pretrained(
@@ -62,12 +71,16 @@ def report(arguments: argparse.Namespace, device: str) -> Iterator[str]:
         predicted = model(ids).logits[0].float().log_softmax(-1)
         reference = predicted if reference is None else reference
         perplexity = torch.nn.functional.nll_loss(predicted[:-1], ids[0, 1:]).exp()
-        divergence = (reference.exp() * (reference - predicted)).sum(-1)
+        divergence = divergence_of(reference, predicted)
         error = divergence.std() / len(divergence) ** 0.5
         generated = model.generate(prompt.input_ids, max_new_tokens=arguments.new_tokens, do_sample=False)
         sample = tokenizer.decode(generated[0, prompt.input_ids.shape[1] :])
         figures = f"{perplexity:>11.3f}{divergence.mean():>10.4f}{error:>8.4f}"
-        yield f"{name:<15}{figures}{expert_bytes(model) / 2**20:>9.4g}  {sample!r}"
+        model.set_attn_implementation("eager")
+        sampled = model(ids).logits[0].float().log_softmax(-1)
+        unequal, equal = (divergence_of(sampled, trainer).mean() for trainer in (reference, predicted))
+        figures += f"{expert_bytes(model) / 2**20:>9.4g}{unequal:>16.4f}{equal:>8.4f}"
+        yield f"{name:<15}{figures}  {sample!r}"
         del model
 
 
