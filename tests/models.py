@@ -29,10 +29,27 @@ MODELS = {
     "gpt_oss": {"num_local_experts": 4, "head_dim": 32},
 }
 
+# The further families that ModelOpt exports.
+_LOCAL, _INNER = {"num_local_experts": 4}, {"moe_intermediate_size": 96}
+_QWEN = _INNER | {"num_experts": 4, "shared_expert_intermediate_size": 64}
+FAMILIES = MODELS | {
+    "ernie4_5_moe": _INNER | {"moe_num_experts": 4, "moe_k": 2, "moe_layer_start_index": 0},
+    "granitemoe": _LOCAL,
+    "lfm2_moe": _INNER | {"num_experts": 4, "num_dense_layers": 0, "layer_types": ["full_attention"]},
+    "llama4_text": _LOCAL | {"head_dim": 32, "intermediate_size_mlp": 96, "num_experts_per_tok": 1},
+    "minimax_m2": _LOCAL | {"head_dim": 32},
+    "nemotron_h": _INNER
+    | {"n_routed_experts": 4, "moe_shared_expert_intermediate_size": 64, "layers_block_type": ["moe"]},
+    "olmoe": {"num_experts": 4},
+    "phimoe": _LOCAL,
+    "qwen2_moe": _QWEN,
+    "qwen3_5_moe_text": _QWEN | {"layer_types": ["full_attention"], "head_dim": 32},
+}
+
 
 def tiny(kind, device="cpu", implementation="eager", **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **COMMON | MODELS[kind] | changes)
+    config = transformers.AutoConfig.for_model(kind, **COMMON | FAMILIES[kind] | changes)
     model = transformers.AutoModelForCausalLM.from_config(
         config, dtype=torch.bfloat16, experts_implementation=implementation, attn_implementation="eager"
     )

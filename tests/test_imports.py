@@ -30,13 +30,10 @@ def test_no_package_imports_anothers_private_parts():
 
 
 @pytest.mark.parametrize("integration", ["prime_rl", "transformers", "vllm"])
-def test_the_integrations_use_public_names_and_the_checks(integration):
+def test_the_integrations_use_public_names_and_what_is_made_for_them(integration):
     used = {path[0] for own, path in python_imports() if own == integration}
-    assert "moe" in used and {name for name in used if name.startswith("_")} <= {
-        "_checks",
-        "_identify",
-        "_options",
-    }
+    shared = {"_checkpoint", "_checks", "_identify", "_options"}
+    assert "moe" in used and {name for name in used if name.startswith("_")} <= shared
 
 
 def test_the_rust_modules_import_one_way():

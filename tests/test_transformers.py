@@ -62,7 +62,7 @@ def test_a_saved_model_loads_by_our_name_and_generates(device, kind, tmp_path):
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
 @pytest.mark.parametrize("recipe", RECIPES[1:])
-def test_freezing_frees_the_originals_and_keeps_the_bits(device, kind, recipe, tmp_path):
+def test_freezing_frees_the_originals_and_keeps_the_bits(device, kind, recipe):
     live, model = tiny(kind, device, f"prime_{recipe}"), tiny(kind, device)
     live.config.prime_options = {"four_over_six": True}
     original, before = weakref.ref(experts_of(model).gate_up_proj), experts_of(model).gate_up_proj.nbytes
@@ -82,8 +82,6 @@ def test_freezing_frees_the_originals_and_keeps_the_bits(device, kind, recipe, t
     assert_same_bits(step(other)["logits"], want["logits"])
     with pytest.raises(ValueError, match="already frozen"):
         freeze_experts(model, recipe)
-    with pytest.raises(ValueError, match="save the model's state_dict"):
-        model.save_pretrained(tmp_path)
 
 
 def test_the_experts_compile_whole(device):

@@ -11,7 +11,7 @@ transformers = pytest.importorskip("transformers")
 
 from models import COMMON, experts_of, tiny  # noqa: E402
 
-from prime_kernels.transformers import freeze_experts  # noqa: E402
+from prime_kernels.transformers import freeze_experts, load_model  # noqa: E402
 
 OPTIONS = {"four_over_six": True}
 
@@ -88,9 +88,9 @@ def test_an_implementation_is_set_or_refused():
     assert "prime_nvfp4" not in (config._experts_implementation, config.text_config._experts_implementation)
 
 
-def test_every_model_around_frozen_experts_refuses_to_save(tmp_path):
+def test_every_model_around_frozen_experts_refuses_what_it_cannot_save(tmp_path):
     model = tiny("mixtral")
-    freeze_experts(model.model, "nvfp4")
+    freeze_experts(model.model, "mxfp8")
     for part in (model, model.model):
         with pytest.raises(ValueError, match="save the model's state_dict"):
             part.save_pretrained(tmp_path)
@@ -103,8 +103,10 @@ def test_with_peft(tmp_path):
     assert_same_bits(logits(model), logits(tiny("mixtral", implementation="prime_nvfp4")))
     model.save_pretrained(tmp_path)
     assert (tmp_path / "adapter_model.safetensors").exists()
-    with pytest.raises(ValueError, match="save the model's state_dict"):
-        model.merge_and_unload().save_pretrained(tmp_path)
+    model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    assert_same_bits(
+        logits(load_model(tmp_path / "merged", "nvfp4", attn_implementation="eager")), logits(model)
+    )
 
     model = peft.get_peft_model(
         tiny("mixtral"), peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])

@@ -1,13 +1,15 @@
 """The plugin, in vLLM's own model code. `make integrations` runs this in an environment for each version."""
 
 import importlib.util
+import json
 import pickle
 from types import SimpleNamespace
 
 import pytest
 import torch
 from layers import ACTIVATIONS, RECIPES, each_recipe
-from support import assert_same_bits, relative_error, run_python
+from safetensors.torch import load_file, save_file
+from support import assert_same_bits, count_weight_quantizations, relative_error, run_python
 
 if importlib.util.find_spec("vllm") is None:
     pytest.skip("needs vLLM", allow_module_level=True)
@@ -16,8 +18,9 @@ from sampler import Sampler  # isort: skip
 import vllm
 from models import experts_of, tiny
 
-import prime_kernels.transformers  # noqa: F401
 from prime_kernels import quantize_experts
+from prime_kernels.transformers import freeze_experts, load_model
+from prime_kernels.transformers._options import experts_modules
 from prime_kernels.vllm import _method
 from prime_kernels.vllm._layer import check_settings, checked_activation
 from prime_kernels.vllm._weights import as_experts
@@ -197,6 +200,67 @@ def test_each_activation_is_vllms():
         assert relative_error(ACTIVATIONS[ours](*halves), want) < 1e-6, name
 
 
+def as_modelopt_writes_it(folder):
+    """With a scale of its own for each gate, and scales for the activations."""
+    tensors = {}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        if name.endswith("weight_global_scale"):
+            tensors[name.replace("weight_global", "input")] = torch.ones(())
+            name, tensor = name.replace("global_scale", "scale_2"), (1.5 if "gate" in name else 1) / tensor[0]
+        tensors[name.replace("weight_packed", "weight")] = tensor
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    ignored = ["lm_head", "*self_attn*", "*.mlp.gate", "*shared_experts*", "*.block_sparse_moe.gate"]
+    stored = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": ignored}
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": stored}))
+
+
+@pytest.mark.parametrize("kind", KINDS[:3])
+@pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4_a16"])
+@pytest.mark.parametrize("change", [lambda folder: None, as_modelopt_writes_it], ids=["ours", "modelopt"])
+def test_an_nvfp4_checkpoint_is_served_as_it_is(tmp_path, kind, recipe, change):
+    for step in range(2):
+        experts_of(model := tiny(kind)).down_proj.data.mul_(step + 1)
+        freeze_experts(model, recipe, four_over_six=True)
+        model.save_pretrained(tmp_path)
+        change(tmp_path)
+        if step == 0:
+            sampler, count = count_weight_quantizations(lambda: Sampler(tmp_path, f"prime_{recipe}"))
+            assert (
+                count == 0 and pickle.loads(pickle.dumps(sampler.config.quant_config)).ours.recipe == recipe
+            )
+        else:
+            sampler.reload(tmp_path)
+        assert_has_the_trainers_bits(sampler, load_model(tmp_path, recipe))
+    with pytest.raises(ValueError, match="prime_mxfp8 cannot serve a checkpoint in"):
+        Sampler(tmp_path, "prime_mxfp8")
+
+
+def test_stock_vllm_takes_our_checkpoint_for_nvfp4(tmp_path, monkeypatch):
+    """It has no kernel for that on the CPU, so its method only loads."""
+    from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
+    from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+        compressed_tensors_moe_w4a4_nvfp4 as stock,
+    )
+
+    def start(self, moe, *args, use_a16=False, **kwargs):
+        FusedMoEMethodBase.__init__(self, moe)
+        self.group_size, self.use_a16, self.use_global_sf = 16, use_a16, False
+
+    method = stock.CompressedTensorsW4A4Nvfp4MoEMethod
+    monkeypatch.setattr(method, "__init__", start)
+    monkeypatch.setattr(method, "process_weights_after_loading", lambda self, layer: None)
+    for kind in (*KINDS[:3], "granitemoe"):
+        freeze_experts(model := tiny(kind), "nvfp4_a16")
+        model.save_pretrained(tmp_path / kind)
+        layer, want = Sampler(tmp_path / kind, None).experts, next(iter(experts_modules(model).values()))
+        assert isinstance(layer.quant_method, method) and layer.quant_method.use_a16
+        assert_same_bits(
+            (layer.w13_weight_packed, layer.w2_weight_packed, 1 / layer.w2_weight_global_scale),
+            (want.gate_up_proj.codes, want.down_proj.codes, want.down_proj.global_scales),
+        )
+
+
 def check_two_ranks(rank, folder, experts_are_split):
     for kind in ("qwen3_moe", "gpt_oss"):
         for recipe in RECIPES:
@@ -221,6 +285,9 @@ def check_two_ranks(rank, folder, experts_are_split):
                 if kind == "qwen3_moe" and recipe != "bf16":
                     assert_holds_its_share(sampler, experts_of(trainer), recipe, rank, experts_are_split)
                 sampler.reload(folder / kind)
+    arguments = {"tensor_parallel_size": 2, "enable_expert_parallel": experts_are_split}
+    got, ids, weights = Sampler(folder / "packed", "prime_nvfp4_a16", rank, **arguments)(tokens())
+    assert relative_error(got, experts_of(load_model(folder / "packed"))(tokens(), ids, weights)) < 0.006
 
 
 def assert_holds_its_share(sampler, whole, recipe, rank, experts_are_split):
@@ -241,6 +308,7 @@ def assert_holds_its_share(sampler, whole, recipe, rank, experts_are_split):
 def test_both_kinds_of_parallelism_between_two_processes(tmp_path, experts_are_split):
     for kind in ("qwen3_moe", "gpt_oss"):
         saved(tmp_path / kind, kind, intermediate_size=192, moe_intermediate_size=192)
+    load_model(tmp_path / "qwen3_moe").save_pretrained(tmp_path / "packed")
     torch.multiprocessing.spawn(check_two_ranks, (tmp_path, experts_are_split), nprocs=2)
 
 

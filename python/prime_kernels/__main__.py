@@ -10,6 +10,7 @@ import torch
 from . import _bench, _native
 from ._bench.shapes import MODELS, OTHER_MODELS, ROUTINGS
 from ._diagnosis import describe_machine, self_test
+from ._formats.nvfp4 import ARITHMETICS
 from ._registry import KERNELS, default_device, is_available, is_built, status, unavailable_reason
 
 
@@ -35,9 +36,32 @@ def benchmark(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def quantize(arguments: argparse.Namespace) -> int:
+    names = "four_over_six", "arithmetic", "max_shard_size"
+    options = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    try:
+        from .transformers import quantize_model
+
+        print(quantize_model(arguments.model, arguments.out, **options))
+    except ModuleNotFoundError as error:
+        sys.exit(f'{error}: pip install "prime-kernels[transformers]"')
+    except (OSError, RuntimeError, TypeError, ValueError) as error:
+        sys.exit(str(error))
+    return 0
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m prime_kernels", description=__doc__)
-    bench = parser.add_subparsers(dest="command").add_parser("bench", help="measure our speed beside torch's")
+    commands = parser.add_subparsers(dest="command")
+    command = commands.add_parser("quantize", help="write a model of transformers with its experts in NVFP4")
+    command.add_argument("model", metavar="MODEL", help="a name on the model hub, or a folder")
+    command.add_argument("out", metavar="OUT", help="a new or empty folder")
+    command.add_argument("--four-over-six", action="store_true", default=None)
+    command.add_argument(
+        "--arithmetic", choices=ARITHMETICS, help="with neither, the model's prime_options apply"
+    )
+    command.add_argument("--max-shard-size", default="5GB", metavar="SIZE", help="default: %(default)s")
+    bench = commands.add_parser("bench", help="measure our speed beside torch's")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to FILE")
     bench.add_argument(
         "--row", nargs="+", choices=[row.name for row in _bench.ROWS], metavar="ROW", help="%(choices)s"
@@ -50,6 +74,8 @@ def main() -> int:
     arguments = parser.parse_args()
     if arguments.command is None:
         return report_status()
+    if arguments.command == "quantize":
+        return quantize(arguments)
     if arguments.json and not arguments.json.parent.is_dir():
         bench.error(f"--json: there is no folder {arguments.json.parent}")
     if arguments.tokens and min(arguments.tokens) < 1:

@@ -17,6 +17,8 @@ PREFIX = "prime_"
 def experts_forward(
     recipe: str, module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
+    # Of a 4-bit checkpoint, a layer that its maker left in BF16 stays so.
+    recipe = getattr(module, "_prime_recipe", recipe)
     activation, (first, second) = checked_activation(module), weight_names(module)
     biases = [getattr(module, f"{name}_bias") if module.has_bias else None for name in (first, second)]
     if getattr(module, "_is_expert_parallel", False):

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.parametrize import is_parametrized
 from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from .. import QuantizedExperts, quantize_experts
 from .._checks import check_dtype, check_rank, checked_weight
@@ -40,18 +42,38 @@ def freeze_experts(
     for name, module in modules.items():
         # This checks the options, and computes nothing.
         nothing = torch.empty(1, 8, 32, dtype=torch.bfloat16, device="meta")
-        quantize_experts(nothing, recipe, **_quantizer_options(module) | given)
+        quantize_experts(nothing, recipe, **quantizer_options(module) | given)
         _check_module(name, module)
     for part in models:
         if experts_modules(part):
             part.set_experts_implementation(PREFIX + recipe)
     for module in modules.values():
-        set_options(module, _quantizer_options(module) | given)
+        set_options(module, quantizer_options(module) | given)
         for name in weight_names(module):
-            frozen = _quantized(recipe, module, name, getattr(module, name))
-            delattr(module, name)
-            setattr(module, name, frozen)
+            put_frozen(recipe, module, name, quantized(recipe, module, name, getattr(module, name)))
+    models[0].register_load_state_dict_pre_hook(rename_saved_keys)
+
+
+def rename_saved_keys(model: PreTrainedModel, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """`Trainer` resumes from what `save_pretrained` wrote, and would skip a key with a checkpoint's name."""
+    own = model.state_dict(prefix=prefix).keys()
+    renamings = [step for step in get_model_conversion_mapping(model) if isinstance(step, WeightRenaming)]
+    for key in [key for key in state if key.startswith(prefix) and key not in own]:
+        renamed = prefix + rename_source_key(key.removeprefix(prefix), renamings, [])[0]
+        if renamed in own and renamed not in state:
+            state[renamed] = state.pop(key)
+
+
+def put_frozen(recipe: str, module: Any, name: str, frozen: QuantizedExperts) -> None:
+    if not is_frozen(module):
         module.register_load_state_dict_pre_hook(partial(_quantize_state, recipe))
+    vars(module).pop("_prime_recipe", None)
+    delattr(module, name)
+    setattr(module, name, frozen)
+
+
+def is_frozen(module: Any) -> bool:
+    return any(isinstance(part, QuantizedExperts) for part in module.children())
 
 
 def _check_module(path: str, module: Any) -> None:
@@ -69,15 +91,15 @@ def _check_module(path: str, module: Any) -> None:
             raise ValueError(f"{name} must be loaded, but is on the meta device")
 
 
-def _quantizer_options(module: Any) -> dict[str, Any]:
+def quantizer_options(module: Any) -> dict[str, Any]:
     options = options_of(module)
     return {name: options.get(name, default) for name, default in _DEFAULTS.items()}
 
 
-def _quantized(recipe: str, module: Any, name: str, weight: Tensor) -> QuantizedExperts:
+def quantized(recipe: str, module: Any, name: str, weight: Tensor) -> QuantizedExperts:
     interleaved = name == weight_names(module)[0] and find_activation(module).interleaved
     weight = in_our_layout(module, weight.detach(), interleaved).contiguous()
-    return quantize_experts(weight, recipe, forward_only=True, **_quantizer_options(module))
+    return quantize_experts(weight, recipe, forward_only=True, **quantizer_options(module))
 
 
 def _quantize_state(recipe: str, module: Any, state: dict[str, Any], prefix: str, *_: object) -> None:
@@ -89,4 +111,4 @@ def _quantize_state(recipe: str, module: Any, state: dict[str, Any], prefix: str
             check_dtype(key, weight, torch.bfloat16, torch.float32, torch.float16)
             check_rank(key, weight, _AXES)
             weight = weight.to(weight.device if device.type == "meta" else device, torch.bfloat16)
-            state.update(_quantized(recipe, module, name, weight).state_dict(prefix=f"{key}."))
+            state.update(quantized(recipe, module, name, weight).state_dict(prefix=f"{key}."))

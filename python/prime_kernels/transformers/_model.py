@@ -6,9 +6,11 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from .. import RECIPES, QuantizedExperts
+from .. import RECIPES
 from ._experts import PREFIX, check_can_run
+from ._freeze import is_frozen
 from ._options import experts_modules, link_config
+from ._save import save_frozen
 
 NAMES = {PREFIX + recipe: recipe for recipe in RECIPES}
 _EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts"
@@ -93,12 +95,9 @@ def set_experts_implementation(original: Any, model: PreTrainedModel, experts_im
 
 @_wraps_method
 def save_pretrained(original: Any, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-    if any(
-        isinstance(part, QuantizedExperts)
-        for module in experts_modules(model).values()
-        for part in module.children()
+    # With an adapter of transformers' own, it saves only that.
+    if any(map(is_frozen, experts_modules(model).values())) and not getattr(
+        model, "_hf_peft_config_loaded", False
     ):
-        raise ValueError(
-            "from_pretrained could not read frozen experts: save the model's state_dict, or use save_experts"
-        )
+        return save_frozen(original, model, *args, **kwargs)
     return original(model, *args, **kwargs)

@@ -1,6 +1,8 @@
 """The quantization configs. Each vLLM process imports this, so all else waits until one of them is chosen."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
@@ -36,8 +38,16 @@ class PrimeConfig(QuantizationConfig):  # type: ignore[misc]
         return []
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "PrimeConfig":
-        return cls()
+    def override_quantization_method(cls, stored: object, chosen: str | None, **_: object) -> str | None:
+        """A quantized checkpoint is ours only if the user says so."""
+        return chosen if chosen == cls.get_name() else None
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        with cls._expecting_the_interface():
+            from ._stored import stored_config
+
+            return stored_config(cls(), config)
 
     def maybe_update_config(self, model_name: str, hf_config: Any = None, **_: object) -> None:
         """vLLM has put any `hf_overrides` in the config by now."""
@@ -50,13 +60,19 @@ class PrimeConfig(QuantizationConfig):  # type: ignore[misc]
         self.options = checked_options("prime_options", self.recipe, options)
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        try:
+        with self._expecting_the_interface():
             from ._method import method_for
 
             return method_for(layer, prefix, self.recipe, self.options)
+
+    @classmethod
+    @contextmanager
+    def _expecting_the_interface(cls) -> Iterator[None]:
+        try:
+            yield
         except (AttributeError, ImportError, TypeError) as error:
             raise RuntimeError(
-                f"{self.get_name()} cannot run in vLLM {vllm.__version__}, whose interface is not that of "
+                f"{cls.get_name()} cannot run in vLLM {vllm.__version__}, whose interface is not that of "
                 f"{', '.join(TRIED)} ({error}): install one of those, or a later prime-kernels"
             ) from error
 

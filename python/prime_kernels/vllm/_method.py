@@ -16,7 +16,7 @@ from ._layer import check_settings, checked_activation
 from ._loading import CopiedInto, check_loaded, taking_whole_tensors
 from ._weights import PARTS, as_experts, gate_first, quantized_parts
 
-_PROJECTIONS = "w13", "w2"
+PROJECTIONS = "w13", "w2"
 
 
 def method_for(layer: Any, prefix: str, recipe: str, options: dict[str, Any]) -> Any:
@@ -45,7 +45,7 @@ class PrimeMoEMethod(OnlineMoEMethodBase):  # type: ignore[misc]
         weight_loader = taking_whole_tensors(weight_loader) if is_gpt_oss else weight_loader
         super().create_weights(layer, *args, weight_loader=weight_loader, **kwargs)
         for name, parameter in layer.named_parameters(recurse=False):
-            if name.startswith(_PROJECTIONS):
+            if name.startswith(PROJECTIONS):
                 self._values += parameter.numel()
                 parameter.__class__ = CopiedInto if is_gpt_oss else type(parameter)
 
@@ -58,7 +58,7 @@ class PrimeMoEMethod(OnlineMoEMethodBase):  # type: ignore[misc]
                 replace_parameter(layer, name, gate_first(getattr(layer, name)))
         # Tensor parallelism cuts each expert among all of these ranks.
         shards = get_ep_group().device_group if self.moe.tp_size > 1 else None
-        for projection in _PROJECTIONS:
+        for projection in PROJECTIONS:
             parts = quantized_parts(getattr(layer, f"{projection}_weight"), self.recipe, self.options, shards)
             for suffix, part in zip(PARTS[self.recipe], parts, strict=True):
                 replace_parameter(layer, f"{projection}_{suffix}", part)
@@ -94,7 +94,7 @@ class PrimeMoEMethod(OnlineMoEMethodBase):  # type: ignore[misc]
 
     def _weights(self, layer: Any) -> list[Any]:
         """Views of the layer's parameters. Making them takes longer than the call, so they are kept."""
-        parts = [[getattr(layer, f"{own}_{suffix}") for suffix in PARTS[self.recipe]] for own in _PROJECTIONS]
+        parts = [[getattr(layer, f"{own}_{suffix}") for suffix in PARTS[self.recipe]] for own in PROJECTIONS]
         addresses = [part.data_ptr() for own in parts for part in own]
         if addresses != self._addresses:
             self._addresses, self._experts = addresses, [as_experts(own) for own in parts]

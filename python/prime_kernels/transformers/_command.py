@@ -1,0 +1,57 @@
+"""Makes an NVFP4 checkpoint of a BF16 one, for `python -m prime_kernels quantize`."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers.utils.hub import cached_file
+
+from ._activation import find_activation
+from ._experts import in_our_layout, weight_names
+from ._load import load_observed
+
+# What a tokenizer or a processor may be made of.
+_OTHER_FILES = """added_tokens.json chat_template.jinja chat_template.json merges.txt preprocessor_config.json
+processor_config.json special_tokens_map.json tekken.json tokenizer.json tokenizer.model tokenizer_config.json
+video_preprocessor_config.json vocab.json vocab.txt"""
+
+
+def quantize_model(
+    name_or_path: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    max_shard_size: str = "5GB",
+    **options: Any,
+) -> str:
+    """Writes a BF16 model with its experts in NVFP4, and returns a line on size and error.
+
+    Any `options` take the place of the model's `prime_options`.
+    """
+    name, out = os.fspath(name_or_path), Path(out)
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise ValueError(f"out must be a new or empty folder, but {out} is not")
+    sums = dict.fromkeys(("before", "after", "error", "norm"), 0.0)
+
+    def observe(module: Any, name: str, original: Tensor) -> None:
+        frozen = getattr(module, name)
+        interleaved = name == weight_names(module)[0] and find_activation(module).interleaved
+        sums["before"] += original.nbytes
+        sums["after"] += sum(part.nbytes for part in frozen.buffers())
+        for got, want in zip(frozen.dequantize(), in_our_layout(module, original, interleaved), strict=True):
+            sums["error"] += (got.float() - want.float()).square().sum().item()
+            sums["norm"] += want.float().square().sum().item()
+
+    model = load_observed(name, "nvfp4_a16", observe, {"prime_options": options or None})
+    if not sums["before"]:
+        raise ValueError(f"the model must have experts in BF16, but those of {name} are in 4 bits already")
+    out.mkdir(parents=True, exist_ok=True)
+    for file in _OTHER_FILES.split():
+        if found := cached_file(name, file, _raise_exceptions_for_missing_entries=False):
+            shutil.copyfile(found, out / file)
+    model.save_pretrained(out, max_shard_size=max_shard_size)
+    return (
+        f"{out}: the experts went from {sums['before'] / 2**20:.4g} to {sums['after'] / 2**20:.4g} MiB, "
+        f"with a relative RMS error of {(sums['error'] / (sums['norm'] or 1)) ** 0.5:.3f}"
+    )
