@@ -145,6 +145,7 @@ class Mxfp8Gradients(torch.autograd.Function):
 def exact_layer(
     x, gate_up, down, topk_weights, gate_up_bias, down_bias, topk_ids, activation,
     recipe="bf16", four_over_six=False, backward="dequant_bf16", rounding=rounded, quantizes_gradients=True,
+    gate_up_lora=None, down_lora=None,
 ):  # fmt: skip
     is_nvfp4 = recipe.startswith("nvfp4")
     in_mxfp8 = quantizes_gradients and "mxfp8" in (backward if is_nvfp4 else recipe)
@@ -157,12 +158,19 @@ def exact_layer(
         seen = Mxfp8Gradients.apply(rows, expert, weights) if in_mxfp8 else rows @ expert.T * weights
         return with_value(seen, values[0] @ values[1].T * weights)
 
+    def low_rank(rows, pair, expert):
+        return rounding(rounding(rows @ pair[0][expert].T) @ pair[1][expert].T)
+
     out, gate_up, down = torch.zeros_like(x), gate_up.unbind(), down.unbind()
     for expert in topk_ids[(topk_ids >= 0) & (topk_ids < len(down))].unique():
         tokens, choices = (topk_ids == expert).nonzero().T
         weights = topk_weights[tokens, choices, None]
         first, second = (0 if bias is None else bias[expert] for bias in (gate_up_bias, down_bias))
-        hidden = rounding(product(x[tokens], gate_up[expert], torch.ones_like(weights))) + first
+        hidden = rounding(product(x[tokens], gate_up[expert], torch.ones_like(weights)))
+        if gate_up_lora:
+            hidden = rounding(hidden + low_rank(x[tokens], gate_up_lora, expert))
+        hidden = hidden + first
         activated = rounding(ACTIVATIONS[activation](*hidden.split(down[0].shape[1], -1)))
+        second = second + (low_rank(activated, down_lora, expert) if down_lora else 0)
         out = out.index_add(0, tokens, product(activated, down[expert], weights) + second * weights)
     return out

@@ -54,7 +54,7 @@ def layer_arguments(device):
     x, gate_up, down = (("bf16", [tensor]) for tensor in (layer.x, layer.gate_up.mT, layer.down.mT))
     options = offsets, tokens, layer.gate_up_bias, "swiglu", False
     activated, hidden = ops._gather_activate(*x, *gate_up, *options, True)
-    second = "bf16", [activated], *down, True, offsets, False
+    second = "bf16", [activated], *down, True, offsets, False, None
     rows = ops._multiply(*second)
     frozen = "nvfp4", list(ops.quantize_nvfp4_weights(layer.down))
     saved = hidden, activated, layer.topk_weights.flatten()[slots]
@@ -74,6 +74,8 @@ def layer_arguments(device):
         "_dequantize_weights": frozen,
         "_gather_activate": (*x, *gate_up, *options, True),
         "_gather_differentiate": backward,
+        "_activate": (hidden, offsets, layer.gate_up_bias, "swiglu"),
+        "_differentiate": (activated, offsets, layer.gate_up_bias, "swiglu", *saved),
         "_gathered_weight_gradient": (layer.gradient, activated, offsets, tokens, False),
         "_quantize_gathered_columns": (layer.x, offsets, tokens, False),
         "_combine": (rows, positions, offsets, layer.down_bias, layer.topk_weights),

@@ -10,8 +10,8 @@ use super::{groups, nvfp4, packed, packed_mut, slice, slice_mut};
 use crate::error::Result;
 use crate::format::scale_layout;
 use crate::problem::{
-    Address, Bounded, Combine, DOT_VALUES, Epilogue, GatherRows, GemmShape, Layout, NO_POSITION, Operand,
-    Rows, Slots, Sort, SumDots,
+    Address, Bounded, Combine, DOT_VALUES, Epilogue, GatherRows, Layout, NO_POSITION, Operand, Rows, Slots,
+    Sort, SumDots,
 };
 
 pub unsafe fn sort(job: &Sort) -> Result<()> {
@@ -106,23 +106,23 @@ pub unsafe fn gather_rows(job: &GatherRows) -> Result<()> {
 
 pub unsafe fn epilogue(
     epilogue: &Epilogue,
-    shape: &GemmShape,
+    groups: usize,
+    rows: usize,
     offsets: Address,
     result: Address,
 ) -> Result<()> {
-    let (rows, width, hidden_width) =
-        (shape.rows, epilogue.width, epilogue.width * epilogue.activation.inputs());
+    let (width, hidden_width) = (epilogue.width, epilogue.width * epilogue.activation.inputs());
     // SAFETY: these are the shapes that `Epilogue` documents.
     unsafe {
         let hidden = Hidden {
             activation: epilogue.activation,
             width,
-            groups: &Group::from_offsets(slice(offsets, &[shape.groups]), rows)?,
+            groups: &Group::from_offsets(slice(offsets, &[groups]), rows)?,
             values: slice(
                 epilogue.backward.map_or(result, |backward| backward.hidden),
                 &[rows, hidden_width],
             ),
-            bias: slice(epilogue.bias, &[shape.groups, hidden_width]),
+            bias: slice(epilogue.bias, &[groups, hidden_width]),
         };
         if let Some(Bounded { layout, bounds, per_row, block_scales, global_scales }) = epilogue.bounded {
             let mut values = vec![bf16::ZERO; rows * width];

@@ -70,8 +70,8 @@ pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
                 return Err(Error::system("decoding rows", "only a GPU does that"));
             }
             Job::GatherRows(ref job) => layer::gather_rows(job)?,
-            Job::Epilogue { ref epilogue, ref shape, offsets, result } => {
-                layer::epilogue(epilogue, shape, offsets, result)?
+            Job::Epilogue { ref epilogue, groups, rows, offsets, result } => {
+                layer::epilogue(epilogue, groups, rows, offsets, result)?
             }
             Job::Combine(ref job) => layer::combine(job),
             Job::SumDots(ref job) => layer::sum_dots(job),

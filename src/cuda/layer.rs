@@ -7,8 +7,7 @@ use super::plan;
 use crate::error::Result;
 use crate::format::activation::Activation;
 use crate::problem::{
-    Address, Combine, DOT_VALUES, Epilogue, Gather, GatherRows, GemmShape, NO_POSITION, RoundRows, Slots,
-    Sort, SumDots,
+    Address, Combine, DOT_VALUES, Epilogue, Gather, GatherRows, NO_POSITION, RoundRows, Slots, Sort, SumDots,
 };
 
 const _: () = assert!(DOT_VALUES == PK_DOT_VALUES as usize && NO_POSITION == PK_NO_POSITION);
@@ -68,13 +67,13 @@ impl Launcher {
     pub(super) fn epilogue(
         &self,
         epilogue: Epilogue,
-        shape: &GemmShape,
+        groups: usize,
+        rows: usize,
         offsets: Address,
         result: Address,
     ) -> Result<()> {
-        let (epilogue, groups) =
-            (PkEpilogue::from(epilogue), PkGroups::new(offsets, shape.groups, shape.rows));
-        let runs = shape.rows * (epilogue.width as usize).div_ceil(plan::WARP * plan::VECTOR_VALUES);
+        let (epilogue, groups) = (PkEpilogue::from(epilogue), PkGroups::new(offsets, groups, rows));
+        let runs = rows * (epilogue.width as usize).div_ceil(plan::WARP * plan::VECTOR_VALUES);
         match plan::rows_grid(runs, self.multiprocessors) {
             0 => Ok(()),
             grid => {

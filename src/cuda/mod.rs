@@ -39,8 +39,8 @@ pub unsafe fn run(job: &Job, gpu: &Gpu, stream: Address) -> Result<()> {
         Job::Unsort(ref sort) => launcher.unsort(sort),
         Job::RoundRows { ref rows, ref sort } => launcher.round_rows(rows, sort.as_ref()),
         Job::GatherRows(ref job) => launcher.gather_rows(job),
-        Job::Epilogue { epilogue, shape, offsets, result } => {
-            launcher.epilogue(epilogue, &shape, offsets, result)
+        Job::Epilogue { epilogue, groups, rows, offsets, result } => {
+            launcher.epilogue(epilogue, groups, rows, offsets, result)
         }
         Job::Combine(ref job) => launcher.combine(job),
         Job::SumDots(ref job) => launcher.sum_dots(job),

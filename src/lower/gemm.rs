@@ -10,7 +10,9 @@ use super::{Host, Lowering, Scratch};
 use crate::error::Result;
 use crate::format::Format;
 use crate::format::float::Float;
-use crate::problem::{Address, CastTarget, GatherRows, Gemm, Job, Operand, Partials, Rows, Typed, Values};
+use crate::problem::{
+    Address, CastTarget, GatherRows, Gemm, GemmShape, Job, Operand, Partials, Rows, Typed, Values,
+};
 
 impl<H: Host> Lowering<H> {
     /// `may_split` is as in [`crate::backend::Backend::plan`], for a GEMM that has no partials of its own.
@@ -49,8 +51,10 @@ impl<H: Host> Lowering<H> {
                 let partials = Partials { partials: gemm.partials, splits: plan.splits, addend: None };
                 self.run(&Job::ReducePartials { partials, target: CastTarget::bf16(gemm.out, count) })?;
             }
-            let Gemm { shape, offsets, out: result, .. } = gemm;
-            epilogue.map_or(Ok(()), |epilogue| self.run(&Job::Epilogue { epilogue, shape, offsets, result }))
+            let Gemm { shape: GemmShape { groups, rows, .. }, offsets, out: result, .. } = gemm;
+            epilogue.map_or(Ok(()), |epilogue| {
+                self.run(&Job::Epilogue { epilogue, groups, rows, offsets, result })
+            })
         }
     }
 

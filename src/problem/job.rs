@@ -2,7 +2,6 @@
 
 use super::adamw::AdamW;
 use super::cast::{CastTarget, Partials, Typed};
-use super::gemm::GemmShape;
 use super::layer::{Epilogue, Gather, GatherRows, RoundRows};
 use super::layout::{Operand, Values};
 use super::mxfp8_rows::Mxfp8Rows;
@@ -54,7 +53,8 @@ pub enum Job {
     /// The epilogue of a GEMM that has stored its result.
     Epilogue {
         epilogue: Epilogue,
-        shape: GemmShape,
+        groups: usize,
+        rows: usize,
         offsets: Address,
         result: Address,
     },

@@ -1,6 +1,6 @@
 //! What the fused layer adds to a GEMM: a gather before it, and an epilogue after.
 
-use super::layout::{Layout, MAX_ROWS, Operand};
+use super::layout::{Layout, MAX_ROWS, Operand, check_grouped_rows};
 use super::view::{Address, View};
 use crate::error::{Error, Result};
 use crate::format::activation::Activation;
@@ -93,6 +93,12 @@ impl Epilogue {
 }
 
 impl View {
+    /// The groups, rows and width of this BF16 matrix, whose rows `offsets` divide.
+    pub fn grouped_dims(&self, offsets: &View) -> Result<[usize; 3]> {
+        let [rows, width] = self.dims(&[DType::Bf16], "[M, N]")?;
+        Ok([check_grouped_rows(self, rows, offsets)?, rows, width])
+    }
+
     /// This BF16 matrix as it is once gathered.
     pub fn gathered(&self, sources: &View) -> Result<Self> {
         let [rows, width] = self.dims(&[DType::Bf16], "[T, K]")?;

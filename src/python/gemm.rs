@@ -106,6 +106,7 @@ impl<'py> GemmCall<'py> {
 }
 
 #[pyfunction]
+#[allow(clippy::too_many_arguments)]
 pub fn _multiply<'py>(
     matrix_format: &str,
     matrix: Vec<Object<'py>>,
@@ -114,12 +115,13 @@ pub fn _multiply<'py>(
     blocks_along_k: bool,
     offsets: Object<'py>,
     exact: bool,
+    tokens: Option<Object<'py>>,
 ) -> PyResult<Object<'py>> {
     let operands = [
         OperandInput::tagged("matrix", matrix_format, matrix)?,
         OperandInput::tagged("weight", weight_format, weight)?,
     ];
-    GemmCall::by_weights("_multiply", operands, blocks_along_k, Some(offsets), None, exact)?.result()
+    GemmCall::by_weights("_multiply", operands, blocks_along_k, Some(offsets), tokens, exact)?.result()
 }
 
 #[pyfunction]

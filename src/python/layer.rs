@@ -1,4 +1,4 @@
-//! The ops of the fused layer: its whole forward pass, and for training its GEMMs that have an epilogue.
+//! The ops of the fused layer: its whole forward pass, and for training its GEMMs and their epilogues.
 
 use pyo3::prelude::*;
 
@@ -7,7 +7,7 @@ use super::operand::OperandInput;
 use super::tensor::{Call, Input, Object, host_error};
 use crate::format::activation::Activation;
 use crate::format::{DType, Format, nvfp4};
-use crate::problem::{Backward, DOT_VALUES, Epilogue, GemmShape, Layer, LayerShape, SortShape};
+use crate::problem::{Backward, DOT_VALUES, Epilogue, GemmShape, Job, Layer, LayerShape, SortShape, View};
 
 #[pyfunction]
 #[allow(clippy::too_many_arguments)]
@@ -123,7 +123,7 @@ pub fn _gather_differentiate<'py>(
     hidden: Object<'py>,
     used: Option<Object<'py>>,
     row_weights: Object<'py>,
-) -> PyResult<(Object<'py>, Object<'py>, Object<'py>)> {
+) -> PyResult<Derivatives<'py>> {
     let activation: Activation = activation.parse()?;
     let operands = [
         OperandInput::tagged("matrix", matrix_format, matrix)?,
@@ -137,18 +137,88 @@ pub fn _gather_differentiate<'py>(
         tokens,
         exact,
     )?;
-    let GemmShape { groups, rows, columns: width, .. } = gemm.gemm.shape;
-    let hidden_width = width * activation.inputs();
-    let bias = gemm.input("bias", bias, DType::Bf16, &[groups, hidden_width])?;
-    let hidden = gemm.input("hidden", Some(hidden), DType::Bf16, &[rows, hidden_width])?;
-    let used = gemm.input("used", used, DType::Bf16, &[rows, width])?;
-    let row_weights = gemm.input("row_weights", Some(row_weights), DType::F32, &[rows])?;
-    let (result, grad_hidden) = gemm.output(hidden_width, DType::Bf16)?;
-    let (weighted, out) = gemm.output(width, DType::Bf16)?;
-    let (row_dots, dots) = gemm.output(width.div_ceil(DOT_VALUES), DType::F32)?;
-    let backward = Some(Backward { hidden, used, row_weights, grad_hidden, dots });
-    gemm.gemm.epilogue = Some(Epilogue { activation, width, bias, out, backward, bounded: None });
+    let GemmShape { groups, rows, columns, .. } = gemm.gemm.shape;
+    let saved = Saved { activation, bias, hidden, used, row_weights };
+    let (results, epilogue) = saved.epilogue(&mut gemm.call, &gemm.first, [groups, rows, columns])?;
+    gemm.gemm.epilogue = Some(epilogue);
     // SAFETY: each tensor has the width that `Epilogue` documents.
     unsafe { gemm.call.lower.gemm(gemm.gemm, false) }?;
-    Ok((result, weighted, row_dots))
+    Ok(results)
+}
+
+/// The activation alone, for a result that something was added to.
+#[pyfunction]
+pub fn _activate<'py>(
+    hidden: Object<'py>,
+    offsets: Object<'py>,
+    bias: Option<Object<'py>>,
+    activation: &str,
+) -> PyResult<Object<'py>> {
+    let (hidden, offsets) = (Input::new("hidden", hidden)?, Input::new("offsets", offsets)?);
+    let [groups, rows, columns] = hidden.view.grouped_dims(&offsets.view)?;
+    let mut epilogue = Epilogue::activating(activation.parse()?, columns)?;
+    let mut call = Call::new("_activate", &hidden)?;
+    epilogue.bias = call.checked("bias", bias, DType::Bf16, &[groups, columns], &hidden.view)?;
+    let activated;
+    (activated, epilogue.out) = call.empty(&[rows, epilogue.width], &DType::Bf16)?;
+    let (offsets, result) = (call.dense(&offsets)?, call.dense(&hidden)?);
+    // SAFETY: each tensor has the width that `Epilogue` documents.
+    unsafe { call.lower.run(&Job::Epilogue { epilogue, groups, rows, offsets, result }) }?;
+    Ok(activated)
+}
+
+/// Its derivative alone.
+#[pyfunction]
+pub fn _differentiate<'py>(
+    gradient: Object<'py>,
+    offsets: Object<'py>,
+    bias: Option<Object<'py>>,
+    activation: &str,
+    hidden: Object<'py>,
+    used: Option<Object<'py>>,
+    row_weights: Object<'py>,
+) -> PyResult<Derivatives<'py>> {
+    let (gradient, offsets) = (Input::new("gradient", gradient)?, Input::new("offsets", offsets)?);
+    let dims @ [groups, rows, _] = gradient.view.grouped_dims(&offsets.view)?;
+    let saved = Saved { activation: activation.parse()?, bias, hidden, used, row_weights };
+    let mut call = Call::new("_differentiate", &gradient)?;
+    let (results, epilogue) = saved.epilogue(&mut call, &gradient.view, dims)?;
+    let (offsets, result) = (call.dense(&offsets)?, call.dense(&gradient)?);
+    // SAFETY: each tensor has the width that `Epilogue` documents.
+    unsafe { call.lower.run(&Job::Epilogue { epilogue, groups, rows, offsets, result }) }?;
+    Ok(results)
+}
+
+/// The gradient of `hidden`, the weighted activations, and the pieces of their dot products.
+type Derivatives<'py> = (Object<'py>, Object<'py>, Object<'py>);
+
+/// What the activation's derivative takes from the forward pass.
+struct Saved<'py> {
+    activation: Activation,
+    bias: Option<Object<'py>>,
+    hidden: Object<'py>,
+    used: Option<Object<'py>>,
+    row_weights: Object<'py>,
+}
+
+impl<'py> Saved<'py> {
+    /// Checks each against a gradient of these sizes that lies beside `first`, and allocates the results.
+    fn epilogue(
+        self,
+        call: &mut Call<'py>,
+        first: &View,
+        [groups, rows, width]: [usize; 3],
+    ) -> PyResult<(Derivatives<'py>, Epilogue)> {
+        let hidden_width = width * self.activation.inputs();
+        let forward = Epilogue::activating(self.activation, hidden_width)?;
+        let bias = call.checked("bias", self.bias, DType::Bf16, &[groups, hidden_width], first)?;
+        let hidden = call.checked("hidden", Some(self.hidden), DType::Bf16, &[rows, hidden_width], first)?;
+        let used = call.checked("used", self.used, DType::Bf16, &[rows, width], first)?;
+        let row_weights = call.checked("row_weights", Some(self.row_weights), DType::F32, &[rows], first)?;
+        let (result, grad_hidden) = call.empty(&[rows, hidden_width], &DType::Bf16)?;
+        let (weighted, out) = call.empty(&[rows, width], &DType::Bf16)?;
+        let (row_dots, dots) = call.empty(&[rows, width.div_ceil(DOT_VALUES)], &DType::F32)?;
+        let backward = Some(Backward { hidden, used, row_weights, grad_hidden, dots });
+        Ok(((result, weighted, row_dots), Epilogue { bias, out, backward, ..forward }))
+    }
 }

@@ -44,7 +44,7 @@ mod _native {
         _gathered_weight_gradient, _multiply, grouped_bf16_gemm, grouped_bf16_weight_gradient,
     };
     #[pymodule_export]
-    use super::layer::{_gather_activate, _gather_differentiate, _infer};
+    use super::layer::{_activate, _differentiate, _gather_activate, _gather_differentiate, _infer};
     #[pymodule_export]
     use super::mxfp8::{
         _quantize_gathered_columns, dequantize_mxfp8_rows, dequantize_mxfp8_weights, grouped_mxfp8_gemm,

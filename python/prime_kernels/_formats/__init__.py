@@ -10,6 +10,7 @@ from .base import (
     dequantize_rows,
     dequantize_weight,
     one_group,
+    product,
 )
 from .bf16 import Bf16
 from .mxfp8 import Mxfp8
@@ -28,6 +29,7 @@ __all__ = [
     "dequantize_rows",
     "dequantize_weight",
     "one_group",
+    "product",
 ]
 
 FORMATS.update({format.name: format for format in (Bf16(), Mxfp8(), Nvfp4())})

@@ -81,7 +81,7 @@ class Format(ABC):
 
         A format that has public ops for this calls those, since checkpointing policies name them.
         """
-        return _multiply(*rows.tagged(), *weight.tagged(True), True, offsets, self.exact)
+        return product(rows, weight, True, offsets, self.exact)
 
     def check_weight(self, name: str, rows: Operand, columns: Operand | None) -> tuple[int, int, int]:
         """Checks forms that a user gave, and returns the shape `[E, N, K]` that they stand for."""
@@ -156,8 +156,7 @@ class GradientFormat(ActivationFormat):
 
     def input_gradient(self, gradient: Operand, weight: Operand, offsets: Tensor) -> Tensor:
         """From a result of `quantize_rows` and one of `requantize_weight`."""
-        along_n = weight.along_columns
-        return _multiply(*gradient.tagged(), *weight.tagged(along_n), along_n, offsets, self.exact)
+        return product(gradient, weight, weight.along_columns, offsets, self.exact)
 
     @abstractmethod
     def weight_gradient(self, gradient: Operand, x: Operand, offsets: Tensor) -> Tensor:
@@ -166,6 +165,11 @@ class GradientFormat(ActivationFormat):
 
 # By name. The package's `__init__` fills it.
 FORMATS: dict[str, Format] = {}
+
+
+def product(rows: Operand, weight: Operand, transposed: bool, offsets: Tensor, exact: bool = False) -> Tensor:
+    """By `weight` or by its transpose, in any formats that a GEMM pairs. It gathers by any `rows.tokens`."""
+    return _multiply(*rows.tagged(), *weight.tagged(transposed), transposed, offsets, exact, rows.tokens)
 
 
 def dequantize_rows(rows: Operand, offsets: Tensor | None = None) -> Tensor:
@@ -229,6 +233,9 @@ def _multiply(
     blocks_along_k: bool,
     offsets: Tensor,
     exact: bool,
+    tokens: Tensor | None,
 ) -> Tensor:
     columns = weight[0].shape[2] if blocks_along_k else _row_values(weight_format, weight[0])
-    return matrix[0].new_empty(matrix[0].shape[0], columns, dtype=torch.bfloat16)
+    return matrix[0].new_empty(
+        (matrix[0] if tokens is None else tokens).shape[0], columns, dtype=torch.bfloat16
+    )

@@ -14,9 +14,11 @@ from .._recipe import Recipe
 from .._tracing import distinct
 from ._combine import combine, grad_bias, grad_weights
 from ._experts import Experts
+from ._lora import Lora
 from ._route import Routing, route
 
 Biases = tuple[Tensor | None, Tensor | None]
+Loras = tuple[Lora | None, Lora | None]
 
 
 def run(
@@ -25,34 +27,26 @@ def run(
     x: Tensor,
     gate_up: Weight,
     down: Weight,
-    topk_ids: Tensor,
-    topk_weights: Tensor,
+    choices: Tensor,
+    topk_weights: Tensor | None,
     biases: Biases = (None, None),
+    loras: Loras = (None, None),
 ) -> Tensor:
-    """The layer, on checked arguments."""
-    leaves = x, gate_up.original, gate_up.up, down.original, topk_weights, *biases
-    if needs_gradient(*leaves):
-        return _Layer.apply(*distinct(*leaves), topk_ids, recipe, activation, gate_up, down)[0]
-    operands = Operand(Bf16.name, x), gate_up.along_k(recipe), down.along_k(recipe)
-    return infer(recipe, activation, *operands, topk_ids, topk_weights, biases)
+    """The layer, on checked arguments.
 
-
-def run_sorted(
-    recipe: Recipe,
-    activation: str,
-    rows: Tensor,
-    gate_up: Weight,
-    down: Weight,
-    offsets: Tensor,
-    biases: Biases,
-) -> Tensor:
-    """The same on rows that are sorted by expert."""
-    leaves = rows, gate_up.original, gate_up.up, down.original, None, *biases
+    `choices` are the ids of the experts. With no `topk_weights`, they are the offsets of sorted rows.
+    """
+    pairs = *(loras[0] or (None, None)), *(loras[1] or (None, None))
+    leaves = x, gate_up.original, gate_up.up, down.original, topk_weights, *biases, *pairs
     if needs_gradient(*leaves):
-        return _Layer.apply(*distinct(*leaves), offsets, recipe, activation, gate_up, down)[0]
-    operands = recipe.forward.a.quantize_rows(rows, offsets), gate_up.along_k(recipe), down.along_k(recipe)
-    routed = Experts(recipe, activation, offsets, None, biases[0]).forward(*operands, trains=False)[0]
-    return combine(Routing(offsets), routed, biases[1])
+        return _Layer.apply(*distinct(*leaves), choices, recipe, activation, gate_up, down)[0]
+    first, second = gate_up.along_k(recipe), down.along_k(recipe)
+    if topk_weights is not None and loras[0] is None and loras[1] is None:
+        return infer(recipe, activation, Operand(Bf16.name, x), first, second, choices, topk_weights, biases)
+    routing = Routing(choices) if topk_weights is None else route(choices, gate_up.shape[0])
+    rows = recipe.forward.a.quantize_rows(x, choices if topk_weights is None else None)
+    experts = Experts(recipe, activation, routing.offsets, routing.tokens, biases[0], *loras)
+    return combine(routing, experts.forward(x, rows, first, second, False)[0], biases[1], topk_weights)
 
 
 def infer(
@@ -91,9 +85,11 @@ def _infer(
     return x[0].new_empty(x[0].shape[0], down[0].shape[2], dtype=torch.bfloat16)
 
 
-class _Layer(torch.autograd.Function):
-    """`choices` are the ids of the experts. With no `topk_weights`, they are the offsets of sorted rows."""
+def _loras(pairs: list[Any]) -> Loras:
+    return None if pairs[0] is None else Lora(*pairs[:2]), None if pairs[2] is None else Lora(*pairs[2:4])
 
+
+class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -104,6 +100,10 @@ class _Layer(torch.autograd.Function):
         topk_weights: Tensor | None,
         gate_up_bias: Tensor | None,
         down_bias: Tensor | None,
+        gate_up_a: Tensor | None,
+        gate_up_b: Tensor | None,
+        down_a: Tensor | None,
+        down_b: Tensor | None,
         choices: Tensor,
         recipe: Recipe,
         activation: str,
@@ -121,27 +121,33 @@ class _Layer(torch.autograd.Function):
             # Each token is quantized once, before the gather.
             rows = recipe.forward.a.quantize_rows(x)
             saved_x = _gemm.to_save(recipe, x, rows) if needs_gate or needs_up else None
-        experts = Experts(recipe, activation, routing.offsets, routing.tokens, gate_up_bias)
-        routed, hidden, used = experts.forward(rows, first, second)
+        pairs = [gate_up_a, gate_up_b, down_a, down_b]
+        experts = Experts(recipe, activation, routing.offsets, routing.tokens, gate_up_bias, *_loras(pairs))
+        routed, hidden, used = experts.forward(x, rows, first, second, True)
         ctx.recipe, ctx.activation, ctx.has_halves = recipe, activation, original_up is not None
         # Joined halves are not kept, as FSDP could not free them.
         up = original_up if saved_gate_up is not None and saved_gate_up.data is gate_up.original else None
-        tensors = [hidden, up, topk_weights, gate_up_bias, down_bias, *routing]
+        lora_x = None if gate_up_a is None else x
+        tensors = [hidden, up, lora_x, topk_weights, gate_up_bias, down_bias, *pairs, *routing]
         tether = _gemm.save(ctx, [saved_x, saved_gate_up, saved_down, used], tensors, x)
         return combine(routing, routed, down_bias, topk_weights), tether
 
     @staticmethod
     @first_order
     def backward(ctx: Any, saved: list[Any], gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, gate_up, down, used), (hidden, up, topk_weights, gate_up_bias, down_bias, *sort) = _gemm.restore(
-            ctx, saved
+        (x, gate_up, down, used), (hidden, up, lora_x, topk_weights, gate_up_bias, down_bias, *rest) = (
+            _gemm.restore(ctx, saved)
         )
         if not torch.compiler.is_compiling():
             # Unless the graph is retained, this lets `hidden` go before the largest tensor is made.
             ctx.maybe_clear_saved_tensors()
         needs_down, needs_weights, needs_gate_up_bias, needs_down_bias = ctx.needs_input_grad[3:7]
-        routing = Routing(guard_compiled(sort[0], gradient), *sort[1:])
-        experts = Experts(ctx.recipe, ctx.activation, routing.offsets, routing.tokens, gate_up_bias)
+        (gate_up_lora, down_lora), routing = (
+            _loras(rest),
+            Routing(guard_compiled(rest[4], gradient), *rest[5:]),
+        )
+        offsets, tokens = routing.offsets, routing.tokens
+        experts = Experts(ctx.recipe, ctx.activation, offsets, tokens, gate_up_bias, gate_up_lora, down_lora)
         gradient = gradient.contiguous()
         if topk_weights is None:
             row_weights = torch.ones_like(gradient[:, 0], dtype=torch.float32)
@@ -152,21 +158,32 @@ class _Layer(torch.autograd.Function):
         del hidden, used
         grad_topk_weights = grad_weights(routing, gradient, dots, down_bias) if needs_weights else None
         grad_down = experts.grad_down(gradient, weighted) if needs_down else None
+        grad_pairs: list[Tensor | None] = [None] * 4
+        if down_lora is not None and any(ctx.needs_input_grad[9:11]):
+            grad_pairs[2:] = down_lora.gradients(gradient, tokens, weighted, None, offsets)
         del weighted, dots
+        if gate_up_lora is not None and any(ctx.needs_input_grad[7:9]):
+            grad_pairs[:2] = gate_up_lora.gradients(grad_hidden, None, lora_x, tokens, offsets)
         grad_biases = (
             experts.grad_gate_up_bias(grad_hidden) if needs_gate_up_bias else None,
             grad_bias(routing, gradient, row_weights) if needs_down_bias else None,
         )
+
+        def to_tokens(rows: Tensor) -> Tensor:
+            if gate_up_lora is not None:
+                rows = rows + gate_up_lora.input_gradient(grad_hidden, None, offsets)
+            return combine(routing, rows)
+
         grad_x, grad_gate_up = _gemm.backward(
             ctx.recipe,
             grad_hidden,
             x,
             gate_up if up is None else gate_up._replace(data=_gemm.join(gate_up.data, up)),
-            routing.offsets,
-            routing.tokens,
-            lambda rows: combine(routing, rows),
+            offsets,
+            tokens,
+            to_tokens,
         )
         halves = (
             grad_gate_up.chunk(2, 1) if ctx.has_halves and grad_gate_up is not None else (grad_gate_up, None)
         )
-        return grad_x, *halves, grad_down, grad_topk_weights, *grad_biases, *[None] * 5
+        return grad_x, *halves, grad_down, grad_topk_weights, *grad_biases, *grad_pairs, *[None] * 5

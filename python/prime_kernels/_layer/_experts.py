@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from .. import _gemm
-from .._formats import Bf16, Operand, dequantize_rows
+from .._formats import Bf16, Operand, dequantize_rows, product
 from .._library import native_op
 from .._recipe import Recipe
+from ._lora import Lora
 
 # For each activation, the inputs to each output.
 ACTIVATIONS = {"swiglu": 2, "swiglu_clamped": 2, "geglu": 2, "geglu_tanh": 2, "relu2": 1}
@@ -27,44 +28,55 @@ class Experts(NamedTuple):
     offsets: Tensor
     tokens: Tensor | None
     gate_up_bias: Tensor | None
+    # An epilogue cannot add these, so with one the activation or its derivative is a pass of its own.
+    gate_up_lora: Lora | None = None
+    down_lora: Lora | None = None
 
     def forward(
-        self, x: Operand, gate_up: Operand, down: Operand, trains: bool = True
+        self, x: Tensor, rows: Operand, gate_up: Operand, down: Operand, trains: bool
     ) -> tuple[Tensor, Tensor | None, Operand | None]:
-        """The routed rows' outputs. If it `trains`, then the first GEMM's result, and the second GEMM's rows
-        unless the backward can compute them again from that result."""
-        recipe = self.recipe
-        activated, *hidden = _gather_activate(*x.tagged(), *gate_up.tagged(True), *self._arguments(), trains)
-        used = recipe.forward.a.quantize_rows(activated, self.offsets)
+        """The routed rows' outputs, from `x` and its quantized `rows`. If it `trains`, then the first GEMM's
+        result, and the second GEMM's rows unless the backward can compute them again from that result."""
+        recipe, offsets = self.recipe, self.offsets
+        if self.gate_up_lora is None:
+            activated, *hidden = _gather_activate(
+                *rows.tagged(), *gate_up.tagged(True), *self._arguments(), trains
+            )
+        else:
+            base = product(rows._replace(tokens=self.tokens), gate_up, True, offsets, recipe.forward.a.exact)
+            hidden = [base + self.gate_up_lora.forward(x, self.tokens, offsets)]
+            del base
+            activated = _activate(hidden[0], offsets, self.gate_up_bias, self.activation)
+        used = recipe.forward.a.quantize_rows(activated, offsets)
+        added = None if self.down_lora is None else self.down_lora.forward(activated, None, offsets)
         # Each large tensor is freed before the next is made.
         del activated
         saves_used = recipe.saves_quantized and used.format != Bf16.name
-        routed = _gemm.forward(recipe, used, down, self.offsets)
-        return routed, hidden[0] if trains else None, used if saves_used else None
+        routed = _gemm.forward(recipe, used, down, offsets)
+        return (
+            routed if added is None else routed + added,
+            hidden[0] if trains else None,
+            used if saves_used else None,
+        )
 
     def differentiate(
         self, gradient: Tensor, row_weights: Tensor, down: Operand, hidden: Tensor, used: Operand | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Takes the tokens' gradient back through `down` and the activation, in one GEMM.
+        """Takes the tokens' gradient back through `down` and the activation.
 
         Returns the gradient of `hidden`; the second GEMM's rows times their routing weights; and pieces of
         the dot products that make the routing weights' gradient.
         """
-        rows, down = (
-            self.recipe.input_gradient.a.quantize_rows(
-                gradient, self.offsets if self.tokens is None else None
-            ),
-            _gemm.weight_along_n(self.recipe, down),
-        )
-        return _gather_differentiate(
-            *rows.tagged(),
-            *down.tagged(down.along_columns),
-            down.along_columns,
-            *self._arguments(),
-            hidden,
-            None if used is None else dequantize_rows(used, self.offsets),
-            row_weights,
-        )
+        recipe, offsets, tokens = self.recipe, self.offsets, self.tokens
+        rows = recipe.input_gradient.a.quantize_rows(gradient, offsets if tokens is None else None)
+        down = _gemm.weight_along_n(recipe, down)
+        saved = hidden, None if used is None else dequantize_rows(used, offsets), row_weights
+        if self.down_lora is None:
+            operands = *rows.tagged(), *down.tagged(down.along_columns), down.along_columns
+            return _gather_differentiate(*operands, *self._arguments(), *saved)
+        through = recipe.input_gradient.b.input_gradient(rows._replace(tokens=tokens), down, offsets)
+        through = through + self.down_lora.input_gradient(gradient, tokens, offsets)
+        return _differentiate(through, offsets, self.gate_up_bias, self.activation, *saved)
 
     def grad_down(self, gradient: Tensor, weighted: Tensor) -> Tensor:
         a, b = self.recipe.weight_gradient
@@ -123,6 +135,28 @@ def _gather_differentiate(
     used: Tensor | None,
     row_weights: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    return _derivatives(hidden, activation)
+
+
+@native_op()
+def _activate(hidden: Tensor, offsets: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    return _rows(hidden, hidden.shape[1] // ACTIVATIONS[activation])
+
+
+@native_op()
+def _differentiate(
+    gradient: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None,
+    activation: str,
+    hidden: Tensor,
+    used: Tensor | None,
+    row_weights: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    return _derivatives(hidden, activation)
+
+
+def _derivatives(hidden: Tensor, activation: str) -> tuple[Tensor, Tensor, Tensor]:
     width = hidden.shape[1] // ACTIVATIONS[activation]
     dots = _rows(hidden, (width + _DOT_VALUES - 1) // _DOT_VALUES, torch.float32)
     return _rows(hidden, hidden.shape[1]), _rows(hidden, width), dots

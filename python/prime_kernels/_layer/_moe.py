@@ -22,8 +22,9 @@ from .._checks import (
 from .._frozen import QuantizedExperts, checked_forms, with_quantized
 from .._gemm import Weight
 from .._recipe import Recipe, checked_recipe
-from ._autograd import Biases, run, run_sorted
+from ._autograd import Biases, Loras, run
 from ._experts import ACTIVATIONS
+from ._lora import Pair, checked_lora
 
 GateUp = Tensor | QuantizedExperts | tuple[Tensor, Tensor]
 
@@ -46,6 +47,8 @@ def moe(
     gate_up_quantized: QuantizedExperts | None = None,
     down_quantized: QuantizedExperts | None = None,
     weight_cache: WeightCache | None = None,
+    gate_up_lora: Pair | None = None,
+    down_lora: Pair | None = None,
 ) -> Tensor:
     """Sends each token of `x [T, K]` through its experts, and sums their outputs under `topk_weights`.
 
@@ -60,6 +63,7 @@ def moe(
         exact: for MXFP8 GEMMs, as in `mxfp8_moe.grouped_gemm`.
         gate_up_quantized, down_quantized: `quantize_experts` of a weight that is trained, if already at hand.
         weight_cache: a dict that keeps this layer's quantized weights, until the caller clears it.
+        gate_up_lora, down_lora: `(a [E, r, K], b [E, N, r])` for a weight `[E, N, K]`, to add `b @ a`.
     """
     options = checked_recipe(recipe, four_over_six, arithmetic, backward, exact)
     x = autocast_input(x)
@@ -72,8 +76,9 @@ def moe(
     check_like("topk_ids", topk_ids, topk_ids.dtype, (x.shape[0], topk_ids.shape[1]), x)
     check_dtype("topk_weights", topk_weights, torch.float32, torch.bfloat16, torch.float16)
     check_like("topk_weights", topk_weights, topk_weights.dtype, topk_ids.shape, x)
+    loras = _checked_loras(gate_up_lora, down_lora, weights, x)
     first, second = cached(weight_cache, options, x.device, *weights)
-    return run(options, activation, x, first, second, topk_ids, topk_weights.float(), biases)
+    return run(options, activation, x, first, second, topk_ids, topk_weights.float(), biases, loras)
 
 
 def grouped_experts(
@@ -93,6 +98,8 @@ def grouped_experts(
     gate_up_quantized: QuantizedExperts | None = None,
     down_quantized: QuantizedExperts | None = None,
     weight_cache: WeightCache | None = None,
+    gate_up_lora: Pair | None = None,
+    down_lora: Pair | None = None,
 ) -> Tensor:
     """`moe` on `rows [M, K]` that are sorted by expert: expert `e` owns rows `offs[e - 1] .. offs[e]`.
 
@@ -109,8 +116,9 @@ def grouped_experts(
         (down, down_quantized, down_bias),
     )
     check_like("offs", offs, torch.int32, weights[0].shape[:1], rows)
+    loras = _checked_loras(gate_up_lora, down_lora, weights, rows)
     first, second = cached(weight_cache, options, rows.device, *weights)
-    return run_sorted(options, activation, rows, first, second, offs, biases)
+    return run(options, activation, rows, first, second, offs, None, biases, loras)
 
 
 # A weight, what stands in for its quantized forms, and its bias.
@@ -132,6 +140,13 @@ def _checked_experts(
         if bias is not None:
             check_like(name, bias, torch.bfloat16, weight.shape[:2], x)
     return (first, second), biases
+
+
+def _checked_loras(first: Pair | None, second: Pair | None, weights: Sequence[Weight], x: Tensor) -> Loras:
+    return (
+        checked_lora("gate_up_lora", first, weights[0].shape, x),
+        checked_lora("down_lora", second, weights[1].shape, x),
+    )
 
 
 def _checked_halves(halves: Sequence[Tensor], activation: str, x: Tensor) -> Weight:
