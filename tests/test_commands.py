@@ -88,6 +88,25 @@ def test_the_real_model_example_reads_a_folder_and_a_text(model_folder):
     assert "must be UTF-8" in run_python(example, model_folder, "--text", text, status=1).stderr
 
 
+def test_the_lora_example_lowers_the_loss(model_folder, tmp_path):
+    pytest.importorskip("peft")
+    (text := tmp_path / "text.txt").write_text("Some text of our own.\n" * 9)
+    command = (
+        ROOT / "examples" / "finetune_lora.py",
+        model_folder,
+        "--text",
+        text,
+        "--steps",
+        "30",
+        "--lr",
+        "0.02",
+    )
+    printed = run_python(*command, "--tokens", "22", "--out", tmp_path / "adapter").stdout
+    before, after = map(float, re.findall(r"\d+\.\d+", printed))
+    assert after < 0.9 * before and (tmp_path / "adapter" / "adapter_model.safetensors").exists()
+    assert "must have twice --tokens" in run_python(*command, status=1).stderr
+
+
 def test_the_real_layer_example_reads_a_folder(model_folder):
     example = ROOT / "examples" / "real_layer.py"
     printed = run_python(example, model_folder, "--layer", "1", "--tokens", "100").stdout
@@ -100,7 +119,7 @@ def test_the_real_layer_example_reads_a_folder(model_folder):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     if page.stem == "transformers":
-        pytest.importorskip("transformers")
+        pytest.importorskip("peft")
     monkeypatch.chdir(tmp_path)
     names = {}
     for sample in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):

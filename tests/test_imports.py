@@ -32,7 +32,7 @@ def test_no_package_imports_anothers_private_parts():
 @pytest.mark.parametrize("integration", ["prime_rl", "transformers", "vllm"])
 def test_the_integrations_use_public_names_and_what_is_made_for_them(integration):
     used = {path[0] for own, path in python_imports() if own == integration}
-    shared = {"_checkpoint", "_checks", "_identify", "_options"}
+    shared = {"_checkpoint", "_checks", "_foreign", "_options"}
     assert "moe" in used and {name for name in used if name.startswith("_")} <= shared
 
 

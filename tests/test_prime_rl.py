@@ -12,7 +12,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
-from trainer import DIM, EXPERTS, TOP_K, Later, Lora, Older, parallelize
+from trainer import DIM, EXPERTS, TOP_K, Later, Lora, Older, parallelize, with_lora
 
 from prime_kernels import moe
 from prime_kernels.prime_rl import apply
@@ -22,6 +22,9 @@ WHOLE = {
     "older": Older.MoE,
     "older-latent": Older.LatentMoE,
     "older-gpt_oss": Older.GptOssMoE,
+    "older-lora": partial(with_lora, Older.MoE),
+    "older-latent-lora": partial(with_lora, Older.LatentMoE),
+    "older-gpt_oss-lora": partial(with_lora, Older.GptOssMoE),
     "later": Later.MoE,
     "later-fused": partial(Later.MoE, fused=True),
     "later-biased": partial(Later.MoE, activation="clamped_swiglu", bias=True),
@@ -82,9 +85,9 @@ def test_a_layer_gives_what_it_gave(device, kind, recipe):
     for arguments in ({}, replay):
         got, counts = count_ops(partial(step, ours, **arguments))
         assert LIMITS[recipe] / 20 < worst_error(got, step(theirs, **arguments)) < LIMITS[recipe]
-        assert counts["prime_rl::_gather_activate"] and bool(counts["prime_rl::_sort_slots"]) == (
-            kind in WHOLE
-        )
+        assert counts["prime_rl::_activate" if "lora" in kind else "prime_rl::_gather_activate"] and bool(
+            counts["prime_rl::_sort_slots"]
+        ) == (kind in WHOLE)
     assert_same_bits(list(ours.buffers()), list(theirs.buffers()))
 
 
@@ -174,6 +177,7 @@ def with_experts(layer, change):
 
 REFUSED = {
     "1.experts must have no LoRA": lambda: with_experts(Older.MoE(), Lora),
+    "1.experts must have a LoRA dropout of 0": lambda: with_lora(Older.MoE, dropout=0.1),
     "1.experts must not be quantized by Prime-RL too": lambda: with_experts(
         Older.MoE(), lambda own: setattr(own, "fp8", True)
     ),
@@ -222,7 +226,7 @@ def test_later_setup_cannot_undo_it_silently(one_rank, device):
     layer.experts.compute = Later.in_torch
     with pytest.raises(ValueError, match="call apply after configure_moe_runtime"):
         step(layer)
-    with pytest.raises(ValueError, match="must have no LoRA"):
+    with pytest.raises(ValueError, match="call apply after LoRA is added"):
         step(with_experts(made("older", device, "nvfp4"), Lora))
     layer, mesh = made("later", device, "nvfp4"), init_device_mesh(device.type, (1,))
     layer.experts.down_proj = torch.nn.Parameter(distribute_tensor(layer.experts.down_proj, mesh, [Shard(2)]))

@@ -90,6 +90,9 @@ def test_a_failed_save_changes_nothing(tmp_path):
     with full, pytest.raises(OSError, match="no space"):
         model.save_pretrained(tmp_path, max_shard_size="30KB")
     model.save_pretrained(tmp_path, is_main_process=False)
+    model.config.quantization_config = {"quant_method": "bitsandbytes"}
+    with pytest.raises(ValueError, match="no quantization_config of its own"):
+        model.save_pretrained(tmp_path)
     assert contents(tmp_path) == before
 
 

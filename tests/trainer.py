@@ -230,6 +230,55 @@ class Lora(nn.Module):
         self.base_layer = base_layer
 
 
+class MultiLoRAModule(Lora):
+    """Two adapters, of which the second has the tokens. Its reference adds their products to the weights."""
+
+    PAIRS = ()
+
+    def __init__(self, base_layer, dropout=0):
+        super().__init__(base_layer.requires_grad_(False))
+        self.n_adapters, self.lora_dropout = 2, nn.Dropout(dropout) if dropout else nn.Identity()
+        self._lora_num_tokens, self._scaling_factors = torch.tensor([0, 60]), torch.tensor([5.0, 1.5])
+        for pair, name in self.PAIRS:
+            own = getattr(base_layer, name)
+            _, n, k = (own.mT if name.endswith("proj") else own).shape
+            for side, shape in (("A", (3, k)), ("B", (n, 3))):
+                setattr(
+                    self, f"{pair}_lora_{side}", nn.ParameterList(weight(EXPERTS, *shape) for _ in range(2))
+                )
+
+    def __getattr__(self, name):
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(self.base_layer, name)
+
+    def forward(self, x, counts):
+        weights = {}
+        for pair, name in self.PAIRS:
+            a, b = (getattr(self, f"{pair}_lora_{side}")[1].float() for side in "AB")
+            weights[name] = getattr(self, name) + 1.5 * ((b @ a).mT if name.endswith("proj") else b @ a)
+        return torch.func.functional_call(self.base_layer, weights, (x, counts))
+
+
+class MultiLoRAGroupedExperts(MultiLoRAModule):
+    PAIRS = ("w1", "w1"), ("w2", "w2"), ("w3", "w3")
+
+
+class MultiLoRANonGatedGroupedExperts(MultiLoRAModule):
+    PAIRS = ("w1", "w1"), ("w2", "w2")
+
+
+class MultiLoRAGptOssGroupedExperts(MultiLoRAModule):
+    PAIRS = ("gate_up", "gate_up_proj"), ("down", "down_proj")
+
+
+def with_lora(make, **options):
+    layer = make()
+    layer.experts = globals()[f"MultiLoRA{type(layer.experts).__name__}"](layer.experts, **options)
+    return layer
+
+
 def parallelize(experts, mesh):
     """The older layout's expert parallelism: hooks on the experts exchange the rows, which arrive by rank."""
     splits = []

@@ -1,4 +1,4 @@
-"""Which of our activations another library's function is. Models define their own, so its values tell."""
+"""Another library's experts in our terms: which activation they have, and how their gate's rows lie."""
 
 from collections.abc import Callable
 
@@ -24,7 +24,7 @@ _UNGATED: dict[str, Function] = {"relu2": lambda _, up: relu(up).square()}
 
 @torch.no_grad()
 def identify(function: Function, gated: bool) -> str | None:
-    """`function` takes the gate and the other half. With no gate, it ignores the first."""
+    """Models define their own, so its values tell. It takes the gate, if there is one, and the other half."""
     # Every pair of values, from small ones to those past any clamp.
     sizes = torch.logspace(-2, 5, 44, dtype=torch.float64, device="cpu")
     gate, up = torch.meshgrid([torch.cat([-sizes, sizes])] * 2, indexing="ij")
@@ -34,6 +34,15 @@ def identify(function: Function, gated: bool) -> str | None:
         if got.shape == want.shape and ((got - want).abs() <= 1e-5 * (want.abs() + up.abs() + 1)).all():
             return name
     return None
+
+
+def halves(interleaved: Tensor) -> tuple[Tensor, Tensor]:
+    """The gate's rows and the others, which alternate in gpt-oss."""
+    return interleaved[:, ::2], interleaved[:, 1::2]
+
+
+def gate_first(interleaved: Tensor) -> Tensor:
+    return torch.cat(halves(interleaved), 1)
 
 
 def unknown_activation(what: str, gated: bool) -> ValueError:

@@ -10,6 +10,7 @@ from .._checks import unsupported_shape_reason
 from .._options import checked_options
 from ._experts import Compute, Kind, Routing, is_experts, kind_of
 from ._layers import bypass_dispatch
+from ._lora import checked_pair_names
 
 # Each has an all-to-all inside the compute that we would replace.
 _FUSED_DISPATCHERS = ("FusedTokenDispatcher",)
@@ -28,17 +29,22 @@ def apply(model: torch.nn.Module, recipe: str, **options: Any) -> None:
             f"model must have MoE layers of Prime-RL's own (model.impl = 'custom'), "
             f"but {type(model).__name__} has none. For a model of transformers, use experts_implementation"
         )
-    layers = {path: model.get_submodule(path.rpartition(".")[0]) for path in experts}
-    kinds = {path: _checked_kind(path, module, layers[path]) for path, module in experts.items()}
-    for path, module in experts.items():
-        _install(layers[path], module, Compute(kinds[path], options))
+    found = [_checked_layer(model, path, module) for path, module in experts.items()]
+    for layer, kind in found:
+        _install(layer, layer.experts, Compute(kind, options))
+
+
+def _checked_layer(model: torch.nn.Module, path: str, experts: Any) -> tuple[Any, Kind]:
+    # LoRA puts a module of its own in the experts' place.
+    outer_path = path.removesuffix(".base_layer")
+    layer, outer = model.get_submodule(outer_path.rpartition(".")[0]), model.get_submodule(outer_path)
+    if getattr(layer, "experts", None) is not outer:
+        raise ValueError(f"{outer_path or 'model'} must be the `experts` of a MoE layer, but is not")
+    pairs = None if outer is experts else checked_pair_names(outer_path, outer)
+    return layer, _checked_kind(path, experts, layer)._replace(pairs=pairs)
 
 
 def _checked_kind(path: str, experts: Any, layer: Any) -> Kind:
-    if getattr(layer, "base_layer", None) is experts:
-        raise _has_lora(path.rpartition(".")[0])
-    if getattr(layer, "experts", None) is not experts:
-        raise ValueError(f"{path or 'model'} must be the `experts` of a MoE layer, but is not")
     if (dispatcher := type(getattr(layer, "token_dispatcher", None)).__name__) in _FUSED_DISPATCHERS:
         raise ValueError(
             f"{path} must get its rows from a dispatcher, but {dispatcher} leaves that to its kernel"
@@ -62,12 +68,6 @@ def _checked_kind(path: str, experts: Any, layer: Any) -> Kind:
     return kind
 
 
-def _has_lora(path: str) -> ValueError:
-    return ValueError(
-        f"{path} must have no LoRA, which moe would ignore: take the experts out of target_modules"
-    )
-
-
 def _install(layer: Any, experts: Any, compute: Compute) -> None:
     if hasattr(experts, "set_compute"):
         experts.set_compute(compute)
@@ -86,8 +86,11 @@ def _forward(experts: Any, x: torch.Tensor, num_tokens_per_expert: Routing) -> t
 
 def _check_unchanged(layer: Any, inputs: object) -> None:
     """Later steps of Prime-RL's setup can undo ours."""
-    if hasattr(layer.experts, "base_layer"):
-        raise _has_lora(f"{type(layer).__name__}.experts")
+    if "compute" not in vars(layer.experts):
+        raise ValueError(
+            f"{type(layer).__name__}.experts must be the module that apply saw, but is a "
+            f"{type(layer.experts).__name__}: call apply after LoRA is added"
+        )
     if not isinstance(layer.experts.compute, Compute):
         raise ValueError(
             f"{type(layer).__name__}.experts must keep the compute that apply gave it, but has a "

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from .. import grouped_experts, moe
-from .._identify import identify, unknown_activation
+from .._foreign import gate_first, halves, identify, unknown_activation
+from ._lora import pairs_of
+from ._sharded import class_name, local
 
 # `moe`'s arguments for the weights and the biases, by name.
 Weights = dict[str, Any]
@@ -17,13 +18,7 @@ Routing = Tensor | tuple[Tensor, Tensor]
 
 
 def _local(module: Any, name: str) -> Any:
-    """In BF16, as Prime-RL casts it."""
-    tensor = getattr(module, name)
-    if isinstance(tensor, DTensor):
-        if not all(own.is_replicate() or getattr(own, "dim", None) == 0 for own in tensor.placements):
-            raise ValueError(f"{name} must be sharded by experts alone, but has {tensor.placements}")
-        tensor = tensor.to_local()
-    return None if tensor is None else tensor.bfloat16()
+    return local(name, getattr(module, name))
 
 
 def _numbered(module: Any) -> Weights:
@@ -38,9 +33,9 @@ def _gpt_oss(module: Any) -> Weights:
     """Transposed, and the gate's rows alternate with the others."""
     gate_up, bias = _local(module, "gate_up_proj").mT, _local(module, "gate_up_proj_bias")
     return {
-        "gate_up": (gate_up[:, ::2], gate_up[:, 1::2]),
+        "gate_up": halves(gate_up),
         "down": _local(module, "down_proj").mT,
-        "gate_up_bias": torch.cat([bias[:, ::2], bias[:, 1::2]], 1),
+        "gate_up_bias": gate_first(bias),
         "down_bias": _local(module, "down_proj_bias"),
     }
 
@@ -65,6 +60,8 @@ class Kind(NamedTuple):
     activation: str
     # The parameter of the last projection.
     down: str
+    # The names of its LoRA's pairs, if it has one.
+    pairs: tuple[tuple[str, ...], str] | None = None
 
 
 _KINDS = {
@@ -72,11 +69,6 @@ _KINDS = {
     "NonGatedGroupedExperts": Kind(_ungated, "relu2", "w2"),
     "GptOssGroupedExperts": Kind(_gpt_oss, "swiglu_clamped", "down_proj"),
 }
-
-
-def class_name(module: object, names: Any) -> str | None:
-    """Which of `names` it is an instance of. FSDP gives a module a subclass."""
-    return next((own.__name__ for own in type(module).__mro__ if own.__name__ in names), None)
 
 
 def is_experts(module: object) -> bool:
@@ -109,6 +101,8 @@ class Compute:
 
     def __call__(self, experts: Any, x: Tensor, routing: Routing) -> Tensor:
         arguments, rows = self.kind.weights(experts) | self.options, x.bfloat16()
+        if self.kind.pairs is not None:
+            arguments |= pairs_of(experts, *self.kind.pairs)
         if isinstance(routing, tuple):
             return moe(rows, topk_weights=routing[0], topk_ids=routing[1], **arguments).to(x.dtype)
         ends, count = routing.cumsum(0, dtype=torch.int32), arguments["down"].shape[0]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from ._experts import class_name
+from ._sharded import class_name
 
 
 def bypass_dispatch(layer: Any) -> None:

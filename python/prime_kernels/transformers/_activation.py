@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._identify import identify, unknown_activation
+from .._foreign import identify, unknown_activation
 
 
 class Activation(NamedTuple):

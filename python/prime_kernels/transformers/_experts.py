@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import QuantizedExperts, moe
 from .._checks import check_weight_shape
+from .._foreign import gate_first, halves
 from ._activation import Activation, find_activation
 from ._cache import cache_of
 from ._options import options_of
@@ -15,30 +16,49 @@ PREFIX = "prime_"
 
 
 def experts_forward(
-    recipe: str, module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    recipe: str,
+    module: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    prime_lora: dict[str, tuple[Tensor, Tensor]] | None = None,
 ) -> Tensor:
+    """`prime_lora` has a low-rank pair for some of the weights, by name."""
     # Of a 4-bit checkpoint, a layer that its maker left in BF16 stays so.
     recipe = getattr(module, "_prime_recipe", recipe)
-    activation, (first, second) = checked_activation(module), weight_names(module)
-    biases = [getattr(module, f"{name}_bias") if module.has_bias else None for name in (first, second)]
+    activation, names, options = checked_activation(module), weight_names(module), options_of(module)
+    x, biases = (
+        hidden_states,
+        [getattr(module, f"{name}_bias") if module.has_bias else None for name in names],
+    )
     if getattr(module, "_is_expert_parallel", False):
         # Any id from the number of this rank's experts on is another rank's.
         top_k_index = top_k_index.clamp(max=module.num_experts)
-    weights, options = [getattr(module, name) for name in (first, second)], options_of(module)
+    weights, loras = (
+        [getattr(module, name) for name in names],
+        [(prime_lora or {}).get(name) for name in names],
+    )
     gate_up, down = (in_our_layout(module, weight, False) for weight in weights)
+    if isinstance(down, QuantizedExperts) and x.dtype == torch.float32:
+        # Frozen weights keep their dtype when the model is cast, as for k-bit training.
+        x, biases = x.bfloat16(), [None if bias is None else bias.bfloat16() for bias in biases]
+    if activation.interleaved:
+        gate_up = halves(gate_up) if isinstance(gate_up, Tensor) else gate_up
+        biases[0] = None if biases[0] is None else gate_first(biases[0])
+        loras[0] = None if loras[0] is None else (loras[0][0], gate_first(loras[0][1]))
     return moe(
-        hidden_states,
-        _halves(gate_up) if activation.interleaved and isinstance(gate_up, Tensor) else gate_up,
+        x,
+        gate_up,
         down,
         top_k_index,
         top_k_weights,
         recipe=recipe,
         activation=activation.name,
-        gate_up_bias=_gate_first(biases[0])
-        if biases[0] is not None and activation.interleaved
-        else biases[0],
+        gate_up_bias=biases[0],
         down_bias=biases[1],
         weight_cache=cache_of(module, weights, (recipe, options, activation)),
+        gate_up_lora=loras[0],
+        down_lora=loras[1],
         **options,
     ).to(hidden_states.dtype)
 
@@ -67,12 +87,4 @@ def in_our_layout(module: Any, weight: Any, interleaved: bool) -> Any:
     if isinstance(weight, QuantizedExperts):
         return weight
     weight = weight.mT if module.is_transposed else weight
-    return _gate_first(weight) if interleaved else weight
-
-
-def _halves(interleaved: Tensor) -> tuple[Tensor, Tensor]:
-    return interleaved[:, ::2], interleaved[:, 1::2]
-
-
-def _gate_first(interleaved: Tensor) -> Tensor:
-    return torch.cat(_halves(interleaved), 1)
+    return gate_first(weight) if interleaved else weight

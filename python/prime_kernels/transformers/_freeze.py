@@ -1,5 +1,6 @@
 """Packs a model's expert weights, and later a trainer's weights in their place."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -54,6 +55,15 @@ def freeze_experts(
     models[0].register_load_state_dict_pre_hook(rename_saved_keys)
 
 
+def add_lora(model: PreTrainedModel, peft_config: Any, **arguments: Any) -> Any:
+    """`peft.get_peft_model`, with `target_parameters` that reach frozen experts."""
+    import peft
+
+    from . import _peft  # noqa: F401
+
+    return peft.get_peft_model(model, peft_config, **arguments)
+
+
 def rename_saved_keys(model: PreTrainedModel, state: dict[str, Any], prefix: str, *_: object) -> None:
     """`Trainer` resumes from what `save_pretrained` wrote, and would skip a key with a checkpoint's name."""
     own = model.state_dict(prefix=prefix).keys()
@@ -65,6 +75,9 @@ def rename_saved_keys(model: PreTrainedModel, state: dict[str, Any], prefix: str
 
 
 def put_frozen(recipe: str, module: Any, name: str, frozen: QuantizedExperts) -> None:
+    # With no PEFT, or one that has no `target_parameters`, there is no adapter to lose.
+    with suppress(ImportError):
+        from . import _peft  # noqa: F401
     if not is_frozen(module):
         module.register_load_state_dict_pre_hook(partial(_quantize_state, recipe))
     vars(module).pop("_prime_recipe", None)
@@ -99,6 +112,11 @@ def quantizer_options(module: Any) -> dict[str, Any]:
 def quantized(recipe: str, module: Any, name: str, weight: Tensor) -> QuantizedExperts:
     interleaved = name == weight_names(module)[0] and find_activation(module).interleaved
     weight = in_our_layout(module, weight.detach(), interleaved).contiguous()
+    return frozen_form(recipe, module, weight)
+
+
+def frozen_form(recipe: str, module: Any, weight: Tensor) -> QuantizedExperts:
+    """Of a weight in our layout."""
     return quantize_experts(weight, recipe, forward_only=True, **quantizer_options(module))
 
 

@@ -21,6 +21,10 @@ _WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 def save_frozen(original: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+    if getattr(model.config, "quantization_config", None) is not None:
+        raise ValueError(
+            "the model must have no quantization_config of its own to be saved with frozen experts"
+        )
     call = inspect.signature(original).bind(model, *args, **kwargs)
     target, state = Path(call.arguments["save_directory"]), call.arguments.get("state_dict")
     state, modules = dict(model.state_dict() if state is None else state), experts_modules(model)

@@ -12,9 +12,10 @@ from vllm.model_executor.layers.quantization.online.moe_base import OnlineMoEMet
 from vllm.model_executor.utils import replace_parameter
 
 from .. import moe
+from .._foreign import gate_first
 from ._layer import check_settings, checked_activation
 from ._loading import CopiedInto, check_loaded, taking_whole_tensors
-from ._weights import PARTS, as_experts, gate_first, quantized_parts
+from ._weights import PARTS, as_experts, quantized_parts
 
 PROJECTIONS = "w13", "w2"
 

@@ -14,10 +14,6 @@ PARTS = {"bf16": _NVFP4[:1], "mxfp8": _NVFP4[:2], "nvfp4": _NVFP4, "nvfp4_a16": 
 _SCALE_TILE_ROWS = 128
 
 
-def gate_first(interleaved: Tensor) -> Tensor:
-    return torch.cat([interleaved[:, ::2], interleaved[:, 1::2]], 1)
-
-
 def quantized_parts(
     weight: Tensor, recipe: str, options: dict[str, Any], shards: "dist.ProcessGroup | None"
 ) -> list[Tensor]:

@@ -1,0 +1,45 @@
+"""Prime-RL's LoRA on experts: a module around them, with a pair for each projection and each adapter."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .._foreign import gate_first
+from ._sharded import class_name, local
+
+# For each wrapper, the names of the pairs on the first projection, and of the pair on the last.
+_PAIRS = {
+    "MultiLoRAGroupedExperts": (("w1", "w3"), "w2"),
+    "MultiLoRANonGatedGroupedExperts": (("w1",), "w2"),
+    "MultiLoRAGptOssGroupedExperts": (("gate_up",), "down"),
+}
+
+
+def checked_pair_names(path: str, wrapper: Any) -> tuple[tuple[str, ...], str]:
+    kind = class_name(wrapper, _PAIRS)
+    if kind is None or hasattr(wrapper.base_layer, "set_compute"):
+        raise ValueError(
+            f"{path} must have no LoRA, or that of August 2026, but is a {type(wrapper).__name__}: "
+            "take the experts out of target_modules"
+        )
+    if getattr(wrapper.lora_dropout, "p", 0):
+        raise ValueError(f"{path} must have a LoRA dropout of 0, but has {wrapper.lora_dropout.p}")
+    return _PAIRS[kind]
+
+
+def pairs_of(wrapper: Any, first: tuple[str, ...], last: str) -> dict[str, tuple[Tensor, Tensor]]:
+    """A micro-batch belongs to one adapter. With several, finding which one waits for the GPU."""
+    index = int(wrapper._lora_num_tokens.argmax()) if wrapper.n_adapters > 1 else 0
+
+    def pair(name: str) -> tuple[Tensor, Tensor]:
+        a, b = (local(f"{name}_lora_{side}", getattr(wrapper, f"{name}_lora_{side}")[index]) for side in "AB")
+        return a, (b.float() * wrapper._scaling_factors[index]).bfloat16()
+
+    a, b = pair(first[0])
+    if len(first) == 2:
+        # Two pairs are one of twice the rank, in which each half of the rows reads its own half.
+        (up_a, up_b), rank = pair(first[1]), a.shape[1]
+        a, b = torch.cat([a, up_a], 1), torch.cat([pad(b, (0, rank)), pad(up_b, (rank, 0))], 1)
+    return {"gate_up_lora": (a, gate_first(b) if first == ("gate_up",) else b), "down_lora": pair(last)}
