@@ -26,20 +26,18 @@ demo: .venv/build-tools
 test integrations wheels: export PRIME_KERNELS_REQUIRE := 1
 test integrations: export PRIME_KERNELS_TWINS := 1
 # The large tests run one at a time, since each takes up to 13 GiB.
-test: .venv/dev-tools .venv/oldest-transformers
+test: .venv/dev-tools
 	$(INSTALL_PACKAGE)
 	cargo test --release --locked
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal --ignore tests/test_large.py
 	$(BIN)/pytest tests/test_large.py
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(VENV)/oldest-transformers $(BIN)/pytest tests/test_transformers*.py
 
-# Each version of vLLM brings its own torch, under which the compiler's part in the cache is tried too.
-integrations: .venv/dev-tools $(VLLMS)
+# Other versions of the libraries that we plug into. vLLM brings a later torch, so the cache is compiled there too.
+integrations: .venv/dev-tools .venv/oldest-transformers $(VLLMS)
 	rm -rf build/wheel && $(BIN)/maturin build --release --locked --out build/wheel
-	set -e; for environment in $(VLLMS); do \
-	  $(INSTALL) --python $$environment --no-deps --reinstall build/wheel/*.whl; \
-	  $$environment/bin/pytest tests/test_vllm.py; \
-	done
+	for own in $(VENV) $(VLLMS); do $(INSTALL) --python $$own --no-deps --reinstall build/wheel/*.whl || exit; done
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(VENV)/oldest-transformers $(BIN)/pytest tests/test_transformers*.py
+	printf '%s\n' $(VLLMS) | OMP_NUM_THREADS=1 xargs -P 2 -I {} {}/bin/python -m pytest -q tests/test_vllm.py
 	$(lastword $(VLLMS))/bin/pytest tests/test_weight_cache.py -k compiler
 
 # These three are for a GPU, after `make test`.
