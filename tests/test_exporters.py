@@ -186,7 +186,8 @@ def deepseek_v4(span):
 
 def test_mxfp4_as_deepseek_v4_names_it(tmp_path):
     tensors, want = deepseek_v4(18)
-    write(tmp_path, tensors)
+    # The lone float leaves the codes off an 8-byte boundary.
+    write(tmp_path, tensors | {"other": torch.ones(1)})
     assert torch.equal(
         torch.cat([own.dequantize() for own in load_experts(tmp_path, PREFIX)], 1).float(), want
     )

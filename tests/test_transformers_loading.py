@@ -148,6 +148,18 @@ def test_a_device_map_sees_the_packed_size(tmp_path):
     assert_same_bits(logits(got), logits(model))
 
 
+def test_other_layers_may_be_offloaded_to_disk(tmp_path):
+    pytest.importorskip("accelerate")
+    (model := frozen(num_hidden_layers=2)).save_pretrained(tmp_path)
+    places = dict.fromkeys(
+        ("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"), "cpu"
+    )
+    got = loaded(
+        tmp_path, device_map=places | {"model.layers.1": "disk"}, offload_folder=tmp_path / "offload"
+    )
+    assert_same_bits(logits(got), logits(model))
+
+
 def test_what_we_cannot_read_is_refused_by_name(tmp_path):
     frozen().save_pretrained(tmp_path)
     config, tensors = (

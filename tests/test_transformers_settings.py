@@ -96,6 +96,15 @@ def test_every_model_around_frozen_experts_refuses_what_it_cannot_save(tmp_path)
             part.save_pretrained(tmp_path)
 
 
+def test_a_config_that_counts_its_experts_by_layer_is_not_asked_for_one_count():
+    if "dots3_note" not in transformers.CONFIG_MAPPING:
+        pytest.skip("needs a later transformers")
+    with torch.device("meta"):
+        config = transformers.AutoConfig.for_model("dots3_note")
+        model = transformers.AutoModel.from_config(config, experts_implementation="prime_bf16")
+    assert model.config._experts_implementation == "prime_bf16"
+
+
 def test_with_peft(tmp_path):
     peft = pytest.importorskip("peft")
     model = peft.get_peft_model(tiny("mixtral"), peft.LoraConfig(target_modules=["q_proj"]))

@@ -20,7 +20,7 @@ def as_nvfp4(name: str, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     if (scales == _NAN).any():
         raise ValueError(f"{name} must give finite weights, but holds NaN")
     # A block of zeros, of either sign, may have any scale.
-    is_live = (codes.unflatten(-1, (-1, BLOCK_BYTES)).view(torch.int64) & 0x7777777777777777).any(-1)
+    is_live = (codes & 0x77).unflatten(-1, (-1, BLOCK_BYTES)).view(torch.int64).any(-1)
     exponents = scales.to(torch.int16)
     most, least = exponents.where(is_live, 0).amax(-1), exponents.where(is_live, _NAN).amin(-1)
     if len(wide := (most - least > _MOST - _LEAST).nonzero()):

@@ -86,7 +86,7 @@ def _infer(
 
 
 def _loras(pairs: list[Any]) -> Loras:
-    return None if pairs[0] is None else Lora(*pairs[:2]), None if pairs[2] is None else Lora(*pairs[2:4])
+    return None if pairs[0] is None else Lora(*pairs[:2]), None if pairs[2] is None else Lora(*pairs[2:])
 
 
 class _Layer(torch.autograd.Function):
@@ -142,10 +142,8 @@ class _Layer(torch.autograd.Function):
             # Unless the graph is retained, this lets `hidden` go before the largest tensor is made.
             ctx.maybe_clear_saved_tensors()
         needs_down, needs_weights, needs_gate_up_bias, needs_down_bias = ctx.needs_input_grad[3:7]
-        (gate_up_lora, down_lora), routing = (
-            _loras(rest),
-            Routing(guard_compiled(rest[4], gradient), *rest[5:]),
-        )
+        gate_up_lora, down_lora = _loras(rest[:4])
+        routing = Routing(guard_compiled(rest[4], gradient), *rest[5:])
         offsets, tokens = routing.offsets, routing.tokens
         experts = Experts(ctx.recipe, ctx.activation, offsets, tokens, gate_up_bias, gate_up_lora, down_lora)
         gradient = gradient.contiguous()

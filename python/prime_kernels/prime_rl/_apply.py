@@ -55,10 +55,8 @@ def _checked_kind(path: str, experts: Any, layer: Any) -> Kind:
         )
     kind = kind_of(path, experts)
     down = getattr(experts, kind.down)
-    if type(own := down.to_local() if isinstance(down, DTensor) else down) not in (
-        torch.Tensor,
-        torch.nn.Parameter,
-    ):
+    own = down.to_local() if isinstance(down, DTensor) else down
+    if type(own) not in (torch.Tensor, torch.nn.Parameter):
         raise ValueError(
             f"{path}.{kind.down} must be a plain tensor, but is a {type(own).__name__}: "
             "unset Prime-RL's own quantization of the experts"

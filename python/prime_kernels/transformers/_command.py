@@ -46,11 +46,10 @@ def quantize_model(
     model = load_observed(name, "nvfp4_a16", observe, {"prime_options": options or None})
     if not sums["before"]:
         raise ValueError(f"the model must have experts in BF16, but those of {name} are in 4 bits already")
-    out.mkdir(parents=True, exist_ok=True)
+    model.save_pretrained(out, max_shard_size=max_shard_size)
     for file in _OTHER_FILES.split():
         if found := cached_file(name, file, _raise_exceptions_for_missing_entries=False):
             shutil.copyfile(found, out / file)
-    model.save_pretrained(out, max_shard_size=max_shard_size)
     return (
         f"{out}: the experts went from {sums['before'] / 2**20:.4g} to {sums['after'] / 2**20:.4g} MiB, "
         f"with a relative RMS error of {(sums['error'] / (sums['norm'] or 1)) ** 0.5:.3f}"

@@ -20,6 +20,7 @@ from ._freeze import rename_saved_keys
 from ._quantizer import LoadingConfig, Observer, placeholder
 
 _HUB = "cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"
+_OURS = {"experts_implementation", "gguf_file", "quantization_config", "state_dict", "variant"}
 _FORMATS = "NVFP4", "W4A16_NVFP4", "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp4"
 
 
@@ -33,13 +34,7 @@ def load_model(name_or_path: str | os.PathLike[str], recipe: str = "nvfp4_a16", 
 
 
 def load_observed(name: str, recipe: str, observe: Observer | None, arguments: dict[str, Any]) -> Any:
-    if given := arguments.keys() & {
-        "experts_implementation",
-        "gguf_file",
-        "quantization_config",
-        "state_dict",
-        "variant",
-    }:
+    if given := arguments.keys() & _OURS:
         raise TypeError(f"load_model takes no {min(given)}")
     if (dtype := arguments.pop("dtype", "auto")) not in ("auto", "bfloat16", torch.bfloat16):
         raise ValueError(f"dtype must be torch.bfloat16, but got {dtype}")

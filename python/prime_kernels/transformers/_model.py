@@ -51,9 +51,9 @@ def get_correct_experts_implementation(
     """Version 5.6 knows only its own names, and every version lets a model ignore the one it is given."""
     if requested_experts not in NAMES:
         return original(model, requested_experts)
-    if (
-        any(getattr(model.config, name, None) for name in _EXPERT_COUNTS)
-        and not model._can_set_experts_implementation()
+    # In this order, since a config that counts its experts by layer raises when asked for one count.
+    if not model._can_set_experts_implementation() and any(
+        getattr(model.config, name, None) for name in _EXPERT_COUNTS
     ):
         raise _no_effect(requested_experts, model)
     return requested_experts

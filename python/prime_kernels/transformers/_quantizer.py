@@ -11,7 +11,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .. import QuantizedExperts
-from ._experts import weight_names
+from ._experts import in_our_layout, weight_names
 from ._freeze import put_frozen, quantized, quantizer_options
 from ._options import checked_experts_modules, set_options
 
@@ -89,28 +89,24 @@ class _Freeze(ConversionOps):
         """Returns what transformers is still to put in the model."""
         ((key, value),) = input_dict.items()
         value, config = value[0] if isinstance(value, list) else value, self.config
-        (path, _dot, name), module = key.rpartition("."), self.weights[key]
-        if value.numel() == 0 and config.read:
-            frozen = dict(zip(weight_names(module), config.read(len(value) - 1, module), strict=True))
-        elif config.read:
-            module._prime_recipe = "bf16"
-            _check_shape(key, value.shape, getattr(module, name).shape)
-            return input_dict
+        (path, _, name), module = key.rpartition("."), self.weights[key]
+        if config.read and value.numel() == 0:
+            for name, weight in zip(weight_names(module), config.read(len(value) - 1, module), strict=True):
+                own, (experts, n, row_bytes) = getattr(module, name), weight.codes.shape
+                _check_shape(
+                    f"{path}.{name}", (experts, n, 2 * row_bytes), in_our_layout(module, own, False).shape
+                )
+                put_frozen(config.recipe, module, name, weight.to(value.device))
+                missing_keys.discard(f"{path}.{name}")
         else:
             _check_shape(key, value.shape, getattr(module, name).shape)
-            frozen = {name: quantized(config.recipe, module, name, value.bfloat16())}
-        for name, weight in frozen.items():
             if config.read:
-                experts, n, row_bytes = weight.codes.shape
-                own = getattr(module, name)
-                _check_shape(
-                    f"{path}.{name}",
-                    (experts, n, 2 * row_bytes),
-                    (own.mT if module.is_transposed else own).shape,
-                )
-            put_frozen(config.recipe, module, name, weight.to(value.device))
-            missing_keys.discard(f"{path}.{name}")
-            if config.observe and not config.read:
+                # The maker of a 4-bit checkpoint chose to leave this layer out.
+                module._prime_recipe = "bf16"
+                return input_dict
+            put_frozen(config.recipe, module, name, quantized(config.recipe, module, name, value.bfloat16()))
+            missing_keys.discard(key)
+            if config.observe:
                 config.observe(module, name, value)
         # Transformers would fill its weights with random values.
         module._is_hf_initialized = True
