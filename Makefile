@@ -37,7 +37,7 @@ integrations: .venv/dev-tools .venv/oldest-transformers $(VLLMS)
 	rm -rf build/wheel && $(BIN)/maturin build --release --locked --out build/wheel
 	for own in $(VENV) $(VLLMS); do $(INSTALL) --python $$own --no-deps --reinstall build/wheel/*.whl || exit; done
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(VENV)/oldest-transformers $(BIN)/pytest tests/test_transformers*.py
-	printf '%s\n' $(VLLMS) | OMP_NUM_THREADS=1 xargs -P 2 -I {} {}/bin/python -m pytest -q tests/test_vllm.py
+	printf '%s\n' $(VLLMS) | xargs -P 2 -I {} env OMP_NUM_THREADS=1 {}/bin/pytest -q tests/test_vllm.py
 	$(lastword $(VLLMS))/bin/pytest tests/test_weight_cache.py -k compiler
 
 # These three are for a GPU, after `make test`.
