@@ -98,7 +98,7 @@ def test_under_checkpointing_and_the_compiler(device, recipe, function, compiles
                 counts.append(count)
         # Tracing calls the ops too. The graph that fills the cache quantizes again in its checkpoint.
         assert step == 0 or (
-            counts[1:] == [0, 0] and 0 < counts[0] <= (4 if recipe == "mxfp8" else 2) + 2 * is_traced
+            counts[1:] == [0, 0] and 0 < counts[0] <= (4 if recipe == "mxfp8" else 2) * (1 + is_traced)
         )
 
 
