@@ -1,10 +1,17 @@
 """Another library's experts in our terms: which activation they have, and how their gate's rows lie."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu, relu, silu
+
+
+class Activation(NamedTuple):
+    name: str
+    # Whether the rows of the gate and of the other half alternate.
+    interleaved: bool = False
 
 
 def _clamped(gate: Tensor, up: Tensor) -> Tensor:

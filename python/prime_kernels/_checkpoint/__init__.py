@@ -4,7 +4,7 @@ from ._files import Checkpoint
 from ._load import load_experts, read_experts
 from ._matrices import Stack
 from ._model import Dequantized, contents_of
-from ._names import CONVENTIONS, Convention
+from ._names import CONVENTIONS, Convention, format_of
 from ._save import compressed_tensors, save_experts
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "Stack",
     "compressed_tensors",
     "contents_of",
+    "format_of",
     "load_experts",
     "read_experts",
     "save_experts",

@@ -5,7 +5,7 @@ import re
 import reprlib
 from collections.abc import Iterable, Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._checks import MAX_EXPERTS
 
@@ -73,3 +73,8 @@ def checked_experts(experts: Sequence[int] | None) -> list[int] | None:
             f"but got {reprlib.repr(experts)}"
         )
     return numbers
+
+
+def format_of(quantization_config: dict[str, Any]) -> Any:
+    """ModelOpt, compressed-tensors and the rest each name it under a key of their own."""
+    return next(filter(None, map(quantization_config.get, ("quant_algo", "format", "quant_method"))), None)

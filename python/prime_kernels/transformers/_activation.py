@@ -1,18 +1,12 @@
 """Which of our activations a module has, and how its gate's rows lie."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._foreign import identify, unknown_activation
-
-
-class Activation(NamedTuple):
-    name: str
-    # Whether the rows of the gate and of the other half alternate.
-    interleaved: bool
+from .._foreign import Activation, identify, unknown_activation
 
 
 def find_activation(module: Any) -> Activation:

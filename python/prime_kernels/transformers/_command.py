@@ -8,8 +8,7 @@ from typing import Any
 from torch import Tensor
 from transformers.utils.hub import cached_file
 
-from ._activation import find_activation
-from ._experts import in_our_layout, weight_names
+from ._experts import in_our_layout
 from ._load import load_observed
 
 # What a tokenizer or a processor may be made of.
@@ -36,10 +35,9 @@ def quantize_model(
 
     def observe(module: Any, name: str, original: Tensor) -> None:
         frozen = getattr(module, name)
-        interleaved = name == weight_names(module)[0] and find_activation(module).interleaved
         sums["before"] += original.nbytes
         sums["after"] += sum(part.nbytes for part in frozen.buffers())
-        for got, want in zip(frozen.dequantize(), in_our_layout(module, original, interleaved), strict=True):
+        for got, want in zip(frozen.dequantize(), in_our_layout(module, name, original), strict=True):
             sums["error"] += (got.float() - want.float()).square().sum().item()
             sums["norm"] += want.float().square().sum().item()
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .. import QuantizedExperts, moe
 from .._checks import check_weight_shape
-from .._foreign import gate_first, halves
-from ._activation import Activation, find_activation
+from .._foreign import Activation, gate_first, halves
+from ._activation import find_activation
 from ._cache import cache_of
 from ._options import options_of
 
@@ -38,7 +38,7 @@ def experts_forward(
         [getattr(module, name) for name in names],
         [(prime_lora or {}).get(name) for name in names],
     )
-    gate_up, down = (in_our_layout(module, weight, False) for weight in weights)
+    gate_up, down = (in_our_axes(module, weight) for weight in weights)
     if isinstance(down, QuantizedExperts) and x.dtype == torch.float32:
         # Frozen weights keep their dtype when the model is cast, as for k-bit training.
         x, biases = x.bfloat16(), [None if bias is None else bias.bfloat16() for bias in biases]
@@ -82,9 +82,13 @@ def weight_names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
-def in_our_layout(module: Any, weight: Any, interleaved: bool) -> Any:
-    """`[E, N, K]`, the gate's rows first."""
-    if isinstance(weight, QuantizedExperts):
-        return weight
-    weight = weight.mT if module.is_transposed else weight
-    return gate_first(weight) if interleaved else weight
+def in_our_axes(module: Any, weight: Any) -> Any:
+    """`[E, N, K]`."""
+    return weight.mT if module.is_transposed and not isinstance(weight, QuantizedExperts) else weight
+
+
+def in_our_layout(module: Any, name: str, weight: Any) -> Tensor:
+    """The same of the module's weight `name`, with the gate's rows first."""
+    weight = in_our_axes(module, weight)
+    is_interleaved = name == weight_names(module)[0] and find_activation(module).interleaved
+    return gate_first(weight) if is_interleaved else weight

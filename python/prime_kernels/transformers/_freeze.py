@@ -13,8 +13,8 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from .. import QuantizedExperts, quantize_experts
 from .._checks import check_dtype, check_rank, checked_weight
-from ._activation import find_activation
-from ._experts import PREFIX, checked_activation, in_our_layout, weight_names
+from .._options import checked_options
+from ._experts import PREFIX, checked_activation, in_our_axes, in_our_layout, weight_names
 from ._options import checked_experts_modules, experts_modules, link_config, options_of, set_options
 
 _AXES = ("E", "N", "K")
@@ -41,9 +41,7 @@ def freeze_experts(
         link_config(part)
     # Nothing changes until all is known to work.
     for name, module in modules.items():
-        # This checks the options, and computes nothing.
-        nothing = torch.empty(1, 8, 32, dtype=torch.bfloat16, device="meta")
-        quantize_experts(nothing, recipe, **quantizer_options(module) | given)
+        checked_options("freeze_experts", recipe, quantizer_options(module) | given)
         _check_module(name, module)
     for part in models:
         if experts_modules(part):
@@ -100,7 +98,7 @@ def _check_module(path: str, module: Any) -> None:
     for name in weight_names(module):
         if isinstance(weight := getattr(module, name), QuantizedExperts):
             raise ValueError(f"model must have its original weights, but {name} is already frozen")
-        if checked_weight(name, in_our_layout(module, weight, False), _AXES).is_meta:
+        if checked_weight(name, in_our_axes(module, weight), _AXES).is_meta:
             raise ValueError(f"{name} must be loaded, but is on the meta device")
 
 
@@ -110,8 +108,7 @@ def quantizer_options(module: Any) -> dict[str, Any]:
 
 
 def quantized(recipe: str, module: Any, name: str, weight: Tensor) -> QuantizedExperts:
-    interleaved = name == weight_names(module)[0] and find_activation(module).interleaved
-    weight = in_our_layout(module, weight.detach(), interleaved).contiguous()
+    weight = in_our_layout(module, name, weight.detach()).contiguous()
     return frozen_form(recipe, module, weight)
 
 

@@ -12,7 +12,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
 from .. import QuantizedExperts
-from .._checkpoint import Checkpoint, Dequantized, contents_of, read_experts
+from .._checkpoint import Checkpoint, Dequantized, contents_of, format_of, read_experts
 from .._options import checked_options, merged_options
 from ._activation import find_activation
 from ._experts import PREFIX
@@ -99,8 +99,7 @@ class _Lazy:
 def _check_format(stored: dict[str, Any] | None, expert_dtype: str | None) -> None:
     if stored is None:
         return
-    method = stored.get("quant_method")
-    format = stored.get("quant_algo") or stored.get("format") or method
+    method, format = stored.get("quant_method"), format_of(stored)
     # DeepSeek-V4 says FP8, for its dense layers. A mixture is checked tensor by tensor.
     if format not in (*_FORMATS, "MIXED_PRECISION") and not (
         method == "fp8" and stored.get("expert_dtype", expert_dtype) == "fp4"

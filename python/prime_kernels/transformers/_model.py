@@ -38,9 +38,10 @@ def _check_can_take(model: PreTrainedModel, name: Any) -> None:
     if name not in NAMES:
         return
     has_experts = any(type(part).__name__.endswith("Experts") for part in model.modules())
-    if has_experts and not experts_modules(model):
+    modules = experts_modules(model)
+    if has_experts and not modules:
         raise _no_effect(name, model)
-    for module in experts_modules(model).values():
+    for module in modules.values():
         check_can_run(module)
 
 

@@ -11,8 +11,7 @@ from peft.tuners.tuners_utils import BaseTuner, check_adapters_to_merge
 from torch import Tensor
 
 from .. import QuantizedExperts
-from ._activation import find_activation
-from ._experts import PREFIX, in_our_layout, weight_names
+from ._experts import PREFIX, in_our_layout
 from ._freeze import frozen_form
 from ._options import experts_modules
 
@@ -63,8 +62,7 @@ class ParamWrapper(PeftWrapper):
             return
         module: Any = self.get_base_layer()
         name, frozen = self.parameter_name, getattr(module, self.parameter_name)
-        interleaved = name == weight_names(module)[0] and find_activation(module).interleaved
-        change = in_our_layout(module, sum(self.get_delta_weight(own) for own in names), interleaved)
+        change = in_our_layout(module, name, sum(self.get_delta_weight(own) for own in names))
         merged = frozen.dequantize() + change
         if safe_merge and not merged.isfinite().all():
             raise ValueError(f"{name} must stay finite, but would not with {', '.join(names)} merged")

@@ -11,7 +11,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .. import QuantizedExperts
-from ._experts import in_our_layout, weight_names
+from ._experts import in_our_axes, weight_names
 from ._freeze import put_frozen, quantized, quantizer_options
 from ._options import checked_experts_modules, set_options
 
@@ -93,9 +93,7 @@ class _Freeze(ConversionOps):
         if config.read and value.numel() == 0:
             for name, weight in zip(weight_names(module), config.read(len(value) - 1, module), strict=True):
                 own, (experts, n, row_bytes) = getattr(module, name), weight.codes.shape
-                _check_shape(
-                    f"{path}.{name}", (experts, n, 2 * row_bytes), in_our_layout(module, own, False).shape
-                )
+                _check_shape(f"{path}.{name}", (experts, n, 2 * row_bytes), in_our_axes(module, own).shape)
                 put_frozen(config.recipe, module, name, weight.to(value.device))
                 missing_keys.discard(f"{path}.{name}")
         else:

@@ -1,15 +1,9 @@
 """What one of vLLM's MoE layers asks for, which we either honour or refuse by name."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._checks import unsupported_shape_reason
-
-
-class Activation(NamedTuple):
-    name: str
-    # Whether the rows of the gate and of the other half alternate.
-    interleaved: bool = False
-
+from .._foreign import Activation
 
 _GPT_OSS = 7.0, 1.702, 1.0
 # By vLLM's name, with the limits, slopes and offsets that it may come with.

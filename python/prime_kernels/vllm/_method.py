@@ -48,7 +48,8 @@ class PrimeMoEMethod(OnlineMoEMethodBase):  # type: ignore[misc]
         for name, parameter in layer.named_parameters(recurse=False):
             if name.startswith(PROJECTIONS):
                 self._values += parameter.numel()
-                parameter.__class__ = CopiedInto if is_gpt_oss else type(parameter)
+                if is_gpt_oss:
+                    parameter.__class__ = CopiedInto
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if getattr(layer, "_already_called_process_weights_after_loading", False):

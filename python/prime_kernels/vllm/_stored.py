@@ -10,7 +10,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 from vllm.model_executor.layers.quantization.modelopt import ModelOptNvFp4Config
 from vllm.model_executor.utils import set_weight_attrs
 
-from .._checkpoint import CONVENTIONS, Convention, Stack
+from .._checkpoint import CONVENTIONS, Convention, Stack, format_of
 from ._config import PrimeConfig
 from ._method import PROJECTIONS, PrimeMoEMethod
 from ._weights import PARTS
@@ -19,7 +19,7 @@ _BLOCK = 16
 
 
 def stored_config(ours: PrimeConfig, stored: dict[str, Any]) -> Any:
-    format = stored.get("quant_algo") or stored.get("format") or stored.get("quant_method")
+    format = format_of(stored)
     if format not in _CONFIGS or not ours.recipe.startswith("nvfp4") or stored.get("transform_config"):
         raise ValueError(
             f"{ours.get_name()} cannot serve a checkpoint in {format}: it takes BF16, or under an NVFP4 "
