@@ -37,6 +37,8 @@ enum {
   PK_SM90_TILE_ROWS = 256,
   PK_SM90_TILE_COLUMNS = 128,
   PK_SM90_CLUSTER = 2,
+  // The tiles that a cluster has in hand at once.
+  PK_SM90_TILE_SLOTS = 3,
   // Rows of scale tiles that a tile of rows can touch.
   PK_SM90_FP8_SCALE_TILES = PK_SM90_TILE_ROWS / 128 + 1,
   // BF16 tensors move in square boxes of this side.
@@ -107,8 +109,10 @@ typedef struct {
   int32_t scale_rows;
 } PkActivations;
 
+// For a quantizer, `up` may hold the second half of each expert's rows. `bf16` then has only the first.
 typedef struct {
   void* bf16;
+  const void* up;
   PkOperand packed;
   int32_t experts;
   int32_t rows;
@@ -161,9 +165,10 @@ typedef struct {
 
 // Null `groups.ends` mean weights: `groups.count` experts of `groups.rows` rows each. A form whose
 // `block_scales` are null is not written. The form along columns is stored transposed, in rows of
-// `transposed_width`.
+// `transposed_width`. `up` is as in PkWeights.
 typedef struct {
   void* bf16;
+  const void* up;
   PkGather gather;
   PkOperand along_rows;
   PkOperand along_columns;
@@ -238,6 +243,7 @@ int pk_gather_rows(const PkGatherRows* gather, int32_t grid, void* stream);
 typedef enum {
   PK_SWIGLU,
   PK_SWIGLU_CLAMPED,
+  PK_SWIGLU_CAPPED,
   PK_GEGLU,
   PK_GEGLU_TANH,
   PK_RELU2,
@@ -246,6 +252,18 @@ typedef enum {
   PK_GELU_TANH
 } PkActivationKind;
 typedef enum { PK_STORE, PK_ACTIVATE, PK_DIFFERENTIATE, PK_POINTWISE, PK_STORE_PARTIALS } PkEpilogueKind;
+
+// The parameters of two activations. A limit or a cap may be infinite.
+//
+//   PK_SWIGLU_CLAMPED  min(g * sigmoid(slope * g), silu_limit) * (clamp(up, -up_limit, up_limit) + offset),
+//                      where g = min(gate, gate_limit)
+//   PK_SWIGLU_CAPPED   cap(gate, gate_limit) * sigmoid(gate) * cap(up, up_limit), where
+//                      cap(x, limit) = limit * tanh(x / limit)
+typedef struct {
+  float gate_limit, silu_limit, up_limit;
+  float slope, offset;
+  float inverse_gate_limit, inverse_up_limit;
+} PkSwiGlu;
 
 // With `bounds`, PK_POINTWISE writes NVFP4. They are BF16, and stand in for each row's largest magnitude.
 typedef struct {
@@ -267,6 +285,7 @@ typedef struct {
 typedef struct {
   PkEpilogueKind kind;
   PkActivationKind activation;
+  PkSwiGlu swiglu;
   int32_t width;
   const void* bias;    // [G, H], or null
   const void* hidden;  // [M, H]
@@ -317,6 +336,10 @@ typedef enum { PK_FORWARD, PK_INPUT_GRADIENT, PK_WEIGHT_GRADIENT, PK_TRANSPOSED_
 //
 // PK_STORE_PARTIALS is for the forward product of one group. A narrow kernel then cuts K into pieces of
 // `split_k`, and writes one matrix for each. The other kernels do not split, and take it only for plain FP8.
+//
+// Two fields are for Hopper's wide kernel alone. `in_halves` makes a weight gradient's `out`
+// [2, G, rows_per_group / 2, columns]. With a `tile_counter`, which is scratch memory, clusters claim their
+// tiles.
 typedef struct {
   PkFormat format;
   PkProduct product;
@@ -332,6 +355,8 @@ typedef struct {
   PkEpilogue epilogue;
   float* partials;
   int32_t split_k;
+  bool in_halves;
+  int32_t* tile_counter;
   // Only for plain FP8. `bias` may be null.
   float alpha;
   PkValues bias;
@@ -346,9 +371,17 @@ typedef struct {
   PkTensorMap block_scales;
 } PkOperandMaps;
 
+// BF16 weights may lie in two tensors. The second has each expert's rows from `first_row` on, which is a
+// multiple of PK_SM90_BOX, or INT32_MAX if there is only one.
+typedef struct {
+  PkTensorMap map;
+  int32_t first_row;
+} PkUpRows;
+
 typedef struct {
   PkOperandMaps a;
   PkOperandMaps b;
+  PkUpRows up;
   PkTensorMap out;
 } PkGemmMaps;
 
@@ -375,6 +408,7 @@ typedef struct {
 // `rows` describes A as ungathered BF16. It goes unused where A is anything else.
 typedef struct {
   PkOperandMaps weights;
+  PkUpRows up;
   PkTensorMap rows;
 } PkNarrowMaps;
 

@@ -7,7 +7,7 @@ use crate::problem::{Address, Device, Gemm, GemmShape, Job, Layout, Product, Sor
 use crate::registry::{GpuPath, Registry};
 use crate::{cpu, cuda};
 
-pub use cuda::{Fusion, Gpu, driver_version};
+pub use cuda::{Fusion, Gpu, cap_multiprocessors, driver_version};
 
 /// What runs a kernel's ops on one device.
 #[derive(Clone, Copy)]
@@ -61,6 +61,21 @@ impl Backend {
         matches!(shape.product, Product::InputGradient { .. }) && shape.b.is_block_scaled() && !in_registers
     }
 
+    /// Whether a GEMM takes [`crate::problem::Operand::up`], with this many rows an expert.
+    pub fn multiplies_halves(self, rows: usize) -> bool {
+        self.writes_halves() && cuda::reads_halves(rows)
+    }
+
+    /// Whether a GEMM takes [`Gemm::in_halves`].
+    pub fn writes_halves(self) -> bool {
+        matches!(self, Self::Gpu(_, GpuPath::Sm90))
+    }
+
+    /// Whether the quantizers take [`crate::problem::Values::up`].
+    pub fn quantizes_halves(self) -> bool {
+        matches!(self, Self::Gpu(..))
+    }
+
     /// Only a forward product of one group `may_split` its K, which changes bits.
     pub fn plan(self, gemm: &Gemm, may_split: bool) -> Result<GemmPlan> {
         let Self::Gpu(gpu, path) = self else { return Ok(GemmPlan { splits: 1, ..GemmPlan::default() }) };
@@ -70,7 +85,7 @@ impl Backend {
             decodes_a: kernel.decodes_a(&gemm.shape),
             fusion: kernel.fusion(gemm),
             splits: kernel.splits(),
-            scratch_bytes: kernel.scratch_bytes(gpu.multiprocessors),
+            scratch_bytes: kernel.scratch_bytes(&gemm.shape, gpu.multiprocessors),
         })
     }
 }

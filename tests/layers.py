@@ -8,16 +8,16 @@ from reference import round_to_mxfp8
 from support import offsets_of
 from torch.nn.functional import gelu, relu, silu
 
-from prime_kernels import moe, nvfp4_moe
+from prime_kernels import ClampedSwiGLU, SoftCappedSwiGLU, moe, nvfp4_moe
 
 RECIPES = ("bf16", "mxfp8", "nvfp4", "nvfp4_a16")
 each_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
 
-def clamped_swiglu(gate, up):
+def clamped_swiglu(gate, up, limit=7, slope=1.702, offset=1):
     # At the limit itself, versions of torch give `clamp` different slopes.
-    gate, up = gate.where(gate <= 7, 7), up.where(up.abs() <= 7, 7 * up.sign())
-    return (up + 1) * gate * torch.sigmoid(1.702 * gate)
+    gate, up = gate.where(gate <= limit, limit), up.where(up.abs() <= limit, limit * up.sign())
+    return (up + offset) * gate * torch.sigmoid(slope * gate)
 
 
 ACTIVATIONS = {
@@ -27,6 +27,17 @@ ACTIVATIONS = {
     "geglu_tanh": lambda gate, up: gelu(gate, approximate="tanh") * up,
     "relu2": lambda gate: relu(gate).square(),
 }
+# The limits are low, so that they bite.
+WITH_PARAMETERS = {
+    ClampedSwiGLU(1.25): lambda gate, up: clamped_swiglu(gate, up, 1.25, 1, 0),
+    ClampedSwiGLU(1.5, 2.5, -0.5): lambda gate, up: clamped_swiglu(gate, up, 1.5, 2.5, -0.5),
+    ClampedSwiGLU(0.75, after_silu=True): lambda gate, up: (
+        silu(gate).clamp(max=0.75) * up.where(up.abs() <= 0.75, 0.75 * up.sign())
+    ),
+    SoftCappedSwiGLU(1.5, 2): lambda gate, up: 3 * (gate / 1.5).tanh() * gate.sigmoid() * (up / 2).tanh(),
+    SoftCappedSwiGLU(0.5): lambda gate, up: 0.5 * (gate / 0.5).tanh() * gate.sigmoid() * up,
+}
+EVERY_ACTIVATION = ACTIVATIONS | WITH_PARAMETERS
 
 
 def with_value(tensor, value):
@@ -170,7 +181,7 @@ def exact_layer(
         if gate_up_lora:
             hidden = rounding(hidden + low_rank(x[tokens], gate_up_lora, expert))
         hidden = hidden + first
-        activated = rounding(ACTIVATIONS[activation](*hidden.split(down[0].shape[1], -1)))
+        activated = rounding(EVERY_ACTIVATION[activation](*hidden.split(down[0].shape[1], -1)))
         second = second + (low_rank(activated, down_lora, expert) if down_lora else 0)
         out = out.index_add(0, tokens, product(activated, down[expert], weights) + second * weights)
     return out

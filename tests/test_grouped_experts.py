@@ -8,7 +8,7 @@ from layers import ACTIVATIONS, Layer, each_recipe
 from support import RAGGED, assert_refused, assert_same_bits, count_ops, each_view, offsets_of, saved_bytes
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from prime_kernels import GEMM_OPS, grouped_experts, linear, moe, quantize_experts
+from prime_kernels import GEMM_OPS, backend, grouped_experts, linear, moe, quantize_experts
 
 FORCED_TILES = ("wide",)
 
@@ -163,6 +163,28 @@ def test_separate_gate_and_up_give_the_bits_of_their_concatenation(device, funct
     layer.gate_up[:, 192:] *= 3
     assert_is_moe(layer, in_halves(function), **options)
     assert_same_bits(layer.forward(in_halves(function), **options), layer.forward(**options))
+
+
+@each_recipe
+@pytest.mark.parametrize("inner", [32, 64, 96, 288, 320])
+def test_separate_gate_and_up_of_any_width_under_each_tile(device, recipe, inner, each_tile):
+    layer = sorted_layer(device, dim=288, inner=inner)
+    for _ in each_tile():
+        assert_is_moe(layer, in_halves(moe), recipe=recipe)
+
+
+@each_recipe
+def test_hopper_copies_neither_the_halves_nor_their_gradients(gpu, recipe, launches):
+    if backend(gpu) != "sm90":
+        pytest.skip("only Hopper reads them apart")
+    layer = Layer.random(gpu, 900)
+    halves = tuple(half.clone().requires_grad_() for half in layer.gate_up.chunk(2, 1))
+
+    def step(gate_up):
+        out = layer.but(x=layer.x.detach().requires_grad_(), gate_up=gate_up).forward(recipe=recipe)
+        out.backward(layer.gradient)
+
+    assert launches(partial(step, halves)) == launches(partial(step, layer.gate_up.requires_grad_()))
 
 
 @pytest.mark.parametrize("recipe", ["bf16", "nvfp4"])

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from layers import ACTIVATIONS, RECIPES, Layer, each_recipe
+from layers import ACTIVATIONS, EVERY_ACTIVATION, RECIPES, WITH_PARAMETERS, Layer, each_recipe
 from support import assert_same_bits, relative_error
 
 from prime_kernels import backend, moe, quantize_experts
@@ -32,6 +32,12 @@ def assert_is_right(layer, recipe, **options):
 @each_recipe
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_each_activation_with_biases(device, activation, recipe):
+    assert_is_right(Layer.random(device, activation=activation, biased=True), recipe)
+
+
+@pytest.mark.parametrize("recipe", ["bf16", "nvfp4_a16"])
+@pytest.mark.parametrize("activation", WITH_PARAMETERS, ids=str)
+def test_each_activation_with_parameters(device, activation, recipe):
     assert_is_right(Layer.random(device, activation=activation, biased=True), recipe)
 
 
@@ -179,7 +185,7 @@ def test_one_gradient_alone_is_the_same(device, recipe):
 
 
 @each_recipe
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", EVERY_ACTIVATION, ids=str)
 @pytest.mark.parametrize("inner", [320, 832], ids=["gathered in loads", "gathered into a copy"])
 def test_hoppers_fused_kernels_give_the_bits_of_the_separate_ones(
     gpu, monkeypatch, inner, activation, recipe

@@ -76,7 +76,7 @@ def layer_arguments(device):
         "_gather_differentiate": backward,
         "_activate": (hidden, offsets, layer.gate_up_bias, "swiglu"),
         "_differentiate": (activated, offsets, layer.gate_up_bias, "swiglu", *saved),
-        "_gathered_weight_gradient": (layer.gradient, activated, offsets, tokens, False),
+        "_weight_gradient": ("bf16", [activated], [layer.x], offsets, tokens, True, False, True),
         "_quantize_gathered_columns": (layer.x, offsets, tokens, False),
         "_combine": (rows, positions, offsets, layer.down_bias, layer.topk_weights),
         "_sum_dots": (

@@ -95,9 +95,14 @@ def test_the_experts_compile_whole(device):
     first = torch.compile(experts)(*arguments)
     torch.compiler.reset()
     assert_same_bits([torch.compile(experts, fullgraph=True)(*arguments), first], [experts(*arguments)] * 2)
-    experts.limit = 5.0
-    with pytest.raises(ValueError, match="none of the activations"):
-        experts(*arguments)
+    experts.limit = 0.5
+    eager = experts_of(tiny("gpt_oss", device))
+    eager.limit = 0.5
+    assert (
+        relative_error(experts(*arguments), eager(*arguments))
+        < 0.3
+        < relative_error(first, eager(*arguments))
+    )
 
 
 def custom_experts(function, **flags):

@@ -3,11 +3,12 @@
 import importlib.util
 import json
 import pickle
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
-from layers import ACTIVATIONS, RECIPES, each_recipe
+from layers import RECIPES, each_recipe
 from safetensors.torch import load_file, save_file
 from support import assert_same_bits, count_weight_quantizations, relative_error, run_python
 
@@ -19,6 +20,8 @@ import vllm
 from models import experts_of, tiny
 
 from prime_kernels import quantize_experts
+from prime_kernels._activations import checked_tag
+from prime_kernels._foreign import identify
 from prime_kernels.transformers import freeze_experts, load_model
 from prime_kernels.transformers._options import experts_modules
 from prime_kernels.vllm import _method
@@ -166,9 +169,9 @@ def test_what_a_layer_asks_for_is_refused_by_name(tmp_path, monkeypatch):
             "deepep_low_latency",
         ),
         (layer, {"apply_router_weight_on_input": True}, "apply_router_weight_on_input with more than one"),
-        (layer, {"swiglu_limit": 10.0}, r"for silu, but has \(10.0,"),
+        (layer, {"swiglu_alpha": 1.5}, r"for silu, but has \(None, 1.5,"),
         (layer, {"activation": kinds.SWIGLUOAI, "swiglu_alpha": 1.5}, "for swigluoai, but has"),
-        (layer, {"activation": kinds.SWIGLUSTEP}, "but has swiglustep"),
+        (layer, {"activation": kinds.GELU, "swiglu_limit": 7.0}, "for gelu, but has"),
         (layer, {"activation": kinds.RELU2}, "but has relu2"),
     ):
         with monkeypatch.context() as patch, pytest.raises(ValueError, match=message):
@@ -181,23 +184,34 @@ def test_what_a_layer_asks_for_is_refused_by_name(tmp_path, monkeypatch):
 def test_each_activation_is_vllms():
     from vllm.model_executor.layers import activation as own
 
-    both = torch.randn(40, 64).double() * 6
-    clamped = SimpleNamespace(swiglu_limit=7.0, limit=7.0, alpha=1.702, beta=1.0)
-    for name, numbers, want in (
-        ("silu", None, own.SiluAndMul.forward_native(both)),
-        ("gelu", None, own.GeluAndMul.forward_native(SimpleNamespace(approximate="none"), both)),
-        ("gelu_tanh", None, own.GeluAndMul.forward_native(SimpleNamespace(approximate="tanh"), both)),
-        ("relu2_no_mul", None, own.ReLUSquaredActivation.forward_native(None, both)),
-        ("swigluoai", None, own.SwigluOAIAndMul.forward_native(clamped, both)),
-        ("swigluoai_uninterleave", (7.0, 1.702, 1.0), own.SiluAndMulWithClamp.forward_native(clamped, both)),
-    ):
-        limit, alpha, beta = numbers or [None] * 3
+    def with_settings(kind, **settings):
+        return partial(kind.forward_native, SimpleNamespace(**settings))
+
+    clamped = partial(with_settings, own.SiluAndMulWithClamp)
+    cases = [
+        ("silu", None, own.SiluAndMul.forward_native),
+        ("silu", (10.0, None, None), clamped(swiglu_limit=10.0, alpha=1.0, beta=0.0)),
+        ("gelu", None, with_settings(own.GeluAndMul, approximate="none")),
+        ("gelu_tanh", None, with_settings(own.GeluAndMul, approximate="tanh")),
+        ("relu2_no_mul", None, with_settings(own.ReLUSquaredActivation)),
+        ("swigluoai", None, with_settings(own.SwigluOAIAndMul, limit=7.0, alpha=1.702)),
+        ("swigluoai_uninterleave", (5.0, 1.5, 1.0), clamped(swiglu_limit=5.0, alpha=1.5, beta=1.0)),
+        ("swiglustep", None, with_settings(own.SwigluStepAndMul, limit=7.0)),
+    ]
+    if hasattr(own, "SituAndMul"):
+        cases.append(("situ", None, with_settings(own.SituAndMul, beta=4.0, linear_beta=25.0)))
+    for name, numbers, function in cases:
         layer = SimpleNamespace(
-            activation=SimpleNamespace(value=name), swiglu_limit=limit, swiglu_alpha=alpha, swiglu_beta=beta
+            activation=SimpleNamespace(value=name),
+            moe_config=SimpleNamespace(activation_situ_beta=4.0, activation_situ_linear_beta=25.0),
         )
-        ours, interleaved = checked_activation("layer", layer)
-        halves = (both[:, ::2], both[:, 1::2]) if interleaved else both.split(want.shape[1], 1)
-        assert relative_error(ACTIVATIONS[ours](*halves), want) < 1e-6, name
+        layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta = numbers or [None] * 3
+        (ours, interleaved), gated = checked_activation("layer", layer), name != "relu2_no_mul"
+
+        def theirs(gate, up):
+            return function(torch.stack([gate, up], -1 if interleaved else -2).flatten(-2) if gated else up)  # noqa: B023
+
+        assert checked_tag(identify(theirs, gated)) == checked_tag(ours), name
 
 
 def as_modelopt_writes_it(folder):

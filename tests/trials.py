@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 
 import torch
 from dense import Dense, activate
-from layers import ACTIVATIONS, RECIPES, Layer, exactly
+from layers import EVERY_ACTIVATION, RECIPES, Layer, exactly
 from reference import grouped_gradients, grouped_product, mxfp8_step
 from support import GEMMS, TILES, Problem, reversed_axes, shifted, sliced, spaced
 
@@ -87,7 +87,7 @@ def grouped_gemm(rng):
 def expert_layer(rng):
     recipe, experts, top_k = rng.choice(RECIPES), rng.choice([1, 2, 5, 9]), rng.randint(1, 4)
     sizes = rng.choice([17, 40, 130, 400]), experts, top_k, 32 * rng.randint(1, 6), 32 * rng.randint(1, 6)
-    layer = Layer.random("cpu", *sizes, rng.choice(list(ACTIVATIONS)), rng.random() < 0.3)
+    layer = Layer.random("cpu", *sizes, rng.choice(list(EVERY_ACTIVATION)), rng.random() < 0.3)
     layer.topk_ids[torch.rand(layer.topk_ids.shape) < rng.choice([0, 0.3])] = rng.choice([-1, experts])
     layer = layer.but(topk_ids=layer.topk_ids.to(rng.choice([torch.int32, torch.int64])))
     want = layer.exact_step(recipe=recipe)

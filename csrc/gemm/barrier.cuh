@@ -26,6 +26,18 @@ class Barrier {
         : "memory");
   }
 
+  // Stores a word at `target`'s place in the thread block `rank`, and counts its bytes on this barrier there.
+  __device__ void send(int rank, int& target, int word) {
+    asm volatile(
+        "{ .reg .b32 barrier, target;\n"
+        "mapa.shared::cluster.u32 barrier, %0, %2;\n"
+        "mapa.shared::cluster.u32 target, %1, %2;\n"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [target], %3, [barrier]; }" ::"r"(
+            address()),
+        "r"(shared_address(&target)), "r"(rank), "r"(word)
+        : "memory");
+  }
+
   __device__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");

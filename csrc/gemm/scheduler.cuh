@@ -45,16 +45,22 @@ struct PairedTile : Tile {
 };
 
 // A group's rows are shared evenly among the fewest tiles of at most kRows rows, in multiples of
-// kRowMultiple. Even shares avoid a nearly empty last tile, and keep a fixed round-robin of tiles balanced.
+// kRowMultiple. Even shares avoid a nearly empty last tile. Each half of a weight gradient that is written in
+// halves has tiles of its own, which are counted as further columns.
 //
 // A whole warp runs one scheduler. It looks at 32 groups at a time, one in each lane.
 template <PkProduct kProduct, int kRows, int kRowMultiple, int kColumns>
 class TileScheduler {
  public:
   __device__ explicit TileScheduler(const PkGemm& gemm)
-      : gemm_(gemm),
-        column_tiles_(ceil_div(gemm.columns, kColumns)),
-        next_window_(offsets_are_valid(gemm.groups) ? 0 : gemm.groups.count) {}
+      : gemm_(gemm), next_window_(offsets_are_valid(gemm.groups) ? 0 : gemm.groups.count) {}
+
+  __device__ int count() const {
+    int tiles = 0;
+    for (int group = lane_index(); group < gemm_.groups.count; group += kWarpSize)
+      tiles += tiles_of(group_rows(gemm_.groups, group));
+    return __reduce_add_sync(kWholeWarp, tiles);
+  }
 
   // `index` must not fall from one call to the next.
   __device__ Tile find(int index) {
@@ -62,32 +68,35 @@ class TileScheduler {
       if (next_window_ >= gemm_.groups.count) return {};
       slide_window();
     }
+    const int column_tiles = this->column_tiles();
     const int owner = __ffs(__ballot_sync(kWholeWarp, index < tiles_end_)) - 1;
     const auto of_owner = [owner](int value) { return __shfl_sync(kWholeWarp, value, owner); };
     const RowRange range{of_owner(range_.begin), of_owner(range_.end)};
     const int group = next_window_ - kWarpSize + owner;
     const int rows = output_rows(range), row_tiles = ceil_div(rows, kRows);
-    const int within_group = index - (of_owner(tiles_end_) - row_tiles * column_tiles_);
+    const int within_group = index - (of_owner(tiles_end_) - row_tiles * column_tiles);
 
     // Tiles go down a band of rows, then across the columns, so that those in flight share both operands in
     // L2.
-    const int band = within_group / (kBandTiles * column_tiles_);
-    const int within_band = within_group - band * kBandTiles * column_tiles_;
+    const int band = within_group / (kBandTiles * column_tiles);
+    const int within_band = within_group - band * kBandTiles * column_tiles;
     const int band_tiles = min(kBandTiles, row_tiles - band * kBandTiles);
     const int row_tile = band * kBandTiles + within_band % band_tiles;
 
     const int units = ceil_div(rows, kRowMultiple), share = units / row_tiles, spare = units % row_tiles;
     const int first = (row_tile * share + min(row_tile, spare)) * kRowMultiple;
+    const int column_tile = within_band / band_tiles;
+    const bool is_up = in_halves() && 2 * column_tile >= column_tiles;
     Tile tile;
     tile.group = group;
-    tile.row = kRaggedK ? first : range.begin + first;
+    tile.row = kRaggedK ? is_up * rows + first : range.begin + first;
     tile.rows = min((share + (row_tile < spare)) * kRowMultiple, rows - first);
-    tile.column = within_band / band_tiles * kColumns;
+    tile.column = (column_tile - is_up * column_tiles / 2) * kColumns;
     const int padded_begin = of_owner(scale_rows_end_) - scale_layout::padded_rows(range.size());
     tile.k_begin = kProduct == PK_WEIGHT_GRADIENT ? range.begin : kRaggedK ? padded_begin : 0;
     tile.k = kRaggedK ? range.size() : gemm_.k;
-    tile.scale_row = kRaggedK ? first : padded_begin + first;
-    tile.out_row = kRaggedK ? group * rows + first : tile.row;
+    tile.scale_row = kRaggedK ? tile.row : padded_begin + first;
+    tile.out_row = kRaggedK ? (is_up * gemm_.groups.count + group) * rows + first : tile.row;
     return tile;
   }
 
@@ -97,12 +106,22 @@ class TileScheduler {
 
   static __device__ int last_lane(int value) { return __shfl_sync(kWholeWarp, value, kWarpSize - 1); }
 
-  __device__ int output_rows(RowRange range) const { return kRaggedK ? gemm_.rows_per_group : range.size(); }
+  __device__ bool in_halves() const { return kRaggedK && gemm_.in_halves; }
+
+  __device__ int column_tiles() const { return ceil_div(gemm_.columns, kColumns) << in_halves(); }
+
+  __device__ int output_rows(RowRange range) const {
+    return kRaggedK ? gemm_.rows_per_group >> in_halves() : range.size();
+  }
+
+  __device__ int tiles_of(RowRange range) const {
+    return ceil_div(output_rows(range), kRows) * column_tiles();
+  }
 
   __device__ void slide_window() {
     const int group = next_window_ + lane_index();
     range_ = group_rows(gemm_.groups, group);
-    const int tiles = group < gemm_.groups.count ? ceil_div(output_rows(range_), kRows) * column_tiles_ : 0;
+    const int tiles = group < gemm_.groups.count ? tiles_of(range_) : 0;
     tiles_end_ = last_lane(tiles_end_) + warp_inclusive_sum(tiles);
     scale_rows_end_ =
         last_lane(scale_rows_end_) + warp_inclusive_sum(scale_layout::padded_rows(range_.size()));
@@ -110,7 +129,6 @@ class TileScheduler {
   }
 
   const PkGemm& gemm_;
-  const int column_tiles_;
   int next_window_;
   RowRange range_{};
   int tiles_end_ = 0;

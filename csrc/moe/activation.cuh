@@ -35,7 +35,7 @@ __device__ __forceinline__ void with_activation(PkActivationKind kind, Body body
   body.template operator()<kFirst>();
 }
 
-#define PK_GATED PK_SWIGLU, PK_SWIGLU_CLAMPED, PK_GEGLU, PK_GEGLU_TANH
+#define PK_GATED PK_SWIGLU, PK_SWIGLU_CLAMPED, PK_SWIGLU_CAPPED, PK_GEGLU, PK_GEGLU_TANH
 #define PK_OF_EXPERTS PK_GATED, PK_RELU2
 #define PK_OF_DENSE PK_IDENTITY, PK_GELU, PK_GELU_TANH
 
@@ -75,18 +75,37 @@ __device__ __forceinline__ float sigmoid_slope(float share) { return __fmaf_rn(-
 // `value`, or NaN if `input` is not finite. A clamp would otherwise hide a NaN or an Inf.
 __device__ __forceinline__ float poisoned(float value, float input) { return __fmaf_rn(input, 0.f, value); }
 
+// limit * tanh(x / limit) and its slope. An infinite limit leaves x as it is.
+struct Capped {
+  float value, slope;
+
+  __device__ __forceinline__ Capped(float x, float limit, float inverse_limit) {
+    float share;
+    asm("tanh.approx.f32 %0, %1;" : "=f"(share) : "f"(__fmul_rn(x, inverse_limit)));
+    value = poisoned(inverse_limit == 0.f ? x : __fmul_rn(share, limit), x);
+    slope = __fmaf_rn(-share, share, 1.f);
+  }
+};
+
 template <PkActivationKind kKind>
-__device__ __forceinline__ Evaluated evaluate(float gate, float up) {
+__device__ __forceinline__ Evaluated evaluate(float gate, float up, const PkSwiGlu& swiglu) {
   if constexpr (kKind == PK_SWIGLU) {
     const float share = sigmoid(gate, 1.f);
     return gated(gate, up, share, sigmoid_slope(share));
   } else if constexpr (kKind == PK_SWIGLU_CLAMPED) {
-    constexpr float kLimit = 7.f, kAlpha = 1.702f;
-    const float limited = fminf(gate, kLimit), share = sigmoid(limited, kAlpha);
-    const Evaluated inner = gated(limited, __fadd_rn(fmaxf(fminf(up, kLimit), -kLimit), 1.f), share,
-                                  __fmul_rn(sigmoid_slope(share), kAlpha));
-    return {poisoned(poisoned(inner.value, gate), up), gate > kLimit ? 0.f : poisoned(inner.d_gate, gate),
-            fabsf(up) > kLimit ? 0.f : poisoned(inner.d_up, gate)};
+    const float limited = fminf(gate, swiglu.gate_limit), share = sigmoid(limited, swiglu.slope);
+    const float linear = __fadd_rn(fmaxf(fminf(up, swiglu.up_limit), -swiglu.up_limit), swiglu.offset);
+    const Evaluated inner = gated(limited, linear, share, __fmul_rn(sigmoid_slope(share), swiglu.slope));
+    const float opened = poisoned(fminf(inner.d_up, swiglu.silu_limit), gate);
+    const bool is_flat = gate > swiglu.gate_limit || inner.d_up > swiglu.silu_limit;
+    return {poisoned(__fmul_rn(opened, linear), up), is_flat ? 0.f : poisoned(inner.d_gate, gate),
+            fabsf(up) > swiglu.up_limit ? 0.f : opened};
+  } else if constexpr (kKind == PK_SWIGLU_CAPPED) {
+    const Capped first(gate, swiglu.gate_limit, swiglu.inverse_gate_limit);
+    const Capped second(up, swiglu.up_limit, swiglu.inverse_up_limit);
+    const float share = sigmoid(gate, 1.f), opened = __fmul_rn(first.value, share);
+    const float slope = __fmaf_rn(first.value, sigmoid_slope(share), __fmul_rn(first.slope, share));
+    return {__fmul_rn(opened, second.value), __fmul_rn(slope, second.value), __fmul_rn(opened, second.slope)};
   } else if constexpr (kKind == PK_GEGLU) {
     constexpr float kRootHalf = 0.7071067812f, kPeak = 0.3989422804f;
     const float x = __fmul_rn(gate, kRootHalf);
@@ -101,7 +120,7 @@ __device__ __forceinline__ Evaluated evaluate(float gate, float up) {
     return {gate, 1.f, 0.f};
   } else if constexpr (kKind == PK_GELU || kKind == PK_GELU_TANH) {
     // gelu(x) is the derivative of gelu(x) * up with respect to `up`.
-    return {evaluate<kKind == PK_GELU ? PK_GEGLU : PK_GEGLU_TANH>(gate, 1.f).d_up};
+    return {evaluate<kKind == PK_GELU ? PK_GEGLU : PK_GEGLU_TANH>(gate, 1.f, swiglu).d_up};
   } else {
     const float positive = poisoned(fmaxf(gate, 0.f), gate);
     return {__fmul_rn(positive, positive), __fmul_rn(positive, 2.f), 0.f};
@@ -125,13 +144,15 @@ struct GateAndUp {
   }
 
   template <PkActivationKind kKind>
-  __device__ __forceinline__ Evaluated evaluated(const GateAndUp& bias, int i) const {
-    return evaluate<kKind>(__fadd_rn(gate[i], bias.gate[i]), __fadd_rn(up[i], bias.up[i]));
+  __device__ __forceinline__ Evaluated evaluated(const PkEpilogue& epilogue, const GateAndUp& bias,
+                                                 int i) const {
+    return evaluate<kKind>(__fadd_rn(gate[i], bias.gate[i]), __fadd_rn(up[i], bias.up[i]), epilogue.swiglu);
   }
 };
 
 template <PkActivationKind kKind>
-__device__ __forceinline__ Vector activate(const GateAndUp& hidden, const GateAndUp& bias) {
+__device__ __forceinline__ Vector activate(const PkEpilogue& epilogue, const GateAndUp& hidden,
+                                           const GateAndUp& bias) {
   if constexpr (kKind == PK_IDENTITY) {
     // Adding two BF16 values in FP32 and then rounding gives the same bits as adding them in BF16.
     Vector sum;
@@ -142,7 +163,7 @@ __device__ __forceinline__ Vector activate(const GateAndUp& hidden, const GateAn
   } else {
     float values[kVectorValues];
 #pragma unroll
-    for (int i = 0; i < kVectorValues; ++i) values[i] = hidden.evaluated<kKind>(bias, i).value;
+    for (int i = 0; i < kVectorValues; ++i) values[i] = hidden.evaluated<kKind>(epilogue, bias, i).value;
     return Vector::round(values);
   }
 }
@@ -169,7 +190,7 @@ __device__ __forceinline__ void differentiate(const PkEpilogue& epilogue, int ro
   float values[kVectorValues], grad_gate[kVectorValues], grad_up[kVectorValues];
 #pragma unroll
   for (int i = 0; i < kVectorValues; ++i) {
-    const Evaluated evaluated = saved.hidden.evaluated<kKind>(bias, i);
+    const Evaluated evaluated = saved.hidden.evaluated<kKind>(epilogue, bias, i);
     const float weighted = __fmul_rn(gradient[i], saved.weight);
     values[i] = evaluated.value;
     grad_gate[i] = __fmul_rn(weighted, evaluated.d_gate);

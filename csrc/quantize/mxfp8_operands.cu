@@ -13,25 +13,39 @@ constexpr int kChunkValues = 8;
 constexpr int kRowChunks = kSide / kChunkValues;
 static_assert(kSide == scale_layout::kTileRows);
 
+// The rows of the source that one row of scale tiles stands for.
+struct Band {
+  int first_row;
+  int rows;
+  int live_rows;
+  // The transposed form is a stack of matrices. Here the band starts at `position` in each row of `matrix`.
+  int matrix;
+  int position;
+};
+
 class Square {
  public:
-  // What lies past `rows` and the width becomes zero.
-  __device__ __forceinline__ void load(const PkMxfp8Operand& tensor, int first_row, int rows, int column) {
-    const int chunk = threadIdx.x % kRowChunks;
+  // What lies past the live rows and the width becomes zero.
+  __device__ __forceinline__ void load(const PkMxfp8Operand& tensor, const Band& band, int column) {
+    const int chunk = threadIdx.x % kRowChunks, rows = band.live_rows;
     column += chunk * kChunkValues;
+    const int half = tensor.up ? tensor.groups.rows / 2 : 0,
+              first_up = tensor.up ? half - band.position : kSide;
+    const int first_row = band.first_row - band.matrix * half;
     // All source indices are read before the first cp.async, which would delay any later read.
     int sources[kSide * kRowChunks / kThreads];
 #pragma unroll
     for (int first = 0; first < kSide; first += kThreads / kRowChunks) {
-      const int row = first + threadIdx.x / kRowChunks;
-      sources[first * kRowChunks / kThreads] = row < rows ? source_row(tensor.gather, first_row + row) : 0;
+      const int row = first + threadIdx.x / kRowChunks, own = first_row + row - (row >= first_up ? half : 0);
+      sources[first * kRowChunks / kThreads] = row < rows ? source_row(tensor.gather, own) : 0;
     }
 #pragma unroll
     for (int first = 0; first < kSide; first += kThreads / kRowChunks) {
       const int row = first + threadIdx.x / kRowChunks;
       const int64_t source = sources[first * kRowChunks / kThreads];
       copy_or_zero(&chunks_[index(row, chunk)],
-                   static_cast<const uint16_t*>(tensor.bf16) + source * tensor.width + column,
+                   static_cast<const uint16_t*>(row >= first_up ? tensor.up : tensor.bf16) +
+                       source * tensor.width + column,
                    row < rows && column < tensor.width);
     }
     wait_for_copies();
@@ -93,16 +107,6 @@ __device__ __forceinline__ void quantize_rows(const Target& target, const PkMxfp
   }
 }
 
-// The rows of the source that one row of scale tiles stands for.
-struct Band {
-  int first_row;
-  int rows;
-  int live_rows;
-  // The transposed form is a stack of matrices. Here the band starts at `position` in each row of `matrix`.
-  int matrix;
-  int position;
-};
-
 __device__ __forceinline__ Band band_of_activations(const PkGroups& groups, const GroupTable& table,
                                                     int scale_row) {
   if (scale_row < table.used_scale_rows()) {
@@ -135,7 +139,7 @@ __global__ __launch_bounds__(kThreads,
               columns = tensor.width - column;
     const Band band = grouped ? band_of_activations(tensor.groups, table, scale_row)
                               : band_of_weights(tensor.groups.rows, scale_row);
-    square.load(tensor, band.first_row, band.live_rows, column);
+    square.load(tensor, band, column);
     if (const PkOperand& out = tensor.along_rows; out.block_scales) {
       const int pitch = ceil_div(tensor.width, kBlock) * kBlock;
       const Target target{static_cast<uint8_t*>(out.data) + int64_t(band.first_row) * pitch + column,

@@ -35,10 +35,14 @@ struct Chunk {
   // Past the expert's end a thread repeats the last block, which changes no maximum.
   template <bool kLastUse>
   __device__ __forceinline__ void load(const PkWeights& tensor, HeldBlocks& held) const {
-    const Block* source = static_cast<const Block*>(tensor.bf16) + expert_start();
+    const int gate_blocks = tensor.up ? expert_blocks / 2 : expert_blocks;
+    const int64_t start = int64_t(expert) * gate_blocks;
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      held.blocks[i] = Block::load<kLastUse>(source + min(first_block + i * kThreads, expert_blocks - 1));
+      const int block = min(first_block + i * kThreads, expert_blocks - 1);
+      const bool is_up = block >= gate_blocks;
+      held.blocks[i] = Block::load<kLastUse>(static_cast<const Block*>(is_up ? tensor.up : tensor.bf16) +
+                                             start + (is_up ? block - gate_blocks : block));
     }
   }
 };

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from . import _native, dense, flash_moe, fp8, mxfp8_moe, nvfp4_moe, optim
+from . import _native, dense, flash_moe, fp8, moe_experts, mxfp8_moe, nvfp4_moe, optim
+from ._activations import ClampedSwiGLU, SoftCappedSwiGLU
 from ._checkpoint import load_experts, save_experts
 from ._frozen import QuantizedExperts, quantize_experts
 from ._layer import grouped_experts, moe
@@ -27,8 +28,10 @@ __all__ = [
     "GEMM_OPS",
     "KERNELS",
     "RECIPES",
+    "ClampedSwiGLU",
     "QuantizedExperts",
     "QuantizedRows",
+    "SoftCappedSwiGLU",
     "backend",
     "dense",
     "flash_moe",
@@ -41,6 +44,7 @@ __all__ = [
     "load",
     "load_experts",
     "moe",
+    "moe_experts",
     "mxfp8_moe",
     "nvfp4_moe",
     "optim",

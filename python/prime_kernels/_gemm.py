@@ -38,19 +38,20 @@ class Weight(NamedTuple):
         check_beside(name, rows.data, x_name, x)
         return Weight(shape, None, rows, columns)
 
-    def whole(self) -> Tensor:
-        assert self.original is not None
-        return join(self.original, self.up)
+    def unquantized(self) -> Operand | None:
+        return None if self.original is None else Operand(Bf16.name, self.original, up=self.up)
 
     def along_k(self, recipe: Recipe) -> Operand:
-        return recipe.forward.b.quantize_weight(self.whole()) if self.rows is None else self.rows
+        if self.rows is not None:
+            return self.rows
+        assert self.original is not None
+        return recipe.forward.b.quantize_weight(self.original, self.up)
 
     def along_n(self, recipe: Recipe, rows: Operand) -> Operand | None:
         """What the backward pass would make, if its input gradient needs a form of its own."""
         if self.columns is not None or recipe.input_gradient.b.name == Bf16.name:
             return self.columns
-        is_original = self.original is not None and not recipe.saves_quantized
-        return weight_along_n(recipe, Operand(Bf16.name, self.whole()) if is_original else rows)
+        return weight_along_n(recipe, to_save(recipe, self.unquantized(), rows))
 
     def for_training(self, recipe: Recipe, saves: bool) -> tuple[Operand, Operand | None]:
         """The forward's operand, and if it `saves`, what the input gradient needs.
@@ -58,11 +59,7 @@ class Weight(NamedTuple):
         A missing form along N waits for the backward pass, since the original costs no memory to keep.
         """
         rows = self.along_k(recipe)
-        return rows, to_save(recipe, self.original, rows, self.columns) if saves else None
-
-
-def join(gate: Tensor, up: Tensor | None) -> Tensor:
-    return gate if up is None else torch.cat([gate, up], 1)
+        return rows, to_save(recipe, self.unquantized(), rows, self.columns) if saves else None
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
@@ -88,16 +85,16 @@ def quantize_input(
     if saves and recipe.forward.a.name == recipe.weight_gradient.b.name and not is_dynamic_slice(x):
         return recipe.weight_gradient.b.quantize_both(x, offsets)
     rows = recipe.forward.a.quantize_rows(x, offsets)
-    return rows, to_save(recipe, x, rows) if saves else None
+    return rows, to_save(recipe, Operand(Bf16.name, x), rows) if saves else None
 
 
 def to_save(
-    recipe: Recipe, original: Tensor | None, rows: Operand, columns: Operand | None = None
+    recipe: Recipe, original: Operand | None, rows: Operand, columns: Operand | None = None
 ) -> Operand:
     """The one form of an operand that the other operand's gradient starts from."""
     if columns is not None:
         return columns
-    return rows if original is None or recipe.saves_quantized else Operand(Bf16.name, original)
+    return rows if original is None or recipe.saves_quantized else original
 
 
 def save(
@@ -109,7 +106,7 @@ def save(
         part
         for operand in operands
         if operand is not None
-        for part in (operand.data, operand.scales, operand.global_scales)
+        for part in (operand.data, operand.scales, operand.global_scales, operand.up)
     ]
     return save_with_tether(ctx, like, *parts, *tensors)
 
@@ -120,8 +117,10 @@ def restore(ctx: Any, tensors: list[Any]) -> tuple[list[Any], list[Any]]:
     tensors.clear()
     operands: list[Operand | None] = []
     for tag in ctx.tags:
-        operands.append(None if tag is None else Operand(tag[0], saved[0], saved[1], saved[2], tag[1]))
-        saved = saved if tag is None else saved[3:]
+        operands.append(
+            None if tag is None else Operand(tag[0], saved[0], saved[1], saved[2], tag[1], up=saved[3])
+        )
+        saved = saved if tag is None else saved[4:]
     return operands, saved
 
 
@@ -133,11 +132,12 @@ def backward(
     offsets: Tensor,
     tokens: Tensor | None = None,
     combine: Callable[[Tensor], Tensor] | None = None,
+    in_halves: bool = False,
 ) -> tuple[Tensor | None, Tensor | None]:
     """The gradients of `x` and of the weight `[E, N, K]`. Each is None unless the other's operand was saved.
 
-    If `tokens` gathered the rows of `x`, `combine` sums the gradients of each token's rows. Each large tensor
-    is freed before the next is made.
+    If `tokens` gathered the rows of `x`, `combine` sums the gradients of each token's rows. `in_halves` makes
+    the weight's `[2, E, N / 2, K]`. Each large tensor is freed before the next is made.
     """
     rows, columns = _quantize_gradient(
         gradient,
@@ -156,7 +156,7 @@ def backward(
             x = format.quantize_columns(
                 dequantize_rows(x, offsets if tokens is None else None), offsets, tokens
             )
-        grad_weight = format.weight_gradient(columns, x, offsets)
+        grad_weight = format.weight_gradient(columns, x, offsets, in_halves)
     return grad_x, grad_weight
 
 

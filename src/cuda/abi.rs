@@ -124,6 +124,7 @@ impl PkWeights {
         let (experts, rows) = values.layout.rows.stack();
         Self {
             bf16: values.bf16.pointer(),
+            up: values.up.pointer(),
             packed: packed.into(),
             experts: experts as i32,
             rows: rows as i32,
@@ -137,6 +138,7 @@ impl PkMxfp8Operand {
         let [along_rows, along_columns] = forms.map(|form| form.unwrap_or_default().into());
         Self {
             bf16: values.bf16.pointer(),
+            up: values.up.pointer(),
             gather: gather.map(Into::into).unwrap_or_default(),
             along_rows,
             along_columns,
@@ -201,6 +203,8 @@ impl From<&Gemm> for PkGemm {
             },
             partials: gemm.partials.pointer(),
             split_k: k as i32,
+            in_halves: gemm.in_halves,
+            tile_counter: std::ptr::null_mut(),
             alpha: gemm.alpha,
             bias: gemm.bias.map(Into::into).unwrap_or_default(),
         }

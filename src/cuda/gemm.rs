@@ -1,7 +1,7 @@
 //! The launches of the GEMMs.
 
 use super::abi::*;
-use super::gemm_plan::GemmKernel;
+use super::gemm_plan::{GemmKernel, capped};
 use super::narrow::NarrowPlan;
 use super::tensor_map;
 use crate::error::{Error, Result};
@@ -21,11 +21,12 @@ impl Launcher {
             return Ok(());
         }
         let (mut parameters, stream) = (PkGemm::from(gemm), self.stream);
-        let grid = kernel.grid(shape, self.multiprocessors);
+        let grid = kernel.grid(shape, capped(self.multiprocessors));
         match kernel {
             GemmKernel::Portable => launch!(pk_gemm_sm80(&parameters, grid, stream)),
             GemmKernel::Hopper => {
                 let maps = tensor_map::for_gemm(gemm)?;
+                parameters.tile_counter = scratch.pointer();
                 match (shape.b, shape.product) {
                     _ if shape.suits_fp8_cores() => {
                         launch!(pk_gemm_sm90_mxfp8(&parameters, &maps, grid, stream))

@@ -1,5 +1,7 @@
 //! Which kernel runs a GEMM, and on what grid, from shapes alone: the offsets stay on the device.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use super::abi::*;
 use super::narrow::{NarrowPlan, has_few_rows};
 use super::plan::most_tiles;
@@ -15,6 +17,18 @@ pub enum GemmKernel {
     Narrow { plan: NarrowPlan, on_hopper: bool },
     Cutlass { narrow: bool },
     BlockScaledMma,
+}
+
+/// The most multiprocessors that a persistent wide kernel takes.
+static CAP: AtomicUsize = AtomicUsize::new(usize::MAX);
+
+/// It changes only grids, and so no bit.
+pub fn cap_multiprocessors(count: Option<usize>) {
+    CAP.store(count.map_or(usize::MAX, |count| count.max(PK_SM90_CLUSTER as usize)), Ordering::Relaxed);
+}
+
+pub(super) fn capped(multiprocessors: usize) -> usize {
+    multiprocessors.min(CAP.load(Ordering::Relaxed))
 }
 
 /// What a GEMM's kernel does itself. The rest takes jobs of its own.
@@ -54,11 +68,7 @@ impl GemmKernel {
         let cluster = PK_SM90_CLUSTER as usize;
         (match self {
             Self::Portable | Self::BlockScaledMma => most_tiles(shape, PK_MMA_TILE_ROWS, PK_MMA_TILE_COLUMNS),
-            Self::Hopper => {
-                most_tiles(shape, PK_SM90_TILE_ROWS, PK_SM90_TILE_COLUMNS * PK_SM90_CLUSTER)
-                    .min(multiprocessors / cluster)
-                    * cluster
-            }
+            Self::Hopper => most_cluster_tiles(shape).min(multiprocessors / cluster) * cluster,
             Self::Narrow { plan, .. } => plan.blocks,
             Self::Cutlass { .. } => multiprocessors,
         }) as i32
@@ -96,10 +106,30 @@ impl GemmKernel {
         Fusion { gathers_data, gathers_scales: is_narrow || (gathers_data && !in_fp8), has_epilogue }
     }
 
-    pub fn scratch_bytes(self, multiprocessors: usize) -> usize {
-        let Self::Cutlass { .. } = self else { return 0 };
-        PK_SM100_ARGUMENT_BYTES as usize + PK_SM100_BYTES_PER_MULTIPROCESSOR as usize * multiprocessors
+    pub fn scratch_bytes(self, shape: &GemmShape, multiprocessors: usize) -> usize {
+        match self {
+            // The counter that tiles are claimed from, unless the clusters take them all at once.
+            Self::Hopper => {
+                let at_once =
+                    capped(multiprocessors) / PK_SM90_CLUSTER as usize * PK_SM90_TILE_SLOTS as usize;
+                if most_cluster_tiles(shape) > at_once { size_of::<i32>() } else { 0 }
+            }
+            Self::Cutlass { .. } => {
+                PK_SM100_ARGUMENT_BYTES as usize
+                    + PK_SM100_BYTES_PER_MULTIPROCESSOR as usize * multiprocessors
+            }
+            _ => 0,
+        }
     }
+}
+
+fn most_cluster_tiles(shape: &GemmShape) -> usize {
+    most_tiles(shape, PK_SM90_TILE_ROWS, PK_SM90_TILE_COLUMNS * PK_SM90_CLUSTER)
+}
+
+/// Whether Hopper's GEMMs can read BF16 weights from two tensors of `rows` rows an expert. No box may span both.
+pub fn reads_halves(rows: usize) -> bool {
+    rows.is_multiple_of(PK_SM90_BOX as usize)
 }
 
 /// A cluster cannot share gathered rows, which slows a GEMM that is bound by arithmetic by a third. A copy costs

@@ -109,13 +109,29 @@ impl From<Gather> for PkGather {
     }
 }
 
+impl From<Activation> for PkSwiGlu {
+    fn from(activation: Activation) -> Self {
+        match activation {
+            Activation::ClampedSwiGlu { gate_limit, silu_limit, up_limit, slope, offset } => {
+                Self { gate_limit, silu_limit, up_limit, slope, offset, ..Self::default() }
+            }
+            Activation::CappedSwiGlu { gate_limit, up_limit } => {
+                let (inverse_gate_limit, inverse_up_limit) = (1. / gate_limit, 1. / up_limit);
+                Self { gate_limit, up_limit, inverse_gate_limit, inverse_up_limit, ..Self::default() }
+            }
+            _ => Self::default(),
+        }
+    }
+}
+
 impl From<Epilogue> for PkEpilogue {
     fn from(epilogue: Epilogue) -> Self {
         let forward = Self {
             kind: if epilogue.activation.is_of_dense_layer() { PK_POINTWISE } else { PK_ACTIVATE },
             activation: match epilogue.activation {
                 Activation::SwiGlu => PK_SWIGLU,
-                Activation::ClampedSwiGlu => PK_SWIGLU_CLAMPED,
+                Activation::ClampedSwiGlu { .. } => PK_SWIGLU_CLAMPED,
+                Activation::CappedSwiGlu { .. } => PK_SWIGLU_CAPPED,
                 Activation::GeGlu => PK_GEGLU,
                 Activation::TanhGeGlu => PK_GEGLU_TANH,
                 Activation::Relu2 => PK_RELU2,
@@ -123,6 +139,7 @@ impl From<Epilogue> for PkEpilogue {
                 Activation::Gelu => PK_GELU,
                 Activation::TanhGelu => PK_GELU_TANH,
             },
+            swiglu: epilogue.activation.into(),
             width: epilogue.width as i32,
             bias: epilogue.bias.pointer(),
             out: epilogue.out.pointer(),

@@ -12,7 +12,7 @@ mod quantize;
 mod tensor_map;
 
 pub use device::{Gpu, driver_version};
-pub use gemm_plan::{Fusion, GemmKernel, dequantizes_in_registers};
+pub use gemm_plan::{Fusion, GemmKernel, cap_multiprocessors, dequantizes_in_registers, reads_halves};
 pub use narrow::has_few_rows;
 
 use crate::error::Result;

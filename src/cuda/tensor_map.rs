@@ -8,7 +8,7 @@ use super::narrow::NarrowTile;
 use crate::error::Result;
 use crate::format::scale_layout::{self, TILE_BLOCKS, TILE_BYTES, TILE_ROWS};
 use crate::format::{Format, mxfp8};
-use crate::problem::{Address, Gemm, Layout, Operand, Product};
+use crate::problem::{Address, Gemm, Layout, Operand, Product, Rows};
 
 const RAGGED_ROWS: usize = PK_SM90_RAGGED_ROWS as usize;
 
@@ -121,6 +121,7 @@ pub fn for_gemm(gemm: &Gemm) -> Result<PkGemmMaps> {
     let bf16_rows = |operand, layout| {
         Ok(PkOperandMaps { data: ragged(BF16, operand, layout).encode(PK_SM90_BOX)?, ..Default::default() })
     };
+    let up = up_rows(&gemm.b, b, |half| Ok(weights(&Operand::bf16(gemm.b.up), half, 0)?.data))?;
     let (a, b) = match shape.product {
         _ if shape.suits_fp8_cores() => {
             let maps = PkOperandMaps {
@@ -132,13 +133,13 @@ pub fn for_gemm(gemm: &Gemm) -> Result<PkGemmMaps> {
         // With no rows nothing is loaded, and the operands have no address.
         Product::WeightGradient { .. } if shape.rows == 0 => Default::default(),
         Product::WeightGradient { .. } => (bf16_rows(gemm.a, a)?, bf16_rows(gemm.b, b)?),
-        _ => (bf16_rows(gemm.a, a)?, weights(&gemm.b, b, PK_GEMM_STAGE_K as usize)?),
+        _ => (bf16_rows(gemm.a, a)?, weights(&gemm.b, first_rows(&gemm.b, b), PK_GEMM_STAGE_K as usize)?),
     };
     let out = match gemm.out.is_null() {
         true => PkTensorMap::default(),
         false => Map::ragged(BF16, gemm.out, [shape.total_out_rows(), shape.columns]).encode(PK_SM90_BOX)?,
     };
-    Ok(PkGemmMaps { a, b, out })
+    Ok(PkGemmMaps { a, b, up, out })
 }
 
 /// The weights' box is a stage of one half of a tile, in bytes.
@@ -149,9 +150,14 @@ pub fn for_narrow(gemm: &Gemm, tile: NarrowTile) -> Result<PkNarrowMaps> {
     let is_short = layout.format.is_block_scaled() && !tile.deep;
     let stage_bytes =
         if is_short { layout.format.bytes(PK_NARROW_PACKED_K as usize) } else { SMEM_ROW_BYTES };
-    let data =
-        Map::stacked(codes(stage_bytes), gemm.b.data, [shape.groups, shape.columns, layout.row_bytes()])
-            .encode(tile.columns / 2)?;
+    let map = |base, layout: Layout| {
+        Map::stacked(codes(stage_bytes), base, [shape.groups, layout.rows.stack().1, layout.row_bytes()])
+            .encode(tile.columns / 2)
+    };
+    let (data, up) = (
+        map(gemm.b.data, first_rows(&gemm.b, layout))?,
+        up_rows(&gemm.b, layout, |half| map(gemm.b.up, half))?,
+    );
     let block_scales = match layout.format.block() {
         // The kernel prefetches both maps.
         None => data,
@@ -162,7 +168,29 @@ pub fn for_narrow(gemm: &Gemm, tile: NarrowTile) -> Result<PkNarrowMaps> {
         }
     };
     let rows = Map::stacked(BF16, gemm.a.data, [1, shape.rows, layout.width]).encode(PK_NARROW_BOX_ROWS)?;
-    Ok(PkNarrowMaps { weights: PkOperandMaps { data, block_scales }, rows })
+    Ok(PkNarrowMaps { weights: PkOperandMaps { data, block_scales }, up, rows })
+}
+
+/// What the operand's `data` holds of its layout.
+fn first_rows(operand: &Operand, layout: Layout) -> Layout {
+    let (experts, rows) = layout.rows.stack();
+    if operand.up.is_null() {
+        layout
+    } else {
+        Layout { rows: Rows::Experts { experts, rows: rows / 2 }, ..layout }
+    }
+}
+
+fn up_rows(
+    operand: &Operand,
+    layout: Layout,
+    map: impl Fn(Layout) -> Result<PkTensorMap>,
+) -> Result<PkUpRows> {
+    if operand.up.is_null() {
+        return Ok(PkUpRows { first_row: i32::MAX, ..Default::default() });
+    }
+    let half = first_rows(operand, layout);
+    Ok(PkUpRows { map: map(half)?, first_row: half.rows.stack().1 as i32 })
 }
 
 fn weights(operand: &Operand, layout: Layout, stage_k: usize) -> Result<PkOperandMaps> {

@@ -5,10 +5,21 @@ use std::str::FromStr;
 
 use crate::error::{Error, Result, choose};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     SwiGlu,
-    ClampedSwiGlu,
+    /// `PkSwiGlu` in csrc/abi.h has the formulas of these two.
+    ClampedSwiGlu {
+        gate_limit: f32,
+        silu_limit: f32,
+        up_limit: f32,
+        slope: f32,
+        offset: f32,
+    },
+    CappedSwiGlu {
+        gate_limit: f32,
+        up_limit: f32,
+    },
     GeGlu,
     TanhGeGlu,
     Relu2,
@@ -26,7 +37,7 @@ pub struct Evaluated {
 
 impl Activation {
     pub fn is_gated(self) -> bool {
-        matches!(self, Self::SwiGlu | Self::ClampedSwiGlu | Self::GeGlu | Self::TanhGeGlu)
+        self != Self::Relu2 && !self.is_of_dense_layer()
     }
 
     pub fn is_of_dense_layer(self) -> bool {
@@ -48,15 +59,25 @@ impl Activation {
         const PEAK: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2 / 2.;
         match self {
             Self::SwiGlu => gated_by_sigmoid(gate, up, gate, 1.),
-            Self::ClampedSwiGlu => {
-                const LIMIT: f32 = 7.;
-                const ALPHA: f32 = 1.702;
-                let limited = gate.min(LIMIT);
-                let inner = gated_by_sigmoid(limited, up.clamp(-LIMIT, LIMIT) + 1., ALPHA * limited, ALPHA);
+            Self::ClampedSwiGlu { gate_limit, silu_limit, up_limit, slope, offset } => {
+                let (limited, linear) = (gate.min(gate_limit), up.min(up_limit).max(-up_limit) + offset);
+                let inner = gated_by_sigmoid(limited, linear, slope * limited, slope);
+                let opened = poisoned(inner.d_up.min(silu_limit), gate);
+                let is_flat = gate > gate_limit || inner.d_up > silu_limit;
                 Evaluated {
-                    value: poisoned(poisoned(inner.value, gate), up),
-                    d_gate: if gate > LIMIT { 0. } else { poisoned(inner.d_gate, gate) },
-                    d_up: if up.abs() > LIMIT { 0. } else { poisoned(inner.d_up, gate) },
+                    value: poisoned(opened * linear, up),
+                    d_gate: if is_flat { 0. } else { poisoned(inner.d_gate, gate) },
+                    d_up: if up.abs() > up_limit { 0. } else { opened },
+                }
+            }
+            Self::CappedSwiGlu { gate_limit, up_limit } => {
+                let ((first, first_slope), (second, second_slope)) =
+                    (capped(gate, gate_limit), capped(up, up_limit));
+                let share = 1. / (1. + (-gate).exp());
+                Evaluated {
+                    value: first * share * second,
+                    d_gate: (first_slope + first * (1. - share)) * share * second,
+                    d_up: first * share * second_slope,
                 }
             }
             Self::GeGlu => {
@@ -89,22 +110,41 @@ fn gated_by_sigmoid(gate: f32, up: f32, x: f32, slope: f32) -> Evaluated {
     gated(gate, up, share, share * (1. - share) * slope)
 }
 
+/// `limit * tanh(x / limit)` and its slope. An infinite limit leaves `x` as it is.
+fn capped(x: f32, limit: f32) -> (f32, f32) {
+    let share = (x / limit).tanh();
+    (poisoned(if limit.is_infinite() { x } else { share * limit }, x), 1. - share * share)
+}
+
 /// NaN unless `input` is finite. A clamp would hide that it is not.
 fn poisoned(value: f32, input: f32) -> f32 {
     value + 0. * input
 }
 
+/// A name, then any parameters in the order of the fields, with spaces between.
 impl FromStr for Activation {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let choices = [
-            ("swiglu", Self::SwiGlu),
-            ("swiglu_clamped", Self::ClampedSwiGlu),
-            ("geglu", Self::GeGlu),
-            ("geglu_tanh", Self::TanhGeGlu),
-            ("relu2", Self::Relu2),
-        ];
-        choose("activation", text, choices)
+        let mut words = text.split(' ');
+        let name = words.next();
+        let numbers: Option<Vec<f32>> = words.map(|word| word.parse().ok()).collect();
+        match (name, numbers.as_deref()) {
+            (Some("clamped"), Some(&[gate_limit, silu_limit, up_limit, slope, offset])) => {
+                Ok(Self::ClampedSwiGlu { gate_limit, silu_limit, up_limit, slope, offset })
+            }
+            (Some("capped"), Some(&[gate_limit, up_limit])) => {
+                Ok(Self::CappedSwiGlu { gate_limit, up_limit })
+            }
+            _ => {
+                let plain = [
+                    ("swiglu", Self::SwiGlu),
+                    ("geglu", Self::GeGlu),
+                    ("geglu_tanh", Self::TanhGeGlu),
+                    ("relu2", Self::Relu2),
+                ];
+                choose("activation", text, plain)
+            }
+        }
     }
 }

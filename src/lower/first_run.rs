@@ -152,6 +152,7 @@ impl<H: Host> Trial<'_, H> {
             global_scales: self.upload(&global_scales)?,
             // One routing tries each kind.
             per_row_global_scales: matches!(layout.rows, Rows::Experts { .. }) && sizes[0] == 0,
+            ..Operand::default()
         })
     }
 

@@ -27,7 +27,7 @@ impl<H: Host> Lowering<H> {
             if queue.backend.dequantizes_b(&gemm.shape) {
                 let [_, layout] = gemm.shape.layouts();
                 let bf16 = scratch.take::<bf16>(layout.rows.total() * layout.width)?;
-                let values = Values { layout, offsets: Address::default(), bf16 };
+                let values = Values::new(layout, Address::default(), bf16);
                 self.run(&Job::Dequantize { source: gemm.b, values })?;
                 (gemm.shape.b, gemm.b) = (Format::Bf16, Operand::bf16(bf16));
             }
@@ -109,7 +109,7 @@ impl<H: Host> Lowering<H> {
     unsafe fn decode_a(&self, gemm: &mut Gemm, scratch: &mut Scratch<H>) -> Result<()> {
         let ((layout, offsets), source) = (gemm.stored_a(), gemm.a);
         let count = layout.rows.total() * layout.width;
-        let values = Values { layout, offsets, bf16: scratch.take::<bf16>(count)? };
+        let values = Values::new(layout, offsets, scratch.take::<bf16>(count)?);
         let cast = |float| Job::Cast {
             source: Typed { address: source.data, float },
             target: CastTarget::bf16(values.bf16, count),

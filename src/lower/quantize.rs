@@ -90,7 +90,7 @@ impl<H: Host> Lowering<H> {
                     .run(&Job::RoundRows { rows: RoundRows { layout, bf16, out: gemm.a, recipe }, sort });
             }
             gemm.a = scratch.operand(layout)?;
-            let values = Values { layout, offsets, bf16 };
+            let values = Values::new(layout, offsets, bf16);
             match layout.format {
                 Format::Nvfp4 | Format::Mxfp8 if rows == 0 => {}
                 Format::Nvfp4 => self.quantize_nvfp4(values, gemm.a, recipe)?,

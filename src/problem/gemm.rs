@@ -47,6 +47,8 @@ pub struct Gemm {
     pub b: Operand,
     /// May be null if there is an epilogue, or `partials`.
     pub out: Address,
+    /// Whether a weight gradient is written as `[2, groups, out_rows / 2, columns]`.
+    pub in_halves: bool,
     /// A back end gets these two only if its plan fuses them.
     pub gather: Option<Gather>,
     pub epilogue: Option<Epilogue>,
@@ -60,8 +62,20 @@ pub struct Gemm {
 impl Gemm {
     /// With no output yet.
     pub fn new(shape: GemmShape, offsets: Address, [a, b]: [Operand; 2]) -> Self {
-        let (out, partials) = Default::default();
-        Self { shape, offsets, a, b, out, gather: None, epilogue: None, partials, alpha: 1., bias: None }
+        let (out, partials, in_halves) = Default::default();
+        Self {
+            shape,
+            offsets,
+            a,
+            b,
+            out,
+            in_halves,
+            gather: None,
+            epilogue: None,
+            partials,
+            alpha: 1.,
+            bias: None,
+        }
     }
 
     /// A as it is stored, before any gather, with the offsets of its groups.

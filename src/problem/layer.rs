@@ -99,6 +99,14 @@ impl View {
         Ok([check_grouped_rows(self, rows, offsets)?, rows, width])
     }
 
+    /// These BF16 weights as they would be with `up` after them, along `axis`.
+    pub fn joined(&self, up: &View, axis: usize) -> Result<Self> {
+        let mut shape = self.dims::<3>(&[DType::Bf16], "[E, N, K]")?.to_vec();
+        up.check_like(DType::Bf16, &shape, self)?;
+        shape[axis] = shape[axis].saturating_mul(2);
+        Ok(Self { shape, ..self.clone() })
+    }
+
     /// This BF16 matrix as it is once gathered.
     pub fn gathered(&self, sources: &View) -> Result<Self> {
         let [rows, width] = self.dims(&[DType::Bf16], "[T, K]")?;

@@ -49,6 +49,8 @@ pub struct Operand {
     pub global_scales: Address,
     /// Weights only: a global scale for each row of each expert, not one for each expert.
     pub per_row_global_scales: bool,
+    /// BF16 weights only: unless null, the second half of each expert's rows. `data` then has only the first.
+    pub up: Address,
 }
 
 impl Operand {
@@ -63,6 +65,14 @@ pub struct Values {
     pub layout: Layout,
     pub offsets: Address,
     pub bf16: Address,
+    /// As in [`Operand`], for a quantizer on a GPU.
+    pub up: Address,
+}
+
+impl Values {
+    pub fn new(layout: Layout, offsets: Address, bf16: Address) -> Self {
+        Self { layout, offsets, bf16, up: Address::default() }
+    }
 }
 
 impl OperandViews<'_> {

@@ -4,7 +4,8 @@ use pyo3::prelude::*;
 
 use super::operand::OperandInput;
 use super::tensor::{Call, Input, Object};
-use crate::format::DType;
+use crate::error::Error;
+use crate::format::{DType, Format};
 use crate::problem::{Address, Gather, Gemm, GemmShape, Product, View};
 
 /// A checked GEMM that has no output yet.
@@ -103,6 +104,26 @@ impl<'py> GemmCall<'py> {
         unsafe { self.call.lower.gemm(Gemm { out, ..self.gemm }, false) }?;
         Ok(result)
     }
+
+    /// The same of a weight gradient, as `[2, E, N / 2, K]`.
+    fn result_in_halves(mut self) -> PyResult<Object<'py>> {
+        let GemmShape { groups, columns, .. } = self.gemm.shape;
+        let rows = self.gemm.shape.rows_per_group().unwrap_or(0);
+        if !rows.is_multiple_of(64) {
+            return Err(
+                Error::argument("gradient", "have a multiple of 32 columns in each half", rows).into()
+            );
+        }
+        let (halves, out) = self.call.empty(&[2, groups, rows / 2, columns], &DType::Bf16)?;
+        if self.call.lower.queue.backend.writes_halves() {
+            // SAFETY: as in `result`.
+            unsafe { self.call.lower.gemm(Gemm { out, in_halves: true, ..self.gemm }, false) }?;
+        } else {
+            let whole = self.result()?.call_method1("view", (groups, 2, rows / 2, columns))?;
+            halves.call_method1("copy_", (whole.call_method1("transpose", (0, 1))?,))?;
+        }
+        Ok(halves)
+    }
 }
 
 #[pyfunction]
@@ -119,7 +140,7 @@ pub fn _multiply<'py>(
 ) -> PyResult<Object<'py>> {
     let operands = [
         OperandInput::tagged("matrix", matrix_format, matrix)?,
-        OperandInput::tagged("weight", weight_format, weight)?,
+        OperandInput::weights("weight", weight_format, weight, blocks_along_k)?,
     ];
     GemmCall::by_weights("_multiply", operands, blocks_along_k, Some(offsets), tokens, exact)?.result()
 }
@@ -145,21 +166,25 @@ pub fn grouped_bf16_weight_gradient<'py>(
 }
 
 #[pyfunction]
-pub fn _gathered_weight_gradient<'py>(
-    gradient: Object<'py>,
-    matrix: Object<'py>,
+#[allow(clippy::too_many_arguments)]
+pub fn _weight_gradient<'py>(
+    format: &str,
+    gradient: Vec<Object<'py>>,
+    matrix: Vec<Object<'py>>,
     offsets: Object<'py>,
-    tokens: Object<'py>,
+    tokens: Option<Object<'py>>,
     gathers_matrix: bool,
+    exact: bool,
+    in_halves: bool,
 ) -> PyResult<Object<'py>> {
-    let operands = [OperandInput::bf16("gradient", gradient)?, OperandInput::bf16("matrix", matrix)?];
-    GemmCall::weight_gradient(
-        "_gathered_weight_gradient",
-        operands,
-        offsets,
-        Some(tokens),
-        gathers_matrix,
-        false,
-    )?
-    .result()
+    let operands = [
+        OperandInput::tagged("gradient", format, gradient)?,
+        OperandInput::tagged("matrix", format, matrix)?,
+    ];
+    if !matches!(operands[0].format, Format::Bf16 | Format::Mxfp8) {
+        return Err(Error::argument("format", "be 'bf16' or 'mxfp8'", format).into());
+    }
+    let gemm =
+        GemmCall::weight_gradient("_weight_gradient", operands, offsets, tokens, gathers_matrix, exact)?;
+    if in_halves { gemm.result_in_halves() } else { gemm.result() }
 }

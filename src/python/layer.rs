@@ -30,7 +30,7 @@ pub fn _infer<'py>(
 ) -> PyResult<Object<'py>> {
     let (x, ids) = (OperandInput::tagged("x", x_format, x)?, Input::new("topk_ids", topk_ids)?);
     let weights = [
-        OperandInput::tagged("gate_up", gate_up_format, gate_up)?,
+        OperandInput::weights("gate_up", gate_up_format, gate_up, true)?,
         OperandInput::tagged("down", down_format, down)?,
     ];
     let views = weights.each_ref().map(|weight| (weight.views(), weight.is_k_major(true)));
@@ -87,7 +87,7 @@ pub fn _gather_activate<'py>(
 ) -> PyResult<Vec<Object<'py>>> {
     let operands = [
         OperandInput::tagged("matrix", matrix_format, matrix)?,
-        OperandInput::tagged("weight", weight_format, weight)?,
+        OperandInput::weights("weight", weight_format, weight, true)?,
     ];
     let mut gemm = GemmCall::by_weights("_gather_activate", operands, true, Some(offsets), tokens, exact)?;
     let GemmShape { groups, columns, .. } = gemm.gemm.shape;

@@ -4,6 +4,7 @@ mod dense;
 mod dlpack;
 mod fp8;
 mod gemm;
+mod halves;
 mod layer;
 mod mxfp8;
 mod nvfp4;
@@ -40,9 +41,7 @@ mod _native {
     #[pymodule_export]
     use super::fp8::{cast_fp8, fp8_accumulate, fp8_matmul};
     #[pymodule_export]
-    use super::gemm::{
-        _gathered_weight_gradient, _multiply, grouped_bf16_gemm, grouped_bf16_weight_gradient,
-    };
+    use super::gemm::{_multiply, _weight_gradient, grouped_bf16_gemm, grouped_bf16_weight_gradient};
     #[pymodule_export]
     use super::layer::{_activate, _differentiate, _gather_activate, _gather_differentiate, _infer};
     #[pymodule_export]
@@ -62,7 +61,9 @@ mod _native {
     #[pymodule_export]
     use super::optim::{_check_adamw_step, adamw_step};
     #[pymodule_export]
-    use super::registry::{KernelSpec, backend, built_archs, driver_cuda_version, specs};
+    use super::registry::{
+        KernelSpec, backend, built_archs, cap_multiprocessors, driver_cuda_version, specs,
+    };
     #[pymodule_export]
     use super::routing::{_combine, _sort_slots, _sum_dots, _unsort_slots, moe_align};
     #[pymodule_export]

@@ -3,6 +3,7 @@
 use pyo3::prelude::*;
 
 use super::gemm::GemmCall;
+use super::halves::Source;
 use super::operand::{OperandInput, empty_operand};
 use super::tensor::{Call, Input, Object, dtype_of};
 use crate::error::choose;
@@ -55,43 +56,37 @@ pub fn quantize_mxfp8_activations<'py>(
     rebase: &str,
     inf_is_nan: bool,
 ) -> PyResult<Vec<Object<'py>>> {
-    let (matrix, offsets) = (Input::new("matrix", matrix)?, Input::new("offsets", offsets)?);
-    quantize("quantize_mxfp8_activations", &matrix, Some(&offsets), along, rebase, inf_is_nan)
+    let source = Source::activations(Format::Mxfp8, matrix, offsets)?;
+    quantize("quantize_mxfp8_activations", &source, along, rebase, inf_is_nan)
 }
 
 #[pyfunction]
-#[pyo3(signature = (weight_rows, along="rows", rebase="never", inf_is_nan=false))]
+#[pyo3(signature = (weight_rows, along="rows", rebase="never", inf_is_nan=false, up_rows=None))]
 pub fn quantize_mxfp8_weights<'py>(
     weight_rows: Object<'py>,
     along: &str,
     rebase: &str,
     inf_is_nan: bool,
+    up_rows: Option<Object<'py>>,
 ) -> PyResult<Vec<Object<'py>>> {
-    quantize(
-        "quantize_mxfp8_weights",
-        &Input::new("weight_rows", weight_rows)?,
-        None,
-        along,
-        rebase,
-        inf_is_nan,
-    )
+    let source = Source::weights(Format::Mxfp8, weight_rows, up_rows)?;
+    quantize("quantize_mxfp8_weights", &source, along, rebase, inf_is_nan)
 }
 
 fn quantize<'py>(
     op: &str,
-    input: &Input<'py>,
-    offsets: Option<&Input<'py>>,
+    source: &Source<'py>,
     along: &str,
     rebase: &str,
     inf_is_nan: bool,
 ) -> PyResult<Vec<Object<'py>>> {
-    let layout = Layout::of_source(Format::Mxfp8, &input.view, offsets.map(|offsets| &offsets.view))?;
+    let layout = source.layout;
     let (rows, columns) = choose(
         "along",
         along,
         [("rows", (true, false)), ("columns", (false, true)), ("both", (true, true))],
     )?;
-    let mut call = Call::new(op, input)?;
+    let mut call = Call::new(op, &source.first)?;
     let rebases = [
         ("never", Rebase::Never),
         ("lossless", Rebase::Lossless),
@@ -106,7 +101,7 @@ fn quantize<'py>(
     };
     let along_rows = rows.then(|| empty(layout)).transpose()?;
     let along_columns = columns.then(|| empty(layout.transposed())).transpose()?;
-    let values = Values { layout, offsets: call.dense_if_given(offsets)?, bf16: call.dense(input)? };
+    let values = source.values(&mut call)?;
     // SAFETY: `layout` was checked against the inputs, and gave the outputs their shapes.
     unsafe {
         call.lower.run(&Job::QuantizeMxfp8 {
@@ -131,7 +126,7 @@ pub fn _quantize_gathered_columns<'py>(
     let layout = Layout::of_source(Format::Mxfp8, &matrix.view.gathered(&tokens.view)?, Some(&offsets.view))?;
     let mut call = Call::new("_quantize_gathered_columns", &matrix)?;
     let (result, out) = empty_operand(&mut call, layout.transposed())?;
-    let values = Values { layout, offsets: call.dense(&offsets)?, bf16: call.dense(&matrix)? };
+    let values = Values::new(layout, call.dense(&offsets)?, call.dense(&matrix)?);
     let gather = Gather { sources: call.dense(&tokens)?, rows: matrix.view.shape[0], is_b: false };
     // SAFETY: `layout` was checked against the inputs, and gave the outputs their shapes.
     unsafe { call.lower.quantize_mxfp8(values, Some(gather), [None, Some(out)], exact) }?;

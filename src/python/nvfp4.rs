@@ -3,11 +3,11 @@
 use pyo3::prelude::*;
 
 use super::gemm::GemmCall;
+use super::halves::Source;
 use super::operand::{OperandInput, empty_operand};
 use super::tensor::{Call, Input, Object};
 use crate::format::Format;
 use crate::format::nvfp4::Recipe;
-use crate::problem::{Layout, Values};
 
 const DEQUANTIZED: [&str; 3] = ["packed", "block_scales", "global_scales"];
 const ACTIVATIONS: [&str; 3] = ["activations", "activation_block_scales", "activation_token_scales"];
@@ -28,33 +28,27 @@ pub fn quantize_nvfp4_activations<'py>(
     arithmetic: &str,
     inf_is_nan: bool,
 ) -> PyResult<Quantized<'py>> {
-    let (matrix, offsets) = (Input::new("matrix", matrix)?, Input::new("offsets", offsets)?);
     let recipe = Recipe { arithmetic: arithmetic.parse()?, four_over_six, inf_is_nan };
-    quantize("quantize_nvfp4_activations", &matrix, Some(&offsets), recipe)
+    quantize("quantize_nvfp4_activations", &Source::activations(Format::Nvfp4, matrix, offsets)?, recipe)
 }
 
 #[pyfunction]
-#[pyo3(signature = (weight_rows, four_over_six=false, arithmetic="flashinfer"))]
+#[pyo3(signature = (weight_rows, four_over_six=false, arithmetic="flashinfer", up_rows=None))]
 pub fn quantize_nvfp4_weights<'py>(
     weight_rows: Object<'py>,
     four_over_six: bool,
     arithmetic: &str,
+    up_rows: Option<Object<'py>>,
 ) -> PyResult<Quantized<'py>> {
     let recipe = Recipe { arithmetic: arithmetic.parse()?, four_over_six, inf_is_nan: false };
-    quantize("quantize_nvfp4_weights", &Input::new("weight_rows", weight_rows)?, None, recipe)
+    quantize("quantize_nvfp4_weights", &Source::weights(Format::Nvfp4, weight_rows, up_rows)?, recipe)
 }
 
-fn quantize<'py>(
-    op: &str,
-    input: &Input<'py>,
-    offsets: Option<&Input<'py>>,
-    recipe: Recipe,
-) -> PyResult<Quantized<'py>> {
-    let layout = Layout::of_source(Format::Nvfp4, &input.view, offsets.map(|offsets| &offsets.view))?;
-    let mut call = Call::new(op, input)?;
-    let (parts, out) = empty_operand(&mut call, layout)?;
-    let values = Values { layout, offsets: call.dense_if_given(offsets)?, bf16: call.dense(input)? };
-    // SAFETY: `layout` was checked against the inputs, and gave the outputs their shapes.
+fn quantize<'py>(op: &str, source: &Source<'py>, recipe: Recipe) -> PyResult<Quantized<'py>> {
+    let mut call = Call::new(op, &source.first)?;
+    let (parts, out) = empty_operand(&mut call, source.layout)?;
+    let values = source.values(&mut call)?;
+    // SAFETY: the layout was checked against the inputs, and gave the outputs their shapes.
     unsafe { call.lower.quantize_nvfp4(values, out, recipe) }?;
     Ok((parts[0].clone(), parts[1].clone(), parts[2].clone()))
 }

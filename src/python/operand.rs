@@ -2,6 +2,7 @@
 
 use pyo3::prelude::*;
 
+use super::halves::Halves;
 use super::tensor::{Call, Input, Object};
 use crate::error::Error;
 use crate::format::{DType, Format};
@@ -12,6 +13,7 @@ pub struct OperandInput<'py> {
     pub data: Input<'py>,
     block_scales: Option<Input<'py>>,
     global_scales: Option<Input<'py>>,
+    halves: Option<Halves<'py>>,
 }
 
 impl<'py> OperandInput<'py> {
@@ -32,6 +34,7 @@ impl<'py> OperandInput<'py> {
             data: next()?,
             block_scales: format.is_block_scaled().then(&mut next).transpose()?,
             global_scales: format.codec().has_global_scales.then(&mut next).transpose()?,
+            halves: None,
         })
     }
 
@@ -44,19 +47,45 @@ impl<'py> OperandInput<'py> {
         Self::new(Format::from_tag(name, tag)?, parts.into_iter().map(|part| (name, part)))
     }
 
+    /// The same for a GEMM's weights `[E, K, N]`. In BF16, a second tensor continues the first along N if
+    /// `blocks_along_k`, or else along K.
+    pub fn weights(
+        name: &'static str,
+        tag: &str,
+        parts: Vec<Object<'py>>,
+        blocks_along_k: bool,
+    ) -> PyResult<Self> {
+        let second = parts.get(1).cloned();
+        let mut weights = Self::tagged(name, tag, parts)?;
+        if let Some(up) = second.filter(|_| weights.format == Format::Bf16) {
+            weights.halves = Some(Halves::new(&weights.data, Input::new(name, up)?, blocks_along_k)?);
+        }
+        Ok(weights)
+    }
+
     pub fn views(&self) -> OperandViews<'_> {
         let [block_scales, global_scales] = [&self.block_scales, &self.global_scales]
             .map(|scales| scales.as_ref().map(|scales| &scales.view));
-        OperandViews { format: self.format, data: &self.data.view, block_scales, global_scales }
+        let data = self.halves.as_ref().map_or(&self.data.view, |halves| &halves.joined);
+        OperandViews { format: self.format, data, block_scales, global_scales }
     }
 
     /// Whether to read these weights `[E, K, N]` as their transpose. Quantized ones must be read along their blocks,
-    /// and BF16 ones are read as they lie, to save a copy.
+    /// and whole BF16 ones are read as they lie, to save a copy.
     pub fn is_k_major(&self, blocks_along_k: bool) -> bool {
-        if self.format == Format::Bf16 { self.data.is_transposed } else { blocks_along_k }
+        if self.format == Format::Bf16 && self.halves.is_none() {
+            self.data.is_transposed
+        } else {
+            blocks_along_k
+        }
     }
 
     pub fn operand(&self, call: &mut Call<'py>, transposed: bool) -> PyResult<Operand> {
+        if let Some(halves) = &self.halves {
+            let apart = call.lower.queue.backend.multiplies_halves(halves.rows());
+            let [data, up] = halves.addresses(&self.data, call, apart)?;
+            return Ok(Operand { up, ..Operand::bf16(data) });
+        }
         Ok(Operand {
             data: if transposed { call.dense_transposed(&self.data)? } else { call.dense(&self.data)? },
             block_scales: call.dense_if_given(self.block_scales.as_ref())?,
@@ -65,6 +94,7 @@ impl<'py> OperandInput<'py> {
                 .global_scales
                 .as_ref()
                 .is_some_and(|scales| scales.view.shape.len() == 2),
+            ..Operand::default()
         })
     }
 
@@ -76,7 +106,7 @@ impl<'py> OperandInput<'py> {
         };
         let mut call = Call::new(op, &self.data)?;
         let (out, bf16) = call.empty(&layout.bf16_shape(), &DType::Bf16)?;
-        let values = Values { layout, offsets: call.dense_if_given(offsets)?, bf16 };
+        let values = Values::new(layout, call.dense_if_given(offsets)?, bf16);
         let source = self.operand(&mut call, false)?;
         // SAFETY: `layout` was checked against the inputs, and gave the output its shape.
         unsafe { call.lower.run(&Job::Dequantize { source, values }) }?;

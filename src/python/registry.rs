@@ -70,3 +70,8 @@ pub fn backend(kernel: &str, ordinal: Option<usize>) -> PyResult<&'static str> {
 pub fn driver_cuda_version() -> Option<String> {
     driver_version().ok().map(String::from)
 }
+
+#[pyfunction]
+pub fn cap_multiprocessors(count: Option<usize>) {
+    crate::backend::cap_multiprocessors(count);
+}

@@ -84,6 +84,11 @@ impl<'py> Input<'py> {
         self.address.0..self.address.0 + value_bytes * if self.is_dense { count } else { count.min(1) }
     }
 
+    pub fn copy_to(&self, target: &Object<'py>, transposed: bool) -> PyResult<()> {
+        let source = self.object.call_method0("detach")?;
+        target.call_method1("copy_", (if transposed { source.getattr("mT")? } else { source },)).map(drop)
+    }
+
     pub fn optional(name: &'static str, object: Option<Object<'py>>) -> PyResult<Option<Self>> {
         object.map(|object| Self::new(name, object)).transpose()
     }

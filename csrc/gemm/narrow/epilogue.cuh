@@ -109,7 +109,7 @@ class Epilogue {
                                   moe::Vector::of(result[row][chunk + kGated * kChunks])};
       moe::Vector activated;
       moe::with_activation<kKinds...>(epilogue.activation, [&]<PkActivationKind kKind>() {
-        activated = moe::activate<kKind>(hidden, bias);
+        activated = moe::activate<kKind>(epilogue, hidden, bias);
       });
       const bool live = row < tile_.rows && column < epilogue.width;
       if constexpr (!kGated) {

@@ -69,7 +69,7 @@ struct Hopper {
   class WeightLoader {
    public:
     __device__ WeightLoader(const PkGemm&, const Maps& maps, const Tile& tile)
-        : maps_(maps.weights), tile_(tile) {}
+        : maps_(maps.weights), up_(maps.up), tile_(tile) {}
 
     __device__ __forceinline__ void load(Stage& stage, int index, Barrier& full) const {
       if (!sm90::is_elected()) return;
@@ -77,8 +77,10 @@ struct Hopper {
       full.arrive_expecting(Stage::scale_byte(scale_halves));
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
-        tma::load(stage.bytes + half * Stage::kHalfColumns * Stage::kColumnBytes, maps_.data,
-                  {index * Stage::kColumnBytes, tile_.column_of(half), tile_.group}, full);
+        int row = tile_.column_of(half);
+        const PkTensorMap& map = Stage::kIsBf16 ? tma::map_of_row(maps_.data, up_, row) : maps_.data;
+        tma::load(stage.bytes + half * Stage::kHalfColumns * Stage::kColumnBytes, map,
+                  {index * Stage::kColumnBytes, row, tile_.group}, full);
         if (half >= scale_halves) continue;
         // One TMA box holds at most two tiles of scales.
 #pragma unroll
@@ -93,6 +95,7 @@ struct Hopper {
 
    private:
     const PkOperandMaps& maps_;
+    const PkUpRows& up_;
     const Tile tile_;
   };
 

@@ -28,10 +28,13 @@ struct Bf16 : Bf16Tiling {
 #pragma unroll
     for (int i = 0; i < kConsumers; ++i) {
       const int column = tile.column_of(i);
-      const tma::Corner box = kProduct == PK_WEIGHT_GRADIENT  ? group_rows_box(column)
-                              : kProduct == PK_INPUT_GRADIENT ? tma::Corner(column, k, tile.group)
-                                                              : tma::Corner(k, column, tile.group);
-      tma::load(stage.b[i], maps.b.data, box, full);
+      if constexpr (kProduct == PK_WEIGHT_GRADIENT) {
+        tma::load(stage.b[i], maps.b.data, group_rows_box(column), full);
+      } else {
+        int row = kProduct == PK_FORWARD ? column : k;
+        const PkTensorMap& map = tma::map_of_row(maps.b.data, maps.up, row);
+        tma::load(stage.b[i], map, {kProduct == PK_FORWARD ? k : column, row, tile.group}, full);
+      }
     }
   }
 

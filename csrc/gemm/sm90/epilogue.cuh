@@ -89,7 +89,7 @@ class Activate : public FusedEpilogue {
         const int smem_row = i + thread_ % kThreads / kSmemRowChunks, index = swizzled(smem_row, chunk());
         const moe::GateAndUp hidden{moe::Vector::of(boxes[kGated ? 0 : consumer_][index]),
                                     moe::Vector::of(boxes[1][index])};
-        const moe::Vector activated = moe::activate<kKind>(hidden, bias_);
+        const moe::Vector activated = moe::activate<kKind>(epilogue_, hidden, bias_);
         if (smem_row < rows)
           activated.store(epilogue_.out, int64_t(row_ + first + smem_row) * epilogue_.width + column_);
       }

@@ -20,6 +20,7 @@
 #pragma once
 
 #include "common/launch.cuh"
+#include "gemm/sm90/claims.cuh"
 #include "gemm/sm90/gather.cuh"
 #include "gemm/sm90/pointwise.cuh"
 #include "gemm/sm90/slot.cuh"
@@ -30,15 +31,14 @@ namespace prime_kernels::gemm::sm90 {
 template <class Format, class Epilogue>
 class Kernel {
   static constexpr int kStages = Format::kStages;
-  static constexpr int kTileSlots = 3;
+  static constexpr int kTileSlots = PK_SM90_TILE_SLOTS;
   // The mainloop is compiled for each multiple of this.
   static constexpr int kRowMultiple = kRows / 8;
   // The first warpgroup is the scheduler, the producers and the helpers. The second producer only gathers.
   static constexpr int kProducers = Format::kPrepares ? 1 : 2;
   static constexpr int kHelpers = kWarpgroupWarps - 1 - kProducers;
-  // One thread from each of the three warpgroups can have 504 registers in all. A Format that prepares needs
-  // more for its consumers, which hold two sets of accumulators.
-  static constexpr int kConsumerRegisters = Format::kPrepares ? 232 : 224;
+  // One thread from each of the three warpgroups can have 504 registers in all.
+  static constexpr int kConsumerRegisters = 224;
   using TileSlot = sm90::TileSlot<typename Format::Scaling>;
   using Result = sm90::Result<Format>;
   static constexpr bool kHasResult = Epilogue::kName != PK_STORE_PARTIALS;
@@ -54,6 +54,7 @@ class Kernel {
     Barrier stage_full[kStages], stage_prepared[kStages], stage_empty[kStages];
     Barrier tile_full[kTileSlots], tile_empty[kTileSlots];
     Barrier result_full[1], result_empty[1];
+    Claims claims;
   };
 
   __device__ Kernel(const PkGemm& gemm, const PkGemmMaps& maps, Shared& shared)
@@ -96,6 +97,7 @@ class Kernel {
       }
       shared_.result_full->init(kConsumers * kWarpgroupSize);
       shared_.result_empty->init(kWarpSize);
+      shared_.claims.init();
       fence_for_async_readers();
     }
     sync_cluster();
@@ -103,13 +105,17 @@ class Kernel {
 
   __device__ __forceinline__ void schedule_tiles() {
     TileScheduler<Format::kProduct, kRows, kRowMultiple, kCluster * kColumns> scheduler(gemm_);
+    // A cluster fills all its slots at once. With few tiles, claims would leave the last clusters none.
+    const bool claims = gemm_.tile_counter && scheduler.count() > kTileSlots * gridDim.x / kCluster;
     RingPosition<kTileSlots> position;
     // A tile is retired when its slot is about to be reused. To retire them all, the end marker is posted in
     // every slot.
 #pragma unroll 1
     for (int turn = 0, ends = 0; ends < kTileSlots; ++turn, position.advance()) {
       if (turn >= kTileSlots) retire(position);
-      Tile tile{{scheduler.find((blockIdx.x + turn * gridDim.x) / kCluster), kConsumerColumns}, 0};
+      const int index =
+          claims ? shared_.claims.next(gemm_.tile_counter, turn) : (blockIdx.x + turn * gridDim.x) / kCluster;
+      Tile tile{{scheduler.find(index), kConsumerColumns}, 0};
       tile.readable_rows =
           (kIsWeightGradient<Format::kProduct> ? gemm_.rows_per_group : gemm_.groups.rows) - tile.row;
       tile.column += cluster_rank() * kColumns;
@@ -298,6 +304,11 @@ __global__ __launch_bounds__((Kernel<Format, Epilogue>::kThreads),
 // Launches the Format with the Epilogue that the GEMM names, which is one of Epilogues.
 template <class Format, class... Epilogues>
 cudaError_t launch_gemm(const PkGemm& gemm, const PkGemmMaps& maps, int grid, void* stream) {
+  if (gemm.tile_counter) {
+    if (const cudaError_t status =
+            cudaMemsetAsync(gemm.tile_counter, 0, sizeof(int), static_cast<cudaStream_t>(stream)))
+      return status;
+  }
   return dispatch_by_name<Epilogues...>(gemm.epilogue.kind, [&]<class Epilogue>() {
     using Own = Kernel<Format, Epilogue>;
     constexpr int kSharedBytes = sizeof(typename Own::Shared);

@@ -26,7 +26,8 @@ class Pointwise : public FusedEpilogue {
       values[i] = moe::Vector::of(boxes[consumer_][swizzled(smem_row(i), chunk(i))]);
     moe::with_activation<PK_OF_DENSE>(epilogue_.activation, [&]<PkActivationKind kKind>() {
 #pragma unroll
-      for (int i = 0; i < kVectors; ++i) values[i] = moe::activate<kKind>({values[i]}, {biases_[i]});
+      for (int i = 0; i < kVectors; ++i)
+        values[i] = moe::activate<kKind>(epilogue_, {values[i]}, {biases_[i]});
     });
     if (smem_row(0) >= rows || column(0) >= epilogue_.width) return;
     if (quantizes()) {

@@ -30,6 +30,14 @@ __device__ __forceinline__ Corner scale_tile(uint32_t block, uint32_t row, int m
                 row / scale_layout::kTileRows, matrix);
 }
 
+// The map that holds `row` of an expert's BF16 weights. `row` becomes the row in that map.
+__device__ __forceinline__ const PkTensorMap& map_of_row(const PkTensorMap& first, const PkUpRows& up,
+                                                         int& row) {
+  const bool is_up = row >= up.first_row;
+  row -= is_up ? up.first_row : 0;
+  return is_up ? up.map : first;
+}
+
 __device__ __forceinline__ void prefetch(const PkTensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }

@@ -11,6 +11,7 @@ from .base import (
     dequantize_weight,
     one_group,
     product,
+    weight_columns,
 )
 from .bf16 import Bf16
 from .mxfp8 import Mxfp8
@@ -30,6 +31,7 @@ __all__ = [
     "dequantize_weight",
     "one_group",
     "product",
+    "weight_columns",
 ]
 
 FORMATS.update({format.name: format for format in (Bf16(), Mxfp8(), Nvfp4())})

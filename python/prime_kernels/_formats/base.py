@@ -29,6 +29,8 @@ class Operand(NamedTuple):
     along_columns: bool = False
     # A gather that is left to the GEMM: row `r` is row `tokens[r]` of the data.
     tokens: Tensor | None = None
+    # BF16 weights in two tensors: this has the second half of each expert's rows, and `data` the first.
+    up: Tensor | None = None
 
     def tensors(self) -> list[Tensor]:
         return [part for part in (self.data, self.scales, self.global_scales) if part is not None]
@@ -36,6 +38,8 @@ class Operand(NamedTuple):
     def tagged(self, transposed: bool = False) -> tuple[str, list[Tensor]]:
         """The two arguments by which an internal op takes it. A GEMM's weights are `[E, K, N]`."""
         data, *scales = self.tensors()
+        if self.up is not None:
+            return self.format, [data.mT, self.up.mT] if transposed else [data, self.up]
         return self.format, [data.mT if transposed else data, *scales]
 
 
@@ -58,8 +62,8 @@ class Format(ABC):
     scales_dtype: ClassVar[torch.dtype]
 
     @abstractmethod
-    def quantize_weight(self, weight: Tensor) -> Operand:
-        """`[E, N, K]`, along K."""
+    def quantize_weight(self, weight: Tensor, up: Tensor | None = None) -> Operand:
+        """`[E, N, K]`, along K. Any `up` is as in `Operand`."""
 
     @abstractmethod
     def pack(self, rows: Operand, columns: Operand | None = None) -> Any:
@@ -158,9 +162,19 @@ class GradientFormat(ActivationFormat):
         """From a result of `quantize_rows` and one of `requantize_weight`."""
         return product(gradient, weight, weight.along_columns, offsets, self.exact)
 
+    def weight_gradient(
+        self, gradient: Operand, x: Operand, offsets: Tensor, in_halves: bool = False
+    ) -> Tensor:
+        """`[E, N, K]`, or `[2, E, N / 2, K]` if `in_halves`, from two results of `quantize_columns`."""
+        tokens = gradient.tokens if x.tokens is None else x.tokens
+        if tokens is None and not in_halves:
+            return self.plain_weight_gradient(gradient, x, offsets)
+        options = x.tokens is not None, self.exact, in_halves
+        return _weight_gradient(self.name, gradient.tensors(), x.tensors(), offsets, tokens, *options)
+
     @abstractmethod
-    def weight_gradient(self, gradient: Operand, x: Operand, offsets: Tensor) -> Tensor:
-        """`[E, N, K]`, from two results of `quantize_columns`."""
+    def plain_weight_gradient(self, gradient: Operand, x: Operand, offsets: Tensor) -> Tensor:
+        """By the format's public op."""
 
 
 # By name. The package's `__init__` fills it.
@@ -219,6 +233,17 @@ def _row_values(format: str, codes: Tensor) -> int:
     return codes.shape[-1] * FORMATS[format].codes_per_element
 
 
+def weight_columns(format: str, weight: list[Tensor]) -> int:
+    """For a fake: the N of tagged weights `[E, K, N]`."""
+    return weight[0].shape[2] * (len(weight) if format == "bf16" else 1)
+
+
+def whole_shape(weight: Tensor, up: Tensor | None) -> tuple[int, int, int]:
+    """For a fake: of weights `[E, N, K]` that may come in halves."""
+    check_rank("weight_rows", weight, ("E", "N", "K"))
+    return weight.shape[0], weight.shape[1] * (1 if up is None else 2), weight.shape[2]
+
+
 @native_op()
 def _dequantize_weights(format: str, weight: list[Tensor]) -> Tensor:
     return weight[0].new_empty(*weight[0].shape[:2], _row_values(format, weight[0]), dtype=torch.bfloat16)
@@ -235,7 +260,26 @@ def _multiply(
     exact: bool,
     tokens: Tensor | None,
 ) -> Tensor:
-    columns = weight[0].shape[2] if blocks_along_k else _row_values(weight_format, weight[0])
+    columns = (
+        weight_columns(weight_format, weight) if blocks_along_k else _row_values(weight_format, weight[0])
+    )
     return matrix[0].new_empty(
         (matrix[0] if tokens is None else tokens).shape[0], columns, dtype=torch.bfloat16
     )
+
+
+@native_op()
+def _weight_gradient(
+    format: str,
+    gradient: list[Tensor],
+    matrix: list[Tensor],
+    offsets: Tensor,
+    tokens: Tensor | None,
+    gathers_matrix: bool,
+    exact: bool,
+    in_halves: bool,
+) -> Tensor:
+    # Quantized operands are stored transposed.
+    n, k = (own[0].shape[format == "bf16"] for own in (gradient, matrix))
+    shape = (2, offsets.numel(), n // 2, k) if in_halves else (offsets.numel(), n, k)
+    return gradient[0].new_empty(shape, dtype=torch.bfloat16)

@@ -14,8 +14,8 @@ class Bf16(GradientFormat):
     buffers = ("weight",)
     codes_dtype = torch.bfloat16
 
-    def quantize_weight(self, weight: Tensor) -> Operand:
-        return Operand(self.name, weight)
+    def quantize_weight(self, weight: Tensor, up: Tensor | None = None) -> Operand:
+        return Operand(self.name, weight, up=up)
 
     def pack(self, rows: Operand, columns: Operand | None = None) -> Tensor:
         return rows.data.mT
@@ -47,11 +47,8 @@ class Bf16(GradientFormat):
         # The GEMM dequantizes it: in registers, where it can.
         return weight
 
-    def weight_gradient(self, gradient: Operand, x: Operand, offsets: Tensor) -> Tensor:
-        tokens = gradient.tokens if x.tokens is None else x.tokens
-        if tokens is None:
-            return grouped_bf16_weight_gradient(gradient.data, x.data, offsets)
-        return _gathered_weight_gradient(gradient.data, x.data, offsets, tokens, x.tokens is not None)
+    def plain_weight_gradient(self, gradient: Operand, x: Operand, offsets: Tensor) -> Tensor:
+        return grouped_bf16_weight_gradient(gradient.data, x.data, offsets)
 
 
 @native_op(takes_bf16=True, quantized=False)
@@ -65,11 +62,4 @@ def grouped_bf16_gemm(matrix: Tensor, weight: Tensor, offsets: Tensor) -> Tensor
 def grouped_bf16_weight_gradient(gradient: Tensor, matrix: Tensor, offsets: Tensor) -> Tensor:
     check_rank("gradient", gradient, ("M", "N"))
     check_rank("matrix", matrix, ("M", "K"))
-    return gradient.new_empty(offsets.numel(), gradient.shape[1], matrix.shape[1])
-
-
-@native_op()
-def _gathered_weight_gradient(
-    gradient: Tensor, matrix: Tensor, offsets: Tensor, tokens: Tensor, gathers_matrix: bool
-) -> Tensor:
     return gradient.new_empty(offsets.numel(), gradient.shape[1], matrix.shape[1])

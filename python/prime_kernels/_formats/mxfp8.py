@@ -6,7 +6,7 @@ from torch import Tensor
 from .. import _scale_layout
 from .._checks import check_choice, check_rank
 from .._library import native_op, opaque_op
-from .base import GradientFormat, Operand, Shapes, dequantize_weight, one_group
+from .base import GradientFormat, Operand, Shapes, dequantize_weight, one_group, whole_shape
 
 
 class MXFP8Tensor:
@@ -50,8 +50,8 @@ class Mxfp8(GradientFormat):
     block = 32
     scales_dtype = torch.float8_e8m0fnu
 
-    def quantize_weight(self, weight: Tensor) -> Operand:
-        return Operand(self.name, *quantize_mxfp8_weights(weight, "rows", self._rebase(), True))
+    def quantize_weight(self, weight: Tensor, up: Tensor | None = None) -> Operand:
+        return Operand(self.name, *quantize_mxfp8_weights(weight, "rows", self._rebase(), True, up))
 
     def pack(self, rows: Operand, columns: Operand | None = None) -> MXFP8Tensor:
         codes, scales = rows.tensors()
@@ -89,10 +89,10 @@ class Mxfp8(GradientFormat):
 
     def requantize_weight(self, weight: Operand) -> Operand:
         return self._columns(
-            *quantize_mxfp8_weights(dequantize_weight(weight), "columns", self._rebase(), True)
+            *quantize_mxfp8_weights(dequantize_weight(weight), "columns", self._rebase(), True, weight.up)
         )
 
-    def weight_gradient(self, gradient: Operand, x: Operand, offsets: Tensor) -> Tensor:
+    def plain_weight_gradient(self, gradient: Operand, x: Operand, offsets: Tensor) -> Tensor:
         return grouped_mxfp8_weight_gradient(
             gradient.data, x.data, gradient.scales, x.scales, offsets, self.exact
         )
@@ -142,10 +142,13 @@ def quantize_mxfp8_activations(
 
 @native_op(takes_bf16=True)
 def quantize_mxfp8_weights(
-    weight_rows: Tensor, along: str = "rows", rebase: str = "never", inf_is_nan: bool = False
+    weight_rows: Tensor,
+    along: str = "rows",
+    rebase: str = "never",
+    inf_is_nan: bool = False,
+    up_rows: Tensor | None = None,
 ) -> list[Tensor]:
-    check_rank("weight_rows", weight_rows, ("E", "N", "K"))
-    experts, rows, width = weight_rows.shape
+    experts, rows, width = whole_shape(weight_rows, up_rows)
     return _quantized(
         weight_rows,
         along,

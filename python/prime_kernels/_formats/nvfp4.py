@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._checks import check_choice, check_flag, check_rank
 from .._library import native_op
-from .base import ActivationFormat, Operand, one_group
+from .base import ActivationFormat, Operand, one_group, whole_shape
 
 ARITHMETICS = ("flashinfer", "flashinfer-exact", "prime")
 
@@ -63,8 +63,8 @@ class Nvfp4(ActivationFormat):
     block = 16
     scales_dtype = torch.float8_e4m3fn
 
-    def quantize_weight(self, weight: Tensor) -> Operand:
-        return Operand(self.name, *quantize_nvfp4_weights(weight, self.four_over_six, self.arithmetic))
+    def quantize_weight(self, weight: Tensor, up: Tensor | None = None) -> Operand:
+        return Operand(self.name, *quantize_nvfp4_weights(weight, self.four_over_six, self.arithmetic, up))
 
     def pack(self, rows: Operand, columns: Operand | None = None) -> NVFP4Tensor:
         return NVFP4Tensor(*rows.tensors())
@@ -116,10 +116,14 @@ def quantize_nvfp4_activations(
 
 @native_op(takes_bf16=True)
 def quantize_nvfp4_weights(
-    weight_rows: Tensor, four_over_six: bool = False, arithmetic: str = "flashinfer"
+    weight_rows: Tensor,
+    four_over_six: bool = False,
+    arithmetic: str = "flashinfer",
+    up_rows: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    check_rank("weight_rows", weight_rows, ("E", "N", "K"))
-    codes, scales, global_scales = Nvfp4.empty(weight_rows, Nvfp4.weight_shapes(*weight_rows.shape))
+    codes, scales, global_scales = Nvfp4.empty(
+        weight_rows, Nvfp4.weight_shapes(*whole_shape(weight_rows, up_rows))
+    )
     return codes, scales, global_scales
 
 

@@ -120,22 +120,20 @@ class _Layer(torch.autograd.Function):
             routing = route(choices, gate_up.shape[0])
             # Each token is quantized once, before the gather.
             rows = recipe.forward.a.quantize_rows(x)
-            saved_x = _gemm.to_save(recipe, x, rows) if needs_gate or needs_up else None
+            saved_x = _gemm.to_save(recipe, Operand(Bf16.name, x), rows) if needs_gate or needs_up else None
         pairs = [gate_up_a, gate_up_b, down_a, down_b]
         experts = Experts(recipe, activation, routing.offsets, routing.tokens, gate_up_bias, *_loras(pairs))
         routed, hidden, used = experts.forward(x, rows, first, second, True)
         ctx.recipe, ctx.activation, ctx.has_halves = recipe, activation, original_up is not None
-        # Joined halves are not kept, as FSDP could not free them.
-        up = original_up if saved_gate_up is not None and saved_gate_up.data is gate_up.original else None
         lora_x = None if gate_up_a is None else x
-        tensors = [hidden, up, lora_x, topk_weights, gate_up_bias, down_bias, *pairs, *routing]
+        tensors = [hidden, lora_x, topk_weights, gate_up_bias, down_bias, *pairs, *routing]
         tether = _gemm.save(ctx, [saved_x, saved_gate_up, saved_down, used], tensors, x)
         return combine(routing, routed, down_bias, topk_weights), tether
 
     @staticmethod
     @first_order
     def backward(ctx: Any, saved: list[Any], gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, gate_up, down, used), (hidden, up, lora_x, topk_weights, gate_up_bias, down_bias, *rest) = (
+        (x, gate_up, down, used), (hidden, lora_x, topk_weights, gate_up_bias, down_bias, *rest) = (
             _gemm.restore(ctx, saved)
         )
         if not torch.compiler.is_compiling():
@@ -173,15 +171,9 @@ class _Layer(torch.autograd.Function):
             return combine(routing, rows)
 
         grad_x, grad_gate_up = _gemm.backward(
-            ctx.recipe,
-            grad_hidden,
-            x,
-            gate_up if up is None else gate_up._replace(data=_gemm.join(gate_up.data, up)),
-            offsets,
-            tokens,
-            to_tokens,
+            ctx.recipe, grad_hidden, x, gate_up, offsets, tokens, to_tokens, ctx.has_halves
         )
         halves = (
-            grad_gate_up.chunk(2, 1) if ctx.has_halves and grad_gate_up is not None else (grad_gate_up, None)
+            grad_gate_up.unbind() if ctx.has_halves and grad_gate_up is not None else (grad_gate_up, None)
         )
         return grad_x, *halves, grad_down, grad_topk_weights, *grad_biases, *grad_pairs, *[None] * 5

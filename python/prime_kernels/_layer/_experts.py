@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from .. import _gemm
-from .._formats import Bf16, Operand, dequantize_rows, product
+from .._activations import inputs_of
+from .._formats import Bf16, Operand, dequantize_rows, product, weight_columns
 from .._library import native_op
 from .._recipe import Recipe
 from ._lora import Lora
 
-# For each activation, the inputs to each output.
-ACTIVATIONS = {"swiglu": 2, "swiglu_clamped": 2, "geglu": 2, "geglu_tanh": 2, "relu2": 1}
 _DOT_VALUES = 64
 # The narrowest matrix that a GEMM takes.
 _LEAST_WIDTH = 8
@@ -115,8 +114,8 @@ def _gather_activate(
     exact: bool,
     keeps_hidden: bool,
 ) -> list[Tensor]:
-    rows, columns = matrix[0] if tokens is None else tokens, weight[0].shape[2]
-    return [_rows(rows, width) for width in [columns // ACTIVATIONS[activation], *[columns] * keeps_hidden]]
+    rows, columns = matrix[0] if tokens is None else tokens, weight_columns(weight_format, weight)
+    return [_rows(rows, width) for width in [columns // inputs_of(activation), *[columns] * keeps_hidden]]
 
 
 @native_op()
@@ -140,7 +139,7 @@ def _gather_differentiate(
 
 @native_op()
 def _activate(hidden: Tensor, offsets: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    return _rows(hidden, hidden.shape[1] // ACTIVATIONS[activation])
+    return _rows(hidden, hidden.shape[1] // inputs_of(activation))
 
 
 @native_op()
@@ -157,6 +156,6 @@ def _differentiate(
 
 
 def _derivatives(hidden: Tensor, activation: str) -> tuple[Tensor, Tensor, Tensor]:
-    width = hidden.shape[1] // ACTIVATIONS[activation]
+    width = hidden.shape[1] // inputs_of(activation)
     dots = _rows(hidden, (width + _DOT_VALUES - 1) // _DOT_VALUES, torch.float32)
     return _rows(hidden, hidden.shape[1]), _rows(hidden, width), dots

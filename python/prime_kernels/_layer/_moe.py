@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._activations import Activation, checked_tag, inputs_of
 from .._cache import WeightCache, cached
 from .._checks import (
     autocast_input,
     check_beside,
-    check_choice,
     check_dtype,
     check_like,
     check_rank,
@@ -23,7 +23,6 @@ from .._frozen import QuantizedExperts, checked_forms, with_quantized
 from .._gemm import Weight
 from .._recipe import Recipe, checked_recipe
 from ._autograd import Biases, Loras, run
-from ._experts import ACTIVATIONS
 from ._lora import Pair, checked_lora
 
 GateUp = Tensor | QuantizedExperts | tuple[Tensor, Tensor]
@@ -38,7 +37,7 @@ def moe(
     *,
     recipe: str = "bf16",
     four_over_six: bool = False,
-    activation: str = "swiglu",
+    activation: Activation = "swiglu",
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     arithmetic: str = "flashinfer",
@@ -58,7 +57,8 @@ def moe(
         down: `[E, K, I]`, likewise.
         topk_ids: `[T, top_k]`, int32 or int64. -1 and `E` mean no expert.
         recipe: "bf16", "mxfp8", "nvfp4", or "nvfp4_a16" for the weights alone.
-        activation: "swiglu", "swiglu_clamped" (gpt-oss's), "geglu", "geglu_tanh" or "relu2".
+        activation: "swiglu", "swiglu_clamped" (gpt-oss's), "geglu", "geglu_tanh", "relu2", a `ClampedSwiGLU`
+            or a `SoftCappedSwiGLU`.
         four_over_six, arithmetic, backward: for the NVFP4 recipes, as in `nvfp4_moe.grouped_gemm`.
         exact: for MXFP8 GEMMs, as in `mxfp8_moe.grouped_gemm`.
         gate_up_quantized, down_quantized: `quantize_experts` of a weight that is trained, if already at hand.
@@ -66,6 +66,7 @@ def moe(
         gate_up_lora, down_lora: `(a [E, r, K], b [E, N, r])` for a weight `[E, N, K]`, to add `b @ a`.
     """
     options = checked_recipe(recipe, four_over_six, arithmetic, backward, exact)
+    activation = checked_tag(activation)
     x = autocast_input(x)
     check_tensor("x", x, torch.bfloat16, ("T", "K"))
     weights, biases = _checked_experts(
@@ -89,7 +90,7 @@ def grouped_experts(
     *,
     recipe: str = "bf16",
     four_over_six: bool = False,
-    activation: str = "swiglu",
+    activation: Activation = "swiglu",
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     arithmetic: str = "flashinfer",
@@ -106,6 +107,7 @@ def grouped_experts(
     A row has the bits of `moe` with that one expert and a weight of 1. The other arguments are `moe`'s.
     """
     options = checked_recipe(recipe, four_over_six, arithmetic, backward, exact)
+    activation = checked_tag(activation)
     rows = autocast_input(rows)
     check_tensor("rows", rows, torch.bfloat16, ("M", "K"))
     weights, biases = _checked_experts(
@@ -128,7 +130,6 @@ _Projection = tuple[Any, QuantizedExperts | None, Tensor | None]
 def _checked_experts(
     x: Tensor, recipe: Recipe, activation: str, gate_up: _Projection, down: _Projection
 ) -> tuple[tuple[Weight, Weight], Biases]:
-    check_choice("activation", activation, tuple(ACTIVATIONS))
     if isinstance(gate_up[0], tuple | list):
         first = with_quantized("gate_up", _checked_halves(gate_up[0], activation, x), gate_up[1], recipe, x)
     else:
@@ -150,7 +151,7 @@ def _checked_loras(first: Pair | None, second: Pair | None, weights: Sequence[We
 
 
 def _checked_halves(halves: Sequence[Tensor], activation: str, x: Tensor) -> Weight:
-    if len(halves) != ACTIVATIONS[activation] or len(halves) != 2:
+    if len(halves) != inputs_of(activation) or len(halves) != 2:
         raise ValueError(
             "gate_up must be one weight, or (gate, up) for a gated activation, "
             f"but got {len(halves)} for {activation}"
@@ -171,6 +172,7 @@ def check_projections(x: Tensor, first: Named, second: Named, activation: str) -
     experts, hidden, k = first[1]
     if k != x.shape[1]:
         raise wrong_shape(*first, f"be [E, N, K] with K = {x.shape[1]}, the width of x")
-    wanted = experts, k, hidden // ACTIVATIONS[activation]
+    wanted = experts, k, hidden // inputs_of(activation)
     if tuple(second[1]) != wanted:
-        raise wrong_shape(*second, f"have shape {list(wanted)}, to match {first[0]} under {activation}")
+        name = activation.partition(" ")[0]
+        raise wrong_shape(*second, f"have shape {list(wanted)}, to match {first[0]} under {name}")

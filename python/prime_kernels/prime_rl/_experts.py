@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import grouped_experts, moe
-from .._foreign import gate_first, halves, identify, unknown_activation
+from .._foreign import Activation, gate_first, halves, identify, unknown_activation
 from ._lora import pairs_of
 from ._sharded import class_name, local
 
@@ -57,7 +57,7 @@ def _named(module: Any) -> Weights:
 
 class Kind(NamedTuple):
     weights: Callable[[Any], Weights]
-    activation: str
+    activation: Activation
     # The parameter of the last projection.
     down: str
     # The names of its LoRA's pairs, if it has one.

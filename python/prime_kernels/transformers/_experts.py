@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import QuantizedExperts, moe
 from .._checks import check_weight_shape
-from .._foreign import Activation, gate_first, halves
+from .._foreign import Gating, gate_first, halves
 from ._activation import find_activation
 from ._cache import cache_of
 from ._options import options_of
@@ -26,7 +26,7 @@ def experts_forward(
     """`prime_lora` has a low-rank pair for some of the weights, by name."""
     # Of a 4-bit checkpoint, a layer that its maker left in BF16 stays so.
     recipe = getattr(module, "_prime_recipe", recipe)
-    activation, names, options = checked_activation(module), weight_names(module), options_of(module)
+    gating, names, options = checked_activation(module), weight_names(module), options_of(module)
     x, biases = (
         hidden_states,
         [getattr(module, f"{name}_bias") if module.has_bias else None for name in names],
@@ -42,7 +42,7 @@ def experts_forward(
     if isinstance(down, QuantizedExperts) and x.dtype == torch.float32:
         # Frozen weights keep their dtype when the model is cast, as for k-bit training.
         x, biases = x.bfloat16(), [None if bias is None else bias.bfloat16() for bias in biases]
-    if activation.interleaved:
+    if gating.interleaved:
         gate_up = halves(gate_up) if isinstance(gate_up, Tensor) else gate_up
         biases[0] = None if biases[0] is None else gate_first(biases[0])
         loras[0] = None if loras[0] is None else (loras[0][0], gate_first(loras[0][1]))
@@ -53,17 +53,17 @@ def experts_forward(
         top_k_index,
         top_k_weights,
         recipe=recipe,
-        activation=activation.name,
+        activation=gating.activation,
         gate_up_bias=biases[0],
         down_bias=biases[1],
-        weight_cache=cache_of(module, weights, (recipe, options, activation)),
+        weight_cache=cache_of(module, weights, (recipe, options, gating)),
         gate_up_lora=loras[0],
         down_lora=loras[1],
         **options,
     ).to(hidden_states.dtype)
 
 
-def checked_activation(module: Any) -> Activation:
+def checked_activation(module: Any) -> Gating:
     if getattr(module, "has_post_expert_norm", False):
         raise ValueError(f"{type(module).__name__} has_post_expert_norm, which moe does not support")
     return find_activation(module)

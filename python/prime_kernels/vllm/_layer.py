@@ -1,36 +1,44 @@
 """What one of vLLM's MoE layers asks for, which we either honour or refuse by name."""
 
+import math
 from typing import Any
 
+from .. import ClampedSwiGLU, SoftCappedSwiGLU
 from .._checks import unsupported_shape_reason
-from .._foreign import Activation
+from .._foreign import Gating
 
-_GPT_OSS = 7.0, 1.702, 1.0
-# By vLLM's name, with the limits, slopes and offsets that it may come with.
-_ACTIVATIONS: dict[str, tuple[Activation, list[tuple[float | None, ...]]]] = {
-    "silu": (Activation("swiglu"), [(None, 1.0, 0.0)]),
-    "gelu": (Activation("geglu"), [(None, 1.0, 0.0)]),
-    "gelu_tanh": (Activation("geglu_tanh"), [(None, 1.0, 0.0)]),
-    "relu2_no_mul": (Activation("relu2"), [(None, 1.0, 0.0)]),
-    "swigluoai": (Activation("swiglu_clamped", True), [(None, 1.0, 0.0), (7.0, 1.0, 0.0), _GPT_OSS]),
-    "swigluoai_uninterleave": (Activation("swiglu_clamped"), [_GPT_OSS]),
-}
+# By vLLM's name.
+_PLAIN = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu2_no_mul": "relu2"}
+_WITH_PARAMETERS = "swigluoai", "swigluoai_uninterleave", "swiglustep", "situ"
 # Those that gather every rank's tokens before the experts, and need nothing of them.
 _ALL_TO_ALLS = "allgather_reducescatter", "naive"
 
 
-def checked_activation(prefix: str, layer: Any) -> Activation:
+def checked_activation(prefix: str, layer: Any) -> Gating:
     name = layer.activation.value
-    if name not in _ACTIVATIONS:
-        raise ValueError(f"{prefix} must have an activation among {', '.join(_ACTIVATIONS)}, but has {name}")
-    limit, alpha, beta = layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta
-    activation, allowed = _ACTIVATIONS[name]
-    if (limit, 1.0 if alpha is None else alpha, beta or 0.0) not in allowed:
-        raise ValueError(
-            f"{prefix} must have swiglu_limit, swiglu_alpha and swiglu_beta of {allowed[-1]} for {name}, "
-            f"but has {(limit, alpha, beta)}"
+    if name not in (names := (*_PLAIN, *_WITH_PARAMETERS)):
+        raise ValueError(f"{prefix} must have an activation among {', '.join(names)}, but has {name}")
+    given = limit, alpha, beta = layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta
+    slope, offset = 1.0 if alpha is None else alpha, beta or 0.0
+    is_silu = (slope, offset) == (1.0, 0.0)
+    # vLLM's own kernels disagree on what any other setting means, or ignore it.
+    if name in _PLAIN and is_silu and limit is None:
+        return Gating(_PLAIN[name])
+    if name == "situ" and is_silu and limit is None:
+        config = layer.moe_config
+        return Gating(
+            SoftCappedSwiGLU(config.activation_situ_beta, config.activation_situ_linear_beta or math.inf)
         )
-    return activation
+    if name == "swiglustep" and is_silu:
+        return Gating(ClampedSwiGLU(7.0 if limit is None else limit, after_silu=True))
+    if name == "swigluoai" and limit in (None, 7.0) and (is_silu or (slope, offset) == (1.702, 1.0)):
+        return Gating("swiglu_clamped", True)
+    if (name == "swigluoai_uninterleave" or (name == "silu" and is_silu)) and limit is not None:
+        return Gating(ClampedSwiGLU(limit, slope, offset))
+    raise ValueError(
+        f"{prefix} must have a swiglu_limit, swiglu_alpha and swiglu_beta that vLLM defines for {name}, "
+        f"but has {given}"
+    )
 
 
 def check_settings(prefix: str, layer: Any) -> None:

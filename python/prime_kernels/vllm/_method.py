@@ -34,7 +34,7 @@ class PrimeMoEMethod(OnlineMoEMethodBase):  # type: ignore[misc]
 
     def __init__(self, layer: Any, prefix: str, recipe: str, options: dict[str, Any]) -> None:
         check_settings(prefix, layer)
-        self.activation = checked_activation(prefix, layer)
+        self.gating = checked_activation(prefix, layer)
         super().__init__(layer.moe_config)
         self.prefix, self.recipe, self.options = prefix, recipe, options
         self._addresses: list[int] = []
@@ -42,7 +42,7 @@ class PrimeMoEMethod(OnlineMoEMethodBase):  # type: ignore[misc]
         self._values, self._may_be_dummy = 0, get_current_vllm_config().load_config.load_format == "dummy"
 
     def create_weights(self, layer: Any, *args: Any, weight_loader: Any, **kwargs: Any) -> None:
-        is_gpt_oss = self.activation.interleaved
+        is_gpt_oss = self.gating.interleaved
         weight_loader = taking_whole_tensors(weight_loader) if is_gpt_oss else weight_loader
         super().create_weights(layer, *args, weight_loader=weight_loader, **kwargs)
         for name, parameter in layer.named_parameters(recurse=False):
@@ -55,7 +55,7 @@ class PrimeMoEMethod(OnlineMoEMethodBase):  # type: ignore[misc]
         if getattr(layer, "_already_called_process_weights_after_loading", False):
             return
         check_loaded(self.prefix, layer, self._values, self._may_be_dummy)
-        if self.activation.interleaved:
+        if self.gating.interleaved:
             for name in ("w13_weight", "w13_bias")[: 1 + self.moe.has_bias]:
                 replace_parameter(layer, name, gate_first(getattr(layer, name)))
         # Tensor parallelism cuts each expert among all of these ranks.
@@ -88,7 +88,7 @@ class PrimeMoEMethod(OnlineMoEMethodBase):  # type: ignore[misc]
             topk_ids,
             topk_weights,
             recipe=self.recipe,
-            activation=self.activation.name,
+            activation=self.gating.activation,
             gate_up_bias=layer.w13_bias if self.moe.has_bias else None,
             down_bias=layer.w2_bias if self.moe.has_bias else None,
             **self.options,

@@ -82,7 +82,7 @@ class PackedMoEMethod(PrimeMoEMethod):
         self, layer: Any, prefix: str, recipe: str, options: dict[str, Any], convention: Convention
     ) -> None:
         super().__init__(layer, prefix, recipe, options)
-        if self.moe.has_bias or self.activation.interleaved:
+        if self.moe.has_bias or self.gating.interleaved:
             raise ValueError(
                 f"{prefix} must have no biases or alternating rows, to be served from NVFP4 files"
             )

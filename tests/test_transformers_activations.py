@@ -1,0 +1,59 @@
+"""The models whose activations have parameters, against their own eager experts."""
+
+import pytest
+import torch
+from support import relative_error
+
+transformers = pytest.importorskip("transformers")
+
+from models import COMMON, SHARED  # noqa: E402
+
+import prime_kernels.transformers  # noqa: E402, F401
+
+# Low limits, so that they bite.
+_LIMIT = {"swiglu_limit": 0.5, "mlp_layer_types": ["sparse"], "q_lora_rank": 16, "kv_lora_rank": 16}
+_INDEXER = {"index_head_dim": 64, "index_n_heads": 2, "index_topk": 16}
+FAMILIES = {
+    "deepseek_v4": _LIMIT | _INDEXER | {"mlp_layer_types": ["moe"], "num_key_value_heads": 1, "o_groups": 2},
+    "glm5_next_text": _LIMIT | _INDEXER | {"linear_head_dim": 16, "linear_num_heads": 2},
+    "hy_v4": _LIMIT | _INDEXER,
+    "step3p5": {
+        "num_hidden_layers": 2,
+        "mlp_layer_types": ["sparse"] * 2,
+        "swiglu_limits": [0.5, 0.25],
+        "num_experts_per_tok": 4,
+    },
+    "inkling2_text": {"mlp_gate_softcap": 0.5, "mlp_up_softcap": 0.75},
+}
+
+
+def step(kind, device, implementation, **changes):
+    """The hidden states, and the gradients of the embedding and of the experts."""
+    torch.manual_seed(0)
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    config = transformers.AutoConfig.for_model(kind, **COMMON | SHARED | tokens | FAMILIES[kind] | changes)
+    make = (
+        transformers.Step3p7TextModel._from_config
+        if kind == "step3p5"
+        else transformers.AutoModel.from_config
+    )
+    model = make(
+        config, dtype=torch.bfloat16, experts_implementation=implementation, attn_implementation="eager"
+    )
+    out = model.to(device)(torch.randint(96, (3, 40)).to(device), use_cache=False).last_hidden_state
+    out.backward(torch.randn(out.shape).to(out))
+    return [out] + [
+        own.grad for name, own in model.named_parameters() if ".experts." in name or "embed_tokens" in name
+    ]
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_forward_and_backward_against_eager(device, kind):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip("needs a later transformers")
+    want, got = step(kind, device, "eager"), step(kind, device, "prime_bf16")
+    unlimited = step(kind, device, "eager", swiglu_limit=99.0, swiglu_limits=[0, 0], mlp_gate_softcap=99.0)
+    assert len(want) >= 4
+    # A gate that rounds to the limit has its gradient on one side only.
+    assert relative_error(got[0], want[0]) < 0.015 and max(map(relative_error, got, want)) < 0.08
+    assert max(map(relative_error, unlimited, want)) > 0.4
