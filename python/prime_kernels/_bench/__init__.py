@@ -18,8 +18,9 @@ from .rollouts import ROLLOUT_ROWS
 from .row import Row
 from .rows import GEMM_ROWS, host_times
 from .shapes import CPU_MODEL, DENSE_MODEL, MODELS, OTHER_MODELS, Layer, Model, Projection
+from .sharing import SHARING_ROWS
 
-ROWS = GEMM_ROWS + LAYER_ROWS + ROLLOUT_ROWS + DENSE_ROWS
+ROWS = GEMM_ROWS + SHARING_ROWS + LAYER_ROWS + ROLLOUT_ROWS + DENSE_ROWS
 Report = dict[str, Any]
 
 _HEADER = "  model            part   tokens  ours, us  theirs, us  ratio  our rate"

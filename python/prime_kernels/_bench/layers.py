@@ -1,16 +1,18 @@
 """The benchmark's rows for the whole layer, routing and quantizers included."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import moe
+from .. import grouped_experts, moe
 from . import peers
 from .row import Row, Timing
 from .shapes import Layer
-from .timing import device_us, kernels_us, peak_bytes
+from .timing import by_turns_us, device_us, kernels_us, peak_bytes
 
 LayerFunction = Callable[..., Tensor]
 
@@ -22,8 +24,9 @@ def step(layer: LayerFunction, case: Layer, backward: bool) -> object:
     return torch.autograd.grad(out, case.leaves, case.gradient) if backward else out
 
 
-def measure(recipe: str, peer: LayerFunction, backward: bool, case: Layer) -> Timing:
-    ours = partial(step, partial(moe, recipe=recipe), case, backward)
+def measure(options: dict[str, Any], peer: LayerFunction, backward: bool, case: Layer) -> Timing:
+    """Any `weight_cache` is filled by the calls that warm up."""
+    ours = partial(step, partial(moe, **deepcopy(options)), case, backward)
     ours_us = device_us(ours, case.device)
     if (peer, backward) not in case.measured:
         case.measured[peer, backward] = device_us(partial(step, peer, case, backward), case.device)
@@ -31,12 +34,30 @@ def measure(recipe: str, peer: LayerFunction, backward: bool, case: Layer) -> Ti
     return Timing(ours_us, case.measured[peer, backward], rate, "TFLOP/s", kernels_us(ours), peak_bytes(ours))
 
 
-def _row(name: str, recipe: str, backward: bool = True) -> Row:
+def sorted_rows(case: Layer) -> Timing:
+    """`grouped_experts` and `moe`, forward and backward, on the same routed rows."""
+    ids, order = case.topk_ids.flatten().sort(stable=True)
+    x, gate_up, down, _ = case.leaves
+    rows, gradient = (own.detach()[order // case.model.top_k] for own in (x, case.gradient))
+    leaves, offs = (rows.requires_grad_(), gate_up, down), ids.bincount(minlength=len(down)).cumsum(0).int()
+    layers = (
+        partial(grouped_experts, *leaves, offs),
+        partial(moe, *leaves, ids[:, None], ids[:, None] * 0 + 1.0),
+    )
+
+    def both_passes(layer: LayerFunction) -> object:
+        return torch.autograd.grad(layer(), leaves, gradient)
+
+    ours_us, against_us = by_turns_us([partial(both_passes, layer) for layer in layers])
+    return Timing(ours_us, against_us, 3 * case.flop / ours_us / 1e6, "TFLOP/s")
+
+
+def _row(name: str, trains: bool = True, **options: Any) -> Row:
     return Row(
         name,
         "flash_moe",
         "compiled torch in BF16",
-        partial(measure, recipe, peers.compiled_layer, backward),
+        partial(measure, options, peers.compiled_layer, trains),
         parts=("layer",),
     )
 
@@ -46,7 +67,7 @@ def _sonic_row(name: str, backward: bool) -> Row:
         name,
         "flash_moe",
         "SonicMoE",
-        partial(measure, "bf16", peers.sonic_layer, backward),
+        partial(measure, {}, peers.sonic_layer, backward),
         ("sm90",),
         "sonicmoe",
         ("layer",),
@@ -54,10 +75,13 @@ def _sonic_row(name: str, backward: bool) -> Row:
 
 
 LAYER_ROWS = (
-    _row("layer_bf16_forward", "bf16", backward=False),
-    _row("layer_bf16", "bf16"),
-    _row("layer_nvfp4", "nvfp4"),
-    _row("layer_mxfp8", "mxfp8"),
+    _row("layer_bf16_forward", trains=False),
+    _row("layer_bf16"),
+    _row("layer_nvfp4", recipe="nvfp4"),
+    _row("layer_mxfp8", recipe="mxfp8"),
+    _row("layer_mxfp8_cached", recipe="mxfp8", weight_cache={}),
+    _row("layer_nvfp4_a16_cached", recipe="nvfp4_a16", backward="dequant_mxfp8", weight_cache={}),
+    Row("grouped_experts", "flash_moe", "our moe on the same rows", sorted_rows, parts=("layer",)),
     _sonic_row("layer_bf16_forward_sonic", backward=False),
     _sonic_row("layer_bf16_sonic", backward=True),
 )
