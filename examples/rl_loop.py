@@ -1,0 +1,109 @@
+"""Closes the RL loop on one GPU: sample in vLLM, take a policy-gradient step in transformers, reload, repeat.
+
+A small random Mixture-of-Experts model learns to count: a token earns 1 if it is one more than the last.
+Needs `pip install "prime-kernels[transformers,vllm]" matplotlib`.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from matplotlib import pyplot
+from torch import Tensor
+from tqdm import trange
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.utils import logging
+from vllm import LLM, SamplingParams
+
+import prime_kernels.transformers
+from prime_kernels.optim import AdamW
+
+NUMBERS, SEQUENCES, LENGTH = 32, 64, 16
+MODEL = {
+    "vocab_size": NUMBERS,
+    "hidden_size": 256,
+    "moe_intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "head_dim": 64,
+    "num_experts": 16,
+    "num_experts_per_tok": 4,
+    "norm_topk_prob": True,
+}
+
+
+def sample(sampler: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Sequences from a random first number, and the sampler's log-probability of each later one."""
+    firsts = torch.randint(NUMBERS, (SEQUENCES,)).tolist()
+    settings = SamplingParams(max_tokens=LENGTH, ignore_eos=True, detokenize=False, logprobs=0)
+    results = sampler.generate([{"prompt_token_ids": [first]} for first in firsts], settings, use_tqdm=False)
+    outputs = [result.outputs[0] for result in results]
+    ids = [[first, *own.token_ids] for first, own in zip(firsts, outputs, strict=True)]
+    logs = [
+        [step[id].logprob for id, step in zip(own.token_ids, own.logprobs, strict=True)] for own in outputs
+    ]
+    return torch.tensor(ids, device=device), torch.tensor(logs, device=device)
+
+
+def train(recipe: str, steps: int, folder: str) -> dict[str, list[float]]:
+    torch.manual_seed(0)
+    config, name = AutoConfig.for_model("qwen3_moe", **MODEL), f"prime_{recipe}"
+    trainer = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, experts_implementation=name)
+    trainer.cuda().save_pretrained(folder)
+    optimizer = AdamW(trainer.parameters(), 4e-4, stochastic_rounding=True)
+    # A cached prefix would outlive the weights that made it.
+    sampler = LLM(
+        folder, quantization=name, enable_prefix_caching=False, skip_tokenizer_init=True, max_model_len=64,
+        max_num_seqs=SEQUENCES, kv_cache_memory_bytes=1 << 27, gpu_memory_utilization=0.01,
+    )  # fmt: skip
+    curves: dict[str, list[float]] = {"reward": [], "mismatch": []}
+    for _ in (progress := trange(steps, unit="step")):
+        ids, sampled = sample(sampler, trainer.device)
+        rewards = (ids[:, 1:] == (ids[:, :-1] + 1) % NUMBERS).float()
+        logs = trainer(ids[:, :-1]).logits.float().log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
+        gap = logs - sampled
+        (-gap.exp() * (rewards - rewards.mean())).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        trainer.save_pretrained(folder)
+        sampler.collective_rpc("reload_weights")
+        curves["reward"].append(rewards.mean().item())
+        curves["mismatch"].append((gap.expm1() - gap).mean().item())
+        progress.set_postfix({label: curve[-1] for label, curve in curves.items()}, refresh=False)
+    return curves
+
+
+def plot(curves: dict[str, list[float]], image: Path) -> None:
+    figure, (left, right) = pyplot.subplots(1, 2, figsize=(10, 3.2), layout="constrained")
+    left.plot(curves["reward"], linewidth=1)
+    left.set(xlabel="step", ylabel="mean reward", ylim=(0, 1.02))
+    right.semilogy(curves["mismatch"], linewidth=1)
+    right.set(xlabel="step", ylabel="KL from sampler to trainer, nats")
+    figure.savefig(image, dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--recipe", choices=prime_kernels.RECIPES, default="nvfp4_a16")
+    parser.add_argument("--steps", type=int, default=80, help="default: %(default)s")
+    parser.add_argument("--image", type=Path, default=Path("rl_loop.png"), help="default: %(default)s")
+    arguments = parser.parse_args()
+    if arguments.steps < 1:
+        parser.error("--steps must be at least 1")
+    if not arguments.image.parent.is_dir():
+        parser.error(f"there is no folder {arguments.image.parent}")
+    if not torch.cuda.is_available():
+        raise SystemExit("vLLM's engine needs a GPU, and torch sees none.")
+    logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as folder:
+        curves = train(arguments.recipe, arguments.steps, folder)
+    plot(curves, arguments.image)
+    for label, curve in curves.items():
+        print(f"{label}: {curve[0]:.3g} at the first step, {curve[-1]:.3g} at the last")
+
+
+if __name__ == "__main__":
+    main()
