@@ -163,12 +163,14 @@ typedef struct {
   bool inf_is_nan;
 } PkMxfp8Recipe;
 
-// Null `groups.ends` mean weights: `groups.count` experts of `groups.rows` rows each. A form whose
-// `block_scales` are null is not written. The form along columns is stored transposed, in rows of
-// `transposed_width`. `up` is as in PkWeights.
+// Null `groups.ends` mean `groups.count` matrices of `groups.rows` rows each. Weights may come from `nvfp4`,
+// in place of `bf16`. A form whose `block_scales` are null is not written. The form along columns is stored
+// transposed, in rows of `transposed_width`. `up` is as in PkWeights.
 typedef struct {
   void* bf16;
   const void* up;
+  PkOperand nvfp4;
+  bool are_weights;
   PkGather gather;
   PkOperand along_rows;
   PkOperand along_columns;
@@ -251,7 +253,15 @@ typedef enum {
   PK_GELU,
   PK_GELU_TANH
 } PkActivationKind;
-typedef enum { PK_STORE, PK_ACTIVATE, PK_DIFFERENTIATE, PK_POINTWISE, PK_STORE_PARTIALS } PkEpilogueKind;
+typedef enum {
+  PK_STORE,
+  PK_ACTIVATE,
+  PK_DIFFERENTIATE,
+  PK_POINTWISE,
+  PK_STORE_PARTIALS,
+  PK_ACTIVATE_TO_MXFP8,
+  PK_DIFFERENTIATE_TO_MXFP8
+} PkEpilogueKind;
 
 // The parameters of two activations. A limit or a cap may be infinite.
 //
@@ -274,6 +284,14 @@ typedef struct {
   int32_t scale_rows;
 } PkBounded;
 
+// MXFP8 forms of an epilogue's outputs. Padding that no GEMM reads is not written.
+typedef struct {
+  PkOperand rows;  // of `out`, or in backward of `grad_hidden`
+  PkOperand grad_hidden_columns;
+  PkOperand out_columns;
+  int32_t transposed_width;
+} PkQuantized;
+
 // What a GEMM does with its result, beside storing it. H is 2 * width, or width if the activation has no
 // gate. Tensors are BF16 unless they say otherwise.
 //
@@ -282,6 +300,9 @@ typedef struct {
 //   PK_POINTWISE       the same for a dense layer, which is one group
 //   PK_DIFFERENTIATE   the GEMM's result, times each row's routing weight, is the activation's gradient
 //   PK_STORE_PARTIALS  writes the result in FP32, to PkGemm's `partials`
+//
+// The two that end in TO_MXFP8 write `quantized` in place of `out` and `grad_hidden`, under PK_REBASE_ALWAYS.
+// They take a gated activation, a width of whole spans, and no `bias` or `used`.
 typedef struct {
   PkEpilogueKind kind;
   PkActivationKind activation;
@@ -295,6 +316,7 @@ typedef struct {
   void* grad_hidden;  // [M, H]
   float* dots;        // [M, width / PK_DOT_VALUES, rounded up]: pieces of the GEMM's result times `used`
   PkBounded bounded;
+  PkQuantized quantized;
 } PkEpilogue;
 
 int pk_epilogue_rows(const PkEpilogue* epilogue, PkGroups groups, const void* result, int32_t grid,
@@ -335,7 +357,8 @@ typedef enum { PK_FORWARD, PK_INPUT_GRADIENT, PK_WEIGHT_GRADIENT, PK_TRANSPOSED_
 // `out` may be null.
 //
 // PK_STORE_PARTIALS is for the forward product of one group. A narrow kernel then cuts K into pieces of
-// `split_k`, and writes one matrix for each. The other kernels do not split, and take it only for plain FP8.
+// `split_k`, and writes one matrix for each. The other kernels take it only for plain FP8, which they do not
+// split, and for a weight gradient with null `ends`, whose groups are then pieces of `split_k` rows.
 //
 // Two fields are for Hopper's wide kernel alone. `in_halves` makes a weight gradient's `out`
 // [2, G, rows_per_group / 2, columns]. With a `tile_counter`, which is scratch memory, clusters claim their

@@ -5,6 +5,7 @@ Needs `pip install "prime-kernels[transformers,vllm]" matplotlib`.
 """
 
 import argparse
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,13 @@ from torch import Tensor
 from tqdm import trange
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging
-from vllm import LLM, SamplingParams
 
 import prime_kernels.transformers
 from prime_kernels.optim import AdamW
+
+# Each reload would log lines that bury the progress bar. vLLM reads this as it is imported.
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+from vllm import LLM, SamplingParams
 
 NUMBERS, SEQUENCES, LENGTH = 32, 64, 16
 MODEL = {
@@ -58,6 +62,7 @@ def train(recipe: str, steps: int, folder: str) -> dict[str, list[float]]:
     sampler = LLM(
         folder, quantization=name, enable_prefix_caching=False, skip_tokenizer_init=True, max_model_len=64,
         max_num_seqs=SEQUENCES, kv_cache_memory_bytes=1 << 27, gpu_memory_utilization=0.01,
+        use_tqdm_on_load=False,
     )  # fmt: skip
     curves: dict[str, list[float]] = {"reward": [], "mismatch": []}
     for _ in (progress := trange(steps, unit="step")):

@@ -76,7 +76,7 @@ impl Backend {
         matches!(self, Self::Gpu(..))
     }
 
-    /// Only a forward product of one group `may_split` its K, which changes bits.
+    /// Only a dense layer, which is one group of all the rows, `may_split` its K, which changes bits.
     pub fn plan(self, gemm: &Gemm, may_split: bool) -> Result<GemmPlan> {
         let Self::Gpu(gpu, path) = self else { return Ok(GemmPlan { splits: 1, ..GemmPlan::default() }) };
         let kernel = GemmKernel::choose(&gemm.shape, path, gpu.multiprocessors, may_split)?;
@@ -84,7 +84,7 @@ impl Backend {
             kernel: Some(kernel),
             decodes_a: kernel.decodes_a(&gemm.shape),
             fusion: kernel.fusion(gemm),
-            splits: kernel.splits(),
+            splits: kernel.splits(&gemm.shape, may_split),
             scratch_bytes: kernel.scratch_bytes(&gemm.shape, gpu.multiprocessors),
         })
     }

@@ -111,7 +111,8 @@ def count_ops(call):
 
 def count_weight_quantizations(call):
     result, counts = count_ops(call)
-    return result, sum(counts[f"prime_rl::quantize_{format}_weights"] for format in ("nvfp4", "mxfp8"))
+    names = "quantize_nvfp4_weights", "quantize_mxfp8_weights", "_requantize_weights"
+    return result, sum(counts[f"prime_rl::{name}"] for name in names)
 
 
 def assert_refused(call, arguments, cases):

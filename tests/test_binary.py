@@ -145,7 +145,7 @@ def test_no_stage_is_freed_while_it_is_being_read():
         # FP8's wide reads are of the rows' factors, which TMA never writes.
         reads = r"\bLDSM\b|\bLDS " if re.search(r"3Fp8[EI]", name) else r"\bLDSM?\b"
         # What this one reads after a stage's last multiply is of the next stage.
-        reads_ahead = "Nvfp4Gradient" in name
+        reads_ahead = "Nvfp4Gradient" in name or "OverlappedGradient" in name
         unread, unread_at_multiply, multiplying = set(), set(), False
         for text, control in re.findall(r"\*/\s+([^;*]+);\s+/\* 0x\w+ \*/\s+/\* (0x\w+) \*/", code):
             # An instruction names the counter that its result releases, and the counters that it waits for.

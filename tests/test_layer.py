@@ -199,6 +199,34 @@ def test_hoppers_fused_kernels_give_the_bits_of_the_separate_ones(
     assert_same_bits(fused, layer.step(recipe=recipe, exact=True))
 
 
+@pytest.mark.parametrize(
+    "options", [{"recipe": "mxfp8"}, {"recipe": "nvfp4_a16", "backward": "dequant_mxfp8"}], ids=str
+)
+@pytest.mark.parametrize("seed", range(8))
+def test_epilogues_that_write_mxfp8_give_the_bits_of_the_quantizers(device, seed, options, monkeypatch):
+    """With a bias, they write BF16."""
+    monkeypatch.setenv("PRIME_KERNELS_TILE", "wide")
+    rng, activation = random.Random(seed), list(EVERY_ACTIVATION)[seed]
+    tokens, inner = rng.choice([30, 300, 1100] if device.type == "cuda" else [30]), 128 * rng.randint(1, 3)
+    layer = Layer.random(device, tokens, 7, 3, 32 * rng.randint(1, 20), inner, activation)
+    layer.gradient.mul_(torch.randn(tokens, 1).mul(seed).exp2().to(device))
+    layer.gate_up.mul_(torch.randn(layer.gate_up.shape[1], 1).mul(seed / 3).exp2().to(device))
+    layer.topk_ids[::5, 0] = -1
+    zeros = layer.gate_up.new_zeros(layer.gate_up.shape[:2])
+    want = layer.but(gate_up_bias=zeros).step(**options)[:5]
+    assert_same_bits(layer.step(**options), want)
+    assert_same_bits(layer.forward(**options), want[0])
+
+
+def test_an_mxfp8_step_quantizes_only_the_tokens_and_the_weights(gpu, launches):
+    if backend(gpu) != "sm90":
+        pytest.skip("only Hopper fuses")
+    layer = Layer.random(gpu, 2000, 4, 2, 256, 256)
+    names = launches(lambda: layer.step(recipe="mxfp8"))
+    # `x` and its gradient, along rows and along columns; and each weight once.
+    assert sum("quantize_operand" in name for name in names) == 6
+
+
 def test_a_graph_can_be_kept_but_not_differentiated_twice(device):
     layer = Layer.random(device)
     x = layer.x.requires_grad_()

@@ -319,3 +319,29 @@ def test_wrong_arguments_are_refused_before_any_launch(device):
         ),
     ]
     assert_refused(linear, {"x": x, "weight": weight, "bias": bias}, cases)
+
+
+@pytest.mark.parametrize(("recipe", "exact"), [("bf16", False), ("mxfp8", False), ("mxfp8", True)])
+@pytest.mark.parametrize(("rows", "k", "columns"), [(2049, 32, 8), (9000, 288, 328), (300_000, 32, 72)])
+def test_the_weight_gradient_of_many_rows_is_rounded_once_and_repeatable(
+    device, rows, k, columns, recipe, exact
+):
+    x, gradient = torch.randn(rows, k).bfloat16(), torch.randn(rows, columns).bfloat16()
+    weight = torch.randn(columns, k).bfloat16().to(device).requires_grad_()
+    got, again = (
+        torch.autograd.grad(
+            linear(x.to(device), weight, recipe=recipe, exact=exact), weight, gradient.to(device)
+        )[0]
+        for _ in range(2)
+    )
+    x, gradient = (own.double() if recipe == "bf16" else round_to_mxfp8(own, 0) for own in (x, gradient))
+    assert relative_error(got, gradient.T @ x) < (2.2e-3 if recipe == "mxfp8" and not exact else 1.9e-3)
+    assert_same_bits(again, got)
+
+
+def test_the_weight_gradient_of_2_to_the_24_rows_of_one_sign(gpu):
+    x, gradient = torch.rand(2, 1 << 24, 32, device=gpu, dtype=torch.bfloat16)
+    weight = torch.ones(32, 32, dtype=torch.bfloat16, device=gpu, requires_grad=True)
+    linear(x, weight, recipe="bf16").backward(gradient)
+    want = sum(a.double().T @ b.double() for a, b in zip(gradient.chunk(64), x.chunk(64), strict=True))
+    assert relative_error(weight.grad, want) < 3e-3

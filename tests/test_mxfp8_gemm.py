@@ -114,8 +114,10 @@ def test_weights_quantized_before_give_the_same_bits(device, exact, outliers):
     )
 
 
-def test_the_raw_ops_give_the_same_bits_however_their_operands_were_rebased(device):
-    problem = add_outliers(Problem.random(device, k=416, columns=296), 3e5)
+@pytest.mark.parametrize("outliers", [1, 40, 3000, 3e5])
+def test_the_raw_ops_take_operands_however_they_were_rebased(device, outliers):
+    """Spans that were never rebased join no slab, and so keep a few low bits more."""
+    problem = add_outliers(Problem.random(device, k=416, columns=296), outliers)
     want, offsets = problem.step(gemm), problem.offsets
     for rebase in ("never", "lossless", "gemm"):
         x, g = (
@@ -128,7 +130,21 @@ def test_the_raw_ops_give_the_same_bits_however_their_operands_were_rebased(devi
             ops.grouped_mxfp8_gemm(g[0], w[2].mT, g[1], w[3], offsets),
             ops.grouped_mxfp8_weight_gradient(g[2], x[2], g[3], x[3], offsets).mT,
         )
-        assert_same_bits(got, want)
+        if rebase != "never":
+            assert_same_bits(got, want)
+        wanted = mxfp8_step(problem.gradient, problem.matrix, problem.weight, offsets)
+        for own, exact in zip(got, wanted, strict=True) if outliers <= 3000 else ():
+            assert_mxfp8_product(own, exact, False)
+
+
+@pytest.mark.parametrize("size", [2**-5, 2**-7, 2**-20])
+def test_a_small_column_beside_large_ones_is_as_accurate(device, size):
+    """Its zeros and its round values could move to the slab's scale, and must not take the others along."""
+    problem = Problem.random(device, [300], 512, 64)
+    problem.weight[:, :, 5] *= size
+    problem.weight[:, :32, 5] = 0
+    want = mxfp8_step(problem.gradient, problem.matrix, problem.weight, problem.offsets)[0]
+    assert relative_error(gemm(problem.matrix, problem.weight, problem.offsets)[:, 5], want[:, 5]) < 3e-3
 
 
 def test_activations_are_saved_quantized(device):

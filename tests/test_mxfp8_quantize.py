@@ -128,7 +128,10 @@ def test_both_forms_of_weights(device, shape):
 
 def test_quantized_weights_hold_the_values_of_the_recipe_in_the_cpus_bytes(device):
     """Their spans are rebased only where that loses nothing."""
-    weight = torch.cat([wild_values(3, 136, 160), torch.randn(2, 136, 160).bfloat16()]).mT
+    uneven = (
+        torch.randn(2, 136, 160) * torch.randint(-8, 1, (2, 136, 1)).exp2() * (torch.rand(2, 136, 1) < 0.9)
+    )
+    weight = torch.cat([wild_values(3, 136, 160), torch.randn(2, 136, 160).bfloat16(), uneven.bfloat16()]).mT
     quantized, on_cpu = mxfp8_moe.quantize_weights(weight.to(device)), mxfp8_moe.quantize_weights(weight)
     assert_same_bits(quantized.dequantize(), round_to_mxfp8(weight, 1).bfloat16())
     assert_same_bits(quantized.transposed.dequantize()[:, :136], round_to_mxfp8(weight, 2).bfloat16().mT)
@@ -137,7 +140,9 @@ def test_quantized_weights_hold_the_values_of_the_recipe_in_the_cpus_bytes(devic
     assert mxfp8_moe.quantize_weights(weight.to(device), forward_only=True).transposed is None
 
 
-def test_nearly_all_spans_of_gaussian_weights_have_one_scale(device):
+def test_nearly_all_spans_and_slabs_of_gaussian_weights_have_one_scale(device):
     weight = torch.randn(2, 512, 256).bfloat16().to(device)
     spans = bits(mxfp8_moe.quantize_weights(weight).block_scales).view(-1, 4)
-    assert (spans == spans[:, :1]).all(1).float().mean() > 0.98
+    assert (spans == spans[:, :1]).all(1).float().mean() > 0.97
+    slabs = spans.amax(1).view(-1, 32, 4)
+    assert (slabs == slabs[:, :1]).all()

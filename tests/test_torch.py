@@ -53,7 +53,7 @@ def layer_arguments(device):
     offsets, slots, tokens, positions = ops._sort_slots(layer.topk_ids, len(layer.down))
     x, gate_up, down = (("bf16", [tensor]) for tensor in (layer.x, layer.gate_up.mT, layer.down.mT))
     options = offsets, tokens, layer.gate_up_bias, "swiglu", False
-    activated, hidden = ops._gather_activate(*x, *gate_up, *options, True)
+    activated, hidden = ops._gather_activate(*x, *gate_up, *options, True, False)
     second = "bf16", [activated], *down, True, offsets, False, None
     rows = ops._multiply(*second)
     frozen = "nvfp4", list(ops.quantize_nvfp4_weights(layer.down))
@@ -72,15 +72,16 @@ def layer_arguments(device):
         "_infer": (*x, *gate_up, *down, *routed, "bf16", False, "prime", False),
         "_multiply": second,
         "_dequantize_weights": frozen,
-        "_gather_activate": (*x, *gate_up, *options, True),
-        "_gather_differentiate": backward,
+        "_requantize_weights": (*frozen, False),
+        "_gather_activate": (*x, *gate_up, *options, True, True),
+        "_gather_differentiate": (*backward, True),
         "_activate": (hidden, offsets, layer.gate_up_bias, "swiglu"),
         "_differentiate": (activated, offsets, layer.gate_up_bias, "swiglu", *saved),
-        "_weight_gradient": ("bf16", [activated], [layer.x], offsets, tokens, True, False, True),
+        "_weight_gradient": ("bf16", [activated], [layer.x], offsets, tokens, True, False, True, False),
         "_quantize_gathered_columns": (layer.x, offsets, tokens, False),
         "_combine": (rows, positions, offsets, layer.down_bias, layer.topk_weights),
         "_sum_dots": (
-            ops._gather_differentiate(*backward)[2],
+            ops._gather_differentiate(*backward, False)[2],
             positions,
             offsets,
             layer.down_bias,

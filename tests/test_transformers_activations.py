@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import relative_error
 
-transformers = pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers", "5.27")
 
 from models import COMMON, SHARED  # noqa: E402
 
@@ -22,6 +22,7 @@ FAMILIES = {
         "mlp_layer_types": ["sparse"] * 2,
         "swiglu_limits": [0.5, 0.25],
         "num_experts_per_tok": 4,
+        "sliding_window": 16,
     },
     "inkling2_text": {"mlp_gate_softcap": 0.5, "mlp_up_softcap": 0.75},
 }
@@ -49,11 +50,9 @@ def step(kind, device, implementation, **changes):
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_forward_and_backward_against_eager(device, kind):
-    if kind not in transformers.CONFIG_MAPPING:
-        pytest.skip("needs a later transformers")
     want, got = step(kind, device, "eager"), step(kind, device, "prime_bf16")
     unlimited = step(kind, device, "eager", swiglu_limit=99.0, swiglu_limits=[0, 0], mlp_gate_softcap=99.0)
     assert len(want) >= 4
-    # A gate that rounds to the limit has its gradient on one side only.
-    assert relative_error(got[0], want[0]) < 0.015 and max(map(relative_error, got, want)) < 0.08
+    # Eager rounds before it clamps, so a value beside the limit can have its gradient on one side only.
+    assert relative_error(got[0], want[0]) < 0.015 and max(map(relative_error, got, want)) < 0.12
     assert max(map(relative_error, unlimited, want)) > 0.4

@@ -15,6 +15,14 @@ constexpr int kBlock = 32;
 constexpr int kSpanBlocks = scale_layout::kTileBlocks;
 constexpr int kSpan = kSpanBlocks * kBlock;
 
+// A slab is the same span of 32 rows of a GEMM's B. A span joins its slab, and is rebased to the slab's
+// largest scale, if its own is at most kSlabReach below that, and one of its blocks loses nothing by it.
+constexpr int kSlabRows = 32;
+constexpr int kSlabReach = 6;
+// A block that is halved more often counts as losing something, unless it is all zeros. Up to here, FP16 is
+// exact.
+constexpr int kMostExactHalvings = 15;
+
 // See nvfp4::Codec.
 struct Codec {
   static constexpr int kBlock = mxfp8::kBlock;

@@ -48,6 +48,16 @@ __device__ __forceinline__ uint32_t dequantize_pair(uint32_t pair, float2 scales
   return bf16x2::pack(__fmul_rn(bf16x2::low(values), scales.x), __fmul_rn(bf16x2::high(values), scales.y));
 }
 
+// Eight BF16 values: code * (block scale * global scale), rounded once.
+__device__ __forceinline__ uint4 dequantize_word(uint32_t codes, uint32_t scale_byte, float global_scale) {
+  const float scale = combined_scale(scale_byte, global_scale);
+  uint32_t pairs[4];
+  e2m1::decode(codes, pairs);
+#pragma unroll
+  for (uint32_t& pair : pairs) pair = dequantize_pair(pair, {scale, scale});
+  return {pairs[0], pairs[1], pairs[2], pairs[3]};
+}
+
 // `rows` is the number of rows in an expert.
 __device__ __forceinline__ float weight_global_scale(const PkOperand& weight, int expert, int row, int rows) {
   return __ldg(weight.global_scales + (weight.per_row_global_scales ? expert * rows + row : expert));

@@ -4,7 +4,7 @@
 #include "common/launch.cuh"
 #include "common/values.cuh"
 #include "dense/adamw_arithmetic.cuh"
-#include "quantize/mxfp8_blocks.cuh"
+#include "quantize/mxfp8_slabs.cuh"
 
 namespace prime_kernels::dense {
 namespace {
@@ -13,20 +13,35 @@ constexpr int kThreads = PK_QUANTIZE_THREADS, kWarps = kThreads / kWarpSize;
 constexpr int kRun = mxfp8::kSpan / kWarpSize;
 constexpr int kSpansPerWarp = PK_ADAMW_BLOCK_SPANS / kWarps;
 
-// One lane's values of a span. With an MXFP8 copy, each row starts a new span.
+static_assert(PK_ADAMW_BLOCK_SPANS == mxfp8::kSlabRows);
+
+// One lane's values of a span.
 struct Place {
   int64_t index, end;
-  uint32_t row, column;
+};
 
-  __device__ Place(const PkAdamWTensor& tensor, uint32_t span) {
-    if (!tensor.block_scales) {
-      index = int64_t(span) * mxfp8::kSpan + lane_index() * kRun, end = tensor.count;
-      return;
-    }
-    const uint32_t row_spans = ceil_div(tensor.width, mxfp8::kSpan);
-    row = span / row_spans, column = span % row_spans * mxfp8::kSpan + lane_index() * kRun;
-    index = int64_t(row) * tensor.width + column;
-    end = column < tensor.width ? tensor.count : 0;
+// A thread block's spans. They are consecutive, or with an MXFP8 copy one slab.
+struct Spans {
+  int64_t first;
+  int stride = mxfp8::kSpan, count = PK_ADAMW_BLOCK_SPANS, length = mxfp8::kSpan;
+  int64_t scales = 0;
+
+  __device__ Spans(const PkAdamWTensor& tensor, uint32_t block) {
+    first = int64_t(block) * count * stride;
+    if (!tensor.block_scales) return;
+    const uint32_t across = ceil_div(tensor.width, mxfp8::kSpan), down = ceil_div(tensor.rows, count);
+    const uint32_t matrix = block / across / down, row = block / across % down * count,
+                   column = block % across * mxfp8::kSpan;
+    first = int64_t(matrix * tensor.rows + row) * tensor.width + column;
+    scales = scale_layout::row_offset(matrix * scale_layout::padded_rows(tensor.rows) + row,
+                                      tensor.width / mxfp8::kBlock) +
+             scale_layout::block_offset(column / mxfp8::kBlock);
+    stride = tensor.width, count = tensor.rows - row, length = tensor.width - column;
+  }
+
+  __device__ Place place(const PkAdamWTensor& tensor, int span) const {
+    const int own = lane_index() * kRun;
+    return {first + (span * stride + own), span < count && own < length ? tensor.count : 0};
   }
 };
 
@@ -66,8 +81,13 @@ class Update {
     }
     weight_ = arithmetic.template round<kWeight>(weights, Role::kWeight, place.index);
     write(weight_, tensor.weight, place);
-    if (tensor.block_scales) return copy_to_mxfp8(tensor, place);
-    if (tensor.codes) copy_to_fp8(tensor, place, amax);
+    if (tensor.codes && !tensor.block_scales) copy_to_fp8(tensor, place, amax);
+  }
+
+  // The new weights in BF16, which is what the quantizers would be given.
+  __device__ __forceinline__ uint2 rounded() const {
+    const auto values = Values<PK_FLOAT_BF16, kRun>::round({weight_[0], weight_[1], weight_[2], weight_[3]});
+    return {values.words[0], values.words[1]};
   }
 
  private:
@@ -105,33 +125,52 @@ class Update {
     write(Codes::round(scaled), tensor.codes, place);
   }
 
-  // Quantizes the weights after rounding them to BF16, which is what the quantizers would be given.
-  __device__ __forceinline__ void copy_to_mxfp8(const PkAdamWTensor& tensor, const Place& place) const {
-    const auto rounded = Values<PK_FLOAT_BF16, kRun>::round({weight_[0], weight_[1], weight_[2], weight_[3]});
-    Codes codes;
-    const uint32_t scale = mxfp8::quantize(codes.words, rounded.words, {PK_REBASE_LOSSLESS, true});
-    write(codes, tensor.codes, place);
-    if (place.index >= place.end || place.column % mxfp8::kBlock != 0) return;
-    const uint32_t scale_row =
-        place.row / tensor.rows * scale_layout::padded_rows(tensor.rows) + place.row % tensor.rows;
-    tensor.block_scales[scale_layout::row_offset(scale_row, tensor.width / mxfp8::kBlock) +
-                        scale_layout::block_offset(place.column / mxfp8::kBlock)] = scale;
-  }
-
   Weights weight_;
   Values<kGradient, kRun> gradient_;
   Moments mean_, square_;
 };
 
+// The whole thread block calls this. The slab goes through shared memory, to give a lane a whole block.
+template <class Update>
+__device__ __forceinline__ void copy_to_mxfp8(const PkAdamWTensor& tensor, const Spans& spans,
+                                              const Update (&updates)[kSpansPerWarp]) {
+  using namespace mxfp8;
+  __shared__ uint4 slab[kSlabRows][kSpanChunks];
+  __shared__ SlabTop top;
+#pragma unroll
+  for (int i = 0; i < kSpansPerWarp; ++i) {
+    const int row = threadIdx.x / kWarpSize * kSpansPerWarp + i;
+    reinterpret_cast<uint2*>(&slab[row][swizzled_chunk(row, lane_index() / 2)])[lane_index() % 2] =
+        updates[i].rounded();
+  }
+  __syncthreads();
+  if (threadIdx.x >= kSlabThreads) return;
+  const int row = threadIdx.x / kSpanBlocks, blocks = row < spans.count ? spans.length / kBlock : 0;
+  Block block;
+  block.read_row(row, [&](int own_row, int chunk) { return &slab[own_row][chunk]; });
+  const BlockQuantizer quantizer(block, true);
+  const BlockCodes codes =
+      quantizer.in_slab(top.find(quantizer.scale(), 0, 0), own_block() < blocks, PK_REBASE_LOSSLESS);
+  const SpanTarget target{static_cast<uint8_t*>(tensor.codes) + spans.first,
+                          tensor.block_scales + spans.scales, spans.stride};
+  target.store_codes(row, codes, blocks);
+  if (own_block() < blocks) target.store_scale(row, codes.scale);
+}
+
 template <class Arithmetic, class Update, int kSpans>
 __device__ __forceinline__ void update_spans(const PkAdamWTensor& tensor, const PkAdamWOptions& options,
-                                             uint32_t first, Amax& amax) {
+                                             const Spans& spans, int first, Amax& amax) {
   Update updates[kSpans];
 #pragma unroll
-  for (int i = 0; i < kSpans; ++i) updates[i].load(tensor, {tensor, first + i});
+  for (int i = 0; i < kSpans; ++i) updates[i].load(tensor, spans.place(tensor, first + i));
   const Arithmetic arithmetic(options, tensor);
 #pragma unroll
-  for (int i = 0; i < kSpans; ++i) updates[i].apply(tensor, {tensor, first + i}, options, arithmetic, amax);
+  for (int i = 0; i < kSpans; ++i)
+    updates[i].apply(tensor, spans.place(tensor, first + i), options, arithmetic, amax);
+  // Rows of whole blocks are never ragged.
+  if constexpr (kSpans == kSpansPerWarp) {
+    if (tensor.block_scales) copy_to_mxfp8(tensor, spans, updates);
+  }
 }
 
 // With 16-bit tensors alone, it takes four thread blocks to keep enough bytes in flight.
@@ -146,16 +185,17 @@ __global__ __launch_bounds__(kThreads, (kResidentBlocks<kWeight, kGradient, kMom
     if (job.first_blocks[own + span / 2] <= blockIdx.x) own += span / 2;
   }
   const PkAdamWTensor& tensor = job.tensors[own];
-  const uint32_t first = ((blockIdx.x - job.first_blocks[own]) * kWarps + warp_index()) * kSpansPerWarp;
+  const Spans spans(tensor, blockIdx.x - job.first_blocks[own]);
+  const int first = warp_index() * kSpansPerWarp;
   Amax amax;
-  if (tensor.count % kRun == 0 || int64_t(first + kSpansPerWarp) * mxfp8::kSpan <= tensor.count) {
+  if (tensor.count % kRun == 0 || spans.first + (first + kSpansPerWarp) * mxfp8::kSpan <= tensor.count) {
     update_spans<Arithmetic, Update<Arithmetic, kWeight, kGradient, kMoment, false>, kSpansPerWarp>(
-        tensor, job.options, first, amax);
+        tensor, job.options, spans, first, amax);
   } else {
 #pragma unroll 1
     for (int i = 0; i < kSpansPerWarp; ++i)
-      update_spans<Arithmetic, Update<Arithmetic, kWeight, kGradient, kMoment, true>, 1>(tensor, job.options,
-                                                                                         first + i, amax);
+      update_spans<Arithmetic, Update<Arithmetic, kWeight, kGradient, kMoment, true>, 1>(
+          tensor, job.options, spans, first + i, amax);
   }
   amax.add_to(tensor.amax);
 }

@@ -74,7 +74,7 @@ using ByteScaling = std::conditional_t<(Codec::kBlock > 0), Unscaled, Fp8Scales>
 
 // Where the FP32 partials of a tile's `row` go, for this thread block's split.
 __device__ __forceinline__ float* partials_row(const PkGemm& gemm, const Tile& tile, int row) {
-  return gemm.partials + (int64_t(blockIdx.y) * gemm.groups.rows + tile.row + row) * gemm.columns;
+  return gemm.partials + (int64_t(blockIdx.y) * gemm.groups.rows + tile.out_row + row) * gemm.columns;
 }
 
 // Stores the partials of `row` and the next row in one column, skipping what lies past the end.

@@ -58,7 +58,7 @@ class TileScheduler {
   __device__ int count() const {
     int tiles = 0;
     for (int group = lane_index(); group < gemm_.groups.count; group += kWarpSize)
-      tiles += tiles_of(group_rows(gemm_.groups, group));
+      tiles += tiles_of(range_of(group));
     return __reduce_add_sync(kWholeWarp, tiles);
   }
 
@@ -110,6 +110,11 @@ class TileScheduler {
 
   __device__ int column_tiles() const { return ceil_div(gemm_.columns, kColumns) << in_halves(); }
 
+  __device__ RowRange range_of(int group) const {
+    if (!kRaggedK || !gemm_.partials || group >= gemm_.groups.count) return group_rows(gemm_.groups, group);
+    return {group * gemm_.split_k, min((group + 1) * gemm_.split_k, gemm_.groups.rows)};
+  }
+
   __device__ int output_rows(RowRange range) const {
     return kRaggedK ? gemm_.rows_per_group >> in_halves() : range.size();
   }
@@ -120,7 +125,7 @@ class TileScheduler {
 
   __device__ void slide_window() {
     const int group = next_window_ + lane_index();
-    range_ = group_rows(gemm_.groups, group);
+    range_ = range_of(group);
     const int tiles = group < gemm_.groups.count ? tiles_of(range_) : 0;
     tiles_end_ = last_lane(tiles_end_) + warp_inclusive_sum(tiles);
     scale_rows_end_ =

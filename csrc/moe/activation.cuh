@@ -181,12 +181,15 @@ struct Saved {
   }
 };
 
-// Whole warps call this. Each run of kDotLanes lanes has consecutive columns of one row. Only lanes that are
-// `live` write.
+// Eight values of each output of the derivative, and their share of a dot product.
+struct Derivatives {
+  Vector grad_gate, grad_up, weighted;
+  float dot;
+};
+
 template <PkActivationKind kKind>
-__device__ __forceinline__ void differentiate(const PkEpilogue& epilogue, int row, int column, bool live,
-                                              const Vector& gradient, const Saved& saved,
-                                              const GateAndUp& bias) {
+__device__ __forceinline__ Derivatives derivatives(const PkEpilogue& epilogue, const Vector& gradient,
+                                                   const Saved& saved, bool has_used, const GateAndUp& bias) {
   float values[kVectorValues], grad_gate[kVectorValues], grad_up[kVectorValues];
 #pragma unroll
   for (int i = 0; i < kVectorValues; ++i) {
@@ -196,19 +199,29 @@ __device__ __forceinline__ void differentiate(const PkEpilogue& epilogue, int ro
     grad_gate[i] = __fmul_rn(weighted, evaluated.d_gate);
     grad_up[i] = __fmul_rn(weighted, evaluated.d_up);
   }
-  const Vector used = epilogue.used ? saved.used : Vector::round(values);
+  const Vector used = has_used ? saved.used : Vector::round(values);
   float dot = 0.f;
 #pragma unroll
   for (int i = 0; i < kVectorValues; ++i) {
     dot = __fmaf_rn(gradient[i], used[i], dot);
     values[i] = __fmul_rn(used[i], saved.weight);
   }
-  dot = sum_among_lanes<kDotLanes>(live ? dot : 0.f);
+  return {Vector::round(grad_gate), Vector::round(grad_up), Vector::round(values), dot};
+}
+
+// Whole warps call this. Each run of kDotLanes lanes has consecutive columns of one row. Only lanes that are
+// `live` write.
+template <PkActivationKind kKind>
+__device__ __forceinline__ void differentiate(const PkEpilogue& epilogue, int row, int column, bool live,
+                                              const Vector& gradient, const Saved& saved,
+                                              const GateAndUp& bias) {
+  const Derivatives own = derivatives<kKind>(epilogue, gradient, saved, epilogue.used, bias);
+  const float dot = sum_among_lanes<kDotLanes>(live ? own.dot : 0.f);
   if (!live) return;
   const int64_t index = int64_t(row) * hidden_width(epilogue) + column;
-  Vector::round(grad_gate).store(epilogue.grad_hidden, index);
-  if (is_gated(kKind)) Vector::round(grad_up).store(epilogue.grad_hidden, index + epilogue.width);
-  Vector::round(values).store(epilogue.out, int64_t(row) * epilogue.width + column);
+  own.grad_gate.store(epilogue.grad_hidden, index);
+  if (is_gated(kKind)) own.grad_up.store(epilogue.grad_hidden, index + epilogue.width);
+  own.weighted.store(epilogue.out, int64_t(row) * epilogue.width + column);
   if (lane_index() % kDotLanes == 0)
     epilogue.dots[int64_t(row) * dots_per_row(epilogue) + column / PK_DOT_VALUES] = dot;
 }

@@ -12,19 +12,13 @@ constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kWordValues = 8;
 constexpr int kWordsInFlight = 4;
 
-// code * (block scale * global scale), rounded once.
 struct Nvfp4Values {
   using Codec = nvfp4::Codec;
 
   float global_scale;
 
   __device__ __forceinline__ uint4 operator()(uint32_t codes, uint32_t scale_byte) const {
-    const float scale = nvfp4::combined_scale(scale_byte, global_scale);
-    uint32_t pairs[4];
-    e2m1::decode(codes, pairs);
-#pragma unroll
-    for (uint32_t& pair : pairs) pair = nvfp4::dequantize_pair(pair, {scale, scale});
-    return {pairs[0], pairs[1], pairs[2], pairs[3]};
+    return nvfp4::dequantize_word(codes, scale_byte, global_scale);
   }
 };
 

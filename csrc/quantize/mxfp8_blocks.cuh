@@ -22,6 +22,7 @@ __device__ __forceinline__ void rebase(uint32_t (&codes)[kWords], uint32_t& scal
 #pragma unroll
   for (int i = 0; i < kWords; ++i) lowered[i] = e4m3::halve(codes[i], top - scale);
   if (mode == PK_REBASE_LOSSLESS) {
+    refused |= scale != 0 && top - scale > kMostExactHalvings;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) refused |= !e4m3::is_halved_exactly(codes[i], top - scale, lowered[i]);
     refused =
@@ -33,14 +34,20 @@ __device__ __forceinline__ void rebase(uint32_t (&codes)[kWords], uint32_t& scal
   scale = top;
 }
 
+// From the FP32 bits of a block's largest magnitude.
+__device__ __forceinline__ uint32_t block_scale(uint32_t largest, bool inf_is_nan) {
+  const uint32_t scale = e8m0::for_largest(largest);
+  // Only Inf gives the largest finite scale.
+  return inf_is_nan && scale == e8m0::kNan - 1 ? e8m0::kNan : scale;
+}
+
 // Takes BF16 pairs, and returns the block's scale.
 template <int kWords>
 __device__ __forceinline__ uint32_t quantize(uint32_t (&codes)[kWords], const uint32_t (&pairs)[2 * kWords],
                                              const PkMxfp8Recipe& recipe) {
   const float largest = bf16x2::largest_magnitude<bf16x2::Nan::kKeep>(pairs);
-  uint32_t scale = e8m0::for_largest(largest_among_lanes<kBlock / (4 * kWords)>(__float_as_uint(largest)));
-  // Only Inf gives the largest finite scale.
-  if (recipe.inf_is_nan && scale == e8m0::kNan - 1) scale = e8m0::kNan;
+  uint32_t scale =
+      block_scale(largest_among_lanes<kBlock / (4 * kWords)>(__float_as_uint(largest)), recipe.inf_is_nan);
   const float factor = e8m0::encode_factor(scale);
 #pragma unroll
   for (int i = 0; i < kWords; ++i) {

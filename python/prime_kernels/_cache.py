@@ -57,11 +57,8 @@ def _store(cache: WeightCache, purpose: object, recipe: Recipe, weights: tuple[W
 def _missing_forms(recipe: Recipe, weight: Weight) -> _Forms:
     if recipe.forward.b.name == Bf16.name:
         return None, None
-    rows = weight.along_k(recipe)
-    return (
-        rows if weight.rows is None else None,
-        weight.along_n(recipe, rows) if weight.columns is None else None,
-    )
+    filled = weight.with_forms(recipe)
+    return filled.rows if weight.rows is None else None, filled.columns if weight.columns is None else None
 
 
 def _describe(shapes: list[tuple[int, ...]], device: str, *options: object) -> str:

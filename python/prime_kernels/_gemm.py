@@ -47,19 +47,27 @@ class Weight(NamedTuple):
         assert self.original is not None
         return recipe.forward.b.quantize_weight(self.original, self.up)
 
-    def along_n(self, recipe: Recipe, rows: Operand) -> Operand | None:
-        """What the backward pass would make, if its input gradient needs a form of its own."""
-        if self.columns is not None or recipe.input_gradient.b.name == Bf16.name:
-            return self.columns
-        return weight_along_n(recipe, to_save(recipe, self.unquantized(), rows))
+    def with_forms(self, recipe: Recipe) -> "Weight":
+        """With every form that the forward and the input gradient read."""
+        rows, columns = self._from_one_read(recipe)
+        if columns is None and recipe.input_gradient.b.name != Bf16.name:
+            columns = weight_along_n(recipe, to_save(recipe, self.unquantized(), rows))
+        return self._replace(rows=rows, columns=columns)
 
     def for_training(self, recipe: Recipe, saves: bool) -> tuple[Operand, Operand | None]:
         """The forward's operand, and if it `saves`, what the input gradient needs.
 
-        A missing form along N waits for the backward pass, since the original costs no memory to keep.
+        A form along N that would take a read of its own waits for the backward pass.
         """
-        rows = self.along_k(recipe)
-        return rows, to_save(recipe, self.unquantized(), rows, self.columns) if saves else None
+        if not saves:
+            return self.along_k(recipe), None
+        rows, columns = self._from_one_read(recipe)
+        return rows, to_save(recipe, self.unquantized(), rows, columns)
+
+    def _from_one_read(self, recipe: Recipe) -> tuple[Operand, Operand | None]:
+        if self.original is None or self.rows is not None or self.columns is not None:
+            return self.along_k(recipe), self.columns
+        return recipe.forward.b.quantize_weight_both(self.original, self.up)
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
@@ -126,29 +134,32 @@ def restore(ctx: Any, tensors: list[Any]) -> tuple[list[Any], list[Any]]:
 
 def backward(
     recipe: Recipe,
-    gradient: Tensor,
-    x: Operand | None,
-    weight: Operand | None,
+    inputs: list[Any],
     offsets: Tensor,
     tokens: Tensor | None = None,
     combine: Callable[[Tensor], Tensor] | None = None,
     in_halves: bool = False,
+    is_dense: bool = False,
 ) -> tuple[Tensor | None, Tensor | None]:
     """The gradients of `x` and of the weight `[E, N, K]`. Each is None unless the other's operand was saved.
 
-    If `tokens` gathered the rows of `x`, `combine` sums the gradients of each token's rows. `in_halves` makes
-    the weight's `[2, E, N / 2, K]`. Each large tensor is freed before the next is made.
+    `inputs` are the output's gradient and those two operands. It empties the list, so that each large tensor
+    is freed before the next is made. If `tokens` gathered the rows of `x`, `combine` sums the gradients of
+    each token's rows. The two flags are `GradientFormat.weight_gradient`'s.
     """
+    gradient, x, weight = inputs
+    inputs.clear()
     rows, columns = _quantize_gradient(
         gradient,
         offsets,
         None if weight is None else recipe.input_gradient.a,
         None if x is None else recipe.weight_gradient.a,
     )
+    del gradient
     grad_x = grad_weight = None
     if weight is not None and rows is not None:
         grad_x = recipe.input_gradient.b.input_gradient(rows, weight_along_n(recipe, weight), offsets)
-        del rows
+        del rows, weight
         grad_x = grad_x if combine is None else combine(grad_x)
     if x is not None and columns is not None:
         format = recipe.weight_gradient.b
@@ -156,7 +167,7 @@ def backward(
             x = format.quantize_columns(
                 dequantize_rows(x, offsets if tokens is None else None), offsets, tokens
             )
-        grad_weight = format.weight_gradient(columns, x, offsets, in_halves)
+        grad_weight = format.weight_gradient(columns, x, offsets, in_halves, is_dense)
     return grad_x, grad_weight
 
 
@@ -166,8 +177,14 @@ def weight_along_n(recipe: Recipe, saved: Operand) -> Operand:
 
 
 def _quantize_gradient(
-    gradient: Tensor, offsets: Tensor, rows: ActivationFormat | None, columns: GradientFormat | None
+    gradient: Tensor | tuple[Operand, Operand],
+    offsets: Tensor,
+    rows: ActivationFormat | None,
+    columns: GradientFormat | None,
 ) -> tuple[Operand | None, Operand | None]:
+    # An epilogue may have made both forms.
+    if not isinstance(gradient, Tensor):
+        return gradient
     if rows is not None and columns is not None and rows.name == columns.name:
         return columns.quantize_both(gradient, offsets)
     return (

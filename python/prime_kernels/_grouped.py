@@ -116,4 +116,4 @@ class _GroupedGemm(torch.autograd.Function):
     def backward(ctx: Any, saved: list[Any], gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (offsets,) = _gemm.restore(ctx, saved)
         offsets = guard_compiled(offsets, gradient)
-        return *_gemm.backward(ctx.recipe, gradient.contiguous(), x, weight, offsets), None, None, None
+        return *_gemm.backward(ctx.recipe, [gradient.contiguous(), x, weight], offsets), None, None, None

@@ -1,12 +1,14 @@
 //! The MXFP8 quantizers.
 
+use std::ops::Range;
+
 use half::bf16;
 use rayon::prelude::*;
 
 use super::groups::Group;
 use super::packed::{Band, PackedMut};
 use crate::format::float::Value;
-use crate::format::mxfp8::{BLOCK, Recipe, SPAN, quantize_block, quantize_span};
+use crate::format::mxfp8::{BLOCK, Rebase, Recipe, SLAB_ROWS, SPAN, quantize_block, rebase_span};
 use crate::format::scale_layout::{self, TILE_BLOCKS};
 use crate::format::{e4m3, e8m0};
 use crate::problem::{Layout, Rows};
@@ -33,6 +35,14 @@ pub fn quantize_along_rows(groups: &[Group], values: &[bf16], recipe: Recipe, ou
                 write_span(&mut band, layout, [own_row, span * SPAN], values.iter(), recipe);
             }
         }
+        // A row of activations must not depend on its neighbours.
+        rebase(
+            &mut band,
+            layout,
+            0..layout.width,
+            recipe.rebase,
+            matches!(layout.rows, Rows::Experts { .. }),
+        );
     });
 }
 
@@ -58,6 +68,7 @@ pub fn quantize_along_columns(
                     write_span(&mut band, layout, [own_row, start + span * SPAN], column, recipe);
                 }
             }
+            rebase(&mut band, layout, start..start + group.rows.len(), recipe.rebase, true);
         }
     });
 }
@@ -72,7 +83,45 @@ fn write_span<'a>(
     let blocks = values.len().div_ceil(BLOCK);
     let mut padded = [[0.; BLOCK]; TILE_BLOCKS];
     padded.as_flattened_mut().iter_mut().zip(values).for_each(|(wide, value)| *wide = value.widen());
+    let (scales, codes) = span_of(band, layout, [own_row, first], blocks);
+    for ((values, scale), codes) in padded.iter().zip(scales).zip(codes) {
+        (*scale, *codes) = quantize_block(values, recipe.inf_is_nan);
+    }
+}
+
+/// Rebases these `values` of each of the band's rows.
+fn rebase(band: &mut Band, layout: Layout, values: Range<usize>, rebase: Rebase, in_slabs: bool) {
+    let rows = band.rows.len();
+    for (slab, first) in (0..rows)
+        .step_by(SLAB_ROWS)
+        .flat_map(|slab| values.clone().step_by(SPAN).map(move |first| (slab, first)))
+    {
+        let (own_rows, blocks) =
+            (slab..rows.min(slab + SLAB_ROWS), (values.end - first).min(SPAN).div_ceil(BLOCK));
+        let tops = own_rows.clone().filter_map(|row| {
+            span_of(band, layout, [row, first], blocks)
+                .0
+                .iter()
+                .copied()
+                .filter(|&scale| scale != e8m0::NAN)
+                .max()
+        });
+        let top = tops.max().filter(|_| in_slabs);
+        for row in own_rows {
+            let (scales, codes) = span_of(band, layout, [row, first], blocks);
+            rebase_span(rebase, top, scales, codes);
+        }
+    }
+}
+
+/// The scales and the codes of so many blocks.
+fn span_of<'a>(
+    band: &'a mut Band,
+    layout: Layout,
+    [own_row, first]: [usize; 2],
+    blocks: usize,
+) -> (&'a mut [u8], &'a mut [[u8; BLOCK]]) {
     let scales = &mut band.scales[scale_layout::offset(own_row, first / BLOCK, layout.row_blocks())..];
     let codes = band.codes[own_row * layout.row_bytes() + first..].as_chunks_mut().0;
-    quantize_span(&padded[..blocks], recipe, &mut scales[..blocks], &mut codes[..blocks]);
+    (&mut scales[..blocks], &mut codes[..blocks])
 }

@@ -139,6 +139,8 @@ impl PkMxfp8Operand {
         Self {
             bf16: values.bf16.pointer(),
             up: values.up.pointer(),
+            nvfp4: values.nvfp4.into(),
+            are_weights: matches!(values.layout.rows, Rows::Experts { .. }),
             gather: gather.map(Into::into).unwrap_or_default(),
             along_rows,
             along_columns,

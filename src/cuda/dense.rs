@@ -3,7 +3,7 @@
 use super::abi::*;
 use super::plan;
 use crate::error::Result;
-use crate::format::mxfp8::SPAN;
+use crate::format::mxfp8::{SLAB_ROWS, SPAN};
 use crate::problem::{AdamW, AdamWOptions, AdamWTensor, CastTarget, Partials, RmsNorm, Typed, WeightCopy};
 
 impl Launcher {
@@ -64,7 +64,8 @@ impl Launcher {
                 (parameters.first_blocks[index], parameters.tensors[index]) = (grid as u32, tensor.into());
                 let spans = match tensor.copy {
                     Some(WeightCopy::Mxfp8 { layout, .. }) => {
-                        layout.rows.total() * layout.width.div_ceil(SPAN)
+                        let (matrices, rows) = layout.rows.stack();
+                        matrices * rows.next_multiple_of(SLAB_ROWS) * layout.width.div_ceil(SPAN)
                     }
                     _ => tensor.count.div_ceil(SPAN),
                 };

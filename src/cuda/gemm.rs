@@ -1,7 +1,7 @@
 //! The launches of the GEMMs.
 
 use super::abi::*;
-use super::gemm_plan::{GemmKernel, capped};
+use super::gemm_plan::{GemmKernel, capped, split_rows};
 use super::narrow::NarrowPlan;
 use super::tensor_map;
 use crate::error::{Error, Result};
@@ -16,12 +16,17 @@ impl Launcher {
         scratch: Address,
         emulated: bool,
     ) -> Result<()> {
-        let shape = &gemm.shape;
+        let mut shape = gemm.shape;
         if shape.total_out_rows() == 0 {
             return Ok(());
         }
         let (mut parameters, stream) = (PkGemm::from(gemm), self.stream);
-        let grid = kernel.grid(shape, capped(self.multiprocessors));
+        if let Some(rows) = split_rows(&shape).filter(|_| !gemm.partials.is_null()) {
+            shape.groups = shape.rows.div_ceil(rows);
+            parameters.groups = PkGroups::new(Address::default(), shape.groups, shape.rows);
+            parameters.split_k = rows as i32;
+        }
+        let grid = kernel.grid(&shape, capped(self.multiprocessors));
         match kernel {
             GemmKernel::Portable => launch!(pk_gemm_sm80(&parameters, grid, stream)),
             GemmKernel::Hopper => {

@@ -6,7 +6,8 @@ use super::abi::*;
 use super::narrow::{NarrowPlan, has_few_rows};
 use super::plan::most_tiles;
 use crate::error::Result;
-use crate::format::Format;
+use crate::format::scale_layout::TILE_ROWS;
+use crate::format::{Format, mxfp8};
 use crate::problem::{Gemm, GemmShape, Layout, Product};
 use crate::registry::GpuPath;
 
@@ -37,6 +38,7 @@ pub struct Fusion {
     pub gathers_data: bool,
     pub gathers_scales: bool,
     pub has_epilogue: bool,
+    pub writes_mxfp8: bool,
 }
 
 impl GemmKernel {
@@ -46,6 +48,8 @@ impl GemmKernel {
             && shape.rows <= shape.groups * PK_SM100_NARROW_ROWS as usize;
         let wide = match path {
             GpuPath::Sm90 => Self::Hopper,
+            // Blackwell's own kernels write no partials.
+            _ if may_split && split_rows(shape).is_some() => Self::Portable,
             GpuPath::Sm100 if shape.b == Format::Bf16 => Self::Cutlass { narrow: false },
             GpuPath::Sm100 | GpuPath::Sm110 if is_packed && scales_suit_cutlass(shape) => {
                 Self::Cutlass { narrow: few_rows }
@@ -60,8 +64,11 @@ impl GemmKernel {
         Ok(narrow.map_or(wide, |plan| Self::Narrow { plan, on_hopper }))
     }
 
-    pub fn splits(self) -> usize {
-        if let Self::Narrow { plan, .. } = self { plan.splits } else { 1 }
+    pub fn splits(self, shape: &GemmShape, may_split: bool) -> usize {
+        match self {
+            Self::Narrow { plan, .. } => plan.splits,
+            _ => split_rows(shape).filter(|_| may_split).map_or(1, |rows| shape.rows.div_ceil(rows)),
+        }
     }
 
     pub fn grid(self, shape: &GemmShape, multiprocessors: usize) -> i32 {
@@ -102,8 +109,22 @@ impl GemmKernel {
             // In FP8, the input gradient is a forward product by the transposed weights.
             Some(_) => !is_narrow && (in_fp8 || !is_forward),
         });
+        let writes_mxfp8 = has_epilogue
+            && in_fp8
+            && !is_narrow
+            && gemm.epilogue.is_some_and(|epilogue| {
+                epilogue.activation.is_gated()
+                    && epilogue.width.is_multiple_of(mxfp8::SPAN)
+                    && epilogue.bias.is_null()
+                    && epilogue.backward.is_none_or(|backward| backward.used.is_null())
+            });
         let gathers_data = is_narrow || gathers_in_loads(&gemm.shape);
-        Fusion { gathers_data, gathers_scales: is_narrow || (gathers_data && !in_fp8), has_epilogue }
+        Fusion {
+            gathers_data,
+            gathers_scales: is_narrow || (gathers_data && !in_fp8),
+            has_epilogue,
+            writes_mxfp8,
+        }
     }
 
     pub fn scratch_bytes(self, shape: &GemmShape, multiprocessors: usize) -> usize {
@@ -123,6 +144,18 @@ impl GemmKernel {
     }
 }
 
+/// The rows in each piece, if a weight gradient of one group is better split. Only the shape decides, so the order of
+/// the sum is the same on every GPU.
+pub(super) fn split_rows(shape: &GemmShape) -> Option<usize> {
+    const WANTED_TILES: usize = 64;
+    // The tensor cores truncate, and that error grows with the length of a sum.
+    const ROWS: [usize; 2] = [1 << 11, 1 << 17];
+    shape.rows_per_group().filter(|_| shape.groups == 1)?;
+    let pieces = (WANTED_TILES / most_cluster_tiles(shape)).max(shape.rows.div_ceil(ROWS[1])).max(1);
+    Some(shape.rows.div_ceil(pieces).max(ROWS[0]).next_multiple_of(TILE_ROWS))
+        .filter(|&rows| rows < shape.rows)
+}
+
 fn most_cluster_tiles(shape: &GemmShape) -> usize {
     most_tiles(shape, PK_SM90_TILE_ROWS, PK_SM90_TILE_COLUMNS * PK_SM90_CLUSTER)
 }
@@ -133,11 +166,12 @@ pub fn reads_halves(rows: usize) -> bool {
 }
 
 /// A cluster cannot share gathered rows, which slows a GEMM that is bound by arithmetic by a third. A copy costs
-/// less than that unless the GEMM has few columns or rows. A weight gradient loses little, and runs when there is least
+/// less than that unless the GEMM has few rows, or few columns in BF16. A weight gradient loses little, and runs when there is least
 /// memory to spare for a copy.
 fn gathers_in_loads(shape: &GemmShape) -> bool {
     const NARROW_COLUMNS: usize = 768;
-    shape.rows_per_group().is_some() || shape.columns <= NARROW_COLUMNS || has_few_rows(shape)
+    let is_narrow = shape.columns <= NARROW_COLUMNS && !shape.suits_fp8_cores();
+    shape.rows_per_group().is_some() || is_narrow || has_few_rows(shape)
 }
 
 /// Hopper's input gradient dequantizes NVFP4 weights again for each tile of rows. With many of those, a pass of its

@@ -127,7 +127,17 @@ impl From<Activation> for PkSwiGlu {
 impl From<Epilogue> for PkEpilogue {
     fn from(epilogue: Epilogue) -> Self {
         let forward = Self {
-            kind: if epilogue.activation.is_of_dense_layer() { PK_POINTWISE } else { PK_ACTIVATE },
+            kind: match epilogue.quantized {
+                Some(_) => PK_ACTIVATE_TO_MXFP8,
+                None if epilogue.activation.is_of_dense_layer() => PK_POINTWISE,
+                None => PK_ACTIVATE,
+            },
+            quantized: epilogue.quantized.map_or_else(PkQuantized::default, |forms| PkQuantized {
+                rows: forms.rows.into(),
+                out_columns: forms.columns[0].unwrap_or_default().into(),
+                grad_hidden_columns: forms.columns[1].unwrap_or_default().into(),
+                transposed_width: forms.layouts[0].transposed().width as i32,
+            }),
             activation: match epilogue.activation {
                 Activation::SwiGlu => PK_SWIGLU,
                 Activation::ClampedSwiGlu { .. } => PK_SWIGLU_CLAMPED,
@@ -153,7 +163,7 @@ impl From<Epilogue> for PkEpilogue {
             ..Self::default()
         };
         epilogue.backward.map_or(forward, |backward| Self {
-            kind: PK_DIFFERENTIATE,
+            kind: if epilogue.quantized.is_some() { PK_DIFFERENTIATE_TO_MXFP8 } else { PK_DIFFERENTIATE },
             hidden: backward.hidden.pointer(),
             used: backward.used.pointer(),
             row_weights: backward.row_weights.pointer(),

@@ -7,6 +7,11 @@ pub const BLOCK: usize = 32;
 /// The values of one row under one tile of scales.
 pub const SPAN: usize = TILE_BLOCKS * BLOCK;
 
+/// A slab is the same span of this many rows of a GEMM's B: see csrc/common/mxfp8.cuh.
+pub const SLAB_ROWS: usize = 32;
+const SLAB_REACH: u8 = 6;
+const MOST_EXACT_HALVINGS: u8 = 15;
+
 pub static CODEC: Codec = Codec {
     bits: 8,
     dtypes: &[DType::E4m3, DType::U8],
@@ -50,30 +55,42 @@ pub fn quantize_block(values: &[f32; BLOCK], inf_is_nan: bool) -> (u8, [u8; BLOC
     (scale, std::array::from_fn(|i| e4m3::encode(values[i] * factor)))
 }
 
-/// Quantizes a span, or the whole blocks that it has before its row ends.
-pub fn quantize_span(values: &[[f32; BLOCK]], recipe: Recipe, scales: &mut [u8], codes: &mut [[u8; BLOCK]]) {
-    for ((values, scale), codes) in values.iter().zip(&mut *scales).zip(&mut *codes) {
-        (*scale, *codes) = quantize_block(values, recipe.inf_is_nan);
-    }
-    let top = scales.iter().copied().max().unwrap_or(0);
-    if recipe.rebase == Rebase::Never || top == e8m0::NAN {
+/// Rebases a span, or the whole blocks that it has before its row ends. `slab_top` is the largest scale of its slab,
+/// leaving out NaN, if it has one.
+pub fn rebase_span(rebase: Rebase, slab_top: Option<u8>, scales: &mut [u8], codes: &mut [[u8; BLOCK]]) {
+    let own_top = scales.iter().copied().max().unwrap_or(0);
+    if rebase == Rebase::Never || own_top == e8m0::NAN {
         return;
     }
-    let mut lowered = [[0; BLOCK]; TILE_BLOCKS];
-    for ((lowered, codes), &scale) in lowered.iter_mut().zip(&*codes).zip(&*scales) {
-        if scale == top {
-            *lowered = *codes;
-            continue;
+    let near = slab_top.filter(|&top| own_top == 0 || top - own_top <= SLAB_REACH);
+    for (top, is_slabs) in near.map(|top| (top, true)).into_iter().chain([(own_top, false)]) {
+        let mut lowered = [([0; BLOCK], false); TILE_BLOCKS];
+        let lowered = &mut lowered[..scales.len()];
+        for (lowered, (codes, &scale)) in lowered.iter_mut().zip(codes.iter().zip(&*scales)) {
+            *lowered = halved(codes, top - scale);
         }
-        let factor = e8m0::decode(127 - (top - scale).min(e4m3::MOST_HALVINGS));
-        let wanted = codes.map(|code| e4m3::decode(code) * factor);
-        *lowered = wanted.map(e4m3::encode);
-        if recipe.rebase == Rebase::Lossless && lowered.map(e4m3::decode) != wanted {
+        let exact = lowered.iter().filter(|(_, is_exact)| *is_exact).count();
+        if if is_slabs { exact > 0 } else { rebase == Rebase::Always || exact == scales.len() } {
+            for (block, &(halved, is_exact)) in lowered.iter().enumerate() {
+                if is_exact || rebase == Rebase::Always {
+                    (scales[block], codes[block]) = (top, halved);
+                }
+            }
             return;
         }
     }
-    codes.copy_from_slice(&lowered[..codes.len()]);
-    scales.fill(top);
+}
+
+/// The codes halved and rounded, and whether that lost nothing.
+fn halved(codes: &[u8; BLOCK], times: u8) -> ([u8; BLOCK], bool) {
+    if times == 0 {
+        return (*codes, true);
+    }
+    let factor = e8m0::decode(127 - times.min(e4m3::MOST_HALVINGS));
+    let wanted = codes.map(|code| e4m3::decode(code) * factor);
+    let lowered = wanted.map(e4m3::encode);
+    let is_near = times <= MOST_EXACT_HALVINGS || wanted == [0.; BLOCK];
+    (lowered, is_near && lowered.map(e4m3::decode) == wanted)
 }
 
 #[cfg(test)]
@@ -81,13 +98,9 @@ mod tests {
     use super::*;
 
     fn two_blocks(second: f32, rebase: Rebase) -> ([u8; 2], f32) {
-        let (mut scales, mut codes) = ([0; 2], [[0; BLOCK]; 2]);
-        quantize_span(
-            &[[448.; BLOCK], [second; BLOCK]],
-            Recipe { rebase, inf_is_nan: false },
-            &mut scales,
-            &mut codes,
-        );
+        let blocks = [448., second].map(|value| quantize_block(&[value; BLOCK], false));
+        let (mut scales, mut codes) = (blocks.map(|block| block.0), blocks.map(|block| block.1));
+        rebase_span(rebase, None, &mut scales, &mut codes);
         (scales, e4m3::decode(codes[1][0]) * e8m0::decode(scales[1]))
     }
 

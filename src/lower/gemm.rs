@@ -1,7 +1,7 @@
 //! A GEMM, with a job for each thing that its kernel does not fuse:
 //!
 //! ```text
-//! dequantize B -> gather -> decode A -> GEMM -> reduce the partials -> epilogue
+//! dequantize B -> gather -> decode A -> GEMM -> reduce the partials -> epilogue -> quantize
 //! ```
 
 use half::bf16;
@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::format::Format;
 use crate::format::float::Float;
 use crate::problem::{
-    Address, CastTarget, GatherRows, Gemm, GemmShape, Job, Operand, Partials, Rows, Typed, Values,
+    CastTarget, GatherRows, Gemm, GemmShape, Job, Operand, Partials, Quantized, Rows, Typed, Values,
 };
 
 impl<H: Host> Lowering<H> {
@@ -25,13 +25,16 @@ impl<H: Host> Lowering<H> {
         // SAFETY: the caller vouches for the GEMM, and all that is added to it has the sizes that its shape gives.
         unsafe {
             if queue.backend.dequantizes_b(&gemm.shape) {
-                let [_, layout] = gemm.shape.layouts();
-                let bf16 = scratch.take::<bf16>(layout.rows.total() * layout.width)?;
-                let values = Values::new(layout, Address::default(), bf16);
-                self.run(&Job::Dequantize { source: gemm.b, values })?;
+                let bf16 = self.dequantize_weights(gemm.b, gemm.shape.layouts()[1], &mut scratch)?;
                 (gemm.shape.b, gemm.b) = (Format::Bf16, Operand::bf16(bf16));
             }
             let plan = queue.backend.plan(&gemm, may_split)?;
+            if !plan.fusion.writes_mxfp8
+                && let Some(epilogue) = &mut gemm.epilogue
+                && let Some(forms) = epilogue.quantized.take()
+            {
+                return self.gemm_then_quantize(gemm, forms);
+            }
             if !plan.fusion.gathers_scales {
                 self.gather_operand(&mut gemm, !plan.fusion.gathers_data, &mut scratch)?;
             }
@@ -55,6 +58,30 @@ impl<H: Host> Lowering<H> {
             epilogue.map_or(Ok(()), |epilogue| {
                 self.run(&Job::Epilogue { epilogue, groups, rows, offsets, result })
             })
+        }
+    }
+
+    /// For an epilogue that cannot write its MXFP8 `forms` itself.
+    unsafe fn gemm_then_quantize(&self, mut gemm: Gemm, forms: Quantized) -> Result<()> {
+        let (mut scratch, offsets) = (self.scratch(), gemm.offsets);
+        let mut jobs = Vec::new();
+        let mut take = |side: usize, rows| {
+            let layout = forms.layouts[side];
+            let bf16 = scratch.take::<bf16>(layout.rows.total() * layout.width)?;
+            jobs.push((Values::new(layout, offsets, bf16), [rows, forms.columns[side]]));
+            Result::Ok(bf16)
+        };
+        if let Some(epilogue) = &mut gemm.epilogue {
+            epilogue.out = take(0, epilogue.backward.is_none().then_some(forms.rows))?;
+            if let Some(backward) = &mut epilogue.backward {
+                backward.grad_hidden = take(1, Some(forms.rows))?;
+            }
+        }
+        // SAFETY: the caller vouches for the GEMM and the forms, whose layouts gave the BF16 outputs their sizes.
+        unsafe {
+            self.gemm(gemm, false)?;
+            jobs.into_iter()
+                .try_for_each(|(values, forms)| self.quantize_mxfp8(values, None, forms, gemm.shape.exact))
         }
     }
 

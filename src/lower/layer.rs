@@ -5,7 +5,9 @@ use half::bf16;
 use super::{Host, Lowering};
 use crate::error::Result;
 use crate::format::{Format, nvfp4};
-use crate::problem::{Address, Combine, Epilogue, Gather, Gemm, Job, Layer, Operand, Slots, Sort, SortShape};
+use crate::problem::{
+    Address, Combine, Epilogue, Gather, Gemm, Job, Layer, Operand, Quantized, Slots, Sort, SortShape,
+};
 
 impl<H: Host> Lowering<H> {
     /// A GEMM whose A is in BF16, and is first quantized to the format that its shape names.
@@ -53,13 +55,26 @@ impl<H: Host> Lowering<H> {
                 // Each token is quantized once, before the gather.
                 self.quantize_a(&mut first, recipe, Some(sort), &mut first_input)?;
             }
-            let activated = second_input.take::<bf16>(rows * shape.epilogue.width)?;
-            first.epilogue = Some(Epilogue { bias: biases[0], out: activated, ..shape.epilogue });
+            let epilogue = Epilogue { bias: biases[0], ..shape.epilogue };
+            let plan = self.queue.backend.plan(&Gemm { epilogue: Some(epilogue), ..first }, false)?;
+            let is_fused = plan.fusion.writes_mxfp8 && shape.gemms[1].a == Format::Mxfp8;
+            let activated;
+            first.epilogue = Some(if is_fused {
+                let layouts = epilogue.mxfp8_layouts(experts, rows);
+                activated = second_input.operand(layouts[0])?;
+                Epilogue {
+                    quantized: Some(Quantized { layouts, rows: activated, columns: [None; 2] }),
+                    ..epilogue
+                }
+            } else {
+                activated = Operand::bf16(second_input.take::<bf16>(rows * epilogue.width)?);
+                Epilogue { out: activated.data, ..epilogue }
+            });
             self.gemm(first, false)?;
             drop(first_input);
 
-            let mut second = Gemm::new(shape.gemms[1], offsets, [Operand::bf16(activated), weights[1]]);
-            if second.shape.a != Format::Bf16 {
+            let mut second = Gemm::new(shape.gemms[1], offsets, [activated, weights[1]]);
+            if second.shape.a != Format::Bf16 && !is_fused {
                 let mut quantized = self.scratch();
                 self.quantize_a(&mut second, recipe, None, &mut quantized)?;
                 second_input = quantized;

@@ -6,7 +6,9 @@ use super::{Host, Lowering, Scratch};
 use crate::backend::Backend;
 use crate::error::{Error, Result};
 use crate::format::{Format, mxfp8, nvfp4};
-use crate::problem::{Gather, GatherRows, Gemm, Job, Layout, Operand, RoundRows, Rows, Sort, Values};
+use crate::problem::{
+    Address, Gather, GatherRows, Gemm, Job, Layout, Operand, RoundRows, Rows, Sort, Values,
+};
 
 impl<H: Host> Lowering<H> {
     /// # Safety
@@ -56,6 +58,41 @@ impl<H: Host> Lowering<H> {
             }
             self.run(&Job::QuantizeMxfp8 { values, gather, forms, recipe })
         }
+    }
+
+    /// Quantized weights of this layout, to MXFP8 along their columns. A GPU takes NVFP4 there in one pass.
+    ///
+    /// # Safety
+    /// See the module.
+    pub unsafe fn requantize_weights(
+        &self,
+        source: Operand,
+        layout: Layout,
+        out: Operand,
+        exact: bool,
+    ) -> Result<()> {
+        let (mut scratch, null) = (self.scratch(), Address::default());
+        let mut values = Values::new(Layout { format: Format::Mxfp8, ..layout }, null, null);
+        // SAFETY: the caller vouches for both operands, and `scratch` outlives the quantizer.
+        unsafe {
+            match (self.queue.backend, layout.format) {
+                (Backend::Gpu(..), Format::Nvfp4) => values.nvfp4 = source,
+                _ => values.bf16 = self.dequantize_weights(source, layout, &mut scratch)?,
+            }
+            self.quantize_mxfp8(values, None, [None, Some(out)], exact)
+        }
+    }
+
+    pub(super) unsafe fn dequantize_weights(
+        &self,
+        source: Operand,
+        layout: Layout,
+        scratch: &mut Scratch<H>,
+    ) -> Result<Address> {
+        let bf16 = scratch.take::<bf16>(layout.rows.total() * layout.width)?;
+        let values = Values::new(layout, Address::default(), bf16);
+        // SAFETY: the caller vouches for the source, whose layout gave the target its size.
+        unsafe { self.run(&Job::Dequantize { source, values }) }.map(|()| bf16)
     }
 
     /// Quantizes A, which is in BF16, to the format that the GEMM's shape names. It also runs any `sort`.

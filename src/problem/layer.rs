@@ -1,10 +1,10 @@
 //! What the fused layer adds to a GEMM: a gather before it, and an epilogue after.
 
-use super::layout::{Layout, MAX_ROWS, Operand, check_grouped_rows};
+use super::layout::{Layout, MAX_ROWS, Operand, Rows, check_grouped_rows};
 use super::view::{Address, View};
 use crate::error::{Error, Result};
 use crate::format::activation::Activation;
-use crate::format::{DType, nvfp4};
+use crate::format::{DType, Format, nvfp4};
 
 /// Each of [`Backward::dots`] is a dot product over this many values of a row.
 pub const DOT_VALUES: usize = 64;
@@ -48,6 +48,17 @@ pub struct Epilogue {
     pub backward: Option<Backward>,
     /// With this, `out` gets NVFP4 codes.
     pub bounded: Option<Bounded>,
+    /// With this, `out` and `grad_hidden` are null.
+    pub quantized: Option<Quantized>,
+}
+
+/// As `PkQuantized`. Only the backward has the forms along columns.
+#[derive(Clone, Copy, Debug)]
+pub struct Quantized {
+    /// Of `out`, then of `grad_hidden`.
+    pub layouts: [Layout; 2],
+    pub rows: Operand,
+    pub columns: [Option<Operand>; 2],
 }
 
 /// As `PkBounded`.
@@ -88,7 +99,16 @@ impl Epilogue {
             return Err(Error::argument("weight", "have a multiple of 8 columns in each half", columns));
         }
         let (width, null) = (columns / activation.inputs(), Address::default());
-        Ok(Self { activation, width, bias: null, out: null, backward: None, bounded: None })
+        Ok(Self { activation, width, bias: null, out: null, backward: None, bounded: None, quantized: None })
+    }
+
+    /// Of `out` and of `grad_hidden`, in MXFP8.
+    pub fn mxfp8_layouts(&self, groups: usize, rows: usize) -> [Layout; 2] {
+        [self.width, self.width * self.activation.inputs()].map(|width| Layout {
+            format: Format::Mxfp8,
+            rows: Rows::Grouped { groups, rows },
+            width,
+        })
     }
 }
 

@@ -67,11 +67,13 @@ pub struct Values {
     pub bf16: Address,
     /// As in [`Operand`], for a quantizer on a GPU.
     pub up: Address,
+    /// For the MXFP8 quantizer on a GPU: unless null, weights to dequantize in place of `bf16`.
+    pub nvfp4: Operand,
 }
 
 impl Values {
     pub fn new(layout: Layout, offsets: Address, bf16: Address) -> Self {
-        Self { layout, offsets, bf16, up: Address::default() }
+        Self { layout, offsets, bf16, up: Address::default(), nvfp4: Operand::default() }
     }
 }
 

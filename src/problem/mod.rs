@@ -17,7 +17,7 @@ pub use cast::{CastTarget, Partials, Typed};
 pub use forward::{Layer, LayerShape};
 pub use gemm::{Gemm, GemmShape, Product};
 pub use job::Job;
-pub use layer::{Backward, Bounded, DOT_VALUES, Epilogue, Gather, GatherRows, RoundRows};
+pub use layer::{Backward, Bounded, DOT_VALUES, Epilogue, Gather, GatherRows, Quantized, RoundRows};
 pub use layout::{Layout, MAX_GROUPS, Operand, OperandViews, Rows, Values};
 pub use mxfp8_rows::{Mxfp8Rows, RowsShape};
 pub use rmsnorm::RmsNorm;

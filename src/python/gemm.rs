@@ -98,10 +98,14 @@ impl<'py> GemmCall<'py> {
     }
 
     /// Runs the GEMM with no epilogue, into a new tensor.
-    pub fn result(mut self) -> PyResult<Object<'py>> {
+    pub fn result(self) -> PyResult<Object<'py>> {
+        self.run(false)
+    }
+
+    fn run(mut self, may_split: bool) -> PyResult<Object<'py>> {
         let (result, out) = self.call.empty(&self.gemm.shape.out_shape(), &DType::Bf16)?;
         // SAFETY: the operands were checked against the shape, which gave the output its size.
-        unsafe { self.call.lower.gemm(Gemm { out, ..self.gemm }, false) }?;
+        unsafe { self.call.lower.gemm(Gemm { out, ..self.gemm }, may_split) }?;
         Ok(result)
     }
 
@@ -176,6 +180,7 @@ pub fn _weight_gradient<'py>(
     gathers_matrix: bool,
     exact: bool,
     in_halves: bool,
+    is_dense: bool,
 ) -> PyResult<Object<'py>> {
     let operands = [
         OperandInput::tagged("gradient", format, gradient)?,
@@ -184,7 +189,8 @@ pub fn _weight_gradient<'py>(
     if !matches!(operands[0].format, Format::Bf16 | Format::Mxfp8) {
         return Err(Error::argument("format", "be 'bf16' or 'mxfp8'", format).into());
     }
+    let may_split = is_dense && tokens.is_none();
     let gemm =
         GemmCall::weight_gradient("_weight_gradient", operands, offsets, tokens, gathers_matrix, exact)?;
-    if in_halves { gemm.result_in_halves() } else { gemm.result() }
+    if in_halves { gemm.result_in_halves() } else { gemm.run(may_split) }
 }

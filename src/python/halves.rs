@@ -69,6 +69,6 @@ impl<'py> Source<'py> {
             Some(halves) => halves.addresses(&self.first, call, apart)?,
             None => [call.dense(&self.first)?, Address::default()],
         };
-        Ok(Values { layout: self.layout, offsets: call.dense_if_given(self.offsets.as_ref())?, bf16, up })
+        Ok(Values { up, ..Values::new(self.layout, call.dense_if_given(self.offsets.as_ref())?, bf16) })
     }
 }

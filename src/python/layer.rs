@@ -3,11 +3,13 @@
 use pyo3::prelude::*;
 
 use super::gemm::GemmCall;
-use super::operand::OperandInput;
+use super::operand::{OperandInput, empty_operand};
 use super::tensor::{Call, Input, Object, host_error};
 use crate::format::activation::Activation;
 use crate::format::{DType, Format, nvfp4};
-use crate::problem::{Backward, DOT_VALUES, Epilogue, GemmShape, Job, Layer, LayerShape, SortShape, View};
+use crate::problem::{
+    Address, Backward, DOT_VALUES, Epilogue, GemmShape, Job, Layer, LayerShape, Quantized, SortShape, View,
+};
 
 #[pyfunction]
 #[allow(clippy::too_many_arguments)]
@@ -84,18 +86,17 @@ pub fn _gather_activate<'py>(
     activation: &str,
     exact: bool,
     keeps_hidden: bool,
+    to_mxfp8: bool,
 ) -> PyResult<Vec<Object<'py>>> {
     let operands = [
         OperandInput::tagged("matrix", matrix_format, matrix)?,
         OperandInput::weights("weight", weight_format, weight, true)?,
     ];
     let mut gemm = GemmCall::by_weights("_gather_activate", operands, true, Some(offsets), tokens, exact)?;
-    let GemmShape { groups, columns, .. } = gemm.gemm.shape;
+    let GemmShape { groups, rows, columns, .. } = gemm.gemm.shape;
     let mut epilogue = Epilogue::activating(activation.parse()?, columns)?;
     epilogue.bias = gemm.input("bias", bias, DType::Bf16, &[groups, columns])?;
-    let activated;
-    (activated, epilogue.out) = gemm.output(epilogue.width, DType::Bf16)?;
-    let mut results = vec![activated];
+    let mut results = outputs(&mut gemm.call, &mut epilogue, [groups, rows], to_mxfp8)?;
     if keeps_hidden {
         let hidden;
         (hidden, gemm.gemm.out) = gemm.output(columns, DType::Bf16)?;
@@ -123,7 +124,8 @@ pub fn _gather_differentiate<'py>(
     hidden: Object<'py>,
     used: Option<Object<'py>>,
     row_weights: Object<'py>,
-) -> PyResult<Derivatives<'py>> {
+    to_mxfp8: bool,
+) -> PyResult<Vec<Object<'py>>> {
     let activation: Activation = activation.parse()?;
     let operands = [
         OperandInput::tagged("matrix", matrix_format, matrix)?,
@@ -139,7 +141,8 @@ pub fn _gather_differentiate<'py>(
     )?;
     let GemmShape { groups, rows, columns, .. } = gemm.gemm.shape;
     let saved = Saved { activation, bias, hidden, used, row_weights };
-    let (results, epilogue) = saved.epilogue(&mut gemm.call, &gemm.first, [groups, rows, columns])?;
+    let (results, epilogue) =
+        saved.epilogue(&mut gemm.call, &gemm.first, [groups, rows, columns], to_mxfp8)?;
     gemm.gemm.epilogue = Some(epilogue);
     // SAFETY: each tensor has the width that `Epilogue` documents.
     unsafe { gemm.call.lower.gemm(gemm.gemm, false) }?;
@@ -177,20 +180,51 @@ pub fn _differentiate<'py>(
     hidden: Object<'py>,
     used: Option<Object<'py>>,
     row_weights: Object<'py>,
-) -> PyResult<Derivatives<'py>> {
+) -> PyResult<Vec<Object<'py>>> {
     let (gradient, offsets) = (Input::new("gradient", gradient)?, Input::new("offsets", offsets)?);
     let dims @ [groups, rows, _] = gradient.view.grouped_dims(&offsets.view)?;
     let saved = Saved { activation: activation.parse()?, bias, hidden, used, row_weights };
     let mut call = Call::new("_differentiate", &gradient)?;
-    let (results, epilogue) = saved.epilogue(&mut call, &gradient.view, dims)?;
+    let (results, epilogue) = saved.epilogue(&mut call, &gradient.view, dims, false)?;
     let (offsets, result) = (call.dense(&offsets)?, call.dense(&gradient)?);
     // SAFETY: each tensor has the width that `Epilogue` documents.
     unsafe { call.lower.run(&Job::Epilogue { epilogue, groups, rows, offsets, result }) }?;
     Ok(results)
 }
 
-/// The gradient of `hidden`, the weighted activations, and the pieces of their dot products.
-type Derivatives<'py> = (Object<'py>, Object<'py>, Object<'py>);
+/// Allocates the epilogue's `out`, then any `grad_hidden`. In MXFP8 they are the forms along columns that the
+/// backward has, then the one along rows.
+fn outputs<'py>(
+    call: &mut Call<'py>,
+    epilogue: &mut Epilogue,
+    [groups, rows]: [usize; 2],
+    to_mxfp8: bool,
+) -> PyResult<Vec<Object<'py>>> {
+    let (layouts, mut results) = (epilogue.mxfp8_layouts(groups, rows), Vec::new());
+    if !to_mxfp8 {
+        let mut bf16 = |side: usize| {
+            let (tensor, address) = call.empty(&layouts[side].bf16_shape(), &DType::Bf16)?;
+            results.push(tensor);
+            PyResult::Ok(address)
+        };
+        epilogue.out = bf16(0)?;
+        if let Some(backward) = &mut epilogue.backward {
+            backward.grad_hidden = bf16(1)?;
+        }
+        return Ok(results);
+    }
+    let mut empty = |layout| {
+        let (tensors, operand) = empty_operand(call, layout)?;
+        results.extend(tensors);
+        PyResult::Ok(operand)
+    };
+    let is_backward = epilogue.backward.is_some();
+    let mut along_columns = |side: usize| is_backward.then(|| empty(layouts[side].transposed())).transpose();
+    let columns = [along_columns(0)?, along_columns(1)?];
+    epilogue.quantized =
+        Some(Quantized { layouts, columns, rows: empty(layouts[usize::from(is_backward)])? });
+    Ok(results)
+}
 
 /// What the activation's derivative takes from the forward pass.
 struct Saved<'py> {
@@ -202,23 +236,25 @@ struct Saved<'py> {
 }
 
 impl<'py> Saved<'py> {
-    /// Checks each against a gradient of these sizes that lies beside `first`, and allocates the results.
+    /// Checks each against a gradient of these sizes that lies beside `first`, and allocates the `outputs`, then the dots.
     fn epilogue(
         self,
         call: &mut Call<'py>,
         first: &View,
         [groups, rows, width]: [usize; 3],
-    ) -> PyResult<(Derivatives<'py>, Epilogue)> {
+        to_mxfp8: bool,
+    ) -> PyResult<(Vec<Object<'py>>, Epilogue)> {
         let hidden_width = width * self.activation.inputs();
         let forward = Epilogue::activating(self.activation, hidden_width)?;
         let bias = call.checked("bias", self.bias, DType::Bf16, &[groups, hidden_width], first)?;
         let hidden = call.checked("hidden", Some(self.hidden), DType::Bf16, &[rows, hidden_width], first)?;
         let used = call.checked("used", self.used, DType::Bf16, &[rows, width], first)?;
         let row_weights = call.checked("row_weights", Some(self.row_weights), DType::F32, &[rows], first)?;
-        let (result, grad_hidden) = call.empty(&[rows, hidden_width], &DType::Bf16)?;
-        let (weighted, out) = call.empty(&[rows, width], &DType::Bf16)?;
         let (row_dots, dots) = call.empty(&[rows, width.div_ceil(DOT_VALUES)], &DType::F32)?;
-        let backward = Some(Backward { hidden, used, row_weights, grad_hidden, dots });
-        Ok(((result, weighted, row_dots), Epilogue { bias, out, backward, ..forward }))
+        let backward = Some(Backward { hidden, used, row_weights, grad_hidden: Address::default(), dots });
+        let mut epilogue = Epilogue { bias, backward, ..forward };
+        let mut results = outputs(call, &mut epilogue, [groups, rows], to_mxfp8)?;
+        results.push(row_dots);
+        Ok((results, epilogue))
     }
 }

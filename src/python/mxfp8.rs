@@ -134,6 +134,22 @@ pub fn _quantize_gathered_columns<'py>(
 }
 
 #[pyfunction]
+pub fn _requantize_weights<'py>(
+    format: &str,
+    weight: Vec<Object<'py>>,
+    exact: bool,
+) -> PyResult<Vec<Object<'py>>> {
+    let weight = OperandInput::tagged("weight", format, weight)?;
+    let layout = Layout::of_packed_weights(&weight.views())?;
+    let mut call = Call::new("_requantize_weights", &weight.data)?;
+    let (result, out) = empty_operand(&mut call, Layout { format: Format::Mxfp8, ..layout }.transposed())?;
+    let source = weight.operand(&mut call, false)?;
+    // SAFETY: `layout` was checked against the inputs, and gave the outputs their shapes.
+    unsafe { call.lower.requantize_weights(source, layout, out, exact) }?;
+    Ok(result)
+}
+
+#[pyfunction]
 pub fn dequantize_mxfp8_weights<'py>(data: Object<'py>, block_scales: Object<'py>) -> PyResult<Object<'py>> {
     mxfp8(("data", data), ("block_scales", block_scales))?.dequantize("dequantize_mxfp8_weights", None)
 }

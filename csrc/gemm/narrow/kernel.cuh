@@ -117,6 +117,7 @@ class Kernel {
 #pragma unroll 1
     for (uint32_t index = blockIdx.x;; index += gridDim.x, position.advance()) {
       Tile tile = row_tiles.find(index / column_tiles);
+      tile.out_row = tile.row;
       tile.column = index % column_tiles * (is_gated ? Shape::kHalfColumns : Shape::kColumns);
       tile.column_stride = is_gated ? gemm_.epilogue.width : Shape::kHalfColumns;
       position.wait_empty(shared_.tile_empty);

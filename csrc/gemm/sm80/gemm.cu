@@ -73,7 +73,7 @@ __global__ __launch_bounds__(kThreads) void grouped_gemm(const __grid_constant__
   }
   __syncthreads();
   const int row = row_box * kWarpSide, column = column_box * kWarpSide;
-  if constexpr (std::is_same_v<Scaling, Fp8Scales>) {
+  if constexpr (std::is_same_v<Scaling, Fp8Scales> || kIsWeightGradient<kProduct>) {
     if (gemm.partials) return store<Scaling, PK_STORE_PARTIALS>(gemm, kept_tile, row, column, acc, nullptr);
   }
   store<Scaling>(gemm, kept_tile, row, column, acc, shared + warp * kBoxChunks);

@@ -1,5 +1,6 @@
 // BF16 operands, both read by wgmma from where TMA put them.
-#include "gemm/sm90/kernel.cuh"
+#include "gemm/sm90/decoding.cuh"
+#include "gemm/warp_tile.cuh"
 
 namespace prime_kernels::gemm::sm90 {
 namespace {
@@ -62,6 +63,28 @@ struct Bf16 : Bf16Tiling {
   }
 };
 
+// Gives up a stage, for a result that the epilogue can read while the ring goes round. Its wgmmas are cut in
+// two, and reading B for each from shared memory would cost a tenth of the speed. So B goes through
+// registers.
+struct OverlappedGradient : Bf16<PK_INPUT_GRADIENT> {
+  static constexpr int kStages = 3, kResultBoxes = kRows / kBoxRows, kRegisters = 176;
+
+  template <int kAccs, class Feed>
+  static __device__ __forceinline__ void accumulate(float (&acc)[kAccs], Feed feed, const Tile& tile,
+                                                    int consumer, int warp) {
+    decode_and_multiply(
+        acc, feed, uniform(tile.k), [](const auto&, int) {},
+        [&](auto& fragments, const auto& stage, int half) {
+#pragma unroll
+          for (int step = 0; step < 2; ++step) {
+            warp_tile::BoxFragment fragment;
+            fragment.load<kBMajor<kProduct>, true>(stage.b[consumer], warp, 2 * half + step);
+            fragments[step] = fragment;
+          }
+        });
+  }
+};
+
 }  // namespace
 }  // namespace prime_kernels::gemm::sm90
 
@@ -71,9 +94,11 @@ int pk_gemm_sm90_bf16(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, 
     case PK_FORWARD:
       return launch_gemm<Bf16<PK_FORWARD>, Store, Activate, Pointwise>(*gemm, *maps, grid, stream);
     case PK_INPUT_GRADIENT:
-      return launch_gemm<Bf16<PK_INPUT_GRADIENT>, Store, Differentiate>(*gemm, *maps, grid, stream);
+      if (gemm->epilogue.kind == PK_DIFFERENTIATE)
+        return launch_gemm<OverlappedGradient, Differentiate>(*gemm, *maps, grid, stream);
+      return launch_gemm<Bf16<PK_INPUT_GRADIENT>, Store>(*gemm, *maps, grid, stream);
     case PK_WEIGHT_GRADIENT:
-      return launch_gemm<Bf16<PK_WEIGHT_GRADIENT>, Store>(*gemm, *maps, grid, stream);
+      return launch_gemm<Bf16<PK_WEIGHT_GRADIENT>, Store, StorePartials>(*gemm, *maps, grid, stream);
     default:
       return cudaErrorInvalidValue;
   }

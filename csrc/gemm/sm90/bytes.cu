@@ -7,7 +7,7 @@ int pk_gemm_sm90_bytes(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid,
   using namespace prime_kernels::gemm::sm90;
   if (gemm->format == PK_MXFP8 && gemm->product == PK_TRANSPOSED_WEIGHT_GRADIENT) {
     using Format = Decoding<PK_TRANSPOSED_WEIGHT_GRADIENT, ByteDecoder<mxfp8::Codec>>;
-    return launch_gemm<Format, Store>(*gemm, *maps, grid, stream);
+    return launch_gemm<Format, Store, StorePartials>(*gemm, *maps, grid, stream);
   }
   if (gemm->product != PK_FORWARD) return cudaErrorInvalidValue;
   return with_byte_codec(gemm->format, [&]<class Codec>() {

@@ -65,8 +65,8 @@ __device__ __forceinline__ void decode_and_multiply(float (&acc)[kAccs], Feed fe
     wgmma::begin_batch();
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
-      wgmma::issue(acc, fragments[half][step],
-                   wgmma::Descriptor<Major::kK>(feed[slot].a[0], 2 * half + step));
+      wgmma::issue<Feed::kStartRegisters>(acc, fragments[half][step],
+                                          wgmma::Descriptor<Major::kK>(feed[slot].a[0], 2 * half + step));
     }
     wgmma::commit_batch();
   };

@@ -7,6 +7,8 @@
 //   prefetch    runs in the producer, and is told how many stages are left to load
 //   kTeamSize   how many consumers read one another's boxes
 //   take        works on the 64 rows from `first` on
+//
+// One that kTakesTiles has `take_tile` instead, and Shared memory of its own.
 #pragma once
 
 #include "gemm/sm90/result.cuh"
@@ -16,6 +18,11 @@ namespace prime_kernels::gemm::sm90 {
 
 struct Store {
   static constexpr PkEpilogueKind kName = PK_STORE;
+  static constexpr bool kTakesTiles = false;
+
+  struct Shared {
+    __device__ void init() {}
+  };
 
   static __device__ void place(const PkGemm&, Tile&) {}
   static __device__ bool has_work(const PkGemm&, const Tile&, int) { return true; }
@@ -43,6 +50,7 @@ class FusedEpilogue : public Store {
  protected:
   __device__ FusedEpilogue(const PkGemm& gemm, const Tile& tile, int consumer)
       : epilogue_(gemm.epilogue),
+        thread_(consumer * kWarpgroupSize + fresh_thread_index() % kWarpgroupSize),
         consumer_(consumer),
         row_(tile.row),
         rows_(tile.rows),
@@ -52,7 +60,7 @@ class FusedEpilogue : public Store {
   __device__ int chunk() const { return thread_ % kSmemRowChunks; }
 
   const PkEpilogue& epilogue_;
-  uint32_t thread_ = fresh_thread_index();
+  uint32_t thread_;
   int consumer_, row_, rows_, column_;
 };
 
@@ -125,10 +133,8 @@ class Differentiate : public FusedEpilogue {
 
   __device__ Differentiate(const PkGemm& gemm, const Tile& tile, int consumer)
       : FusedEpilogue(gemm, tile, consumer) {
-    column_ += chunk() * kChunkValues;
-    bias_ = moe::GateAndUp::bias(epilogue_, tile.group, moe::readable(epilogue_, column_));
-#pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) fetch(0, i);
+    column_ += chunk() * kChunkValues, group_ = tile.group;
+    fetch(0);
   }
 
   __device__ __forceinline__ void take(const Boxes& boxes, int first) {
@@ -137,11 +143,14 @@ class Differentiate : public FusedEpilogue {
 #pragma unroll
       for (int i = 0; i < kOwnRows; ++i) {
         const moe::Vector gradient = moe::Vector::of(boxes[consumer_][swizzled(smem_row(i), chunk())]);
+        // Read for each row, since there are no registers to keep it in.
+        const moe::GateAndUp bias =
+            moe::GateAndUp::bias(epilogue_, group_, moe::readable(epilogue_, column_));
         moe::differentiate<kKind>(epilogue_, row_ + first + smem_row(i), column_, smem_row(i) < rows,
-                                  gradient, saved_[i], bias_);
-        if (first + kBoxRows < rows_) fetch(first + kBoxRows, i);
+                                  gradient, saved_[i], bias);
       }
     });
+    if (first + kBoxRows < rows_) fetch(first + kBoxRows);
   }
 
  private:
@@ -151,13 +160,15 @@ class Differentiate : public FusedEpilogue {
     return (i * kWarpgroupSize + thread_ % kWarpgroupSize) / kSmemRowChunks;
   }
 
-  // Loads the saved tensors one box ahead of their use.
-  __device__ __forceinline__ void fetch(int first, int i) {
-    saved_[i] = moe::Saved::load(epilogue_, row_ + min(first + smem_row(i), rows_ - 1),
-                                 moe::readable(epilogue_, column_));
+  // Loads a box's saved tensors at once. Row by row, each use would wait for the latest load.
+  __device__ __forceinline__ void fetch(int first) {
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i)
+      saved_[i] = moe::Saved::load(epilogue_, row_ + min(first + smem_row(i), rows_ - 1),
+                                   moe::readable(epilogue_, column_));
   }
 
-  moe::GateAndUp bias_;
+  int group_;
   moe::Saved saved_[kOwnRows];
 };
 

@@ -78,11 +78,18 @@ class RowGatherer {
       const uint4 a = own[0], b = own[1];
       gather_rows<1>(reinterpret_cast<uint4*>(stage.a) + row * kSmemRowChunks, kEveryRow, gemm_.a.data,
                      row_bytes, index * kSmemRowBytes, row_bytes, {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w});
+      if (const int byte = (index + kAhead) * kSmemRowBytes; byte < row_bytes) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(gemm_.a.data) + byte +
+                                                      uint64_t(sources_.rows[row + lane_index()]) *
+                                                          uint32_t(row_bytes)));
+      }
     }
   }
 
  private:
   static constexpr int kStride = kWarps * kWarpSize;
+  // The ring alone does not hide the latency of scattered rows. So they go to L2 this many stages sooner.
+  static constexpr int kAhead = 3;
 
   const PkGemm& gemm_;
   const Sources& sources_;

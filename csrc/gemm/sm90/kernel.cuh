@@ -4,15 +4,18 @@
 //       ^                                                                    |
 //       +-------------------------- result, to store ------------------------+
 //
-// It swaps the operands. B (the weights) is wgmma's first operand, which may come from registers. A's rows
-// lie on wgmma's N, which narrows to fit the end of a group. Each consumer takes 64 columns. The thread
-// blocks of a cluster take neighbouring columns, and share A by multicast unless it is gathered.
+// On the BF16 tensor cores it swaps the operands. B (the weights) is wgmma's first operand, which may come
+// from registers. A's rows lie on wgmma's N, which narrows to fit the end of a group. Each consumer takes 64
+// columns. Unswapped, each takes every other box of 64 rows. The thread blocks of a cluster take neighbouring
+// columns, and share A by multicast unless it is gathered.
 //
 // An Epilogue (epilogue.cuh) takes the rounded result. A Format supplies the rest:
-//   kProduct, Scaling
+//   kProduct, Scaling, kSwaps
 //   kK                the K of a stage
 //   Stage, kStages    the ring in shared memory
-//   kResultBoxes      how many runs of 64 rows of the result have room of their own, beside the ring
+//   kResultBoxes      how many runs of 64 rows of the result have room of their own, beside the ring. If all
+//                     do, a fourth warpgroup runs the epilogue, during the next tile's mainloop
+//   kRegisters        what a consumer thread needs
 //   load              starts the TMA copies of a stage: kLoadedBytes, less `skipped_bytes`
 //   kABoxRows         the rows in one TMA box of A
 //   prepare           if kPrepares, one preparer warp's work on a full stage, before the consumers get it
@@ -32,19 +35,26 @@ template <class Format, class Epilogue>
 class Kernel {
   static constexpr int kStages = Format::kStages;
   static constexpr int kTileSlots = PK_SM90_TILE_SLOTS;
-  // The mainloop is compiled for each multiple of this.
-  static constexpr int kRowMultiple = kRows / 8;
+  // The mainloop is compiled for each multiple of this. Unswapped, three boxes would take as long as four.
+  static constexpr int kRowMultiple = Format::kSwaps ? kRows / 8 : kConsumers * kBoxRows;
   // The first warpgroup is the scheduler, the producers and the helpers. The second producer only gathers.
   static constexpr int kProducers = Format::kPrepares ? 1 : 2;
   static constexpr int kHelpers = kWarpgroupWarps - 1 - kProducers;
-  // One thread from each of the three warpgroups can have 504 registers in all.
-  static constexpr int kConsumerRegisters = 224;
   using TileSlot = sm90::TileSlot<typename Format::Scaling>;
   using Result = sm90::Result<Format>;
   static constexpr bool kHasResult = Epilogue::kName != PK_STORE_PARTIALS;
+  static constexpr bool kIsFused = std::is_base_of_v<FusedEpilogue, Epilogue>;
+  static constexpr bool kBorrows = kHasResult && Format::kResultBoxes < kRows / kBoxRows;
+  static constexpr bool kOverlaps = kIsFused && !kBorrows;
+  static constexpr int kWarpgroups = 1 + kConsumers + kOverlaps;
+  // A thread starts with an even share of 512 registers, in multiples of 8. Then they are shared out anew.
+  static constexpr int kStartRegisters = 512 / kWarpgroups / 8 * 8;
+  static constexpr int kConsumerRegisters = Format::kRegisters;
+  static constexpr int kSpareRegisters = kWarpgroups * kStartRegisters - kConsumers * kConsumerRegisters;
+  static constexpr int kProducerRegisters = kOverlaps ? 40 : kSpareRegisters;
 
  public:
-  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
+  static constexpr int kThreads = kWarpgroups * kWarpgroupSize;
 
   struct Shared {
     typename Format::Stage stages[kStages];
@@ -55,6 +65,7 @@ class Kernel {
     Barrier tile_full[kTileSlots], tile_empty[kTileSlots];
     Barrier result_full[1], result_empty[1];
     Claims claims;
+    typename Epilogue::Shared epilogue;
   };
 
   __device__ Kernel(const PkGemm& gemm, const PkGemmMaps& maps, Shared& shared)
@@ -63,11 +74,16 @@ class Kernel {
   __device__ __forceinline__ void run() {
     init_barriers();
     const int warp = warp_index() % kWarpgroupWarps, warpgroup = warp_index() / kWarpgroupWarps;
-    if (warpgroup > 0) {
-      take_registers<kConsumerRegisters>();
+    if (kOverlaps && warpgroup > kConsumers) {
+      if constexpr (kOverlaps) {
+        set_registers<kStartRegisters, kSpareRegisters - kProducerRegisters>();
+        run_epilogues();
+      }
+    } else if (warpgroup > 0) {
+      set_registers<kStartRegisters, kConsumerRegisters>();
       consume(warpgroup - 1, warp);
     } else {
-      give_up_registers<504 - kConsumers * kConsumerRegisters>();
+      set_registers<kStartRegisters, kProducerRegisters>();
       if (warp == 0) {
         schedule_tiles();
       } else if (warp <= kProducers) {
@@ -93,11 +109,12 @@ class Kernel {
       for (int i = 0; i < kTileSlots; ++i) {
         shared_.tile_full[i].init(kWarpSize);
         shared_.tile_empty[i].init((kProducers + Format::kPrepares * kPreparers) * kWarpSize +
-                                   kConsumers * kWarpgroupSize);
+                                   (kConsumers + kOverlaps) * kWarpgroupSize);
       }
       shared_.result_full->init(kConsumers * kWarpgroupSize);
       shared_.result_empty->init(kWarpSize);
       shared_.claims.init();
+      shared_.epilogue.init();
       fence_for_async_readers();
     }
     sync_cluster();
@@ -135,10 +152,10 @@ class Kernel {
     stage_.advance(stages_of(tile) % kStages);
     result_.wait_full(shared_.result_full);
     result_in(stage_.slot).store(maps_.out, tile, consumers);
-    Result::wait_for_stage();
+    if constexpr (kBorrows) Result::wait_for_stage();
     position.wait_empty(shared_.tile_empty);
     // Frees the stage that held the result, by arriving once for each consumer warp.
-    if (lane_index() < kCluster * kConsumers * kWarpgroupWarps)
+    if (kBorrows && lane_index() < kCluster * kConsumers * kWarpgroupWarps)
       shared_.stage_empty[stage_.slot].arrive_at(lane_index() % kCluster);
     Result::wait_for_all();
     shared_.result_empty->arrive();
@@ -185,7 +202,7 @@ class Kernel {
         }
         if (producer == 0) Epilogue::prefetch(gemm_, tile, stages - 1 - index);
       }
-      if constexpr (kHasResult) {
+      if constexpr (kBorrows) {
         stage_.wait_empty(shared_.stage_empty);
         if (producer == 0 && is_elected()) shared_.stage_full[stage_.slot].arrive();
         if (gathered != Gathered::kNone) shared_.stage_full[stage_.slot].arrive();
@@ -200,7 +217,7 @@ class Kernel {
       const Tile tile = slot.tile;
       const int stages = uniform(stages_of(tile));
 #pragma unroll 1
-      for (int index = 0; index < stages + kHasResult; ++index, stage_.advance()) {
+      for (int index = 0; index < stages + kBorrows; ++index, stage_.advance()) {
         stage_.wait_full(shared_.stage_full);
         if (index < stages) Format::prepare(shared_.stages[stage_.slot], tile, index, preparer);
         shared_.stage_prepared[stage_.slot].arrive();
@@ -209,16 +226,67 @@ class Kernel {
   }
 
   __device__ __forceinline__ void consume(int consumer, int warp) {
+    [[maybe_unused]] std::conditional_t<Epilogue::kTakesTiles, Epilogue, Store> of_tiles;
     // If this were inlined later, the accumulators would end up in local memory.
     for_each_tile([&](const TileSlot& slot) __attribute__((always_inline)) {
-      const int lent = multiply_narrowest<kRows>(slot, uniform(slot.tile.rows), consumer, warp);
+      const int rows = uniform(slot.tile.rows);
+      int lent;
+      if constexpr (Format::kSwaps) {
+        lent = multiply_narrowest<kRows>(slot, rows, consumer, warp);
+      } else {
+        lent = multiply_boxes<kRows / kBoxRows / kConsumers>(slot.tile, rows, consumer, warp);
+      }
       if constexpr (kHasResult) {
         shared_.result_full->arrive();
         result_.advance();
       }
-      if constexpr (std::is_base_of_v<FusedEpilogue, Epilogue>)
+      // Unswapped, both consumers have written to every box.
+      if constexpr (!Format::kSwaps && (kIsFused || Epilogue::kTakesTiles)) sync_warpgroups<kConsumers>(0);
+      if constexpr (Epilogue::kTakesTiles) {
+        of_tiles.take_tile(gemm_.epilogue, uniform_words(slot.tile), result_in(lent), shared_.epilogue);
+      } else if constexpr (kIsFused && !kOverlaps) {
         epilogue(result_in(lent), slot.tile, consumer);
+      }
     });
+  }
+
+  __device__ __forceinline__ void run_epilogues() {
+    for_each_tile([&](const TileSlot& slot) {
+      result_.wait_full(shared_.result_full);
+      result_.advance();
+#pragma unroll 1
+      for (int consumer = 0; consumer < kConsumers; ++consumer) epilogue(result_in(0), slot.tile, consumer);
+    });
+  }
+
+  // The same as `multiply_narrowest`, unswapped: on as many boxes as this consumer has.
+  template <int kBoxes>
+  __device__ __forceinline__ int multiply_boxes(const Tile& tile, int rows, int consumer, int warp) {
+    if constexpr (kBoxes > 0) {
+      if (rows <= ((kBoxes - 1) * kConsumers + consumer) * kBoxRows)
+        return multiply_boxes<kBoxes - 1>(tile, rows, consumer, warp);
+    }
+    Feed feed{gemm_, shared_, stage_};
+    float acc[std::max(kBoxes, 1)][kColumns / 2] = {};
+    Format::template accumulate<kBoxes>(acc, feed, tile, consumer, warp);
+    const int lent = kHasResult ? borrow(feed) : 0;
+#pragma unroll
+    for (int i = 0; i < kBoxes; ++i) {
+      const int box = i * kConsumers + consumer;
+      if constexpr (kHasResult) {
+        result_in(lent).write_box(acc[i], box, warp);
+      } else {
+#pragma unroll
+        for (int j = 0; j < kColumns / 2; j += 2) {
+          const int row = box * kBoxRows + 16 * warp + j % 4 * 4 + lane_index() / 4,
+                    column = tile.column + j / 4 * 8;
+          if (row < rows && column < gemm_.columns)
+            reinterpret_cast<float2*>(partials_row(gemm_, tile, row) + column)[lane_index() % 4] = {
+                acc[i][j], acc[i][j + 1]};
+        }
+      }
+    }
+    return lent;
   }
 
   // Runs the mainloop at the narrowest wgmma N that holds `rows`. Returns the slot of the stage that the
@@ -237,8 +305,7 @@ class Kernel {
     const int column = own_column(consumer, warp);
     slot.apply_scaling(acc, column);
     if constexpr (kHasResult) {
-      const int lent = feed.take();
-      result_.wait_empty(shared_.result_empty);
+      const int lent = borrow(feed);
       result_in(lent).write(acc, consumer, warp);
       return lent;
     } else {
@@ -253,6 +320,8 @@ class Kernel {
 
   // A consumer's end of the ring.
   struct Feed {
+    static constexpr int kStartRegisters = Kernel::kStartRegisters;
+
     const PkGemm& gemm;
     Shared& shared;
     RingPosition<kStages>& position;
@@ -274,11 +343,19 @@ class Kernel {
     }
   };
 
+  // Waits for the result's room, and returns the slot of any stage that is part of it.
+  __device__ __forceinline__ int borrow(Feed feed) {
+    const int lent = kBorrows ? feed.take() : 0;
+    result_.wait_empty(shared_.result_empty);
+    return lent;
+  }
+
   __device__ __forceinline__ void epilogue(Result result, const Tile& posted, int consumer) {
     const Tile tile = uniform_words(posted);
     if (!Epilogue::has_work(gemm_, tile, consumer)) return;
     Epilogue epilogue(gemm_, tile, consumer);
-    sync_warpgroups<Epilogue::kTeamSize>(consumer / Epilogue::kTeamSize);
+    if constexpr (Format::kSwaps && !kOverlaps)
+      sync_warpgroups<Epilogue::kTeamSize>(consumer / Epilogue::kTeamSize);
     // Unrolled, this loop would outgrow the instruction cache.
 #pragma unroll 1
     for (int first = 0; first < tile.rows; first += kBoxRows) epilogue.take(result.boxes_of(first), first);

@@ -1,7 +1,12 @@
 // MXFP8 on the FP8 tensor cores. They take no block scales, and accumulate with fewer bits than FP32. So a
 // stage is one span, rebased to one scale for each row. Its product is then scaled and added to FP32
 // accumulators.
+//
+// The operands are not swapped, so a lane has the factors of only two rows of A. Where each slab of B has one
+// scale too, a product takes one multiply-add. Otherwise it takes a multiply and a read of shared memory
+// more.
 #include "gemm/sm90/kernel.cuh"
+#include "gemm/sm90/quantizing.cuh"
 #include "gemm/sm90/span.cuh"
 
 namespace prime_kernels::gemm::sm90 {
@@ -12,8 +17,9 @@ using scale_layout::kTileRows;
 
 // A lane holds the scales of four rows of a tile of scales, 32 apart: one from each run of 32.
 constexpr int kRuns = kTileRows / kWarpSize;
+static_assert(mxfp8::kSlabRows == kWarpSize);
 
-// Where a row's factor lies. Within each 16 rows, the four that one lane's accumulators belong to are
+// Where a row's factor lies. Within each 16 rows of B, the four that one lane's accumulators belong to are
 // adjacent, so one 16-byte read gets them.
 __device__ __forceinline__ int factor_index(int smem_row) {
   return (smem_row & ~14) | (smem_row & 6) << 1 | (smem_row & 8) >> 2;
@@ -27,7 +33,8 @@ struct Fp8 {
   static constexpr int kABoxRows = kRows / kCluster;
   static constexpr int kStages = 4;
   static constexpr int kResultBoxes = 1;
-  static constexpr bool kPrepares = true;
+  static constexpr int kRegisters = kProduct == PK_FORWARD ? 232 : 224;
+  static constexpr bool kPrepares = true, kSwaps = false;
   // A's rows need not start on a tile of scales, so they can touch three. B's tile comes after those. Each
   // consumer's columns give half of it.
   static constexpr int kBTile = PK_SM90_FP8_SCALE_TILES, kScaleTiles = kBTile + 1;
@@ -36,6 +43,7 @@ struct Fp8 {
     uint4 a[kRows * kSmemRowChunks];
     uint4 b[kColumns * kSmemRowChunks];
     uint4 scales[kScaleTiles][kWarpSize];
+    // If each slab of B has one scale, B's first four are those, negated.
     float factors[kScaleTiles * kTileRows];
 
     // The stage has no room for the second consumer's scales. They are loaded where B's factors will later be
@@ -105,64 +113,104 @@ struct Fp8 {
         }
         fence_for_async_readers();
       }
-      float* factors = stage.factors + scale_tile * kTileRows + factor_index(lane_index());
+      float* factors = stage.factors + scale_tile * kTileRows;
+      if (scale_tile == kBTile) {
+        const int own = __byte_perm(__byte_perm(scales[0], scales[1], 0x40),
+                                    __byte_perm(scales[2], scales[3], 0x40), 0x5410);
+        if (__all_sync(kWholeWarp, own == uniform(own))) {
+          if (lane_index() < kRuns)
+            reinterpret_cast<uint32_t*>(factors)[lane_index()] =
+                __float_as_uint(e8m0::decode(own >> 8 * lane_index())) | 1u << 31;
+          continue;
+        }
+      }
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run) factors[run * kWarpSize] = e8m0::decode(scales[run]);
+      for (int run = 0; run < kRuns; ++run)
+        factors[factor_index(lane_index()) + run * kWarpSize] = e8m0::decode(scales[run]);
     }
   }
 
-  // Adds one span's product for the 2 kAccs rows from `first_row` on.
-  template <int kAccs>
-  static __device__ __forceinline__ void add_span(float* acc, const Stage& stage, int first_row, int consumer,
-                                                  int row_factor, int column_factor) {
-    float span[kAccs];
+  // Of a box of rows. [4 i + 2 j + h] is the lane's row j, in column 8 i + 2 (lane % 4) + h.
+  using Product = float[kColumns / 2];
+
+  static __device__ __forceinline__ void start(Product& span, const Stage& stage, int box) {
     wgmma::begin_batch();
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      wgmma::issue_fp8(span, wgmma::Descriptor<Major::kK>(stage.b + consumer * kBoxChunks, step),
-                       {stage.a + first_row * kSmemRowChunks, step}, step > 0);
-    }
+    for (int step = 0; step < kSteps; ++step)
+      wgmma::issue_fp8(span, wgmma::Descriptor<Major::kK>(stage.a + box * kBoxChunks, step), {stage.b, step},
+                       step > 0);
     wgmma::commit_batch();
     // Keeps ptxas from reading the factors earlier, and stalling on them between the K steps.
     __syncwarp();
-    const float column_factors[] = {stage.factors[column_factor],
-                                    stage.factors[column_factor + factor_index(8)]};
-    const float4* row_factors = reinterpret_cast<const float4*>(stage.factors + row_factor + first_row);
+  }
+
+  // Both of these wait for `span`, and add it. Factors are powers of two, so their products are exact.
+  static __device__ __forceinline__ void add_by_slabs(Product& acc, Product& span, float2 rows,
+                                                      float4 negated) {
+    const float slabs[] = {negated.x, negated.y, negated.z, negated.w};
+    float factors[kRuns][2];
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) factors[i][0] = -slabs[i] * rows.x, factors[i][1] = -slabs[i] * rows.y;
+    wgmma::pin(factors);
+    wgmma::wait<0>();
+    wgmma::pin(span);
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; ++i) acc[i] = __fmaf_rn(span[i], factors[i / 16][i / 2 % 2], acc[i]);
+    wgmma::pin(acc);
+  }
+
+  static __device__ __forceinline__ void add_by_columns(Product& acc, Product& span, float2 rows,
+                                                        const float4* columns) {
     // Fetches as many factors as there are registers for while the tensor cores work.
-    constexpr int kFetches = kAccs / 8, kEarlyFetches = 4;
+    constexpr int kFetches = kColumns / 16, kEarlyFetches = 4;
     float4 fetched[kFetches];
 #pragma unroll
-    for (int i = 0; i < min(kEarlyFetches, kFetches); ++i) fetched[i] = row_factors[4 * i];
+    for (int i = 0; i < kEarlyFetches; ++i) fetched[i] = columns[4 * i];
     wgmma::wait<0>();
     wgmma::pin(span);
 #pragma unroll
     for (int i = 0; i < kFetches; ++i) {
-      const float factors[] = {fetched[i].x, fetched[i].y, fetched[i].z, fetched[i].w};
-      if (i + kEarlyFetches < kFetches) fetched[i + kEarlyFetches] = row_factors[4 * (i + kEarlyFetches)];
+      const float own[] = {fetched[i].x, fetched[i].y, fetched[i].z, fetched[i].w};
+      if (i + kEarlyFetches < kFetches) fetched[i + kEarlyFetches] = columns[4 * (i + kEarlyFetches)];
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
-        // Two powers of two: their product is exact.
         float& total = acc[8 * i + j];
-        total = __fmaf_rn(span[8 * i + j], factors[j / 4 * 2 + j % 2] * column_factors[j / 2 % 2], total);
+        total = __fmaf_rn(span[8 * i + j], own[j / 4 * 2 + j % 2] * (j / 2 % 2 ? rows.y : rows.x), total);
         wgmma::pin(total);
       }
     }
   }
 
   // While one consumer scales its product, the tensor cores work for the other.
-  template <int kAccs, class Feed>
-  static __device__ __forceinline__ void accumulate(float (&acc)[kAccs], Feed feed, const Tile& tile,
+  template <int kBoxes, class Accumulators, class Feed>
+  static __device__ __forceinline__ void accumulate(Accumulators& acc, Feed feed, const Tile& tile,
                                                     int consumer, int warp) {
-    // The widest tiles have spare registers for only half of a span's product, so they take it in two parts.
-    constexpr int kFirst = kAccs > 96 ? kAccs / 32 * 16 : kAccs;
-    const int row_factor = skipped_scale_rows(tile) + factor_index(2 * (lane_index() % 4));
-    const int column_factor = kBTile * kTileRows + factor_index(own_column(consumer, warp));
+    [[maybe_unused]] const int row_factor = skipped_scale_rows(tile) + consumer * kBoxRows +
+                                            factor_index(16 * warp + fresh_thread_index() % kWarpSize / 4);
 #pragma unroll 1
     for (int k = uniform(tile.k); k > 0; k -= kSpan) {
       const int slot = feed.take();
-      add_span<kFirst>(acc, feed[slot], 0, consumer, row_factor, column_factor);
-      if constexpr (kFirst < kAccs) {
-        add_span<kAccs - kFirst>(acc + kFirst, feed[slot], 2 * kFirst, consumer, row_factor, column_factor);
+      if constexpr (kBoxes > 0) {
+        const Stage& stage = feed[slot];
+        Product span;
+        start(span, stage, consumer);
+        const float4* columns = reinterpret_cast<const float4*>(stage.factors + kBTile * kTileRows);
+        const float4 slabs = *columns;
+        const auto each_box = [&](auto add) {
+#pragma unroll
+          for (int i = 0; i < kBoxes; ++i) {
+            if (i > 0) start(span, stage, i * kConsumers + consumer);
+            const float* rows = stage.factors + i * kConsumers * kBoxRows + row_factor;
+            add(acc[i], float2{rows[0], rows[factor_index(8)]});
+          }
+        };
+        if (__builtin_expect(__all_sync(kWholeWarp, __float_as_int(slabs.x) < 0), true)) {
+          each_box([&](Product& own, float2 rows) { add_by_slabs(own, span, rows, slabs); });
+        } else {
+          each_box([&](Product& own, float2 rows) {
+            add_by_columns(own, span, rows, columns + lane_index() % 4);
+          });
+        }
       }
       // Every lane must have read its factors before the stage is freed.
       __syncwarp();
@@ -178,10 +226,11 @@ int pk_gemm_sm90_mxfp8(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid,
   using namespace prime_kernels::gemm::sm90;
   switch (gemm->product) {
     case PK_FORWARD:
-      return launch_gemm<Fp8<PK_FORWARD>, Store, Activate, Pointwise, Differentiate>(*gemm, *maps, grid,
-                                                                                     stream);
+      return launch_gemm<Fp8<PK_FORWARD>, Store, Activate, Pointwise, Differentiate, ActivateToMxfp8,
+                         DifferentiateToMxfp8>(*gemm, *maps, grid, stream);
     case PK_TRANSPOSED_WEIGHT_GRADIENT:
-      return launch_gemm<Fp8<PK_TRANSPOSED_WEIGHT_GRADIENT>, Store>(*gemm, *maps, grid, stream);
+      return launch_gemm<Fp8<PK_TRANSPOSED_WEIGHT_GRADIENT>, Store, StorePartials>(*gemm, *maps, grid,
+                                                                                   stream);
     default:
       return cudaErrorInvalidValue;
   }

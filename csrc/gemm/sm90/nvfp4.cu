@@ -21,11 +21,18 @@ struct Nvfp4Decoder {
   }
 };
 
+// Gives up a stage, for a result that the epilogue can read while the ring goes round. That does not pay for
+// Activate.
+struct Overlapped : Decoding<PK_FORWARD, Nvfp4Decoder> {
+  static constexpr int kStages = 4, kResultBoxes = kRows / kBoxRows, kRegisters = 184;
+};
+
 }  // namespace
 }  // namespace prime_kernels::gemm::sm90
 
 int pk_gemm_sm90_nvfp4(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream) {
   using namespace prime_kernels::gemm::sm90;
-  return launch_gemm<Decoding<PK_FORWARD, Nvfp4Decoder>, Store, Activate, Pointwise>(*gemm, *maps, grid,
-                                                                                     stream);
+  if (gemm->epilogue.kind == PK_POINTWISE)
+    return launch_gemm<Overlapped, Pointwise>(*gemm, *maps, grid, stream);
+  return launch_gemm<Decoding<PK_FORWARD, Nvfp4Decoder>, Store, Activate>(*gemm, *maps, grid, stream);
 }

@@ -1,5 +1,5 @@
 // A tile's rounded result in shared memory. The consumers write all of it at once, and the scheduler warp
-// stores it while they run the next tile's mainloop. Only its first rows have room of their own. The others
+// stores it while they run the next tile's mainloop. Rows that have no room of their own
 // borrow a stage of the ring, which the producers leave empty after each tile.
 #pragma once
 
@@ -35,6 +35,22 @@ class Result {
       const auto pair = [&](int i) { return bf16x2::pack(acc[row / 2 + 2 * i], acc[row / 2 + 2 * i + 1]); };
       asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                        shared_address(boxes_of(row)[consumer] + row % kBoxRows * kSmemRowChunks + own)),
+                   "r"(pair(0)), "r"(pair(1)), "r"(pair(2)), "r"(pair(3))
+                   : "memory");
+    }
+  }
+
+  // Rounds a warp's 16 rows of one box, from a product that was not swapped.
+  __device__ __forceinline__ void write_box(const float (&acc)[kColumns / 2], int box, int warp) const {
+    const int lane = lane_index(), own = swizzled(16 * warp + lane % 16, lane / 16);
+    const uint4* first = boxes_of(box * kBoxRows)[0] + own;
+#pragma unroll
+    for (int chunk = 0; chunk < kColumns / kChunkValues; chunk += 2) {
+      const auto pair = [&](int i) {
+        return bf16x2::pack(acc[4 * chunk + 2 * i], acc[4 * chunk + 2 * i + 1]);
+      };
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(
+                       chunk_after(first, chunk / kSmemRowChunks * kBoxRows, chunk % kSmemRowChunks))),
                    "r"(pair(0)), "r"(pair(1)), "r"(pair(2)), "r"(pair(3))
                    : "memory");
     }

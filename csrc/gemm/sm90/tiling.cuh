@@ -32,7 +32,8 @@ struct Bf16Tiling {
   static constexpr int kK = kStageK;
   static constexpr int kABoxRows = kBoxRows;
   static constexpr int kResultBoxes = 2;
-  static constexpr bool kPrepares = false;
+  static constexpr int kRegisters = 224;
+  static constexpr bool kPrepares = false, kSwaps = true;
 };
 
 // Which operand gather.cuh loads in TMA's place.

@@ -74,9 +74,17 @@ __device__ __forceinline__ void issue_fp8(float* acc, const Fragment& a, uint64_
 }  // namespace detail
 
 // acc += a * b on BF16, asynchronously. `a` is a Fragment or a Descriptor.
-template <int kAccs, class A, Major kB>
+//
+// ptxas refuses an instruction that needs more than the kRegisters that a thread starts with, whatever
+// setmaxnreg gives it later. The widest are then cut in two, which changes no bit.
+template <int kRegisters = 255, int kAccs, class A, Major kB>
 __device__ __forceinline__ void issue(float (&acc)[kAccs], const A& a, Descriptor<kB> b) {
-  detail::issue(acc, a, b, std::make_integer_sequence<int, kAccs>{});
+  constexpr int kFirst = kAccs + 32 > kRegisters ? kBoxRows : kAccs;
+  detail::issue(acc, a, b, std::make_integer_sequence<int, kFirst>{});
+  if constexpr (kFirst < kAccs) {
+    b.bits += 2 * kBoxChunks;
+    detail::issue(acc + kFirst, a, b, std::make_integer_sequence<int, kAccs - kFirst>{});
+  }
 }
 
 // The same on E4M3. Unless `add`, the product replaces the accumulators.

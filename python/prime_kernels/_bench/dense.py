@@ -156,6 +156,21 @@ _EPILOGUES: dict[str, dict[str, Any]] = {
     "quantize": {"quantizes": True},
     "gelu_quantize": {"activation": "gelu", "quantizes": True},
 }
+
+
+def narrow_step(case: Dense) -> Timing:
+    """Forward and backward, of a small weight and very many rows. Eagerly, ours waits for the host."""
+    x, weight, gradient = case.normal(1 << 18, 256), case.normal(256, 256), case.normal(1 << 18, 256)
+
+    def step(function: Callable[..., Tensor]) -> object:
+        leaves = x.detach().requires_grad_(), weight.detach().requires_grad_()
+        return torch.autograd.grad(function(*leaves), leaves, gradient)
+
+    functions = partial(linear, recipe="bf16"), torch.nn.functional.linear
+    ours_us, against_us = (graph_us(partial(step, function)) for function in functions)
+    return Timing(ours_us, against_us, 6 * x.numel() * len(weight) / ours_us / 1e6, "TFLOP/s")
+
+
 DENSE_ROWS = (
     *[
         _row(f"linear_decode_{name}", _COPY, partial(linear_few_rows, name), tokens=_FEW_ROWS)
@@ -168,6 +183,7 @@ DENSE_ROWS = (
         for name, options in _EPILOGUES.items()
     ],
     _row("linear_split", "our linear with no split", split, tokens=(1, 16, 128, 512)),
+    _row("linear_step_narrow", "cuBLAS BF16", narrow_step),
     _row("fp8_cast", _COPY, fp8_cast, "fp8"),
     _row("fp8_decode", _COPY, fp8_few_rows, "fp8", tokens=_FEW_ROWS),
     *[

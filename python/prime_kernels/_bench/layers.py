@@ -34,6 +34,14 @@ def measure(options: dict[str, Any], peer: LayerFunction, backward: bool, case: 
     return Timing(ours_us, case.measured[peer, backward], rate, "TFLOP/s", kernels_us(ours), peak_bytes(ours))
 
 
+def beside_sonic(backward: bool, case: Layer) -> Timing:
+    """By turns, since the two are close, and its tuning heats the card."""
+    ours_us, against_us = by_turns_us(
+        [partial(step, own, case, backward) for own in (moe, peers.sonic_layer)], 31
+    )
+    return Timing(ours_us, against_us, case.flop * (3 if backward else 1) / ours_us / 1e6, "TFLOP/s")
+
+
 def sorted_rows(case: Layer) -> Timing:
     """`grouped_experts` and `moe`, forward and backward, on the same routed rows."""
     ids, order = case.topk_ids.flatten().sort(stable=True)
@@ -67,7 +75,7 @@ def _sonic_row(name: str, backward: bool) -> Row:
         name,
         "flash_moe",
         "SonicMoE",
-        partial(measure, {}, peers.sonic_layer, backward),
+        partial(beside_sonic, backward),
         ("sm90",),
         "sonicmoe",
         ("layer",),

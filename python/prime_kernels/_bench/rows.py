@@ -80,6 +80,16 @@ def _raw_mxfp8_gemm(case: Projection, exact: bool = False) -> Call:
     return partial(ops.grouped_mxfp8_gemm, *arguments)
 
 
+def _without_slabs(case: Projection) -> Call:
+    """As the first release saved its weights: each row rebased by itself, as activations are."""
+    rows, experts = case.weight.mT, torch.arange(len(case.weight), device=case.device)
+    ends = (experts.int() + 1) * case.columns
+    right, scales = ops.quantize_mxfp8_activations(rows.flatten(0, 1), ends, "rows", "lossless")
+    scales = scales[: len(rows) * (case.columns + -case.columns % 128)].view(len(rows), -1)
+    left, left_scales = ops.quantize_mxfp8_activations(case.matrix, case.offsets, "rows", "gemm")
+    return partial(ops.grouped_mxfp8_gemm, left, right.view(rows.shape).mT, left_scales, scales, case.offsets)
+
+
 def _mxfp8_forward(case: Projection) -> Call:
     return partial(mxfp8_moe.grouped_gemm, case.matrix, case.weight, case.offsets)
 
@@ -159,6 +169,7 @@ GEMM_ROWS = (
         versus(partial(_raw_mxfp8_gemm, exact=True), _torch_forward),
         ("sm90",),
     ),
+    Row("mxfp8_gemm_without_slabs", "mxfp8_moe", _TORCH, versus(_without_slabs, _torch_forward), ("sm90",)),
     Row("mxfp8_cached", "mxfp8_moe", _TORCH, versus(_mxfp8_cached, _torch_forward)),
     Row(
         "mxfp8_forward",

@@ -65,6 +65,10 @@ class Format(ABC):
     def quantize_weight(self, weight: Tensor, up: Tensor | None = None) -> Operand:
         """`[E, N, K]`, along K. Any `up` is as in `Operand`."""
 
+    def quantize_weight_both(self, weight: Tensor, up: Tensor | None) -> tuple[Operand, Operand | None]:
+        """Also along N, from the same read, if the format has such a form."""
+        return self.quantize_weight(weight, up), None
+
     @abstractmethod
     def pack(self, rows: Operand, columns: Operand | None = None) -> Any:
         """A `packed_class` of a weight's quantized forms."""
@@ -163,13 +167,16 @@ class GradientFormat(ActivationFormat):
         return product(gradient, weight, weight.along_columns, offsets, self.exact)
 
     def weight_gradient(
-        self, gradient: Operand, x: Operand, offsets: Tensor, in_halves: bool = False
+        self, gradient: Operand, x: Operand, offsets: Tensor, in_halves: bool = False, is_dense: bool = False
     ) -> Tensor:
-        """`[E, N, K]`, or `[2, E, N / 2, K]` if `in_halves`, from two results of `quantize_columns`."""
+        """`[E, N, K]`, or `[2, E, N / 2, K]` if `in_halves`, from two results of `quantize_columns`.
+
+        One that `is_dense` has all the rows in one group, and may split them.
+        """
         tokens = gradient.tokens if x.tokens is None else x.tokens
-        if tokens is None and not in_halves:
+        if tokens is None and not in_halves and not is_dense:
             return self.plain_weight_gradient(gradient, x, offsets)
-        options = x.tokens is not None, self.exact, in_halves
+        options = x.tokens is not None, self.exact, in_halves, is_dense
         return _weight_gradient(self.name, gradient.tensors(), x.tensors(), offsets, tokens, *options)
 
     @abstractmethod
@@ -229,7 +236,7 @@ def _check_field(
     check_beside(name, field, "the codes", codes)
 
 
-def _row_values(format: str, codes: Tensor) -> int:
+def row_values(format: str, codes: Tensor) -> int:
     return codes.shape[-1] * FORMATS[format].codes_per_element
 
 
@@ -246,7 +253,7 @@ def whole_shape(weight: Tensor, up: Tensor | None) -> tuple[int, int, int]:
 
 @native_op()
 def _dequantize_weights(format: str, weight: list[Tensor]) -> Tensor:
-    return weight[0].new_empty(*weight[0].shape[:2], _row_values(format, weight[0]), dtype=torch.bfloat16)
+    return weight[0].new_empty(*weight[0].shape[:2], row_values(format, weight[0]), dtype=torch.bfloat16)
 
 
 @native_op()
@@ -261,7 +268,7 @@ def _multiply(
     tokens: Tensor | None,
 ) -> Tensor:
     columns = (
-        weight_columns(weight_format, weight) if blocks_along_k else _row_values(weight_format, weight[0])
+        weight_columns(weight_format, weight) if blocks_along_k else row_values(weight_format, weight[0])
     )
     return matrix[0].new_empty(
         (matrix[0] if tokens is None else tokens).shape[0], columns, dtype=torch.bfloat16
@@ -278,6 +285,7 @@ def _weight_gradient(
     gathers_matrix: bool,
     exact: bool,
     in_halves: bool,
+    is_dense: bool,
 ) -> Tensor:
     # Quantized operands are stored transposed.
     n, k = (own[0].shape[format == "bf16"] for own in (gradient, matrix))

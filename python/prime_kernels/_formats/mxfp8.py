@@ -6,7 +6,7 @@ from torch import Tensor
 from .. import _scale_layout
 from .._checks import check_choice, check_rank
 from .._library import native_op, opaque_op
-from .base import GradientFormat, Operand, Shapes, dequantize_weight, one_group, whole_shape
+from .base import GradientFormat, Operand, Shapes, one_group, row_values, whole_shape
 
 
 class MXFP8Tensor:
@@ -53,6 +53,10 @@ class Mxfp8(GradientFormat):
     def quantize_weight(self, weight: Tensor, up: Tensor | None = None) -> Operand:
         return Operand(self.name, *quantize_mxfp8_weights(weight, "rows", self._rebase(), True, up))
 
+    def quantize_weight_both(self, weight: Tensor, up: Tensor | None) -> tuple[Operand, Operand]:
+        codes, scales, *transposed = quantize_mxfp8_weights(weight, "both", self._rebase(), True, up)
+        return Operand(self.name, codes, scales), self._columns(*transposed)
+
     def pack(self, rows: Operand, columns: Operand | None = None) -> MXFP8Tensor:
         codes, scales = rows.tensors()
         return MXFP8Tensor(codes, scales, None if columns is None else self.pack(columns))
@@ -88,14 +92,18 @@ class Mxfp8(GradientFormat):
         return Operand(self.name, codes, scales), self._columns(*transposed)
 
     def requantize_weight(self, weight: Operand) -> Operand:
-        return self._columns(
-            *quantize_mxfp8_weights(dequantize_weight(weight), "columns", self._rebase(), True, weight.up)
-        )
+        if weight.scales is not None:
+            return self._columns(*_requantize_weights(*weight.tagged(), self.exact))
+        return self._columns(*quantize_mxfp8_weights(weight.data, "columns", self._rebase(), True, weight.up))
 
     def plain_weight_gradient(self, gradient: Operand, x: Operand, offsets: Tensor) -> Tensor:
         return grouped_mxfp8_weight_gradient(
             gradient.data, x.data, gradient.scales, x.scales, offsets, self.exact
         )
+
+    @classmethod
+    def columns_shapes(cls, rows: int, width: int, groups: int) -> Shapes:
+        return cls.rows_shapes(width, _scale_layout.grouped_rows(rows, groups), None)
 
     def _quantize(self, matrix: Tensor, offsets: Tensor | None, along: str) -> list[Tensor]:
         offsets = one_group(matrix) if offsets is None else offsets
@@ -106,10 +114,6 @@ class Mxfp8(GradientFormat):
 
     def _rebase(self) -> str:
         return "never" if self.exact else "gemm"
-
-
-def _columns_shapes(rows: int, width: int, offsets: Tensor) -> Shapes:
-    return Mxfp8.rows_shapes(width, _scale_layout.grouped_rows(rows, offsets.numel()), None)
 
 
 def _quantized(values: Tensor, along: str, along_rows: Shapes, along_columns: Shapes) -> list[Tensor]:
@@ -137,7 +141,7 @@ def quantize_mxfp8_activations(
     check_rank("matrix", matrix, ("M", "K"))
     rows, width = matrix.shape
     along_rows = Mxfp8.rows_shapes(rows, width, offsets.numel())
-    return _quantized(matrix, along, along_rows, _columns_shapes(rows, width, offsets))
+    return _quantized(matrix, along, along_rows, Mxfp8.columns_shapes(rows, width, offsets.numel()))
 
 
 @native_op(takes_bf16=True)
@@ -192,7 +196,13 @@ def grouped_mxfp8_weight_gradient(
 
 @native_op()
 def _quantize_gathered_columns(matrix: Tensor, offsets: Tensor, tokens: Tensor, exact: bool) -> list[Tensor]:
-    return Mxfp8.empty(matrix, _columns_shapes(tokens.numel(), matrix.shape[1], offsets))
+    return Mxfp8.empty(matrix, Mxfp8.columns_shapes(tokens.numel(), matrix.shape[1], offsets.numel()))
+
+
+@native_op()
+def _requantize_weights(format: str, weight: list[Tensor], exact: bool) -> list[Tensor]:
+    experts, rows, _ = weight[0].shape
+    return Mxfp8.empty(weight[0], Mxfp8.weight_shapes(experts, row_values(format, weight[0]), rows))
 
 
 @opaque_op(fake=lambda codes, _: codes.new_empty(codes.shape, dtype=torch.bfloat16))

@@ -40,13 +40,13 @@ def run(
     leaves = x, gate_up.original, gate_up.up, down.original, topk_weights, *biases, *pairs
     if needs_gradient(*leaves):
         return _Layer.apply(*distinct(*leaves), choices, recipe, activation, gate_up, down)[0]
-    first, second = gate_up.along_k(recipe), down.along_k(recipe)
     if topk_weights is not None and loras[0] is None and loras[1] is None:
+        first, second = gate_up.along_k(recipe), down.along_k(recipe)
         return infer(recipe, activation, Operand(Bf16.name, x), first, second, choices, topk_weights, biases)
     routing = Routing(choices) if topk_weights is None else route(choices, gate_up.shape[0])
     rows = recipe.forward.a.quantize_rows(x, choices if topk_weights is None else None)
     experts = Experts(recipe, activation, routing.offsets, routing.tokens, biases[0], *loras)
-    return combine(routing, experts.forward(x, rows, first, second, False)[0], biases[1], topk_weights)
+    return combine(routing, experts.forward(x, rows, gate_up, down)[0], biases[1], topk_weights)
 
 
 def infer(
@@ -111,8 +111,6 @@ class _Layer(torch.autograd.Function):
         down: Weight,
     ) -> tuple[Tensor, Tensor | None]:
         needs_x, needs_gate, needs_up = ctx.needs_input_grad[:3]
-        first, saved_gate_up = gate_up.for_training(recipe, needs_x)
-        second, saved_down = down.for_training(recipe, True)
         if topk_weights is None:
             routing = Routing(choices)
             rows, saved_x = _gemm.quantize_input(recipe, x, choices, needs_gate or needs_up)
@@ -123,11 +121,11 @@ class _Layer(torch.autograd.Function):
             saved_x = _gemm.to_save(recipe, Operand(Bf16.name, x), rows) if needs_gate or needs_up else None
         pairs = [gate_up_a, gate_up_b, down_a, down_b]
         experts = Experts(recipe, activation, routing.offsets, routing.tokens, gate_up_bias, *_loras(pairs))
-        routed, hidden, used = experts.forward(x, rows, first, second, True)
+        routed, hidden, saved = experts.forward(x, rows, gate_up, down, True, needs_x)
         ctx.recipe, ctx.activation, ctx.has_halves = recipe, activation, original_up is not None
         lora_x = None if gate_up_a is None else x
         tensors = [hidden, lora_x, topk_weights, gate_up_bias, down_bias, *pairs, *routing]
-        tether = _gemm.save(ctx, [saved_x, saved_gate_up, saved_down, used], tensors, x)
+        tether = _gemm.save(ctx, [saved_x, *saved], tensors, x)
         return combine(routing, routed, down_bias, topk_weights), tether
 
     @staticmethod
@@ -150,8 +148,11 @@ class _Layer(torch.autograd.Function):
         else:
             row_weights = topk_weights.flatten()[routing.slots]
 
-        grad_hidden, weighted, dots = experts.differentiate(gradient, row_weights, down, hidden, used)
-        del hidden, used
+        trains_all = needs_down and x is not None and gate_up is not None
+        weighted, grad_hidden, dots = experts.differentiate(
+            gradient, row_weights, down, hidden, used, trains_all
+        )
+        del down, hidden, used
         grad_topk_weights = grad_weights(routing, gradient, dots, down_bias) if needs_weights else None
         grad_down = experts.grad_down(gradient, weighted) if needs_down else None
         grad_pairs: list[Tensor | None] = [None] * 4
@@ -165,14 +166,15 @@ class _Layer(torch.autograd.Function):
             grad_bias(routing, gradient, row_weights) if needs_down_bias else None,
         )
 
+        lora_gradient, inputs = None if gate_up_lora is None else grad_hidden, [grad_hidden, x, gate_up]
+        del grad_hidden, x, gate_up
+
         def to_tokens(rows: Tensor) -> Tensor:
-            if gate_up_lora is not None:
-                rows = rows + gate_up_lora.input_gradient(grad_hidden, None, offsets)
+            if gate_up_lora is not None and lora_gradient is not None:
+                rows = rows + gate_up_lora.input_gradient(lora_gradient, None, offsets)
             return combine(routing, rows)
 
-        grad_x, grad_gate_up = _gemm.backward(
-            ctx.recipe, grad_hidden, x, gate_up, offsets, tokens, to_tokens, ctx.has_halves
-        )
+        grad_x, grad_gate_up = _gemm.backward(ctx.recipe, inputs, offsets, tokens, to_tokens, ctx.has_halves)
         halves = (
             grad_gate_up.unbind() if ctx.has_halves and grad_gate_up is not None else (grad_gate_up, None)
         )

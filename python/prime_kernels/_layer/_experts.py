@@ -4,14 +4,15 @@
 None for rows that come sorted.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _gemm
 from .._activations import inputs_of
-from .._formats import Bf16, Operand, dequantize_rows, product, weight_columns
+from .._formats import Bf16, Mxfp8, Operand, dequantize_rows, product, weight_columns
+from .._gemm import Weight
 from .._library import native_op
 from .._recipe import Recipe
 from ._lora import Lora
@@ -32,54 +33,86 @@ class Experts(NamedTuple):
     down_lora: Lora | None = None
 
     def forward(
-        self, x: Tensor, rows: Operand, gate_up: Operand, down: Operand, trains: bool
-    ) -> tuple[Tensor, Tensor | None, Operand | None]:
-        """The routed rows' outputs, from `x` and its quantized `rows`. If it `trains`, then the first GEMM's
-        result, and the second GEMM's rows unless the backward can compute them again from that result."""
+        self,
+        x: Tensor,
+        rows: Operand,
+        first: Weight,
+        second: Weight,
+        trains: bool = False,
+        needs_x: bool = False,
+    ) -> tuple[Tensor, Tensor | None, list[Operand | None]]:
+        """The routed rows' outputs, from `x` and its quantized `rows`.
+
+        If it `trains`, also the first GEMM's result, and the operands to save: both weights, and the second
+        GEMM's rows unless the backward can compute them again from that result.
+        """
         recipe, offsets = self.recipe, self.offsets
+        gate_up, saved_gate_up = first.for_training(recipe, needs_x)
+        to_mxfp8 = (
+            recipe.forward.a.name == Mxfp8.name and self.gate_up_lora is None and self.down_lora is None
+        )
         if self.gate_up_lora is None:
-            activated, *hidden = _gather_activate(
-                *rows.tagged(), *gate_up.tagged(True), *self._arguments(), trains
+            results = _gather_activate(
+                *rows.tagged(), *gate_up.tagged(True), *self._arguments(), trains, to_mxfp8
             )
         else:
             base = product(rows._replace(tokens=self.tokens), gate_up, True, offsets, recipe.forward.a.exact)
-            hidden = [base + self.gate_up_lora.forward(x, self.tokens, offsets)]
+            results = [base + self.gate_up_lora.forward(x, self.tokens, offsets)]
             del base
-            activated = _activate(hidden[0], offsets, self.gate_up_bias, self.activation)
-        used = recipe.forward.a.quantize_rows(activated, offsets)
-        added = None if self.down_lora is None else self.down_lora.forward(activated, None, offsets)
+            results.insert(0, _activate(results[0], offsets, self.gate_up_bias, self.activation))
+        used = (
+            Operand(Mxfp8.name, *results[:2])
+            if to_mxfp8
+            else recipe.forward.a.quantize_rows(results[0], offsets)
+        )
+        added = None if self.down_lora is None else self.down_lora.forward(results[0], None, offsets)
+        hidden = results[-1] if trains else None
         # Each large tensor is freed before the next is made.
-        del activated
+        del results, gate_up
+        down, saved_down = second.for_training(recipe, trains)
         saves_used = recipe.saves_quantized and used.format != Bf16.name
         routed = _gemm.forward(recipe, used, down, offsets)
         return (
             routed if added is None else routed + added,
-            hidden[0] if trains else None,
-            used if saves_used else None,
+            hidden,
+            [saved_gate_up, saved_down, used if saves_used else None],
         )
 
     def differentiate(
-        self, gradient: Tensor, row_weights: Tensor, down: Operand, hidden: Tensor, used: Operand | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        self,
+        gradient: Tensor,
+        row_weights: Tensor,
+        down: Operand,
+        hidden: Tensor,
+        used: Operand | None,
+        trains_all: bool,
+    ) -> list[Any]:
         """Takes the tokens' gradient back through `down` and the activation.
 
-        Returns the gradient of `hidden`; the second GEMM's rows times their routing weights; and pieces of
-        the dot products that make the routing weights' gradient.
+        Returns the second GEMM's rows times their routing weights; the gradient of `hidden`; and pieces of
+        the dot products that make the routing weights' gradient. If it `trains_all` of `x` and both weights,
+        and only MXFP8 GEMMs read the first two, they come in the forms that those take.
         """
         recipe, offsets, tokens = self.recipe, self.offsets, self.tokens
         rows = recipe.input_gradient.a.quantize_rows(gradient, offsets if tokens is None else None)
         down = _gemm.weight_along_n(recipe, down)
         saved = hidden, None if used is None else dequantize_rows(used, offsets), row_weights
-        if self.down_lora is None:
-            operands = *rows.tagged(), *down.tagged(down.along_columns), down.along_columns
-            return _gather_differentiate(*operands, *self._arguments(), *saved)
-        through = recipe.input_gradient.b.input_gradient(rows._replace(tokens=tokens), down, offsets)
-        through = through + self.down_lora.input_gradient(gradient, tokens, offsets)
-        return _differentiate(through, offsets, self.gate_up_bias, self.activation, *saved)
+        if self.down_lora is not None:
+            through = recipe.input_gradient.b.input_gradient(rows._replace(tokens=tokens), down, offsets)
+            through = through + self.down_lora.input_gradient(gradient, tokens, offsets)
+            return _differentiate(through, offsets, self.gate_up_bias, self.activation, *saved)
+        is_plain = used is None and self.gate_up_bias is None and self.gate_up_lora is None
+        to_mxfp8 = trains_all and is_plain and rows.format == Mxfp8.name
+        operands = *rows.tagged(), *down.tagged(down.along_columns), down.along_columns
+        parts = _gather_differentiate(*operands, *self._arguments(), *saved, to_mxfp8)
+        if not to_mxfp8:
+            return parts
+        weighted, columns = (Operand(Mxfp8.name, parts[i], parts[i + 1], along_columns=True) for i in (0, 2))
+        return [weighted, (Operand(Mxfp8.name, parts[4], parts[5]), columns), parts[6]]
 
-    def grad_down(self, gradient: Tensor, weighted: Tensor) -> Tensor:
+    def grad_down(self, gradient: Tensor, weighted: Tensor | Operand) -> Tensor:
         a, b = self.recipe.weight_gradient
-        columns = b.quantize_columns(weighted, self.offsets)
+        columns = b.quantize_columns(weighted, self.offsets) if isinstance(weighted, Tensor) else weighted
         return b.weight_gradient(
             a.quantize_columns(gradient, self.offsets, self.tokens), columns, self.offsets
         )
@@ -113,9 +146,13 @@ def _gather_activate(
     activation: str,
     exact: bool,
     keeps_hidden: bool,
+    to_mxfp8: bool,
 ) -> list[Tensor]:
     rows, columns = matrix[0] if tokens is None else tokens, weight_columns(weight_format, weight)
-    return [_rows(rows, width) for width in [columns // inputs_of(activation), *[columns] * keeps_hidden]]
+    width, hidden = columns // inputs_of(activation), [_rows(rows, columns)] * keeps_hidden
+    if not to_mxfp8:
+        return [_rows(rows, width), *hidden]
+    return [*Mxfp8.empty(rows, Mxfp8.rows_shapes(rows.shape[0], width, offsets.numel())), *hidden]
 
 
 @native_op()
@@ -133,8 +170,16 @@ def _gather_differentiate(
     hidden: Tensor,
     used: Tensor | None,
     row_weights: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
-    return _derivatives(hidden, activation)
+    to_mxfp8: bool,
+) -> list[Tensor]:
+    weighted, grad_hidden, dots = _derivatives(hidden, activation)
+    if not to_mxfp8:
+        return [weighted, grad_hidden, dots]
+    columns = (
+        Mxfp8.columns_shapes(own.shape[0], own.shape[1], offsets.numel()) for own in (weighted, grad_hidden)
+    )
+    shapes = *columns, Mxfp8.rows_shapes(hidden.shape[0], hidden.shape[1], offsets.numel())
+    return [*(part for own in shapes for part in Mxfp8.empty(hidden, own)), dots]
 
 
 @native_op()
@@ -151,11 +196,11 @@ def _differentiate(
     hidden: Tensor,
     used: Tensor | None,
     row_weights: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> list[Tensor]:
     return _derivatives(hidden, activation)
 
 
-def _derivatives(hidden: Tensor, activation: str) -> tuple[Tensor, Tensor, Tensor]:
+def _derivatives(hidden: Tensor, activation: str) -> list[Tensor]:
     width = hidden.shape[1] // inputs_of(activation)
     dots = _rows(hidden, (width + _DOT_VALUES - 1) // _DOT_VALUES, torch.float32)
-    return _rows(hidden, hidden.shape[1]), _rows(hidden, width), dots
+    return [_rows(hidden, width), _rows(hidden, hidden.shape[1]), dots]

@@ -76,6 +76,6 @@ class Linear(torch.autograd.Function):
         if activated:
             gradient = _ops._through_activation(gradient, *activated, ctx.activation)
         offsets = guard_compiled(one_group(gradient), gradient)
-        grad_x, grad_weight = _gemm.backward(ctx.recipe, gradient, x, weight, offsets)
+        grad_x, grad_weight = _gemm.backward(ctx.recipe, [gradient, x, weight], offsets, is_dense=True)
         grad_bias = _ops._sum_rows(gradient) if ctx.needs_input_grad[2] else None
         return grad_x, grad_weight, grad_bias, *[None] * 4

@@ -63,8 +63,8 @@ def quantize_expert_weight(
     """Quantizes `rows [E, N, K]` for a `grouped_gemm` with the same options, by `rows.mT`."""
     rows = checked_weight("rows", rows, ("E", "N", "K")).detach()
     recipe, weight = checked_recipe("nvfp4", four_over_six, arithmetic, backward), Weight(rows.shape, rows)
-    along_k = weight.along_k(recipe)
-    along_n = weight.along_n(recipe, along_k)
+    weight = weight.with_forms(recipe)
+    along_k, along_n = weight.along_k(recipe), weight.columns
     # A copy, or the two forms would part as the weight is trained.
     original = [rows.clone(memory_format=torch.contiguous_format)] if backward == "bf16" else []
     return QuantizedExpertWeight(

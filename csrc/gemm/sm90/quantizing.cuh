@@ -1,0 +1,224 @@
+// The epilogues that write MXFP8, with the bytes that quantize/mxfp8_operands.cu would make of the BF16 ones'
+// outputs. Both consumers run one together, on the whole tile.
+#pragma once
+
+#include "gemm/sm90/epilogue.cuh"
+#include "quantize/mxfp8_slabs.cuh"
+
+namespace prime_kernels::gemm::sm90 {
+
+// Unswapped, a tile's rows start on a span of the forms along columns, and on a tile of scales.
+struct Quantizing : Store {
+  static constexpr bool kTakesTiles = true;
+  static constexpr int kThreads = kConsumers * kWarpgroupSize;
+
+  static __device__ void fill(const PkGemm& gemm, const UncoveredRows& rows) {
+    rows.fill_floats(gemm.epilogue.dots, moe::dots_per_row(gemm.epilogue));
+  }
+
+ protected:
+  static __device__ int own_thread() { return fresh_thread_index() - kWarpgroupSize; }
+
+  // The span at `position` in rows of `pitch` codes. `scale_row` is a multiple of 128.
+  static __device__ mxfp8::SpanTarget target(const PkOperand& form, int pitch, int row, int scale_row,
+                                             uint32_t position) {
+    return {static_cast<uint8_t*>(form.data) + int64_t(row) * pitch + position,
+            form.block_scales + (int64_t(scale_row) * (pitch / mxfp8::kBlock) +
+                                 position / mxfp8::kSpan * scale_layout::kTileBytes),
+            pitch};
+  }
+};
+
+// A thread block has half of each row's span, so the two of a cluster trade their halves' largest scales.
+class ActivateToMxfp8 : public Quantizing {
+  static constexpr int kPassRows = kThreads / 2;
+
+ public:
+  static constexpr PkEpilogueKind kName = PK_ACTIVATE_TO_MXFP8;
+
+  // The neighbour can be one pass ahead, so there are two of each.
+  struct Shared {
+    int tops[2][kPassRows];
+    Barrier sent[2];
+
+    __device__ void init() { sent[0].init(kThreads), sent[1].init(kThreads); }
+  };
+
+  static __device__ void place(const PkGemm& gemm, Tile& tile) { Activate::place(gemm, tile); }
+
+  template <class Result>
+  __device__ __forceinline__ void take_tile(const PkEpilogue& epilogue, const Tile& tile, Result result,
+                                            Shared& shared) {
+    const int thread = own_thread(), own_row = thread / 2, block = thread % 2;
+#pragma unroll 1
+    for (int first = 0; first < tile.rows; first += kPassRows, pass_.advance()) {
+      const Boxes& boxes = result.boxes_of(first + own_row);
+      mxfp8::Block activated;
+      moe::with_activation<PK_GATED>(epilogue.activation, [&]<PkActivationKind kKind>() {
+#pragma unroll
+        for (int i = 0; i < mxfp8::kBlockChunks; ++i) {
+          const int index = swizzled(own_row % kBoxRows, block * mxfp8::kBlockChunks + i);
+          const moe::GateAndUp hidden{moe::Vector::of(boxes[0][index]), moe::Vector::of(boxes[1][index])};
+          activated.set_chunk(i, moe::activate<kKind>(epilogue, hidden, {}).bits());
+        }
+      });
+      const mxfp8::BlockQuantizer quantizer(activated, true);
+      const int top = largest_among_lanes<2>(quantizer.scale());
+      int& other_top = shared.tops[pass_.slot][own_row];
+      if (block == 0) shared.sent[pass_.slot].send(cluster_rank() ^ 1, other_top, top);
+      shared.sent[pass_.slot].arrive_expecting(block * sizeof(int));
+      pass_.wait_full(shared.sent);
+      const mxfp8::BlockCodes codes = quantizer.under(max(top, other_top));
+      const mxfp8::SpanTarget to = target(epilogue.quantized.rows, epilogue.width, tile.row + first,
+                                          tile.scale_row + first, tile.column);
+      codes.store(to.codes + int64_t(own_row) * to.pitch, first + own_row < tile.rows ? 2 : 0);
+      to.scales[int(scale_layout::row_offset(own_row, mxfp8::kSpanBlocks)) + 2 * cluster_rank() + block] =
+          codes.scale;
+    }
+  }
+
+ private:
+  RingPosition<2> pass_;
+};
+
+// A lane takes one block of a row. The forms along rows come straight from its registers. For those along
+// columns, each of the three outputs in turn takes the place of 128 rows of the result.
+class DifferentiateToMxfp8 : public Quantizing {
+ public:
+  static constexpr PkEpilogueKind kName = PK_DIFFERENTIATE_TO_MXFP8;
+
+  struct Shared {
+    mxfp8::SlabTop tops[kConsumers];
+
+    __device__ void init() {}
+  };
+
+  static __device__ void prefetch(const PkGemm& gemm, const Tile& tile, int stages_left) {
+    Differentiate::prefetch(gemm, tile, stages_left);
+  }
+
+  template <class Result>
+  __device__ __forceinline__ void take_tile(const PkEpilogue& epilogue, const Tile& tile, Result result,
+                                            Shared& shared) {
+    if (tile.column >= epilogue.width) return;
+    const int own_row = own_thread() / mxfp8::kSpanBlocks;
+    Inputs inputs;
+#pragma unroll
+    for (int i = 0; i < mxfp8::kBlockChunks; ++i) inputs.fetch(epilogue, tile, own_row, i);
+#pragma unroll 1
+    for (int first = 0; first < tile.rows; first += mxfp8::kSpan) {
+      const auto at = [&](uint32_t row, uint32_t chunk) {
+        return &result.boxes_of(
+            first + row)[chunk / kSmemRowChunks][row % kBoxRows * kSmemRowChunks + chunk % kSmemRowChunks];
+      };
+      Waiting upper{}, lower{};
+#pragma unroll 1
+      for (int row = own_row; row < mxfp8::kSpan; row += kBoxRows) {
+        upper = lower;
+        lower = take_row(epilogue, tile, first, row, inputs, at);
+      }
+#pragma unroll 1
+      for (int output = 0; output < 3; ++output) {
+        if (output > 0) {
+          sync_warpgroups<kConsumers>(0);
+          upper.grad_up.write_row(own_row, at), lower.grad_up.write_row(kBoxRows + own_row, at);
+          upper.grad_up = upper.weighted, lower.grad_up = lower.weighted;
+        }
+        sync_warpgroups<kConsumers>(0);
+        const PkQuantized& forms = epilogue.quantized;
+        const int column = tile.column + output % 2 * epilogue.width;
+        take_columns(target(output < 2 ? forms.grad_hidden_columns : forms.out_columns,
+                            forms.transposed_width, column, column, tile.scale_row + first),
+                     tile.rows - first, shared, at);
+      }
+    }
+    // TMA writes this memory next.
+    fence_for_async_readers();
+  }
+
+ private:
+  // What a lane reads from memory, one row ahead of its use.
+  struct Inputs {
+    moe::GateAndUp hidden[mxfp8::kBlockChunks];
+    float weight;
+
+    __device__ __forceinline__ void fetch(const PkEpilogue& epilogue, const Tile& tile, int own_row,
+                                          int chunk) {
+      const int row = tile.row + min(own_row, tile.rows - 1);
+      const int64_t index = int64_t(row) * 2 * epilogue.width + tile.column +
+                            mxfp8::own_block() * mxfp8::kBlock + chunk * kChunkValues;
+      hidden[chunk] = {moe::Vector::load(epilogue.hidden, index),
+                       moe::Vector::load(epilogue.hidden, index + epilogue.width)};
+      if (chunk == mxfp8::kBlockChunks - 1) weight = __ldg(epilogue.row_weights + row);
+    }
+  };
+
+  struct Waiting {
+    mxfp8::Block grad_up, weighted;
+  };
+
+  // Leaves the gate's gradient in shared memory. A row past the tile's end becomes zeros.
+  template <class At>
+  static __device__ __forceinline__ Waiting take_row(const PkEpilogue& epilogue, const Tile& tile, int first,
+                                                     int row, Inputs& inputs, At at) {
+    const bool live = first + row < tile.rows;
+    mxfp8::Block grad_gate{};
+    Waiting others{};
+    if (!__any_sync(kWholeWarp, live)) return grad_gate.write_row(row, at), others;
+    float dots[mxfp8::kBlockChunks];
+    moe::with_activation<PK_GATED>(epilogue.activation, [&]<PkActivationKind kKind>() {
+#pragma unroll
+      for (int i = 0; i < mxfp8::kBlockChunks; ++i) {
+        const moe::Vector gradient =
+            moe::Vector::of(*at(row, (mxfp8::own_block() * mxfp8::kBlockChunks + i) ^ row % 8));
+        const moe::Derivatives own =
+            moe::derivatives<kKind>(epilogue, gradient, {inputs.hidden[i], {}, inputs.weight}, false, {});
+        grad_gate.set_chunk(i, own.grad_gate.bits());
+        others.grad_up.set_chunk(i, own.grad_up.bits());
+        others.weighted.set_chunk(i, own.weighted.bits());
+        dots[i] = own.dot;
+      }
+    });
+#pragma unroll
+    for (int i = 0; i < mxfp8::kBlockChunks; ++i) inputs.fetch(epilogue, tile, first + row + kBoxRows, i);
+    if (!__all_sync(kWholeWarp, live) && !live) grad_gate = {}, others = {};
+    // In the order of `sum_among_lanes`.
+    const float dot = sum_among_lanes<2>(__fadd_rn(__fadd_rn(dots[0], dots[1]), __fadd_rn(dots[2], dots[3])));
+    if (live && lane_index() % 2 == 0) {
+      epilogue.dots[int64_t(tile.row + first + row) * moe::dots_per_row(epilogue) +
+                    tile.column / PK_DOT_VALUES + mxfp8::own_block() / 2] = dot;
+    }
+    __syncwarp();
+    grad_gate.write_row(row, at);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const mxfp8::SpanTarget to = target(epilogue.quantized.rows, 2 * epilogue.width, tile.row + first,
+                                          tile.scale_row + first, tile.column + half * epilogue.width);
+      const mxfp8::BlockCodes codes =
+          mxfp8::BlockQuantizer(half == 0 ? grad_gate : others.grad_up, true).in_span(PK_REBASE_ALWAYS);
+      to.store_codes(row, codes, live ? mxfp8::kSpanBlocks : 0);
+      to.store_scale(row, codes.scale);
+    }
+    return others;
+  }
+
+  template <class At>
+  static __device__ __forceinline__ void take_columns(const mxfp8::SpanTarget& to, int live_rows,
+                                                      Shared& shared, At at) {
+    const int thread = own_thread(), team = uniform(thread / kWarpgroupSize);
+    const bool live = mxfp8::own_block() * mxfp8::kBlock < live_rows;
+#pragma unroll 1
+    for (int turn = 0; turn < 2; ++turn) {
+      const int column = (turn * kThreads + thread) / mxfp8::kSpanBlocks;
+      mxfp8::Block block;
+      block.read_column(column, at);
+      const mxfp8::BlockQuantizer quantizer(block, true);
+      const mxfp8::BlockCodes codes =
+          quantizer.in_slab(shared.tops[team].find(quantizer.scale(), team, turn), live, PK_REBASE_ALWAYS);
+      to.store_codes(column, codes);
+      to.store_scale(column, live ? codes.scale : 0);
+    }
+  }
+};
+
+}  // namespace prime_kernels::gemm::sm90
