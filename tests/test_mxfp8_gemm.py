@@ -8,6 +8,7 @@ from support import (
     assert_mxfp8_product,
     assert_rounded_once,
     assert_same_bits,
+    load_vectors,
     ops,
     random_shape,
     relative_error,
@@ -53,6 +54,15 @@ def test_chosen_shapes_against_fp64(device, sizes, k, columns, exact):
 @each_precision
 def test_3000_fold_outliers(device, exact):
     assert_step_is_right(add_outliers(Problem.random(device, [700, 300], 1024, 520), 3000), exact)
+
+
+@each_precision
+def test_a_real_models_activations_and_weights(device, exact):
+    matrix, weight = (
+        load_vectors(name)["x"].view(torch.bfloat16).to(device) for name in ("act_real_mlp_in", "wgt_real")
+    )
+    problem = Problem.random(device, [20, 16], k=576, columns=32)
+    assert_step_is_right(problem.but(matrix=matrix, weight=weight.mT), exact)
 
 
 def test_operands_of_one_sign(device):

@@ -96,6 +96,14 @@ def test_the_states_of_experts_still_load(device, release):
 
 
 @each_release
+def test_mxfp8_experts_keep_their_values_when_quantized_again(device, release):
+    """That is how they get slabs."""
+    old = [saved["values"] for saved in states(release, device)["experts"] if saved["recipe"] == "mxfp8"]
+    assert old
+    assert_same_bits([quantize_experts(values, "mxfp8").dequantize() for values in old], old)
+
+
+@each_release
 def test_adamw_still_resumes(device, release):
     for saved in states(release, device)["adamw"]:
         weight = saved["weight"].clone().requires_grad_()

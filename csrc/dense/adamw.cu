@@ -175,7 +175,7 @@ __device__ __forceinline__ void update_spans(const PkAdamWTensor& tensor, const 
 
 // With 16-bit tensors alone, it takes four thread blocks to keep enough bytes in flight.
 template <PkFloat... kTypes>
-constexpr int kResidentBlocks = ((kFloatBytes<kTypes> == 2) && ...) ? 4 : 2;
+constexpr int kResidentBlocks = ((kFloatBytes<kTypes> == 2) && ...) ? mxfp8::kResidentBlocks : 2;
 
 template <class Arithmetic, PkFloat kWeight, PkFloat kGradient, PkFloat kMoment>
 __global__ __launch_bounds__(kThreads, (kResidentBlocks<kWeight, kGradient, kMoment>)) void adamw(

@@ -150,9 +150,8 @@ __device__ __forceinline__ Band band_of_weights(int rows, int scale_row) {
   return {expert * rows + row, rows - row, rows - row, expert, row};
 }
 
-__global__ __launch_bounds__(kThreads,
-                             4) void quantize_operand(const __grid_constant__ PkMxfp8Operand tensor,
-                                                      const __grid_constant__ PkMxfp8Recipe recipe) {
+__global__ __launch_bounds__(kThreads, kResidentBlocks) void quantize_operand(
+    const __grid_constant__ PkMxfp8Operand tensor, const __grid_constant__ PkMxfp8Recipe recipe) {
   __shared__ Square square;
   __shared__ GroupTable table;
   const bool grouped = tensor.groups.ends != nullptr;

@@ -10,6 +10,13 @@ namespace prime_kernels::mxfp8 {
 constexpr int kBlockPairs = kBlock / 2, kBlockChunks = kBlock / 8, kSpanChunks = kSpan / 8;
 constexpr int kSlabThreads = kSlabRows * kSpanBlocks;
 
+// How many thread blocks of 256 a multiprocessor has registers for. Blackwell's code spills with 64 a thread.
+#if __CUDA_ARCH__ >= 1000
+constexpr int kResidentBlocks = 2;
+#else
+constexpr int kResidentBlocks = 4;
+#endif
+
 // The lane's block of its span.
 __device__ __forceinline__ int own_block() { return lane_index() % kSpanBlocks; }
 

@@ -166,8 +166,8 @@ pub fn reads_halves(rows: usize) -> bool {
 }
 
 /// A cluster cannot share gathered rows, which slows a GEMM that is bound by arithmetic by a third. A copy costs
-/// less than that unless the GEMM has few rows, or few columns in BF16. A weight gradient loses little, and runs when there is least
-/// memory to spare for a copy.
+/// less than that unless the GEMM has few rows, or few columns in BF16. A weight gradient loses little, and runs
+/// when there is least memory to spare for a copy.
 fn gathers_in_loads(shape: &GemmShape) -> bool {
     const NARROW_COLUMNS: usize = 768;
     let is_narrow = shape.columns <= NARROW_COLUMNS && !shape.suits_fp8_cores();
