@@ -85,6 +85,23 @@ def _test_layer(_: ModuleType, device: torch.device) -> Iterator[str]:
     )
 
 
+def _test_sorted_rows(module: ModuleType, device: torch.device) -> Iterator[str]:
+    generator, counts, limit = torch.Generator().manual_seed(0), torch.tensor([3, 0, 67]), 0.5
+    x, gate, up, down = (
+        (torch.randn(shape, generator=generator) / 4).bfloat16()
+        for shape in ((70, 96), (3, 64, 96), (3, 64, 96), (3, 96, 64))
+    )
+    got = module.moe_experts(*(part.to(device) for part in (x, gate, up, down, counts)), limit)
+
+    def project(weight: Tensor, rows: Tensor) -> Tensor:
+        return torch.einsum("mnk,mk->mn", weight.double().repeat_interleave(counts, 0), rows.double())
+
+    opened = torch.nn.functional.silu(project(gate, x).clamp(max=limit))
+    yield from _compare(
+        ["output"], [got], [project(down, opened * project(up, x).clamp(-limit, limit))], 1e-2
+    )
+
+
 def _test_dense(dense: ModuleType, device: torch.device) -> Iterator[str]:
     generator = torch.Generator().manual_seed(0)
     x, norm, weight, bias = (
@@ -125,6 +142,7 @@ _TESTS: dict[str, Callable[[ModuleType, torch.device], Iterator[str]]] = {
     "nvfp4_moe": _test_grouped_gemm,
     "mxfp8_moe": _test_grouped_gemm,
     "flash_moe": _test_layer,
+    "moe_experts": _test_sorted_rows,
     "dense": _test_dense,
     "fp8": _test_fp8,
     "optim": _test_optimizer,
