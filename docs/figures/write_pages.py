@@ -51,7 +51,12 @@ OTHER_MODELS = "gpt_oss", "mixtral", "granite", "many_small"
 STEPS = {
     "layer_bf16": 'training step, `"bf16"`',
     "layer_mxfp8": 'training step, `"mxfp8"`',
+    "layer_mxfp8_cached": "the same with a full `weight_cache`",
     "layer_nvfp4": 'training step, `"nvfp4"`',
+}
+TRAINING = STEPS | {
+    "layer_nvfp4_a16_cached": '`"nvfp4_a16"` with `backward="dequant_mxfp8"` and a full cache',
+    "layer_bf16_forward": 'forward alone, `"bf16"`',
 }
 ROLLOUTS = {"decode_layer": 'rollout layer, `"nvfp4"`', "decode_gemm": "rollout GEMM, NVFP4 weights"}
 PEERS = {
@@ -63,10 +68,15 @@ KERNELS = {
     "nvfp4_forward": "`nvfp4_moe.grouped_gemm`, with both quantizers",
     "mxfp8_gemm": "the MXFP8 GEMM op",
     "mxfp8_gemm_exact": "the same with `exact=True`",
+    "mxfp8_gemm_without_slabs": "the MXFP8 GEMM op on weights without slabs",
+    "mxfp8_weight_gradient": "the MXFP8 weight gradient op",
     "mxfp8_forward": "`mxfp8_moe.grouped_gemm`, with both quantizers",
     "mxfp8_cached": "the same on weights that were quantized before",
     "nvfp4_portable": "the NVFP4 GEMM op on the `sm80` back end",
     "mxfp8_portable": "the MXFP8 GEMM op on the `sm80` back end",
+    "grouped_experts": "`grouped_experts`, forward and backward",
+    "bf16_gemm_1_held": "the BF16 GEMM op, while another kernel holds 1 multiprocessor",
+    "bf16_gemm_16_held": "the same with 16",
     "nvfp4_quantize": "quantizing activations to NVFP4",
     "nvfp4_quantize_46": "the same with 4over6",
     "nvfp4_quantize_weights": "quantizing weights to NVFP4",
@@ -77,6 +87,7 @@ DENSE = {
     "linear_decode_nvfp4_a16": '`linear`, `"nvfp4_a16"`, 1 and 8 rows',
     "linear_nvfp4_gelu_quantize": "`linear` with a bias, GELU and a quantized output",
     "linear_split": "`batch_invariant=False`, K = 32768, 1 to 512 rows",
+    "linear_step_narrow": '`linear`, `"bf16"`, forward and backward in a graph, M = 2^18, K = N = 256',
     "rmsnorm_nvfp4": "`rmsnorm_quantize`",
     "fp8_matmul_bf16": "`fp8.matmul`, 8192 rows",
 }
@@ -88,6 +99,9 @@ OPTIMIZER = {
     "adamw_stochastic_fp32": "the same with FP32 moments",
 }
 CPU = {"nvfp4_forward_cpu": "`nvfp4_moe.grouped_gemm`", "mxfp8_forward_cpu": "`mxfp8_moe.grouped_gemm`"}
+ENGINES = {"bf16": "vLLM's BF16", "marlin": "vLLM's Marlin, NVFP4", "humming": "vLLM's Humming, NVFP4"}
+LOADS = {"decode_1": "1 sequence", "decode_16": "16", "decode_128": "128", "prefill": "prefill"}
+OUR_ENGINE = "prime_nvfp4_a16"
 
 
 def markdown(headings: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
@@ -104,12 +118,46 @@ def table(cells: Cells, rows: dict[str, str], *columns: Column, names_rows: bool
     return markdown(["ours", *(heading for heading, _ in columns), *["`--row`"] * names_rows], lines)
 
 
+def prime_rl_table(runs: dict[tuple[str, bool, str], Any]) -> str:
+    def text(what: str, compiled: bool, recipe: str) -> str:
+        if not (own := runs.get((what, compiled, recipe))):
+            return "not timed"
+        gain = "" if recipe == "torch" else f"**{runs[what, compiled, 'torch']['us'] / own['us']:.2f}**, "
+        return f"{gain}{own['us'] / 1e3:.1f} ms, {own['peak_bytes'] / 2**30:.1f} GiB"
+
+    columns = list(dict.fromkeys(key[:2] for key in runs))
+    return markdown(
+        ["experts", *(f"{what}, {'compiled' if compiled else 'eager'}" for what, compiled in columns)],
+        [
+            ["its own" if recipe == "torch" else f'`"{recipe}"`', *(text(*own, recipe) for own in columns)]
+            for recipe in dict.fromkeys(key[2] for key in runs)
+        ],
+    )
+
+
+def vllm_table(engines: dict[str, Any]) -> str:
+    def rate(name: str, load: str) -> str:
+        gain = f" (**{engines[name][load] / engines['bf16'][load]:.2f}**)" if name == OUR_ENGINE else ""
+        return f"{engines[name][load]}{gain}"
+
+    def reload(own: dict[str, Any]) -> str:
+        share = f", of which we take {own['quantizing_s']:.2f}" if own.get("quantizing_s") else ""
+        return f"{own['reload_s']:.2f}{share}" if "reload_s" in own else "not timed"
+
+    return markdown(
+        ["experts", *LOADS.values(), "a reload, seconds"],
+        [
+            [label, *(rate(name, load) for load in LOADS), reload(engines[name])]
+            for name, label in (ENGINES | {OUR_ENGINE: f"`{OUR_ENGINE}`"}).items()
+        ],
+    )
+
+
 def tables() -> dict[str, str]:
-    files = MAIN, FOLDER / "other_models.json", FOLDER / "optimizer.json"
-    main, other, optimizer = (json.loads(file.read_bytes()) for file in files)
+    names = "main", "other_models", "prime_rl", "vllm"
+    main, other, prime_rl, vllm = (json.loads((FOLDER / f"{name}.json").read_bytes()) for name in names)
     cells = main["cells"]
     peak = where("model", "qwen3", "Qwen3's peak", lambda cells: f"{cells[0]['peak_bytes'] / 2**30:.1f} GiB")
-    training = STEPS | {"layer_bf16_forward": 'forward alone, `"bf16"`'}
     rollouts = {f"decode_layer_{name}": f'rollout layer, `"{name}"`' for name in ("bf16", "mxfp8")} | ROLLOUTS
     by_tokens = [where("tokens", count, f"T = {count}") for count in (1, 16, 128, 512)]
     by_model = [where("model", model, f"`{model}`") for model in OTHER_MODELS]
@@ -117,15 +165,16 @@ def tables() -> dict[str, str]:
         "machine": markdown(list(main["machine"]), [list(main["machine"].values())]),
         "headline": table(cells, STEPS | ROLLOUTS, AGAINST, MEAN, names_rows=False),
         "training": table(
-            cells, training, MEAN, *(where("model", *model, with_time) for model in MODELS.items()), peak
+            cells, TRAINING, MEAN, *(where("model", *model, with_time) for model in MODELS.items()), peak
         ),
         "rollouts": table(cells, rollouts, MEAN, *by_tokens),
         "peers": table(cells, PEERS, AGAINST, MEAN, RANGE),
         "other_models": table(other["cells"], STEPS | ROLLOUTS, *by_model),
         "kernels": table(cells, KERNELS, AGAINST, MEAN, RATE),
         "dense": table(cells, DENSE, AGAINST, MEAN, TIME),
-        "optimizer": f"On an {optimizer['machine']['device']}:\n\n"
-        + table(optimizer["cells"], OPTIMIZER, AGAINST, MEAN, TIME),
+        "optimizer": table(cells, OPTIMIZER, AGAINST, MEAN, TIME),
+        "prime_rl": prime_rl_table({(c["what"], c["compiled"], c["recipe"]): c for c in prime_rl["cells"]}),
+        "vllm": vllm_table({own["engine"]: own for own in vllm}),
         "host": markdown(["call", "µs"], [[name, f"{us:.0f}"] for name, us in main["host_us"].items()]),
         "cpu": table(cells, CPU, AGAINST, MEAN),
     }
