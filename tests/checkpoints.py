@@ -52,6 +52,17 @@ def fused(tensors):
     return result
 
 
+def mxfp4(*shape, span=18):
+    """Each row has the whole span of scales. One block of zeros has a scale far outside it."""
+    *rows, width = shape
+    codes = torch.randint(256, (*rows, width // 32, 16), dtype=torch.uint8) | 1
+    scales = torch.randint(span, (*rows, width // 32))
+    scales[..., 0], scales[..., 1] = 0, span - 1
+    scales += torch.randint(90, 110, (*rows, 1)) if span > 3 else 120
+    codes[..., 0, -1, :], scales[..., 0, -1] = 0x80, 3
+    return codes, scales.to(torch.uint8)
+
+
 def write(folder, tensors, shards=0):
     if not shards:
         return save_file(tensors, folder / "model.safetensors")

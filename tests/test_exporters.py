@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoints import PREFIX, write
+from checkpoints import PREFIX, mxfp4, write
 from reference import decode_nvfp4
 from safetensors.torch import load_file
 from support import assert_same_bits, relative_error, run_python
@@ -115,17 +115,6 @@ def check_that_saving_keeps_the_layout(exported, folder):
     save_experts(file, prefix_of(before), *load_experts(file, prefix_of(before)))
     after = load_file(file)
     assert_same_bits([after[name] for name in sorted(after)], [before[name] for name in sorted(before)])
-
-
-def mxfp4(*shape, span=18):
-    """Each row has the whole span of scales. One block of zeros has a scale far outside it."""
-    *rows, width = shape
-    codes = torch.randint(256, (*rows, width // 32, 16), dtype=torch.uint8) | 1
-    scales = torch.randint(span, (*rows, width // 32))
-    scales[..., 0], scales[..., 1] = 0, span - 1
-    scales += torch.randint(90, 110, (*rows, 1)) if span > 3 else 120
-    codes[..., 0, -1, :], scales[..., 0, -1] = 0x80, 3
-    return codes, scales.to(torch.uint8)
 
 
 @pytest.mark.parametrize("span", [3, 18])

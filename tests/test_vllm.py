@@ -3,11 +3,13 @@
 import importlib.util
 import json
 import pickle
+import re
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
+from checkpoints import mxfp4, write
 from layers import RECIPES, each_recipe
 from safetensors.torch import load_file, save_file
 from support import assert_same_bits, count_weight_quantizations, relative_error, run_python
@@ -250,6 +252,64 @@ def test_an_nvfp4_checkpoint_is_served_as_it_is(tmp_path, kind, recipe, change):
         Sampler(tmp_path, "prime_mxfp8")
 
 
+def save_in_mxfp4(folder, kind, span=3, **changes):
+    """Random codes in the place of the experts, as gpt-oss or compressed-tensors names them."""
+    tiny(kind, **changes).save_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if ".experts." in name and "bias" not in name]:
+        if kind == "gpt_oss":
+            codes, scales = mxfp4(*tensors.pop(name).mT.shape, span=span)
+            tensors |= {f"{name}_blocks": codes, f"{name}_scales": scales}
+        else:
+            codes, scales = mxfp4(*tensors.pop(name).shape, span=span)
+            tensors |= {f"{name}_packed": codes.flatten(1), f"{name}_scale": scales}
+    save_file(tensors, folder / "model.safetensors")
+    stored = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
+    if kind != "gpt_oss":
+        from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
+
+        groups = {"experts": preset_name_to_scheme("MXFP4A16", [r"re:.*\.experts\..*"])}
+        stored = QuantizationConfig(config_groups=groups, format="mxfp4-pack-quantized").model_dump(
+            mode="json"
+        )
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": stored}))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4_a16"])
+def test_an_mxfp4_checkpoint_is_served_as_it_is(tmp_path, kind, recipe):
+    save_in_mxfp4(tmp_path, kind)
+    sampler, count = count_weight_quantizations(lambda: Sampler(tmp_path, f"prime_{recipe}"))
+    assert count == 0 and pickle.loads(pickle.dumps(sampler.config.quant_config)).ours.recipe == recipe
+    assert_has_the_trainers_bits(sampler, load_model(tmp_path, recipe))
+    addresses = {name: own.data_ptr() for name, own in sampler.experts.named_parameters()}
+    # Now each row needs a global scale of its own.
+    save_in_mxfp4(tmp_path, kind, 18)
+    sampler.reload(tmp_path)
+    assert_has_the_trainers_bits(sampler, load_model(tmp_path, recipe))
+    assert {name: own.data_ptr() for name, own in sampler.experts.named_parameters()} == addresses
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_mxfp4_after_dummy_weights_and_what_is_refused_by_name(tmp_path, kind):
+    save_in_mxfp4(tmp_path, kind)
+    sampler = Sampler(tmp_path, "prime_nvfp4_a16", load_format="dummy")
+    sampler.reload(tmp_path)
+    assert_has_the_trainers_bits(sampler, load_model(tmp_path))
+    with pytest.raises(ValueError, match=r"experts must get all \d+ values"):
+        sampler.reload(
+            tmp_path, lambda name: not name.endswith(("2.up_proj.weight_packed", "up_proj_blocks"))
+        )
+    tensors = load_file(tmp_path / "model.safetensors")
+    write(tmp_path, {name: own for name, own in tensors.items() if not re.search("down_proj.*scale", name)})
+    with pytest.raises(ValueError, match=r"experts\.w2_weight_scale must give finite weights"):
+        Sampler(tmp_path, "prime_nvfp4_a16")
+    save_in_mxfp4(tmp_path, kind, 19)
+    with pytest.raises(ValueError, match=r"experts\.w13_weight_scale must have scales within 18 powers"):
+        Sampler(tmp_path, "prime_nvfp4_a16")
+
+
 def test_stock_vllm_takes_our_checkpoint_for_nvfp4(tmp_path, monkeypatch):
     """It has no kernel for that on the CPU, so its method only loads."""
     from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
@@ -300,8 +360,9 @@ def check_two_ranks(rank, folder, experts_are_split):
                     assert_holds_its_share(sampler, experts_of(trainer), recipe, rank, experts_are_split)
                 sampler.reload(folder / kind)
     arguments = {"tensor_parallel_size": 2, "enable_expert_parallel": experts_are_split}
-    got, ids, weights = Sampler(folder / "packed", "prime_nvfp4_a16", rank, **arguments)(tokens())
-    assert relative_error(got, experts_of(load_model(folder / "packed"))(tokens(), ids, weights)) < 0.006
+    for packed in sorted(folder.glob("packed*")):
+        got, ids, weights = Sampler(packed, "prime_nvfp4_a16", rank, **arguments)(tokens())
+        assert relative_error(got, experts_of(load_model(packed))(tokens(), ids, weights)) < 0.006, packed
 
 
 def assert_holds_its_share(sampler, whole, recipe, rank, experts_are_split):
@@ -322,6 +383,7 @@ def assert_holds_its_share(sampler, whole, recipe, rank, experts_are_split):
 def test_both_kinds_of_parallelism_between_two_processes(tmp_path, experts_are_split):
     for kind in ("qwen3_moe", "gpt_oss"):
         saved(tmp_path / kind, kind, intermediate_size=192, moe_intermediate_size=192)
+        save_in_mxfp4(tmp_path / f"packed_{kind}", kind, intermediate_size=192, moe_intermediate_size=192)
     load_model(tmp_path / "qwen3_moe").save_pretrained(tmp_path / "packed")
     torch.multiprocessing.spawn(check_two_ranks, (tmp_path, experts_are_split), nprocs=2)
 

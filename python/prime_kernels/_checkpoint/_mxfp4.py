@@ -31,7 +31,7 @@ def as_nvfp4(name: str, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         )
     shared = most.amax(-1, keepdim=True)
     tops = shared.where(shared - least.amin(-1, keepdim=True) <= _MOST - _LEAST, most)
-    powers = torch.arange(_LEAST, _MOST + 1).exp2().to(Nvfp4.scales_dtype).view(torch.uint8)
+    powers = torch.arange(_LEAST, _MOST + 1).exp2().to(Nvfp4.scales_dtype).view(torch.uint8).to(codes.device)
     places = (exponents - tops[..., None] + _MOST - _LEAST).where(is_live, 0)
     factors = (tops.double() - _BIAS - _MOST).exp2().float()
     return powers[places.int()].repeat_interleave(2, -1), factors

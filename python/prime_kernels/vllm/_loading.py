@@ -31,11 +31,11 @@ def taking_whole_tensors(loader: Callable[..., Any]) -> Callable[..., Any]:
     return weight_loader
 
 
-def check_loaded(prefix: str, layer: Any, wanted: int, may_be_dummy: bool) -> None:
-    """vLLM would have us quantize whatever the memory held."""
+def check_loaded(prefix: str, layer: Any, wanted: int, may_be_uncounted: bool) -> None:
+    """vLLM would have us use whatever the memory held."""
     loaded = get_layerwise_info(layer).load_numel
-    if loaded < wanted and not (may_be_dummy and loaded == 0):
+    if loaded < wanted and not (may_be_uncounted and loaded == 0):
         raise ValueError(
-            f"{prefix} must get all {wanted} values of its experts in one load, since they are quantized "
+            f"{prefix} must get all {wanted} values of its experts in one load, since they are converted "
             f"together, but its weight loaders got {loaded}"
         )
