@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -16,7 +17,7 @@ transformers = pytest.importorskip("transformers")
 from models import MODELS, experts_of, tiny  # noqa: E402
 
 from prime_kernels import QuantizedExperts  # noqa: E402
-from prime_kernels.transformers import _quantizer, freeze_experts, load_model  # noqa: E402
+from prime_kernels.transformers import _quantizer, freeze_experts, load_model, quantize_model  # noqa: E402
 
 each_model = pytest.mark.parametrize("kind", MODELS)
 
@@ -229,3 +230,19 @@ def test_the_quantize_command(tmp_path):
     assert_same_bits(logits(loaded(out)), logits(model))
     assert (out / "tokenizer.json").exists()
     assert "must be a new or empty folder" in run_python(*command, status=1).stderr
+
+
+def test_quantizing_keeps_its_codes_in_files(tmp_path, monkeypatch):
+    def check_and_save(tensors, *args, **kwargs):
+        mapped = [line.split()[0] for line in Path("/proc/self/maps").read_text().splitlines() if out in line]
+        ranges = [range(*(int(end, 16) for end in own.split("-"))) for own in mapped]
+        codes = [own for name, own in tensors.items() if name.endswith("weight_packed")]
+        found.extend(any(own.data_ptr() in addresses for addresses in ranges) for own in codes)
+        save(tensors, *args, **kwargs)
+
+    tiny("mixtral", num_hidden_layers=2).save_pretrained(tmp_path / "source")
+    found, out, save = [], str(tmp_path / "out"), transformers.modeling_utils.safe_save_file
+    monkeypatch.setattr(transformers.modeling_utils, "safe_save_file", check_and_save)
+    quantize_model(tmp_path / "source", out)
+    assert len(found) == 2 * 4 * 3 and all(found)
+    assert not list(Path(out).glob(".*"))

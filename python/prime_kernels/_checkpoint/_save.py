@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from .. import _scale_layout
 from .._checks import check_choice, wrong_shape
@@ -139,7 +140,7 @@ def _split(prefix: str, weight: NVFP4Tensor, parts: tuple[str, ...]) -> Iterator
     experts, rows, row_bytes = weight.codes.shape
     scales = _scale_layout.unswizzle(weight.block_scales, rows, 2 * row_bytes // Nvfp4.block)
     row_factors = weight.global_scales.view(experts, -1).expand(experts, rows)
-    pieces = (tensor.chunk(len(parts), 1) for tensor in (weight.codes, scales, row_factors))
+    pieces = (tensor.chunk(len(parts), 1) for tensor in (weight.codes.contiguous(), scales, row_factors))
     for part, codes, block_scales, factors in zip(parts, *pieces, strict=True):
         if wrong := (~(factors.isfinite() & (factors == factors[:, :1])).all(1)).nonzero().flatten().tolist():
             raise ValueError(
@@ -180,7 +181,8 @@ def _by_expert(
             name = stem + convention.global_scale
             scale = _divisor(prefix + name, factor, old.get(name)) if convention.divides else factor
             shape = old[name].shape if name in old and old[name].numel() == 1 else convention.global_shape
-            yield stem + convention.codes, _copy(codes)
+            # DLPack gives it a storage of its own too, but with no copy of most of a model.
+            yield stem + convention.codes, from_dlpack(codes)
             yield stem + "weight_scale", _copy(block_scales).view(Nvfp4.scales_dtype)
             yield name, _copy(scale).view(shape)
 

@@ -1,10 +1,13 @@
 """Makes an NVFP4 checkpoint of a BF16 one, for `python -m prime_kernels quantize`."""
 
+import itertools
 import os
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.utils.hub import cached_file
 
@@ -31,7 +34,24 @@ def quantize_model(
     name, out = os.fspath(name_or_path), Path(out)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ValueError(f"out must be a new or empty folder, but {out} is not")
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out, prefix=".") as folder:
+        sums = _write(name, out, Path(folder), max_shard_size, options)
+    for file in _OTHER_FILES.split():
+        if found := cached_file(name, file, _raise_exceptions_for_missing_entries=False):
+            shutil.copyfile(found, out / file)
+    return (
+        f"{out}: the experts went from {sums['before'] / 2**20:.4g} to {sums['after'] / 2**20:.4g} MiB, "
+        f"with a relative RMS error of {(sums['error'] / (sums['norm'] or 1)) ** 0.5:.3f}"
+    )
+
+
+def _write(
+    name: str, out: Path, scratch: Path, max_shard_size: str, options: dict[str, Any]
+) -> dict[str, float]:
+    """Each weight waits in a file of `scratch`, so the model need not fit in memory."""
     sums = dict.fromkeys(("before", "after", "error", "norm"), 0.0)
+    files = (scratch / str(index) for index in itertools.count())
 
     def observe(module: Any, name: str, original: Tensor) -> None:
         frozen = getattr(module, name)
@@ -40,15 +60,11 @@ def quantize_model(
         for got, want in zip(frozen.dequantize(), in_our_layout(module, name, original), strict=True):
             sums["error"] += (got.float() - want.float()).square().sum().item()
             sums["norm"] += want.float().square().sum().item()
+        torch.save(frozen, file := next(files))
+        setattr(module, name, torch.load(file, mmap=True, weights_only=True))
 
     model = load_observed(name, "nvfp4_a16", observe, {"prime_options": options or None})
     if not sums["before"]:
         raise ValueError(f"the model must have experts in BF16, but those of {name} are in 4 bits already")
     model.save_pretrained(out, max_shard_size=max_shard_size)
-    for file in _OTHER_FILES.split():
-        if found := cached_file(name, file, _raise_exceptions_for_missing_entries=False):
-            shutil.copyfile(found, out / file)
-    return (
-        f"{out}: the experts went from {sums['before'] / 2**20:.4g} to {sums['after'] / 2**20:.4g} MiB, "
-        f"with a relative RMS error of {(sums['error'] / (sums['norm'] or 1)) ** 0.5:.3f}"
-    )
+    return sums
