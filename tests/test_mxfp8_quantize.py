@@ -143,6 +143,6 @@ def test_quantized_weights_hold_the_values_of_the_recipe_in_the_cpus_bytes(devic
 def test_nearly_all_spans_and_slabs_of_gaussian_weights_have_one_scale(device):
     weight = torch.randn(2, 512, 256).bfloat16().to(device)
     spans = bits(mxfp8_moe.quantize_weights(weight).block_scales).view(-1, 4)
-    assert (spans == spans[:, :1]).all(1).float().mean() > 0.97
+    assert (spans == spans[:, :1]).all(1).float().mean() > 0.98
     slabs = spans.amax(1).view(-1, 32, 4)
     assert (slabs == slabs[:, :1]).all()
