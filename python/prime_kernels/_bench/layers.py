@@ -24,14 +24,14 @@ def step(layer: LayerFunction, case: Layer, backward: bool) -> object:
     return torch.autograd.grad(out, case.leaves, case.gradient) if backward else out
 
 
-def measure(options: dict[str, Any], peer: LayerFunction, backward: bool, case: Layer) -> Timing:
+def measure(options: dict[str, Any], backward: bool, case: Layer) -> Timing:
     """Any `weight_cache` is filled by the calls that warm up."""
     ours = partial(step, partial(moe, **deepcopy(options)), case, backward)
     ours_us = device_us(ours, case.device)
-    if (peer, backward) not in case.measured:
-        case.measured[peer, backward] = device_us(partial(step, peer, case, backward), case.device)
+    if backward not in case.measured:
+        case.measured[backward] = device_us(partial(step, peers.compiled_layer, case, backward), case.device)
     rate = case.flop * (3 if backward else 1) / ours_us / 1e6
-    return Timing(ours_us, case.measured[peer, backward], rate, "TFLOP/s", kernels_us(ours), peak_bytes(ours))
+    return Timing(ours_us, case.measured[backward], rate, "TFLOP/s", kernels_us(ours), peak_bytes(ours))
 
 
 def beside_sonic(backward: bool, case: Layer) -> Timing:
@@ -65,7 +65,7 @@ def _row(name: str, trains: bool = True, **options: Any) -> Row:
         name,
         "flash_moe",
         "compiled torch in BF16",
-        partial(measure, options, peers.compiled_layer, trains),
+        partial(measure, options, trains),
         parts=("layer",),
     )
 

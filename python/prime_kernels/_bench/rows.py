@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import mxfp8_moe, nvfp4_moe
 from .._registry import is_built
+from .._scale_layout import TILE_ROWS, round_up
 from . import peers
 from .row import Row, Timing
 from .shapes import Model, Projection
@@ -85,7 +86,7 @@ def _without_slabs(case: Projection) -> Call:
     rows, experts = case.weight.mT, torch.arange(len(case.weight), device=case.device)
     ends = (experts.int() + 1) * case.columns
     right, scales = ops.quantize_mxfp8_activations(rows.flatten(0, 1), ends, "rows", "lossless")
-    scales = scales[: len(rows) * (case.columns + -case.columns % 128)].view(len(rows), -1)
+    scales = scales[: len(rows) * round_up(case.columns, TILE_ROWS)].view(len(rows), -1)
     left, left_scales = ops.quantize_mxfp8_activations(case.matrix, case.offsets, "rows", "gemm")
     return partial(ops.grouped_mxfp8_gemm, left, right.view(rows.shape).mT, left_scales, scales, case.offsets)
 

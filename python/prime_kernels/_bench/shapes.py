@@ -130,6 +130,6 @@ class Layer:
         return torch.randn(self.model.tokens, self.model.hidden, device=self.device, dtype=torch.bfloat16)
 
     @cached_property
-    def measured(self) -> dict[object, float]:
-        """The times of yardsticks that several rows share."""
+    def measured(self) -> dict[bool, float]:
+        """The times of the yardstick that several rows share, by whether it ran the backward."""
         return {}
