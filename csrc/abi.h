@@ -181,6 +181,9 @@ typedef struct {
 } PkMxfp8Operand;
 
 int pk_quantize_mxfp8_operand(const PkMxfp8Operand* tensor, PkMxfp8Recipe recipe, int32_t grid, void* stream);
+// On Hopper, makes `along_columns` of grouped rows, with one scale a span, from `along_rows` in place of
+// `bf16`. If those are gathered, they are one group.
+int pk_transpose_mxfp8_rows(const PkMxfp8Operand* tensor, int32_t grid, void* stream);
 
 // A slot is one of a token's choices: slot t * top_k + j. A position is a slot's row once they are sorted by
 // expert. PK_NO_POSITION is that of a slot with no expert, and any other that is out of range stands for an

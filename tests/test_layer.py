@@ -223,8 +223,11 @@ def test_an_mxfp8_step_quantizes_only_the_tokens_and_the_weights(gpu, launches):
         pytest.skip("only Hopper fuses")
     layer = Layer.random(gpu, 2000, 4, 2, 256, 256)
     names = launches(lambda: layer.step(recipe="mxfp8"))
-    # `x` and its gradient, along rows and along columns; and each weight once.
-    assert sum("quantize_operand" in name for name in names) == 6
+    # Each weight, `x` and its gradient are read in BF16 once.
+    assert [sum(kernel in name for name in names) for kernel in ("quantize_operand", "transpose_rows")] == [
+        4,
+        2,
+    ]
 
 
 def test_a_graph_can_be_kept_but_not_differentiated_twice(device):

@@ -146,3 +146,41 @@ def test_nearly_all_spans_and_slabs_of_gaussian_weights_have_one_scale(device):
     assert (spans == spans[:, :1]).all(1).float().mean() > 0.98
     slabs = spans.amax(1).view(-1, 32, 4)
     assert (slabs == slabs[:, :1]).all()
+
+
+def transposed_rows(device, matrix, offsets, tokens):
+    """The values of the form along columns that is made from the rows, and what each group's should be."""
+    own = offsets if tokens is None else offsets_of([len(matrix)])
+    rows = ops.quantize_mxfp8_activations(matrix.to(device), own.to(device), "rows", "never", True)
+    codes, scales = ops._transpose_rows(
+        *rows, offsets.to(device), None if tokens is None else tokens.to(device)
+    )
+    got = ops.dequantize_mxfp8_weights(codes[None], scales.view(1, -1))[0].cpu().double()
+    values = round_to_mxfp8(matrix if tokens is None else matrix[tokens], 1)
+    want = transposed_form([values[rows].T for rows in group_slices(offsets)], [values])[0]
+    return got, torch.nn.functional.pad(want, (0, got.shape[1] - want.shape[1]))
+
+
+@pytest.mark.parametrize("gathers", [False, True])
+@pytest.mark.parametrize("seed", range(8))
+def test_rows_keep_their_values_along_columns(device, seed, gathers):
+    """But for what lies far below the largest of its slab. A column that is out of reach has its own scale."""
+    sizes, width, _ = random_shape(seed)
+    tokens = torch.randint(90, (sum(sizes) + seed % 2 * 150,)).int() if gathers else None
+    matrix = torch.randn(90 if gathers else sum(sizes) + seed % 2 * 150, width)
+    matrix *= torch.randn(len(matrix), 1).exp2() * 2.0 ** (20 * seed - 80)
+    matrix[:, 3] *= 3000
+    matrix[:, 5] = 0
+    got, want = transposed_rows(device, matrix.bfloat16(), offsets_of(sizes), tokens)
+    error, spans = (got - want).abs().unflatten(1, (-1, 128)), want.abs().unflatten(1, (-1, 128))
+    assert (error <= spans.amax(2, keepdim=True) * 2**-11).all()
+    assert (got - want)[32:].norm() <= 1e-4 * want[32:].norm() and want.norm() > 0
+
+
+def test_a_non_finite_block_of_a_row_spoils_only_its_columns_in_its_group(device):
+    matrix, offsets = torch.randn(200, 160).bfloat16(), offsets_of([70, 130])
+    matrix[3, 40], matrix[199, 159] = torch.nan, torch.inf
+    got = transposed_rows(device, matrix, offsets, None)[0]
+    assert got[32:64, 3].isnan().all() and got[128:, 257].isnan().all()
+    got[32:64, :128] = got[128:, 256:384] = 0
+    assert got.isfinite().all()

@@ -79,6 +79,11 @@ def layer_arguments(device):
         "_differentiate": (activated, offsets, layer.gate_up_bias, "swiglu", *saved),
         "_weight_gradient": ("bf16", [activated], [layer.x], offsets, tokens, True, False, True, False),
         "_quantize_gathered_columns": (layer.x, offsets, tokens, False),
+        "_transpose_rows": (
+            *ops.quantize_mxfp8_activations(layer.x, offsets[:1] * 0 + len(layer.x)),
+            offsets,
+            tokens,
+        ),
         "_combine": (rows, positions, offsets, layer.down_bias, layer.topk_weights),
         "_sum_dots": (
             ops._gather_differentiate(*backward, False)[2],

@@ -9,7 +9,6 @@
 namespace prime_kernels::mxfp8 {
 
 // With sixteen values to a lane.
-constexpr int kSpanLanes = kSpan / Sixteen::kValues;
 constexpr int kBlockLanes = kBlock / Sixteen::kValues;
 
 // Rebases the span to its largest scale, if the mode allows.

@@ -1,27 +1,13 @@
-// MXFP8 GEMM operands. A thread block reads 128 x 128 values once, into shared memory, and quantizes them
-// along their rows, their columns or both. Either way they own one whole tile of scales, padding included.
-#include "common/groups.cuh"
+// MXFP8 GEMM operands. A thread block reads a square once, into shared memory, and quantizes it along its
+// rows, its columns or both.
 #include "common/launch.cuh"
 #include "common/nvfp4.cuh"
-#include "quantize/mxfp8_slabs.cuh"
+#include "quantize/mxfp8_square.cuh"
 
 namespace prime_kernels::mxfp8 {
 namespace {
 
-constexpr int kThreads = PK_QUANTIZE_THREADS;
-constexpr int kSide = kSpan;
 constexpr int kChunkValues = 8;
-static_assert(kSide == scale_layout::kTileRows);
-
-// The rows of the source that one row of scale tiles stands for.
-struct Band {
-  int first_row;
-  int rows;
-  int live_rows;
-  // The transposed form is a stack of matrices. Here the band starts at `position` in each row of `matrix`.
-  int matrix;
-  int position;
-};
 
 class Square {
  public:
@@ -105,92 +91,29 @@ class Square {
   uint4 chunks_[kSide * kSpanChunks];
 };
 
-// Where the square goes, in one of the two forms.
-struct Target : SpanTarget {
-  int rows;         // to write
-  int length;       // to write, of each row
-  int live_length;  // the rest is padding
-};
-
-constexpr int kTeams = kThreads / kSlabThreads;
-
 template <bool kIsColumn>
 __device__ __forceinline__ void quantize_rows(Square& square, const Target& target,
                                               const PkMxfp8Recipe& recipe, bool valid, bool in_slabs) {
-  __shared__ SlabTop tops[kTeams];
-  const int team = warp_index() * kWarpSize / kSlabThreads;
-#pragma unroll 1
-  for (int turn = 0; turn < kSide / kSlabRows / kTeams; ++turn) {
-    const int row = (turn * kThreads + threadIdx.x) / kSpanBlocks;
-    const bool live = row < target.rows && own_block() * kBlock < target.live_length;
+  write_square(target, valid, [&](int row, bool live, auto slab_top) {
     const BlockQuantizer quantizer(square.read(row, kIsColumn), recipe.inf_is_nan);
-    const BlockCodes codes =
-        in_slabs && recipe.rebase != PK_REBASE_NEVER
-            ? quantizer.in_slab(tops[team].find(quantizer.scale(), team, turn), live, recipe.rebase)
-            : quantizer.in_span(recipe.rebase);
-    target.store_codes(row, codes, row < target.rows ? target.length / kBlock : 0);
-    target.store_scale(row, !valid ? e8m0::kNan : live ? codes.scale : 0);
-  }
-}
-
-__device__ __forceinline__ Band band_of_activations(const PkGroups& groups, const GroupTable& table,
-                                                    int scale_row) {
-  if (scale_row < table.used_scale_rows()) {
-    const RowRange rest = table.rest_of_group(scale_row);
-    return {rest.begin, rest.size(), rest.size(), 0, scale_row};
-  }
-  // There are enough unused tiles of scales to also cover, and zero, the rows past the last group.
-  const int first_row = table.live_rows() + scale_row - table.used_scale_rows();
-  return {first_row, groups.rows - first_row, 0, 0, scale_row};
-}
-
-__device__ __forceinline__ Band band_of_weights(int rows, int scale_row) {
-  const int expert = scale_row / scale_layout::padded_rows(rows),
-            row = scale_row % scale_layout::padded_rows(rows);
-  return {expert * rows + row, rows - row, rows - row, expert, row};
+    return in_slabs && recipe.rebase != PK_REBASE_NEVER
+               ? quantizer.in_slab(slab_top(quantizer.scale()), live, recipe.rebase)
+               : quantizer.in_span(recipe.rebase);
+  });
 }
 
 __global__ __launch_bounds__(kThreads, kResidentBlocks) void quantize_operand(
     const __grid_constant__ PkMxfp8Operand tensor, const __grid_constant__ PkMxfp8Recipe recipe) {
   __shared__ Square square;
-  __shared__ GroupTable table;
-  const bool grouped = tensor.groups.ends != nullptr;
-  if (grouped) table.build(tensor.groups);
-  const bool valid = !grouped || table.valid();
-  const uint32_t across = ceil_div(tensor.width, kSide), down = tensor.scale_rows / kSide;
-
-  for (uint32_t turn = blockIdx.x; turn < across * down; turn += gridDim.x) {
-    // A gather goes down one span of the tokens at a time, which stays in L2 for all the copies of each.
-    const uint32_t index = tensor.gather.sources ? turn % down * across + turn / down : turn;
-    const int scale_row = index / across * kSide, column = index % across * kSide,
-              columns = tensor.width - column;
-    const Band band = grouped ? band_of_activations(tensor.groups, table, scale_row)
-                              : band_of_weights(tensor.groups.rows, scale_row);
-    tensor.nvfp4.data ? square.dequantize(tensor, band, column) : square.load(tensor, band, column);
-    if (const PkOperand& out = tensor.along_rows; out.block_scales) {
-      const int pitch = ceil_div(tensor.width, kBlock) * kBlock;
-      const Target target{{static_cast<uint8_t*>(out.data) + int64_t(band.first_row) * pitch + column,
-                           out.block_scales + int64_t(index) * scale_layout::kTileBytes, pitch},
-                          band.rows,
-                          pitch - column,
-                          columns};
-      // A row of activations must not depend on its neighbours.
-      quantize_rows<false>(square, target, recipe, valid, tensor.are_weights);
-    }
-    if (const PkOperand& out = tensor.along_columns; out.block_scales) {
-      const int pitch = tensor.transposed_width;
-      const int64_t scale_tile =
-          int64_t(band.matrix * across + column / kSide) * ceil_div(pitch, kSide) + band.position / kSide;
-      const Target target{{static_cast<uint8_t*>(out.data) +
-                               int64_t(band.matrix * tensor.width + column) * pitch + band.position,
-                           out.block_scales + scale_tile * scale_layout::kTileBytes, pitch},
-                          columns,
-                          pitch - band.position,
-                          band.live_rows};
-      quantize_rows<true>(square, target, recipe, valid, true);
-    }
-    __syncthreads();
-  }
+  for_each_square(tensor, [&](const Place& at, bool valid) {
+    tensor.nvfp4.data ? square.dequantize(tensor, at.band, at.column)
+                      : square.load(tensor, at.band, at.column);
+    // A row of activations must not depend on its neighbours.
+    if (tensor.along_rows.block_scales)
+      quantize_rows<false>(square, at.along_rows(tensor), recipe, valid, tensor.are_weights);
+    if (tensor.along_columns.block_scales)
+      quantize_rows<true>(square, at.along_columns(tensor), recipe, valid, true);
+  });
 }
 
 }  // namespace

@@ -26,7 +26,7 @@ __device__ __forceinline__ int swizzled_chunk(int row, int chunk) {
   return chunk ^ chunk / 8 * 2 ^ (row / kBlock % kSpanBlocks * 2 + row % 2);
 }
 
-// 32 BF16 values. `at(row, swizzled_chunk)` gives an address in shared memory.
+// 32 values of 16 bits. `at(row, swizzled_chunk)` gives an address in shared memory.
 struct Block {
   uint32_t pairs[kBlockPairs];
 
@@ -70,6 +70,13 @@ struct Block {
 struct BlockCodes {
   uint32_t words[kBlock / 4];
   uint32_t scale;
+
+  // Unlike a permute, this needs neither half widened first.
+  static __device__ __forceinline__ uint32_t joined(uint16_t first, uint16_t second) {
+    uint32_t word;
+    asm("mov.b32 %0, {%1, %2};" : "=r"(word) : "h"(first), "h"(second));
+    return word;
+  }
 
   // Two neighbouring lanes write their two blocks, or the first `blocks` of them, from `target` on. They
   // trade halves first, so that each store fills whole sectors.
@@ -162,17 +169,11 @@ class BlockQuantizer {
     return __ballot_sync(kWholeWarp, own) >> (lane_index() & -kSpanBlocks) & 0xF;
   }
 
-  // Unlike a permute, this needs neither half widened first.
-  static __device__ __forceinline__ uint32_t joined(uint16_t first, uint16_t second) {
-    uint32_t word;
-    asm("mov.b32 %0, {%1, %2};" : "=r"(word) : "h"(first), "h"(second));
-    return word;
-  }
-
   __device__ __forceinline__ BlockCodes plain() const {
     BlockCodes result{.scale = scale_};
 #pragma unroll
-    for (int i = 0; i < kBlockPairs; i += 2) result.words[i / 2] = joined(codes_[i], codes_[i + 1]);
+    for (int i = 0; i < kBlockPairs; i += 2)
+      result.words[i / 2] = BlockCodes::joined(codes_[i], codes_[i + 1]);
     return result;
   }
 
@@ -184,7 +185,7 @@ class BlockQuantizer {
     for (int i = 0; i < kBlockPairs; i += 2) {
       const uint32_t first = e4m3::halve_pair(codes_[i], times),
                      second = e4m3::halve_pair(codes_[i + 1], times);
-      result.words[i / 2] = joined(first, second);
+      result.words[i / 2] = BlockCodes::joined(first, second);
       lost |= difference(codes_[i], times, first) | difference(codes_[i + 1], times, second);
     }
     result.scale = scale;

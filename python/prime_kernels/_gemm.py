@@ -13,7 +13,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from ._checks import check_beside
 from ._first_order import save_with_tether
-from ._formats import ActivationFormat, Bf16, Format, GradientFormat, Operand, dequantize_rows
+from ._formats import ActivationFormat, Bf16, Format, GradientFormat, Operand
 from ._recipe import Recipe
 from ._tracing import is_dynamic_slice
 
@@ -164,9 +164,7 @@ def backward(
     if x is not None and columns is not None:
         format = recipe.weight_gradient.b
         if not x.along_columns:
-            x = format.quantize_columns(
-                dequantize_rows(x, offsets if tokens is None else None), offsets, tokens
-            )
+            x = format.requantize_rows(x, offsets, tokens)
         grad_weight = format.weight_gradient(columns, x, offsets, in_halves, is_dense)
     return grad_x, grad_weight
 

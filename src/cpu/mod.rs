@@ -66,7 +66,7 @@ pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
             }
             Job::Sort { ref sort, .. } => layer::sort(sort)?,
             Job::Unsort(ref sort) => layer::unsort(sort)?,
-            Job::RoundRows { .. } | Job::Decode { .. } => {
+            Job::RoundRows { .. } | Job::Decode { .. } | Job::TransposeMxfp8 { .. } => {
                 return Err(Error::system("decoding rows", "only a GPU does that"));
             }
             Job::GatherRows(ref job) => layer::gather_rows(job)?,

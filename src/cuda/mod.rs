@@ -32,6 +32,7 @@ pub unsafe fn run(job: &Job, gpu: &Gpu, stream: Address) -> Result<()> {
         Job::QuantizeMxfp8 { values, gather, forms, recipe } => {
             launcher.quantize_mxfp8(&values, gather, forms, recipe)
         }
+        Job::TransposeMxfp8 { values, gather, forms } => launcher.transpose_mxfp8(&values, gather, forms),
         Job::Dequantize { source, values } => launcher.dequantize(source, &values),
         Job::Decode { source, values } => launcher.decode(source, &values),
         Job::ConvertMxfp8Rows { tensor, quantize } => launcher.convert_rows(&tensor, quantize),

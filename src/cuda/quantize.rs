@@ -53,6 +53,20 @@ impl Launcher {
         launch!(pk_quantize_mxfp8_operand(&tensor, recipe, grid, self.stream))
     }
 
+    pub(super) fn transpose_mxfp8(
+        &self,
+        values: &Values,
+        gather: Option<Gather>,
+        forms: [Operand; 2],
+    ) -> Result<()> {
+        let grid = plan::mxfp8_operand_grid(values.layout, self.multiprocessors);
+        launch!(pk_transpose_mxfp8_rows(
+            &PkMxfp8Operand::new(values, gather, forms.map(Some)),
+            grid,
+            self.stream
+        ))
+    }
+
     pub(super) fn dequantize(&self, source: Operand, values: &Values) -> Result<()> {
         let (grid, format) =
             (plan::rows_grid(values.layout.rows.total(), self.multiprocessors), format(values.layout.format));

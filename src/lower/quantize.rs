@@ -60,6 +60,39 @@ impl<H: Host> Lowering<H> {
         }
     }
 
+    /// MXFP8 rows to their form along columns. `values` gives their layout and offsets, after any gather.
+    ///
+    /// # Safety
+    /// See the module.
+    pub unsafe fn transpose_mxfp8(
+        &self,
+        mut values: Values,
+        gather: Option<Gather>,
+        forms: [Operand; 2],
+    ) -> Result<()> {
+        let (backend, mut scratch, [source, out]) = (self.queue.backend, self.scratch(), forms);
+        // SAFETY: the caller vouches for all but the decoded copy, which has the source's shape.
+        unsafe {
+            if backend.gemm_rebase(false) == mxfp8::Rebase::Always {
+                return self.run(&Job::TransposeMxfp8 { values, gather, forms });
+            }
+            let Layout { rows, width, .. } = values.layout;
+            if rows.total() == 0 {
+                // Only padding is left to write.
+            } else if let Some(gather) = gather {
+                let stored = Layout { rows: Rows::Plain(gather.rows), ..values.layout };
+                values.bf16 = self.dequantize_weights(source, stored, &mut scratch)?;
+            } else {
+                values.bf16 = scratch.take::<bf16>(rows.total() * width)?;
+                self.run(&match backend {
+                    Backend::Cpu => Job::Dequantize { source, values },
+                    Backend::Gpu(..) => Job::Decode { source, values },
+                })?;
+            }
+            self.quantize_mxfp8(values, gather, [None, Some(out)], false)
+        }
+    }
+
     /// Quantized weights of this layout, to MXFP8 along their columns. A GPU takes NVFP4 there in one pass.
     ///
     /// # Safety

@@ -26,6 +26,12 @@ pub enum Job {
         forms: [Option<Operand>; 2],
         recipe: mxfp8::Recipe,
     },
+    /// MXFP8's form along columns from that along rows. Only on Hopper.
+    TransposeMxfp8 {
+        values: Values,
+        gather: Option<Gather>,
+        forms: [Operand; 2],
+    },
     Dequantize {
         source: Operand,
         values: Values,

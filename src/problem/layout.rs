@@ -1,5 +1,6 @@
 //! The shapes of GEMM operands, in BF16 and quantized, and the limits on them.
 
+use super::layer::Gather;
 use super::view::{Address, View};
 use crate::error::{Error, Result};
 use crate::format::scale_layout::{grouped_rows, padded_blocks, padded_rows};
@@ -169,6 +170,13 @@ impl Layout {
     pub fn of_packed_activations(views: &OperandViews, offsets: &View) -> Result<Self> {
         let [rows, bytes] = views.dims("[M, K]")?;
         views.layout(Rows::grouped(views.data, rows, offsets)?, views.width(bytes)?)
+    }
+
+    /// Of rows that are stored as one group, once `sources` have gathered them into the groups of `offsets`.
+    pub fn of_gathered_activations(views: &OperandViews, offsets: &View, sources: &View) -> Result<Self> {
+        let [rows, bytes] = views.dims("[T, K]")?;
+        let gathered = Rows::grouped(views.data, Gather::check(sources, views.data, rows)?, offsets)?;
+        Ok(Self { rows: gathered, ..views.layout(Rows::Grouped { groups: 1, rows }, views.width(bytes)?)? })
     }
 
     pub fn of_packed_weights(views: &OperandViews) -> Result<Self> {

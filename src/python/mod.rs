@@ -46,9 +46,9 @@ mod _native {
     use super::layer::{_activate, _differentiate, _gather_activate, _gather_differentiate, _infer};
     #[pymodule_export]
     use super::mxfp8::{
-        _quantize_gathered_columns, _requantize_weights, dequantize_mxfp8_rows, dequantize_mxfp8_weights,
-        grouped_mxfp8_gemm, grouped_mxfp8_weight_gradient, quantize_mxfp8_activations, quantize_mxfp8_rows,
-        quantize_mxfp8_weights,
+        _quantize_gathered_columns, _requantize_weights, _transpose_rows, dequantize_mxfp8_rows,
+        dequantize_mxfp8_weights, grouped_mxfp8_gemm, grouped_mxfp8_weight_gradient,
+        quantize_mxfp8_activations, quantize_mxfp8_rows, quantize_mxfp8_weights,
     };
     #[pymodule_export]
     use super::nvfp4::{

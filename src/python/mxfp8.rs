@@ -9,7 +9,7 @@ use super::tensor::{Call, Input, Object, dtype_of};
 use crate::error::choose;
 use crate::format::mxfp8::{Rebase, Recipe};
 use crate::format::{DType, Format};
-use crate::problem::{Gather, Job, Layout, Mxfp8Rows, RowsShape, Values};
+use crate::problem::{Address, Gather, Job, Layout, Mxfp8Rows, RowsShape, Values};
 
 fn mxfp8<'py>(
     codes: (&'static str, Object<'py>),
@@ -130,6 +130,30 @@ pub fn _quantize_gathered_columns<'py>(
     let gather = Gather { sources: call.dense(&tokens)?, rows: matrix.view.shape[0], is_b: false };
     // SAFETY: `layout` was checked against the inputs, and gave the outputs their shapes.
     unsafe { call.lower.quantize_mxfp8(values, Some(gather), [None, Some(out)], exact) }?;
+    Ok(result)
+}
+
+#[pyfunction]
+pub fn _transpose_rows<'py>(
+    codes: Object<'py>,
+    scales: Object<'py>,
+    offsets: Object<'py>,
+    tokens: Option<Object<'py>>,
+) -> PyResult<Vec<Object<'py>>> {
+    let rows = mxfp8(("codes", codes), ("scales", scales))?;
+    let (offsets, tokens) = (Input::new("offsets", offsets)?, Input::optional("tokens", tokens)?);
+    let layout = match &tokens {
+        Some(tokens) => Layout::of_gathered_activations(&rows.views(), &offsets.view, &tokens.view)?,
+        None => Layout::of_packed_activations(&rows.views(), &offsets.view)?,
+    };
+    let mut call = Call::new("_transpose_rows", &rows.data)?;
+    let (result, out) = empty_operand(&mut call, layout.transposed())?;
+    let values = Values::new(layout, call.dense(&offsets)?, Address::default());
+    let sources = tokens.map(|tokens| call.dense(&tokens)).transpose()?;
+    let gather = sources.map(|sources| Gather { sources, rows: rows.data.view.shape[0], is_b: false });
+    let source = rows.operand(&mut call, false)?;
+    // SAFETY: `layout` was checked against the inputs, and gave the outputs their shapes.
+    unsafe { call.lower.transpose_mxfp8(values, gather, [source, out]) }?;
     Ok(result)
 }
 

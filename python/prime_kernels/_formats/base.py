@@ -154,6 +154,16 @@ class GradientFormat(ActivationFormat):
     def quantize_columns(self, matrix: Tensor, offsets: Tensor, tokens: Tensor | None = None) -> Operand:
         """For a weight gradient, which sums over each group's rows. Any `tokens` gather those."""
 
+    def requantize_rows(self, rows: Operand, offsets: Tensor, tokens: Tensor | None = None) -> Operand:
+        """The same from rows in any format. Those that `tokens` gather are one group."""
+        return self.quantize_columns(
+            dequantize_rows(rows, offsets if tokens is None else None), offsets, tokens
+        )
+
+    def transposes(self, rows: Operand) -> bool:
+        """Whether `requantize_rows` of these stands in for `quantize_columns` of their original."""
+        return False
+
     @abstractmethod
     def quantize_both(self, matrix: Tensor, offsets: Tensor | None) -> tuple[Operand, Operand]:
         """Along rows and along columns, from one read."""

@@ -87,6 +87,14 @@ class Mxfp8(GradientFormat):
             return self._columns(*self._quantize(matrix, offsets, "columns"))
         return self._columns(*_quantize_gathered_columns(matrix, offsets, tokens, self.exact))
 
+    def requantize_rows(self, rows: Operand, offsets: Tensor, tokens: Tensor | None = None) -> Operand:
+        if not self.transposes(rows):
+            return super().requantize_rows(rows, offsets, tokens)
+        return self._columns(*_transpose_rows(rows.data, rows.scales, offsets, tokens))
+
+    def transposes(self, rows: Operand) -> bool:
+        return rows.format == self.name and not self.exact
+
     def quantize_both(self, matrix: Tensor, offsets: Tensor | None) -> tuple[Operand, Operand]:
         codes, scales, *transposed = self._quantize(matrix, offsets, "both")
         return Operand(self.name, codes, scales), self._columns(*transposed)
@@ -197,6 +205,12 @@ def grouped_mxfp8_weight_gradient(
 @native_op()
 def _quantize_gathered_columns(matrix: Tensor, offsets: Tensor, tokens: Tensor, exact: bool) -> list[Tensor]:
     return Mxfp8.empty(matrix, Mxfp8.columns_shapes(tokens.numel(), matrix.shape[1], offsets.numel()))
+
+
+@native_op()
+def _transpose_rows(codes: Tensor, scales: Tensor, offsets: Tensor, tokens: Tensor | None) -> list[Tensor]:
+    rows = (codes if tokens is None else tokens).shape[0]
+    return Mxfp8.empty(codes, Mxfp8.columns_shapes(rows, codes.shape[1], offsets.numel()))
 
 
 @native_op()

@@ -44,9 +44,10 @@ def run(
         first, second = gate_up.along_k(recipe), down.along_k(recipe)
         return infer(recipe, activation, Operand(Bf16.name, x), first, second, choices, topk_weights, biases)
     routing = Routing(choices) if topk_weights is None else route(choices, gate_up.shape[0])
-    rows = recipe.forward.a.quantize_rows(x, choices if topk_weights is None else None)
     experts = Experts(recipe, activation, routing.offsets, routing.tokens, biases[0], *loras)
-    return combine(routing, experts.forward(x, rows, gate_up, down)[0], biases[1], topk_weights)
+    return combine(
+        routing, experts.forward(x, experts.quantize_input(x)[0], gate_up, down)[0], biases[1], topk_weights
+    )
 
 
 def infer(
@@ -111,16 +112,10 @@ class _Layer(torch.autograd.Function):
         down: Weight,
     ) -> tuple[Tensor, Tensor | None]:
         needs_x, needs_gate, needs_up = ctx.needs_input_grad[:3]
-        if topk_weights is None:
-            routing = Routing(choices)
-            rows, saved_x = _gemm.quantize_input(recipe, x, choices, needs_gate or needs_up)
-        else:
-            routing = route(choices, gate_up.shape[0])
-            # Each token is quantized once, before the gather.
-            rows = recipe.forward.a.quantize_rows(x)
-            saved_x = _gemm.to_save(recipe, Operand(Bf16.name, x), rows) if needs_gate or needs_up else None
+        routing = Routing(choices) if topk_weights is None else route(choices, gate_up.shape[0])
         pairs = [gate_up_a, gate_up_b, down_a, down_b]
         experts = Experts(recipe, activation, routing.offsets, routing.tokens, gate_up_bias, *_loras(pairs))
+        rows, saved_x = experts.quantize_input(x, needs_gate or needs_up)
         routed, hidden, saved = experts.forward(x, rows, gate_up, down, True, needs_x)
         ctx.recipe, ctx.activation, ctx.has_halves = recipe, activation, original_up is not None
         lora_x = None if gate_up_a is None else x
@@ -149,16 +144,17 @@ class _Layer(torch.autograd.Function):
             row_weights = topk_weights.flatten()[routing.slots]
 
         trains_all = needs_down and x is not None and gate_up is not None
+        rows = experts.quantize_gradient(gradient)
         weighted, grad_hidden, dots = experts.differentiate(
-            gradient, row_weights, down, hidden, used, trains_all
+            gradient, rows, row_weights, down, hidden, used, trains_all
         )
         del down, hidden, used
         grad_topk_weights = grad_weights(routing, gradient, dots, down_bias) if needs_weights else None
-        grad_down = experts.grad_down(gradient, weighted) if needs_down else None
+        grad_down = experts.grad_down(gradient, rows, weighted) if needs_down else None
         grad_pairs: list[Tensor | None] = [None] * 4
         if down_lora is not None and any(ctx.needs_input_grad[9:11]):
             grad_pairs[2:] = down_lora.gradients(gradient, tokens, weighted, None, offsets)
-        del weighted, dots
+        del rows, weighted, dots
         if gate_up_lora is not None and any(ctx.needs_input_grad[7:9]):
             grad_pairs[:2] = gate_up_lora.gradients(grad_hidden, None, lora_x, tokens, offsets)
         grad_biases = (

@@ -32,6 +32,18 @@ class Experts(NamedTuple):
     gate_up_lora: Lora | None = None
     down_lora: Lora | None = None
 
+    def quantize_input(self, x: Tensor, saves: bool = False) -> tuple[Operand, Operand | None]:
+        """As `_gemm.quantize_input`. Each token is quantized once, before any gather."""
+        recipe = self.recipe
+        if self.tokens is None and recipe.forward.a.exact:
+            return _gemm.quantize_input(recipe, x, self.offsets, saves)
+        rows = recipe.forward.a.quantize_rows(x, self._own_offsets())
+        original = None if recipe.weight_gradient.b.transposes(rows) else Operand(Bf16.name, x)
+        return rows, _gemm.to_save(recipe, original, rows) if saves else None
+
+    def quantize_gradient(self, gradient: Tensor) -> Operand:
+        return self.recipe.input_gradient.a.quantize_rows(gradient, self._own_offsets())
+
     def forward(
         self,
         x: Tensor,
@@ -81,20 +93,20 @@ class Experts(NamedTuple):
     def differentiate(
         self,
         gradient: Tensor,
+        rows: Operand,
         row_weights: Tensor,
         down: Operand,
         hidden: Tensor,
         used: Operand | None,
         trains_all: bool,
     ) -> list[Any]:
-        """Takes the tokens' gradient back through `down` and the activation.
+        """Takes the tokens' gradient, whose quantized form is `rows`, back through `down` and the activation.
 
         Returns the second GEMM's rows times their routing weights; the gradient of `hidden`; and pieces of
         the dot products that make the routing weights' gradient. If it `trains_all` of `x` and both weights,
         and only MXFP8 GEMMs read the first two, they come in the forms that those take.
         """
         recipe, offsets, tokens = self.recipe, self.offsets, self.tokens
-        rows = recipe.input_gradient.a.quantize_rows(gradient, offsets if tokens is None else None)
         down = _gemm.weight_along_n(recipe, down)
         saved = hidden, None if used is None else dequantize_rows(used, offsets), row_weights
         if self.down_lora is not None:
@@ -110,15 +122,18 @@ class Experts(NamedTuple):
         weighted, columns = (Operand(Mxfp8.name, parts[i], parts[i + 1], along_columns=True) for i in (0, 2))
         return [weighted, (Operand(Mxfp8.name, parts[4], parts[5]), columns), parts[6]]
 
-    def grad_down(self, gradient: Tensor, weighted: Tensor | Operand) -> Tensor:
+    def grad_down(self, gradient: Tensor, rows: Operand, weighted: Tensor | Operand) -> Tensor:
         a, b = self.recipe.weight_gradient
         columns = b.quantize_columns(weighted, self.offsets) if isinstance(weighted, Tensor) else weighted
-        return b.weight_gradient(
-            a.quantize_columns(gradient, self.offsets, self.tokens), columns, self.offsets
-        )
+        source = rows if a.transposes(rows) else Operand(Bf16.name, gradient)
+        return b.weight_gradient(a.requantize_rows(source, self.offsets, self.tokens), columns, self.offsets)
 
     def grad_gate_up_bias(self, grad_hidden: Tensor) -> Tensor:
         return sum_groups(grad_hidden.new_ones(grad_hidden.shape[0]), grad_hidden, self.offsets)
+
+    def _own_offsets(self) -> Tensor | None:
+        """Of the layer's input and of its output's gradient. Tokens are one group."""
+        return self.offsets if self.tokens is None else None
 
     def _arguments(self) -> tuple[Tensor, Tensor | None, Tensor | None, str, bool]:
         return self.offsets, self.tokens, self.gate_up_bias, self.activation, self.recipe.forward.a.exact

@@ -46,12 +46,18 @@ __device__ __forceinline__ uint32_t encode_pair(float first, float second);
 // The two low bytes, each halved `times` times, up to 24, and rounded.
 __device__ __forceinline__ uint32_t halve_pair(uint32_t bytes, uint32_t times);
 
-#if __CUDA_ARCH__ >= 890
+#if __CUDA_ARCH__ >= 890 || !defined(__CUDA_ARCH__)
 
 __device__ __forceinline__ __half2 to_half_pair(uint32_t bytes) {
   uint32_t pair;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(uint16_t(bytes)));
   return reinterpret_cast<const __half2&>(pair);
+}
+
+__device__ __forceinline__ uint32_t encode_half_pair(__half2 pair) {
+  uint16_t bytes;
+  asm("cvt.rn.satfinite.e4m3x2.f16x2 %0, %1;" : "=h"(bytes) : "r"(reinterpret_cast<const uint32_t&>(pair)));
+  return bytes;
 }
 
 __device__ __forceinline__ uint32_t to_bf16_pair(uint32_t bytes) {
@@ -67,11 +73,8 @@ __device__ __forceinline__ uint32_t encode_pair(float first, float second) {
 
 __device__ __forceinline__ uint32_t halve_pair(uint32_t bytes, uint32_t times) {
   // FP16 rounds only products that are far below the least code.
-  const __half2 pair =
-      __hmul2_rn(to_half_pair(bytes), __float2half2_rn(__uint_as_float((127 - times) << 23)));
-  uint16_t halved;
-  asm("cvt.rn.satfinite.e4m3x2.f16x2 %0, %1;" : "=h"(halved) : "r"(reinterpret_cast<const uint32_t&>(pair)));
-  return halved;
+  return encode_half_pair(
+      __hmul2_rn(to_half_pair(bytes), __float2half2_rn(__uint_as_float((127 - times) << 23))));
 }
 
 #else

@@ -1,0 +1,115 @@
+// The squares of 128 x 128 values that an MXFP8 operand is made in, one for each thread block at a time.
+// Along its rows or its columns, a square owns one whole tile of scales, padding included.
+#pragma once
+
+#include "common/groups.cuh"
+#include "quantize/mxfp8_slabs.cuh"
+
+namespace prime_kernels::mxfp8 {
+
+constexpr int kThreads = PK_QUANTIZE_THREADS;
+constexpr int kSide = kSpan;
+static_assert(kSide == scale_layout::kTileRows);
+
+// The rows of the source that one row of scale tiles stands for.
+struct Band {
+  int first_row;
+  int rows;
+  int live_rows;
+  // The transposed form is a stack of matrices. Here the band starts at `position` in each row of `matrix`.
+  int matrix;
+  int position;
+};
+
+__device__ __forceinline__ Band band_of_activations(const PkGroups& groups, const GroupTable& table,
+                                                    int scale_row) {
+  if (scale_row < table.used_scale_rows()) {
+    const RowRange rest = table.rest_of_group(scale_row);
+    return {rest.begin, rest.size(), rest.size(), 0, scale_row};
+  }
+  // There are enough unused tiles of scales to also cover, and zero, the rows past the last group.
+  const int first_row = table.live_rows() + scale_row - table.used_scale_rows();
+  return {first_row, groups.rows - first_row, 0, 0, scale_row};
+}
+
+__device__ __forceinline__ Band band_of_weights(int rows, int scale_row) {
+  const int expert = scale_row / scale_layout::padded_rows(rows),
+            row = scale_row % scale_layout::padded_rows(rows);
+  return {expert * rows + row, rows - row, rows - row, expert, row};
+}
+
+// Where the square goes, in one of the two forms.
+struct Target : SpanTarget {
+  int rows;         // to write
+  int length;       // to write, of each row
+  int live_length;  // the rest is padding
+};
+
+struct Place {
+  Band band;
+  int column;
+  uint32_t index;
+
+  __device__ __forceinline__ Target along_rows(const PkMxfp8Operand& tensor) const {
+    const PkOperand& out = tensor.along_rows;
+    const int pitch = ceil_div(tensor.width, kBlock) * kBlock;
+    return {{static_cast<uint8_t*>(out.data) + int64_t(band.first_row) * pitch + column,
+             out.block_scales + int64_t(index) * scale_layout::kTileBytes, pitch},
+            band.rows,
+            pitch - column,
+            tensor.width - column};
+  }
+
+  __device__ __forceinline__ Target along_columns(const PkMxfp8Operand& tensor) const {
+    const PkOperand& out = tensor.along_columns;
+    const uint32_t across = ceil_div(tensor.width, kSide);
+    const int pitch = tensor.transposed_width;
+    const int64_t scale_tile =
+        int64_t(band.matrix * across + column / kSide) * ceil_div(pitch, kSide) + band.position / kSide;
+    return {{static_cast<uint8_t*>(out.data) + int64_t(band.matrix * tensor.width + column) * pitch +
+                 band.position,
+             out.block_scales + scale_tile * scale_layout::kTileBytes, pitch},
+            tensor.width - column,
+            pitch - band.position,
+            band.live_rows};
+  }
+};
+
+// Calls `body(place, valid)` for each of this thread block's squares. `valid` is whether the offsets are.
+template <class Body>
+__device__ __forceinline__ void for_each_square(const PkMxfp8Operand& tensor, Body body) {
+  __shared__ GroupTable table;
+  const bool grouped = tensor.groups.ends != nullptr;
+  if (grouped) table.build(tensor.groups);
+  const bool valid = !grouped || table.valid();
+  const uint32_t across = ceil_div(tensor.width, kSide), down = tensor.scale_rows / kSide;
+  for (uint32_t turn = blockIdx.x; turn < across * down; turn += gridDim.x) {
+    // A gather goes down one span of the tokens at a time, which stays in L2 for all the copies of each.
+    const uint32_t index = tensor.gather.sources ? turn % down * across + turn / down : turn;
+    const int scale_row = index / across * kSide;
+    const Band band = grouped ? band_of_activations(tensor.groups, table, scale_row)
+                              : band_of_weights(tensor.groups.rows, scale_row);
+    body(Place{band, int(index % across * kSide), index}, valid);
+    __syncthreads();
+  }
+}
+
+// Writes the square to `target`. `encode(row, live, slab_top)` gives a lane's block of that row of the
+// target, and may call `slab_top(scale)` once.
+template <class Encode>
+__device__ __forceinline__ void write_square(const Target& target, bool valid, Encode encode) {
+  constexpr int kTeams = kThreads / kSlabThreads;
+  __shared__ SlabTop tops[kTeams];
+  const int team = warp_index() * kWarpSize / kSlabThreads;
+#pragma unroll 1
+  for (int turn = 0; turn < kSide / kSlabRows / kTeams; ++turn) {
+    const int row = (turn * kThreads + threadIdx.x) / kSpanBlocks;
+    const bool live = row < target.rows && own_block() * kBlock < target.live_length;
+    const BlockCodes codes =
+        encode(row, live, [&](uint32_t scale) { return tops[team].find(scale, team, turn); });
+    target.store_codes(row, codes, row < target.rows ? target.length / kBlock : 0);
+    target.store_scale(row, !valid ? e8m0::kNan : live ? codes.scale : 0);
+  }
+}
+
+}  // namespace prime_kernels::mxfp8
