@@ -67,6 +67,12 @@ typedef struct {
   int32_t rows;
 } PkGroups;
 
+// Each slot's expert, in int64 if `wide`, or else in int32.
+typedef struct {
+  const void* data;
+  bool wide;
+} PkIds;
+
 typedef enum { PK_BF16, PK_NVFP4, PK_MXFP8, PK_E4M3, PK_E5M2 } PkFormat;
 
 typedef enum { PK_FLOAT_BF16, PK_FLOAT_FP16, PK_FLOAT_FP32, PK_FLOAT_E4M3, PK_FLOAT_E5M2 } PkFloat;
@@ -193,8 +199,7 @@ enum { PK_NO_POSITION = -1, PK_WRONG_POSITION = -2 };
 // Each expert's rows start at a multiple of `alignment`, which is 1 unless there are `block_experts`. Rows
 // without a slot get -1. Any output but `slots` may be null.
 typedef struct {
-  const void* ids;
-  bool wide_ids;
+  PkIds ids;
   int32_t slot_count;
   int32_t top_k;
   int32_t experts;
@@ -325,7 +330,8 @@ typedef struct {
 int pk_epilogue_rows(const PkEpilogue* epilogue, PkGroups groups, const void* result, int32_t grid,
                      void* stream);
 
-// Where each token's slots lie among the routed rows. `groups` tells a position's expert.
+// Where each token's slots lie among the routed rows. `groups` tells a position's expert. With `ids`, which
+// only pk_combine_rows takes, the rows are not sorted: each slot's is its own.
 typedef struct {
   const int32_t* positions;
   int32_t tokens;
@@ -333,6 +339,7 @@ typedef struct {
   int32_t width;
   PkGroups groups;
   const void* bias;  // [G, width], or null
+  PkIds ids;
 } PkSlots;
 
 // out[token] = the sum over its slots, in order, of weight * (row + bias). Null `weights` are ones.
@@ -356,6 +363,20 @@ int pk_sum_dots(const PkSlots* slots, const float* dots, int32_t dots_per_row, c
 // along K, and are padded with zeros.
 typedef enum { PK_FORWARD, PK_INPUT_GRADIENT, PK_WEIGHT_GRADIENT, PK_TRANSPOSED_WEIGHT_GRADIENT } PkProduct;
 
+typedef struct {
+  const void* data;
+  int64_t bytes;  // of each expert
+  int32_t part_bytes;
+} PkExpertBytes;
+
+// The codes and the block scales of the next GEMM, which has the same groups. Each expert is cut into
+// `expert_parts`, and the first `parts` of those that have rows are worth prefetching.
+typedef struct {
+  PkExpertBytes tensors[2];
+  int32_t expert_parts;
+  int32_t parts;
+} PkNextWeights;
+
 // `format` is B's. Only Hopper's kernels and the narrow ones gather, or fuse an epilogue. With an epilogue,
 // `out` may be null.
 //
@@ -366,6 +387,9 @@ typedef enum { PK_FORWARD, PK_INPUT_GRADIENT, PK_WEIGHT_GRADIENT, PK_TRANSPOSED_
 // Two fields are for Hopper's wide kernel alone. `in_halves` makes a weight gradient's `out`
 // [2, G, rows_per_group / 2, columns]. With a `tile_counter`, which is scratch memory, clusters claim their
 // tiles.
+//
+// Two are for the narrow kernels alone. `ids` give the group of each of at most 32 rows, in place of `ends`.
+// A row whose id names no expert is not written. `next` is only a hint.
 typedef struct {
   PkFormat format;
   PkProduct product;
@@ -383,6 +407,8 @@ typedef struct {
   int32_t split_k;
   bool in_halves;
   int32_t* tile_counter;
+  PkIds ids;
+  PkNextWeights next;
   // Only for plain FP8. `bias` may be null.
   float alpha;
   PkValues bias;

@@ -36,7 +36,13 @@ EXPECTED = {
         r"sm90.*Activate": (4, ["LDGSTS", "MUFU.EX2"]),
         r"sm90.*Pointwise": (4, ["UTMASTG", "MUFU.EX2"]),
         r"sm90.*5StoreE": (11, ["UTMASTG"]),
-        r"narrow_gemm.*Hopper": (20, ["HGMMA", "UTMALDG"]),
+        r"narrow_gemm.*Hopper": (22, ["MMA.", "UTMALDG"]),
+        # NVFP4's tiles of 16 rows take mma.sync.
+        r"narrow_gemm(?!.*Nvfp4.*ShapeILi16E.*Li[48]ELi[12]E).*(?<!3Fp8E)(Bf16|Byte|Nvfp4)Decoder.*Hopper": (
+            20,
+            ["HGMMA"],
+        ),
+        r"narrow_gemm.*Nvfp4DecoderILb1E": (5, ["IDP.4A"]),
         r"narrow_gemm.*\d+Fp8E": (3, ["QGMMA", "UTMALDG"]),
         r"sm90.*grouped_gemm": (14, ["GMMA", "UTMALDG"]),
     },
@@ -153,8 +159,9 @@ def test_no_stage_is_freed_while_it_is_being_read():
             unread = {own for own in unread if not waits >> own & 1}
             if re.search(reads, text) and counter != 7:
                 unread.add(counter)
-            unread_at_multiply = set(unread) if "GMMA" in text else unread_at_multiply & unread
-            multiplying |= "GMMA" in text
+            is_multiply = "GMMA" in text or "HMMA" in text
+            unread_at_multiply = set(unread) if is_multiply else unread_at_multiply & unread
+            multiplying |= is_multiply
             if "SYNCS.ARRIVE" in text and multiplying:
                 assert not (unread_at_multiply if reads_ahead else unread), name
                 multiplying = False

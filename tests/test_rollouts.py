@@ -55,6 +55,29 @@ def test_every_tile_gives_the_trainers_bits(device, each_tile, dim, inner, activ
         assert_same_bits(layer.forward(recipe=recipe), want)
 
 
+@each_recipe
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize(("experts", "top_k"), [(3, 1), (8, 8), (40, 32), (40, 33), (4, 6)])
+def test_one_token_needs_no_sort(device, each_tile, experts, top_k, dtype, recipe):
+    """Its ids may repeat, or name no expert."""
+    layer = Layer.random(device, 4, experts, top_k, 288, 128, biased=True)
+    layer.topk_ids[0] = torch.randperm(max(experts, top_k))[:top_k] % experts
+    layer.topk_ids[1, ::3], layer.topk_ids[1, 1::5], layer.topk_ids[2] = -1, experts, -1
+    layer = layer.but(topk_ids=layer.topk_ids.to(dtype))
+    want = layer.step(recipe=recipe)[0]
+    assert want[0].any() and not want[2].any()
+    for _ in each_tile():
+        assert_same_bits([layer.of_tokens([i]).forward(recipe=recipe)[0] for i in range(4)], list(want))
+
+
+@each_recipe
+@pytest.mark.parametrize("wrong", [-2, 6, 1 << 32])
+def test_a_wrong_id_spoils_one_token_alone_too(gpu, wrong, recipe, zeroed_memory):
+    layer = Layer.random(gpu, 1, biased=True)
+    layer.topk_ids[0, 1] = wrong
+    assert layer.forward(recipe=recipe).isnan().all()
+
+
 RECIPE_OPTIONS = [{"recipe": "mxfp8", "exact": exact} for exact in (False, True)] + [
     {"recipe": "nvfp4", "arithmetic": arithmetic, "four_over_six": four_over_six}
     for arithmetic in ARITHMETICS
@@ -142,9 +165,10 @@ def test_a_graph_sees_new_routing_and_weights_that_changed_in_place(gpu, recipe)
 
 
 @each_recipe
-def test_layers_that_overlap_give_their_serial_result(gpu, recipe, undirtied_memory):
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_layers_that_overlap_give_their_serial_result(gpu, tokens, recipe, undirtied_memory):
     """In a graph each kernel starts before the last has ended, and memory is reused at once."""
-    layer, graph = frozen(Layer.random(gpu, 4, 16, 4, 512, 256), recipe), torch.cuda.CUDAGraph()
+    layer, graph = frozen(Layer.random(gpu, tokens, 16, 4, 512, 256), recipe), torch.cuda.CUDAGraph()
 
     def stack(between):
         x = layer.x
@@ -170,7 +194,7 @@ def test_a_rollout_is_at_most_five_launches(gpu, tokens, recipe, launches):
         pytest.skip("Blackwell's own GEMMs have no prologue or epilogue")
     layer = frozen(Layer.random(gpu, tokens, 64, 8, 256, 128, biased=True), recipe)
     names = launches(lambda: layer.forward(recipe=recipe))
-    assert len(names) == (5 if recipe in ("nvfp4", "mxfp8") else 4), names
+    assert len(names) == (5 if recipe in ("nvfp4", "mxfp8") else 3 if tokens == 1 else 4), names
 
 
 def test_a_wrong_tile_is_refused(gpu, monkeypatch):

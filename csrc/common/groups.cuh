@@ -45,6 +45,13 @@ __device__ __forceinline__ int group_of_row(const PkGroups& groups, int row) {
   return group;
 }
 
+__device__ __forceinline__ int64_t id_of(const PkIds& ids, int slot) {
+  return ids.wide ? static_cast<const int64_t*>(ids.data)[slot] : static_cast<const int32_t*>(ids.data)[slot];
+}
+
+// -1 and `experts` mean no expert. Any other id that is out of range is wrong.
+__device__ __forceinline__ bool is_no_expert(int64_t id, int experts) { return id == -1 || id == experts; }
+
 __device__ __forceinline__ int clamped(const PkGather& gather, uint32_t source) {
   return min(source, uint32_t(gather.rows - 1));
 }

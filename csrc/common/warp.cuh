@@ -86,6 +86,13 @@ __device__ __forceinline__ void copy_word(uint32_t* target, const void* source) 
                : "memory");
 }
 
+// To L2, from Hopper on. Both arguments are multiples of 16.
+__device__ __forceinline__ void prefetch_bytes(const void* source, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+#endif
+}
+
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but this thread's latest kPending commits.

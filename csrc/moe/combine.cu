@@ -7,23 +7,37 @@ namespace prime_kernels::moe {
 namespace {
 
 constexpr int kThreads = PK_QUANTIZE_THREADS;
-constexpr int kInFlight = 4;
 
 __device__ __forceinline__ bool is_row(const PkSlots& slots, int position) {
   return uint32_t(position) < slots.groups.rows;
 }
 
-__device__ __forceinline__ Vector bias_of(const PkSlots& slots, int position, int column) {
-  return Vector::load(slots.bias, int64_t(group_of_row(slots.groups, position)) * slots.width + column);
+__device__ __forceinline__ int position_of(const PkSlots& slots, int slot) {
+  if (!slots.ids.data) return __ldg(slots.positions + slot);
+  const int64_t id = id_of(slots.ids, slot);
+  return uint64_t(id) < slots.groups.count      ? slot
+         : is_no_expert(id, slots.groups.count) ? PK_NO_POSITION
+                                                : PK_WRONG_POSITION;
 }
 
-// A thread takes eight values of a token.
+__device__ __forceinline__ Vector bias_of(const PkSlots& slots, int position, int column) {
+  if (!is_row(slots, position)) return {};
+  const int64_t group = slots.ids.data ? id_of(slots.ids, position) : group_of_row(slots.groups, position);
+  return Vector::load(slots.bias, group * slots.width + column);
+}
+
+// A thread takes eight values of a token, from kInFlight rows at a time.
+template <int kInFlight>
 __global__ __launch_bounds__(kThreads) void combine_rows(const PkSlots slots, const void* rows,
                                                          const float* weights, void* out) {
-  pdl_wait();
   const int64_t index = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * kVectorValues;
   const int token = index / slots.width, column = index - int64_t(token) * slots.width;
-  if (token >= slots.tokens) return;
+  const bool is_live = token < slots.tokens;
+  // Nothing has read the weights yet. A prefetch cannot go stale.
+  if (is_live && weights && column == 0)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(weights + token * slots.top_k));
+  pdl_wait();
+  if (!is_live) return;
   float sums[kVectorValues] = {};
   for (int first = token * slots.top_k, end = first + slots.top_k; first < end; first += kInFlight) {
     int positions[kInFlight];
@@ -31,7 +45,7 @@ __global__ __launch_bounds__(kThreads) void combine_rows(const PkSlots slots, co
     Vector held[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      positions[i] = first + i < end ? __ldg(slots.positions + first + i) : PK_NO_POSITION;
+      positions[i] = first + i < end ? position_of(slots, first + i) : PK_NO_POSITION;
       factors[i] = first + i < end && weights ? __ldg(weights + first + i) : 1.f;
     }
 #pragma unroll
@@ -83,8 +97,12 @@ using namespace prime_kernels;
 
 int pk_combine_rows(const PkSlots* slots, const void* rows, const float* weights, void* out, int32_t grid,
                     void* stream) {
-  return launch<moe::combine_rows>({.grid = grid, .threads = moe::kThreads, .pdl = true}, stream, *slots,
-                                   rows, weights, out);
+  // Few tokens wait for each read in turn. Many are better served by more threads with fewer registers.
+  constexpr int kFewBlocks = 256;
+  return dispatch<4, 8>(grid <= kFewBlocks ? 8 : 4, [&]<int kInFlight>() {
+    return launch<moe::combine_rows<kInFlight>>({.grid = grid, .threads = moe::kThreads, .pdl = true}, stream,
+                                                *slots, rows, weights, out);
+  });
 }
 
 int pk_sum_dots(const PkSlots* slots, const float* dots, int32_t dots_per_row, const void* gradient,

@@ -35,7 +35,7 @@ __global__ __launch_bounds__(kThreads) void place_slots(const __grid_constant__ 
 // names no valid slot marks every slot as wrong.
 __global__ __launch_bounds__(kThreads) void unsort_slots(const __grid_constant__ PkSort sort) {
   constexpr int kWrongId = INT_MAX;
-  int32_t* ids = const_cast<int32_t*>(static_cast<const int32_t*>(sort.ids));
+  int32_t* ids = const_cast<int32_t*>(static_cast<const int32_t*>(sort.ids.data));
   const int used = *sort.used_rows;
   bool spoiled = used < 0 || used > sort.rows;
   for (int row = blockIdx.x * kThreads + threadIdx.x; row < used && !spoiled; row += gridDim.x * kThreads) {
@@ -67,7 +67,7 @@ int pk_sort_slots(const PkSort* sort, int32_t runs, int32_t run_slots, int32_t* 
 
 int pk_unsort_slots(const PkSort* sort, int32_t grid, void* stream) {
   const cudaError_t status =
-      cudaMemsetAsync(const_cast<void*>(sort->ids), 0xFF, sort->slot_count * sizeof(int32_t),
+      cudaMemsetAsync(const_cast<void*>(sort->ids.data), 0xFF, sort->slot_count * sizeof(int32_t),
                       static_cast<cudaStream_t>(stream));
   return status ? status : launch<moe::unsort_slots>({grid, moe::kThreads}, stream, *sort);
 }

@@ -2,8 +2,7 @@
 // that.
 #pragma once
 
-#include "abi.h"
-#include "common/warp.cuh"
+#include "common/groups.cuh"
 
 namespace prime_kernels::moe {
 
@@ -20,7 +19,7 @@ struct Run {
 };
 
 __device__ __forceinline__ int bin_of(const PkSort& sort, int64_t id) {
-  return id == -1 || id == sort.experts ? kNoBin : uint64_t(id) < sort.experts ? id : sort.experts;
+  return is_no_expert(id, sort.experts) ? kNoBin : uint64_t(id) < sort.experts ? id : sort.experts;
 }
 
 // Calls `body(slot, bin)` for this warp's stretch in rising order, with the whole warp. Past its end, `slot`
@@ -35,9 +34,7 @@ __device__ __forceinline__ void for_each_slot(const PkSort& sort, Run own_run, B
 #pragma unroll
     for (int i = 0; i < kIdsInFlight; ++i) {
       const int slot = first + i * kWarpSize + lane_index();
-      ids[i] = slot >= end     ? -1
-               : sort.wide_ids ? static_cast<const int64_t*>(sort.ids)[slot]
-                               : static_cast<const int32_t*>(sort.ids)[slot];
+      ids[i] = slot < end ? id_of(sort.ids, slot) : -1;
     }
 #pragma unroll
     for (int i = 0; i < kIdsInFlight; ++i) {

@@ -5,6 +5,9 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch._C import _has_storage
+from torch.compiler import is_compiling
+from torch.nn import Parameter
 
 _K_MULTIPLE = 32
 _N_MULTIPLE = 8
@@ -18,7 +21,7 @@ T = TypeVar("T")
 
 def autocast_input(value: T) -> T:
     """Casts an FP32 or FP16 tensor as an input of `torch.mm` would be. Anything else passes through."""
-    if isinstance(value, Tensor) and value.dtype in _CAST_BY_AUTOCAST:
+    if value is not None and isinstance(value, Tensor) and value.dtype in _CAST_BY_AUTOCAST:
         device = value.device.type
         if device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
             return value.to(torch.get_autocast_dtype(device))  # type: ignore[return-value]
@@ -26,28 +29,25 @@ def autocast_input(value: T) -> T:
 
 
 def check_is_tensor(name: str, value: object) -> None:
-    if not isinstance(value, Tensor):
+    if type(value) is Tensor or type(value) is Parameter:
+        # The ops check this too, but a view that is taken before them would fail with no name.
+        if (
+            not is_compiling()
+            and _has_storage(value)
+            and value.untyped_storage().nbytes() == 0 < value.numel()
+            and (value.is_cpu or value.is_cuda)
+        ):
+            raise ValueError(
+                f"{name} must be a tensor with memory, but got one whose storage was freed, as FSDP does "
+                "between a module's forward and backward"
+            )
+    elif not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, but got {type(value).__name__}")
     # By name, since importing it takes a second.
-    if type(value).__name__ == "DTensor":
+    elif type(value).__name__ == "DTensor":
         raise TypeError(
             f"{name} must be a plain tensor, but got a DTensor: pass its local shard, {name}.to_local()"
         )
-    # The ops check this too, but a view that is taken before them would fail with no name.
-    if not torch.compiler.is_compiling() and _is_freed(value):
-        raise ValueError(
-            f"{name} must be a tensor with memory, but got one whose storage was freed, as FSDP does between "
-            "a module's forward and backward"
-        )
-
-
-def _is_freed(tensor: Tensor) -> bool:
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and torch._C._has_storage(tensor)
-    return (
-        is_plain
-        and tensor.untyped_storage().nbytes() == 0 < tensor.numel()
-        and (tensor.is_cpu or tensor.is_cuda)
-    )
 
 
 def check_dtype(name: str, value: Tensor, *dtypes: torch.dtype) -> None:
@@ -64,6 +64,10 @@ def check_tensor(name: str, value: Tensor, dtype: torch.dtype, axes: tuple[str, 
 def check_like(name: str, value: Tensor, dtype: torch.dtype, shape: tuple[int, ...], x: Tensor) -> None:
     """Checks a tensor whose shape follows from other arguments, and which goes with `x`."""
     check_dtype(name, value, dtype)
+    check_placed(name, value, shape, x)
+
+
+def check_placed(name: str, value: Tensor, shape: tuple[int, ...], x: Tensor) -> None:
     if value.shape != shape:
         raise wrong_shape(name, value.shape, f"have shape {list(shape)} to match the other arguments")
     check_beside(name, value, "x", x)

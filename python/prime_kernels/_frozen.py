@@ -39,21 +39,19 @@ class QuantizedExperts(torch.nn.Module):
 
     def forward(self) -> tuple[Operand, Operand | None]:
         """The forms along K and along N, with FP8 as bytes. Layers call this, so that hooks run."""
-        names, buffers = FORMATS[self._format].buffers, self._buffers
-
-        def parts(prefix: str) -> list[Any]:
-            return [_as_part(buffers[prefix + name]) for name in names]
-
-        rows = Operand(self._format, *parts(""))
+        # In the order of `_named_parts`.
+        buffers, count = self._buffers, len(FORMATS[self._format].buffers)
+        parts: list[Any] = [_as_part(buffers[name]) for name in self._dtypes]
         if (
             not torch.compiler.is_compiling()
-            and rows.data.is_cuda
+            and parts[0].is_cuda
             and torch.cuda.is_current_stream_capturing()
         ):
             self._is_captured = True
-        if _TRANSPOSED + names[0] not in buffers:
+        rows = Operand(self._format, *parts[:count])
+        if len(parts) == count:
             return rows, None
-        return rows, Operand(self._format, *parts(_TRANSPOSED))._replace(along_columns=True)
+        return rows, Operand(self._format, parts[count], parts[count + 1], along_columns=True)
 
     @property
     def packed(self) -> Any:
@@ -191,7 +189,7 @@ def _as_buffer(part: Tensor) -> Tensor:
 
 
 def _is_bytes(buffer: Any) -> bool:
-    return buffer.dtype == torch.uint8 and buffer.shape[-1:] == (1,)
+    return buffer.dtype is torch.uint8 and buffer.ndim > 0 and buffer.shape[-1] == 1
 
 
 def _as_part(buffer: Any, dtype: torch.dtype | None = None) -> Tensor:

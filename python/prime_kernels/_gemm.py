@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
+from torch.autograd import forward_ad
 
 from ._checks import check_beside
 from ._first_order import save_with_tether
@@ -72,10 +72,11 @@ class Weight(NamedTuple):
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
     """A forward-mode tangent counts: autograd then refuses it, where the bare ops would drop it."""
-    is_recording = torch.is_grad_enabled()
+    is_recording, has_tangents = torch.is_grad_enabled(), forward_ad._current_level >= 0
     for tensor in tensors:
         if tensor is not None and (
-            (is_recording and tensor.requires_grad) or unpack_dual(tensor).tangent is not None
+            (is_recording and tensor.requires_grad)
+            or (has_tangents and forward_ad.unpack_dual(tensor).tangent is not None)
         ):
             return True
     return False

@@ -24,6 +24,7 @@ _BACKWARDS: dict[str, tuple[type[GradientFormat], bool]] = {
 }
 
 RECIPES = tuple(_RECIPES)
+_BACKWARD_NAMES = tuple(_BACKWARDS)
 
 
 class Forward(NamedTuple):
@@ -80,7 +81,7 @@ def checked_recipe(
     exact: bool = False,
 ) -> Recipe:
     check_choice("recipe", name, RECIPES)
-    check_choice("backward", backward, tuple(_BACKWARDS))
+    check_choice("backward", backward, _BACKWARD_NAMES)
     check_options(four_over_six, arithmetic)
     check_flag("exact", exact)
     return _ALL[name, four_over_six, arithmetic, backward, exact]

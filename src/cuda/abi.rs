@@ -5,7 +5,10 @@ pub use generated::*;
 use crate::format::float::Float;
 use crate::format::nvfp4::{Arithmetic, Recipe};
 use crate::format::{Format, mxfp8};
-use crate::problem::{Address, Gather, Gemm, MAX_GROUPS, Mxfp8Rows, Operand, Product, Rows, Typed, Values};
+use crate::problem::{
+    ALIGNMENT, Address, Gather, Gemm, Ids, Layout, MAX_GROUPS, Mxfp8Rows, Operand, Product, Rows, Typed,
+    Values,
+};
 
 #[allow(dead_code, non_camel_case_types, clippy::undocumented_unsafe_blocks)]
 mod generated {
@@ -175,6 +178,32 @@ impl From<&Mxfp8Rows> for PkMxfp8Rows {
     }
 }
 
+impl From<Ids> for PkIds {
+    fn from(ids: Ids) -> Self {
+        Self { data: ids.address.pointer(), wide: ids.wide }
+    }
+}
+
+impl PkNextWeights {
+    fn new(weights: Operand, layout: Layout) -> Self {
+        // Together, about what Hopper's memory delivers between two kernels.
+        const PARTS: i32 = 160;
+        const PART_BYTES: usize = 48 << 10;
+        let (experts, rows) = layout.rows.stack();
+        let expert_parts = (rows * layout.row_bytes()).div_ceil(PART_BYTES);
+        let tensor = |data: Address, bytes: usize| PkExpertBytes {
+            data: data.pointer(),
+            bytes: bytes as i64,
+            part_bytes: bytes.div_ceil(expert_parts).next_multiple_of(ALIGNMENT) as i32,
+        };
+        let tensors = [
+            tensor(weights.data, rows * layout.row_bytes()),
+            tensor(weights.block_scales, layout.block_scale_bytes() / experts),
+        ];
+        Self { tensors, expert_parts: expert_parts as i32, parts: PARTS }
+    }
+}
+
 impl From<&Gemm> for PkGemm {
     fn from(gemm: &Gemm) -> Self {
         let (product, k) = match gemm.shape.product {
@@ -207,6 +236,8 @@ impl From<&Gemm> for PkGemm {
             split_k: k as i32,
             in_halves: gemm.in_halves,
             tile_counter: std::ptr::null_mut(),
+            ids: gemm.ids.map(Into::into).unwrap_or_default(),
+            next: gemm.next.map(|(weights, layout)| PkNextWeights::new(weights, layout)).unwrap_or_default(),
             alpha: gemm.alpha,
             bias: gemm.bias.map(Into::into).unwrap_or_default(),
         }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::abi::*;
 use super::narrow::{NarrowPlan, has_few_rows};
-use super::plan::most_tiles;
+use super::plan::{WARP, most_tiles};
 use crate::error::Result;
 use crate::format::scale_layout::TILE_ROWS;
 use crate::format::{Format, mxfp8};
@@ -39,6 +39,8 @@ pub struct Fusion {
     pub gathers_scales: bool,
     pub has_epilogue: bool,
     pub writes_mxfp8: bool,
+    /// Whether it can take [`Gemm::ids`].
+    pub reads_ids: bool,
 }
 
 impl GemmKernel {
@@ -124,6 +126,8 @@ impl GemmKernel {
             gathers_scales: is_narrow || (gathers_data && !in_fp8),
             has_epilogue,
             writes_mxfp8,
+            // A lane reads each id, and the grid has a tile for each row.
+            reads_ids: is_narrow && gemm.shape.rows <= gemm.shape.groups.min(WARP),
         }
     }
 

@@ -178,8 +178,7 @@ impl From<&Sort> for PkSort {
     fn from(sort: &Sort) -> Self {
         let shape = sort.shape;
         Self {
-            ids: sort.ids.pointer(),
-            wide_ids: shape.wide_ids,
+            ids: PkIds { data: sort.ids.pointer(), wide: shape.wide_ids },
             slot_count: shape.slots() as i32,
             top_k: shape.top_k as i32,
             experts: shape.experts as i32,
@@ -205,6 +204,7 @@ impl From<Slots> for PkSlots {
             width: slots.width as i32,
             groups: PkGroups::new(slots.offsets, slots.groups, slots.rows),
             bias: slots.bias.pointer(),
+            ids: slots.ids.map(Into::into).unwrap_or_default(),
         }
     }
 }

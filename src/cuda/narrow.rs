@@ -16,16 +16,32 @@ pub struct NarrowTile {
     pub rows: u32,
     pub columns: u32,
     pub deep: bool,
+    /// Whether a stage has 128 bytes of each column, even of quantized weights.
+    pub has_long_stages: bool,
+    /// Whether it decodes NVFP4 by a table.
+    has_table: bool,
     /// The thread blocks that share a multiprocessor.
     occupancy: usize,
 }
 
-pub const TINY: NarrowTile = NarrowTile { name: "16x64", rows: 16, columns: 64, deep: false, occupancy: 5 };
-const DEEP: NarrowTile = NarrowTile { name: "deep", deep: true, occupancy: 1, ..TINY };
+pub const TINY: NarrowTile = NarrowTile {
+    name: "16x64",
+    rows: 16,
+    columns: 64,
+    deep: false,
+    has_long_stages: false,
+    has_table: false,
+    occupancy: 5,
+};
+const DEEP: NarrowTile = NarrowTile { name: "deep", deep: true, has_long_stages: true, occupancy: 1, ..TINY };
 const SMALL: NarrowTile = NarrowTile { name: "32x128", rows: 32, columns: 128, occupancy: 4, ..TINY };
 const MEDIUM: NarrowTile = NarrowTile { name: "64x128", rows: 64, occupancy: 2, ..SMALL };
 const TALL: NarrowTile = NarrowTile { name: "96x128", rows: 96, ..MEDIUM };
-const TILES: [NarrowTile; 5] = [DEEP, TINY, SMALL, MEDIUM, TALL];
+const TABLED_TINY: NarrowTile = NarrowTile { has_long_stages: true, has_table: true, occupancy: 2, ..TINY };
+const TABLED_SMALL: NarrowTile = NarrowTile { has_table: true, occupancy: 2, ..SMALL };
+const FLAT: NarrowTile = NarrowTile { name: "16x128", columns: 128, occupancy: 1, ..TABLED_TINY };
+const BROAD: NarrowTile = NarrowTile { name: "64x256", rows: 64, columns: 256, occupancy: 1, ..TABLED_SMALL };
+const TILES: [NarrowTile; 7] = [DEEP, TINY, FLAT, SMALL, MEDIUM, BROAD, TALL];
 
 const FEW_ROWS: usize = 128;
 /// A shorter split spends more on its start and its partials than it gains.
@@ -81,7 +97,10 @@ impl Planner<'_> {
         let tile = if forced.is_empty() { self.best_tile(k) } else { named };
         let nearest = |tile| match tile {
             DEEP if !self.has_deep() => TINY,
-            TALL if !self.has_tall() => MEDIUM,
+            TINY if self.has_tables() => TABLED_TINY,
+            SMALL if self.has_tables() => TABLED_SMALL,
+            FLAT if !self.has_tables() => SMALL,
+            TALL | BROAD if !self.has_tables() => MEDIUM,
             _ => tile,
         };
         Ok(tile.map(|tile| self.launch(nearest(tile), k)))
@@ -96,12 +115,16 @@ impl Planner<'_> {
         {
             return Some(DEEP);
         }
-        if self.shape.groups == 1 { self.dense_tile() } else { self.routed_tile(is_long) }
+        match self.shape.groups {
+            1 => self.dense_tile(),
+            _ if self.has_tables() => self.routed_nvfp4_tile(is_long),
+            _ => self.routed_tile(),
+        }
     }
 
     /// Tiles are chosen larger than the average group. Routing is skewed, and a group that needs a second tile reads and
     /// decodes its weights twice.
-    fn routed_tile(&self, is_long: bool) -> Option<NarrowTile> {
+    fn routed_tile(&self) -> Option<NarrowTile> {
         let most_rows = match self.shape.b {
             _ if !self.on_hopper => FEW_ROWS,
             Format::Bf16 => 16,
@@ -114,9 +137,24 @@ impl Planner<'_> {
         match self.shape.rows.div_ceil(self.shape.groups) {
             ..=4 if self.waves(SMALL) < 6. => Some(TINY),
             ..=16 if self.waves(SMALL) > 1. => Some(SMALL),
-            25..=32 if is_long && self.has_tall() => Some(TALL),
-            33..=64 if self.has_tall() => Some(TALL),
             average => (average <= most_rows).then_some(MEDIUM),
+        }
+    }
+
+    /// A thread block that has a multiprocessor to itself has the most stages in flight, but nothing hides its
+    /// epilogues. That pays only for a long K.
+    fn routed_nvfp4_tile(&self, is_long: bool) -> Option<NarrowTile> {
+        let suits_broad =
+            self.shape.columns.is_multiple_of(BROAD.columns as usize) && self.waves(BROAD) >= 3.;
+        match self.shape.rows.div_ceil(self.shape.groups) {
+            ..=4 if self.waves(FLAT) < 4. => Some(TINY),
+            ..=4 if is_long => Some(FLAT),
+            ..=16 => Some(SMALL),
+            17..=32 if suits_broad => Some(BROAD),
+            25..=32 if is_long => Some(TALL),
+            17..=32 => Some(MEDIUM),
+            33..=64 => Some(TALL),
+            _ => None,
         }
     }
 
@@ -135,7 +173,8 @@ impl Planner<'_> {
         self.on_hopper && self.shape.b != Format::Bf16 && !self.shape.suits_fp8_cores()
     }
 
-    fn has_tall(&self) -> bool {
+    /// Only NVFP4 on Hopper has the tiles with a table, and the tall one.
+    fn has_tables(&self) -> bool {
         self.on_hopper && self.shape.b.codec().bits == 4
     }
 
@@ -146,7 +185,8 @@ impl Planner<'_> {
         let split_k = k.div_ceil(wanted).next_multiple_of(PK_NARROW_SPLIT_MULTIPLE as usize).min(k);
         // The hardware balances tiles better than a persistent loop does. That matters more, unless start-up is much of
         // a tile's time.
-        let persists = self.on_hopper && !tile.deep && (k <= SHORT_K || self.shape.groups > MANY_GROUPS);
+        let starts_slowly = tile.has_table || k <= SHORT_K || self.shape.groups > MANY_GROUPS;
+        let persists = self.on_hopper && !tile.deep && starts_slowly;
         let blocks = if persists { tiles.min(resident) } else { tiles };
         NarrowPlan { tile, splits: k.div_ceil(split_k), split_k, blocks }
     }

@@ -147,7 +147,7 @@ pub fn for_narrow(gemm: &Gemm, tile: NarrowTile) -> Result<PkNarrowMaps> {
     const SMEM_ROW_BYTES: usize = 128;
     const MOST_SCALE_TILES: usize = 2;
     let (shape, [_, layout]) = (gemm.shape, gemm.shape.layouts());
-    let is_short = layout.format.is_block_scaled() && !tile.deep;
+    let is_short = layout.format.is_block_scaled() && !tile.has_long_stages;
     let stage_bytes =
         if is_short { layout.format.bytes(PK_NARROW_PACKED_K as usize) } else { SMEM_ROW_BYTES };
     let map = |base, layout: Layout| {

@@ -6,7 +6,8 @@ use super::{Host, Lowering};
 use crate::error::Result;
 use crate::format::{Format, nvfp4};
 use crate::problem::{
-    Address, Combine, Epilogue, Gather, Gemm, Job, Layer, Operand, Quantized, Slots, Sort, SortShape,
+    ALIGNMENT, Address, Combine, Epilogue, Gather, Gemm, Ids, Job, Layer, LayerShape, Operand, Quantized,
+    Slots, Sort, SortShape,
 };
 
 impl<H: Host> Lowering<H> {
@@ -37,23 +38,38 @@ impl<H: Host> Lowering<H> {
         let Layer { shape, x, weights, biases, recipe, .. } = *layer;
         let (SortShape { tokens, top_k, experts, rows, .. }, width) = (shape.sort, shape.gemms[1].columns);
         let [mut routing, mut first_input, mut second_input, mut routed] = [(); 4].map(|()| self.scratch());
-        let sort = Sort {
-            offsets: routing.take::<i32>(experts)?,
-            tokens: routing.take::<i32>(rows)?,
-            positions: routing.take::<i32>(rows)?,
-            ..Sort::new(shape.sort, layer.topk_ids, routing.take::<i32>(rows)?)
-        };
-        let Sort { offsets, positions, .. } = sort;
+        let ids =
+            self.skips_sort(&shape)?.then_some(Ids { address: layer.topk_ids, wide: shape.sort.wide_ids });
+        let sort = ids
+            .is_none()
+            .then(|| {
+                // One allocation costs the host less than four.
+                let length = rows.max(experts).next_multiple_of(ALIGNMENT);
+                let start = routing.take::<i32>(4 * length)?;
+                let [offsets, tokens, positions, slots] =
+                    [0, 1, 2, 3].map(|index| Address(start.0 + index * length * size_of::<i32>()));
+                Result::Ok(Sort {
+                    offsets,
+                    tokens,
+                    positions,
+                    ..Sort::new(shape.sort, layer.topk_ids, slots)
+                })
+            })
+            .transpose()?;
+        let (offsets, positions) = sort.map(|sort| (sort.offsets, sort.positions)).unwrap_or_default();
 
         // SAFETY: the caller vouches for the layer's tensors, and its shape gives every other tensor its size.
         unsafe {
-            let mut first = Gemm::new(shape.gemms[0], offsets, [x, weights[0]]);
-            first.gather = Some(Gather { sources: sort.tokens, rows: tokens, is_b: false });
-            if shape.x == first.shape.a {
-                self.sort(sort)?;
-            } else {
+            let next = Some((weights[1], shape.gemms[1].layouts()[1]));
+            let mut first = Gemm { ids, next, ..Gemm::new(shape.gemms[0], offsets, [x, weights[0]]) };
+            // A gather clamps its sources, so with one token any will do.
+            let sources = sort.map_or(layer.topk_ids, |sort| sort.tokens);
+            first.gather = Some(Gather { sources, rows: tokens, is_b: false });
+            if shape.x != first.shape.a {
                 // Each token is quantized once, before the gather.
-                self.quantize_a(&mut first, recipe, Some(sort), &mut first_input)?;
+                self.quantize_a(&mut first, recipe, sort, &mut first_input)?;
+            } else if let Some(sort) = sort {
+                self.sort(sort)?;
             }
             let epilogue = Epilogue { bias: biases[0], ..shape.epilogue };
             let plan = self.queue.backend.plan(&Gemm { epilogue: Some(epilogue), ..first }, false)?;
@@ -73,7 +89,7 @@ impl<H: Host> Lowering<H> {
             self.gemm(first, false)?;
             drop(first_input);
 
-            let mut second = Gemm::new(shape.gemms[1], offsets, [activated, weights[1]]);
+            let mut second = Gemm { ids, ..Gemm::new(shape.gemms[1], offsets, [activated, weights[1]]) };
             if second.shape.a != Format::Bf16 && !is_fused {
                 let mut quantized = self.scratch();
                 self.quantize_a(&mut second, recipe, None, &mut quantized)?;
@@ -83,8 +99,17 @@ impl<H: Host> Lowering<H> {
             self.gemm(second, false)?;
             drop(second_input);
 
-            let slots =
-                Slots { tokens, top_k, groups: experts, rows, width, positions, offsets, bias: biases[1] };
+            let slots = Slots {
+                tokens,
+                top_k,
+                groups: experts,
+                rows,
+                width,
+                positions,
+                offsets,
+                ids,
+                bias: biases[1],
+            };
             self.run(&Job::Combine(Combine {
                 slots,
                 rows: second.out,
@@ -92,5 +117,17 @@ impl<H: Host> Lowering<H> {
                 out: out()?,
             }))
         }
+    }
+
+    /// One token's experts all differ, so a sort would group nothing. Each job then has to do without offsets.
+    fn skips_sort(&self, shape: &LayerShape) -> Result<bool> {
+        let backend = self.queue.backend;
+        if shape.sort.tokens != 1 || !backend.rounds_rows(&shape.gemms[1]) {
+            return Ok(false);
+        }
+        let [first, second] =
+            shape.gemms.map(|shape| Gemm::new(shape, Default::default(), Default::default()));
+        let first = backend.plan(&Gemm { epilogue: Some(shape.epilogue), ..first }, false)?.fusion;
+        Ok(first.reads_ids && first.has_epilogue && backend.plan(&second, false)?.fusion.reads_ids)
     }
 }

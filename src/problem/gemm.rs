@@ -3,6 +3,7 @@
 use super::cast::Typed;
 use super::layer::{Epilogue, Gather};
 use super::layout::{Layout, MAX_ROWS, Operand, OperandViews, Rows, check_bf16_extent, check_grouped_rows};
+use super::routing::Ids;
 use super::view::{Address, View};
 use crate::error::{Error, Result};
 use crate::format::Format;
@@ -42,6 +43,10 @@ pub struct Gemm {
     pub shape: GemmShape,
     /// May be null if one group has all the rows.
     pub offsets: Address,
+    /// In their place, each row's group, if the plan reads ids.
+    pub ids: Option<Ids>,
+    /// Weights that a GEMM on the same groups will read next, which a kernel may prefetch.
+    pub next: Option<(Operand, Layout)>,
     /// An A that has been decoded to BF16 keeps its global scales.
     pub a: Operand,
     pub b: Operand,
@@ -66,6 +71,8 @@ impl Gemm {
         Self {
             shape,
             offsets,
+            ids: None,
+            next: None,
             a,
             b,
             out,

@@ -21,5 +21,5 @@ pub use layer::{Backward, Bounded, DOT_VALUES, Epilogue, Gather, GatherRows, Qua
 pub use layout::{Layout, MAX_GROUPS, Operand, OperandViews, Rows, Values};
 pub use mxfp8_rows::{Mxfp8Rows, RowsShape};
 pub use rmsnorm::RmsNorm;
-pub use routing::{Alignment, Combine, NO_POSITION, Slots, Sort, SortShape, SumDots};
+pub use routing::{Alignment, Combine, Ids, NO_POSITION, Slots, Sort, SortShape, SumDots};
 pub use view::{ALIGNMENT, Address, Device, View};

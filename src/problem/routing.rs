@@ -25,6 +25,14 @@ pub struct SortShape {
     pub rows: usize,
 }
 
+/// Each slot's expert.
+#[derive(Clone, Copy, Debug)]
+pub struct Ids {
+    pub address: Address,
+    /// Whether they are int64, and not int32.
+    pub wide: bool,
+}
+
 /// As `PkSort`. What is not wanted is null.
 #[derive(Clone, Copy, Debug)]
 pub struct Sort {
@@ -49,6 +57,8 @@ pub struct Slots {
     pub width: usize,
     pub positions: Address,
     pub offsets: Address,
+    /// Only to combine on a GPU: in place of those two, if each slot has its own row.
+    pub ids: Option<Ids>,
     pub bias: Address,
 }
 
@@ -162,6 +172,6 @@ impl Slots {
         by_row.check_beside(&[positions, wide])?;
         bias.map(|bias| bias.check_like(DType::Bf16, &[groups, width], by_row)).transpose()?;
         let null = Address::default();
-        Ok(Self { tokens, top_k, groups, rows, width, positions: null, offsets: null, bias: null })
+        Ok(Self { tokens, top_k, groups, rows, width, positions: null, offsets: null, ids: None, bias: null })
     }
 }

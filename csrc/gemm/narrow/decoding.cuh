@@ -1,12 +1,14 @@
 // The Formats for the BF16 tensor cores. A is BF16, and the weights are decoded in registers.
 //
 // A batch is two K steps. A Decoder's `Scales::load` reads the scales of two batches, from a stage that has
-// `k` values of K left. Its `decode` gives the fragments of one batch. The Gpu's `Cores::multiply` issues a
-// batch, perhaps asynchronously, and `Cores::wait<n>` waits until at most n batches are pending.
+// `k` values of K left. Its `fetch` starts one batch's reads, kAhead batches before `decode` makes fragments
+// of them. `Cores::multiply` issues a batch, perhaps asynchronously, and `Cores::wait<n>` waits until at most
+// n batches are pending.
 #pragma once
 
 #include "common/byte_codecs.cuh"
 #include "gemm/narrow/stage.cuh"
+#include "gemm/nvfp4_decoding.cuh"
 #include "gemm/scaling.cuh"
 
 namespace prime_kernels::gemm::narrow {
@@ -21,17 +23,51 @@ struct NoScales {
   __device__ uint32_t of(int, int) const { return fp8::Codec<PK_E4M3>::kUnscaled; }
 };
 
-struct Bf16Decoder {
+// The tensor cores by mma.sync, for which each warp reads A by itself.
+struct WarpCores {
+  template <int kPending>
+  static __device__ void wait() {}
+
+  template <int kAccs>
+  static __device__ __forceinline__ void multiply(float (&acc)[kAccs], const Batch& batch,
+                                                  const uint4* smem_rows, int first_step) {
+#pragma unroll
+    for (int i = 0; i < kAccs / 4; ++i) {
+      uint32_t rows[4];
+      load_matrices(rows, smem_rows + i * kRowMultiple * kSmemRowChunks +
+                              swizzled(lane_index() % 8, 2 * first_step + lane_index() / 8));
+      multiply_step(acc + 4 * i, batch[0].pairs, rows);
+      multiply_step(acc + 4 * i, batch[1].pairs, rows + 2);
+    }
+  }
+};
+
+// For a Decoder whose `fetch` gives the fragments at once.
+struct DirectDecoder {
+  static constexpr int kAhead = 0;
+
+  struct Fetched {
+    Batch fragments;
+  };
+
+  static __device__ __forceinline__ void decode(Batch& fragments, const Fetched& fetched) {
+#pragma unroll
+    for (int step = 0; step < kBatchSteps; ++step) fragments[step] = fetched.fragments[step];
+  }
+};
+
+struct Bf16Decoder : DirectDecoder {
   static constexpr int kWeightBits = 16, kBlock = 0;
+  static constexpr bool kHasTable = false;
   using Scaling = Unscaled;
   using Scales = NoScales;
 
   template <class Stage>
-  static __device__ __forceinline__ void decode(Batch& fragments, const Stage& stage, Piece<Stage> piece,
-                                                int batch, Scales) {
+  static __device__ __forceinline__ void fetch(Fetched& fetched, const Stage& stage, Piece<Stage> piece,
+                                               int batch, Scales) {
 #pragma unroll
     for (int step = 0; step < kBatchSteps; ++step)
-      piece.load(fragments[step], stage, kBatchSteps * batch + step);
+      piece.load(fetched.fragments[step], stage, kBatchSteps * batch + step);
   }
 };
 
@@ -59,64 +95,53 @@ class QuadScales {
   uint32_t own_;
 };
 
+// Permutes alone are bound by the integer pipe, and the table alone by shared memory. So with a table, each
+// takes one of a lane's two columns.
+template <bool kHasTableValue>
 struct Nvfp4Decoder {
   static constexpr int kWeightBits = 4, kBlock = nvfp4::kBlock;
+  static constexpr bool kHasTable = kHasTableValue;
+  // The tiles without a table have no registers to spare.
+  static constexpr int kAhead = kHasTable;
   using Scaling = Nvfp4DecodedScales;
-  using Scales = QuadScales<nvfp4::Codec>;
+  using Scales = QuadScales<Nvfp4Scales>;
 
-  // Decodes the four codes in the low bytes of `codes` to two BF16 pairs. Each is what e2m1::decode gives,
-  // plus a bias of 48 times 2^kDecodeExponent. The bias gives all values the same exponent, so they differ in
-  // one byte, which a table holds. The multiply-add by the scale removes the bias exactly.
-  static constexpr uint32_t kHighByte = 0x03, kMinusBias = 0x83408340u;
-
-  static __device__ __forceinline__ void decode_biased(uint32_t codes, uint32_t* pairs) {
-    // The table gives zero for a code whose top bit is set. threadIdx.y is zero, and keeps the table in a
-    // register: ptxas would load a constant again for each use.
-    const auto look_up = [](uint64_t table, uint32_t codes) {
-      uint32_t bytes;
-      asm("prmt.b32 %0, %1, %2, %3;"
-          : "=r"(bytes)
-          : "r"(uint32_t(table) + threadIdx.y), "r"(uint32_t(table >> 32)), "r"(codes));
-      return bytes;
-    };
-    // Each entry is 64 plus four times the code's value.
-    const uint32_t low_bytes =
-        look_up(0x58504C48'46444240, codes) + look_up(0x28303438'3A3C3E40, codes ^ 0x8888);
-    pairs[0] = __byte_perm(low_bytes, kHighByte, 0x4140);
-    pairs[1] = __byte_perm(low_bytes, kHighByte, 0x4342);
-  }
+  struct Fetched {
+    uint4 words[2];
+    uint32_t scales[2];
+  };
 
   template <class Stage>
-  static __device__ __forceinline__ void decode(Batch& fragments, const Stage& stage, Piece<Stage> piece,
-                                                int batch, Scales quad) {
-    // A lane needs one byte from each word.
-    const uint32_t pick = 0x40 + 0x11 * (lane_index() % 4);
+  static __device__ __forceinline__ void fetch(Fetched& fetched, const Stage& stage, Piece<Stage> piece,
+                                               int batch, Scales quad) {
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
-      const uint4 words = *reinterpret_cast<const uint4*>(piece.codes(stage, lower, batch));
-      const uint32_t scales = quad.of(batch, lower), biases = bf16x2::multiply(scales, kMinusBias);
-      uint32_t pairs[4];
-      decode_biased(__byte_perm(words.x, words.y, pick), pairs);
-      decode_biased(__byte_perm(words.z, words.w, pick), pairs + 2);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        fragments[i / 2].pairs[i % 2 * 2 + lower] = bf16x2::multiply_add(
-            pairs[i], bf16x2::broadcast(scales, i / 2), bf16x2::broadcast(biases, i / 2));
-      }
+      fetched.words[lower] = *reinterpret_cast<const uint4*>(piece.codes(stage, lower, batch));
+      fetched.scales[lower] = quad.of(batch, lower);
     }
+  }
+
+  static __device__ __forceinline__ void decode(Batch& fragments, const Fetched& fetched) {
+    uint32_t pairs[2][4];
+    std::conditional_t<kHasTable, TableDecoder, PermutingDecoder>::decode(pairs[0], fetched.words[0],
+                                                                          fetched.scales[0]);
+    PermutingDecoder::decode(pairs[1], fetched.words[1], fetched.scales[1]);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) fragments[i / 4].pairs[i % 4] = pairs[i % 2][i / 2];
   }
 };
 
 // For formats with one code in a byte.
 template <class Codec>
-struct ByteDecoder {
+struct ByteDecoder : DirectDecoder {
   static constexpr int kWeightBits = 8, kBlock = Codec::kBlock;
+  static constexpr bool kHasTable = false;
   using Scaling = ByteScaling<Codec>;
   using Scales = std::conditional_t<(kBlock > 0), QuadScales<Codec>, NoScales>;
 
   template <class Stage>
-  static __device__ __forceinline__ void decode(Batch& fragments, const Stage& stage, Piece<Stage> piece,
-                                                int batch, Scales quad) {
+  static __device__ __forceinline__ void fetch(Fetched& fetched, const Stage& stage, Piece<Stage> piece,
+                                               int batch, Scales quad) {
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
       const uint32_t scale = quad.of(batch, lower);
@@ -124,7 +149,7 @@ struct ByteDecoder {
       for (int i = 0; i < 4; ++i) {
         const auto* codes =
             reinterpret_cast<const uint16_t*>(piece.codes(stage, lower, kBatchSteps * batch + i / 2));
-        fragments[i / 2].pairs[i % 2 * 2 + lower] =
+        fetched.fragments[i / 2].pairs[i % 2 * 2 + lower] =
             Codec::decode_pair(codes[i % 2 * 4 + lane_index() % 4], scale);
       }
     }
@@ -135,7 +160,7 @@ struct ByteDecoder {
 template <class Body>
 cudaError_t with_decoder(PkFormat format, Body body) {
   if (format == PK_BF16) return body.template operator()<Bf16Decoder>();
-  if (format == PK_NVFP4) return body.template operator()<Nvfp4Decoder>();
+  if (format == PK_NVFP4) return body.template operator()<Nvfp4Decoder<false>>();
   return with_byte_codec(format,
                          [&]<class Codec>() { return body.template operator()<ByteDecoder<Codec>>(); });
 }
@@ -150,18 +175,29 @@ struct Decoding : Decoder {
   template <int kPieces, int kAccs, class Stage>
   static __device__ __forceinline__ void multiply(float (&acc)[kPieces][kAccs], const Stage& stage,
                                                   const Piece<Stage> (&pieces)[kPieces], int k) {
-    using Cores = typename Gpu::Cores;
+    // With few rows, wgmma's fences cost more than it saves in reads of A.
+    using Cores =
+        std::conditional_t<Decoder::kHasTable && 2 * kAccs <= Tiny::kRows, WarpCores, typename Gpu::Cores>;
+    constexpr int kCount = kBatches<Stage> * kPieces;
     // Decoding a scale is a long chain of dependent instructions, so all are started together.
     StageScales<Stage> scales[kPieces];
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) load_scales(scales[i], stage, pieces[i], k);
+    typename Decoder::Fetched fetched[kCount];
+    const auto fetch = [&](int i) {
+      const int batch = i / kPieces, piece = i % kPieces;
+      if (i < kCount) Decoder::fetch(fetched[i], stage, pieces[piece], batch, scales[piece][batch / 2]);
+    };
+    if (Decoder::kAhead) fetch(0);
     Batch batches[2];
 #pragma unroll
-    for (int i = 0; i < kBatches<Stage> * kPieces; ++i) {
-      const int batch = i / kPieces, piece = i % kPieces, step = batch * kBatchSteps;
+    for (int i = 0; i < kCount; ++i) {
+      const int step = i / kPieces * kBatchSteps;
+      if (Decoder::kAhead) fetch(i + 1);
       if (i >= 2) Cores::template wait<1>();
-      Decoder::decode(batches[i % 2], stage, pieces[piece], batch, scales[piece][batch / 2]);
-      Cores::multiply(acc[piece], batches[i % 2], stage.a[step / kSteps], step % kSteps);
+      if (!Decoder::kAhead) fetch(i);
+      Decoder::decode(batches[i % 2], fetched[i]);
+      Cores::multiply(acc[i % kPieces], batches[i % 2], stage.a[step / kSteps], step % kSteps);
     }
     Cores::template wait<0>();
   }
@@ -175,7 +211,11 @@ struct Decoding : Decoder {
       StageScales<Stage> scales;
       load_scales(scales, stage, piece, k);
 #pragma unroll
-      for (int i = 0; i < kBatches<Stage>; ++i) Decoder::decode(batches_[i], stage, piece, i, scales[i / 2]);
+      for (int i = 0; i < kBatches<Stage>; ++i) {
+        typename Decoder::Fetched fetched;
+        Decoder::fetch(fetched, stage, piece, i, scales[i / 2]);
+        Decoder::decode(batches_[i], fetched);
+      }
     }
 
     template <int kAccs>

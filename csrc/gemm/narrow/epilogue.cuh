@@ -19,15 +19,20 @@ class Epilogue {
     typename Scaling::Column of_columns[Scaling::kHasFactors ? Shape::kColumns : 1];
   };
 
+  // Starts the reads of this thread's factors.
   __device__ Epilogue(const PkGemm& gemm, const Tile& tile, Factors& factors)
-      : gemm_(gemm), tile_(tile), factors_(factors) {}
+      : gemm_(gemm), tile_(tile), factors_(factors) {
+    if constexpr (Scaling::kHasFactors) {
+      if (threadIdx.x < Shape::kRows) of_row_ = Scaling::row_factor(gemm, tile, threadIdx.x);
+      if (threadIdx.x < Shape::kColumns)
+        of_column_ = Scaling::column_factor(gemm, tile, column_of(threadIdx.x));
+    }
+  }
 
   __device__ __forceinline__ void post_factors() const {
     if constexpr (Scaling::kHasFactors) {
-      const int own = threadIdx.x;
-      if (own < Shape::kRows) factors_.of_rows[own] = Scaling::row_factor(gemm_, tile_, own);
-      if (own < Shape::kColumns)
-        factors_.of_columns[own] = Scaling::column_factor(gemm_, tile_, column_of(own));
+      if (threadIdx.x < Shape::kRows) factors_.of_rows[threadIdx.x] = of_row_;
+      if (threadIdx.x < Shape::kColumns) factors_.of_columns[threadIdx.x] = of_column_;
     }
   }
 
@@ -123,6 +128,8 @@ class Epilogue {
   const PkGemm& gemm_;
   const Tile& tile_;
   Factors& factors_;
+  float of_row_{};
+  typename Scaling::Column of_column_{};
 };
 
 }  // namespace prime_kernels::gemm::narrow

@@ -7,7 +7,7 @@ namespace {
 
 struct Fp8 {
   static constexpr int kWeightBits = 8, kABits = 8, kBlock = mxfp8::kBlock;
-  static constexpr bool kHasAScales = true;
+  static constexpr bool kHasAScales = true, kHasTable = false;
   using Scaling = Unscaled;
   using Gpu = Hopper;
 

@@ -7,17 +7,21 @@
 //
 // Beside what stage.cuh asks for, a Format supplies:
 //   Scaling     see gemm/scaling.cuh
+//   kHasTable   whether it decodes by the TableDecoder
 //   Gpu         Maps, limits, `prefetch`, `fence`, a WeightLoader that arrives kOwnArrivals times on each
 //               stage's full barrier, and a BoxLoader if kHasBoxes
 //   prepare     if A has scales, the producer's work on a stage once its copies have landed
 //   multiply    adds a stage to the accumulators; the deep tile uses `Decoded` instead
 #pragma once
 
+#include <variant>
+
 #include "common/launch.cuh"
 #include "gemm/barrier.cuh"
 #include "gemm/narrow/epilogue.cuh"
 #include "gemm/narrow/relay.cuh"
 #include "gemm/narrow/rows.cuh"
+#include "gemm/nvfp4_decoding.cuh"
 
 namespace prime_kernels::gemm::narrow {
 
@@ -27,18 +31,22 @@ class Kernel {
   using Epilogue = narrow::Epilogue<typename Format::Scaling, Shape>;
   using Gpu = typename Format::Gpu;
   using Maps = typename Gpu::Maps;
+  using OwnRowTiles = RowTiles<Shape::kRows, Format::kHasAScales>;
+  using Table = std::conditional_t<Format::kHasTable, TableDecoder::Table, std::monostate>;
   using OwnRelay = std::conditional_t<Shape::kIsDeep, Relay<Shape>, char>;
   static constexpr int kPieces = Shape::kPieces, kTileSlots = 2;
-  static constexpr bool kHasBoxes = Gpu::kHasBoxes && !Format::kHasAScales && Shape::kRows > Tiny::kRows;
+  static constexpr bool kHasBoxes =
+      Gpu::kHasBoxes && !Format::kHasAScales && Shape::kColumns > Tiny::kColumns;
   static constexpr int kHeaderKib =
-      ceil_div(sizeof(typename Epilogue::Factors) + sizeof(OwnRelay) + 256, 1024);
+      ceil_div(sizeof(typename Epilogue::Factors) + sizeof(OwnRelay) + 256, 1024) +
+      Format::kHasTable * sizeof(Table) / 1024;
   // Each thread block's share of Hopper's 228 KiB, less the 1 KiB that the driver keeps.
   static constexpr int kRingBytes =
       std::min(228 / Shape::kOccupancy - 1 - kHeaderKib, Gpu::kMostRingKib) * 1024;
   static constexpr int kStages = std::clamp(kRingBytes / int(sizeof(Stage)), 2, 8);
 
  public:
-  struct Shared {
+  struct Shared : Table {
     Stage stages[kStages];
     OwnRelay relay;
     typename Epilogue::Factors factors;
@@ -51,8 +59,7 @@ class Kernel {
 
   __device__ __forceinline__ void run() {
     if (warp_index() < Shape::kWarps) init_barriers();
-    if (Shape::kRows == Tiny::kRows && !gemm_.groups.ends && warp_index() < Shape::kTeamWarps)
-      prefetch_weights();
+    if (Shape::kRows == Tiny::kRows && is_dense() && warp_index() < Shape::kTeamWarps) prefetch_weights();
     pdl_wait();
     if (warp_index() == Shape::kWarps) return produce();
     if (warp_index() == 0)
@@ -64,6 +71,8 @@ class Kernel {
   // The range of K in this thread block's split.
   __device__ uint32_t k_begin() const { return blockIdx.y * gemm_.split_k; }
   __device__ int own_k() const { return min(gemm_.split_k, int(gemm_.k - k_begin())); }
+
+  __device__ bool is_dense() const { return !gemm_.groups.ends && !gemm_.ids.data; }
 
   __device__ bool takes_boxes() const { return kHasBoxes && !gemm_.gather.sources; }
 
@@ -84,6 +93,7 @@ class Kernel {
     }
     if (threadIdx.x == 0) Gpu::prefetch(maps_, takes_boxes());
     asm volatile("bar.arrive 2, %0;" ::"n"(Shape::kThreads) : "memory");
+    if constexpr (Format::kHasTable) TableDecoder::fill<Shape::kConsumerThreads>();
     sync_consumers();
   }
 
@@ -95,7 +105,6 @@ class Kernel {
   // With one group, the tile's columns are known without the offsets. So the first weights can be prefetched
   // into L2 before the PDL wait. Prefetching more would delay the first stage.
   __device__ __forceinline__ void prefetch_weights() const {
-#if __CUDA_ARCH__ >= 900
     constexpr int kPrefetchedK = 1024;
     // A warp issues bulk prefetches one lane at a time, so the columns are shared among the warps.
     constexpr int kLanes = kPieceColumns * kPieces;
@@ -103,13 +112,27 @@ class Kernel {
     if (lane_index() >= kLanes || column >= gemm_.columns) return;
     const char* weights =
         static_cast<const char*>(gemm_.b.data) + uint64_t(column) * Stage::weight_bytes(gemm_.k);
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(weights + Stage::weight_bytes(first)),
-                 "r"(Stage::weight_bytes(min(gemm_.k - first, kPrefetchedK))));
-#endif
+    prefetch_bytes(weights + Stage::weight_bytes(first),
+                   Stage::weight_bytes(min(gemm_.k - first, kPrefetchedK)));
+  }
+
+  // Memory would stand idle while this kernel ends and the next GEMM starts. So each of the last thread
+  // blocks sends a part of that GEMM's first weights to L2.
+  __device__ __forceinline__ void prefetch_next(const OwnRowTiles& row_tiles) const {
+    const PkNextWeights& next = gemm_.next;
+    const uint32_t own = gridDim.x - 1 - blockIdx.x;
+    if (own >= next.parts) return;
+    const Tile tile = row_tiles.find(own / next.expert_parts);
+    if (tile.rows == 0 || lane_index() >= 2) return;
+    const PkExpertBytes& tensor = next.tensors[lane_index()];
+    const int64_t first = int64_t(own % next.expert_parts) * tensor.part_bytes;
+    if (first >= tensor.bytes) return;
+    prefetch_bytes(static_cast<const char*>(tensor.data) + tile.group * tensor.bytes + first,
+                   min(tensor.bytes - first, int64_t{tensor.part_bytes}));
   }
 
   __device__ __forceinline__ void produce() {
-    const RowTiles<Shape::kRows, Format::kHasAScales> row_tiles(gemm_.groups);
+    const OwnRowTiles row_tiles(gemm_);
     wait_for_init();
     const uint32_t column_tiles = ceil_div(gemm_.columns, Shape::kColumns);
     const bool is_gated = Epilogue::is_gated(gemm_);
@@ -129,6 +152,7 @@ class Kernel {
       load_tile(tile);
       if (Shape::kIsDeep) break;
     }
+    prefetch_next(row_tiles);
     wait_for_copies();
   }
 
@@ -181,7 +205,8 @@ class Kernel {
       const int rows = uniform(tile.rows);
       if (rows == 0) return;
       const Epilogue epilogue(gemm_, tile, shared_.factors);
-      epilogue.post_factors();
+      // Where no other thread block hides the wait for the factors, they are posted after the mainloop.
+      if (!Format::kHasTable) epilogue.post_factors();
       multiply_narrowest<Shape::kRows>(tile, rows, epilogue);
       Gpu::fence();
       sync_consumers();
@@ -209,6 +234,7 @@ class Kernel {
     } else {
       accumulate(acc, pieces);
     }
+    if (Format::kHasTable) epilogue.post_factors();
     sync_consumers();
     if (!has_acc) return;
 #pragma unroll

@@ -5,24 +5,6 @@
 namespace prime_kernels::gemm::narrow {
 namespace {
 
-struct WarpCores {
-  template <int kPending>
-  static __device__ void wait() {}
-
-  template <int kAccs>
-  static __device__ __forceinline__ void multiply(float (&acc)[kAccs], const Batch& batch,
-                                                  const uint4* smem_rows, int first_step) {
-#pragma unroll
-    for (int i = 0; i < kAccs / 4; ++i) {
-      uint32_t rows[4];
-      load_matrices(rows, smem_rows + i * kRowMultiple * kSmemRowChunks +
-                              swizzled(lane_index() % 8, 2 * first_step + lane_index() / 8));
-      multiply_step(acc + 4 * i, batch[0].pairs, rows);
-      multiply_step(acc + 4 * i, batch[1].pairs, rows + 2);
-    }
-  }
-};
-
 struct Portable {
   struct Maps {};
   using Cores = WarpCores;

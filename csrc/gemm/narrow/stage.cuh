@@ -17,7 +17,7 @@ struct alignas(1024) Stage {
   static constexpr int kHalfColumns = Shape::kHalfColumns;
   static constexpr bool kIsBf16 = Format::kWeightBits == 16;
   static constexpr int kK =
-      kIsBf16 || Shape::kIsDeep ? kSmemRowBytes * 8 / Format::kWeightBits : PK_NARROW_PACKED_K;
+      kIsBf16 || Shape::kHasLongStages ? kSmemRowBytes * 8 / Format::kWeightBits : PK_NARROW_PACKED_K;
   static constexpr int kColumnBytes = kK * Format::kWeightBits / 8,
                        kColumnChunks = kColumnBytes / kChunkBytes;
   static constexpr int kABoxes = kK * Format::kABits / 8 / kSmemRowBytes;

@@ -22,11 +22,13 @@ struct ShapeName {
 };
 
 // `kWarps` consumer warps, and one producer. `kOccupancy` thread blocks share one of Hopper's
-// multiprocessors.
-template <int kRowsValue, int kColumnsValue, int kWarpsValue, int kOccupancyValue>
+// multiprocessors. A long stage has 128 bytes of each column, however much K that is.
+template <int kRowsValue, int kColumnsValue, int kWarpsValue, int kOccupancyValue,
+          bool kHasLongStagesValue = false>
 struct Shape {
   static constexpr int kRows = kRowsValue, kColumns = kColumnsValue, kWarps = kWarpsValue;
   static constexpr int kOccupancy = kOccupancyValue;
+  static constexpr bool kHasLongStages = kHasLongStagesValue;
   static constexpr int kConsumerThreads = kWarps * kWarpSize, kThreads = kConsumerThreads + kWarpSize;
   // With more warps than pieces, the warps form teams, which take the stages in turn.
   static constexpr int kTeams = std::max(kWarps * kPieceColumns / kColumns, 1), kTeamWarps = kWarps / kTeams;
@@ -43,11 +45,19 @@ using Tiny = Shape<16, 64, 4, 5>;
 // For problems with too few tiles to hide latency by occupancy. Two teams decode long stages while the third
 // multiplies. They pass the accumulators on, so the order of the sum does not change. A thread block takes
 // only one such tile.
-using Deep = Shape<16, 64, 12, 1>;
+using Deep = Shape<16, 64, 12, 1, true>;
 using Small = Shape<32, 128, 4, 4>;
 using Medium = Shape<64, 128, 8, 2>;
 // Only 4-bit weights leave this tile room for three stages.
 using Tall = Shape<96, 128, 8, 2>;
+
+// For NVFP4 on Hopper. Each thread block has a table to decode by, so they are fewer and larger.
+namespace tabled {
+using Tiny = Shape<16, 64, 4, 2, true>;
+using Flat = Shape<16, 128, 8, 1, true>;
+using Small = Shape<32, 128, 8, 2>;
+using Broad = Shape<64, 256, 16, 1>;
+}  // namespace tabled
 
 struct Tile : PairedTile {
   // Whether both halves lie in one tile of scales, which is then loaded only once.
@@ -58,12 +68,18 @@ struct Tile : PairedTile {
 
 // Finds the group and the rows of any tile. A whole warp calls it. A thread block cannot load anything until
 // this is done, so unlike TileScheduler it scans all groups at once: each lane counts the tiles of a run of
-// groups.
+// groups. One token's rows are not sorted, and each is a tile, if its id names an expert.
 template <int kRows, bool kFindsScales>
 class RowTiles {
  public:
-  __device__ explicit RowTiles(const PkGroups& groups)
-      : groups_(groups), run_(ceil_div(groups.count, kWarpSize)) {
+  __device__ explicit RowTiles(const PkGemm& gemm)
+      : groups_(gemm.groups), run_(ceil_div(gemm.groups.count, kWarpSize)), has_ids_(gemm.ids.data) {
+    const PkGroups& groups = groups_;
+    if (has_ids_) {
+      const int64_t id = lane_index() < groups.rows ? id_of(gemm.ids, lane_index()) : -1;
+      const uint32_t live = __ballot_sync(kWholeWarp, uint64_t(id) < groups.count);
+      own_id_ = id, end_ = __popc(live << (kWarpSize - 1 - lane_index()));
+    }
     if (!groups.ends) return;
     const int first = lane_index() * run_, last = min(first + run_, groups.count) - 1;
     // Clamping the index makes groups past the run empty. `group_rows` branches instead, which would
@@ -88,12 +104,16 @@ class RowTiles {
   // For an index past the last tile, the result has no rows.
   __device__ __forceinline__ Tile find(uint32_t index) const {
     Tile tile{};
-    if (!groups_.ends) {
+    if (!groups_.ends && !has_ids_) {
       tile.row = tile.scale_row = index * kRows, tile.rows = max(min(groups_.rows - tile.row, kRows), 0);
       return tile;
     }
     const int owner = __ffs(__ballot_sync(kWholeWarp, index < end_)) - 1;
     if (owner < 0) return tile;
+    if (has_ids_) {
+      tile.group = of_lane(own_id_, owner), tile.row = tile.scale_row = owner, tile.rows = 1;
+      return tile;
+    }
     // Each lane now takes one group of the owner's run.
     const RowRange range =
         lane_index() < run_ ? group_rows(groups_, owner * run_ + lane_index()) : RowRange{0, 0};
@@ -131,6 +151,8 @@ class RowTiles {
 
   const PkGroups& groups_;
   int run_;
+  bool has_ids_;
+  int own_id_ = 0;
   Counts before_{};
   uint32_t end_ = 0;
 };

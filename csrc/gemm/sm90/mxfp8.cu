@@ -3,8 +3,8 @@
 // accumulators.
 //
 // The operands are not swapped, so a lane has the factors of only two rows of A. Where each slab of B has one
-// scale too, a product takes one multiply-add. Otherwise it takes a multiply and a read of shared memory
-// more.
+// scale too, a product takes one multiply-add. Otherwise it takes a multiply more, and the factors of the
+// columns.
 #include "gemm/sm90/kernel.cuh"
 #include "gemm/sm90/quantizing.cuh"
 #include "gemm/sm90/span.cuh"
@@ -19,13 +19,18 @@ using scale_layout::kTileRows;
 constexpr int kRuns = kTileRows / kWarpSize;
 static_assert(mxfp8::kSlabRows == kWarpSize);
 
-// Where a row's factor lies. Within each 16 rows of B, the four that one lane's accumulators belong to are
-// adjacent, so one 16-byte read gets them.
-__device__ __forceinline__ int factor_index(int smem_row) {
-  return (smem_row & ~14) | (smem_row & 6) << 1 | (smem_row & 8) >> 2;
+// Where a row's factor lies. Those that one lane of a consumer needs are adjacent: two in each 16 rows of A,
+// and eight in each slab of B.
+__device__ __forceinline__ int row_factor_index(int smem_row) {
+  return (smem_row & ~15) | (smem_row & 7) << 1 | (smem_row & 8) >> 3;
 }
 
-template <PkProduct kProductValue>
+__device__ __forceinline__ int column_factor_index(int slab_row) {
+  return (slab_row & 6) << 2 | (slab_row & 24) >> 2 | (slab_row & 1);
+}
+
+// `kHoldsColumns` is for kernels with the registers to keep all of a lane's factors of B through a stage.
+template <PkProduct kProductValue, bool kHoldsColumns = false>
 struct Fp8 {
   static constexpr PkProduct kProduct = kProductValue;
   using Scaling = Unscaled;
@@ -43,7 +48,7 @@ struct Fp8 {
     uint4 a[kRows * kSmemRowChunks];
     uint4 b[kColumns * kSmemRowChunks];
     uint4 scales[kScaleTiles][kWarpSize];
-    // If each slab of B has one scale, B's first four are those, negated.
+    // If each slab of B has one scale, B's first four are those, negated. Otherwise B's are in BF16.
     float factors[kScaleTiles * kTileRows];
 
     // The stage has no room for the second consumer's scales. They are loaded where B's factors will later be
@@ -125,8 +130,15 @@ struct Fp8 {
         }
       }
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run)
-        factors[factor_index(lane_index()) + run * kWarpSize] = e8m0::decode(scales[run]);
+      for (int run = 0; run < kRuns; ++run) {
+        const float factor = e8m0::decode(scales[run]);
+        if (scale_tile == kBTile) {
+          reinterpret_cast<uint16_t*>(factors)[column_factor_index(lane_index()) + run * kWarpSize] =
+              __float_as_uint(factor) >> 16;
+        } else {
+          factors[row_factor_index(lane_index()) + run * kWarpSize] = factor;
+        }
+      }
     }
   }
 
@@ -159,23 +171,23 @@ struct Fp8 {
     wgmma::pin(acc);
   }
 
+  // The factors are in BF16, and `columns(slab)` gives the lane's eight. Reads of shared memory cost more
+  // than widening does, since the tensor cores take most of its bandwidth.
+  template <class Columns>
   static __device__ __forceinline__ void add_by_columns(Product& acc, Product& span, float2 rows,
-                                                        const float4* columns) {
-    // Fetches as many factors as there are registers for while the tensor cores work.
-    constexpr int kFetches = kColumns / 16, kEarlyFetches = 4;
-    float4 fetched[kFetches];
-#pragma unroll
-    for (int i = 0; i < kEarlyFetches; ++i) fetched[i] = columns[4 * i];
+                                                        Columns columns) {
+    uint4 slabs[kRuns] = {columns(0)};
     wgmma::wait<0>();
     wgmma::pin(span);
 #pragma unroll
-    for (int i = 0; i < kFetches; ++i) {
-      const float own[] = {fetched[i].x, fetched[i].y, fetched[i].z, fetched[i].w};
-      if (i + kEarlyFetches < kFetches) fetched[i + kEarlyFetches] = columns[4 * (i + kEarlyFetches)];
+    for (int i = 0; i < kColumns / 8; ++i) {
+      if (i % 4 == 0 && i / 4 + 1 < kRuns) slabs[i / 4 + 1] = columns(i / 4 + 1);
+      const uint32_t pair = (&slabs[i / 4].x)[i % 4];
+      const float own[] = {__uint_as_float(__byte_perm(pair, 0, 0x1044)), bf16x2::high(pair)};
 #pragma unroll
-      for (int j = 0; j < 8; ++j) {
-        float& total = acc[8 * i + j];
-        total = __fmaf_rn(span[8 * i + j], own[j / 4 * 2 + j % 2] * (j / 2 % 2 ? rows.y : rows.x), total);
+      for (int j = 0; j < 4; ++j) {
+        float& total = acc[4 * i + j];
+        total = __fmaf_rn(span[4 * i + j], own[j % 2] * (j / 2 ? rows.y : rows.x), total);
         wgmma::pin(total);
       }
     }
@@ -185,8 +197,9 @@ struct Fp8 {
   template <int kBoxes, class Accumulators, class Feed>
   static __device__ __forceinline__ void accumulate(Accumulators& acc, Feed feed, const Tile& tile,
                                                     int consumer, int warp) {
-    [[maybe_unused]] const int row_factor = skipped_scale_rows(tile) + consumer * kBoxRows +
-                                            factor_index(16 * warp + fresh_thread_index() % kWarpSize / 4);
+    [[maybe_unused]] const int row_factor =
+        skipped_scale_rows(tile) + consumer * kBoxRows +
+        row_factor_index(16 * warp + fresh_thread_index() % kWarpSize / 4);
 #pragma unroll 1
     for (int k = uniform(tile.k); k > 0; k -= kSpan) {
       const int slot = feed.take();
@@ -201,14 +214,24 @@ struct Fp8 {
           for (int i = 0; i < kBoxes; ++i) {
             if (i > 0) start(span, stage, i * kConsumers + consumer);
             const float* rows = stage.factors + i * kConsumers * kBoxRows + row_factor;
-            add(acc[i], float2{rows[0], rows[factor_index(8)]});
+            add(acc[i], float2{rows[0], rows[row_factor_index(8)]});
           }
         };
         if (__builtin_expect(__all_sync(kWholeWarp, __float_as_int(slabs.x) < 0), true)) {
           each_box([&](Product& own, float2 rows) { add_by_slabs(own, span, rows, slabs); });
         } else {
+          const uint4* own_columns = reinterpret_cast<const uint4*>(columns) + lane_index() % 4;
+          uint4 held[kRuns];
+#pragma unroll
+          for (int i = 0; i < kRuns * kHoldsColumns; ++i) held[i] = own_columns[4 * i];
           each_box([&](Product& own, float2 rows) {
-            add_by_columns(own, span, rows, columns + lane_index() % 4);
+            add_by_columns(own, span, rows, [&](int slab) {
+              uint4& words = held[slab];
+              if (!kHoldsColumns) words = own_columns[4 * slab];
+              // Keeps the compiler from holding the widened factors for the next box.
+              asm volatile("" : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w));
+              return words;
+            });
           });
         }
       }
@@ -226,8 +249,10 @@ int pk_gemm_sm90_mxfp8(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid,
   using namespace prime_kernels::gemm::sm90;
   switch (gemm->product) {
     case PK_FORWARD:
-      return launch_gemm<Fp8<PK_FORWARD>, Store, Activate, Pointwise, Differentiate, ActivateToMxfp8,
-                         DifferentiateToMxfp8>(*gemm, *maps, grid, stream);
+      if (gemm->epilogue.kind == PK_DIFFERENTIATE_TO_MXFP8)
+        return launch_gemm<Fp8<PK_FORWARD>, DifferentiateToMxfp8>(*gemm, *maps, grid, stream);
+      return launch_gemm<Fp8<PK_FORWARD, true>, Store, Activate, Pointwise, Differentiate, ActivateToMxfp8>(
+          *gemm, *maps, grid, stream);
     case PK_TRANSPOSED_WEIGHT_GRADIENT:
       return launch_gemm<Fp8<PK_TRANSPOSED_WEIGHT_GRADIENT>, Store, StorePartials>(*gemm, *maps, grid,
                                                                                    stream);

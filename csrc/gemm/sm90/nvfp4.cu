@@ -1,23 +1,19 @@
 // NVFP4 weights by BF16 activations.
+#include "gemm/nvfp4_decoding.cuh"
 #include "gemm/sm90/decoding.cuh"
 
 namespace prime_kernels::gemm::sm90 {
 namespace {
 
 struct Nvfp4Decoder {
-  using Codec = nvfp4::Codec;
+  using Codec = Nvfp4Scales;
   using Scaling = Nvfp4DecodedScales;
   static constexpr int kStages = 5;
 
-  // A lane needs one byte from each word. The swizzle swaps the halves of every other run of four rows.
+  // The swizzle swaps the halves of every other run of four rows.
   static __device__ __forceinline__ void decode(uint32_t (&pairs)[4], const uint4 (&codes)[2], int half,
                                                 uint32_t scales) {
-    const uint32_t pick = 0x40 + 0x11 * (lane_index() % 4);
-    const uint4 words = codes[half ^ (lane_index() / 16)];
-    e2m1::decode(
-        __byte_perm(__byte_perm(words.x, words.y, pick), __byte_perm(words.z, words.w, pick), 0x5410), pairs);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) pairs[i] = bf16x2::multiply(pairs[i], bf16x2::broadcast(scales, i / 2));
+    PermutingDecoder::decode(pairs, codes[half ^ (lane_index() / 16)], scales);
   }
 };
 

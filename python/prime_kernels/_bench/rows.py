@@ -8,12 +8,12 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from .. import mxfp8_moe, nvfp4_moe
+from .. import dense, moe, mxfp8_moe, nvfp4_moe, quantize_experts
 from .._registry import is_built
 from .._scale_layout import TILE_ROWS, round_up
 from . import peers
 from .row import Row, Timing
-from .shapes import Model, Projection
+from .shapes import Layer, Model, Projection
 from .timing import Call, copy_bytes_per_us, device_us, host_us
 
 ops = torch.ops.prime_rl
@@ -208,5 +208,16 @@ def host_times(device: torch.device) -> dict[str, float]:
                 f"{name}_moe.grouped_gemm, with autograd": partial(
                     module.grouped_gemm, matrix, weight, case.offsets
                 ),
+            }
+    if is_built("dense"):
+        layer = Layer(Model("tiny", 8, 64, 64, 4), device)
+        x, gate_up, down, topk_weights = (leaf.detach() for leaf in layer.leaves)
+        for recipe in ("nvfp4_a16", "nvfp4", "mxfp8"):
+            frozen = [quantize_experts(own, recipe, forward_only=True) for own in (gate_up, down, down[:1])]
+            calls |= {
+                f"moe, frozen in {recipe}": partial(
+                    moe, x, frozen[0], frozen[1], layer.topk_ids, topk_weights, recipe=recipe
+                ),
+                f"linear, frozen in {recipe}": partial(dense.linear, x, frozen[2], recipe=recipe),
             }
     return host_us(calls)

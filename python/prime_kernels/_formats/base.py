@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from .. import _scale_layout
-from .._checks import check_beside, check_dtype, check_rank, check_weight_shape, wrong_shape
+from .._checks import check_beside, check_dtype, check_is_tensor, check_rank, check_weight_shape, wrong_shape
 from .._library import native_op, opaque_op
 
 # A row of codes is padded with zeros to a multiple of this.
 _WIDTH_MULTIPLE = 32
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+_CHECKED_SHAPES: dict[tuple[object, ...], tuple[int, int, int]] = {}
 
 Shapes = tuple[tuple[int, ...], tuple[int, ...]]
 
@@ -33,14 +35,22 @@ class Operand(NamedTuple):
     up: Tensor | None = None
 
     def tensors(self) -> list[Tensor]:
-        return [part for part in (self.data, self.scales, self.global_scales) if part is not None]
+        if self.scales is None:
+            return [self.data]
+        return (
+            [self.data, self.scales]
+            if self.global_scales is None
+            else [self.data, self.scales, self.global_scales]
+        )
 
     def tagged(self, transposed: bool = False) -> tuple[str, list[Tensor]]:
         """The two arguments by which an internal op takes it. A GEMM's weights are `[E, K, N]`."""
-        data, *scales = self.tensors()
         if self.up is not None:
-            return self.format, [data.mT, self.up.mT] if transposed else [data, self.up]
-        return self.format, [data.mT if transposed else data, *scales]
+            return self.format, [self.data.mT, self.up.mT] if transposed else [self.data, self.up]
+        parts = self.tensors()
+        if transposed:
+            parts[0] = self.data.mT
+        return self.format, parts
 
 
 @dataclass(frozen=True)
@@ -93,6 +103,17 @@ class Format(ABC):
 
     def check_weight(self, name: str, rows: Operand, columns: Operand | None) -> tuple[int, int, int]:
         """Checks forms that a user gave, and returns the shape `[E, N, K]` that they stand for."""
+        parts = rows.tensors() if columns is None else rows.tensors() + columns.tensors()
+        if torch.compiler.is_compiling() or {*map(type, parts)} != {Tensor}:
+            return self._check_forms(name, rows, columns)
+        # Frozen weights come again with every token, and checking them would take a third of a call's time.
+        signature = self.name, *[(part.dtype, part.shape, part.device) for part in parts]
+        if (shape := _CHECKED_SHAPES.get(signature)) is None:
+            shape = _CHECKED_SHAPES[signature] = self._check_forms(name, rows, columns)
+        check_is_tensor(name, rows.data)
+        return shape
+
+    def _check_forms(self, name: str, rows: Operand, columns: Operand | None) -> tuple[int, int, int]:
         codes, packing = rows.data, self.codes_per_element
         _check_dtype_or_bytes(f"{name}.data", codes, self.codes_dtype)
         check_rank(f"{name}.data", codes, ("E", "N", "K/2" if packing == 2 else "K"))

@@ -13,6 +13,7 @@ from .._checks import (
     check_beside,
     check_dtype,
     check_like,
+    check_placed,
     check_rank,
     check_tensor,
     check_weight_shape,
@@ -74,9 +75,10 @@ def moe(
     )
     check_dtype("topk_ids", topk_ids, torch.int32, torch.int64)
     check_rank("topk_ids", topk_ids, ("T", "top_k"))
-    check_like("topk_ids", topk_ids, topk_ids.dtype, (x.shape[0], topk_ids.shape[1]), x)
+    shape = x.shape[0], topk_ids.shape[1]
+    check_placed("topk_ids", topk_ids, shape, x)
     check_dtype("topk_weights", topk_weights, torch.float32, torch.bfloat16, torch.float16)
-    check_like("topk_weights", topk_weights, topk_weights.dtype, topk_ids.shape, x)
+    check_placed("topk_weights", topk_weights, shape, x)
     loras = _checked_loras(gate_up_lora, down_lora, weights, x)
     first, second = cached(weight_cache, options, x.device, *weights)
     return run(options, activation, x, first, second, topk_ids, topk_weights.float(), biases, loras)
@@ -130,16 +132,17 @@ _Projection = tuple[Any, QuantizedExperts | None, Tensor | None]
 def _checked_experts(
     x: Tensor, recipe: Recipe, activation: str, gate_up: _Projection, down: _Projection
 ) -> tuple[tuple[Weight, Weight], Biases]:
-    if isinstance(gate_up[0], tuple | list):
+    if isinstance(gate_up[0], (tuple, list)):
         first = with_quantized("gate_up", _checked_halves(gate_up[0], activation, x), gate_up[1], recipe, x)
     else:
         first = checked_forms("gate_up", *gate_up[:2], recipe, x)
     second = checked_forms("down", *down[:2], recipe, x)
     check_projections(x, ("gate_up", first.shape), ("down", second.shape), activation)
     biases = autocast_input(gate_up[2]), autocast_input(down[2])
-    for name, bias, weight in (("gate_up_bias", biases[0], first), ("down_bias", biases[1], second)):
-        if bias is not None:
-            check_like(name, bias, torch.bfloat16, weight.shape[:2], x)
+    if biases[0] is not None:
+        check_like("gate_up_bias", biases[0], torch.bfloat16, first.shape[:2], x)
+    if biases[1] is not None:
+        check_like("down_bias", biases[1], torch.bfloat16, second.shape[:2], x)
     return (first, second), biases
 
 
