@@ -25,9 +25,6 @@ enum {
   PK_ADAMW_TENSORS = 64,
   PK_ADAMW_BLOCK_SPANS = 32,
 
-  // The fewest slots that one thread block of the sort takes, and the most thread blocks that a sort has.
-  PK_SORT_RUN_SLOTS = 2048,
-  PK_SORT_MOST_RUNS = 128,
   // Each of PkEpilogue's `dots` is a dot product over this many values of a row.
   PK_DOT_VALUES = 64,
 
@@ -214,7 +211,8 @@ typedef struct {
   int32_t* used_rows;      // [1]: -1 if an id is wrong
 } PkSort;
 
-// With more than one run, `counts` has room for runs * (experts + 1).
+// `counts` has room for runs * (experts + 1). It is null for runs of PK_QUANTIZE_THREADS slots, which each
+// count all the slots.
 int pk_sort_slots(const PkSort* sort, int32_t runs, int32_t run_slots, int32_t* counts, void* stream);
 // Writes int32 `ids` from `slots`, `block_experts` and `used_rows`, which are not trusted.
 int pk_unsort_slots(const PkSort* sort, int32_t grid, void* stream);
@@ -232,8 +230,8 @@ typedef struct {
   int32_t log2_threads_per_row;
 } PkRoundRows;
 
-// One more thread block runs the sort, as a single run, unless its `slots` are null.
-int pk_round_rows(const PkRoundRows* job, const PkSort* sort, int32_t run_slots, void* stream);
+// `runs` more thread blocks run the sort, as with no `counts`.
+int pk_round_rows(const PkRoundRows* job, const PkSort* sort, int32_t runs, void* stream);
 
 // Copies rows of `source`, which is one group, to `target`, which has `groups`. Rows past the last group are
 // not written.
@@ -369,13 +367,13 @@ typedef struct {
   int32_t part_bytes;
 } PkExpertBytes;
 
-// The codes and the block scales of the next GEMM, which has the same groups. Each expert is cut into
-// `expert_parts`, and the first `parts` of those that have rows are worth prefetching.
+// A GEMM's codes and block scales. Each expert is cut into `expert_parts`, and the first `parts` of those
+// that have rows are worth prefetching.
 typedef struct {
   PkExpertBytes tensors[2];
   int32_t expert_parts;
   int32_t parts;
-} PkNextWeights;
+} PkWeightParts;
 
 // `format` is B's. Only Hopper's kernels and the narrow ones gather, or fuse an epilogue. With an epilogue,
 // `out` may be null.
@@ -389,7 +387,8 @@ typedef struct {
 // tiles.
 //
 // Two are for the narrow kernels alone. `ids` give the group of each of at most 32 rows, in place of `ends`.
-// A row whose id names no expert is not written. `next` is only a hint.
+// A row whose id names no expert is not written. `first` and `next` are only hints: B, to
+// prefetch before the PDL wait, and the weights of the next GEMM, which has the same groups.
 typedef struct {
   PkFormat format;
   PkProduct product;
@@ -408,7 +407,7 @@ typedef struct {
   bool in_halves;
   int32_t* tile_counter;
   PkIds ids;
-  PkNextWeights next;
+  PkWeightParts first, next;
   // Only for plain FP8. `bias` may be null.
   float alpha;
   PkValues bias;

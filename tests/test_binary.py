@@ -36,13 +36,13 @@ EXPECTED = {
         r"sm90.*Activate": (4, ["LDGSTS", "MUFU.EX2"]),
         r"sm90.*Pointwise": (4, ["UTMASTG", "MUFU.EX2"]),
         r"sm90.*5StoreE": (11, ["UTMASTG"]),
-        r"narrow_gemm.*Hopper": (22, ["MMA.", "UTMALDG"]),
+        r"narrow_gemm.*Hopper": (21, ["MMA.", "UTMALDG"]),
         # NVFP4's tiles of 16 rows take mma.sync.
-        r"narrow_gemm(?!.*Nvfp4.*ShapeILi16E.*Li[48]ELi[12]E).*(?<!3Fp8E)(Bf16|Byte|Nvfp4)Decoder.*Hopper": (
+        r"narrow_gemm(?!.*Nvfp4.*ShapeILi16E.*Li4ELi2E).*(?<!3Fp8E)(Bf16|Byte|Nvfp4)Decoder.*Hopper": (
             20,
             ["HGMMA"],
         ),
-        r"narrow_gemm.*Nvfp4DecoderILb1E": (5, ["IDP.4A"]),
+        r"narrow_gemm.*Nvfp4DecoderILb1E": (4, ["IDP.4A"]),
         r"narrow_gemm.*\d+Fp8E": (3, ["QGMMA", "UTMALDG"]),
         r"sm90.*grouped_gemm": (14, ["GMMA", "UTMALDG"]),
     },
@@ -138,8 +138,11 @@ def test_a_kernel_that_starts_early_touches_no_memory_before_it_waits(arch):
     early = {name: code for name, code in machine_code(arch).items() if re.search(names, name)}
     assert len(early) >= 20
     for name, code in early.items():
-        before, _ = code.split("ACQBULK")
+        before, *between, _ = code.split("ACQBULK")
         assert not re.search(r"\b(LDG|LDGSTS|STG|UTMALDG|LD|ST)\b", before), name
+        # For one token, the combine reads the routing from L2, and waits after that.
+        assert not between or "combine_rows" in name
+        assert not re.search(r"LDG\S*\.(128|CONSTANT)|STG", "".join(between)), name
 
 
 @pytest.mark.skipif("9.0a" not in ARCHS, reason="needs Hopper's code")

@@ -164,7 +164,7 @@ def transposed_rows(device, matrix, offsets, tokens):
 @pytest.mark.parametrize("gathers", [False, True])
 @pytest.mark.parametrize("seed", range(8))
 def test_rows_keep_their_values_along_columns(device, seed, gathers):
-    """But for what lies far below the largest of its slab. A column that is out of reach has its own scale."""
+    """But for what lies far below the largest of its slab. A column out of reach has its own scale."""
     sizes, width, _ = random_shape(seed)
     tokens = torch.randint(90, (sum(sizes) + seed % 2 * 150,)).int() if gathers else None
     matrix = torch.randn(90 if gathers else sum(sizes) + seed % 2 * 150, width)

@@ -46,7 +46,7 @@ def test_a_token_has_the_trainers_bits_alone_and_among_few(device, each_tile, re
 
 @each_recipe
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize(("dim", "inner"), [(32, 32), (416, 96), (288, 384)])
+@pytest.mark.parametrize(("dim", "inner"), [(32, 32), (416, 96), (288, 384), (64, 832)])
 def test_every_tile_gives_the_trainers_bits(device, each_tile, dim, inner, activation, recipe):
     layer = Layer.random(device, 130, 4, 3, dim, inner, activation, biased=True)
     layer.topk_ids[::7, 1] = -1

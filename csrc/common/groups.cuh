@@ -49,6 +49,18 @@ __device__ __forceinline__ int64_t id_of(const PkIds& ids, int slot) {
   return ids.wide ? static_cast<const int64_t*>(ids.data)[slot] : static_cast<const int32_t*>(ids.data)[slot];
 }
 
+// Slots `first`, `first + kStride` and so on, or `last` in the place of a later one. No branch lies between
+// the reads, which would make each wait for the one before. They skip L1, which may be stale before a PDL
+// wait.
+template <int kStride, int kCount>
+__device__ __forceinline__ void read_ids(int64_t (&own)[kCount], const PkIds& ids, int first, int last) {
+  const auto read = [&](const auto* data) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) own[i] = __ldcg(data + min(first + i * kStride, last));
+  };
+  ids.wide ? read(static_cast<const int64_t*>(ids.data)) : read(static_cast<const int32_t*>(ids.data));
+}
+
 // -1 and `experts` mean no expert. Any other id that is out of range is wrong.
 __device__ __forceinline__ bool is_no_expert(int64_t id, int experts) { return id == -1 || id == experts; }
 

@@ -17,8 +17,8 @@ struct LaunchShape {
   bool pdl = false;
 };
 
-// Waits until the stream's earlier work is done and visible, then lets the next kernel start. No thread may
-// read or write global memory before this.
+// Waits until the stream's earlier work is done and visible, then lets the next kernel start. Before this, no
+// thread may write global memory, or read what the previous kernel may write.
 __device__ __forceinline__ void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");

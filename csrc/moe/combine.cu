@@ -12,52 +12,67 @@ __device__ __forceinline__ bool is_row(const PkSlots& slots, int position) {
   return uint32_t(position) < slots.groups.rows;
 }
 
-__device__ __forceinline__ int position_of(const PkSlots& slots, int slot) {
-  if (!slots.ids.data) return __ldg(slots.positions + slot);
-  const int64_t id = id_of(slots.ids, slot);
+__device__ __forceinline__ int position_by_id(const PkSlots& slots, int slot, int64_t id) {
   return uint64_t(id) < slots.groups.count      ? slot
          : is_no_expert(id, slots.groups.count) ? PK_NO_POSITION
                                                 : PK_WRONG_POSITION;
 }
 
-__device__ __forceinline__ Vector bias_of(const PkSlots& slots, int position, int column) {
+__device__ __forceinline__ Vector bias_of(const PkSlots& slots, bool has_ids, int position, int column) {
   if (!is_row(slots, position)) return {};
-  const int64_t group = slots.ids.data ? id_of(slots.ids, position) : group_of_row(slots.groups, position);
+  const int64_t group = has_ids ? id_of(slots.ids, position) : group_of_row(slots.groups, position);
   return Vector::load(slots.bias, group * slots.width + column);
 }
 
-// A thread takes eight values of a token, from kInFlight rows at a time.
-template <int kInFlight>
+// A thread takes eight values of a token. Few tokens wait for each read in turn, so they have more in flight.
+// Many are better served by more threads with fewer registers.
+template <bool kIsFew, bool kHasBias>
 __global__ __launch_bounds__(kThreads) void combine_rows(const PkSlots slots, const void* rows,
                                                          const float* weights, void* out) {
-  const int64_t index = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * kVectorValues;
+  constexpr int kInFlight = kIsFew ? 8 : 4;
+  const int64_t index = (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) * kVectorValues;
   const int token = index / slots.width, column = index - int64_t(token) * slots.width;
   const bool is_live = token < slots.tokens;
+  const uint4* own_rows = static_cast<const uint4*>(rows) + column / kVectorValues;
+  const uint32_t row_vectors = slots.width / kVectorValues;
+  // Ids come only after a GEMM that has itself waited, so they and the weights are final.
+  const bool has_ids = kIsFew && slots.ids.data;
+  const auto load = [](const auto* source) { return kIsFew ? __ldcg(source) : __ldg(source); };
   // Nothing has read the weights yet. A prefetch cannot go stale.
   if (is_live && weights && column == 0)
     asm volatile("prefetch.global.L2 [%0];" ::"l"(weights + token * slots.top_k));
-  pdl_wait();
+  if (!has_ids) pdl_wait();
   if (!is_live) return;
   float sums[kVectorValues] = {};
+#pragma unroll 1
   for (int first = token * slots.top_k, end = first + slots.top_k; first < end; first += kInFlight) {
     int positions[kInFlight];
     float factors[kInFlight];
     Vector held[kInFlight];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      positions[i] = first + i < end ? position_of(slots, first + i) : PK_NO_POSITION;
-      factors[i] = first + i < end && weights ? __ldg(weights + first + i) : 1.f;
+    for (int i = 0; i < kInFlight; ++i) factors[i] = weights ? load(weights + min(first + i, end - 1)) : 1.f;
+    if (has_ids) {
+      int64_t ids[kInFlight];
+      read_ids<1>(ids, slots.ids, first, end - 1);
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i)
+        positions[i] = first + i < end ? position_by_id(slots, first + i, ids[i]) : PK_NO_POSITION;
+      pdl_wait();
+    } else {
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i)
+        positions[i] = first + i < end ? load(slots.positions + first + i) : PK_NO_POSITION;
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      held[i] = is_row(slots, positions[i]) ? Vector::load(rows, int64_t(positions[i]) * slots.width + column)
-                                            : Vector{};
+      const uint4* source = own_rows + uint64_t(uint32_t(positions[i])) * row_vectors;
+      held[i] = is_row(slots, positions[i]) ? Vector::of(load(source)) : Vector{};
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       if (positions[i] == PK_NO_POSITION) continue;
       const float factor = is_row(slots, positions[i]) ? factors[i] : NAN;
-      const Vector bias = slots.bias ? bias_of(slots, positions[i], column) : Vector{};
+      const Vector bias = kHasBias ? bias_of(slots, has_ids, positions[i], column) : Vector{};
 #pragma unroll
       for (int j = 0; j < kVectorValues; ++j)
         sums[j] = __fmaf_rn(__fadd_rn(held[i][j], bias[j]), factor, sums[j]);
@@ -97,11 +112,15 @@ using namespace prime_kernels;
 
 int pk_combine_rows(const PkSlots* slots, const void* rows, const float* weights, void* out, int32_t grid,
                     void* stream) {
-  // Few tokens wait for each read in turn. Many are better served by more threads with fewer registers.
-  constexpr int kFewBlocks = 256;
-  return dispatch<4, 8>(grid <= kFewBlocks ? 8 : 4, [&]<int kInFlight>() {
-    return launch<moe::combine_rows<kInFlight>>({.grid = grid, .threads = moe::kThreads, .pdl = true}, stream,
-                                                *slots, rows, weights, out);
+  // Few tokens are spread over more multiprocessors.
+  constexpr int kFewBlocks = 256, kSpread = 4;
+  return dispatch<false, true>(grid <= kFewBlocks || slots->ids.data, [&]<bool kIsFew>() {
+    return dispatch<false, true>(slots->bias != nullptr, [&]<bool kHasBias>() {
+      constexpr int kParts = kIsFew ? kSpread : 1;
+      return launch<moe::combine_rows<kIsFew, kHasBias>>(
+          {.grid = grid * kParts, .threads = moe::kThreads / kParts, .pdl = true}, stream, *slots, rows,
+          weights, out);
+    });
   });
 }
 

@@ -1,5 +1,5 @@
 // Quantizes a few rows straight into the form that their GEMM reads, which saves the launch that would decode
-// them. One more thread block may sort the routing meanwhile.
+// them. More thread blocks may sort the routing meanwhile.
 #include "common/launch.cuh"
 #include "moe/sort.cuh"
 #include "quantize/mxfp8_blocks.cuh"
@@ -80,11 +80,11 @@ struct ToMxfp8 {
 
 template <class Rounding>
 __global__ __launch_bounds__(kThreads) void round_rows(const __grid_constant__ PkRoundRows job,
-                                                       const __grid_constant__ PkSort sort, int run_slots) {
+                                                       const __grid_constant__ PkSort sort, int runs) {
   pdl_wait();
   // The sort takes longest, so it starts first.
-  const int block = blockIdx.x - (sort.slots != nullptr);
-  if (block < 0) return place_run(sort, {0, 1, run_slots}, nullptr);
+  const int block = blockIdx.x - runs;
+  if (block < 0) return place_run<true>(sort, {int(blockIdx.x), runs, kSortThreads}, nullptr);
   const int threads = 1 << job.log2_threads_per_row;
   const int row = block * (kThreads >> job.log2_threads_per_row) + (threadIdx.x >> job.log2_threads_per_row);
   Rounding::round(job, {min(row, job.rows - 1), int(threadIdx.x) & (threads - 1), threads,
@@ -92,19 +92,19 @@ __global__ __launch_bounds__(kThreads) void round_rows(const __grid_constant__ P
 }
 
 template <class Rounding>
-cudaError_t launch_rounding(const PkRoundRows& job, const PkSort& sort, int run_slots, void* stream) {
-  const int grid = ceil_div(job.rows, kThreads >> job.log2_threads_per_row) + (sort.slots != nullptr);
+cudaError_t launch_rounding(const PkRoundRows& job, const PkSort& sort, int runs, void* stream) {
+  const int grid = ceil_div(job.rows, kThreads >> job.log2_threads_per_row) + runs;
   return launch<round_rows<Rounding>>({.grid = grid, .threads = kThreads, .pdl = true}, stream, job, sort,
-                                      run_slots);
+                                      runs);
 }
 
 }  // namespace
 }  // namespace prime_kernels::moe
 
-int pk_round_rows(const PkRoundRows* job, const PkSort* sort, int32_t run_slots, void* stream) {
+int pk_round_rows(const PkRoundRows* job, const PkSort* sort, int32_t runs, void* stream) {
   using namespace prime_kernels;
-  if (job->format == PK_MXFP8) return moe::launch_rounding<moe::ToMxfp8>(*job, *sort, run_slots, stream);
+  if (job->format == PK_MXFP8) return moe::launch_rounding<moe::ToMxfp8>(*job, *sort, runs, stream);
   return nvfp4::with_quantizer<nvfp4::Role::kActivations>(job->recipe, [&](auto tag) {
-    return moe::launch_rounding<moe::ToNvfp4<typename decltype(tag)::Type>>(*job, *sort, run_slots, stream);
+    return moe::launch_rounding<moe::ToNvfp4<typename decltype(tag)::Type>>(*job, *sort, runs, stream);
   });
 }

@@ -1,5 +1,5 @@
 // Sorting the slots by expert, and back. One kernel counts each run's experts and a second places the slots;
-// a single run needs only the second.
+// few slots need only the second.
 #include <climits>
 
 #include "common/launch.cuh"
@@ -25,10 +25,11 @@ __global__ __launch_bounds__(kThreads) void count_slots(const __grid_constant__ 
     counts[blockIdx.x * (sort.experts + 1) + bin] = own[bin];
 }
 
+template <bool kIsFew>
 __global__ __launch_bounds__(kThreads) void place_slots(const __grid_constant__ PkSort sort, int run_slots,
                                                         const int32_t* counts) {
   pdl_wait();
-  place_run(sort, own_run(run_slots), counts);
+  place_run<kIsFew>(sort, own_run(run_slots), counts);
 }
 
 // Ids start at -1 and only rise, by atomicMax, so the order of the threads does not matter. An entry that
@@ -56,13 +57,11 @@ __global__ __launch_bounds__(kThreads) void unsort_slots(const __grid_constant__
 using namespace prime_kernels;
 
 int pk_sort_slots(const PkSort* sort, int32_t runs, int32_t run_slots, int32_t* counts, void* stream) {
-  if (runs > 1) {
-    if (const cudaError_t status =
-            launch<moe::count_slots>({runs, moe::kThreads}, stream, *sort, run_slots, counts))
-      return status;
-  }
-  return launch<moe::place_slots>({.grid = runs, .threads = moe::kThreads, .pdl = true}, stream, *sort,
-                                  run_slots, counts);
+  const LaunchShape placing{.grid = runs, .threads = moe::kThreads, .pdl = true};
+  if (!counts) return launch<moe::place_slots<true>>(placing, stream, *sort, run_slots, counts);
+  const cudaError_t status =
+      launch<moe::count_slots>({runs, moe::kThreads}, stream, *sort, run_slots, counts);
+  return status ? status : launch<moe::place_slots<false>>(placing, stream, *sort, run_slots, counts);
 }
 
 int pk_unsort_slots(const PkSort* sort, int32_t grid, void* stream) {

@@ -43,7 +43,7 @@ def attend(_: nn.Module, *inputs: Any) -> Tensor:
     return scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
 
 
-def build(recipe: str, layers: int) -> nn.Module:
+def build(recipe: str, layers: int) -> Any:
     FlashAttention._compute_attention = attend
     # transformers would look for the package.
     PreTrainedModelPrimeRL._check_and_adjust_attn_implementation = lambda *_, **__: "flash_attention_2"

@@ -184,8 +184,8 @@ impl From<Ids> for PkIds {
     }
 }
 
-impl PkNextWeights {
-    fn new(weights: Operand, layout: Layout) -> Self {
+impl PkWeightParts {
+    fn new((weights, layout): (Operand, Layout)) -> Self {
         // Together, about what Hopper's memory delivers between two kernels.
         const PARTS: i32 = 160;
         const PART_BYTES: usize = 48 << 10;
@@ -206,6 +206,7 @@ impl PkNextWeights {
 
 impl From<&Gemm> for PkGemm {
     fn from(gemm: &Gemm) -> Self {
+        let parts = |weights: Option<_>| weights.map(PkWeightParts::new).unwrap_or_default();
         let (product, k) = match gemm.shape.product {
             Product::Forward { k } => (PK_FORWARD, k),
             Product::InputGradient { k } => (PK_INPUT_GRADIENT, k),
@@ -237,7 +238,8 @@ impl From<&Gemm> for PkGemm {
             in_halves: gemm.in_halves,
             tile_counter: std::ptr::null_mut(),
             ids: gemm.ids.map(Into::into).unwrap_or_default(),
-            next: gemm.next.map(|(weights, layout)| PkNextWeights::new(weights, layout)).unwrap_or_default(),
+            first: parts(gemm.starts_early.then(|| (gemm.b, gemm.shape.layouts()[1]))),
+            next: parts(gemm.next),
             alpha: gemm.alpha,
             bias: gemm.bias.map(Into::into).unwrap_or_default(),
         }

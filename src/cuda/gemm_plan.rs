@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::abi::*;
-use super::narrow::{NarrowPlan, has_few_rows};
+use super::narrow::NarrowPlan;
 use super::plan::{WARP, most_tiles};
 use crate::error::Result;
 use crate::format::scale_layout::TILE_ROWS;
@@ -174,8 +174,9 @@ pub fn reads_halves(rows: usize) -> bool {
 /// when there is least memory to spare for a copy.
 fn gathers_in_loads(shape: &GemmShape) -> bool {
     const NARROW_COLUMNS: usize = 768;
+    const FEW_ROWS: usize = 64;
     let is_narrow = shape.columns <= NARROW_COLUMNS && !shape.suits_fp8_cores();
-    shape.rows_per_group().is_some() || is_narrow || has_few_rows(shape)
+    shape.rows_per_group().is_some() || is_narrow || shape.rows <= FEW_ROWS * shape.groups
 }
 
 /// Hopper's input gradient dequantizes NVFP4 weights again for each tile of rows. With many of those, a pass of its
@@ -224,7 +225,7 @@ mod tests {
     fn only_a_wide_gemm_of_many_rows_gathers_into_a_copy() {
         let gathers = |shape| GemmKernel::Hopper.fusion(&plain(shape)).gathers_data;
         let large = forward(128, 1 << 17, 4096);
-        assert!(!gathers(large));
+        assert!(!gathers(large) && !gathers(GemmShape { rows: 128 * 65, ..large }));
         assert!(gathers(GemmShape { rows: 4096, ..large }) && gathers(GemmShape { columns: 512, ..large }));
         assert!(gathers(GemmShape { product: Product::WeightGradient { out_rows: 4096 }, ..large }));
         assert_eq!(GemmKernel::Portable.fusion(&plain(forward(1, 1, 8))), Fusion::default());

@@ -36,13 +36,8 @@ impl Launcher {
             width: job.layout.width as i32,
             log2_threads_per_row: plan::log2_rounding_threads(job.layout, self.multiprocessors),
         };
-        let run_slots = sort.map_or(0, |sort| plan::sort(sort.shape).run_slots);
-        launch!(pk_round_rows(
-            &parameters,
-            &sort.map(PkSort::from).unwrap_or_default(),
-            run_slots,
-            self.stream
-        ))
+        let runs = sort.map_or(0, |sort| plan::sort(sort.shape).runs);
+        launch!(pk_round_rows(&parameters, &sort.map(PkSort::from).unwrap_or_default(), runs, self.stream))
     }
 
     pub(super) fn gather_rows(&self, job: &GatherRows) -> Result<()> {

@@ -39,9 +39,8 @@ const MEDIUM: NarrowTile = NarrowTile { name: "64x128", rows: 64, occupancy: 2, 
 const TALL: NarrowTile = NarrowTile { name: "96x128", rows: 96, ..MEDIUM };
 const TABLED_TINY: NarrowTile = NarrowTile { has_long_stages: true, has_table: true, occupancy: 2, ..TINY };
 const TABLED_SMALL: NarrowTile = NarrowTile { has_table: true, occupancy: 2, ..SMALL };
-const FLAT: NarrowTile = NarrowTile { name: "16x128", columns: 128, occupancy: 1, ..TABLED_TINY };
 const BROAD: NarrowTile = NarrowTile { name: "64x256", rows: 64, columns: 256, occupancy: 1, ..TABLED_SMALL };
-const TILES: [NarrowTile; 7] = [DEEP, TINY, FLAT, SMALL, MEDIUM, BROAD, TALL];
+const TILES: [NarrowTile; 6] = [DEEP, TINY, SMALL, MEDIUM, BROAD, TALL];
 
 const FEW_ROWS: usize = 128;
 /// A shorter split spends more on its start and its partials than it gains.
@@ -99,7 +98,6 @@ impl Planner<'_> {
             DEEP if !self.has_deep() => TINY,
             TINY if self.has_tables() => TABLED_TINY,
             SMALL if self.has_tables() => TABLED_SMALL,
-            FLAT if !self.has_tables() => SMALL,
             TALL | BROAD if !self.has_tables() => MEDIUM,
             _ => tile,
         };
@@ -141,14 +139,13 @@ impl Planner<'_> {
         }
     }
 
-    /// A thread block that has a multiprocessor to itself has the most stages in flight, but nothing hides its
-    /// epilogues. That pays only for a long K.
     fn routed_nvfp4_tile(&self, is_long: bool) -> Option<NarrowTile> {
         let suits_broad =
             self.shape.columns.is_multiple_of(BROAD.columns as usize) && self.waves(BROAD) >= 3.;
+        // Many short tiles spend too long on their starts.
+        let suits_tiny = is_long || self.waves(TABLED_TINY) < 16.;
         match self.shape.rows.div_ceil(self.shape.groups) {
-            ..=4 if self.waves(FLAT) < 4. => Some(TINY),
-            ..=4 if is_long => Some(FLAT),
+            ..=4 if suits_tiny => Some(TINY),
             ..=16 => Some(SMALL),
             17..=32 if suits_broad => Some(BROAD),
             25..=32 if is_long => Some(TALL),
@@ -229,7 +226,10 @@ mod tests {
     fn the_tile_grows_with_the_average_group() {
         let tiles =
             |format, on_hopper| [8, 256, 1024, 4096, 4097].map(|rows| tile("", format, rows, on_hopper));
-        assert_eq!(tiles(Format::Nvfp4, true), [Some(TINY), Some(SMALL), Some(MEDIUM), None, None]);
+        assert_eq!(
+            tiles(Format::Nvfp4, true),
+            [Some(TABLED_TINY), Some(TABLED_SMALL), Some(BROAD), None, None]
+        );
         assert_eq!(tiles(Format::Bf16, true), [Some(TINY), Some(SMALL), None, None, None]);
         assert_eq!(tiles(Format::Nvfp4, false), [Some(TINY), Some(SMALL), Some(MEDIUM), Some(MEDIUM), None]);
     }
@@ -238,7 +238,7 @@ mod tests {
     fn a_short_k_takes_no_deep_tile_and_the_tall_one_later() {
         let tile = |format, rows, k| plan("", shape(format, 32, rows, 1024, k), true, false).unwrap().tile;
         assert_eq!([8, 1024].map(|rows| tile(Format::Nvfp4, rows, 2048)), [DEEP, TALL]);
-        assert_eq!([8, 1024, 2048].map(|rows| tile(Format::Nvfp4, rows, 1024)), [TINY, MEDIUM, TALL]);
+        assert_eq!([8, 1024, 2048].map(|rows| tile(Format::Nvfp4, rows, 1024)), [TABLED_TINY, MEDIUM, TALL]);
         assert_eq!(tile(Format::Mxfp8, 1024, 2048), MEDIUM);
     }
 
@@ -246,14 +246,15 @@ mod tests {
     fn a_dense_layer_takes_a_tile_that_fills_the_gpu() {
         let tile =
             |rows| plan("", shape(Format::Nvfp4, 1, rows, 8192, 8192), true, false).map(|plan| plan.tile);
-        assert_eq!([8, 32, 128, 256].map(tile), [Some(DEEP), Some(TINY), Some(MEDIUM), None]);
+        assert_eq!([8, 32, 128, 256].map(tile), [Some(DEEP), Some(TABLED_TINY), Some(MEDIUM), None]);
     }
 
     #[test]
-    fn thread_blocks_take_several_tiles_only_where_those_are_short() {
+    fn thread_blocks_take_several_tiles_only_where_those_start_slowly() {
         let blocks =
-            |forced, k| plan(forced, shape(Format::Nvfp4, 128, 128, 2048, k), true, false).unwrap().blocks;
-        assert_eq!([blocks("16x64", 768), blocks("16x64", 4096), blocks("deep", 768)], [660, 4096, 4096]);
+            |format, forced, k| plan(forced, shape(format, 128, 128, 2048, k), true, false).unwrap().blocks;
+        assert_eq!([768, 4096].map(|k| blocks(Format::Bf16, "16x64", k)), [660, 4096]);
+        assert_eq!(["16x64", "deep"].map(|tile| blocks(Format::Nvfp4, tile, 4096)), [264, 4096]);
     }
 
     #[test]

@@ -106,12 +106,15 @@ pub struct SortPlan {
 }
 
 pub fn sort(shape: SortShape) -> SortPlan {
-    let least = PK_SORT_RUN_SLOTS as usize;
-    // A single run saves a launch.
-    let most_runs = if shape.slots() <= 4 * least { 1 } else { PK_SORT_MOST_RUNS as usize };
-    let run_slots = shape.slots().div_ceil(most_runs).max(1).next_multiple_of(least);
-    let runs = shape.slots().div_ceil(run_slots).max(1);
-    let scratch_bytes = if runs > 1 { runs * (shape.experts + 1) * size_of::<i32>() } else { 0 };
+    // Up to here, a launch costs more than each run's counting of all the slots.
+    const FEW_SLOTS: usize = 8192;
+    const LEAST_RUN_SLOTS: usize = 2048;
+    const MOST_RUNS: usize = 128;
+    let (slots, is_few) = (shape.slots(), shape.slots() <= FEW_SLOTS);
+    let run_slots =
+        if is_few { THREADS } else { slots.div_ceil(MOST_RUNS).next_multiple_of(LEAST_RUN_SLOTS) };
+    let runs = slots.div_ceil(run_slots).max(1);
+    let scratch_bytes = if is_few { 0 } else { runs * (shape.experts + 1) * size_of::<i32>() };
     SortPlan { runs: runs as i32, run_slots: run_slots as i32, scratch_bytes }
 }
 

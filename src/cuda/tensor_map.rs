@@ -1,6 +1,8 @@
 //! The TMA descriptors of Hopper's GEMMs. csrc/gemm/sm90/tma.cuh addresses them.
 
-use cudarc::driver::sys::{self, CUtensorMapDataType as DataType, CUtensorMapSwizzle as Swizzle};
+use cudarc::driver::sys::{
+    self, CUtensorMapDataType as DataType, CUtensorMapL2promotion as Promotion, CUtensorMapSwizzle as Swizzle,
+};
 
 use super::abi::*;
 use super::device::failed;
@@ -19,6 +21,7 @@ struct Kind {
     element_bytes: usize,
     box_width: u32,
     swizzle: Swizzle,
+    promotion: Promotion,
 }
 
 const BF16: Kind = Kind {
@@ -26,6 +29,7 @@ const BF16: Kind = Kind {
     element_bytes: 2,
     box_width: PK_SM90_BOX,
     swizzle: Swizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+    promotion: Promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
 };
 /// Block scales, where a "row" is a row of tiles. It counts 32-bit words, since a box is at most 256 elements wide.
 const SCALE_TILES: Kind = Kind {
@@ -33,6 +37,7 @@ const SCALE_TILES: Kind = Kind {
     element_bytes: 4,
     box_width: TILE_BYTES as u32 / 4,
     swizzle: Swizzle::CU_TENSOR_MAP_SWIZZLE_NONE,
+    ..BF16
 };
 
 /// A stage's share of a row of codes, under the swizzle of that width.
@@ -47,6 +52,7 @@ fn codes(stage_bytes: usize) -> Kind {
         element_bytes: 1,
         box_width: stage_bytes as u32,
         swizzle,
+        ..BF16
     }
 }
 
@@ -97,7 +103,7 @@ impl Map {
                 [1; 4].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
                 self.kind.swizzle,
-                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                self.kind.promotion,
                 sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         }
@@ -146,12 +152,20 @@ pub fn for_gemm(gemm: &Gemm) -> Result<PkGemmMaps> {
 pub fn for_narrow(gemm: &Gemm, tile: NarrowTile) -> Result<PkNarrowMaps> {
     const SMEM_ROW_BYTES: usize = 128;
     const MOST_SCALE_TILES: usize = 2;
+    const LONG_ROW_BYTES: usize = 1 << 10;
+    const LONG_STREAM_BYTES: usize = 64 << 20;
     let (shape, [_, layout]) = (gemm.shape, gemm.shape.layouts());
     let is_short = layout.format.is_block_scaled() && !tile.has_long_stages;
     let stage_bytes =
         if is_short { layout.format.bytes(PK_NARROW_PACKED_K as usize) } else { SMEM_ROW_BYTES };
+    let mut kind = codes(stage_bytes);
+    // Larger reads raise the bandwidth of a long stream by up to 6%, but its first stages come later.
+    let streamed = shape.groups.min(shape.rows) * shape.columns * layout.row_bytes();
+    if shape.groups > 1 && layout.row_bytes() >= LONG_ROW_BYTES && streamed >= LONG_STREAM_BYTES {
+        kind.promotion = Promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+    }
     let map = |base, layout: Layout| {
-        Map::stacked(codes(stage_bytes), base, [shape.groups, layout.rows.stack().1, layout.row_bytes()])
+        Map::stacked(kind, base, [shape.groups, layout.rows.stack().1, layout.row_bytes()])
             .encode(tile.columns / 2)
     };
     let (data, up) = (

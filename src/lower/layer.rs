@@ -65,6 +65,8 @@ impl<H: Host> Lowering<H> {
             // A gather clamps its sources, so with one token any will do.
             let sources = sort.map_or(layer.topk_ids, |sort| sort.tokens);
             first.gather = Some(Gather { sources, rows: tokens, is_b: false });
+            // With fewer rows, most of the first experts have none.
+            first.starts_early = sort.is_some() && rows >= experts && weights[0].up.is_null();
             if shape.x != first.shape.a {
                 // Each token is quantized once, before the gather.
                 self.quantize_a(&mut first, recipe, sort, &mut first_input)?;

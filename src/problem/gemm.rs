@@ -45,6 +45,8 @@ pub struct Gemm {
     pub offsets: Address,
     /// In their place, each row's group, if the plan reads ids.
     pub ids: Option<Ids>,
+    /// Whether a kernel may prefetch the first of B, which is in one tensor, while the last job still runs.
+    pub starts_early: bool,
     /// Weights that a GEMM on the same groups will read next, which a kernel may prefetch.
     pub next: Option<(Operand, Layout)>,
     /// An A that has been decoded to BF16 keeps its global scales.
@@ -72,6 +74,7 @@ impl Gemm {
             shape,
             offsets,
             ids: None,
+            starts_early: false,
             next: None,
             a,
             b,

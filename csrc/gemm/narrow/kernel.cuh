@@ -58,7 +58,7 @@ class Kernel {
       : gemm_(gemm), maps_(maps), shared_(shared) {}
 
   __device__ __forceinline__ void run() {
-    if (warp_index() < Shape::kWarps) init_barriers();
+    warp_index() < Shape::kWarps ? init_barriers() : prefetch_first();
     if (Shape::kRows == Tiny::kRows && is_dense() && warp_index() < Shape::kTeamWarps) prefetch_weights();
     pdl_wait();
     if (warp_index() == Shape::kWarps) return produce();
@@ -116,18 +116,29 @@ class Kernel {
                    Stage::weight_bytes(min(gemm_.k - first, kPrefetchedK)));
   }
 
-  // Memory would stand idle while this kernel ends and the next GEMM starts. So each of the last thread
-  // blocks sends a part of that GEMM's first weights to L2.
+  // Memory would stand idle during the sort before this kernel. This guesses that the first experts have
+  // rows.
+  __device__ __forceinline__ void prefetch_first() const {
+    if (blockIdx.x >= gemm_.first.parts) return;
+    const int group = blockIdx.x / gemm_.first.expert_parts;
+    if (group < gemm_.groups.count) prefetch_part(gemm_.first, group, blockIdx.x);
+  }
+
+  // So it would while this kernel ends and the next GEMM starts.
   __device__ __forceinline__ void prefetch_next(const OwnRowTiles& row_tiles) const {
-    const PkNextWeights& next = gemm_.next;
-    const uint32_t own = gridDim.x - 1 - blockIdx.x;
-    if (own >= next.parts) return;
-    const Tile tile = row_tiles.find(own / next.expert_parts);
-    if (tile.rows == 0 || lane_index() >= 2) return;
-    const PkExpertBytes& tensor = next.tensors[lane_index()];
-    const int64_t first = int64_t(own % next.expert_parts) * tensor.part_bytes;
+    const uint32_t part = gridDim.x - 1 - blockIdx.x;
+    if (part >= gemm_.next.parts) return;
+    const Tile tile = row_tiles.find(part / gemm_.next.expert_parts);
+    if (tile.rows > 0) prefetch_part(gemm_.next, tile.group, part);
+  }
+
+  static __device__ __forceinline__ void prefetch_part(const PkWeightParts& weights, int group,
+                                                       uint32_t part) {
+    if (lane_index() >= 2) return;
+    const PkExpertBytes& tensor = weights.tensors[lane_index()];
+    const int64_t first = int64_t(part % weights.expert_parts) * tensor.part_bytes;
     if (first >= tensor.bytes) return;
-    prefetch_bytes(static_cast<const char*>(tensor.data) + tile.group * tensor.bytes + first,
+    prefetch_bytes(static_cast<const char*>(tensor.data) + group * tensor.bytes + first,
                    min(tensor.bytes - first, int64_t{tensor.part_bytes}));
   }
 

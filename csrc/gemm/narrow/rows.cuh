@@ -13,9 +13,15 @@ class RowLoader {
 
  public:
   __device__ RowLoader(const PkGemm& gemm, const Tile& tile) : gemm_(gemm), rows_(tile.rows) {
+    // One token is the source of every row, and the first stage need not wait to read that.
+    if (gemm.gather.sources && gemm.gather.rows == 1) {
 #pragma unroll
-    for (int i = 0; i < kPasses; ++i)
-      sources_[i] = source_row(gemm.gather, tile.row + min(row(i), rows_ - 1));
+      for (int i = 0; i < kPasses; ++i) sources_[i] = 0;
+    } else {
+#pragma unroll
+      for (int i = 0; i < kPasses; ++i)
+        sources_[i] = source_row(gemm.gather, tile.row + min(row(i), rows_ - 1));
+    }
 #pragma unroll
     for (int i = 0; i < kScalePasses; ++i) {
       const int row = min(i * kWarpSize + lane_index(), rows_ - 1);

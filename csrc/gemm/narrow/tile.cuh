@@ -54,7 +54,6 @@ using Tall = Shape<96, 128, 8, 2>;
 // For NVFP4 on Hopper. Each thread block has a table to decode by, so they are fewer and larger.
 namespace tabled {
 using Tiny = Shape<16, 64, 4, 2, true>;
-using Flat = Shape<16, 128, 8, 1, true>;
 using Small = Shape<32, 128, 8, 2>;
 using Broad = Shape<64, 256, 16, 1>;
 }  // namespace tabled
