@@ -51,6 +51,8 @@ def graph_us(call: Call) -> float:
     for _ in range(3):
         call()
     both, alone = by_turns_us([_flushed_graph(call).replay, _flushes().replay], 9)
+    if both <= alone:
+        raise ValueError("A short call cannot be timed while other work runs on the GPU.")
     return (both - alone) / _GRAPH_CALLS
 
 
