@@ -32,6 +32,7 @@ __device__ __forceinline__ T uniform_words(const T& value) {
   return copy;
 }
 
+// This is a shuffle, so it hangs unless the whole warp calls it.
 __device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 __device__ __forceinline__ int warp_inclusive_sum(int value) {

@@ -1,7 +1,7 @@
 // Quantizes a few rows straight into the form that their GEMM reads, which saves the launch that would decode
 // them. More thread blocks may sort the routing meanwhile.
 #include "common/launch.cuh"
-#include "moe/sort.cuh"
+#include "moe/sort_few.cuh"
 #include "quantize/mxfp8_blocks.cuh"
 #include "quantize/nvfp4_recipe.cuh"
 
@@ -84,7 +84,7 @@ __global__ __launch_bounds__(kThreads) void round_rows(const __grid_constant__ P
   pdl_wait();
   // The sort takes longest, so it starts first.
   const int block = blockIdx.x - runs;
-  if (block < 0) return place_run<true>(sort, {int(blockIdx.x), runs, kSortThreads}, nullptr);
+  if (block < 0) return few::place_run(sort, {int(blockIdx.x), runs, kSortThreads});
   const int threads = 1 << job.log2_threads_per_row;
   const int row = block * (kThreads >> job.log2_threads_per_row) + (threadIdx.x >> job.log2_threads_per_row);
   Rounding::round(job, {min(row, job.rows - 1), int(threadIdx.x) & (threads - 1), threads,

@@ -46,6 +46,7 @@ RANGE: Column = "by cell", lambda cells: extremes(cells, "speedup", ".2f")
 RATE: Column = "our rate", lambda cells: f"{extremes(cells, 'rate', '.0f')} {cells[0]['unit']}"
 TIME: Column = "ours, µs", lambda cells: extremes(cells, "ours_us", ".0f")
 MODELS = {"qwen3": "Qwen3", "dsv3_ep8": "DeepSeek", "glm45_air": "GLM"}
+TOKENS = 1, 16, 128, 512
 OTHER_MODELS = "gpt_oss", "mixtral", "granite", "many_small"
 
 STEPS = {
@@ -62,6 +63,7 @@ ROLLOUTS = {"decode_layer": 'rollout layer, `"nvfp4"`', "decode_gemm": "rollout 
 PEERS = {
     "decode_gemm_humming": "rollout GEMM, NVFP4 weights",
     "mxfp8_gemm_deepgemm": "training GEMM, MXFP8",
+    "layer_bf16_sonic": 'training step, `"bf16"`, Qwen3 alone',
 }
 KERNELS = {
     "nvfp4_gemm": "the NVFP4 GEMM op",
@@ -118,6 +120,20 @@ def table(cells: Cells, rows: dict[str, str], *columns: Column, names_rows: bool
     return markdown(["ours", *(heading for heading, _ in columns), *["`--row`"] * names_rows], lines)
 
 
+def cards_table(h100: Cells, h200: Cells) -> str:
+    def us(cells: Cells, model: str, tokens: int) -> float:
+        key = "decode_layer_a16", model, tokens
+        return next(cell["ours_us"] for cell in cells if (cell["row"], cell["model"], cell["tokens"]) == key)
+
+    return markdown(
+        ["µs, H100 / H200", *(f"T = {count}" for count in TOKENS)],
+        [
+            [name, *(f"{us(h100, model, count):.1f} / {us(h200, model, count):.1f}" for count in TOKENS)]
+            for model, name in MODELS.items()
+        ],
+    )
+
+
 def prime_rl_table(runs: dict[tuple[str, bool, str], Any]) -> str:
     def text(what: str, compiled: bool, recipe: str) -> str:
         if not (own := runs.get((what, compiled, recipe))):
@@ -154,12 +170,17 @@ def vllm_table(engines: dict[str, Any]) -> str:
 
 
 def tables() -> dict[str, str]:
-    names = "main", "other_models", "prime_rl", "vllm"
-    main, other, prime_rl, vllm = (json.loads((FOLDER / f"{name}.json").read_bytes()) for name in names)
+    names = "main", "other_models", "prime_rl", "vllm", "sonic", "h200"
+    main, other, prime_rl, vllm, sonic, h200 = (
+        json.loads((FOLDER / f"{name}.json").read_bytes()) for name in names
+    )
     cells = main["cells"]
     peak = where("model", "qwen3", "Qwen3's peak", lambda cells: f"{cells[0]['peak_bytes'] / 2**30:.1f} GiB")
-    rollouts = {f"decode_layer_{name}": f'rollout layer, `"{name}"`' for name in ("bf16", "mxfp8")} | ROLLOUTS
-    by_tokens = [where("tokens", count, f"T = {count}") for count in (1, 16, 128, 512)]
+    four_bits = {"decode_layer_a16": 'rollout layer, `"nvfp4_a16"`'} | ROLLOUTS
+    rollouts = {
+        f"decode_layer_{name}": f'rollout layer, `"{name}"`' for name in ("bf16", "mxfp8")
+    } | four_bits
+    by_tokens = [where("tokens", count, f"T = {count}") for count in TOKENS]
     by_model = [where("model", model, f"`{model}`") for model in OTHER_MODELS]
     return {
         "machine": markdown(list(main["machine"]), [list(main["machine"].values())]),
@@ -168,7 +189,9 @@ def tables() -> dict[str, str]:
             cells, TRAINING, MEAN, *(where("model", *model, with_time) for model in MODELS.items()), peak
         ),
         "rollouts": table(cells, rollouts, MEAN, *by_tokens),
-        "peers": table(cells, PEERS, AGAINST, MEAN, RANGE),
+        "h200": table(h200["cells"], four_bits, MEAN, *by_tokens, names_rows=False),
+        "cards": cards_table(cells, h200["cells"]),
+        "peers": table(cells + sonic["cells"], PEERS, AGAINST, MEAN, RANGE),
         "other_models": table(other["cells"], STEPS | ROLLOUTS, *by_model),
         "kernels": table(cells, KERNELS, AGAINST, MEAN, RATE),
         "dense": table(cells, DENSE, AGAINST, MEAN, TIME),
