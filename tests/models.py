@@ -1,7 +1,12 @@
 """Tiny random models of transformers."""
 
+import json
+import re
+
 import torch
 import transformers
+from checkpoints import mxfp4, write
+from safetensors.torch import load_file
 
 COMMON = {
     "vocab_size": 96,
@@ -61,3 +66,45 @@ def tiny(kind, device="cpu", implementation="eager", **changes):
 
 def experts_of(model):
     return model.model.layers[0].mlp.experts
+
+
+def save_as_deepseek_v4(folder, span=3, **settings):
+    """Under DeepSeek's own names, with random MXFP4 experts, and dense layers in block FP8."""
+    torch.manual_seed(0)
+    shape = dict.fromkeys(
+        ("hidden_size", "intermediate_size", "moe_intermediate_size", "q_lora_rank", "o_lora_rank"), 128
+    )
+    layers = {"layer_types": ["sliding_attention"], "mlp_layer_types": ["moe"], "topk_method": "noaux_tc"}
+    others = {"num_key_value_heads": 1, "o_groups": 1, "swiglu_limit": 0.5}
+    config = transformers.AutoConfig.for_model("deepseek_v4", **COMMON | SHARED | shape | layers | others)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    renames = {
+        r"^model\.": "",
+        "embed_tokens": "embed",
+        r"hc_head\.hc": "hc_head",
+        r"attn\.norm": "attn.kv_norm",
+    }
+    tensors = {}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        for pattern, replacement in renames.items():
+            name = re.sub(pattern, replacement, name)
+        if ".experts." in name:
+            codes, scales = mxfp4(*tensor.shape, span=span)
+            tensor = codes.flatten(1).view(torch.int8)
+        elif re.search(r"(attn|shared_experts)\.w", name):
+            scales = torch.randint(120, 124, [size // 128 for size in tensor.shape], dtype=torch.uint8)
+            tensor = (64 * tensor).to(torch.float8_e4m3fn)
+        if tensor.itemsize == 1:
+            tensors[name.replace(".weight", ".scale")] = scales.view(torch.float8_e8m0fnu)
+        tensors[name] = tensor
+    write(folder, tensors)
+    stored = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "scale_fmt": "ue8m0",
+        "weight_block_size": [128, 128],
+    }
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"quantization_config": stored, "expert_dtype": "fp4"} | settings
+    (folder / "config.json").write_text(json.dumps(config))
+    return tensors

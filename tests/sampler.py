@@ -6,7 +6,7 @@ os.environ.update(
     VLLM_TARGET_DEVICE="cpu", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo"
 )
 
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 from safetensors.torch import load_file
@@ -20,13 +20,21 @@ from vllm.distributed import (
 )
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import utils, vocab_parallel_embedding
+from vllm.model_executor.layers.quantization import fp8
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 from vllm.model_executor.models import registry
 
+
+def block_fp8_linear(layer, x, bias=None):
+    scales = layer.weight_scale_inv.float().repeat_interleave(128, 0).repeat_interleave(128, 1)
+    return linear(x, (layer.weight.float() * scales).to(x.dtype), bias)
+
+
 # That wheel has no dense GEMM for the CPU. And a new process for each architecture would take 20 s.
 for module in (utils, vocab_parallel_embedding):
     module.dispatch_cpu_unquantized_gemm = lambda layer, *_, **__: setattr(layer, "cpu_linear", linear)
+fp8.init_fp8_linear_kernel = lambda *_, **__: Mock(apply_weights=block_fp8_linear)
 registry._run_in_subprocess = lambda function: function()
 
 

@@ -9,12 +9,13 @@ import pytest
 import torch
 from checkpoints import write
 from layers import each_recipe
+from reference import decode_nvfp4
 from safetensors.torch import load_file
 from support import assert_same_bits, relative_error, run_python
 
 transformers = pytest.importorskip("transformers")
 
-from models import MODELS, experts_of, tiny  # noqa: E402
+from models import MODELS, experts_of, save_as_deepseek_v4, tiny  # noqa: E402
 
 from prime_kernels import QuantizedExperts  # noqa: E402
 from prime_kernels.transformers import _quantizer, freeze_experts, load_model, quantize_model  # noqa: E402
@@ -137,6 +138,28 @@ def test_dense_layers_in_fp8(tmp_path, name, shape):
     rows = scales.repeat_interleave(128, 0)[:192] if name == "scale" else scales
     assert not any(info.values()) and torch.equal(
         model.get_parameter(stem + "weight").float(), codes.float() * rows
+    )
+
+
+def test_deepseek_v4_loads_with_every_value(tmp_path):
+    if "deepseek_v4" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers has no DeepSeek-V4")
+    tensors = save_as_deepseek_v4(tmp_path, 18)
+    model, info = loaded(tmp_path, output_loading_info=True)
+    assert not any(info.values())
+
+    def stored(name):
+        return tensors[f"layers.0.ffn.{name}.weight"], tensors[f"layers.0.ffn.{name}.scale"].float()
+
+    def expert(name):
+        (codes, scales), ones = stored(f"experts.2.{name}"), torch.full((128, 8), 0x38, dtype=torch.uint8)
+        return decode_nvfp4(codes.view(torch.uint8), ones) * scales.repeat_interleave(32, 1)
+
+    experts, (codes, scale) = experts_of(model), stored("shared_experts.w2")
+    assert torch.equal(experts.gate_up_proj.dequantize()[2].float(), torch.cat([expert("w1"), expert("w3")]))
+    assert torch.equal(experts.down_proj.dequantize()[2].float(), expert("w2"))
+    assert torch.equal(
+        model.model.layers[0].mlp.shared_experts.down_proj.weight.float(), codes.float() * scale
     )
 
 

@@ -19,7 +19,7 @@ if importlib.util.find_spec("vllm") is None:
 
 from sampler import Sampler  # isort: skip
 import vllm
-from models import experts_of, tiny
+from models import experts_of, save_as_deepseek_v4, tiny
 
 from prime_kernels import quantize_experts
 from prime_kernels._activations import checked_tag
@@ -42,13 +42,13 @@ def saved(folder, kind="qwen3_moe", recipe="nvfp4", options=None, **changes):
     return trainer
 
 
-def tokens(count=33):
-    return torch.randn(count, 64, generator=torch.Generator().manual_seed(1)).bfloat16()
+def tokens(count=33, width=64):
+    return torch.randn(count, width, generator=torch.Generator().manual_seed(1)).bfloat16()
 
 
 def assert_has_the_trainers_bits(sampler, trainer):
     """On the routing that vLLM chose. Its block adds any shared expert."""
-    x, block = tokens(), trainer.model.layers[0].mlp
+    x, block = tokens(width=trainer.config.hidden_size), trainer.model.layers[0].mlp
     got, ids, weights = sampler(x)
     want = block.experts(x, ids, weights)
     assert want.any()
@@ -289,6 +289,28 @@ def test_an_mxfp4_checkpoint_is_served_as_it_is(tmp_path, kind, recipe):
     sampler.reload(tmp_path)
     assert_has_the_trainers_bits(sampler, load_model(tmp_path, recipe))
     assert {name: own.data_ptr() for name, own in sampler.experts.named_parameters()} == addresses
+
+
+def test_deepseek_v4_is_served_as_it_is(tmp_path, monkeypatch):
+    def route(_, logits, bias, count, *options):
+        weights, ids = logits.softmax(-1).topk(count)
+        return weights, ids.int()
+
+    # Only the wheel for CPUs has these, for its attention and its router.
+    for name, op in (("convert_weight_packed", torch.clone), ("biased_topk_cpu", route)):
+        monkeypatch.setattr(torch.ops._C, name, op, raising=False)
+    save_as_deepseek_v4(tmp_path)
+    sampler, count = count_weight_quantizations(lambda: Sampler(tmp_path, "prime_nvfp4_a16"))
+    assert (
+        count == 0 and type(sampler.block.shared_experts.down_proj.quant_method).__name__ == "Fp8LinearMethod"
+    )
+    assert_has_the_trainers_bits(sampler, load_model(tmp_path))
+    save_as_deepseek_v4(tmp_path, 18)
+    sampler.reload(tmp_path)
+    assert_has_the_trainers_bits(sampler, load_model(tmp_path))
+    save_as_deepseek_v4(tmp_path, expert_dtype="fp8")
+    with pytest.raises(ValueError, match="experts must be in MXFP4, but is in fp8"):
+        Sampler(tmp_path, "prime_nvfp4_a16")
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])

@@ -9,6 +9,8 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 )
 from vllm.model_executor.layers.quantization.modelopt import ModelOptNvFp4Config
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
+from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
+from vllm.models.deepseek_v4.quant_config import DeepseekV4FP8Config
 
 from .._checkpoint import CONVENTIONS, format_of
 from ._config import PrimeConfig
@@ -81,10 +83,26 @@ class GptOssExperts(_OurExperts, GptOssMxfp4Config):  # type: ignore[misc]
         return Mxfp4MoEMethod(layer, prefix, recipe, options, "weight")
 
 
+class DeepseekV4Experts(_OurExperts, DeepseekV4FP8Config):  # type: ignore[misc]
+    """Its files say FP8, which only the dense layers are."""
+
+    def packed_method(
+        self, layer: Any, prefix: str, recipe: str, options: dict[str, Any]
+    ) -> PackedMoEMethod | None:
+        if self.expert_dtype != "fp4" or self.moe_quant_algo:
+            raise ValueError(
+                f"{prefix} must be in MXFP4, but is in {self.moe_quant_algo or self.expert_dtype}"
+            )
+        if is_layer_skipped(prefix, self.ignored_layers, self.packed_modules_mapping):
+            return None
+        return Mxfp4MoEMethod(layer, prefix, recipe, options, "weight")
+
+
 _CONFIGS: dict[Any, Any] = {
     "nvfp4-pack-quantized": CompressedTensorsExperts,
     "NVFP4": ModelOptExperts,
     "W4A16_NVFP4": ModelOptExperts,
     _MXFP4: CompressedTensorsExperts,
     "gpt_oss_mxfp4": GptOssExperts,
+    "deepseek_v4_fp8": DeepseekV4Experts,
 }
