@@ -386,7 +386,7 @@ typedef struct {
 // [2, G, rows_per_group / 2, columns]. With a `tile_counter`, which is scratch memory, clusters claim their
 // tiles.
 //
-// Two are for the narrow kernels alone. `ids` give the group of each of at most 32 rows, in place of `ends`.
+// Three are for narrow kernels alone. `ids` give the group of each of at most 32 rows, in place of `ends`.
 // A row whose id names no expert is not written. `first` and `next` are only hints: B, to
 // prefetch before the PDL wait, and the weights of the next GEMM, which has the same groups.
 typedef struct {

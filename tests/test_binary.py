@@ -37,7 +37,8 @@ EXPECTED = {
         r"sm90.*Pointwise": (4, ["UTMASTG", "MUFU.EX2"]),
         r"sm90.*5StoreE": (11, ["UTMASTG"]),
         r"narrow_gemm.*Hopper": (21, ["MMA.", "UTMALDG"]),
-        # NVFP4's tiles of 16 rows take mma.sync.
+        # NVFP4's tile of 16 by 64 takes only mma.sync.
+        r"narrow_gemm.*Nvfp4.*ShapeILi16E.*Li4ELi2E": (1, ["HMMA.16816.F32.BF16"]),
         r"narrow_gemm(?!.*Nvfp4.*ShapeILi16E.*Li4ELi2E).*(?<!3Fp8E)(Bf16|Byte|Nvfp4)Decoder.*Hopper": (
             20,
             ["HGMMA"],

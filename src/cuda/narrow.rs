@@ -255,6 +255,7 @@ mod tests {
             |format, forced, k| plan(forced, shape(format, 128, 128, 2048, k), true, false).unwrap().blocks;
         assert_eq!([768, 4096].map(|k| blocks(Format::Bf16, "16x64", k)), [660, 4096]);
         assert_eq!(["16x64", "deep"].map(|tile| blocks(Format::Nvfp4, tile, 4096)), [264, 4096]);
+        assert_eq!(blocks(Format::Nvfp4, "deep", 768), 4096);
     }
 
     #[test]

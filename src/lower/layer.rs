@@ -2,7 +2,7 @@
 
 use half::bf16;
 
-use super::{Host, Lowering};
+use super::{Host, Lowering, Scratch};
 use crate::error::Result;
 use crate::format::{Format, nvfp4};
 use crate::problem::{
@@ -40,22 +40,7 @@ impl<H: Host> Lowering<H> {
         let [mut routing, mut first_input, mut second_input, mut routed] = [(); 4].map(|()| self.scratch());
         let ids =
             self.skips_sort(&shape)?.then_some(Ids { address: layer.topk_ids, wide: shape.sort.wide_ids });
-        let sort = ids
-            .is_none()
-            .then(|| {
-                // One allocation costs the host less than four.
-                let length = rows.max(experts).next_multiple_of(ALIGNMENT);
-                let start = routing.take::<i32>(4 * length)?;
-                let [offsets, tokens, positions, slots] =
-                    [0, 1, 2, 3].map(|index| Address(start.0 + index * length * size_of::<i32>()));
-                Result::Ok(Sort {
-                    offsets,
-                    tokens,
-                    positions,
-                    ..Sort::new(shape.sort, layer.topk_ids, slots)
-                })
-            })
-            .transpose()?;
+        let sort = if ids.is_some() { None } else { Some(sort_in(&mut routing, layer)?) };
         let (offsets, positions) = sort.map(|sort| (sort.offsets, sort.positions)).unwrap_or_default();
 
         // SAFETY: the caller vouches for the layer's tensors, and its shape gives every other tensor its size.
@@ -132,4 +117,14 @@ impl<H: Host> Lowering<H> {
         let first = backend.plan(&Gemm { epilogue: Some(shape.epilogue), ..first }, false)?.fusion;
         Ok(first.reads_ids && first.has_epilogue && backend.plan(&second, false)?.fusion.reads_ids)
     }
+}
+
+/// The layer's sort. Its outputs share one allocation, which costs the host less than four.
+fn sort_in<H: Host>(scratch: &mut Scratch<H>, layer: &Layer) -> Result<Sort> {
+    let shape = layer.shape.sort;
+    let length = shape.rows.max(shape.experts).next_multiple_of(ALIGNMENT);
+    let start = scratch.take::<i32>(4 * length)?;
+    let [offsets, tokens, positions, slots] =
+        [0, 1, 2, 3].map(|index| Address(start.0 + index * length * size_of::<i32>()));
+    Ok(Sort { offsets, tokens, positions, ..Sort::new(shape, layer.topk_ids, slots) })
 }
