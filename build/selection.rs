@@ -61,6 +61,8 @@ impl Selection {
             selection.add_units(kernel, &built.archs, &includes.unwrap_or_default());
             selection.kernels.insert(name.clone(), built);
         }
+        // CUTLASS's sources take minutes each. Started last, one would leave the other cores idle.
+        selection.units.sort_by_key(|unit| !unit.source.starts_with("csrc/gemm/sm100"));
         Ok(selection)
     }
 

@@ -50,7 +50,10 @@ enum {
   // On Hopper, a narrow GEMM's BF16 rows move in boxes of this many.
   PK_NARROW_BOX_ROWS = 8,
 
+  // The rows of CUTLASS's tiles. Only a forward product has the first two.
   PK_SM100_NARROW_ROWS = 64,
+  PK_SM100_MIDDLE_ROWS = 128,
+  PK_SM100_WIDE_ROWS = 256,
   // Scratch memory: for each group's arguments, then for CUTLASS's tensor maps.
   PK_SM100_ARGUMENT_BYTES = 160 * PK_MAX_GROUPS,
   PK_SM100_BYTES_PER_MULTIPROCESSOR = 1024,
@@ -469,7 +472,7 @@ int pk_narrow_gemm_sm90(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPl
 int pk_narrow_gemm_sm90_mxfp8(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan, void* stream);
 
 typedef struct {
-  bool narrow;
+  int32_t tile_rows;
   int32_t multiprocessors;
   void* scratch;
 } PkSm100Plan;

@@ -23,11 +23,13 @@ PORTABLE = {
     r"narrow_gemm.*Portable": (9, ["HMMA.16816.F32.BF16", "LDGSTS"]),
 }
 CONVERTING = {r"nvfp4.*quantize_(activations|weights)": (18, ["F2FP.SATFINITE.E2M1.F32"])}
-BLOCK_SCALED = {
-    CUTLASS + r"1E.*WidthE0": (1, ["UTCOMMA.4X", "UTMALDG", "UTMASTG"]),
-    CUTLASS + r"1E.*WidthE1": (1, ["UTCOMMA.2CTA.4X", "UTMALDG", "UTMASTG"]),
-    CUTLASS + r"2E.*WidthE0": (1, ["UTCQMMA ", "UTCCP", "UTMALDG", "UTMASTG"]),
-    CUTLASS + r"2E.*WidthE1": (1, ["UTCQMMA.2CTA", "UTCCP", "UTMALDG", "UTMASTG"]),
+TILES = {
+    CUTLASS + "0ELi64E": (1, ["UTCHMMA ", "UTMALDG", "UTMASTG"]),
+    CUTLASS + "0ELi(128|256)E": (4, ["UTCHMMA.2CTA", "UTMALDG", "UTMASTG"]),
+    CUTLASS + "1ELi64E": (1, ["UTCOMMA.4X", "UTMALDG", "UTMASTG"]),
+    CUTLASS + "1ELi(128|256)E": (2, ["UTCOMMA.2CTA.4X", "UTMALDG", "UTMASTG"]),
+    CUTLASS + "2ELi64E": (1, ["UTCQMMA ", "UTCCP", "UTMALDG", "UTMASTG"]),
+    CUTLASS + "2ELi(128|256)E": (2, ["UTCQMMA.2CTA", "UTCCP", "UTMALDG", "UTMASTG"]),
 }
 EXPECTED = {
     "8.0": PORTABLE,
@@ -47,8 +49,8 @@ EXPECTED = {
         r"narrow_gemm.*\d+Fp8E": (3, ["QGMMA", "UTMALDG"]),
         r"sm90.*grouped_gemm": (14, ["GMMA", "UTMALDG"]),
     },
-    "10.0f": PORTABLE | CONVERTING | BLOCK_SCALED | {CUTLASS + "0E": (3, ["UTCHMMA.2CTA", "UTMALDG"])},
-    "11.0a": PORTABLE | CONVERTING | BLOCK_SCALED,
+    "10.0f": PORTABLE | CONVERTING | TILES,
+    "11.0a": PORTABLE | CONVERTING | TILES,
     "12.0f": PORTABLE
     | CONVERTING
     | {

@@ -57,8 +57,9 @@ impl Launcher {
                 }
                 launch!(pk_narrow_gemm_sm90(&parameters, &maps, plan, stream))
             }
-            GemmKernel::Cutlass { narrow } => {
-                let plan = PkSm100Plan { narrow, multiprocessors: grid, scratch: scratch.pointer() };
+            GemmKernel::Cutlass { tile_rows } => {
+                let tile_rows = tile_rows as i32;
+                let plan = PkSm100Plan { tile_rows, multiprocessors: grid, scratch: scratch.pointer() };
                 match shape.b {
                     _ if emulated => {
                         launch!(pk_gemm_sm100_emulated(&with_injected_fault(parameters)?, plan, stream))

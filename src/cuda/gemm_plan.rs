@@ -16,7 +16,7 @@ pub enum GemmKernel {
     Portable,
     Hopper,
     Narrow { plan: NarrowPlan, on_hopper: bool },
-    Cutlass { narrow: bool },
+    Cutlass { tile_rows: u32 },
     BlockScaledMma,
 }
 
@@ -46,15 +46,14 @@ pub struct Fusion {
 impl GemmKernel {
     pub fn choose(shape: &GemmShape, path: GpuPath, multiprocessors: usize, may_split: bool) -> Result<Self> {
         let is_packed = shape.a.is_block_scaled();
-        let few_rows = matches!(shape.product, Product::Forward { .. })
-            && shape.rows <= shape.groups * PK_SM100_NARROW_ROWS as usize;
         let wide = match path {
             GpuPath::Sm90 => Self::Hopper,
             // Blackwell's own kernels write no partials.
             _ if may_split && split_rows(shape).is_some() => Self::Portable,
-            GpuPath::Sm100 if shape.b == Format::Bf16 => Self::Cutlass { narrow: false },
-            GpuPath::Sm100 | GpuPath::Sm110 if is_packed && scales_suit_cutlass(shape) => {
-                Self::Cutlass { narrow: few_rows }
+            GpuPath::Sm100 | GpuPath::Sm110
+                if shape.b == Format::Bf16 || (is_packed && scales_suit_cutlass(shape)) =>
+            {
+                Self::Cutlass { tile_rows: cutlass_tile_rows(shape) }
             }
             GpuPath::Sm120 if is_packed => Self::BlockScaledMma,
             _ => Self::Portable,
@@ -186,6 +185,15 @@ pub fn dequantizes_in_registers(shape: &GemmShape) -> bool {
     shape.b == Format::Nvfp4 && shape.rows <= MOST_ROWS * shape.groups
 }
 
+/// The smallest tile that holds a group of the mean size.
+fn cutlass_tile_rows(shape: &GemmShape) -> u32 {
+    let is_forward = matches!(shape.product, Product::Forward { .. });
+    [PK_SM100_NARROW_ROWS, PK_SM100_MIDDLE_ROWS]
+        .into_iter()
+        .find(|&rows| is_forward && shape.rows <= shape.groups * rows as usize)
+        .unwrap_or(PK_SM100_WIDE_ROWS)
+}
+
 /// CUTLASS counts the scales of one matrix in 32 bits.
 fn scales_suit_cutlass(shape: &GemmShape) -> bool {
     let bytes = |layout: Layout| layout.block_scale_bytes() / layout.rows.stack().0;
@@ -246,14 +254,18 @@ mod tests {
             [GpuPath::Sm100, GpuPath::Sm110, GpuPath::Sm120]
                 .map(|path| GemmKernel::choose(&shape, path, 132, false).unwrap())
         };
-        let (narrow, wide) = (Cutlass { narrow: true }, Cutlass { narrow: false });
-        assert_eq!(kernels(forward(128, 1 << 17, 2048)), [wide, Portable, Portable]);
+        let [narrow, middle, wide] = [64, 128, 256].map(|tile_rows| Cutlass { tile_rows });
+        assert_eq!(kernels(forward(128, 1 << 17, 2048)), [wide, wide, Portable]);
+        let gradient = GemmShape { product: Product::InputGradient { k: 64 }, ..forward(128, 8, 2048) };
+        assert_eq!(kernels(gradient)[..2], [wide, wide]);
         let plan = NarrowPlan { tile: TINY, splits: 1, split_k: 64, blocks: 256 };
         let smallest = GemmKernel::Narrow { plan, on_hopper: false };
-        assert_eq!(kernels(forward(128, 8, 2048)), [wide, smallest, smallest]);
+        assert_eq!(kernels(forward(128, 8, 2048)), [narrow, narrow, smallest]);
         for (format, exact) in [(Format::Nvfp4, false), (Format::Mxfp8, false), (Format::Mxfp8, true)] {
             let with_rows = |rows| GemmShape { a: format, b: format, exact, ..forward(128, rows, 2048) };
             assert_eq!(kernels(with_rows(8)), [narrow, narrow, BlockScaledMma]);
+            assert_eq!(kernels(with_rows(128 * 65)), [middle, middle, BlockScaledMma]);
+            assert_eq!(kernels(with_rows(128 * 129)), [wide, wide, BlockScaledMma]);
             assert_eq!(kernels(with_rows(1 << 17)), [wide, wide, BlockScaledMma]);
             assert_eq!(kernels(with_rows(1 << 30)), [Portable, Portable, BlockScaledMma]);
             assert!([wide, BlockScaledMma].iter().all(|kernel| !kernel.decodes_a(&with_rows(8))));

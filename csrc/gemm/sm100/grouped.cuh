@@ -1,6 +1,9 @@
 // CUTLASS's grouped GEMM for sm_100, sm_103 and sm_110: compiled, not run.
 #pragma once
 
+#include "gemm/sm100/tensor_maps.cuh"
+
+// This includes CuTe, so it comes after.
 #include "gemm/sm100/arguments.cuh"
 
 // CUTLASS captures `this` in a way that C++20 deprecates.
@@ -22,26 +25,24 @@ namespace prime_kernels::gemm::sm100 {
 namespace fusion = cutlass::epilogue::fusion;
 using cute::Int;
 
-// A wide tile takes two multiprocessors, each with half of its columns.
-enum class Width { kNarrow, kWide };
-
 template <class Result, class Factor, class Other>
 using Times = fusion::Sm90EVT<
     fusion::Sm90Compute<cutlass::multiplies, Result, float, cutlass::FloatRoundStyle::round_to_nearest>,
     Factor, Other>;
 
-template <PkFormat kFormat, Width kWidth, Major kCutlassAMajor, Major kCutlassBMajor>
+template <PkFormat kFormat, int kRows, Major kCutlassAMajor, Major kCutlassBMajor>
 struct Config {
-  static constexpr bool kWide = kWidth == Width::kWide;
+  // Such a tile takes two multiprocessors, each with half of its columns.
+  static constexpr bool kPaired = kRows > PK_SM100_NARROW_ROWS;
   static constexpr int kBits = cute::sizeof_bits_v<Code<kFormat>>;
-  using Rows = Int<kWide ? 256 : PK_SM100_NARROW_ROWS>;
+  using Rows = Int<kRows>;
   using TileK = Int<1024 / kBits>;
-  using MmaTile = cute::Shape<Int<kWide ? 256 : 128>, Rows, TileK>;
+  using MmaTile = cute::Shape<Int<kPaired ? 256 : 128>, Rows, TileK>;
   using BlockTile = cute::Shape<cute::_128, Rows, TileK>;
-  using Cluster = cute::Shape<Int<kWide ? 2 : 1>, cute::_1, cute::_1>;
+  using Cluster = cute::Shape<Int<kPaired ? 2 : 1>, cute::_1, cute::_1>;
 
-  template <class Narrow, class Wide>
-  using ByWidth = std::conditional_t<kWide, Wide, Narrow>;
+  template <class Single, class Paired>
+  using ByCluster = std::conditional_t<kPaired, Paired, Single>;
   template <class Bf16, class Nvfp4, class Mxfp8>
   using ByFormat = std::tuple_element_t<kFormat, std::tuple<Bf16, Nvfp4, Mxfp8>>;
 
@@ -49,12 +50,12 @@ struct Config {
                              cutlass::arch::OpClassBlockScaledTensorOp>;
   using Element = ByFormat<cutlass::bfloat16_t, cutlass::nv_float4_t<cutlass::float_e2m1_t>,
                            cutlass::mx_float8_t<cutlass::float_e4m3_t>>;
-  using Schedule = ByFormat<ByWidth<cutlass::gemm::KernelPtrArrayTmaWarpSpecialized1SmSm100,
-                                    cutlass::gemm::KernelPtrArrayTmaWarpSpecialized2SmSm100>,
-                            ByWidth<cutlass::gemm::KernelPtrArrayTmaWarpSpecialized1SmNvf4Sm100,
-                                    cutlass::gemm::KernelPtrArrayTmaWarpSpecialized2SmNvf4Sm100>,
-                            ByWidth<cutlass::gemm::KernelPtrArrayTmaWarpSpecialized1SmMxf8f6f4Sm100,
-                                    cutlass::gemm::KernelPtrArrayTmaWarpSpecialized2SmMxf8f6f4Sm100>>;
+  using Schedule = ByFormat<ByCluster<cutlass::gemm::KernelPtrArrayTmaWarpSpecialized1SmSm100,
+                                      cutlass::gemm::KernelPtrArrayTmaWarpSpecialized2SmSm100>,
+                            ByCluster<cutlass::gemm::KernelPtrArrayTmaWarpSpecialized1SmNvf4Sm100,
+                                      cutlass::gemm::KernelPtrArrayTmaWarpSpecialized2SmNvf4Sm100>,
+                            ByCluster<cutlass::gemm::KernelPtrArrayTmaWarpSpecialized1SmMxf8f6f4Sm100,
+                                      cutlass::gemm::KernelPtrArrayTmaWarpSpecialized2SmMxf8f6f4Sm100>>;
 
   // A group starts at any row, so the scales have an alignment of one. A stride of `false` gives every column
   // the expert's one scale.
@@ -68,13 +69,17 @@ struct Config {
                                           cutlass::FloatRoundStyle::round_to_nearest>,
                       fusion::Sm90AccFetch>;
 
+  // Left to itself, CUTLASS stores these tiles 128 by 128, which costs the mainloop a stage.
+  using EpilogueTile =
+      std::conditional_t<kFormat != PK_BF16 && kRows == PK_SM100_WIDE_ROWS,
+                         cute::Shape<cute::_128, cute::_64>, cutlass::epilogue::collective::EpilogueTileAuto>;
   using RowMajor = cutlass::layout::RowMajor;
   using ColumnMajor = cutlass::layout::ColumnMajor;
   using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
-      cutlass::arch::Sm100, Operators, MmaTile, Cluster, cutlass::epilogue::collective::EpilogueTileAuto,
-      float, float, void, ColumnMajor*, kChunkValues, cutlass::bfloat16_t, ColumnMajor*, kChunkValues,
-      ByWidth<cutlass::epilogue::PtrArrayTmaWarpSpecialized1Sm,
-              cutlass::epilogue::PtrArrayTmaWarpSpecialized2Sm>,
+      cutlass::arch::Sm100, Operators, MmaTile, Cluster, EpilogueTile, float, float, void, ColumnMajor*,
+      kChunkValues, cutlass::bfloat16_t, ColumnMajor*, kChunkValues,
+      ByCluster<cutlass::epilogue::PtrArrayTmaWarpSpecialized1Sm,
+                cutlass::epilogue::PtrArrayTmaWarpSpecialized2Sm>,
       ByFormat<Rounded, Scaled, Rounded>>::CollectiveOp;
   using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
       cutlass::arch::Sm100, Operators, Element,
@@ -88,14 +93,14 @@ struct Config {
 };
 
 // Gives the kernel a short name, in our namespace, for profilers and the tests.
-template <PkFormat kFormat, Width kWidth, Major kCutlassAMajor, Major kCutlassBMajor>
-struct GroupedGemm : Config<kFormat, kWidth, kCutlassAMajor, kCutlassBMajor>::Universal {};
+template <PkFormat kFormat, int kRows, Major kCutlassAMajor, Major kCutlassBMajor>
+struct GroupedGemm : Config<kFormat, kRows, kCutlassAMajor, kCutlassBMajor>::Universal {};
 
 // `arguments` is on the device: this only takes the addresses of its arrays.
-template <Width kWidth, PkFormat kFormat, PkProduct kProduct>
+template <int kRows, PkFormat kFormat, PkProduct kProduct>
 cudaError_t multiply(const PkGemm& gemm, const PkSm100Plan& plan, Arguments<kFormat, kProduct>* arguments,
                      void* stream) {
-  using Kernel = GroupedGemm<kFormat, kWidth, kBMajor<kProduct>, kAMajor<kProduct>>;
+  using Kernel = GroupedGemm<kFormat, kRows, kBMajor<kProduct>, kAMajor<kProduct>>;
   typename Kernel::Arguments all{};
   all.mode = cutlass::gemm::GemmUniversalMode::kGrouped;
   all.problem_shape = {gemm.groups.count, arguments->shapes, nullptr};
@@ -130,7 +135,10 @@ cudaError_t multiply(const PkGemm& gemm, const PkSm100Plan& plan, Arguments<kFor
       Kernel::initialize_workspace(all, workspace, queue) != cutlass::Status::kSuccess) {
     return cudaErrorInvalidConfiguration;
   }
+  encode_status = CUDA_SUCCESS;
   const auto parameters = Kernel::to_underlying_arguments(all, workspace);
+  // The runtime gives the driver's errors the same numbers.
+  if (encode_status != CUDA_SUCCESS) return static_cast<cudaError_t>(encode_status);
   const LaunchShape shape{Kernel::get_grid_shape(parameters), Kernel::MaxThreadsPerBlock,
                           cute::size(typename Kernel::ClusterShape{})};
   return launch<cutlass::device_kernel<Kernel>, Kernel::SharedStorageSize>(shape, stream, parameters);
@@ -140,10 +148,13 @@ template <PkFormat kFormat, PkProduct... kProducts>
 cudaError_t launch_product(const PkGemm& gemm, const PkSm100Plan& plan, void* stream) {
   return dispatch<kProducts...>(gemm.product, [&]<PkProduct kProduct>() {
     return with_arguments<kFormat, kProduct>(gemm, plan, stream, [&](auto* arguments) {
-      if constexpr (kFormat != PK_BF16) {
-        if (plan.narrow) return multiply<Width::kNarrow>(gemm, plan, arguments, stream);
+      const auto with_tile = [&]<int kRows>() { return multiply<kRows>(gemm, plan, arguments, stream); };
+      if constexpr (kProduct == PK_FORWARD) {
+        return dispatch<PK_SM100_NARROW_ROWS, PK_SM100_MIDDLE_ROWS, PK_SM100_WIDE_ROWS>(plan.tile_rows,
+                                                                                        with_tile);
+      } else {
+        return dispatch<PK_SM100_WIDE_ROWS>(plan.tile_rows, with_tile);
       }
-      return multiply<Width::kWide>(gemm, plan, arguments, stream);
     });
   });
 }

@@ -1,0 +1,28 @@
+// Takes over CUTLASS's calls to the driver for its tensor maps. This must come before CuTe's copy traits.
+#pragma once
+
+#include <cutlass/cutlass.h>
+
+// This one needs the above.
+#include <cutlass/cuda_host_adapter.hpp>
+
+namespace prime_kernels::gemm::sm100 {
+
+// Of the last encode that failed. CUTLASS has no way to return it, and would abort the process.
+inline thread_local CUresult encode_status = CUDA_SUCCESS;
+
+inline CUresult after_encode(CUresult status, CUtensorMap* map) {
+  if (status != CUDA_SUCCESS) encode_status = status;
+  // This bit makes copies fault on small tensors, as in src/cuda/tensor_map.rs. The kernel points each map at
+  // one group after another, and any may be small.
+  map->opaque[1] &= ~(uint64_t{1} << 21);
+  return CUDA_SUCCESS;
+}
+
+}  // namespace prime_kernels::gemm::sm100
+
+#undef CUTLASS_CUDA_DRIVER_WRAPPER_CALL
+#define CUTLASS_CUDA_DRIVER_WRAPPER_CALL(encode)                                                  \
+  [](CUtensorMap* map, auto... others) {                                                          \
+    return prime_kernels::gemm::sm100::after_encode(cutlass::call_##encode(map, others...), map); \
+  }
