@@ -1,0 +1,103 @@
+"""Times LoRA on the packed experts of a random Qwen3-30B-A3B: one layer's experts, then the whole model.
+
+python lora_speed.py    # the model starts in BF16, so that takes an 80 GB card
+"""
+
+import argparse
+import gc
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+
+from prime_kernels._bench.shapes import MODELS, Model, route
+from prime_kernels._bench.timing import device_us
+from prime_kernels._registry import default_device
+from prime_kernels.transformers import add_lora, freeze_experts
+
+QWEN3 = next(model for model in MODELS if model.name == "qwen3")
+DEVICE = default_device()
+
+
+def random_model(shape: Model, layers: int, implementation: str, vocabulary: int = 64) -> Any:
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=vocabulary,
+        hidden_size=shape.hidden,
+        moe_intermediate_size=shape.intermediate,
+        num_experts=shape.experts,
+        num_experts_per_tok=shape.top_k,
+        num_hidden_layers=layers,
+        head_dim=128,
+    )
+    with DEVICE:
+        return transformers.AutoModelForCausalLM.from_config(
+            config, dtype=torch.bfloat16, experts_implementation=implementation
+        )
+
+
+def lora_config() -> LoraConfig:
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    return LoraConfig(r=16, target_modules=[], target_parameters=targets)
+
+
+def with_packed_lora(model: Any) -> Any:
+    freeze_experts(model, "nvfp4_a16")
+    return add_lora(model, lora_config())
+
+
+def measure(step: Callable[[], object]) -> dict[str, float]:
+    gc.collect()
+    if DEVICE.type == "cpu":
+        return {"ms": device_us(step, DEVICE) / 1e3}
+    torch.cuda.reset_peak_memory_stats()
+    return {"ms": device_us(step, DEVICE) / 1e3, "peak_bytes": torch.cuda.max_memory_allocated()}
+
+
+def time_experts(shape: Model, implementation: str, adapt: Callable[[Any], object]) -> dict[str, float]:
+    """The forward and backward passes."""
+    adapt(model := random_model(shape, 1, implementation))
+    experts, ids = model.model.layers[0].mlp.experts, route(shape).to(DEVICE)
+    x, gradient = torch.randn(2, shape.tokens, shape.hidden, device=DEVICE, dtype=torch.bfloat16)
+    weights = torch.rand(ids.shape, device=DEVICE, dtype=torch.bfloat16)
+    trained = [own for own in experts.parameters() if own.requires_grad]
+    leaves = x.requires_grad_(), weights.requires_grad_(), *trained
+    held = sum(own.nbytes for own in (*experts.state_dict().values(), *trained))
+    timing = measure(lambda: torch.autograd.grad(experts(x, ids, weights), leaves, gradient))
+    return timing | {"weight_and_gradient_bytes": held}
+
+
+def time_model(shape: Model, layers: int, vocabulary: int) -> dict[str, float]:
+    """Whole steps, with gradient checkpointing and AdamW."""
+    model = with_packed_lora(random_model(shape, layers, "eager", vocabulary)).train()
+    model.gradient_checkpointing_enable()
+    optimizer = torch.optim.AdamW(own for own in model.parameters() if own.requires_grad)
+    ids, losses = torch.randint(vocabulary, (1, shape.tokens), device=DEVICE), []
+
+    def step() -> None:
+        (loss := model(ids, labels=ids, use_cache=False).loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.detach())
+
+    timing = measure(step)
+    assert losses[-1] < losses[0]
+    return timing | {"tokens_per_second": shape.tokens / timing["ms"] * 1e3}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--toy", action="store_true", help="take small sizes, to try the script")
+    toy = parser.parse_args().toy
+    shape = replace(QWEN3, experts=8, hidden=128, intermediate=64, tokens=32) if toy else QWEN3
+    report = {
+        "device": torch.cuda.get_device_name() if DEVICE.type == "cuda" else "cpu",
+        "our_bf16_step": time_experts(shape, "prime_bf16", lambda model: model),
+        "our_lora": time_experts(shape, "eager", with_packed_lora),
+        "pefts_lora": time_experts(shape, "grouped_mm", lambda model: get_peft_model(model, lora_config())),
+        "model": time_model(shape, 2, 64) if toy else time_model(replace(shape, tokens=2048), 48, 151936),
+    }
+    print(json.dumps(report))
