@@ -28,8 +28,10 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "bf16": {"recipe": "bf16"},
     "mxfp8": {"recipe": "mxfp8"},
     "nvfp4_a16": {"recipe": "nvfp4_a16"},
+    "nvfp4_a16, search": {"recipe": "nvfp4_a16", "scale_search": True},
     "nvfp4": {"recipe": "nvfp4"},
     "nvfp4, 4over6": {"recipe": "nvfp4", "four_over_six": True},
+    "nvfp4, search": {"recipe": "nvfp4", "scale_search": True},
 }
 
 
@@ -58,16 +60,17 @@ def report(arguments: argparse.Namespace, device: str) -> Iterator[str]:
         raise ValueError("the text must have at least two tokens, and the prompt at least one")
 
     yield f"back end {prime_kernels.backend(device)}, {ids.numel()} tokens"
-    header = f"{'experts':<15}{'perplexity':>11}{'KL, nats':>10}{'+-':>8}{'MiB':>9}"
+    header = f"{'experts':<18}{'perplexity':>11}{'KL, nats':>10}{'+-':>8}{'MiB':>9}"
     yield f"{header}{'mismatch: BF16':>16}{'same':>8}  after {arguments.prompt!r}"
     reference: Tensor | None = None
     for name, options in tqdm(VARIANTS.items(), unit="recipe", leave=False):
         model: Any = AutoModelForCausalLM.from_pretrained(
             arguments.model, dtype=torch.bfloat16, experts_implementation="eager"
         )
-        model.to(device)
+        # The scale search runs only on the CPU.
         if options:
             freeze_experts(model, **options)
+        model.to(device)
         predicted = model(ids).logits[0].float().log_softmax(-1)
         reference = predicted if reference is None else reference
         perplexity = torch.nn.functional.nll_loss(predicted[:-1], ids[0, 1:]).exp()
@@ -80,7 +83,7 @@ def report(arguments: argparse.Namespace, device: str) -> Iterator[str]:
         sampled = model(ids).logits[0].float().log_softmax(-1)
         unequal, equal = (divergence_of(sampled, trainer).mean() for trainer in (reference, predicted))
         figures += f"{expert_bytes(model) / 2**20:>9.4g}{unequal:>16.4f}{equal:>8.4f}"
-        yield f"{name:<15}{figures}  {sample!r}"
+        yield f"{name:<18}{figures}  {sample!r}"
         del model
 
 

@@ -50,6 +50,24 @@ def decode_nvfp4(codes, scales, global_scales=None):
     return values * steps.repeat_interleave(16, -1)
 
 
+def search_nvfp4(weight):
+    """Packed codes, row-major scale bytes and global scales of a finite `weight [E, N, K]`."""
+    blocks = weight.float().unflatten(-1, (-1, 16))
+    largest = blocks.abs().amax(-1, keepdim=True)
+    encode = torch.tensor([2688.0]) / largest.amax((1, 2), keepdim=True).clamp(min=1e-8)
+    scaled, plain = blocks * encode, (encode * (largest * (1 / 6))).clamp(max=448).to(torch.float8_e4m3fn)
+    steps = torch.tensor([0, -1, 1, 3, 4, 5, 6]).view(-1, 1, 1, 1, 1)
+    candidates = (plain.view(torch.uint8) + steps).clamp(1, 126).byte()
+    scales = candidates.view(torch.float8_e4m3fn).float()
+    magnitudes, middles = scaled.abs() * (1 / scales), (E2M1[:7] + E2M1[1:8]) / 2
+    below, above = (torch.bucketize(magnitudes, middles, right=right) for right in (False, True))
+    codes = below.where(below % 2 == 0, above)
+    best = sum((E2M1[codes] * scales - scaled.abs()).square().split(1, -1)).argmin(0, keepdim=True)
+    codes = ((codes.take_along_dim(best, 0)[0] + 8 * scaled.signbit()) * (largest > 0)).flatten(2).byte()
+    chosen = candidates.take_along_dim(best, 0)[0] * (largest > 0)
+    return codes[..., ::2] | codes[..., 1::2] << 4, chosen[..., 0], 1 / encode.flatten()
+
+
 def grouped_product(matrix, weight, offsets):
     """`matrix [M, K]` times `weight [E, K, N]` in FP64."""
     out = matrix.new_zeros(len(matrix), weight.shape[2], dtype=torch.float64)

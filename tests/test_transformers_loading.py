@@ -255,6 +255,18 @@ def test_the_quantize_command(tmp_path):
     assert "must be a new or empty folder" in run_python(*command, status=1).stderr
 
 
+@pytest.mark.parametrize(
+    ("trained", "given", "searches"),
+    [(None, {}, True), (None, {"scale_search": False}, False), ({"arithmetic": "flashinfer"}, {}, False)],
+)
+def test_quantizing_searches_unless_it_is_told_how_to_quantize(tmp_path, trained, given, searches):
+    (model := tiny("mixtral")).config.prime_options = trained
+    model.save_pretrained(tmp_path / "source")
+    assert ("scale search" in quantize_model(tmp_path / "source", tmp_path / "out", **given)) == searches
+    freeze_experts(model, "nvfp4_a16", scale_search=searches)
+    assert_same_bits(logits(loaded(tmp_path / "out")), logits(model))
+
+
 def test_quantizing_keeps_its_codes_in_files(tmp_path, monkeypatch):
     def check_and_save(tensors, *args, **kwargs):
         mapped = [line.split()[0] for line in Path("/proc/self/maps").read_text().splitlines() if out in line]

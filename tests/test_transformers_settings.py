@@ -11,6 +11,7 @@ transformers = pytest.importorskip("transformers")
 
 from models import COMMON, experts_of, tiny  # noqa: E402
 
+from prime_kernels import FourOverSix  # noqa: E402
 from prime_kernels.transformers import freeze_experts, load_model  # noqa: E402
 
 OPTIONS = {"four_over_six": True}
@@ -55,6 +56,25 @@ def test_an_option_that_freezing_names_replaces_the_models():
     model.config.prime_options = OPTIONS
     freeze_experts(model, "nvfp4", four_over_six=False)
     assert_same_bits(logits(model), want)
+
+
+@pytest.mark.parametrize("options", [{"four_over_six": FourOverSix(256, "mse")}, {"scale_search": True}])
+def test_a_quantizers_settings_survive_the_config_file(tmp_path, options):
+    trainer, frozen = tiny("mixtral", implementation="prime_nvfp4"), tiny("mixtral")
+    trainer.config.prime_options = OPTIONS
+    other = logits(trainer)
+    trainer.config.prime_options = options
+    trainer.save_pretrained(tmp_path / "trained")
+    freeze_experts(frozen, "nvfp4", **options)
+    frozen.save_pretrained(tmp_path / "frozen")
+    eager = {"attn_implementation": "eager"}
+    models = [
+        frozen,
+        type(trainer).from_pretrained(tmp_path / "trained", experts_implementation="prime_nvfp4", **eager),
+        *(load_model(tmp_path / name, "nvfp4", **eager) for name in ("trained", "frozen")),
+    ]
+    assert_same_bits(map(logits, models), [want := logits(trainer)] * 4)
+    assert not torch.equal(want, other)
 
 
 def test_options_reach_the_experts_of_a_text_config(tmp_path):

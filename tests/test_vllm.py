@@ -85,6 +85,12 @@ def test_the_block_is_that_of_transformers(tmp_path, kind, changes):
     assert sorted(errors)[-3] < 0.02
 
 
+def test_a_quantizers_settings_are_the_trainers(tmp_path):
+    options = {"four_over_six": {"bound": 256, "error": "mse"}, "scale_search": True}
+    trainer = saved(tmp_path, options=options)
+    assert_has_the_trainers_bits(Sampler(tmp_path, "prime_nvfp4"), trainer)
+
+
 def test_options_given_to_vllm_take_the_place_of_the_models(tmp_path):
     trainer = saved(tmp_path, options=OPTIONS)
     trainer.config.prime_options = {"arithmetic": "flashinfer-exact"}

@@ -5,6 +5,7 @@ from pathlib import Path
 from . import _native, dense, flash_moe, fp8, moe_experts, mxfp8_moe, nvfp4_moe, optim
 from ._activations import ClampedSwiGLU, SoftCappedSwiGLU
 from ._checkpoint import load_experts, save_experts
+from ._formats.options import FourOverSix
 from ._frozen import QuantizedExperts, quantize_experts
 from ._layer import grouped_experts, moe
 from ._recipe import RECIPES
@@ -29,6 +30,7 @@ __all__ = [
     "KERNELS",
     "RECIPES",
     "ClampedSwiGLU",
+    "FourOverSix",
     "QuantizedExperts",
     "QuantizedRows",
     "SoftCappedSwiGLU",

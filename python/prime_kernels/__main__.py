@@ -10,7 +10,7 @@ import torch
 from . import _bench, _native
 from ._bench.shapes import MODELS, OTHER_MODELS, ROUTINGS
 from ._diagnosis import describe_machine, self_test
-from ._formats.nvfp4 import ARITHMETICS
+from ._formats.options import ARITHMETICS
 from ._registry import KERNELS, default_device, is_available, is_built, status, unavailable_reason
 
 
@@ -37,7 +37,7 @@ def benchmark(arguments: argparse.Namespace) -> int:
 
 
 def quantize(arguments: argparse.Namespace) -> int:
-    names = "four_over_six", "arithmetic", "max_shard_size"
+    names = "four_over_six", "arithmetic", "scale_search", "max_shard_size"
     options = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     try:
         from .transformers import quantize_model
@@ -56,10 +56,12 @@ def main() -> int:
     command = commands.add_parser("quantize", help="write a model of transformers with its experts in NVFP4")
     command.add_argument("model", metavar="MODEL", help="a name on the model hub, or a folder")
     command.add_argument("out", metavar="OUT", help="a new or empty folder")
-    command.add_argument("--four-over-six", action="store_true", default=None)
-    command.add_argument(
-        "--arithmetic", choices=ARITHMETICS, help="with neither, the model's prime_options apply"
+    options = command.add_argument_group(
+        "quantizer", "With none of these, the model's prime_options apply, or else --scale-search."
     )
+    options.add_argument("--scale-search", action=argparse.BooleanOptionalAction)
+    options.add_argument("--four-over-six", action="store_true", default=None)
+    options.add_argument("--arithmetic", choices=ARITHMETICS)
     command.add_argument("--max-shard-size", default="5GB", metavar="SIZE", help="default: %(default)s")
     bench = commands.add_parser("bench", help="measure our speed beside torch's")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to FILE")

@@ -19,7 +19,7 @@ def cached(cache: WeightCache | None, recipe: Recipe, device: torch.device, *wei
     if not isinstance(cache, dict):
         raise TypeError(f"weight_cache must be a dict or None, but got {type(cache).__name__}")
     # Plain values, which the compiler can guard on.
-    purpose = [tuple(weight.shape) for weight in weights], str(device), *recipe.weight_options()
+    purpose = [tuple(weight.shape) for weight in weights], str(device), recipe.weight_options()
     if "purpose" not in cache:
         _fill(cache, purpose, recipe, weights)
     elif cache["purpose"] != purpose:
@@ -61,7 +61,6 @@ def _missing_forms(recipe: Recipe, weight: Weight) -> _Forms:
     return filled.rows if weight.rows is None else None, filled.columns if weight.columns is None else None
 
 
-def _describe(shapes: list[tuple[int, ...]], device: str, *options: object) -> str:
-    names = "recipe", "four_over_six", "arithmetic", "backward", "exact"
-    settings = ", ".join(f"{name}={value!r}" for name, value in zip(names, options, strict=True))
+def _describe(shapes: list[tuple[int, ...]], device: str, options: dict[str, object]) -> str:
+    settings = ", ".join(f"{name}={value!r}" for name, value in options.items())
     return f"weights of {' and '.join(str(list(shape)) for shape in shapes)} on {device} with {settings}"

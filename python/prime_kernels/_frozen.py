@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ._checks import check_beside, check_dtype, check_flag, check_is_tensor, checked_weight, wrong_shape
 from ._formats import FORMATS, GradientFormat, Operand, as_integers, dequantize_weight
+from ._formats.options import FourOverSix
 from ._gemm import Weight
 from ._recipe import Recipe, checked_recipe
 
@@ -208,8 +209,9 @@ def quantize_experts(
     weight: Tensor,
     recipe: str,
     *,
-    four_over_six: bool = False,
+    four_over_six: bool | FourOverSix = False,
     arithmetic: str = "flashinfer",
+    scale_search: bool = False,
     forward_only: bool = False,
 ) -> QuantizedExperts:
     """Quantizes `weight [E, N, K]`, to stand in for `gate_up` or `down` in `moe` under the same recipe.
@@ -217,7 +219,7 @@ def quantize_experts(
     `forward_only` halves MXFP8's memory, as in `mxfp8_moe.quantize_weights`.
     """
     weight = checked_weight("weight", weight, _AXES).detach()
-    format = checked_recipe(recipe, four_over_six, arithmetic).forward.b
+    format = checked_recipe(recipe, four_over_six, arithmetic, scale_search=scale_search).forward.b
     check_flag("forward_only", forward_only)
     return QuantizedExperts(format.freeze(weight, forward_only))
 

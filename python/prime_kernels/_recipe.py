@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ._checks import check_choice, check_flag
 from ._formats import ActivationFormat, Bf16, Format, GradientFormat, Mxfp8, Nvfp4
-from ._formats.nvfp4 import ARITHMETICS, check_options
+from ._formats.options import ALL_OPTIONS, DEFAULT_OPTIONS, FourOverSix, Options, checked_quantizer
 
 # The formats of the activations and of the weights, then the backward mode, unless `backward` chooses it.
 _RECIPES: dict[str, tuple[type[ActivationFormat], type[Format], str | None]] = {
@@ -48,40 +48,44 @@ class Recipe:
     # Whether the gradient GEMMs start from the forward's quantized operands, and not from the originals.
     saves_quantized: bool
 
-    def rows_options(self) -> tuple[str, bool, str, bool]:
+    def rows_options(self) -> tuple[str, bool, str, int, str, bool]:
         """The last arguments of an op that quantizes the activations itself."""
         rows = self.forward.a
-        return rows.name, rows.four_over_six, rows.arithmetic, rows.exact
+        return rows.name, *rows.options.of_rows(), rows.exact
 
-    def weight_options(self) -> tuple[str, bool, str, str, bool]:
-        """All that decides the quantized forms of a weight, in the order of `checked_recipe`."""
+    def weight_options(self) -> dict[str, object]:
+        """All that decides the quantized forms of a weight."""
         weights = self.forward.b
-        return self.name, weights.four_over_six, weights.arithmetic, self.backward, weights.exact
+        options = dict(zip(Options._fields, weights.options, strict=True))
+        return {"recipe": self.name, **options, "backward": self.backward, "exact": weights.exact}
 
 
-def _make(name: str, four_over_six: bool, arithmetic: str, backward: str, exact: bool) -> Recipe:
+def _make(name: str, backward: str, exact: bool, options: Options) -> Recipe:
     activations, weights, own_backward = _RECIPES[name]
     backward = own_backward or backward
     gradients, saves_quantized = _BACKWARDS[backward]
-    options = four_over_six, arithmetic, exact
-    gradient = Gradient(gradients(*options), gradients(*options))
-    forward = Forward(activations(*options), weights(*options))
-    return Recipe(name, backward, forward, gradient, gradient, saves_quantized)
+    gradient = Gradient(gradients(exact=exact), gradients(exact=exact))
+    formats = (own(options if own is Nvfp4 else DEFAULT_OPTIONS, exact) for own in (activations, weights))
+    return Recipe(name, backward, Forward(*formats), gradient, gradient, saves_quantized)  # type: ignore[arg-type]
 
 
-# Making one for each call would add a tenth to its host time.
-_ALL = {key: _make(*key) for key in product(RECIPES, (False, True), ARITHMETICS, _BACKWARDS, (False, True))}
+# Making one for each call would add a tenth to its host time. Two levels keep the compiler's guards few.
+_ALL = {
+    key: {tuple(options): _make(*key, options) for options in ALL_OPTIONS}
+    for key in product(RECIPES, _BACKWARDS, (False, True))
+}
 
 
 def checked_recipe(
     name: str,
-    four_over_six: bool = False,
+    four_over_six: bool | FourOverSix = False,
     arithmetic: str = "flashinfer",
     backward: str = "dequant_bf16",
     exact: bool = False,
+    scale_search: bool = False,
 ) -> Recipe:
     check_choice("recipe", name, RECIPES)
     check_choice("backward", backward, _BACKWARD_NAMES)
-    check_options(four_over_six, arithmetic)
+    options = checked_quantizer(four_over_six, arithmetic, scale_search)
     check_flag("exact", exact)
-    return _ALL[name, four_over_six, arithmetic, backward, exact]
+    return _ALL[name, backward, exact][tuple(options)]

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 use super::groups::Group;
 use super::packed::{Band, PackedMut};
-use crate::format::nvfp4::{Arithmetic, BLOCK, BLOCK_BYTES, Maximum, Quantizer, Recipe, Role};
+use crate::format::nvfp4::{Arithmetic, BLOCK, BLOCK_BYTES, Maximum, Quantizer, Recipe, Role, Scales};
 use crate::format::{e4m3, scale_layout};
 use crate::problem::Rows;
 
@@ -28,7 +28,7 @@ pub fn quantize(groups: &[Group], values: &[bf16], recipe: Recipe, out: PackedMu
 
 /// Each row's bound, or one for all, stands for its largest magnitude. See csrc/moe/bounded.cuh.
 pub fn quantize_bounded(groups: &[Group], values: &[bf16], bounds: &[bf16], out: PackedMut) {
-    let recipe = Recipe { arithmetic: Arithmetic::FlashInfer, four_over_six: false, inf_is_nan: true };
+    let recipe = Recipe { arithmetic: Arithmetic::FlashInfer, scales: Scales::Plain, inf_is_nan: true };
     let quantizer = |&bound: &bf16| Quantizer::new(recipe, Role::Activations, Maximum::of(&[bound]));
     let quantizers: Vec<_> = bounds.iter().cycle().take(out.layout.rows.total()).map(quantizer).collect();
     fill(groups, values, &quantizers, out, |quantizer, block| {

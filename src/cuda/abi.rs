@@ -2,8 +2,9 @@
 
 pub use generated::*;
 
+use crate::error::{Error, Result};
 use crate::format::float::Float;
-use crate::format::nvfp4::{Arithmetic, Recipe};
+use crate::format::nvfp4::{Arithmetic, Recipe, Scales};
 use crate::format::{Format, mxfp8};
 use crate::problem::{
     ALIGNMENT, Address, Gather, Gemm, Ids, Layout, MAX_GROUPS, Mxfp8Rows, Operand, Product, Rows, Typed,
@@ -40,23 +41,33 @@ macro_rules! launch {
 pub(super) use launch;
 
 #[cfg(pk_error_string)]
-pub fn check(launcher: &'static str, status: i32) -> crate::error::Result<()> {
+pub fn check(launcher: &'static str, status: i32) -> Result<()> {
     if status == 0 {
         return Ok(());
     }
     // SAFETY: the runtime returns a static C string for any status.
     let cause = unsafe { std::ffi::CStr::from_ptr(pk_error_string(status)) };
-    Err(crate::error::Error::system(launcher, format!("CUDA error {status}, {}", cause.to_string_lossy())))
+    Err(Error::system(launcher, format!("CUDA error {status}, {}", cause.to_string_lossy())))
 }
 
-impl From<Recipe> for PkRecipe {
-    fn from(Recipe { arithmetic, four_over_six, inf_is_nan }: Recipe) -> Self {
+impl TryFrom<Recipe> for PkRecipe {
+    type Error = Error;
+
+    fn try_from(Recipe { arithmetic, scales, inf_is_nan }: Recipe) -> Result<Self> {
+        let cpu_only =
+            |what| Err(Error::Unavailable(format!("{what} has no GPU kernel: quantize on the CPU.")));
+        let four_over_six = match scales {
+            Scales::Plain => false,
+            Scales::FOUR_OVER_SIX => true,
+            Scales::FourOverSix { .. } => return cpu_only("FourOverSix with bound=256 or error='mse'"),
+            Scales::Search => return cpu_only("scale_search"),
+        };
         let arithmetic = match arithmetic {
             Arithmetic::FlashInfer => PK_FLASHINFER,
             Arithmetic::FlashInferExact => PK_FLASHINFER_EXACT,
             Arithmetic::Prime => PK_PRIME,
         };
-        Self { arithmetic, four_over_six, inf_is_nan }
+        Ok(Self { arithmetic, four_over_six, inf_is_nan })
     }
 }
 

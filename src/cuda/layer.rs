@@ -31,7 +31,7 @@ impl Launcher {
             bf16: job.bf16.pointer(),
             out: job.out.into(),
             format: format(job.layout.format),
-            recipe: job.recipe.into(),
+            recipe: job.recipe.try_into()?,
             rows: job.layout.rows.total() as i32,
             width: job.layout.width as i32,
             log2_threads_per_row: plan::log2_rounding_threads(job.layout, self.multiprocessors),

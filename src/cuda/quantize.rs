@@ -14,7 +14,7 @@ impl Launcher {
         recipe: nvfp4::Recipe,
         scratch: Address,
     ) -> Result<()> {
-        let (recipe, width, stream) = (PkRecipe::from(recipe), values.layout.width, self.stream);
+        let (recipe, width, stream) = (PkRecipe::try_from(recipe)?, values.layout.width, self.stream);
         if let Rows::Grouped { groups, rows } = values.layout.rows {
             let plan::ActivationsPlan { log2_threads_per_row, runs } =
                 plan::quantize_activations(groups, rows, width, self.multiprocessors);

@@ -14,6 +14,16 @@ pub fn encode(value: f32) -> u8 {
     (if value.is_nan() { 7 } else { index | value.to_bits() >> 31 << 3 }) as u8
 }
 
+/// `decode(encode(magnitude))`, in a form that vectorizes.
+#[inline]
+pub fn nearest_magnitude(magnitude: f32) -> f32 {
+    let magnitude = if magnitude < 6. { magnitude } else { 6. };
+    // The last bit of this sum is half of the magnitude's power of two, and at least 0.5.
+    let power = f32::from_bits(magnitude.to_bits() & f32::INFINITY.to_bits());
+    let round = (if power > 1. { power } else { 1. }) * (1 << 22) as f32;
+    magnitude + round - round
+}
+
 /// The value of the low nibble.
 #[inline]
 pub fn decode(code: u8) -> f32 {
@@ -35,6 +45,16 @@ mod tests {
             let midpoint = (decode(code) + decode(code + 1)) / 2.;
             assert_eq!(encode(midpoint), code + code % 2);
             assert_eq!((encode(midpoint.next_down()), encode(midpoint.next_up())), (code, code + 1));
+        }
+    }
+
+    #[test]
+    fn the_nearest_magnitude_is_that_of_the_code() {
+        let near = (0..64u8)
+            .map(|eighths| f32::from(eighths) / 8.)
+            .flat_map(|at| [at, at.next_up(), at.next_down().abs()]);
+        for magnitude in near.chain([f32::INFINITY, f32::NAN]) {
+            assert_eq!(nearest_magnitude(magnitude), decode(encode(magnitude)));
         }
     }
 

@@ -23,7 +23,6 @@ pub static CODEC: Codec = Codec {
     },
 };
 
-const RANGE: f32 = 6. * 448.;
 const SIXTH: f32 = 1. / 6.;
 
 /// Whose bytes a quantizer reproduces.
@@ -50,18 +49,55 @@ impl FromStr for Arithmetic {
     }
 }
 
+/// How a block's scale is chosen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scales {
+    Plain,
+    /// `bound` is the plain scale of the block that holds the largest value.
+    FourOverSix {
+        bound: u16,
+        squares: bool,
+    },
+    /// For weights. It has one arithmetic of its own.
+    Search,
+}
+
+impl Scales {
+    pub const FOUR_OVER_SIX: Self = Self::FourOverSix { bound: 448, squares: false };
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Recipe {
     pub arithmetic: Arithmetic,
-    pub four_over_six: bool,
+    pub scales: Scales,
     /// Whether Inf gives a NaN global scale, as NaN does. `FlashInferExact` would otherwise saturate it.
     pub inf_is_nan: bool,
 }
 
 impl Recipe {
-    /// For a GEMM's activations, in which an Inf must make the row's result non-finite.
-    pub fn for_gemm(four_over_six: bool, arithmetic: &str) -> Result<Self, Error> {
-        Ok(Self { arithmetic: arithmetic.parse()?, four_over_six, inf_is_nan: true })
+    /// From an op's arguments. It suits a GEMM's activations, in which an Inf must make the row's result non-finite.
+    pub fn new(four_over_six: bool, arithmetic: &str, bound: i64, error: &str) -> Result<Self, Error> {
+        let (arithmetic, squares) =
+            (arithmetic.parse()?, choose("error", error, [("mae", false), ("mse", true)])?);
+        let scales = match bound {
+            448 | 256 => Scales::FourOverSix { bound: bound as u16, squares },
+            _ => return Err(Error::argument("bound", "be one of 448, 256", bound)),
+        };
+        if scales != Scales::FOUR_OVER_SIX && (!four_over_six || arithmetic == Arithmetic::Prime) {
+            let unless =
+                if four_over_six { "under arithmetic='prime'" } else { "unless four_over_six is True" };
+            let (wanted, got) = (format!("be 448 and 'mae' {unless}"), format!("{bound} and '{error}'"));
+            return Err(Error::argument("bound and error", wanted, got));
+        }
+        Ok(Self { arithmetic, scales: if four_over_six { scales } else { Scales::Plain }, inf_is_nan: true })
+    }
+
+    /// What a row's or an expert's largest value is scaled to.
+    fn range(self) -> f32 {
+        match self.scales {
+            Scales::FourOverSix { bound, .. } => 6. * f32::from(bound),
+            Scales::Plain | Scales::Search => 6. * 448.,
+        }
     }
 }
 
@@ -141,6 +177,24 @@ struct Choice {
     factor: f32,
 }
 
+/// The scale near `plain` with the least squared error, for values that the global scale has been taken out of.
+fn search(values: &[f32; BLOCK], plain: u8) -> Choice {
+    // Two steps up put the largest value near 5, in E2M1's widest gap.
+    const STEPS: [i8; 7] = [0, -1, 1, 3, 4, 5, 6];
+    let bytes = STEPS.map(|step| plain.saturating_add_signed(step).clamp(1, e4m3::NAN - 1));
+    // A lane for each candidate and one to spare, so that sums in order vectorize.
+    let scales: [f32; 8] = std::array::from_fn(|i| e4m3::decode(bytes[i % STEPS.len()]));
+    let (factors, mut errors) = (scales.map(f32::recip), [0.; 8]);
+    for magnitude in values.map(f32::abs) {
+        for (i, error) in errors.iter_mut().enumerate() {
+            let miss = e2m1::nearest_magnitude(magnitude * factors[i]) * scales[i] - magnitude;
+            *error += miss * miss;
+        }
+    }
+    let best = (1..STEPS.len()).fold(0, |best, i| if errors[i] < errors[best] { i } else { best });
+    Choice { scale: bytes[best], factor: factors[best] }
+}
+
 /// Quantizes the blocks of one row of activations, or of one expert's weights.
 pub struct Quantizer {
     recipe: Recipe,
@@ -155,30 +209,33 @@ pub struct Quantizer {
 impl Quantizer {
     pub fn new(recipe: Recipe, role: Role, maximum: Maximum) -> Self {
         use Arithmetic::{FlashInfer, FlashInferExact, Prime};
-        let fp = Fp32 { flushes: recipe.arithmetic != Prime };
+        let (range, searches) = (recipe.range(), recipe.scales == Scales::Search);
+        let fp = Fp32 { flushes: recipe.arithmetic != Prime && !searches };
         let largest = fp.read(maximum.largest());
         let (global, encode, decode) = match (recipe.arithmetic, role) {
-            (Prime, _) if !recipe.four_over_six => {
-                let global = largest / RANGE;
+            (Prime, _) if recipe.scales == Scales::Plain => {
+                let global = largest / range;
                 (global, rcp(6. * global), global)
             }
             (arithmetic, Role::Weights) => {
-                let encode = RANGE / largest.max(1e-8);
+                let encode = range / largest.max(1e-8);
                 let global = 1. / encode;
                 (global, encode, if arithmetic == FlashInferExact { global } else { rcp(encode) })
             }
-            (FlashInferExact, _) if recipe.four_over_six && largest == 0. => (0., 0., f32::INFINITY),
+            (FlashInferExact, _) if recipe.scales != Scales::Plain && largest == 0. => {
+                (0., 0., f32::INFINITY)
+            }
             (FlashInferExact, _) => {
-                let encode = if largest.is_infinite() { 1. } else { fp.div(RANGE, largest).min(f32::MAX) };
+                let encode = if largest.is_infinite() { 1. } else { fp.div(range, largest).min(f32::MAX) };
                 let global = fp.div(1., encode);
                 (global, encode, global)
             }
             (Prime, _) => {
-                let global = largest * (1. / RANGE);
+                let global = largest * (1. / range);
                 (global, rcp(global), global)
             }
             (FlashInfer, _) => {
-                let global = fp.mul(largest, 1. / RANGE);
+                let global = fp.mul(largest, 1. / range);
                 let encode = if global == 0. { 0. } else { rcp(global) };
                 (global, encode, rcp(encode))
             }
@@ -200,11 +257,15 @@ impl Quantizer {
         let maximum = Maximum::of(block);
         let all_nan = maximum.has_nan && block.iter().all(|value| value.is_nan());
         let largest = if all_nan && self.fp.flushes { f32::NAN } else { self.fp.read(maximum.largest()) };
-        let values = std::array::from_fn(|i| self.fp.read(block[i].widen()));
-        let choice = match self.recipe.four_over_six {
-            true if largest == 0. => return Default::default(),
-            true => self.choose_four_or_six(&values, largest),
-            false => self.choose_plain(largest),
+        let mut values = std::array::from_fn(|i| self.fp.read(block[i].widen()));
+        let choice = match self.recipe.scales {
+            Scales::Plain => self.choose_plain(largest),
+            _ if largest == 0. => return Default::default(),
+            Scales::FourOverSix { squares, .. } => self.choose_four_or_six(&values, largest, squares),
+            Scales::Search => {
+                values = values.map(|value| value * self.encode);
+                search(&values, e4m3::encode_magnitude(self.encode * (largest * SIXTH)))
+            }
         };
         (choice.scale, encode_block(&values, choice.factor))
     }
@@ -238,23 +299,24 @@ impl Quantizer {
         }
     }
 
-    fn choose_four_or_six(&self, values: &[f32; BLOCK], largest: f32) -> Choice {
+    fn choose_four_or_six(&self, values: &[f32; BLOCK], largest: f32, squares: bool) -> Choice {
         let fp = self.fp;
         let exact = self.recipe.arithmetic == Arithmetic::FlashInferExact;
         let unrounded = fp.mul(self.encode, if exact { fp.div(largest, 6.) } else { fp.mul(largest, SIXTH) });
         let (six, four) = (self.with_scale(unrounded), self.with_scale(fp.mul(unrounded, 1.5)));
-        if self.error(values, four) < self.error(values, six) { four } else { six }
+        if self.error(values, four, squares) < self.error(values, six, squares) { four } else { six }
     }
 
-    fn error(&self, values: &[f32; BLOCK], choice: Choice) -> f32 {
+    fn error(&self, values: &[f32; BLOCK], choice: Choice, squares: bool) -> f32 {
         let (fp, scale) = (self.fp, e4m3::decode(choice.scale));
         let misses = values.map(|value| {
             let scaled = e2m1::decode(e2m1::encode(value * choice.factor)) * scale;
             let restored = match self.role {
-                Role::Activations => fp.div(fp.mul(scaled, self.largest), RANGE),
+                Role::Activations => fp.div(fp.mul(scaled, self.largest), self.recipe.range()),
                 Role::Weights => fp.mul(scaled, self.decode),
             };
-            fp.read(restored - value).abs()
+            let miss = fp.read(restored - value);
+            if squares { fp.mul(miss, miss) } else { miss.abs() }
         });
         // One at a time, in order: near ties are common, and another order changes bytes.
         misses.iter().fold(0., |sum, miss| sum + miss)

@@ -28,11 +28,15 @@ pub fn _linear<'py>(
     rows_format: &str,
     four_over_six: bool,
     arithmetic: &str,
+    scale_bound: i64,
+    error: &str,
     exact: bool,
 ) -> PyResult<Vec<Object<'py>>> {
     let (activation, bounds) = (Activation::of_dense_layer(activation)?, Input::optional("bounds", bounds)?);
-    let (format, recipe) =
-        (Format::from_tag("rows_format", rows_format)?, Recipe::for_gemm(four_over_six, arithmetic)?);
+    let (format, recipe) = (
+        Format::from_tag("rows_format", rows_format)?,
+        Recipe::new(four_over_six, arithmetic, scale_bound, error)?,
+    );
     let operands =
         [OperandInput::tagged("x", x_format, x)?, OperandInput::tagged("weight", weight_format, weight)?];
     let mut linear = GemmCall::by_weights("_linear", operands, true, None, None, exact)?;
@@ -86,7 +90,8 @@ pub fn _linear<'py>(
 }
 
 #[pyfunction]
-#[pyo3(signature = (x, weight, residual=None, eps=1e-6, format="nvfp4", four_over_six=false, arithmetic="flashinfer"))]
+#[pyo3(signature = (x, weight, residual=None, eps=1e-6, format="nvfp4", four_over_six=false, arithmetic="flashinfer", bound=448, error="mae"))]
+#[allow(clippy::too_many_arguments)]
 pub fn rmsnorm_quantize<'py>(
     x: Object<'py>,
     weight: Object<'py>,
@@ -95,11 +100,13 @@ pub fn rmsnorm_quantize<'py>(
     format: &str,
     four_over_six: bool,
     arithmetic: &str,
+    bound: i64,
+    error: &str,
 ) -> PyResult<Vec<Object<'py>>> {
     let (x, weight, residual) =
         (Input::new("x", x)?, Input::new("weight", weight)?, Input::optional("residual", residual)?);
     let format = choose("format", format, [("nvfp4", Format::Nvfp4), ("mxfp8", Format::Mxfp8)])?;
-    let recipe = Recipe::for_gemm(four_over_six, arithmetic)?;
+    let recipe = Recipe::new(four_over_six, arithmetic, bound, error)?;
     let layout =
         RmsNorm::layout(format, &x.view, &weight.view, residual.as_ref().map(|input| &input.view), eps)?;
     let mut call = Call::new("rmsnorm_quantize", &x)?;

@@ -28,6 +28,8 @@ pub fn _infer<'py>(
     rows_format: &str,
     four_over_six: bool,
     arithmetic: &str,
+    bound: i64,
+    error: &str,
     exact: bool,
 ) -> PyResult<Object<'py>> {
     let (x, ids) = (OperandInput::tagged("x", x_format, x)?, Input::new("topk_ids", topk_ids)?);
@@ -36,8 +38,10 @@ pub fn _infer<'py>(
         OperandInput::tagged("down", down_format, down)?,
     ];
     let views = weights.each_ref().map(|weight| (weight.views(), weight.is_k_major(true)));
-    let (rows, recipe) =
-        (Format::from_tag("rows_format", rows_format)?, nvfp4::Recipe::for_gemm(four_over_six, arithmetic)?);
+    let (rows, recipe) = (
+        Format::from_tag("rows_format", rows_format)?,
+        nvfp4::Recipe::new(four_over_six, arithmetic, bound, error)?,
+    );
     let shape = LayerShape::new(&x.views(), views, &ids.view, activation.parse()?, rows, exact)?;
     let (SortShape { tokens, top_k, experts, .. }, [hidden, width]) =
         (shape.sort, shape.gemms.map(|gemm| gemm.columns));

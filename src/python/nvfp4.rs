@@ -7,7 +7,7 @@ use super::halves::Source;
 use super::operand::{OperandInput, empty_operand};
 use super::tensor::{Call, Input, Object};
 use crate::format::Format;
-use crate::format::nvfp4::Recipe;
+use crate::format::nvfp4::{Recipe, Scales};
 
 const DEQUANTIZED: [&str; 3] = ["packed", "block_scales", "global_scales"];
 const ACTIVATIONS: [&str; 3] = ["activations", "activation_block_scales", "activation_token_scales"];
@@ -20,27 +20,34 @@ fn nvfp4<'py>(names: [&'static str; 3], parts: [Object<'py>; 3]) -> PyResult<Ope
 type Quantized<'py> = (Object<'py>, Object<'py>, Object<'py>);
 
 #[pyfunction]
-#[pyo3(signature = (matrix, offsets, four_over_six=false, arithmetic="flashinfer", inf_is_nan=false))]
+#[pyo3(signature = (matrix, offsets, four_over_six=false, arithmetic="flashinfer", inf_is_nan=false, bound=448, error="mae"))]
 pub fn quantize_nvfp4_activations<'py>(
     matrix: Object<'py>,
     offsets: Object<'py>,
     four_over_six: bool,
     arithmetic: &str,
     inf_is_nan: bool,
+    bound: i64,
+    error: &str,
 ) -> PyResult<Quantized<'py>> {
-    let recipe = Recipe { arithmetic: arithmetic.parse()?, four_over_six, inf_is_nan };
+    let recipe = Recipe { inf_is_nan, ..Recipe::new(four_over_six, arithmetic, bound, error)? };
     quantize("quantize_nvfp4_activations", &Source::activations(Format::Nvfp4, matrix, offsets)?, recipe)
 }
 
 #[pyfunction]
-#[pyo3(signature = (weight_rows, four_over_six=false, arithmetic="flashinfer", up_rows=None))]
+#[pyo3(signature = (weight_rows, four_over_six=false, arithmetic="flashinfer", up_rows=None, bound=448, error="mae", scale_search=false))]
 pub fn quantize_nvfp4_weights<'py>(
     weight_rows: Object<'py>,
     four_over_six: bool,
     arithmetic: &str,
     up_rows: Option<Object<'py>>,
+    bound: i64,
+    error: &str,
+    scale_search: bool,
 ) -> PyResult<Quantized<'py>> {
-    let recipe = Recipe { arithmetic: arithmetic.parse()?, four_over_six, inf_is_nan: false };
+    let Recipe { arithmetic, scales, .. } = Recipe::new(four_over_six, arithmetic, bound, error)?;
+    let recipe =
+        Recipe { arithmetic, scales: if scale_search { Scales::Search } else { scales }, inf_is_nan: false };
     quantize("quantize_nvfp4_weights", &Source::weights(Format::Nvfp4, weight_rows, up_rows)?, recipe)
 }
 

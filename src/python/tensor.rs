@@ -180,13 +180,15 @@ impl<'py> Call<'py> {
             queue.threads = torch.thread_count.bind(py).call0()?.extract()?;
         }
         let lower = Lowering { queue, host: Allocator { py, torch, device } };
-        Ok(Self { py, torch, previous_gpu, lower, held: Vec::with_capacity(12), copied: Vec::new() })
+        let call = Self { py, torch, previous_gpu, lower, held: Vec::with_capacity(12), copied: Vec::new() };
+        call.lower.check_quantizers()?;
+        Ok(call)
     }
 
     /// For an op that runs a GEMM, whose back end may have to pass its first run.
     pub fn for_gemm(op: &str, first: &Input<'py>) -> PyResult<Self> {
         let mut call = Self::new(op, first)?;
-        if let Some(warning) = call.lower.check_first_run()? {
+        if let Some(warning) = call.lower.check_gemms()? {
             PyErr::warn(call.py, &call.py.get_type::<PyRuntimeWarning>(), &CString::new(warning)?, 1)?;
         }
         Ok(call)

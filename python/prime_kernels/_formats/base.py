@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import _scale_layout
 from .._checks import check_beside, check_dtype, check_is_tensor, check_rank, check_weight_shape, wrong_shape
 from .._library import native_op, opaque_op
+from .options import DEFAULT_OPTIONS, Options
 
 # A row of codes is padded with zeros to a multiple of this.
 _WIDTH_MULTIPLE = 32
@@ -57,8 +58,7 @@ class Operand(NamedTuple):
 class Format(ABC):
     """A subclass is a format that weights can have. An instance is a quantizer, with a recipe's options."""
 
-    four_over_six: bool = False
-    arithmetic: str = "flashinfer"
+    options: Options = DEFAULT_OPTIONS
     exact: bool = False
 
     # The tag that Rust knows it by.

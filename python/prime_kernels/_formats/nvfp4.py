@@ -3,16 +3,9 @@
 import torch
 from torch import Tensor
 
-from .._checks import check_choice, check_flag, check_rank
+from .._checks import check_rank
 from .._library import native_op
 from .base import ActivationFormat, Operand, one_group, whole_shape
-
-ARITHMETICS = ("flashinfer", "flashinfer-exact", "prime")
-
-
-def check_options(four_over_six: bool, arithmetic: str) -> None:
-    check_flag("four_over_six", four_over_six)
-    check_choice("arithmetic", arithmetic, ARITHMETICS)
 
 
 class NVFP4Tensor:
@@ -64,7 +57,8 @@ class Nvfp4(ActivationFormat):
     scales_dtype = torch.float8_e4m3fn
 
     def quantize_weight(self, weight: Tensor, up: Tensor | None = None) -> Operand:
-        return Operand(self.name, *quantize_nvfp4_weights(weight, self.four_over_six, self.arithmetic, up))
+        four_over_six, arithmetic, *others = self.options
+        return Operand(self.name, *quantize_nvfp4_weights(weight, four_over_six, arithmetic, up, *others))
 
     def pack(self, rows: Operand, columns: Operand | None = None) -> NVFP4Tensor:
         return NVFP4Tensor(*rows.tensors())
@@ -85,9 +79,9 @@ class Nvfp4(ActivationFormat):
 
     def quantize_rows(self, matrix: Tensor, offsets: Tensor | None = None) -> Operand:
         offsets = one_group(matrix) if offsets is None else offsets
-        return Operand(
-            self.name, *quantize_nvfp4_activations(matrix, offsets, self.four_over_six, self.arithmetic, True)
-        )
+        four_over_six, arithmetic, bound, error = self.options.of_rows()
+        parts = quantize_nvfp4_activations(matrix, offsets, four_over_six, arithmetic, True, bound, error)
+        return Operand(self.name, *parts)
 
     def dequantize_rows(self, rows: Operand, offsets: Tensor | None) -> Tensor:
         return dequantize_nvfp4_activations(
@@ -106,6 +100,8 @@ def quantize_nvfp4_activations(
     four_over_six: bool = False,
     arithmetic: str = "flashinfer",
     inf_is_nan: bool = False,
+    bound: int = 448,
+    error: str = "mae",
 ) -> tuple[Tensor, Tensor, Tensor]:
     check_rank("matrix", matrix, ("M", "K"))
     codes, scales, global_scales = Nvfp4.empty(
@@ -120,6 +116,9 @@ def quantize_nvfp4_weights(
     four_over_six: bool = False,
     arithmetic: str = "flashinfer",
     up_rows: Tensor | None = None,
+    bound: int = 448,
+    error: str = "mae",
+    scale_search: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     codes, scales, global_scales = Nvfp4.empty(
         weight_rows, Nvfp4.weight_shapes(*whole_shape(weight_rows, up_rows))

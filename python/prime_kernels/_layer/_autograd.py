@@ -81,6 +81,8 @@ def _infer(
     rows_format: str,
     four_over_six: bool,
     arithmetic: str,
+    bound: int,
+    error: str,
     exact: bool,
 ) -> Tensor:
     return x[0].new_empty(x[0].shape[0], down[0].shape[2], dtype=torch.bfloat16)

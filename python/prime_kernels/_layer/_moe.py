@@ -20,6 +20,7 @@ from .._checks import (
     checked_weight,
     wrong_shape,
 )
+from .._formats.options import FourOverSix
 from .._frozen import QuantizedExperts, checked_forms, with_quantized
 from .._gemm import Weight
 from .._recipe import Recipe, checked_recipe
@@ -37,11 +38,12 @@ def moe(
     topk_weights: Tensor,
     *,
     recipe: str = "bf16",
-    four_over_six: bool = False,
+    four_over_six: bool | FourOverSix = False,
     activation: Activation = "swiglu",
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     arithmetic: str = "flashinfer",
+    scale_search: bool = False,
     backward: str = "dequant_bf16",
     exact: bool = False,
     gate_up_quantized: QuantizedExperts | None = None,
@@ -60,13 +62,13 @@ def moe(
         recipe: "bf16", "mxfp8", "nvfp4", or "nvfp4_a16" for the weights alone.
         activation: "swiglu", "swiglu_clamped" (gpt-oss's), "geglu", "geglu_tanh", "relu2", a `ClampedSwiGLU`
             or a `SoftCappedSwiGLU`.
-        four_over_six, arithmetic, backward: for the NVFP4 recipes, as in `nvfp4_moe.grouped_gemm`.
+        four_over_six, arithmetic, scale_search, backward: for NVFP4, as in `nvfp4_moe.grouped_gemm`.
         exact: for MXFP8 GEMMs, as in `mxfp8_moe.grouped_gemm`.
         gate_up_quantized, down_quantized: `quantize_experts` of a weight that is trained, if already at hand.
         weight_cache: a dict that keeps this layer's quantized weights, until the caller clears it.
         gate_up_lora, down_lora: `(a [E, r, K], b [E, N, r])` for a weight `[E, N, K]`, to add `b @ a`.
     """
-    options = checked_recipe(recipe, four_over_six, arithmetic, backward, exact)
+    options = checked_recipe(recipe, four_over_six, arithmetic, backward, exact, scale_search)
     activation = checked_tag(activation)
     x = autocast_input(x)
     check_tensor("x", x, torch.bfloat16, ("T", "K"))
@@ -91,11 +93,12 @@ def grouped_experts(
     offs: Tensor,
     *,
     recipe: str = "bf16",
-    four_over_six: bool = False,
+    four_over_six: bool | FourOverSix = False,
     activation: Activation = "swiglu",
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     arithmetic: str = "flashinfer",
+    scale_search: bool = False,
     backward: str = "dequant_bf16",
     exact: bool = False,
     gate_up_quantized: QuantizedExperts | None = None,
@@ -108,7 +111,7 @@ def grouped_experts(
 
     A row has the bits of `moe` with that one expert and a weight of 1. The other arguments are `moe`'s.
     """
-    options = checked_recipe(recipe, four_over_six, arithmetic, backward, exact)
+    options = checked_recipe(recipe, four_over_six, arithmetic, backward, exact, scale_search)
     activation = checked_tag(activation)
     rows = autocast_input(rows)
     check_tensor("rows", rows, torch.bfloat16, ("M", "K"))

@@ -18,6 +18,7 @@ from .._checks import (
     wrong_shape,
 )
 from .._formats import Bf16, Nvfp4, Operand
+from .._formats.options import FourOverSix, checked_quantizer
 from .._frozen import QuantizedExperts, checked_forms, quantize_experts
 from .._gemm import Weight, needs_gradient
 from .._recipe import Recipe, checked_recipe
@@ -33,8 +34,9 @@ def quantize_weight(
     weight: Tensor,
     recipe: str,
     *,
-    four_over_six: bool = False,
+    four_over_six: bool | FourOverSix = False,
     arithmetic: str = "flashinfer",
+    scale_search: bool = False,
     forward_only: bool = False,
 ) -> QuantizedExperts:
     """Quantizes `weight [N, K]` for `linear`: this is `quantize_experts` of one expert."""
@@ -43,6 +45,7 @@ def quantize_weight(
         recipe,
         four_over_six=four_over_six,
         arithmetic=arithmetic,
+        scale_search=scale_search,
         forward_only=forward_only,
     )
 
@@ -57,8 +60,9 @@ def linear(
     quantize_output: bool = False,
     output_bound: Tensor | float | None = None,
     batch_invariant: bool = True,
-    four_over_six: bool = False,
+    four_over_six: bool | FourOverSix = False,
     arithmetic: str = "flashinfer",
+    scale_search: bool = False,
     backward: str = "dequant_bf16",
     exact: bool = False,
     weight_quantized: QuantizedExperts | None = None,
@@ -76,11 +80,11 @@ def linear(
             its own finds each row's largest value.
         batch_invariant: if False, a long K with few output tiles is split. A row's bits then depend
             on the shapes.
-        four_over_six, arithmetic, backward, exact: as in `moe`.
+        four_over_six, arithmetic, scale_search, backward, exact: as in `moe`.
         weight_quantized: `quantize_weight` of a weight that is trained, if already at hand.
         weight_cache: a dict that keeps this weight's quantized forms, until the caller clears it.
     """
-    options = checked_recipe(recipe, four_over_six, arithmetic, backward, exact)
+    options = checked_recipe(recipe, four_over_six, arithmetic, backward, exact, scale_search)
     check_choice("activation", activation, (None, *_ops.ACTIVATIONS))
     check_flag("quantize_output", quantize_output)
     check_flag("batch_invariant", batch_invariant)
@@ -107,7 +111,7 @@ def linear(
         return with_shape(result[0], shape)
     if bounds is None:
         anchor = Anchor.apply(result[0]) if needs_gradient(result[0]) else None
-        result = Nvfp4(four_over_six, arithmetic).quantize_rows(result[0]).tensors()
+        result = Nvfp4(checked_quantizer(four_over_six, arithmetic)).quantize_rows(result[0]).tensors()
     return QuantizedRows(result, shape, None if anchor is None else with_shape(anchor, shape), Nvfp4.name)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._checks import autocast_input, check_choice, check_dtype, check_like, check_number, wrong_shape
 from .._first_order import first_order, save_with_tether
-from .._formats.nvfp4 import check_options
+from .._formats.options import FourOverSix, Options, checked_quantizer
 from .._gemm import needs_gradient
 from .._tracing import distinct
 from . import _ops
@@ -21,7 +21,7 @@ def rmsnorm_quantize(
     *,
     eps: float = 1e-6,
     recipe: str = "nvfp4",
-    four_over_six: bool = False,
+    four_over_six: bool | FourOverSix = False,
     arithmetic: str = "flashinfer",
 ) -> tuple[QuantizedRows, Tensor]:
     """`rms_norm(x + residual) * weight`, quantized for `linear` under `recipe`, then `x + residual` itself.
@@ -37,15 +37,15 @@ def rmsnorm_quantize(
         check_like("residual", residual, torch.bfloat16, x.shape, x)
     check_number("eps", eps)
     check_choice("recipe", recipe, _ops.NORM_FORMATS)
-    check_options(four_over_six, arithmetic)
+    options = checked_quantizer(four_over_six, arithmetic)
 
     matrix, added = (None if part is None else as_matrix(part) for part in distinct(x, residual))
-    arguments, anchor = (matrix, weight, added, eps, recipe, four_over_six, arithmetic), None
+    arguments, anchor = (matrix, weight, added, eps, recipe), None
     if needs_gradient(x, weight, residual):
-        anchor, *parts, _ = _Norm.apply(*arguments)
+        anchor, *parts, _ = _Norm.apply(*arguments, options)
         anchor = with_shape(anchor, x.shape)
     else:
-        parts = _ops.rmsnorm_quantize(*arguments)
+        parts = _ops.rmsnorm_quantize(*arguments, *options.of_rows())
     parts, total = (parts, x) if residual is None else (parts[:-1], with_shape(parts[-1], x.shape))
     return QuantizedRows(parts, x.shape, anchor, recipe), total
 
@@ -61,10 +61,9 @@ class _Norm(torch.autograd.Function):
         residual: Tensor | None,
         eps: float,
         recipe: str,
-        four_over_six: bool,
-        arithmetic: str,
+        options: Options,
     ) -> tuple[Tensor | None, ...]:
-        results = _ops.rmsnorm_quantize(x, weight, residual, eps, recipe, four_over_six, arithmetic)
+        results = _ops.rmsnorm_quantize(x, weight, residual, eps, recipe, *options.of_rows())
         ctx.eps, ctx.has_residual = eps, residual is not None
         tether = save_with_tether(ctx, x, results[-1] if ctx.has_residual else x, weight)
         ctx.mark_non_differentiable(*(results[:-1] if ctx.has_residual else results))
@@ -81,4 +80,4 @@ class _Norm(torch.autograd.Function):
         if gradient is not None:
             through, grad_weight = _ops._through_rmsnorm(gradient, total, weight, ctx.eps)
             grad_total = through if grad_total is None else through + grad_total
-        return grad_total, grad_weight, grad_total if ctx.has_residual else None, *[None] * 4
+        return grad_total, grad_weight, grad_total if ctx.has_residual else None, *[None] * 3

@@ -31,6 +31,8 @@ def rmsnorm_quantize(
     format: str = "nvfp4",
     four_over_six: bool = False,
     arithmetic: str = "flashinfer",
+    bound: int = 448,
+    error: str = "mae",
 ) -> list[Tensor]:
     check_rank("x", x, ("M", "K"))
     check_choice("format", format, NORM_FORMATS)
@@ -51,6 +53,8 @@ def _linear(
     rows_format: str,
     four_over_six: bool,
     arithmetic: str,
+    scale_bound: int,
+    error: str,
     exact: bool,
 ) -> list[Tensor]:
     like, width = x[0], weight[0].shape[2]

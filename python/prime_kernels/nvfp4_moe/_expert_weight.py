@@ -8,6 +8,7 @@ from torch import Tensor
 from .._checks import check_like, checked_weight
 from .._formats import Bf16, Mxfp8, Nvfp4, Operand
 from .._formats.nvfp4 import NVFP4Tensor
+from .._formats.options import FourOverSix
 from .._gemm import Weight
 from .._recipe import checked_recipe
 
@@ -56,14 +57,15 @@ class QuantizedExpertWeight:
 def quantize_expert_weight(
     rows: Tensor,
     *,
-    four_over_six: bool = False,
+    four_over_six: bool | FourOverSix = False,
     backward: str = "dequant_bf16",
     arithmetic: str = "flashinfer",
+    scale_search: bool = False,
 ) -> QuantizedExpertWeight:
     """Quantizes `rows [E, N, K]` for a `grouped_gemm` with the same options, by `rows.mT`."""
     rows = checked_weight("rows", rows, ("E", "N", "K")).detach()
-    recipe, weight = checked_recipe("nvfp4", four_over_six, arithmetic, backward), Weight(rows.shape, rows)
-    weight = weight.with_forms(recipe)
+    recipe = checked_recipe("nvfp4", four_over_six, arithmetic, backward, scale_search=scale_search)
+    weight = Weight(rows.shape, rows).with_forms(recipe)
     along_k, along_n = weight.along_k(recipe), weight.columns
     # A copy, or the two forms would part as the weight is trained.
     original = [rows.clone(memory_format=torch.contiguous_format)] if backward == "bf16" else []

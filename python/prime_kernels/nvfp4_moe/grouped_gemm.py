@@ -6,6 +6,7 @@ from .. import _grouped
 from .._cache import WeightCache
 from .._checks import check_flag
 from .._formats.nvfp4 import NVFP4Tensor
+from .._formats.options import FourOverSix
 from .._recipe import checked_recipe
 from ._expert_weight import QuantizedExpertWeight, quantize_expert_weight
 
@@ -20,8 +21,9 @@ def grouped_gemm(
     offs: Tensor,
     *,
     backward: str = "dequant_bf16",
-    four_over_six: bool = False,
+    four_over_six: bool | FourOverSix = False,
     arithmetic: str = "flashinfer",
+    scale_search: bool = False,
     weight_quantized: NVFP4Tensor | QuantizedExpertWeight | None = None,
     weight_only: bool = False,
     weight_cache: WeightCache | None = None,
@@ -33,14 +35,16 @@ def grouped_gemm(
         backward: what the gradients multiply by. "dequant_bf16" takes the forward's quantized operands and
             saves only those; "bf16" takes the originals. "dequant_mxfp8" and "mxfp8" take the same two
             through the MXFP8 GEMMs.
-        four_over_six: let each block pick the better of two scales.
+        four_over_six: let each block pick the better of two scales. A `FourOverSix` gives the settings.
         arithmetic: whose quantized bytes to reproduce: "flashinfer", "flashinfer-exact" or "prime".
+        scale_search: give each block of the weight the best of seven scales, whatever those two say.
         weight_quantized: `quantize_weights(weight)` or `quantize_expert_weight(weight.mT)`, if at hand.
         weight_only: leave `matrix` in BF16.
         weight_cache: a dict that keeps this weight's quantized forms, until the caller clears it.
     """
     check_flag("weight_only", weight_only)
-    recipe = checked_recipe("nvfp4_a16" if weight_only else "nvfp4", four_over_six, arithmetic, backward)
+    name = "nvfp4_a16" if weight_only else "nvfp4"
+    recipe = checked_recipe(name, four_over_six, arithmetic, backward, scale_search=scale_search)
     for_gradient = None
     if isinstance(weight_quantized, QuantizedExpertWeight):
         weight_quantized, for_gradient = weight_quantized.forms(backward)

@@ -19,8 +19,8 @@ _FUSED_DISPATCHERS = ("FusedTokenDispatcher",)
 def apply(model: torch.nn.Module, recipe: str, **options: Any) -> None:
     """Runs the routed experts of each MoE layer of `model` under `recipe`, and leaves all else as it is.
 
-    The options are `moe`'s `four_over_six`, `arithmetic`, `backward` and `exact`. If a layer cannot be run,
-    the error names it, and none is changed.
+    The options are `moe`'s `four_over_six`, `arithmetic`, `scale_search`, `backward` and `exact`. If a layer
+    cannot be run, the error names it, and none is changed.
     """
     options = checked_options("apply", recipe, options) | {"recipe": recipe}
     experts = {path: module for path, module in model.named_modules() if is_experts(module)}

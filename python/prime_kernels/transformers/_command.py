@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import AutoConfig
 from transformers.utils.hub import cached_file
 
+from .._options import configs_of, merged_options
 from ._experts import in_our_layout
 from ._load import load_observed
 
@@ -29,11 +31,13 @@ def quantize_model(
 ) -> str:
     """Writes a BF16 model with its experts in NVFP4, and returns a line on size and error.
 
-    Any `options` take the place of the model's `prime_options`.
+    Any `options` take the place of the model's `prime_options`. With neither, the scales are searched.
     """
     name, out = os.fspath(name_or_path), Path(out)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ValueError(f"out must be a new or empty folder, but {out} is not")
+    config = AutoConfig.from_pretrained(name)
+    options = options or merged_options(configs_of(config)) or {"scale_search": True}
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out, prefix=".") as folder:
         sums = _write(name, out, Path(folder), max_shard_size, options)
@@ -43,6 +47,7 @@ def quantize_model(
     return (
         f"{out}: the experts went from {sums['before'] / 2**20:.4g} to {sums['after'] / 2**20:.4g} MiB, "
         f"with a relative RMS error of {(sums['error'] / (sums['norm'] or 1)) ** 0.5:.3f}"
+        f"{' after a scale search' if options.get('scale_search') else ''}"
     )
 
 
@@ -63,7 +68,7 @@ def _write(
         torch.save(frozen, file := next(files))
         setattr(module, name, torch.load(file, mmap=True, weights_only=True))
 
-    model = load_observed(name, "nvfp4_a16", observe, {"prime_options": options or None})
+    model = load_observed(name, "nvfp4_a16", observe, {"prime_options": options})
     if not sums["before"]:
         raise ValueError(f"the model must have experts in BF16, but those of {name} are in 4 bits already")
     model.save_pretrained(out, max_shard_size=max_shard_size)

@@ -11,18 +11,22 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from .. import QuantizedExperts, quantize_experts
+from .. import FourOverSix, QuantizedExperts, quantize_experts
 from .._checks import check_dtype, check_rank, checked_weight
-from .._options import checked_options
+from .._options import QUANTIZER_DEFAULTS, checked_options
 from ._experts import PREFIX, checked_activation, in_our_axes, in_our_layout, weight_names
 from ._options import checked_experts_modules, experts_modules, link_config, options_of, set_options
 
 _AXES = ("E", "N", "K")
-_DEFAULTS = {"four_over_six": False, "arithmetic": "flashinfer"}
 
 
 def freeze_experts(
-    model: PreTrainedModel, recipe: str, *, four_over_six: bool | None = None, arithmetic: str | None = None
+    model: PreTrainedModel,
+    recipe: str,
+    *,
+    four_over_six: bool | FourOverSix | None = None,
+    arithmetic: str | None = None,
+    scale_search: bool | None = None,
 ) -> None:
     """Puts packed weights in place of each of the model's expert weights, and runs it under `recipe`.
 
@@ -31,7 +35,7 @@ def freeze_experts(
     """
     given: dict[str, Any] = {
         name: value
-        for name, value in zip(_DEFAULTS, (four_over_six, arithmetic), strict=True)
+        for name, value in zip(QUANTIZER_DEFAULTS, (four_over_six, arithmetic, scale_search), strict=True)
         if value is not None
     }
     modules = checked_experts_modules(model)
@@ -104,7 +108,7 @@ def _check_module(path: str, module: Any) -> None:
 
 def quantizer_options(module: Any) -> dict[str, Any]:
     options = options_of(module)
-    return {name: options.get(name, default) for name, default in _DEFAULTS.items()}
+    return {name: options.get(name, default) for name, default in QUANTIZER_DEFAULTS.items()}
 
 
 def quantized(recipe: str, module: Any, name: str, weight: Tensor) -> QuantizedExperts:

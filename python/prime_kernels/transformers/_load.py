@@ -13,7 +13,7 @@ from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
 from .. import QuantizedExperts
 from .._checkpoint import Checkpoint, Dequantized, contents_of, format_of, read_experts
-from .._options import checked_options, merged_options
+from .._options import checked_options, configs_of, merged_options
 from ._activation import find_activation
 from ._experts import PREFIX
 from ._freeze import rename_saved_keys
@@ -42,7 +42,7 @@ def load_observed(name: str, recipe: str, observe: Observer | None, arguments: d
     config = copy.deepcopy(arguments.pop("config", None)) or transformers.AutoConfig.from_pretrained(
         name, **hub
     )
-    configs = [own for own in (getattr(config, "text_config", None), config) if own is not None]
+    configs = configs_of(config)
     if (options := arguments.pop("prime_options", None)) is not None:
         for own in configs:
             own.prime_options = dict(options)

@@ -9,7 +9,7 @@ import torch
 import vllm
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from .._options import checked_options, merged_options
+from .._options import checked_options, configs_of, merged_options
 
 TRIED = ("0.26", "0.33", "0.36")
 
@@ -56,7 +56,7 @@ class PrimeConfig(QuantizationConfig):  # type: ignore[misc]
                 f"{self.get_name()} has been tried with vLLM {', '.join(TRIED)}, and not {vllm.__version__}",
                 stacklevel=1,
             )
-        options = merged_options([getattr(hf_config, "text_config", None), hf_config])
+        options = merged_options(configs_of(hf_config))
         self.options = checked_options("prime_options", self.recipe, options)
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:

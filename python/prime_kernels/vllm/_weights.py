@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import QuantizedExperts, mxfp8_moe, nvfp4_moe, quantize_experts
+from .._options import QUANTIZER_DEFAULTS
 
 _NVFP4 = "weight", "weight_scale", "weight_scale_2"
 # The ends of the parameters' names.
@@ -20,7 +21,7 @@ def quantized_parts(
     """With any `shards`, this one gets the values that it has in the quantized whole."""
     if recipe == "bf16":
         return [weight.data]
-    options = {name: options[name] for name in options.keys() & {"four_over_six", "arithmetic"}}
+    options = {name: options[name] for name in options.keys() & QUANTIZER_DEFAULTS.keys()}
     if shards is None or recipe == "mxfp8":
         return list(quantize_experts(weight, recipe, forward_only=True, **options).state_dict().values())
     # NVFP4 scales an expert by its largest value. So the whole's goes in rows of its own, which are cut off.
