@@ -33,6 +33,8 @@ pub struct Gpu {
     context: OnceLock<Address>,
     /// For each path, whether it passed its first run.
     verdicts: [OnceLock<bool>; GpuPath::COUNT],
+    /// What the quantizers' first run found, once they have had it.
+    pub quantizer_fault: OnceLock<Option<String>>,
     pub capability: Version,
     pub driver: Version,
     pub multiprocessors: usize,
@@ -70,6 +72,7 @@ impl Gpu {
                 handle,
                 context: OnceLock::new(),
                 verdicts: Default::default(),
+                quantizer_fault: OnceLock::new(),
                 capability: Version(major, minor),
                 driver,
                 multiprocessors,
@@ -95,6 +98,12 @@ impl Gpu {
         let ask = || unsafe { result::stream::is_capturing(stream.pointer()) };
         let status = self.in_context(|| ask().map_err(failed("cuStreamIsCapturing")))?;
         Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
+    pub fn synchronize(&self, stream: Address) -> Result<()> {
+        // SAFETY: the stream belongs to this GPU's context.
+        let wait = || unsafe { result::stream::synchronize(stream.pointer()) };
+        self.in_context(|| wait().map_err(failed("cuStreamSynchronize")))
     }
 
     /// # Safety
