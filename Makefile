@@ -8,7 +8,10 @@ export PYO3_PYTHON := $(BIN)/python
 
 INSTALL := $(BIN)/uv pip install --quiet
 INSTALL_PACKAGE := $(INSTALL) --no-build-isolation --reinstall-package prime-kernels .
-BUILD_WHEEL := $(BIN)/maturin build --release --locked --out dist
+# Zig links against glibc 2.28, as torch's wheels do. nvcc needs GCC, and so its objects need GCC's C++ library.
+build_wheel = CC_$(1)_unknown_linux_gnu=$(1)-linux-gnu-gcc CXX_$(1)_unknown_linux_gnu=$(1)-linux-gnu-g++ CXXSTDLIB= \
+	$(BIN)/maturin build --release --locked --out dist --target $(1)-unknown-linux-gnu \
+	--zig --compatibility manylinux_2_28 -- -C link-arg=$$($(1)-linux-gnu-g++ -print-file-name=libstdc++.so)
 SANITIZE := compute-sanitizer --error-exitcode 1
 OUR_KERNELS := --kernel-name kns=prime_kernels
 VLLMS := .venv/vllm-0.33.0 .venv/vllm-0.36.0
@@ -64,11 +67,10 @@ report: .venv/dev-tools
 # On x86-64. It also takes aarch64-linux-gnu-g++, and `rustup target add aarch64-unknown-linux-gnu`.
 wheels: export PRIME_KERNELS_TWINS := 0
 wheels: .venv/build-tools .venv/aarch64
+	$(INSTALL) ziglang==0.17.1
 	$(BIN)/maturin sdist --out dist
-	$(BUILD_WHEEL)
-	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
-	PRIME_KERNELS_CUDART=$(VENV)/aarch64/nvidia/cu13/lib/libcudart_static.a \
-	$(BUILD_WHEEL) --target aarch64-unknown-linux-gnu
+	$(call build_wheel,x86_64)
+	PRIME_KERNELS_CUDART=$(VENV)/aarch64/nvidia/cu13/lib/libcudart_static.a $(call build_wheel,aarch64)
 
 lint: .venv/dev-tools
 	cargo fmt --check
