@@ -38,10 +38,11 @@ fn build() -> Result<()> {
     let Selection { kernels, units, emulators } =
         Selection::from_environment(&manifest, &site, toolkit.as_ref())?;
     if let Some(toolkit) = toolkit.as_ref().filter(|_| !units.is_empty()) {
-        // A CUTLASS kernel takes gigabytes to compile, so keep to cargo's number of jobs. Each takes the next
-        // unit when it is free, since their times differ a hundredfold.
+        // Each of cargo's jobs takes the next batch when it is free, since their times differ a hundredfold.
         let pool = rayon::ThreadPoolBuilder::new().num_threads(env::var("NUM_JOBS")?.parse()?).build()?;
-        let compiled = units.iter().par_bridge().map(|unit| toolkit.compile(unit, &manifest.flags, &out_dir));
+        let batches = units.chunk_by(|one, next| one.is_heavy() && next.is_heavy());
+        let compiled =
+            batches.par_bridge().flatten_iter().map(|unit| toolkit.compile(unit, &manifest.flags, &out_dir));
         let mut objects = pool.install(|| compiled.collect::<Result<Vec<_>>>())?;
         objects.sort();
         toolkit.link(&objects, &out_dir)?;

@@ -15,6 +15,13 @@ pub struct Unit {
     pub includes: Vec<PathBuf>,
 }
 
+impl Unit {
+    /// CUTLASS's kernels take minutes and up to 8 GiB a source, so one job compiles them all, in turn.
+    pub fn is_heavy(&self) -> bool {
+        self.source.starts_with("csrc/gemm/sm100")
+    }
+}
+
 #[derive(Default)]
 pub struct Selection {
     pub kernels: BTreeMap<String, BuiltKernel>,
@@ -61,8 +68,8 @@ impl Selection {
             selection.add_units(kernel, &built.archs, &includes.unwrap_or_default());
             selection.kernels.insert(name.clone(), built);
         }
-        // CUTLASS's sources take minutes each. Started last, one would leave the other cores idle.
-        selection.units.sort_by_key(|unit| !unit.source.starts_with("csrc/gemm/sm100"));
+        // Started last, the heavy ones would leave the other cores idle.
+        selection.units.sort_by_key(|unit| !unit.is_heavy());
         Ok(selection)
     }
 
