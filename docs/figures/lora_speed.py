@@ -24,7 +24,8 @@ DEVICE = default_device()
 
 
 def random_model(shape: Model, layers: int, implementation: str, vocabulary: int = 64) -> Any:
-    config = transformers.Qwen3MoeConfig(
+    config = transformers.AutoConfig.for_model(
+        "qwen3_moe",
         vocab_size=vocabulary,
         hidden_size=shape.hidden,
         moe_intermediate_size=shape.intermediate,
