@@ -41,6 +41,8 @@ MADE_OF_OTHERS = {
 OPS = sorted(
     {op for kernel in prime_kernels.KERNELS for op in prime_kernels.spec(kernel).ops} - MADE_OF_OTHERS
 )
+# The format of the rows, the fields of their NVFP4 recipe, and `exact`.
+BF16_ROWS = ("bf16", False, "prime", 448, "mae", False)
 
 
 @pytest.fixture(autouse=True)
@@ -69,7 +71,7 @@ def layer_arguments(device):
             len(layer.down),
             128,
         ),
-        "_infer": (*x, *gate_up, *down, *routed, "bf16", False, "prime", False),
+        "_infer": (*x, *gate_up, *down, *routed, *BF16_ROWS),
         "_multiply": second,
         "_dequantize_weights": frozen,
         "_requantize_weights": (*frozen, False),
@@ -103,7 +105,7 @@ def dense_arguments(device):
     tensors = [[torch.rand(8, 32, device=device)] for _ in range(5)]
     return {
         "rmsnorm_quantize": (dense.x, dense.x[0], dense.x + 1),
-        "_linear": (*operands, dense.bias, "gelu", one.bfloat16(), True, True, "bf16", False, "prime", False),
+        "_linear": (*operands, dense.bias, "gelu", one.bfloat16(), True, True, *BF16_ROWS),
         "cast_fp8": (dense.x, torch.half, one, True),
         "fp8_matmul": (a, b, torch.half, *scales, dense.bias, 2.0, dense.gradient, 0.5, one, True),
         "fp8_accumulate": (dense.gradient.float(), a, b, *scales, dense.bias),
