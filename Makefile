@@ -37,8 +37,8 @@ test: .venv/dev-tools
 
 # Other versions of the libraries that we plug into. vLLM brings a later torch, so the cache is compiled there too.
 integrations: .venv/dev-tools .venv/oldest-transformers $(VLLMS)
-	rm -rf build/wheel && $(BIN)/maturin build --release --locked --out build/wheel
-	for own in $(VENV) $(VLLMS); do $(INSTALL) --python $$own --no-deps --reinstall build/wheel/*.whl || exit; done
+	rm -rf target/wheel && $(BIN)/maturin build --release --locked --out target/wheel
+	for own in $(VENV) $(VLLMS); do $(INSTALL) --python $$own --no-deps --reinstall target/wheel/*.whl || exit; done
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(VENV)/oldest-transformers $(BIN)/pytest tests/test_transformers*.py
 	printf '%s\n' $(VLLMS) | xargs -P 2 -I {} env OMP_NUM_THREADS=1 {}/bin/pytest -q tests/test_vllm.py
 	$(lastword $(VLLMS))/bin/pytest tests/test_weight_cache.py -k compiler
