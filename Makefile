@@ -19,7 +19,7 @@ TRIALS ?= 200
 SOME_TRIALS := $(BIN)/pytest tests/test_trials.py --trials $(TRIALS)
 DEVICE_SOURCES = $(shell find csrc python tests -name '*.cu' -o -name '*.cuh' -o -name '*.h')
 
-.PHONY: demo test integrations stress sanitize racecheck report wheels lint format
+.PHONY: demo test large integrations stress sanitize racecheck report wheels lint format
 
 demo: .venv/build-tools
 	@echo "Building for this machine. The first time takes a few minutes."
@@ -28,11 +28,13 @@ demo: .venv/build-tools
 
 test integrations wheels: export PRIME_KERNELS_REQUIRE := 1
 test integrations: export PRIME_KERNELS_TWINS := 1
-# The large tests run one at a time, since each takes up to 13 GiB.
 test: .venv/dev-tools
 	$(INSTALL_PACKAGE)
 	cargo test --release --locked
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal --ignore tests/test_large.py
+
+# After `make test`. One at a time, since each takes up to 13 GiB.
+large:
 	$(BIN)/pytest tests/test_large.py
 
 # Other versions of the libraries that we plug into. vLLM brings a later torch, so the cache is compiled there too.
