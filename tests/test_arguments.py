@@ -146,7 +146,7 @@ def test_grouped_gemm_refuses_wrong_options(device):
     nvfp4_cases = [
         ({"backward": "fp8"}, ValueError, "backward must be one of 'dequant_bf16', 'bf16'"),
         ({"arithmetic": "ieee"}, ValueError, "arithmetic must be one of"),
-        ({"four_over_six": "yes"}, TypeError, "four_over_six must be a bool or a FourOverSix"),
+        ({"four_over_six": "yes"}, TypeError, "four_over_six must be a bool or a FourOverSix, but got 'yes'"),
     ]
     assert_refused(forward, {}, nvfp4_cases)
     mxfp8_cases = [
