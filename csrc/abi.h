@@ -29,8 +29,11 @@ enum {
   PK_DOT_VALUES = 64,
 
   PK_GEMM_STAGE_K = 64,
+  PK_LOW_RANK_TILE_ROWS = 256,
+  PK_LOW_RANK_TILE_COLUMNS = 256,
   PK_MMA_TILE_ROWS = 128,
   PK_MMA_TILE_COLUMNS = 128,
+  PK_THIN_COLUMNS = 64,
   PK_SM90_TILE_ROWS = 256,
   PK_SM90_TILE_COLUMNS = 128,
   PK_SM90_CLUSTER = 2,
@@ -42,6 +45,10 @@ enum {
   PK_SM90_BOX = 64,
   // The extent of a ragged tensor map's row dimension (see gemm/sm90/tma.cuh).
   PK_SM90_RAGGED_ROWS = 1 << 30,
+
+  PK_SM120_TILE_ROWS = 128,
+  // The most tiles of scales that lie side by side in one TMA box.
+  PK_SM120_BOX_SCALE_TILES = 2,
 
   // The K of a narrow GEMM's stage, for quantized weights.
   PK_NARROW_PACKED_K = 128,
@@ -101,12 +108,20 @@ typedef struct {
 
 typedef enum { PK_FLASHINFER, PK_FLASHINFER_EXACT, PK_PRIME } PkArithmetic;
 
+// How a block's scale is chosen. Only weights are searched.
+typedef enum { PK_PLAIN_SCALES, PK_FOUR_OVER_SIX, PK_SCALE_SEARCH } PkScales;
+
+// `range` is what the largest value of a row or an expert is scaled to, and `squares` is 4over6's "mse".
 typedef struct {
   PkArithmetic arithmetic;
-  bool four_over_six;
+  PkScales scales;
+  float range;
+  float inverse_range;
+  bool squares;
   bool inf_is_nan;
 } PkRecipe;
 
+// The quantizer zeroes the tiles of scales from the last group's end to `scale_rows`.
 typedef struct {
   void* bf16;
   PkOperand packed;
@@ -236,8 +251,8 @@ typedef struct {
 // `runs` more thread blocks run the sort, as with no `counts`.
 int pk_round_rows(const PkRoundRows* job, const PkSort* sort, int32_t runs, void* stream);
 
-// Copies rows of `source`, which is one group, to `target`, which has `groups`. Rows past the last group are
-// not written.
+// Copies rows of `source`, which is one group, to `target`, which has `groups`. Rows and tiles of scales past
+// the last group are not written.
 typedef struct {
   PkOperand source;
   PkGather gather;
@@ -245,7 +260,6 @@ typedef struct {
   PkGroups groups;
   int32_t row_bytes;  // 0 copies the scales alone
   int32_t row_blocks;
-  int32_t scale_rows;
 } PkGatherRows;
 
 int pk_gather_rows(const PkGatherRows* gather, int32_t grid, void* stream);
@@ -378,16 +392,23 @@ typedef struct {
   int32_t parts;
 } PkWeightParts;
 
-// `format` is B's. Only Hopper's kernels and the narrow ones gather, or fuse an epilogue. With an epilogue,
-// `out` may be null.
+// A product that is rounded to BF16 and added to the GEMM's rounded result, before any epilogue. `rank` is a
+// multiple of 16, or 0 for none.
+typedef struct {
+  const void* inner;  // [M, rank]
+  const void* outer;  // [G, columns, rank]
+  int32_t rank;
+} PkLowRank;
+
+// `format` is B's. GemmKernel::fusion says which kernels gather, add `low_rank` or fuse an epilogue. With an
+// epilogue, `out` may be null.
 //
 // PK_STORE_PARTIALS is for the forward product of one group. A narrow kernel then cuts K into pieces of
 // `split_k`, and writes one matrix for each. The other kernels take it only for plain FP8, which they do not
 // split, and for a weight gradient with null `ends`, whose groups are then pieces of `split_k` rows.
 //
-// Two fields are for Hopper's wide kernel alone. `in_halves` makes a weight gradient's `out`
-// [2, G, rows_per_group / 2, columns]. With a `tile_counter`, which is scratch memory, clusters claim their
-// tiles.
+// Two fields are for Hopper's wide kernel alone. `in_halves` makes a weight gradient's `out` [2, G,
+// rows_per_group / 2, columns]. With a `tile_counter`, which is scratch memory, clusters claim their tiles.
 //
 // Three are for narrow kernels alone. `ids` give the group of each of at most 32 rows, in place of `ends`.
 // A row whose id names no expert is not written. `first` and `next` are only hints: B, to
@@ -414,7 +435,11 @@ typedef struct {
   // Only for plain FP8. `bias` may be null.
   float alpha;
   PkValues bias;
+  PkLowRank low_rank;
 } PkGemm;
+
+// Adds `low_rank` to the `out` of a GEMM that has run.
+int pk_add_low_rank(const PkGemm* gemm, int32_t grid, void* stream);
 
 typedef struct __attribute__((aligned(64))) {
   uint64_t opaque[16];
@@ -443,6 +468,8 @@ typedef struct {
 // already gathered. Beside NVFP4 weights, A has global scales if it was NVFP4 too, and none if it never was
 // quantized.
 int pk_gemm_sm80(const PkGemm* gemm, int32_t grid, void* stream);
+// For a forward product in BF16 of at most PK_THIN_COLUMNS, with no epilogue.
+int pk_thin_gemm(const PkGemm* gemm, int32_t grid, void* stream);
 int pk_gemm_sm90_bf16(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_mxfp8(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_nvfp4(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
@@ -471,7 +498,18 @@ int pk_narrow_gemm_sm80(const PkGemm* gemm, PkNarrowPlan plan, void* stream);
 int pk_narrow_gemm_sm90(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan, void* stream);
 int pk_narrow_gemm_sm90_mxfp8(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan, void* stream);
 
+// Unless `bf16` is null, the launch that writes CUTLASS's arguments also gathers these rows, and quantizes
+// them into the GEMM's A, which is NVFP4. A row must fit the registers of a thread block.
 typedef struct {
+  void* bf16;
+  PkGather gather;
+  PkRecipe recipe;
+  int32_t log2_threads_per_row;
+  PkRowRuns runs;
+} PkUnquantized;
+
+typedef struct {
+  PkUnquantized unquantized;
   int32_t tile_rows;
   int32_t multiprocessors;
   void* scratch;
@@ -483,8 +521,9 @@ int pk_gemm_sm100_bf16(const PkGemm* gemm, PkSm100Plan plan, void* stream);
 int pk_gemm_sm100_nvfp4(const PkGemm* gemm, PkSm100Plan plan, void* stream);
 int pk_gemm_sm100_mxfp8(const PkGemm* gemm, PkSm100Plan plan, void* stream);
 int pk_gemm_sm100_emulated(const PkGemm* gemm, PkSm100Plan plan, void* stream);
-int pk_gemm_sm120(const PkGemm* gemm, int32_t grid, void* stream);
-int pk_gemm_sm120_emulated(const PkGemm* gemm, int32_t grid, void* stream);
+int pk_gemm_sm120_bf16(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
+int pk_gemm_sm120(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
+int pk_gemm_sm120_emulated(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 
 // The output of a cast: `values` gets the input times `scale`, and `amax` the input's largest magnitude.
 // `scale` and `amax` may be null.

@@ -67,10 +67,9 @@ def report(arguments: argparse.Namespace, device: str) -> Iterator[str]:
         model: Any = AutoModelForCausalLM.from_pretrained(
             arguments.model, dtype=torch.bfloat16, experts_implementation="eager"
         )
-        # The scale search runs only on the CPU.
+        model.to(device)
         if options:
             freeze_experts(model, **options)
-        model.to(device)
         predicted = model(ids).logits[0].float().log_softmax(-1)
         reference = predicted if reference is None else reference
         perplexity = torch.nn.functional.nll_loss(predicted[:-1], ids[0, 1:]).exp()

@@ -53,6 +53,7 @@ def pytest_generate_tests(metafunc):
     forced = [
         f"{name}-{tile}" for name in ("sm80", "sm90") for tile in getattr(metafunc.module, "FORCED_TILES", ())
     ]
+    forced += ["sm120-wide"] * ("sm90-wide" in forced)
     for fixture, names in (("device", BACKENDS), ("gpu", BACKENDS[1:])):
         chosen = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
         if fixture in metafunc.fixturenames and fixture not in chosen:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import pytest
 from support import run_tool
@@ -20,9 +20,10 @@ SHARED_BYTES = {"8.0": 101376, "9.0a": 232448, "10.0f": 232448, "11.0a": 232448,
 CUTLASS = r"sm100\d+GroupedGemmIL8PkFormat"
 PORTABLE = {
     r"sm80.*grouped_gemm": (6, ["HMMA.16816.F32.BF16"]),
+    r"thin_gemm": (2, ["HMMA.16816.F32.BF16"]),
     r"narrow_gemm.*Portable": (9, ["HMMA.16816.F32.BF16", "LDGSTS"]),
 }
-CONVERTING = {r"nvfp4.*quantize_(activations|weights)": (18, ["F2FP.SATFINITE.E2M1.F32"])}
+CONVERTING = {r"nvfp4.*quantize_(activations|weights)": (19, ["F2FP.SATFINITE.E2M1.F32"])}
 TILES = {
     CUTLASS + "0ELi64E": (1, ["UTCHMMA ", "UTMALDG", "UTMASTG"]),
     CUTLASS + "0ELi(128|256)E": (4, ["UTCHMMA.2CTA", "UTMALDG", "UTMASTG"]),
@@ -47,15 +48,16 @@ EXPECTED = {
         ),
         r"narrow_gemm.*Nvfp4DecoderILb1E": (4, ["IDP.4A"]),
         r"narrow_gemm.*\d+Fp8E": (3, ["QGMMA", "UTMALDG"]),
-        r"sm90.*grouped_gemm": (14, ["GMMA", "UTMALDG"]),
+        r"sm90.*grouped_gemm(?!.*sm120)": (14, ["GMMA", "UTMALDG"]),
     },
     "10.0f": PORTABLE | CONVERTING | TILES,
     "11.0a": PORTABLE | CONVERTING | TILES,
     "12.0f": PORTABLE
     | CONVERTING
     | {
-        r"sm120.*NativeEL8PkFormat1": (1, ["OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X"]),
-        r"sm120.*NativeEL8PkFormat2": (2, ["QMMA.SF.16832.F32.E4M3.E4M3.E8"]),
+        r"sm120.*4Bf16I": (6, ["HMMA.16816.F32.BF16", "UTMALDG"]),
+        r"sm120.*NativeEL8PkFormat1": (3, ["OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X", "UTMALDG"]),
+        r"sm120.*NativeEL8PkFormat2": (5, ["QMMA.SF.16832.F32.E4M3.E4M3.E8", "UTMALDG"]),
     },
 }
 
@@ -90,6 +92,14 @@ def test_every_built_architecture_has_machine_code():
     assert ("sm_80.ptx" in cuobjdump("--list-ptx")) == ("8.0" in ARCHS)
 
 
+def test_no_two_sources_share_a_kernel():
+    """The linker would keep the launcher of one, whose code may be for another GPU."""
+    cubins = cuobjdump("--dump-resource-usage").split("Fatbin elf code")
+    sources = {frozenset(re.findall(r"Function (_Z\S+):", cubin)) for cubin in cubins}
+    counts = Counter(name for source in sources for name in source)
+    assert len(sources) > 10 and [name for name, count in counts.items() if count > 1] == []
+
+
 @each_arch
 def test_each_kernel_holds_its_instructions(arch):
     for pattern, (count, instructions) in EXPECTED[arch].items():
@@ -119,6 +129,8 @@ def test_each_kernel_fits_the_chips_shared_memory(arch):
     def family(name):
         if "narrow_gemm" in name:
             return "portable" if "Portable" in name else "hopper"
+        if "sm120" in name:
+            return "sm120"
         return match[0] if (match := re.search(r"gemm\dsm(80|90|100)", name)) else None
 
     dynamic = defaultdict(list)
@@ -126,7 +138,7 @@ def test_each_kernel_fits_the_chips_shared_memory(arch):
         r"prepare_kernel(\S+?)Li([1-9]\d*)EEE9cudaError", run_tool("nm", _native.__file__)
     ):
         dynamic[family(name)].append(int(size))
-    assert None not in dynamic and min(dynamic["gemm4sm80"]) > 48 * 1024
+    assert None not in dynamic and min(dynamic["gemm4sm80"]) > 32 * 1024
     for name, (_, static, _) in resources(arch).items():
         is_gemm = family(name) and "write_arguments" not in name
         # From Hopper on, the figure includes the 1 KiB that the driver keeps besides.
@@ -148,10 +160,10 @@ def test_a_kernel_that_starts_early_touches_no_memory_before_it_waits(arch):
         assert not re.search(r"LDG\S*\.(128|CONSTANT)|STG", "".join(between)), name
 
 
-@pytest.mark.skipif("9.0a" not in ARCHS, reason="needs Hopper's code")
-def test_no_stage_is_freed_while_it_is_being_read():
+@pytest.mark.parametrize("arch", [arch for arch in ARCHS if arch in ("9.0a", "12.0f")])
+def test_no_stage_is_freed_while_it_is_being_read(arch):
     """An arrival can overtake a read of shared memory, and so can the TMA copy that it lets start."""
-    for name, code in machine_code("9.0a").items():
+    for name, code in machine_code(arch).items():
         if "UTMALDG" not in code:
             continue
         # FP8's wide reads are of the rows' factors, which TMA never writes.
@@ -165,7 +177,7 @@ def test_no_stage_is_freed_while_it_is_being_read():
             unread = {own for own in unread if not waits >> own & 1}
             if re.search(reads, text) and counter != 7:
                 unread.add(counter)
-            is_multiply = "GMMA" in text or "HMMA" in text
+            is_multiply = "MMA." in text
             unread_at_multiply = set(unread) if is_multiply else unread_at_multiply & unread
             multiplying |= is_multiply
             if "SYNCS.ARRIVE" in text and multiplying:

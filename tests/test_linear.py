@@ -188,7 +188,7 @@ def test_a_split_depth_is_right_and_repeatable(device, each_tile, rows, recipe):
 )
 def test_what_a_layer_of_few_rows_launches(gpu, rows, options, kernels, launches):
     if has_block_scaled_cores(gpu):
-        pytest.skip("Blackwell's own GEMMs have no epilogue")
+        pytest.skip("Blackwell's own GEMMs have no narrow tiles")
     dense, bound = (
         Dense.random(gpu, rows, 8192).frozen(options["recipe"]),
         torch.ones(1, device=gpu).bfloat16(),

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 from layers import ACTIVATIONS, Layer, each_recipe, exact_layer
-from support import assert_refused, assert_same_bits, count_ops, each_view, offsets_of, relative_error
+from support import assert_refused, assert_same_bits, count_ops, each_view, offsets_of, ops, relative_error
 from torch.utils.checkpoint import checkpoint
 
 from prime_kernels import grouped_experts, moe, quantize_experts
@@ -59,6 +59,38 @@ def test_each_activation_with_biases(device, recipe, activation):
 def test_each_rank_on_either_projection(device, rank, names):
     layer = Layer.random(device, dim=64, inner=96)
     assert_is_right(layer, pairs_for(layer, rank, names), "nvfp4_a16")
+
+
+@pytest.mark.parametrize("columns", [8, 16, 24, 64])
+def test_few_columns_have_the_bits_of_many(device, each_tile, columns):
+    offsets = offsets_of([1, 0, 700, 65, 129]).to(device)
+    x, weight = (torch.randn(shape, device=device).bfloat16() for shape in ((900, 296), (5, 128, 296)))
+    want = ops.grouped_bf16_gemm(x, weight.mT, offsets)[:, :columns]
+    for _ in each_tile():
+        assert_same_bits(ops.grouped_bf16_gemm(x, weight[:, :columns].contiguous().mT, offsets), want)
+
+
+@pytest.mark.parametrize("rank", [16, 48])
+@pytest.mark.parametrize("k_major", [False, True])
+def test_a_gemm_adds_the_rounded_product_to_its_rounded_result(device, each_tile, rank, k_major):
+    offsets = offsets_of([1, 0, 300, 65, 129]).to(device)
+    shapes = (500, 64), (5, 328, 64), (500, rank), (5, 328, rank)
+    x, weight, inner, outer = (torch.randn(shape, device=device).bfloat16() for shape in shapes)
+    weight = weight.mT if k_major else weight.mT.contiguous()
+    # Sums of these are exact, so CUTLASS's order gives the same.
+    inner, outer = ((8 * own).round() / 8 for own in (inner, outer))
+    x[495:] = inner[495:] = torch.nan
+    want = ops.grouped_bf16_gemm(x, weight, offsets) + ops.grouped_bf16_gemm(inner, outer.mT, offsets)
+    arguments = "bf16", [x], "bf16", [weight], True, offsets, False, None
+    for _ in each_tile():
+        assert_same_bits(ops._multiply(*arguments, inner, outer), want)
+    for pair, message in (
+        ((inner, None), "be given together"),
+        ((inner[:, :8], outer[..., :8]), "multiple of 16"),
+        ((inner, outer[:4]), "outer must have shape"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            ops._multiply(*arguments, *pair)
 
 
 @each_recipe

@@ -1,4 +1,4 @@
-"""`FourOverSix` and `scale_search`. Only the CPU quantizes by them."""
+"""`FourOverSix` and `scale_search`."""
 
 import re
 from pathlib import Path
@@ -36,19 +36,45 @@ def parts(quantized):
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 @pytest.mark.parametrize("arithmetic", ARITHMETICS[:2])
 @pytest.mark.parametrize("name", FILES)
-def test_flashinfers_bytes(name, arithmetic, settings):
+def test_flashinfers_bytes(device, name, arithmetic, settings):
     key, vectors = f"{name}.{settings.error}{settings.bound}", load_vectors(name)
     want = {part: bits(GOLDEN[f"{key}.{part}"]) for part in ("codes", "scales", "global")}
     if arithmetic == "flashinfer-exact":
         want = {part: value ^ GOLDEN.get(f"{key}.nofast.{part}_xor", 0) for part, value in want.items()}
-    values, options = vectors["x"].view(torch.bfloat16), {"four_over_six": settings, "arithmetic": arithmetic}
+    values, options = (
+        vectors["x"].view(torch.bfloat16).to(device),
+        {"four_over_six": settings, "arithmetic": arithmetic},
+    )
     if "offsets" in vectors:
-        got = nvfp4_moe.quantize_activations(values, vectors["offsets"], **options)
+        got = nvfp4_moe.quantize_activations(values, vectors["offsets"].to(device), **options)
         want["scales"] = swizzle_activations(want["scales"], vectors["offsets"])
     else:
         got = nvfp4_moe.quantize_weights(values.mT, **options)
         want["scales"] = swizzle_weights(want["scales"])
     assert_same_bits(parts(got), want.values())
+
+
+@pytest.mark.parametrize("arithmetic", ARITHMETICS)
+def test_a_gpu_gives_the_bytes_of_the_cpu(gpu, arithmetic):
+    """A GPU estimates 4over6's errors. Sparse and coarse values make them tie, exactly or nearly."""
+    values = torch.randn(4, 1024, 1056)
+    values[1], values[2] = (values[1] - 1).relu().square(), (4 * values[2]).round()
+    values *= torch.empty(4, 1024, 1).uniform_(-36, 36).exp2()
+    values[3] = wild_values(1024, 1056)
+    values[3, ::50, 7], values[3, ::70, 99], values[3, ::90, 32:48] = torch.inf, torch.nan, torch.nan
+    matrix, offsets = values.bfloat16().flatten(0, 1), offsets_of([4096])
+
+    def quantize(device):
+        rows, options = matrix.to(device), {"arithmetic": arithmetic}
+        weight = rows.view(-1, 8, 1056).mT
+        results = [nvfp4_moe.quantize_weights(weight, scale_search=True, **options)]
+        for settings in (True,) if arithmetic == "prime" else (True, *SETTINGS):
+            options["four_over_six"] = settings
+            results.append(nvfp4_moe.quantize_weights(weight, **options))
+            results.append(nvfp4_moe.quantize_activations(rows, offsets.to(device), **options))
+        return [part for result in results for part in parts(result)]
+
+    assert_same_bits(quantize(gpu), quantize("cpu"))
 
 
 @pytest.mark.parametrize("arithmetic", ARITHMETICS)
@@ -88,12 +114,12 @@ def test_the_model_of_the_reciprocal_lists_every_operand_that_a_recipe_reaches()
 
 
 @pytest.mark.parametrize("name", [*(name for name in FILES if name.startswith("wgt")), "wild"])
-def test_the_search_is_that_of_the_numerics_page(name):
+def test_the_search_is_that_of_the_numerics_page(device, name):
     weight = wild_values(300, 8, 96) if name == "wild" else load_vectors(name)["x"].view(torch.bfloat16)
     codes, scales, global_scales = search_nvfp4(weight)
     for arithmetic, four_over_six in zip(ARITHMETICS, (False, SETTINGS[2], True), strict=True):
         got = nvfp4_moe.quantize_weights(
-            weight.mT, scale_search=True, arithmetic=arithmetic, four_over_six=four_over_six
+            weight.to(device).mT, scale_search=True, arithmetic=arithmetic, four_over_six=four_over_six
         )
         assert_same_bits(parts(got), (codes, swizzle_weights(scales), global_scales))
 
@@ -109,16 +135,16 @@ def test_the_search_takes_a_quarter_off_the_squared_error(name):
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_the_search_hides_no_value_that_is_not_finite(value):
-    weight = torch.randn(2, 32, 8).bfloat16()
+def test_the_search_hides_no_value_that_is_not_finite(device, value):
+    weight = torch.randn(2, 32, 8, device=device).bfloat16()
     weight[1, 5, 3] = value
     restored = nvfp4_moe.quantize_weights(weight, scale_search=True).dequantize()
     assert restored[0].isfinite().all() and not restored[1, 5, 3].isfinite()
 
 
 @each_option
-def test_a_gemm_multiplies_what_the_quantizers_give(options):
-    problem = Problem.random("cpu")
+def test_a_gemm_multiplies_what_the_quantizers_give(device, options):
+    problem = Problem.random(device)
     matrix, weight, offsets = problem.matrix, problem.weight, problem.offsets
     four_over_six = options.get("four_over_six", False)
     rows = nvfp4_moe.quantize_activations(matrix, offsets, four_over_six=four_over_six)
@@ -134,9 +160,9 @@ def test_a_gemm_multiplies_what_the_quantizers_give(options):
 
 @each_option
 @pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4_a16"])
-def test_every_layer_is_made_of_those_gemms(recipe, options):
-    layer = Layer.random("cpu", tokens=20, experts=1, top_k=1, activation="relu2")
-    layer, offsets = layer.but(topk_weights=torch.ones(20, 1)), offsets_of([20])
+def test_every_layer_is_made_of_those_gemms(device, recipe, options):
+    layer = Layer.random(device, tokens=20, experts=1, top_k=1, activation="relu2")
+    layer, offsets = layer.but(topk_weights=torch.ones(20, 1, device=device)), offsets_of([20]).to(device)
 
     def gemm(rows, weight):
         return nvfp4_moe.grouped_gemm(rows, weight.mT, offs=offsets, weight_only=recipe != "nvfp4", **options)
@@ -158,14 +184,16 @@ def test_every_layer_is_made_of_those_gemms(recipe, options):
     assert_same_bits([dense.linear(layer.x, weight, **settings) for weight in weights], [hidden] * 2)
 
 
-def test_quantized_rows_follow_the_settings():
-    x, weight = torch.randn(9, 64).bfloat16().requires_grad_(), torch.randn(32, 64).bfloat16()
+def test_quantized_rows_follow_the_settings(device):
+    x, weight = (torch.randn(rows, 64, device=device).bfloat16().requires_grad_() for rows in (9, 32))
     options = {"recipe": "nvfp4", "four_over_six": SETTINGS[2]}
-    normed = dense.rmsnorm_quantize(x, torch.ones(64).bfloat16(), **options)[0]
+    normed = dense.rmsnorm_quantize(x, x.new_ones(64), **options)[0]
     product = dense.linear(x, weight, quantize_output=True, **options)
     wholes = torch.rms_norm(x.float(), [64], eps=1e-6).bfloat16(), dense.linear(x, weight, **options)
     for rows, whole in zip((normed, product), wholes, strict=True):
-        want = nvfp4_moe.quantize_activations(whole.detach(), offsets_of([9]), four_over_six=SETTINGS[2])
+        want = nvfp4_moe.quantize_activations(
+            whole.detach(), offsets_of([9]).to(device), four_over_six=SETTINGS[2]
+        )
         assert torch.equal(rows.dequantize(), want.dequantize())
 
 
@@ -214,17 +242,3 @@ def test_bad_settings_are_refused_by_name():
 def test_an_op_refuses_settings_that_it_would_not_use(options, message):
     with pytest.raises(ValueError, match=message):
         ops.quantize_nvfp4_weights(torch.ones(1, 8, 32).bfloat16(), **options)
-
-
-@each_option
-def test_a_gpu_refuses_to_quantize_by_them_and_runs_what_the_cpu_did(gpu, options):
-    layer, recipe = Layer.random("cpu", tokens=20), "nvfp4_a16"
-    moved = Layer(*(own.to(gpu) if torch.is_tensor(own) else own for own in vars(layer).values()))
-    with pytest.raises(RuntimeError, match="has no GPU kernel: quantize on the CPU"):
-        moved.forward(recipe=recipe, **options)
-    frozen = {
-        name: quantize_experts(getattr(layer, name), recipe, **options).to(gpu)
-        for name in ("gate_up", "down")
-    }
-    got = moved.but(**frozen).forward(recipe=recipe, **options)
-    assert relative_error(got.cpu(), layer.forward(recipe=recipe, **options)) < 0.01

@@ -85,9 +85,9 @@ def test_a_layer_gives_what_it_gave(device, kind, recipe):
     for arguments in ({}, replay):
         got, counts = count_ops(partial(step, ours, **arguments))
         assert LIMITS[recipe] / 20 < worst_error(got, step(theirs, **arguments)) < LIMITS[recipe]
-        assert counts["prime_rl::_activate" if "lora" in kind else "prime_rl::_gather_activate"] and bool(
-            counts["prime_rl::_sort_slots"]
-        ) == (kind in WHOLE)
+        assert counts["prime_rl::_gather_activate"] and bool(counts["prime_rl::_sort_slots"]) == (
+            kind in WHOLE
+        )
     assert_same_bits(list(ours.buffers()), list(theirs.buffers()))
 
 

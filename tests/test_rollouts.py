@@ -189,12 +189,13 @@ def test_layers_that_overlap_give_their_serial_result(gpu, tokens, recipe, undir
 
 @each_recipe
 @pytest.mark.parametrize("tokens", [1, 512])
-def test_a_rollout_is_at_most_five_launches(gpu, tokens, recipe, launches):
-    if has_block_scaled_cores(gpu):
-        pytest.skip("Blackwell's own GEMMs have no prologue or epilogue")
+def test_a_rollout_is_few_launches(gpu, tokens, recipe, launches):
+    if has_block_scaled_cores(gpu) and recipe != "nvfp4":
+        pytest.skip("Blackwell's count is promised for NVFP4")
     layer = frozen(Layer.random(gpu, tokens, 64, 8, 256, 128, biased=True), recipe)
     names = launches(lambda: layer.forward(recipe=recipe))
-    assert len(names) == (5 if recipe in ("nvfp4", "mxfp8") else 3 if tokens == 1 else 4), names
+    quantized = 7 if has_block_scaled_cores(gpu) else 5
+    assert len(names) == (quantized if recipe in ("nvfp4", "mxfp8") else 3 if tokens == 1 else 4), names
 
 
 def test_a_wrong_tile_is_refused(gpu, monkeypatch):

@@ -77,8 +77,6 @@ def layer_arguments(device):
         "_requantize_weights": (*frozen, False),
         "_gather_activate": (*x, *gate_up, *options, True, True),
         "_gather_differentiate": (*backward, True),
-        "_activate": (hidden, offsets, layer.gate_up_bias, "swiglu"),
-        "_differentiate": (activated, offsets, layer.gate_up_bias, "swiglu", *saved),
         "_weight_gradient": ("bf16", [activated], [layer.x], offsets, tokens, True, False, True, False),
         "_quantize_gathered_columns": (layer.x, offsets, tokens, False),
         "_transpose_rows": (

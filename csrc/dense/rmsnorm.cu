@@ -3,7 +3,7 @@
 #include "common/launch.cuh"
 #include "common/uncovered.cuh"
 #include "quantize/mxfp8_blocks.cuh"
-#include "quantize/nvfp4_recipe.cuh"
+#include "quantize/nvfp4_quantizers.cuh"
 
 namespace prime_kernels::dense {
 namespace {
@@ -92,13 +92,14 @@ template <class Quantizer>
 struct ToNvfp4 {
   static constexpr int kBlock = nvfp4::kBlock, kOccupancy = std::max(Quantizer::kOccupancy - 1, 2);
 
-  static __device__ __forceinline__ void write(const PkOperand& out, const Share& share, HeldBlocks& held) {
+  static __device__ __forceinline__ void write(const PkRmsNorm& job, const Share& share, HeldBlocks& held) {
+    const PkOperand& out = job.out;
     __shared__ nvfp4::Maximum exchange[kWarps];
     nvfp4::Maximum maximum{};
     maximum.include(held);
     nvfp4::merge_row(maximum, share.threads, exchange);
     if (!share.writes) return;
-    const Quantizer quantizer(maximum);
+    const Quantizer quantizer(maximum, job.recipe);
     uint8_t* scales = out.block_scales + scale_layout::row_offset(share.row, share.parts);
     if (share.first == 0) {
       out.global_scales[share.row] = maximum.poisons(true) ? nvfp4::nan_scale() : quantizer.global_scale();
@@ -115,7 +116,8 @@ struct ToNvfp4 {
 struct ToMxfp8 {
   static constexpr int kBlock = mxfp8::kBlock, kOccupancy = 3;
 
-  static __device__ __forceinline__ void write(const PkOperand& out, const Share& share, HeldBlocks& held) {
+  static __device__ __forceinline__ void write(const PkRmsNorm& job, const Share& share, HeldBlocks& held) {
+    const PkOperand& out = job.out;
     const int blocks = share.parts / mxfp8::kBlockLanes;
     uint8_t* scales = out.block_scales + scale_layout::row_offset(share.row, blocks);
 #pragma unroll
@@ -156,7 +158,7 @@ __global__ __launch_bounds__(kThreads, std::min(Target::kOccupancy, kMostOccupan
   share.load(held.blocks, job.input);
   if (job.residual) add_residual(job, share, held.blocks);
   normalize(job, share, held.blocks);
-  Target::write(job.out, share, held);
+  Target::write(job, share, held);
 }
 
 }  // namespace

@@ -47,7 +47,7 @@ class BoundedRow {
   const PkEpilogue& epilogue_;
   uint32_t row_;
   nvfp4::Maximum maximum_;
-  nvfp4::Quantizer<nvfp4::Role::kActivations, PK_FLASHINFER, false> quantizer_;
+  nvfp4::PlainQuantizer<nvfp4::Role::kActivations, PK_FLASHINFER> quantizer_;
 };
 
 // Whole warps call this. Each pair of lanes has consecutive columns of one row. Only lanes that are `live`

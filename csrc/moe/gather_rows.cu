@@ -44,10 +44,9 @@ __device__ __forceinline__ void copy_data(const PkGatherRows& job, const GroupTa
 __device__ __forceinline__ void copy_scales(const PkGatherRows& job, const GroupTable& table) {
   using namespace scale_layout;
   constexpr int kRuns = kTileRows / kWarpSize;
-  for (int scale_row = blockIdx.x * kTileRows; scale_row < job.scale_rows;
+  for (int scale_row = blockIdx.x * kTileRows; scale_row < table.used_scale_rows();
        scale_row += gridDim.x * kTileRows) {
-    const RowRange rows =
-        scale_row < table.used_scale_rows() ? table.rest_of_group(scale_row) : RowRange{0, 0};
+    const RowRange rows = table.rest_of_group(scale_row);
     const uint8_t* sources[kRuns];
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {

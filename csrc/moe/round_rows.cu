@@ -3,7 +3,7 @@
 #include "common/launch.cuh"
 #include "moe/sort_few.cuh"
 #include "quantize/mxfp8_blocks.cuh"
-#include "quantize/nvfp4_recipe.cuh"
+#include "quantize/nvfp4_quantizers.cuh"
 
 namespace prime_kernels::moe {
 namespace {
@@ -41,7 +41,7 @@ struct ToNvfp4 {
       maximum.include(share.load(job, part));
     nvfp4::merge_row(maximum, share.threads, exchange);
     if (!share.writes) return;
-    const Quantizer quantizer(maximum);
+    const Quantizer quantizer(maximum, job.recipe);
     if (share.first == 0)
       job.out.global_scales[share.row] =
           maximum.poisons(true) ? nvfp4::nan_scale() : quantizer.global_scale();

@@ -1,100 +1,22 @@
-// Per-token quantization. A few threads share a row and hold it in registers, so memory is read once.
-#include "common/groups.cuh"
-#include "common/launch.cuh"
-#include "quantize/nvfp4_recipe.cuh"
+// The quantizer of activations, as a kernel of its own.
+#include "quantize/nvfp4_rows.cuh"
 
 namespace prime_kernels::nvfp4 {
 namespace {
 
-constexpr int kThreads = PK_QUANTIZE_THREADS;
-constexpr int kWarps = kThreads / kWarpSize;
-
-__device__ void zero_scale_padding(const PkActivations& tensor, const GroupTable& table) {
-  const int blocks = tensor.width / kBlock;
-  for (int group = blockIdx.x; group < tensor.groups.count; group += gridDim.x) {
-    zero_padding_rows(tensor.packed.block_scales, table.first_scale_row(group) + table.size(group), blocks);
-  }
-  const int64_t first = scale_layout::row_offset(table.used_scale_rows(), blocks) / sizeof(uint4);
-  const int64_t end = scale_layout::row_offset(tensor.scale_rows, blocks) / sizeof(uint4);
-  for (int64_t i = first + blockIdx.x * kThreads + threadIdx.x; i < end; i += gridDim.x * kThreads) {
-    reinterpret_cast<uint4*>(tensor.packed.block_scales)[i] = {};
-  }
-}
-
-// Thread block b takes `rows_per_block` rows in a run, so that its threads seldom change group.
-// A long row does not fit the registers of a thread block, and is read twice.
 template <class Quantizer, bool kLongRows>
-__global__ __launch_bounds__(kThreads, kLongRows ? 2 : Quantizer::kOccupancy) void quantize_activations(
-    const PkActivations tensor, bool inf_is_nan, int log2_threads_per_row, int rows_per_block) {
+__global__ __launch_bounds__(kRowThreads, kLongRows ? 2 : Quantizer::kOccupancy) void quantize_activations(
+    const PkActivations tensor, const __grid_constant__ PkRecipe recipe, int log2_threads_per_row,
+    int rows_per_block) {
   __shared__ GroupTable table;
-  __shared__ Maximum exchange[2][kWarps];
   table.build(tensor.groups);
-  zero_scale_padding(tensor, table);
-
-  const int blocks = tensor.width / kBlock;
-  const int threads_per_row = 1 << log2_threads_per_row;
-  const int first_block = threadIdx.x & (threads_per_row - 1);
-  const int span = kHeld * threads_per_row;
-  const int last_span = kLongRows ? (blocks - 1) & -span : 0;
-  const int end_row = min((blockIdx.x + 1) * rows_per_block, tensor.groups.rows);
-
-  int parity = 0, group = 0;
-  for (int first_row = blockIdx.x * rows_per_block; first_row < end_row;
-       first_row += kThreads >> log2_threads_per_row, parity ^= 1) {
-    const int row = first_row + (threadIdx.x >> log2_threads_per_row);
-    // Past the end of the tensor or of a row, a thread repeats the last one, which changes no maximum.
-    const int64_t row_start = int64_t(min(row, end_row - 1)) * blocks;
-    const Block* source = static_cast<const Block*>(tensor.bf16) + row_start;
-    uint2* codes = static_cast<uint2*>(tensor.packed.data) + row_start;
-
-    HeldBlocks held;
-    Maximum maximum{};
-    const auto load_span = [&](int start) {
-#pragma unroll
-      for (int i = 0; i < kHeld; ++i) {
-        held.blocks[i] = Block::load(source + min(start + first_block + i * threads_per_row, blocks - 1));
-      }
-      maximum.include(held);
-    };
-    int start = last_span;
-    do load_span(start);
-    while ((start -= span) >= 0);
-    merge_row(maximum, threads_per_row, exchange[parity]);
-
-    if (row >= table.live_rows()) {
-      if (row >= end_row) continue;
-      for (int block = first_block; block < blocks; block += threads_per_row) codes[block] = {};
-      if (first_block == 0) tensor.packed.global_scales[row] = table.valid() ? 0.f : nan_scale();
-      continue;
-    }
-
-    const Quantizer quantizer(maximum);
-    uint8_t* scales =
-        tensor.packed.block_scales + scale_layout::row_offset(table.scale_row(row, group), blocks);
-    if (first_block == 0) {
-      tensor.packed.global_scales[row] = maximum.poisons(inf_is_nan) ? nan_scale() : quantizer.global_scale();
-      zero_padding_blocks(scales, blocks);
-    }
-    codes += first_block;
-    scales += scale_layout::block_offset(first_block);
-    for (start = 0;; load_span(start += span)) {
-      const int count = (blocks - start - first_block + threads_per_row - 1) >> log2_threads_per_row;
-      held.quantize(quantizer, count, [&](int, QuantizedBlock quantized) {
-        *codes = quantized.codes;
-        *scales = quantized.scale;
-        codes += threads_per_row;
-        // A row's threads cover whole tiles of scales.
-        scales += threads_per_row * scale_layout::kTileRows;
-      });
-      if (start == last_span) break;
-    }
-  }
+  quantize_rows<Quantizer, kLongRows>(tensor, {}, recipe, table, log2_threads_per_row, rows_per_block);
 }
 
 template <class Quantizer, bool kLongRows>
-cudaError_t launch_quantizer(const PkActivations& tensor, bool inf_is_nan, int log2_threads_per_row,
+cudaError_t launch_quantizer(const PkActivations& tensor, const PkRecipe& recipe, int log2_threads_per_row,
                              PkRowRuns runs, void* stream) {
-  return launch<quantize_activations<Quantizer, kLongRows>>({runs.grid, kThreads}, stream, tensor, inf_is_nan,
+  return launch<quantize_activations<Quantizer, kLongRows>>({runs.grid, kRowThreads}, stream, tensor, recipe,
                                                             log2_threads_per_row, runs.rows_per_block);
 }
 
@@ -107,8 +29,8 @@ int pk_quantize_nvfp4_activations(const PkActivations* tensor, PkRecipe recipe, 
   using namespace prime_kernels::nvfp4;
   return with_quantizer<Role::kActivations>(recipe, [&](auto tag) {
     using Quantizer = typename decltype(tag)::Type;
-    const auto run = tensor->width > kThreads * kHeld * kBlock ? launch_quantizer<Quantizer, true>
-                                                               : launch_quantizer<Quantizer, false>;
-    return run(*tensor, recipe.inf_is_nan, log2_threads_per_row, runs, stream);
+    const auto run = tensor->width > kRowThreads * kHeld * kBlock ? launch_quantizer<Quantizer, true>
+                                                                  : launch_quantizer<Quantizer, false>;
+    return run(*tensor, recipe, log2_threads_per_row, runs, stream);
   });
 }

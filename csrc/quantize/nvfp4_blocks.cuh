@@ -34,10 +34,9 @@ struct HeldBlocks {
   // Quantizes the first `count`, and calls `store(i, quantized)` for each.
   template <class Quantizer, class Store>
   __device__ __forceinline__ void quantize(const Quantizer& quantizer, int count, Store store) {
-#pragma unroll(Quantizer::kIsHeavy ? 1 : kHeld)
+#pragma unroll(Quantizer::kUnroll)
     for (int i = 0; i < kHeld; ++i) {
-      if (i >= count) break;
-      store(i, quantizer.quantize(blocks[0], largest[0]));
+      if (i < count) store(i, quantizer.quantize(blocks[0], largest[0]));
       // Registers cannot be indexed at run time.
 #pragma unroll
       for (int j = 1; j < kHeld; ++j) blocks[j - 1] = blocks[j], largest[j - 1] = largest[j];

@@ -7,7 +7,7 @@
 #include <cuda/atomic>
 
 #include "common/launch.cuh"
-#include "quantize/nvfp4_recipe.cuh"
+#include "quantize/nvfp4_quantizers.cuh"
 
 namespace prime_kernels::nvfp4 {
 namespace {
@@ -17,35 +17,42 @@ constexpr int kWarps = kThreads / kWarpSize;
 
 using DeviceWord = cuda::atomic_ref<uint32_t, cuda::thread_scope_device>;
 
-// This thread's share of one chunk of one expert: kHeld blocks, kThreads apart.
+// This thread's share of one chunk of one expert, whose padding counts. Writes of less than a sector would
+// make L2 the limit. So a thread holds the same block of kHeld rows that are 32 apart, and eight threads hold
+// the four blocks of two neighbouring rows: their scales fill a sector.
 struct Chunk {
-  int expert;
-  int index;
-  int first_block;
-  int expert_blocks;
+  static constexpr int kRowStride = scale_layout::kTileRows / kHeld, kPairs = kRowStride / 2;
+  static_assert(kHeld == 4 && scale_layout::kTileBlocks == 4);
 
-  __device__ Chunk(const PkWeights& tensor, int expert, int index)
-      : expert(expert),
-        index(index),
-        first_block(index * kHeld * kThreads + threadIdx.x),
-        expert_blocks(tensor.rows * (tensor.width / kBlock)) {}
+  int expert, index, row, block;
 
-  __device__ int64_t expert_start() const { return int64_t(expert) * expert_blocks; }
+  __device__ Chunk(const PkWeights& tensor, int expert, int index) : expert(expert), index(index) {
+    const uint32_t tiles = ceil_div(tensor.width / kBlock, scale_layout::kTileBlocks);
+    const uint32_t sector = index * (kThreads / 8) + threadIdx.x / 8, pair = sector / tiles;
+    row = pair / kPairs * scale_layout::kTileRows + pair % kPairs * 2 + threadIdx.x / 4 % 2;
+    block = sector % tiles * 4 + threadIdx.x % 4;
+  }
 
-  // Past the expert's end a thread repeats the last block, which changes no maximum.
+  // Past the expert's edge a thread repeats the last block, which changes no maximum.
   template <bool kLastUse>
   __device__ __forceinline__ void load(const PkWeights& tensor, HeldBlocks& held) const {
-    const int gate_blocks = tensor.up ? expert_blocks / 2 : expert_blocks;
-    const int64_t start = int64_t(expert) * gate_blocks;
+    const int blocks = tensor.width / kBlock, gate_rows = tensor.up ? tensor.rows / 2 : tensor.rows;
+    const int64_t start = int64_t(expert) * gate_rows * blocks + min(block, blocks - 1);
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      const int block = min(first_block + i * kThreads, expert_blocks - 1);
-      const bool is_up = block >= gate_blocks;
+      const int own = min(row + i * kRowStride, tensor.rows - 1);
+      const bool is_up = own >= gate_rows;
       held.blocks[i] = Block::load<kLastUse>(static_cast<const Block*>(is_up ? tensor.up : tensor.bf16) +
-                                             start + (is_up ? block - gate_blocks : block));
+                                             start + (is_up ? own - gate_rows : own) * blocks);
     }
   }
 };
+
+// Byte i of lane j's word becomes byte j of lane i's, among four lanes.
+__device__ __forceinline__ uint32_t transpose_bytes(uint32_t word) {
+  word = __byte_perm(word, __shfl_xor_sync(kWholeWarp, word, 1), threadIdx.x & 1 ? 0x3715 : 0x6240);
+  return __byte_perm(word, __shfl_xor_sync(kWholeWarp, word, 2), threadIdx.x & 2 ? 0x3276 : 0x5410);
+}
 
 __device__ __forceinline__ void scan_chunk(const PkWeights& tensor, const Chunk& chunk,
                                            PkExpertMaximum& found) {
@@ -73,32 +80,31 @@ __device__ __forceinline__ Maximum wait_for(PkExpertMaximum& found, int chunks_p
 
 template <class Quantizer>
 __device__ __forceinline__ void quantize_chunk(const PkWeights& tensor, const Chunk& chunk, HeldBlocks& held,
-                                               Maximum maximum) {
-  const Quantizer quantizer(maximum);
+                                               Maximum maximum, const PkRecipe& recipe) {
+  const Quantizer quantizer(maximum, recipe);
   if (chunk.index == 0 && threadIdx.x == 0)
     tensor.packed.global_scales[chunk.expert] = maximum.has_nan() ? nan_scale() : quantizer.global_scale();
-  const uint32_t blocks = tensor.width / kBlock;
-  const int first_scale_row = chunk.expert * scale_layout::padded_rows(tensor.rows);
-  uint2* codes = static_cast<uint2*>(tensor.packed.data) + chunk.expert_start() + chunk.first_block;
-  uint32_t row = first_scale_row + chunk.first_block / blocks, block = chunk.first_block % blocks;
+  const int blocks = tensor.width / kBlock, padded_rows = scale_layout::padded_rows(tensor.rows);
+  uint2* codes = static_cast<uint2*>(tensor.packed.data) +
+                 (int64_t(chunk.expert) * tensor.rows + chunk.row) * blocks + chunk.block;
+  uint32_t scales = 0;
   held.find_largest_skipping_nan();
-  held.quantize(quantizer, ceil_div(chunk.expert_blocks - chunk.first_block, kThreads),
+  held.quantize(quantizer, chunk.block < blocks ? ceil_div(tensor.rows - chunk.row, Chunk::kRowStride) : 0,
                 [&](int i, QuantizedBlock quantized) {
-                  __stcs(codes + i * kThreads, quantized.codes);
-                  uint8_t* scales = tensor.packed.block_scales + scale_layout::row_offset(row, blocks);
-                  scales[scale_layout::block_offset(block)] = quantized.scale;
-                  if (block == 0) zero_padding_blocks(scales, blocks);
-                  row += kThreads / blocks, block += kThreads % blocks;
-                  if (block >= blocks) ++row, block -= blocks;
+                  __stcs(codes + i * Chunk::kRowStride * blocks, quantized.codes);
+                  scales |= quantized.scale << 8 * i;
                 });
-  if (chunk.index == 0) zero_padding_rows(tensor.packed.block_scales, first_scale_row + tensor.rows, blocks);
+  scales = transpose_bytes(scales);
+  if (chunk.row >= padded_rows) return;
+  const int64_t sector = scale_layout::row_offset(chunk.expert * padded_rows + chunk.row, blocks) +
+                         scale_layout::block_offset(chunk.block & -4);
+  reinterpret_cast<uint32_t*>(tensor.packed.block_scales + sector)[threadIdx.x % 4] = scales;
 }
 
 template <class Quantizer>
-__global__ __launch_bounds__(kThreads, Quantizer::kOccupancy) void quantize_weights(const PkWeights tensor,
-                                                                                    int chunks_per_expert,
-                                                                                    int lag,
-                                                                                    PkExpertMaximum* maxima) {
+__global__ __launch_bounds__(kThreads, Quantizer::kOccupancy) void quantize_weights(
+    const PkWeights tensor, const __grid_constant__ PkRecipe recipe, int chunks_per_expert, int lag,
+    PkExpertMaximum* maxima) {
   const bool quantizes = blockIdx.x % 2;
   const uint32_t turn = blockIdx.x / 2 - (quantizes ? lag : 0);
   if (turn >= tensor.experts * chunks_per_expert) return;
@@ -111,7 +117,7 @@ __global__ __launch_bounds__(kThreads, Quantizer::kOccupancy) void quantize_weig
   chunk.load<true>(tensor, held);
   if (threadIdx.x == 0) maximum = wait_for(maxima[expert], chunks_per_expert);
   __syncthreads();
-  quantize_chunk<Quantizer>(tensor, chunk, held, maximum);
+  quantize_chunk<Quantizer>(tensor, chunk, held, maximum, recipe);
 }
 
 }  // namespace
@@ -127,7 +133,7 @@ int pk_quantize_nvfp4_weights(const PkWeights* tensor, PkRecipe recipe, int32_t 
   }
   const LaunchShape shape{2 * (tensor->experts * chunks_per_expert + lag), kThreads};
   return with_quantizer<Role::kWeights>(recipe, [&](auto tag) {
-    return launch<quantize_weights<typename decltype(tag)::Type>>(shape, stream, *tensor, chunks_per_expert,
-                                                                  lag, maxima);
+    return launch<quantize_weights<typename decltype(tag)::Type>>(shape, stream, *tensor, recipe,
+                                                                  chunks_per_expert, lag, maxima);
   });
 }

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 from ._checks import check_beside
 from ._first_order import save_with_tether
-from ._formats import ActivationFormat, Bf16, Format, GradientFormat, Operand
+from ._formats import ActivationFormat, Bf16, Format, GradientFormat, LowRank, Operand, product
 from ._recipe import Recipe
 from ._tracing import is_dynamic_slice
 
@@ -82,7 +82,9 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return False
 
 
-def forward(recipe: Recipe, x: Operand, weight: Operand, offsets: Tensor) -> Tensor:
+def forward(recipe: Recipe, x: Operand, weight: Operand, offsets: Tensor, added: LowRank = ()) -> Tensor:
+    if added:
+        return product(x, weight, True, offsets, recipe.forward.b.exact, added)
     return recipe.forward.b.multiply(x, weight, offsets)
 
 
@@ -141,12 +143,13 @@ def backward(
     combine: Callable[[Tensor], Tensor] | None = None,
     in_halves: bool = False,
     is_dense: bool = False,
+    added: LowRank = (),
 ) -> tuple[Tensor | None, Tensor | None]:
     """The gradients of `x` and of the weight `[E, N, K]`. Each is None unless the other's operand was saved.
 
     `inputs` are the output's gradient and those two operands. It empties the list, so that each large tensor
     is freed before the next is made. If `tokens` gathered the rows of `x`, `combine` sums the gradients of
-    each token's rows. The two flags are `GradientFormat.weight_gradient`'s.
+    each token's rows, `added` among them. The two flags are `GradientFormat.weight_gradient`'s.
     """
     gradient, x, weight = inputs
     inputs.clear()
@@ -159,7 +162,7 @@ def backward(
     del gradient
     grad_x = grad_weight = None
     if weight is not None and rows is not None:
-        grad_x = recipe.input_gradient.b.input_gradient(rows, weight_along_n(recipe, weight), offsets)
+        grad_x = recipe.input_gradient.b.input_gradient(rows, weight_along_n(recipe, weight), offsets, added)
         del rows, weight
         grad_x = grad_x if combine is None else combine(grad_x)
     if x is not None and columns is not None:

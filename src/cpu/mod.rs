@@ -16,12 +16,13 @@ mod routing;
 
 use half::bf16;
 use ndarray::{ArrayView2, ArrayViewMut2};
+use rayon::prelude::*;
 
 use crate::error::{Error, Result};
 use crate::format::Format;
 use crate::format::float::{Value, with_float};
 use crate::format::mxfp8::BLOCK;
-use crate::problem::{Address, Gemm, Job, Layout, Mxfp8Rows, Operand, Product, Rows};
+use crate::problem::{Address, Gemm, Job, Layout, LowRank, Mxfp8Rows, Operand, Product, Rows};
 use gemm::Matrix;
 use groups::Group;
 use packed::{Packed, PackedMut};
@@ -70,6 +71,7 @@ pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
                 return Err(Error::system("decoding rows", "only a GPU does that"));
             }
             Job::GatherRows(ref job) => layer::gather_rows(job)?,
+            Job::AddLowRank(ref gemm) => add_low_rank(gemm)?,
             Job::Epilogue { ref epilogue, groups, rows, offsets, result } => {
                 layer::epilogue(epilogue, groups, rows, offsets, result)?
             }
@@ -89,10 +91,11 @@ pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
 pub unsafe fn multiply(gemm: &Gemm, threads: usize) -> Result<()> {
     // SAFETY: the caller vouches for every tensor of the GEMM.
     pool::with_threads(threads)?.install(|| unsafe {
+        let dims = [gemm.shape.total_out_rows(), gemm.shape.columns];
         if gemm.partials.is_null() {
-            multiply_into::<bf16>(gemm, gemm.out)
+            multiply_into::<bf16>(gemm, slice_mut(gemm.out, &dims))
         } else {
-            multiply_into::<f32>(gemm, gemm.partials)
+            multiply_into::<f32>(gemm, slice_mut(gemm.partials, &dims))
         }
     })
 }
@@ -110,7 +113,7 @@ unsafe fn convert_rows<T: Value>(tensor: &Mxfp8Rows, quantize: bool) {
     }
 }
 
-unsafe fn multiply_into<T: Value>(gemm: &Gemm, out: Address) -> Result<()> {
+unsafe fn multiply_into<T: Value>(gemm: &Gemm, out: &mut [T]) -> Result<()> {
     let (shape, [a, b]) = (&gemm.shape, gemm.shape.layouts());
     let mismatch = |error| Error::system("viewing a tensor", error);
     // SAFETY: the shape gives the layouts of the tensors, which the caller vouches for.
@@ -127,9 +130,23 @@ unsafe fn multiply_into<T: Value>(gemm: &Gemm, out: Address) -> Result<()> {
         let b = matrix(&gemm.b, b, matches!(shape.product, Product::Forward { .. }))?;
         let groups = Group::from_offsets(slice(gemm.offsets, &[shape.groups]), shape.rows)?;
         let dims = [shape.total_out_rows(), shape.columns];
-        let out = ArrayViewMut2::from_shape(dims, slice_mut::<T>(out, &dims)).map_err(mismatch)?;
+        let out = ArrayViewMut2::from_shape(dims, out).map_err(mismatch)?;
         gemm::multiply(shape, &groups, [&a, &b], dense::scaling(gemm).as_ref(), out);
     }
+    Ok(())
+}
+
+unsafe fn add_low_rank(gemm: &Gemm) -> Result<()> {
+    let Some(LowRank { inner, outer, rank }) = gemm.low_rank else { return Ok(()) };
+    let mut shape = gemm.shape;
+    (shape.a, shape.b, shape.product) = (Format::Bf16, Format::Bf16, Product::Forward { k: rank });
+    let mut added = vec![bf16::ZERO; shape.rows * shape.columns];
+    // SAFETY: `LowRank` gives its operands this shape, whose result has the size of `added` and of the GEMM's own.
+    let out = unsafe {
+        multiply_into(&Gemm::new(shape, gemm.offsets, [inner, outer].map(Operand::bf16)), &mut added)?;
+        slice_mut::<bf16>(gemm.out, &[added.len()])
+    };
+    out.par_iter_mut().zip(added).for_each(|(out, added)| *out += added);
     Ok(())
 }
 

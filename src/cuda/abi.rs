@@ -50,24 +50,20 @@ pub fn check(launcher: &'static str, status: i32) -> Result<()> {
     Err(Error::system(launcher, format!("CUDA error {status}, {}", cause.to_string_lossy())))
 }
 
-impl TryFrom<Recipe> for PkRecipe {
-    type Error = Error;
-
-    fn try_from(Recipe { arithmetic, scales, inf_is_nan }: Recipe) -> Result<Self> {
-        let cpu_only =
-            |what| Err(Error::Unavailable(format!("{what} has no GPU kernel: quantize on the CPU.")));
-        let four_over_six = match scales {
-            Scales::Plain => false,
-            Scales::FOUR_OVER_SIX => true,
-            Scales::FourOverSix { .. } => return cpu_only("FourOverSix with bound=256 or error='mse'"),
-            Scales::Search => return cpu_only("scale_search"),
+impl From<Recipe> for PkRecipe {
+    fn from(recipe: Recipe) -> Self {
+        let (scales, squares) = match recipe.scales {
+            Scales::Plain => (PK_PLAIN_SCALES, false),
+            Scales::FourOverSix { squares, .. } => (PK_FOUR_OVER_SIX, squares),
+            Scales::Search => (PK_SCALE_SEARCH, true),
         };
-        let arithmetic = match arithmetic {
+        let arithmetic = match recipe.arithmetic {
             Arithmetic::FlashInfer => PK_FLASHINFER,
             Arithmetic::FlashInferExact => PK_FLASHINFER_EXACT,
             Arithmetic::Prime => PK_PRIME,
         };
-        Ok(Self { arithmetic, four_over_six, inf_is_nan })
+        let (range, inf_is_nan) = (recipe.range(), recipe.inf_is_nan);
+        Self { arithmetic, scales, range, inverse_range: range.recip(), squares, inf_is_nan }
     }
 }
 
@@ -253,6 +249,11 @@ impl From<&Gemm> for PkGemm {
             next: parts(gemm.next),
             alpha: gemm.alpha,
             bias: gemm.bias.map(Into::into).unwrap_or_default(),
+            low_rank: gemm.low_rank.map_or_else(Default::default, |own| PkLowRank {
+                inner: own.inner.pointer(),
+                outer: own.outer.pointer(),
+                rank: own.rank as i32,
+            }),
         }
     }
 }

@@ -35,7 +35,7 @@ impl Launcher {
             sum: job.sum.pointer(),
             out: job.out.into(),
             format: format(job.layout.format),
-            recipe: job.recipe.try_into()?,
+            recipe: job.recipe.into(),
             epsilon: job.epsilon,
             inverse_width: job.inverse_width(),
             rows: rows as i32,

@@ -27,6 +27,14 @@ pub fn driver_version() -> Result<Version> {
     Ok(Version(version as u32 / 1000, version as u32 % 1000 / 10))
 }
 
+/// What a plan has to fill.
+#[derive(Clone, Copy, Debug)]
+pub struct Size {
+    pub multiprocessors: usize,
+    /// The shared memory of each.
+    pub shared_kib: usize,
+}
+
 pub struct Gpu {
     handle: sys::CUdevice,
     /// The primary context, for a thread that has none of this GPU's. Once retained, it is kept for good.
@@ -37,7 +45,7 @@ pub struct Gpu {
     pub quantizer_fault: OnceLock<Option<String>>,
     pub capability: Version,
     pub driver: Version,
-    pub multiprocessors: usize,
+    pub size: Size,
 }
 
 impl Gpu {
@@ -68,6 +76,8 @@ impl Gpu {
             let major = read(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? as u32;
             let minor = read(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)? as u32;
             let multiprocessors = read(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
+            let shared_kib =
+                read(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)? as usize >> 10;
             Ok(Self {
                 handle,
                 context: OnceLock::new(),
@@ -75,7 +85,7 @@ impl Gpu {
                 quantizer_fault: OnceLock::new(),
                 capability: Version(major, minor),
                 driver,
-                multiprocessors,
+                size: Size { multiprocessors, shared_kib },
             })
         };
         result::device::get_count()

@@ -3,7 +3,7 @@
 use super::abi::*;
 use super::gemm_plan::{GemmKernel, capped, split_rows};
 use super::narrow::NarrowPlan;
-use super::tensor_map;
+use super::{plan, tensor_map};
 use crate::error::{Error, Result};
 use crate::format::Format;
 use crate::problem::{Address, Gemm, Product};
@@ -29,6 +29,7 @@ impl Launcher {
         let grid = kernel.grid(&shape, capped(self.multiprocessors));
         match kernel {
             GemmKernel::Portable => launch!(pk_gemm_sm80(&parameters, grid, stream)),
+            GemmKernel::Thin => launch!(pk_thin_gemm(&parameters, grid, stream)),
             GemmKernel::Hopper => {
                 let maps = tensor_map::for_gemm(gemm)?;
                 parameters.tile_counter = scratch.pointer();
@@ -59,7 +60,21 @@ impl Launcher {
             }
             GemmKernel::Cutlass { tile_rows } => {
                 let tile_rows = tile_rows as i32;
-                let plan = PkSm100Plan { tile_rows, multiprocessors: grid, scratch: scratch.pointer() };
+                let unquantized = gemm.unquantized.map_or_else(Default::default, |rows| {
+                    let width = shape.layouts()[0].width;
+                    let plan::ActivationsPlan { log2_threads_per_row, runs } =
+                        plan::quantize_activations(shape.groups, shape.rows, width, self.multiprocessors);
+                    let gather = rows.gather.map(Into::into).unwrap_or_default();
+                    PkUnquantized {
+                        bf16: rows.bf16.pointer(),
+                        gather,
+                        recipe: rows.recipe.into(),
+                        log2_threads_per_row,
+                        runs,
+                    }
+                });
+                let plan =
+                    PkSm100Plan { unquantized, tile_rows, multiprocessors: grid, scratch: scratch.pointer() };
                 match shape.b {
                     _ if emulated => {
                         launch!(pk_gemm_sm100_emulated(&with_injected_fault(parameters)?, plan, stream))
@@ -69,10 +84,26 @@ impl Launcher {
                     _ => launch!(pk_gemm_sm100_bf16(&parameters, plan, stream)),
                 }
             }
-            GemmKernel::BlockScaledMma if emulated => {
-                launch!(pk_gemm_sm120_emulated(&with_injected_fault(parameters)?, grid, stream))
+            GemmKernel::Sm120 => {
+                let maps = tensor_map::for_sm120(gemm)?;
+                match shape.b {
+                    Format::Bf16 => launch!(pk_gemm_sm120_bf16(&parameters, &maps, grid, stream)),
+                    _ if emulated => launch!(pk_gemm_sm120_emulated(
+                        &with_injected_fault(parameters)?,
+                        &maps,
+                        grid,
+                        stream
+                    )),
+                    _ => launch!(pk_gemm_sm120(&parameters, &maps, grid, stream)),
+                }
             }
-            GemmKernel::BlockScaledMma => launch!(pk_gemm_sm120(&parameters, grid, stream)),
+        }
+    }
+
+    pub(super) fn add_low_rank(&self, gemm: &Gemm) -> Result<()> {
+        match plan::most_tiles(&gemm.shape, PK_LOW_RANK_TILE_ROWS, PK_LOW_RANK_TILE_COLUMNS) {
+            0 => Ok(()),
+            grid => launch!(pk_add_low_rank(&PkGemm::from(gemm), grid as i32, self.stream)),
         }
     }
 }

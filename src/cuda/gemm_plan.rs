@@ -3,21 +3,30 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::abi::*;
-use super::narrow::NarrowPlan;
-use super::plan::{WARP, most_tiles};
+use super::device::Size;
+use super::narrow::{NarrowPlan, has_few_rows};
+use super::plan::{MOST_HELD_VALUES, WARP, most_tiles};
 use crate::error::Result;
 use crate::format::scale_layout::TILE_ROWS;
 use crate::format::{Format, mxfp8};
-use crate::problem::{Gemm, GemmShape, Layout, Product};
+use crate::problem::{Epilogue, Gemm, GemmShape, Layout, Product};
 use crate::registry::GpuPath;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GemmKernel {
     Portable,
+    /// For few columns.
+    Thin,
     Hopper,
-    Narrow { plan: NarrowPlan, on_hopper: bool },
-    Cutlass { tile_rows: u32 },
-    BlockScaledMma,
+    Narrow {
+        plan: NarrowPlan,
+        on_hopper: bool,
+    },
+    Cutlass {
+        tile_rows: u32,
+    },
+    /// Hopper's kernel on `mma.sync`.
+    Sm120,
 }
 
 /// The most multiprocessors that a persistent wide kernel takes.
@@ -35,8 +44,11 @@ pub(super) fn capped(multiprocessors: usize) -> usize {
 /// What a GEMM's kernel does itself. The rest takes jobs of its own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Fusion {
+    /// Whether it can take [`Gemm::unquantized`].
+    pub quantizes_a: bool,
     pub gathers_data: bool,
     pub gathers_scales: bool,
+    pub adds_low_rank: bool,
     pub has_epilogue: bool,
     pub writes_mxfp8: bool,
     /// Whether it can take [`Gemm::ids`].
@@ -44,7 +56,7 @@ pub struct Fusion {
 }
 
 impl GemmKernel {
-    pub fn choose(shape: &GemmShape, path: GpuPath, multiprocessors: usize, may_split: bool) -> Result<Self> {
+    pub fn choose(shape: &GemmShape, path: GpuPath, size: Size, may_split: bool) -> Result<Self> {
         let is_packed = shape.a.is_block_scaled();
         let wide = match path {
             GpuPath::Sm90 => Self::Hopper,
@@ -55,14 +67,18 @@ impl GemmKernel {
             {
                 Self::Cutlass { tile_rows: cutlass_tile_rows(shape) }
             }
-            GpuPath::Sm120 if is_packed => Self::BlockScaledMma,
+            GpuPath::Sm120 if is_packed || shape.b == Format::Bf16 => Self::Sm120,
             _ => Self::Portable,
         };
-        // Blackwell's own kernels sum in another order, so none may give way to a narrow one.
-        let (Self::Portable | Self::Hopper) = wide else { return Ok(wide) };
+        // These sum in another order, so none may give way to a narrow kernel.
+        if matches!(wide, Self::Cutlass { .. }) || (wide == Self::Sm120 && is_packed) {
+            return Ok(wide);
+        }
         let on_hopper = wide == Self::Hopper;
-        let narrow = NarrowPlan::choose(shape, on_hopper, multiprocessors, may_split)?;
-        Ok(narrow.map_or(wide, |plan| Self::Narrow { plan, on_hopper }))
+        let narrow = NarrowPlan::choose(shape, on_hopper, size, may_split)?;
+        let is_forward = matches!(shape.product, Product::Forward { .. });
+        let is_thin = is_forward && shape.b == Format::Bf16 && shape.columns <= PK_THIN_COLUMNS as usize;
+        Ok(narrow.map_or(if is_thin { Self::Thin } else { wide }, |plan| Self::Narrow { plan, on_hopper }))
     }
 
     pub fn splits(self, shape: &GemmShape, may_split: bool) -> usize {
@@ -75,7 +91,8 @@ impl GemmKernel {
     pub fn grid(self, shape: &GemmShape, multiprocessors: usize) -> i32 {
         let cluster = PK_SM90_CLUSTER as usize;
         (match self {
-            Self::Portable | Self::BlockScaledMma => most_tiles(shape, PK_MMA_TILE_ROWS, PK_MMA_TILE_COLUMNS),
+            Self::Portable | Self::Thin => most_tiles(shape, PK_MMA_TILE_ROWS, PK_MMA_TILE_COLUMNS),
+            Self::Sm120 => most_tiles(shape, PK_SM120_TILE_ROWS, PK_SM90_TILE_COLUMNS).min(multiprocessors),
             Self::Hopper => most_cluster_tiles(shape).min(multiprocessors / cluster) * cluster,
             Self::Narrow { plan, .. } => plan.blocks,
             Self::Cutlass { .. } => multiprocessors,
@@ -84,49 +101,70 @@ impl GemmKernel {
 
     /// The BF16 tensor cores get A decoded once, by a pass of its own, and not again for each tile of columns.
     pub fn decodes_a(self, shape: &GemmShape) -> bool {
-        let reads_codes = match self {
-            Self::Portable | Self::Narrow { on_hopper: false, .. } => false,
+        shape.a != Format::Bf16 && !self.multiplies_codes(shape)
+    }
+
+    fn multiplies_codes(self, shape: &GemmShape) -> bool {
+        match self {
+            Self::Portable | Self::Thin | Self::Narrow { on_hopper: false, .. } => false,
             Self::Hopper | Self::Narrow { .. } => shape.suits_fp8_cores(),
-            Self::Cutlass { .. } | Self::BlockScaledMma => true,
-        };
-        shape.a != Format::Bf16 && !reads_codes
+            Self::Cutlass { .. } | Self::Sm120 => shape.a != Format::Bf16,
+        }
     }
 
     pub fn fusion(self, gemm: &Gemm) -> Fusion {
-        let (half_columns, is_narrow) = match self {
-            Self::Hopper => (PK_SM90_BOX, false),
-            Self::Narrow { plan, .. } if plan.splits == 1 => (plan.tile.columns / 2, true),
-            _ => return Fusion::default(),
-        };
-        let (is_forward, in_fp8) =
-            (matches!(gemm.shape.product, Product::Forward { .. }), gemm.shape.suits_fp8_cores());
-        let has_epilogue = gemm.epilogue.is_some_and(|epilogue| match epilogue.backward {
-            // A tile has the same columns of both halves of a gated activation.
-            None => {
-                is_forward
-                    && (!epilogue.activation.is_gated()
-                        || epilogue.width.is_multiple_of(half_columns as usize))
+        let shape = &gemm.shape;
+        let is_narrow = match self {
+            Self::Narrow { plan, .. } if plan.splits > 1 => return Fusion::default(),
+            Self::Cutlass { .. } => {
+                let is_rollout = shape.a == Format::Nvfp4 && shape.rows > 0 && has_few_rows(shape);
+                let quantizes_a = is_rollout && shape.layouts()[0].width <= MOST_HELD_VALUES;
+                return Fusion { quantizes_a, ..Fusion::default() };
             }
-            // In FP8, the input gradient is a forward product by the transposed weights.
-            Some(_) => !is_narrow && (in_fp8 || !is_forward),
-        });
+            _ => matches!(self, Self::Narrow { .. }),
+        };
+        let is_wide_fp8 = self == Self::Hopper && shape.suits_fp8_cores();
+        let adds_low_rank = !is_narrow && !is_wide_fp8 && self != Self::Thin;
+        let has_epilogue = (adds_low_rank || gemm.low_rank.is_none())
+            && gemm.epilogue.is_some_and(|epilogue| self.has_epilogue(shape, &epilogue));
         let writes_mxfp8 = has_epilogue
-            && in_fp8
-            && !is_narrow
+            && is_wide_fp8
             && gemm.epilogue.is_some_and(|epilogue| {
                 epilogue.activation.is_gated()
                     && epilogue.width.is_multiple_of(mxfp8::SPAN)
                     && epilogue.bias.is_null()
                     && epilogue.backward.is_none_or(|backward| backward.used.is_null())
             });
-        let gathers_data = is_narrow || gathers_in_loads(&gemm.shape);
+        let gathers_data = match self {
+            Self::Hopper => gathers_in_loads(shape),
+            Self::Portable => shape.rows_per_group().is_none(),
+            _ => true,
+        };
         Fusion {
+            quantizes_a: false,
             gathers_data,
-            gathers_scales: is_narrow || (gathers_data && !in_fp8),
+            // TMA loads scales in whole tiles.
+            gathers_scales: is_narrow || (gathers_data && !self.multiplies_codes(shape)),
+            adds_low_rank,
             has_epilogue,
             writes_mxfp8,
             // A lane reads each id, and the grid has a tile for each row.
-            reads_ids: is_narrow && gemm.shape.rows <= gemm.shape.groups.min(WARP),
+            reads_ids: is_narrow && shape.rows <= shape.groups.min(WARP),
+        }
+    }
+
+    fn has_epilogue(self, shape: &GemmShape, epilogue: &Epilogue) -> bool {
+        let is_forward = matches!(shape.product, Product::Forward { .. });
+        // A tile has the same columns of both halves of a gated activation.
+        let pairs_halves =
+            |columns: u32| !epilogue.activation.is_gated() || epilogue.width.is_multiple_of(columns as usize);
+        match (self, epilogue.backward) {
+            (Self::Narrow { plan, .. }, None) => pairs_halves(plan.tile.columns / 2),
+            (Self::Narrow { .. } | Self::Thin | Self::Cutlass { .. }, _) => false,
+            (Self::Portable, None) => is_forward && !epilogue.activation.is_of_dense_layer(),
+            (_, None) => is_forward && pairs_halves(PK_SM90_BOX),
+            // In FP8, the input gradient is a forward product by the transposed weights.
+            (_, Some(_)) => !is_forward || (shape.a == Format::Mxfp8 && self.multiplies_codes(shape)),
         }
     }
 
@@ -236,7 +274,7 @@ mod tests {
         assert!(!gathers(large) && !gathers(GemmShape { rows: 128 * 65, ..large }));
         assert!(gathers(GemmShape { rows: 4096, ..large }) && gathers(GemmShape { columns: 512, ..large }));
         assert!(gathers(GemmShape { product: Product::WeightGradient { out_rows: 4096 }, ..large }));
-        assert_eq!(GemmKernel::Portable.fusion(&plain(forward(1, 1, 8))), Fusion::default());
+        assert!(GemmKernel::Portable.fusion(&plain(large)).gathers_data);
     }
 
     #[test]
@@ -249,13 +287,15 @@ mod tests {
 
     #[test]
     fn blackwell_takes_packed_operands_as_they_are() {
-        use GemmKernel::{BlockScaledMma, Cutlass, Portable};
+        use GemmKernel::{Cutlass, Portable, Sm120};
         let kernels = |shape| {
-            [GpuPath::Sm100, GpuPath::Sm110, GpuPath::Sm120]
-                .map(|path| GemmKernel::choose(&shape, path, 132, false).unwrap())
+            [GpuPath::Sm100, GpuPath::Sm110, GpuPath::Sm120].map(|path| {
+                GemmKernel::choose(&shape, path, Size { multiprocessors: 132, shared_kib: 228 }, false)
+                    .unwrap()
+            })
         };
         let [narrow, middle, wide] = [64, 128, 256].map(|tile_rows| Cutlass { tile_rows });
-        assert_eq!(kernels(forward(128, 1 << 17, 2048)), [wide, wide, Portable]);
+        assert_eq!(kernels(forward(128, 1 << 17, 2048)), [wide, wide, Sm120]);
         let gradient = GemmShape { product: Product::InputGradient { k: 64 }, ..forward(128, 8, 2048) };
         assert_eq!(kernels(gradient)[..2], [wide, wide]);
         let plan = NarrowPlan { tile: TINY, splits: 1, split_k: 64, blocks: 256 };
@@ -263,12 +303,12 @@ mod tests {
         assert_eq!(kernels(forward(128, 8, 2048)), [narrow, narrow, smallest]);
         for (format, exact) in [(Format::Nvfp4, false), (Format::Mxfp8, false), (Format::Mxfp8, true)] {
             let with_rows = |rows| GemmShape { a: format, b: format, exact, ..forward(128, rows, 2048) };
-            assert_eq!(kernels(with_rows(8)), [narrow, narrow, BlockScaledMma]);
-            assert_eq!(kernels(with_rows(128 * 65)), [middle, middle, BlockScaledMma]);
-            assert_eq!(kernels(with_rows(128 * 129)), [wide, wide, BlockScaledMma]);
-            assert_eq!(kernels(with_rows(1 << 17)), [wide, wide, BlockScaledMma]);
-            assert_eq!(kernels(with_rows(1 << 30)), [Portable, Portable, BlockScaledMma]);
-            assert!([wide, BlockScaledMma].iter().all(|kernel| !kernel.decodes_a(&with_rows(8))));
+            assert_eq!(kernels(with_rows(8)), [narrow, narrow, Sm120]);
+            assert_eq!(kernels(with_rows(128 * 65)), [middle, middle, Sm120]);
+            assert_eq!(kernels(with_rows(128 * 129)), [wide, wide, Sm120]);
+            assert_eq!(kernels(with_rows(1 << 17)), [wide, wide, Sm120]);
+            assert_eq!(kernels(with_rows(1 << 30)), [Portable, Portable, Sm120]);
+            assert!([wide, Sm120].iter().all(|kernel| !kernel.decodes_a(&with_rows(8))));
         }
     }
 }

@@ -31,7 +31,7 @@ impl Launcher {
             bf16: job.bf16.pointer(),
             out: job.out.into(),
             format: format(job.layout.format),
-            recipe: job.recipe.try_into()?,
+            recipe: job.recipe.into(),
             rows: job.layout.rows.total() as i32,
             width: job.layout.width as i32,
             log2_threads_per_row: plan::log2_rounding_threads(job.layout, self.multiprocessors),
@@ -51,7 +51,6 @@ impl Launcher {
             groups: PkGroups::of(layout.rows, job.offsets),
             row_bytes: if rows == 0 { 0 } else { layout.row_bytes() as i32 },
             row_blocks: layout.row_blocks() as i32,
-            scale_rows: scale_rows as i32,
         };
         match plan::gather_grid(rows, scale_rows, self.multiprocessors) {
             0 => Ok(()),

@@ -24,10 +24,10 @@ use abi::Launcher;
 /// # Safety
 /// As for [`crate::backend::Queue::run`].
 pub unsafe fn run(job: &Job, gpu: &Gpu, stream: Address) -> Result<()> {
-    let launcher = Launcher { multiprocessors: gpu.multiprocessors, stream: stream.pointer() };
+    let launcher = Launcher { multiprocessors: gpu.size.multiprocessors, stream: stream.pointer() };
     gpu.in_context(|| match *job {
-        Job::QuantizeNvfp4 { values, out, recipe, scratch } => {
-            launcher.quantize_nvfp4(&values, out, recipe, scratch)
+        Job::QuantizeNvfp4 { values, out, recipe, scratch, skips_unused } => {
+            launcher.quantize_nvfp4(&values, out, recipe, scratch, skips_unused)
         }
         Job::QuantizeMxfp8 { values, gather, forms, recipe } => {
             launcher.quantize_mxfp8(&values, gather, forms, recipe)
@@ -40,6 +40,7 @@ pub unsafe fn run(job: &Job, gpu: &Gpu, stream: Address) -> Result<()> {
         Job::Unsort(ref sort) => launcher.unsort(sort),
         Job::RoundRows { ref rows, ref sort } => launcher.round_rows(rows, sort.as_ref()),
         Job::GatherRows(ref job) => launcher.gather_rows(job),
+        Job::AddLowRank(ref gemm) => launcher.add_low_rank(gemm),
         Job::Epilogue { epilogue, groups, rows, offsets, result } => {
             launcher.epilogue(epilogue, groups, rows, offsets, result)
         }
@@ -62,7 +63,7 @@ pub unsafe fn multiply(
     path: GpuPath,
     stream: Address,
 ) -> Result<()> {
-    let launcher = Launcher { multiprocessors: gpu.multiprocessors, stream: stream.pointer() };
+    let launcher = Launcher { multiprocessors: gpu.size.multiprocessors, stream: stream.pointer() };
     let emulated = gpu.capability == HOPPER && !path.has_run_on_hardware();
     gpu.in_context(|| launcher.multiply(gemm, kernel, scratch, emulated))
 }

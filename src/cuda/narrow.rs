@@ -1,6 +1,7 @@
 //! The plan of the GEMM for few rows a group. No tile changes a bit of the result, but a split does.
 
 use super::abi::PK_NARROW_SPLIT_MULTIPLE;
+use super::device::Size;
 use super::plan::most_tiles;
 use crate::error::{Error, Result};
 use crate::format::Format;
@@ -20,7 +21,7 @@ pub struct NarrowTile {
     pub has_long_stages: bool,
     /// Whether it decodes NVFP4 by a table.
     has_table: bool,
-    /// The thread blocks that share a multiprocessor.
+    /// The thread blocks that share one of Hopper's multiprocessors.
     occupancy: usize,
 }
 
@@ -42,6 +43,9 @@ const TABLED_SMALL: NarrowTile = NarrowTile { has_table: true, occupancy: 2, ..S
 const BROAD: NarrowTile = NarrowTile { name: "64x256", rows: 64, columns: 256, occupancy: 1, ..TABLED_SMALL };
 const TILES: [NarrowTile; 6] = [DEEP, TINY, SMALL, MEDIUM, BROAD, TALL];
 
+const HOPPER_KIB: usize = 228;
+/// The most that a portable thread block takes, with what the driver keeps.
+const PORTABLE_KIB: usize = 82;
 const FEW_ROWS: usize = 128;
 /// A shorter split spends more on its start and its partials than it gains.
 const LEAST_SPLIT_K: usize = 1024;
@@ -66,11 +70,11 @@ impl NarrowPlan {
     pub fn choose(
         shape: &GemmShape,
         on_hopper: bool,
-        multiprocessors: usize,
+        Size { multiprocessors, shared_kib }: Size,
         may_split: bool,
     ) -> Result<Option<Self>> {
         let forced = std::env::var_os(VARIABLE).unwrap_or_default();
-        Planner { shape, on_hopper, multiprocessors, may_split }.plan(&forced.to_string_lossy())
+        Planner { shape, on_hopper, multiprocessors, shared_kib, may_split }.plan(&forced.to_string_lossy())
     }
 }
 
@@ -78,6 +82,7 @@ struct Planner<'a> {
     shape: &'a GemmShape,
     on_hopper: bool,
     multiprocessors: usize,
+    shared_kib: usize,
     may_split: bool,
 }
 
@@ -176,7 +181,7 @@ impl Planner<'_> {
     }
 
     fn launch(&self, tile: NarrowTile, k: usize) -> NarrowPlan {
-        let (tiles, resident) = (self.tiles(tile), tile.occupancy * self.multiprocessors);
+        let (tiles, resident) = (self.tiles(tile), self.resident(tile));
         // As many splits as fit the GPU at once.
         let wanted = if self.may_split { (resident / tiles.max(1)).min(k / LEAST_SPLIT_K).max(1) } else { 1 };
         let split_k = k.div_ceil(wanted).next_multiple_of(PK_NARROW_SPLIT_MULTIPLE as usize).min(k);
@@ -188,9 +193,15 @@ impl Planner<'_> {
         NarrowPlan { tile, splits: k.div_ceil(split_k), split_k, blocks }
     }
 
-    /// How many times over the tiles can fill Hopper.
+    /// The thread blocks that fit the GPU at once. Each takes its share of Hopper's shared memory, on any GPU.
+    fn resident(&self, tile: NarrowTile) -> usize {
+        let fit = self.shared_kib / (HOPPER_KIB / tile.occupancy).min(PORTABLE_KIB);
+        fit.clamp(1, tile.occupancy) * self.multiprocessors
+    }
+
+    /// How many times over the tiles can fill the GPU.
     fn waves(&self, tile: NarrowTile) -> f32 {
-        self.tiles(tile) as f32 / (tile.occupancy * self.multiprocessors) as f32
+        self.tiles(tile) as f32 / self.resident(tile) as f32
     }
 
     fn tiles(&self, tile: NarrowTile) -> usize {
@@ -215,7 +226,20 @@ mod tests {
     }
 
     fn plan(forced: &str, shape: GemmShape, on_hopper: bool, may_split: bool) -> Option<NarrowPlan> {
-        Planner { shape: &shape, on_hopper, multiprocessors: 132, may_split }.plan(forced).unwrap()
+        Planner { shape: &shape, on_hopper, multiprocessors: 132, shared_kib: HOPPER_KIB, may_split }
+            .plan(forced)
+            .unwrap()
+    }
+
+    #[test]
+    fn a_gpu_with_less_shared_memory_holds_fewer_thread_blocks() {
+        let shape = &shape(Format::Nvfp4, 1, 1, 64, 64);
+        let resident = |shared_kib| {
+            let planner =
+                Planner { shape, on_hopper: false, multiprocessors: 1, shared_kib, may_split: false };
+            [TINY, SMALL, MEDIUM].map(|tile| planner.resident(tile))
+        };
+        assert_eq!([228, 164, 100].map(resident), [[5, 4, 2], [3, 2, 2], [2, 1, 1]]);
     }
 
     fn tile(forced: &str, format: Format, rows: usize, on_hopper: bool) -> Option<NarrowTile> {

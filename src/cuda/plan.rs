@@ -3,11 +3,13 @@
 use super::abi::*;
 use crate::format::mxfp8;
 use crate::format::nvfp4::BLOCK;
-use crate::format::scale_layout::{TILE_BLOCKS, TILE_ROWS};
+use crate::format::scale_layout::{TILE_BLOCKS, TILE_ROWS, padded_blocks, padded_rows};
 use crate::problem::{GemmShape, Layout, Rows, RowsShape, SortShape};
 
 const THREADS: usize = PK_QUANTIZE_THREADS as usize;
 const BLOCKS_PER_THREAD: usize = PK_QUANTIZE_BLOCKS_PER_THREAD as usize;
+/// The longest row that the quantizer of activations holds in registers.
+pub const MOST_HELD_VALUES: usize = THREADS * BLOCKS_PER_THREAD * BLOCK;
 pub const WARP: usize = 32;
 pub const VECTOR_VALUES: usize = 8;
 
@@ -45,7 +47,7 @@ pub struct WeightsPlan {
 }
 
 pub fn quantize_weights(experts: usize, rows: usize, width: usize, multiprocessors: usize) -> WeightsPlan {
-    let chunks = (rows * width / BLOCK).div_ceil(THREADS * BLOCKS_PER_THREAD);
+    let chunks = (padded_rows(rows) * padded_blocks(width / BLOCK)).div_ceil(THREADS * BLOCKS_PER_THREAD);
     let lag = (chunks + SLACK * multiprocessors).min(experts * chunks);
     WeightsPlan { chunks_per_expert: chunks as i32, lag: lag as i32 }
 }

@@ -13,12 +13,16 @@ impl Launcher {
         out: Operand,
         recipe: nvfp4::Recipe,
         scratch: Address,
+        skips_unused: bool,
     ) -> Result<()> {
-        let (recipe, width, stream) = (PkRecipe::try_from(recipe)?, values.layout.width, self.stream);
+        let (recipe, width, stream) = (PkRecipe::from(recipe), values.layout.width, self.stream);
         if let Rows::Grouped { groups, rows } = values.layout.rows {
             let plan::ActivationsPlan { log2_threads_per_row, runs } =
                 plan::quantize_activations(groups, rows, width, self.multiprocessors);
-            let tensor = PkActivations::new(values, out);
+            let mut tensor = PkActivations::new(values, out);
+            if skips_unused {
+                tensor.scale_rows = 0;
+            }
             return launch!(pk_quantize_nvfp4_activations(
                 &tensor,
                 recipe,

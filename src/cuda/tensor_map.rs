@@ -1,4 +1,4 @@
-//! The TMA descriptors of Hopper's GEMMs. csrc/gemm/sm90/tma.cuh addresses them.
+//! The TMA descriptors of the GEMMs of Hopper and sm_120. csrc/gemm/sm90/tma.cuh addresses them.
 
 use cudarc::driver::sys::{
     self, CUtensorMapDataType as DataType, CUtensorMapL2promotion as Promotion, CUtensorMapSwizzle as Swizzle,
@@ -12,6 +12,7 @@ use crate::format::scale_layout::{self, TILE_BLOCKS, TILE_BYTES, TILE_ROWS};
 use crate::format::{Format, mxfp8};
 use crate::problem::{Address, Gemm, Layout, Operand, Product, Rows};
 
+const SMEM_ROW_BYTES: usize = 128;
 const RAGGED_ROWS: usize = PK_SM90_RAGGED_ROWS as usize;
 
 /// What a tensor is made of, and how a box of it lies in shared memory.
@@ -141,16 +142,42 @@ pub fn for_gemm(gemm: &Gemm) -> Result<PkGemmMaps> {
         Product::WeightGradient { .. } => (bf16_rows(gemm.a, a)?, bf16_rows(gemm.b, b)?),
         _ => (bf16_rows(gemm.a, a)?, weights(&gemm.b, first_rows(&gemm.b, b), PK_GEMM_STAGE_K as usize)?),
     };
-    let out = match gemm.out.is_null() {
-        true => PkTensorMap::default(),
-        false => Map::ragged(BF16, gemm.out, [shape.total_out_rows(), shape.columns]).encode(PK_SM90_BOX)?,
+    Ok(PkGemmMaps { a, b, up, out: out(gemm)? })
+}
+
+/// Both operands have one format. A stage has a whole row of shared memory of each.
+pub fn for_sm120(gemm: &Gemm) -> Result<PkGemmMaps> {
+    let [a, b] = gemm.shape.layouts();
+    let Some(block) = a.format.block() else { return for_gemm(gemm) };
+    let stage_k = SMEM_ROW_BYTES * a.format.packing();
+    let scales = |operand, layout, rows| {
+        let mut map = scale_tiles(operand, layout);
+        map.kind.box_width *= ((stage_k / block / TILE_BLOCKS) as u32).min(PK_SM120_BOX_SCALE_TILES);
+        map.encode(rows)
     };
-    Ok(PkGemmMaps { a, b, up, out })
+    let rows = Map::ragged(codes(SMEM_ROW_BYTES), gemm.a.data, [a.rows.total(), a.row_bytes()]);
+    let columns =
+        Map::stacked(codes(SMEM_ROW_BYTES), gemm.b.data, [b.rows.stack().0, b.rows.stack().1, b.row_bytes()]);
+    let a_tiles = PK_SM120_TILE_ROWS / TILE_ROWS as u32 + 1;
+    Ok(PkGemmMaps {
+        a: PkOperandMaps { data: rows.encode(PK_SM90_BOX)?, block_scales: scales(&gemm.a, a, a_tiles)? },
+        b: PkOperandMaps { data: columns.encode(PK_SM90_BOX)?, block_scales: scales(&gemm.b, b, 1)? },
+        up: PkUpRows::default(),
+        out: out(gemm)?,
+    })
+}
+
+fn out(gemm: &Gemm) -> Result<PkTensorMap> {
+    match gemm.out.is_null() {
+        true => Ok(PkTensorMap::default()),
+        false => {
+            Map::ragged(BF16, gemm.out, [gemm.shape.total_out_rows(), gemm.shape.columns]).encode(PK_SM90_BOX)
+        }
+    }
 }
 
 /// The weights' box is a stage of one half of a tile, in bytes.
 pub fn for_narrow(gemm: &Gemm, tile: NarrowTile) -> Result<PkNarrowMaps> {
-    const SMEM_ROW_BYTES: usize = 128;
     const MOST_SCALE_TILES: usize = 2;
     const LONG_ROW_BYTES: usize = 1 << 10;
     const LONG_STREAM_BYTES: usize = 64 << 20;

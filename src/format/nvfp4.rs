@@ -1,4 +1,4 @@
-//! The NVFP4 recipes, operation by operation. csrc/quantize/nvfp4_recipe.cuh does the same on a GPU.
+//! The NVFP4 recipes, operation by operation. csrc/quantize/nvfp4_quantizers.cuh does the same on a GPU.
 
 use std::str::FromStr;
 
@@ -93,7 +93,7 @@ impl Recipe {
     }
 
     /// What a row's or an expert's largest value is scaled to.
-    fn range(self) -> f32 {
+    pub fn range(self) -> f32 {
         match self.scales {
             Scales::FourOverSix { bound, .. } => 6. * f32::from(bound),
             Scales::Plain | Scales::Search => 6. * 448.,

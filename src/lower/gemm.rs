@@ -1,7 +1,7 @@
 //! A GEMM, with a job for each thing that its kernel does not fuse:
 //!
 //! ```text
-//! dequantize B -> gather -> decode A -> GEMM -> reduce the partials -> epilogue -> quantize
+//! dequantize B -> gather -> decode A -> GEMM -> reduce the partials -> add low rank -> epilogue -> quantize
 //! ```
 
 use half::bf16;
@@ -41,6 +41,7 @@ impl<H: Host> Lowering<H> {
             if plan.decodes_a {
                 self.decode_a(&mut gemm, &mut scratch)?;
             }
+            let low_rank = gemm.low_rank.take_if(|_| !plan.fusion.adds_low_rank);
             let epilogue = gemm.epilogue.take_if(|_| !plan.fusion.has_epilogue);
             if epilogue.is_some() && gemm.out.is_null() {
                 gemm.out = scratch.take::<bf16>(count)?;
@@ -53,6 +54,9 @@ impl<H: Host> Lowering<H> {
             if plan.splits > 1 {
                 let partials = Partials { partials: gemm.partials, splits: plan.splits, addend: None };
                 self.run(&Job::ReducePartials { partials, target: CastTarget::bf16(gemm.out, count) })?;
+            }
+            if low_rank.is_some() {
+                self.run(&Job::AddLowRank(Gemm { low_rank, ..gemm }))?;
             }
             let Gemm { shape: GemmShape { groups, rows, .. }, offsets, out: result, .. } = gemm;
             epilogue.map_or(Ok(()), |epilogue| {
@@ -127,7 +131,8 @@ impl<H: Host> Lowering<H> {
         let job = GatherRows { gather, source: *operand, target, offsets: gemm.offsets, layout };
         // SAFETY: the caller vouches for the source, and the layout gave the target its sizes.
         unsafe { self.run(&Job::GatherRows(job)) }?;
-        *operand = Operand { data: if with_data { target.data } else { operand.data }, ..target };
+        // A kernel that gathers the data gathers the global scales too.
+        *operand = if with_data { target } else { Operand { block_scales: target.block_scales, ..*operand } };
         gemm.gather.take_if(|_| with_data);
         Ok(())
     }

@@ -37,7 +37,8 @@ impl<H: Host> Lowering<H> {
     pub unsafe fn layer(&self, layer: &Layer, out: impl FnOnce() -> Result<Address>) -> Result<()> {
         let Layer { shape, x, weights, biases, recipe, .. } = *layer;
         let (SortShape { tokens, top_k, experts, rows, .. }, width) = (shape.sort, shape.gemms[1].columns);
-        let [mut routing, mut first_input, mut second_input, mut routed] = [(); 4].map(|()| self.scratch());
+        let [mut routing, mut first_input, mut second_input, mut quantized, mut routed] =
+            [(); 5].map(|()| self.scratch());
         let ids =
             self.skips_sort(&shape)?.then_some(Ids { address: layer.topk_ids, wide: shape.sort.wide_ids });
         let sort = if ids.is_some() { None } else { Some(sort_in(&mut routing, layer)?) };
@@ -78,13 +79,14 @@ impl<H: Host> Lowering<H> {
 
             let mut second = Gemm { ids, ..Gemm::new(shape.gemms[1], offsets, [activated, weights[1]]) };
             if second.shape.a != Format::Bf16 && !is_fused {
-                let mut quantized = self.scratch();
                 self.quantize_a(&mut second, recipe, None, &mut quantized)?;
-                second_input = quantized;
+                if second.unquantized.is_none() {
+                    second_input = self.scratch();
+                }
             }
             second.out = routed.take::<bf16>(rows * width)?;
             self.gemm(second, false)?;
-            drop(second_input);
+            drop((second_input, quantized));
 
             let slots = Slots {
                 tokens,

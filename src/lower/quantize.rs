@@ -7,7 +7,7 @@ use crate::backend::Backend;
 use crate::error::{Error, Result};
 use crate::format::{Format, mxfp8, nvfp4};
 use crate::problem::{
-    Address, Gather, GatherRows, Gemm, Job, Layout, Operand, RoundRows, Rows, Sort, Values,
+    Address, Gather, GatherRows, Gemm, Job, Layout, Operand, RoundRows, Rows, Sort, Unquantized, Values,
 };
 
 impl<H: Host> Lowering<H> {
@@ -26,7 +26,7 @@ impl<H: Host> Lowering<H> {
         let mut memory = self.scratch();
         let scratch = memory.take::<u8>(self.queue.backend.nvfp4_scratch_bytes(values.layout))?;
         // SAFETY: as in `sort`.
-        unsafe { self.run(&Job::QuantizeNvfp4 { values, out, recipe, scratch }) }
+        unsafe { self.run(&Job::QuantizeNvfp4 { values, out, recipe, scratch, skips_unused: false }) }
     }
 
     /// Quantizes a GEMM's operand into its forms along rows and along columns, whichever are given.
@@ -129,6 +129,7 @@ impl<H: Host> Lowering<H> {
     }
 
     /// Quantizes A, which is in BF16, to the format that the GEMM's shape names. It also runs any `sort`.
+    /// Where that is left to the GEMM, the BF16 rows have to outlive it.
     ///
     /// With few rows, one launch does the sort too, and writes A as the GEMM's kernel reads it: already decoded, if
     /// that is how. The GEMM's bits are the same either way.
@@ -140,9 +141,15 @@ impl<H: Host> Lowering<H> {
         scratch: &mut Scratch<H>,
     ) -> Result<()> {
         let (backend, (layout, offsets), bf16) = (self.queue.backend, gemm.stored_a(), gemm.a.data);
-        let (decodes, rows) = (backend.plan(gemm, false)?.decodes_a, layout.rows.total());
+        let plan = backend.plan(gemm, false)?;
+        let (decodes, rows) = (plan.decodes_a, layout.rows.total());
         // SAFETY: the caller vouches for the GEMM and the sort, and A's layout gives its new tensors their sizes.
         unsafe {
+            if plan.fusion.quantizes_a {
+                gemm.unquantized = Some(Unquantized { bf16, gather: gemm.gather.take(), recipe });
+                gemm.a = scratch.operand(gemm.shape.layouts()[0])?;
+                return sort.map_or(Ok(()), |sort| self.sort(sort));
+            }
             // RoundRows lays out block scales for one group only.
             if backend.rounds_rows(&gemm.shape) && (decodes || offsets.is_null()) {
                 if let Some(sort) = sort.take_if(|sort| backend.sort_scratch_bytes(sort) > 0) {
@@ -163,7 +170,13 @@ impl<H: Host> Lowering<H> {
             let values = Values::new(layout, offsets, bf16);
             match layout.format {
                 Format::Nvfp4 | Format::Mxfp8 if rows == 0 => {}
-                Format::Nvfp4 => self.quantize_nvfp4(values, gemm.a, recipe)?,
+                Format::Nvfp4 => self.run(&Job::QuantizeNvfp4 {
+                    values,
+                    out: gemm.a,
+                    recipe,
+                    scratch: Address::default(),
+                    skips_unused: true,
+                })?,
                 Format::Mxfp8 => self.quantize_mxfp8(values, None, [Some(gemm.a), None], gemm.shape.exact)?,
                 other => {
                     return Err(Error::argument("rows_format", "have a quantizer", format!("{other:?}")));

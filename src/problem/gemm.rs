@@ -2,12 +2,14 @@
 
 use super::cast::Typed;
 use super::layer::{Epilogue, Gather};
-use super::layout::{Layout, MAX_ROWS, Operand, OperandViews, Rows, check_bf16_extent, check_grouped_rows};
+use super::layout::{
+    Layout, MAX_ROWS, Operand, OperandViews, Rows, check_bf16_extent, check_extent, check_grouped_rows,
+};
 use super::routing::Ids;
 use super::view::{Address, View};
 use crate::error::{Error, Result};
-use crate::format::Format;
 use crate::format::scale_layout::TILE_ROWS;
+use crate::format::{Format, nvfp4};
 
 /// How the operands lie in memory, and which axis the offsets split.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +40,32 @@ pub struct GemmShape {
     pub columns: usize,
 }
 
+/// Rows in BF16 that the GEMM's own launches quantize to NVFP4, into its A.
+#[derive(Clone, Copy, Debug)]
+pub struct Unquantized {
+    pub bf16: Address,
+    pub gather: Option<Gather>,
+    pub recipe: nvfp4::Recipe,
+}
+
+/// A product in BF16 that is rounded, and added to the rounded result of a GEMM by weights, before its epilogue.
+#[derive(Clone, Copy, Debug)]
+pub struct LowRank {
+    /// `[rows, rank]`.
+    pub inner: Address,
+    /// `[groups, columns, rank]`.
+    pub outer: Address,
+    pub rank: usize,
+}
+
+impl LowRank {
+    /// The tensor cores take 16 values a step.
+    pub fn rank_of(inner: &View) -> Result<usize> {
+        let rank = inner.shape.last().copied().unwrap_or(0);
+        check_extent(inner, "r", rank, 16).map(|()| rank)
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Gemm {
     pub shape: GemmShape,
@@ -56,8 +84,10 @@ pub struct Gemm {
     pub out: Address,
     /// Whether a weight gradient is written as `[2, groups, out_rows / 2, columns]`.
     pub in_halves: bool,
-    /// A back end gets these two only if its plan fuses them.
+    /// A back end gets these four only if its plan fuses them.
+    pub unquantized: Option<Unquantized>,
     pub gather: Option<Gather>,
+    pub low_rank: Option<LowRank>,
     pub epilogue: Option<Epilogue>,
     /// Unless null, takes the result in FP32: one matrix for each split of the plan.
     pub partials: Address,
@@ -80,7 +110,9 @@ impl Gemm {
             b,
             out,
             in_halves,
+            unquantized: None,
             gather: None,
+            low_rank: None,
             epilogue: None,
             partials,
             alpha: 1.,

@@ -2,6 +2,7 @@
 
 use super::adamw::AdamW;
 use super::cast::{CastTarget, Partials, Typed};
+use super::gemm::Gemm;
 use super::layer::{Epilogue, Gather, GatherRows, RoundRows};
 use super::layout::{Operand, Values};
 use super::mxfp8_rows::Mxfp8Rows;
@@ -18,6 +19,8 @@ pub enum Job {
         out: Operand,
         recipe: nvfp4::Recipe,
         scratch: Address,
+        /// Whether a GPU may leave the tiles of scales past the last group unwritten. No GEMM uses them.
+        skips_unused: bool,
     },
     /// The forms are along rows and along columns. Only a GPU gathers.
     QuantizeMxfp8 {
@@ -56,6 +59,8 @@ pub enum Job {
         sort: Option<Sort>,
     },
     GatherRows(GatherRows),
+    /// Adds its low-rank product to the result that a GEMM has stored.
+    AddLowRank(Gemm),
     /// The epilogue of a GEMM that has stored its result.
     Epilogue {
         epilogue: Epilogue,

@@ -1,6 +1,6 @@
 //! What the fused layer adds to a GEMM: a gather before it, and an epilogue after.
 
-use super::layout::{Layout, MAX_ROWS, Operand, Rows, check_grouped_rows};
+use super::layout::{Layout, MAX_ROWS, Operand, Rows};
 use super::view::{Address, View};
 use crate::error::{Error, Result};
 use crate::format::activation::Activation;
@@ -113,12 +113,6 @@ impl Epilogue {
 }
 
 impl View {
-    /// The groups, rows and width of this BF16 matrix, whose rows `offsets` divide.
-    pub fn grouped_dims(&self, offsets: &View) -> Result<[usize; 3]> {
-        let [rows, width] = self.dims(&[DType::Bf16], "[M, N]")?;
-        Ok([check_grouped_rows(self, rows, offsets)?, rows, width])
-    }
-
     /// These BF16 weights as they would be with `up` after them, along `axis`.
     pub fn joined(&self, up: &View, axis: usize) -> Result<Self> {
         let mut shape = self.dims::<3>(&[DType::Bf16], "[E, N, K]")?.to_vec();

@@ -287,7 +287,7 @@ pub(super) fn check_packed_extent(view: &View, width: usize) -> Result<()> {
     check_extent(view, "K", width, PACKED_WIDTH_MULTIPLE)
 }
 
-fn check_extent(view: &View, axis: &str, extent: usize, multiple: usize) -> Result<()> {
+pub(super) fn check_extent(view: &View, axis: &str, extent: usize, multiple: usize) -> Result<()> {
     if extent == 0 || !extent.is_multiple_of(multiple) {
         return Err(view.wrong_shape(format!("have {axis} a positive multiple of {multiple}, not {extent}")));
     }

@@ -15,7 +15,7 @@ mod view;
 pub use adamw::{AdamW, AdamWOptions, AdamWTensor, AdamWViews, WeightCopy};
 pub use cast::{CastTarget, Partials, Typed};
 pub use forward::{Layer, LayerShape};
-pub use gemm::{Gemm, GemmShape, Product};
+pub use gemm::{Gemm, GemmShape, LowRank, Product, Unquantized};
 pub use job::Job;
 pub use layer::{Backward, Bounded, DOT_VALUES, Epilogue, Gather, GatherRows, Quantized, RoundRows};
 pub use layout::{Layout, MAX_GROUPS, Operand, OperandViews, Rows, Values};

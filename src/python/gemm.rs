@@ -6,7 +6,7 @@ use super::operand::OperandInput;
 use super::tensor::{Call, Input, Object};
 use crate::error::Error;
 use crate::format::{DType, Format};
-use crate::problem::{Address, Gather, Gemm, GemmShape, Product, View};
+use crate::problem::{Address, Gather, Gemm, GemmShape, LowRank, Product, View};
 
 /// A checked GEMM that has no output yet.
 pub struct GemmCall<'py> {
@@ -81,6 +81,21 @@ impl<'py> GemmCall<'py> {
         Ok(self)
     }
 
+    /// Adds any low-rank product to a GEMM by weights: of `inner` `[M, r]` and `outer` `[E, N, r]`.
+    pub fn adding(mut self, inner: Option<Object<'py>>, outer: Option<Object<'py>>) -> PyResult<Self> {
+        let GemmShape { groups, rows, columns, .. } = self.gemm.shape;
+        let (inner, outer) = match (inner, outer) {
+            (None, None) => return Ok(self),
+            (Some(inner), Some(outer)) => (inner, outer),
+            _ => return Err(Error::argument("inner and outer", "be given together", "only one").into()),
+        };
+        let rank = LowRank::rank_of(&Input::new("inner", inner.clone())?.view)?;
+        let inner = self.input("inner", Some(inner), DType::Bf16, &[rows, rank])?;
+        let outer = self.input("outer", Some(outer), DType::Bf16, &[groups, columns, rank])?;
+        self.gemm.low_rank = Some(LowRank { inner, outer, rank });
+        Ok(self)
+    }
+
     /// The address of a tensor that must have this dtype and shape, or null if it is not given.
     pub fn input(
         &mut self,
@@ -131,6 +146,7 @@ impl<'py> GemmCall<'py> {
 }
 
 #[pyfunction]
+#[pyo3(signature = (matrix_format, matrix, weight_format, weight, blocks_along_k, offsets, exact, tokens, inner=None, outer=None))]
 #[allow(clippy::too_many_arguments)]
 pub fn _multiply<'py>(
     matrix_format: &str,
@@ -141,12 +157,16 @@ pub fn _multiply<'py>(
     offsets: Object<'py>,
     exact: bool,
     tokens: Option<Object<'py>>,
+    inner: Option<Object<'py>>,
+    outer: Option<Object<'py>>,
 ) -> PyResult<Object<'py>> {
     let operands = [
         OperandInput::tagged("matrix", matrix_format, matrix)?,
         OperandInput::weights("weight", weight_format, weight, blocks_along_k)?,
     ];
-    GemmCall::by_weights("_multiply", operands, blocks_along_k, Some(offsets), tokens, exact)?.result()
+    GemmCall::by_weights("_multiply", operands, blocks_along_k, Some(offsets), tokens, exact)?
+        .adding(inner, outer)?
+        .result()
 }
 
 #[pyfunction]

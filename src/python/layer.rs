@@ -8,7 +8,7 @@ use super::tensor::{Call, Input, Object, host_error};
 use crate::format::activation::Activation;
 use crate::format::{DType, Format, nvfp4};
 use crate::problem::{
-    Address, Backward, DOT_VALUES, Epilogue, GemmShape, Job, Layer, LayerShape, Quantized, SortShape, View,
+    Address, Backward, DOT_VALUES, Epilogue, GemmShape, Layer, LayerShape, Quantized, SortShape,
 };
 
 #[pyfunction]
@@ -78,6 +78,7 @@ pub fn _infer<'py>(
 }
 
 #[pyfunction]
+#[pyo3(signature = (matrix_format, matrix, weight_format, weight, offsets, tokens, bias, activation, exact, keeps_hidden, to_mxfp8, inner=None, outer=None))]
 #[allow(clippy::too_many_arguments)]
 pub fn _gather_activate<'py>(
     matrix_format: &str,
@@ -91,12 +92,15 @@ pub fn _gather_activate<'py>(
     exact: bool,
     keeps_hidden: bool,
     to_mxfp8: bool,
+    inner: Option<Object<'py>>,
+    outer: Option<Object<'py>>,
 ) -> PyResult<Vec<Object<'py>>> {
     let operands = [
         OperandInput::tagged("matrix", matrix_format, matrix)?,
         OperandInput::weights("weight", weight_format, weight, true)?,
     ];
-    let mut gemm = GemmCall::by_weights("_gather_activate", operands, true, Some(offsets), tokens, exact)?;
+    let mut gemm = GemmCall::by_weights("_gather_activate", operands, true, Some(offsets), tokens, exact)?
+        .adding(inner, outer)?;
     let GemmShape { groups, rows, columns, .. } = gemm.gemm.shape;
     let mut epilogue = Epilogue::activating(activation.parse()?, columns)?;
     epilogue.bias = gemm.input("bias", bias, DType::Bf16, &[groups, columns])?;
@@ -113,6 +117,7 @@ pub fn _gather_activate<'py>(
 }
 
 #[pyfunction]
+#[pyo3(signature = (matrix_format, matrix, weight_format, weight, blocks_along_k, offsets, tokens, bias, activation, exact, hidden, used, row_weights, to_mxfp8, inner=None, outer=None))]
 #[allow(clippy::too_many_arguments)]
 pub fn _gather_differentiate<'py>(
     matrix_format: &str,
@@ -129,6 +134,8 @@ pub fn _gather_differentiate<'py>(
     used: Option<Object<'py>>,
     row_weights: Object<'py>,
     to_mxfp8: bool,
+    inner: Option<Object<'py>>,
+    outer: Option<Object<'py>>,
 ) -> PyResult<Vec<Object<'py>>> {
     let activation: Activation = activation.parse()?;
     let operands = [
@@ -142,57 +149,22 @@ pub fn _gather_differentiate<'py>(
         Some(offsets),
         tokens,
         exact,
-    )?;
+    )?
+    .adding(inner, outer)?;
     let GemmShape { groups, rows, columns, .. } = gemm.gemm.shape;
-    let saved = Saved { activation, bias, hidden, used, row_weights };
-    let (results, epilogue) =
-        saved.epilogue(&mut gemm.call, &gemm.first, [groups, rows, columns], to_mxfp8)?;
+    let hidden_width = columns * activation.inputs();
+    let mut epilogue = Epilogue::activating(activation, hidden_width)?;
+    epilogue.bias = gemm.input("bias", bias, DType::Bf16, &[groups, hidden_width])?;
+    let hidden = gemm.input("hidden", Some(hidden), DType::Bf16, &[rows, hidden_width])?;
+    let used = gemm.input("used", used, DType::Bf16, &[rows, columns])?;
+    let row_weights = gemm.input("row_weights", Some(row_weights), DType::F32, &[rows])?;
+    let (row_dots, dots) = gemm.output(columns.div_ceil(DOT_VALUES), DType::F32)?;
+    epilogue.backward = Some(Backward { hidden, used, row_weights, grad_hidden: Address::default(), dots });
+    let mut results = outputs(&mut gemm.call, &mut epilogue, [groups, rows], to_mxfp8)?;
+    results.push(row_dots);
     gemm.gemm.epilogue = Some(epilogue);
     // SAFETY: each tensor has the width that `Epilogue` documents.
     unsafe { gemm.call.lower.gemm(gemm.gemm, false) }?;
-    Ok(results)
-}
-
-/// The activation alone, for a result that something was added to.
-#[pyfunction]
-pub fn _activate<'py>(
-    hidden: Object<'py>,
-    offsets: Object<'py>,
-    bias: Option<Object<'py>>,
-    activation: &str,
-) -> PyResult<Object<'py>> {
-    let (hidden, offsets) = (Input::new("hidden", hidden)?, Input::new("offsets", offsets)?);
-    let [groups, rows, columns] = hidden.view.grouped_dims(&offsets.view)?;
-    let mut epilogue = Epilogue::activating(activation.parse()?, columns)?;
-    let mut call = Call::new("_activate", &hidden)?;
-    epilogue.bias = call.checked("bias", bias, DType::Bf16, &[groups, columns], &hidden.view)?;
-    let activated;
-    (activated, epilogue.out) = call.empty(&[rows, epilogue.width], &DType::Bf16)?;
-    let (offsets, result) = (call.dense(&offsets)?, call.dense(&hidden)?);
-    // SAFETY: each tensor has the width that `Epilogue` documents.
-    unsafe { call.lower.run(&Job::Epilogue { epilogue, groups, rows, offsets, result }) }?;
-    Ok(activated)
-}
-
-/// Its derivative alone.
-#[pyfunction]
-pub fn _differentiate<'py>(
-    gradient: Object<'py>,
-    offsets: Object<'py>,
-    bias: Option<Object<'py>>,
-    activation: &str,
-    hidden: Object<'py>,
-    used: Option<Object<'py>>,
-    row_weights: Object<'py>,
-) -> PyResult<Vec<Object<'py>>> {
-    let (gradient, offsets) = (Input::new("gradient", gradient)?, Input::new("offsets", offsets)?);
-    let dims @ [groups, rows, _] = gradient.view.grouped_dims(&offsets.view)?;
-    let saved = Saved { activation: activation.parse()?, bias, hidden, used, row_weights };
-    let mut call = Call::new("_differentiate", &gradient)?;
-    let (results, epilogue) = saved.epilogue(&mut call, &gradient.view, dims, false)?;
-    let (offsets, result) = (call.dense(&offsets)?, call.dense(&gradient)?);
-    // SAFETY: each tensor has the width that `Epilogue` documents.
-    unsafe { call.lower.run(&Job::Epilogue { epilogue, groups, rows, offsets, result }) }?;
     Ok(results)
 }
 
@@ -228,37 +200,4 @@ fn outputs<'py>(
     epilogue.quantized =
         Some(Quantized { layouts, columns, rows: empty(layouts[usize::from(is_backward)])? });
     Ok(results)
-}
-
-/// What the activation's derivative takes from the forward pass.
-struct Saved<'py> {
-    activation: Activation,
-    bias: Option<Object<'py>>,
-    hidden: Object<'py>,
-    used: Option<Object<'py>>,
-    row_weights: Object<'py>,
-}
-
-impl<'py> Saved<'py> {
-    /// Checks each against a gradient of these sizes that lies beside `first`, and allocates the `outputs`, then the dots.
-    fn epilogue(
-        self,
-        call: &mut Call<'py>,
-        first: &View,
-        [groups, rows, width]: [usize; 3],
-        to_mxfp8: bool,
-    ) -> PyResult<(Vec<Object<'py>>, Epilogue)> {
-        let hidden_width = width * self.activation.inputs();
-        let forward = Epilogue::activating(self.activation, hidden_width)?;
-        let bias = call.checked("bias", self.bias, DType::Bf16, &[groups, hidden_width], first)?;
-        let hidden = call.checked("hidden", Some(self.hidden), DType::Bf16, &[rows, hidden_width], first)?;
-        let used = call.checked("used", self.used, DType::Bf16, &[rows, width], first)?;
-        let row_weights = call.checked("row_weights", Some(self.row_weights), DType::F32, &[rows], first)?;
-        let (row_dots, dots) = call.empty(&[rows, width.div_ceil(DOT_VALUES)], &DType::F32)?;
-        let backward = Some(Backward { hidden, used, row_weights, grad_hidden: Address::default(), dots });
-        let mut epilogue = Epilogue { bias, backward, ..forward };
-        let mut results = outputs(call, &mut epilogue, [groups, rows], to_mxfp8)?;
-        results.push(row_dots);
-        Ok((results, epilogue))
-    }
 }

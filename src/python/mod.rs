@@ -43,7 +43,7 @@ mod _native {
     #[pymodule_export]
     use super::gemm::{_multiply, _weight_gradient, grouped_bf16_gemm, grouped_bf16_weight_gradient};
     #[pymodule_export]
-    use super::layer::{_activate, _differentiate, _gather_activate, _gather_differentiate, _infer};
+    use super::layer::{_gather_activate, _gather_differentiate, _infer};
     #[pymodule_export]
     use super::mxfp8::{
         _quantize_gathered_columns, _requantize_weights, _transpose_rows, dequantize_mxfp8_rows,

@@ -226,6 +226,7 @@ fn driver_function(name: &[u8]) -> *const c_void {
                 16 => answer(value, card.multiprocessors),
                 75 => answer(value, card.major),
                 76 => answer(value, 0),
+                81 => answer(value, 228 << 10),
                 _ => INVALID_VALUE,
             }
         }),

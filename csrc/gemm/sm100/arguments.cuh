@@ -14,6 +14,7 @@
 #include "common/launch.cuh"
 #include "common/packed.cuh"
 #include "gemm/window.cuh"
+#include "quantize/nvfp4_rows.cuh"
 
 namespace prime_kernels::gemm::sm100 {
 
@@ -104,12 +105,10 @@ __device__ Tile whole_group(const PkGemm& gemm, const GroupTable& table, int gro
 constexpr int kSetupThreads = GroupTable::kThreads;
 
 // An empty group gets no tile, since CUTLASS would store a stale accumulator for a K of zero. So this
-// kernel also writes the zeros of an empty expert's weight gradient, with all else that no tile covers.
+// also writes the zeros of an empty expert's weight gradient, with all else that no tile covers.
 template <PkFormat kFormat, PkProduct kProduct>
-__global__ __launch_bounds__(kSetupThreads) void write_arguments(const __grid_constant__ PkGemm gemm,
-                                                                 Arguments<kFormat, kProduct>* arguments) {
-  __shared__ GroupTable table;
-  table.build(gemm.groups);
+__device__ __forceinline__ void write_groups(const PkGemm& gemm, const GroupTable& table,
+                                             Arguments<kFormat, kProduct>* arguments) {
   fill_uncovered_rows<kProduct>(gemm, threadIdx.x, kSetupThreads);
   const int thread = blockIdx.x * kSetupThreads + threadIdx.x, threads = gridDim.x * kSetupThreads;
   if (kIsWeightGradient<kProduct> && table.valid()) {
@@ -133,14 +132,53 @@ __global__ __launch_bounds__(kSetupThreads) void write_arguments(const __grid_co
   }
 }
 
+// Each source needs its own copy of these. The linker would keep one, which may be for another GPU.
+namespace {
+
+template <PkFormat kFormat, PkProduct kProduct>
+__global__ __launch_bounds__(kSetupThreads) void write_arguments(const __grid_constant__ PkGemm gemm,
+                                                                 Arguments<kFormat, kProduct>* arguments) {
+  __shared__ GroupTable table;
+  table.build(gemm.groups);
+  write_groups(gemm, table, arguments);
+}
+
+// A rollout is bound by its launches, and this one saves the quantizer's and the gather's.
+template <class Quantizer>
+__global__ __launch_bounds__(kSetupThreads, 2) void quantize_and_write_arguments(
+    const __grid_constant__ PkGemm gemm, const __grid_constant__ PkUnquantized rows,
+    Arguments<PK_NVFP4, PK_FORWARD>* arguments) {
+  __shared__ GroupTable table;
+  table.build(gemm.groups);
+  write_groups(gemm, table, arguments);
+  nvfp4::quantize_rows<Quantizer, false>({rows.bf16, gemm.a, gemm.groups, gemm.k, 0}, rows.gather,
+                                         rows.recipe, table, rows.log2_threads_per_row,
+                                         rows.runs.rows_per_block);
+}
+
+template <PkFormat kFormat, PkProduct kProduct>
+cudaError_t launch_setup(const PkGemm& gemm, const PkSm100Plan& plan, Arguments<kFormat, kProduct>* arguments,
+                         void* stream) {
+  if constexpr (kFormat == PK_NVFP4) {
+    if (const PkUnquantized& rows = plan.unquantized; rows.bf16) {
+      return nvfp4::with_quantizer<nvfp4::Role::kActivations>(rows.recipe, [&](auto tag) {
+        return launch<quantize_and_write_arguments<typename decltype(tag)::Type>>(
+            {rows.runs.grid, kSetupThreads}, stream, gemm, rows, arguments);
+      });
+    }
+  }
+  return launch<write_arguments<kFormat, kProduct>>({plan.multiprocessors, kSetupThreads}, stream, gemm,
+                                                    arguments);
+}
+
 // Writes the arguments into the plan's scratch memory, and calls `multiply` with their address.
 template <PkFormat kFormat, PkProduct kProduct, class Multiply>
 cudaError_t with_arguments(const PkGemm& gemm, const PkSm100Plan& plan, void* stream, Multiply multiply) {
   static_assert(sizeof(Arguments<kFormat, kProduct>) <= PK_SM100_ARGUMENT_BYTES);
   const auto arguments = static_cast<Arguments<kFormat, kProduct>*>(plan.scratch);
-  const cudaError_t status = launch<write_arguments<kFormat, kProduct>>({plan.multiprocessors, kSetupThreads},
-                                                                        stream, gemm, arguments);
+  const cudaError_t status = launch_setup(gemm, plan, arguments, stream);
   return status ? status : multiply(arguments);
 }
 
+}  // namespace
 }  // namespace prime_kernels::gemm::sm100

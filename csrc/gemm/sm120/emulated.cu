@@ -1,7 +1,7 @@
 // The emulator of native.cu: the same kernel, with its block-scaled instruction in software, so that Hopper
 // can test it.
 #include "gemm/emulation.cuh"
-#include "gemm/sm120/kernel.cuh"
+#include "gemm/sm120/block_scaled.cuh"
 
 namespace prime_kernels::gemm::sm120 {
 namespace {
@@ -74,7 +74,7 @@ __device__ __noinline__ float4 emulate(uint4 a, uint2 b, uint32_t a_scales, uint
 
 struct Emulated {
   template <PkFormat kFormat>
-  static __device__ __forceinline__ void multiply(float (&acc)[4], const uint32_t* a, const uint32_t* b,
+  static __device__ __forceinline__ void multiply(float* acc, const uint32_t* a, const uint32_t* b,
                                                   uint32_t a_scales, uint32_t b_scales) {
     const float4 products = emulate<kFormat>({a[0], a[1], a[2], a[3]}, {b[0], b[1]}, a_scales, b_scales);
     acc[0] += products.x, acc[1] += products.y, acc[2] += products.z, acc[3] += products.w;
@@ -84,7 +84,7 @@ struct Emulated {
 }  // namespace
 }  // namespace prime_kernels::gemm::sm120
 
-int pk_gemm_sm120_emulated(const PkGemm* gemm, int32_t grid, void* stream) {
+int pk_gemm_sm120_emulated(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream) {
   using namespace prime_kernels::gemm::sm120;
-  return launch_gemm<Emulated>(*gemm, grid, stream);
+  return launch_block_scaled<Emulated>(*gemm, *maps, grid, stream);
 }

@@ -1,12 +1,12 @@
 // Block-scaled mma.sync itself: compiled, not run.
-#include "gemm/sm120/kernel.cuh"
+#include "gemm/sm120/block_scaled.cuh"
 
 namespace prime_kernels::gemm::sm120 {
 namespace {
 
 struct Native {
   template <PkFormat kFormat>
-  static __device__ __forceinline__ void multiply(float (&acc)[4], const uint32_t* a, const uint32_t* b,
+  static __device__ __forceinline__ void multiply(float* acc, const uint32_t* a, const uint32_t* b,
                                                   uint32_t a_scales, uint32_t b_scales) {
 #define PK_MMA(qualifiers)                                                                         \
   asm("mma.sync.aligned." qualifiers                                                               \
@@ -25,7 +25,7 @@ struct Native {
 }  // namespace
 }  // namespace prime_kernels::gemm::sm120
 
-int pk_gemm_sm120(const PkGemm* gemm, int32_t grid, void* stream) {
+int pk_gemm_sm120(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream) {
   using namespace prime_kernels::gemm::sm120;
-  return launch_gemm<Native>(*gemm, grid, stream);
+  return launch_block_scaled<Native>(*gemm, *maps, grid, stream);
 }

@@ -1,89 +1,162 @@
-// The portable GEMM: mma.sync on BF16, with B decoded on its way into shared memory.
+// The portable GEMM: cp.async fills a ring of stages, and mma.sync multiplies in BF16. A thread block takes
+// one tile. Two share a multiprocessor, so that one's start and epilogue hide behind the other's mainloop.
 #include "common/byte_codecs.cuh"
 #include "common/launch.cuh"
-#include "gemm/sm80/loaders.cuh"
-#include "gemm/warp_tile.cuh"
+#include "gemm/sm80/result.cuh"
 
 namespace prime_kernels::gemm::sm80 {
 namespace {
 
-using namespace warp_tile;
+// The mainloop is compiled for each multiple of this.
+constexpr int kRowMultiple = 32;
 
-struct Stage {
-  uint4 a[kRows * kSmemRowChunks];
-  uint4 b[kColumns * kSmemRowChunks];
+// The mainloop has neither registers nor shared memory to spare for the tile, so each lane keeps one word.
+class ParkedTile {
+ public:
+  __device__ explicit ParkedTile(const PairedTile& tile) {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i)
+      word_ = lane_index() == i ? reinterpret_cast<const int*>(&tile)[i] : word_;
+  }
+
+  __device__ __forceinline__ PairedTile get() const {
+    PairedTile tile;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) reinterpret_cast<int*>(&tile)[i] = __shfl_sync(kWholeWarp, word_, i);
+    return tile;
+  }
+
+ private:
+  static constexpr int kWords = sizeof(PairedTile) / sizeof(int);
+
+  int word_ = 0;
 };
 
-__device__ __forceinline__ void multiply(float (&acc)[2 * kFragments][4], const BoxFragment& a,
-                                         const BoxFragment (&b)[kFragments]) {
-#pragma unroll
-  for (int j = 0; j < 2 * kFragments; ++j) multiply_step(acc[j], a.pairs, b[j / 2].pairs + j % 2 * 2);
-}
+template <PkProduct kProduct, class B>
+class Kernel {
+  using A = Bf16Rows<B::kK, kRows, kAMajor<kProduct>>;
+  using Scaling = typename B::Scaling;
+  static constexpr bool kIsPlainFp8 = std::is_same_v<Scaling, Fp8Scales>;
+  static constexpr int kStages = B::kStages, kOwnSteps = B::kK / kStepK;
 
-// A is BF16, and `Loader` loads B.
-template <PkProduct kProduct, template <int, int, Major> class Loader, class Scaling>
-__global__ __launch_bounds__(kThreads) void grouped_gemm(const __grid_constant__ PkGemm gemm) {
-  extern __shared__ __align__(128) uint4 shared[];
-  Stage* stages = reinterpret_cast<Stage*>(shared);
-
-  fill_uncovered_rows<kProduct>(gemm, threadIdx.x, kThreads);
-  const Tile tile = TileScheduler<kProduct, kRows, kRows, kColumns>(gemm).find(blockIdx.x);
-  if (tile.rows == 0) return;
-  // The tile waits in shared memory for the epilogue, since the mainloop has no registers to spare.
-  __shared__ Tile kept_tile;
-  if (threadIdx.x == 0) kept_tile = tile;
-
-  Bf16Loader<kRows, kThreads, kAMajor<kProduct>> a_loader(gemm.a, a_window<kProduct>(gemm, tile));
-  Loader<kColumns, kThreads, kBMajor<kProduct>> b_loader(gemm.b, b_window<kProduct>(gemm, tile));
-  const auto load = [&](int stage, int step) {
-    a_loader.load(stages[stage % 2].a, step);
-    b_loader.load(stages[stage % 2].b, step);
+ public:
+  union Shared {
+    struct {
+      typename A::Stage a;
+      typename B::Stage b;
+    } stages[kStages];
+    Result result;
   };
 
-  const int warp = warp_index();
-  const int row_box = warp % (kRows / kWarpSide), column_box = warp / (kRows / kWarpSide);
-  BoxFragment a[kFragments], b[2][kFragments];
-  const auto load_fragments = [&](int stage, int step, int i) {
-    a[i].load<kAMajor<kProduct>, true>(stages[stage % 2].a + row_box * kBoxChunks, i, step);
-    b[step % 2][i].load<kBMajor<kProduct>, false>(stages[stage % 2].b + column_box * kBoxChunks, i, step);
-  };
-  const auto wait_for_stage = [&] {
+  static __device__ __forceinline__ void run(const PkGemm& gemm, Shared& shared) {
+    moe::fill_uncovered(gemm.epilogue, fill_uncovered_rows<kProduct>(gemm, threadIdx.x, kThreads));
+    PairedTile found{TileScheduler<kProduct, kRows, kRowMultiple, kColumns>(gemm).find(blockIdx.x),
+                     kHalfColumns};
+    if (found.rows == 0) return;
+    if (is_gated(gemm)) found.column /= 2, found.column_stride = gemm.epilogue.width;
+    const ParkedTile tile(found);
+    A a = a_operand<B::kK, kProduct>(gemm, found);
+    B b(gemm, found);
+    multiply_narrowest<kRows>(gemm, shared, tile, uniform(found.rows), uniform(found.k), a, b);
+    if (writes_partials(gemm)) return;
+    __syncthreads();
+    shared.result.template finish<kProduct, !kIsPlainFp8 && !kIsWeightGradient<kProduct>>(gemm, tile.get());
+  }
+
+ private:
+  static __device__ bool writes_partials(const PkGemm& gemm) {
+    return (kIsPlainFp8 || kIsWeightGradient<kProduct>) && gemm.partials;
+  }
+
+  template <int kWidth>
+  static __device__ __forceinline__ void multiply_narrowest(const PkGemm& gemm, Shared& shared,
+                                                            ParkedTile parked, int rows, int k, A& a, B& b) {
+    if constexpr (kWidth > kRowMultiple) {
+      if (rows <= kWidth - kRowMultiple)
+        return multiply_narrowest<kWidth - kRowMultiple>(gemm, shared, parked, rows, k, a, b);
+    }
+    float acc[kWidth / 16][kPieces][4] = {};
+    accumulate(acc, shared, k, a, b);
     wait_for_copies();
     __syncthreads();
-  };
+    const PairedTile tile = parked.get();
+    if (writes_partials(gemm)) {
+      return for_each_pair<Scaling>(gemm, tile, acc, [&](int row, int column, float2 values) {
+        if (row < tile.rows && tile.column + column < gemm.columns)
+          *reinterpret_cast<float2*>(partials_row(gemm, tile, row) + tile.column + column) = values;
+      });
+    }
+    for_each_pair<Scaling>(gemm, tile, acc, [&](int row, int column, float2 values) {
+      shared.result.write(row, column, values);
+    });
+  }
 
-#pragma unroll
-  for (int step = 0; step < kSteps; ++step) load(0, step);
-  wait_for_stage();
-#pragma unroll
-  for (int i = 0; i < kFragments; ++i) load_fragments(0, 0, i);
-  Accumulators acc = {};
+  // Each fragment is read while the one before it is multiplied. So a stage's last step reads from the next.
+  template <int kUnits>
+  static __device__ __forceinline__ void accumulate(float (&acc)[kUnits][kPieces][4], Shared& shared, int k,
+                                                    A& a, B& b) {
+    const auto load = [&](int slot) {
+      a.template load<16 * kUnits>(shared.stages[slot].a);
+      b.load(shared.stages[slot].b);
+      commit_copies();
+    };
+    const auto wait_for_stage = [] {
+      wait_for_copies_but<kStages - 2>();
+      __syncthreads();
+    };
 #pragma unroll 1
-  for (int stage = 0; stage < ceil_div(tile.k, kStageK); ++stage) {
+    for (int slot = 0; slot < kStages - 1; ++slot) load(slot);
+    wait_for_stage();
+    BoxFragment rows[kUnits];
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      const bool last = step + 1 == kSteps;
-      last ? wait_for_stage() : load(stage + 1, step);
+    for (int i = 0; i < kUnits; ++i) A::template read<true>(rows[i], shared.stages[0].a, 16 * i, 0);
+    ColumnFragments next = b.fragments(shared.stages[0].b, 0, 0), columns;
+    int slot = 0, spent = kStages - 1;
+#pragma unroll 1
+    for (int done = 0; done < k; done += B::kK) {
+      load(spent);
 #pragma unroll
-      for (int i = 0; i < kFragments; ++i) {
-        multiply(acc[i], a[i], b[step % 2]);
-        load_fragments(stage + last, (step + 1) % kSteps, i);
+      for (int step = 0; step < kOwnSteps; ++step) {
+        const int next_step = (step + 1) % kOwnSteps;
+        if (next_step == 0) {
+          wait_for_stage();
+          spent = slot, slot = slot + 1 == kStages ? 0 : slot + 1;
+        }
+        if (step % 2 == 0) {
+          columns = next;
+        } else {
+          next = b.fragments(shared.stages[slot].b, next_step / 2, done + (step + 1) * kStepK);
+        }
+#pragma unroll
+        for (int i = 0; i < kUnits; ++i) {
+#pragma unroll
+          for (int j = 0; j < kPieces; ++j)
+            multiply_step(acc[i][j], rows[i].pairs, columns.pairs[j] + step % 2 * 2);
+          A::template read<true>(rows[i], shared.stages[slot].a, 16 * i, next_step);
+        }
       }
     }
   }
-  __syncthreads();
-  const int row = row_box * kWarpSide, column = column_box * kWarpSide;
-  if constexpr (std::is_same_v<Scaling, Fp8Scales> || kIsWeightGradient<kProduct>) {
-    if (gemm.partials) return store<Scaling, PK_STORE_PARTIALS>(gemm, kept_tile, row, column, acc, nullptr);
-  }
-  store<Scaling>(gemm, kept_tile, row, column, acc, shared + warp * kBoxChunks);
+};
+
+template <PkProduct kProduct, class B>
+__global__ __launch_bounds__(kThreads) void grouped_gemm(const __grid_constant__ PkGemm gemm) {
+  extern __shared__ __align__(128) uint4 shared[];
+  using Own = Kernel<kProduct, B>;
+  Own::run(gemm, *reinterpret_cast<typename Own::Shared*>(shared));
 }
 
-template <template <int, int, Major> class Loader, class Scaling, PkProduct... kProducts>
-cudaError_t launch_product(const PkGemm& gemm, int grid, void* stream) {
-  return dispatch<kProducts...>(gemm.product, [&]<PkProduct kProduct>() {
-    return launch<grouped_gemm<kProduct, Loader, Scaling>, 2 * sizeof(Stage)>({grid, kThreads}, stream, gemm);
-  });
+template <PkProduct kProduct, class B>
+cudaError_t launch_gemm(const PkGemm& gemm, int grid, void* stream) {
+  constexpr int kSharedBytes = sizeof(typename Kernel<kProduct, B>::Shared);
+  // sm_86, sm_89 and sm_120 have 100 KiB, of which the driver keeps 1 for each thread block.
+  static_assert(kSharedBytes <= 49 * 1024);
+  return launch<grouped_gemm<kProduct, B>, kSharedBytes>({grid, kThreads}, stream, gemm);
+}
+
+template <class Codec, PkProduct kProduct = PK_FORWARD>
+cudaError_t launch_packed(const PkGemm& gemm, int grid, void* stream) {
+  return launch_gemm<kProduct, PackedB<kProduct, Codec>>(gemm, grid, stream);
 }
 
 }  // namespace
@@ -93,16 +166,14 @@ int pk_gemm_sm80(const PkGemm* gemm, int32_t grid, void* stream) {
   using namespace prime_kernels;
   using namespace prime_kernels::gemm;
   using namespace prime_kernels::gemm::sm80;
-  if (gemm->format == PK_BF16)
-    return launch_product<Bf16Loader, Unscaled, PK_FORWARD, PK_INPUT_GRADIENT, PK_WEIGHT_GRADIENT>(
-        *gemm, grid, stream);
-  if (gemm->format == PK_NVFP4)
-    return launch_product<Packed<nvfp4::Codec>::Loader, Nvfp4DecodedScales, PK_FORWARD>(*gemm, grid, stream);
+  if (gemm->format == PK_BF16) {
+    return dispatch<PK_FORWARD, PK_INPUT_GRADIENT, PK_WEIGHT_GRADIENT>(
+        gemm->product,
+        [&]<PkProduct kProduct>() { return launch_gemm<kProduct, Bf16B<kProduct>>(*gemm, grid, stream); });
+  }
+  if (gemm->format == PK_NVFP4) return launch_packed<Nvfp4Scales>(*gemm, grid, stream);
   if (gemm->format == PK_MXFP8 && gemm->product == PK_TRANSPOSED_WEIGHT_GRADIENT)
-    return launch_product<Packed<mxfp8::Codec>::Loader, Unscaled, PK_TRANSPOSED_WEIGHT_GRADIENT>(*gemm, grid,
-                                                                                                 stream);
-  return with_byte_codec(gemm->format, [&]<class Codec>() {
-    return launch_product<Packed<Codec>::template Loader, ByteScaling<Codec>, PK_FORWARD>(*gemm, grid,
-                                                                                          stream);
-  });
+    return launch_packed<mxfp8::Codec, PK_TRANSPOSED_WEIGHT_GRADIENT>(*gemm, grid, stream);
+  return with_byte_codec(gemm->format,
+                         [&]<class Codec>() { return launch_packed<Codec>(*gemm, grid, stream); });
 }

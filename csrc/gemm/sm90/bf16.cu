@@ -1,43 +1,14 @@
 // BF16 operands, both read by wgmma from where TMA put them.
+#include "gemm/box_fragment.cuh"
+#include "gemm/sm90/bf16_loading.cuh"
 #include "gemm/sm90/decoding.cuh"
-#include "gemm/warp_tile.cuh"
 
 namespace prime_kernels::gemm::sm90 {
 namespace {
 
-template <PkProduct kProductValue>
-struct Bf16 : Bf16Tiling {
-  static constexpr PkProduct kProduct = kProductValue;
-  using Scaling = Unscaled;
+template <PkProduct kProduct>
+struct Bf16 : Bf16Loading<kProduct, Bf16Tiling> {
   static constexpr int kStages = 4;
-
-  struct Stage {
-    uint4 a[kRows / kBoxRows][kBoxChunks];
-    uint4 b[kConsumers][kBoxChunks];
-  };
-  static constexpr int kLoadedBytes = sizeof(Stage);
-
-  static __device__ __forceinline__ void load(Stage& stage, const Tile& tile, int index,
-                                              const PkGemmMaps& maps, Barrier& full, Gathered gathered) {
-    const int k = index * kStageK;
-    // A weight gradient's K is the group's rows. Rows past the group's end load as zeros.
-    const auto group_rows_box = [&](int mn) { return tma::ragged(mn, tile.k_begin + k, tile.k - k); };
-    load_a(stage.a, tile, maps.a.data, full, gathered, [&](int row) {
-      return kProduct == PK_WEIGHT_GRADIENT ? group_rows_box(tile.row + row) : tile.a_box(k, row);
-    });
-    if (gathered == Gathered::kB) return;
-#pragma unroll
-    for (int i = 0; i < kConsumers; ++i) {
-      const int column = tile.column_of(i);
-      if constexpr (kProduct == PK_WEIGHT_GRADIENT) {
-        tma::load(stage.b[i], maps.b.data, group_rows_box(column), full);
-      } else {
-        int row = kProduct == PK_FORWARD ? column : k;
-        const PkTensorMap& map = tma::map_of_row(maps.b.data, maps.up, row);
-        tma::load(stage.b[i], map, {kProduct == PK_FORWARD ? k : column, row, tile.group}, full);
-      }
-    }
-  }
 
   template <int kAccs, class Feed>
   static __device__ __forceinline__ void accumulate(float (&acc)[kAccs], Feed feed, const Tile& tile,
@@ -77,7 +48,7 @@ struct OverlappedGradient : Bf16<PK_INPUT_GRADIENT> {
         [&](auto& fragments, const auto& stage, int half) {
 #pragma unroll
           for (int step = 0; step < 2; ++step) {
-            warp_tile::BoxFragment fragment;
+            BoxFragment fragment;
             fragment.load<kBMajor<kProduct>, true>(stage.b[consumer], warp, 2 * half + step);
             fragments[step] = fragment;
           }

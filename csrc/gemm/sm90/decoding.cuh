@@ -30,7 +30,7 @@ struct PackedLoading : Bf16Tiling {
   static __device__ __forceinline__ void load(Stage& stage, const Tile& tile, int index,
                                               const PkGemmMaps& maps, Barrier& full, Gathered gathered) {
     const uint32_t k = tile.k_begin + index * kStageK;
-    load_a(stage.a, tile, maps.a.data, full, gathered, [&](int row) { return tile.a_box(k, row); });
+    load_a<kCluster>(stage.a, tile, maps.a.data, full, gathered, [&](int row) { return tile.a_box(k, row); });
     const int matrix = tile.b_matrix<kProduct>();
 #pragma unroll
     for (int i = 0; i < kConsumers; ++i) {

@@ -15,7 +15,8 @@ __device__ __forceinline__ Gathered gathered_operand(const PkGemm& gemm) {
 // The bytes of a stage that TMA does not load: a gathered operand, and A's boxes past the tile's end.
 template <class Format>
 __device__ __forceinline__ int skipped_bytes(const Tile& tile, Gathered gathered) {
-  const int rows = gathered == Gathered::kA ? kRows : (kRows - tile.rows) & -Format::kABoxRows;
+  const int rows =
+      gathered == Gathered::kA ? Format::kTileRows : (Format::kTileRows - tile.rows) & -Format::kABoxRows;
   return kSmemRowBytes * (rows + (gathered == Gathered::kB ? kColumns : 0));
 }
 
@@ -60,7 +61,7 @@ class RowGatherer {
       : gemm_(gemm), sources_(sources), rows_(uniform(tile.rows)), own_(warp * kWarpSize) {
     if (!gemm.gather.sources) return;
 #pragma unroll
-    for (int first = 0; first < kRows; first += kStride) {
+    for (int first = 0; first < Format::kTileRows; first += kStride) {
       // Rows past the tile's end repeat the last one. Their results are never stored.
       const int row = first + own_ + lane_index();
       sources.rows[row] = source_row(gemm.gather, tile.row + min(row, rows_ - 1));
@@ -69,7 +70,7 @@ class RowGatherer {
   }
 
   __device__ __forceinline__ void load(typename Format::Stage& stage, int index) {
-    const int row_bytes = gemm_.k * (kSmemRowBytes / Format::kK);
+    const int row_bytes = Format::kK > kSmemRowBytes ? gemm_.k / 2 : gemm_.k * (kSmemRowBytes / Format::kK);
     // wgmma's N ends at the next multiple of 32 rows, so later rows need no load.
 #pragma unroll 1
     for (int row = own_; row < rows_; row += kStride) {
@@ -120,9 +121,9 @@ class KGatherer {
                                        gemm_.columns * kBytes, tile_.column * kBytes, gemm_.columns * kBytes,
                                        rows);
     } else {
-      gather_rows<kRows / kBoxRows>(stage.a[0] + first_row_ * kSmemRowChunks, count, gemm_.a.data,
-                                    gemm_.rows_per_group * kBytes, tile_.row * kBytes,
-                                    (tile_.row + tile_.rows) * kBytes, rows);
+      gather_rows<Format::kTileRows / kBoxRows>(stage.a[0] + first_row_ * kSmemRowChunks, count, gemm_.a.data,
+                                                gemm_.rows_per_group * kBytes, tile_.row * kBytes,
+                                                (tile_.row + tile_.rows) * kBytes, rows);
     }
   }
 

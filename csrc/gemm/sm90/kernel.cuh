@@ -1,4 +1,4 @@
-// The Hopper GEMM: a persistent, warp-specialized thread block.
+// The GEMM of Hopper and of sm_120: a persistent, warp-specialized thread block.
 //
 //   scheduler --tile--> producers --stage--> (two preparers) --stage--> two consumer warpgroups --> epilogue
 //       ^                                                                    |
@@ -10,7 +10,8 @@
 // columns, and share A by multicast unless it is gathered.
 //
 // An Epilogue (epilogue.cuh) takes the rounded result. A Format supplies the rest:
-//   kProduct, Scaling, kSwaps
+//   kProduct, Scaling, kSwaps, kTileRows, kClusterSize
+//   kHasWarpTiles     whether it multiplies by mma.sync, as gemm/sm120/warp_tile.cuh lays out
 //   kK                the K of a stage
 //   Stage, kStages    the ring in shared memory
 //   kResultBoxes      how many runs of 64 rows of the result have room of their own, beside the ring. If all
@@ -33,19 +34,21 @@ namespace prime_kernels::gemm::sm90 {
 
 template <class Format, class Epilogue>
 class Kernel {
-  static constexpr int kStages = Format::kStages;
+  static constexpr int kStages = Format::kStages, kRows = Format::kTileRows, kCluster = Format::kClusterSize;
   static constexpr int kTileSlots = PK_SM90_TILE_SLOTS;
   // The mainloop is compiled for each multiple of this. Unswapped, three boxes would take as long as four.
-  static constexpr int kRowMultiple = Format::kSwaps ? kRows / 8 : kConsumers * kBoxRows;
+  static constexpr int kRowMultiple = Format::kSwaps ? 32 : kConsumers * kBoxRows;
   // The first warpgroup is the scheduler, the producers and the helpers. The second producer only gathers.
   static constexpr int kProducers = Format::kPrepares ? 1 : 2;
   static constexpr int kHelpers = kWarpgroupWarps - 1 - kProducers;
-  using TileSlot = sm90::TileSlot<typename Format::Scaling>;
+  using TileSlot = sm90::TileSlot<typename Format::Scaling, kRows>;
   using Result = sm90::Result<Format>;
   static constexpr bool kHasResult = Epilogue::kName != PK_STORE_PARTIALS;
   static constexpr bool kIsFused = std::is_base_of_v<FusedEpilogue, Epilogue>;
   static constexpr bool kBorrows = kHasResult && Format::kResultBoxes < kRows / kBoxRows;
   static constexpr bool kOverlaps = kIsFused && !kBorrows;
+  static constexpr bool kAddsLowRank =
+      kHasResult && Format::kSwaps && !kIsWeightGradient<Format::kProduct> && Epilogue::kName != PK_POINTWISE;
   static constexpr int kWarpgroups = 1 + kConsumers + kOverlaps;
   // A thread starts with an even share of 512 registers, in multiples of 8. Then they are shared out anew.
   static constexpr int kStartRegisters = 512 / kWarpgroups / 8 * 8;
@@ -95,7 +98,7 @@ class Kernel {
       }
     }
     // A thread block must not exit while its neighbour may still arrive on its barriers.
-    sync_cluster();
+    sync_cluster<kCluster>();
   }
 
  private:
@@ -117,13 +120,14 @@ class Kernel {
       shared_.epilogue.init();
       fence_for_async_readers();
     }
-    sync_cluster();
+    sync_cluster<kCluster>();
   }
 
   __device__ __forceinline__ void schedule_tiles() {
     TileScheduler<Format::kProduct, kRows, kRowMultiple, kCluster * kColumns> scheduler(gemm_);
     // A cluster fills all its slots at once. With few tiles, claims would leave the last clusters none.
-    const bool claims = gemm_.tile_counter && scheduler.count() > kTileSlots * gridDim.x / kCluster;
+    const bool claims =
+        kCluster > 1 && gemm_.tile_counter && scheduler.count() > kTileSlots * gridDim.x / kCluster;
     RingPosition<kTileSlots> position;
     // A tile is retired when its slot is about to be reused. To retire them all, the end marker is posted in
     // every slot.
@@ -135,7 +139,7 @@ class Kernel {
       Tile tile{{scheduler.find(index), kConsumerColumns}, 0};
       tile.readable_rows =
           (kIsWeightGradient<Format::kProduct> ? gemm_.rows_per_group : gemm_.groups.rows) - tile.row;
-      tile.column += cluster_rank() * kColumns;
+      tile.column += blockIdx.x % kCluster * kColumns;
       Epilogue::place(gemm_, tile);
       shared_.tiles[position.slot].post(gemm_, tile);
       shared_.tile_full[position.slot].arrive();
@@ -156,11 +160,18 @@ class Kernel {
     position.wait_empty(shared_.tile_empty);
     // Frees the stage that held the result, by arriving once for each consumer warp.
     if (kBorrows && lane_index() < kCluster * kConsumers * kWarpgroupWarps)
-      shared_.stage_empty[stage_.slot].arrive_at(lane_index() % kCluster);
+      arrive_at(shared_.stage_empty[stage_.slot], lane_index() % kCluster);
     Result::wait_for_all();
     shared_.result_empty->arrive();
     stage_.advance();
     result_.advance();
+  }
+
+  static __device__ void arrive_at(Barrier& barrier, int rank) {
+    if constexpr (kCluster == 1)
+      barrier.arrive();
+    else
+      barrier.arrive_at(rank);
   }
 
   static __device__ int stages_of(const Tile& tile) { return ceil_div(tile.k, Format::kK); }
@@ -230,6 +241,7 @@ class Kernel {
     // If this were inlined later, the accumulators would end up in local memory.
     for_each_tile([&](const TileSlot& slot) __attribute__((always_inline)) {
       const int rows = uniform(slot.tile.rows);
+      if (kAddsLowRank && gemm_.low_rank.rank > 0) Result::prefetch_low_rank(gemm_, slot.tile, consumer);
       int lent;
       if constexpr (Format::kSwaps) {
         lent = multiply_narrowest<kRows>(slot, rows, consumer, warp);
@@ -237,6 +249,8 @@ class Kernel {
         lent = multiply_boxes<kRows / kBoxRows / kConsumers>(slot.tile, rows, consumer, warp);
       }
       if constexpr (kHasResult) {
+        if (kAddsLowRank && gemm_.low_rank.rank > 0)
+          result_in(lent).add_low_rank(gemm_, slot.tile, consumer, warp);
         shared_.result_full->arrive();
         result_.advance();
       }
@@ -289,7 +303,7 @@ class Kernel {
     return lent;
   }
 
-  // Runs the mainloop at the narrowest wgmma N that holds `rows`. Returns the slot of the stage that the
+  // Runs the mainloop at the narrowest width that holds `rows`. Returns the slot of the stage that the
   // result has borrowed.
   template <int kWidth>
   __device__ __forceinline__ int multiply_narrowest(const TileSlot& slot, int rows, int consumer, int warp) {
@@ -297,6 +311,30 @@ class Kernel {
       if (rows <= kWidth - kRowMultiple)
         return multiply_narrowest<kWidth - kRowMultiple>(slot, rows, consumer, warp);
     }
+    if constexpr (Format::kHasWarpTiles) {
+      return multiply_warp_tile<kWidth>(slot, consumer, warp);
+    } else {
+      return multiply_columns<kWidth>(slot, consumer, warp);
+    }
+  }
+
+  template <int kWidth>
+  __device__ __forceinline__ int multiply_warp_tile(const TileSlot& slot, int consumer, int warp) {
+    Feed feed{gemm_, shared_, stage_};
+    const int first_piece = warp % 2 * 2, first_row = warp / 2 * 16;
+    float acc[2][kWidth / 4] = {};
+    Format::accumulate(acc, feed, slot.tile, consumer, first_piece, first_row);
+    const int lent = borrow(feed);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      slot.template apply_scaling<kRowMultiple>(acc[i], own_column(consumer, first_piece + i), first_row);
+      result_in(lent).template write<kRowMultiple>(acc[i], consumer, first_piece + i, first_row);
+    }
+    return lent;
+  }
+
+  template <int kWidth>
+  __device__ __forceinline__ int multiply_columns(const TileSlot& slot, int consumer, int warp) {
     Feed feed{gemm_, shared_, stage_};
     float acc[kWidth / 2] = {};
     wgmma::pin(acc);
@@ -339,7 +377,7 @@ class Kernel {
     }
 
     __device__ __forceinline__ void free(int slot) {
-      if (lane_index() < kCluster) shared.stage_empty[slot].arrive_at(lane_index());
+      if (lane_index() < kCluster) arrive_at(shared.stage_empty[slot], lane_index());
     }
   };
 
@@ -389,9 +427,9 @@ cudaError_t launch_gemm(const PkGemm& gemm, const PkGemmMaps& maps, int grid, vo
   return dispatch_by_name<Epilogues...>(gemm.epilogue.kind, [&]<class Epilogue>() {
     using Own = Kernel<Format, Epilogue>;
     constexpr int kSharedBytes = sizeof(typename Own::Shared);
-    static_assert(kSharedBytes <= 227 * 1024);
-    return launch<grouped_gemm<Format, Epilogue>, kSharedBytes>({grid, Own::kThreads, kCluster}, stream, gemm,
-                                                                maps);
+    static_assert(kSharedBytes <= (Format::kHasWarpTiles ? 99 : 227) * 1024);
+    return launch<grouped_gemm<Format, Epilogue>, kSharedBytes>({grid, Own::kThreads, Format::kClusterSize},
+                                                                stream, gemm, maps);
   });
 }
 

@@ -13,10 +13,10 @@ namespace prime_kernels::gemm::sm90 {
 namespace {
 
 using mxfp8::kSpan;
-using scale_layout::kTileRows;
+constexpr int kScaleTileRows = scale_layout::kTileRows;
 
 // A lane holds the scales of four rows of a tile of scales, 32 apart: one from each run of 32.
-constexpr int kRuns = kTileRows / kWarpSize;
+constexpr int kRuns = kScaleTileRows / kWarpSize;
 static_assert(mxfp8::kSlabRows == kWarpSize);
 
 // Where a row's factor lies. Those that one lane of a consumer needs are adjacent: two in each 16 rows of A,
@@ -31,7 +31,7 @@ __device__ __forceinline__ int column_factor_index(int slab_row) {
 
 // `kHoldsColumns` is for kernels with the registers to keep all of a lane's factors of B through a stage.
 template <PkProduct kProductValue, bool kHoldsColumns = false>
-struct Fp8 {
+struct Fp8 : WgmmaTiling {
   static constexpr PkProduct kProduct = kProductValue;
   using Scaling = Unscaled;
   static constexpr int kK = kSpan;
@@ -49,18 +49,18 @@ struct Fp8 {
     uint4 b[kColumns * kSmemRowChunks];
     uint4 scales[kScaleTiles][kWarpSize];
     // If each slab of B has one scale, B's first four are those, negated. Otherwise B's are in BF16.
-    float factors[kScaleTiles * kTileRows];
+    float factors[kScaleTiles * kScaleTileRows];
 
     // The stage has no room for the second consumer's scales. They are loaded where B's factors will later be
     // written.
     __device__ uint4* b_scales(int consumer) {
-      return consumer == 0 ? scales[kBTile] : reinterpret_cast<uint4*>(factors + kBTile * kTileRows);
+      return consumer == 0 ? scales[kBTile] : reinterpret_cast<uint4*>(factors + kBTile * kScaleTileRows);
     }
   };
   static constexpr int kLoadedBytes = offsetof(Stage, factors) + scale_layout::kTileBytes;
 
   static __device__ __forceinline__ int skipped_scale_rows(const Tile& tile) {
-    return tile.scale_row & (kTileRows - 1);
+    return tile.scale_row & (kScaleTileRows - 1);
   }
 
   static __device__ __forceinline__ void load(Stage& stage, const Tile& tile, int index,
@@ -107,7 +107,7 @@ struct Fp8 {
         for (int run = 0; run < kRuns; ++run) {
           const bool is_b = scale_tile == kBTile;
           const uint32_t smem_row =
-              run * kWarpSize + (is_b ? 0 : scale_tile * kTileRows - skipped_scale_rows(tile));
+              run * kWarpSize + (is_b ? 0 : scale_tile * kScaleTileRows - skipped_scale_rows(tile));
           // Scales of rows outside the tile may hold anything.
           const bool is_real = is_b || smem_row + lane_index() < uint32_t(tile.rows);
           if (const uint32_t pending =
@@ -118,7 +118,7 @@ struct Fp8 {
         }
         fence_for_async_readers();
       }
-      float* factors = stage.factors + scale_tile * kTileRows;
+      float* factors = stage.factors + scale_tile * kScaleTileRows;
       if (scale_tile == kBTile) {
         const int own = __byte_perm(__byte_perm(scales[0], scales[1], 0x40),
                                     __byte_perm(scales[2], scales[3], 0x40), 0x5410);
@@ -207,7 +207,7 @@ struct Fp8 {
         const Stage& stage = feed[slot];
         Product span;
         start(span, stage, consumer);
-        const float4* columns = reinterpret_cast<const float4*>(stage.factors + kBTile * kTileRows);
+        const float4* columns = reinterpret_cast<const float4*>(stage.factors + kBTile * kScaleTileRows);
         const float4 slabs = *columns;
         const auto each_box = [&](auto add) {
 #pragma unroll

@@ -3,6 +3,7 @@
 // borrow a stage of the ring, which the producers leave empty after each tile.
 #pragma once
 
+#include "gemm/low_rank.cuh"
 #include "gemm/sm90/tiling.cuh"
 
 namespace prime_kernels::gemm::sm90 {
@@ -13,7 +14,7 @@ using Boxes = uint4[kConsumers][kBoxChunks];
 template <class Format>
 class Result {
   using Stage = typename Format::Stage;
-  static constexpr int kBoxes = kRows / kBoxRows, kOwnBoxes = Format::kResultBoxes;
+  static constexpr int kBoxes = Format::kTileRows / kBoxRows, kOwnBoxes = Format::kResultBoxes;
   static_assert((kBoxes - kOwnBoxes) * sizeof(Boxes) <= sizeof(Stage));
 
  public:
@@ -26,13 +27,17 @@ class Result {
     return box < kOwnBoxes ? own_[box] : lent_[box - kOwnBoxes];
   }
 
-  // Rounds a warp's 16 columns, and transposes them 16 rows at a time.
-  template <int kAccs>
-  __device__ __forceinline__ void write(const float (&acc)[kAccs], int consumer, int warp) const {
-    const int lane = lane_index(), own = swizzled(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
+  // Rounds a consumer's `piece`th 16 columns, and transposes them 16 rows at a time. The rows are as in
+  // TileSlot::apply_scaling.
+  template <int kStride = 16, int kAccs>
+  __device__ __forceinline__ void write(const float (&acc)[kAccs], int consumer, int piece,
+                                        int first_row = 0) const {
+    const int lane = lane_index(),
+              own = swizzled(first_row + lane / 16 * 8 + lane % 8, 2 * piece + lane / 8 % 2);
 #pragma unroll
-    for (int row = 0; row < 2 * kAccs; row += 16) {
-      const auto pair = [&](int i) { return bf16x2::pack(acc[row / 2 + 2 * i], acc[row / 2 + 2 * i + 1]); };
+    for (int first = 0; first < kAccs; first += 8) {
+      const int row = first / 8 * kStride;
+      const auto pair = [&](int i) { return bf16x2::pack(acc[first + 2 * i], acc[first + 2 * i + 1]); };
       asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                        shared_address(boxes_of(row)[consumer] + row % kBoxRows * kSmemRowChunks + own)),
                    "r"(pair(0)), "r"(pair(1)), "r"(pair(2)), "r"(pair(3))
@@ -56,13 +61,45 @@ class Result {
     }
   }
 
+  // A whole consumer calls this after `write`. Each of its warps takes one box.
+  __device__ __forceinline__ void add_low_rank(const PkGemm& gemm, const Tile& tile, int consumer,
+                                               int warp) const {
+    static_assert(kBoxes <= kWarpgroupWarps && kBoxRows == kLowRankRows);
+    // The epilogues have the first teams.
+    sync_warpgroups<1>(kConsumers + consumer);
+    const int first = warp * kBoxRows;
+    if (first >= tile.rows) return;
+    uint4* box = boxes_of(first)[consumer];
+#pragma unroll 1
+    for (int column = 0; column < kConsumerColumns; column += kLowRankColumns) {
+      gemm::add_low_rank(
+          gemm, tile.group, tile.row + first, tile.rows - first, tile.column_of(consumer) + column,
+          [&](int row, int chunk) -> uint4& { return box[swizzled(row, column / kChunkValues + chunk)]; });
+    }
+  }
+
+  // Brings the start of what that will read into L1, since the tensor cores wait for it. Both consumers call
+  // this before the mainloop.
+  static __device__ __forceinline__ void prefetch_low_rank(const PkGemm& gemm, const Tile& tile,
+                                                           int consumer) {
+    const auto prefetch = [&](const void* matrix, int64_t row) {
+      asm volatile(
+          "prefetch.global.L1 [%0];" ::"l"(static_cast<const uint16_t*>(matrix) + row * gemm.low_rank.rank));
+    };
+    const int thread = fresh_thread_index() % kWarpgroupSize;
+    prefetch(gemm.low_rank.inner, tile.row + min(consumer * kWarpgroupSize + thread, tile.rows - 1));
+    prefetch(gemm.low_rank.outer,
+             int64_t(tile.group) * gemm.columns +
+                 min(tile.column_of(consumer) + thread % kConsumerColumns, gemm.columns - 1));
+  }
+
   // Starts to store the boxes of the first `consumers` consumers. A whole warp calls this and the two waits.
   __device__ __forceinline__ void store(const PkTensorMap& map, const Tile& tile, int consumers) const {
     fence_for_async_readers();
     if (!is_elected()) return;
     // The boxes in the borrowed stage go first, so that the producers get it back soonest.
 #pragma unroll 1
-    for (int first = kRows - kBoxRows; first >= 0; first -= kBoxRows) {
+    for (int first = (kBoxes - 1) * kBoxRows; first >= 0; first -= kBoxRows) {
 #pragma unroll
       for (int i = 0; i < kConsumers; ++i) {
         if (first < tile.rows && i < consumers)

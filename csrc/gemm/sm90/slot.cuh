@@ -12,7 +12,7 @@ __device__ __forceinline__ int own_column(int consumer, int warp) {
   return consumer * kConsumerColumns + 16 * warp + lane_index() / 4;
 }
 
-template <class Scaling>
+template <class Scaling, int kRows>
 struct TileSlot {
   using Column = typename Scaling::Column;
 
@@ -45,12 +45,14 @@ struct TileSlot {
     }
   }
 
-  template <int kAccs>
-  __device__ __forceinline__ void apply_scaling(float (&acc)[kAccs], int column) const {
+  // The accumulators hold 16 rows out of every kStride, from `first_row` on.
+  template <int kStride = 16, int kAccs>
+  __device__ __forceinline__ void apply_scaling(float (&acc)[kAccs], int column, int first_row = 0) const {
     if constexpr (Scaling::kHasFactors) {
 #pragma unroll
       for (int i = 0; i < kAccs; i += 2) {
-        const float2 of_rows = reinterpret_cast<const float2*>(row_factors + i / 4 * 8)[lane_index() % 4];
+        const float2 of_rows = reinterpret_cast<const float2*>(row_factors + first_row + i / 8 * kStride +
+                                                               i / 4 % 2 * 8)[lane_index() % 4];
         const Column of_column = column_factors[column + i % 4 * 4];
         acc[i] = Scaling::apply(acc[i], of_rows.x, of_column);
         acc[i + 1] = Scaling::apply(acc[i + 1], of_rows.y, of_column);

@@ -26,8 +26,12 @@ __device__ __forceinline__ void sync_warpgroups(int team) {
   asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(kCount * kWarpgroupSize) : "memory");
 }
 
+template <int kBlocks>
 __device__ __forceinline__ void sync_cluster() {
-  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+  if constexpr (kBlocks == 1)
+    __syncthreads();
+  else
+    asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
 }
 
 // Each thread of the warpgroup goes from kFrom registers to kTo.

@@ -27,8 +27,13 @@ struct Tile : PairedTile {
   }
 };
 
+struct WgmmaTiling {
+  static constexpr int kTileRows = kRows, kClusterSize = kCluster;
+  static constexpr bool kHasWarpTiles = false;
+};
+
 // What the formats for the BF16 tensor cores have in common.
-struct Bf16Tiling {
+struct Bf16Tiling : WgmmaTiling {
   static constexpr int kK = kStageK;
   static constexpr int kABoxRows = kBoxRows;
   static constexpr int kResultBoxes = 2;
@@ -43,15 +48,16 @@ __device__ __forceinline__ int cluster_rank() { return blockIdx.x % kCluster; }
 
 // Loads the boxes that hold the tile's rows. Each thread block loads a share of them, and multicasts it to
 // the cluster. `box_at` takes a box's first row, counted from the tile's.
-template <class BoxAt>
-__device__ __forceinline__ void load_a(uint4 (&boxes)[kRows / kBoxRows][kBoxChunks], const Tile& tile,
+template <int kClusterSize, int kBoxes, class BoxAt>
+__device__ __forceinline__ void load_a(uint4 (&boxes)[kBoxes][kBoxChunks], const Tile& tile,
                                        const PkTensorMap& map, Barrier& full, Gathered gathered,
                                        BoxAt box_at) {
   if (gathered == Gathered::kA) return;
 #pragma unroll
-  for (int i = 0; i < kRows / kBoxRows; i += kCluster) {
-    const int box = i + cluster_rank();
-    if (box * kBoxRows < tile.rows) tma::multicast<kCluster>(boxes[box], map, box_at(box * kBoxRows), full);
+  for (int i = 0; i < kBoxes; i += kClusterSize) {
+    const int box = i + blockIdx.x % kClusterSize;
+    if (box * kBoxRows < tile.rows)
+      tma::multicast<kClusterSize>(boxes[box], map, box_at(box * kBoxRows), full);
   }
 }
 

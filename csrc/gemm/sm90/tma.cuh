@@ -42,23 +42,33 @@ __device__ __forceinline__ void prefetch(const PkTensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
+// On sm_120, a copy that might go to another thread block takes a slow path.
+#if __CUDA_ARCH__ >= 1200
+#define PK_OWN_SHARED "shared::cta"
+#else
+#define PK_OWN_SHARED "shared::cluster"
+#endif
+
 __device__ __forceinline__ void load(void* target, const PkTensorMap& map, Corner at, Barrier& full) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, "
-      "%5}], [%6];" ::"r"(shared_address(target)),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(full.address())
-      : "memory");
+  asm volatile("cp.async.bulk.tensor.4d." PK_OWN_SHARED
+               ".global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, "
+               "%5}], [%6];" ::"r"(shared_address(target)),
+               "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(full.address())
+               : "memory");
 }
 
 // Loads into the same place, and signals the same barrier, in all kBlocks thread blocks of the cluster.
 template <int kBlocks>
 __device__ __forceinline__ void multicast(void* target, const PkTensorMap& map, Corner at, Barrier& full) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-      "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(target)),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(full.address()),
-      "h"(uint16_t((1 << kBlocks) - 1))
-      : "memory");
+  if constexpr (kBlocks == 1)
+    return load(target, map, at, full);
+  else
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+        "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(target)),
+        "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(full.address()),
+        "h"(uint16_t((1 << kBlocks) - 1))
+        : "memory");
 }
 
 // Closes a group of stores, which may be empty.

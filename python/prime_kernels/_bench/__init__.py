@@ -56,7 +56,7 @@ def run(
     models = (
         [model for model in MODELS + OTHER_MODELS if model.name in model_names] if model_names else MODELS
     )
-    chosen = [row for row in ROWS if not row_names or row.name in row_names]
+    chosen = [row for row in ROWS if (row.name in row_names if row_names else not row.is_optional)]
     plan = list(_plan(chosen, [replace(model, routing=routing) for model in models], tokens, device))
     if not plan:
         raise ValueError(

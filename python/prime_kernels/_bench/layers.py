@@ -1,9 +1,11 @@
 """The benchmark's rows for the whole layer, routing and quantizers included."""
 
+import os
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -40,6 +42,14 @@ def beside_sonic(backward: bool, case: Layer) -> Timing:
         [partial(step, own, case, backward) for own in (moe, peers.sonic_layer)], 31
     )
     return Timing(ours_us, against_us, case.flop * (3 if backward else 1) / ours_us / 1e6, "TFLOP/s")
+
+
+def beside_loop(case: Layer) -> Timing:
+    with mock.patch.dict(os.environ, PRIME_KERNELS_BACKEND="sm80"):
+        ours_us, against_us = (
+            device_us(partial(step, own, case, True), case.device) for own in (moe, peers.loop_layer)
+        )
+    return Timing(ours_us, against_us, 3 * case.flop / ours_us / 1e6, "TFLOP/s")
 
 
 def sorted_rows(case: Layer) -> Timing:
@@ -89,6 +99,7 @@ LAYER_ROWS = (
     _row("layer_mxfp8", recipe="mxfp8"),
     _row("layer_mxfp8_cached", recipe="mxfp8", weight_cache={}),
     _row("layer_nvfp4_a16_cached", recipe="nvfp4_a16", backward="dequant_mxfp8", weight_cache={}),
+    Row("layer_bf16_portable", "flash_moe", "a torch loop over experts", beside_loop, parts=("layer",)),
     Row("grouped_experts", "flash_moe", "our moe on the same rows", sorted_rows, parts=("layer",)),
     _sonic_row("layer_bf16_forward_sonic", backward=False),
     _sonic_row("layer_bf16_sonic", backward=True),

@@ -116,6 +116,18 @@ def plain_layer(x: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor, topk
     )
 
 
+def loop_layer(x: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+    """The same with a cuBLAS GEMM for each expert, which is what torch has before Hopper."""
+    order = topk_ids.flatten().argsort()
+    sizes, tokens = topk_ids.flatten().bincount(minlength=len(down)).tolist(), order // topk_ids.shape[1]
+    routed = []
+    for rows, first, second in zip(x[tokens].split(sizes), gate_up.unbind(), down.unbind(), strict=True):
+        gate, up = (rows @ first.T).chunk(2, -1)
+        routed.append((torch.nn.functional.silu(gate) * up) @ second.T)
+    weighted = torch.cat(routed) * topk_weights.flatten()[order, None].to(x.dtype)
+    return torch.zeros_like(x).index_add(0, tokens, weighted)
+
+
 def compiled_layer(*arguments: Tensor) -> Tensor:
     return _compiled_layer(arguments[0].shape, arguments[1].shape)(*arguments)
 

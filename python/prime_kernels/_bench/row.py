@@ -33,6 +33,8 @@ class Row:
     parts: tuple[str, ...] = ("up", "down")
     # A rollout's sizes, in place of the model's own.
     tokens: tuple[int, ...] = ()
+    # Whether it runs only when it is named, as it needs a build with the emulators.
+    is_optional: bool = False
 
     def runs_on(self, device: torch.device) -> bool:
         return (

@@ -54,8 +54,10 @@ def nvfp4_quantize(case: Projection, four_over_six: bool = False) -> Timing:
     )
 
 
-def nvfp4_quantize_weights(case: Projection) -> Timing:
-    return _stream(case, case.weight, 4.5, partial(nvfp4_moe.quantize_weights, case.weight))
+def nvfp4_quantize_weights(case: Projection, scale_search: bool = False) -> Timing:
+    return _stream(
+        case, case.weight, 4.5, partial(nvfp4_moe.quantize_weights, case.weight, scale_search=scale_search)
+    )
 
 
 def nvfp4_dequantize(case: Projection) -> Timing:
@@ -118,6 +120,10 @@ def mxfp8_weight_gradient(case: Projection) -> Timing:
     return _gemm(case, ours, peers.grouped_mm(case.gradient.mT, case.matrix, case.offsets))
 
 
+def _raw_bf16_gemm(case: Projection) -> Call:
+    return partial(ops.grouped_bf16_gemm, case.matrix, case.weight, case.offsets)
+
+
 def _torch_forward(case: Projection) -> Call:
     return peers.grouped_mm(case.matrix, case.weight, case.offsets)
 
@@ -126,10 +132,10 @@ def versus(ours: Callable[[Projection], Call], against: Callable[[Projection], C
     return lambda case: _gemm(case, ours(case), against(case))
 
 
-def portable(prepare: Callable[[Projection], Call], case: Projection) -> Timing:
+def portable(prepare: Callable[[Projection], Call], case: Projection, backend: str = "sm80") -> Timing:
     call = prepare(case)
     tuned_us = device_us(call, case.device)
-    with mock.patch.dict(os.environ, PRIME_KERNELS_BACKEND="sm80"):
+    with mock.patch.dict(os.environ, PRIME_KERNELS_BACKEND=backend):
         portable_us = device_us(call, case.device)
     return Timing(portable_us, tuned_us, case.flop / portable_us / 1e6, "TFLOP/s")
 
@@ -140,6 +146,7 @@ GEMM_ROWS = (
     Row("nvfp4_quantize", "nvfp4_moe", _COPY, nvfp4_quantize),
     Row("nvfp4_quantize_46", "nvfp4_moe", _COPY, partial(nvfp4_quantize, four_over_six=True)),
     Row("nvfp4_quantize_weights", "nvfp4_moe", _COPY, nvfp4_quantize_weights),
+    Row("nvfp4_quantize_search", "nvfp4_moe", _COPY, partial(nvfp4_quantize_weights, scale_search=True)),
     Row("nvfp4_dequantize", "nvfp4_moe", _COPY, nvfp4_dequantize),
     Row("nvfp4_gemm", "nvfp4_moe", _TORCH, versus(_raw_nvfp4_gemm, _torch_forward)),
     Row(
@@ -151,6 +158,15 @@ GEMM_ROWS = (
     Row("bf16_input_gradient", "nvfp4_moe", _TORCH, bf16_input_gradient),
     Row("bf16_weight_gradient", "nvfp4_moe", _TORCH, bf16_weight_gradient),
     Row("nvfp4_portable", "nvfp4_moe", "our Hopper path", partial(portable, _raw_nvfp4_gemm), ("sm90",)),
+    Row("bf16_portable", "nvfp4_moe", "our Hopper path", partial(portable, _raw_bf16_gemm), ("sm90",)),
+    Row(
+        "bf16_sm120",
+        "nvfp4_moe",
+        "our Hopper path",
+        partial(portable, _raw_bf16_gemm, backend="sm120"),
+        ("sm90",),
+        is_optional=True,
+    ),
     Row("mxfp8_quantize", "mxfp8_moe", _COPY, mxfp8_quantize),
     Row("mxfp8_quantize_operand", "mxfp8_moe", _COPY, partial(mxfp8_quantize_operand, along="rows")),
     Row("mxfp8_quantize_both", "mxfp8_moe", _COPY, partial(mxfp8_quantize_operand, along="both")),

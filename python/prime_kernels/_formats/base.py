@@ -19,6 +19,8 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _CHECKED_SHAPES: dict[tuple[object, ...], tuple[int, int, int]] = {}
 
 Shapes = tuple[tuple[int, ...], tuple[int, ...]]
+# `inner` `[M, r]` and `outer` `[E, N, r]` in BF16, whose product a GEMM adds to its own; or neither.
+LowRank = tuple[Tensor, Tensor] | tuple[()]
 
 
 class Operand(NamedTuple):
@@ -193,9 +195,11 @@ class GradientFormat(ActivationFormat):
     def requantize_weight(self, weight: Operand) -> Operand:
         """For an input gradient, which sums over N, from a weight in any format that lies along K."""
 
-    def input_gradient(self, gradient: Operand, weight: Operand, offsets: Tensor) -> Tensor:
+    def input_gradient(
+        self, gradient: Operand, weight: Operand, offsets: Tensor, added: LowRank = ()
+    ) -> Tensor:
         """From a result of `quantize_rows` and one of `requantize_weight`."""
-        return product(gradient, weight, weight.along_columns, offsets, self.exact)
+        return product(gradient, weight, weight.along_columns, offsets, self.exact, added)
 
     def weight_gradient(
         self, gradient: Operand, x: Operand, offsets: Tensor, in_halves: bool = False, is_dense: bool = False
@@ -219,9 +223,18 @@ class GradientFormat(ActivationFormat):
 FORMATS: dict[str, Format] = {}
 
 
-def product(rows: Operand, weight: Operand, transposed: bool, offsets: Tensor, exact: bool = False) -> Tensor:
+def product(
+    rows: Operand,
+    weight: Operand,
+    transposed: bool,
+    offsets: Tensor,
+    exact: bool = False,
+    added: LowRank = (),
+) -> Tensor:
     """By `weight` or by its transpose, in any formats that a GEMM pairs. It gathers by any `rows.tokens`."""
-    return _multiply(*rows.tagged(), *weight.tagged(transposed), transposed, offsets, exact, rows.tokens)
+    return _multiply(
+        *rows.tagged(), *weight.tagged(transposed), transposed, offsets, exact, rows.tokens, *added
+    )
 
 
 def dequantize_rows(rows: Operand, offsets: Tensor | None = None) -> Tensor:
@@ -297,6 +310,8 @@ def _multiply(
     offsets: Tensor,
     exact: bool,
     tokens: Tensor | None,
+    inner: Tensor | None = None,
+    outer: Tensor | None = None,
 ) -> Tensor:
     columns = (
         weight_columns(weight_format, weight) if blocks_along_k else row_values(weight_format, weight[0])

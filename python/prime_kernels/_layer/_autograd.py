@@ -7,14 +7,14 @@ from torch import Tensor
 
 from .. import _gemm
 from .._first_order import first_order, guard_compiled
-from .._formats import Bf16, Operand
+from .._formats import Bf16, LowRank, Operand
 from .._gemm import Weight, needs_gradient
 from .._library import native_op
 from .._recipe import Recipe
 from .._tracing import distinct
 from ._combine import combine, grad_bias, grad_weights
 from ._experts import Experts
-from ._lora import Lora
+from ._lora import Lora, pair_gradients
 from ._route import Routing, route
 
 Biases = tuple[Tensor | None, Tensor | None]
@@ -118,19 +118,20 @@ class _Layer(torch.autograd.Function):
         pairs = [gate_up_a, gate_up_b, down_a, down_b]
         experts = Experts(recipe, activation, routing.offsets, routing.tokens, gate_up_bias, *_loras(pairs))
         rows, saved_x = experts.quantize_input(x, needs_gate or needs_up)
-        routed, hidden, saved = experts.forward(x, rows, gate_up, down, True, needs_x)
+        routed, hidden, inners, saved = experts.forward(x, rows, gate_up, down, True, needs_x)
         ctx.recipe, ctx.activation, ctx.has_halves = recipe, activation, original_up is not None
         lora_x = None if gate_up_a is None else x
-        tensors = [hidden, lora_x, topk_weights, gate_up_bias, down_bias, *pairs, *routing]
+        tensors = [hidden, lora_x, *inners, topk_weights, gate_up_bias, down_bias, *pairs, *routing]
         tether = _gemm.save(ctx, [saved_x, *saved], tensors, x)
         return combine(routing, routed, down_bias, topk_weights), tether
 
     @staticmethod
     @first_order
     def backward(ctx: Any, saved: list[Any], gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, gate_up, down, used), (hidden, lora_x, topk_weights, gate_up_bias, down_bias, *rest) = (
-            _gemm.restore(ctx, saved)
-        )
+        (
+            (x, gate_up, down, used),
+            (hidden, lora_x, inner, down_inner, topk_weights, gate_up_bias, down_bias, *rest),
+        ) = _gemm.restore(ctx, saved)
         if not torch.compiler.is_compiling():
             # Unless the graph is retained, this lets `hidden` go before the largest tensor is made.
             ctx.maybe_clear_saved_tensors()
@@ -147,32 +148,44 @@ class _Layer(torch.autograd.Function):
 
         trains_all = needs_down and x is not None and gate_up is not None
         rows = experts.quantize_gradient(gradient)
+        upstream = Operand(Bf16.name, gradient, tokens=tokens)
+        added: LowRank = () if down_lora is None else down_lora.backward(upstream, offsets)
         weighted, grad_hidden, dots = experts.differentiate(
-            gradient, rows, row_weights, down, hidden, used, trains_all
+            rows, added, row_weights, down, hidden, used, trains_all
         )
         del down, hidden, used
         grad_topk_weights = grad_weights(routing, gradient, dots, down_bias) if needs_weights else None
         grad_down = experts.grad_down(gradient, rows, weighted) if needs_down else None
         grad_pairs: list[Tensor | None] = [None] * 4
-        if down_lora is not None and any(ctx.needs_input_grad[9:11]):
-            grad_pairs[2:] = down_lora.gradients(gradient, tokens, weighted, None, offsets)
+        if added and any(ctx.needs_input_grad[9:11]):
+            down_inner = (down_inner * row_weights[:, None]).bfloat16()
+            grad_pairs[2:] = pair_gradients(
+                upstream, added[0], Operand(Bf16.name, weighted), down_inner, offsets
+            )
         del rows, weighted, dots
-        if gate_up_lora is not None and any(ctx.needs_input_grad[7:9]):
-            grad_pairs[:2] = gate_up_lora.gradients(grad_hidden, None, lora_x, tokens, offsets)
+        added = (
+            () if gate_up_lora is None else gate_up_lora.backward(Operand(Bf16.name, grad_hidden), offsets)
+        )
+        if added and any(ctx.needs_input_grad[7:9]):
+            upstream, source = Operand(Bf16.name, grad_hidden), Operand(Bf16.name, lora_x, tokens=tokens)
+            grad_pairs[:2] = pair_gradients(upstream, added[0], source, inner, offsets)
+            del upstream
         grad_biases = (
             experts.grad_gate_up_bias(grad_hidden) if needs_gate_up_bias else None,
             grad_bias(routing, gradient, row_weights) if needs_down_bias else None,
         )
 
-        lora_gradient, inputs = None if gate_up_lora is None else grad_hidden, [grad_hidden, x, gate_up]
+        inputs = [grad_hidden, x, gate_up]
         del grad_hidden, x, gate_up
-
-        def to_tokens(rows: Tensor) -> Tensor:
-            if gate_up_lora is not None and lora_gradient is not None:
-                rows = rows + gate_up_lora.input_gradient(lora_gradient, None, offsets)
-            return combine(routing, rows)
-
-        grad_x, grad_gate_up = _gemm.backward(ctx.recipe, inputs, offsets, tokens, to_tokens, ctx.has_halves)
+        grad_x, grad_gate_up = _gemm.backward(
+            ctx.recipe,
+            inputs,
+            offsets,
+            tokens,
+            lambda rows: combine(routing, rows),
+            ctx.has_halves,
+            added=added,
+        )
         halves = (
             grad_gate_up.unbind() if ctx.has_halves and grad_gate_up is not None else (grad_gate_up, None)
         )

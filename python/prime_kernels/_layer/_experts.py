@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import _gemm
 from .._activations import inputs_of
-from .._formats import Bf16, Mxfp8, Operand, dequantize_rows, product, weight_columns
+from .._formats import Bf16, LowRank, Mxfp8, Operand, dequantize_rows, weight_columns
 from .._gemm import Weight
 from .._library import native_op
 from .._recipe import Recipe
@@ -28,7 +28,6 @@ class Experts(NamedTuple):
     offsets: Tensor
     tokens: Tensor | None
     gate_up_bias: Tensor | None
-    # An epilogue cannot add these, so with one the activation or its derivative is a pass of its own.
     gate_up_lora: Lora | None = None
     down_lora: Lora | None = None
 
@@ -52,71 +51,63 @@ class Experts(NamedTuple):
         second: Weight,
         trains: bool = False,
         needs_x: bool = False,
-    ) -> tuple[Tensor, Tensor | None, list[Operand | None]]:
+    ) -> tuple[Tensor, Tensor | None, list[Tensor | None], list[Operand | None]]:
         """The routed rows' outputs, from `x` and its quantized `rows`.
 
-        If it `trains`, also the first GEMM's result, and the operands to save: both weights, and the second
-        GEMM's rows unless the backward can compute them again from that result.
+        If it `trains`, also the first GEMM's result, the thin product of each LoRA, and the operands to
+        save: both weights, and the second GEMM's rows unless the backward can compute them from that result.
         """
         recipe, offsets = self.recipe, self.offsets
         gate_up, saved_gate_up = first.for_training(recipe, needs_x)
         to_mxfp8 = (
             recipe.forward.a.name == Mxfp8.name and self.gate_up_lora is None and self.down_lora is None
         )
-        if self.gate_up_lora is None:
-            results = _gather_activate(
-                *rows.tagged(), *gate_up.tagged(True), *self._arguments(), trains, to_mxfp8
-            )
-        else:
-            base = product(rows._replace(tokens=self.tokens), gate_up, True, offsets, recipe.forward.a.exact)
-            results = [base + self.gate_up_lora.forward(x, self.tokens, offsets)]
-            del base
-            results.insert(0, _activate(results[0], offsets, self.gate_up_bias, self.activation))
+        source = Operand(Bf16.name, x, tokens=self.tokens)
+        added: LowRank = () if self.gate_up_lora is None else self.gate_up_lora.forward(source, offsets)
+        inners = [added[0] if added else None]
+        results = _gather_activate(
+            *rows.tagged(), *gate_up.tagged(True), *self._arguments(), trains, to_mxfp8, *added
+        )
         used = (
             Operand(Mxfp8.name, *results[:2])
             if to_mxfp8
             else recipe.forward.a.quantize_rows(results[0], offsets)
         )
-        added = None if self.down_lora is None else self.down_lora.forward(results[0], None, offsets)
+        added = (
+            () if self.down_lora is None else self.down_lora.forward(Operand(Bf16.name, results[0]), offsets)
+        )
         hidden = results[-1] if trains else None
         # Each large tensor is freed before the next is made.
         del results, gate_up
         down, saved_down = second.for_training(recipe, trains)
         saves_used = recipe.saves_quantized and used.format != Bf16.name
-        routed = _gemm.forward(recipe, used, down, offsets)
-        return (
-            routed if added is None else routed + added,
-            hidden,
-            [saved_gate_up, saved_down, used if saves_used else None],
-        )
+        routed = _gemm.forward(recipe, used, down, offsets, added)
+        inners.append(added[0] if added else None)
+        return routed, hidden, inners, [saved_gate_up, saved_down, used if saves_used else None]
 
     def differentiate(
         self,
-        gradient: Tensor,
         rows: Operand,
+        added: LowRank,
         row_weights: Tensor,
         down: Operand,
         hidden: Tensor,
         used: Operand | None,
         trains_all: bool,
     ) -> list[Any]:
-        """Takes the tokens' gradient, whose quantized form is `rows`, back through `down` and the activation.
+        """Takes the tokens' quantized gradient back through `down` and the activation.
 
         Returns the second GEMM's rows times their routing weights; the gradient of `hidden`; and pieces of
         the dot products that make the routing weights' gradient. If it `trains_all` of `x` and both weights,
         and only MXFP8 GEMMs read the first two, they come in the forms that those take.
         """
-        recipe, offsets, tokens = self.recipe, self.offsets, self.tokens
+        recipe, offsets = self.recipe, self.offsets
         down = _gemm.weight_along_n(recipe, down)
         saved = hidden, None if used is None else dequantize_rows(used, offsets), row_weights
-        if self.down_lora is not None:
-            through = recipe.input_gradient.b.input_gradient(rows._replace(tokens=tokens), down, offsets)
-            through = through + self.down_lora.input_gradient(gradient, tokens, offsets)
-            return _differentiate(through, offsets, self.gate_up_bias, self.activation, *saved)
-        is_plain = used is None and self.gate_up_bias is None and self.gate_up_lora is None
+        is_plain = used is None and self.gate_up_bias is None and self.gate_up_lora is None and not added
         to_mxfp8 = trains_all and is_plain and rows.format == Mxfp8.name
         operands = *rows.tagged(), *down.tagged(down.along_columns), down.along_columns
-        parts = _gather_differentiate(*operands, *self._arguments(), *saved, to_mxfp8)
+        parts = _gather_differentiate(*operands, *self._arguments(), *saved, to_mxfp8, *added)
         if not to_mxfp8:
             return parts
         weighted, columns = (Operand(Mxfp8.name, parts[i], parts[i + 1], along_columns=True) for i in (0, 2))
@@ -162,6 +153,8 @@ def _gather_activate(
     exact: bool,
     keeps_hidden: bool,
     to_mxfp8: bool,
+    inner: Tensor | None = None,
+    outer: Tensor | None = None,
 ) -> list[Tensor]:
     rows, columns = matrix[0] if tokens is None else tokens, weight_columns(weight_format, weight)
     width, hidden = columns // inputs_of(activation), [_rows(rows, columns)] * keeps_hidden
@@ -186,8 +179,12 @@ def _gather_differentiate(
     used: Tensor | None,
     row_weights: Tensor,
     to_mxfp8: bool,
+    inner: Tensor | None = None,
+    outer: Tensor | None = None,
 ) -> list[Tensor]:
-    weighted, grad_hidden, dots = _derivatives(hidden, activation)
+    width = hidden.shape[1] // inputs_of(activation)
+    weighted, grad_hidden = _rows(hidden, width), _rows(hidden, hidden.shape[1])
+    dots = _rows(hidden, (width + _DOT_VALUES - 1) // _DOT_VALUES, torch.float32)
     if not to_mxfp8:
         return [weighted, grad_hidden, dots]
     columns = (
@@ -195,27 +192,3 @@ def _gather_differentiate(
     )
     shapes = *columns, Mxfp8.rows_shapes(hidden.shape[0], hidden.shape[1], offsets.numel())
     return [*(part for own in shapes for part in Mxfp8.empty(hidden, own)), dots]
-
-
-@native_op()
-def _activate(hidden: Tensor, offsets: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    return _rows(hidden, hidden.shape[1] // inputs_of(activation))
-
-
-@native_op()
-def _differentiate(
-    gradient: Tensor,
-    offsets: Tensor,
-    bias: Tensor | None,
-    activation: str,
-    hidden: Tensor,
-    used: Tensor | None,
-    row_weights: Tensor,
-) -> list[Tensor]:
-    return _derivatives(hidden, activation)
-
-
-def _derivatives(hidden: Tensor, activation: str) -> list[Tensor]:
-    width = hidden.shape[1] // inputs_of(activation)
-    dots = _rows(hidden, (width + _DOT_VALUES - 1) // _DOT_VALUES, torch.float32)
-    return [_rows(hidden, width), _rows(hidden, hidden.shape[1]), dots]

@@ -1,4 +1,7 @@
-"""A low-rank pair beside a projection. Its products are grouped GEMMs in BF16, under every recipe."""
+"""A low-rank pair beside a projection, in BF16 under every recipe.
+
+The product that narrows is a grouped GEMM. The one that widens again is left to the projection's own GEMM.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,44 +14,32 @@ from .._checks import autocast_input, check_like, check_tensor, wrong_shape
 from .._formats import Bf16, Operand, product
 
 Pair = tuple[Tensor, Tensor]
-# A GEMM's K is a multiple of this.
-_RANK_MULTIPLE = 32
+# One step of the tensor cores.
+_RANK_MULTIPLE = 16
 
 
 class Lora(NamedTuple):
-    """`a` is `[E, r, K]` and `b` is `[E, N, r]`. It adds `b @ a` to a weight `[E, N, K]`.
-
-    Each method takes a matrix and the `tokens` that gather its rows, or None.
-    """
+    """`a` is `[E, r, K]` and `b` is `[E, N, r]`. It adds `b @ a` to a weight `[E, N, K]`."""
 
     a: Tensor
     b: Tensor
 
-    def forward(self, x: Tensor, tokens: Tensor | None, offsets: Tensor) -> Tensor:
-        return _times(_times(x, tokens, self.a.mT, offsets), None, self.b.mT, offsets)
+    def forward(self, x: Operand, offsets: Tensor) -> Pair:
+        return product(x, Operand(Bf16.name, self.a), True, offsets), self.b
 
-    def input_gradient(self, gradient: Tensor, tokens: Tensor | None, offsets: Tensor) -> Tensor:
-        return _times(_times(gradient, tokens, self.b, offsets), None, self.a, offsets)
-
-    def gradients(
-        self,
-        gradient: Tensor,
-        gradient_tokens: Tensor | None,
-        x: Tensor,
-        x_tokens: Tensor | None,
-        offsets: Tensor,
-    ) -> Pair:
-        """The two thin products are cheaper to make again than to keep."""
-        inner = Operand(Bf16.name, _times(x, x_tokens, self.a.mT, offsets))
-        grad_inner = Operand(Bf16.name, _times(gradient, gradient_tokens, self.b, offsets))
-        return (
-            Bf16().weight_gradient(grad_inner, Operand(Bf16.name, x, tokens=x_tokens), offsets),
-            Bf16().weight_gradient(Operand(Bf16.name, gradient, tokens=gradient_tokens), inner, offsets),
-        )
+    def backward(self, gradient: Operand, offsets: Tensor) -> Pair:
+        """What it adds to the input's gradient."""
+        # The thin and narrow tiles read only weights that are contiguous along K.
+        return Lora(self.b.mT.contiguous(), self.a.mT).forward(gradient, offsets)
 
 
-def _times(matrix: Tensor, tokens: Tensor | None, weight: Tensor, offsets: Tensor) -> Tensor:
-    return product(Operand(Bf16.name, matrix, tokens=tokens), Operand(Bf16.name, weight), False, offsets)
+def pair_gradients(gradient: Operand, grad_inner: Tensor, x: Operand, inner: Tensor, offsets: Tensor) -> Pair:
+    """Of `a` and `b`. The two thin matrices are what `Lora.backward` and `Lora.forward` gave first."""
+    # A tile narrows to fit its first operand, so the thin one goes there.
+    return (
+        Bf16().weight_gradient(Operand(Bf16.name, grad_inner), x, offsets),
+        Bf16().weight_gradient(Operand(Bf16.name, inner), gradient, offsets).mT,
+    )
 
 
 def checked_lora(name: str, pair: Sequence[Tensor] | None, shape: tuple[int, ...], x: Tensor) -> Lora | None:
@@ -63,4 +54,5 @@ def checked_lora(name: str, pair: Sequence[Tensor] | None, shape: tuple[int, ...
         raise wrong_shape(f"{name}[0]", a.shape, "have a rank of at least 1")
     check_like(f"{name}[0]", a, torch.bfloat16, (experts, rank, k), x)
     check_like(f"{name}[1]", b, torch.bfloat16, (experts, n, rank), x)
-    return Lora(pad(a, (0, 0, 0, -rank % _RANK_MULTIPLE)), pad(b, (0, -rank % _RANK_MULTIPLE)))
+    padding = -rank % _RANK_MULTIPLE
+    return Lora(pad(a, (0, 0, 0, padding)), pad(b, (0, padding))) if padding else Lora(a, b)

@@ -41,7 +41,7 @@ impl<H: Host + Clone> Lowering<H> {
     pub(super) fn find_gemm_fault(&self, gpu: &'static Gpu) -> Result<Option<String>> {
         let (registry, portable) = (Registry::get()?, self.on(Backend::Gpu(gpu, GpuPath::Sm80)));
         for (op, format, product) in GEMMS.into_iter().filter(|(op, ..)| registry.has_op(op)) {
-            for (sizes, k) in problems(format, gpu.multiprocessors) {
+            for (sizes, k) in problems(format, gpu.size.multiprocessors) {
                 let (product, groups) = (product(k), sizes.len());
                 let rows = sizes.iter().sum::<usize>() + PADDING_ROWS;
                 let shape =

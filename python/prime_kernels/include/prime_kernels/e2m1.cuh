@@ -52,8 +52,9 @@ __device__ __forceinline__ uint32_t encode(const float* values) {
 
 // The magnitude of the code that `encode` picks.
 __device__ __forceinline__ float nearest_magnitude(float value) {
-  const float binade = fmaxf(__uint_as_float(__float_as_uint(value) & 0x7F800000u), 1.f);
-  return __fmaf_rn(binade, -0x1p22f, __fmaf_rn(binade, 0x1p22f, fabsf(value)));
+  // One ulp of anchor * 2^22 is the step between the codes around the value.
+  const float anchor = fmaxf(fabsf(value), 1.5f);
+  return __fmaf_rn(anchor, 0x1p22f, -__fmaf_rn(anchor, 0x1p22f, -fabsf(value)));
 }
 
 // Two codes, each alone in its half, from bit `shift` on, which is 0 or 4. One multiply copies each to BF16's

@@ -8,6 +8,7 @@
 namespace prime_kernels::e4m3 {
 
 constexpr uint32_t kNan = 0x7F;
+constexpr float kLeastNormal = 0x1p-6f;
 
 // `decode_pair` gives each value times 2^kDecodeExponent, the most that keeps 448 finite in BF16.
 constexpr int kDecodeExponent = 119;
@@ -20,10 +21,17 @@ struct Rounded {
 // Rounds a value that is not negative to nearest even, keeping subnormals and saturating.
 __device__ __forceinline__ Rounded round_magnitude(float magnitude) {
   const float a = fminf(magnitude, 448.f);
-  const float binade = fmaxf(__uint_as_float(__float_as_uint(a) & 0x7F800000u), 0x1p-6f);
+  const float binade = fmaxf(__uint_as_float(__float_as_uint(a) & 0x7F800000u), kLeastNormal);
   const float value = __fmaf_rn(binade, -0x1p20f, __fmaf_rn(binade, 0x1p20f, a));
   const uint32_t byte = __float_as_uint(__fmul_rn(value, 0x1p-120f)) >> 20;
   return isnan(magnitude) ? Rounded{kNan, magnitude} : Rounded{byte, value};
+}
+
+// The same, for a value of at least kLeastNormal.
+__device__ __forceinline__ Rounded round_normal(float magnitude) {
+  const float a = fminf(magnitude, 448.f);
+  const float value = __fmaf_rn(a, 0x1p20f, -__fmaf_rn(a, 0x1p20f, -a));
+  return {(__float_as_uint(value) >> 20) - (120 << 3), value};
 }
 
 // The two low bytes of `bytes`, as a BF16 pair.

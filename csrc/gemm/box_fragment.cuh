@@ -1,0 +1,28 @@
+// ldmatrix from the boxes of stage.cuh.
+#pragma once
+
+#include "gemm/mma.cuh"
+#include "gemm/stage.cuh"
+
+namespace prime_kernels::gemm {
+
+// One K step of the `index`th 16 rows or columns of either operand.
+struct BoxFragment : Fragment {
+  // mma.sync wants A's four matrices in M-first order, and B's in K-first order.
+  template <Major kMajor, bool kMNFirst>
+  __device__ __forceinline__ void load(const uint4* box, int index, int step) {
+    const int matrix = lane_index() / 8, smem_row = lane_index() % 8;
+    const int mn = kMNFirst ? matrix % 2 : matrix / 2, k = kMNFirst ? matrix / 2 : matrix % 2;
+    if constexpr (kMajor == Major::kK) {
+      load_matrices(pairs, chunk_after(box + swizzled(8 * mn + smem_row, k), 16 * index, 2 * step));
+    } else {
+      asm volatile(
+          "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+          : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+          : "r"(shared_address(chunk_after(box + swizzled(8 * k + smem_row, mn), 16 * step, 2 * index)))
+          : "memory");
+    }
+  }
+};
+
+}  // namespace prime_kernels::gemm

@@ -1,0 +1,123 @@
+// NVFP4 and MXFP8 on block-scaled mma.sync. Codes and scales go to the tensor cores as they are.
+//
+// An Instruction has multiply<kFormat>(acc[4], a[4], b[2], a_scales, b_scales): see fragments.cuh. Its `a` is
+// the GEMM's B.
+#pragma once
+
+#include "common/packed.cuh"
+#include "gemm/sm120/fragments.cuh"
+#include "gemm/sm120/warp_tile.cuh"
+
+namespace prime_kernels::gemm::sm120 {
+
+template <PkFormat kFormat>
+constexpr int kStepValues = fragments::kStepBytes * kCodesPerByte<kFormat>;
+
+template <class Instruction, PkFormat kFormat, PkProduct kProductValue>
+struct BlockScaled : WarpTiling {
+  static constexpr PkProduct kProduct = kProductValue;
+  using Scaling = std::conditional_t<kFormat == PK_NVFP4, Nvfp4GlobalScales<1>, Unscaled>;
+  static constexpr int kStep = kStepValues<kFormat>, kK = kSteps * kStep;
+  static constexpr int kStages = 2;
+  // A tile of scales covers one step of NVFP4, or all four of MXFP8. A TMA box is at most two tiles wide.
+  static constexpr int kScaleTileK = kBlockValues<kFormat> * scale_layout::kTileBlocks;
+  static constexpr int kBoxTiles = std::min(kK / kScaleTileK, int{PK_SM120_BOX_SCALE_TILES});
+  static constexpr int kScaleBoxes = kK / kScaleTileK / kBoxTiles;
+  // A's rows need not start on a tile of scales, so they can touch two. Then comes each consumer's.
+  static constexpr int kATiles = kTileRows / scale_layout::kTileRows + 1;
+
+  struct alignas(1024) Stage {
+    uint4 a[kTileRows / kBoxRows][kBoxChunks];
+    uint4 b[kConsumers][kBoxChunks];
+    uint8_t scales[kScaleBoxes][kATiles + kConsumers][kBoxTiles][scale_layout::kTileBytes];
+  };
+  static constexpr int kLoadedBytes = offsetof(Stage, scales) + sizeof(Stage::scales);
+
+  static __device__ __forceinline__ void load(Stage& stage, const Tile& tile, int index,
+                                              const PkGemmMaps& maps, Barrier& full, Gathered gathered) {
+    const uint32_t k = tile.k_begin + index * kK;
+    const int byte = k / kCodesPerByte<kFormat>, matrix = tile.b_matrix<kProduct>();
+    sm90::load_a<kClusterSize>(stage.a, tile, maps.a.data, full, gathered,
+                               [&](int row) { return tile.a_box(byte, row); });
+#pragma unroll
+    for (int i = 0; i < kConsumers; ++i)
+      tma::load(stage.b[i], maps.b.data, {byte, tile.column_of(i), matrix}, full);
+#pragma unroll
+    for (int box = 0; box < kScaleBoxes; ++box) {
+      const uint32_t block = (k + box * kBoxTiles * kScaleTileK) / kBlockValues<kFormat>;
+      tma::load(stage.scales[box], maps.a.block_scales, tma::scale_tile(block, tile.scale_row, 0), full);
+#pragma unroll
+      for (int i = 0; i < kConsumers; ++i)
+        tma::load(stage.scales[box][kATiles + i], maps.b.block_scales,
+                  tma::scale_tile(block, tile.column_of(i), matrix), full);
+    }
+  }
+
+  template <int kAccs, class Feed>
+  static __device__ __forceinline__ void accumulate(float (&acc)[2][kAccs], Feed feed, const Tile& tile,
+                                                    int consumer, int first_piece, int first_row) {
+    constexpr int kUnits = kAccs / 8;
+    constexpr uint32_t kLastRow = scale_layout::kTileRows - 1;
+    // Rows whose indices share no bit have offsets that add.
+    const int of_pieces =
+        scale_offset((kATiles + consumer) * scale_layout::kTileRows + (tile.column_of(consumer) & kLastRow) +
+                     16 * first_piece + fragments::a_scale_row(lane_index()));
+    int of_units[kUnits];
+#pragma unroll
+    for (int i = 0; i < kUnits; ++i)
+      of_units[i] = scale_offset((tile.scale_row & kLastRow) + i * kUnitStride + first_row +
+                                 fragments::b_scale_column(lane_index()));
+    for_each_stage<kK>(feed, tile.k, [&](const Stage& stage, int left) {
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        StepFragments<kProduct, kUnits> own;
+        own.load(stage, step, consumer, first_piece, first_row);
+        const auto scales = [&](int offset) { return step_scales(stage, offset, step, left); };
+        const uint32_t piece_scales[] = {scales(of_pieces), scales(of_pieces + scale_offset(16))};
+#pragma unroll
+        for (int i = 0; i < 2 * kUnits; ++i) {
+          const uint32_t row_scales = scales(of_units[i / 2] + scale_offset(i % 2 * 8));
+#pragma unroll
+          for (int piece = 0; piece < 2; ++piece) {
+            Instruction::template multiply<kFormat>(acc[piece] + 4 * i, own.pieces[piece].pairs,
+                                                    own.units[i / 2].pairs + i % 2 * 2, piece_scales[piece],
+                                                    row_scales);
+          }
+        }
+      }
+    });
+  }
+
+ private:
+  // Of a row's word, where a box of scales counts as one matrix.
+  static __device__ int scale_offset(uint32_t row) {
+    return scale_layout::row_offset(row, kBoxTiles * scale_layout::kTileBlocks);
+  }
+
+  // `left` is the K from this stage on. Past its end the scales are padding, which may hold anything.
+  static __device__ __forceinline__ uint32_t step_scales(const Stage& stage, int offset, int step, int left) {
+    const int tile = step * kStep / kScaleTileK, live = left - step * kStep;
+    const uint32_t word =
+        *reinterpret_cast<const uint32_t*>(stage.scales[tile / kBoxTiles][0][tile % kBoxTiles] + offset);
+    // TMA has zeroed the tiles that lie wholly past the end.
+    if constexpr (kFormat == PK_NVFP4) return word & (live < kStep ? 0xFFFFu : ~0u);
+    return __byte_perm(word, 0, live > 0 ? 0x4440 + step : 0x4444);
+  }
+};
+
+template <class Instruction>
+cudaError_t launch_block_scaled(const PkGemm& gemm, const PkGemmMaps& maps, int grid, void* stream) {
+  using sm90::Activate, sm90::Differentiate, sm90::launch_gemm, sm90::Pointwise, sm90::Store;
+  return with_packed_product(gemm, [&]<PkFormat kFormat, PkProduct kProduct>() {
+    using Format = BlockScaled<Instruction, kFormat, kProduct>;
+    if constexpr (kIsWeightGradient<kProduct>) {
+      return launch_gemm<Format, Store>(gemm, maps, grid, stream);
+    } else if constexpr (kFormat == PK_NVFP4) {
+      return launch_gemm<Format, Store, Activate, Pointwise>(gemm, maps, grid, stream);
+    } else {
+      return launch_gemm<Format, Store, Activate, Pointwise, Differentiate>(gemm, maps, grid, stream);
+    }
+  });
+}
+
+}  // namespace prime_kernels::gemm::sm120

@@ -1,0 +1,277 @@
+// The portable GEMM's operands. Each has a Stage in shared memory, copies the next one with `load`, and reads
+// fragments from it. Whatever lies past the end of K becomes zero. Rows and columns past the end may hold
+// anything, since their results are never stored.
+#pragma once
+
+#include "gemm/box_fragment.cuh"
+#include "gemm/nvfp4_decoding.cuh"
+#include "gemm/scaling.cuh"
+#include "gemm/window.cuh"
+
+namespace prime_kernels::gemm::sm80 {
+
+// A warp takes all of a tile's rows, and 16 columns of each half.
+constexpr int kRows = PK_MMA_TILE_ROWS, kColumns = PK_MMA_TILE_COLUMNS;
+constexpr int kHalfColumns = kColumns / 2, kThreads = kHalfColumns / 16 * kWarpSize;
+
+// The GEMM's column, from the tile's.
+__device__ __forceinline__ int gemm_column(const PairedTile& tile, uint32_t column) {
+  return tile.column_of(column / kHalfColumns) + column % kHalfColumns;
+}
+
+// The tile's column at which a warp's `piece`th run of 8 starts.
+__device__ __forceinline__ int piece_column(int piece) {
+  return piece / 2 * kHalfColumns + threadIdx.x / kWarpSize * 16 + piece % 2 * 8;
+}
+
+// Two K steps of B, for each of a warp's runs of 8 columns.
+constexpr int kPieces = 4, kPairK = 2 * kStepK;
+struct ColumnFragments {
+  uint32_t pairs[kPieces][4];
+};
+
+// kExtent rows that are contiguous along K, each with kChunks chunks in a stage.
+template <int kExtent, int kChunks>
+class RowsAlongK {
+ public:
+  struct alignas(128) Stage {
+    uint4 chunks[kExtent * kChunks];
+
+    // Eight rows in a run cover all the banks.
+    static __device__ int index(uint32_t row, int chunk) {
+      return row * kChunks + (chunk ^ row * kChunks / kSmemRowChunks % kChunks);
+    }
+  };
+
+  // `source_of` gives the row of `data` for each of the stage's. The tile reads `bytes` of each.
+  template <class SourceOf>
+  __device__ RowsAlongK(const void* data, int64_t first_byte, int64_t row_bytes, int64_t bytes,
+                        SourceOf source_of)
+      : source_(static_cast<const char*>(data) + first_byte + chunk() * sizeof(uint4)),
+        row_bytes_(row_bytes),
+        chunks_((bytes + sizeof(uint4) - 1) / sizeof(uint4) - chunk()) {
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) rows_[i] = source_of(i * kPassRows + threadIdx.x / kChunks);
+  }
+
+  template <int kUsed = kExtent>
+  __device__ __forceinline__ void load(Stage& stage) {
+    uint32_t target = shared_address(stage.chunks + Stage::index(threadIdx.x / kChunks, chunk()));
+    hide_origin(source_, target);
+#pragma unroll
+    for (int i = 0; i < ceil_div(kUsed, kPassRows); ++i)
+      copy_or_zero(target + i * kThreads * sizeof(uint4), source_ + uint64_t(rows_[i]) * row_bytes_,
+                   chunks_ > 0);
+    source_ += kChunks * sizeof(uint4), chunks_ -= kChunks;
+  }
+
+  // As BoxFragment's.
+  template <bool kMNFirst>
+  static __device__ __forceinline__ void read(Fragment& fragment, const Stage& stage, int first, int step) {
+    const int matrix = lane_index() / 8, mn = kMNFirst ? matrix % 2 : matrix / 2,
+              k = kMNFirst ? matrix / 2 : matrix % 2;
+    load_matrices(fragment.pairs,
+                  stage.chunks + first * kChunks + (Stage::index(8 * mn + lane_index() % 8, k) ^ 2 * step));
+  }
+
+ private:
+  static constexpr int kPassRows = kThreads / kChunks, kPasses = kExtent / kPassRows;
+
+  static __device__ int chunk() { return threadIdx.x % kChunks; }
+
+  const char* source_;
+  uint32_t row_bytes_;
+  int chunks_;
+  uint32_t rows_[kPasses];
+};
+
+// BF16 that is contiguous along M or N, in boxes of a stage's K.
+template <int kK, int kExtent>
+class RowsAcrossK {
+ public:
+  struct alignas(128) Stage {
+    uint4 boxes[kExtent / kSmemRowValues][kK * kSmemRowChunks];
+  };
+
+  __device__ RowsAcrossK(const void* data, const Window& window)
+      : source_(static_cast<const uint16_t*>(data) + (window.first_row + smem_row()) * window.row_width +
+                window.first_value + chunk() * kChunkValues),
+        row_width_(window.row_width),
+        mn_(window.mn - chunk() * kChunkValues),
+        k_(window.k - smem_row()) {}
+
+  template <int kUsed = kExtent>
+  __device__ __forceinline__ void load(Stage& stage) {
+#pragma unroll
+    for (int k = 0; k < kK; k += kThreads / kSmemRowChunks) {
+#pragma unroll
+      for (int mn = 0; mn < kUsed; mn += kSmemRowValues) {
+        copy_or_zero(stage.boxes[mn / kSmemRowValues] + k * kSmemRowChunks + swizzled(smem_row(), chunk()),
+                     source_ + k * row_width_ + mn, mn < mn_ && k < k_);
+      }
+    }
+    source_ += kK * row_width_, k_ -= kK;
+  }
+
+  template <bool kMNFirst>
+  static __device__ __forceinline__ void read(BoxFragment& fragment, const Stage& stage, uint32_t first,
+                                              int step) {
+    fragment.load<Major::kMN, kMNFirst>(stage.boxes[first / kSmemRowValues], first % kSmemRowValues / 16,
+                                        step);
+  }
+
+ private:
+  static __device__ int smem_row() { return threadIdx.x / kSmemRowChunks; }
+  static __device__ int chunk() { return threadIdx.x % kSmemRowChunks; }
+
+  // This thread's first chunk of the next stage, and the extents that are left from there.
+  const uint16_t* source_;
+  int row_width_, mn_, k_;
+};
+
+template <int kK, int kExtent, Major kMajor>
+using Bf16Rows =
+    std::conditional_t<kMajor == Major::kK, RowsAlongK<kExtent, kK / kChunkValues>, RowsAcrossK<kK, kExtent>>;
+
+// A is in BF16, and may be gathered if it lies along K.
+template <int kK, PkProduct kProduct>
+__device__ __forceinline__ Bf16Rows<kK, kRows, kAMajor<kProduct>> a_operand(const PkGemm& gemm,
+                                                                            const Tile& tile) {
+  if constexpr (kAMajor<kProduct> == Major::kK) {
+    const auto source_of = [&](int row) {
+      return source_row(gemm.gather, tile.row + min(row, tile.rows - 1));
+    };
+    return {gemm.a.data, 2ll * tile.k_begin, 2ll * gemm.k, 2ll * tile.k, source_of};
+  } else {
+    return {gemm.a.data, a_window<kProduct>(gemm, tile)};
+  }
+}
+
+// B along K, with kBits to a value.
+template <int kK, PkProduct kProduct, int kBits>
+struct Columns : RowsAlongK<kColumns, kK * kBits / 8 / sizeof(uint4)> {
+  static __device__ int readable(const PkGemm& gemm, const PairedTile& tile, int column) {
+    return min(gemm_column(tile, column), gemm.columns - 1);
+  }
+
+  static __device__ int64_t bytes(int64_t values) { return values * kBits / 8; }
+
+  __device__ Columns(const PkGemm& gemm, const PairedTile& tile)
+      : Columns::RowsAlongK(
+            gemm.b.data, bytes(int64_t(tile.b_matrix<kProduct>()) * gemm.columns * gemm.k + tile.k_begin),
+            bytes(gemm.k), bytes(tile.k), [&](int column) { return readable(gemm, tile, column); }) {}
+};
+
+template <int kK, PkProduct kProduct>
+struct ColumnsAcrossK : RowsAcrossK<kK, kColumns> {
+  __device__ ColumnsAcrossK(const PkGemm& gemm, const Tile& tile)
+      : ColumnsAcrossK::RowsAcrossK(gemm.b.data, b_window<kProduct>(gemm, tile)) {}
+};
+
+template <PkProduct kProduct>
+using Bf16Columns = std::conditional_t<kBMajor<kProduct> == Major::kK, Columns<kPairK, kProduct, 16>,
+                                       ColumnsAcrossK<kPairK, kProduct>>;
+
+// A B sets the ring's kK and kStages. It has a Scaling, and `fragments`, which reads the stage's `pair`th two
+// K steps. `done` is the K before them.
+template <PkProduct kProduct>
+struct Bf16B : Bf16Columns<kProduct> {
+  using Base = Bf16Columns<kProduct>;
+  using Base::Base;
+  using Scaling = Unscaled;
+  // Two long stages would not leave room for a second thread block.
+  static constexpr int kK = kPairK, kStages = 3;
+
+  __device__ __forceinline__ ColumnFragments fragments(const typename Base::Stage& stage, int pair,
+                                                       int) const {
+    ColumnFragments b;
+#pragma unroll
+    for (int step = 0; step < 2; ++step) {
+#pragma unroll
+      for (int piece = 0; piece < kPieces; piece += 2) {
+        BoxFragment both;
+        Base::template read<false>(both, stage, piece_column(piece), 2 * pair + step);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) b.pairs[piece + i / 2][2 * step + i % 2] = both.pairs[i];
+      }
+    }
+    return b;
+  }
+};
+
+// Quantized, and decoded in registers by the one warp that multiplies it.
+template <PkProduct kProduct, class Codec>
+class PackedB {
+  static constexpr int kBits = sizeof(typename Codec::Word), kBlock = Codec::kBlock;
+  using Codes = Columns<kStageK, kProduct, kBits>;
+
+ public:
+  using Scaling = std::conditional_t<kBits == 4, Nvfp4DecodedScales, ByteScaling<Codec>>;
+  static constexpr int kK = kStageK, kStages = 2;
+
+  struct Stage {
+    typename Codes::Stage codes;
+    // Each column's word of the tile of scales that covers the stage.
+    uint32_t scales[kBlock > 0 ? kColumns : 1];
+  };
+
+  __device__ PackedB(const PkGemm& gemm, const PairedTile& tile) : codes_(gemm, tile), k_(tile.k) {
+    if constexpr (kBlock > 0) {
+      const int row = tile.b_matrix<kProduct>() * scale_layout::padded_rows(gemm.columns) +
+                      Codes::readable(gemm, tile, threadIdx.x);
+      scales_ = gemm.b.block_scales + scale_layout::row_offset(row, gemm.k / kBlock) +
+                scale_layout::block_offset(tile.k_begin / kBlock);
+    }
+  }
+
+  __device__ __forceinline__ void load(Stage& stage) {
+    codes_.load(stage.codes);
+    if constexpr (kBlock > 0) {
+      const int64_t tile = loaded_ / (kBlock * scale_layout::kTileBlocks);
+      if (loaded_ < k_) copy_word(stage.scales + threadIdx.x, scales_ + tile * scale_layout::kTileBytes);
+      loaded_ += kK;
+    }
+  }
+
+  __device__ __forceinline__ ColumnFragments fragments(const Stage& stage, int pair, uint32_t done) const {
+    const int quad = lane_index() / 4, lane = lane_index() % 4;
+    // Each lane of a quad decodes the scales of one piece.
+    uint32_t own = Codec::decode_scales(0);
+    if constexpr (kBlock > 0) {
+      const uint32_t word = stage.scales[piece_column(lane) + quad];
+      // Past the end of K they are padding, which may hold anything.
+      own =
+          Codec::decode_scales(word >> done / kBlock % scale_layout::kTileBlocks * 8 & -uint32_t(done < k_));
+    }
+    ColumnFragments b;
+#pragma unroll
+    for (int piece = 0; piece < kPieces; ++piece) {
+      const uint32_t scales = kBlock > 0 ? __shfl_sync(kWholeWarp, own, piece, 4) : own;
+      const auto chunk = [&](int i) {
+        return stage.codes.chunks[piece_column(piece) * kChunks + Codes::Stage::index(quad, i)];
+      };
+      if constexpr (kBits == 4) {
+        PermutingDecoder::decode(b.pairs[piece], chunk(pair), scales);
+      } else {
+#pragma unroll
+        for (int step = 0; step < 2; ++step) {
+          const uint4 words = chunk(2 * pair + step);
+          b.pairs[piece][2 * step] =
+              Codec::decode_pair(__byte_perm(words.x, words.y, 0x10 + 0x22 * lane), scales);
+          b.pairs[piece][2 * step + 1] =
+              Codec::decode_pair(__byte_perm(words.z, words.w, 0x10 + 0x22 * lane), scales);
+        }
+      }
+    }
+    return b;
+  }
+
+ private:
+  static constexpr int kChunks = kK * kBits / 8 / sizeof(uint4);
+
+  Codes codes_;
+  const uint8_t* scales_;
+  uint32_t k_, loaded_ = 0;
+};
+
+}  // namespace prime_kernels::gemm::sm80

@@ -1,0 +1,133 @@
+// 4over6: each block maps its largest value to 6 or to 4, whichever restores it better.
+#pragma once
+
+#include "quantize/nvfp4_recipe.cuh"
+
+namespace prime_kernels::nvfp4 {
+
+// The recipe's errors cost 16 instructions an element, and only their order matters. So an estimate that
+// costs 11 decides, and they are computed only near a tie: in one block of 1000, unless most values are zero.
+template <Role kRole, PkArithmetic kArithmetic>
+class FourOverSixQuantizer : public GlobalScale<kRole, kArithmetic, true> {
+  using Base = GlobalScale<kRole, kArithmetic, true>;
+  using Base::decode_, Base::encode_, Base::with_scale, typename Base::F;
+
+ public:
+  static constexpr int kUnroll = 2;
+  static constexpr int kOccupancy = 3 - Base::kExact;
+
+  __device__ FourOverSixQuantizer(Maximum maximum, const PkRecipe& recipe)
+      : Base(maximum.largest(), recipe.range, recipe.inverse_range),
+        range_(recipe.range),
+        inverse_range_(recipe.inverse_range),
+        squares_(recipe.squares),
+        largest_(maximum.largest()),
+        moderate_(!maximum.has_nan() && largest_ > 0x1p-32f && largest_ < 0x1p32f) {}
+
+  __device__ __forceinline__ QuantizedBlock quantize(const Block& block, float largest) const {
+    if (kArithmetic == PK_PRIME) largest = fmaxf(largest, 0.f);
+    const float unrounded = F::mul(encode_, Base::kExact ? F::div(largest, 6.f) : F::mul(largest, kSixth));
+    if (__builtin_expect(is_ordinary(unrounded), 1)) {
+      const Choice six = with_ordinary_scale(unrounded), four = with_ordinary_scale(F::mul(unrounded, 1.5f));
+      const Lead lead = squares_ ? estimate<true>(block, six, four) : estimate<false>(block, six, four);
+      if (__builtin_expect(fabsf(lead.of_four) > lead.doubt || four.scale.value == six.scale.value, 1)) {
+        return encode_block<F, false>(block, pick(lead.of_four > 0.f, four, six));
+      }
+    }
+    return F::is_zero(largest) ? QuantizedBlock{} : quantize_by_errors(*this, block.opaque(), unrounded);
+  }
+
+ private:
+  // By how much the second candidate's error is less, and how far off that may be.
+  struct Lead {
+    float of_four, doubt;
+  };
+
+  // In an ordinary block nothing overflows, saturates, or is flushed to any effect.
+  __device__ bool is_ordinary(float unrounded) const { return moderate_ && unrounded >= e4m3::kLeastNormal; }
+
+  // One copy of this serves all of a thread's blocks.
+  static __device__ __noinline__ QuantizedBlock quantize_by_errors(FourOverSixQuantizer self, Block block,
+                                                                   float unrounded) {
+    const Choice six = self.with_scale(unrounded), four = self.with_scale(F::mul(unrounded, 1.5f));
+    const bool four_wins =
+        self.is_ordinary(unrounded)
+            ? self.error<true>(block, four) < self.error<true>(block, six)
+            : self.error<false>(block.opaque(), four) < self.error<false>(block.opaque(), six);
+    return encode_block<F, true>(block.opaque(), pick(four_wins, four, six));
+  }
+
+  // Field by field, or both go to local memory.
+  static __device__ __forceinline__ Choice pick(bool first, Choice a, Choice b) {
+    return {{first ? a.scale.byte : b.scale.byte, first ? a.scale.value : b.scale.value},
+            first ? a.factor : b.factor};
+  }
+
+  __device__ __forceinline__ Choice with_ordinary_scale(float unrounded) const {
+    const e4m3::Rounded scale = e4m3::round_normal(unrounded);
+    const float combined = F::mul(scale.value, decode_);
+    return {scale, Base::kExact ? F::div(1.f, combined) : F::rcp(combined)};
+  }
+
+  // Measures each miss in steps of the block's scale. It is within 15 roundings of the recipe's, of values
+  // under 6.4. With the sums' own roundings, two errors are then off by 2^-12 steps, and squares by twice
+  // that.
+  template <bool kSquares>
+  __device__ __forceinline__ Lead estimate(const Block& block, const Choice& six, const Choice& four) const {
+    // Rounds as e2m1::nearest_magnitude does. The scales are at most 1.7 apart, so the least anchor comes to
+    // between 1 and 2 under both factors.
+    const float least_anchor = 1.875f * six.scale.value * decode_;
+    const auto sum_misses = [&](const Choice& choice) {
+      float sum = 0.f;
+#pragma unroll
+      for (int i = 0; i < kBlock; ++i) {
+        const float x = fabsf(block[i]), anchor = __fmul_rn(fmaxf(x, least_anchor), choice.factor * 0x1p22f);
+        const float code = __fsub_rn(anchor, __fmaf_rn(x, -choice.factor, anchor));
+        const float miss = __fmaf_rn(x, -choice.factor, code);
+        sum = kSquares ? __fmaf_rn(miss, miss, sum) : i == 0 ? fabsf(miss) : sum + fabsf(miss);
+      }
+      return sum;
+    };
+    const auto unit = [](const Choice& choice) {
+      return choice.scale.value * (kSquares ? choice.scale.value : 1.f);
+    };
+    return {__fmul_rn(sum_misses(six), unit(six)) - __fmul_rn(sum_misses(four), unit(four)),
+            unit(four) * (kSquares ? 0x1p-10f : 0x1p-11f)};
+  }
+
+  // A code has its element's sign, so the error can be taken between magnitudes.
+  template <bool kOrdinary>
+  __device__ __forceinline__ float error(const Block& block, const Choice& choice) const {
+    // Activations divide code * scale * largest by the range. In an ordinary block that product is exact, and
+    // the quotient is exact or at least 1/42 ulp from a tie, so a two-term factor rounds alike.
+    const float numerator = F::mul(choice.scale.value, largest_);
+    const float head = F::mul(numerator, inverse_range_);
+    const float tail = F::mul(__fmaf_rn(head, -range_, numerator), inverse_range_);
+    float sum = 0.f;
+#pragma unroll
+    for (int i = 0; i < kBlock; ++i) {
+      const float x = block[i];
+      const float scaled = F::mul(x, choice.factor);
+      const float code = e2m1::nearest_magnitude(kOrdinary ? scaled : e2m1::saturate(scaled));
+      float restored;
+      if constexpr (kRole == Role::kWeights) {
+        restored = F::mul(F::mul(code, choice.scale.value), decode_);
+      } else if constexpr (kOrdinary) {
+        restored = __fmaf_rn(code, head, F::mul(code, tail));
+      } else {
+        restored = F::div(F::mul(F::mul(code, choice.scale.value), largest_), range_);
+      }
+      const float miss = F::sub(restored, fabsf(x));
+      sum = F::add(sum, squares_ ? F::mul(miss, miss) : fabsf(miss));
+    }
+    return sum;
+  }
+
+  float range_;
+  float inverse_range_;
+  bool squares_;
+  float largest_;
+  bool moderate_;
+};
+
+}  // namespace prime_kernels::nvfp4
