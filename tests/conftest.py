@@ -13,6 +13,9 @@ import prime_kernels
 # On Hopper, a build with emulators also runs sm100 and sm120, with their tensor cores emulated.
 BACKENDS = ("cpu", "sm80", "sm90", "sm100", "sm110", "sm120")
 
+# On a GPU, transformers would fetch kernels from the hub for the layers that are not ours.
+os.environ["USE_HUB_KERNELS"] = "0"
+
 
 def pytest_addoption(parser):
     parser.addoption("--trials", type=int, default=200, help="how many random calls test_trials.py makes")

@@ -55,7 +55,7 @@ def write(folder: Path, layers: int) -> None:
 
 def measure(folder: Path) -> dict[str, Any]:
     on_gpu, start = torch.cuda.is_available(), time.perf_counter()
-    model = load_model(folder, device_map="cuda" if on_gpu else "cpu")
+    model = load_model(folder, device_map="cuda" if on_gpu else "cpu", use_kernels=False)
     if on_gpu:
         torch.cuda.synchronize()
     report = {
