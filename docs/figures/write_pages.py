@@ -74,15 +74,26 @@ KERNELS = {
     "mxfp8_weight_gradient": "the MXFP8 weight gradient op",
     "mxfp8_forward": "`mxfp8_moe.grouped_gemm`, with both quantizers",
     "mxfp8_cached": "the same on weights that were quantized before",
-    "nvfp4_portable": "the NVFP4 GEMM op on the `sm80` back end",
-    "mxfp8_portable": "the MXFP8 GEMM op on the `sm80` back end",
     "grouped_experts": "`grouped_experts`, forward and backward",
     "bf16_gemm_1_held": "the BF16 GEMM op, while another kernel holds 1 multiprocessor",
     "bf16_gemm_16_held": "the same with 16",
     "nvfp4_quantize": "quantizing activations to NVFP4",
     "nvfp4_quantize_46": "the same with 4over6",
     "nvfp4_quantize_weights": "quantizing weights to NVFP4",
+    "nvfp4_quantize_search": "the same with `scale_search=True`",
     "mxfp8_quantize": "`mxfp8_moe.quantize_rows`",
+}
+OTHER_BACK_ENDS = {
+    "layer_bf16_portable": '`sm80`: training step, `"bf16"`',
+    "bf16_portable": "`sm80`: the BF16 GEMM op",
+    "nvfp4_portable": "`sm80`: the NVFP4 GEMM op",
+    "mxfp8_portable": "`sm80`: the MXFP8 GEMM op",
+    "bf16_sm120": "`sm120`: the BF16 GEMM op",
+}
+LORA = {
+    "our_lora": 'LoRA on experts frozen in `"nvfp4_a16"`',
+    "our_bf16_step": 'our full step, `"bf16"`',
+    "pefts_lora": "PEFT's LoRA on BF16 experts, with torch's grouped GEMM",
 }
 DENSE = {
     **{f"linear_{name}": f'`linear`, `"{name}"`, 8192 rows' for name in ("nvfp4", "nvfp4_a16", "mxfp8")},
@@ -169,9 +180,40 @@ def vllm_table(engines: dict[str, Any]) -> str:
     )
 
 
+def gib(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB"
+
+
+def lora_table(h100: dict[str, Any], h200: dict[str, Any]) -> str:
+    sizes = "weight_and_gradient_bytes", "peak_bytes"
+    return markdown(
+        ["one layer's experts", "H100", "H200", "weights and their gradients", "peak"],
+        [
+            [
+                label,
+                *(f"{card[name]['ms']:.2f} ms" for card in (h100, h200)),
+                *(gib(h100[name][size]) for size in sizes),
+            ]
+            for name, label in LORA.items()
+        ],
+    )
+
+
+def models_table(tuning: dict[str, Any], loading: dict[str, Any]) -> str:
+    rate = f"{tuning['tokens_per_second']:.0f} tokens a second"
+    load = f"{loading['seconds']:.1f} s for {gib(loading['model_bytes'])}"
+    return markdown(
+        ["a whole model, with random weights", "speed", "peak on the GPU"],
+        [
+            ["LoRA steps on Qwen3-30B-A3B", rate, gib(tuning["peak_bytes"])],
+            ["`load_model` on gpt-oss-20b in MXFP4", load, gib(loading["peak_gpu_bytes"])],
+        ],
+    )
+
+
 def tables() -> dict[str, str]:
-    names = "main", "other_models", "prime_rl", "vllm", "sonic", "h200"
-    main, other, prime_rl, vllm, sonic, h200 = (
+    names = "main", "other_models", "prime_rl", "vllm", "sonic", "h200", "sm120", "lora", "lora_h200", "load"
+    main, other, prime_rl, vllm, sonic, h200, sm120, lora, lora_h200, load = (
         json.loads((FOLDER / f"{name}.json").read_bytes()) for name in names
     )
     cells = main["cells"]
@@ -194,6 +236,9 @@ def tables() -> dict[str, str]:
         "peers": table(cells + sonic["cells"], PEERS, AGAINST, MEAN, RANGE),
         "other_models": table(other["cells"], STEPS | ROLLOUTS, *by_model),
         "kernels": table(cells, KERNELS, AGAINST, MEAN, RATE),
+        "back_ends": table(cells + sm120["cells"], OTHER_BACK_ENDS, AGAINST, MEAN, RANGE, RATE),
+        "lora": lora_table(lora, lora_h200),
+        "models": models_table(lora["model"], load),
         "dense": table(cells, DENSE, AGAINST, MEAN, TIME),
         "optimizer": table(cells, OPTIMIZER, AGAINST, MEAN, TIME),
         "prime_rl": prime_rl_table({(c["what"], c["compiled"], c["recipe"]): c for c in prime_rl["cells"]}),
