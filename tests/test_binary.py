@@ -177,7 +177,8 @@ def test_no_stage_is_freed_while_it_is_being_read(arch):
             unread = {own for own in unread if not waits >> own & 1}
             if re.search(reads, text) and counter != 7:
                 unread.add(counter)
-            is_multiply = "MMA." in text
+            # Not HFMA2.MMA, which is no product of matrices.
+            is_multiply = bool(re.search(r"\wMMA\.", text))
             unread_at_multiply = set(unread) if is_multiply else unread_at_multiply & unread
             multiplying |= is_multiply
             if "SYNCS.ARRIVE" in text and multiplying:
