@@ -120,7 +120,7 @@ def mxfp8_weight_gradient(case: Projection) -> Timing:
     return _gemm(case, ours, peers.grouped_mm(case.gradient.mT, case.matrix, case.offsets))
 
 
-def _raw_bf16_gemm(case: Projection) -> Call:
+def raw_bf16_gemm(case: Projection) -> Call:
     return partial(ops.grouped_bf16_gemm, case.matrix, case.weight, case.offsets)
 
 
@@ -158,12 +158,12 @@ GEMM_ROWS = (
     Row("bf16_input_gradient", "nvfp4_moe", _TORCH, bf16_input_gradient),
     Row("bf16_weight_gradient", "nvfp4_moe", _TORCH, bf16_weight_gradient),
     Row("nvfp4_portable", "nvfp4_moe", "our Hopper path", partial(portable, _raw_nvfp4_gemm), ("sm90",)),
-    Row("bf16_portable", "nvfp4_moe", "our Hopper path", partial(portable, _raw_bf16_gemm), ("sm90",)),
+    Row("bf16_portable", "nvfp4_moe", "our Hopper path", partial(portable, raw_bf16_gemm), ("sm90",)),
     Row(
         "bf16_sm120",
         "nvfp4_moe",
         "our Hopper path",
-        partial(portable, _raw_bf16_gemm, backend="sm120"),
+        partial(portable, raw_bf16_gemm, backend="sm120"),
         ("sm90",),
         is_optional=True,
     ),

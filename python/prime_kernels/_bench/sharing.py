@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from .row import Row, Timing
+from .rows import raw_bf16_gemm
 from .shapes import Projection
 from .timing import device_us
 
@@ -14,7 +15,7 @@ def beside(held: int, case: Projection) -> Timing:
     """Against the time alone, stretched by the share of the multiprocessors that are held."""
     from .holding import hold
 
-    call = partial(torch.ops.prime_rl.grouped_bf16_gemm, case.matrix, case.weight, case.offsets)
+    call = raw_bf16_gemm(case)
     other, count = torch.cuda.Stream(), torch.cuda.get_device_properties(case.device).multi_processor_count
     times: dict[int, list[float]] = {0: [], held: []}
     nanoseconds = int(3e3 * device_us(call, case.device)) + 1_000_000
