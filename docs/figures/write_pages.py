@@ -63,7 +63,7 @@ ROLLOUTS = {"decode_layer": 'rollout layer, `"nvfp4"`', "decode_gemm": "rollout 
 PEERS = {
     "decode_gemm_humming": "rollout GEMM, NVFP4 weights",
     "mxfp8_gemm_deepgemm": "training GEMM, MXFP8",
-    "layer_bf16_sonic": 'training step, `"bf16"`, Qwen3 alone',
+    "layer_bf16_sonic": 'training step, `"bf16"`',
 }
 KERNELS = {
     "nvfp4_gemm": "the NVFP4 GEMM op",
