@@ -8,11 +8,9 @@ namespace prime_kernels::gemm {
 
 // One K step of the `index`th 16 rows or columns of either operand.
 struct BoxFragment : Fragment {
-  // mma.sync wants A's four matrices in M-first order, and B's in K-first order.
   template <Major kMajor, bool kMNFirst>
   __device__ __forceinline__ void load(const uint4* box, int index, int step) {
-    const int matrix = lane_index() / 8, smem_row = lane_index() % 8;
-    const int mn = kMNFirst ? matrix % 2 : matrix / 2, k = kMNFirst ? matrix / 2 : matrix % 2;
+    const auto [mn, k, smem_row] = lane_matrix<kMNFirst>();
     if constexpr (kMajor == Major::kK) {
       load_matrices(pairs, chunk_after(box + swizzled(8 * mn + smem_row, k), 16 * index, 2 * step));
     } else {

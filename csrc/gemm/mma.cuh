@@ -19,6 +19,18 @@ __device__ __forceinline__ void load_matrices(uint32_t (&matrices)[4], const uin
                : "memory");
 }
 
+// The one of those matrices, by its half of the fragment along each axis, whose row this lane gives. mma.sync
+// wants A's in M-first order, and B's in K-first order.
+struct LaneMatrix {
+  int mn, k, row;
+};
+
+template <bool kMNFirst>
+__device__ __forceinline__ LaneMatrix lane_matrix() {
+  const int matrix = lane_index() / 8, row = lane_index() % 8;
+  return {kMNFirst ? matrix % 2 : matrix / 2, kMNFirst ? matrix / 2 : matrix % 2, row};
+}
+
 // Adds one K step, of 16 BF16 values, to 16 x 8 accumulators.
 __device__ __forceinline__ void multiply_step(float* acc, const uint32_t (&a)[4], const uint32_t* b) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "

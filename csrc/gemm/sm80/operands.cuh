@@ -68,10 +68,9 @@ class RowsAlongK {
   // As BoxFragment's.
   template <bool kMNFirst>
   static __device__ __forceinline__ void read(Fragment& fragment, const Stage& stage, int first, int step) {
-    const int matrix = lane_index() / 8, mn = kMNFirst ? matrix % 2 : matrix / 2,
-              k = kMNFirst ? matrix / 2 : matrix % 2;
+    const auto [mn, k, row] = lane_matrix<kMNFirst>();
     load_matrices(fragment.pairs,
-                  stage.chunks + first * kChunks + (Stage::index(8 * mn + lane_index() % 8, k) ^ 2 * step));
+                  stage.chunks + first * kChunks + (Stage::index(8 * mn + row, k) ^ 2 * step));
   }
 
  private:

@@ -139,7 +139,7 @@ class Kernel {
       Tile tile{{scheduler.find(index), kConsumerColumns}, 0};
       tile.readable_rows =
           (kIsWeightGradient<Format::kProduct> ? gemm_.rows_per_group : gemm_.groups.rows) - tile.row;
-      tile.column += blockIdx.x % kCluster * kColumns;
+      tile.column += cluster_rank<kCluster>() * kColumns;
       Epilogue::place(gemm_, tile);
       shared_.tiles[position.slot].post(gemm_, tile);
       shared_.tile_full[position.slot].arrive();

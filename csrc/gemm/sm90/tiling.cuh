@@ -44,7 +44,10 @@ struct Bf16Tiling : WgmmaTiling {
 // Which operand gather.cuh loads in TMA's place.
 enum class Gathered { kNone, kA, kB };
 
-__device__ __forceinline__ int cluster_rank() { return blockIdx.x % kCluster; }
+template <int kClusterSize = kCluster>
+__device__ __forceinline__ int cluster_rank() {
+  return blockIdx.x % kClusterSize;
+}
 
 // Loads the boxes that hold the tile's rows. Each thread block loads a share of them, and multicasts it to
 // the cluster. `box_at` takes a box's first row, counted from the tile's.
@@ -55,7 +58,7 @@ __device__ __forceinline__ void load_a(uint4 (&boxes)[kBoxes][kBoxChunks], const
   if (gathered == Gathered::kA) return;
 #pragma unroll
   for (int i = 0; i < kBoxes; i += kClusterSize) {
-    const int box = i + blockIdx.x % kClusterSize;
+    const int box = i + cluster_rank<kClusterSize>();
     if (box * kBoxRows < tile.rows)
       tma::multicast<kClusterSize>(boxes[box], map, box_at(box * kBoxRows), full);
   }
