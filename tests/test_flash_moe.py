@@ -7,8 +7,10 @@ import torch
 from layers import Layer
 from reference import decode_mxfp8, quantize_mxfp8, round_up, swizzle_weights
 from support import assert_refused, assert_same_bits, bits, ops, relative_error
+from torch._dynamo.utils import counters
+from torch._inductor.utils import fresh_cache
 
-from prime_kernels import flash_moe
+from prime_kernels import _tracing, flash_moe
 
 each_format = pytest.mark.parametrize("name", ["fused_moe_bf16", "fused_moe_mxfp8"])
 
@@ -116,6 +118,22 @@ def test_each_way_in_overwrites_or_adds_to_out(device, name):
         assert_same_bits(out, want)
         call(**arguments | {"out": out}, split=False)
         assert_same_bits(out, 2 * want)
+
+
+def test_a_graph_that_another_wheel_compiled_is_not_reused(monkeypatch):
+    arguments = fused_arguments("fused_moe_bf16", Layer.random("cpu", 10))
+
+    def hits_the_cache(digest):
+        torch.compiler.reset()
+        counters.clear()
+        monkeypatch.setattr(_tracing, "_sources_digest", lambda: digest)
+        with torch.compiler.config.patch(cache_key_tag="the user's"):
+            torch.compile(lambda **arguments: ops.fused_moe_bf16(**arguments), fullgraph=True)(**arguments)
+            assert torch.compiler.config.cache_key_tag == "the user's" + digest
+        return counters["aot_autograd"]["autograd_cache_hit"] > 0
+
+    with fresh_cache():
+        assert [hits_the_cache(digest) for digest in ("old", "old", "new")] == [False, True, False]
 
 
 # Each with the buffer, the entry, its new value, and whether one can tell which tokens it spoils.

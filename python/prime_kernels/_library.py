@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from . import _native
 from ._checks import autocast_input, check_beside
+from ._tracing import key_compile_caches
 
 NAMESPACE = "prime_rl"
 # Where existing callers look for the ops of flash_moe.
@@ -56,7 +58,13 @@ def composite_op(function: Callable[..., Any], namespace: str) -> None:
     if mutated:
         schema = re.sub(r"(Tensor\(\w+!\))(.*-> )Tensor", r"\1\2\1", schema)
     _LIBRARIES[namespace].define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARIES[namespace].impl(function.__name__, function, "CompositeImplicitAutograd")
+
+    def call(first: Tensor, *args: object, **kwargs: object) -> Any:
+        if isinstance(first, FakeTensor):
+            key_compile_caches()
+        return function(first, *args, **kwargs)
+
+    _LIBRARIES[namespace].impl(function.__name__, call, "CompositeImplicitAutograd")
 
 
 def opaque_op(fake: Callable[..., Any] | None = None) -> Callable[[Callable[..., Any]], Any]:

@@ -1,6 +1,9 @@
-"""What our autograd Functions must do differently under `torch.compile`, to avoid its faults."""
+"""What we must do differently under `torch.compile`, to avoid its faults."""
 
+import functools
+import hashlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,3 +28,18 @@ def is_dynamic_slice(x: Tensor) -> bool:
     return not (
         shapes.has_static_value(x.shape[0]) or shapes.statically_known_true(x.numel() == x._base.numel())
     )
+
+
+def key_compile_caches() -> None:
+    """For a composite op. Torch's caches know only its name, and keep the internal ops that it called.
+
+    Without a key of our own, they would serve an older wheel's calls after an upgrade.
+    """
+    if _sources_digest() not in torch.compiler.config.cache_key_tag:
+        torch.compiler.config.cache_key_tag += _sources_digest()
+
+
+@functools.cache
+def _sources_digest() -> str:
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
