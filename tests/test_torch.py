@@ -41,8 +41,7 @@ MADE_OF_OTHERS = {
 OPS = sorted(
     {op for kernel in prime_kernels.KERNELS for op in prime_kernels.spec(kernel).ops} - MADE_OF_OTHERS
 )
-# The format of the rows, the fields of their NVFP4 recipe, and `exact`.
-BF16_ROWS = ("bf16", False, "prime", 448, "mae", False)
+BF16_TAG = "bf16 bf16 false false flashinfer 448 mae"
 
 
 @pytest.fixture(autouse=True)
@@ -71,7 +70,7 @@ def layer_arguments(device):
             len(layer.down),
             128,
         ),
-        "_infer": (*x, *gate_up, *down, *routed, *BF16_ROWS),
+        "_infer": (*x, [layer.gate_up], [layer.down], *routed, BF16_TAG),
         "_multiply": second,
         "_dequantize_weights": frozen,
         "_requantize_weights": (*frozen, False),
@@ -99,11 +98,11 @@ def dense_arguments(device):
     dense, one = Dense.random(device), torch.ones((), device=device)
     a, b = dense.x.to(torch.float8_e5m2), dense.weight.to(torch.float8_e4m3fn).mT
     scales = torch.rand(len(a), 1, device=device), one
-    operands = "bf16", [dense.x], "bf16", [dense.weight[None].mT]
+    operands = "bf16", [dense.x], [dense.weight[None]]
     tensors = [[torch.rand(8, 32, device=device)] for _ in range(5)]
     return {
         "rmsnorm_quantize": (dense.x, dense.x[0], dense.x + 1),
-        "_linear": (*operands, dense.bias, "gelu", one.bfloat16(), True, True, *BF16_ROWS),
+        "_linear": (*operands, dense.bias, "gelu", one.bfloat16(), True, True, BF16_TAG),
         "cast_fp8": (dense.x, torch.half, one, True),
         "fp8_matmul": (a, b, torch.half, *scales, dense.bias, 2.0, dense.gradient, 0.5, one, True),
         "fp8_accumulate": (dense.gradient.float(), a, b, *scales, dense.bias),

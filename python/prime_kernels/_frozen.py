@@ -38,17 +38,22 @@ class QuantizedExperts(torch.nn.Module):
         value = super().__getattr__(name)
         return _as_part(value, self._dtypes[name]) if name in self.__dict__.get("_dtypes", ()) else value
 
-    def forward(self) -> tuple[Operand, Operand | None]:
-        """The forms along K and along N, with FP8 as bytes. Layers call this, so that hooks run."""
-        # In the order of `_named_parts`.
-        buffers, count = self._buffers, len(FORMATS[self._format].buffers)
-        parts: list[Any] = [_as_part(buffers[name]) for name in self._dtypes]
+    def forward(self) -> list[Any]:
+        """The buffers, in the order of `_named_parts`. Layers call the module for them, so that hooks run."""
+        buffers: dict[str, Any] = self._buffers
+        parts = [buffers[name] for name in self._dtypes]
         if (
             not torch.compiler.is_compiling()
             and parts[0].is_cuda
             and torch.cuda.is_current_stream_capturing()
         ):
             self._is_captured = True
+        return parts
+
+    def _forms(self) -> tuple[Operand, Operand | None]:
+        """Along K and along N, with FP8 as bytes."""
+        parts: list[Any] = [_as_part(buffer) for buffer in self()]
+        count = len(FORMATS[self._format].buffers)
         rows = Operand(self._format, *parts[:count])
         if len(parts) == count:
             return rows, None
@@ -60,14 +65,14 @@ class QuantizedExperts(torch.nn.Module):
 
     def dequantize(self) -> Tensor:
         """BF16, `[E, N, K]`."""
-        rows = self()[0]
+        rows = self._forms()[0]
         return rows.data.clone() if rows.scales is None else dequantize_weight(rows)
 
     def to(  # type: ignore[override]
         self, device: Any = None, *others: Any, non_blocking: bool = False, **options: Any
     ) -> "QuantizedExperts":
         """A new one, as for a tensor. A dtype changes nothing."""
-        parts = _named_parts(*self())
+        parts = _named_parts(*self._forms())
         first = next(iter(parts.values())).new_empty(0)
         target = first.to(*([] if device is None else [device]), *others, **options).device
         return QuantizedExperts(
@@ -255,7 +260,7 @@ def with_quantized(
 def _checked_frozen(name: str, weight: object, recipe: Recipe, x: Tensor) -> Weight:
     format = recipe.forward.b
     if isinstance(weight, QuantizedExperts) and weight._format == format.name:
-        rows, columns = weight()
+        rows, columns = weight._forms()
         return Weight.checked(name, format, rows, columns, "x", x)
     got = type(weight).__name__
     if isinstance(weight, QuantizedExperts):

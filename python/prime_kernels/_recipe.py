@@ -47,11 +47,8 @@ class Recipe:
     weight_gradient: Gradient
     # Whether the gradient GEMMs start from the forward's quantized operands, and not from the originals.
     saves_quantized: bool
-
-    def rows_options(self) -> tuple[str, bool, str, int, str, bool]:
-        """The last arguments of an op that quantizes the activations itself."""
-        rows = self.forward.a
-        return rows.name, *rows.options.of_rows(), rows.exact
+    # The forward product, for an op that quantizes the activations itself. One argument is sooner dispatched.
+    tag: str
 
     def weight_options(self) -> dict[str, object]:
         """All that decides the quantized forms of a weight."""
@@ -66,7 +63,9 @@ def _make(name: str, backward: str, exact: bool, options: Options) -> Recipe:
     gradients, saves_quantized = _BACKWARDS[backward]
     gradient = Gradient(gradients(exact=exact), gradients(exact=exact))
     formats = (own(options if own is Nvfp4 else DEFAULT_OPTIONS, exact) for own in (activations, weights))
-    return Recipe(name, backward, Forward(*formats), gradient, gradient, saves_quantized)  # type: ignore[arg-type]
+    forward = Forward(*formats)  # type: ignore[arg-type]
+    tag = " ".join(map(str, (activations.name, weights.name, exact, *forward.a.options.of_rows()))).lower()
+    return Recipe(name, backward, forward, gradient, gradient, saves_quantized, tag)
 
 
 # Making one for each call would add a tenth to its host time. Two levels keep the compiler's guards few.

@@ -7,6 +7,7 @@ pub mod e4m3;
 pub mod e5m2;
 pub mod e8m0;
 pub mod float;
+pub mod forward;
 pub mod mxfp8;
 pub mod nvfp4;
 pub(crate) mod reciprocal;

@@ -2,7 +2,7 @@
 
 use super::gemm::GemmShape;
 use super::layer::Epilogue;
-use super::layout::{Operand, OperandViews, Rows};
+use super::layout::{Operand, OperandViews, Rows, check_packed_extent};
 use super::routing::{Alignment, SortShape};
 use super::view::{Address, View};
 use crate::error::Result;
@@ -49,6 +49,8 @@ impl LayerShape {
         let k = x.layout(Rows::Grouped { groups: 1, rows: tokens }, x.width(elements)?)?.width;
         let first = GemmShape::of_weights([experts, sort.rows, k], &gate_up, first_k_major, exact)?;
         let epilogue = Epilogue::activating(activation, first.columns)?;
+        check_packed_extent(x.data, k)?;
+        check_packed_extent(down.data, epilogue.width)?;
         let second =
             GemmShape::of_weights([experts, sort.rows, epilogue.width], &down, second_k_major, exact)?;
         if second.columns != k {

@@ -7,38 +7,30 @@ use super::operand::{OperandInput, empty_operand};
 use super::tensor::{Call, Input, Object};
 use crate::error::{Error, choose};
 use crate::format::activation::Activation;
+use crate::format::forward::ForwardRecipe;
 use crate::format::nvfp4::Recipe;
 use crate::format::{DType, Format};
 use crate::problem::{Bounded, Epilogue, GemmShape, Job, Layout, RmsNorm, Rows};
 
 /// The result, in BF16 or under `bounds` in NVFP4, then the bare product if that is to be kept. An `x` in BF16 is
-/// first quantized to `rows_format`.
+/// first quantized as the recipe says.
 #[pyfunction]
 #[allow(clippy::too_many_arguments)]
 pub fn _linear<'py>(
     x_format: &str,
     x: Vec<Object<'py>>,
-    weight_format: &str,
     weight: Vec<Object<'py>>,
     bias: Option<Object<'py>>,
     activation: Option<&str>,
     bounds: Option<Object<'py>>,
     batch_invariant: bool,
     keep_hidden: bool,
-    rows_format: &str,
-    four_over_six: bool,
-    arithmetic: &str,
-    scale_bound: i64,
-    error: &str,
-    exact: bool,
+    recipe: &str,
 ) -> PyResult<Vec<Object<'py>>> {
     let (activation, bounds) = (Activation::of_dense_layer(activation)?, Input::optional("bounds", bounds)?);
-    let (format, recipe) = (
-        Format::from_tag("rows_format", rows_format)?,
-        Recipe::new(four_over_six, arithmetic, scale_bound, error)?,
-    );
+    let ForwardRecipe { rows: format, weights, exact, quantizer: recipe } = recipe.parse()?;
     let operands =
-        [OperandInput::tagged("x", x_format, x)?, OperandInput::tagged("weight", weight_format, weight)?];
+        [OperandInput::tagged("x", x_format, x)?, OperandInput::stored("weight", weights, weight)?];
     let mut linear = GemmCall::by_weights("_linear", operands, true, None, None, exact)?;
     let GemmShape { rows, columns: width, .. } = linear.gemm.shape;
     let bias = linear.input("bias", bias, DType::Bf16, &[width])?;

@@ -5,8 +5,9 @@ use pyo3::prelude::*;
 use super::gemm::GemmCall;
 use super::operand::{OperandInput, empty_operand};
 use super::tensor::{Call, Input, Object, host_error};
+use crate::format::DType;
 use crate::format::activation::Activation;
-use crate::format::{DType, Format, nvfp4};
+use crate::format::forward::ForwardRecipe;
 use crate::problem::{
     Address, Backward, DOT_VALUES, Epilogue, GemmShape, Layer, LayerShape, Quantized, SortShape,
 };
@@ -16,32 +17,20 @@ use crate::problem::{
 pub fn _infer<'py>(
     x_format: &str,
     x: Vec<Object<'py>>,
-    gate_up_format: &str,
     gate_up: Vec<Object<'py>>,
-    down_format: &str,
     down: Vec<Object<'py>>,
     topk_ids: Object<'py>,
     topk_weights: Object<'py>,
     gate_up_bias: Option<Object<'py>>,
     down_bias: Option<Object<'py>>,
     activation: &str,
-    rows_format: &str,
-    four_over_six: bool,
-    arithmetic: &str,
-    bound: i64,
-    error: &str,
-    exact: bool,
+    recipe: &str,
 ) -> PyResult<Object<'py>> {
+    let ForwardRecipe { rows, weights, exact, quantizer: recipe } = recipe.parse()?;
     let (x, ids) = (OperandInput::tagged("x", x_format, x)?, Input::new("topk_ids", topk_ids)?);
-    let weights = [
-        OperandInput::weights("gate_up", gate_up_format, gate_up, true)?,
-        OperandInput::tagged("down", down_format, down)?,
-    ];
+    let weights =
+        [OperandInput::stored("gate_up", weights, gate_up)?, OperandInput::stored("down", weights, down)?];
     let views = weights.each_ref().map(|weight| (weight.views(), weight.is_k_major(true)));
-    let (rows, recipe) = (
-        Format::from_tag("rows_format", rows_format)?,
-        nvfp4::Recipe::new(four_over_six, arithmetic, bound, error)?,
-    );
     let shape = LayerShape::new(&x.views(), views, &ids.view, activation.parse()?, rows, exact)?;
     let (SortShape { tokens, top_k, experts, .. }, [hidden, width]) =
         (shape.sort, shape.gemms.map(|gemm| gemm.columns));

@@ -22,13 +22,12 @@ impl<'py> OperandInput<'py> {
         format: Format,
         parts: impl IntoIterator<Item = (&'static str, Object<'py>)>,
     ) -> PyResult<Self> {
-        let mut parts = parts.into_iter();
-        let mut next = || match parts.next() {
-            Some((name, object)) => Input::new(name, object),
-            None => {
-                Err(Error::argument("an operand", format!("have each tensor of {format:?}"), "fewer").into())
-            }
-        };
+        Self::of_inputs(format, &mut parts.into_iter().map(|(name, object)| Input::new(name, object)))
+    }
+
+    fn of_inputs(format: Format, parts: &mut impl Iterator<Item = PyResult<Input<'py>>>) -> PyResult<Self> {
+        let too_few = || Error::argument("an operand", format!("have each tensor of {format:?}"), "fewer");
+        let mut next = || parts.next().ok_or_else(too_few)?;
         Ok(Self {
             format,
             data: next()?,
@@ -59,6 +58,19 @@ impl<'py> OperandInput<'py> {
         let mut weights = Self::tagged(name, tag, parts)?;
         if let Some(up) = second.filter(|_| weights.format == Format::Bf16) {
             weights.halves = Some(Halves::new(&weights.data, Input::new(name, up)?, blocks_along_k)?);
+        }
+        Ok(weights)
+    }
+
+    /// The forward product's weights `[E, K, N]`, from tensors `[E, N, K]` that may be a module's buffers.
+    pub fn stored(name: &'static str, format: Format, parts: Vec<Object<'py>>) -> PyResult<Self> {
+        let mut parts = parts.into_iter().map(|part| Input::of_buffer(name, part));
+        let mut weights = Self::of_inputs(format, &mut parts)?;
+        weights.data = weights.data.swapped();
+        if format == Format::Bf16
+            && let Some(up) = parts.next()
+        {
+            weights.halves = Some(Halves::new(&weights.data, up?.swapped(), true)?);
         }
         Ok(weights)
     }

@@ -1,6 +1,7 @@
 //! Torch tensors, reached through Python so that nothing links libtorch.
 
 use std::ffi::CString;
+use std::mem::swap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -67,6 +68,9 @@ pub struct Input<'py> {
     is_dense: bool,
     pub is_transposed: bool,
     pub view: View,
+    /// How `view` differs from the object. A view that torch made would cost a microsecond.
+    lacks_byte_axis: bool,
+    is_swapped: bool,
 }
 
 impl<'py> Input<'py> {
@@ -75,7 +79,34 @@ impl<'py> Input<'py> {
         let dtype = dtype_of(&object.getattr(intern!(py, "dtype"))?)?;
         let Placement { device, address, shape, is_dense, is_transposed } =
             Torch::get(py)?.exporter.placement(name, &object)?;
-        Ok(Self { object, address, is_dense, is_transposed, view: View { name, dtype, device, shape } })
+        let view = View { name, dtype, device, shape };
+        Ok(Self { object, address, is_dense, is_transposed, view, lacks_byte_axis: false, is_swapped: false })
+    }
+
+    /// Of a buffer of `QuantizedExperts`, which gives the bytes of FP8 a last axis of one.
+    pub fn of_buffer(name: &'static str, object: Object<'py>) -> PyResult<Self> {
+        let mut input = Self::new(name, object)?;
+        if input.view.dtype == DType::U8 && input.view.shape.pop_if(|size| *size == 1).is_some() {
+            (input.lacks_byte_axis, input.is_transposed) = (true, false);
+        }
+        Ok(input)
+    }
+
+    /// With any last two axes swapped.
+    pub fn swapped(mut self) -> Self {
+        if let [.., rows, columns] = &mut self.view.shape[..] {
+            swap(rows, columns);
+            swap(&mut self.is_dense, &mut self.is_transposed);
+            self.is_swapped = !self.is_swapped;
+        }
+        self
+    }
+
+    /// A tensor that is as `view` says, or its transpose.
+    fn detached(&self, transposed: bool) -> PyResult<Object<'py>> {
+        let tensor = self.object.call_method0("detach")?;
+        let tensor = if self.lacks_byte_axis { tensor.call_method1("squeeze", (-1,))? } else { tensor };
+        if transposed == self.is_swapped { Ok(tensor) } else { tensor.getattr("mT") }
     }
 
     /// The bytes that it surely covers: all if it is dense, or else its first.
@@ -85,8 +116,7 @@ impl<'py> Input<'py> {
     }
 
     pub fn copy_to(&self, target: &Object<'py>, transposed: bool) -> PyResult<()> {
-        let source = self.object.call_method0("detach")?;
-        target.call_method1("copy_", (if transposed { source.getattr("mT")? } else { source },)).map(drop)
+        target.call_method1("copy_", (self.detached(transposed)?,)).map(drop)
     }
 
     pub fn optional(name: &'static str, object: Option<Object<'py>>) -> PyResult<Option<Self>> {
@@ -251,9 +281,7 @@ impl<'py> Call<'py> {
         // Torch cannot copy FP4 pairs, except as bytes, and it may change the bits of an FP8 NaN.
         let is_bytes = matches!(input.view.dtype, DType::E2m1Pair | DType::E4m3 | DType::E5m2 | DType::E8m0);
         let dtype = if is_bytes { &DType::U8 } else { &input.view.dtype };
-        let source = input.object.call_method0("detach")?;
-        let source = source.call_method1("view", (self.torch.dtype(dtype),))?;
-        let source = if transposed { source.getattr("mT")? } else { source };
+        let source = input.detached(transposed)?.call_method1("view", (self.torch.dtype(dtype),))?;
         let (copy, address) =
             self.empty(&self.torch.exporter.placement(input.view.name, &source)?.shape, dtype)?;
         copy.call_method1("copy_", (source,))?;

@@ -9,15 +9,14 @@ from .. import _gemm
 from .._first_order import first_order, guard_compiled
 from .._formats import Bf16, LowRank, Operand
 from .._gemm import Weight, needs_gradient
-from .._library import native_op
 from .._recipe import Recipe
 from .._tracing import distinct
 from ._combine import combine, grad_bias, grad_weights
 from ._experts import Experts
+from ._inference import Biases, infer
 from ._lora import Lora, pair_gradients
 from ._route import Routing, route
 
-Biases = tuple[Tensor | None, Tensor | None]
 Loras = tuple[Lora | None, Lora | None]
 
 
@@ -48,44 +47,6 @@ def run(
     return combine(
         routing, experts.forward(x, experts.quantize_input(x)[0], gate_up, down)[0], biases[1], topk_weights
     )
-
-
-def infer(
-    recipe: Recipe,
-    activation: str,
-    x: Operand,
-    gate_up: Operand,
-    down: Operand,
-    topk_ids: Tensor,
-    topk_weights: Tensor,
-    biases: Biases = (None, None),
-) -> Tensor:
-    """Rust plans all of it from the sizes, so one compiled graph serves any number of tokens."""
-    operands = *x.tagged(), *gate_up.tagged(True), *down.tagged(True)
-    return _infer(*operands, topk_ids, topk_weights, *biases, activation, *recipe.rows_options())
-
-
-@native_op()
-def _infer(
-    x_format: str,
-    x: list[Tensor],
-    gate_up_format: str,
-    gate_up: list[Tensor],
-    down_format: str,
-    down: list[Tensor],
-    topk_ids: Tensor,
-    topk_weights: Tensor,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    activation: str,
-    rows_format: str,
-    four_over_six: bool,
-    arithmetic: str,
-    bound: int,
-    error: str,
-    exact: bool,
-) -> Tensor:
-    return x[0].new_empty(x[0].shape[0], down[0].shape[2], dtype=torch.bfloat16)
 
 
 def _loras(pairs: list[Any]) -> Loras:

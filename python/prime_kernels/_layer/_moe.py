@@ -24,7 +24,8 @@ from .._formats.options import FourOverSix
 from .._frozen import QuantizedExperts, checked_forms, with_quantized
 from .._gemm import Weight
 from .._recipe import Recipe, checked_recipe
-from ._autograd import Biases, Loras, run
+from ._autograd import Loras, run
+from ._inference import ROUTING_DTYPES, Biases, infer_unchecked
 from ._lora import Pair, checked_lora
 
 GateUp = Tensor | QuantizedExperts | tuple[Tensor, Tensor]
@@ -71,6 +72,12 @@ def moe(
     options = checked_recipe(recipe, four_over_six, arithmetic, backward, exact, scale_search)
     activation = checked_tag(activation)
     x = autocast_input(x)
+    is_plain = gate_up_quantized is None and down_quantized is None and weight_cache is None
+    if is_plain and gate_up_lora is None and down_lora is None and not torch.compiler.is_compiling():
+        biases = gate_up_bias, down_bias
+        result = infer_unchecked(options, activation, x, gate_up, down, topk_ids, topk_weights, biases)
+        if result is not None:
+            return result
     check_tensor("x", x, torch.bfloat16, ("T", "K"))
     weights, biases = _checked_experts(
         x, options, activation, (gate_up, gate_up_quantized, gate_up_bias), (down, down_quantized, down_bias)
@@ -79,7 +86,7 @@ def moe(
     check_rank("topk_ids", topk_ids, ("T", "top_k"))
     shape = x.shape[0], topk_ids.shape[1]
     check_placed("topk_ids", topk_ids, shape, x)
-    check_dtype("topk_weights", topk_weights, torch.float32, torch.bfloat16, torch.float16)
+    check_dtype("topk_weights", topk_weights, *ROUTING_DTYPES)
     check_placed("topk_weights", topk_weights, shape, x)
     loras = _checked_loras(gate_up_lora, down_lora, weights, x)
     first, second = cached(weight_cache, options, x.device, *weights)

@@ -29,9 +29,7 @@ def multiply(
     keep_hidden: bool = False,
 ) -> list[Tensor]:
     """The result's tensors, then the bare product if that is kept. The op quantizes a BF16 `x`."""
-    return _ops._linear(
-        *x.tagged(), *weight.tagged(True), bias, *epilogue, keep_hidden, *recipe.rows_options()
-    )
+    return _ops._linear(*x.tagged(), weight.tensors(), bias, *epilogue, keep_hidden, recipe.tag)
 
 
 class Linear(torch.autograd.Function):

@@ -43,21 +43,15 @@ def rmsnorm_quantize(
 def _linear(
     x_format: str,
     x: list[Tensor],
-    weight_format: str,
     weight: list[Tensor],
     bias: Tensor | None,
     activation: str | None,
     bounds: Tensor | None,
     batch_invariant: bool,
     keep_hidden: bool,
-    rows_format: str,
-    four_over_six: bool,
-    arithmetic: str,
-    scale_bound: int,
-    error: str,
-    exact: bool,
+    recipe: str,
 ) -> list[Tensor]:
-    like, width = x[0], weight[0].shape[2]
+    like, width = x[0], weight[0].shape[1]
     return _empty_result(like, width, bounds) + (_empty_result(like, width, None) if keep_hidden else [])
 
 
