@@ -2,12 +2,13 @@
 
 use half::bf16;
 
+use super::pool::Pool;
 use super::{Host, Lowering, Scratch};
 use crate::error::Result;
 use crate::format::{Format, nvfp4};
 use crate::problem::{
-    ALIGNMENT, Address, Combine, Epilogue, Gather, Gemm, Ids, Job, Layer, LayerShape, Operand, Quantized,
-    Slots, Sort, SortShape,
+    Address, Combine, Epilogue, Gather, Gemm, Ids, Job, Layer, LayerShape, Operand, Quantized, Slots, Sort,
+    SortShape,
 };
 
 impl<H: Host> Lowering<H> {
@@ -35,6 +36,11 @@ impl<H: Host> Lowering<H> {
     /// # Safety
     /// See the module.
     pub unsafe fn layer(&self, layer: &Layer, out: impl FnOnce() -> Result<Address>) -> Result<()> {
+        // SAFETY: the caller vouches for the layer.
+        unsafe { Lowering { queue: self.queue, host: Pool::new(&self.host) }.layer_jobs(layer, out) }
+    }
+
+    unsafe fn layer_jobs(&self, layer: &Layer, out: impl FnOnce() -> Result<Address>) -> Result<()> {
         let Layer { shape, x, weights, biases, recipe, .. } = *layer;
         let (SortShape { tokens, top_k, experts, rows, .. }, width) = (shape.sort, shape.gemms[1].columns);
         let [mut routing, mut first_input, mut second_input, mut quantized, mut routed] =
@@ -121,12 +127,9 @@ impl<H: Host> Lowering<H> {
     }
 }
 
-/// The layer's sort. Its outputs share one allocation, which costs the host less than four.
 fn sort_in<H: Host>(scratch: &mut Scratch<H>, layer: &Layer) -> Result<Sort> {
     let shape = layer.shape.sort;
-    let length = shape.rows.max(shape.experts).next_multiple_of(ALIGNMENT);
-    let start = scratch.take::<i32>(4 * length)?;
-    let [offsets, tokens, positions, slots] =
-        [0, 1, 2, 3].map(|index| Address(start.0 + index * length * size_of::<i32>()));
-    Ok(Sort { offsets, tokens, positions, ..Sort::new(shape, layer.topk_ids, slots) })
+    let mut take = |count| scratch.take::<i32>(count);
+    let (offsets, tokens, positions) = (take(shape.experts)?, take(shape.rows)?, take(shape.slots())?);
+    Ok(Sort { offsets, tokens, positions, ..Sort::new(shape, layer.topk_ids, take(shape.rows)?) })
 }

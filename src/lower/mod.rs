@@ -5,6 +5,7 @@
 mod first_run;
 mod gemm;
 mod layer;
+mod pool;
 mod quantize;
 
 use crate::backend::Queue;
@@ -13,7 +14,8 @@ use crate::problem::{Address, Job, Layout, Operand};
 
 /// What the lowering needs of its caller.
 pub trait Host {
-    type Memory;
+    /// It lasts until its last clone is dropped.
+    type Memory: Clone;
 
     /// Memory on the queue's device. It may be dropped as soon as the last job that uses it is enqueued.
     fn allocate(&self, bytes: usize) -> Result<(Self::Memory, Address)>;

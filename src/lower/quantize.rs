@@ -179,7 +179,7 @@ impl<H: Host> Lowering<H> {
                 })?,
                 Format::Mxfp8 => self.quantize_mxfp8(values, None, [Some(gemm.a), None], gemm.shape.exact)?,
                 other => {
-                    return Err(Error::argument("rows_format", "have a quantizer", format!("{other:?}")));
+                    return Err(Error::argument("recipe", "have a quantizer", format!("{other:?}")));
                 }
             }
             sort.map_or(Ok(()), |sort| self.sort(sort))
