@@ -66,6 +66,8 @@ sys.path.insert(0, sys.argv[1])
 from support import Problem, bits
 from prime_kernels import backend
 
+# Torch's backward thread can abort a process that exits right after a step: pytorch/pytorch#38228.
+torch.autograd.set_multithreading_enabled(False)
 torch.manual_seed(0)
 problem, seen = Problem.random("cuda"), {}
 graph = torch.cuda.CUDAGraph()
