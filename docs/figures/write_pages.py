@@ -180,6 +180,23 @@ def vllm_table(engines: dict[str, Any]) -> str:
     )
 
 
+def transformers_table(steps: dict[str, float], rates: dict[str, dict[str, float]]) -> str:
+    own = "grouped_mm"
+
+    def line(name: str) -> list[str]:
+        def cell(text: str, gain: float) -> str:
+            return text if name == own else f"{text} (**{gain:.2f}**)"
+
+        decoding = [
+            cell(f"{rates[name][batch]:.0f}", rates[name][batch] / rate) if name in rates else "not timed"
+            for batch, rate in rates[own].items()
+        ]
+        return [f"`{name}`", cell(f"{steps[name]:.1f}", steps[own] / steps[name]), *decoding]
+
+    headings = "`experts_implementation`", "training, ms", *(f"`generate`, {batch}" for batch in rates[own])
+    return markdown(headings, [line(name) for name in steps])
+
+
 def gib(count: int) -> str:
     return f"{count / 2**30:.2f} GiB"
 
@@ -216,7 +233,7 @@ def tables() -> dict[str, str]:
     main, other, prime_rl, vllm, sonic, h200, sm120, lora, lora_h200, load = (
         json.loads((FOLDER / f"{name}.json").read_bytes()) for name in names
     )
-    cells = main["cells"]
+    cells, eager = main["cells"], json.loads((FOLDER / "transformers.json").read_bytes())
     peak = where("model", "qwen3", "Qwen3's peak", lambda cells: f"{cells[0]['peak_bytes'] / 2**30:.1f} GiB")
     four_bits = {"decode_layer_a16": 'rollout layer, `"nvfp4_a16"`'} | ROLLOUTS
     rollouts = {
@@ -243,6 +260,7 @@ def tables() -> dict[str, str]:
         "optimizer": table(cells, OPTIMIZER, AGAINST, MEAN, TIME),
         "prime_rl": prime_rl_table({(c["what"], c["compiled"], c["recipe"]): c for c in prime_rl["cells"]}),
         "vllm": vllm_table({own["engine"]: own for own in vllm}),
+        "transformers": transformers_table(eager["step_ms"], eager["tokens_per_second"]),
         "host": markdown(["call", "µs"], [[name, f"{us:.0f}"] for name, us in main["host_us"].items()]),
         "cpu": table(cells, CPU, AGAINST, MEAN),
     }
