@@ -3,7 +3,6 @@
 python lora_speed.py    # the model starts in BF16, so that takes an 80 GB card
 """
 
-import argparse
 import gc
 import json
 from collections.abc import Callable
@@ -11,33 +10,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import transformers
 from peft import LoraConfig, get_peft_model
+from random_qwen3 import DEVICE, QWEN3, TOY, device_name, random_model, wants_toy
 
-from prime_kernels._bench.shapes import MODELS, Model, route
+from prime_kernels._bench.shapes import Model, route
 from prime_kernels._bench.timing import device_us
-from prime_kernels._registry import default_device
 from prime_kernels.transformers import add_lora, freeze_experts
-
-QWEN3 = next(model for model in MODELS if model.name == "qwen3")
-DEVICE = default_device()
-
-
-def random_model(shape: Model, layers: int, implementation: str, vocabulary: int = 64) -> Any:
-    config = transformers.AutoConfig.for_model(
-        "qwen3_moe",
-        vocab_size=vocabulary,
-        hidden_size=shape.hidden,
-        moe_intermediate_size=shape.intermediate,
-        num_experts=shape.experts,
-        num_experts_per_tok=shape.top_k,
-        num_hidden_layers=layers,
-        head_dim=128,
-    )
-    with DEVICE:
-        return transformers.AutoModelForCausalLM.from_config(
-            config, dtype=torch.bfloat16, experts_implementation=implementation
-        )
 
 
 def lora_config() -> LoraConfig:
@@ -90,12 +68,10 @@ def time_model(shape: Model, layers: int, vocabulary: int) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--toy", action="store_true", help="take small sizes, to try the script")
-    toy = parser.parse_args().toy
-    shape = replace(QWEN3, experts=8, hidden=128, intermediate=64, tokens=32) if toy else QWEN3
+    toy = wants_toy(__doc__)
+    shape = TOY if toy else QWEN3
     report = {
-        "device": torch.cuda.get_device_name() if DEVICE.type == "cuda" else "cpu",
+        "device": device_name(),
         "our_bf16_step": time_experts(shape, "prime_bf16", lambda model: model),
         "our_lora": time_experts(shape, "eager", with_packed_lora),
         "pefts_lora": time_experts(shape, "grouped_mm", lambda model: get_peft_model(model, lora_config())),

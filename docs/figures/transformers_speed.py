@@ -3,17 +3,15 @@
 python transformers_speed.py
 """
 
-import argparse
 import copy
 import json
 import time
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 import transformers
-from lora_speed import DEVICE, QWEN3, random_model
+from random_qwen3 import DEVICE, QWEN3, TOY, device_name, random_model, wants_toy
 
 from prime_kernels._bench.shapes import Model
 from prime_kernels._bench.timing import device_us
@@ -78,12 +76,10 @@ def time_generation(shape: Model, layers: int) -> dict[str, dict[int, float]]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--toy", action="store_true", help="take small sizes, to try the script")
-    toy = parser.parse_args().toy
-    shape = replace(QWEN3, experts=8, hidden=128, intermediate=64, tokens=32) if toy else QWEN3
+    toy = wants_toy(__doc__)
+    shape = TOY if toy else QWEN3
     report = {
-        "device": torch.cuda.get_device_name() if DEVICE.type == "cuda" else "cpu",
+        "device": device_name(),
         "transformers": transformers.__version__,
         "step_ms": time_training(shape, 1 if toy else 4),
         "tokens_per_second": time_generation(shape, 1 if toy else 12),

@@ -228,12 +228,13 @@ def models_table(tuning: dict[str, Any], loading: dict[str, Any]) -> str:
     )
 
 
+def figures(name: str) -> Any:
+    return json.loads((FOLDER / f"{name}.json").read_bytes())
+
+
 def tables() -> dict[str, str]:
-    names = "main", "other_models", "prime_rl", "vllm", "sonic", "h200", "sm120", "lora", "lora_h200", "load"
-    main, other, prime_rl, vllm, sonic, h200, sm120, lora, lora_h200, load = (
-        json.loads((FOLDER / f"{name}.json").read_bytes()) for name in names
-    )
-    cells, eager = main["cells"], json.loads((FOLDER / "transformers.json").read_bytes())
+    main, h200, lora, eager = map(figures, ("main", "h200", "lora", "transformers"))
+    cells = main["cells"]
     peak = where("model", "qwen3", "Qwen3's peak", lambda cells: f"{cells[0]['peak_bytes'] / 2**30:.1f} GiB")
     four_bits = {"decode_layer_a16": 'rollout layer, `"nvfp4_a16"`'} | ROLLOUTS
     rollouts = {
@@ -250,16 +251,18 @@ def tables() -> dict[str, str]:
         "rollouts": table(cells, rollouts, MEAN, *by_tokens),
         "h200": table(h200["cells"], four_bits, MEAN, *by_tokens, names_rows=False),
         "cards": cards_table(cells, h200["cells"]),
-        "peers": table(cells + sonic["cells"], PEERS, AGAINST, MEAN, RANGE),
-        "other_models": table(other["cells"], STEPS | ROLLOUTS, *by_model),
+        "peers": table(cells + figures("sonic")["cells"], PEERS, AGAINST, MEAN, RANGE),
+        "other_models": table(figures("other_models")["cells"], STEPS | ROLLOUTS, *by_model),
         "kernels": table(cells, KERNELS, AGAINST, MEAN, RATE),
-        "back_ends": table(cells + sm120["cells"], OTHER_BACK_ENDS, AGAINST, MEAN, RANGE, RATE),
-        "lora": lora_table(lora, lora_h200),
-        "models": models_table(lora["model"], load),
+        "back_ends": table(cells + figures("sm120")["cells"], OTHER_BACK_ENDS, AGAINST, MEAN, RANGE, RATE),
+        "lora": lora_table(lora, figures("lora_h200")),
+        "models": models_table(lora["model"], figures("load")),
         "dense": table(cells, DENSE, AGAINST, MEAN, TIME),
         "optimizer": table(cells, OPTIMIZER, AGAINST, MEAN, TIME),
-        "prime_rl": prime_rl_table({(c["what"], c["compiled"], c["recipe"]): c for c in prime_rl["cells"]}),
-        "vllm": vllm_table({own["engine"]: own for own in vllm}),
+        "prime_rl": prime_rl_table(
+            {(c["what"], c["compiled"], c["recipe"]): c for c in figures("prime_rl")["cells"]}
+        ),
+        "vllm": vllm_table({own["engine"]: own for own in figures("vllm")}),
         "transformers": transformers_table(eager["step_ms"], eager["tokens_per_second"]),
         "host": markdown(["call", "µs"], [[name, f"{us:.0f}"] for name, us in main["host_us"].items()]),
         "cpu": table(cells, CPU, AGAINST, MEAN),
