@@ -8,7 +8,7 @@ from reference import round_to_mxfp8
 from support import offsets_of
 from torch.nn.functional import gelu, relu, silu
 
-from prime_kernels import ClampedSwiGLU, SoftCappedSwiGLU, moe, nvfp4_moe
+from prime_kernels import ClampedSwiGLU, SoftCappedSwiGLU, moe, nvfp4_moe, quantize_experts
 
 RECIPES = ("bf16", "mxfp8", "nvfp4", "nvfp4_a16")
 each_recipe = pytest.mark.parametrize("recipe", RECIPES)
@@ -107,6 +107,10 @@ class Layer:
 
     def but(self, **changes):
         return replace(self, **changes)
+
+    def frozen(self, recipe, **options):
+        gate_up, down = (quantize_experts(own, recipe, **options) for own in (self.gate_up, self.down))
+        return self.but(gate_up=gate_up, down=down)
 
     def of_tokens(self, kept):
         return self.but(

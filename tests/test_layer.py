@@ -156,14 +156,8 @@ def test_weights_quantized_before_give_the_same_bits(device, recipe):
 
 def test_frozen_forward_only_weights_still_pass_a_gradient(device):
     layer = Layer.random(device)
-    frozen = {
-        name: quantize_experts(getattr(layer, name), "mxfp8", forward_only=True)
-        for name in ("gate_up", "down")
-    }
-    assert (
-        relative_error(layer.but(**frozen).step(recipe="mxfp8")[1], layer.exact_step(recipe="mxfp8")[1])
-        < 0.08
-    )
+    frozen = layer.frozen("mxfp8", forward_only=True)
+    assert relative_error(frozen.step(recipe="mxfp8")[1], layer.exact_step(recipe="mxfp8")[1]) < 0.08
 
 
 def test_gate_and_up_may_have_their_own_global_scales(device):

@@ -20,7 +20,7 @@ from support import (
     wild_values,
 )
 
-from prime_kernels import FourOverSix, dense, grouped_experts, moe, nvfp4_moe, quantize_experts
+from prime_kernels import FourOverSix, dense, grouped_experts, moe, nvfp4_moe
 
 GOLDEN = load_vectors("options_46")
 FILES = sorted({key.split(".")[0] for key in GOLDEN})
@@ -169,13 +169,12 @@ def test_every_layer_is_made_of_those_gemms(device, recipe, options):
 
     hidden = gemm(layer.x, layer.gate_up)
     want, settings = gemm(hidden.float().relu().square().bfloat16(), layer.down), options | {"recipe": recipe}
-    frozen = {name: quantize_experts(getattr(layer, name), recipe, **options) for name in ("gate_up", "down")}
     assert_same_bits(
         [
             layer.forward(**settings),
             layer.step(**settings)[0],
             layer.step(**settings, weight_cache={})[0],
-            layer.but(**frozen).forward(**settings),
+            layer.frozen(recipe, **options).forward(**settings),
             grouped_experts(layer.x, layer.gate_up, layer.down, offsets, activation="relu2", **settings),
         ],
         [want] * 5,

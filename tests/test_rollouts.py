@@ -21,13 +21,6 @@ from support import (
 from prime_kernels import backend, moe, nvfp4_moe, quantize_experts
 
 
-def frozen(layer, recipe, **options):
-    weights = {
-        name: quantize_experts(getattr(layer, name), recipe, **options) for name in ("gate_up", "down")
-    }
-    return layer.but(**weights)
-
-
 @each_recipe
 def test_a_token_has_the_trainers_bits_alone_and_among_few(device, each_tile, recipe):
     layer = Layer.random(device, 16384, 12, 2, 160, 128, biased=True)
@@ -35,7 +28,7 @@ def test_a_token_has_the_trainers_bits_alone_and_among_few(device, each_tile, re
     trained = layer.but(x=layer.x.clone().requires_grad_())
     want = trained.forward(recipe=recipe)
     assert want.requires_grad
-    sampler = frozen(layer, recipe)
+    sampler = layer.frozen(recipe)
     for _ in each_tile():
         assert_same_bits(trained.forward(recipe=recipe), want)
         for tokens in (1, 16, 128, 512):
@@ -153,7 +146,7 @@ def test_weight_only_has_every_way_in_and_both_gradients(device, backward):
 @each_recipe
 def test_a_graph_sees_new_routing_and_weights_that_changed_in_place(gpu, recipe):
     layer, later, graph = Layer.random(gpu, 16), Layer.random(gpu, 16), torch.cuda.CUDAGraph()
-    sampler = frozen(layer, recipe)
+    sampler = layer.frozen(recipe)
     with torch.cuda.graph(graph):
         got = sampler.forward(recipe=recipe)
     for name in ("x", "topk_ids", "topk_weights"):
@@ -168,7 +161,7 @@ def test_a_graph_sees_new_routing_and_weights_that_changed_in_place(gpu, recipe)
 @pytest.mark.parametrize("tokens", [1, 4])
 def test_layers_that_overlap_give_their_serial_result(gpu, tokens, recipe, undirtied_memory):
     """In a graph each kernel starts before the last has ended, and memory is reused at once."""
-    layer, graph = frozen(Layer.random(gpu, tokens, 16, 4, 512, 256), recipe), torch.cuda.CUDAGraph()
+    layer, graph = Layer.random(gpu, tokens, 16, 4, 512, 256).frozen(recipe), torch.cuda.CUDAGraph()
 
     def stack(between):
         x = layer.x
@@ -192,7 +185,7 @@ def test_layers_that_overlap_give_their_serial_result(gpu, tokens, recipe, undir
 def test_a_rollout_is_few_launches(gpu, tokens, recipe, launches):
     if has_block_scaled_cores(gpu) and recipe != "nvfp4":
         pytest.skip("Blackwell's count is promised for NVFP4")
-    layer = frozen(Layer.random(gpu, tokens, 64, 8, 256, 128, biased=True), recipe)
+    layer = Layer.random(gpu, tokens, 64, 8, 256, 128, biased=True).frozen(recipe)
     names = launches(lambda: layer.forward(recipe=recipe))
     quantized = 7 if has_block_scaled_cores(gpu) else 5
     assert len(names) == (quantized if recipe in ("nvfp4", "mxfp8") else 3 if tokens == 1 else 4), names

@@ -12,8 +12,7 @@ from prime_kernels import QuantizedExperts, dense, quantize_experts
 def frozen_layer(device, recipe):
     """With the result of training's path on the original weights."""
     layer = Layer.random(device, 12, dim=64, inner=96, biased=True)
-    weights = {name: quantize_experts(getattr(layer, name), recipe) for name in ("gate_up", "down")}
-    return layer.but(**weights), layer.step(recipe=recipe)[0]
+    return layer.frozen(recipe), layer.step(recipe=recipe)[0]
 
 
 def restride(experts, view):
