@@ -15,39 +15,46 @@ build_wheel = CC_$(1)_unknown_linux_gnu=$(1)-linux-gnu-gcc CXX_$(1)_unknown_linu
 SANITIZE := compute-sanitizer --error-exitcode 1
 OUR_KERNELS := --kernel-name kns=prime_kernels
 VLLMS := .venv/vllm-0.33.0 .venv/vllm-0.36.0
+QUICK_TESTS := tests/formats tests/gemm tests/linear tests/optim $(addprefix tests/layer/test_,layer.py lora.py rollouts.py) \
+	$(addprefix tests/package/test_,docstrings.py imports.py recipe.py released.py) -k "not compil"
 TRIALS ?= 200
-SOME_TRIALS := $(BIN)/pytest tests/test_trials.py --trials $(TRIALS)
+SOME_TRIALS := $(BIN)/pytest tests/stress/test_trials.py --trials $(TRIALS)
 DEVICE_SOURCES = $(shell find csrc python tests -name '*.cu' -o -name '*.cuh' -o -name '*.h')
 
-.PHONY: demo test large integrations stress sanitize racecheck report wheels lint format
+.PHONY: demo check test large integrations stress sanitize racecheck report wheels lint format
 
 demo: .venv/build-tools
 	@echo "Building for this machine. The first time takes a few minutes."
 	PRIME_KERNELS_ARCH=$${PRIME_KERNELS_ARCH:-native} $(INSTALL_PACKAGE)
 	$(BIN)/python examples/demo.py
 
-test integrations wheels: export PRIME_KERNELS_REQUIRE := 1
-test integrations: export PRIME_KERNELS_TWINS := 1
+check test integrations wheels: export PRIME_KERNELS_REQUIRE := 1
+check test integrations: export PRIME_KERNELS_TWINS := 1
+# For each change. Once the device code is built, this takes under five minutes on two cores.
+check: lint
+	$(INSTALL_PACKAGE)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -r f -n 2 --dist worksteal $(QUICK_TESTS)
+
 test: .venv/dev-tools
 	$(INSTALL_PACKAGE)
 	cargo test --release --locked
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal --ignore tests/test_large.py
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal --ignore tests/stress/test_large.py
 
 # After `make test`. One at a time, since each takes up to 13 GiB.
 large:
-	$(BIN)/pytest tests/test_large.py
+	$(BIN)/pytest tests/stress/test_large.py
 
 # Other versions of the libraries that we plug into. vLLM brings a later torch, so the cache is compiled there too.
 integrations: .venv/dev-tools .venv/oldest-transformers $(VLLMS)
 	rm -rf target/wheel && $(BIN)/maturin build --release --locked --out target/wheel
-	for own in $(VENV) $(VLLMS); do $(INSTALL) --python $$own --no-deps --reinstall target/wheel/*.whl || exit; done
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(VENV)/oldest-transformers $(BIN)/pytest tests/test_transformers*.py
-	printf '%s\n' $(VLLMS) | xargs -P 2 -I {} env OMP_NUM_THREADS=1 {}/bin/pytest -q tests/test_vllm.py
-	$(lastword $(VLLMS))/bin/pytest tests/test_weight_cache.py -k compiler
+	for venv in $(VENV) $(VLLMS); do $(INSTALL) --python $$venv --no-deps --reinstall target/wheel/*.whl || exit; done
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(VENV)/oldest-transformers $(BIN)/pytest tests/integrations/transformers/test_transformers*.py
+	printf '%s\n' $(VLLMS) | xargs -P 2 -I {} env OMP_NUM_THREADS=1 {}/bin/pytest -q tests/integrations/vllm/test_vllm.py tests/package/test_released.py
+	$(lastword $(VLLMS))/bin/pytest tests/layer/test_weight_cache.py -k compiler
 
 # These three are for a GPU, after `make test`.
 stress:
-	$(BIN)/pytest tests/test_trials.py tests/test_endurance.py --trials 10000
+	$(BIN)/pytest tests/stress/test_trials.py tests/stress/test_endurance.py --trials 10000
 
 # initcheck has to see torch's kernels write, so it alone watches them too. It cannot see TMA's stores.
 sanitize racecheck: export PYTORCH_NO_CUDA_MEMORY_CACHING := 1
@@ -102,9 +109,9 @@ format: .venv/dev-tools
 	$(INSTALL) --target $@ 'transformers[kernels]==5.6.2'
 	touch $@
 
-.venv/vllm-%: .venv/build-tools tests/vllm-excludes.txt
+.venv/vllm-%: .venv/build-tools tests/integrations/vllm/excludes.txt
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $@
-	$(INSTALL) --python $@ --excludes tests/vllm-excludes.txt vllm==$* pytest
+	$(INSTALL) --python $@ --excludes tests/integrations/vllm/excludes.txt vllm==$* pytest
 	touch $@
 
 .venv/aarch64: .venv/build-tools

@@ -75,10 +75,11 @@ impl Selection {
 
     fn add_units(&mut self, kernel: &Kernel, archs: &[Arch], includes: &[PathBuf]) {
         for &arch in archs {
-            let own = kernel.on.get(&arch).into_iter();
-            let own =
-                own.flat_map(|own| own.sources.iter().chain(own.emulators.iter().filter(|_| self.emulators)));
-            for source in own.chain(&kernel.sources) {
+            let specific = kernel.on.get(&arch).into_iter();
+            let specific = specific.flat_map(|specific| {
+                specific.sources.iter().chain(specific.emulators.iter().filter(|_| self.emulators))
+            });
+            for source in specific.chain(&kernel.sources) {
                 match self.units.iter_mut().find(|unit| unit.source == *source) {
                     Some(unit) if unit.archs.contains(&arch) => {}
                     Some(unit) => unit.archs.push(arch),

@@ -43,9 +43,9 @@ pub struct Toolkit {
 
 impl Toolkit {
     pub fn locate(site: &SitePackages) -> Result<Option<Self>> {
-        let own =
+        let chosen =
             setting("NVCC").map(|name| which::which(&name).map_err(|error| format!("NVCC={name}: {error}")));
-        let Some(nvcc) = own.transpose()?.or_else(|| site.find("nvidia/cu13/bin/nvcc")) else {
+        let Some(nvcc) = chosen.transpose()?.or_else(|| site.find("nvidia/cu13/bin/nvcc")) else {
             return Ok(None);
         };
         let nvcc = nvcc.canonicalize()?;

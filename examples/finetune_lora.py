@@ -39,7 +39,9 @@ def train(arguments: argparse.Namespace) -> None:
     config.target_parameters = ["experts.gate_up_proj", "experts.up_proj", "experts.down_proj"]
     model: Any = add_lora(load_model(arguments.model, device_map=device), config)
     model.gradient_checkpointing_enable()
-    optimizer = torch.optim.AdamW([own for own in model.parameters() if own.requires_grad], arguments.lr)
+    optimizer = torch.optim.AdamW(
+        [parameter for parameter in model.parameters() if parameter.requires_grad], arguments.lr
+    )
 
     @torch.no_grad()
     def evaluate() -> float:

@@ -29,7 +29,9 @@ def main() -> None:
     reports, cells = [json.loads(file.read_bytes()) for file in arguments.figures], defaultdict(list)
     for cell in (cell for report in reports for cell in report["cells"]):
         cells[cell["row"]].append(cell)
-    speedups = {row: statistics.geometric_mean(cell["speedup"] for cell in own) for row, own in cells.items()}
+    speedups = {
+        row: statistics.geometric_mean(cell["speedup"] for cell in group) for row, group in cells.items()
+    }
     if not (rows := [row for row in ROWS if row in speedups]):
         parser.error(f"the figures hold none of the rows {', '.join(ROWS)}")
 

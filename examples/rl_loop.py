@@ -45,9 +45,10 @@ def sample(sampler: Any, device: torch.device) -> tuple[Tensor, Tensor]:
     settings = SamplingParams(max_tokens=LENGTH, ignore_eos=True, detokenize=False, logprobs=0)
     results = sampler.generate([{"prompt_token_ids": [first]} for first in firsts], settings, use_tqdm=False)
     outputs = [result.outputs[0] for result in results]
-    ids = [[first, *own.token_ids] for first, own in zip(firsts, outputs, strict=True)]
+    ids = [[first, *output.token_ids] for first, output in zip(firsts, outputs, strict=True)]
     logs = [
-        [step[id].logprob for id, step in zip(own.token_ids, own.logprobs, strict=True)] for own in outputs
+        [step[id].logprob for id, step in zip(output.token_ids, output.logprobs, strict=True)]
+        for output in outputs
     ]
     return torch.tensor(ids, device=device), torch.tensor(logs, device=device)
 

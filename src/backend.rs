@@ -79,9 +79,10 @@ impl Backend {
     /// Only a dense layer, which is one group of all the rows, `may_split` its K, which changes bits.
     pub fn plan(self, gemm: &Gemm, may_split: bool) -> Result<GemmPlan> {
         let Self::Gpu(gpu, path) = self else { return Ok(GemmPlan { splits: 1, ..GemmPlan::default() }) };
-        let kernel = GemmKernel::choose(&gemm.shape, path, gpu.size, may_split)?;
+        let chosen = GemmKernel::choose(&gemm.shape, path, gpu.size, may_split)?;
+        let kernel = chosen.get();
         Ok(GemmPlan {
-            kernel: Some(kernel),
+            kernel: Some(chosen),
             decodes_a: kernel.decodes_a(&gemm.shape),
             fusion: kernel.fusion(gemm),
             splits: kernel.splits(&gemm.shape, may_split),

@@ -67,7 +67,7 @@ impl Registry {
     /// A kernel that has this op: one that was built, if there is any.
     pub fn owner(&self, op: &str) -> &str {
         let owners =
-            self.manifest.kernels.iter().filter(|(_, kernel)| kernel.ops.iter().any(|own| own == op));
+            self.manifest.kernels.iter().filter(|(_, kernel)| kernel.ops.iter().any(|listed| listed == op));
         owners
             .map(|(name, _)| name)
             .max_by_key(|name| self.build.kernels.contains_key(*name))
@@ -96,11 +96,11 @@ impl Registry {
                  update the driver, or reinstall with NVCC set to a toolkit that it supports."
             )));
         }
-        let own = GpuPath::of_target(arch);
+        let native = GpuPath::of_target(arch);
         if forced.is_empty() {
-            return Ok(own);
+            return Ok(native);
         }
-        let mut choices = vec![GpuPath::Sm80, own];
+        let mut choices = vec![GpuPath::Sm80, native];
         choices.dedup();
         if self.build.emulators && arch.version == HOPPER {
             choices.extend([GpuPath::Sm100, GpuPath::Sm120]);

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from support import TILES, join
 
 import prime_kernels
+from prime_kernels._runtime import torch_private
 
 # On Hopper, a build with emulators also runs sm100 and sm120, with their tensor cores emulated.
 BACKENDS = ("cpu", "sm80", "sm90", "sm100", "sm110", "sm120")
@@ -140,8 +141,8 @@ def dirtying(allocate):
 
 
 # The ops allocate through these. 0xFF is NaN in every format, so a byte left unwritten shows.
-for name in ("_empty_strided_cpu", "_empty_strided_cuda"):
-    setattr(torch._C._dynamo.guards, name, dirtying(getattr(torch._C._dynamo.guards, name)))
+for name in ("empty_on_cpu", "empty_on_current_gpu"):
+    setattr(torch_private, name, dirtying(getattr(torch_private, name)))
 
 
 @pytest.fixture

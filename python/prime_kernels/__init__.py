@@ -2,15 +2,25 @@
 
 from pathlib import Path
 
-from . import _native, dense, flash_moe, fp8, moe_experts, mxfp8_moe, nvfp4_moe, optim
-from ._activations import ClampedSwiGLU, SoftCappedSwiGLU
-from ._checkpoint import load_experts, save_experts
-from ._formats.options import FourOverSix
-from ._frozen import QuantizedExperts, quantize_experts
-from ._layer import grouped_experts, moe
-from ._recipe import RECIPES
-from ._registry import KERNELS, backend, is_available, is_built, load, spec, status, unavailable_reason
+from . import _native, dense, flash_moe, formats, fp8, moe_experts, mxfp8_moe, nvfp4_moe, optim
+from ._runtime.checks import unsupported_shape_reason
+from ._runtime.registry import (
+    KERNELS,
+    backend,
+    is_available,
+    is_built,
+    load,
+    spec,
+    status,
+    unavailable_reason,
+)
+from .activations import ClampedSwiGLU, SoftCappedSwiGLU
+from .checkpoint import load_experts, save_experts
 from .dense import QuantizedRows, linear, quantize_weight, rmsnorm_quantize
+from .formats.frozen import QuantizedExperts, quantize_experts
+from .layers.experts import grouped_experts, moe
+from .layout import ExpertLayout, identify_activation
+from .recipe import RECIPES, FourOverSix, ModelRecipe, Recipe, model_recipe
 
 __version__ = _native.VERSION
 # The forward GEMMs of a training step, by `op.name()`, for a policy of selective checkpointing to save.
@@ -30,21 +40,27 @@ __all__ = [
     "KERNELS",
     "RECIPES",
     "ClampedSwiGLU",
+    "ExpertLayout",
     "FourOverSix",
+    "ModelRecipe",
     "QuantizedExperts",
     "QuantizedRows",
+    "Recipe",
     "SoftCappedSwiGLU",
     "backend",
     "dense",
     "flash_moe",
+    "formats",
     "fp8",
     "get_include",
     "grouped_experts",
+    "identify_activation",
     "is_available",
     "is_built",
     "linear",
     "load",
     "load_experts",
+    "model_recipe",
     "moe",
     "moe_experts",
     "mxfp8_moe",
@@ -57,9 +73,15 @@ __all__ = [
     "spec",
     "status",
     "unavailable_reason",
+    "unsupported_shape_reason",
 ]
 
 
 def get_include() -> str:
-    """The folder to give nvcc, for headers such as `<prime_kernels/e2m1.cuh>`."""
+    """Returns the folder to give nvcc, for headers such as `<prime_kernels/e2m1.cuh>`.
+
+    Example:
+        >>> get_include().endswith("include")
+        True
+    """
     return str(Path(__file__).parent / "include")

@@ -10,8 +10,8 @@ import torch
 from . import _bench, _native
 from ._bench.shapes import MODELS, OTHER_MODELS, ROUTINGS
 from ._diagnosis import describe_machine, self_test
-from ._formats.options import ARITHMETICS
-from ._registry import KERNELS, default_device, is_available, is_built, status, unavailable_reason
+from ._runtime.registry import KERNELS, default_device, is_available, is_built, status, unavailable_reason
+from .recipe import ARITHMETICS
 
 
 def report_status() -> int:

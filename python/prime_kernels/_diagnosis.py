@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._layer import moe
-from ._registry import KERNELS, backend, is_available, is_built, load
+from ._runtime.registry import KERNELS, backend, is_available, is_built, load
+from .layers.experts import moe
 
 
 def describe_machine(device: torch.device) -> dict[str, str]:
@@ -107,10 +107,8 @@ def _test_dense(dense: ModuleType, device: torch.device) -> Iterator[str]:
     x, norm, weight, bias = (
         torch.randn(shape, generator=generator).bfloat16() for shape in ((70, 160), (160,), (96, 160), (96,))
     )
-    rows, frozen = (
-        dense.rmsnorm_quantize(x.to(device), norm.to(device))[0],
-        dense.quantize_weight(weight.to(device), "nvfp4"),
-    )
+    rows = dense.rmsnorm_quantize(x.to(device), norm.to(device))[0]
+    frozen = dense.quantize_weight(weight.to(device), "nvfp4")
     normalized = torch.nn.functional.rms_norm(x.double(), norm.shape, norm.double())
     yield from _compare(["norm"], [rows.dequantize()], [normalized], 0.11)
     want = torch.nn.functional.gelu(

@@ -1,6 +1,11 @@
 # The ops are left out: `native_op` finds them by name, and its fakes give their signatures.
 
 VERSION: str
+K_MULTIPLE: int
+N_MULTIPLE: int
+MAX_EXPERTS: int
+MAX_WIDTH: int
+MAX_EXPERT_VALUES: int
 
 class KernelSpec:
     @property

@@ -5,9 +5,9 @@ import sys
 import torch
 from torch import Tensor
 
-from . import _checks, _native
-from ._activations import ClampedSwiGLU, checked_limit
-from ._checks import (
+from . import _native
+from ._runtime import checks
+from ._runtime.checks import (
     autocast_input,
     check_dtype,
     check_flag,
@@ -16,7 +16,9 @@ from ._checks import (
     check_tensor,
     checked_weight,
 )
-from ._layer import check_projections, grouped_experts
+from .activations import ClampedSwiGLU, checked_limit
+from .layers.experts import grouped_experts
+from .layers.weights import check_projections
 
 __all__ = ["TOKEN_GROUP_ALIGNMENT", "moe_experts", "set_num_sms", "unsupported_shape_reason"]
 
@@ -35,10 +37,27 @@ def moe_experts(
     swiglu_limit: float,
     fp8: bool = False,
 ) -> Tensor:
-    """The experts on rows `x [M, K]` that are sorted by expert, forward and backward.
+    """Runs the experts on rows that are sorted by expert.
 
-    The activation is `silu(min(gate, swiglu_limit)) * clamp(up, -swiglu_limit, swiglu_limit)`. With no
-    `up_proj`, `gate_proj` is `[E, 2I, K]`, the gate's rows first. `fp8` runs MXFP8.
+    Args:
+        x: `[M, K]` in BF16.
+        gate_proj, up_proj: each `[E, I, K]`. With no `up_proj`, `gate_proj` is `[E, 2I, K]`, the gate's rows
+            first.
+        down_proj: `[E, K, I]`.
+        num_tokens_per_expert: `[E]` in int32 or int64.
+        swiglu_limit: the activation is `silu(min(gate, limit)) * clamp(up, -limit, limit)`.
+        fp8: runs MXFP8 in place of BF16.
+
+    Returns:
+        `[M, K]`, which is differentiable in `x` and the weights.
+
+    Raises:
+        ValueError, TypeError: an argument has the wrong shape, dtype, device or value.
+
+    Example:
+        >>> x, gate_up, down = (torch.randn(s).bfloat16() for s in ((5, 64), (2, 64, 64), (2, 64, 32)))
+        >>> moe_experts.moe_experts(x, gate_up, None, down, torch.tensor([2, 3]), 7.0).shape
+        torch.Size([5, 64])
     """
     check_flag("fp8", fp8)
     activation = ClampedSwiGLU(checked_limit("swiglu_limit", swiglu_limit))
@@ -61,12 +80,24 @@ def moe_experts(
 
 
 def unsupported_shape_reason(hidden: int, intermediate: int, fp8: bool = False) -> str | None:
-    """Why a layer of these widths cannot run, or None. It is the same with `fp8`."""
-    return _checks.unsupported_shape_reason(hidden, intermediate)
+    """Returns why a layer of these widths cannot run, or None. `fp8` changes nothing.
+
+    Example:
+        >>> moe_experts.unsupported_shape_reason(2048, 768) is None
+        True
+    """
+    return checks.unsupported_shape_reason(hidden, intermediate)
 
 
 def set_num_sms(count: int | None) -> None:
-    """Caps the multiprocessors that the wide GEMMs take, for this process. None lifts the cap."""
+    """Caps the SMs that the wide GEMMs take, for this process. No bit of a result changes.
+
+    Args:
+        count: at least 2, or None to lift the cap. A smaller number raises `ValueError`.
+
+    Example:
+        >>> moe_experts.set_num_sms(None)
+    """
     if count is not None:
         check_int("count", count)
         if count < _LEAST_SMS:

@@ -55,8 +55,8 @@ pub fn reduce_partials<T: Value>(
     scale: f32,
     target: &mut [T],
 ) -> Amax {
-    let sum = |index: usize, own| {
-        beta.map_or(partials[index], |beta| beta.mul_add(addend(index, own), partials[index]))
+    let sum = |index: usize, target| {
+        beta.map_or(partials[index], |beta| beta.mul_add(addend(index, target), partials[index]))
     };
     // Saturating would hide an Inf.
     fill(

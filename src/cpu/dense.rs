@@ -40,7 +40,7 @@ pub unsafe fn reduce_partials(job: Partials, target: CastTarget) {
             .map(|addend| widened(addend, target.count));
         let (partials, scale) = (slice(job.partials, count), scalar(target.scale).unwrap_or(1.));
         let amax = with_float!(target.values.float, T => {
-            let addend = |index: usize, own: T| other.as_ref().map_or(own.widen(), |other| other[index]);
+            let addend = |index: usize, target: T| other.as_ref().map_or(target.widen(), |other| other[index]);
             cast::reduce_partials(partials, addend, beta, scale, slice_mut(target.values.address, count))
         });
         write_amax(target.amax, amax);

@@ -92,10 +92,10 @@ pub unsafe fn gather_rows(job: &GatherRows) -> Result<()> {
             .enumerate()
             .for_each(|(row, out)| *out = source.global_scales[source_of(row)]);
         target.fill_bands(&groups, |band| {
-            for (own_row, (row, out)) in band.rows.zip(band.codes.chunks_mut(row_bytes)).enumerate() {
+            for (band_row, (row, out)) in band.rows.zip(band.codes.chunks_mut(row_bytes)).enumerate() {
                 copy_data(row, out);
                 for block in 0..blocks {
-                    band.scales[scale_layout::offset(own_row, block, blocks)] =
+                    band.scales[scale_layout::offset(band_row, block, blocks)] =
                         source.block_scales[scale_layout::offset(source_of(row), block, blocks)];
                 }
             }

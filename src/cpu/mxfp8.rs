@@ -30,9 +30,9 @@ pub fn dequantize_rows<T: Value>(values: &mut [T], codes: &[u8], scales: &[u8]) 
 pub fn quantize_along_rows(groups: &[Group], values: &[bf16], recipe: Recipe, out: PackedMut) {
     let layout = out.layout;
     out.fill_bands(groups, |mut band| {
-        for (own_row, row) in band.rows.clone().enumerate() {
+        for (band_row, row) in band.rows.clone().enumerate() {
             for (span, values) in values[row * layout.width..][..layout.width].chunks(SPAN).enumerate() {
-                write_span(&mut band, layout, [own_row, span * SPAN], values.iter(), recipe);
+                write_span(&mut band, layout, [band_row, span * SPAN], values.iter(), recipe);
             }
         }
         // A row of activations must not depend on its neighbours.
@@ -63,9 +63,9 @@ pub fn quantize_along_columns(
             for (span, rows) in
                 values[group.rows.start * width..group.rows.end * width].chunks(SPAN * width).enumerate()
             {
-                for (own_row, row) in band.rows.clone().enumerate() {
+                for (band_row, row) in band.rows.clone().enumerate() {
                     let column = rows[row % width..].iter().step_by(width);
-                    write_span(&mut band, layout, [own_row, start + span * SPAN], column, recipe);
+                    write_span(&mut band, layout, [band_row, start + span * SPAN], column, recipe);
                 }
             }
             rebase(&mut band, layout, start..start + group.rows.len(), recipe.rebase, true);
@@ -76,14 +76,14 @@ pub fn quantize_along_columns(
 fn write_span<'a>(
     band: &mut Band,
     layout: Layout,
-    [own_row, first]: [usize; 2],
+    [band_row, first]: [usize; 2],
     values: impl ExactSizeIterator<Item = &'a bf16>,
     recipe: Recipe,
 ) {
     let blocks = values.len().div_ceil(BLOCK);
     let mut padded = [[0.; BLOCK]; TILE_BLOCKS];
     padded.as_flattened_mut().iter_mut().zip(values).for_each(|(wide, value)| *wide = value.widen());
-    let (scales, codes) = span_of(band, layout, [own_row, first], blocks);
+    let (scales, codes) = span_of(band, layout, [band_row, first], blocks);
     for ((values, scale), codes) in padded.iter().zip(scales).zip(codes) {
         (*scale, *codes) = quantize_block(values, recipe.inf_is_nan);
     }
@@ -96,9 +96,9 @@ fn rebase(band: &mut Band, layout: Layout, values: Range<usize>, rebase: Rebase,
         .step_by(SLAB_ROWS)
         .flat_map(|slab| values.clone().step_by(SPAN).map(move |first| (slab, first)))
     {
-        let (own_rows, blocks) =
+        let (slab_rows, blocks) =
             (slab..rows.min(slab + SLAB_ROWS), (values.end - first).min(SPAN).div_ceil(BLOCK));
-        let tops = own_rows.clone().filter_map(|row| {
+        let tops = slab_rows.clone().filter_map(|row| {
             span_of(band, layout, [row, first], blocks)
                 .0
                 .iter()
@@ -107,7 +107,7 @@ fn rebase(band: &mut Band, layout: Layout, values: Range<usize>, rebase: Rebase,
                 .max()
         });
         let top = tops.max().filter(|_| in_slabs);
-        for row in own_rows {
+        for row in slab_rows {
             let (scales, codes) = span_of(band, layout, [row, first], blocks);
             rebase_span(rebase, top, scales, codes);
         }
@@ -118,10 +118,10 @@ fn rebase(band: &mut Band, layout: Layout, values: Range<usize>, rebase: Rebase,
 fn span_of<'a>(
     band: &'a mut Band,
     layout: Layout,
-    [own_row, first]: [usize; 2],
+    [band_row, first]: [usize; 2],
     blocks: usize,
 ) -> (&'a mut [u8], &'a mut [[u8; BLOCK]]) {
-    let scales = &mut band.scales[scale_layout::offset(own_row, first / BLOCK, layout.row_blocks())..];
-    let codes = band.codes[own_row * layout.row_bytes() + first..].as_chunks_mut().0;
+    let scales = &mut band.scales[scale_layout::offset(band_row, first / BLOCK, layout.row_blocks())..];
+    let codes = band.codes[band_row * layout.row_bytes() + first..].as_chunks_mut().0;
     (&mut scales[..blocks], &mut codes[..blocks])
 }

@@ -55,11 +55,11 @@ fn fill(
     }
 
     out.fill_bands(groups, |Band { group, rows, codes, scales }| {
-        for (own_row, (row, codes)) in rows.zip(codes.chunks_mut(width / 2)).enumerate() {
+        for (band_row, (row, codes)) in rows.zip(codes.chunks_mut(width / 2)).enumerate() {
             let quantizer = &quantizers[if per_row { row } else { group.index }];
             let values = values[row * width..][..width].as_chunks::<BLOCK>().0;
             for (block, codes) in codes.as_chunks_mut::<BLOCK_BYTES>().0.iter_mut().enumerate() {
-                (scales[scale_layout::offset(own_row, block, blocks)], *codes) =
+                (scales[scale_layout::offset(band_row, block, blocks)], *codes) =
                     quantize(quantizer, &values[block]);
             }
         }

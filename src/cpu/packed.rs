@@ -85,10 +85,10 @@ impl PackedMut<'_> {
         for group in groups {
             for first in group.rows.clone().step_by(TILE_ROWS) {
                 let rows = first..group.rows.end.min(first + TILE_ROWS);
-                let (own_codes, own_scales);
-                (own_codes, codes) = codes.split_at_mut(rows.len() * self.layout.row_bytes());
-                (own_scales, scales) = scales.split_at_mut(scale_bytes);
-                bands.push(Band { group, rows, codes: own_codes, scales: own_scales });
+                let (band_codes, band_scales);
+                (band_codes, codes) = codes.split_at_mut(rows.len() * self.layout.row_bytes());
+                (band_scales, scales) = scales.split_at_mut(scale_bytes);
+                bands.push(Band { group, rows, codes: band_codes, scales: band_scales });
             }
         }
         codes.fill(0);

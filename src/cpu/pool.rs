@@ -18,7 +18,7 @@ struct Pools {
 
 /// A pool of `threads` threads. Rayon's global one cannot be resized, and hangs in a forked child.
 pub fn with_threads(threads: usize) -> Result<Arc<ThreadPool>> {
-    let mut pools = own_pools().pools.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut pools = process_pools().pools.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(pool) = pools.iter().find(|pool| pool.current_num_threads() == threads) {
         return Ok(pool.clone());
     }
@@ -32,7 +32,7 @@ pub fn with_threads(threads: usize) -> Result<Arc<ThreadPool>> {
 }
 
 /// A forked child must not touch its parent's: their threads are gone, and one may have held the lock.
-fn own_pools() -> &'static Pools {
+fn process_pools() -> &'static Pools {
     static LATEST: AtomicPtr<Pools> = AtomicPtr::new(null_mut());
     let process = std::process::id();
     loop {

@@ -26,9 +26,9 @@ pub fn sort(shape: SortShape, ids: impl Iterator<Item = i64>, slots: &mut [i32])
     }
     slots.fill(-1);
     let mut end = 0;
-    let place = |own: &Vec<i32>| {
-        slots[end..end + own.len()].copy_from_slice(own);
-        end += own.len().next_multiple_of(shape.alignment.rows);
+    let place = |group: &Vec<i32>| {
+        slots[end..end + group.len()].copy_from_slice(group);
+        end += group.len().next_multiple_of(shape.alignment.rows);
         end
     };
     Ok(of_experts.iter().map(place).collect())

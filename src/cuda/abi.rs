@@ -249,10 +249,10 @@ impl From<&Gemm> for PkGemm {
             next: parts(gemm.next),
             alpha: gemm.alpha,
             bias: gemm.bias.map(Into::into).unwrap_or_default(),
-            low_rank: gemm.low_rank.map_or_else(Default::default, |own| PkLowRank {
-                inner: own.inner.pointer(),
-                outer: own.outer.pointer(),
-                rank: own.rank as i32,
+            low_rank: gemm.low_rank.map_or_else(Default::default, |pair| PkLowRank {
+                inner: pair.inner.pointer(),
+                outer: pair.outer.pointer(),
+                rank: pair.rank as i32,
             }),
         }
     }

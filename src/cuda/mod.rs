@@ -4,16 +4,14 @@ mod abi;
 mod dense;
 mod device;
 mod gemm;
-mod gemm_plan;
 mod layer;
-mod narrow;
 pub mod plan;
 mod quantize;
-mod tensor_map;
 
 pub use device::{Gpu, driver_version};
-pub use gemm_plan::{Fusion, GemmKernel, cap_multiprocessors, dequantizes_in_registers, reads_halves};
-pub use narrow::has_few_rows;
+pub use gemm::{
+    Fusion, GemmKernel, cap_multiprocessors, dequantizes_in_registers, has_few_rows, reads_halves,
+};
 
 use crate::error::Result;
 use crate::manifest::HOPPER;

@@ -1,36 +1,56 @@
-//! A recipe's forward product, from the tag that Python's `Recipe` gives it.
+//! The forward product of a recipe, for the ops that quantize their activations themselves.
 
 use std::str::FromStr;
+
+use serde::Deserialize;
 
 use super::{Format, nvfp4};
 use crate::error::{Error, Result};
 
 #[derive(Clone, Copy)]
 pub struct ForwardRecipe {
-    /// What the activations are quantized to.
+    /// The format that the activations are quantized to.
     pub rows: Format,
     pub weights: Format,
     pub exact: bool,
-    /// Of the activations.
+    /// The quantizer of NVFP4 activations.
     pub quantizer: nvfp4::Recipe,
+}
+
+/// Python's `Recipe` comes whole, as JSON. Only the fields that Rust acts on are named here.
+#[derive(Deserialize)]
+struct Fields<'a> {
+    activation_format: &'a str,
+    weight_format: &'a str,
+    exact: bool,
+    arithmetic: &'a str,
+    #[serde(borrow)]
+    four_over_six: FourOverSix<'a>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum FourOverSix<'a> {
+    Flag(bool),
+    Settings { bound: i64, error: &'a str },
 }
 
 impl FromStr for ForwardRecipe {
     type Err = Error;
 
-    fn from_str(tag: &str) -> Result<Self> {
-        let wrong = || Error::argument("recipe", "be the tag of a Recipe", format!("'{tag}'"));
-        let words: Vec<_> = tag.split(' ').collect();
-        let [rows, weights, exact, four_over_six, arithmetic, bound, error] = words[..] else {
-            return Err(wrong());
+    fn from_str(json: &str) -> Result<Self> {
+        let fields: Fields = serde_json::from_str(json).map_err(|error| {
+            Error::argument("recipe", "be the JSON of a Recipe", format!("'{json}' ({error})"))
+        })?;
+        let (four_over_six, bound, error) = match fields.four_over_six {
+            FourOverSix::Flag(flag) => (flag, 448, "mae"),
+            FourOverSix::Settings { bound, error } => (true, bound, error),
         };
-        let flag = |word: &str| word.parse().map_err(|_| wrong());
-        let bound = bound.parse().map_err(|_| wrong())?;
         Ok(Self {
-            rows: Format::from_tag("recipe", rows)?,
-            weights: Format::from_tag("recipe", weights)?,
-            exact: flag(exact)?,
-            quantizer: nvfp4::Recipe::new(flag(four_over_six)?, arithmetic, bound, error)?,
+            rows: Format::from_tag("recipe", fields.activation_format)?,
+            weights: Format::from_tag("recipe", fields.weight_format)?,
+            exact: fields.exact,
+            quantizer: nvfp4::Recipe::new(four_over_six, fields.arithmetic, bound, error)?,
         })
     }
 }

@@ -35,11 +35,36 @@ pub struct Codec {
     pub bits: usize,
     /// The dtypes that the codes may have. New tensors get the first.
     pub dtypes: &'static [DType],
-    /// The values in a block, and the dtype of its scale.
-    pub block_scales: Option<(usize, DType)>,
+    pub block_scales: Option<BlockScales>,
     pub has_global_scales: bool,
     /// From the bytes that a run starts with, its block's scale and a factor: `code * (scale * factor)`.
     pub decode: fn(&[u8], u8, f32) -> [f32; RUN],
+}
+
+/// Which values share a scale, and how the scales are stored.
+pub struct BlockScales {
+    /// The rows of one block, and its values in each row.
+    pub block: [usize; 2],
+    pub dtype: DType,
+    pub layout: ScaleLayout,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ScaleLayout {
+    /// In the padded tiles of [`scale_layout`].
+    Swizzled,
+    RowMajor,
+}
+
+impl BlockScales {
+    /// The rows and columns of scales that a matrix of `rows` by `width` values has, with any padding.
+    pub fn shape(&self, rows: usize, width: usize) -> [usize; 2] {
+        let [rows, blocks] = [rows.div_ceil(self.block[0]), width.div_ceil(self.block[1])];
+        match self.layout {
+            ScaleLayout::Swizzled => [scale_layout::padded_rows(rows), scale_layout::padded_blocks(blocks)],
+            ScaleLayout::RowMajor => [rows, blocks],
+        }
+    }
 }
 
 impl Format {
@@ -53,14 +78,14 @@ impl Format {
         }
     }
 
-    /// The format that Python's `Operand` names in the argument `name`.
+    /// The format whose name Python gave in the argument `name`.
     pub fn from_tag(name: &'static str, tag: &str) -> Result<Self> {
         choose(name, tag, [("bf16", Self::Bf16), ("nvfp4", Self::Nvfp4), ("mxfp8", Self::Mxfp8)])
     }
 
-    /// The values that share a scale.
+    /// The values of a row that share a scale.
     pub fn block(self) -> Option<usize> {
-        self.codec().block_scales.as_ref().map(|&(values, _)| values)
+        self.codec().block_scales.as_ref().map(|scales| scales.block[1])
     }
 
     pub fn is_block_scaled(self) -> bool {
@@ -74,5 +99,17 @@ impl Format {
 
     pub fn bytes(self, values: usize) -> usize {
         values * self.codec().bits / 8
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_shape_of_the_scales_follows_from_their_description() {
+        let squares = BlockScales { block: [128, 128], dtype: DType::F32, layout: ScaleLayout::RowMajor };
+        assert_eq!(squares.shape(136, 160), [2, 2]);
+        assert_eq!(nvfp4::CODEC.block_scales.as_ref().unwrap().shape(136, 160), [256, 12]);
     }
 }

@@ -1,7 +1,7 @@
 //! The MXFP8 recipe, and rebasing. csrc/quantize/mxfp8_operands.cu does the same on a GPU.
 
 use super::scale_layout::TILE_BLOCKS;
-use super::{Codec, DType, RUN, e4m3, e8m0};
+use super::{BlockScales, Codec, DType, RUN, ScaleLayout, e4m3, e8m0};
 
 pub const BLOCK: usize = 32;
 /// The values of one row under one tile of scales.
@@ -15,7 +15,7 @@ const MOST_EXACT_HALVINGS: u8 = 15;
 pub static CODEC: Codec = Codec {
     bits: 8,
     dtypes: &[DType::E4m3, DType::U8],
-    block_scales: Some((BLOCK, DType::E8m0)),
+    block_scales: Some(BlockScales { block: [1, BLOCK], dtype: DType::E8m0, layout: ScaleLayout::Swizzled }),
     has_global_scales: false,
     decode: |codes, scale, factor| {
         let combined = e8m0::decode(scale) * factor;
@@ -58,12 +58,12 @@ pub fn quantize_block(values: &[f32; BLOCK], inf_is_nan: bool) -> (u8, [u8; BLOC
 /// Rebases a span, or the whole blocks that it has before its row ends. `slab_top` is the largest scale of its slab,
 /// leaving out NaN, if it has one.
 pub fn rebase_span(rebase: Rebase, slab_top: Option<u8>, scales: &mut [u8], codes: &mut [[u8; BLOCK]]) {
-    let own_top = scales.iter().copied().max().unwrap_or(0);
-    if rebase == Rebase::Never || own_top == e8m0::NAN {
+    let span_top = scales.iter().copied().max().unwrap_or(0);
+    if rebase == Rebase::Never || span_top == e8m0::NAN {
         return;
     }
-    let near = slab_top.filter(|&top| own_top == 0 || top - own_top <= SLAB_REACH);
-    for (top, is_slabs) in near.map(|top| (top, true)).into_iter().chain([(own_top, false)]) {
+    let near = slab_top.filter(|&top| span_top == 0 || top - span_top <= SLAB_REACH);
+    for (top, is_slabs) in near.map(|top| (top, true)).into_iter().chain([(span_top, false)]) {
         let mut lowered = [([0; BLOCK], false); TILE_BLOCKS];
         let lowered = &mut lowered[..scales.len()];
         for (lowered, (codes, &scale)) in lowered.iter_mut().zip(codes.iter().zip(&*scales)) {

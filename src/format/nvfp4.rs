@@ -6,7 +6,7 @@ use half::bf16;
 
 use super::float::{GPU_NAN, Value};
 use super::reciprocal::{approximate as rcp, flush};
-use super::{Codec, DType, e2m1, e4m3};
+use super::{BlockScales, Codec, DType, ScaleLayout, e2m1, e4m3};
 use crate::error::{Error, choose};
 
 pub const BLOCK: usize = 16;
@@ -15,7 +15,7 @@ pub const BLOCK_BYTES: usize = BLOCK / 2;
 pub static CODEC: Codec = Codec {
     bits: 4,
     dtypes: &[DType::U8, DType::E2m1Pair],
-    block_scales: Some((BLOCK, DType::E4m3)),
+    block_scales: Some(BlockScales { block: [1, BLOCK], dtype: DType::E4m3, layout: ScaleLayout::Swizzled }),
     has_global_scales: true,
     decode: |codes, scale, factor| {
         let (codes, combined) = (codes.as_chunks::<BLOCK_BYTES>().0[0], e4m3::decode(scale) * factor);

@@ -29,7 +29,7 @@ pub enum Product {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct GemmShape {
-    /// BF16, or B's format. Plain FP8 may pair its two kinds.
+    /// A may have another format than B. Where no kernel takes the pair, a pass decodes A to BF16.
     pub a: Format,
     pub b: Format,
     /// Forbids Hopper's FP8 tensor cores, whose sums are not exact.
@@ -142,11 +142,11 @@ impl GemmShape {
         k_major: bool,
         exact: bool,
     ) -> Result<Self> {
-        let [own_rows, elements] = a.dims("[M, K]")?;
+        let [stored_rows, elements] = a.dims("[M, K]")?;
         let k = a.width(elements)?;
-        let rows = sources.map_or(Ok(own_rows), |sources| Gather::check(sources, a.data, own_rows))?;
+        let rows = sources.map_or(Ok(stored_rows), |sources| Gather::check(sources, a.data, stored_rows))?;
         let groups = check_grouped_rows(a.data, rows, offsets)?;
-        a.layout(Rows::Grouped { groups: if sources.is_some() { 1 } else { groups }, rows: own_rows }, k)?;
+        a.layout(Rows::Grouped { groups: if sources.is_some() { 1 } else { groups }, rows: stored_rows }, k)?;
         a.data.check_beside(&[b.data])?;
         Self::of_weights([groups, rows, k], b, k_major, exact)?.with_a(a.format)
     }
@@ -178,12 +178,15 @@ impl GemmShape {
 
     /// The same product by weights, with A in this format.
     pub fn with_a(self, a: Format) -> Result<Self> {
-        if a != Format::Bf16 && (a != self.b || !matches!(self.product, Product::Forward { .. })) {
-            return Err(Error::argument(
-                "weight",
-                format!("be {a:?} along K, as the matrix is"),
-                format!("{:?}", self.b),
-            ));
+        let wrong = |wanted| {
+            Err(Error::argument("weight", format!("{wanted}, as {a:?} rows need"), format!("{:?}", self.b)))
+        };
+        if a != Format::Bf16 && !self.is_forward() {
+            return wrong("lie along K");
+        }
+        // A kernel applies the global scales of both operands in one step, which other weights do not have.
+        if a.codec().has_global_scales && !self.b.codec().has_global_scales {
+            return wrong("have global scales");
         }
         Ok(Self { a, ..self })
     }
@@ -239,9 +242,12 @@ impl GemmShape {
         })
     }
 
-    /// Whether Hopper would run this on its FP8 tensor cores.
-    pub fn suits_fp8_cores(&self) -> bool {
-        self.a == Format::Mxfp8 && !self.exact
+    pub fn formats(&self) -> [Format; 2] {
+        [self.a, self.b]
+    }
+
+    pub fn is_forward(&self) -> bool {
+        matches!(self.product, Product::Forward { .. })
     }
 
     /// Of A and of B, once they are gathered.
@@ -256,7 +262,7 @@ impl GemmShape {
                 ([out_rows, self.columns].map(Rows::Plain), [grouped.scale_rows(); 2])
             }
         };
-        [0, 1].map(|side| Layout { format: [self.a, self.b][side], rows: rows[side], width: widths[side] })
+        [0, 1].map(|side| Layout { format: self.formats()[side], rows: rows[side], width: widths[side] })
     }
 
     /// The rows of each group's own output, in a weight gradient.

@@ -3,18 +3,18 @@
 use super::layer::Gather;
 use super::view::{Address, View};
 use crate::error::{Error, Result};
-use crate::format::scale_layout::{grouped_rows, padded_blocks, padded_rows};
+use crate::format::scale_layout::{grouped_rows, padded_rows};
 use crate::format::{DType, Format};
 
 pub const MAX_GROUPS: usize = 1024;
 /// These three keep every index of a row, a column or a block within an expert in 32 bits.
 pub(super) const MAX_ROWS: usize = 1 << 30;
-const MAX_WIDTH: usize = 1 << 20;
-const MAX_EXPERT_VALUES: usize = 1 << 34;
+pub const MAX_WIDTH: usize = 1 << 20;
+pub const MAX_EXPERT_VALUES: usize = 1 << 34;
 
 /// These make a row whole 16-byte vectors, both quantized and in BF16.
-const PACKED_WIDTH_MULTIPLE: usize = 32;
-const BF16_WIDTH_MULTIPLE: usize = 8;
+pub const PACKED_WIDTH_MULTIPLE: usize = 32;
+pub const BF16_WIDTH_MULTIPLE: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Rows {
@@ -95,9 +95,9 @@ impl OperandViews<'_> {
     /// Checks the scales against the data, which has these rows.
     pub(super) fn layout(&self, rows: Rows, width: usize) -> Result<Layout> {
         let layout = Layout { format: self.format, rows, width };
-        if let Some((scales, (_, dtype))) = self.block_scales.zip(self.format.codec().block_scales.clone()) {
+        if let Some((scales, described)) = self.block_scales.zip(self.format.codec().block_scales.as_ref()) {
             self.data.check_beside(&[scales])?;
-            scales.check_dtype(&[dtype, DType::U8])?;
+            scales.check_dtype(&[described.dtype.clone(), DType::U8])?;
             scales.check_shape(&layout.block_scales_shape())?;
         }
         if let Some(scales) = self.global_scales {
@@ -224,10 +224,12 @@ impl Layout {
     }
 
     pub fn block_scales_shape(self) -> [usize; 2] {
-        let blocks = padded_blocks(self.row_blocks());
+        let Some(scales) = &self.format.codec().block_scales else { return [0, 0] };
+        let shape = |rows| scales.shape(rows, self.padded_width());
         match self.rows {
-            Rows::Experts { experts, rows } => [experts, padded_rows(rows) * blocks],
-            _ => [self.rows.scale_rows(), blocks],
+            Rows::Experts { experts, rows } => [experts, shape(rows).iter().product()],
+            Rows::Grouped { .. } => shape(self.rows.scale_rows()),
+            Rows::Plain(rows) => shape(rows),
         }
     }
 

@@ -18,7 +18,10 @@ pub use forward::{Layer, LayerShape};
 pub use gemm::{Gemm, GemmShape, LowRank, Product, Unquantized};
 pub use job::Job;
 pub use layer::{Backward, Bounded, DOT_VALUES, Epilogue, Gather, GatherRows, Quantized, RoundRows};
-pub use layout::{Layout, MAX_GROUPS, Operand, OperandViews, Rows, Values};
+pub use layout::{
+    BF16_WIDTH_MULTIPLE, Layout, MAX_EXPERT_VALUES, MAX_GROUPS, MAX_WIDTH, Operand, OperandViews,
+    PACKED_WIDTH_MULTIPLE, Rows, Values,
+};
 pub use mxfp8_rows::{Mxfp8Rows, RowsShape};
 pub use rmsnorm::RmsNorm;
 pub use routing::{Alignment, Combine, Ids, NO_POSITION, Slots, Sort, SortShape, SumDots};

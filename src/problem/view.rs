@@ -43,6 +43,8 @@ pub struct View {
     pub dtype: DType,
     pub device: Device,
     pub shape: Vec<usize>,
+    /// Whether `shape` has the tensor's last two axes swapped. Errors swap them back, to show what the caller passed.
+    pub is_swapped: bool,
 }
 
 impl View {
@@ -53,7 +55,10 @@ impl View {
         axes: impl fmt::Display,
     ) -> Result<[usize; RANK]> {
         self.check_dtype(dtypes)?;
-        self.shape.as_slice().try_into().map_err(|_| self.wrong_shape(format!("have shape {axes}")))
+        self.shape.as_slice().try_into().map_err(|_| {
+            let wanted = format!("have shape {axes}");
+            self.wrong_shape(if self.is_swapped { wanted.replace("K, N", "N, K") } else { wanted })
+        })
     }
 
     pub(super) fn check_dtype(&self, dtypes: &[DType]) -> Result<()> {
@@ -89,7 +94,7 @@ impl View {
         if self.shape == shape {
             return Ok(());
         }
-        Err(self.wrong_shape(format!("have shape {shape:?} to match the other arguments")))
+        Err(self.wrong_shape(format!("have shape {:?} to match the other arguments", self.as_passed(shape))))
     }
 
     /// Checks all there is to know of a tensor that goes with `other`.
@@ -110,6 +115,13 @@ impl View {
     }
 
     pub(super) fn wrong_shape(&self, wanted: impl fmt::Display) -> Error {
-        Error::argument(self.name, wanted, format!("shape {:?}", self.shape))
+        Error::argument(self.name, wanted, format!("shape {:?}", self.as_passed(&self.shape)))
+    }
+
+    fn as_passed(&self, shape: &[usize]) -> Vec<usize> {
+        match shape {
+            [outer @ .., rows, columns] if self.is_swapped => [outer, &[*columns, *rows]].concat(),
+            _ => shape.to_vec(),
+        }
     }
 }

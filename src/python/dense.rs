@@ -12,6 +12,8 @@ use crate::format::nvfp4::Recipe;
 use crate::format::{DType, Format};
 use crate::problem::{Bounded, Epilogue, GemmShape, Job, Layout, RmsNorm, Rows};
 
+const WEIGHT: [&str; 3] = ["weight", "weight.block_scales", "weight.global_scales"];
+
 /// The result, in BF16 or under `bounds` in NVFP4, then the bare product if that is to be kept. An `x` in BF16 is
 /// first quantized as the recipe says.
 #[pyfunction]
@@ -29,8 +31,7 @@ pub fn _linear<'py>(
 ) -> PyResult<Vec<Object<'py>>> {
     let (activation, bounds) = (Activation::of_dense_layer(activation)?, Input::optional("bounds", bounds)?);
     let ForwardRecipe { rows: format, weights, exact, quantizer: recipe } = recipe.parse()?;
-    let operands =
-        [OperandInput::tagged("x", x_format, x)?, OperandInput::stored("weight", weights, weight)?];
+    let operands = [OperandInput::tagged("x", x_format, x)?, OperandInput::stored(WEIGHT, weights, weight)?];
     let mut linear = GemmCall::by_weights("_linear", operands, true, None, None, exact)?;
     let GemmShape { rows, columns: width, .. } = linear.gemm.shape;
     let bias = linear.input("bias", bias, DType::Bf16, &[width])?;

@@ -6,7 +6,7 @@ use super::operand::OperandInput;
 use super::tensor::{Call, Input, Object};
 use crate::error::Error;
 use crate::format::{DType, Format};
-use crate::problem::{Address, Gather, Gemm, GemmShape, LowRank, Product, View};
+use crate::problem::{Address, Gather, Gemm, GemmShape, LowRank, View};
 
 /// A checked GEMM that has no output yet.
 pub struct GemmCall<'py> {
@@ -26,7 +26,7 @@ impl<'py> GemmCall<'py> {
         offsets: Option<&Input<'py>>,
     ) -> PyResult<Self> {
         let mut call = Call::for_gemm(op, &a.data)?;
-        let is_transposed = matches!(shape.product, Product::Forward { .. });
+        let is_transposed = shape.is_forward();
         let operands = [a.operand(&mut call, false)?, b.operand(&mut call, is_transposed)?];
         let gemm = Gemm::new(shape, call.dense_if_given(offsets)?, operands);
         Ok(Self { call, gemm, first: a.data.view.clone() })

@@ -59,7 +59,8 @@ impl<'py> Source<'py> {
         let first = Input::new("weight_rows", rows)?;
         let halves =
             Input::optional("up_rows", up_rows)?.map(|up| Halves::new(&first, up, false)).transpose()?;
-        let layout = Layout::of_source(format, halves.as_ref().map_or(&first.view, |own| &own.joined), None)?;
+        let layout =
+            Layout::of_source(format, halves.as_ref().map_or(&first.view, |halves| &halves.joined), None)?;
         Ok(Self { first, offsets: None, halves, layout })
     }
 

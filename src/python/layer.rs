@@ -12,6 +12,10 @@ use crate::problem::{
     Address, Backward, DOT_VALUES, Epilogue, GemmShape, Layer, LayerShape, Quantized, SortShape,
 };
 
+const GATE_UP: [&str; 3] = ["gate_up", "gate_up.block_scales", "gate_up.global_scales"];
+const DOWN: [&str; 3] = ["down", "down.block_scales", "down.global_scales"];
+
+/// An eager call on frozen weights comes here with no check in Python, so these errors are the ones that users read.
 #[pyfunction]
 #[allow(clippy::too_many_arguments)]
 pub fn _infer<'py>(
@@ -29,7 +33,7 @@ pub fn _infer<'py>(
     let ForwardRecipe { rows, weights, exact, quantizer: recipe } = recipe.parse()?;
     let (x, ids) = (OperandInput::tagged("x", x_format, x)?, Input::new("topk_ids", topk_ids)?);
     let weights =
-        [OperandInput::stored("gate_up", weights, gate_up)?, OperandInput::stored("down", weights, down)?];
+        [OperandInput::stored(GATE_UP, weights, gate_up)?, OperandInput::stored(DOWN, weights, down)?];
     let views = weights.each_ref().map(|weight| (weight.views(), weight.is_k_major(true)));
     let shape = LayerShape::new(&x.views(), views, &ids.view, activation.parse()?, rows, exact)?;
     let (SortShape { tokens, top_k, experts, .. }, [hidden, width]) =

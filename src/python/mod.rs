@@ -57,8 +57,6 @@ mod _native {
         quantize_nvfp4_weights,
     };
     #[pymodule_export]
-    use super::operand::_dequantize_weights;
-    #[pymodule_export]
     use super::optim::{_check_adamw_step, adamw_step};
     #[pymodule_export]
     use super::registry::{
@@ -66,6 +64,16 @@ mod _native {
     };
     #[pymodule_export]
     use super::routing::{_combine, _sort_slots, _sum_dots, _unsort_slots, moe_align};
+    #[pymodule_export]
+    const MAX_EXPERTS: usize = crate::problem::MAX_GROUPS;
+    #[pymodule_export]
+    const MAX_WIDTH: usize = crate::problem::MAX_WIDTH;
+    #[pymodule_export]
+    const MAX_EXPERT_VALUES: usize = crate::problem::MAX_EXPERT_VALUES;
+    #[pymodule_export]
+    const K_MULTIPLE: usize = crate::problem::PACKED_WIDTH_MULTIPLE;
+    #[pymodule_export]
+    const N_MULTIPLE: usize = crate::problem::BF16_WIDTH_MULTIPLE;
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 

@@ -41,7 +41,7 @@ impl<'py> OperandInput<'py> {
         Self::new(Format::Bf16, [(name, object)])
     }
 
-    /// From the two arguments that an internal op takes for Python's `Operand`.
+    /// From the two arguments that an internal op takes for Python's `QuantizedTensor`.
     pub fn tagged(name: &'static str, tag: &str, parts: Vec<Object<'py>>) -> PyResult<Self> {
         Self::new(Format::from_tag(name, tag)?, parts.into_iter().map(|part| (name, part)))
     }
@@ -62,9 +62,10 @@ impl<'py> OperandInput<'py> {
         Ok(weights)
     }
 
-    /// The forward product's weights `[E, K, N]`, from tensors `[E, N, K]` that may be a module's buffers.
-    pub fn stored(name: &'static str, format: Format, parts: Vec<Object<'py>>) -> PyResult<Self> {
-        let mut parts = parts.into_iter().map(|part| Input::of_buffer(name, part));
+    /// The forward product's weights `[E, K, N]`, from tensors `[E, N, K]` that may be a module's buffers. `names` are
+    /// those of the codes, the block scales and the global scales.
+    pub fn stored(names: [&'static str; 3], format: Format, parts: Vec<Object<'py>>) -> PyResult<Self> {
+        let mut parts = names.into_iter().zip(parts).map(|(name, part)| Input::of_buffer(name, part));
         let mut weights = Self::of_inputs(format, &mut parts)?;
         weights.data = weights.data.swapped();
         if format == Format::Bf16
@@ -126,11 +127,6 @@ impl<'py> OperandInput<'py> {
     }
 }
 
-#[pyfunction]
-pub fn _dequantize_weights<'py>(format: &str, weight: Vec<Object<'py>>) -> PyResult<Object<'py>> {
-    OperandInput::tagged("weight", format, weight)?.dequantize("_dequantize_weights", None)
-}
-
 /// New tensors: the data, then the scales that the layout's format has.
 pub fn empty_operand<'py>(call: &mut Call<'py>, layout: Layout) -> PyResult<(Vec<Object<'py>>, Operand)> {
     let (codec, mut tensors, mut operand) = (layout.format.codec(), Vec::new(), Operand::default());
@@ -140,8 +136,8 @@ pub fn empty_operand<'py>(call: &mut Call<'py>, layout: Layout) -> PyResult<(Vec
         PyResult::Ok(address)
     };
     operand.data = empty(&layout.codes_shape(), &codec.dtypes[0])?;
-    if let Some((_, dtype)) = &codec.block_scales {
-        operand.block_scales = empty(&layout.block_scales_shape(), dtype)?;
+    if let Some(scales) = &codec.block_scales {
+        operand.block_scales = empty(&layout.block_scales_shape(), &scales.dtype)?;
     }
     if codec.has_global_scales {
         operand.global_scales = empty(&[layout.global_scale_count()], &DType::F32)?;

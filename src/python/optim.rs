@@ -173,9 +173,9 @@ fn check_no_overlap(lists: &[Vec<Input>]) -> Result<()> {
                 got,
             ));
         }
-        let own = &mut furthest[usize::from(is_written(input))];
-        if own.is_none_or(|(other, ..)| other.end < bytes.end) {
-            *own = Some(span);
+        let last = &mut furthest[usize::from(is_written(input))];
+        if last.is_none_or(|(other, ..)| other.end < bytes.end) {
+            *last = Some(span);
         }
     }
     Ok(())

@@ -21,7 +21,7 @@ use crate::registry::Registry;
 
 pub type Object<'py> = Bound<'py, PyAny>;
 
-/// The functions that torch's own compiled code calls. The public ones cost twice as much or more.
+/// What the ops call in torch. The private names come from `_runtime/torch_private.py`.
 struct Torch {
     dtypes: Vec<(DType, Py<PyAny>)>,
     exporter: Exporter,
@@ -39,19 +39,17 @@ impl Torch {
         TORCH.get_or_try_init(py, || {
             let torch = py.import("torch")?;
             let dtypes = DType::KNOWN.map(|dtype| Ok((dtype.clone(), torch.getattr(dtype.name())?.unbind())));
-            let core = torch.getattr("_C")?;
-            let allocators = core.getattr("_dynamo")?.getattr("guards")?;
-            // A torch built for the CPU alone lacks these, and has no GPU tensor to need them.
-            let cuda = |name| PyResult::Ok(core.getattr_opt(name)?.map_or(py.None(), Bound::unbind));
+            let private = py.import("prime_kernels._runtime.torch_private")?;
+            let private = |name| private.getattr(name).map(Bound::unbind);
             Ok(Self {
                 dtypes: dtypes.into_iter().collect::<PyResult<_>>()?,
                 exporter: Exporter::new(&torch.getattr("Tensor")?)?,
                 thread_count: torch.getattr("get_num_threads")?.unbind(),
-                empty_on_cpu: allocators.getattr("_empty_strided_cpu")?.unbind(),
-                empty_on_current_gpu: allocators.getattr("_empty_strided_cuda")?.unbind(),
-                exchange_gpu: cuda("_cuda_exchangeDevice")?,
-                restore_gpu: cuda("_cuda_maybeExchangeDevice")?,
-                current_stream: cuda("_cuda_getCurrentRawStream")?,
+                empty_on_cpu: private("empty_on_cpu")?,
+                empty_on_current_gpu: private("empty_on_current_gpu")?,
+                exchange_gpu: private("exchange_gpu")?,
+                restore_gpu: private("restore_gpu")?,
+                current_stream: private("current_stream")?,
             })
         })
     }
@@ -68,9 +66,8 @@ pub struct Input<'py> {
     is_dense: bool,
     pub is_transposed: bool,
     pub view: View,
-    /// How `view` differs from the object. A view that torch made would cost a microsecond.
+    /// Whether `view` leaves out a last axis of one. A view that torch made would cost a microsecond.
     lacks_byte_axis: bool,
-    is_swapped: bool,
 }
 
 impl<'py> Input<'py> {
@@ -79,8 +76,8 @@ impl<'py> Input<'py> {
         let dtype = dtype_of(&object.getattr(intern!(py, "dtype"))?)?;
         let Placement { device, address, shape, is_dense, is_transposed } =
             Torch::get(py)?.exporter.placement(name, &object)?;
-        let view = View { name, dtype, device, shape };
-        Ok(Self { object, address, is_dense, is_transposed, view, lacks_byte_axis: false, is_swapped: false })
+        let view = View { name, dtype, device, shape, is_swapped: false };
+        Ok(Self { object, address, is_dense, is_transposed, view, lacks_byte_axis: false })
     }
 
     /// Of a buffer of `QuantizedExperts`, which gives the bytes of FP8 a last axis of one.
@@ -97,7 +94,7 @@ impl<'py> Input<'py> {
         if let [.., rows, columns] = &mut self.view.shape[..] {
             swap(rows, columns);
             swap(&mut self.is_dense, &mut self.is_transposed);
-            self.is_swapped = !self.is_swapped;
+            self.view.is_swapped = !self.view.is_swapped;
         }
         self
     }
@@ -106,7 +103,7 @@ impl<'py> Input<'py> {
     fn detached(&self, transposed: bool) -> PyResult<Object<'py>> {
         let tensor = self.object.call_method0("detach")?;
         let tensor = if self.lacks_byte_axis { tensor.call_method1("squeeze", (-1,))? } else { tensor };
-        if transposed == self.is_swapped { Ok(tensor) } else { tensor.getattr("mT") }
+        if transposed == self.view.is_swapped { Ok(tensor) } else { tensor.getattr("mT") }
     }
 
     /// The bytes that it surely covers: all if it is dense, or else its first.

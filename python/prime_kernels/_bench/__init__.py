@@ -10,8 +10,8 @@ import torch
 from tqdm import tqdm
 
 from .._diagnosis import describe_machine
-from .._grouped import TOKEN_GROUP_ALIGNMENT
-from .._registry import backend, default_device
+from .._runtime.registry import backend, default_device
+from ..layers.grouped_gemm import TOKEN_GROUP_ALIGNMENT
 from .dense import DENSE_ROWS, Dense
 from .layers import LAYER_ROWS
 from .rollouts import ROLLOUT_ROWS
@@ -42,7 +42,7 @@ def _plan(
             if part in row.parts and row.runs_on(place):
                 for size in tokens or row.tokens or (model.tokens,):
                     sizes[size, bool(row.tokens)].append(row)
-        yield from ((replace(model, tokens=size), part, place, own) for (size, _), own in sizes.items())
+        yield from ((replace(model, tokens=size), part, place, shared) for (size, _), shared in sizes.items())
 
 
 def run(

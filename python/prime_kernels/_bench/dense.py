@@ -75,10 +75,8 @@ def epilogue(recipe: str, case: Dense, activation: str | None = None, quantizes:
 
 
 def split(case: Dense) -> Timing:
-    x, weight = (
-        case.normal(case.model.tokens, _LONG_SHAPE[1]),
-        quantize_weight(case.normal(*_LONG_SHAPE), "nvfp4"),
-    )
+    x = case.normal(case.model.tokens, _LONG_SHAPE[1])
+    weight = quantize_weight(case.normal(*_LONG_SHAPE), "nvfp4")
     ours_us, whole_us = (graph_us(partial(linear, x, weight, batch_invariant=kept)) for kept in (False, True))
     return Timing(ours_us, whole_us, 2 * x.numel() * _LONG_SHAPE[0] / ours_us / 1e6, "TFLOP/s")
 

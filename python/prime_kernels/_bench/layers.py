@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from .. import grouped_experts, moe
+from ..layers.experts import grouped_experts, moe
 from . import peers
 from .row import Row, Timing
 from .shapes import Layer
@@ -39,7 +39,7 @@ def measure(options: dict[str, Any], backward: bool, case: Layer) -> Timing:
 def beside_sonic(backward: bool, case: Layer) -> Timing:
     """By turns, since the two are close, and its tuning heats the card."""
     ours_us, against_us = by_turns_us(
-        [partial(step, own, case, backward) for own in (moe, peers.sonic_layer)], 31
+        [partial(step, layer, case, backward) for layer in (moe, peers.sonic_layer)], 31
     )
     return Timing(ours_us, against_us, case.flop * (3 if backward else 1) / ours_us / 1e6, "TFLOP/s")
 
@@ -47,7 +47,7 @@ def beside_sonic(backward: bool, case: Layer) -> Timing:
 def beside_loop(case: Layer) -> Timing:
     with mock.patch.dict(os.environ, PRIME_KERNELS_BACKEND="sm80"):
         ours_us, against_us = (
-            device_us(partial(step, own, case, True), case.device) for own in (moe, peers.loop_layer)
+            device_us(partial(step, layer, case, True), case.device) for layer in (moe, peers.loop_layer)
         )
     return Timing(ours_us, against_us, 3 * case.flop / ours_us / 1e6, "TFLOP/s")
 
@@ -56,7 +56,7 @@ def sorted_rows(case: Layer) -> Timing:
     """`grouped_experts` and `moe`, forward and backward, on the same routed rows."""
     ids, order = case.topk_ids.flatten().sort(stable=True)
     x, gate_up, down, _ = case.leaves
-    rows, gradient = (own.detach()[order // case.model.top_k] for own in (x, case.gradient))
+    rows, gradient = (tensor.detach()[order // case.model.top_k] for tensor in (x, case.gradient))
     leaves, offs = (rows.requires_grad_(), gate_up, down), ids.bincount(minlength=len(down)).cumsum(0).int()
     layers = (
         partial(grouped_experts, *leaves, offs),

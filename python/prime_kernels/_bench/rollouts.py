@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from functools import partial
 
-from .. import moe, nvfp4_moe, quantize_experts
+from .. import nvfp4_moe
+from ..formats.frozen import quantize_experts
+from ..layers.experts import moe
 from . import peers
 from .row import Row, Timing
 from .shapes import Layer, Projection

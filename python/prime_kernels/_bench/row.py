@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._registry import backend, is_built
+from .._runtime.registry import backend, is_built
 
 
 @dataclass(frozen=True)

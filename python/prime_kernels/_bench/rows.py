@@ -8,9 +8,11 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from .. import dense, moe, mxfp8_moe, nvfp4_moe, quantize_experts
-from .._registry import is_built
-from .._scale_layout import TILE_ROWS, round_up
+from .. import dense, mxfp8_moe, nvfp4_moe
+from .._runtime.registry import is_built
+from ..formats.frozen import quantize_experts
+from ..formats.scale_layout import TILE_ROWS, round_up
+from ..layers.experts import moe
 from . import peers
 from .row import Row, Timing
 from .shapes import Layer, Model, Projection
@@ -229,7 +231,9 @@ def host_times(device: torch.device) -> dict[str, float]:
         layer = Layer(Model("tiny", 8, 64, 64, 4), device)
         x, gate_up, down, topk_weights = (leaf.detach() for leaf in layer.leaves)
         for recipe in ("nvfp4_a16", "nvfp4", "mxfp8"):
-            frozen = [quantize_experts(own, recipe, forward_only=True) for own in (gate_up, down, down[:1])]
+            frozen = [
+                quantize_experts(weight, recipe, forward_only=True) for weight in (gate_up, down, down[:1])
+            ]
             calls |= {
                 f"moe, frozen in {recipe}": partial(
                     moe, x, frozen[0], frozen[1], layer.topk_ids, topk_weights, recipe=recipe

@@ -1,7 +1,7 @@
 """A linear layer in NVFP4 or MXFP8, and the RMSNorm that quantizes its input."""
 
-from ._linear import linear, quantize_weight
-from ._norm import rmsnorm_quantize
-from ._rows import QuantizedRows
+from ..layers.dense import linear, quantize_weight
+from ..layers.norm import rmsnorm_quantize
+from ..layers.rows import QuantizedRows
 
 __all__ = ["QuantizedRows", "linear", "quantize_weight", "rmsnorm_quantize"]

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from .. import _scale_layout
-from .._checks import (
+from .._runtime.checks import (
     autocast_input,
     check_beside,
     check_dtype,
@@ -16,17 +15,19 @@ from .._checks import (
     check_tensor,
     check_weight_shape,
 )
-from .._formats import Mxfp8, Operand
-from .._frozen import checked_forms
-from .._gemm import needs_gradient
-from .._layer import check_projections, infer, run
-from .._library import without_gradient
-from .._recipe import checked_recipe
-from . import _ops
-from ._routing import BLOCK_M
-from ._scales import _swizzle_scales
+from .._runtime.library import without_gradient
+from ..formats import MXFP8, QuantizedTensor, scale_layout
+from ..layers.autograd import needs_gradient
+from ..layers.pipeline import Layer
+from ..layers.rollout import infer
+from ..layers.weights import check_projections, checked_projection
+from ..recipe import Recipe
+from ._buffers import BLOCK_M, _swizzle_scales, _unsort_slots
 
 _ACTIVATION = "swiglu"
+_BF16 = Recipe("bf16")
+# The caller's weights have not been rebased, which makes Hopper's FP8 tensor cores the slower way.
+_EXACT_MXFP8 = Recipe("mxfp8", exact=True)
 _without_gradient = without_gradient("fused_moe_mxfp8")
 
 
@@ -48,17 +49,35 @@ def fused_moe_bf16(
     cpc: int = 1,
     split: bool = True,
 ) -> Tensor:
-    """The SwiGLU layer of `x [T, K]`, `w [E, 2I, K]` and `w2 [E, K, I]`, on the results of `moe_align`.
+    """Runs the SwiGLU layer on the routing buffers of `moe_align`, with the bits and the gradients of `moe`.
 
-    `split=True` overwrites `out`, and `split=False` adds to it. The tiling hints are ignored.
+    Args:
+        x, w, w2: `[T, K]`, `[E, 2I, K]` and `[E, K, I]` in BF16.
+        sorted_token_ids, expert_ids, num_tokens_post_padded: the results of `moe_align` under `block_m`.
+        topk_weights: `[T, top_k]` in FP32.
+        out: `[T, K]`. `split=True` overwrites it, and `split=False` adds to it.
+        block_n, warp_n, stages, bpc, cpc: tiling hints, which are ignored.
+
+    Returns:
+        `out`.
+
+    Raises:
+        ValueError, TypeError: an argument has the wrong shape, dtype, device or value.
+
+    Example:
+        >>> x, w, w2 = (torch.randn(s).bfloat16() for s in ((5, 64), (4, 64, 64), (4, 64, 32)))
+        >>> weights, ids = torch.randn(5, 4).softmax(-1).topk(2)
+        >>> buffers = flash_moe.moe_align(ids.int(), 4)
+        >>> flash_moe.fused_moe_bf16(x, w, w2, *buffers, weights, torch.empty_like(x), 2).shape
+        torch.Size([5, 64])
     """
-    x, recipe = autocast_input(x), checked_recipe("bf16")
+    x = autocast_input(x)
     check_tensor("x", x, torch.bfloat16, ("T", "K"))
-    first, second = checked_forms("w", w, None, recipe, x), checked_forms("w2", w2, None, recipe, x)
+    first, second = checked_projection("w", _BF16, x, w), checked_projection("w2", _BF16, x, w2)
     check_projections(x, ("w", first.shape), ("w2", second.shape), _ACTIVATION)
     buffers = sorted_token_ids, expert_ids, num_tokens_post_padded
     topk_ids = _checked_ids(x, buffers, topk_weights, out, w.shape[0], top_k, block_m, split)
-    return _write(out, run(recipe, _ACTIVATION, x, first, second, topk_ids, topk_weights), split)
+    return _write(out, Layer(_BF16, _ACTIVATION, first, second).run(x, topk_ids, topk_weights), split)
 
 
 def fused_moe_mxfp8(
@@ -81,32 +100,33 @@ def fused_moe_mxfp8(
     bpc: int = 1,
     split: bool = True,
 ) -> Tensor:
-    """`fused_moe_bf16` on E4M3 codes, with no gradient. `x_scales` is row-major; the others are packed."""
+    """Runs `fused_moe_bf16` on E4M3 codes. A backward pass through it raises.
+
+    `x_scales` is row-major, and the weights' scales come from `pack_scales_blocked`. The other arguments, the
+    result and the errors are those of `fused_moe_bf16`.
+
+    Example:
+        >>> flash_moe.fused_moe_mxfp8(*x, *w, *w2, *buffers, weights, out, 2)  # doctest: +SKIP
+    """
     for name, codes, axes in (("x", x, ("T", "K")), ("w", w, ("E", "N", "K")), ("w2", w2, ("E", "N", "K"))):
-        check_dtype(name, codes, Mxfp8.codes_dtype, torch.uint8)
+        check_dtype(name, codes, MXFP8.codes_dtype, torch.uint8)
         check_rank(name, codes, axes)
         check_beside(name, codes, "x", x)
         if name != "x":
             check_weight_shape(name, codes.shape, axes)
     check_projections(x, ("w", w.shape), ("w2", w2.shape), _ACTIVATION)
     for name, scales, shape in (
-        ("x_scales", x_scales, (x.shape[0], x.shape[1] // Mxfp8.block)),
-        ("w_scales", w_scales, Mxfp8.weight_shapes(*w.shape)[1]),
-        ("w2_scales", w2_scales, Mxfp8.weight_shapes(*w2.shape)[1]),
+        ("x_scales", x_scales, (x.shape[0], x.shape[1] // MXFP8.block[1])),
+        ("w_scales", w_scales, MXFP8.weight_shapes(*w.shape)[1]),
+        ("w2_scales", w2_scales, MXFP8.weight_shapes(*w2.shape)[1]),
     ):
-        check_dtype(name, scales, Mxfp8.scales_dtype, torch.uint8)
+        check_dtype(name, scales, MXFP8.scale_dtype, torch.uint8)
         check_like(name, scales, scales.dtype, shape, x)
     buffers = sorted_token_ids, expert_ids, num_tokens_post_padded
     topk_ids = _checked_ids(x, buffers, topk_weights, out, w.shape[0], top_k, block_m, split)
-    x_scales = _swizzle_scales(x_scales, _scale_layout.grouped_rows(x.shape[0], 1))
-    operands = (
-        Operand(Mxfp8.name, x, x_scales),
-        Operand(Mxfp8.name, w, w_scales),
-        Operand(Mxfp8.name, w2, w2_scales),
-    )
-    # These weights have not been rebased, which makes Hopper's FP8 tensor cores the slower way.
-    recipe = checked_recipe("mxfp8", exact=True)
-    result = infer(recipe, _ACTIVATION, *operands, topk_ids, topk_weights)
+    x_scales = _swizzle_scales(x_scales, scale_layout.grouped_rows(x.shape[0], 1))
+    rows = QuantizedTensor(MXFP8, x, x_scales)
+    result = infer(_EXACT_MXFP8, _ACTIVATION, rows, [w, w_scales], [w2, w2_scales], topk_ids, topk_weights)
     for source in (x, w, w2, topk_weights):
         result = _without_gradient(result, source) if needs_gradient(source) else result
     return _write(out, result, split)
@@ -133,7 +153,7 @@ def _checked_ids(
     check_flag("split", split)
     check_like("topk_weights", topk_weights, torch.float32, (x.shape[0], top_k), x)
     check_like("out", out, torch.bfloat16, x.shape, x)
-    return _ops._unsort_slots(*buffers, topk_weights, experts, block_m)
+    return _unsort_slots(*buffers, topk_weights, experts, block_m)
 
 
 def _write(out: Tensor, result: Tensor, split: bool) -> Tensor:

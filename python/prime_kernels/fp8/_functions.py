@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import check_dtype, check_flag, check_is_tensor, check_number, check_rank, wrong_shape
-from .._gemm import needs_gradient
+from .._runtime.checks import check_dtype, check_flag, check_is_tensor, check_number, check_rank, wrong_shape
+from ..layers.autograd import needs_gradient
 from . import _ops
 
 _FP8 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -16,10 +16,17 @@ Scale = Tensor | float | None
 
 
 def cast(x: Tensor, dtype: torch.dtype, *, scale: Scale = None, return_amax: bool = False) -> Any:
-    """`x * scale`, rounded to `dtype`. Each of the two types is E4M3, E5M2, BF16, FP16 or FP32.
+    """Returns `x * scale`, rounded to `dtype`. Each of the two types is E4M3, E5M2, BF16, FP16 or FP32.
 
     What is too large saturates, and NaN stays NaN. `return_amax` adds the largest magnitude of `x`, in FP32:
     something saturated if that times `scale` passes `torch.finfo(dtype).max`.
+
+    Raises:
+        ValueError, TypeError: an argument has the wrong shape, dtype, device or value.
+
+    Example:
+        >>> fp8.cast(torch.tensor([1000.0]), torch.float8_e4m3fn).float()
+        tensor([448.])
     """
     check_is_tensor("x", x)
     _check_is_dtype("dtype", dtype)
@@ -43,7 +50,7 @@ def matmul(
     out_scale: Scale = None,
     return_amax: bool = False,
 ) -> Any:
-    """`alpha * (a * scale_a) @ (b * scale_b) + bias + beta * c`, from exact products summed in FP32.
+    """Computes `alpha * (a * scale_a) @ (b * scale_b) + bias + beta * c`, from exact products summed in FP32.
 
     Args:
         a, b: `[M, K]` and `[K, N]`, each E4M3 or E5M2. Pass `.mT` to transpose one.
@@ -52,6 +59,17 @@ def matmul(
         inplace: write the result into `c`, as for a main gradient.
         out_dtype: any that `cast` takes. It defaults to that of `c`, else BF16.
         out_scale, return_amax: as `scale` and `return_amax` in `cast`.
+
+    Returns:
+        `[M, N]`, followed by its amax under `return_amax`.
+
+    Raises:
+        ValueError, TypeError: an argument has the wrong shape, dtype, device or value.
+
+    Example:
+        >>> a = torch.ones(8, 32).to(torch.float8_e4m3fn)
+        >>> fp8.matmul(a, a.mT, scale_a=0.5)[0, 0].item()
+        16.0
     """
     for name, operand, axes in (("a", a, ("M", "K")), ("b", b, ("K", "N"))):
         check_dtype(name, operand, *_FP8)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .._checks import check_rank
-from .._library import native_op
+from .._runtime.checks import check_rank
+from .._runtime.library import native_op
 
 
 def _results(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype, with_amax: bool) -> list[Tensor]:

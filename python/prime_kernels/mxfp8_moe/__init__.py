@@ -1,8 +1,8 @@
 """MXFP8 quantizers, grouped GEMMs and transport for a Mixture-of-Experts layer. See docs/api.md."""
 
-from .._checks import unsupported_shape_reason
-from .._formats.mxfp8 import MXFP8Tensor
-from .._grouped import TOKEN_GROUP_ALIGNMENT
+from .._runtime.checks import unsupported_shape_reason
+from ..formats.mxfp8 import MXFP8Tensor
+from ..layers.grouped_gemm import TOKEN_GROUP_ALIGNMENT
 from ._gemm import grouped_gemm
 from ._quantize import dequantize_rows, quantize_rows, quantize_weights
 from ._transport import all_to_all_combine, all_to_all_dispatch

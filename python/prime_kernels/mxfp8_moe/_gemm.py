@@ -1,16 +1,22 @@
 """The differentiable grouped GEMM."""
 
-from dataclasses import replace
-
 from torch import Tensor
 
-from .. import _grouped
-from .._cache import WeightCache
-from .._checks import check_flag
-from .._formats.mxfp8 import MXFP8Tensor
-from .._recipe import checked_recipe
+from .._runtime.checks import check_flag
+from ..formats.mxfp8 import MXFP8Tensor
+from ..layers import grouped_gemm as shared
+from ..layers.cache import WeightCache
+from ..recipe import Recipe
 
-_NAMES = _grouped.Names("input_act", "weight_t", "offsets")
+_NAMES = shared.Names("input_act", "weight_t", "offsets")
+
+
+class _Bf16WeightGradient(Recipe):
+    weight_gradient_format = "bf16"
+
+
+# By `high_precision_wgrad`, and then by `exact`.
+_RECIPES = [[kind("mxfp8", exact=exact) for exact in (False, True)] for kind in (Recipe, _Bf16WeightGradient)]
 
 
 def grouped_gemm(
@@ -23,17 +29,30 @@ def grouped_gemm(
     weight_quantized: MXFP8Tensor | None = None,
     weight_cache: WeightCache | None = None,
 ) -> Tensor:
-    """`input_act [M, K]` times `weight_t [E, K, N]` in MXFP8. `offsets [E]` holds each group's end.
+    """Multiplies each group of rows by its expert's weights. All three GEMMs run in MXFP8.
 
     Args:
-        weight_t: BF16, or a result of `quantize_weights` for frozen weights.
-        high_precision_wgrad: compute the weight gradient in BF16.
-        exact: on Hopper, take the BF16 tensor cores, which are slower and lose nothing.
-        weight_quantized: `quantize_weights(weight_t)`, if it is already at hand.
-        weight_cache: a dict that keeps this weight's quantized forms, until the caller clears it.
+        input_act: `[M, K]` in BF16.
+        weight_t: `[E, K, N]` in BF16, or a result of `quantize_weights` for frozen weights.
+        offsets: `[E]` in int32, the end of each group of rows.
+        high_precision_wgrad: computes the weight gradient in BF16.
+        exact: the option of `Recipe`.
+        weight_quantized: `quantize_weights(weight_t)`, if it is at hand.
+        weight_cache: a dict that keeps this weight's quantized forms from call to call.
+
+    Returns:
+        `[M, N]` in BF16, which is differentiable in `input_act` and `weight_t`.
+
+    Raises:
+        ValueError, TypeError: an argument has the wrong shape, dtype, device or value. Nothing has run by
+            then.
+
+    Example:
+        >>> matrix, weight = torch.randn(5, 64).bfloat16(), torch.randn(2, 8, 64).bfloat16().mT
+        >>> mxfp8_moe.grouped_gemm(matrix, weight, torch.tensor([2, 5], dtype=torch.int32)).shape
+        torch.Size([5, 8])
     """
     check_flag("high_precision_wgrad", high_precision_wgrad)
-    recipe = checked_recipe("mxfp8", exact=exact)
-    if high_precision_wgrad:
-        recipe = replace(recipe, weight_gradient=checked_recipe("bf16").weight_gradient)
-    return _grouped.grouped_gemm(_NAMES, recipe, input_act, weight_t, weight_quantized, offsets, weight_cache)
+    check_flag("exact", exact)
+    recipe = _RECIPES[int(high_precision_wgrad)][int(exact)]
+    return shared.grouped_gemm(_NAMES, recipe, input_act, weight_t, weight_quantized, offsets, weight_cache)

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._checks import check_dtype, check_rank, wrong_shape
-from .._formats.mxfp8 import Mxfp8, dequantize_mxfp8_rows, quantize_mxfp8_rows
+from .._runtime.checks import check_dtype, check_rank, wrong_shape
+from ..formats.mxfp8 import MXFP8, dequantize_mxfp8_rows, quantize_mxfp8_rows
 
 _FLOATS = torch.bfloat16, torch.float16, torch.float32
 
@@ -16,9 +16,21 @@ _FLOATS = torch.bfloat16, torch.float16, torch.float32
 def all_to_all_dispatch(
     x: Tensor, output_splits: Sequence[int], input_splits: Sequence[int], group: "dist.ProcessGroup | None"
 ) -> Tensor:
-    """Sends `input_splits[r]` rows of `x [M, K]` to each rank `r` in MXFP8, and receives `output_splits[r]`.
+    """Exchanges rows among the ranks in MXFP8. The gradient goes back in full precision.
 
-    The gradient goes back in full precision.
+    Args:
+        x: `[M, K]` in BF16, FP16 or FP32.
+        output_splits, input_splits: for each rank, the number of rows to receive from it and to send to it.
+        group: a group of `torch.distributed`, or None for the default group.
+
+    Returns:
+        The rows that arrive, in the dtype of `x`.
+
+    Raises:
+        ValueError, TypeError: `x` or the splits are wrong on this rank. Nothing has been sent by then.
+
+    Example:
+        >>> rows = mxfp8_moe.all_to_all_dispatch(x, [3, 5], [3, 7], None)  # doctest: +SKIP
     """
     return _AllToAll.apply(x, *_checked_splits(x, output_splits, input_splits, group), group, True)
 
@@ -26,7 +38,11 @@ def all_to_all_dispatch(
 def all_to_all_combine(
     x: Tensor, output_splits: Sequence[int], input_splits: Sequence[int], group: "dist.ProcessGroup | None"
 ) -> Tensor:
-    """As `all_to_all_dispatch`, but the rows go in full precision and the gradient in MXFP8."""
+    """Works as `all_to_all_dispatch`, but the rows go in full precision and the gradient in MXFP8.
+
+    Example:
+        >>> x = mxfp8_moe.all_to_all_combine(rows, [3, 7], [3, 5], None)  # doctest: +SKIP
+    """
     return _AllToAll.apply(x, *_checked_splits(x, output_splits, input_splits, group), group, False)
 
 
@@ -36,8 +52,8 @@ def _checked_splits(
     """Checks all that one rank can know. The backward pass must not be the first to refuse `x`."""
     check_dtype("x", x, *_FLOATS)
     check_rank("x", x, ("M", "K"))
-    if x.shape[1] % Mxfp8.block != 0:
-        raise wrong_shape("x", x.shape, f"have K a multiple of {Mxfp8.block}")
+    if x.shape[1] % MXFP8.block[1] != 0:
+        raise wrong_shape("x", x.shape, f"have K a multiple of {MXFP8.block[1]}")
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     if rank < 0:
         raise ValueError("group must hold this process, but it does not")

@@ -1,8 +1,8 @@
 """NVFP4 quantizers and the grouped GEMM of a Mixture-of-Experts layer. docs/api.md is the reference."""
 
-from .._checks import unsupported_shape_reason
-from .._formats.nvfp4 import NVFP4Tensor
-from .._grouped import TOKEN_GROUP_ALIGNMENT
+from .._runtime.checks import unsupported_shape_reason
+from ..formats.nvfp4 import NVFP4Tensor
+from ..layers.grouped_gemm import TOKEN_GROUP_ALIGNMENT
 from ._quantize import quantize_activations, quantize_weights
 from .grouped_gemm import QuantizedExpertWeight, grouped_gemm, quantize_expert_weight
 

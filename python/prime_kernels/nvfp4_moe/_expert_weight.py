@@ -1,74 +1,85 @@
 """A weight's forms for both passes, as tensors that FSDP can gather in place of the BF16 weight."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._checks import check_like, checked_weight
-from .._formats import Bf16, Mxfp8, Nvfp4, Operand
-from .._formats.nvfp4 import NVFP4Tensor
-from .._formats.options import FourOverSix
-from .._gemm import Weight
-from .._recipe import checked_recipe
+from .._runtime.checks import check_like, checked_weight
+from ..formats import BF16, MXFP8, NVFP4, QuantizedTensor
+from ..layers.gemm import Operand
+from ..layers.projection import Parameters, Projection
+from ..recipe import FourOverSix, as_recipe
 
 # By the number of tensors: NVFP4's three, then the original or MXFP8's two.
 _BACKWARDS = {3: ("dequant_bf16",), 4: ("bf16",), 5: ("dequant_mxfp8", "mxfp8")}
 
 
 class QuantizedExpertWeight:
-    """All that `grouped_gemm` reads of a weight, under one `backward`. It goes in as `weight_quantized`."""
+    """All that `grouped_gemm` reads of a weight under one `backward`. It goes in as `weight_quantized`.
+
+    Example:
+        >>> weight = nvfp4_moe.quantize_expert_weight(torch.randn(2, 8, 64).bfloat16())
+        >>> len(nvfp4_moe.QuantizedExpertWeight.from_tensors(weight.tensors()).tensors())
+        3
+    """
 
     def __init__(self, tensors: Sequence[Tensor], backwards: tuple[str, ...]) -> None:
         self._tensors, self._backwards = tuple(tensors), backwards
 
     def tensors(self) -> tuple[Tensor, ...]:
-        """Each has the experts on its first axis, so shards of them can be concatenated."""
+        """Returns tensors with the experts on their first axis, so that shards can be concatenated."""
         return self._tensors
 
     @classmethod
     def from_tensors(cls, tensors: Sequence[Tensor]) -> "QuantizedExpertWeight":
+        """Undoes `tensors`. Raises `ValueError` or `TypeError` if the tensors do not fit together."""
         if len(tensors) not in _BACKWARDS:
             raise ValueError(f"tensors must be the 3 to 5 that tensors() gave, but got {len(tensors)}")
-        weight = cls(tensors, _BACKWARDS[len(tensors)])
-        rows, other = Operand(Nvfp4.name, tensors[0], tensors[1], tensors[2]), tensors[3:]
-        experts, n, k = Nvfp4().check_weight("tensors", rows, None)
-        if len(other) == 1:
-            check_like("tensors[3]", other[0], torch.bfloat16, (experts, n, k), rows.data)
-        elif other:
-            codes, scales = Mxfp8.weight_shapes(experts, k, n)
-            check_like("tensors[3]", other[0], Mxfp8.codes_dtype, codes, rows.data)
-            check_like("tensors[4]", other[1], Mxfp8.scales_dtype, scales, rows.data)
-        return weight
+        experts, n, k = NVFP4.check_weight("tensors", QuantizedTensor(NVFP4, *tensors[:3]))
+        if len(tensors) == 4:
+            check_like("tensors[3]", tensors[3], torch.bfloat16, (experts, n, k), tensors[0])
+        elif len(tensors) == 5:
+            codes, scales = MXFP8.weight_shapes(experts, k, n)
+            check_like("tensors[3]", tensors[3], MXFP8.codes_dtype, codes, tensors[0])
+            check_like("tensors[4]", tensors[4], MXFP8.scale_dtype, scales, tensors[0])
+        return cls(tensors, _BACKWARDS[len(tensors)])
 
-    def forms(self, backward: str) -> tuple[NVFP4Tensor, Operand | None]:
-        """The forward's operand, and the input gradient's if that is another."""
+    def forms(self, backward: str) -> tuple[QuantizedTensor, Operand]:
+        """Returns the forward's operand, and any other form that the input gradient reads."""
         if backward not in self._backwards:
             raise ValueError(
                 f"backward must be {' or '.join(map(repr, self._backwards))}, which weight_quantized was "
                 f"made for, but got {backward!r}"
             )
-        rows, other = NVFP4Tensor(*self._tensors[:3]), self._tensors[3:]
-        if len(other) == 2:
-            return rows, Operand(Mxfp8.name, *other, along_columns=True)
-        return rows, Operand(Bf16.name, other[0]) if other else None
+        rows, others = QuantizedTensor(NVFP4, *self._tensors[:3]), self._tensors[3:]
+        if len(others) == 2:
+            return rows, Operand(columns=QuantizedTensor(MXFP8, *others))
+        return rows, Operand(QuantizedTensor(BF16, *others) if others else None)
 
 
 def quantize_expert_weight(
-    rows: Tensor,
-    *,
-    four_over_six: bool | FourOverSix = False,
-    backward: str = "dequant_bf16",
-    arithmetic: str = "flashinfer",
-    scale_search: bool = False,
+    rows: Tensor, *, four_over_six: bool | FourOverSix = False, backward: str = "dequant_bf16", **options: Any
 ) -> QuantizedExpertWeight:
-    """Quantizes `rows [E, N, K]` for a `grouped_gemm` with the same options, by `rows.mT`."""
+    """Quantizes a weight for both passes of a `grouped_gemm` by `rows.mT` that has the same options.
+
+    Args:
+        rows: `[E, N, K]` in BF16.
+        four_over_six, backward, options: options of `Recipe`.
+
+    Raises:
+        ValueError, TypeError: an argument has the wrong shape, dtype or value.
+
+    Example:
+        >>> rows = torch.randn(2, 8, 64).bfloat16()
+        >>> len(nvfp4_moe.quantize_expert_weight(rows, backward="mxfp8").tensors())
+        5
+    """
     rows = checked_weight("rows", rows, ("E", "N", "K")).detach()
-    recipe = checked_recipe("nvfp4", four_over_six, arithmetic, backward, scale_search=scale_search)
-    weight = Weight(rows.shape, rows).with_forms(recipe)
-    along_k, along_n = weight.along_k(recipe), weight.columns
-    # A copy, or the two forms would part as the weight is trained.
+    recipe = as_recipe("nvfp4", options | {"four_over_six": four_over_six, "backward": backward})
+    weight = Projection(rows.shape, Parameters(rows)).with_all_forms(recipe)
+    tensors = [part for form in (weight.rows, weight.columns) if form is not None for part in form.parts]
+    # Without a copy, the two forms would differ once the weight is trained.
     original = [rows.clone(memory_format=torch.contiguous_format)] if backward == "bf16" else []
-    return QuantizedExpertWeight(
-        [*along_k.tensors(), *(original if along_n is None else along_n.tensors())], (backward,)
-    )
+    return QuantizedExpertWeight(tensors + original, (backward,))

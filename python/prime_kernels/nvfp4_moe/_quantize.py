@@ -1,37 +1,54 @@
 """The quantizers."""
 
+from typing import Any
+
 from torch import Tensor
 
-from .._checks import checked_weight
-from .._formats.nvfp4 import Nvfp4, NVFP4Tensor, quantize_nvfp4_activations
-from .._formats.options import FourOverSix, checked_quantizer
-from .._grouped import checked_activations
+from .._runtime.checks import checked_weight
+from ..formats.nvfp4 import NVFP4, NVFP4Tensor, op_options, quantize_nvfp4_activations
+from ..layers.grouped_gemm import checked_activations
+from ..recipe import FourOverSix, as_recipe
 
 
 def quantize_activations(
-    matrix: Tensor,
-    offsets: Tensor,
-    *,
-    four_over_six: bool | FourOverSix = False,
-    arithmetic: str = "flashinfer",
+    matrix: Tensor, offsets: Tensor, *, four_over_six: bool | FourOverSix = False, **options: Any
 ) -> NVFP4Tensor:
-    """Quantizes `matrix [M, K]` with a global scale for each row. `offsets [E]` holds each group's end."""
+    """Quantizes activations, with a global scale for each row.
+
+    Args:
+        matrix: `[M, K]` in BF16.
+        offsets: `[E]` in int32, the end of each group of rows.
+        four_over_six, options: options of `Recipe`.
+
+    Raises:
+        ValueError, TypeError: an argument has the wrong shape, dtype, device or value.
+
+    Example:
+        >>> matrix, offsets = torch.randn(5, 64).bfloat16(), torch.tensor([2, 5], dtype=torch.int32)
+        >>> nvfp4_moe.quantize_activations(matrix, offsets).data.shape
+        torch.Size([5, 32])
+    """
     matrix = checked_activations("matrix", matrix, "offsets", offsets)
-    four_over_six, arithmetic, bound, error = checked_quantizer(four_over_six, arithmetic).of_rows()
-    codes, block_scales, global_scales = quantize_nvfp4_activations(
-        matrix, offsets, four_over_six, arithmetic, False, bound, error
-    )
-    return NVFP4Tensor(codes, block_scales, global_scales, offsets)
+    flag, arithmetic, *settings = op_options(as_recipe("nvfp4", options | {"four_over_six": four_over_six}))
+    codes, *scales = quantize_nvfp4_activations(matrix, offsets, flag, arithmetic, False, *settings)
+    return NVFP4Tensor(codes, scales[0], scales[1], offsets)
 
 
 def quantize_weights(
-    weight: Tensor,
-    *,
-    four_over_six: bool | FourOverSix = False,
-    arithmetic: str = "flashinfer",
-    scale_search: bool = False,
+    weight: Tensor, *, four_over_six: bool | FourOverSix = False, **options: Any
 ) -> NVFP4Tensor:
-    """Quantizes `weight [E, K, N]` along K, with a global scale for each expert."""
+    """Quantizes weights along K, with a global scale for each expert.
+
+    Args:
+        weight: `[E, K, N]` in BF16. The transposed view of a contiguous `[E, N, K]` needs no copy.
+        four_over_six, options: options of `Recipe`.
+
+    Raises:
+        ValueError, TypeError: an argument has the wrong shape, dtype or value.
+
+    Example:
+        >>> nvfp4_moe.quantize_weights(torch.randn(2, 64, 8).bfloat16(), scale_search=True).data.shape
+        torch.Size([2, 8, 32])
+    """
     weight = checked_weight("weight", weight)
-    options = checked_quantizer(four_over_six, arithmetic, scale_search)
-    return Nvfp4(options).freeze(weight.mT, forward_only=True)
+    return NVFP4.freeze(weight.mT, as_recipe("nvfp4", options | {"four_over_six": four_over_six}), True)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from .._runtime.torch_private import local_shard
 from ._batch import MOMENTS, Batch, Entry, checked_gradient, takes_kernel, whole_state
-from ._copies import Copy, Watch, local
+from ._copies import Copy, Watch
 from ._group import OWN_OPTIONS, Group, check_group, kind_of_copy
 
 # In a `state_dict`: for each group, those of our own options that are not at their defaults.
@@ -26,6 +27,16 @@ class AdamW(torch.optim.Optimizer):
         stochastic_rounding: round BF16 weights and moments without bias, so that small updates add up.
         seed: for that rounding. Replicas of a parameter must have the same.
         foreach, capturable, fused: accepted, and change nothing: every step is fused and can be captured.
+
+    Raises:
+        ValueError, TypeError: an option has a wrong value, or does not suit a parameter.
+
+    Example:
+        >>> weight = torch.ones(4, requires_grad=True)
+        >>> weight.sum().backward()
+        >>> optim.AdamW([weight], lr=0.5, weight_decay=0).step()
+        >>> round(weight[0].item(), 3)
+        0.5
     """
 
     def __init__(
@@ -95,7 +106,7 @@ class AdamW(torch.optim.Optimizer):
 
     def copy_of(self, param: Tensor) -> Copy:
         """An `FP8Copy`, or what `quantize_experts` gives for "mxfp8". Each step rewrites it in place."""
-        groups = [group for group in self.param_groups if any(own is param for own in group["params"])]
+        groups = [group for group in self.param_groups if any(listed is param for listed in group["params"])]
         if not (kind := groups and kind_of_copy(groups[0], param)):
             raise ValueError(
                 "param must have two or more axes, in a group with a weight_copy, but got another"
@@ -118,19 +129,19 @@ class AdamW(torch.optim.Optimizer):
         return state | {_OPTIONS_KEY: options} if any(options) else state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        own_groups, loaded = self.param_groups, []
+        old_groups, loaded = self.param_groups, []
         with self.register_load_state_dict_pre_hook(lambda _, state: loaded.append(state)):
             super().load_state_dict(state_dict)
-        saved_options = loaded[0].get(_OPTIONS_KEY, [{}] * len(own_groups))
-        for group, own, saved, options in zip(
-            self.param_groups, own_groups, loaded[0]["param_groups"], saved_options, strict=True
+        saved_options = loaded[0].get(_OPTIONS_KEY, [{}] * len(old_groups))
+        for group, old, saved, options in zip(
+            self.param_groups, old_groups, loaded[0]["param_groups"], saved_options, strict=True
         ):
             # What the state does not name stays. Version 1 has our options in the group, even no copy.
             named = {
                 name: value for name, value in saved.items() if (name, value is None) != ("weight_copy", True)
             }
             group.update(
-                {name: value for name, value in Group(own).copy().items() if name not in named} | options
+                {name: value for name, value in Group(old).copy().items() if name not in named} | options
             )
             for param, key in zip(group["params"], saved["params"], strict=True):
                 # Torch has cast each to its parameter's dtype.
@@ -167,7 +178,7 @@ class AdamW(torch.optim.Optimizer):
                 gradient = checked_gradient(param, param.grad)
             if param not in states:
                 states[param] = whole_state(group, param, self.state.get(param, {}))
-            kind = kind_of_copy(group, param) if local(param).numel() else None
+            kind = kind_of_copy(group, param) if local_shard(param).numel() else None
             copy = self._current_copy(param, kind)[1] if kind else ()
             # A parameter that is listed twice, or tied to another, is updated twice: in turn, as torch does.
             memory = _memory_of(param)
@@ -199,6 +210,6 @@ class AdamW(torch.optim.Optimizer):
 
 def _memory_of(param: Tensor) -> object:
     """Its address, or itself where it has none."""
-    shard = local(param)
+    shard = local_shard(param)
     is_real = type(shard) in (Tensor, torch.nn.Parameter) and not torch.compiler.is_compiling()
     return (is_real and shard.data_ptr()) or id(param)

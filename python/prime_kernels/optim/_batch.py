@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from .._runtime.torch_private import local_shard
 from . import _ops
-from ._copies import local, prepare_scales
+from ._copies import prepare_scales
 from ._group import KERNEL_DTYPES
 
 MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
@@ -80,8 +81,8 @@ class Batch:
         ]
         if self.is_ours:
             parts = [entry.copy for entry in entries]
-            self.lists = [[local(tensor) for tensor in own] for own in self.lists]
-            self.lists += [[own[index] for own in parts if index < len(own)] for index in range(3)]
+            self.lists = [[local_shard(tensor) for tensor in tensors] for tensors in self.lists]
+            self.lists += [[copy[index] for copy in parts if index < len(copy)] for index in range(3)]
             _ops.check_adamw_step(self.lists)
 
     def run(self) -> None:

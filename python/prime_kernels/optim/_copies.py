@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from .. import fp8
-from .._formats import Mxfp8, Operand
-from .._frozen import QuantizedExperts, quantize_experts
+from .._runtime.torch_private import buffers_of, local_shard, version_of
+from ..formats import MXFP8, QuantizedTensor
+from ..formats.frozen import QuantizedExperts, quantize_experts
 
 KINDS = (None, "fp8", "mxfp8")
 
@@ -20,7 +21,13 @@ _LEAST_RANGE = 1e-30
 
 
 class FP8Copy(NamedTuple):
-    """E4M3 `data` times `scale` is the weight, whose largest magnitude is `amax`."""
+    """E4M3 `data` times `scale` is the weight, whose largest magnitude is `amax`.
+
+    Example:
+        >>> weight = torch.ones(8, 32, requires_grad=True)
+        >>> optim.AdamW([weight], weight_copy="fp8").copy_of(weight).amax
+        tensor(1.)
+    """
 
     data: Tensor
     scale: Tensor
@@ -40,7 +47,7 @@ class Watch:
         self.mark_current()
 
     def new_copy(self) -> Copy:
-        copy = _make_copy(local(self.param).detach(), self.kind)
+        copy = _make_copy(local_shard(self.param).detach(), self.kind)
         if isinstance(copy, QuantizedExperts):
             copy.register_forward_pre_hook(self._before_use)
             copy.register_state_dict_pre_hook(self._before_use)
@@ -50,15 +57,15 @@ class Watch:
         """`_parts_of`, kept while the buffers stay: its views would triple a step's host time."""
         if isinstance(copy, FP8Copy) or torch.compiler.is_compiling():
             return _parts_of(copy)
-        buffers = list(copy._buffers.values())
+        buffers = list(buffers_of(copy).values())
         if not (self._buffers and all(map(operator.is_, buffers, self._buffers))):
             self._buffers, self._parts = buffers, _parts_of(copy)
         return self._parts
 
     def catch_up(self, copy: Copy, distrusts_shards: bool = False) -> None:
         # Nothing counts a write to the shard of a detached DTensor, as `dcp.load` makes into a `state_dict`.
-        if (distrusts_shards and local(self.param) is not self.param) or self.seen != self._stamp():
-            fresh = _make_copy(local(self.param).detach(), self.kind)
+        if (distrusts_shards and local_shard(self.param) is not self.param) or self.seen != self._stamp():
+            fresh = _make_copy(local_shard(self.param).detach(), self.kind)
             torch._foreach_copy_(list(_parts_of(copy)), list(_parts_of(fresh)))
             self.mark_current()
 
@@ -67,24 +74,18 @@ class Watch:
 
     def _stamp(self) -> tuple[int, ...]:
         # A DTensor and its shard count their writes apart, and assigning to `.data` counts in neither.
-        shard = local(self.param)
-        return self.param._version, shard._version, shard.data_ptr()
+        shard = local_shard(self.param)
+        return version_of(self.param), version_of(shard), shard.data_ptr()
 
     def _before_use(self, copy: QuantizedExperts, *_: object) -> None:
         if not torch.compiler.is_compiling():
             self.catch_up(copy)
 
 
-def local(tensor: Any) -> Tensor:
-    """A DTensor's shard."""
-    return getattr(tensor, "_local_tensor", tensor)
-
-
 def _make_copy(weight: Tensor, kind: str) -> Copy:
     if kind == "mxfp8" and weight.numel() == 0:
-        shapes = Mxfp8.weight_shapes(weight.shape[:-2].numel(), *weight.shape[-2:])
-        codes, scales = Mxfp8.empty(weight, shapes)
-        return QuantizedExperts(Mxfp8().pack(Operand(kind, codes, scales)))
+        shapes = MXFP8.weight_shapes(weight.shape[:-2].numel(), *weight.shape[-2:])
+        return QuantizedExperts(QuantizedTensor(MXFP8, *MXFP8.empty(weight, shapes)))
     if kind == "mxfp8":
         return quantize_experts(weight.bfloat16().reshape(-1, *weight.shape[-2:]), kind, forward_only=True)
     amax = fp8.cast(weight, torch.float8_e4m3fn, return_amax=True)[1]

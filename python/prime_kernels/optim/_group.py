@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import check_choice, check_flag, check_int, check_weight_shape, wrong_shape
-from ._copies import KINDS, local
+from .._runtime.checks import check_choice, check_flag, check_int, check_weight_shape, wrong_shape
+from .._runtime.torch_private import local_shard
+from ._copies import KINDS
 
 # The options that torch's AdamW lacks, with their defaults.
 OWN_OPTIONS = {"moment_dtype": torch.float32, "weight_copy": None, "stochastic_rounding": False, "seed": 0}
@@ -89,7 +90,7 @@ def _check_copy(param: Tensor, kind: str | None) -> None:
             f"each parameter with a weight_copy must be FP32, BF16 or FP16, but got {param.dtype}"
         )
     if kind == "mxfp8":
-        name, shape = "each parameter with an MXFP8 copy", local(param).shape
+        name, shape = "each parameter with an MXFP8 copy", local_shard(param).shape
         if len(shape) > 3:
             raise wrong_shape(name, shape, "have shape [N, K] or [E, N, K]")
         if shape.numel() > 0:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .._library import native_op
+from .._runtime.library import native_op
 
 
 @native_op(mutates=("params", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs", "codes", "scales", "amaxes"))
@@ -35,4 +35,6 @@ def _check_adamw_step(tensors: list[Tensor], lengths: list[int]) -> None:
 
 def check_adamw_step(lists: list[list[Tensor]]) -> None:
     """Raises what `adamw_step` would for these nine lists, and changes nothing."""
-    _check_adamw_step([tensor for own in lists for tensor in own], [len(own) for own in lists])
+    _check_adamw_step(
+        [tensor for tensors in lists for tensor in tensors], [len(tensors) for tensors in lists]
+    )

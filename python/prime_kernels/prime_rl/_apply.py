@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from .._checks import unsupported_shape_reason
-from .._options import checked_options
+from .. import Recipe, model_recipe, unsupported_shape_reason
 from ._experts import Compute, Kind, Routing, is_experts, kind_of
 from ._layers import bypass_dispatch
 from ._lora import checked_pair_names
@@ -16,22 +15,30 @@ from ._lora import checked_pair_names
 _FUSED_DISPATCHERS = ("FusedTokenDispatcher",)
 
 
-def apply(model: torch.nn.Module, recipe: str, **options: Any) -> None:
-    """Runs the routed experts of each MoE layer of `model` under `recipe`, and leaves all else as it is.
+def apply(model: torch.nn.Module, recipe: Recipe | str | None = None, **options: Any) -> None:
+    """Runs the routed experts of each MoE layer on our kernels, and leaves all else in the model as it is.
 
-    The options are `moe`'s `four_over_six`, `arithmetic`, `scale_search`, `backward` and `exact`. If a layer
-    cannot be run, the error names it, and none is changed.
+    Args:
+        model: a model of Prime-RL's own, or one of its MoE layers.
+        recipe, options: as in `model_recipe`. They replace values of the `prime_options` in `model.config`.
+
+    Raises:
+        ValueError: a layer cannot be run. The message names the layer, and no layer has been changed.
+
+    Example:
+        >>> prime_rl.apply(model, "nvfp4_a16", layers={"0": "bf16"})  # doctest: +SKIP
     """
-    options = checked_options("apply", recipe, options) | {"recipe": recipe}
+    recipes = model_recipe(getattr(model, "config", None), recipe=recipe, **options)
     experts = {path: module for path, module in model.named_modules() if is_experts(module)}
     if not experts:
         raise ValueError(
             f"model must have MoE layers of Prime-RL's own (model.impl = 'custom'), "
             f"but {type(model).__name__} has none. For a model of transformers, use experts_implementation"
         )
-    found = [_checked_layer(model, path, module) for path, module in experts.items()]
-    for layer, kind in found:
-        _install(layer, layer.experts, Compute(kind, options))
+    recipes.check_layers(experts)
+    found = {path: _checked_layer(model, path, module) for path, module in experts.items()}
+    for path, (layer, kind) in found.items():
+        _install(layer, layer.experts, Compute(kind, recipes.of_layer(path)))
 
 
 def _checked_layer(model: torch.nn.Module, path: str, experts: Any) -> tuple[Any, Kind]:
@@ -55,10 +62,10 @@ def _checked_kind(path: str, experts: Any, layer: Any) -> Kind:
         )
     kind = kind_of(path, experts)
     down = getattr(experts, kind.down)
-    own = down.to_local() if isinstance(down, DTensor) else down
-    if type(own) not in (torch.Tensor, torch.nn.Parameter):
+    shard = down.to_local() if isinstance(down, DTensor) else down
+    if type(shard) not in (torch.Tensor, torch.nn.Parameter):
         raise ValueError(
-            f"{path}.{kind.down} must be a plain tensor, but is a {type(own).__name__}: "
+            f"{path}.{kind.down} must be a plain tensor, but is a {type(shard).__name__}: "
             "unset Prime-RL's own quantization of the experts"
         )
     if reason := unsupported_shape_reason(*down.shape[1:]):

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import grouped_experts, moe
-from .._foreign import Activation, gate_first, halves, identify, unknown_activation
+from .. import ExpertLayout, Recipe, grouped_experts, identify_activation, moe
 from ._lora import pairs_of
 from ._sharded import class_name, local
 
-# `moe`'s arguments for the weights and the biases, by name.
+# `ExpertLayout.arguments` takes these for the weights and the biases, by name.
 Weights = dict[str, Any]
 # The rows of each expert, or each token's scores and ids.
 Routing = Tensor | tuple[Tensor, Tensor]
@@ -30,14 +29,13 @@ def _ungated(module: Any) -> Weights:
 
 
 def _gpt_oss(module: Any) -> Weights:
-    """Transposed, and the gate's rows alternate with the others."""
-    gate_up, bias = _local(module, "gate_up_proj").mT, _local(module, "gate_up_proj_bias")
-    return {
-        "gate_up": halves(gate_up),
-        "down": _local(module, "down_proj").mT,
-        "gate_up_bias": gate_first(bias),
-        "down_bias": _local(module, "down_proj_bias"),
+    names = {
+        "gate_up": "gate_up_proj",
+        "down": "down_proj",
+        "gate_up_bias": "gate_up_proj_bias",
+        "down_bias": "down_proj_bias",
     }
+    return {argument: _local(module, name) for argument, name in names.items()}
 
 
 def _named(module: Any) -> Weights:
@@ -57,7 +55,7 @@ def _named(module: Any) -> Weights:
 
 class Kind(NamedTuple):
     weights: Callable[[Any], Weights]
-    activation: Activation
+    layout: ExpertLayout
     # The parameter of the last projection.
     down: str
     # The names of its LoRA's pairs, if it has one.
@@ -65,9 +63,11 @@ class Kind(NamedTuple):
 
 
 _KINDS = {
-    "GroupedExperts": Kind(_numbered, "swiglu", "w2"),
-    "NonGatedGroupedExperts": Kind(_ungated, "relu2", "w2"),
-    "GptOssGroupedExperts": Kind(_gpt_oss, "swiglu_clamped", "down_proj"),
+    "GroupedExperts": Kind(_numbered, ExpertLayout("swiglu"), "w2"),
+    "NonGatedGroupedExperts": Kind(_ungated, ExpertLayout("relu2"), "w2"),
+    "GptOssGroupedExperts": Kind(
+        _gpt_oss, ExpertLayout("swiglu_clamped", transposed=True, interleaved=True), "down_proj"
+    ),
 }
 
 
@@ -79,11 +79,11 @@ def kind_of(path: str, module: Any) -> Kind:
     if not hasattr(module, "set_compute"):
         return _KINDS[str(class_name(module, _KINDS))]
     gated, function = module.gate_proj is not None or module.gate_up_proj is not None, module.activation
-    activation = identify(lambda gate, up: function.apply(gate if gated else None, up), gated)
-    if activation is None:
-        name = getattr(function, "__name__", type(function).__name__)
-        raise unknown_activation(f"{path}.activation, {name},", gated)
-    return Kind(_named, activation, "down_proj")
+    name = f"{path}.activation, {getattr(function, '__name__', type(function).__name__)},"
+    activation = identify_activation(
+        lambda gate, up: function.apply(gate if gated else None, up), gated, name
+    )
+    return Kind(_named, ExpertLayout(activation), "down_proj")
 
 
 class Compute:
@@ -92,17 +92,16 @@ class Compute:
     # Any would do for us. Its dispatchers pad each group to this.
     token_group_alignment = 8
 
-    def __init__(self, kind: Kind, options: dict[str, Any]) -> None:
-        self.kind = kind
-        self.options: dict[str, Any] = options | {"activation": kind.activation}
+    def __init__(self, kind: Kind, recipe: Recipe) -> None:
+        self.kind, self.recipe = kind, recipe
 
     def validate(self, experts: Any) -> None:
         """`apply` has checked every layer before it changes any."""
 
     def __call__(self, experts: Any, x: Tensor, routing: Routing) -> Tensor:
-        arguments, rows = self.kind.weights(experts) | self.options, x.bfloat16()
-        if self.kind.pairs is not None:
-            arguments |= pairs_of(experts, *self.kind.pairs)
+        pairs: Weights = {} if self.kind.pairs is None else pairs_of(experts, *self.kind.pairs)
+        arguments = self.kind.layout.arguments(**self.kind.weights(experts), **pairs)
+        arguments["recipe"], rows = self.recipe, x.bfloat16()
         if isinstance(routing, tuple):
             return moe(rows, topk_weights=routing[0], topk_ids=routing[1], **arguments).to(x.dtype)
         ends, count = routing.cumsum(0, dtype=torch.int32), arguments["down"].shape[0]

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
+from . import _host
 from ._sharded import class_name
 
 
@@ -22,7 +23,7 @@ def bypass_dispatch(layer: Any) -> None:
         return
     kind = class_name(layer, ("MoE", "LatentMoE", "GptOssMoE"))
     if kind == "MoE" and hasattr(layer, "fused_kernel"):
-        layer.fused_kernel, layer._run_fused_routed_experts = "prime_kernels", MethodType(_routed, layer)
+        _host.set_fused_kernel(layer, MethodType(_routed, layer))
     elif kind in ("LatentMoE", "GptOssMoE"):
         layer.forward = MethodType(_latent_forward if kind == "LatentMoE" else _gpt_oss_forward, layer)
 
@@ -44,8 +45,7 @@ def _is_parallel(layer: Any) -> bool:
 
 def _whole(layer: Any, x: Tensor, scores: Tensor, ids: Tensor) -> Tensor:
     # Selective checkpointing wraps a method that we no longer call.
-    wrapped = getattr(layer, "_prime_rl_selective_ac_patched_methods", ())
-    if "_run_routed_experts" in wrapped and layer.training and torch.is_grad_enabled():
+    if _host.checkpoints_routed_experts(layer) and layer.training and torch.is_grad_enabled():
         return checkpoint(layer.experts, x, (scores, ids), use_reentrant=False, preserve_rng_state=False)
     return layer.experts(x, (scores, ids))
 
@@ -54,7 +54,7 @@ def _routed(layer: Any, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
     if not _is_parallel(layer):
         return _whole(layer, x, scores, ids)
     scores, tokens, counts = layer.reorderer(scores, ids)
-    rows = layer._run_routed_experts(x, tokens, counts, scores)
+    rows = _host.run_routed_experts(layer, x, tokens, counts, scores)
     return torch.zeros_like(x).index_add(0, tokens, rows)
 
 

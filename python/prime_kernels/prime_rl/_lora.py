@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._foreign import gate_first
+from ._host import active_adapter
 from ._sharded import class_name, local
 
 # For each wrapper, the names of the pairs on the first projection, and of the pair on the last.
@@ -30,16 +30,16 @@ def checked_pair_names(path: str, wrapper: Any) -> tuple[tuple[str, ...], str]:
 
 
 def pairs_of(wrapper: Any, first: tuple[str, ...], last: str) -> dict[str, tuple[Tensor, Tensor]]:
-    """A micro-batch belongs to one adapter. With several, finding which one waits for the GPU."""
-    index = int(wrapper._lora_num_tokens.argmax()) if wrapper.n_adapters > 1 else 0
+    """Returns the pairs of the one adapter that a micro-batch belongs to."""
+    index, scale = active_adapter(wrapper)
 
     def pair(name: str) -> tuple[Tensor, Tensor]:
         a, b = (local(f"{name}_lora_{side}", getattr(wrapper, f"{name}_lora_{side}")[index]) for side in "AB")
-        return a, (b.float() * wrapper._scaling_factors[index]).bfloat16()
+        return a, (b.float() * scale).bfloat16()
 
     a, b = pair(first[0])
     if len(first) == 2:
         # Two pairs are one of twice the rank, in which each half of the rows reads its own half.
         (up_a, up_b), rank = pair(first[1]), a.shape[1]
         a, b = torch.cat([a, up_a], 1), torch.cat([pad(b, (0, rank)), pad(up_b, (rank, 0))], 1)
-    return {"gate_up_lora": (a, gate_first(b) if first == ("gate_up",) else b), "down_lora": pair(last)}
+    return {"gate_up_lora": (a, b), "down_lora": pair(last)}

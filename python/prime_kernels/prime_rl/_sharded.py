@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 def local(name: str, tensor: Tensor | None) -> Any:
     """This rank's experts, in BF16."""
     if isinstance(tensor, DTensor):
-        if not all(own.is_replicate() or getattr(own, "dim", None) == 0 for own in tensor.placements):
+        if not all(place.is_replicate() or getattr(place, "dim", None) == 0 for place in tensor.placements):
             raise ValueError(f"{name} must be sharded by experts alone, but has {tensor.placements}")
         tensor = tensor.to_local()
     return None if tensor is None else tensor.bfloat16()
@@ -17,4 +17,4 @@ def local(name: str, tensor: Tensor | None) -> Any:
 
 def class_name(module: object, names: Any) -> str | None:
     """Which of `names` it is an instance of. FSDP gives a module a subclass."""
-    return next((own.__name__ for own in type(module).__mro__ if own.__name__ in names), None)
+    return next((base.__name__ for base in type(module).__mro__ if base.__name__ in names), None)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from ._host import version_of
 from ._options import checked_experts_modules
 
 
@@ -38,6 +39,9 @@ def cache_weights(model: torch.nn.Module, enabled: bool = True) -> None:
     """Quantizes the experts' weights once after each optimizer step or `load_state_dict`, not in each pass.
 
     Calling it again clears what is cached.
+
+    Example:
+        >>> cache_weights(model)  # doctest: +SKIP
     """
     for module in checked_experts_modules(model).values():
         if not hasattr(module, "_prime_cache"):
@@ -53,12 +57,19 @@ def _clear(module: Any, keys: object) -> None:
 def cache_of(module: Any, weights: list[Any], settings: object) -> dict[str, Any] | None:
     cache = getattr(module, "_prime_cache", None)
     # A plain tensor is computed for each pass, as under an adapter, and may differ in the next.
-    if cache is None or not all(isinstance(own, torch.nn.Parameter | torch.nn.Module) for own in weights):
+    if cache is None or not all(
+        isinstance(weight, torch.nn.Parameter | torch.nn.Module) for weight in weights
+    ):
         return None
     # Outside the compiler, a change in place or a move can be seen too.
     if not torch.compiler.is_compiling():
-        tensors = [own if isinstance(own, torch.Tensor) else next(own.buffers()) for own in weights]
-        stamp = settings, [(id(own), own.device, own.is_inference() or own._version) for own in tensors]
+        tensors = [
+            weight if isinstance(weight, torch.Tensor) else next(weight.buffers()) for weight in weights
+        ]
+        stamp = (
+            settings,
+            [(id(tensor), tensor.device, version_of(tensor)) for tensor in tensors],
+        )
         if stamp != cache.stamp:
             cache.forms.clear()
             cache.stamp = stamp

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AutoConfig
-from transformers.utils.hub import cached_file
 
-from .._options import configs_of, merged_options
 from ._experts import in_our_layout
+from ._host import find_file
 from ._load import load_observed
 
 # What a tokenizer or a processor may be made of.
@@ -32,17 +31,25 @@ def quantize_model(
     """Writes a BF16 model with its experts in NVFP4, and returns a line on size and error.
 
     Any `options` take the place of the model's `prime_options`. With neither, the scales are searched.
+
+    Example:
+        >>> quantize_model("Qwen/Qwen3-30B-A3B", "qwen3-nvfp4")  # doctest: +SKIP
     """
     name, out = os.fspath(name_or_path), Path(out)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ValueError(f"out must be a new or empty folder, but {out} is not")
     config = AutoConfig.from_pretrained(name)
-    options = options or merged_options(configs_of(config)) or {"scale_search": True}
+    options = (
+        options
+        or getattr(config, "prime_options", None)
+        or getattr(config.get_text_config(), "prime_options", None)
+        or {"scale_search": True}
+    )
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out, prefix=".") as folder:
         sums = _write(name, out, Path(folder), max_shard_size, options)
     for file in _OTHER_FILES.split():
-        if found := cached_file(name, file, _raise_exceptions_for_missing_entries=False):
+        if found := find_file(name, file):
             shutil.copyfile(found, out / file)
     return (
         f"{out}: the experts went from {sums['before'] / 2**20:.4g} to {sums['after'] / 2**20:.4g} MiB, "

@@ -11,54 +11,52 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from .. import FourOverSix, QuantizedExperts, quantize_experts
-from .._checks import check_dtype, check_rank, checked_weight
-from .._options import QUANTIZER_DEFAULTS, checked_options
-from ._experts import PREFIX, checked_activation, in_our_axes, in_our_layout, weight_names
-from ._options import checked_experts_modules, experts_modules, link_config, options_of, set_options
-
-_AXES = ("E", "N", "K")
+from .. import QuantizedExperts, Recipe
+from ._experts import PREFIX, check_can_run, frozen_form, in_our_layout, weight_names
+from ._options import checked_experts_modules, experts_modules, link_config, recipe_of, set_options
 
 
-def freeze_experts(
-    model: PreTrainedModel,
-    recipe: str,
-    *,
-    four_over_six: bool | FourOverSix | None = None,
-    arithmetic: str | None = None,
-    scale_search: bool | None = None,
-) -> None:
-    """Puts packed weights in place of each of the model's expert weights, and runs it under `recipe`.
+def freeze_experts(model: PreTrainedModel, recipe: Recipe | str, **options: Any) -> None:
+    """Puts packed weights in place of each of the model's expert weights, and runs the model under `recipe`.
 
-    The options default to the model's `prime_options`. The originals are freed one by one. All else stays as
-    it is, and can still be trained.
+    The originals are freed one by one. All else stays as it is, and can still be trained.
+
+    Args:
+        recipe, options: as in `model_recipe`. An option that is missing or None is the model's own.
+
+    Raises:
+        ValueError, TypeError: a layer cannot be frozen. No layer has been changed by then.
+
+    Example:
+        >>> freeze_experts(model, "nvfp4_a16", four_over_six=True)  # doctest: +SKIP
     """
-    given: dict[str, Any] = {
-        name: value
-        for name, value in zip(QUANTIZER_DEFAULTS, (four_over_six, arithmetic, scale_search), strict=True)
-        if value is not None
-    }
-    modules = checked_experts_modules(model)
+    given = recipe.to_dict() if isinstance(recipe, Recipe) else {"recipe": recipe}
+    given |= {name: value for name, value in options.items() if value is not None}
+    recipe, modules = str(given.pop("recipe")), checked_experts_modules(model)
     if not (models := [part for part in model.modules() if isinstance(part, PreTrainedModel)]):
         raise ValueError(f"model must be or hold a PreTrainedModel, but got {type(model).__name__}")
     for part in models:
         link_config(part)
     # Nothing changes until all is known to work.
     for name, module in modules.items():
-        checked_options("freeze_experts", recipe, quantizer_options(module) | given)
+        recipe_of(module, recipe, **given)
         _check_module(name, module)
     for part in models:
         if experts_modules(part):
             part.set_experts_implementation(PREFIX + recipe)
     for module in modules.values():
-        set_options(module, quantizer_options(module) | given)
+        set_options(module, given)
         for name in weight_names(module):
             put_frozen(recipe, module, name, quantized(recipe, module, name, getattr(module, name)))
     models[0].register_load_state_dict_pre_hook(rename_saved_keys)
 
 
 def add_lora(model: PreTrainedModel, peft_config: Any, **arguments: Any) -> Any:
-    """`peft.get_peft_model`, with `target_parameters` that reach frozen experts."""
+    """`peft.get_peft_model`, with `target_parameters` that reach frozen experts.
+
+    Example:
+        >>> tuned = add_lora(model, LoraConfig(target_parameters=["experts.down_proj"]))  # doctest: +SKIP
+    """
     import peft
 
     from . import _peft  # noqa: F401
@@ -68,11 +66,11 @@ def add_lora(model: PreTrainedModel, peft_config: Any, **arguments: Any) -> Any:
 
 def rename_saved_keys(model: PreTrainedModel, state: dict[str, Any], prefix: str, *_: object) -> None:
     """`Trainer` resumes from what `save_pretrained` wrote, and would skip a key with a checkpoint's name."""
-    own = model.state_dict(prefix=prefix).keys()
+    known = model.state_dict(prefix=prefix).keys()
     renamings = [step for step in get_model_conversion_mapping(model) if isinstance(step, WeightRenaming)]
-    for key in [key for key in state if key.startswith(prefix) and key not in own]:
+    for key in [key for key in state if key.startswith(prefix) and key not in known]:
         renamed = prefix + rename_source_key(key.removeprefix(prefix), renamings, [])[0]
-        if renamed in own and renamed not in state:
+        if renamed in known and renamed not in state:
             state[renamed] = state.pop(key)
 
 
@@ -98,27 +96,18 @@ def _check_module(path: str, module: Any) -> None:
             f"{path} must have no adapter or parametrization, since those need its BF16 weights: "
             "merge them first, as merge_and_unload does"
         )
-    checked_activation(module)
+    check_can_run(module)
     for name in weight_names(module):
         if isinstance(weight := getattr(module, name), QuantizedExperts):
             raise ValueError(f"model must have its original weights, but {name} is already frozen")
-        if checked_weight(name, in_our_axes(module, weight), _AXES).is_meta:
+        if weight.dtype != torch.bfloat16 and not torch.is_autocast_enabled(weight.device.type):
+            raise TypeError(f"{name} must have dtype torch.bfloat16, but has {weight.dtype}")
+        if weight.is_meta:
             raise ValueError(f"{name} must be loaded, but is on the meta device")
 
 
-def quantizer_options(module: Any) -> dict[str, Any]:
-    options = options_of(module)
-    return {name: options.get(name, default) for name, default in QUANTIZER_DEFAULTS.items()}
-
-
 def quantized(recipe: str, module: Any, name: str, weight: Tensor) -> QuantizedExperts:
-    weight = in_our_layout(module, name, weight.detach()).contiguous()
-    return frozen_form(recipe, module, weight)
-
-
-def frozen_form(recipe: str, module: Any, weight: Tensor) -> QuantizedExperts:
-    """Of a weight in our layout."""
-    return quantize_experts(weight, recipe, forward_only=True, **quantizer_options(module))
+    return frozen_form(recipe, module, in_our_layout(module, name, weight.detach()).contiguous())
 
 
 def _quantize_state(recipe: str, module: Any, state: dict[str, Any], prefix: str, *_: object) -> None:
@@ -127,7 +116,9 @@ def _quantize_state(recipe: str, module: Any, state: dict[str, Any], prefix: str
         key, frozen = prefix + name, getattr(module, name)
         if key in state and isinstance(frozen, QuantizedExperts):
             weight, device = state.pop(key), next(frozen.buffers()).device
-            check_dtype(key, weight, torch.bfloat16, torch.float32, torch.float16)
-            check_rank(key, weight, _AXES)
+            if weight.dtype not in (torch.bfloat16, torch.float32, torch.float16) or weight.ndim != 3:
+                raise ValueError(
+                    f"{key} must be floats of three axes, but is {weight.dtype} {list(weight.shape)}"
+                )
             weight = weight.to(weight.device if device.type == "meta" else device, torch.bfloat16)
             state.update(quantized(recipe, module, name, weight).state_dict(prefix=f"{key}."))

@@ -9,14 +9,14 @@ import torch
 import transformers
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
-from transformers.utils.hub import cached_file, get_checkpoint_shard_files
+from transformers.utils.hub import get_checkpoint_shard_files
 
-from .. import QuantizedExperts
-from .._checkpoint import Checkpoint, Dequantized, contents_of, format_of, read_experts
-from .._options import checked_options, configs_of, merged_options
-from ._activation import find_activation
+from .. import QuantizedExperts, model_recipe
+from ..checkpoint import Checkpoint, Dequantized, contents_of, format_of, read_experts
+from ._activation import layout_of
 from ._experts import PREFIX
 from ._freeze import rename_saved_keys
+from ._host import find_file, forget_quantizer
 from ._quantizer import LoadingConfig, Observer, placeholder
 
 _HUB = "cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"
@@ -29,6 +29,9 @@ def load_model(name_or_path: str | os.PathLike[str], recipe: str = "nvfp4_a16", 
 
     NVFP4 and MXFP4 experts keep their values, and BF16 ones are quantized as they load. The arguments are
     those of `from_pretrained`, and `prime_options`.
+
+    Example:
+        >>> model = load_model("Qwen/Qwen3-30B-A3B", device_map="cuda")  # doctest: +SKIP
     """
     return load_observed(os.fspath(name_or_path), recipe, None, arguments)
 
@@ -42,14 +45,14 @@ def load_observed(name: str, recipe: str, observe: Observer | None, arguments: d
     config = copy.deepcopy(arguments.pop("config", None)) or transformers.AutoConfig.from_pretrained(
         name, **hub
     )
-    configs = configs_of(config)
+    configs = [part for part in (getattr(config, "text_config", None), config) if part is not None]
     if (options := arguments.pop("prime_options", None)) is not None:
-        for own in configs:
-            own.prime_options = dict(options)
-    checked_options("prime_options", recipe, merged_options(configs))
-    for own in configs:
-        _check_format(vars(own).pop("quantization_config", None), getattr(config, "expert_dtype", None))
-    if "generation_config" not in arguments and _find(name, "generation_config.json", hub):
+        for part in configs:
+            part.prime_options = dict(options)
+    model_recipe(config, recipe=recipe)
+    for part in configs:
+        _check_format(vars(part).pop("quantization_config", None), getattr(config, "expert_dtype", None))
+    if "generation_config" not in arguments and find_file(name, "generation_config.json", **hub):
         arguments["generation_config"] = transformers.GenerationConfig.from_pretrained(name, **hub)
 
     with Checkpoint(_weights_of(name, hub)) as checkpoint:
@@ -59,9 +62,7 @@ def load_observed(name: str, recipe: str, observe: Observer | None, arguments: d
 
         def read(layer: int, module: Any) -> tuple[QuantizedExperts, QuantizedExperts]:
             prefix = contents.experts[layer]
-            return read_experts(
-                checkpoint, prefix, module.has_gate, None, find_activation(module).interleaved
-            )
+            return read_experts(checkpoint, prefix, module.has_gate, None, layout_of(module).interleaved)
 
         state = contents.plain | {key: _Lazy(weight) for key, weight in contents.dense.items()}
         state |= {f"{prefix}down_proj": placeholder(layer) for layer, prefix in enumerate(contents.experts)}
@@ -113,15 +114,11 @@ def _check_format(stored: dict[str, Any] | None, expert_dtype: str | None) -> No
         )
 
 
-def _find(name: str, file: str, hub: dict[str, Any]) -> str | None:
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
-
-
 def _weights_of(name: str, hub: dict[str, Any]) -> Path:
     """The file or the index, on this machine."""
-    if file := _find(name, SAFE_WEIGHTS_NAME, hub):
+    if file := find_file(name, SAFE_WEIGHTS_NAME, **hub):
         return Path(file)
-    if not (index := _find(name, SAFE_WEIGHTS_INDEX_NAME, hub)):
+    if not (index := find_file(name, SAFE_WEIGHTS_INDEX_NAME, **hub)):
         raise FileNotFoundError(f"{name} has no {SAFE_WEIGHTS_NAME} or {SAFE_WEIGHTS_INDEX_NAME}")
     if not Path(name).is_dir():
         get_checkpoint_shard_files(name, index, **hub)
@@ -138,7 +135,6 @@ def _class_of(config: Any) -> Any:
 def _forget_the_quantizer(model: Any, name: str) -> None:
     """`Trainer` refuses to train a model that transformers knows as quantized."""
     for part in model.modules():
-        for attribute in ("hf_quantizer", "is_quantized", "quantization_method", "_weight_conversions"):
-            vars(part).pop(attribute, None)
+        forget_quantizer(part)
     del model.config.quantization_config
     model.config.name_or_path = model.name_or_path = name

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from .. import RECIPES
 from ._experts import PREFIX, check_can_run
 from ._freeze import is_frozen
+from ._host import can_set_implementation, has_own_adapter, implementation_of, set_implementation
 from ._options import experts_modules, link_config
 from ._save import save_frozen
 
@@ -53,7 +54,7 @@ def get_correct_experts_implementation(
     if requested_experts not in NAMES:
         return original(model, requested_experts)
     # In this order, since a config that counts its experts by layer raises when asked for one count.
-    if not model._can_set_experts_implementation() and any(
+    if not can_set_implementation(model) and any(
         getattr(model.config, name, None) for name in _EXPERT_COUNTS
     ):
         raise _no_effect(requested_experts, model)
@@ -63,7 +64,7 @@ def get_correct_experts_implementation(
 @_wraps_method
 def post_init(original: Any, model: PreTrainedModel) -> None:
     original(model)
-    _check_can_take(model, model.config._experts_implementation)
+    _check_can_take(model, implementation_of(model.config))
     link_config(model)
 
 
@@ -90,15 +91,13 @@ def set_experts_implementation(original: Any, model: PreTrainedModel, experts_im
         link_config(part)
     if not isinstance(experts_implementation, dict):
         for module in experts_modules(model).values():
-            if NAMES.keys() & {experts_implementation, module.config._experts_implementation}:
-                module.config._experts_implementation_internal = experts_implementation
+            if NAMES.keys() & {experts_implementation, implementation_of(module.config)}:
+                set_implementation(module.config, experts_implementation)
 
 
 @_wraps_method
 def save_pretrained(original: Any, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
     # With an adapter of transformers' own, it saves only that.
-    if any(map(is_frozen, experts_modules(model).values())) and not getattr(
-        model, "_hf_peft_config_loaded", False
-    ):
+    if any(map(is_frozen, experts_modules(model).values())) and not has_own_adapter(model):
         return save_frozen(original, model, *args, **kwargs)
     return original(model, *args, **kwargs)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .._options import merged_options
+from .. import Recipe, model_recipe
 
 
 def experts_modules(model: torch.nn.Module) -> dict[str, Any]:
@@ -25,20 +25,27 @@ def checked_experts_modules(model: torch.nn.Module) -> dict[str, Any]:
 
 
 def link_config(model: Any) -> None:
-    """A module knows only its own config, which may be the model's `text_config`."""
-    for module in experts_modules(model).values():
+    """Tells each module its place. It knows only its own config, which may be the model's `text_config`."""
+    modules = experts_modules(model)
+    for path, module in modules.items():
         if not any(config is model.config for config in _configs(module)):
             module._prime_outer_configs = (*_configs(module)[1:], model.config)
+        module._prime_path, module._prime_paths = path, tuple(modules)
 
 
-def options_of(module: Any) -> dict[str, Any]:
-    return merged_options(_configs(module))
+def recipe_of(module: Any, recipe: Recipe | str, **options: Any) -> Recipe:
+    recipes = model_recipe(*_configs(module), recipe=recipe, **options)
+    # Compiled layers share their code only while it does not read their paths.
+    if not recipes.layers:
+        return recipes.default
+    recipes.check_layers(module._prime_paths)
+    return recipes.of_layer(module._prime_path)
 
 
 def set_options(module: Any, options: dict[str, Any]) -> None:
     for config in _configs(module):
-        if (own := getattr(config, "prime_options", None)) or config is module.config:
-            config.prime_options = (own or {}) | options
+        if (stored := getattr(config, "prime_options", None)) or config is module.config:
+            config.prime_options = (stored or {}) | options
 
 
 def _configs(module: Any) -> tuple[Any, ...]:

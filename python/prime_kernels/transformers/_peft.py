@@ -11,19 +11,14 @@ from peft.tuners.tuners_utils import BaseTuner, check_adapters_to_merge
 from torch import Tensor
 
 from .. import QuantizedExperts
-from ._experts import PREFIX, in_our_layout
-from ._freeze import frozen_form
+from ._experts import PREFIX, frozen_form, in_our_layout
+from ._host import implementation_of
 from ._options import experts_modules
 
 
 def _stand_in(module: Any, frozen: QuantizedExperts) -> torch.nn.Parameter:
     """With the shape that the weight had, and no memory."""
-    rows = next(frozen.buffers())
-    experts, n, k = (
-        rows.shape[0],
-        rows.shape[1],
-        rows.shape[2] * (2 if hasattr(frozen, "global_scales") else 1),
-    )
+    rows, (experts, n, k) = next(frozen.buffers()), frozen.shape
     shape = (experts, k, n) if module.is_transposed else (experts, n, k)
     return torch.nn.Parameter(rows.new_zeros((), dtype=torch.bfloat16).expand(shape), requires_grad=False)
 
@@ -62,16 +57,16 @@ class ParamWrapper(PeftWrapper):
             return
         module: Any = self.get_base_layer()
         name, frozen = self.parameter_name, getattr(module, self.parameter_name)
-        change = in_our_layout(module, name, sum(self.get_delta_weight(own) for own in names))
+        change = in_our_layout(module, name, torch.stack([*map(self.get_delta_weight, names)]).sum(0))
         merged = frozen.dequantize() + change
         if safe_merge and not merged.isfinite().all():
             raise ValueError(f"{name} must stay finite, but would not with {', '.join(names)} merged")
-        recipe = module.config._experts_implementation.removeprefix(PREFIX)
+        recipe = implementation_of(module.config).removeprefix(PREFIX)
         frozen.load_state_dict(frozen_form(recipe, module, merged).state_dict())
         self.merged_adapters.extend(names)
         error, moved, size = (
-            torch.linalg.vector_norm(own, dtype=torch.float32)
-            for own in (frozen.dequantize() - merged, change, merged)
+            torch.linalg.vector_norm(values, dtype=torch.float32)
+            for values in (frozen.dequantize() - merged, change, merged)
         )
         warnings.warn(
             f"Merging quantized {name} again. That adds an error of {error / size:.2g} of its norm, "
@@ -105,15 +100,15 @@ def _inject_with_stand_ins(tuner: BaseTuner, model: torch.nn.Module, *args: Any,
         _inject_adapter(tuner, model, *args, **kwargs)
     finally:
         for module, name, weight in frozen:
-            vars(module)["_parameters"].pop(name, None)
+            delattr(module, name)
             setattr(module, name, weight)
         for wrapper in model.modules():
             if type(wrapper) is PeftWrapper and isinstance(wrapper.get_param(), QuantizedExperts):
                 wrapper.__class__ = ParamWrapper
     # Earlier versions take a weight's two sides the other way round.
     if any(
-        isinstance(own, ParamWrapper) and not hasattr(own, "_did_swap_in_out_features")
-        for own in model.modules()
+        isinstance(wrapper, ParamWrapper) and not hasattr(wrapper, "_did_swap_in_out_features")
+        for wrapper in model.modules()
     ):
         raise RuntimeError("LoRA on frozen experts needs a later PEFT: 0.22 is known to work")
 

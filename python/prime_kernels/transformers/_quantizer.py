@@ -11,9 +11,10 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .. import QuantizedExperts
-from ._experts import in_our_axes, weight_names
-from ._freeze import put_frozen, quantized, quantizer_options
-from ._options import checked_experts_modules, set_options
+from ._experts import in_our_layout, weight_names
+from ._freeze import put_frozen, quantized
+from ._host import mark_initialized
+from ._options import checked_experts_modules
 
 _METHOD = "prime_kernels"
 _BYTES_A_VALUE = {"bf16": 2, "mxfp8": 1 + 1 / 32, "nvfp4": 1 / 2 + 1 / 16, "nvfp4_a16": 1 / 2 + 1 / 16}
@@ -58,8 +59,6 @@ class Quantizer(HfQuantizer):
             for path, module in checked_experts_modules(model).items()
             for name in weight_names(module)
         }
-        for module in self.weights.values():
-            set_options(module, quantizer_options(module))
         return model
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
@@ -92,8 +91,9 @@ class _Freeze(ConversionOps):
         (path, _, name), module = key.rpartition("."), self.weights[key]
         if config.read and value.numel() == 0:
             for name, weight in zip(weight_names(module), config.read(len(value) - 1, module), strict=True):
-                own, (experts, n, row_bytes) = getattr(module, name), weight.codes.shape
-                _check_shape(f"{path}.{name}", (experts, n, 2 * row_bytes), in_our_axes(module, own).shape)
+                _check_shape(
+                    f"{path}.{name}", weight.shape, in_our_layout(module, name, getattr(module, name)).shape
+                )
                 put_frozen(config.recipe, module, name, weight.to(value.device))
                 missing_keys.discard(f"{path}.{name}")
         else:
@@ -106,8 +106,7 @@ class _Freeze(ConversionOps):
             missing_keys.discard(key)
             if config.observe:
                 config.observe(module, name, value)
-        # Transformers would fill its weights with random values.
-        module._is_hf_initialized = True
+        mark_initialized(module)
         return {}
 
 

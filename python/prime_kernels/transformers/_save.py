@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from .. import QuantizedExperts, nvfp4_moe
-from .._checkpoint import compressed_tensors
+from ..checkpoint import compressed_tensors
 from ._experts import weight_names
 from ._freeze import is_frozen
 from ._options import experts_modules

@@ -8,5 +8,10 @@ __all__ = ["register"]
 
 
 def register() -> None:
+    """Adds our quantization methods to vLLM, which calls this itself in each of its processes.
+
+    Example:
+        >>> LLM("Qwen/Qwen3-30B-A3B", quantization="prime_nvfp4_a16")  # doctest: +SKIP
+    """
     for config in CONFIGS:
         register_quantization_config(config.get_name())(config)

@@ -9,7 +9,7 @@ import torch
 import vllm
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from .._options import checked_options, configs_of, merged_options
+from .. import model_recipe
 
 TRIED = ("0.26", "0.33", "0.36")
 
@@ -19,7 +19,7 @@ class PrimeConfig(QuantizationConfig):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__()
-        self.options: dict[str, Any] = {}
+        self.recipes = model_recipe(recipe=self.recipe)
 
     @classmethod
     def get_name(cls) -> str:
@@ -56,14 +56,13 @@ class PrimeConfig(QuantizationConfig):  # type: ignore[misc]
                 f"{self.get_name()} has been tried with vLLM {', '.join(TRIED)}, and not {vllm.__version__}",
                 stacklevel=1,
             )
-        options = merged_options(configs_of(hf_config))
-        self.options = checked_options("prime_options", self.recipe, options)
+        self.recipes = model_recipe(hf_config, recipe=self.recipe)
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         with self._expecting_the_interface():
             from ._method import method_for
 
-            return method_for(layer, prefix, self.recipe, self.options)
+            return method_for(layer, prefix, self.recipes.of_layer(prefix))
 
     @classmethod
     @contextmanager

@@ -3,9 +3,7 @@
 import math
 from typing import Any
 
-from .. import ClampedSwiGLU, SoftCappedSwiGLU
-from .._checks import unsupported_shape_reason
-from .._foreign import Gating
+from .. import ClampedSwiGLU, ExpertLayout, SoftCappedSwiGLU, unsupported_shape_reason
 
 # By vLLM's name.
 _PLAIN = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu2_no_mul": "relu2"}
@@ -14,7 +12,7 @@ _WITH_PARAMETERS = "swigluoai", "swigluoai_uninterleave", "swiglustep", "situ"
 _ALL_TO_ALLS = "allgather_reducescatter", "naive"
 
 
-def checked_activation(prefix: str, layer: Any) -> Gating:
+def checked_layout(prefix: str, layer: Any) -> ExpertLayout:
     name = layer.activation.value
     if name not in (names := (*_PLAIN, *_WITH_PARAMETERS)):
         raise ValueError(f"{prefix} must have an activation among {', '.join(names)}, but has {name}")
@@ -23,18 +21,18 @@ def checked_activation(prefix: str, layer: Any) -> Gating:
     is_silu = (slope, offset) == (1.0, 0.0)
     # vLLM's own kernels disagree on what any other setting means, or ignore it.
     if name in _PLAIN and is_silu and limit is None:
-        return Gating(_PLAIN[name])
+        return ExpertLayout(_PLAIN[name])
     if name == "situ" and is_silu and limit is None:
         config = layer.moe_config
-        return Gating(
+        return ExpertLayout(
             SoftCappedSwiGLU(config.activation_situ_beta, config.activation_situ_linear_beta or math.inf)
         )
     if name == "swiglustep" and is_silu:
-        return Gating(ClampedSwiGLU(7.0 if limit is None else limit, after_silu=True))
+        return ExpertLayout(ClampedSwiGLU(7.0 if limit is None else limit, after_silu=True))
     if name == "swigluoai" and limit in (None, 7.0) and (is_silu or (slope, offset) == (1.702, 1.0)):
-        return Gating("swiglu_clamped", True)
+        return ExpertLayout("swiglu_clamped", interleaved=True)
     if (name == "swigluoai_uninterleave" or (name == "silu" and is_silu)) and limit is not None:
-        return Gating(ClampedSwiGLU(limit, slope, offset))
+        return ExpertLayout(ClampedSwiGLU(limit, slope, offset))
     raise ValueError(
         f"{prefix} must have a swiglu_limit, swiglu_alpha and swiglu_beta that vLLM defines for {name}, "
         f"but has {given}"

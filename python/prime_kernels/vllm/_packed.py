@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from vllm.model_executor.utils import set_weight_attrs
 
-from .._checkpoint import Convention, Stack, as_nvfp4
-from .._foreign import gate_first
+from .. import Recipe
+from ..checkpoint import Convention, Stack, as_nvfp4
 from ._loading import check_loaded
 from ._method import PROJECTIONS, PrimeMoEMethod
-from ._weights import PARTS
+from ._weights import part_names
 
 
 class _Stored(NamedTuple):
@@ -39,28 +39,32 @@ class PackedMoEMethod(PrimeMoEMethod):
 
     def create_weights(self, layer: Any, *args: Any, weight_loader: Any, **kwargs: Any) -> None:
         for projection, tensors in self._projections():
-            for own in tensors:
-                shape, fill = (self.moe.num_local_experts, *own.shape), 1 if self._may_be_dummy else own.fill
+            for stored in tensors:
+                shape = (self.moe.num_local_experts, *stored.shape)
+                fill = 1 if self._may_be_dummy else stored.fill
                 parameter = _register(
-                    layer, f"{projection}_{own.name}", torch.full(shape, fill, dtype=own.dtype)
+                    layer, f"{projection}_{stored.name}", torch.full(shape, fill, dtype=stored.dtype)
                 )
-                set_weight_attrs(parameter, {"weight_loader": weight_loader, "quant_method": own.extent})
-                self._values += parameter.numel() * own.is_needed
+                set_weight_attrs(parameter, {"weight_loader": weight_loader, "quant_method": stored.extent})
+                self._values += parameter.numel() * stored.is_needed
 
     def process_weights_after_loading(self, layer: Any) -> None:
         # vLLM counts a reload's values, but not the first load's.
         check_loaded(self.prefix, layer, self._values, True)
         for projection, tensors in self._projections():
-            loaded = {own: layer._parameters.pop(f"{projection}_{own.name}").data for own in tensors}
-            parts = [part for own, part in loaded.items() if own.is_needed]
-            if projection == PROJECTIONS[0] and self.gating.interleaved:
-                parts = [gate_first(part) for part in parts]
+            parts = [
+                getattr(layer, f"{projection}_{stored.name}").data for stored in tensors if stored.is_needed
+            ]
+            for stored in tensors:
+                delattr(layer, f"{projection}_{stored.name}")
+            if projection == PROJECTIONS[0] and self.layout.interleaved:
+                parts = [self.layout.gate_first(part) for part in parts]
             if self.moe.has_bias:
                 _register(layer, f"{projection}_bias", parts.pop())
             stack = self.converted(f"{self.prefix}.{projection}", *parts)
             # Always a factor for each row, so that a reload finds the same shape.
             parts = [stack.codes, stack.packed().block_scales, stack.factors.contiguous()]
-            for suffix, part in zip(PARTS[self.recipe], parts, strict=True):
+            for suffix, part in zip(part_names(self.recipe), parts, strict=True):
                 _register(layer, f"{projection}_{suffix}", part)
 
     def _projections(self) -> Iterator[tuple[str, list[_Stored]]]:
@@ -73,11 +77,9 @@ class PackedMoEMethod(PrimeMoEMethod):
 
 
 class Nvfp4MoEMethod(PackedMoEMethod):
-    def __init__(
-        self, layer: Any, prefix: str, recipe: str, options: dict[str, Any], convention: Convention
-    ) -> None:
-        super().__init__(layer, prefix, recipe, options)
-        if self.moe.has_bias or self.gating.interleaved:
+    def __init__(self, layer: Any, prefix: str, recipe: Recipe, convention: Convention) -> None:
+        super().__init__(layer, prefix, recipe)
+        if self.moe.has_bias or self.layout.interleaved:
             raise ValueError(
                 f"{prefix} must have no biases or alternating rows, to be served from NVFP4 files"
             )
@@ -108,8 +110,8 @@ class Mxfp4MoEMethod(PackedMoEMethod):
     # gpt-oss's loader reads this, when a reload sends one expert at a time.
     weight_dtype = "mxfp4"
 
-    def __init__(self, layer: Any, prefix: str, recipe: str, options: dict[str, Any], codes: str) -> None:
-        super().__init__(layer, prefix, recipe, options)
+    def __init__(self, layer: Any, prefix: str, recipe: Recipe, codes: str) -> None:
+        super().__init__(layer, prefix, recipe)
         self.codes = codes
 
     def stored(self, rows: int, width: int, halves: tuple[int, ...]) -> list[_Stored]:

@@ -12,15 +12,16 @@ from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 from vllm.models.deepseek_v4.quant_config import DeepseekV4FP8Config
 
-from .._checkpoint import CONVENTIONS, format_of
-from ._config import PrimeConfig
+from .. import Recipe
+from ..checkpoint import CONVENTIONS, format_of
+from ._host import scheme_of_experts
 from ._method import PrimeMoEMethod
 from ._packed import Mxfp4MoEMethod, Nvfp4MoEMethod, PackedMoEMethod
 
 _MXFP4 = "mxfp4-pack-quantized"
 
 
-def stored_config(ours: PrimeConfig, stored: dict[str, Any]) -> Any:
+def stored_config(ours: Any, stored: dict[str, Any]) -> Any:
     format = format_of(stored)
     if format not in _CONFIGS or not ours.recipe.startswith("nvfp4") or stored.get("transform_config"):
         raise ValueError(
@@ -33,11 +34,9 @@ def stored_config(ours: PrimeConfig, stored: dict[str, Any]) -> Any:
 
 
 class _OurExperts:
-    ours: PrimeConfig
+    ours: Any
 
-    def packed_method(
-        self, layer: Any, prefix: str, recipe: str, options: dict[str, Any]
-    ) -> PackedMoEMethod | None:
+    def packed_method(self, layer: Any, prefix: str, recipe: Recipe) -> PackedMoEMethod | None:
         """None for a layer that the checkpoint left in BF16."""
         raise NotImplementedError
 
@@ -51,51 +50,42 @@ class _OurExperts:
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         if not isinstance(layer, RoutedExperts):
             return super().get_quant_method(layer, prefix)  # type: ignore[misc]
-        packed = self.packed_method(layer, prefix, self.ours.recipe, self.ours.options)
-        return packed or PrimeMoEMethod(layer, prefix, "bf16", self.ours.options)
+        packed = self.packed_method(layer, prefix, self.ours.recipes.of_layer(prefix))
+        return packed or PrimeMoEMethod(layer, prefix, Recipe("bf16"))
 
 
 class CompressedTensorsExperts(_OurExperts, CompressedTensorsConfig):  # type: ignore[misc]
-    def packed_method(
-        self, layer: Any, prefix: str, recipe: str, options: dict[str, Any]
-    ) -> PackedMoEMethod | None:
-        self._add_fused_moe_to_target_scheme_map()
-        if self.get_scheme_dict(layer, f"{prefix}.0.{layer.ckpt_down_proj_name}") is None:
+    def packed_method(self, layer: Any, prefix: str, recipe: Recipe) -> PackedMoEMethod | None:
+        if scheme_of_experts(self, layer, prefix) is None:
             return None
         convention = CONVENTIONS["compressed-tensors"]
         if self.quant_format == _MXFP4:
-            return Mxfp4MoEMethod(layer, prefix, recipe, options, convention.codes)
-        return Nvfp4MoEMethod(layer, prefix, recipe, options, convention)
+            return Mxfp4MoEMethod(layer, prefix, recipe, convention.codes)
+        return Nvfp4MoEMethod(layer, prefix, recipe, convention)
 
 
 class ModelOptExperts(_OurExperts, ModelOptNvFp4Config):  # type: ignore[misc]
-    def packed_method(
-        self, layer: Any, prefix: str, recipe: str, options: dict[str, Any]
-    ) -> PackedMoEMethod | None:
+    def packed_method(self, layer: Any, prefix: str, recipe: Recipe) -> PackedMoEMethod | None:
         is_packed = not self.is_layer_excluded(prefix)
-        return Nvfp4MoEMethod(layer, prefix, recipe, options, CONVENTIONS["modelopt"]) if is_packed else None
+        return Nvfp4MoEMethod(layer, prefix, recipe, CONVENTIONS["modelopt"]) if is_packed else None
 
 
 class GptOssExperts(_OurExperts, GptOssMxfp4Config):  # type: ignore[misc]
-    def packed_method(
-        self, layer: Any, prefix: str, recipe: str, options: dict[str, Any]
-    ) -> PackedMoEMethod | None:
-        return Mxfp4MoEMethod(layer, prefix, recipe, options, "weight")
+    def packed_method(self, layer: Any, prefix: str, recipe: Recipe) -> PackedMoEMethod | None:
+        return Mxfp4MoEMethod(layer, prefix, recipe, "weight")
 
 
 class DeepseekV4Experts(_OurExperts, DeepseekV4FP8Config):  # type: ignore[misc]
     """Its files say FP8, which only the dense layers are."""
 
-    def packed_method(
-        self, layer: Any, prefix: str, recipe: str, options: dict[str, Any]
-    ) -> PackedMoEMethod | None:
+    def packed_method(self, layer: Any, prefix: str, recipe: Recipe) -> PackedMoEMethod | None:
         if self.expert_dtype != "fp4" or self.moe_quant_algo:
             raise ValueError(
                 f"{prefix} must be in MXFP4, but is in {self.moe_quant_algo or self.expert_dtype}"
             )
         if is_layer_skipped(prefix, self.ignored_layers, self.packed_modules_mapping):
             return None
-        return Mxfp4MoEMethod(layer, prefix, recipe, options, "weight")
+        return Mxfp4MoEMethod(layer, prefix, recipe, "weight")
 
 
 _CONFIGS: dict[Any, Any] = {

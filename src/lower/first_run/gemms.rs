@@ -79,19 +79,19 @@ impl<H: Host + Clone> Trial<'_, H> {
         &mut self,
         shape: GemmShape,
         sizes: &[usize],
-        [own, portable]: [&Lowering<H>; 2],
+        [checked, portable]: [&Lowering<H>; 2],
     ) -> Result<Option<String>> {
-        if own.plan_of(shape)? == portable.plan_of(shape)? {
+        if checked.plan_of(shape)? == portable.plan_of(shape)? {
             return Ok(None);
         }
-        let others = own.other_tiles(shape)?;
+        let others = checked.other_tiles(shape)?;
         let ends: Vec<i32> =
             (1..=sizes.len()).map(|count| sizes[..count].iter().sum::<usize>() as i32).collect();
         let [a, b] = others.last().unwrap_or(&shape).layouts();
         let mut gemm = Gemm::new(shape, self.upload(&ends)?, Default::default());
         (gemm.a, gemm.b) = (self.operand(a, sizes)?, self.operand(b, sizes)?);
         let want = self.multiply(gemm, portable)?;
-        match self.find_fault(gemm, &others, &want, own) {
+        match self.find_fault(gemm, &others, &want, checked) {
             // Running out of memory is no fault of the kernel's.
             Err(error @ Error::Host(_)) => Err(error),
             Err(error) => Ok(Some(error.to_string())),
@@ -104,15 +104,15 @@ impl<H: Host + Clone> Trial<'_, H> {
         gemm: Gemm,
         others: &[GemmShape],
         want: &[bf16],
-        own: &Lowering<H>,
+        checked: &Lowering<H>,
     ) -> Result<Option<String>> {
-        let got = self.multiply(gemm, own)?;
+        let got = self.multiply(gemm, checked)?;
         if let Some(fault) = disagreement(&got, want, "sm80's", is_close) {
             return Ok(Some(fault));
         }
         // A row's bits may not depend on its batch, which picks the tile.
         for &shape in others {
-            let again = self.multiply(Gemm { shape, ..gemm }, own)?;
+            let again = self.multiply(Gemm { shape, ..gemm }, checked)?;
             if let Some(fault) = disagreement(&again, &got, "those of a smaller tile", is_same) {
                 return Ok(Some(fault));
             }

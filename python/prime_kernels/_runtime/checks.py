@@ -1,0 +1,156 @@
+"""Argument checks for the Python functions, which must refuse a call before the first of its ops runs."""
+
+from collections.abc import Collection
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn import Parameter
+
+from .._native import K_MULTIPLE as K_MULTIPLE
+from .._native import MAX_EXPERT_VALUES, MAX_WIDTH, N_MULTIPLE
+from .._native import MAX_EXPERTS as MAX_EXPERTS
+from .torch_private import has_storage
+
+_CAST_BY_AUTOCAST = (torch.float32, torch.float16)
+
+T = TypeVar("T")
+
+
+def autocast_input(value: T) -> T:
+    """Casts an FP32 or FP16 tensor as an input of `torch.mm` would be. Anything else passes through."""
+    if value is not None and isinstance(value, Tensor) and value.dtype in _CAST_BY_AUTOCAST:
+        device = value.device.type
+        if device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
+            return value.to(torch.get_autocast_dtype(device))  # type: ignore[return-value]
+    return value
+
+
+def check_is_tensor(name: str, value: object) -> None:
+    if type(value) is Tensor or type(value) is Parameter:
+        # The ops check this too, but a view that is taken before them would fail with no name.
+        if (
+            not is_compiling()
+            and has_storage(value)
+            and value.untyped_storage().nbytes() == 0 < value.numel()
+            and (value.is_cpu or value.is_cuda)
+        ):
+            raise ValueError(
+                f"{name} must be a tensor with memory, but got one whose storage was freed, as FSDP does "
+                "between a module's forward and backward"
+            )
+    elif not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, but got {type(value).__name__}")
+    # By name, since importing it takes a second.
+    elif type(value).__name__ == "DTensor":
+        raise TypeError(
+            f"{name} must be a plain tensor, but got a DTensor: pass its local shard, {name}.to_local()"
+        )
+
+
+def check_dtype(name: str, value: Tensor, *dtypes: torch.dtype) -> None:
+    check_is_tensor(name, value)
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, but has {value.dtype}")
+
+
+def check_tensor(name: str, value: Tensor, dtype: torch.dtype, axes: tuple[str, ...]) -> None:
+    check_dtype(name, value, dtype)
+    check_rank(name, value, axes)
+
+
+def check_like(name: str, value: Tensor, dtype: torch.dtype, shape: tuple[int, ...], x: Tensor) -> None:
+    """Checks a tensor whose shape follows from other arguments, and which goes with `x`."""
+    check_dtype(name, value, dtype)
+    check_placed(name, value, shape, x)
+
+
+def check_placed(name: str, value: Tensor, shape: tuple[int, ...], x: Tensor) -> None:
+    if value.shape != shape:
+        raise wrong_shape(name, value.shape, f"have shape {list(shape)} to match the other arguments")
+    check_beside(name, value, "x", x)
+
+
+def check_rank(name: str, tensor: Tensor, axes: tuple[str, ...]) -> None:
+    if tensor.ndim != len(axes):
+        raise wrong_shape(name, tensor.shape, f"have shape [{', '.join(axes)}]")
+
+
+def check_beside(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
+    if tensor.device != other.device:
+        raise ValueError(
+            f"{name} must be on {other.device}, the device of {other_name}, but got {tensor.device}"
+        )
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be a bool, but got {value!r}")
+
+
+def check_int(name: str, value: object) -> None:
+    if not isinstance(value, int | torch.SymInt):
+        raise TypeError(f"{name} must be an int, but got {value!r}")
+
+
+def check_number(name: str, value: object) -> None:
+    if not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number, but got {value!r}")
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but got {value!r}")
+
+
+def wrong_shape(name: str, shape: tuple[int, ...], wanted: str) -> ValueError:
+    return ValueError(f"{name} must {wanted}, but got shape {list(shape)}")
+
+
+def checked_weight(name: str, weight: Tensor, axes: tuple[str, ...] = ("E", "K", "N")) -> Tensor:
+    """Returns the weight after autocast."""
+    weight = autocast_input(weight)
+    check_tensor(name, weight, torch.bfloat16, axes)
+    check_weight_shape(name, weight.shape, axes)
+    return weight
+
+
+def check_weight_shape(name: str, shape: tuple[int, ...], axes: tuple[str, ...] = ("E", "K", "N")) -> None:
+    experts = shape[0] if "E" in axes else 1
+    k, n = shape[axes.index("K")], shape[axes.index("N")]
+    if not 1 <= experts <= MAX_EXPERTS:
+        raise wrong_shape(name, shape, f"have from 1 to {MAX_EXPERTS} experts")
+    if not _is_supported(k, K_MULTIPLE):
+        raise wrong_shape(name, shape, f"be [{', '.join(axes)}] with K {_supported(K_MULTIPLE)}")
+    if not _is_supported(n, N_MULTIPLE):
+        raise wrong_shape(name, shape, f"be [{', '.join(axes)}] with N {_supported(N_MULTIPLE)}")
+    if k * n > MAX_EXPERT_VALUES:
+        raise wrong_shape(name, shape, f"have at most {MAX_EXPERT_VALUES} values in an expert")
+
+
+def unsupported_shape_reason(dim: int, hidden_dim: int) -> str | None:
+    """Says whether a layer of these widths can run.
+
+    Args:
+        dim, hidden_dim: the model's width K, and the experts' intermediate width I.
+
+    Returns:
+        None if the layer can run, or else a sentence that says why it cannot.
+
+    Example:
+        >>> unsupported_shape_reason(2048, 48)
+        'hidden_dim must be a positive multiple of 32, up to 1048576, but got 48'
+    """
+    for name, width in (("dim", dim), ("hidden_dim", hidden_dim)):
+        if not _is_supported(width, K_MULTIPLE):
+            return f"{name} must be {_supported(K_MULTIPLE)}, but got {width}"
+    return None
+
+
+def _is_supported(width: int, multiple: int) -> bool:
+    return 0 < width <= MAX_WIDTH and width % multiple == 0
+
+
+def _supported(multiple: int) -> str:
+    return f"a positive multiple of {multiple}, up to {MAX_WIDTH}"

@@ -1,0 +1,72 @@
+"""Every private name of torch that the package uses. A test checks that each exists."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _has_storage as has_storage
+from torch._C import _is_fwd_grad_enabled as is_forward_grad_enabled
+from torch._subclasses import FakeTensor
+from torch.autograd import forward_ad
+from torch.utils._pytree import register_pytree_node
+
+__all__ = ["FakeTensor", "has_storage", "is_forward_grad_enabled", "register_pytree_node"]
+
+# Rust calls these five, as torch's compiled code does. The public ones cost twice as much or more. A torch
+# that is built for the CPU alone lacks the last three, and has no GPU tensor to need them.
+_guards: Any = torch._C._dynamo.guards
+empty_on_cpu = _guards._empty_strided_cpu
+empty_on_current_gpu = _guards._empty_strided_cuda
+exchange_gpu = getattr(torch._C, "_cuda_exchangeDevice", None)
+restore_gpu = getattr(torch._C, "_cuda_maybeExchangeDevice", None)
+current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+fused_rms_norm_backward = torch.ops.aten._fused_rms_norm_backward
+
+
+def schema_arguments(op: Any) -> list[Any]:
+    return op._schema.arguments
+
+
+def without_dispatch_key(key: str) -> Callable[[], AbstractContextManager[Any]]:
+    return partial(
+        torch._C._ExcludeDispatchKeyGuard, torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+    )
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """Returns the tensor that `tensor` is a view of, or None."""
+    return tensor._base
+
+
+def version_of(tensor: Tensor) -> int:
+    """Returns the number of writes in place that autograd has counted. An inference tensor counts none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def local_shard(tensor: Any) -> Tensor:
+    """Returns a DTensor's shard, of which `to_local` gives only a view. Other tensors pass through."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    """Returns the module's dict of buffers. `named_buffers` takes longer than a rollout's launches."""
+    return module._buffers
+
+
+def allowing_side_effects(function: Callable[..., None], *arguments: Any) -> None:
+    """Calls `function` in compiled code, where a checkpoint would otherwise refuse its side effects."""
+    torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *arguments)
+
+
+def constant_when_compiled(function: Any) -> Any:
+    """Does what `torch.compiler.assume_constant_result` does, without the second that its imports take."""
+    function._dynamo_marked_constant = True
+    return function

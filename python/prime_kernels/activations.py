@@ -1,0 +1,106 @@
+"""The expert layer's activations. An op takes one as a tag: its name, then any parameters."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+
+from ._runtime.checks import check_flag, check_number
+
+
+@dataclass(frozen=True)
+class ClampedSwiGLU:
+    """`g * sigmoid(slope * g) * (clamp(up, -limit, limit) + offset)`, where `g = min(gate, limit)`.
+
+    With `after_silu`, the limit holds `gate * sigmoid(slope * gate)` down instead of the gate.
+
+    Raises:
+        ValueError: `limit` is not positive, or `slope` or `offset` is not finite.
+
+    Example:
+        >>> gpt_oss = ClampedSwiGLU(7.0, slope=1.702, offset=1.0)
+    """
+
+    limit: float
+    slope: float = 1.0
+    offset: float = 0.0
+    after_silu: bool = False
+    # A string, since the compiler would make variables of numbers that differ between layers.
+    tag: str = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        check_flag("after_silu", self.after_silu)
+        limit = checked_limit("limit", self.limit)
+        limits = f"inf {limit}" if self.after_silu else f"{limit} inf"
+        slope, offset = _checked_finite("slope", self.slope), _checked_finite("offset", self.offset)
+        object.__setattr__(self, "tag", f"clamped {limits} {limit} {slope} {offset}")
+
+
+@dataclass(frozen=True)
+class SoftCappedSwiGLU:
+    """`cap(gate, gate_cap) * sigmoid(gate) * cap(up, up_cap)`, where `cap(x, c) = c * tanh(x / c)`.
+
+    Raises:
+        ValueError: a cap is not positive. Infinity means no cap.
+
+    Example:
+        >>> activation = SoftCappedSwiGLU(4.0, 25.0)
+    """
+
+    gate_cap: float
+    up_cap: float = math.inf
+    tag: str = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        gate_cap, up_cap = checked_limit("gate_cap", self.gate_cap), checked_limit("up_cap", self.up_cap)
+        object.__setattr__(self, "tag", f"capped {gate_cap} {up_cap}")
+
+
+Activation = str | ClampedSwiGLU | SoftCappedSwiGLU
+_FP32 = torch.finfo(torch.float32)
+_LEAST, _LARGEST = _FP32.tiny, _FP32.max
+
+
+def _constant(name: str, value: float) -> float:
+    check_number(name, value)
+    if torch.compiler.is_compiling():
+        value = torch.fx.experimental.symbolic_shapes.guard_scalar(value)
+    return float(value)
+
+
+def checked_limit(name: str, value: float) -> float:
+    if not (value := _constant(name, value)) >= _LEAST:
+        raise ValueError(f"{name} must be positive, or inf for none, but got {value}")
+    return value
+
+
+def _checked_finite(name: str, value: float) -> float:
+    if not abs(value := _constant(name, value)) <= _LARGEST:
+        raise ValueError(f"{name} must be finite, but got {value}")
+    return value
+
+
+_TAGS = {
+    "swiglu": "swiglu",
+    "swiglu_clamped": ClampedSwiGLU(7.0, 1.702, 1.0).tag,
+    "geglu": "geglu",
+    "geglu_tanh": "geglu_tanh",
+    "relu2": "relu2",
+}
+
+
+def checked_tag(activation: Activation) -> str:
+    if isinstance(activation, str):
+        if activation in _TAGS:
+            return _TAGS[activation]
+    elif isinstance(activation, (ClampedSwiGLU, SoftCappedSwiGLU)):
+        return activation.tag
+    raise ValueError(
+        f"activation must be one of {', '.join(map(repr, _TAGS))}, a ClampedSwiGLU or a SoftCappedSwiGLU, "
+        f"but got {activation!r}"
+    )
+
+
+def inputs_of(tag: str) -> int:
+    """Returns how many of the first GEMM's columns make one output."""
+    return 1 if tag == "relu2" else 2

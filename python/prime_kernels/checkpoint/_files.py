@@ -1,0 +1,164 @@
+"""Tensors in safetensors files."""
+
+import json
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from .._runtime.checks import wrong_shape
+
+_SUFFIX = ".safetensors"
+_INDEX = "*.safetensors.index.json"
+_LENGTH_BYTES = 8
+
+
+class Checkpoint(ExitStack):
+    """A file, an index, or a folder of either. A shard is opened when it is first needed."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.path, self.folder = path, path if path.is_dir() else path.parent
+        self._open_files: dict[Path, Any] = {}
+        self.files: dict[str, Path] = {}
+
+    def __enter__(self) -> "Checkpoint":
+        if not self.path.exists():
+            raise FileNotFoundError(f"There is no checkpoint at {self.path}")
+        sources = (
+            sorted(self.path.glob(_INDEX)) or sorted(self.path.glob(f"*{_SUFFIX}"))
+            if self.path.is_dir()
+            else [self.path]
+        )
+        # macOS leaves a hidden file beside each file that it copies.
+        for source in (source for source in sources if not source.name.startswith("._")):
+            found = (
+                _read_index(source)
+                if source.suffix == ".json"
+                else dict.fromkeys(self._open(source).keys(), source)
+            )
+            if twice := found.keys() & self.files.keys():
+                name = min(twice)
+                raise ValueError(
+                    f"{name} is in both {self.files[name]} and {found[name]}: name the file or index to read"
+                )
+            self.files |= found
+        return self
+
+    def read(self, name: str) -> Tensor:
+        if name not in self.files:
+            raise ValueError(f"{name} is missing from {self.path}")
+        try:
+            return self._open(self.files[name]).get_tensor(name)
+        except (FileNotFoundError, SafetensorError, ValueError) as error:
+            raise ValueError(f"{name} cannot be read from {self.files[name]}: {error}") from None
+
+    def read_bytes(self, name: str, dtypes: tuple[torch.dtype, ...], *shapes: tuple[int, ...]) -> Tensor:
+        """A tensor of one of these dtypes, and of any of these shapes. One of single bytes comes as uint8."""
+        tensor = self.read(name)
+        if tensor.dtype not in dtypes:
+            raise ValueError(
+                f"{name} must have dtype {dtypes[0]}, as in 4-bit weights, but has {tensor.dtype}"
+            )
+        if shapes and tensor.shape not in shapes:
+            raise wrong_shape(name, tensor.shape, f"have shape {list(shapes[0])}")
+        return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+
+    def slice(self, name: str) -> Any:
+        """Read only when it is indexed."""
+        return self._open(self.files[name]).get_slice(name)
+
+    def metadata(self) -> dict[str, str]:
+        return {
+            key: value for file in self._open_files.values() for key, value in (file.metadata() or {}).items()
+        }
+
+    def _open(self, file: Path) -> Any:
+        if file not in self._open_files:
+            try:
+                self._open_files[file] = self.enter_context(safe_open(file, "pt"))
+            except SafetensorError as error:
+                cut = _first_truncated(file)
+                cause = f"is truncated in {cut}" if cut else f"is not a whole safetensors file ({error})"
+                raise ValueError(f"{file} {cause}") from None
+        return self._open_files[file]
+
+
+def file_to_write(path: Path, prefix: str) -> Path:
+    """`path`, or the file of that folder which has names under `prefix`, or else its default one."""
+    folder = path.parent if path.suffix == _SUFFIX else path
+    if index := next(folder.glob(_INDEX), None):
+        raise ValueError(f"path must not be in a sharded checkpoint, but {index} lies beside it")
+    if path.suffix == _SUFFIX:
+        return path
+    default, holders = folder / f"model{_SUFFIX}", []
+    for file in sorted(folder.glob(f"[!.]*{_SUFFIX}")):
+        with Checkpoint(file) as checkpoint:
+            holders += [file] * any(name.startswith(prefix) for name in checkpoint.files)
+    if len(holders) > 1:
+        raise ValueError(f"path must name one file, since {holders[0]} and {holders[1]} both have {prefix}")
+    return holders[0] if holders else default
+
+
+def rewrite(path: Path, prefix: str, change: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> None:
+    """Changes the tensors under `prefix`, named without it, in one step. Writers take turns."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        FileLock(path.with_name(f".{path.name}.lock")),
+        tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder,
+    ):
+        draft, tensors = Path(folder, path.name), {}
+        metadata: dict[str, str] | None = {"format": "pt"}
+        # Safetensors would let only the owner read it.
+        draft.touch()
+        mode = (path if path.exists() else draft).stat().st_mode
+        if path.exists():
+            with Checkpoint(path) as old:
+                tensors, metadata = {name: old.read(name) for name in old.files}, old.metadata() or None
+        layer = {
+            name.removeprefix(prefix): tensors.pop(name) for name in list(tensors) if name.startswith(prefix)
+        }
+        save_file(
+            tensors | {prefix + name: tensor for name, tensor in change(layer).items()}, draft, metadata
+        )
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.chmod(mode)
+        draft.replace(path)
+
+
+def _read_index(index: Path) -> dict[str, Path]:
+    try:
+        return {
+            name: index.parent / file for name, file in json.loads(index.read_bytes())["weight_map"].items()
+        }
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{index} must be JSON with a weight_map of tensors to files, but gave {error!r}"
+        ) from None
+
+
+def _first_truncated(file: Path) -> str | None:
+    size = file.stat().st_size - _LENGTH_BYTES
+    with file.open("rb") as stream:
+        length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
+        if length > size:
+            return None
+        try:
+            ends = [
+                (entry["data_offsets"][1], name)
+                for name, entry in json.loads(stream.read(length)).items()
+                if name != "__metadata__"
+            ]
+            return min(cut for cut in ends if cut[0] > size - length)[1]
+        except (AttributeError, LookupError, TypeError, ValueError):
+            return None

@@ -1,0 +1,80 @@
+"""The names that ModelOpt and compressed-tensors give to a layer's 4-bit experts."""
+
+import operator
+import re
+import reprlib
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+from .._runtime.checks import MAX_EXPERTS
+
+
+class Convention(NamedTuple):
+    codes: str
+    global_scale: str
+    global_shape: tuple[int, ...]
+    divides: bool
+
+
+CONVENTIONS = {
+    "modelopt": Convention("weight", "weight_scale_2", (), divides=False),
+    "compressed-tensors": Convention("weight_packed", "weight_global_scale", (1,), divides=True),
+}
+
+# What `load_experts` reads, after the prefix: for one expert, and in the fused form.
+WEIGHT = re.compile(
+    r"(\d+)\.(?:(?:gate|up|down)_proj|w[123])\.(?:weight(?:_packed|_scale|_scale_2|_global_scale)?|scale)"
+)
+FUSED_WEIGHT = re.compile(r"(?:gate_up|up|down)_proj(?:_weight_scale|_weight_scale_2|_blocks|_scales)?")
+NAMED = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
+NUMBERED = {"gate": "w1", "up": "w3", "down": "w2"}
+
+
+def projections_of(names: Iterable[str]) -> dict[str, str]:
+    """What one expert's projections are called."""
+    found = {name.split(".")[1] for name in names if WEIGHT.fullmatch(name)}
+    return NUMBERED if found and found <= set(NUMBERED.values()) else NAMED
+
+
+def convention_of(names: Iterable[str]) -> Convention:
+    divides = any(name.endswith(("weight_packed", "weight_global_scale")) for name in names)
+    return CONVENTIONS["compressed-tensors" if divides else "modelopt"]
+
+
+def expert_of(name: str) -> float | None:
+    """From a name after the prefix. A float, since a stray number may have any length."""
+    found = re.match(r"(\d+)\.", name)
+    return float(found[1]) if found else None
+
+
+def check_not_smoothed(prefix: str, names: Iterable[str]) -> None:
+    if smoothed := [name for name in names if name.endswith("pre_quant_scale")]:
+        raise ValueError(f"{prefix}{smoothed[0]} scales the activations, which moe does not do")
+
+
+def checked_prefix(prefix: str) -> str:
+    """With its dot."""
+    if not isinstance(prefix, str) or not prefix.strip("."):
+        raise ValueError(f"prefix must be a name such as 'model.layers.0.mlp.experts', but got {prefix!r}")
+    return prefix.removesuffix(".") + "."
+
+
+def checked_experts(experts: Sequence[int] | None) -> list[int] | None:
+    if experts is None:
+        return None
+    try:
+        numbers = [operator.index(number) for number in islice(experts, MAX_EXPERTS + 1)]
+    except TypeError:
+        raise TypeError(f"experts must be a sequence of ints, but got {reprlib.repr(experts)}") from None
+    if not 1 <= len(numbers) <= MAX_EXPERTS or min(numbers) < 0:
+        raise ValueError(
+            f"experts must hold from 1 to {MAX_EXPERTS} numbers, and none below 0, "
+            f"but got {reprlib.repr(experts)}"
+        )
+    return numbers
+
+
+def format_of(quantization_config: dict[str, Any]) -> Any:
+    """ModelOpt, compressed-tensors and the rest each name it under a key of their own."""
+    return next(filter(None, map(quantization_config.get, ("quant_algo", "format", "quant_method"))), None)

@@ -1,0 +1,13 @@
+"""The formats of a GEMM's operands, with a file for each, and the tensor type that carries them."""
+
+from .base import FORMATS, ActivationFormat, Format, GradientFormat, QuantizedTensor
+from .bf16 import BF16
+from .mxfp8 import MXFP8
+from .nvfp4 import NVFP4
+
+__all__ = ["BF16", "FORMATS", "MXFP8", "NVFP4", "Format", "QuantizedTensor"]
+
+ACTIVATION_FORMATS = {
+    name: format for name, format in FORMATS.items() if isinstance(format, ActivationFormat)
+}
+GRADIENT_FORMATS = {name: format for name, format in FORMATS.items() if isinstance(format, GradientFormat)}

@@ -1,0 +1,266 @@
+"""Frozen weights, as `moe` and `linear` take them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime.checks import (
+    check_dtype,
+    check_flag,
+    check_is_tensor,
+    check_like,
+    checked_weight,
+    wrong_shape,
+)
+from .._runtime.torch_private import buffers_of
+from ..recipe import Recipe, as_recipe
+from .base import FORMATS, Format, QuantizedTensor, as_integers
+from .bf16 import bf16
+
+_TRANSPOSED = "transposed_"
+
+
+class QuantizedExperts(torch.nn.Module):
+    """Frozen weights `[E, N, K]`: a `QuantizedTensor` whose parts are the buffers of a module.
+
+    As part of a model, the weights move with it, are in its `state_dict`, and keep their dtypes when it is
+    cast.
+
+    Args:
+        packed: a result of `quantize_weights`, or BF16 weights `[E, K, N]`.
+
+    Raises:
+        TypeError: `packed` is anything else.
+
+    Example:
+        >>> weight = QuantizedExperts(nvfp4_moe.quantize_weights(torch.ones(2, 64, 8, dtype=torch.bfloat16)))
+        >>> weight.shape, list(weight.state_dict())
+        ((2, 8, 64), ['codes', 'block_scales', 'global_scales'])
+    """
+
+    # Saved files name the class by its module, so the module stays the public one wherever this file moves.
+    __module__ = "prime_kernels"
+
+    def __init__(self, packed: Any) -> None:
+        super().__init__()
+        weight = bf16(packed.mT) if isinstance(packed, Tensor) else packed
+        if not isinstance(weight, QuantizedTensor) or weight.offsets is not None:
+            raise TypeError(f"packed must be a result of quantize_weights, but got {type(packed).__name__}")
+        self.format: Format = weight.format
+        self._is_captured = False
+        self._dtypes: dict[str, torch.dtype] = {}
+        self._retired: list[Tensor] = []
+        for name, part in _named_parts(weight).items():
+            self.register_buffer(name, _as_buffer(part.detach()))
+            self._dtypes[name] = part.dtype
+
+    def __getattr__(self, name: str) -> Any:
+        value = super().__getattr__(name)
+        return _as_part(value, self._dtypes[name]) if name in self.__dict__.get("_dtypes", ()) else value
+
+    def forward(self) -> list[Any]:
+        """Returns the buffers, those along K first. Layers call the module, so that its hooks run."""
+        buffers = buffers_of(self)
+        parts = [buffers[name] for name in self._dtypes]
+        if (
+            not torch.compiler.is_compiling()
+            and parts[0].is_cuda
+            and torch.cuda.is_current_stream_capturing()
+        ):
+            self._is_captured = True
+        return parts
+
+    @property
+    def packed(self) -> Any:
+        """The weights as a grouped GEMM takes them."""
+        return self.format.view(_from_parts(self.format, [getattr(self, name) for name in self._dtypes]))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """`(E, N, K)`."""
+        return QuantizedTensor(self.format, getattr(self, self.format.part_names[0])).shape
+
+    def dequantize(self) -> Tensor:
+        """Returns the values in BF16, as `[E, N, K]`."""
+        return self.format.dequantize_weight(tensor_of(self))
+
+    def to(  # type: ignore[override]
+        self, device: Any = None, *others: Any, non_blocking: bool = False, **options: Any
+    ) -> "QuantizedExperts":
+        """Returns new weights on `device`, as a tensor's `to` does. A dtype changes nothing."""
+        parts = _named_parts(tensor_of(self))
+        first = next(iter(parts.values())).new_empty(0)
+        target = first.to(*([] if device is None else [device]), *others, **options).device
+        moved = [
+            part.to(target, non_blocking=non_blocking).view(self._dtypes[name])
+            for name, part in parts.items()
+        ]
+        return QuantizedExperts(_from_parts(self.format, moved))
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={list(getattr(self, name).shape)}" for name in self._dtypes)
+
+    def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedExperts":
+        def move(part: Tensor) -> Tensor:
+            # A module's casts leave integers alone, all but `type`.
+            integers = as_integers(part)
+            moved = function(integers)
+            return (moved if moved.dtype == integers.dtype else integers.to(moved.device)).view(part.dtype)
+
+        return super()._apply(move, recurse)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: getattr(self, name).detach() for name in self._dtypes})
+
+    def _load_from_state_dict(
+        self,
+        state: dict[str, Any],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        assigns = metadata.get("assign_to_params_buffers", False) and not self._is_captured
+        try:
+            parts = {
+                name: self._checked_part(prefix, name, state[prefix + name])
+                for name in self._dtypes
+                if prefix + name in state
+            }
+            self._fit_global_scales(prefix, parts, assigns)
+        except (TypeError, ValueError) as error:
+            errors.append(str(error))
+            return
+        if parts.keys() == set(self.format.part_names) != self._dtypes.keys():
+            # The form along N must not stay behind. A backward pass that finds none makes this same one.
+            weight = _from_parts(self.format, list(parts.values()))
+            weight.transposed = self.format.freeze(weight.dequantize().mT, Recipe(), False).transposed
+            parts = _named_parts(weight)
+        metadata = metadata | {"assign_to_params_buffers": assigns}
+        state = state | {
+            prefix + name: _as_buffer(part) if _is_bytes(buffers_of(self)[name]) else part
+            for name, part in parts.items()
+        }
+        super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)
+
+    def _checked_part(self, prefix: str, name: str, saved: Tensor) -> Tensor:
+        """Torch would convert another dtype, and load the parts that fit when one does not."""
+        check_is_tensor(prefix + name, saved)
+        held, saved = getattr(self, name), _as_part(saved, self._dtypes[name]).detach()
+        if name != "weight":
+            check_dtype(prefix + name, saved, held.dtype)
+        rows = self.codes.shape[:2] if name == "global_scales" else None
+        if saved.shape not in ([held.shape] if rows is None else [rows, rows[:1]]):
+            raise wrong_shape(prefix + name, saved.shape, f"have shape {list(held.shape)}")
+        return saved
+
+    def _fit_global_scales(self, prefix: str, parts: dict[str, Tensor], assigns: bool) -> None:
+        """Either side may have one for each expert, or one for each row."""
+        saved = parts.get("global_scales")
+        if saved is None or saved.ndim == (held := self.get_buffer("global_scales")).ndim:
+            return
+        if saved.ndim == 1:
+            parts["global_scales"] = saved[:, None].expand(held.shape).contiguous()
+        elif not self._is_captured:
+            # A graph that we did not see, as through `packed`, must not read freed memory or the old scales.
+            self._retired += [] if assigns else [held.fill_(torch.nan)]
+            self.global_scales = held.new_empty(saved.shape)
+        elif bool((saved == saved[:, :1]).all()):
+            parts["global_scales"] = saved[:, 0]
+        else:
+            raise ValueError(
+                f"{prefix}global_scales must have one value for each expert, as when a CUDA graph "
+                "captured these weights, but has one for each row: load such a state before the capture"
+            )
+
+    # A saved file holds nothing of torch's modules.
+    def __getstate__(self) -> dict[str, Any]:
+        return {"packed": self.packed}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        QuantizedExperts.__init__(self, state["packed"])
+
+
+def tensor_of(weights: QuantizedExperts) -> QuantizedTensor:
+    """Returns the weights for a layer to read, with any FP8 part as bytes."""
+    return _from_parts(weights.format, [_as_part(buffer) for buffer in weights()])
+
+
+def _from_parts(format: Format, parts: list[Tensor]) -> QuantizedTensor:
+    count = len(format.part_names)
+    transposed = QuantizedTensor(format, *parts[count:]) if len(parts) > count else None
+    return QuantizedTensor(format, *parts[:count], transposed=transposed)
+
+
+def _named_parts(weight: QuantizedTensor) -> dict[str, Tensor]:
+    return {
+        prefix + name: part
+        for prefix, form in (("", weight), (_TRANSPOSED, weight.transposed))
+        if form is not None
+        for name, part in zip(weight.format.part_names, form.parts, strict=True)
+    }
+
+
+def _as_buffer(part: Tensor) -> Tensor:
+    """Collectives refuse FP8, so a buffer holds its bytes.
+
+    The extra axis makes a copy between the buffer and the FP8 attribute fail, where it would convert values.
+    """
+    return part.view(torch.uint8)[..., None] if part.is_floating_point() and part.itemsize == 1 else part
+
+
+def _is_bytes(buffer: Any) -> bool:
+    return buffer.dtype is torch.uint8 and buffer.ndim > 0 and buffer.shape[-1] == 1
+
+
+def _as_part(buffer: Any, dtype: torch.dtype | None = None) -> Tensor:
+    """Undoes `_as_buffer`. A wrapper may have put the attribute in the buffer's place."""
+    if not _is_bytes(buffer):
+        return buffer
+    return buffer.squeeze(-1) if dtype is None else buffer.squeeze(-1).view(dtype)
+
+
+torch.serialization.add_safe_globals([QuantizedExperts])
+
+
+def quantize_experts(
+    weight: Tensor,
+    recipe: Recipe | str,
+    *,
+    forward_only: bool = False,
+    amax: Tensor | None = None,
+    **options: Any,
+) -> QuantizedExperts:
+    """Quantizes a weight, to stand in for `gate_up` or `down` in `moe` under the same recipe.
+
+    Args:
+        weight: `[E, N, K]` in BF16.
+        recipe, options: a `Recipe` or its name, and any of its options.
+        forward_only: leaves out MXFP8's form along N, which halves the memory. A backward pass then makes
+            one.
+        amax: `[E]` in BF16. If `weight` is a shard, pass the largest magnitude of each whole expert. The
+            shard then gets the values that it has in the quantized whole. Only a format with global scales
+            needs this.
+
+    Returns:
+        The frozen weights, on the device of `weight`.
+
+    Raises:
+        ValueError, TypeError: an argument has the wrong shape, dtype or value.
+
+    Example:
+        >>> weight = torch.randn(4, 64, 32, dtype=torch.bfloat16)
+        >>> shard = quantize_experts(weight[:, :32], "nvfp4", amax=weight.abs().amax((1, 2)))
+        >>> torch.equal(shard.dequantize(), quantize_experts(weight, "nvfp4").dequantize()[:, :32])
+        True
+    """
+    weight, recipe = checked_weight("weight", weight, ("E", "N", "K")).detach(), as_recipe(recipe, options)
+    check_flag("forward_only", forward_only)
+    if amax is not None:
+        check_like("amax", amax, torch.bfloat16, weight.shape[:1], weight)
+        amax = amax.detach()
+    return QuantizedExperts(FORMATS[recipe.weight_format].freeze(weight, recipe, forward_only, amax))

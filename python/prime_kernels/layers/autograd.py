@@ -1,0 +1,124 @@
+"""What our autograd Functions share: saving a named state, and refusing a second derivative.
+
+Our backward passes run kernels that autograd cannot see, often on quantized copies of the inputs. So each
+Function saves one more output, an empty tether. Under `create_graph`, the tether ties the gradients to all of
+the inputs through a node that raises. Torch's `once_differentiable` has no such tie.
+
+A compiled graph has no tether, so its backward pass refuses `create_graph` outright.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .._runtime.library import opaque_op
+from .._runtime.torch_private import is_in_forward_mode
+from ..formats import QuantizedTensor
+
+Gradients = tuple[Tensor | None, ...]
+# What a forward pass keeps for its backward pass, by name. Values may be nested in dicts and tuples.
+State = dict[str, Any]
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    """A forward-mode tangent counts too, so that autograd refuses it where the bare ops would drop it."""
+    is_recording, has_tangents = torch.is_grad_enabled(), is_in_forward_mode()
+    for tensor in tensors:
+        if tensor is not None and (
+            (is_recording and tensor.requires_grad)
+            or (has_tangents and forward_ad.unpack_dual(tensor).tangent is not None)
+        ):
+            return True
+    return False
+
+
+def save(ctx: Any, like: Tensor, state: State) -> Tensor | None:
+    """Takes the place of `save_for_backward`, and returns the tether, which the forward must return last."""
+    # Autograd has to see every tensor, for its hooks and its checks of versions.
+    tensors: list[Tensor] = []
+    ctx.layout = _take_tensors(state, tensors)
+    # The compiler would drop the tether, since no kernel of the backward reads it.
+    tether = None if torch.compiler.is_compiling() else like.new_empty(0, dtype=torch.bfloat16)
+    ctx.save_for_backward(*tensors, tether)
+    return tether
+
+
+def first_order(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
+    """Wraps a `backward` that takes `ctx`, the saved state, and every gradient but the tether's."""
+
+    @functools.wraps(backward, assigned=("__name__", "__doc__"))
+    def guarded(ctx: Any, *gradients: Tensor | None) -> Gradients:
+        *tensors, tether = ctx.saved_tensors
+        state = _put_tensors(ctx.layout, iter(tensors))
+        del tensors
+        if tether is None or not torch.is_grad_enabled():
+            return backward(ctx, state, *gradients[:-1])
+        with torch.no_grad():
+            results = backward(ctx, state, *gradients[:-1])
+        return _Refusal.apply(results, tether, *gradients)
+
+    return guarded
+
+
+def _take_tensors(value: Any, tensors: list[Tensor]) -> Any:
+    """Moves the tensors of a nested value to `tensors`, and returns what rebuilds the value."""
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return "tensor", None
+    if isinstance(value, QuantizedTensor):
+        tensors += (parts := value.parts)
+        return "quantized", (value.format, len(parts), value.up is not None)
+    if isinstance(value, dict):
+        return "dict", {name: _take_tensors(item, tensors) for name, item in value.items()}
+    if isinstance(value, tuple):
+        return "tuple", (
+            type(value),
+            [None if item is None else _take_tensors(item, tensors) for item in value],
+        )
+    return "constant", value
+
+
+def _put_tensors(layout: Any, tensors: Iterator[Tensor]) -> Any:
+    kind, content = layout
+    if kind == "quantized":
+        format, count, has_up = content
+        parts = [next(tensors) for _ in range(count)]
+        return QuantizedTensor(format, parts[0], up=parts[1]) if has_up else QuantizedTensor(format, *parts)
+    if kind == "dict":
+        return {name: _put_tensors(item, tensors) for name, item in content.items()}
+    if kind == "tuple":
+        items = [None if item is None else _put_tensors(item, tensors) for item in content[1]]
+        return tuple(items) if content[0] is tuple else content[0](*items)
+    return next(tensors) if kind == "tensor" else content
+
+
+def guard_compiled(offsets: Tensor, gradient: Tensor) -> Tensor:
+    """Returns the offsets for a backward pass's GEMMs, which keeps the check in a compiled graph."""
+    return _refuse_create_graph(offsets, gradient) if torch.compiler.is_compiling() else offsets
+
+
+@opaque_op(fake=lambda offsets, _: torch.empty_like(offsets))
+def _refuse_create_graph(offsets: Tensor, gradient: Tensor) -> Tensor:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "prime_kernels has first derivatives only, but a compiled backward pass was asked for "
+            "create_graph=True, and would drop the second derivative"
+        )
+    return offsets.clone()
+
+
+class _Refusal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, results: Gradients, *sources: Tensor | None) -> Gradients:
+        return tuple(None if result is None else result.detach() for result in results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        raise RuntimeError(
+            "prime_kernels has first derivatives only, but was asked to differentiate twice, "
+            "as a gradient penalty does"
+        )

@@ -1,0 +1,106 @@
+"""The expert layer's two GEMMs that have an epilogue: the activation, and its derivative."""
+
+import torch
+from torch import Tensor
+
+from .._runtime.library import native_op
+from ..activations import inputs_of
+from ..formats import MXFP8, QuantizedTensor
+from ..formats.bf16 import bf16
+from .gemm import Gemm, Operand, weight_columns
+
+_DOT_VALUES = 64
+
+
+def activate(
+    gemm: Gemm, bias: Tensor | None, activation: str, keeps_hidden: bool, to_mxfp8: bool
+) -> tuple[Operand, Tensor | None]:
+    """Runs the first GEMM. Returns the activation's result, and the bare product if that is kept."""
+    options = bias, activation, gemm.exact, keeps_hidden, to_mxfp8
+    parts = _gather_activate(*gemm.operands(), gemm.offsets, gemm.tokens, *options, *gemm.low_rank)
+    activated = Operand(rows=QuantizedTensor(MXFP8, *parts[:2])) if to_mxfp8 else Operand(bf16(parts[0]))
+    return activated, parts[-1] if keeps_hidden else None
+
+
+def differentiate(
+    gemm: Gemm,
+    bias: Tensor | None,
+    activation: str,
+    hidden: Tensor,
+    activated: Tensor | None,
+    row_weights: Tensor,
+    to_mxfp8: bool,
+) -> tuple[Operand, Operand, Tensor]:
+    """Runs the second GEMM's input gradient, and takes the result back through the activation.
+
+    Returns the second GEMM's rows times their routing weights, the gradient of `hidden`, and pieces of the
+    dot products that make the routing weights' gradient. Those rows are computed again unless `activated` has
+    them.
+    """
+    options = bias, activation, gemm.exact, hidden, activated, row_weights, to_mxfp8
+    *parts, dots = _gather_differentiate(
+        *gemm.operands(), gemm.is_along_k, gemm.offsets, gemm.tokens, *options, *gemm.low_rank
+    )
+    if not to_mxfp8:
+        return Operand(bf16(parts[0])), Operand(bf16(parts[1])), dots
+    weighted, columns, rows = (QuantizedTensor(MXFP8, *parts[first : first + 2]) for first in (0, 2, 4))
+    return Operand(columns=weighted), Operand(None, rows, columns), dots
+
+
+def _rows(like: Tensor, width: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return like.new_empty(like.shape[0], width, dtype=dtype)
+
+
+@native_op()
+def _gather_activate(
+    matrix_format: str,
+    matrix: list[Tensor],
+    weight_format: str,
+    weight: list[Tensor],
+    offsets: Tensor,
+    tokens: Tensor | None,
+    bias: Tensor | None,
+    activation: str,
+    exact: bool,
+    keeps_hidden: bool,
+    to_mxfp8: bool,
+    inner: Tensor | None = None,
+    outer: Tensor | None = None,
+) -> list[Tensor]:
+    rows, columns = matrix[0] if tokens is None else tokens, weight_columns(weight_format, weight)
+    width, hidden = columns // inputs_of(activation), [_rows(rows, columns)] * keeps_hidden
+    if not to_mxfp8:
+        return [_rows(rows, width), *hidden]
+    return [*MXFP8.empty(rows, MXFP8.rows_shapes(rows.shape[0], width, offsets.numel())), *hidden]
+
+
+@native_op()
+def _gather_differentiate(
+    matrix_format: str,
+    matrix: list[Tensor],
+    weight_format: str,
+    weight: list[Tensor],
+    blocks_along_k: bool,
+    offsets: Tensor,
+    tokens: Tensor | None,
+    bias: Tensor | None,
+    activation: str,
+    exact: bool,
+    hidden: Tensor,
+    used: Tensor | None,
+    row_weights: Tensor,
+    to_mxfp8: bool,
+    inner: Tensor | None = None,
+    outer: Tensor | None = None,
+) -> list[Tensor]:
+    width = hidden.shape[1] // inputs_of(activation)
+    weighted, grad_hidden = _rows(hidden, width), _rows(hidden, hidden.shape[1])
+    dots = _rows(hidden, (width + _DOT_VALUES - 1) // _DOT_VALUES, torch.float32)
+    if not to_mxfp8:
+        return [weighted, grad_hidden, dots]
+    columns = (
+        MXFP8.columns_shapes(rows.shape[0], rows.shape[1], offsets.numel())
+        for rows in (weighted, grad_hidden)
+    )
+    shapes = *columns, MXFP8.rows_shapes(hidden.shape[0], hidden.shape[1], offsets.numel())
+    return [*(part for pair in shapes for part in MXFP8.empty(hidden, pair)), dots]

@@ -1,0 +1,150 @@
+"""`moe` and `grouped_experts`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime.checks import autocast_input, check_dtype, check_like, check_placed, check_rank, check_tensor
+from ..activations import Activation, checked_tag, inputs_of
+from ..formats.frozen import QuantizedExperts
+from ..recipe import Recipe, as_recipe
+from .cache import WeightCache, cached
+from .pipeline import Layer
+from .rollout import ROUTING_DTYPES, infer_frozen
+from .weights import check_projections, checked_projection, with_additions
+
+GateUp = Tensor | QuantizedExperts | tuple[Tensor, Tensor]
+Pair = tuple[Tensor, Tensor]
+
+
+def moe(
+    x: Tensor,
+    gate_up: GateUp,
+    down: Tensor | QuantizedExperts,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    *,
+    recipe: Recipe | str = "bf16",
+    activation: Activation = "swiglu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    gate_up_quantized: QuantizedExperts | None = None,
+    down_quantized: QuantizedExperts | None = None,
+    gate_up_lora: Pair | None = None,
+    down_lora: Pair | None = None,
+    weight_cache: WeightCache | None = None,
+    **options: Any,
+) -> Tensor:
+    """Sends each token through its experts, and sums their outputs under the routing weights.
+
+    Args:
+        x: the tokens, `[T, K]` in BF16.
+        gate_up: `[E, 2I, K]` with the gate's rows first, or `[E, I, K]` for "relu2". It is BF16, or frozen by
+            `quantize_experts`. It may also be `(gate, up)`, each `[E, I, K]` in BF16.
+        down: `[E, K, I]`, in BF16 or frozen.
+        topk_ids: `[T, top_k]` in int32 or int64. An id of -1 or `E` means no expert.
+        topk_weights: `[T, top_k]` in FP32, BF16 or FP16.
+        recipe, options: a `Recipe` or its name, and any of its options.
+        activation: "swiglu", "swiglu_clamped" (gpt-oss's), "geglu", "geglu_tanh", "relu2", a `ClampedSwiGLU`
+            or a `SoftCappedSwiGLU`.
+        gate_up_bias, down_bias: `[E, 2I]` and `[E, K]` in BF16.
+        gate_up_quantized, down_quantized: `quantize_experts` of a weight that is trained, if it is at hand.
+        gate_up_lora, down_lora: `(a [E, r, K], b [E, N, r])` for a weight `[E, N, K]`, to add `b @ a` to it.
+        weight_cache: a dict that keeps this layer's quantized weights from call to call.
+
+    Returns:
+        `[T, K]` in BF16. It is differentiable in `x`, `topk_weights`, the weights, the biases and the pairs.
+
+    Raises:
+        ValueError, TypeError: an argument has the wrong shape, dtype, device or value. Nothing has run by
+            then.
+
+    Example:
+        >>> x, gate_up, down = (torch.randn(s).bfloat16() for s in ((5, 64), (4, 64, 64), (4, 64, 32)))
+        >>> weights, ids = torch.randn(5, 4).softmax(-1).topk(2)
+        >>> moe(x, gate_up, down, ids, weights, recipe="nvfp4", four_over_six=True).shape
+        torch.Size([5, 64])
+    """
+    recipe, activation, x = as_recipe(recipe, options), checked_tag(activation), autocast_input(x)
+    is_plain = gate_up_quantized is None and down_quantized is None and weight_cache is None
+    if is_plain and gate_up_lora is None and down_lora is None and not torch.compiler.is_compiling():
+        result = infer_frozen(
+            recipe, activation, x, gate_up, down, topk_ids, topk_weights, gate_up_bias, down_bias
+        )
+        if result is not None:
+            return result
+    check_tensor("x", x, torch.bfloat16, ("T", "K"))
+    first = gate_up, gate_up_quantized, gate_up_bias, gate_up_lora
+    second = down, down_quantized, down_bias, down_lora
+    layer = _checked_layer(x, recipe, activation, first, second)
+    check_dtype("topk_ids", topk_ids, torch.int32, torch.int64)
+    check_rank("topk_ids", topk_ids, ("T", "top_k"))
+    shape = x.shape[0], topk_ids.shape[1]
+    check_placed("topk_ids", topk_ids, shape, x)
+    check_dtype("topk_weights", topk_weights, *ROUTING_DTYPES)
+    check_placed("topk_weights", topk_weights, shape, x)
+    return _with_cache(layer, weight_cache, x).run(x, topk_ids, topk_weights.float())
+
+
+def grouped_experts(
+    rows: Tensor,
+    gate_up: GateUp,
+    down: Tensor | QuantizedExperts,
+    offs: Tensor,
+    *,
+    recipe: Recipe | str = "bf16",
+    activation: Activation = "swiglu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    gate_up_quantized: QuantizedExperts | None = None,
+    down_quantized: QuantizedExperts | None = None,
+    gate_up_lora: Pair | None = None,
+    down_lora: Pair | None = None,
+    weight_cache: WeightCache | None = None,
+    **options: Any,
+) -> Tensor:
+    """Runs `moe` on rows that are sorted by expert already, as expert parallelism delivers them.
+
+    Args:
+        rows: `[M, K]` in BF16.
+        offs: `[E]` in int32. Expert `e` owns rows `offs[e - 1] .. offs[e]`, and later rows are padding.
+
+    The other arguments, and the errors, are those of `moe`.
+
+    Returns:
+        `[M, K]` in BF16. A row has the bits that `moe` gives it with that one expert and a weight of 1.
+
+    Example:
+        >>> rows, gate_up, down = (torch.randn(s).bfloat16() for s in ((5, 64), (2, 64, 64), (2, 64, 32)))
+        >>> offs = torch.tensor([2, 5], dtype=torch.int32)
+        >>> grouped_experts(rows, gate_up, down, offs, recipe="mxfp8").shape
+        torch.Size([5, 64])
+    """
+    recipe, activation, rows = as_recipe(recipe, options), checked_tag(activation), autocast_input(rows)
+    check_tensor("rows", rows, torch.bfloat16, ("M", "K"))
+    first = gate_up, gate_up_quantized, gate_up_bias, gate_up_lora
+    second = down, down_quantized, down_bias, down_lora
+    layer = _checked_layer(rows, recipe, activation, first, second)
+    check_like("offs", offs, torch.int32, layer.down.shape[:1], rows)
+    return _with_cache(layer, weight_cache, rows).run(rows, offs, None)
+
+
+def _checked_layer(
+    x: Tensor, recipe: Recipe, activation: str, first: tuple[Any, ...], second: tuple[Any, ...]
+) -> Layer:
+    """`first` and `second` each hold a weight, its quantized form, its bias and its LoRA pair."""
+    if isinstance(halves := first[0], tuple | list) and not len(halves) == inputs_of(activation) == 2:
+        raise ValueError(
+            "gate_up must be one weight, or (gate, up) for a gated activation, "
+            f"but got {len(halves)} for {activation}"
+        )
+    gate_up = checked_projection("gate_up", recipe, x, *first[:2])
+    down = checked_projection("down", recipe, x, *second[:2])
+    check_projections(x, ("gate_up", gate_up.shape), ("down", down.shape), activation)
+    gate_up = with_additions("gate_up", gate_up, first[2], first[3], x)
+    return Layer(recipe, activation, gate_up, with_additions("down", down, second[2], second[3], x))
+
+
+def _with_cache(layer: Layer, cache: WeightCache | None, x: Tensor) -> Layer:
+    return Layer(layer.recipe, layer.activation, *cached(cache, layer.recipe, x, layer.gate_up, layer.down))

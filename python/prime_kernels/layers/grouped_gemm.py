@@ -1,0 +1,127 @@
+"""The grouped GEMM that `nvfp4_moe` and `mxfp8_moe` both present."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._runtime.checks import autocast_input, check_beside, check_tensor, checked_weight, wrong_shape
+from ..formats import QuantizedTensor
+from ..formats.bf16 import bf16
+from ..recipe import Recipe
+from .autograd import Gradients, State, first_order, guard_compiled, needs_gradient, save
+from .cache import WeightCache, cached
+from .gemm import Operand
+from .projection import Parameters, Projection, quantize_input
+from .weights import checked_forms
+
+TOKEN_GROUP_ALIGNMENT = 32
+"""What callers pad each group's rows to. Any group size works."""
+
+
+class Names(NamedTuple):
+    """What a `grouped_gemm` calls its arguments."""
+
+    matrix: str
+    weight: str
+    offsets: str
+
+
+def checked_activations(name: str, matrix: Tensor, offsets_name: str, offsets: Tensor) -> Tensor:
+    """Returns the matrix after autocast. The quantizer, which is the first op to run, checks the rest."""
+    matrix = autocast_input(matrix)
+    check_tensor(name, matrix, torch.bfloat16, ("M", "K"))
+    check_tensor(offsets_name, offsets, torch.int32, ("E",))
+    check_beside(offsets_name, offsets, name, matrix)
+    return matrix
+
+
+def grouped_gemm(
+    names: Names,
+    recipe: Recipe,
+    matrix: Tensor,
+    weight: object,
+    quantized: object,
+    offsets: Tensor,
+    cache: WeightCache | None,
+    for_gradient: Operand | None = None,
+) -> Tensor:
+    """`weight` is `[E, K, N]`, in BF16 or in the recipe's format. `quantized` is in that format, or None.
+
+    `for_gradient` has the form that the input gradient reads, if the caller has made that too.
+    """
+    matrix = checked_activations(names.matrix, matrix, names.offsets, offsets)
+    projection = _checked_projection(names, recipe, weight, quantized, matrix)
+    experts, n, k = projection.shape
+    if experts != offsets.shape[0]:
+        raise wrong_shape(
+            names.weight, (experts, k, n), f"have E = {offsets.shape[0]}, the length of {names.offsets}"
+        )
+    if k != matrix.shape[1]:
+        wanted = f"be [E, K, N] with K = {matrix.shape[1]}, the width of {names.matrix}"
+        raise wrong_shape(names.weight, (experts, k, n), wanted)
+    if for_gradient is not None:
+        projection = projection._replace(forms=for_gradient._replace(rows=projection.forms.rows))
+    (projection,) = cached(cache, recipe, matrix, projection)
+    if needs_gradient(matrix, projection.parameters.weight):
+        return _GroupedGemm.apply(matrix, projection.parameters.weight, offsets, recipe, projection)[0]
+    return projection.forward(recipe, quantize_input(recipe, matrix, offsets), offsets)[0].run()
+
+
+def _checked_projection(
+    names: Names, recipe: Recipe, weight: object, quantized: object, matrix: Tensor
+) -> Projection:
+    if not isinstance(weight, Tensor):
+        if quantized is not None:
+            raise ValueError(
+                f"weight_quantized must be None when {names.weight} is already quantized, but got both"
+            )
+        shape, forms = _checked_quantized(names.weight, recipe, weight, names.matrix, matrix)
+        return Projection(shape, Parameters(), forms)
+    weight = checked_weight(names.weight, weight)
+    check_beside(names.weight, weight, names.matrix, matrix)
+    parameters = Parameters(weight.mT)
+    if quantized is None:
+        return Projection(tuple(parameters.weight.shape), parameters)
+    (experts, n, k), forms = _checked_quantized("weight_quantized", recipe, quantized, names.matrix, matrix)
+    if weight.shape != (experts, k, n):
+        wanted = f"have the shape of {names.weight}, {list(weight.shape)}"
+        raise wrong_shape("weight_quantized", (experts, k, n), wanted)
+    return Projection((experts, n, k), parameters, forms)
+
+
+def _checked_quantized(
+    name: str, recipe: Recipe, weight: object, matrix_name: str, matrix: Tensor
+) -> tuple[tuple[int, ...], Operand]:
+    got = type(weight).__name__
+    if isinstance(weight, QuantizedTensor) and weight.format.name == recipe.weight_format:
+        if weight.offsets is None:
+            return checked_forms(name, weight, matrix_name, matrix)
+        got = "quantized activations"
+    raise TypeError(f"{name} must be a result of {recipe.weight_format}_moe.quantize_weights, but got {got}")
+
+
+class _GroupedGemm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        matrix: Tensor,
+        weight: Tensor | None,
+        offsets: Tensor,
+        recipe: Recipe,
+        projection: Projection,
+    ) -> tuple[Tensor, Tensor | None]:
+        ctx.recipe, (needs_x, needs_weight, *_) = recipe, ctx.needs_input_grad
+        rows = quantize_input(recipe, matrix, offsets, needs_weight)
+        gemm, state = projection.forward(recipe, rows, offsets, needs_x)
+        if needs_weight:
+            state["x"] = rows.for_gradient(recipe)
+        return gemm.run(), save(ctx, matrix, state | {"offsets": offsets})
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, state: State, gradient: Tensor) -> Gradients:
+        offsets = guard_compiled(state["offsets"], gradient)
+        state["gradient"] = Operand(bf16(gradient.contiguous()))
+        grad_x, gradients = Projection.backward(ctx.recipe, state, Parameters("x" in state), offsets)
+        return grad_x, gradients.weight, None, None, None

@@ -1,0 +1,131 @@
+"""Residual add, RMSNorm and quantization in one pass."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime.checks import (
+    autocast_input,
+    check_choice,
+    check_dtype,
+    check_like,
+    check_number,
+    check_rank,
+    wrong_shape,
+)
+from .._runtime.library import native_op, opaque_op
+from .._runtime.torch_private import fused_rms_norm_backward
+from .._runtime.tracing import distinct
+from ..formats import FORMATS
+from ..formats.nvfp4 import op_options
+from ..recipe import Recipe, as_recipe
+from .autograd import Gradients, State, first_order, needs_gradient, save
+from .rows import QuantizedRows, as_matrix, new_anchor, with_shape
+
+_FORMATS = ("nvfp4", "mxfp8")
+
+
+@native_op(takes_bf16=True, quantized=False, name="rmsnorm_quantize")
+def _op(
+    x: Tensor,
+    weight: Tensor,
+    residual: Tensor | None = None,
+    eps: float = 1e-6,
+    format: str = "nvfp4",
+    four_over_six: bool = False,
+    arithmetic: str = "flashinfer",
+    bound: int = 448,
+    error: str = "mae",
+) -> list[Tensor]:
+    check_rank("x", x, ("M", "K"))
+    check_choice("format", format, _FORMATS)
+    parts = FORMATS[format].empty(x, FORMATS[format].rows_shapes(x.shape[0], x.shape[1], 1))
+    return parts + ([] if residual is None else [x.new_empty(x.shape)])
+
+
+def rmsnorm_quantize(
+    x: Tensor,
+    weight: Tensor,
+    residual: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    recipe: Recipe | str = "nvfp4",
+    **options: Any,
+) -> tuple[QuantizedRows, Tensor]:
+    """Computes `rms_norm(x + residual) * weight` in one pass, and quantizes it for `linear`.
+
+    Args:
+        x, residual: `[..., K]` in BF16.
+        weight: `[K]` in BF16.
+        eps: what is added to the mean of the squares.
+        recipe, options: "nvfp4" or "mxfp8", or a `Recipe` of that name, and any of its options.
+
+    Returns:
+        The quantized rows, and `x + residual`. Both are differentiable in all three tensors.
+
+    Raises:
+        ValueError, TypeError: an argument has the wrong shape, dtype, device or value.
+
+    Example:
+        >>> rows, total = rmsnorm_quantize(torch.randn(5, 64).bfloat16(), torch.ones(64).bfloat16())
+        >>> linear(rows, torch.randn(96, 64).bfloat16()).shape
+        torch.Size([5, 96])
+    """
+    x, weight, residual = autocast_input(x), autocast_input(weight), autocast_input(residual)
+    check_dtype("x", x, torch.bfloat16)
+    if x.ndim == 0 or x.shape[-1] == 0:
+        raise wrong_shape("x", x.shape, "have shape [..., K] with a positive K")
+    check_like("weight", weight, torch.bfloat16, x.shape[-1:], x)
+    if residual is not None:
+        check_like("residual", residual, torch.bfloat16, x.shape, x)
+    check_number("eps", eps)
+    check_choice("recipe", recipe.name if isinstance(recipe, Recipe) else recipe, _FORMATS)
+    recipe = as_recipe(recipe, options)
+
+    matrix, added = (None if part is None else as_matrix(part) for part in distinct(x, residual))
+    if needs_gradient(x, weight, residual):
+        anchor, *parts, _ = _Norm.apply(matrix, weight, added, eps, recipe)
+        anchor = with_shape(anchor, x.shape)
+    else:
+        anchor, parts = None, _op(matrix, weight, added, eps, recipe.name, *op_options(recipe))
+    parts, total = (parts, x) if residual is None else (parts[:-1], with_shape(parts[-1], x.shape))
+    return QuantizedRows(parts, x.shape, anchor, recipe.name), total
+
+
+class _Norm(torch.autograd.Function):
+    """Gives an anchor, then the op's results. Gradients pass straight through the quantizer."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, residual: Tensor | None, eps: float, recipe: Recipe
+    ) -> tuple[Tensor | None, ...]:
+        results = _op(x, weight, residual, eps, recipe.name, *op_options(recipe))
+        ctx.eps, ctx.has_residual = eps, residual is not None
+        tether = save(ctx, x, {"total": results[-1] if ctx.has_residual else x, "weight": weight})
+        ctx.mark_non_differentiable(*(results[:-1] if ctx.has_residual else results))
+        ctx.set_materialize_grads(False)
+        return new_anchor(x, x.shape[1]), *results, tether
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, state: State, gradient: Tensor | None, *others: Tensor | None) -> Gradients:
+        grad_total, grad_weight = others[-1] if ctx.has_residual else None, None
+        if gradient is not None:
+            through, grad_weight = _through_rmsnorm(gradient, state["total"], state["weight"], ctx.eps)
+            grad_total = through if grad_total is None else through + grad_total
+        return grad_total, grad_weight, grad_total if ctx.has_residual else None, None, None
+
+
+@opaque_op(fake=lambda _, x, weight, eps: (x.new_empty(x.shape), weight.new_empty(weight.shape)))
+def _through_rmsnorm(gradient: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """This is an op so that the compiler does not fuse it into other bits."""
+    gradient, x = gradient.contiguous(), x.contiguous()
+    norms = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32)
+    factor = (norms.square() / x.shape[1] + eps).rsqrt()
+    # Torch has this kernel for GPUs alone.
+    if x.is_cuda and len(x) > 0:
+        return fused_rms_norm_backward(gradient, x, weight.shape, factor, weight, [True, True])
+    values, weighted = x * factor, gradient * weight.float()
+    grad_x = (weighted - values * (weighted * values).mean(-1, keepdim=True)) * factor
+    return grad_x.bfloat16(), (gradient * values).sum(0).bfloat16()

@@ -1,0 +1,85 @@
+"""The whole layer as one op, where no gradient is wanted."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from .._runtime.checks import autocast_input
+from .._runtime.library import native_op
+from ..formats import BF16, QuantizedTensor
+from ..formats.frozen import QuantizedExperts
+from ..recipe import Recipe, for_rust
+from .autograd import needs_gradient
+
+ROUTING_DTYPES = torch.float32, torch.bfloat16, torch.float16
+_PLAIN = frozenset((Tensor, Parameter))
+_PLAIN_OR_NONE = _PLAIN | {type(None)}
+
+
+def infer(
+    recipe: Recipe,
+    activation: str,
+    x: QuantizedTensor,
+    gate_up: list[Tensor],
+    down: list[Tensor],
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+) -> Tensor:
+    """Rust plans the whole layer from the sizes, so one compiled graph serves any number of tokens."""
+    routing, biases = (topk_ids, topk_weights), (gate_up_bias, down_bias)
+    return _infer(x.format.name, x.parts, gate_up, down, *routing, *biases, activation, for_rust(recipe))
+
+
+def infer_frozen(
+    recipe: Recipe,
+    activation: str,
+    x: Tensor,
+    gate_up: Any,
+    down: Any,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    *biases: Tensor | None,
+) -> Tensor | None:
+    """Runs an eager rollout on frozen weights and plain tensors. Returns None for any other call.
+
+    Python's checks would take as long as the launches. Rust makes the same checks, and words their errors.
+    """
+    if not (
+        isinstance(gate_up, QuantizedExperts)
+        and isinstance(down, QuantizedExperts)
+        and gate_up.format.name == down.format.name == recipe.weight_format
+        and _PLAIN.issuperset((type(x), type(topk_ids), type(topk_weights)))
+        and _PLAIN_OR_NONE.issuperset(map(type, biases))
+        and topk_weights.dtype in ROUTING_DTYPES
+        and not x.is_meta
+        and not needs_gradient(x, topk_weights, *biases)
+    ):
+        return None
+    count = len(down.format.part_names)
+    first, second = gate_up()[:count], down()[:count]
+    if not _PLAIN.issuperset(map(type, first + second)):
+        return None
+    routing = topk_ids, topk_weights.float()
+    return _infer(
+        BF16.name, [x], first, second, *routing, *map(autocast_input, biases), activation, for_rust(recipe)
+    )
+
+
+@native_op()
+def _infer(
+    x_format: str,
+    x: list[Tensor],
+    gate_up: list[Tensor],
+    down: list[Tensor],
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    activation: str,
+    recipe: str,
+) -> Tensor:
+    return x[0].new_empty(x[0].shape[0], down[0].shape[1], dtype=torch.bfloat16)

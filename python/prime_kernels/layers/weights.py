@@ -1,0 +1,118 @@
+"""Checks the weights that a user gave a layer, and makes a `Projection` of them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .._runtime.checks import (
+    autocast_input,
+    check_beside,
+    check_like,
+    check_tensor,
+    check_weight_shape,
+    checked_weight,
+    wrong_shape,
+)
+from ..activations import inputs_of
+from ..formats import QuantizedTensor
+from ..formats.frozen import QuantizedExperts, tensor_of
+from ..recipe import Recipe
+from .gemm import Operand
+from .projection import Parameters, Projection
+
+_AXES = ("E", "N", "K")
+# One step of the tensor cores.
+_RANK_MULTIPLE = 16
+
+
+def checked_projection(
+    name: str, recipe: Recipe, x: Tensor, weight: Any, quantized: QuantizedExperts | None = None
+) -> Projection:
+    """Checks a layer's arguments `name` and `name_quantized`."""
+    if isinstance(weight, QuantizedExperts):
+        if quantized is not None:
+            raise ValueError(f"{name}_quantized must be None when {name} is already quantized, but got both")
+        (shape, forms), halves = _checked_frozen(name, weight, recipe, x), (None, None)
+    else:
+        (shape, halves), forms = _checked_original(name, weight, x), Operand()
+    if quantized is not None:
+        given_shape, forms = _checked_frozen(f"{name}_quantized", quantized, recipe, x)
+        if given_shape != shape:
+            raise wrong_shape(f"{name}_quantized", given_shape, f"have the shape of {name}, {list(shape)}")
+    return Projection(shape, Parameters(*halves), forms)
+
+
+def with_additions(
+    name: str, projection: Projection, bias: Tensor | None, lora: Sequence[Tensor] | None, x: Tensor
+) -> Projection:
+    """Checks a layer's arguments `name_bias` and `name_lora`, and adds them."""
+    if bias is None and lora is None:
+        return projection
+    shape, (weight, up, *_), forms = projection
+    if bias is not None:
+        check_like(f"{name}_bias", bias := autocast_input(bias), torch.bfloat16, shape[:2], x)
+    pair = (None, None) if lora is None else _checked_lora(f"{name}_lora", lora, shape, x)
+    return Projection(shape, Parameters(weight, up, bias, *pair), forms)
+
+
+def checked_forms(
+    name: str, weight: QuantizedTensor, x_name: str, x: Tensor
+) -> tuple[tuple[int, ...], Operand]:
+    """Returns the shape and the forms of quantized weights, which must lie beside `x`."""
+    shape = weight.format.check_weight(name, weight)
+    check_beside(name, weight.codes, x_name, x)
+    return shape, Operand(None, weight, weight.transposed)
+
+
+def check_projections(
+    x: Tensor, first: tuple[str, tuple[int, ...]], second: tuple[str, tuple[int, ...]], activation: str
+) -> None:
+    """Checks that two weights, each given by its name and its shape, make a layer for `x`."""
+    experts, hidden, k = first[1]
+    if k != x.shape[1]:
+        raise wrong_shape(*first, f"be [E, N, K] with K = {x.shape[1]}, the width of x")
+    wanted = experts, k, hidden // inputs_of(activation)
+    if tuple(second[1]) != wanted:
+        name = activation.partition(" ")[0]
+        raise wrong_shape(*second, f"have shape {list(wanted)}, to match {first[0]} under {name}")
+
+
+def _checked_frozen(name: str, weight: object, recipe: Recipe, x: Tensor) -> tuple[tuple[int, ...], Operand]:
+    if isinstance(weight, QuantizedExperts) and weight.format.name == recipe.weight_format:
+        return checked_forms(name, tensor_of(weight), "x", x)
+    got = type(weight).__name__
+    if isinstance(weight, QuantizedExperts):
+        got = f"one that holds a {type(weight.packed).__name__}"
+    raise TypeError(f"{name} must be a result of quantize_experts for recipe={recipe.name!r}, but got {got}")
+
+
+def _checked_original(name: str, weight: Any, x: Tensor) -> tuple[tuple[int, ...], tuple[Any, Any]]:
+    """Returns the shape, and the weight's one or two tensors."""
+    if name != "gate_up" or not isinstance(weight, tuple | list):
+        check_beside(name, weight := checked_weight(name, weight, _AXES), "x", x)
+        return tuple(weight.shape), (weight, None)
+    gate, up = checked_weight(f"{name}[0]", weight[0], _AXES), autocast_input(weight[1])
+    check_beside(f"{name}[0]", gate, "x", x)
+    check_like(f"{name}[1]", up, torch.bfloat16, gate.shape, x)
+    shape = gate.shape[0], 2 * gate.shape[1], gate.shape[2]
+    check_weight_shape(name, shape, _AXES)
+    return shape, (gate, up)
+
+
+def _checked_lora(
+    name: str, pair: Sequence[Tensor], shape: tuple[int, ...], x: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Returns the pair with its rank padded with zeros."""
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise TypeError(f"{name} must be a pair (a, b) or None, but got {type(pair).__name__}")
+    (experts, n, k), a, b = shape, autocast_input(pair[0]), autocast_input(pair[1])
+    check_tensor(f"{name}[0]", a, torch.bfloat16, ("E", "r", "K"))
+    if (rank := a.shape[1]) == 0:
+        raise wrong_shape(f"{name}[0]", a.shape, "have a rank of at least 1")
+    check_like(f"{name}[0]", a, torch.bfloat16, (experts, rank, k), x)
+    check_like(f"{name}[1]", b, torch.bfloat16, (experts, n, rank), x)
+    padding = -rank % _RANK_MULTIPLE
+    return (pad(a, (0, 0, 0, padding)), pad(b, (0, padding))) if padding else (a, b)

@@ -1,0 +1,60 @@
+//! The kernels for few rows a group: csrc/gemm/narrow/. `narrow_plan` chooses their tile.
+
+use super::hopper::takes_fp8_cores;
+use super::narrow_plan::NarrowPlan;
+use super::{Fusion, Kernel, Launch, pairs_halves, tensor_map};
+use crate::cuda::abi::*;
+use crate::cuda::plan::WARP;
+use crate::error::Result;
+use crate::format::Format;
+use crate::problem::{Epilogue, Gemm, GemmShape};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Narrow {
+    pub plan: NarrowPlan,
+    pub on_hopper: bool,
+}
+
+impl Kernel for Narrow {
+    /// The kernels decode a B of any format in registers.
+    fn takes(&self, shape: &GemmShape) -> bool {
+        shape.a == Format::Bf16 || (self.on_hopper && takes_fp8_cores(shape))
+    }
+
+    fn fusion(&self, gemm: &Gemm) -> Fusion {
+        if self.plan.splits > 1 {
+            return Fusion::default();
+        }
+        let fuses = |epilogue: Epilogue| {
+            epilogue.backward.is_none() && pairs_halves(&epilogue, self.plan.tile.columns / 2)
+        };
+        Fusion {
+            gathers_data: true,
+            gathers_scales: true,
+            has_epilogue: gemm.low_rank.is_none() && gemm.epilogue.is_some_and(fuses),
+            // A lane reads each id, and the grid has a tile for each row.
+            reads_ids: gemm.shape.rows <= gemm.shape.groups.min(WARP),
+            ..Fusion::default()
+        }
+    }
+
+    fn splits(&self, _shape: &GemmShape, _may_split: bool) -> usize {
+        self.plan.splits
+    }
+
+    fn launch(&self, Launch { gemm, shape, mut parameters, launcher, .. }: Launch) -> Result<()> {
+        let (NarrowPlan { tile, splits, split_k, blocks }, stream) = (self.plan, launcher.stream);
+        let (rows, columns) = (tile.rows as i32, tile.columns as i32);
+        let plan =
+            PkNarrowPlan { rows, columns, deep: tile.deep, grid: blocks as i32, splits: splits as i32 };
+        parameters.split_k = split_k as i32;
+        if !self.on_hopper {
+            return launch!(pk_narrow_gemm_sm80(&parameters, plan, stream));
+        }
+        let maps = tensor_map::for_narrow(gemm, tile)?;
+        if takes_fp8_cores(&shape) {
+            return launch!(pk_narrow_gemm_sm90_mxfp8(&parameters, &maps, plan, stream));
+        }
+        launch!(pk_narrow_gemm_sm90(&parameters, &maps, plan, stream))
+    }
+}

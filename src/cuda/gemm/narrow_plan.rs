@@ -1,0 +1,311 @@
+//! The plan of the GEMM for few rows a group. No tile changes a bit of the result, but a split does.
+
+use super::hopper::takes_fp8_cores;
+use crate::cuda::abi::PK_NARROW_SPLIT_MULTIPLE;
+use crate::cuda::device::Size;
+use crate::cuda::plan::most_tiles;
+use crate::error::{Error, Result};
+use crate::format::Format;
+use crate::problem::{GemmShape, Product};
+
+const VARIABLE: &str = "PRIME_KERNELS_TILE";
+const WIDE: &str = "wide";
+
+/// One of the shapes in csrc/gemm/narrow/tile.cuh.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NarrowTile {
+    name: &'static str,
+    pub rows: u32,
+    pub columns: u32,
+    pub deep: bool,
+    /// Whether a stage has 128 bytes of each column, even of quantized weights.
+    pub has_long_stages: bool,
+    /// Whether it decodes NVFP4 by a table.
+    has_table: bool,
+    /// The thread blocks that share one of Hopper's multiprocessors.
+    occupancy: usize,
+}
+
+pub const TINY: NarrowTile = NarrowTile {
+    name: "16x64",
+    rows: 16,
+    columns: 64,
+    deep: false,
+    has_long_stages: false,
+    has_table: false,
+    occupancy: 5,
+};
+const DEEP: NarrowTile = NarrowTile { name: "deep", deep: true, has_long_stages: true, occupancy: 1, ..TINY };
+const SMALL: NarrowTile = NarrowTile { name: "32x128", rows: 32, columns: 128, occupancy: 4, ..TINY };
+const MEDIUM: NarrowTile = NarrowTile { name: "64x128", rows: 64, occupancy: 2, ..SMALL };
+const TALL: NarrowTile = NarrowTile { name: "96x128", rows: 96, ..MEDIUM };
+const TABLED_TINY: NarrowTile = NarrowTile { has_long_stages: true, has_table: true, occupancy: 2, ..TINY };
+const TABLED_SMALL: NarrowTile = NarrowTile { has_table: true, occupancy: 2, ..SMALL };
+const BROAD: NarrowTile = NarrowTile { name: "64x256", rows: 64, columns: 256, occupancy: 1, ..TABLED_SMALL };
+const TILES: [NarrowTile; 6] = [DEEP, TINY, SMALL, MEDIUM, BROAD, TALL];
+
+const HOPPER_KIB: usize = 228;
+/// The most that a portable thread block takes, with what the driver keeps.
+const PORTABLE_KIB: usize = 82;
+const FEW_ROWS: usize = 128;
+/// A shorter split spends more on its start and its partials than it gains.
+const LEAST_SPLIT_K: usize = 1024;
+const SHORT_K: usize = 1024;
+const MANY_GROUPS: usize = 256;
+
+pub fn has_few_rows(shape: &GemmShape) -> bool {
+    shape.rows <= FEW_ROWS * shape.groups
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NarrowPlan {
+    pub tile: NarrowTile,
+    pub splits: usize,
+    pub split_k: usize,
+    /// For each split.
+    pub blocks: usize,
+}
+
+impl NarrowPlan {
+    /// None if a wide tile is better.
+    pub fn choose(
+        shape: &GemmShape,
+        on_hopper: bool,
+        Size { multiprocessors, shared_kib }: Size,
+        may_split: bool,
+    ) -> Result<Option<Self>> {
+        let forced = std::env::var_os(VARIABLE).unwrap_or_default();
+        Planner { shape, on_hopper, multiprocessors, shared_kib, may_split }.plan(&forced.to_string_lossy())
+    }
+}
+
+struct Planner<'a> {
+    shape: &'a GemmShape,
+    on_hopper: bool,
+    multiprocessors: usize,
+    shared_kib: usize,
+    may_split: bool,
+}
+
+impl Planner<'_> {
+    fn plan(&self, forced: &str) -> Result<Option<NarrowPlan>> {
+        let named = TILES.into_iter().find(|tile| tile.name == forced);
+        if named.is_none() && !["", WIDE].contains(&forced) {
+            let names = TILES.map(|tile| tile.name).join(", ");
+            return Err(Error::argument(
+                VARIABLE,
+                format!("be {names}, {WIDE} or unset"),
+                format!("{forced:?}"),
+            ));
+        }
+        let Product::Forward { k } = self.shape.product else { return Ok(None) };
+        let tile = if forced.is_empty() { self.best_tile(k) } else { named };
+        let nearest = |tile| match tile {
+            DEEP if !self.has_deep() => TINY,
+            TINY if self.has_tables() => TABLED_TINY,
+            SMALL if self.has_tables() => TABLED_SMALL,
+            TALL | BROAD if !self.has_tables() => MEDIUM,
+            _ => tile,
+        };
+        Ok(tile.map(|tile| self.launch(nearest(tile), k)))
+    }
+
+    fn best_tile(&self, k: usize) -> Option<NarrowTile> {
+        let is_long = k > SHORT_K;
+        if self.has_deep()
+            && is_long
+            && self.waves(DEEP) <= 1.
+            && (!self.may_split || self.shape.rows <= DEEP.rows as usize)
+        {
+            return Some(DEEP);
+        }
+        match self.shape.groups {
+            1 => self.dense_tile(),
+            _ if self.has_tables() => self.routed_nvfp4_tile(is_long),
+            _ => self.routed_tile(),
+        }
+    }
+
+    /// Tiles are chosen larger than the average group. Routing is skewed, and a group that needs a second tile reads and
+    /// decodes its weights twice.
+    fn routed_tile(&self) -> Option<NarrowTile> {
+        let most_rows = match self.shape.b {
+            _ if !self.on_hopper => FEW_ROWS,
+            Format::Bf16 => 16,
+            // Its wide tile would take a launch more, to gather the scales.
+            _ if takes_fp8_cores(self.shape) => 64,
+            _ => 32,
+        };
+        // A wider tile spreads its fixed start-up time over more columns. One with more warps ends sooner when it has a
+        // multiprocessor to itself.
+        match self.shape.rows.div_ceil(self.shape.groups) {
+            ..=4 if self.waves(SMALL) < 6. => Some(TINY),
+            ..=16 if self.waves(SMALL) > 1. => Some(SMALL),
+            average => (average <= most_rows).then_some(MEDIUM),
+        }
+    }
+
+    fn routed_nvfp4_tile(&self, is_long: bool) -> Option<NarrowTile> {
+        let suits_broad =
+            self.shape.columns.is_multiple_of(BROAD.columns as usize) && self.waves(BROAD) >= 3.;
+        // Many short tiles spend too long on their starts.
+        let suits_tiny = is_long || self.waves(TABLED_TINY) < 16.;
+        match self.shape.rows.div_ceil(self.shape.groups) {
+            ..=4 if suits_tiny => Some(TINY),
+            ..=16 => Some(SMALL),
+            17..=32 if suits_broad => Some(BROAD),
+            25..=32 if is_long => Some(TALL),
+            17..=32 => Some(MEDIUM),
+            33..=64 => Some(TALL),
+            _ => None,
+        }
+    }
+
+    /// While tiles leave the GPU partly idle, the smallest ends first.
+    fn dense_tile(&self) -> Option<NarrowTile> {
+        let (rows, per_multiprocessor) =
+            (self.shape.rows, |tile| self.tiles(tile).div_ceil(self.multiprocessors));
+        if rows <= TINY.rows as usize || (!self.may_split && per_multiprocessor(TINY) <= 2) {
+            return Some(TINY);
+        }
+        (rows <= MEDIUM.rows as usize || per_multiprocessor(MEDIUM) == 1).then_some(MEDIUM)
+    }
+
+    /// The deep tile exists only for weights that Hopper decodes in registers.
+    fn has_deep(&self) -> bool {
+        self.on_hopper && self.shape.b != Format::Bf16 && !takes_fp8_cores(self.shape)
+    }
+
+    /// Only NVFP4 on Hopper has the tiles with a table, and the tall one.
+    fn has_tables(&self) -> bool {
+        self.on_hopper && self.shape.b.codec().bits == 4
+    }
+
+    fn launch(&self, tile: NarrowTile, k: usize) -> NarrowPlan {
+        let (tiles, resident) = (self.tiles(tile), self.resident(tile));
+        // As many splits as fit the GPU at once.
+        let wanted = if self.may_split { (resident / tiles.max(1)).min(k / LEAST_SPLIT_K).max(1) } else { 1 };
+        let split_k = k.div_ceil(wanted).next_multiple_of(PK_NARROW_SPLIT_MULTIPLE as usize).min(k);
+        // The hardware balances tiles better than a persistent loop does. That matters more, unless start-up is much of
+        // a tile's time.
+        let starts_slowly = tile.has_table || k <= SHORT_K || self.shape.groups > MANY_GROUPS;
+        let persists = self.on_hopper && !tile.deep && starts_slowly;
+        let blocks = if persists { tiles.min(resident) } else { tiles };
+        NarrowPlan { tile, splits: k.div_ceil(split_k), split_k, blocks }
+    }
+
+    /// The thread blocks that fit the GPU at once. Each takes its share of Hopper's shared memory, on any GPU.
+    fn resident(&self, tile: NarrowTile) -> usize {
+        let fit = self.shared_kib / (HOPPER_KIB / tile.occupancy).min(PORTABLE_KIB);
+        fit.clamp(1, tile.occupancy) * self.multiprocessors
+    }
+
+    /// How many times over the tiles can fill the GPU.
+    fn waves(&self, tile: NarrowTile) -> f32 {
+        self.tiles(tile) as f32 / self.resident(tile) as f32
+    }
+
+    fn tiles(&self, tile: NarrowTile) -> usize {
+        most_tiles(self.shape, tile.rows, tile.columns)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shape(format: Format, groups: usize, rows: usize, columns: usize, k: usize) -> GemmShape {
+        GemmShape {
+            a: Format::Bf16,
+            b: format,
+            exact: false,
+            product: Product::Forward { k },
+            groups,
+            rows,
+            columns,
+        }
+    }
+
+    fn plan(forced: &str, shape: GemmShape, on_hopper: bool, may_split: bool) -> Option<NarrowPlan> {
+        Planner { shape: &shape, on_hopper, multiprocessors: 132, shared_kib: HOPPER_KIB, may_split }
+            .plan(forced)
+            .unwrap()
+    }
+
+    #[test]
+    fn a_gpu_with_less_shared_memory_holds_fewer_thread_blocks() {
+        let shape = &shape(Format::Nvfp4, 1, 1, 64, 64);
+        let resident = |shared_kib| {
+            let planner =
+                Planner { shape, on_hopper: false, multiprocessors: 1, shared_kib, may_split: false };
+            [TINY, SMALL, MEDIUM].map(|tile| planner.resident(tile))
+        };
+        assert_eq!([228, 164, 100].map(resident), [[5, 4, 2], [3, 2, 2], [2, 1, 1]]);
+    }
+
+    fn tile(forced: &str, format: Format, rows: usize, on_hopper: bool) -> Option<NarrowTile> {
+        plan(forced, shape(format, 32, rows, 4096, 64), on_hopper, false).map(|plan| plan.tile)
+    }
+
+    #[test]
+    fn the_tile_grows_with_the_average_group() {
+        let tiles =
+            |format, on_hopper| [8, 256, 1024, 4096, 4097].map(|rows| tile("", format, rows, on_hopper));
+        assert_eq!(
+            tiles(Format::Nvfp4, true),
+            [Some(TABLED_TINY), Some(TABLED_SMALL), Some(BROAD), None, None]
+        );
+        assert_eq!(tiles(Format::Bf16, true), [Some(TINY), Some(SMALL), None, None, None]);
+        assert_eq!(tiles(Format::Nvfp4, false), [Some(TINY), Some(SMALL), Some(MEDIUM), Some(MEDIUM), None]);
+    }
+
+    #[test]
+    fn a_short_k_takes_no_deep_tile_and_the_tall_one_later() {
+        let tile = |format, rows, k| plan("", shape(format, 32, rows, 1024, k), true, false).unwrap().tile;
+        assert_eq!([8, 1024].map(|rows| tile(Format::Nvfp4, rows, 2048)), [DEEP, TALL]);
+        assert_eq!([8, 1024, 2048].map(|rows| tile(Format::Nvfp4, rows, 1024)), [TABLED_TINY, MEDIUM, TALL]);
+        assert_eq!(tile(Format::Mxfp8, 1024, 2048), MEDIUM);
+    }
+
+    #[test]
+    fn a_dense_layer_takes_a_tile_that_fills_the_gpu() {
+        let tile =
+            |rows| plan("", shape(Format::Nvfp4, 1, rows, 8192, 8192), true, false).map(|plan| plan.tile);
+        assert_eq!([8, 32, 128, 256].map(tile), [Some(DEEP), Some(TABLED_TINY), Some(MEDIUM), None]);
+    }
+
+    #[test]
+    fn thread_blocks_take_several_tiles_only_where_those_start_slowly() {
+        let blocks =
+            |format, forced, k| plan(forced, shape(format, 128, 128, 2048, k), true, false).unwrap().blocks;
+        assert_eq!([768, 4096].map(|k| blocks(Format::Bf16, "16x64", k)), [660, 4096]);
+        assert_eq!(["16x64", "deep"].map(|tile| blocks(Format::Nvfp4, tile, 4096)), [264, 4096]);
+        assert_eq!(blocks(Format::Nvfp4, "deep", 768), 4096);
+    }
+
+    #[test]
+    fn a_tile_can_be_forced() {
+        assert_eq!(tile("32x128", Format::Mxfp8, 1 << 20, true), Some(SMALL));
+        assert_eq!(tile("wide", Format::Mxfp8, 1, true), None);
+    }
+
+    #[test]
+    fn only_few_tiles_of_a_long_k_are_split_and_only_when_allowed() {
+        let splits = |rows, columns, k, may_split| {
+            plan("", shape(Format::Nvfp4, 1, rows, columns, k), true, may_split).map_or(1, |plan| plan.splits)
+        };
+        assert!(splits(64, 2048, 32768, true) >= 8);
+        assert_eq!(
+            [splits(64, 2048, 32768, false), splits(64, 2048, 512, true), splits(8192, 8192, 8192, true)],
+            [1; 3]
+        );
+    }
+
+    #[test]
+    fn splits_cover_k_and_none_is_empty() {
+        for k in (32..40000).step_by(32 * 7) {
+            let plan = plan("", shape(Format::Nvfp4, 1, 3, 64, k), true, true).unwrap();
+            assert!((plan.splits - 1) * plan.split_k < k && k <= plan.splits * plan.split_k);
+        }
+    }
+}

@@ -1,0 +1,256 @@
+//! The TMA descriptors of the GEMMs of Hopper and sm_120. csrc/gemm/sm90/tma.cuh addresses them.
+
+use cudarc::driver::sys::{
+    self, CUtensorMapDataType as DataType, CUtensorMapL2promotion as Promotion, CUtensorMapSwizzle as Swizzle,
+};
+
+use super::narrow_plan::NarrowTile;
+use crate::cuda::abi::*;
+use crate::cuda::device::failed;
+use crate::error::Result;
+use crate::format::scale_layout::{self, TILE_BLOCKS, TILE_BYTES, TILE_ROWS};
+use crate::format::{Format, mxfp8};
+use crate::problem::{Address, Gemm, Layout, Operand, Product, Rows};
+
+const SMEM_ROW_BYTES: usize = 128;
+const RAGGED_ROWS: usize = PK_SM90_RAGGED_ROWS as usize;
+
+/// What a tensor is made of, and how a box of it lies in shared memory.
+#[derive(Clone, Copy)]
+struct Kind {
+    data_type: DataType,
+    element_bytes: usize,
+    box_width: u32,
+    swizzle: Swizzle,
+    promotion: Promotion,
+}
+
+const BF16: Kind = Kind {
+    data_type: DataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+    element_bytes: 2,
+    box_width: PK_SM90_BOX,
+    swizzle: Swizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+    promotion: Promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+};
+/// Block scales, where a "row" is a row of tiles. It counts 32-bit words, since a box is at most 256 elements wide.
+const SCALE_TILES: Kind = Kind {
+    data_type: DataType::CU_TENSOR_MAP_DATA_TYPE_UINT32,
+    element_bytes: 4,
+    box_width: TILE_BYTES as u32 / 4,
+    swizzle: Swizzle::CU_TENSOR_MAP_SWIZZLE_NONE,
+    ..BF16
+};
+
+/// A stage's share of a row of codes, under the swizzle of that width.
+fn codes(stage_bytes: usize) -> Kind {
+    let swizzle = match stage_bytes {
+        32 => Swizzle::CU_TENSOR_MAP_SWIZZLE_32B,
+        64 => Swizzle::CU_TENSOR_MAP_SWIZZLE_64B,
+        _ => Swizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+    };
+    Kind {
+        data_type: DataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        element_bytes: 1,
+        box_width: stage_bytes as u32,
+        swizzle,
+        ..BF16
+    }
+}
+
+struct Map {
+    kind: Kind,
+    base: Address,
+    /// Innermost first.
+    dims: [usize; 4],
+    stride_bytes: [usize; 3],
+    tensor_bytes: usize,
+}
+
+impl Map {
+    /// A dense `[count, rows, width]`.
+    fn stacked(kind: Kind, base: Address, [count, rows, width]: [usize; 3]) -> Self {
+        let row = width * kind.element_bytes;
+        Self {
+            kind,
+            base,
+            dims: [width, rows, count, 1],
+            stride_bytes: [row, rows * row, row],
+            tensor_bytes: count * rows * row,
+        }
+    }
+
+    /// A dense `[rows, width]` whose boxes can end at any row: see `ragged` in csrc/gemm/sm90/tma.cuh.
+    fn ragged(kind: Kind, base: Address, [rows, width]: [usize; 2]) -> Self {
+        let row = width * kind.element_bytes;
+        // Moving `base` back instead would fault: a box that leaves the map's bounds reads near its base.
+        let wrapping = usize::MAX / RAGGED_ROWS + 1 - row;
+        let dims = [width, RAGGED_ROWS, rows + 1, RAGGED_ROWS + 1];
+        Self { kind, base, dims, stride_bytes: [row, row, wrapping], tensor_bytes: rows * row }
+    }
+
+    fn encode(&self, box_rows: u32) -> Result<PkTensorMap> {
+        let mut map = PkTensorMap::default();
+        // SAFETY: `map` has a CUtensorMap's size and alignment, and each array has the length that a rank of
+        // 4 asks for. The driver does not read the tensor.
+        unsafe {
+            sys::cuTensorMapEncodeTiled(
+                (&raw mut map).cast(),
+                self.kind.data_type,
+                4,
+                self.base.pointer(),
+                self.dims.map(|dim| dim as u64).as_ptr(),
+                self.stride_bytes.map(|stride| stride as u64).as_ptr(),
+                [self.kind.box_width, box_rows, 1, 1].as_ptr(),
+                [1; 4].as_ptr(),
+                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                self.kind.swizzle,
+                self.kind.promotion,
+                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        }
+        .result()
+        .map_err(failed("cuTensorMapEncodeTiled"))?;
+        // The driver sets a bit that makes copies fault on small tensors: up to CUDA 13.1 by mistake (CUTLASS
+        // clears it too), and for a ragged map because it cannot know the real size.
+        if self.tensor_bytes < 128 << 10 {
+            map.opaque[1] &= !(1 << 21);
+        }
+        Ok(map)
+    }
+}
+
+/// A is in BF16, unless the GEMM runs `in_fp8`. The map of a gathered operand goes unused.
+pub fn for_gemm(gemm: &Gemm, in_fp8: bool) -> Result<PkGemmMaps> {
+    let (shape, [a, b]) = (gemm.shape, gemm.shape.layouts());
+    let ragged = |kind, operand: Operand, layout: Layout| {
+        Map::ragged(kind, operand.data, [layout.rows.total(), layout.width])
+    };
+    let bf16_rows = |operand, layout| {
+        Ok(PkOperandMaps { data: ragged(BF16, operand, layout).encode(PK_SM90_BOX)?, ..Default::default() })
+    };
+    let up = up_rows(&gemm.b, b, |half| Ok(weights(&Operand::bf16(gemm.b.up), half, 0)?.data))?;
+    let (a, b) = match shape.product {
+        _ if in_fp8 => {
+            let maps = PkOperandMaps {
+                data: ragged(codes(mxfp8::SPAN), gemm.a, a).encode(PK_SM90_TILE_ROWS / PK_SM90_CLUSTER)?,
+                block_scales: scale_tiles(&gemm.a, a).encode(PK_SM90_FP8_SCALE_TILES)?,
+            };
+            (maps, weights(&gemm.b, b, mxfp8::SPAN)?)
+        }
+        // With no rows nothing is loaded, and the operands have no address.
+        Product::WeightGradient { .. } if shape.rows == 0 => Default::default(),
+        Product::WeightGradient { .. } => (bf16_rows(gemm.a, a)?, bf16_rows(gemm.b, b)?),
+        _ => (bf16_rows(gemm.a, a)?, weights(&gemm.b, first_rows(&gemm.b, b), PK_GEMM_STAGE_K as usize)?),
+    };
+    Ok(PkGemmMaps { a, b, up, out: out(gemm)? })
+}
+
+/// Both operands have one format. A stage has a whole row of shared memory of each.
+pub fn for_sm120(gemm: &Gemm) -> Result<PkGemmMaps> {
+    let [a, b] = gemm.shape.layouts();
+    let Some(block) = a.format.block() else { return for_gemm(gemm, false) };
+    let stage_k = SMEM_ROW_BYTES * a.format.packing();
+    let scales = |operand, layout, rows| {
+        let mut map = scale_tiles(operand, layout);
+        map.kind.box_width *= ((stage_k / block / TILE_BLOCKS) as u32).min(PK_SM120_BOX_SCALE_TILES);
+        map.encode(rows)
+    };
+    let rows = Map::ragged(codes(SMEM_ROW_BYTES), gemm.a.data, [a.rows.total(), a.row_bytes()]);
+    let columns =
+        Map::stacked(codes(SMEM_ROW_BYTES), gemm.b.data, [b.rows.stack().0, b.rows.stack().1, b.row_bytes()]);
+    let a_tiles = PK_SM120_TILE_ROWS / TILE_ROWS as u32 + 1;
+    Ok(PkGemmMaps {
+        a: PkOperandMaps { data: rows.encode(PK_SM90_BOX)?, block_scales: scales(&gemm.a, a, a_tiles)? },
+        b: PkOperandMaps { data: columns.encode(PK_SM90_BOX)?, block_scales: scales(&gemm.b, b, 1)? },
+        up: PkUpRows::default(),
+        out: out(gemm)?,
+    })
+}
+
+fn out(gemm: &Gemm) -> Result<PkTensorMap> {
+    match gemm.out.is_null() {
+        true => Ok(PkTensorMap::default()),
+        false => {
+            Map::ragged(BF16, gemm.out, [gemm.shape.total_out_rows(), gemm.shape.columns]).encode(PK_SM90_BOX)
+        }
+    }
+}
+
+/// The weights' box is a stage of one half of a tile, in bytes.
+pub fn for_narrow(gemm: &Gemm, tile: NarrowTile) -> Result<PkNarrowMaps> {
+    const MOST_SCALE_TILES: usize = 2;
+    const LONG_ROW_BYTES: usize = 1 << 10;
+    const LONG_STREAM_BYTES: usize = 64 << 20;
+    let (shape, [_, layout]) = (gemm.shape, gemm.shape.layouts());
+    let is_short = layout.format.is_block_scaled() && !tile.has_long_stages;
+    let stage_bytes =
+        if is_short { layout.format.bytes(PK_NARROW_PACKED_K as usize) } else { SMEM_ROW_BYTES };
+    let mut kind = codes(stage_bytes);
+    // Larger reads raise the bandwidth of a long stream by up to 6%, but its first stages come later.
+    let streamed = shape.groups.min(shape.rows) * shape.columns * layout.row_bytes();
+    if shape.groups > 1 && layout.row_bytes() >= LONG_ROW_BYTES && streamed >= LONG_STREAM_BYTES {
+        kind.promotion = Promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+    }
+    let map = |base, layout: Layout| {
+        Map::stacked(kind, base, [shape.groups, layout.rows.stack().1, layout.row_bytes()])
+            .encode(tile.columns / 2)
+    };
+    let (data, up) = (
+        map(gemm.b.data, first_rows(&gemm.b, layout))?,
+        up_rows(&gemm.b, layout, |half| map(gemm.b.up, half))?,
+    );
+    let block_scales = match layout.format.block() {
+        // The kernel prefetches both maps.
+        None => data,
+        Some(block) => {
+            let (mut scales, stage_k) = (scale_tiles(&gemm.b, layout), stage_bytes * layout.format.packing());
+            scales.kind.box_width *= (stage_k / block / TILE_BLOCKS).min(MOST_SCALE_TILES) as u32;
+            scales.encode(1)?
+        }
+    };
+    let rows = Map::stacked(BF16, gemm.a.data, [1, shape.rows, layout.width]).encode(PK_NARROW_BOX_ROWS)?;
+    Ok(PkNarrowMaps { weights: PkOperandMaps { data, block_scales }, up, rows })
+}
+
+/// What the operand's `data` holds of its layout.
+fn first_rows(operand: &Operand, layout: Layout) -> Layout {
+    let (experts, rows) = layout.rows.stack();
+    if operand.up.is_null() {
+        layout
+    } else {
+        Layout { rows: Rows::Experts { experts, rows: rows / 2 }, ..layout }
+    }
+}
+
+fn up_rows(
+    operand: &Operand,
+    layout: Layout,
+    map: impl Fn(Layout) -> Result<PkTensorMap>,
+) -> Result<PkUpRows> {
+    if operand.up.is_null() {
+        return Ok(PkUpRows { first_row: i32::MAX, ..Default::default() });
+    }
+    let half = first_rows(operand, layout);
+    Ok(PkUpRows { map: map(half)?, first_row: half.rows.stack().1 as i32 })
+}
+
+fn weights(operand: &Operand, layout: Layout, stage_k: usize) -> Result<PkOperandMaps> {
+    let kind = if layout.format == Format::Bf16 { BF16 } else { codes(layout.format.bytes(stage_k)) };
+    let (count, rows) = layout.rows.stack();
+    let data = Map::stacked(kind, operand.data, [count, rows, layout.row_bytes() / kind.element_bytes]);
+    let block_scales = layout.format.is_block_scaled().then(|| scale_tiles(operand, layout).encode(1));
+    Ok(PkOperandMaps {
+        data: data.encode(PK_SM90_BOX)?,
+        block_scales: block_scales.transpose()?.unwrap_or_default(),
+    })
+}
+
+fn scale_tiles(operand: &Operand, layout: Layout) -> Map {
+    let words = scale_layout::padded_blocks(layout.row_blocks()) * TILE_ROWS / SCALE_TILES.element_bytes;
+    let count = layout.rows.stack().0;
+    Map::stacked(
+        SCALE_TILES,
+        operand.block_scales,
+        [count, layout.rows.scale_rows() / count / TILE_ROWS, words],
+    )
+}

@@ -1,0 +1,65 @@
+"""A format's description, and the tensor type that carries it."""
+
+import pytest
+import torch
+from reference import grouped_product
+from support import Problem, assert_rounded_once, assert_same_bits, ops
+
+from prime_kernels import Recipe, quantize_experts
+from prime_kernels.formats import FORMATS, MXFP8, NVFP4, QuantizedTensor
+from prime_kernels.layers.gemm import Gemm
+
+each_format = pytest.mark.parametrize("name", ["mxfp8", "nvfp4"])
+
+
+@each_format
+def test_the_description_gives_the_quantizers_shapes_and_dtypes(device, name):
+    weight = torch.randn(3, 136, 160, device=device).bfloat16()
+    format, packed = FORMATS[name], quantize_experts(weight, name).packed
+    described = format.empty(weight, format.weight_shapes(*weight.shape))
+    assert [(part.shape, part.dtype) for part in packed.parts] == [
+        (part.shape, part.dtype) for part in described
+    ]
+    assert packed.format is format and packed.shape == weight.shape and packed.data.dtype == format.element
+    assert_same_bits(QuantizedTensor(format, *packed.parts).dequantize(), packed.dequantize())
+
+
+def test_square_blocks_with_row_major_scales_can_be_described():
+    class Squares(type(MXFP8)):
+        block, scale_dtype, scale_layout = (128, 128), torch.float32, "row-major"
+
+    codes, scales = Squares().empty(torch.empty(0), Squares().rows_shapes(136, 288, None))
+    assert (codes.shape, scales.shape, scales.dtype) == ((136, 288), (2, 3), torch.float32)
+
+
+@pytest.mark.parametrize("sizes", [(3, 0, 5), (300, 0, 400)])
+def test_mxfp8_activations_multiply_nvfp4_weights(device, sizes):
+    problem = Problem.random(device, sizes)
+    codes, scales = ops.quantize_mxfp8_rows(problem.matrix)
+    weight = quantize_experts(problem.weight.mT, "nvfp4").packed
+    unscaled = QuantizedTensor(NVFP4, *weight.parts[:2], torch.ones_like(weight.global_scales))
+    rows = MXFP8.quantize_rows(problem.matrix, Recipe("mxfp8", exact=True), problem.offsets)
+    values = ops.dequantize_mxfp8_rows(codes, scales, torch.float32)
+    want = grouped_product(
+        values, unscaled.dequantize().double() * weight.global_scales[:, None, None], problem.offsets
+    )
+    assert_rounded_once(Gemm(rows, weight, problem.offsets).run(), want)
+
+
+def test_rows_with_global_scales_are_refused_by_weights_with_none(device):
+    problem = Problem.random(device)
+    rows = NVFP4.quantize_rows(problem.matrix, Recipe("nvfp4"), problem.offsets)
+    with pytest.raises(ValueError, match="weight must have global scales"):
+        Gemm(rows, quantize_experts(problem.weight.mT, "mxfp8").packed, problem.offsets).run()
+
+
+@each_format
+@pytest.mark.parametrize("options", [{}, {"four_over_six": True}, {"scale_search": True}], ids=str)
+def test_a_shard_under_the_wholes_amax_has_the_wholes_values(device, name, options):
+    weight = (
+        torch.randn(3, 272, 192, device=device) * torch.rand(1, 272, 192, device=device).exp() ** 3
+    ).bfloat16()
+    whole, amax = quantize_experts(weight, name, **options).dequantize(), weight.abs().amax((1, 2))
+    for axis in (1, 2):
+        shards = [quantize_experts(shard, name, amax=amax, **options) for shard in weight.chunk(2, axis)]
+        assert torch.equal(torch.cat([shard.dequantize() for shard in shards], axis), whole)
