@@ -25,6 +25,11 @@ enum {
   PK_ADAMW_TENSORS = 64,
   PK_ADAMW_BLOCK_SPANS = 32,
 
+  // The tensors in one launch of the kernels that keep copies current, and how those sample a tensor.
+  PK_WATCHED_TENSORS = 32,
+  PK_SAMPLE_BYTES = 32,
+  PK_SAMPLES_PER_THREAD = 4,
+
   // Each of PkEpilogue's `dots` is a dot product over this many values of a row.
   PK_DOT_VALUES = 64,
 
@@ -131,6 +136,7 @@ typedef struct {
 } PkActivations;
 
 // For a quantizer, `up` may hold the second half of each expert's rows. `bf16` then has only the first.
+// Unless `only_if` is null, the kernel does nothing where it points to zero.
 typedef struct {
   void* bf16;
   const void* up;
@@ -138,6 +144,7 @@ typedef struct {
   int32_t experts;
   int32_t rows;
   int32_t width;
+  const int32_t* only_if;
 } PkWeights;
 
 // What the weight quantizer's thread blocks have found of one expert so far.
@@ -155,9 +162,10 @@ typedef struct {
 
 int pk_quantize_nvfp4_activations(const PkActivations* tensor, PkRecipe recipe, int32_t log2_threads_per_row,
                                   PkRowRuns runs, void* stream);
-// `lag` is at least `chunks_per_expert`, and `maxima` has room for every expert.
+// `lag` is at least `chunks_per_expert`, and `maxima` has room for one more than the experts. `grid` is used
+// only with `only_if`.
 int pk_quantize_nvfp4_weights(const PkWeights* tensor, PkRecipe recipe, int32_t chunks_per_expert,
-                              int32_t lag, PkExpertMaximum* maxima, void* stream);
+                              int32_t lag, int32_t grid, PkExpertMaximum* maxima, void* stream);
 
 int pk_dequantize_nvfp4_activations(const PkActivations* tensor, int32_t grid, void* stream);
 // Writes code * block scale, which is exact in BF16. Any global scales are left to the GEMM's epilogue. Rows
@@ -186,7 +194,7 @@ typedef struct {
 
 // Null `groups.ends` mean `groups.count` matrices of `groups.rows` rows each. Weights may come from `nvfp4`,
 // in place of `bf16`. A form whose `block_scales` are null is not written. The form along columns is stored
-// transposed, in rows of `transposed_width`. `up` is as in PkWeights.
+// transposed, in rows of `transposed_width`. `up` and `only_if` are as in PkWeights.
 typedef struct {
   void* bf16;
   const void* up;
@@ -199,6 +207,7 @@ typedef struct {
   int32_t width;
   int32_t scale_rows;
   int32_t transposed_width;
+  const int32_t* only_if;
 } PkMxfp8Operand;
 
 int pk_quantize_mxfp8_operand(const PkMxfp8Operand* tensor, PkMxfp8Recipe recipe, int32_t grid, void* stream);
@@ -438,8 +447,16 @@ typedef struct {
   PkLowRank low_rank;
 } PkGemm;
 
+// `count` adapters lie side by side along a PkLowRank's rank. A row takes the one that its token's id names,
+// or none for -1. Any other id makes it NaN. With null `tokens`, every row takes the whole rank.
+typedef struct {
+  PkIds ids;
+  const int32_t* tokens;  // [M]
+  int32_t count;
+} PkAdapters;
+
 // Adds `low_rank` to the `out` of a GEMM that has run.
-int pk_add_low_rank(const PkGemm* gemm, int32_t grid, void* stream);
+int pk_add_low_rank(const PkGemm* gemm, PkAdapters adapters, int32_t grid, void* stream);
 
 typedef struct __attribute__((aligned(64))) {
   uint64_t opaque[16];
@@ -602,7 +619,7 @@ typedef struct {
   PkFloat weight_type;
   PkFloat gradient_type;  // the weight's, or FP32
   PkFloat moment_type;
-  int32_t rounds_stochastically;  // not with FP16 weights
+  int32_t rounds_stochastically;  // the BF16 tensors; others round to nearest
   int32_t tensor_count;
   uint32_t first_blocks[PK_ADAMW_TENSORS];
   PkAdamWTensor tensors[PK_ADAMW_TENSORS];
@@ -611,6 +628,67 @@ typedef struct {
 int pk_adamw(const PkAdamW* job, int32_t grid, void* stream);
 
 const char* pk_error_string(int status);
+
+// A tensor's bytes, where its samples lie (see src/format/fingerprint.rs), and its last fingerprint.
+typedef struct {
+  const uint8_t* data;
+  int64_t bytes;
+  uint32_t samples;
+  uint32_t row_pieces;
+  int64_t row_bytes;
+  uint64_t row_step;
+  uint64_t salt;
+  uint64_t* fingerprint;
+} PkWatched;
+
+// Each tensor's new fingerprint replaces its last, and is copied to `found`. `changed` says which differ. If
+// the last fingerprints all equal `expected`, which may be null, they stay and no tensor is read.
+typedef struct {
+  PkWatched tensors[PK_WATCHED_TENSORS];
+  int32_t count;
+  const uint64_t* expected;
+  uint64_t* partials;
+  uint64_t* found;
+  int32_t* changed;
+  int32_t* any_changed;
+} PkFindChanges;
+
+// `partials` has room for `grid` sums for each tensor.
+int pk_find_changes(const PkFindChanges* job, int32_t grid, void* stream);
+
+// Rounds weights with any strides into the first `rows` of each expert's `target_rows` dense rows.
+typedef struct {
+  PkValues source;
+  int64_t strides[3];
+  uint16_t* bf16;
+  int32_t experts;
+  int32_t rows;
+  int32_t width;
+  int32_t target_rows;
+  const int32_t* only_if;
+} PkPackWeights;
+
+int pk_pack_weights(const PkPackWeights* job, int32_t grid, void* stream);
+
+typedef struct {
+  PkValues weight;
+  int64_t count;
+  uint8_t* codes;
+  float* scale;
+  float* amax;
+} PkFp8Copy;
+
+// Each copy whose flag in `changed` is set gets its weight's amax, the scale
+// (amax + least_range) * scale_per_range, and E4M3 codes under that scale.
+typedef struct {
+  PkFp8Copy copies[PK_WATCHED_TENSORS];
+  int32_t count;
+  const int32_t* changed;
+  float least_range;
+  float scale_per_range;
+} PkFp8Copies;
+
+int pk_recast_fp8_copies(const PkFp8Copies* job, int32_t grid, void* stream);
 
 #ifdef __cplusplus
 }

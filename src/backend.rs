@@ -3,7 +3,7 @@
 use crate::cuda::GemmKernel;
 use crate::error::Result;
 use crate::format::mxfp8::Rebase;
-use crate::problem::{Address, Device, Gemm, GemmShape, Job, Layout, Product, Sort};
+use crate::problem::{Address, Device, FindChanges, Gemm, GemmShape, Job, Layout, Product, Sort};
 use crate::registry::{GpuPath, Registry};
 use crate::{cpu, cuda};
 
@@ -41,6 +41,11 @@ impl Backend {
     /// The bytes of scratch memory that quantizing a tensor of this layout to NVFP4 needs.
     pub fn nvfp4_scratch_bytes(self, layout: Layout) -> usize {
         if let Self::Cpu = self { 0 } else { cuda::plan::nvfp4_scratch_bytes(layout) }
+    }
+
+    /// The partial sums that finding changes needs room for.
+    pub fn fingerprint_partials(self, job: &FindChanges) -> usize {
+        if let Self::Cpu = self { 0 } else { cuda::hashing_grid(job) * job.tensors.len() }
     }
 
     pub fn sort_scratch_bytes(self, sort: &Sort) -> usize {

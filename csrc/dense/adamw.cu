@@ -218,7 +218,6 @@ cudaError_t launch_adamw(const PkAdamW& job, int32_t grid, void* stream) {
 int pk_adamw(const PkAdamW* job, int32_t grid, void* stream) {
   using namespace prime_kernels;
   using namespace prime_kernels::dense;
-  if (job->rounds_stochastically)
-    return launch_adamw<Stochastic, PK_FLOAT_BF16, PK_FLOAT_FP32>(*job, grid, stream);
+  if (job->rounds_stochastically) return launch_adamw<Stochastic, PK_WIDE_FLOATS>(*job, grid, stream);
   return launch_adamw<Nearest, PK_WIDE_FLOATS>(*job, grid, stream);
 }

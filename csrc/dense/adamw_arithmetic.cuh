@@ -46,8 +46,8 @@ class Nearest {
   float decay_, step_size_, root_correction_;
 };
 
-// Rounds to BF16 stochastically. Every operation is IEEE's and none is fused, so that src/cpu/adamw.rs gives
-// the same bits.
+// Rounds to BF16 stochastically, and to other types to nearest. Every operation is IEEE's and none is fused,
+// so that src/cpu/adamw.rs gives the same bits.
 class Stochastic {
  public:
   __device__ Stochastic(const PkAdamWOptions& options, const PkAdamWTensor& tensor) {
@@ -91,7 +91,7 @@ class Stochastic {
   template <PkFloat kType, int kCount>
   __device__ __forceinline__ Values<kType, kCount> round(const float (&x)[kCount], Role role,
                                                          int64_t index) const {
-    if constexpr (kType == PK_FLOAT_FP32) {
+    if constexpr (kType != PK_FLOAT_BF16) {
       return Values<kType, kCount>::round(x);
     } else {
       Values<kType, kCount> values;

@@ -91,6 +91,7 @@ __global__ __launch_bounds__(kThreads) void decode_activations(const PkActivatio
 
 template <class Codec>
 __global__ __launch_bounds__(kThreads) void dequantize_weights(const PkWeights tensor) {
+  if (tensor.only_if && !*tensor.only_if) return;
   for (uint32_t row = first_row(); row < tensor.experts * tensor.rows; row += gridDim.x * kWarps) {
     const int expert = row / tensor.rows, expert_row = row % tensor.rows;
     const int scale_row = expert * scale_layout::padded_rows(tensor.rows) + expert_row;

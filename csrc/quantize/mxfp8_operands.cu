@@ -105,6 +105,7 @@ __device__ __forceinline__ void quantize_rows(Square& square, const Target& targ
 __global__ __launch_bounds__(kThreads, kResidentBlocks) void quantize_operand(
     const __grid_constant__ PkMxfp8Operand tensor, const __grid_constant__ PkMxfp8Recipe recipe) {
   __shared__ Square square;
+  if (tensor.only_if && !*tensor.only_if) return;
   for_each_square(tensor, [&](const Place& at, bool valid) {
     tensor.nvfp4.data ? square.dequantize(tensor, at.band, at.column)
                       : square.load(tensor, at.band, at.column);

@@ -101,12 +101,12 @@ __device__ __forceinline__ void quantize_chunk(const PkWeights& tensor, const Ch
   reinterpret_cast<uint32_t*>(tensor.packed.block_scales + sector)[threadIdx.x % 4] = scales;
 }
 
+// Does the work of thread block `block`.
 template <class Quantizer>
-__global__ __launch_bounds__(kThreads, Quantizer::kOccupancy) void quantize_weights(
-    const PkWeights tensor, const __grid_constant__ PkRecipe recipe, int chunks_per_expert, int lag,
-    PkExpertMaximum* maxima) {
-  const bool quantizes = blockIdx.x % 2;
-  const uint32_t turn = blockIdx.x / 2 - (quantizes ? lag : 0);
+__device__ __forceinline__ void take_turn(uint32_t block, const PkWeights& tensor, const PkRecipe& recipe,
+                                          int chunks_per_expert, int lag, PkExpertMaximum* maxima) {
+  const bool quantizes = block % 2;
+  const uint32_t turn = block / 2 - (quantizes ? lag : 0);
   if (turn >= tensor.experts * chunks_per_expert) return;
   const int expert = turn / chunks_per_expert, index = turn % chunks_per_expert;
   if (!quantizes) return scan_chunk(tensor, {tensor, expert, index}, maxima[expert]);
@@ -120,20 +120,49 @@ __global__ __launch_bounds__(kThreads, Quantizer::kOccupancy) void quantize_weig
   quantize_chunk<Quantizer>(tensor, chunk, held, maximum, recipe);
 }
 
+template <class Quantizer>
+__global__ __launch_bounds__(kThreads, Quantizer::kOccupancy) void quantize_weights(
+    const PkWeights tensor, const __grid_constant__ PkRecipe recipe, int chunks_per_expert, int lag,
+    PkExpertMaximum* maxima) {
+  take_turn<Quantizer>(blockIdx.x, tensor, recipe, chunks_per_expert, lag, maxima);
+}
+
+// A cache's refill mostly has nothing to do, and starting a thread block for each chunk would cost it a tenth
+// of a real pass. So a few thread blocks draw the turns from a counter, which also starts them in order.
+template <class Quantizer>
+__global__ __launch_bounds__(kThreads) void requantize_weights(const PkWeights tensor,
+                                                               const __grid_constant__ PkRecipe recipe,
+                                                               int chunks_per_expert, int lag,
+                                                               PkExpertMaximum* maxima) {
+  __shared__ uint32_t drawn;
+  if (!*tensor.only_if) return;
+  while (true) {
+    if (threadIdx.x == 0) drawn = atomicAdd(&maxima[tensor.experts].chunks_seen, 1);
+    __syncthreads();
+    if (drawn >= 2u * (tensor.experts * chunks_per_expert + lag)) return;
+    take_turn<Quantizer>(drawn, tensor, recipe, chunks_per_expert, lag, maxima);
+    __syncthreads();
+  }
+}
+
 }  // namespace
 }  // namespace prime_kernels::nvfp4
 
 int pk_quantize_nvfp4_weights(const PkWeights* tensor, PkRecipe recipe, int32_t chunks_per_expert,
-                              int32_t lag, PkExpertMaximum* maxima, void* stream) {
+                              int32_t lag, int32_t grid, PkExpertMaximum* maxima, void* stream) {
   using namespace prime_kernels;
   using namespace prime_kernels::nvfp4;
-  const size_t bytes = tensor->experts * sizeof(PkExpertMaximum);
+  const size_t bytes = (tensor->experts + 1) * sizeof(PkExpertMaximum);
   if (const cudaError_t status = cudaMemsetAsync(maxima, 0, bytes, static_cast<cudaStream_t>(stream))) {
     return status;
   }
-  const LaunchShape shape{2 * (tensor->experts * chunks_per_expert + lag), kThreads};
   return with_quantizer<Role::kWeights>(recipe, [&](auto tag) {
-    return launch<quantize_weights<typename decltype(tag)::Type>>(shape, stream, *tensor, recipe,
-                                                                  chunks_per_expert, lag, maxima);
+    using Quantizer = typename decltype(tag)::Type;
+    if (tensor->only_if)
+      return launch<requantize_weights<Quantizer>>({grid, kThreads}, stream, *tensor, recipe,
+                                                   chunks_per_expert, lag, maxima);
+    const LaunchShape shape{2 * (tensor->experts * chunks_per_expert + lag), kThreads};
+    return launch<quantize_weights<Quantizer>>(shape, stream, *tensor, recipe, chunks_per_expert, lag,
+                                               maxima);
   });
 }

@@ -19,8 +19,11 @@ from .checkpoint import load_experts, save_experts
 from .dense import QuantizedRows, linear, quantize_weight, rmsnorm_quantize
 from .formats.frozen import QuantizedExperts, quantize_experts
 from .layers.experts import grouped_experts, moe
+from .layers.flops import register_formulas as _register_formulas
 from .layout import ExpertLayout, identify_activation
 from .recipe import RECIPES, FourOverSix, ModelRecipe, Recipe, model_recipe
+
+_register_formulas()
 
 __version__ = _native.VERSION
 # The forward GEMMs of a training step, by `op.name()`, for a policy of selective checkpointing to save.

@@ -1,5 +1,7 @@
 # The ops are left out: `native_op` finds them by name, and its fakes give their signatures.
 
+from torch import Tensor
+
 VERSION: str
 K_MULTIPLE: int
 N_MULTIPLE: int
@@ -22,4 +24,23 @@ def specs() -> list[KernelSpec]: ...
 def built_archs(kernel: str) -> list[str] | None: ...
 def backend(kernel: str, ordinal: int | None) -> str: ...
 def driver_cuda_version() -> str | None: ...
+def find_changes(
+    tensors: list[tuple[Tensor, int, int]], fingerprints: list[Tensor], expected: Tensor | None
+) -> tuple[Tensor, Tensor]: ...
+def refill(
+    changed: Tensor,
+    original: list[Tensor],
+    rows: list[Tensor],
+    writes_rows: bool,
+    columns: list[Tensor],
+    columns_from_rows: bool,
+    recipe: str,
+    lossless: bool,
+) -> None: ...
+def recast_fp8_copies(
+    changed: Tensor,
+    copies: list[tuple[Tensor, Tensor, Tensor, Tensor]],
+    least_range: float,
+    scale_per_range: float,
+) -> None: ...
 def cap_multiprocessors(count: int | None) -> None: ...

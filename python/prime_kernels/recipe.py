@@ -121,6 +121,12 @@ class Recipe:
         return as_recipe(values.get("recipe", "bf16"), options)
 
 
+class Bf16WeightGradient(Recipe):
+    """The recipe of `mxfp8_moe.grouped_gemm` under `high_precision_wgrad`."""
+
+    weight_gradient_format = "bf16"
+
+
 _OPTIONS = tuple(field.name for field in fields(Recipe)[1:])
 _HASHABLE = frozenset((str, bool, FourOverSix))
 

@@ -127,7 +127,7 @@ impl Arithmetic for Stochastic {
 
     #[inline]
     fn round<T: Value>(&self, value: f32, role: Role, index: usize) -> T {
-        if size_of::<T>() == size_of::<f32>() || value.is_nan() {
+        if T::LARGEST != half::bf16::LARGEST || value.is_nan() {
             return T::narrow(value);
         }
         let bits = hash(index as u32 ^ self.key);

@@ -1,4 +1,5 @@
-//! Every op on the CPU. This file, layer.rs and dense.rs turn addresses into slices; the rest is safe code.
+//! Every op on the CPU. This file, layer.rs, low_rank.rs, dense.rs and refresh.rs turn addresses into slices. The rest
+//! is safe code.
 
 mod activation;
 mod adamw;
@@ -7,22 +8,23 @@ mod dense;
 mod gemm;
 mod groups;
 mod layer;
+mod low_rank;
 mod mxfp8;
 mod nvfp4;
 mod packed;
 mod pool;
+mod refresh;
 mod rmsnorm;
 mod routing;
 
 use half::bf16;
 use ndarray::{ArrayView2, ArrayViewMut2};
-use rayon::prelude::*;
 
 use crate::error::{Error, Result};
 use crate::format::Format;
 use crate::format::float::{Value, with_float};
 use crate::format::mxfp8::BLOCK;
-use crate::problem::{Address, Gemm, Job, Layout, LowRank, Mxfp8Rows, Operand, Product, Rows};
+use crate::problem::{Address, Gemm, Job, Layout, Mxfp8Rows, Operand, PackWeights, Product, Rows, Values};
 use gemm::Matrix;
 use groups::Group;
 use packed::{Packed, PackedMut};
@@ -33,6 +35,11 @@ pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
     // SAFETY: the caller vouches for every tensor of the job.
     pool::with_threads(threads)?.install(|| unsafe {
         match *job {
+            Job::QuantizeNvfp4 { values: Values { only_if, .. }, .. }
+            | Job::QuantizeMxfp8 { values: Values { only_if, .. }, .. }
+            | Job::Dequantize { values: Values { only_if, .. }, .. }
+            | Job::PackWeights(PackWeights { only_if, .. })
+                if refresh::is_needless(only_if) => {}
             Job::QuantizeNvfp4 { values, out, recipe, .. } => {
                 let source = slice(values.bf16, &values.layout.bf16_shape());
                 nvfp4::quantize(
@@ -71,7 +78,7 @@ pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
                 return Err(Error::system("decoding rows", "only a GPU does that"));
             }
             Job::GatherRows(ref job) => layer::gather_rows(job)?,
-            Job::AddLowRank(ref gemm) => add_low_rank(gemm)?,
+            Job::AddLowRank(ref gemm) => low_rank::add(gemm)?,
             Job::Epilogue { ref epilogue, groups, rows, offsets, result } => {
                 layer::epilogue(epilogue, groups, rows, offsets, result)?
             }
@@ -81,6 +88,9 @@ pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
             Job::ReducePartials { partials, target } => dense::reduce_partials(partials, target),
             Job::RmsNorm(ref job) => dense::rmsnorm(job),
             Job::AdamW(ref job) => dense::adamw(job),
+            Job::FindChanges { ref job, .. } => refresh::find_changes(job),
+            Job::PackWeights(ref job) => refresh::pack_weights(job),
+            Job::RecastFp8Copies(ref job) => refresh::recast_fp8_copies(job),
         }
         Ok(())
     })
@@ -133,20 +143,6 @@ unsafe fn multiply_into<T: Value>(gemm: &Gemm, out: &mut [T]) -> Result<()> {
         let out = ArrayViewMut2::from_shape(dims, out).map_err(mismatch)?;
         gemm::multiply(shape, &groups, [&a, &b], dense::scaling(gemm).as_ref(), out);
     }
-    Ok(())
-}
-
-unsafe fn add_low_rank(gemm: &Gemm) -> Result<()> {
-    let Some(LowRank { inner, outer, rank }) = gemm.low_rank else { return Ok(()) };
-    let mut shape = gemm.shape;
-    (shape.a, shape.b, shape.product) = (Format::Bf16, Format::Bf16, Product::Forward { k: rank });
-    let mut added = vec![bf16::ZERO; shape.rows * shape.columns];
-    // SAFETY: `LowRank` gives its operands this shape, whose result has the size of `added` and of the GEMM's own.
-    let out = unsafe {
-        multiply_into(&Gemm::new(shape, gemm.offsets, [inner, outer].map(Operand::bf16)), &mut added)?;
-        slice_mut::<bf16>(gemm.out, &[added.len()])
-    };
-    out.par_iter_mut().zip(added).for_each(|(out, added)| *out += added);
     Ok(())
 }
 

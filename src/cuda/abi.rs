@@ -139,6 +139,7 @@ impl PkWeights {
             experts: experts as i32,
             rows: rows as i32,
             width: values.layout.width as i32,
+            only_if: values.only_if.pointer(),
         }
     }
 }
@@ -158,6 +159,7 @@ impl PkMxfp8Operand {
             width: values.layout.width as i32,
             scale_rows: values.layout.rows.scale_rows() as i32,
             transposed_width: values.layout.transposed().padded_width() as i32,
+            only_if: values.only_if.pointer(),
         }
     }
 }

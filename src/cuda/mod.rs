@@ -7,11 +7,13 @@ mod gemm;
 mod layer;
 pub mod plan;
 mod quantize;
+mod refresh;
 
 pub use device::{Gpu, driver_version};
 pub use gemm::{
     Fusion, GemmKernel, cap_multiprocessors, dequantizes_in_registers, has_few_rows, reads_halves,
 };
+pub use refresh::hashing_grid;
 
 use crate::error::Result;
 use crate::manifest::HOPPER;
@@ -48,6 +50,9 @@ pub unsafe fn run(job: &Job, gpu: &Gpu, stream: Address) -> Result<()> {
         Job::ReducePartials { partials, target } => launcher.reduce_partials(partials, target),
         Job::RmsNorm(ref job) => launcher.rmsnorm(job),
         Job::AdamW(ref job) => launcher.adamw(job),
+        Job::FindChanges { ref job, scratch } => launcher.find_changes(job, scratch),
+        Job::PackWeights(ref job) => launcher.pack_weights(job),
+        Job::RecastFp8Copies(ref job) => launcher.recast_fp8_copies(job),
     })
 }
 

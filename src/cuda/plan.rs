@@ -55,7 +55,8 @@ pub fn quantize_weights(experts: usize, rows: usize, width: usize, multiprocesso
 pub fn nvfp4_scratch_bytes(layout: Layout) -> usize {
     match layout.rows {
         Rows::Grouped { .. } => 0,
-        other => other.stack().0 * size_of::<PkExpertMaximum>(),
+        // One more entry holds the counter of a refill.
+        other => (other.stack().0 + 1) * size_of::<PkExpertMaximum>(),
     }
 }
 

@@ -1,7 +1,7 @@
 //! The launches of the quantizers and dequantizers.
 
 use super::abi::*;
-use super::plan;
+use super::{plan, refresh};
 use crate::error::Result;
 use crate::format::{mxfp8, nvfp4};
 use crate::problem::{Address, Gather, Mxfp8Rows, Operand, Rows, Values};
@@ -35,7 +35,8 @@ impl Launcher {
         let plan::WeightsPlan { chunks_per_expert, lag } =
             plan::quantize_weights(experts, rows, width, self.multiprocessors);
         let (tensor, maxima) = (PkWeights::new(values, out), scratch.pointer::<PkExpertMaximum>());
-        launch!(pk_quantize_nvfp4_weights(&tensor, recipe, chunks_per_expert, lag, maxima, stream))
+        let grid = (refresh::BLOCKS_PER_SM * self.multiprocessors) as i32;
+        launch!(pk_quantize_nvfp4_weights(&tensor, recipe, chunks_per_expert, lag, grid, maxima, stream))
     }
 
     pub(super) fn quantize_mxfp8(

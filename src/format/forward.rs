@@ -1,4 +1,4 @@
-//! The forward product of a recipe, for the ops that quantize their activations themselves.
+//! The forward product of a recipe, for the ops that quantize their operands themselves.
 
 use std::str::FromStr;
 
@@ -15,6 +15,7 @@ pub struct ForwardRecipe {
     pub exact: bool,
     /// The quantizer of NVFP4 activations.
     pub quantizer: nvfp4::Recipe,
+    pub weight_quantizer: nvfp4::Recipe,
 }
 
 /// Python's `Recipe` comes whole, as JSON. Only the fields that Rust acts on are named here.
@@ -23,6 +24,7 @@ struct Fields<'a> {
     activation_format: &'a str,
     weight_format: &'a str,
     exact: bool,
+    scale_search: bool,
     arithmetic: &'a str,
     #[serde(borrow)]
     four_over_six: FourOverSix<'a>,
@@ -46,11 +48,13 @@ impl FromStr for ForwardRecipe {
             FourOverSix::Flag(flag) => (flag, 448, "mae"),
             FourOverSix::Settings { bound, error } => (true, bound, error),
         };
+        let quantizer = nvfp4::Recipe::new(four_over_six, fields.arithmetic, bound, error)?;
         Ok(Self {
             rows: Format::from_tag("recipe", fields.activation_format)?,
             weights: Format::from_tag("recipe", fields.weight_format)?,
             exact: fields.exact,
-            quantizer: nvfp4::Recipe::new(four_over_six, fields.arithmetic, bound, error)?,
+            quantizer,
+            weight_quantizer: quantizer.for_weights(fields.scale_search),
         })
     }
 }

@@ -6,6 +6,7 @@ pub mod e2m1;
 pub mod e4m3;
 pub mod e5m2;
 pub mod e8m0;
+pub mod fingerprint;
 pub mod float;
 pub mod forward;
 pub mod mxfp8;

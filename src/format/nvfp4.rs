@@ -92,6 +92,10 @@ impl Recipe {
         Ok(Self { arithmetic, scales: if four_over_six { scales } else { Scales::Plain }, inf_is_nan: true })
     }
 
+    pub fn for_weights(self, scale_search: bool) -> Self {
+        Self { scales: if scale_search { Scales::Search } else { self.scales }, inf_is_nan: false, ..self }
+    }
+
     /// What a row's or an expert's largest value is scaled to.
     pub fn range(self) -> f32 {
         match self.scales {

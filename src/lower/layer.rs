@@ -7,8 +7,8 @@ use super::{Host, Lowering, Scratch};
 use crate::error::Result;
 use crate::format::{Format, nvfp4};
 use crate::problem::{
-    Address, Combine, Epilogue, Gather, Gemm, Ids, Job, Layer, LayerShape, Operand, Quantized, Slots, Sort,
-    SortShape,
+    Adapters, Address, Combine, Epilogue, Gather, Gemm, Ids, Job, Layer, LayerShape, Lora, LowRank, Operand,
+    Quantized, Slots, Sort, SortShape,
 };
 
 impl<H: Host> Lowering<H> {
@@ -45,8 +45,8 @@ impl<H: Host> Lowering<H> {
         let (SortShape { tokens, top_k, experts, rows, .. }, width) = (shape.sort, shape.gemms[1].columns);
         let [mut routing, mut first_input, mut second_input, mut quantized, mut routed] =
             [(); 5].map(|()| self.scratch());
-        let ids =
-            self.skips_sort(&shape)?.then_some(Ids { address: layer.topk_ids, wide: shape.sort.wide_ids });
+        let skips_sort = layer.lora.iter().all(Option::is_none) && self.skips_sort(&shape)?;
+        let ids = skips_sort.then_some(Ids { address: layer.topk_ids, wide: shape.sort.wide_ids });
         let sort = if ids.is_some() { None } else { Some(sort_in(&mut routing, layer)?) };
         let (offsets, positions) = sort.map(|sort| (sort.offsets, sort.positions)).unwrap_or_default();
 
@@ -56,7 +56,16 @@ impl<H: Host> Lowering<H> {
             let mut first = Gemm { ids, next, ..Gemm::new(shape.gemms[0], offsets, [x, weights[0]]) };
             // A gather clamps its sources, so with one token any will do.
             let sources = sort.map_or(layer.topk_ids, |sort| sort.tokens);
-            first.gather = Some(Gather { sources, rows: tokens, is_b: false });
+            let gather = Some(Gather { sources, rows: tokens, is_b: false });
+            first.gather = gather;
+            let low_rank = |lora: Lora, input, gather, scratch: &mut Scratch<H>| {
+                let rank = lora.shrink.columns;
+                let inner = scratch.take::<bf16>(rows * rank)?;
+                let shrink = Gemm::new(lora.shrink, offsets, [input, Operand::bf16(lora.a)]);
+                self.gemm(Gemm { gather, out: inner, ..shrink }, false)?;
+                let adapters = layer.adapters.map(|adapters| Adapters { tokens: sources, ..adapters });
+                Result::Ok(LowRank { inner, outer: lora.b, rank, adapters })
+            };
             // With fewer rows, most of the first experts have none.
             first.starts_early = sort.is_some() && rows >= experts && weights[0].up.is_null();
             if shape.x != first.shape.a {
@@ -65,9 +74,11 @@ impl<H: Host> Lowering<H> {
             } else if let Some(sort) = sort {
                 self.sort(sort)?;
             }
+            first.low_rank = layer.lora[0].map(|lora| low_rank(lora, x, gather, &mut routing)).transpose()?;
             let epilogue = Epilogue { bias: biases[0], ..shape.epilogue };
             let plan = self.queue.backend.plan(&Gemm { epilogue: Some(epilogue), ..first }, false)?;
-            let is_fused = plan.fusion.writes_mxfp8 && shape.gemms[1].a == Format::Mxfp8;
+            let is_fused =
+                plan.fusion.writes_mxfp8 && shape.gemms[1].a == Format::Mxfp8 && layer.lora[1].is_none();
             let activated;
             first.epilogue = Some(if is_fused {
                 let layouts = epilogue.mxfp8_layouts(experts, rows);
@@ -84,6 +95,8 @@ impl<H: Host> Lowering<H> {
             drop(first_input);
 
             let mut second = Gemm { ids, ..Gemm::new(shape.gemms[1], offsets, [activated, weights[1]]) };
+            second.low_rank =
+                layer.lora[1].map(|lora| low_rank(lora, activated, None, &mut routing)).transpose()?;
             if second.shape.a != Format::Bf16 && !is_fused {
                 self.quantize_a(&mut second, recipe, None, &mut quantized)?;
                 if second.unquantized.is_none() {

@@ -7,6 +7,9 @@ mod gemm;
 mod layer;
 mod pool;
 mod quantize;
+mod refresh;
+
+pub use refresh::{Refill, Strided};
 
 use crate::backend::Queue;
 use crate::error::Result;

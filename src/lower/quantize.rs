@@ -94,6 +94,7 @@ impl<H: Host> Lowering<H> {
     }
 
     /// Quantized weights of this layout, to MXFP8 along their columns. A GPU takes NVFP4 there in one pass.
+    /// `only_if` is as in [`Values`].
     ///
     /// # Safety
     /// See the module.
@@ -102,17 +103,22 @@ impl<H: Host> Lowering<H> {
         source: Operand,
         layout: Layout,
         out: Operand,
-        exact: bool,
+        recipe: mxfp8::Recipe,
+        only_if: Address,
     ) -> Result<()> {
         let (mut scratch, null) = (self.scratch(), Address::default());
-        let mut values = Values::new(Layout { format: Format::Mxfp8, ..layout }, null, null);
+        let mut values = Values { only_if, ..Values::new(layout, null, null) };
         // SAFETY: the caller vouches for both operands, and `scratch` outlives the quantizer.
         unsafe {
             match (self.queue.backend, layout.format) {
                 (Backend::Gpu(..), Format::Nvfp4) => values.nvfp4 = source,
-                _ => values.bf16 = self.dequantize_weights(source, layout, &mut scratch)?,
+                _ => {
+                    values.bf16 = scratch.take::<bf16>(layout.rows.total() * layout.width)?;
+                    self.run(&Job::Dequantize { source, values })?;
+                }
             }
-            self.quantize_mxfp8(values, None, [None, Some(out)], exact)
+            values.layout.format = Format::Mxfp8;
+            self.run(&Job::QuantizeMxfp8 { values, gather: None, forms: [None, Some(out)], recipe })
         }
     }
 

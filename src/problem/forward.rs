@@ -1,13 +1,13 @@
 //! The whole forward pass of an expert layer, where no gradient is wanted.
 
-use super::gemm::GemmShape;
+use super::gemm::{Adapters, GemmShape};
 use super::layer::Epilogue;
-use super::layout::{Operand, OperandViews, Rows, check_packed_extent};
+use super::layout::{Operand, OperandViews, Rows, check_extent, check_packed_extent};
 use super::routing::{Alignment, SortShape};
 use super::view::{Address, View};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::format::activation::Activation;
-use crate::format::{Format, nvfp4};
+use crate::format::{DType, Format, nvfp4};
 
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -27,12 +27,37 @@ pub struct Layer {
     pub weights: [Operand; 2],
     /// Either may be null.
     pub biases: [Address; 2],
+    pub lora: [Option<Lora>; 2],
+    /// Their `tokens` are not known yet.
+    pub adapters: Option<Adapters>,
     pub topk_ids: Address,
     pub topk_weights: Address,
     pub recipe: nvfp4::Recipe,
 }
 
+/// A projection's LoRA pair, which may hold several adapters side by side along its rank.
+#[derive(Clone, Copy, Debug)]
+pub struct Lora {
+    /// `[E, rank, K]`.
+    pub a: Address,
+    /// `[E, N, rank]`.
+    pub b: Address,
+    /// The product by `a`, whose columns are the rank.
+    pub shrink: GemmShape,
+}
+
 impl LayerShape {
+    /// The product of a projection's input by LoRA's `a`, which is shared evenly among `adapters`.
+    pub fn shrink(&self, projection: usize, a: &View, adapters: usize) -> Result<GemmShape> {
+        if self.x != Format::Bf16 {
+            return Err(Error::argument("x", "be in BF16 beside a LoRA pair", format!("{:?}", self.x)));
+        }
+        let [_, rank, _] = a.dims(&[DType::Bf16], "[E, r, K]")?;
+        // The tensor cores take 16 values a step.
+        check_extent(a, "r", rank, adapters.saturating_mul(16))?;
+        Ok(GemmShape { a: Format::Bf16, b: Format::Bf16, columns: rank, ..self.gemms[projection] })
+    }
+
     /// Each weight is `[E, K, N]`, with whether it is stored as its transpose. `rows` is the activations' format.
     pub fn new(
         x: &OperandViews,

@@ -9,7 +9,7 @@ use super::routing::Ids;
 use super::view::{Address, View};
 use crate::error::{Error, Result};
 use crate::format::scale_layout::TILE_ROWS;
-use crate::format::{Format, nvfp4};
+use crate::format::{DType, Format, nvfp4};
 
 /// How the operands lie in memory, and which axis the offsets split.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,6 +56,32 @@ pub struct LowRank {
     /// `[groups, columns, rank]`.
     pub outer: Address,
     pub rank: usize,
+    /// No kernel fuses a product that has these.
+    pub adapters: Option<Adapters>,
+}
+
+/// Adapters of one rank that lie side by side along a [`LowRank`]'s. Each row takes its token's.
+#[derive(Clone, Copy, Debug)]
+pub struct Adapters {
+    pub count: usize,
+    /// `[token_count]`. An id of -1 means no adapter.
+    pub ids: Ids,
+    pub token_count: usize,
+    /// `[rows]`: each row's token.
+    pub tokens: Address,
+}
+
+impl Adapters {
+    /// With no `tokens` yet. The ids must lie beside `other`.
+    pub fn new(ids: &View, address: Address, count: usize, token_count: usize, other: &View) -> Result<Self> {
+        ids.check_dtype(&[DType::I32, DType::I64])?;
+        ids.check_like(ids.dtype.clone(), &[token_count], other)?;
+        if count == 0 {
+            return Err(Error::argument("adapter_count", "be at least 1", count));
+        }
+        let ids = Ids { address, wide: ids.dtype == DType::I64 };
+        Ok(Self { count, ids, token_count, tokens: Address::default() })
+    }
 }
 
 impl LowRank {

@@ -6,6 +6,7 @@ use super::gemm::Gemm;
 use super::layer::{Epilogue, Gather, GatherRows, RoundRows};
 use super::layout::{Operand, Values};
 use super::mxfp8_rows::Mxfp8Rows;
+use super::refresh::{FindChanges, Fp8Copies, PackWeights};
 use super::rmsnorm::RmsNorm;
 use super::routing::{Combine, Sort, SumDots};
 use super::view::Address;
@@ -81,4 +82,10 @@ pub enum Job {
     },
     RmsNorm(RmsNorm),
     AdamW(AdamW),
+    FindChanges {
+        job: FindChanges,
+        scratch: Address,
+    },
+    PackWeights(PackWeights),
+    RecastFp8Copies(Fp8Copies),
 }

@@ -70,11 +70,20 @@ pub struct Values {
     pub up: Address,
     /// For the MXFP8 quantizer on a GPU: unless null, weights to dequantize in place of `bf16`.
     pub nvfp4: Operand,
+    /// For weights: unless null, an int32 on the device. The job does nothing if that is zero.
+    pub only_if: Address,
 }
 
 impl Values {
     pub fn new(layout: Layout, offsets: Address, bf16: Address) -> Self {
-        Self { layout, offsets, bf16, up: Address::default(), nvfp4: Operand::default() }
+        Self {
+            layout,
+            offsets,
+            bf16,
+            up: Address::default(),
+            nvfp4: Operand::default(),
+            only_if: Address::default(),
+        }
     }
 }
 

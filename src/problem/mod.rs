@@ -8,14 +8,15 @@ mod job;
 mod layer;
 mod layout;
 mod mxfp8_rows;
+mod refresh;
 mod rmsnorm;
 mod routing;
 mod view;
 
 pub use adamw::{AdamW, AdamWOptions, AdamWTensor, AdamWViews, WeightCopy};
 pub use cast::{CastTarget, Partials, Typed};
-pub use forward::{Layer, LayerShape};
-pub use gemm::{Gemm, GemmShape, LowRank, Product, Unquantized};
+pub use forward::{Layer, LayerShape, Lora};
+pub use gemm::{Adapters, Gemm, GemmShape, LowRank, Product, Unquantized};
 pub use job::Job;
 pub use layer::{Backward, Bounded, DOT_VALUES, Epilogue, Gather, GatherRows, Quantized, RoundRows};
 pub use layout::{
@@ -23,6 +24,7 @@ pub use layout::{
     PACKED_WIDTH_MULTIPLE, Rows, Values,
 };
 pub use mxfp8_rows::{Mxfp8Rows, RowsShape};
+pub use refresh::{FindChanges, Fp8Copies, Fp8Copy, PackWeights, WATCHED_TENSORS, Watched};
 pub use rmsnorm::RmsNorm;
 pub use routing::{Alignment, Combine, Ids, NO_POSITION, Slots, Sort, SortShape, SumDots};
 pub use view::{ALIGNMENT, Address, Device, View};

@@ -30,7 +30,7 @@ pub fn _linear<'py>(
     recipe: &str,
 ) -> PyResult<Vec<Object<'py>>> {
     let (activation, bounds) = (Activation::of_dense_layer(activation)?, Input::optional("bounds", bounds)?);
-    let ForwardRecipe { rows: format, weights, exact, quantizer: recipe } = recipe.parse()?;
+    let ForwardRecipe { rows: format, weights, exact, quantizer: recipe, .. } = recipe.parse()?;
     let operands = [OperandInput::tagged("x", x_format, x)?, OperandInput::stored(WEIGHT, weights, weight)?];
     let mut linear = GemmCall::by_weights("_linear", operands, true, None, None, exact)?;
     let GemmShape { rows, columns: width, .. } = linear.gemm.shape;

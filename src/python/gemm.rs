@@ -92,7 +92,7 @@ impl<'py> GemmCall<'py> {
         let rank = LowRank::rank_of(&Input::new("inner", inner.clone())?.view)?;
         let inner = self.input("inner", Some(inner), DType::Bf16, &[rows, rank])?;
         let outer = self.input("outer", Some(outer), DType::Bf16, &[groups, columns, rank])?;
-        self.gemm.low_rank = Some(LowRank { inner, outer, rank });
+        self.gemm.low_rank = Some(LowRank { inner, outer, rank, adapters: None });
         Ok(self)
     }
 

@@ -5,18 +5,22 @@ use pyo3::prelude::*;
 use super::gemm::GemmCall;
 use super::operand::{OperandInput, empty_operand};
 use super::tensor::{Call, Input, Object, host_error};
+use crate::error::Error;
 use crate::format::DType;
 use crate::format::activation::Activation;
 use crate::format::forward::ForwardRecipe;
 use crate::problem::{
-    Address, Backward, DOT_VALUES, Epilogue, GemmShape, Layer, LayerShape, Quantized, SortShape,
+    Adapters, Address, Backward, DOT_VALUES, Epilogue, GemmShape, Layer, LayerShape, Lora, Quantized,
+    SortShape, View,
 };
 
 const GATE_UP: [&str; 3] = ["gate_up", "gate_up.block_scales", "gate_up.global_scales"];
 const DOWN: [&str; 3] = ["down", "down.block_scales", "down.global_scales"];
 
 /// An eager call on frozen weights comes here with no check in Python, so these errors are the ones that users read.
+/// A LoRA pair is `[E, r, K]` and `[E, N, r]`, with any `adapter_count` adapters side by side along `r`.
 #[pyfunction]
+#[pyo3(signature = (x_format, x, gate_up, down, topk_ids, topk_weights, gate_up_bias, down_bias, activation, recipe, gate_up_a=None, gate_up_b=None, down_a=None, down_b=None, adapter_ids=None, adapter_count=1))]
 #[allow(clippy::too_many_arguments)]
 pub fn _infer<'py>(
     x_format: &str,
@@ -29,8 +33,14 @@ pub fn _infer<'py>(
     down_bias: Option<Object<'py>>,
     activation: &str,
     recipe: &str,
+    gate_up_a: Option<Object<'py>>,
+    gate_up_b: Option<Object<'py>>,
+    down_a: Option<Object<'py>>,
+    down_b: Option<Object<'py>>,
+    adapter_ids: Option<Object<'py>>,
+    adapter_count: usize,
 ) -> PyResult<Object<'py>> {
-    let ForwardRecipe { rows, weights, exact, quantizer: recipe } = recipe.parse()?;
+    let ForwardRecipe { rows, weights, exact, quantizer: recipe, .. } = recipe.parse()?;
     let (x, ids) = (OperandInput::tagged("x", x_format, x)?, Input::new("topk_ids", topk_ids)?);
     let weights =
         [OperandInput::stored(GATE_UP, weights, gate_up)?, OperandInput::stored(DOWN, weights, down)?];
@@ -40,6 +50,15 @@ pub fn _infer<'py>(
         (shape.sort, shape.gemms.map(|gemm| gemm.columns));
 
     let (mut call, first) = (Call::for_gemm("_infer", &x.data)?, &x.data.view);
+    let adapters = match Input::optional("adapter_ids", adapter_ids)? {
+        Some(ids) => Some(Adapters::new(&ids.view, call.dense(&ids)?, adapter_count, tokens, first)?),
+        None => None,
+    };
+    let count = adapters.map_or(1, |adapters| adapters.count);
+    let lora = [
+        lora_of(&mut call, &shape, 0, [gate_up_a, gate_up_b], count, first)?,
+        lora_of(&mut call, &shape, 1, [down_a, down_b], count, first)?,
+    ];
     let mut weight = |index: usize| weights[index].operand(&mut call, weights[index].is_k_major(true));
     let layer = Layer {
         shape,
@@ -49,6 +68,8 @@ pub fn _infer<'py>(
             call.checked("gate_up_bias", gate_up_bias, DType::Bf16, &[experts, hidden], first)?,
             call.checked("down_bias", down_bias, DType::Bf16, &[experts, width], first)?,
         ],
+        lora,
+        adapters,
         topk_ids: call.dense(&ids)?,
         topk_weights: call.checked(
             "topk_weights",
@@ -68,6 +89,28 @@ pub fn _infer<'py>(
     // SAFETY: each tensor was checked against the shape, which also gives the output its size.
     unsafe { call.lower.layer(&layer, out) }?;
     Ok(result)
+}
+
+fn lora_of<'py>(
+    call: &mut Call<'py>,
+    shape: &LayerShape,
+    projection: usize,
+    pair: [Option<Object<'py>>; 2],
+    adapters: usize,
+    first: &View,
+) -> PyResult<Option<Lora>> {
+    let names = [["gate_up_lora[0]", "gate_up_lora[1]"], ["down_lora[0]", "down_lora[1]"]][projection];
+    let (a, b) = match pair {
+        [None, None] => return Ok(None),
+        [Some(a), Some(b)] => (a, b),
+        _ => return Err(Error::argument(names[0], "come with its b", "only one of them").into()),
+    };
+    let shrink = shape.shrink(projection, &Input::new(names[0], a.clone())?.view, adapters)?;
+    let (GemmShape { groups, columns, .. }, rank) = (shape.gemms[projection], shrink.columns);
+    let a =
+        call.checked(names[0], Some(a), DType::Bf16, &[groups, rank, shrink.layouts()[0].width], first)?;
+    let b = call.checked(names[1], Some(b), DType::Bf16, &[groups, columns, rank], first)?;
+    Ok(Some(Lora { a, b, shrink }))
 }
 
 #[pyfunction]

@@ -10,6 +10,7 @@ mod mxfp8;
 mod nvfp4;
 mod operand;
 mod optim;
+mod refresh;
 mod registry;
 mod routing;
 mod tensor;
@@ -58,6 +59,8 @@ mod _native {
     };
     #[pymodule_export]
     use super::optim::{_check_adamw_step, adamw_step};
+    #[pymodule_export]
+    use super::refresh::{find_changes, recast_fp8_copies, refill};
     #[pymodule_export]
     use super::registry::{
         KernelSpec, backend, built_archs, cap_multiprocessors, driver_cuda_version, specs,

@@ -168,8 +168,9 @@ pub fn _requantize_weights<'py>(
     let mut call = Call::new("_requantize_weights", &weight.data)?;
     let (result, out) = empty_operand(&mut call, Layout { format: Format::Mxfp8, ..layout }.transposed())?;
     let source = weight.operand(&mut call, false)?;
+    let recipe = Recipe { rebase: call.lower.queue.backend.gemm_rebase(exact), inf_is_nan: true };
     // SAFETY: `layout` was checked against the inputs, and gave the outputs their shapes.
-    unsafe { call.lower.requantize_weights(source, layout, out, exact) }?;
+    unsafe { call.lower.requantize_weights(source, layout, out, recipe, Address::default()) }?;
     Ok(result)
 }
 

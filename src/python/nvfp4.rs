@@ -7,7 +7,7 @@ use super::halves::Source;
 use super::operand::{OperandInput, empty_operand};
 use super::tensor::{Call, Input, Object};
 use crate::format::Format;
-use crate::format::nvfp4::{Recipe, Scales};
+use crate::format::nvfp4::Recipe;
 
 const DEQUANTIZED: [&str; 3] = ["packed", "block_scales", "global_scales"];
 const ACTIVATIONS: [&str; 3] = ["activations", "activation_block_scales", "activation_token_scales"];
@@ -45,9 +45,7 @@ pub fn quantize_nvfp4_weights<'py>(
     error: &str,
     scale_search: bool,
 ) -> PyResult<Quantized<'py>> {
-    let Recipe { arithmetic, scales, .. } = Recipe::new(four_over_six, arithmetic, bound, error)?;
-    let recipe =
-        Recipe { arithmetic, scales: if scale_search { Scales::Search } else { scales }, inf_is_nan: false };
+    let recipe = Recipe::new(four_over_six, arithmetic, bound, error)?.for_weights(scale_search);
     quantize("quantize_nvfp4_weights", &Source::weights(Format::Nvfp4, weight_rows, up_rows)?, recipe)
 }
 

@@ -111,6 +111,16 @@ impl<'py> OperandInput<'py> {
         })
     }
 
+    /// As `operand`, for quantized tensors that a job writes.
+    pub fn in_place(&self, call: &mut Call<'py>) -> PyResult<Operand> {
+        for part in
+            [Some(&self.data), self.block_scales.as_ref(), self.global_scales.as_ref()].into_iter().flatten()
+        {
+            call.in_place(part)?;
+        }
+        self.operand(call, false)
+    }
+
     /// Activations come with offsets, and weights without.
     pub fn dequantize(&self, op: &str, offsets: Option<&Input<'py>>) -> PyResult<Object<'py>> {
         let layout = match offsets {

@@ -48,7 +48,6 @@ pub fn adamw_step<'py>(
     let first = &lists[0][0];
     if let Some(seeds) = &seeds {
         check_length("seeds", seeds.len(), layouts.len(), "numbers")?;
-        first.view.float(&[DType::F32, DType::Bf16])?;
     }
     let (mut call, rate) = (Call::new("adamw_step", first)?, Input::optional("lr", lr_tensor)?);
     rate.as_ref().map(|rate| rate.view.check_one_or_each(DType::F32, &[], &first.view)).transpose()?;

@@ -112,6 +112,24 @@ impl<'py> Input<'py> {
         self.address.0..self.address.0 + value_bytes * if self.is_dense { count } else { count.min(1) }
     }
 
+    pub fn strides(&self) -> PyResult<Vec<usize>> {
+        self.object.call_method0(intern!(self.object.py(), "stride"))?.extract()
+    }
+
+    /// Its first address, the bytes from there to the end of its last value, and the bytes from one row to the next.
+    pub fn memory(&self) -> PyResult<(Address, [usize; 2])> {
+        let value_bytes: usize = self.object.getattr(intern!(self.object.py(), "itemsize"))?.extract()?;
+        let mut axes: Vec<_> =
+            self.strides()?.into_iter().zip(&self.view.shape).filter(|axis| *axis.1 > 1).collect();
+        axes.sort();
+        let reach: usize = axes.iter().map(|&(stride, size)| stride * (size - 1)).sum();
+        let extent = if self.view.count() == 0 { 0 } else { reach + 1 };
+        Ok((
+            self.address,
+            [extent, axes.get(1).map_or(extent, |axis| axis.0)].map(|values| values * value_bytes),
+        ))
+    }
+
     pub fn copy_to(&self, target: &Object<'py>, transposed: bool) -> PyResult<()> {
         target.call_method1("copy_", (self.detached(transposed)?,)).map(drop)
     }
@@ -255,6 +273,16 @@ impl<'py> Call<'py> {
             self.copied.push([input.object.clone(), copy.clone()]);
         }
         Ok(address)
+    }
+
+    /// The address of a tensor that we allocated earlier and now write. A copy would not do.
+    pub fn in_place(&mut self, input: &Input<'py>) -> PyResult<Address> {
+        if !input.is_dense || !input.address.0.is_multiple_of(ALIGNMENT) {
+            return Err(
+                Error::argument(input.view.name, "be contiguous and aligned", "another layout").into()
+            );
+        }
+        self.dense(input)
     }
 
     pub fn write_back(&self) -> PyResult<()> {

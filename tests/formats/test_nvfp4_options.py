@@ -212,19 +212,13 @@ def test_the_compiler_takes_them():
 
 
 def test_bad_settings_are_refused_by_name():
-    cache, arguments = (
-        {},
-        Layer.random("cpu", tokens=3).arguments() | {"recipe": "nvfp4", "four_over_six": True},
-    )
-    moe(**arguments, weight_cache=cache)
+    arguments = Layer.random("cpu", tokens=3).arguments() | {"recipe": "nvfp4", "four_over_six": True}
     cases = [
         ({"four_over_six": (256, "mse")}, TypeError, "four_over_six must be a bool or a FourOverSix"),
         ({"four_over_six": FourOverSix(255)}, ValueError, "four_over_six.bound must be one of 448, 256"),
         ({"four_over_six": FourOverSix(error="rms")}, ValueError, "four_over_six.error must be one of"),
         ({"four_over_six": SETTINGS[0], "arithmetic": "prime"}, ValueError, "under arithmetic='prime'"),
         ({"scale_search": 1}, TypeError, "scale_search must be a bool"),
-        ({"four_over_six": SETTINGS[1], "weight_cache": cache}, ValueError, "four_over_six=True"),
-        ({"scale_search": True, "weight_cache": cache}, ValueError, "scale_search=False"),
     ]
     assert_refused(moe, arguments, cases)
 

@@ -20,6 +20,12 @@ MADE_OF_OTHERS = {
     "_one_group",
     "_refuse_create_graph",
     "_no_gradient",
+    "_differentiable",
+    "_exported_result",
+    "_new_cache",
+    "_refresh_weight",
+    "_refresh_fp8_copies",
+    "_mark_copies_current",
     "_fused_moe_mxfp8_result",
 }
 OPS = sorted(

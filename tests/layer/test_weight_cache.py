@@ -34,15 +34,31 @@ def dense(x, gate_up, down, topk_weights, topk_ids, activation, gate_up_bias, do
     return linear(x, gate_up[0, :160], down[0, :, 0], **options) * topk_weights[:, :1].bfloat16()
 
 
+def kept_codes(cache):
+    return [
+        form[0].view(torch.uint8) for *_, rows, columns in cache.values() for form in (rows, columns) if form
+    ]
+
+
+def assert_is_kept(step, cache, want):
+    """The next call only reads the cache: wrong codes there show in its results, and stay."""
+    codes = kept_codes(cache)
+    originals = [part.clone() for part in codes]
+    for part in codes:
+        part.data.zero_()
+    assert not all(map(torch.equal, step(weight_cache=cache), want)) and not any(part.any() for part in codes)
+    for part, original in zip(codes, originals, strict=True):
+        part.data.copy_(original)
+
+
 def assert_quantizes_once(step):
     """`step` takes `weight_cache`."""
-    want, uncached = count_weight_quantizations(step)
-    cache, counts = {}, []
-    for _ in range(3):
+    want, cache = step(), {}
+    for _ in range(2):
         got, count = count_weight_quantizations(partial(step, weight_cache=cache))
         assert_same_bits(got, want)
-        counts.append(count)
-    assert 0 < counts[0] <= uncached and counts[1:] == [0, 0]
+        assert count == 0
+    assert_is_kept(step, cache, want)
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
@@ -82,62 +98,44 @@ def checkpointed(**arguments):
 @pytest.mark.parametrize("compiles", [False, True])
 def test_under_checkpointing_and_the_compiler(device, recipe, function, compiles):
     torch.compiler.reset()
-    is_traced = compiles and function is checkpointed
-    function = torch.compile(function, fullgraph=True) if compiles else function
+    step = partial(Layer.step, function=torch.compile(function, fullgraph=True) if compiles else function)
     cache = {}
-    for step in range(3):
-        layer, counts = Layer.random(device), []
+    for turn in range(3):
+        layer = Layer.random(device)
         want = layer.step(recipe=recipe)
-        cache.clear()
-        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
-            for _ in range(3):
-                got, count = count_weight_quantizations(
-                    partial(layer.step, function, recipe=recipe, weight_cache=cache)
-                )
-                assert_same_bits(got, want)
-                counts.append(count)
-        # Tracing calls the ops too. The graph that fills the cache quantizes again in its checkpoint.
-        assert step == 0 or (
-            counts[1:] == [0, 0] and 0 < counts[0] <= (4 if recipe == "mxfp8" else 2) * (1 + is_traced)
-        )
+        if turn == 1:
+            cache.clear()
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            for _ in range(2):
+                assert_same_bits(step(layer, recipe=recipe, weight_cache=cache), want)
+            assert_is_kept(partial(step, layer, recipe=recipe), cache, want)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_rollout_fills_it_for_training(device, mode):
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_rollout_fills_it_for_training(device, mode, compiles):
+    torch.compiler.reset()
     layer, cache = Layer.random(device), {}
     with mode():
-        layer.forward(recipe="mxfp8", weight_cache=cache)
-    got, count = count_weight_quantizations(partial(layer.step, recipe="mxfp8", weight_cache=cache))
-    assert count == 0
-    assert_same_bits(got, layer.step(recipe="mxfp8"))
+        layer.forward(
+            torch.compile(moe, backend="aot_eager") if compiles else moe, recipe="mxfp8", weight_cache=cache
+        )
+    want = layer.step(recipe="mxfp8")
+    assert_same_bits(layer.step(recipe="mxfp8", weight_cache=cache), want)
+    assert_is_kept(partial(layer.step, recipe="mxfp8"), cache, want)
 
 
-def test_clearing_it_takes_the_new_weights(device):
+def test_one_that_was_filled_for_something_else_is_filled_anew(device):
     layer, cache = Layer.random(device), {}
-    old = layer.step(recipe="nvfp4", weight_cache=cache)
-    layer.down.neg_()
-    assert_same_bits(layer.step(recipe="nvfp4", weight_cache=cache), old)
-    cache.clear()
-    assert torch.equal(layer.forward(recipe="nvfp4", weight_cache=cache), -old[0])
-
-
-def test_one_that_was_filled_for_something_else_is_refused(device):
-    layer, cache = Layer.random(device), {}
-    arguments = layer.arguments() | {"recipe": "nvfp4", "weight_cache": cache}
-    moe(**arguments)
-    changes = [
+    for options in (
+        *OPTIONS,
         {"recipe": "bf16"},
-        {"recipe": "mxfp8"},
-        {"four_over_six": True},
-        {"arithmetic": "prime"},
-        {"backward": "mxfp8"},
-        {"gate_up": layer.gate_up[:, :128], "down": layer.down[..., :64]},
-    ]
-    message = "but was filled for weights of [5, 384, 160] and [5, 160, 192] on"
-    assert_refused(moe, arguments, [(change, ValueError, message) for change in changes])
-    assert_refused(
-        linear, {"x": layer.x, "weight": layer.gate_up[0]}, [({"weight_cache": cache}, ValueError, message)]
-    )
+        {"recipe": "nvfp4", "arithmetic": "prime"},
+        {"recipe": "nvfp4", "scale_search": True},
+    ):
+        for other in (layer, layer.but(gate_up=layer.gate_up[:, :128], down=layer.down[..., :64])):
+            assert_same_bits(other.step(weight_cache=cache, **options), other.step(**options))
+    assert_refused(moe, layer.arguments(), [({"weight_cache": []}, TypeError, "weight_cache must be a dict")])
 
 
 class NoData(torch.Tensor):

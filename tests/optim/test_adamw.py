@@ -207,11 +207,8 @@ def test_wrong_options_are_refused(device):
         ({"weight_copy": "nvfp4"}, "weight_copy must be one of"),
         ({"weight_copy": "mxfp8"}, r"MXFP8 copy must be \[N, K\] with K a positive multiple of 32"),
         ({"lr": torch.tensor(-1.0, device=device)}, "lr must be finite and not negative"),
-        ({"differentiable": True, "stochastic_rounding": True}, "stochastic_rounding must be False"),
     ]:
         with pytest.raises(ValueError, match=message):
             AdamW(params, **options)
     with pytest.raises(ValueError, match="in a group with a weight_copy"):
         AdamW(params).copy_of(params[0])
-    with pytest.raises(TypeError, match="stochastic_rounding must be False for FP16"):
-        AdamW(parameters(device, dtype=torch.half), stochastic_rounding=True)

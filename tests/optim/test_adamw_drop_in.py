@@ -262,3 +262,70 @@ def test_a_compiled_step(device):
         set_gradients(got, index)
         step()
     assert_same_bits(everything(got), everything(train(want, range(3))))
+
+
+def assert_follows(held, param):
+    if isinstance(held, tuple):
+        assert held.amax == param.abs().max() and relative_error(held.data.float() * held.scale, param) < 0.04
+    else:
+        assert_current(held, param)
+
+
+@pytest.mark.parametrize("kind", ["fp8", "mxfp8"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_copy_follows_writes_that_no_version_counter_sees(device, kind, dtype):
+    """There are more parameters than one launch checks."""
+    params = parameters(device, [(40, 160)] * 35, dtype)
+    optimizer = AdamW(params, 1e-3, weight_copy=kind)
+    held = [optimizer.copy_of(param) for param in params]
+    for catch_up in (
+        lambda: train(optimizer, [0]),
+        lambda: list(map(optimizer.copy_of, params)),
+        optimizer.step,
+    ):
+        for param in params[::17]:
+            param.data.mul_(100)
+        catch_up()
+        optimizer.zero_grad()
+        for kept, param in zip(held, params, strict=True):
+            assert_follows(kept, param)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_layer_follows_a_write_through_data_and_reads_the_steps_copy(device, compiles):
+    torch.compiler.reset()
+    (param,), x = (
+        parameters(device, [(40, 160)], torch.bfloat16),
+        torch.randn(9, 160, device=device).bfloat16(),
+    )
+    optimizer = AdamW([param], weight_copy="mxfp8")
+    held, layer = optimizer.copy_of(param), torch.compile(linear, fullgraph=True) if compiles else linear
+    for _ in range(2):
+        param.data.neg_()
+        assert_same_bits(
+            layer(x, param, recipe="mxfp8", weight_quantized=held), linear(x, param, recipe="mxfp8")
+        )
+    train(optimizer, [0])
+    held.codes.view(torch.uint8).zero_()
+    assert not layer(x, param, recipe="mxfp8", weight_quantized=held).any()
+
+
+@pytest.mark.parametrize("kind", ["fp8", "mxfp8"])
+def test_a_copy_follows_a_write_in_a_replayed_graph(gpu, kind):
+    (param,) = parameters(gpu, [(40, 160)])
+    optimizer = AdamW([param], weight_copy=kind)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        param.detach().mul_(-30)
+    for _ in range(2):
+        graph.replay()
+        assert_follows(optimizer.copy_of(param), param)
+
+
+@pytest.mark.parametrize("kind", ["fp8", "mxfp8"])
+def test_a_copy_that_was_first_asked_for_in_inference_mode(device, kind):
+    (param,) = params = parameters(device, [(40, 160)])
+    optimizer = AdamW(params, 0.1, weight_copy=kind)
+    with torch.inference_mode():
+        held = optimizer.copy_of(param)
+    train(optimizer, range(2))
+    assert_follows(held, param)

@@ -125,3 +125,23 @@ def test_each_replay_of_a_graph_draws_anew(gpu):
         graph.replay()
         want.step()
     assert_same_bits(everything(got), everything(want))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("moment_dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_by_default_no_bf16_tensor_loses_small_updates(device, dtype, moment_dtype):
+    """The gradient falls tenfold, which the second moment follows only by steps of a thousandth."""
+    rate = 1e-4 if dtype == torch.float16 else 1e-5
+    got, want = torch.full((4096,), 0.02).to(device, dtype), torch.full((1,), 0.02).to(dtype).double()
+    start = want.item()
+    ours, theirs = (
+        AdamW([got], rate, weight_decay=0, moment_dtype=moment_dtype),
+        torch.optim.AdamW([want], rate, weight_decay=0),
+    )
+    for step in range(1000):
+        got.grad, want.grad = (torch.full_like(weight, 1 if step < 300 else 0.125) for weight in (got, want))
+        ours.step(), theirs.step()
+    square = ours.state[got]["exp_avg_sq"].double().mean().item()
+    assert square == pytest.approx(theirs.state[want]["exp_avg_sq"].item(), rel=0.02)
+    if dtype != torch.float16:
+        assert start - got.double().mean().item() == pytest.approx(start - want.item(), rel=0.03)

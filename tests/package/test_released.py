@@ -29,10 +29,11 @@ def states(release, device):
     return torch.load(STORED / f"{release}-states.pt", map_location=device, weights_only=True)
 
 
-# Defaults that now defer to the file or the model, where the released one overwrote it.
+# Defaults whose released value lost data: it overwrote what a file or a model said, or dropped small updates.
 CORRECTED_DEFAULTS = {
     "prime_kernels.save_experts": {"convention": "None"},
     "prime_kernels.transformers.freeze_experts": {"four_over_six": "None", "arithmetic": "None"},
+    "prime_kernels.optim.AdamW": {"stochastic_rounding": "True"},
     # The docs do not show this constructor, which guessed a format from the number of parts.
     "prime_kernels.QuantizedRows": {"recipe": "'nvfp4'"},
     "prime_kernels.dense.QuantizedRows": {"recipe": "'nvfp4'"},
@@ -126,7 +127,8 @@ def test_mxfp8_experts_keep_their_values_when_quantized_again(device, release):
 def test_adamw_still_resumes(device, release):
     for saved in states(release, device)["adamw"]:
         weight = saved["weight"].clone().requires_grad_()
-        optimizer = AdamW([weight])
+        # Those releases rounded to nearest unless the state says otherwise.
+        optimizer = AdamW([weight], stochastic_rounding=False)
         optimizer.load_state_dict(saved["state"])
         options = (
             saved["state"]["param_groups"][0]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import _native
 from .checks import autocast_input, check_beside
-from .torch_private import FakeTensor, schema_arguments, without_dispatch_key
+from .torch_private import is_traced, schema_arguments, without_dispatch_key
 from .tracing import key_compile_caches
 
 NAMESPACE = "prime_rl"
@@ -48,7 +48,7 @@ def native_op(
         if quantized:
             _LIBRARY.impl(op, torch.library.fallthrough_kernel, "Autograd")
         else:
-            _refuse_gradients(op, fake.__name__)
+            _refuse_gradients(op, no_gradient_in(fake.__name__))
         torch.library.register_fake(op, _on_one_device(fake), lib=_LIBRARY)
         return op
 
@@ -63,19 +63,21 @@ def composite_op(function: Callable[..., Any], namespace: str) -> None:
         schema = re.sub(r"(Tensor\(\w+!\))(.*-> )Tensor", r"\1\2\1", schema)
     _LIBRARIES[namespace].define(schema, tags=(torch.Tag.pt2_compliant_tag,))
 
-    def call(first: Tensor, *args: object, **kwargs: object) -> Any:
-        if isinstance(first, FakeTensor):
+    def call(first: Tensor | list[Tensor], *args: object, **kwargs: object) -> Any:
+        if is_traced(first[0] if isinstance(first, list) else first):
             key_compile_caches()
         return function(first, *args, **kwargs)
 
     _LIBRARIES[namespace].impl(function.__name__, call, "CompositeImplicitAutograd")
 
 
-def opaque_op(fake: Callable[..., Any] | None = None) -> Callable[[Callable[..., Any]], Any]:
+def opaque_op(
+    fake: Callable[..., Any] | None = None, mutates: tuple[str, ...] = (), tags: tuple[torch.Tag, ...] = ()
+) -> Callable[[Callable[..., Any]], Any]:
     """Turns a function into an op that the compiler does not look into. Without a `fake`, it is its own."""
 
     def register(function: Callable[..., Any]) -> Any:
-        op = _define(function)
+        op = _define(function, mutates, tags)
         _LIBRARY.impl(op, function, "CompositeExplicitAutograd")
         _LIBRARY.impl(op, torch.library.fallthrough_kernel, "Autograd")
         if fake:
@@ -85,27 +87,43 @@ def opaque_op(fake: Callable[..., Any] | None = None) -> Callable[[Callable[...,
     return register
 
 
-def _define(function: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Any:
+def _define(
+    function: Callable[..., Any], mutates: tuple[str, ...] = (), tags: tuple[torch.Tag, ...] = ()
+) -> Any:
     name = function.__name__
     schema = torch.library.infer_schema(function, op_name=name, mutates_args=mutates)
-    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     return getattr(getattr(torch.ops, NAMESPACE), name).default
 
 
-def _refuse_gradients(op: Any, name: str) -> None:
-    """Not at the call, since inference often runs with gradients enabled."""
+def no_gradient_in(name: str) -> str:
+    return (
+        f"{name} has no gradient, but a backward pass reached it: detach its inputs, "
+        "or train through grouped_gemm, linear or moe"
+    )
+
+
+def _refuse_gradients(op: Any, message: str) -> None:
+    """Only the backward pass raises, since inference often runs with gradients enabled."""
+
+    def describe(argument: Any) -> Any:
+        if isinstance(argument, list):
+            return [describe(item) for item in argument]
+        return (argument.shape, argument.dtype) if isinstance(argument, Tensor) else None
 
     def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.inputs = [(arg.shape, arg.dtype) if isinstance(arg, Tensor) else None for arg in inputs]
+        ctx.inputs = describe(list(inputs))
         outputs = output if isinstance(output, list) else [output]
         ctx.mark_non_differentiable(*(part for part in outputs if part.dtype == torch.float8_e8m0fnu))
 
-    def backward(ctx: Any, gradients: Any) -> tuple[Tensor | None, ...]:
-        gradients = gradients if isinstance(gradients, list) else [gradients]
-        return tuple(
-            _no_gradient(gradients[0], *described, name) if needed else None
-            for described, needed in zip(ctx.inputs, ctx.needs_input_grad, strict=False)
-        )
+    def backward(ctx: Any, gradients: Any) -> tuple[Any, ...]:
+        def refuse(described: Any, needed: Any) -> Any:
+            if isinstance(described, list):
+                return list(map(refuse, described, needed))
+            gradient = gradients[0] if isinstance(gradients, list) else gradients
+            return _no_gradient(gradient, *described, message) if needed else None
+
+        return tuple(map(refuse, ctx.inputs, ctx.needs_input_grad))
 
     torch.library.register_autograd(op, backward, setup_context=setup, lib=_LIBRARY)
 
@@ -156,22 +174,19 @@ def _on_one_device(fake: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @opaque_op(fake=lambda gradient, shape, dtype, _: gradient.new_empty(shape, dtype=dtype))
-def _no_gradient(gradient: Tensor, shape: list[int], dtype: torch.dtype, name: str) -> Tensor:
-    """An op, so that a compiled backward pass raises when it runs, and not when it is traced."""
-    raise RuntimeError(
-        f"{name} has no gradient, but a backward pass reached it: detach its inputs, "
-        "or train through grouped_gemm, linear or moe"
-    )
+def _no_gradient(gradient: Tensor, shape: list[int], dtype: torch.dtype, message: str) -> Tensor:
+    """This is an op so that a compiled backward pass raises when it runs, and not when it is traced."""
+    raise RuntimeError(message)
 
 
-def without_gradient(name: str) -> Callable[[Tensor, Tensor], Tensor]:
-    """Makes an op that gives a copy of a result of `name`, and raises if its source's gradient is wanted."""
+def without_gradient(name: str, message: str) -> Callable[[Tensor, list[Tensor]], Tensor]:
+    """Makes an op that copies a result, and raises `message` if a source's gradient is wanted."""
 
-    def copy(result: Tensor, source: Tensor) -> Tensor:
+    def copy(result: Tensor, sources: list[Tensor]) -> Tensor:
         return result.clone()
 
-    copy.__name__ = f"_{name}_result"
+    copy.__name__ = name
     op = _define(copy)
     _LIBRARY.impl(op, copy, "CompositeExplicitAutograd")
-    _refuse_gradients(op, name)
+    _refuse_gradients(op, message)
     return op

@@ -10,10 +10,11 @@ from torch import Tensor
 from torch._C import _has_storage as has_storage
 from torch._C import _is_fwd_grad_enabled as is_forward_grad_enabled
 from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._pytree import register_pytree_node
 
-__all__ = ["FakeTensor", "has_storage", "is_forward_grad_enabled", "register_pytree_node"]
+__all__ = ["has_storage", "is_forward_grad_enabled", "register_pytree_node"]
 
 # Rust calls these five, as torch's compiled code does. The public ones cost twice as much or more. A torch
 # that is built for the CPU alone lacks the last three, and has no GPU tensor to need them.
@@ -39,6 +40,17 @@ def without_dispatch_key(key: str) -> Callable[[], AbstractContextManager[Any]]:
 
 def is_in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether the tensor only stands for one, as it does when the compiler traces into one of our ops."""
+    return isinstance(tensor, (FakeTensor, FunctionalTensor))
+
+
+def mark_static(tensor: Any) -> Tensor:
+    """Does what `mark_static_address` of Dynamo does, so that the compiler's CUDA graphs take no copy."""
+    tensor._dynamo_static_input_type = "unguarded"
+    return tensor
 
 
 def base_of(tensor: Tensor) -> Tensor | None:

@@ -2,31 +2,17 @@
 
 import functools
 import hashlib
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .torch_private import base_of
-
-
-def distinct(*tensors: Any) -> Sequence[Any]:
-    """For a Function's inputs. Of a tensor that is given twice, the compiler keeps only one gradient."""
-    if not torch.compiler.is_compiling():
-        return tensors
-    return [
-        tensor.view_as(tensor)
-        if tensor is not None and any(tensor is other for other in tensors[:index])
-        else tensor
-        for index, tensor in enumerate(tensors)
-    ]
+from .torch_private import base_of, is_traced
 
 
 def is_dynamic_slice(x: Tensor) -> bool:
     """Whether it is being compiled as a part of a tensor, with a row count that is not known yet."""
-    if not torch.compiler.is_compiling() or (base := base_of(x)) is None:
+    if not is_traced(x) or (base := base_of(x)) is None:
         return False
     shapes = torch.fx.experimental.symbolic_shapes
     return not (

@@ -15,7 +15,7 @@ from .._runtime.checks import (
     check_tensor,
     check_weight_shape,
 )
-from .._runtime.library import without_gradient
+from .._runtime.library import no_gradient_in, without_gradient
 from ..formats import MXFP8, QuantizedTensor, scale_layout
 from ..layers.autograd import needs_gradient
 from ..layers.pipeline import Layer
@@ -28,7 +28,7 @@ _ACTIVATION = "swiglu"
 _BF16 = Recipe("bf16")
 # The caller's weights have not been rebased, which makes Hopper's FP8 tensor cores the slower way.
 _EXACT_MXFP8 = Recipe("mxfp8", exact=True)
-_without_gradient = without_gradient("fused_moe_mxfp8")
+_without_gradient = without_gradient("_fused_moe_mxfp8_result", no_gradient_in("fused_moe_mxfp8"))
 
 
 def fused_moe_bf16(
@@ -127,8 +127,8 @@ def fused_moe_mxfp8(
     x_scales = _swizzle_scales(x_scales, scale_layout.grouped_rows(x.shape[0], 1))
     rows = QuantizedTensor(MXFP8, x, x_scales)
     result = infer(_EXACT_MXFP8, _ACTIVATION, rows, [w, w_scales], [w2, w2_scales], topk_ids, topk_weights)
-    for source in (x, w, w2, topk_weights):
-        result = _without_gradient(result, source) if needs_gradient(source) else result
+    if needs_gradient(x, w, w2, topk_weights):
+        result = _without_gradient(result, [x, w, w2, topk_weights])
     return _write(out, result, split)
 
 

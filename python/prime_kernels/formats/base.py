@@ -17,6 +17,7 @@ from .._runtime.checks import (
     wrong_shape,
 )
 from .._runtime.library import opaque_op
+from .._runtime.torch_private import is_traced
 from ..recipe import Recipe
 from . import scale_layout
 
@@ -278,7 +279,9 @@ def as_integers(part: Tensor) -> Tensor:
 def one_group(matrix: Tensor) -> Tensor:
     """Returns the offsets of one group that has all the rows."""
     # The compiler cannot split forward from backward if the backward reads a size that the data gave.
-    return _one_group(matrix) if torch.compiler.is_compiling() else _offsets_of_all(matrix)
+    return (
+        _one_group(matrix) if torch.compiler.is_compiling() or is_traced(matrix) else _offsets_of_all(matrix)
+    )
 
 
 @opaque_op(fake=lambda matrix: matrix.new_empty(1, dtype=torch.int32))

@@ -8,7 +8,7 @@ A compiled graph has no tether, so its backward pass refuses `create_graph` outr
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .._runtime.library import opaque_op
-from .._runtime.torch_private import is_in_forward_mode
-from ..formats import QuantizedTensor
+from .._runtime.torch_private import is_in_forward_mode, is_traced
+from .nesting import put_tensors, take_tensors
 
 Gradients = tuple[Tensor | None, ...]
 # What a forward pass keeps for its backward pass, by name. Values may be nested in dicts and tuples.
@@ -40,9 +40,9 @@ def save(ctx: Any, like: Tensor, state: State) -> Tensor | None:
     """Takes the place of `save_for_backward`, and returns the tether, which the forward must return last."""
     # Autograd has to see every tensor, for its hooks and its checks of versions.
     tensors: list[Tensor] = []
-    ctx.layout = _take_tensors(state, tensors)
+    ctx.layout = take_tensors(state, tensors)
     # The compiler would drop the tether, since no kernel of the backward reads it.
-    tether = None if torch.compiler.is_compiling() else like.new_empty(0, dtype=torch.bfloat16)
+    tether = None if is_traced(like) else like.new_empty(0, dtype=torch.bfloat16)
     ctx.save_for_backward(*tensors, tether)
     return tether
 
@@ -53,7 +53,7 @@ def first_order(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
     @functools.wraps(backward, assigned=("__name__", "__doc__"))
     def guarded(ctx: Any, *gradients: Tensor | None) -> Gradients:
         *tensors, tether = ctx.saved_tensors
-        state = _put_tensors(ctx.layout, iter(tensors))
+        state = put_tensors(ctx.layout, iter(tensors))
         del tensors
         if tether is None or not torch.is_grad_enabled():
             return backward(ctx, state, *gradients[:-1])
@@ -64,41 +64,9 @@ def first_order(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
     return guarded
 
 
-def _take_tensors(value: Any, tensors: list[Tensor]) -> Any:
-    """Moves the tensors of a nested value to `tensors`, and returns what rebuilds the value."""
-    if isinstance(value, Tensor):
-        tensors.append(value)
-        return "tensor", None
-    if isinstance(value, QuantizedTensor):
-        tensors += (parts := value.parts)
-        return "quantized", (value.format, len(parts), value.up is not None)
-    if isinstance(value, dict):
-        return "dict", {name: _take_tensors(item, tensors) for name, item in value.items()}
-    if isinstance(value, tuple):
-        return "tuple", (
-            type(value),
-            [None if item is None else _take_tensors(item, tensors) for item in value],
-        )
-    return "constant", value
-
-
-def _put_tensors(layout: Any, tensors: Iterator[Tensor]) -> Any:
-    kind, content = layout
-    if kind == "quantized":
-        format, count, has_up = content
-        parts = [next(tensors) for _ in range(count)]
-        return QuantizedTensor(format, parts[0], up=parts[1]) if has_up else QuantizedTensor(format, *parts)
-    if kind == "dict":
-        return {name: _put_tensors(item, tensors) for name, item in content.items()}
-    if kind == "tuple":
-        items = [None if item is None else _put_tensors(item, tensors) for item in content[1]]
-        return tuple(items) if content[0] is tuple else content[0](*items)
-    return next(tensors) if kind == "tensor" else content
-
-
 def guard_compiled(offsets: Tensor, gradient: Tensor) -> Tensor:
     """Returns the offsets for a backward pass's GEMMs, which keeps the check in a compiled graph."""
-    return _refuse_create_graph(offsets, gradient) if torch.compiler.is_compiling() else offsets
+    return _refuse_create_graph(offsets, gradient) if is_traced(gradient) else offsets
 
 
 @opaque_op(fake=lambda offsets, _: torch.empty_like(offsets))

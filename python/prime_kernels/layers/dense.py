@@ -24,10 +24,12 @@ from ..formats.bf16 import bf16
 from ..formats.frozen import QuantizedExperts, quantize_experts
 from ..recipe import Recipe, as_recipe, for_rust
 from .autograd import Gradients, State, first_order, guard_compiled, needs_gradient, save
-from .cache import WeightCache, cached
+from .cache import WeightCache
 from .gemm import Gemm, Operand
+from .nesting import nestable
 from .projection import Parameters, Projection, quantize_input
 from .rows import Anchor, QuantizedRows, as_matrix, new_anchor, tensor_of_rows, with_shape
+from .tracing import traced_whole
 from .weights import checked_projection
 
 _BF16_BITS = 8
@@ -108,17 +110,25 @@ def linear(
         raise ValueError("output_bound must be None unless quantize_output is True, but got a bound")
     bounds = None if output_bound is None else _checked_bounds(output_bound, tuple(outer), first)
 
-    (projection,) = cached(weight_cache, recipe, first, projection)
-    anchor, result = _run(x, projection, bias, recipe, _Epilogue(activation, bounds, batch_invariant))
-    shape = (*outer, columns)
+    if weight_cache is not None:
+        projection = projection.with_cache(
+            weight_cache, "weight", recipe, weight[None] if isinstance(weight, Tensor) else None
+        )
+    if isinstance(x, Tensor):
+        source, rows = as_matrix(x), None
+    else:
+        source, rows = None if x.anchor is None else as_matrix(x.anchor), tensor_of_rows(x)  # type: ignore[assignment]
+    epilogue, shape = _Epilogue(activation, bounds, batch_invariant), (*outer, columns)
+    results = _dense(source, rows, projection, bias, recipe, epilogue, quantize_output)
     if not quantize_output:
-        return with_shape(result[0], shape)
-    if bounds is None:
-        anchor = Anchor.apply(result[0]) if needs_gradient(result[0]) else None
-        result = NVFP4.quantize_rows(result[0], recipe).parts
-    return QuantizedRows(result, shape, None if anchor is None else with_shape(anchor, shape), NVFP4.name)
+        return with_shape(results[0], shape)
+    count = len(NVFP4.part_names)
+    return QuantizedRows(
+        results[:count], shape, with_shape(results[count], shape) if results[count:] else None
+    )
 
 
+@nestable
 class _Epilogue(NamedTuple):
     activation: str | None
     bounds: Tensor | None
@@ -133,28 +143,29 @@ class _Epilogue(NamedTuple):
         )
 
 
-def _run(
-    x: Tensor | QuantizedRows,
+@traced_whole
+def _dense(
+    source: Any,
+    rows: QuantizedTensor | None,
     projection: Projection,
     bias: Tensor | None,
     recipe: Recipe,
     epilogue: _Epilogue,
-) -> tuple[Tensor | None, list[Tensor]]:
-    """Returns the result's anchor if it has one, and the result's tensors."""
-    source: Any
-    if isinstance(x, Tensor):
-        source, rows = as_matrix(x), None
-    else:
-        source, rows = None if x.anchor is None else as_matrix(x.anchor), tensor_of_rows(x)
-    if needs_gradient(source, weight := projection.parameters.weight, bias):
+    quantizes: bool,
+) -> list[Tensor]:
+    """Returns the result's tensors. If it `quantizes` and needs a gradient, its anchor follows them."""
+    if trains := needs_gradient(source, weight := projection.parameters.weight, bias):
         *results, _ = _Linear.apply(source, weight, bias, rows, projection, recipe, epilogue)
-        return (None, results) if epilogue.bounds is None else (results[0], results[1:])
-    gemm, _ = projection.forward(recipe, Operand(rows=bf16(source) if rows is None else rows), None)
-    return None, epilogue.run(gemm, bias, recipe)
+    else:
+        gemm, _ = projection.forward(recipe, Operand(rows=bf16(source) if rows is None else rows), None)
+        results = epilogue.run(gemm, bias, recipe)
+    if quantizes and epilogue.bounds is None:
+        return NVFP4.quantize_rows(results[0], recipe).parts + ([Anchor.apply(results[0])] if trains else [])
+    return results
 
 
 class _Linear(torch.autograd.Function):
-    """`x` is the matrix, or the anchor of any `rows`. A quantized result is returned after its own anchor."""
+    """`x` is the matrix, or the anchor of any `rows`. A quantized result is followed by its own anchor."""
 
     @staticmethod
     def forward(
@@ -181,21 +192,21 @@ class _Linear(torch.autograd.Function):
             return results[0], tether
         ctx.mark_non_differentiable(*results)
         ctx.set_materialize_grads(False)
-        return new_anchor(results[0], projection.shape[1]), *results, tether
+        return *results, new_anchor(results[0], projection.shape[1]), tether
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, state: State, gradient: Tensor | None, *_: object) -> Gradients:
-        if gradient is None:
+    def backward(ctx: Any, state: State, *gradients: Tensor | None) -> Gradients:
+        if (gradient := gradients[-1]) is None:
             return (None,) * 7
         gradient = gradient.contiguous()
         if ctx.activation:
             gradient = _through_activation(gradient, state.pop("hidden"), state["bias"], ctx.activation)
         offsets, state["gradient"] = guard_compiled(one_group(gradient), gradient), Operand(bf16(gradient))
-        grad_x, gradients = Projection.backward(
+        grad_x, grad_parameters = Projection.backward(
             ctx.recipe, state, Parameters("x" in state), offsets, is_dense=True
         )
-        return grad_x, gradients.weight, _sum_rows(gradient) if ctx.needs_bias else None, *[None] * 4
+        return grad_x, grad_parameters.weight, _sum_rows(gradient) if ctx.needs_bias else None, *[None] * 4
 
 
 def _checked_input(x: Tensor | QuantizedRows, recipe: str) -> Tensor | QuantizedRows:

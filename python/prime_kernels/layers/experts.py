@@ -9,7 +9,8 @@ from .._runtime.checks import autocast_input, check_dtype, check_like, check_pla
 from ..activations import Activation, checked_tag, inputs_of
 from ..formats.frozen import QuantizedExperts
 from ..recipe import Recipe, as_recipe
-from .cache import WeightCache, cached
+from .autograd import needs_gradient
+from .cache import WeightCache
 from .pipeline import Layer
 from .rollout import ROUTING_DTYPES, infer_frozen
 from .weights import check_projections, checked_projection, with_additions
@@ -33,6 +34,7 @@ def moe(
     down_quantized: QuantizedExperts | None = None,
     gate_up_lora: Pair | None = None,
     down_lora: Pair | None = None,
+    adapter_ids: Tensor | None = None,
     weight_cache: WeightCache | None = None,
     **options: Any,
 ) -> Tensor:
@@ -51,6 +53,8 @@ def moe(
         gate_up_bias, down_bias: `[E, 2I]` and `[E, K]` in BF16.
         gate_up_quantized, down_quantized: `quantize_experts` of a weight that is trained, if it is at hand.
         gate_up_lora, down_lora: `(a [E, r, K], b [E, N, r])` for a weight `[E, N, K]`, to add `b @ a` to it.
+        adapter_ids: `[T]` in int32 or int64, to serve `S` adapters at once with no gradient. Each token takes
+            the adapter that its id names, or none for -1. A pair is then `(a [E, S, r, K], b [E, N, S, r])`.
         weight_cache: a dict that keeps this layer's quantized weights from call to call.
 
     Returns:
@@ -68,7 +72,8 @@ def moe(
     """
     recipe, activation, x = as_recipe(recipe, options), checked_tag(activation), autocast_input(x)
     is_plain = gate_up_quantized is None and down_quantized is None and weight_cache is None
-    if is_plain and gate_up_lora is None and down_lora is None and not torch.compiler.is_compiling():
+    has_lora = gate_up_lora is not None or down_lora is not None or adapter_ids is not None
+    if is_plain and not has_lora and not torch.compiler.is_compiling():
         result = infer_frozen(
             recipe, activation, x, gate_up, down, topk_ids, topk_weights, gate_up_bias, down_bias
         )
@@ -77,14 +82,16 @@ def moe(
     check_tensor("x", x, torch.bfloat16, ("T", "K"))
     first = gate_up, gate_up_quantized, gate_up_bias, gate_up_lora
     second = down, down_quantized, down_bias, down_lora
-    layer = _checked_layer(x, recipe, activation, first, second)
+    layer = _checked_layer(x, recipe, activation, first, second, adapter_ids is not None)
     check_dtype("topk_ids", topk_ids, torch.int32, torch.int64)
     check_rank("topk_ids", topk_ids, ("T", "top_k"))
     shape = x.shape[0], topk_ids.shape[1]
     check_placed("topk_ids", topk_ids, shape, x)
     check_dtype("topk_weights", topk_weights, *ROUTING_DTYPES)
     check_placed("topk_weights", topk_weights, shape, x)
-    return _with_cache(layer, weight_cache, x).run(x, topk_ids, topk_weights.float())
+    if adapter_ids is not None:
+        layer = _with_adapters(layer, adapter_ids, x, topk_weights)
+    return _with_cache(layer, weight_cache, gate_up, down).run(x, topk_ids, topk_weights.float())
 
 
 def grouped_experts(
@@ -110,7 +117,7 @@ def grouped_experts(
         rows: `[M, K]` in BF16.
         offs: `[E]` in int32. Expert `e` owns rows `offs[e - 1] .. offs[e]`, and later rows are padding.
 
-    The other arguments, and the errors, are those of `moe`.
+    The other arguments, and the errors, are those of `moe`. It takes no `adapter_ids`.
 
     Returns:
         `[M, K]` in BF16. A row has the bits that `moe` gives it with that one expert and a weight of 1.
@@ -127,11 +134,16 @@ def grouped_experts(
     second = down, down_quantized, down_bias, down_lora
     layer = _checked_layer(rows, recipe, activation, first, second)
     check_like("offs", offs, torch.int32, layer.down.shape[:1], rows)
-    return _with_cache(layer, weight_cache, rows).run(rows, offs, None)
+    return _with_cache(layer, weight_cache, gate_up, down).run(rows, offs, None)
 
 
 def _checked_layer(
-    x: Tensor, recipe: Recipe, activation: str, first: tuple[Any, ...], second: tuple[Any, ...]
+    x: Tensor,
+    recipe: Recipe,
+    activation: str,
+    first: tuple[Any, ...],
+    second: tuple[Any, ...],
+    is_stacked: bool = False,
 ) -> Layer:
     """`first` and `second` each hold a weight, its quantized form, its bias and its LoRA pair."""
     if isinstance(halves := first[0], tuple | list) and not len(halves) == inputs_of(activation) == 2:
@@ -142,9 +154,34 @@ def _checked_layer(
     gate_up = checked_projection("gate_up", recipe, x, *first[:2])
     down = checked_projection("down", recipe, x, *second[:2])
     check_projections(x, ("gate_up", gate_up.shape), ("down", down.shape), activation)
-    gate_up = with_additions("gate_up", gate_up, first[2], first[3], x)
-    return Layer(recipe, activation, gate_up, with_additions("down", down, second[2], second[3], x))
+    gate_up = with_additions("gate_up", gate_up, first[2], first[3], x, is_stacked)
+    return Layer(
+        recipe, activation, gate_up, with_additions("down", down, second[2], second[3], x, is_stacked)
+    )
 
 
-def _with_cache(layer: Layer, cache: WeightCache | None, x: Tensor) -> Layer:
-    return Layer(layer.recipe, layer.activation, *cached(cache, layer.recipe, x, layer.gate_up, layer.down))
+def _with_adapters(layer: Layer, ids: Tensor, x: Tensor, topk_weights: Tensor) -> Layer:
+    check_dtype("adapter_ids", ids, torch.int32, torch.int64)
+    check_placed("adapter_ids", ids, x.shape[:1], x)
+    first, second = layer.gate_up.parameters, layer.down.parameters
+    counts = [a.shape[1] for a in (first.lora_a, second.lora_a) if a is not None]
+    if not counts or counts[0] != counts[-1]:
+        raise ValueError(
+            "adapter_ids must come with gate_up_lora, down_lora, or both for as many adapters, "
+            f"but got pairs for {counts}"
+        )
+    if needs_gradient(x, topk_weights, *first, *second):
+        raise ValueError(
+            "adapter_ids must be None where a gradient is recorded, but got a tensor: "
+            "serve under torch.no_grad(), or train one adapter's pairs"
+        )
+    return layer._replace(adapter_ids=ids)
+
+
+def _with_cache(layer: Layer, cache: WeightCache | None, gate_up: Any, down: Any) -> Layer:
+    if cache is None:
+        return layer
+    return layer._replace(
+        gate_up=layer.gate_up.with_cache(cache, "gate_up", layer.recipe, gate_up),
+        down=layer.down.with_cache(cache, "down", layer.recipe, down),
+    )

@@ -10,12 +10,14 @@ from ..formats import BF16, FORMATS, QuantizedTensor
 from ..formats.base import GradientFormat
 from ..formats.bf16 import bf16
 from ..recipe import Recipe
+from .nesting import nestable
 
 # The narrowest matrix that a GEMM takes.
 _LEAST_WIDTH = 8
 _PLAIN = Recipe("bf16")
 
 
+@nestable
 class Operand(NamedTuple):
     """One matrix, or one stack of weights, in whichever of its forms exist."""
 

@@ -10,9 +10,10 @@ from ..formats import QuantizedTensor
 from ..formats.bf16 import bf16
 from ..recipe import Recipe
 from .autograd import Gradients, State, first_order, guard_compiled, needs_gradient, save
-from .cache import WeightCache, cached
+from .cache import WeightCache
 from .gemm import Operand
 from .projection import Parameters, Projection, quantize_input
+from .tracing import traced_whole
 from .weights import checked_forms
 
 TOKEN_GROUP_ALIGNMENT = 32
@@ -62,10 +63,18 @@ def grouped_gemm(
         raise wrong_shape(names.weight, (experts, k, n), wanted)
     if for_gradient is not None:
         projection = projection._replace(forms=for_gradient._replace(rows=projection.forms.rows))
-    (projection,) = cached(cache, recipe, matrix, projection)
+    if cache is not None:
+        projection = projection.with_cache(
+            cache, "weight", recipe, weight.mT if isinstance(weight, Tensor) else None
+        )
+    return _grouped_gemm(matrix, offsets, recipe, projection)[0]
+
+
+@traced_whole
+def _grouped_gemm(matrix: Tensor, offsets: Tensor, recipe: Recipe, projection: Projection) -> list[Tensor]:
     if needs_gradient(matrix, projection.parameters.weight):
-        return _GroupedGemm.apply(matrix, projection.parameters.weight, offsets, recipe, projection)[0]
-    return projection.forward(recipe, quantize_input(recipe, matrix, offsets), offsets)[0].run()
+        return [_GroupedGemm.apply(matrix, projection.parameters.weight, offsets, recipe, projection)[0]]
+    return [projection.forward(recipe, quantize_input(recipe, matrix, offsets), offsets)[0].run()]
 
 
 def _checked_projection(
@@ -76,18 +85,19 @@ def _checked_projection(
             raise ValueError(
                 f"weight_quantized must be None when {names.weight} is already quantized, but got both"
             )
-        shape, forms = _checked_quantized(names.weight, recipe, weight, names.matrix, matrix)
-        return Projection(shape, Parameters(), forms)
+        return Projection(
+            Parameters(), _checked_quantized(names.weight, recipe, weight, names.matrix, matrix)[1]
+        )
     weight = checked_weight(names.weight, weight)
     check_beside(names.weight, weight, names.matrix, matrix)
     parameters = Parameters(weight.mT)
     if quantized is None:
-        return Projection(tuple(parameters.weight.shape), parameters)
+        return Projection(parameters)
     (experts, n, k), forms = _checked_quantized("weight_quantized", recipe, quantized, names.matrix, matrix)
     if weight.shape != (experts, k, n):
         wanted = f"have the shape of {names.weight}, {list(weight.shape)}"
         raise wrong_shape("weight_quantized", (experts, k, n), wanted)
-    return Projection((experts, n, k), parameters, forms)
+    return Projection(parameters, forms)
 
 
 def _checked_quantized(

@@ -16,12 +16,12 @@ from .._runtime.checks import (
 )
 from .._runtime.library import native_op, opaque_op
 from .._runtime.torch_private import fused_rms_norm_backward
-from .._runtime.tracing import distinct
 from ..formats import FORMATS
 from ..formats.nvfp4 import op_options
 from ..recipe import Recipe, as_recipe
 from .autograd import Gradients, State, first_order, needs_gradient, save
 from .rows import QuantizedRows, as_matrix, new_anchor, with_shape
+from .tracing import traced_whole
 
 _FORMATS = ("nvfp4", "mxfp8")
 
@@ -83,14 +83,22 @@ def rmsnorm_quantize(
     check_choice("recipe", recipe.name if isinstance(recipe, Recipe) else recipe, _FORMATS)
     recipe = as_recipe(recipe, options)
 
-    matrix, added = (None if part is None else as_matrix(part) for part in distinct(x, residual))
-    if needs_gradient(x, weight, residual):
-        anchor, *parts, _ = _Norm.apply(matrix, weight, added, eps, recipe)
-        anchor = with_shape(anchor, x.shape)
-    else:
-        anchor, parts = None, _op(matrix, weight, added, eps, recipe.name, *op_options(recipe))
-    parts, total = (parts, x) if residual is None else (parts[:-1], with_shape(parts[-1], x.shape))
-    return QuantizedRows(parts, x.shape, anchor, recipe.name), total
+    if torch.compiler.is_compiling():
+        eps = torch.fx.experimental.symbolic_shapes.guard_scalar(eps)
+    results = _norm(as_matrix(x), weight, None if residual is None else as_matrix(residual), eps, recipe)
+    count = len(FORMATS[recipe.name].part_names)
+    parts, others = results[:count], [with_shape(result, x.shape) for result in results[count:]]
+    total = x if residual is None else others.pop(0)
+    return QuantizedRows(parts, x.shape, others[0] if others else None, recipe.name), total
+
+
+@traced_whole
+def _norm(x: Tensor, weight: Tensor, residual: Tensor | None, eps: float, recipe: Recipe) -> list[Tensor]:
+    """Returns the op's results, followed by an anchor if a gradient is needed."""
+    if not needs_gradient(x, weight, residual):
+        return _op(x, weight, residual, eps, recipe.name, *op_options(recipe))
+    anchor, *results, _ = _Norm.apply(x, weight, residual, eps, recipe)
+    return [*results, anchor]
 
 
 class _Norm(torch.autograd.Function):

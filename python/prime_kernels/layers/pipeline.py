@@ -3,12 +3,13 @@
 The GEMMs gather each routed row from its token, so no gathered copy of `x` is kept.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._runtime.tracing import distinct
+from .._runtime.torch_private import is_traced
 from ..formats import ACTIVATION_FORMATS, BF16, GRADIENT_FORMATS, MXFP8
 from ..formats.base import dequantize_rows
 from ..formats.bf16 import bf16
@@ -16,11 +17,18 @@ from ..recipe import Recipe
 from .autograd import Gradients, State, first_order, guard_compiled, needs_gradient, save
 from .epilogues import activate, differentiate
 from .gemm import Gemm, Operand
+from .nesting import nestable
 from .projection import Parameters, Projection, quantize_input
-from .rollout import infer
+from .rollout import Lora, infer
 from .routing import Routing, route
+from .rows import new_anchor
+from .tracing import traced_whole
+
+# Runs the second GEMM and the combine, once.
+Finish = Callable[[], Tensor]
 
 
+@nestable
 class Layer(NamedTuple):
     """A layer whose arguments have been checked."""
 
@@ -28,23 +36,17 @@ class Layer(NamedTuple):
     activation: str
     gate_up: Projection
     down: Projection
+    # With these, each LoRA pair has an axis of adapters before its rank.
+    adapter_ids: Tensor | None = None
 
     def run(self, x: Tensor, choices: Tensor, topk_weights: Tensor | None) -> Tensor:
         """`choices` are the experts' ids, or with no `topk_weights`, the offsets of sorted rows."""
-        first, second = self.gate_up.parameters, self.down.parameters
-        if needs_gradient(x, topk_weights, *first, *second):
-            return _Layer.apply(self, choices, *distinct(x, topk_weights, *first, *second))[0]
-        if topk_weights is not None and first.lora_a is None and second.lora_a is None:
-            gate_up, down = self.gate_up.weight(self.recipe).rows, self.down.weight(self.recipe).rows
-            assert gate_up is not None and down is not None
-            weights, biases = (gate_up.parts, down.parts), (first.bias, second.bias)
-            return infer(self.recipe, self.activation, bf16(x), *weights, choices, topk_weights, *biases)
-        return self.forward(x, choices, topk_weights, None)[0]
+        return _run(self, x, choices, topk_weights)[0]
 
-    def forward(
+    def start(
         self, x: Tensor, choices: Tensor, topk_weights: Tensor | None, needs: "_Needs | None"
-    ) -> tuple[Tensor, State]:
-        """Returns the output, and the state for a backward pass that `needs` some gradients."""
+    ) -> tuple[Finish, State]:
+        """Runs the layer up to its second GEMM. Returns the rest, and the backward pass's state."""
         recipe, trains = self.recipe, needs is not None
         first, second = self.gate_up.parameters, self.down.parameters
         needs_gate_up = needs is not None and (needs.gate_up.weight or needs.gate_up.up)
@@ -72,14 +74,27 @@ class Layer(NamedTuple):
         # Otherwise the backward pass computes the second GEMM's rows from `hidden`.
         if recipe.saves_quantized and recipe.activation_format != BF16.name:
             state["activated"] = activated.rows
-        del activated
-        routed = gemm.run()
-        del gemm
-        return routing.combine(routed, second.bias, topk_weights), state
+        gemms = [gemm]
+        return lambda: routing.combine(gemms.pop().run(), second.bias, topk_weights), state
+
+
+@traced_whole
+def _run(layer: Layer, x: Tensor, choices: Tensor, topk_weights: Tensor | None) -> list[Tensor]:
+    recipe, first, second = layer.recipe, layer.gate_up.parameters, layer.down.parameters
+    if needs_gradient(x, topk_weights, *first, *second):
+        anchor, finish, _ = _Start.apply(layer, choices, x, topk_weights, *first, *second)
+        return [_Finish.apply(anchor, finish)]
+    if topk_weights is None:
+        return [layer.start(x, choices, topk_weights, None)[0]()]
+    gate_up, down = layer.gate_up.weight(recipe)[0].rows, layer.down.weight(recipe)[0].rows
+    assert gate_up is not None and down is not None
+    weights, biases = (gate_up.parts, down.parts), (first.bias, second.bias)
+    lora = Lora(first.lora_a, first.lora_b, second.lora_a, second.lora_b, layer.adapter_ids)
+    return [infer(recipe, layer.activation, bf16(x), *weights, choices, topk_weights, *biases, lora)]
 
 
 class _Needs(NamedTuple):
-    """Says which inputs of `_Layer` need a gradient."""
+    """Says which inputs of `_Start` need a gradient."""
 
     x: bool
     topk_weights: bool
@@ -101,19 +116,33 @@ def _quantize_tokens(recipe: Recipe, x: Tensor, routing: Routing, trains: bool) 
     return Operand(bf16(x), rows, tokens=routing.tokens)
 
 
-class _Layer(torch.autograd.Function):
+class _Finish(torch.autograd.Function):
+    """Hands the output's gradient to `_Start`, through an anchor that takes no memory."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, finish: Finish) -> Tensor:
+        return finish()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        return gradient, None
+
+
+class _Start(torch.autograd.Function):
+    """Saves before the second GEMM. A checkpoint's recomputation ends at the last save, and so skips it."""
+
     @staticmethod
     def forward(
         ctx: Any, layer: Layer, choices: Tensor, x: Tensor, topk_weights: Tensor | None, *parameters: Any
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor, Finish, Tensor | None]:
         ctx.recipe, ctx.activation = layer.recipe, layer.activation
-        result, state = layer.forward(x, choices, topk_weights, _Needs.of(ctx))
-        return result, save(ctx, x, state)
+        finish, state = layer.start(x, choices, topk_weights, _Needs.of(ctx))
+        return new_anchor(x, x.shape[1]), finish, save(ctx, x, state)
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, state: State, gradient: Tensor) -> Gradients:
-        if not torch.compiler.is_compiling():
+    def backward(ctx: Any, state: State, gradient: Tensor, _: None) -> Gradients:
+        if not is_traced(gradient):
             # Unless the graph is retained, this lets `hidden` go before the largest tensor is made.
             ctx.maybe_clear_saved_tensors()
         recipe, needs, gate_up, down = ctx.recipe, _Needs.of(ctx), state["gate_up"], state["down"]

@@ -14,9 +14,12 @@ from ..formats import ACTIVATION_FORMATS, FORMATS, GRADIENT_FORMATS, QuantizedTe
 from ..formats.bf16 import bf16
 from ..recipe import Recipe
 from .autograd import State
+from .cache import Cached, WeightCache, place_in
 from .gemm import Gemm, Operand, bias_gradient, weight_gradient
+from .nesting import nestable
 
 
+@nestable
 class Parameters(NamedTuple):
     """What a projection can train. The same fields also hold their gradients, or say which are needed."""
 
@@ -29,36 +32,57 @@ class Parameters(NamedTuple):
     lora_b: Any = None
 
 
+@nestable
 class Projection(NamedTuple):
-    """Weights of `shape` `[E, N, K]`. Frozen weights have no `parameters.weight`."""
+    """Weights `[E, N, K]`, with any bias and LoRA pair. Frozen weights have no `parameters.weight`."""
 
-    shape: tuple[int, ...]
     parameters: Parameters
-    # The forms of the weight that were made beforehand.
+    # The forms of the weight that the caller made beforehand, and where a cache keeps the others.
     forms: Operand = Operand()
+    cached: Cached | None = None
 
-    def weight(self, recipe: Recipe, trains: bool = False) -> Operand:
-        """Returns the weight with its form along K. If it `trains`, that read may also make one along N."""
-        original, rows, columns, _ = self.forms
+    @property
+    def shape(self) -> tuple[int, ...]:
+        weight, up, *_ = self.parameters
+        return (self.forms.rows if weight is None else bf16(weight, up)).shape  # type: ignore[union-attr]
+
+    def with_cache(self, cache: WeightCache | None, name: str, recipe: Recipe, given: Any) -> "Projection":
+        """`given` is the caller's argument for the weight, as `[E, N, K]` and before any cast."""
+        if cache is None:
+            return self
+        original = () if self.parameters.weight is None else [given] if isinstance(given, Tensor) else given
+        return self._replace(cached=place_in(cache, name, recipe, self.shape, self.forms, original))
+
+    def weight(self, recipe: Recipe, trains: bool = False) -> tuple[Operand, Operand | Cached | None]:
+        """Returns the weight with its form along K, and if it `trains`, what the input gradient reads."""
+        (original, rows, columns, _), cached = self.forms, self.cached
         if original is None and self.parameters.weight is not None:
             original = bf16(self.parameters.weight, self.parameters.up)
-        if rows is None:
+        if cached is not None and cached.is_taken():
+            cached = None
+        if rows is None and cached is not None:
+            forms, cached = cached.refreshed(recipe)
+            rows = forms.rows
+        elif rows is None:
             assert original is not None
             rows = FORMATS[recipe.weight_format].quantize_weight(original, recipe, trains and columns is None)
             columns = rows.transposed if columns is None else columns
-        return Operand(original, rows, columns)
+        weight = Operand(original, rows, columns)
+        if cached is not None and (cached.columns or recipe.saves_quantized):
+            return weight, cached
+        return weight, weight.for_gradient(recipe) if trains else None
 
     def with_all_forms(self, recipe: Recipe) -> Operand:
         """Returns the weight with every form that the forward and the input gradient read."""
-        weight = self.weight(recipe, trains=True)
+        weight, saved = self.weight(recipe, trains=True)
         if not GRADIENT_FORMATS[recipe.input_gradient_format].stores_transposed:
             return weight
-        return weight._replace(columns=_along_n(weight.for_gradient(recipe), recipe))
+        return weight._replace(columns=_along_n(saved, recipe))
 
     def forward(self, recipe: Recipe, x: Operand, offsets: Any, needs_x: bool = False) -> tuple[Gemm, State]:
         """Returns the GEMM for the caller to run, and what `backward` needs. The caller adds the bias."""
-        weight, (*_, lora_a, lora_b) = self.weight(recipe, needs_x), self.parameters
-        saved: State = {"weight": weight.for_gradient(recipe)} if needs_x else {}
+        (weight, saved_weight), (*_, lora_a, lora_b) = self.weight(recipe, needs_x), self.parameters
+        saved: State = {"weight": saved_weight} if needs_x else {}
         assert x.rows is not None and weight.rows is not None
         if lora_a is None:
             return Gemm(x.rows, weight.rows, offsets, x.tokens, recipe.exact), saved
@@ -136,8 +160,10 @@ def quantize_input(recipe: Recipe, x: Tensor, offsets: Tensor | None, trains: bo
     return Operand(bf16(x), ACTIVATION_FORMATS[recipe.activation_format].quantize_rows(x, recipe, offsets))
 
 
-def _along_n(weight: Operand, recipe: Recipe) -> QuantizedTensor:
+def _along_n(weight: Any, recipe: Recipe) -> QuantizedTensor:
     """Returns the input gradient's B, from whichever form of the weight was saved."""
+    if isinstance(weight, Cached):
+        weight = weight.refreshed(recipe)[0]
     if weight.columns is not None:
         return weight.columns
     source = weight.original if weight.rows is None else weight.rows

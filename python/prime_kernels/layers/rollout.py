@@ -1,6 +1,6 @@
 """The whole layer as one op, where no gradient is wanted."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,29 @@ _PLAIN = frozenset((Tensor, Parameter))
 _PLAIN_OR_NONE = _PLAIN | {type(None)}
 
 
+class Lora(NamedTuple):
+    """Both projections' pairs. With `adapter_ids`, each has an axis of adapters before its rank."""
+
+    gate_up_a: Tensor | None = None
+    gate_up_b: Tensor | None = None
+    down_a: Tensor | None = None
+    down_b: Tensor | None = None
+    adapter_ids: Tensor | None = None
+
+    def side_by_side(self) -> tuple[Any, ...]:
+        """Returns the op's last arguments, in which the adapters lie along the rank."""
+        if self.adapter_ids is None:
+            return self
+        pairs = [
+            None if part is None else part.flatten(1 + i % 2, 2 + i % 2) for i, part in enumerate(self[:4])
+        ]
+        count = next(a.shape[1] for a in (self.gate_up_a, self.down_a) if a is not None)
+        return *pairs, self.adapter_ids, count
+
+
+_NO_LORA = Lora()
+
+
 def infer(
     recipe: Recipe,
     activation: str,
@@ -28,10 +51,12 @@ def infer(
     topk_weights: Tensor,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    lora: Lora = _NO_LORA,
 ) -> Tensor:
     """Rust plans the whole layer from the sizes, so one compiled graph serves any number of tokens."""
     routing, biases = (topk_ids, topk_weights), (gate_up_bias, down_bias)
-    return _infer(x.format.name, x.parts, gate_up, down, *routing, *biases, activation, for_rust(recipe))
+    options = activation, for_rust(recipe), *lora.side_by_side()
+    return _infer(x.format.name, x.parts, gate_up, down, *routing, *biases, *options)
 
 
 def infer_frozen(
@@ -81,5 +106,11 @@ def _infer(
     down_bias: Tensor | None,
     activation: str,
     recipe: str,
+    gate_up_a: Tensor | None = None,
+    gate_up_b: Tensor | None = None,
+    down_a: Tensor | None = None,
+    down_b: Tensor | None = None,
+    adapter_ids: Tensor | None = None,
+    adapter_count: int = 1,
 ) -> Tensor:
     return x[0].new_empty(x[0].shape[0], down[0].shape[1], dtype=torch.bfloat16)

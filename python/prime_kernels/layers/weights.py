@@ -42,20 +42,25 @@ def checked_projection(
         given_shape, forms = _checked_frozen(f"{name}_quantized", quantized, recipe, x)
         if given_shape != shape:
             raise wrong_shape(f"{name}_quantized", given_shape, f"have the shape of {name}, {list(shape)}")
-    return Projection(shape, Parameters(*halves), forms)
+    return Projection(Parameters(*halves), forms)
 
 
 def with_additions(
-    name: str, projection: Projection, bias: Tensor | None, lora: Sequence[Tensor] | None, x: Tensor
+    name: str,
+    projection: Projection,
+    bias: Tensor | None,
+    lora: Sequence[Tensor] | None,
+    x: Tensor,
+    is_stacked: bool = False,
 ) -> Projection:
     """Checks a layer's arguments `name_bias` and `name_lora`, and adds them."""
     if bias is None and lora is None:
         return projection
-    shape, (weight, up, *_), forms = projection
+    shape, (weight, up, *_) = projection.shape, projection.parameters
     if bias is not None:
         check_like(f"{name}_bias", bias := autocast_input(bias), torch.bfloat16, shape[:2], x)
-    pair = (None, None) if lora is None else _checked_lora(f"{name}_lora", lora, shape, x)
-    return Projection(shape, Parameters(weight, up, bias, *pair), forms)
+    pair = (None, None) if lora is None else _checked_lora(f"{name}_lora", lora, shape, x, is_stacked)
+    return Projection(Parameters(weight, up, bias, *pair), projection.forms)
 
 
 def checked_forms(
@@ -103,16 +108,18 @@ def _checked_original(name: str, weight: Any, x: Tensor) -> tuple[tuple[int, ...
 
 
 def _checked_lora(
-    name: str, pair: Sequence[Tensor], shape: tuple[int, ...], x: Tensor
+    name: str, pair: Sequence[Tensor], shape: tuple[int, ...], x: Tensor, is_stacked: bool
 ) -> tuple[Tensor, Tensor]:
-    """Returns the pair with its rank padded with zeros."""
+    """Returns the pair with its rank padded with zeros. One that `is_stacked` has an axis of adapters."""
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise TypeError(f"{name} must be a pair (a, b) or None, but got {type(pair).__name__}")
     (experts, n, k), a, b = shape, autocast_input(pair[0]), autocast_input(pair[1])
-    check_tensor(f"{name}[0]", a, torch.bfloat16, ("E", "r", "K"))
-    if (rank := a.shape[1]) == 0:
-        raise wrong_shape(f"{name}[0]", a.shape, "have a rank of at least 1")
-    check_like(f"{name}[0]", a, torch.bfloat16, (experts, rank, k), x)
-    check_like(f"{name}[1]", b, torch.bfloat16, (experts, n, rank), x)
+    check_tensor(f"{name}[0]", a, torch.bfloat16, ("E", "S", "r", "K") if is_stacked else ("E", "r", "K"))
+    *_, rank = ranks = a.shape[1:-1]
+    if 0 in ranks:
+        wanted = "have a rank of at least 1" if rank == 0 else "hold at least 1 adapter"
+        raise wrong_shape(f"{name}[0]", a.shape, wanted)
+    check_like(f"{name}[0]", a, torch.bfloat16, (experts, *ranks, k), x)
+    check_like(f"{name}[1]", b, torch.bfloat16, (experts, n, *ranks), x)
     padding = -rank % _RANK_MULTIPLE
     return (pad(a, (0, 0, 0, padding)), pad(b, (0, padding))) if padding else (a, b)

@@ -6,17 +6,12 @@ from .._runtime.checks import check_flag
 from ..formats.mxfp8 import MXFP8Tensor
 from ..layers import grouped_gemm as shared
 from ..layers.cache import WeightCache
-from ..recipe import Recipe
+from ..recipe import Bf16WeightGradient, Recipe
 
 _NAMES = shared.Names("input_act", "weight_t", "offsets")
 
-
-class _Bf16WeightGradient(Recipe):
-    weight_gradient_format = "bf16"
-
-
 # By `high_precision_wgrad`, and then by `exact`.
-_RECIPES = [[kind("mxfp8", exact=exact) for exact in (False, True)] for kind in (Recipe, _Bf16WeightGradient)]
+_RECIPES = [[kind("mxfp8", exact=exact) for exact in (False, True)] for kind in (Recipe, Bf16WeightGradient)]
 
 
 def grouped_gemm(

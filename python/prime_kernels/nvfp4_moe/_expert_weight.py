@@ -78,7 +78,7 @@ def quantize_expert_weight(
     """
     rows = checked_weight("rows", rows, ("E", "N", "K")).detach()
     recipe = as_recipe("nvfp4", options | {"four_over_six": four_over_six, "backward": backward})
-    weight = Projection(rows.shape, Parameters(rows)).with_all_forms(recipe)
+    weight = Projection(Parameters(rows)).with_all_forms(recipe)
     tensors = [part for form in (weight.rows, weight.columns) if form is not None for part in form.parts]
     # Without a copy, the two forms would differ once the weight is trained.
     original = [rows.clone(memory_format=torch.contiguous_format)] if backward == "bf16" else []

@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from .._runtime.torch_private import local_shard
 from ._batch import MOMENTS, Batch, Entry, checked_gradient, takes_kernel, whole_state
-from ._copies import Copy, Watch
+from ._copies import Copy, Watch, mark_current, refresh
 from ._group import OWN_OPTIONS, Group, check_group, kind_of_copy
 
 # In a `state_dict`: for each group, those of our own options that are not at their defaults.
@@ -24,7 +24,8 @@ class AdamW(torch.optim.Optimizer):
         moment_dtype: FP32 or BF16.
         weight_copy: "fp8" or "mxfp8", to also write each parameter of two or more axes in that format. See
             `copy_of`.
-        stochastic_rounding: round BF16 weights and moments without bias, so that small updates add up.
+        stochastic_rounding: rounds BF16 weights and moments without bias, so that small updates add up. False
+            rounds them to nearest.
         seed: for that rounding. Replicas of a parameter must have the same.
         foreach, capturable, fused: accepted, and change nothing: every step is fused and can be captured.
 
@@ -55,13 +56,13 @@ class AdamW(torch.optim.Optimizer):
         fused: bool | None = None,
         moment_dtype: torch.dtype = torch.float32,
         weight_copy: str | None = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
     ) -> None:
         if fused and differentiable:
             raise RuntimeError("fused must not be True when differentiable is, as in torch")
         # Every copy that was ever made, by parameter and kind: the user may hold it.
-        self._copies: dict[Tensor, dict[str, tuple[Copy, Watch]]] = {}
+        self._copies: dict[Tensor, dict[str, Watch]] = {}
         defaults = {
             "lr": lr,
             "betas": betas,
@@ -111,7 +112,8 @@ class AdamW(torch.optim.Optimizer):
             raise ValueError(
                 "param must have two or more axes, in a group with a weight_copy, but got another"
             )
-        return self._current_copy(param, kind, distrusts_shards=True)[0]
+        refresh([watch := self._watch(param, kind)])
+        return watch.copy
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -150,7 +152,7 @@ class AdamW(torch.optim.Optimizer):
                 ):
                     dtype = group["moment_dtype"] if name in MOMENTS else torch.float32
                     self.state[param][name] = torch.as_tensor(value).to(param.device, dtype, copy=True)
-        self._catch_up(distrusts_shards=True)
+        refresh(self._watches())
 
     def _update(self) -> None:
         # Nothing changes until all has been checked.
@@ -158,14 +160,18 @@ class AdamW(torch.optim.Optimizer):
         for group in self._traced_groups if torch.compiler.is_compiling() else self.param_groups:
             batches += self._batches(getattr(group, "options", group), first)
             first += len(group["params"])
+        entries = [entry for batch in batches if batch.is_ours for entry in batch.entries]
+        written = list(dict.fromkeys(entry.watch for entry in entries if entry.watch))
+        # The scale of an FP8 copy comes from its last amax, which must be that of the weight as it is now.
+        refresh([watch for watch in written if watch.kind == "fp8"])
         for batch in batches:
             for entry in batch.entries:
                 self.state[entry.param].update(entry.state)
             batch.run()
-            for entry in batch.entries if batch.is_ours else ():
-                if entry.copy:
-                    self._copies[entry.param][batch.group["weight_copy"]][1].mark_current()
-        self._catch_up()
+        mark_current(written)
+        # No kernel wrote these, such as the copies of a group's former kind.
+        if len(watches := self._watches()) > len(written):
+            refresh(list(dict.fromkeys(watches).keys() - written))
 
     def _batches(self, group: Any, first: int) -> list[Batch]:
         check_group(group, reads_gpu=False)
@@ -179,33 +185,23 @@ class AdamW(torch.optim.Optimizer):
             if param not in states:
                 states[param] = whole_state(group, param, self.state.get(param, {}))
             kind = kind_of_copy(group, param) if local_shard(param).numel() else None
-            copy = self._current_copy(param, kind)[1] if kind else ()
+            watch = self._watch(param, kind) if kind else None
             # A parameter that is listed twice, or tied to another, is updated twice: in turn, as torch does.
             memory = _memory_of(param)
             repeats[memory] = repeats.get(memory, 0) + 1
             key = repeats[memory], param.device, param.dtype, gradient.dtype, kind
-            batches[key].append(Entry(param, position, gradient, states[param], copy))
+            batches[key].append(Entry(param, position, gradient, states[param], watch))
         return [Batch(group, entries) for entries in batches.values()]
 
-    def _current_copy(
-        self, param: Tensor, kind: str, distrusts_shards: bool = False
-    ) -> tuple[Copy, tuple[Tensor, ...]]:
-        """With its tensors."""
-        copies = self._copies.setdefault(param, {})
-        if kind in copies:
-            copy, watch = copies[kind]
-            if (parts := watch.parts_of(copy))[0].device == param.device:
-                watch.catch_up(copy, distrusts_shards)
-                return copy, parts
-        watch = Watch(param, kind)
-        copies[kind] = (copy := watch.new_copy()), watch
-        return copy, watch.parts_of(copy)
+    def _watch(self, param: Tensor, kind: str) -> Watch:
+        watches = self._copies.setdefault(param, {})
+        if kind not in watches or watches[kind].parts()[0].device != param.device:
+            refresh([watch := Watch(param, kind)])
+            watches[kind] = watch
+        return watches[kind]
 
-    def _catch_up(self, distrusts_shards: bool = False) -> None:
-        """For copies that no kernel wrote, such as those of a group's former kind."""
-        for copies in self._copies.values():
-            for copy, watch in copies.values():
-                watch.catch_up(copy, distrusts_shards)
+    def _watches(self) -> list[Watch]:
+        return [watch for watches in self._copies.values() for watch in watches.values()]
 
 
 def _memory_of(param: Tensor) -> object:

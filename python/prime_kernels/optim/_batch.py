@@ -8,7 +8,7 @@ from torch.optim.adamw import adamw
 
 from .._runtime.torch_private import local_shard
 from . import _ops
-from ._copies import prepare_scales
+from ._copies import Watch, prepare_scales
 from ._group import KERNEL_DTYPES
 
 MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
@@ -22,8 +22,8 @@ class Entry(NamedTuple):
     position: int
     gradient: Tensor
     state: dict[str, Tensor]
-    # The tensors of its quantized copy, if it has one.
-    copy: tuple[Tensor, ...]
+    # Its quantized copy, if it has one.
+    watch: Watch | None
 
 
 def takes_kernel(group: Any, param: Tensor) -> bool:
@@ -80,7 +80,7 @@ class Batch:
             [entry.state["step"] for entry in entries],
         ]
         if self.is_ours:
-            parts = [entry.copy for entry in entries]
+            parts = [entry.watch.parts() for entry in entries if entry.watch]
             self.lists = [[local_shard(tensor) for tensor in tensors] for tensors in self.lists]
             self.lists += [[copy[index] for copy in parts if index < len(copy)] for index in range(3)]
             _ops.check_adamw_step(self.lists)
@@ -101,7 +101,10 @@ class Batch:
         torch._foreach_add_(steps, 1)
         numbers = map(float, (*group["betas"], group["eps"], group["weight_decay"]))
         seeds = None
-        if group["stochastic_rounding"]:
+        if group["stochastic_rounding"] and torch.bfloat16 in (
+            self.entries[0].param.dtype,
+            group["moment_dtype"],
+        ):
             seed = group["seed"] ^ group["seed"] >> 32
             seeds = [(seed + entry.position * _SEED_STRIDE) % 2**32 for entry in self.entries]
         _ops.adamw_step(*self.lists, rate_tensor, rate, *numbers, bool(group["maximize"]), seeds)

@@ -1,15 +1,19 @@
-"""The quantized copies of the weights, which a step writes."""
+"""The quantized copies of the weights, which a step writes, and which follow any other write too."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import fp8
+from .. import _native
+from .._runtime.library import opaque_op
 from .._runtime.torch_private import buffers_of, local_shard, version_of
 from ..formats import MXFP8, QuantizedTensor
-from ..formats.frozen import QuantizedExperts, quantize_experts
+from ..formats.frozen import QuantizedExperts
+from ..formats.refresh import _refresh_weight, finding_changes, new_fingerprints, salt_of
+from ..recipe import Recipe, for_rust
 
 KINDS = (None, "fp8", "mxfp8")
 
@@ -18,6 +22,7 @@ KINDS = (None, "fp8", "mxfp8")
 _MOST_RATES = 10
 _SCALE_PER_RANGE = 2 / torch.finfo(torch.float8_e4m3fn).max
 _LEAST_RANGE = 1e-30
+_MXFP8 = for_rust(Recipe("mxfp8"))
 
 
 class FP8Copy(NamedTuple):
@@ -38,64 +43,112 @@ Copy = FP8Copy | QuantizedExperts
 
 
 class Watch:
-    """Knows whether a parameter has been written since its copy of one kind was."""
+    """A parameter's copy of one kind, with the fingerprint of the values that the copy was made from."""
 
     def __init__(self, param: Tensor, kind: str) -> None:
         self.param, self.kind = param, kind
-        self._buffers: list[Any] = []
-        self._parts: tuple[Tensor, ...] = ()
-        self.mark_current()
+        self._param_version = 0
+        # A step could not write what was made under inference mode.
+        with torch.inference_mode(False):
+            self.fingerprint = new_fingerprints([shard := local_shard(param)])
+            self.copy = _empty_copy(shard.detach(), kind)
+            self._buffers: list[Any] = []
+            self._parts = self.parts()
+        if isinstance(self.copy, QuantizedExperts):
+            self.copy.register_forward_hook(self._before_use)
+            self.copy.register_state_dict_pre_hook(self._before_saving)
 
-    def new_copy(self) -> Copy:
-        copy = _make_copy(local_shard(self.param).detach(), self.kind)
-        if isinstance(copy, QuantizedExperts):
-            copy.register_forward_pre_hook(self._before_use)
-            copy.register_state_dict_pre_hook(self._before_use)
-        return copy
-
-    def parts_of(self, copy: Copy) -> tuple[Tensor, ...]:
-        """`_parts_of`, kept while the buffers stay: its views would triple a step's host time."""
-        if isinstance(copy, FP8Copy) or torch.compiler.is_compiling():
-            return _parts_of(copy)
-        buffers = list(buffers_of(copy).values())
+    def parts(self) -> tuple[Tensor, ...]:
+        """Returns the codes, the scales, and FP8's amax. New views would triple a step's host time."""
+        if isinstance(self.copy, FP8Copy):
+            return self.copy
+        if torch.compiler.is_compiling():
+            return self.copy.codes, self.copy.block_scales
+        buffers = list(buffers_of(self.copy).values())
         if not (self._buffers and all(map(operator.is_, buffers, self._buffers))):
-            self._buffers, self._parts = buffers, _parts_of(copy)
+            with torch.inference_mode(False):
+                self._buffers, self._parts = buffers, (self.copy.codes, self.copy.block_scales)
         return self._parts
 
-    def catch_up(self, copy: Copy, distrusts_shards: bool = False) -> None:
-        # Nothing counts a write to the shard of a detached DTensor, as `dcp.load` makes into a `state_dict`.
-        if (distrusts_shards and local_shard(self.param) is not self.param) or self.seen != self._stamp():
-            fresh = _make_copy(local_shard(self.param).detach(), self.kind)
-            torch._foreach_copy_(list(_parts_of(copy)), list(_parts_of(fresh)))
-            self.mark_current()
-
-    def mark_current(self) -> None:
-        self.seen = self._stamp()
-
-    def _stamp(self) -> tuple[int, ...]:
-        # A DTensor and its shard count their writes apart, and assigning to `.data` counts in neither.
+    def shard(self) -> Tensor:
+        """Returns this rank's values. The shard's version counter does not see a DTensor's writes."""
         shard = local_shard(self.param)
-        return version_of(self.param), version_of(shard), shard.data_ptr()
+        if (
+            shard is not self.param
+            and not torch.compiler.is_compiling()
+            and self._param_version != version_of(self.param)
+        ):
+            self._param_version = version_of(self.param)
+            self.fingerprint.zero_()
+        return shard
 
-    def _before_use(self, copy: QuantizedExperts, *_: object) -> None:
-        if not torch.compiler.is_compiling():
-            self.catch_up(copy)
+    def refresh_mxfp8(self, copies_scales: bool = False) -> list[Tensor]:
+        if (shard := self.shard()).numel() == 0 or self.parts()[0].device != shard.device:
+            return []
+        weights, flags = [shard[None] if shard.ndim == 2 else shard], (True, False, True, copies_scales)
+        return _refresh_weight(
+            weights, list(self.parts()), [], self.fingerprint, [shard], None, _MXFP8, *flags
+        )[1:]
+
+    def _before_use(self, copy: QuantizedExperts, arguments: object, buffers: list[Tensor]) -> list[Tensor]:
+        scales = self.refresh_mxfp8(copies_scales=torch.compiler.is_compiling())
+        return [buffers[0], scales[0]] if scales else buffers
+
+    def _before_saving(self, *_: object) -> None:
+        self.refresh_mxfp8()
 
 
-def _make_copy(weight: Tensor, kind: str) -> Copy:
-    if kind == "mxfp8" and weight.numel() == 0:
+def refresh(watches: Sequence[Watch]) -> None:
+    """Makes each copy anew whose parameter has changed since the copy was written."""
+    for watch in watches:
+        if watch.kind == "mxfp8":
+            watch.refresh_mxfp8()
+    for group in _by_device([watch for watch in watches if watch.kind == "fp8"]):
+        codes, scales, amaxes = map(list, zip(*[watch.parts() for watch in group], strict=True))
+        shards = [watch.shard() for watch in group]
+        _refresh_fp8_copies(shards, [watch.fingerprint for watch in group], codes, scales, amaxes)
+
+
+def mark_current(watches: Sequence[Watch]) -> None:
+    """Records that a step has written these copies."""
+    for group in _by_device(watches):
+        _mark_copies_current([watch.shard() for watch in group], [watch.fingerprint for watch in group])
+
+
+def _by_device(watches: Sequence[Watch]) -> list[list[Watch]]:
+    """Leaves out a copy that stayed behind when its parameter moved."""
+    groups: dict[torch.device, list[Watch]] = {}
+    for watch in watches:
+        if watch.fingerprint.device == watch.param.device:
+            groups.setdefault(watch.param.device, []).append(watch)
+    return list(groups.values())
+
+
+@opaque_op(fake=lambda *_: None, mutates=("fingerprints", "codes", "scales", "amaxes"))
+def _refresh_fp8_copies(
+    params: list[Tensor],
+    fingerprints: list[Tensor],
+    codes: list[Tensor],
+    scales: list[Tensor],
+    amaxes: list[Tensor],
+) -> None:
+    with finding_changes(params, list(map(salt_of, params)), fingerprints) as (_, changed):
+        copies = list(zip(params, codes, scales, amaxes, strict=True))
+        _native.recast_fp8_copies(changed, copies, _LEAST_RANGE, _SCALE_PER_RANGE)
+
+
+@opaque_op(fake=lambda *_: None, mutates=("fingerprints",))
+def _mark_copies_current(params: list[Tensor], fingerprints: list[Tensor]) -> None:
+    with finding_changes(params, list(map(salt_of, params)), fingerprints):
+        pass
+
+
+def _empty_copy(weight: Tensor, kind: str) -> Copy:
+    if kind == "mxfp8":
         shapes = MXFP8.weight_shapes(weight.shape[:-2].numel(), *weight.shape[-2:])
         return QuantizedExperts(QuantizedTensor(MXFP8, *MXFP8.empty(weight, shapes)))
-    if kind == "mxfp8":
-        return quantize_experts(weight.bfloat16().reshape(-1, *weight.shape[-2:]), kind, forward_only=True)
-    amax = fp8.cast(weight, torch.float8_e4m3fn, return_amax=True)[1]
-    scale = (amax + _LEAST_RANGE) * _SCALE_PER_RANGE
-    return FP8Copy(fp8.cast(weight, torch.float8_e4m3fn, scale=1 / scale), scale, amax)
-
-
-def _parts_of(copy: Copy) -> tuple[Tensor, ...]:
-    """The codes, the scales, and FP8's amax."""
-    return copy if isinstance(copy, FP8Copy) else (copy.codes, copy.block_scales)
+    scale, amax = (weight.new_empty((), dtype=torch.float32) for _ in range(2))
+    return FP8Copy(weight.new_empty(weight.shape, dtype=torch.float8_e4m3fn), scale, amax)
 
 
 def prepare_scales(scales: list[Tensor], amaxes: list[Tensor], rate: Tensor | float) -> None:

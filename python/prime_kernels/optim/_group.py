@@ -11,7 +11,7 @@ from .._runtime.torch_private import local_shard
 from ._copies import KINDS
 
 # The options that torch's AdamW lacks, with their defaults.
-OWN_OPTIONS = {"moment_dtype": torch.float32, "weight_copy": None, "stochastic_rounding": False, "seed": 0}
+OWN_OPTIONS = {"moment_dtype": torch.float32, "weight_copy": None, "stochastic_rounding": True, "seed": 0}
 KERNEL_DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 
@@ -67,11 +67,6 @@ def check_group(group: Any, reads_gpu: bool) -> None:
     check_choice("weight_copy", group["weight_copy"], KINDS)
     check_flag("stochastic_rounding", group["stochastic_rounding"])
     check_int("seed", group["seed"])
-    if group["stochastic_rounding"]:
-        if group["differentiable"]:
-            raise ValueError("stochastic_rounding must be False when differentiable is True, but got True")
-        if any(param.dtype == torch.float16 for param in group["params"]):
-            raise TypeError("stochastic_rounding must be False for FP16 parameters, since it rounds to BF16")
     for param in group["params"] if group["weight_copy"] else ():
         _check_copy(param, kind_of_copy(group, param))
 

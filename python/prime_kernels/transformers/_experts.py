@@ -35,7 +35,7 @@ def experts_forward(
         # Frozen weights keep their dtype when the model is cast, as for k-bit training.
         x, biases = x.bfloat16(), [None if bias is None else bias.bfloat16() for bias in biases]
     arguments = layout.arguments(*weights, *biases, *[(prime_lora or {}).get(name) for name in names])
-    cache = cache_of(module, weights, (recipe, layout))
+    cache = cache_of(module)
     result = moe(
         x, topk_ids=top_k_index, topk_weights=top_k_weights, recipe=recipe, weight_cache=cache, **arguments
     )

@@ -44,7 +44,3 @@ def forget_quantizer(module: Any) -> None:
 def find_file(name: str, file: str, **hub: Any) -> str | None:
     """Returns the path of one of a model's files, or None if the model has no such file."""
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
-
-
-def version_of(tensor: Any) -> int:
-    return tensor.is_inference() or tensor._version

@@ -31,7 +31,7 @@ impl Kernel for Narrow {
         Fusion {
             gathers_data: true,
             gathers_scales: true,
-            has_epilogue: gemm.low_rank.is_none() && gemm.epilogue.is_some_and(fuses),
+            has_epilogue: gemm.epilogue.is_some_and(fuses),
             // A lane reads each id, and the grid has a tile for each row.
             reads_ids: gemm.shape.rows <= gemm.shape.groups.min(WARP),
             ..Fusion::default()
