@@ -122,7 +122,7 @@ class Layer:
         return {name: value for name in names if torch.is_tensor(value := getattr(self, name))}
 
     def arguments(self):
-        return {name: value for name, value in vars(self).items() if name != "gradient"}
+        return {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "gradient"}
 
     def forward(self, function=moe, **options):
         return function(**self.arguments(), **options)

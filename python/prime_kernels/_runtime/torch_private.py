@@ -53,9 +53,9 @@ def mark_static(tensor: Any) -> Tensor:
     return tensor
 
 
-def base_of(tensor: Tensor) -> Tensor | None:
-    """Returns the tensor that `tensor` is a view of, or None."""
-    return tensor._base
+def base_of(tensor: Tensor) -> Tensor:
+    """Returns the tensor that `tensor` is a view of, or `tensor` if it is no view."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def version_of(tensor: Tensor) -> int:

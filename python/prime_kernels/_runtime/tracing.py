@@ -12,7 +12,7 @@ from .torch_private import base_of, is_traced
 
 def is_dynamic_slice(x: Tensor) -> bool:
     """Whether it is being compiled as a part of a tensor, with a row count that is not known yet."""
-    if not is_traced(x) or (base := base_of(x)) is None:
+    if not is_traced(x) or (base := base_of(x)) is x:
         return False
     shapes = torch.fx.experimental.symbolic_shapes
     return not (

@@ -92,7 +92,7 @@ def place_in(
             _allocate(*arguments)
     _, fingerprints, rows, columns = cache[name]
     # A view that compiled code makes has a version counter of its own.
-    counted = tuple(weight if (base := base_of(weight)) is None else base for weight in weights)
+    counted = tuple(base_of(weight) for weight in weights)
     return Cached(original, rows or given_rows, columns, fingerprints, counted, writes_rows)
 
 

@@ -37,7 +37,7 @@ def traced_whole(layer: Layer) -> Layer:
             return layer(*arguments)
         tensors: list[Tensor] = []
         layout = take_tensors(arguments, tensors)
-        if not torch.compiler.is_exporting():
+        if not _is_exporting():
             return torch.ops.prime_rl._differentiable(tensors, name, _as_text(layout))
         # An exported program would hold the ops of the forward alone, and leave the layer out of any
         # gradient.
@@ -48,6 +48,12 @@ def traced_whole(layer: Layer) -> Layer:
         ]
 
     return call
+
+
+@constant_when_compiled
+def _is_exporting() -> bool:
+    """Where torch 2.11's Dynamo traces the call itself, it answers True under `torch.compile` too."""
+    return torch.compiler.is_exporting()
 
 
 def _may_have_gradient(tensor: Tensor) -> bool:
