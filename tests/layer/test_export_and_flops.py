@@ -68,7 +68,8 @@ def test_a_layer_counts_what_torch_counts_for_its_products(device, recipe):
 
 @each_gemm
 def test_so_does_a_grouped_gemm(device, gemm):
-    problem = Problem.random(device, tail=5)
+    # An MXFP8 input gradient pads other widths to whole blocks, and counts the padding.
+    problem = Problem.random(device, columns=128, tail=5)
     assert flops(partial(problem.step, gemm)) == 3 * flops(lambda: problem.matrix[:-5] @ problem.weight[0])
 
 
