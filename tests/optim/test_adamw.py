@@ -33,7 +33,8 @@ def test_against_torch_in_fp64(device, options):
 @each_moment
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_a_step_rounds_each_tensor_once(device, dtype, moment_dtype):
-    ours = train(AdamW(parameters(device, dtype=dtype), 0.05, moment_dtype=moment_dtype), range(3))
+    params = parameters(device, dtype=dtype)
+    ours = train(AdamW(params, 0.05, moment_dtype=moment_dtype, stochastic_rounding=False), range(3))
     theirs = torch.optim.AdamW([param.detach().cpu().double() for param in params_of(ours)])
     theirs.load_state_dict(copy.deepcopy(ours.state_dict()))
     for got, want in zip(everything(train(ours, [3])), everything(train(theirs, [3])), strict=True):

@@ -121,7 +121,7 @@ def test_a_parameter_that_is_listed_twice_or_tied(device):
 )
 def test_gradients_of_another_dtype(device, dtypes):
     got, want = (
-        AdamW(parameters(device, dtype=dtypes[0]), 0.05),
+        AdamW(parameters(device, dtype=dtypes[0]), 0.05, stochastic_rounding=False),
         torch.optim.AdamW(parameters("cpu", dtype=torch.float64), 0.05),
     )
     for param, reference in zip(params_of(got), params_of(want), strict=True):

@@ -1,6 +1,7 @@
 """Stochastic rounding in the optimizer, against torch's AdamW in FP64."""
 
 import copy
+from itertools import product
 
 import pytest
 import torch
@@ -29,7 +30,8 @@ def test_small_updates_add_up(device, moment_dtype):
     start = torch.full((1 << 16,), 0.02, device=device).bfloat16()
     weight, *_ = constant_steps(stochastic([start.clone()], 1e-6, moment_dtype=moment_dtype), 1.0, 200)
     assert (start - weight).mean().item() == pytest.approx(200e-6, rel=0.02)
-    assert torch.equal(constant_steps(AdamW([start.clone()], 1e-6), 1.0, 200)[0], start)
+    nearest = AdamW([start.clone()], 1e-6, stochastic_rounding=False)
+    assert torch.equal(constant_steps(nearest, 1.0, 200)[0], start)
     # Neighbours, and values a power of two apart, go their own ways.
     for shift in (1, 2, 128, 4096):
         assert torch.corrcoef(torch.stack([weight, weight.roll(shift)]))[0, 1].abs() < 0.02
@@ -64,9 +66,14 @@ def test_a_step_gives_a_neighbour_of_the_exact_value(device, dtype, moment_dtype
         )
 
 
-@each_moment
 @pytest.mark.parametrize(
-    "dtypes", [(torch.bfloat16,) * 2, (torch.bfloat16, torch.float32), (torch.float32,) * 2], ids=str
+    ("dtypes", "moment_dtype"),
+    [
+        *product([(torch.bfloat16,) * 2, (torch.bfloat16, torch.float32)], [torch.float32, torch.bfloat16]),
+        ((torch.float32,) * 2, torch.bfloat16),
+        ((torch.float16,) * 2, torch.bfloat16),
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize(
     "options", [{}, {"amsgrad": True, "maximize": True, "eps": 0.0, "weight_decay": 0.3}]
