@@ -39,14 +39,14 @@ EXPECTED = {
         r"sm90.*Activate": (4, ["LDGSTS", "MUFU.EX2"]),
         r"sm90.*Pointwise": (4, ["UTMASTG", "MUFU.EX2"]),
         r"sm90.*5StoreE": (11, ["UTMASTG"]),
-        r"narrow_gemm.*Hopper": (21, ["MMA.", "UTMALDG"]),
+        r"narrow_gemm.*Hopper": (23, ["MMA.", "UTMALDG"]),
         # NVFP4's tile of 16 by 64 takes only mma.sync.
         r"narrow_gemm.*Nvfp4.*ShapeILi16E.*Li4ELi2E": (1, ["HMMA.16816.F32.BF16"]),
         r"narrow_gemm(?!.*Nvfp4.*ShapeILi16E.*Li4ELi2E).*(?<!3Fp8E)(Bf16|Byte|Nvfp4)Decoder.*Hopper": (
-            20,
+            22,
             ["HGMMA"],
         ),
-        r"narrow_gemm.*Nvfp4DecoderILb1E": (4, ["IDP.4A"]),
+        r"narrow_gemm.*Nvfp4DecoderILb1E": (5, ["IDP.4A"]),
         r"narrow_gemm.*\d+Fp8E": (3, ["QGMMA", "UTMALDG"]),
         r"sm90.*grouped_gemm(?!.*sm120)": (14, ["GMMA", "UTMALDG"]),
     },

@@ -25,19 +25,25 @@ struct NoScales {
 
 // The tensor cores by mma.sync, for which each warp reads A by itself.
 struct WarpCores {
+  // One batch of A, as fragments.
+  template <int kAccs>
+  using Rows = uint32_t[kAccs / 4][4];
+
   template <int kPending>
   static __device__ void wait() {}
 
+  // A warp's first piece reads `rows`, and its other pieces use them again.
   template <int kAccs>
   static __device__ __forceinline__ void multiply(float (&acc)[kAccs], const Batch& batch,
-                                                  const uint4* smem_rows, int first_step) {
+                                                  const uint4* smem_rows, int first_step, Rows<kAccs>& rows,
+                                                  bool is_first_piece) {
 #pragma unroll
     for (int i = 0; i < kAccs / 4; ++i) {
-      uint32_t rows[4];
-      load_matrices(rows, smem_rows + i * kRowMultiple * kSmemRowChunks +
-                              swizzled(lane_index() % 8, 2 * first_step + lane_index() / 8));
-      multiply_step(acc + 4 * i, batch[0].pairs, rows);
-      multiply_step(acc + 4 * i, batch[1].pairs, rows + 2);
+      if (is_first_piece)
+        load_matrices(rows[i], smem_rows + i * kRowMultiple * kSmemRowChunks +
+                                   swizzled(lane_index() % 8, 2 * first_step + lane_index() / 8));
+      multiply_step(acc + 4 * i, batch[0].pairs, rows[i]);
+      multiply_step(acc + 4 * i, batch[1].pairs, rows[i] + 2);
     }
   }
 };
@@ -190,6 +196,7 @@ struct Decoding : Decoder {
     };
     if (Decoder::kAhead) fetch(0);
     Batch batches[2];
+    typename Cores::template Rows<kAccs> rows;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const int step = i / kPieces * kBatchSteps;
@@ -197,7 +204,8 @@ struct Decoding : Decoder {
       if (i >= 2) Cores::template wait<1>();
       if (!Decoder::kAhead) fetch(i);
       Decoder::decode(batches[i % 2], fetched[i]);
-      Cores::multiply(acc[i % kPieces], batches[i % 2], stage.a[step / kSteps], step % kSteps);
+      Cores::multiply(acc[i % kPieces], batches[i % 2], stage.a[step / kSteps], step % kSteps, rows,
+                      i % kPieces == 0);
     }
     Cores::template wait<0>();
   }

@@ -9,11 +9,11 @@ int pk_narrow_gemm_sm90(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPl
       if (plan.columns == Medium::kColumns && plan.rows >= Medium::kRows)
         return launch_gemm<Format, Medium, Tall>(*gemm, *maps, plan, stream);
       return launch_gemm<Decoding<Nvfp4Decoder<true>, Hopper>, Deep, tabled::Tiny, tabled::Small,
-                         tabled::Broad>(*gemm, *maps, plan, stream);
+                         tabled::Flat, tabled::Broad>(*gemm, *maps, plan, stream);
     } else if constexpr (Decoder::kWeightBits < 16) {
       return launch_gemm<Format, Deep, Tiny, Small, Medium>(*gemm, *maps, plan, stream);
     } else {
-      return launch_gemm<Format, Tiny, Small, Medium>(*gemm, *maps, plan, stream);
+      return launch_gemm<Format, Tiny, Small, Medium, Tall>(*gemm, *maps, plan, stream);
     }
   });
 }

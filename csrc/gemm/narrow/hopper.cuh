@@ -13,6 +13,10 @@ namespace tma = sm90::tma;
 namespace wgmma = sm90::wgmma;
 
 struct WarpgroupCores {
+  // wgmma reads A from shared memory, so a warp keeps none of it.
+  template <int kAccs>
+  using Rows = std::monostate;
+
   template <int kPending>
   static __device__ __forceinline__ void wait() {
     wgmma::wait<kPending>();
@@ -20,7 +24,7 @@ struct WarpgroupCores {
 
   template <int kAccs>
   static __device__ __forceinline__ void multiply(float (&acc)[kAccs], Batch& batch, const uint4* smem_rows,
-                                                  int first_step) {
+                                                  int first_step, Rows<kAccs>, bool) {
     wgmma::pin(batch);
     wgmma::begin_batch();
 #pragma unroll

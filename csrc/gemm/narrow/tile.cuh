@@ -48,13 +48,15 @@ using Tiny = Shape<16, 64, 4, 5>;
 using Deep = Shape<16, 64, 12, 1, true>;
 using Small = Shape<32, 128, 4, 4>;
 using Medium = Shape<64, 128, 8, 2>;
-// Only 4-bit weights leave this tile room for three stages.
+// For NVFP4 and BF16 on Hopper.
 using Tall = Shape<96, 128, 8, 2>;
 
 // For NVFP4 on Hopper. Each thread block has a table to decode by, so they are fewer and larger.
 namespace tabled {
 using Tiny = Shape<16, 64, 4, 2, true>;
 using Small = Shape<32, 128, 8, 2>;
+// Each warp has two pieces, which share their reads of A.
+using Flat = Shape<32, 256, 8, 2>;
 using Broad = Shape<64, 256, 16, 1>;
 }  // namespace tabled
 

@@ -41,8 +41,9 @@ const MEDIUM: NarrowTile = NarrowTile { name: "64x128", rows: 64, occupancy: 2, 
 const TALL: NarrowTile = NarrowTile { name: "96x128", rows: 96, ..MEDIUM };
 const TABLED_TINY: NarrowTile = NarrowTile { has_long_stages: true, has_table: true, occupancy: 2, ..TINY };
 const TABLED_SMALL: NarrowTile = NarrowTile { has_table: true, occupancy: 2, ..SMALL };
+const FLAT: NarrowTile = NarrowTile { name: "32x256", columns: 256, ..TABLED_SMALL };
 const BROAD: NarrowTile = NarrowTile { name: "64x256", rows: 64, columns: 256, occupancy: 1, ..TABLED_SMALL };
-const TILES: [NarrowTile; 6] = [DEEP, TINY, SMALL, MEDIUM, BROAD, TALL];
+const TILES: [NarrowTile; 7] = [DEEP, TINY, SMALL, FLAT, MEDIUM, BROAD, TALL];
 
 const HOPPER_KIB: usize = 228;
 /// The most that a portable thread block takes, with what the driver keeps.
@@ -104,7 +105,9 @@ impl Planner<'_> {
             DEEP if !self.has_deep() => TINY,
             TINY if self.has_tables() => TABLED_TINY,
             SMALL if self.has_tables() => TABLED_SMALL,
-            TALL | BROAD if !self.has_tables() => MEDIUM,
+            FLAT if !self.has_tables() => SMALL,
+            BROAD if !self.has_tables() => MEDIUM,
+            TALL if !self.has_tall() => MEDIUM,
             _ => tile,
         };
         Ok(tile.map(|tile| self.launch(nearest(tile), k)))
@@ -129,28 +132,30 @@ impl Planner<'_> {
     /// Tiles are chosen larger than the average group. Routing is skewed, and a group that needs a second tile reads and
     /// decodes its weights twice.
     fn routed_tile(&self) -> Option<NarrowTile> {
-        let most_rows = match self.shape.b {
-            _ if !self.on_hopper => FEW_ROWS,
-            Format::Bf16 => 16,
+        let most_rows = match self.on_hopper {
+            false => FEW_ROWS,
             // Its wide tile would take a launch more, to gather the scales.
-            _ if takes_fp8_cores(self.shape) => 64,
-            _ => 32,
+            true if takes_fp8_cores(self.shape) => 64,
+            true => 32,
         };
         // A wider tile spreads its fixed start-up time over more columns. One with more warps ends sooner when it has a
         // multiprocessor to itself.
-        match self.shape.rows.div_ceil(self.shape.groups) {
+        match self.average_rows() {
             ..=4 if self.waves(SMALL) < 6. => Some(TINY),
             ..=16 if self.waves(SMALL) > 1. => Some(SMALL),
+            17..=32 if self.has_tall() => Some(TALL),
             average => (average <= most_rows).then_some(MEDIUM),
         }
     }
 
     fn routed_nvfp4_tile(&self, is_long: bool) -> Option<NarrowTile> {
-        let suits_broad =
-            self.shape.columns.is_multiple_of(BROAD.columns as usize) && self.waves(BROAD) >= 3.;
+        let has_whole_tiles = self.shape.columns.is_multiple_of(BROAD.columns as usize);
+        let suits_broad = has_whole_tiles && self.waves(BROAD) >= 3.;
+        let suits_flat = has_whole_tiles && self.likely_waves(FLAT) >= 1.8;
         // Many short tiles spend too long on their starts.
         let suits_tiny = is_long || self.waves(TABLED_TINY) < 16.;
-        match self.shape.rows.div_ceil(self.shape.groups) {
+        match self.average_rows() {
+            ..=16 if suits_flat => Some(FLAT),
             ..=4 if suits_tiny => Some(TINY),
             ..=16 => Some(SMALL),
             17..=32 if suits_broad => Some(BROAD),
@@ -176,9 +181,17 @@ impl Planner<'_> {
         self.on_hopper && self.shape.b != Format::Bf16 && !takes_fp8_cores(self.shape)
     }
 
-    /// Only NVFP4 on Hopper has the tiles with a table, and the tall one.
+    /// Only NVFP4 on Hopper has the tiles with a table.
     fn has_tables(&self) -> bool {
         self.on_hopper && self.shape.b.codec().bits == 4
+    }
+
+    fn has_tall(&self) -> bool {
+        self.has_tables() || (self.on_hopper && self.shape.b == Format::Bf16)
+    }
+
+    fn average_rows(&self) -> usize {
+        self.shape.rows.div_ceil(self.shape.groups)
     }
 
     fn launch(&self, tile: NarrowTile, k: usize) -> NarrowPlan {
@@ -187,9 +200,10 @@ impl Planner<'_> {
         let wanted = if self.may_split { (resident / tiles.max(1)).min(k / LEAST_SPLIT_K).max(1) } else { 1 };
         let split_k = k.div_ceil(wanted).next_multiple_of(PK_NARROW_SPLIT_MULTIPLE as usize).min(k);
         // The hardware balances tiles better than a persistent loop does. That matters more, unless start-up is much of
-        // a tile's time.
+        // a tile's time, or the groups are so small that all tiles take equally long.
         let starts_slowly = tile.has_table || k <= SHORT_K || self.shape.groups > MANY_GROUPS;
-        let persists = self.on_hopper && !tile.deep && starts_slowly;
+        let are_alike = self.shape.groups > 1 && self.average_rows() <= 4;
+        let persists = self.on_hopper && !tile.deep && (starts_slowly || are_alike);
         let blocks = if persists { tiles.min(resident) } else { tiles };
         NarrowPlan { tile, splits: k.div_ceil(split_k), split_k, blocks }
     }
@@ -203,6 +217,13 @@ impl Planner<'_> {
     /// How many times over the tiles can fill the GPU.
     fn waves(&self, tile: NarrowTile) -> f32 {
         self.tiles(tile) as f32 / self.resident(tile) as f32
+    }
+
+    /// As `waves`, for one tile of rows in each group that random routing gives a row.
+    fn likely_waves(&self, tile: NarrowTile) -> f32 {
+        let (rows, groups) = (self.shape.rows as f32, self.shape.groups as f32);
+        let live_groups = groups * (1. - (-rows / groups).exp());
+        live_groups * self.shape.columns.div_ceil(tile.columns as usize) as f32 / self.resident(tile) as f32
     }
 
     fn tiles(&self, tile: NarrowTile) -> usize {
@@ -251,11 +272,8 @@ mod tests {
     fn the_tile_grows_with_the_average_group() {
         let tiles =
             |format, on_hopper| [8, 256, 1024, 4096, 4097].map(|rows| tile("", format, rows, on_hopper));
-        assert_eq!(
-            tiles(Format::Nvfp4, true),
-            [Some(TABLED_TINY), Some(TABLED_SMALL), Some(BROAD), None, None]
-        );
-        assert_eq!(tiles(Format::Bf16, true), [Some(TINY), Some(SMALL), None, None, None]);
+        assert_eq!(tiles(Format::Nvfp4, true), [Some(TABLED_TINY), Some(FLAT), Some(BROAD), None, None]);
+        assert_eq!(tiles(Format::Bf16, true), [Some(TINY), Some(SMALL), Some(TALL), None, None]);
         assert_eq!(tiles(Format::Nvfp4, false), [Some(TINY), Some(SMALL), Some(MEDIUM), Some(MEDIUM), None]);
     }
 
@@ -275,12 +293,22 @@ mod tests {
     }
 
     #[test]
-    fn thread_blocks_take_several_tiles_only_where_those_start_slowly() {
-        let blocks =
-            |format, forced, k| plan(forced, shape(format, 128, 128, 2048, k), true, false).unwrap().blocks;
-        assert_eq!([768, 4096].map(|k| blocks(Format::Bf16, "16x64", k)), [660, 4096]);
-        assert_eq!(["16x64", "deep"].map(|tile| blocks(Format::Nvfp4, tile, 4096)), [264, 4096]);
-        assert_eq!(blocks(Format::Nvfp4, "deep", 768), 4096);
+    fn the_flat_tile_needs_whole_tiles_that_fill_the_gpu() {
+        let tile = |rows, columns| {
+            plan("", shape(Format::Nvfp4, 128, rows, columns, 2048), true, false).unwrap().tile
+        };
+        assert_eq!([tile(128, 1536), tile(64, 1536), tile(1024, 2880)], [FLAT, TABLED_TINY, TABLED_SMALL]);
+    }
+
+    #[test]
+    fn thread_blocks_take_several_tiles_only_where_those_start_slowly_or_are_alike() {
+        let blocks = |format, forced, rows, k| {
+            plan(forced, shape(format, 128, rows, 2048, k), true, false).unwrap().blocks
+        };
+        assert_eq!([768, 4096].map(|k| blocks(Format::Bf16, "16x64", 640, k)), [660, 5120]);
+        assert_eq!(blocks(Format::Bf16, "16x64", 128, 4096), 660);
+        assert_eq!(["16x64", "deep"].map(|tile| blocks(Format::Nvfp4, tile, 128, 4096)), [264, 4096]);
+        assert_eq!(blocks(Format::Nvfp4, "deep", 128, 768), 4096);
     }
 
     #[test]
