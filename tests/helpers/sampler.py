@@ -1,6 +1,8 @@
 """vLLM's model code on the CPU, from its wheel for GPUs. Its MoE blocks run, and its attention does not."""
 
+import gc
 import os
+from importlib.metadata import version
 
 os.environ.update(
     VLLM_TARGET_DEVICE="cpu", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo"
@@ -8,10 +10,16 @@ os.environ.update(
 
 from unittest.mock import Mock, patch
 
+# 0.26 takes the CPU only if its version says so.
+with patch("importlib.metadata.version", lambda name: version(name) + "+cpu" * (name == "vllm")):
+    from vllm.platforms import current_platform  # noqa: F401
+
 import torch
+from collectives import gather_through_gloo
 from safetensors.torch import load_file
+from support import assert_same_bits
 from torch.nn.functional import linear
-from vllm import EngineArgs, triton_utils
+from vllm import EngineArgs, _custom_ops, triton_utils
 from vllm.config import set_current_vllm_config
 from vllm.distributed import (
     init_distributed_environment,
@@ -23,6 +31,7 @@ from vllm.model_executor.layers import utils, vocab_parallel_embedding
 from vllm.model_executor.layers.quantization import fp8
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.models import registry
 
 
@@ -31,52 +40,123 @@ def block_fp8_linear(layer, x, bias=None):
     return linear(x, (layer.weight.float() * scales).to(x.dtype), bias)
 
 
-# That wheel has no dense GEMM for the CPU. And a new process for each architecture would take 20 s.
+def topk_softmax(weights, ids, _, logits, renormalize=False, *others, **options):
+    top = logits.float().softmax(-1).topk(ids.shape[1])
+    weights.copy_(top.values / top.values.sum(-1, keepdim=True) if renormalize else top.values)
+    ids.copy_(top.indices)
+
+
+def route_deepseek_v4(_, logits, bias, count, *options):
+    weights, ids = logits.softmax(-1).topk(count)
+    return weights, ids.int()
+
+
+# That wheel has no dense GEMM for the CPU, nor these other ops.
 for module in (utils, vocab_parallel_embedding):
     module.dispatch_cpu_unquantized_gemm = lambda layer, *_, **__: setattr(layer, "cpu_linear", linear)
 fp8.init_fp8_linear_kernel = lambda *_, **__: Mock(apply_weights=block_fp8_linear)
+_custom_ops.topk_softmax = topk_softmax
+torch.ops._C.convert_weight_packed, torch.ops._C.biased_topk_cpu = torch.clone, route_deepseek_v4
+torch.ops._C.silu_and_mul = None
+gather_through_gloo()
+# A new process for each architecture would take 20 s.
 registry._run_in_subprocess = lambda function: function()
+# vLLM collects garbage twice for each model, which takes a second unless what is imported is left out.
+gc.freeze()
+
+
+def engine_config(folder, quantization, **arguments):
+    engine = EngineArgs(
+        model=str(folder),
+        quantization=quantization,
+        skip_tokenizer_init=True,
+        max_model_len=64,
+        enforce_eager=True,
+        **arguments,
+    )
+    # From 0.36 it asks for Triton, which only its model runner would use.
+    with patch.object(triton_utils, "HAS_TRITON", True):
+        return engine.create_engine_config()
+
+
+def join(config, folder, rank=0):
+    """Makes the process groups. A process keeps those of its first engine."""
+    ranks = config.parallel_config
+    if not model_parallel_is_initialized():
+        size, store = ranks.tensor_parallel_size * ranks.pipeline_parallel_size, f"file://{folder}/store"
+        ranks.rank, everyone = rank, size * ranks.data_parallel_size
+        torch.distributed.init_process_group(
+            "gloo", store, world_size=everyone, rank=ranks.data_parallel_rank * size + rank
+        )
+        init_distributed_environment(size, rank, store, rank, "gloo")
+        initialize_model_parallel(ranks.tensor_parallel_size, ranks.pipeline_parallel_size)
+
+
+def weights_in(folder, keep=lambda name: True):
+    """In the order of their names, as vLLM and Prime-RL send them."""
+    return sorted(item for item in load_file(folder / "model.safetensors").items() if keep(item[0]))
 
 
 class Sampler:
     def __init__(self, folder, quantization, rank=0, **arguments):
-        engine = EngineArgs(
-            model=str(folder),
-            quantization=quantization,
-            skip_tokenizer_init=True,
-            max_model_len=64,
-            enforce_eager=True,
-            **arguments,
-        )
-        # From 0.36 it asks for Triton, which only its model runner would use.
-        with patch.object(triton_utils, "HAS_TRITON", True):
-            self.config = engine.create_engine_config()
-        ranks = self.config.parallel_config.tensor_parallel_size
+        self.config = engine_config(folder, quantization, **arguments)
         with set_current_vllm_config(self.config):
-            if not model_parallel_is_initialized():
-                init_distributed_environment(ranks, rank, f"file://{folder}/store", rank, "gloo")
-                initialize_model_parallel(ranks)
+            join(self.config, folder, rank)
             self.model = get_model(vllm_config=self.config)
-        self.block = next(own for own in self.model.modules() if hasattr(own, "experts"))
-        self.experts = self.block.experts.routed_experts
+        self.blocks = [module for module in self.model.modules() if hasattr(module, "experts")]
+        self.layers = [block.experts.routed_experts for block in self.blocks]
+        self.block, self.experts = self.blocks[0], self.layers[0]
 
     @torch.no_grad()
-    def __call__(self, x):
-        """The first MoE block's output, and the ids and weights that its router chose."""
-        method, routing = self.experts.quant_method, []
+    def __call__(self, x, *inputs, layer=0, **context):
+        """A MoE block's output, and the ids and weights that its router chose."""
+        method, routing = self.layers[layer].quant_method, []
 
         def spy(**arguments):
             routing.extend([arguments["topk_ids"], arguments["topk_weights"]])
             return type(method).apply(method, **arguments)
 
-        method.apply = spy
-        with set_forward_context(None, self.config):
-            return self.block(x.clone()), *routing
+        with patch.object(method, "apply", spy), set_forward_context(None, self.config, **context):
+            return self.blocks[layer](x.clone(), *inputs), *routing
 
     def reload(self, folder, keep=lambda name: True):
         """As Prime-RL updates the weights."""
-        weights = load_file(folder / "model.safetensors")
+        self.layerwise(weights_in(folder, keep))
+
+    def layerwise(self, weights):
         with set_current_vllm_config(self.config):
             initialize_layerwise_reload(self.model)
-            self.model.load_weights((name, weight) for name, weight in weights.items() if keep(name))
+            self.model.load_weights(weights)
             finalize_layerwise_reload(self.model, self.config.model_config)
+
+    @torch.no_grad()
+    def in_buckets(self, weights, size=5, finish=True):
+        """As verl and SkyRL update the weights. A bucket's memory is used again once it has been loaded."""
+        for start in range(0, len(weights), size):
+            bucket = [(name, weight.clone()) for name, weight in weights[start : start + size]]
+            self.model.load_weights(bucket)
+            for _, weight in bucket:
+                weight.untyped_storage().fill_(0xFF)
+        if finish:
+            with set_current_vllm_config(self.config):
+                process_weights_after_loading(self.model, self.config.model_config, torch.device("cpu"))
+
+    def addresses(self):
+        return {name: part.data_ptr() for name, part in self.experts.named_parameters()}
+
+
+def tokens(count=33, width=64, seed=1):
+    return torch.randn(count, width, generator=torch.Generator().manual_seed(seed)).bfloat16()
+
+
+def assert_has_the_trainers_bits(sampler, trainer):
+    """In each layer, on the routing that vLLM chose. Its block adds any shared expert."""
+    x = tokens(width=trainer.config.hidden_size)
+    trained = [module.experts for module in trainer.modules() if hasattr(module, "experts")]
+    for layer, (block, experts) in enumerate(zip(sampler.blocks, trained, strict=True)):
+        got, ids, weights = sampler(x, layer=layer)
+        want = experts(x, ids, weights)
+        assert want.any()
+        if shared := getattr(block, "shared_experts", None):
+            want = want + shared(x)
+        assert_same_bits(got, want)

@@ -1,17 +1,103 @@
-"""Every private name of vLLM that we use. A test checks that each exists."""
+"""Every private name of vLLM that we use, and what we patch in it. A test checks that each name exists."""
 
+import importlib
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
+
+import torch
+from vllm.config import LoadConfig, ModelConfig
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm.model_executor.model_loader.reload import layerwise
+from vllm.model_executor.model_loader.weight_utils import get_quant_config
+from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigConvertorBase
+
+# The modules of vLLM's methods for experts. Each method's constructor selects a kernel.
+_METHODS = [
+    importlib.import_module(f"vllm.model_executor.layers.{name}")
+    for name in (
+        "fused_moe.unquantized_fused_moe_method",
+        "quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w4a4_nvfp4",
+        "quantization.fp8",
+        "quantization.modelopt",
+        "quantization.mxfp4",
+    )
+]
 
 
-def is_processed(layer: Any) -> bool:
-    return getattr(layer, "_already_called_process_weights_after_loading", False)
+def config_without_us(model: str, hf_config: Any, revision: str | None) -> Any:
+    """Has vLLM pick and build a checkpoint's quantization config, as it does when the user names none."""
+    stored = ModelArchConfigConvertorBase(hf_config, hf_config.get_text_config()).get_quantization_config()
+    # These are the fields of a `ModelConfig` that the two calls read.
+    model_config = SimpleNamespace(
+        model=model,
+        revision=revision,
+        hf_config=hf_config,
+        hf_overrides={},
+        quantization=None,
+        quantization_config=None,
+        allow_deprecated_quantization=False,
+        model_arch_config=SimpleNamespace(
+            quantization_config=stored,
+            total_num_attention_heads=stored.get("total_num_heads"),
+            total_num_kv_heads=stored.get("total_num_kv_heads"),
+        ),
+    )
+    ModelConfig._verify_quantization(model_config)
+    config = get_quant_config(model_config, LoadConfig())
+    config.maybe_update_config(model, hf_config=hf_config, revision=revision)
+    return config
 
 
-def mark_processed(layer: Any) -> None:
-    layer._already_called_process_weights_after_loading = True
+@contextmanager
+def selecting_no_kernel() -> Iterator[None]:
+    """Lets us build a method only to load with it. It would refuse a layer that its kernels cannot run."""
+    with ExitStack() as stack:
+        for module in _METHODS:
+            for name in filter(re.compile(r"select_\w+_moe_backend").fullmatch, dir(module)):
+                stack.enter_context(mock.patch.object(module, name, return_value=(None, None)))
+        yield
 
 
-def scheme_of_experts(config: Any, layer: Any, prefix: str) -> Any:
-    """Returns a compressed-tensors config's scheme for a layer's experts, or None if it has none."""
-    config._add_fused_moe_to_target_scheme_map()
-    return config.get_scheme_dict(layer, f"{prefix}.0.{layer.ckpt_down_proj_name}")
+class AfterLoading(QuantizeMethodBase):  # type: ignore[misc]
+    """vLLM has no hook for the end of a load, but it then calls the `quant_method` of every module."""
+
+    requires_device_loading = False
+
+    def __init__(self, call: Callable[[], None]) -> None:
+        self.call = call
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        self.call()
+
+    def create_weights(self, *args: object, **kwargs: object) -> None:
+        """The module that has this method is no layer."""
+
+    apply = create_weights
+
+    def module(self) -> torch.nn.Module:
+        module: Any = torch.nn.Module()
+        module.quant_method = self
+        return module
+
+
+def mark_partly_reloaded(module: torch.nn.Module) -> None:
+    """Has a layerwise reload, if one is under way, call the module's `quant_method` when it ends."""
+    if (info := layerwise.get_layerwise_info(module)).can_load():
+        info.load_numel = 1
+
+
+def leave_reload(module: torch.nn.Module) -> None:
+    """Takes a module out of any layerwise reload, and gives it back the tensors that it had before."""
+    if (info := layerwise.get_layerwise_info(module)).kernel_tensors is not None:
+        layerwise._place_kernel_tensors(module, info)
+        info.reset()
+
+
+def abort_reload() -> None:
+    """After an error, vLLM would leave each layer that it has not finished on the meta device."""
+    for module in list(layerwise.LAYERWISE_INFO):
+        leave_reload(module)

@@ -1,4 +1,4 @@
-"""What one of vLLM's MoE layers asks for, which we either honour or refuse by name."""
+"""What vLLM's engine and its MoE layers ask for, which we either honour or refuse by name."""
 
 import math
 from typing import Any
@@ -10,6 +10,25 @@ _PLAIN = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu2_n
 _WITH_PARAMETERS = "swigluoai", "swigluoai_uninterleave", "swiglustep", "situ"
 # Those that gather every rank's tokens before the experts, and need nothing of them.
 _ALL_TO_ALLS = "allgather_reducescatter", "naive"
+# Those that write a worker's parameters directly, where ours have to be converted as they load.
+_DIRECT_LOAD_FORMATS = "sharded_state", "runai_streamer_sharded", "tensorizer"
+_DIRECT_TRANSFERS = "sparse_nccl", "sparse_disk", "sharded_rdt", "nccl_m2n"
+
+
+def check_engine(name: str, engine: Any) -> None:
+    offload, load_format = engine.offload_config, engine.load_config.load_format
+    transfer = getattr(engine.weight_transfer_config, "backend", None)
+    backend = engine.kernel_config.moe_backend
+    refused = {
+        f"moe_backend={backend!r}, which names other kernels": backend != "auto",
+        "cpu_offload_gb": offload.uva.cpu_offload_gb > 0,
+        "offload_group_size, the prefetching offloader": offload.prefetch.offload_group_size > 0,
+        f"load_format={load_format!r}: load the model's checkpoint": load_format in _DIRECT_LOAD_FORMATS,
+        f"the weight transfer backend {transfer!r}: use 'nccl' or 'ipc'": transfer in _DIRECT_TRANSFERS,
+    }
+    for what, is_asked in refused.items():
+        if is_asked:
+            raise ValueError(f"{name} cannot run with {what}")
 
 
 def checked_layout(prefix: str, layer: Any) -> ExpertLayout:
@@ -45,7 +64,6 @@ def check_settings(prefix: str, layer: Any) -> None:
     refused = {
         "enable_lora, since its adapters need vLLM's own kernels": config.is_lora_enabled,
         "enable_eplb, its load balancing": parallel.enable_eplb,
-        f"moe_backend={config.moe_backend!r}, which names other kernels": config.moe_backend != "auto",
         f"all2all_backend={parallel.all2all_backend!r}: use {_ALL_TO_ALLS[0]!r}": (
             parallel.use_all2all_kernels and parallel.all2all_backend not in _ALL_TO_ALLS
         ),

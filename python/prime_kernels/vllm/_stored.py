@@ -1,98 +1,85 @@
-"""4-bit checkpoints. Their experts come to us as they are, and every other layer keeps vLLM's own method."""
+"""The forms in which a layer's experts come: BF16, NVFP4 or MXFP4. vLLM's own method loads each."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
-from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
-    CompressedTensorsConfig,
-)
-from vllm.model_executor.layers.quantization.modelopt import ModelOptNvFp4Config
-from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
-from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
-from vllm.models.deepseek_v4.quant_config import DeepseekV4FP8Config
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 
-from .. import Recipe
-from ..checkpoint import CONVENTIONS, format_of
-from ._host import scheme_of_experts
-from ._method import PrimeMoEMethod
-from ._packed import Mxfp4MoEMethod, Nvfp4MoEMethod, PackedMoEMethod
+from .. import ExpertLayout
+from ..checkpoint import CONVENTIONS, Convention, Stack, as_nvfp4
+from ..formats import NVFP4
+from ._host import selecting_no_kernel
 
-_MXFP4 = "mxfp4-pack-quantized"
+PROJECTIONS = "w13", "w2"
+_MXFP4_BLOCK = 32
 
 
-def stored_config(ours: Any, stored: dict[str, Any]) -> Any:
-    format = format_of(stored)
-    if format not in _CONFIGS or not ours.recipe.startswith("nvfp4") or stored.get("transform_config"):
-        raise ValueError(
-            f"{ours.get_name()} cannot serve a checkpoint in {format}: it takes BF16, or under an NVFP4 "
-            f"recipe {', '.join(_CONFIGS)} with no transform_config"
+class Form(NamedTuple):
+    """One of vLLM's methods, and the parameters that it creates for a layer, on the meta device."""
+
+    method: Any
+    parameters: dict[str, Tensor]
+    # A BF16 form has none.
+    convention: Convention | None
+
+    def names(self, projection: str) -> list[str]:
+        """Returns the parameters of a projection's weights. We scale each token, so need no input scale."""
+        if self.convention is None:
+            return [f"{projection}_weight"]
+        ends = self.convention.codes, "weight_scale", self.convention.global_scale
+        return [name for end in ends if (name := f"{projection}_{end}") in self.parameters]
+
+    def read(self, prefix: str, projection: str, loaded: Mapping[str, Tensor], layout: ExpertLayout) -> Any:
+        """Returns a projection with the gate's rows first, as a BF16 tensor or as a `Stack`."""
+        names = self.names(projection)
+        rows = [loaded[name].data for name in names[:2]]
+        rows = [layout.gate_first(part) for part in rows] if projection == PROJECTIONS[0] else rows
+        if self.convention is None:
+            return rows[0]
+        codes, scales = (part.view(torch.uint8) for part in rows)
+        if len(names) == 2:
+            return Stack(codes, *as_nvfp4(f"{prefix}.{names[1]}", codes, scales))
+        factors = loaded[names[2]].data.view(len(codes), -1)
+        factors = 1 / factors if self.convention.divides else factors
+        if not factors.isfinite().all():
+            raise ValueError(f"{prefix}.{names[2]} must give finite weights, but does not")
+        return Stack(codes, scales, factors.repeat_interleave(codes.shape[1] // factors.shape[1], 1))
+
+
+def stored_form(layer: Any, method: Any) -> Any:
+    """Returns the `Form` that a method loads, or None if it is another format. No method means BF16."""
+    config = layer.moe_config
+    if method is None:
+        with selecting_no_kernel():
+            method = UnquantizedFusedMoEMethod(config)
+    before = dict(layer.named_parameters(recurse=False))
+    with torch.device("meta"):
+        method.create_weights(
+            layer=layer,
+            num_experts=config.num_local_experts,
+            global_num_experts=config.num_experts,
+            hidden_size=config.hidden_dim,
+            unpadded_hidden_size=config.hidden_dim_unpadded,
+            intermediate_size_per_partition=config.intermediate_size_per_partition,
+            intermediate_size_full=config.intermediate_size,
+            params_dtype=layer.params_dtype,
+            weight_loader=layer.weight_loader,
         )
-    config = _CONFIGS[format].from_config(stored)
-    config.ours = ours
-    return config
+    parameters = {name: part for name, part in layer.named_parameters(recurse=False) if name not in before}
+    for name in parameters:
+        delattr(layer, name)
+    if isinstance(method, UnquantizedFusedMoEMethod):
+        return Form(method, parameters, None)
 
-
-class _OurExperts:
-    ours: Any
-
-    def packed_method(self, layer: Any, prefix: str, recipe: Recipe) -> PackedMoEMethod | None:
-        """None for a layer that the checkpoint left in BF16."""
-        raise NotImplementedError
-
-    def get_supported_act_dtypes(self) -> list[torch.dtype]:
-        return self.ours.get_supported_act_dtypes()
-
-    def maybe_update_config(self, *args: Any, **kwargs: Any) -> None:
-        super().maybe_update_config(*args, **kwargs)  # type: ignore[misc]
-        self.ours.maybe_update_config(*args, **kwargs)
-
-    def get_quant_method(self, layer: Any, prefix: str) -> Any:
-        if not isinstance(layer, RoutedExperts):
-            return super().get_quant_method(layer, prefix)  # type: ignore[misc]
-        packed = self.packed_method(layer, prefix, self.ours.recipes.of_layer(prefix))
-        return packed or PrimeMoEMethod(layer, prefix, Recipe("bf16"))
-
-
-class CompressedTensorsExperts(_OurExperts, CompressedTensorsConfig):  # type: ignore[misc]
-    def packed_method(self, layer: Any, prefix: str, recipe: Recipe) -> PackedMoEMethod | None:
-        if scheme_of_experts(self, layer, prefix) is None:
-            return None
-        convention = CONVENTIONS["compressed-tensors"]
-        if self.quant_format == _MXFP4:
-            return Mxfp4MoEMethod(layer, prefix, recipe, convention.codes)
-        return Nvfp4MoEMethod(layer, prefix, recipe, convention)
-
-
-class ModelOptExperts(_OurExperts, ModelOptNvFp4Config):  # type: ignore[misc]
-    def packed_method(self, layer: Any, prefix: str, recipe: Recipe) -> PackedMoEMethod | None:
-        is_packed = not self.is_layer_excluded(prefix)
-        return Nvfp4MoEMethod(layer, prefix, recipe, CONVENTIONS["modelopt"]) if is_packed else None
-
-
-class GptOssExperts(_OurExperts, GptOssMxfp4Config):  # type: ignore[misc]
-    def packed_method(self, layer: Any, prefix: str, recipe: Recipe) -> PackedMoEMethod | None:
-        return Mxfp4MoEMethod(layer, prefix, recipe, "weight")
-
-
-class DeepseekV4Experts(_OurExperts, DeepseekV4FP8Config):  # type: ignore[misc]
-    """Its files say FP8, which only the dense layers are."""
-
-    def packed_method(self, layer: Any, prefix: str, recipe: Recipe) -> PackedMoEMethod | None:
-        if self.expert_dtype != "fp4" or self.moe_quant_algo:
-            raise ValueError(
-                f"{prefix} must be in MXFP4, but is in {self.moe_quant_algo or self.expert_dtype}"
-            )
-        if is_layer_skipped(prefix, self.ignored_layers, self.packed_modules_mapping):
-            return None
-        return Mxfp4MoEMethod(layer, prefix, recipe, "weight")
-
-
-_CONFIGS: dict[Any, Any] = {
-    "nvfp4-pack-quantized": CompressedTensorsExperts,
-    "NVFP4": ModelOptExperts,
-    "W4A16_NVFP4": ModelOptExperts,
-    _MXFP4: CompressedTensorsExperts,
-    "gpt_oss_mxfp4": GptOssExperts,
-    "deepseek_v4_fp8": DeepseekV4Experts,
-}
+    # vLLM has many classes for these formats, and adds more. Its parameters say what a class loads.
+    found = {name: (part.dtype, part.shape[2:]) for name, part in parameters.items()}
+    width = config.hidden_dim
+    for convention in CONVENTIONS.values():
+        is_nvfp4 = f"w13_{convention.global_scale}" in found
+        scales = (NVFP4.scale_dtype, NVFP4.block[1]) if is_nvfp4 else (torch.uint8, _MXFP4_BLOCK)
+        has_codes = found.get(f"w13_{convention.codes}") == (torch.uint8, (width // 2,))
+        if has_codes and found.get("w13_weight_scale") == (scales[0], (width // scales[1],)):
+            return Form(method, parameters, convention)
+    return None

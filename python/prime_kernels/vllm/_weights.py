@@ -1,32 +1,55 @@
-"""A projection's quantized parts, as vLLM's parameters hold them."""
+"""The tensors that a layer's experts run on. An update refills them in place, so that graphs stay valid."""
+
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from vllm.distributed import get_ep_group
 
 from .. import QuantizedExperts, Recipe, quantize_experts
-from ..formats import BF16, FORMATS, QuantizedTensor
-
-# The ends of vLLM's names for a format's parts, in their order.
-_NAMES = "weight", "weight_scale", "weight_scale_2"
+from ..checkpoint import Stack
+from ..formats import BF16, FORMATS, NVFP4, QuantizedTensor
 
 
-def part_names(recipe: Recipe) -> tuple[str, ...]:
-    return _NAMES[: len(FORMATS[recipe.weight_format].part_names)]
+class ServedProjection:
+    """One projection in a recipe's format. Its `parts` are parameters, which vLLM's sleep can discard."""
 
+    def __init__(self, like: Tensor, recipe: Recipe, has_bias: bool, from_4_bits: bool, is_cut: bool) -> None:
+        """`like` is the BF16 weight on the meta device. `is_cut` says that the ranks share each expert."""
+        self.recipe, self.format, self.is_cut = recipe, FORMATS[recipe.weight_format], is_cut
+        templates = dict(zip(self.format.part_names, self._quantized(like), strict=True))
+        if from_4_bits and self.format is NVFP4:
+            # A file's gate and up have a global scale each, and MXFP4 can need one for each row.
+            templates["global_scales"] = like[:, :, 0].float()
+        if has_bias:
+            templates["bias"] = like[:, :, 0]
+        self.parts = {
+            name: torch.nn.Parameter(torch.empty(part.shape, dtype=part.dtype), requires_grad=False)
+            for name, part in templates.items()
+        }
+        weight = QuantizedTensor(self.format, *(self.parts[name].data for name in self.format.part_names))
+        self.weight, self.bias = QuantizedExperts(weight), self.parts.get("bias")
 
-def quantized_parts(weight: Tensor, recipe: Recipe, shards: "dist.ProcessGroup | None") -> list[Tensor]:
-    """With any `shards`, this shard gets the values that it has in the quantized whole."""
-    if recipe.weight_format == BF16.name:
-        return [weight.data]
-    amax = None
-    if shards is not None:
-        dist.all_reduce(
-            amax := torch.linalg.vector_norm(weight, torch.inf, (1, 2)).float(), dist.ReduceOp.MAX, shards
-        )
-        amax = amax.bfloat16()
-    return quantize_experts(weight, recipe, forward_only=True, amax=amax).packed.parts
+    def convert(self, weight: Tensor | Stack) -> list[Tensor]:
+        """Returns the values for the weight's parts, from a weight in BF16 or in 4 bits."""
+        if isinstance(weight, Stack):
+            if self.format is NVFP4:
+                return [weight.codes, weight.packed().block_scales, weight.factors]
+            weight = QuantizedExperts(weight.packed()).dequantize()
+        amax: Any = None
+        if self.is_cut and self.format is NVFP4:
+            # With each whole expert's amax, a shard gets the values that it has in the quantized whole.
+            amax = torch.linalg.vector_norm(weight, torch.inf, (1, 2)).float()
+            dist.all_reduce(amax, dist.ReduceOp.MAX, get_ep_group().device_group)
+            amax = amax.bfloat16()
+        return self._quantized(weight, amax)
 
+    def fill(self, values: list[Tensor]) -> None:
+        for part, value in zip(self.parts.values(), values, strict=True):
+            part.data.copy_(value[:, None] if value.ndim < part.ndim else value)
 
-def as_experts(parts: list[Tensor], recipe: Recipe) -> QuantizedExperts:
-    return QuantizedExperts(QuantizedTensor(FORMATS[recipe.weight_format], *parts))
+    def _quantized(self, weight: Tensor, amax: Tensor | None = None) -> list[Tensor]:
+        if self.format is BF16:
+            return [weight]
+        return quantize_experts(weight, self.recipe, forward_only=True, amax=amax).packed.parts

@@ -1,0 +1,83 @@
+"""Chooses each layer's method, and checks that the model runs what the user named."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+
+from .. import ModelRecipe, Recipe
+from ..formats import NVFP4
+from ._host import AfterLoading, selecting_no_kernel
+from ._layer import check_engine
+from ._method import PrimeMoEMethod
+from ._stored import stored_form
+
+
+def method_for(
+    layer: Any,
+    prefix: str,
+    recipes: ModelRecipe,
+    config: Any = None,
+    method_without_us: Callable[[Any, str], Any] | None = None,
+) -> Any:
+    """The last two arguments are vLLM's config for a quantized checkpoint, and its `get_quant_method`."""
+    engine = get_current_vllm_config()
+    if not any(map(_our_method, engine.compilation_config.static_forward_context.values())):
+        check_engine(f"prime_{recipes.default.name}", engine)
+        # Any layer may prove to be the last one that asks.
+        layer.prime_check = AfterLoading(partial(_check_model, engine, recipes)).module()
+    if not isinstance(layer, RoutedExperts):
+        if method_without_us is not None:
+            return method_without_us(layer, prefix)
+        return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+
+    recipe = recipes.of_layer(prefix)
+    if method_without_us is None:
+        return PrimeMoEMethod(layer, prefix, recipe, stored_form(layer, None))
+    with selecting_no_kernel():
+        method = method_without_us(layer, prefix)
+    form, is_named = stored_form(layer, method), recipe is not recipes.default
+    if form is None:
+        message = f"{prefix} is stored for {type(method).__name__}, and not in BF16, NVFP4 or MXFP4"
+        if is_named or not _is_mixed(config):
+            raise ValueError(f"prime_{recipe.name} cannot serve this checkpoint, since {message}")
+        warnings.warn(f"{message}. So vLLM's own method runs it.", stacklevel=1)
+        return method_without_us(layer, prefix)
+    if form.convention is None and not is_named:
+        # The maker of the checkpoint chose to leave this layer out, and the trainer keeps it in BF16 too.
+        recipe = Recipe("bf16")
+    elif recipe.weight_format != NVFP4.name and not is_named:
+        raise ValueError(
+            f"prime_{recipe.name} cannot serve a checkpoint in 4 bits: take prime_nvfp4_a16 or prime_nvfp4"
+        )
+    return PrimeMoEMethod(layer, prefix, recipe, form)
+
+
+def _is_mixed(config: Any) -> bool:
+    return config.get_name() == "modelopt_mixed" or getattr(config, "quant_format", "") == "mixed-precision"
+
+
+def _our_method(layer: Any) -> PrimeMoEMethod | None:
+    method = getattr(getattr(layer, "routed_experts", None), "quant_method", None)
+    return method if isinstance(method, PrimeMoEMethod) else None
+
+
+def _check_model(engine: Any, recipes: ModelRecipe) -> None:
+    methods = [*filter(None, map(_our_method, engine.compilation_config.static_forward_context.values()))]
+    model, elsewhere = engine.model_config, []
+    if model.is_moe and engine.parallel_config.pipeline_parallel_size > 1:
+        # Another stage of the pipeline answers for its own layers.
+        here = range(*model.get_layers_start_end_indices(engine.parallel_config))
+        elsewhere = [
+            str(number) for number in range(model.get_total_num_hidden_layers()) if number not in here
+        ]
+    if not elsewhere and not any(method.recipe == recipes.of_layer(method.prefix) for method in methods):
+        raise ValueError(
+            f"prime_{recipes.default.name} would run no layer of this model: it needs routed experts that "
+            "vLLM builds as a fused MoE layer, and that a quantized checkpoint stores in NVFP4 or MXFP4"
+        )
+    recipes.check_layers([method.prefix for method in methods] + elsewhere)
