@@ -111,7 +111,7 @@ format: .venv/dev-tools
 
 .venv/vllm-%: .venv/build-tools tests/integrations/vllm/excludes.txt
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $@
-	$(INSTALL) --python $@ --excludes tests/integrations/vllm/excludes.txt vllm==$* pytest
+	$(INSTALL) --python $@ --excludes tests/integrations/vllm/excludes.txt vllm==$* peft==0.22.0 pytest
 	touch $@
 
 .venv/aarch64: .venv/build-tools

@@ -3,19 +3,26 @@
 import json
 import re
 
+import peft
 import torch
 from checkpoints import mxfp4, write
 from models import tiny
 from safetensors.torch import load_file
 
-import prime_kernels.transformers  # noqa: F401
+from prime_kernels.transformers import add_lora
 
 KINDS = ("qwen3_moe", "mixtral", "glm4_moe", "gpt_oss")
 OPTIONS = {"four_over_six": True, "arithmetic": "prime", "backward": "bf16"}
 _NOT_EXPERTS = ["lm_head", "*attn*", "*.gate", "*.router", "*shared_experts*"]
 _GROUPS = {
     "nvfp4": {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16},
-    "mxfp4": {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"},
+    "mxfp4": {
+        "num_bits": 4,
+        "type": "float",
+        "strategy": "group",
+        "group_size": 32,
+        "scale_dtype": "torch.uint8",
+    },
 }
 
 
@@ -35,17 +42,37 @@ def take_a_step(trainer, folder):
     trainer.save_pretrained(folder)
 
 
+def add_adapter(trainer, folder, seed=0, parameters=("gate_up_proj", "down_proj"), **settings):
+    """Returns PEFT's model, with a random adapter in FP32 whose scale is no power of two."""
+    torch.manual_seed(seed)
+    settings = {"r": 8, "lora_alpha": 11, "target_modules": []} | settings
+    config = peft.LoraConfig(target_parameters=[f"experts.{name}" for name in parameters], **settings)
+    tuned = add_lora(trainer, config)
+    for name, weight in tuned.named_parameters():
+        if "lora_" in name:
+            weight.data.normal_(std=0.1)
+    tuned.save_pretrained(folder)
+    return tuned
+
+
 def update_config(folder, **changes):
     """A value of None removes its key."""
     config = json.loads((folder / "config.json").read_text()) | changes
     removed = [key for key, value in changes.items() if value is None]
-    (folder / "config.json").write_text(json.dumps({key: config[key] for key in config if key not in removed}))
+    (folder / "config.json").write_text(
+        json.dumps({key: config[key] for key in config if key not in removed})
+    )
 
 
 def compressed_tensors(format, targets=r"re:.*\.experts\..*"):
     name = f"{format}-pack-quantized"
     group = {"targets": [targets], "weights": _GROUPS[format], "format": name}
-    return {"quant_method": "compressed-tensors", "format": name, "config_groups": {"experts": group}, "ignore": []}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": name,
+        "config_groups": {"experts": group},
+        "ignore": [],
+    }
 
 
 def _random_matrix(name, shape, format, span):
@@ -65,7 +92,12 @@ def _random_matrix(name, shape, format, span):
     if is_stacked:
         codes, scales = codes.mT.contiguous(), scales.mT.contiguous()
     stem = f"{name}_" if is_stacked else name.removesuffix("weight")
-    return {name: codes, f"{stem}weight_scale": scales, f"{stem}weight_scale_2": factor, f"{stem}input_scale": torch.ones(())}
+    return {
+        name: codes,
+        f"{stem}weight_scale": scales,
+        f"{stem}weight_scale_2": factor,
+        f"{stem}input_scale": torch.ones(()),
+    }
 
 
 def save_in_4_bits(folder, kind, format, seed=0, span=3, layers=r"\d+", **changes):

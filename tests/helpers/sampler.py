@@ -2,7 +2,9 @@
 
 import gc
 import os
+import zlib
 from importlib.metadata import version
+from importlib.util import find_spec
 
 os.environ.update(
     VLLM_TARGET_DEVICE="cpu", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo"
@@ -27,12 +29,17 @@ from vllm.distributed import (
     model_parallel_is_initialized,
 )
 from vllm.forward_context import set_forward_context
+from vllm.lora.layers import LoRAMapping
+from vllm.lora.request import LoRARequest
+from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 from vllm.model_executor.layers import utils, vocab_parallel_embedding
 from vllm.model_executor.layers.quantization import fp8
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.models import registry
+
+HAS_DEEPSEEK_V4 = find_spec("vllm.models.deepseek_v4.cpu") is not None
 
 
 def block_fp8_linear(layer, x, bias=None):
@@ -98,14 +105,26 @@ def weights_in(folder, keep=lambda name: True):
 
 
 class Sampler:
-    def __init__(self, folder, quantization, rank=0, **arguments):
+    def __init__(self, folder, quantization, rank=0, store=None, data_rank=None, **arguments):
+        """Ranks meet in the folder `store`. A `data_rank` makes this one of two data-parallel engines."""
+        if data_rank is not None:
+            arguments |= {"data_parallel_size": 2, "data_parallel_rank": data_rank}
         self.config = engine_config(folder, quantization, **arguments)
         with set_current_vllm_config(self.config):
-            join(self.config, folder, rank)
-            self.model = get_model(vllm_config=self.config)
+            join(self.config, store or folder, rank)
+            try:
+                self.model = get_model(vllm_config=self.config)
+            finally:
+                # After an error, 0.26 leaves it at BF16.
+                torch.set_default_dtype(torch.float32)
         self.blocks = [module for module in self.model.modules() if hasattr(module, "experts")]
+        if self.config.lora_config:
+            # As vLLM's model runner does.
+            self.adapters = LRUCacheWorkerLoRAManager(self.config, torch.device("cpu"), {})
+            with set_current_vllm_config(self.config):
+                self.adapters.create_lora_manager(self.model, self.config)
         self.layers = [block.experts.routed_experts for block in self.blocks]
-        self.block, self.experts = self.blocks[0], self.layers[0]
+        self.block, self.experts = (next(iter(found), None) for found in (self.blocks, self.layers))
 
     @torch.no_grad()
     def __call__(self, x, *inputs, layer=0, **context):
@@ -140,6 +159,13 @@ class Sampler:
         if finish:
             with set_current_vllm_config(self.config):
                 process_weights_after_loading(self.model, self.config.model_config, torch.device("cpu"))
+
+    def use_adapters(self, folders, **options):
+        """Gives each token of the next batch the adapter in a folder, or none."""
+        ids = tuple(zlib.crc32(bytes(folder)) // 2 if folder else 0 for folder in folders)
+        named = {id: str(folder) for id, folder in zip(ids, folders, strict=True) if folder}
+        requests = {LoRARequest(path, id, path, **options) for id, path in named.items()}
+        self.adapters.set_active_adapters(requests, LoRAMapping(ids, ids[:1]))
 
     def addresses(self):
         return {name: part.data_ptr() for name, part in self.experts.named_parameters()}

@@ -13,7 +13,7 @@ from .. import ModelRecipe, Recipe
 from ..formats import NVFP4
 from ._host import AfterLoading, selecting_no_kernel
 from ._layer import check_engine
-from ._method import PrimeMoEMethod
+from ._method import PrimeMoEMethod, our_method
 from ._stored import stored_form
 
 
@@ -26,7 +26,7 @@ def method_for(
 ) -> Any:
     """The last two arguments are vLLM's config for a quantized checkpoint, and its `get_quant_method`."""
     engine = get_current_vllm_config()
-    if not any(map(_our_method, engine.compilation_config.static_forward_context.values())):
+    if not any(map(our_method, engine.compilation_config.static_forward_context.values())):
         check_engine(f"prime_{recipes.default.name}", engine)
         # Any layer may prove to be the last one that asks.
         layer.prime_check = AfterLoading(partial(_check_model, engine, recipes)).module()
@@ -35,6 +35,10 @@ def method_for(
             return method_without_us(layer, prefix)
         return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
 
+    if engine.lora_config is not None:
+        from . import _lora
+
+        _lora.enable()
     recipe = recipes.of_layer(prefix)
     if method_without_us is None:
         return PrimeMoEMethod(layer, prefix, recipe, stored_form(layer, None))
@@ -61,13 +65,8 @@ def _is_mixed(config: Any) -> bool:
     return config.get_name() == "modelopt_mixed" or getattr(config, "quant_format", "") == "mixed-precision"
 
 
-def _our_method(layer: Any) -> PrimeMoEMethod | None:
-    method = getattr(getattr(layer, "routed_experts", None), "quant_method", None)
-    return method if isinstance(method, PrimeMoEMethod) else None
-
-
 def _check_model(engine: Any, recipes: ModelRecipe) -> None:
-    methods = [*filter(None, map(_our_method, engine.compilation_config.static_forward_context.values()))]
+    methods = [*filter(None, map(our_method, engine.compilation_config.static_forward_context.values()))]
     model, elsewhere = engine.model_config, []
     if model.is_moe and engine.parallel_config.pipeline_parallel_size > 1:
         # Another stage of the pipeline answers for its own layers.

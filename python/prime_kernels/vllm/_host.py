@@ -1,6 +1,8 @@
 """Every private name of vLLM that we use, and what we patch in it. A test checks that each name exists."""
 
+import functools
 import importlib
+import inspect
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -101,3 +103,53 @@ def abort_reload() -> None:
     """After an error, vLLM would leave each layer that it has not finished on the meta device."""
     for module in list(layerwise.LAYERWISE_INFO):
         leave_reload(module)
+
+
+def adapter_ids(punica_wrapper: Any) -> torch.Tensor:
+    """Returns the buffer in which vLLM writes each token's slot before a step, and -1 for no adapter."""
+    # A graph also reads the entries past the batch, which vLLM leaves as they were.
+    return punica_wrapper._token_lora_indices.fill_(-1)
+
+
+@functools.cache
+def patch_lora(layer_class: type, take_experts: Callable[..., dict[str, Any]]) -> None:
+    """Adds a class of LoRA layer, for which vLLM has no registry, and hands over the experts' tensors.
+
+    vLLM rounds `b` before it scales it, and takes only one layout of the experts' pairs for each model. So
+    `take_experts(modules, loras, tensors, peft_helper)` gets the tensors as the adapter's file has them.
+    """
+    from vllm.lora import utils
+    from vllm.lora.lora_model import LoRAModel
+    from vllm.lora.model_manager import LoRAModelManager
+    from vllm.lora.peft_helper import PEFTHelper
+
+    read, merge = LoRAModel.from_lora_tensors.__func__, LoRAModelManager._create_merged_loras_inplace
+    read_config = PEFTHelper.from_dict.__func__
+
+    def read_and_keep(cls: type, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(read).bind(cls, *args, **kwargs).arguments
+        adapter, skipped = read(cls, *args, **kwargs), given.get("skip_prefixes") or []
+        kept = {
+            name: tensor
+            for name, tensor in given["tensors"].items()
+            if ".experts." in name and not cls._should_skip_module(name, skipped)  # type: ignore[attr-defined]
+        }
+        adapter.prime_source = kept, given["peft_helper"]
+        return adapter
+
+    def take_and_merge(manager: Any, adapter: Any) -> None:
+        entries = take_experts(manager.modules, adapter.loras, *vars(adapter).pop("prime_source", ({}, None)))
+        if adapter.loras:
+            merge(manager, adapter)
+        adapter.loras.update(entries)
+
+    def check_and_read_config(cls: type, config: dict[str, Any]) -> Any:
+        if config.get("rank_pattern") or config.get("alpha_pattern"):
+            raise ValueError("this vLLM ignores an adapter's rank_pattern and alpha_pattern: 0.33 reads them")
+        return read_config(cls, config)
+
+    utils._all_lora_classes = layer_class, *utils._all_lora_classes
+    LoRAModel.from_lora_tensors = classmethod(read_and_keep)
+    LoRAModelManager._create_merged_loras_inplace = take_and_merge
+    if not hasattr(PEFTHelper, "get_rank_and_scaling"):
+        PEFTHelper.from_dict = classmethod(check_and_read_config)

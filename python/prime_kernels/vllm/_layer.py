@@ -62,7 +62,6 @@ def check_settings(prefix: str, layer: Any) -> None:
     config = layer.moe_config
     parallel = config.moe_parallel_config
     refused = {
-        "enable_lora, since its adapters need vLLM's own kernels": config.is_lora_enabled,
         "enable_eplb, its load balancing": parallel.enable_eplb,
         f"all2all_backend={parallel.all2all_backend!r}: use {_ALL_TO_ALLS[0]!r}": (
             parallel.use_all2all_kernels and parallel.all2all_backend not in _ALL_TO_ALLS

@@ -112,7 +112,10 @@ class Loader:
         with self._refusing():
             if self.layout.interleaved:
                 name, tensor = _gpt_oss.as_parameter(self, name, tensor)
-            projection, is_plain = name.partition("_")[0], name in self.plain.parameters and tensor.itemsize > 1
+            projection, is_plain = (
+                name.partition("_")[0],
+                name in self.plain.parameters and tensor.itemsize > 1,
+            )
             form = self.plain if is_plain else self.stored
             if name not in self._needed(form, projection):
                 return True
@@ -123,7 +126,9 @@ class Loader:
                     f"engine started from, but came as {tensor.dtype}"
                 )
             halves = 2 if projection == PROJECTIONS[0] and self.layer.moe_config.is_act_and_mul else 1
-            staged = self.staged.get((name, is_plain)) or _Staged(template, len(template) * halves, self.device)
+            staged = self.staged.get((name, is_plain)) or _Staged(
+                template, len(template) * halves, self.device
+            )
             tensor = tensor.view(template.dtype) if tensor.itemsize == 1 else tensor
             with _Writes(staged.tensor) as writes, self._loading_as(form):
                 loader = self.layer.weight_loader if args or kwargs else Tensor.copy_

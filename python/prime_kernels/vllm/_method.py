@@ -1,5 +1,6 @@
 """The method that runs a layer's routed experts."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ class PrimeMoEMethod(OnlineMoEMethodBase):  # type: ignore[misc]
         self.prefix, self.recipe, self.stored = prefix, recipe, stored
         self.layout, parallel = checked_layout(prefix, layer), self.moe.moe_parallel_config
         self.gathers_tokens = parallel.dp_size > 1 or parallel.use_all2all_kernels
+        # Under `enable_lora`, it returns the further arguments of `moe` for a number of tokens.
+        self.lora: Callable[[int], dict[str, Any]] | None = None
 
     def create_weights(self, layer: Any, *args: object, **kwargs: object) -> None:
         self.loader = Loader(layer, self.prefix, self.recipe, self.layout, self.stored)
@@ -60,5 +63,12 @@ class PrimeMoEMethod(OnlineMoEMethodBase):  # type: ignore[misc]
             activation=self.layout.activation,
             gate_up_bias=gate_up.bias,
             down_bias=down.bias,
+            **(self.lora(len(x)) if self.lora else {}),
         )
         return get_ep_group().combine(out, self.moe.is_sequence_parallel) if self.gathers_tokens else out
+
+
+def our_method(layer: Any) -> PrimeMoEMethod | None:
+    """Returns the method of one of vLLM's MoE layers if it is ours, and None for any other module."""
+    method = getattr(getattr(layer, "routed_experts", None), "quant_method", None)
+    return method if isinstance(method, PrimeMoEMethod) else None

@@ -13,7 +13,7 @@ from support import assert_same_bits
 if importlib.util.find_spec("vllm") is None:
     pytest.skip("needs vLLM", allow_module_level=True)
 
-from sampler import Sampler, assert_has_the_trainers_bits, tokens  # isort: skip
+from sampler import HAS_DEEPSEEK_V4, Sampler, assert_has_the_trainers_bits, tokens  # isort: skip
 from model_files import KINDS, compressed_tensors, save_in_4_bits, update_config
 from models import save_as_deepseek_v4, tiny
 
@@ -63,7 +63,9 @@ def test_mixed_precision_with_a_format_for_each_layer(tmp_path):
     for layer, format in enumerate(("nvfp4", "mxfp4")):
         saved = save_in_4_bits(tmp_path / format, "qwen3_moe", format, layers=layer, num_hidden_layers=3)
         tensors |= {name: saved[name] for name in saved if bool(layer) == ("layers.1." in name)}
-        groups[format] = compressed_tensors(format, rf"re:.*layers\.{layer}\..*experts\..*")["config_groups"]["experts"]
+        groups[format] = compressed_tensors(format, rf"re:.*layers\.{layer}\..*experts\..*")["config_groups"][
+            "experts"
+        ]
     tiny("qwen3_moe", num_hidden_layers=3).save_pretrained(tmp_path)
     write(tmp_path, tensors)
     stored = compressed_tensors("nvfp4") | {"format": "mixed-precision", "config_groups": groups}
@@ -71,7 +73,9 @@ def test_mixed_precision_with_a_format_for_each_layer(tmp_path):
     sampler = Sampler(tmp_path, "prime_nvfp4_a16")
     for layer, format in enumerate(("nvfp4", "mxfp4", "nvfp4")):
         got, ids, weights = sampler(tokens(), layer=layer)
-        assert_same_bits(got, load_model(tmp_path / format).model.layers[layer].mlp.experts(tokens(), ids, weights))
+        assert_same_bits(
+            got, load_model(tmp_path / format).model.layers[layer].mlp.experts(tokens(), ids, weights)
+        )
     assert [layer.quant_method.recipe.name for layer in sampler.layers] == ["nvfp4_a16", "nvfp4_a16", "bf16"]
 
 
@@ -116,7 +120,7 @@ def test_what_cannot_be_served_is_refused_by_name(tmp_path):
     assert_refused("must be in ModelOpt's NVFP4")
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("vllm.models.deepseek_v4.cpu"), reason="needs its CPU model")
+@pytest.mark.skipif(not HAS_DEEPSEEK_V4, reason="vLLM has no model of it for the CPU")
 def test_deepseek_v4_is_served_with_its_own_values(tmp_path):
     save_as_deepseek_v4(tmp_path)
     sampler = Sampler(tmp_path, "prime_nvfp4_a16")

@@ -74,9 +74,11 @@ def test_a_reload_in_kernel_format(tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "format"), FILES)
-def test_an_engine_that_began_in_4_bits_takes_those_and_bf16(tmp_path, kind, format):
+def test_an_engine_that_began_in_4_bits_takes_those_and_bf16(tmp_path, monkeypatch, kind, format):
     packed, plain = tmp_path / "packed", tmp_path / "plain"
     changes = {"topk_method": "noaux_tc"} if kind == "deepseek_v3" else {}
+    # 0.26 has no latent attention for the CPU.
+    monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
     save_in_4_bits(packed, kind, format, **changes)
     sampler, trainer = Sampler(packed, "prime_nvfp4_a16"), saved(plain, kind, "nvfp4_a16")
     addresses = sampler.addresses()
@@ -167,7 +169,6 @@ def test_dummy_weights_and_then_an_update(tmp_path, kind, format):
 def test_an_engine_that_is_dropped_frees_its_experts(tmp_path):
     saved(tmp_path)
     sampler = Sampler(tmp_path, "prime_nvfp4")
-    sampler.reload(tmp_path)
     loader = weakref.ref(sampler.experts.quant_method.loader)
     del sampler
     # Each pass frees a layer, whose entry in vLLM's table may hold the next.

@@ -1,0 +1,119 @@
+"""LoRA on the experts. vLLM finds each token's slot, and `moe` takes the pairs of all slots."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.lora.layers import BaseLayerWithLoRA
+from vllm.lora.lora_weights import LoRALayerWeights
+
+from ._adapters import Pair, pairs_of
+from ._host import adapter_ids, patch_lora
+from ._method import our_method
+
+_RANK_MULTIPLE = 16
+_ARGUMENTS = "gate_up_lora", "down_lora"
+
+
+class PrimeMoEWithLoRA(BaseLayerWithLoRA):  # type: ignore[misc]
+    """Stands around one of our layers, where vLLM's own class would ask for vLLM's kernels."""
+
+    # vLLM reads these shapes to make the empty adapters that it warms up with.
+    n_slices, lora_a_stacked, lora_b_stacked = 1, [torch.empty(0, 0)], [torch.empty(0, 0)]
+
+    def __init__(self, base_layer: Any) -> None:
+        super().__init__()
+        self.base_layer, self.method = base_layer, base_layer.routed_experts.quant_method
+
+    def __getattr__(self, name: str) -> Any:
+        """A model reads its layer's attributes. vLLM's base class passes them on too, but not in 0.26."""
+        base_layer = torch.nn.Module.__getattr__(self, "base_layer")
+        return base_layer if name == "base_layer" else getattr(base_layer, name)
+
+    @classmethod
+    def can_replace_layer(cls, source_layer: Any, **_: object) -> bool:
+        return our_method(source_layer) is not None
+
+    def create_lora_weights(self, max_loras: int, lora_config: Any, model_config: object = None) -> None:
+        rank = getattr(lora_config, "max_expert_lora_rank", None) or lora_config.max_lora_rank
+        self.rank = rank + -rank % _RANK_MULTIPLE
+        like = torch.empty(0, dtype=torch.bfloat16, device=self.method.loader.device)
+        self.slots = [
+            (
+                like.new_zeros(experts, max_loras, self.rank, k),
+                like.new_zeros(experts, n, max_loras, self.rank),
+            )
+            for experts, n, k in (served.weight.shape for served in self.method.loader.served)
+        ]
+
+    def set_mapping(self, punica_wrapper: Any) -> None:
+        super().set_mapping(punica_wrapper)
+        self.ids = adapter_ids(punica_wrapper)
+        # `checked_pairs` admits no pair where the ranks gather their tokens.
+        self.method.lora = None if self.method.gathers_tokens else self.arguments
+
+    def arguments(self, tokens: int) -> dict[str, Any]:
+        """Returns the arguments of `moe` for this batch."""
+        # vLLM's own layers skip their adapters by this flag, and it captures its graphs accordingly.
+        batch = getattr(self.punica_wrapper, "token_mapping_meta", None)
+        if batch is not None and batch.no_lora_flag_cpu.item():
+            return {}
+        return dict(zip(_ARGUMENTS, self.slots, strict=True), adapter_ids=self.ids[:tokens])
+
+    def checked_pairs(self, tensors: Mapping[str, Tensor], peft: Any) -> list[Pair | None]:
+        if self.method.gathers_tokens:
+            raise ValueError(
+                f"{self.method.prefix} cannot take an adapter under data parallelism, since each engine gives "
+                "adapters its own slots, and its experts also serve the other engines' tokens: use tensor "
+                "or expert parallelism in one engine"
+            )
+        pairs = pairs_of(self.base_layer.routed_experts, tensors, peft)
+        if (rank := max(pair[0].shape[1] for pair in pairs if pair)) > self.rank:
+            raise ValueError(
+                f"{self.method.prefix} needs a max_lora_rank of {rank} for this adapter, but has {self.rank}: "
+                "a gate and an up that have a pair each take the sum of their ranks"
+            )
+        return pairs
+
+    def reset_lora(self, index: int) -> None:
+        for a, b in self.slots:
+            a[:, index], b[:, :, index] = 0, 0
+
+    def set_lora(self, index: int, lora_a: list[Any], lora_b: list[Any]) -> None:
+        self.reset_lora(index)
+        for (all_a, all_b), a, b in zip(self.slots, lora_a, lora_b, strict=True):
+            if a is not None:
+                all_a[:, index, : a.shape[1]], all_b[:, :, index, : b.shape[2]] = a.to(all_a), b.to(all_b)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.base_layer.forward(*args, **kwargs)
+
+
+def _layer_of(name: str) -> str | None:
+    """Returns the number of the layer whose experts a name belongs to. Libraries name the rest differently."""
+    found = re.search(r"\.(\d+)\.(?:\w+\.)*?experts(?:\.|$)", name)
+    return found and found[1]
+
+
+def _take_experts(
+    modules: Mapping[str, Any], loras: dict[str, Any], tensors: Mapping[str, Tensor], peft: Any
+) -> dict[str, Any]:
+    """Takes what vLLM has read for our layers out of `loras`, and returns those layers' entries instead."""
+    ours = {_layer_of(name): name for name, module in modules.items() if isinstance(module, PrimeMoEWithLoRA)}
+    by_layer: dict[str, dict[str, Tensor]] = {}
+    for key, tensor in tensors.items():
+        if name := ours.get(_layer_of(key)):
+            by_layer.setdefault(name, {})[key] = tensor
+    entries = {}
+    for name, found in by_layer.items():
+        a, b = zip(*(pair or (None, None) for pair in modules[name].checked_pairs(found, peft)), strict=True)
+        entries[name] = LoRALayerWeights(name, modules[name].rank, 1, list(a), list(b), scaling=1)
+    for name in [name for name in loras if _layer_of(name) in ours]:
+        del loras[name]
+    return entries
+
+
+def enable() -> None:
+    patch_lora(PrimeMoEWithLoRA, _take_experts)

@@ -1,0 +1,155 @@
+"""Tensor, expert, data and pipeline parallelism, each between two processes."""
+
+import importlib.util
+from unittest.mock import patch
+
+import pytest
+import torch
+from checkpoints import write
+from layers import RECIPES
+from support import assert_same_bits, relative_error
+
+if importlib.util.find_spec("vllm") is None:
+    pytest.skip("needs vLLM", allow_module_level=True)
+
+from sampler import HAS_DEEPSEEK_V4, Sampler, tokens, weights_in  # isort: skip
+from model_files import add_adapter, save_in_4_bits, saved, take_a_step, update_config
+from models import experts_of, save_as_deepseek_v4
+from transformers import PreTrainedModel
+
+from prime_kernels import quantize_experts
+from prime_kernels.transformers import load_model
+
+WIDE = {"intermediate_size": 192, "moe_intermediate_size": 192}
+# Each rank rounds its share of a token's sum to BF16.
+ROUNDING = 0.006
+
+
+def as_rank(rank, check, folder):
+    """Each rank saves the same files in a folder of its own, where transformers would let one rank save."""
+    alone = patch("torch.distributed.is_initialized", lambda: False)
+    PreTrainedModel.save_pretrained = alone(PreTrainedModel.save_pretrained)
+    check(rank, folder)
+
+
+def on_two_ranks(check, folder):
+    """A process keeps its groups, so the ranks are forks of one that has imported vLLM and made none."""
+    torch.multiprocessing.get_context("forkserver").set_forkserver_preload(["sampler", "model_files"])
+    torch.multiprocessing.start_processes(as_rank, (check, folder), nprocs=2, start_method="forkserver")
+
+
+def assert_close(sampler, trainer, x, limit=ROUNDING, **context):
+    got, ids, weights = sampler(x, **context)
+    assert relative_error(got, experts_of(trainer)(x, ids, weights)) < limit
+
+
+def assert_holds_its_share(sampler, whole, recipe, rank):
+    gate_up, down = (quantize_experts(weight, recipe).dequantize() for weight in whole.parameters())
+    if sampler.experts.expert_map is not None:
+        want = gate_up.chunk(2)[rank], down.chunk(2)[rank]
+    else:
+        want = torch.cat(gate_up.chunk(4, 1)[rank::2], 1), down.chunk(2, 2)[rank]
+    assert_same_bits(
+        [served.weight.dequantize() for served in sampler.experts.quant_method.loader.served], want
+    )
+
+
+def check_every_format(rank, folder, start, x, recipes=RECIPES, **context):
+    """`start` takes a folder and a method."""
+    folder = folder / str(rank)
+    for kind in ("qwen3_moe", "gpt_oss"):
+        for recipe in recipes:
+            trainer = saved(folder, kind, recipe, **WIDE)
+            sampler = start(folder, f"prime_{recipe}")
+            is_cut = sampler.experts.expert_map is None
+            for update in (sampler.layerwise, sampler.in_buckets, None):
+                # Under "nvfp4", each rank scales a token's activations by the largest of its own share.
+                assert_close(
+                    sampler, trainer, x, 0.2 if recipe == "nvfp4" and is_cut else ROUNDING, **context
+                )
+                if kind == "qwen3_moe":
+                    assert_holds_its_share(sampler, experts_of(trainer), recipe, rank)
+                if update:
+                    take_a_step(trainer, folder)
+                    update(weights_in(folder))
+        for format in ("modelopt", "mxfp4"):
+            save_in_4_bits(folder, kind, format, **WIDE)
+            if (kind, format) == ("gpt_oss", "modelopt") and is_cut:
+                with pytest.raises(ValueError, match="cannot take NVFP4 under tensor parallelism"):
+                    start(folder, "prime_nvfp4_a16")
+                continue
+            sampler = start(folder, "prime_nvfp4_a16")
+            assert_close(sampler, load_model(folder), x, **context)
+            trainer = saved(folder / "plain", kind, "nvfp4_a16", **WIDE)
+            if kind == "gpt_oss" and is_cut:
+                with pytest.raises(
+                    ValueError, match="BF16 after an MXFP4 checkpoint under tensor parallelism"
+                ):
+                    sampler.reload(folder / "plain")
+                continue
+            sampler.reload(folder / "plain")
+            assert_close(sampler, trainer, x, **context)
+
+
+def check_tensor_and_expert_parallelism(rank, folder):
+    for splits_experts in (False, True):
+        arguments = {"store": folder, "tensor_parallel_size": 2, "enable_expert_parallel": splits_experts}
+        check_every_format(rank, folder, lambda *model: Sampler(*model, rank, **arguments), tokens())  # noqa: B023
+        for kind in ("qwen3_moe", "gpt_oss"):
+            model, adapter = folder / str(rank), folder / f"adapter{rank}"
+            trainer = add_adapter(saved(model, kind, "nvfp4_a16", **WIDE), adapter)
+            sampler = Sampler(model, "prime_nvfp4_a16", rank, enable_lora=True, **arguments)
+            sampler.use_adapters([adapter] * len(tokens()))
+            assert_close(sampler, trainer.get_base_model(), tokens())
+
+
+def check_data_parallelism(rank, folder):
+    """The ranks have different tokens, and different numbers of them."""
+    counts = torch.tensor([33, 7], dtype=torch.int32)
+    x = tokens(counts[rank], seed=rank)
+    context = {"num_tokens": len(x), "num_tokens_across_dp": counts}
+    for splits_experts in (False, True):
+        arguments = {"store": folder, "data_rank": rank, "enable_expert_parallel": splits_experts}
+        check_every_format(
+            rank, folder, lambda *model: Sampler(*model, **arguments), x, ["nvfp4_a16"], **context
+        )  # noqa: B023
+
+    # A rank routes its own tokens, so its padding mask fits them.
+    trainer = saved(folder / str(rank), recipe="nvfp4_a16")
+    sampler = Sampler(folder / str(rank), "prime_nvfp4_a16", **arguments)
+    got, ids, weights = sampler(x, **context, is_padding=torch.arange(len(x)) >= 5)
+    assert len(ids) == len(x) and relative_error(got[:5], experts_of(trainer)(x, ids, weights)[:5]) < ROUNDING
+
+    sampler = Sampler(folder / str(rank), "prime_nvfp4_a16", enable_lora=True, **arguments)
+    add_adapter(trainer, adapter := folder / f"adapter{rank}")
+    with pytest.raises(ValueError, match="cannot take an adapter under data parallelism"):
+        sampler.use_adapters([adapter])
+
+    if HAS_DEEPSEEK_V4:
+        tensors = save_as_deepseek_v4(folder / str(rank))
+        trainer, table = load_model(folder / str(rank)), torch.rand(96, 4).topk(2).indices.int()
+        del tensors["layers.0.ffn.gate.bias"]
+        write(folder / str(rank), tensors | {"layers.0.ffn.gate.tid2eid": table})
+        update_config(folder / str(rank), mlp_layer_types=["hash_moe"])
+        sampler = Sampler(folder / str(rank), "prime_nvfp4_a16", **arguments)
+        x = tokens(len(x), 128, rank)
+        input_ids = torch.arange(len(x)) + 40 * rank
+        got, ids, weights = sampler(x, input_ids, **context)
+        want = experts_of(trainer)(x, table[input_ids], weights)
+        assert relative_error(got, want + sampler.block.shared_experts(x)) < ROUNDING
+
+
+def check_pipeline_parallelism(rank, folder):
+    """The first stage does not have the layer that the recipe names."""
+    trainer = saved(folder / str(rank), options={"layers": {"1": "mxfp8"}}, num_hidden_layers=2)
+    sampler = Sampler(folder / str(rank), "prime_nvfp4", rank, store=folder, pipeline_parallel_size=2)
+    assert sampler.experts.quant_method.recipe.name == ("nvfp4", "mxfp8")[rank]
+    got, ids, weights = sampler(tokens())
+    assert_same_bits(got, trainer.model.layers[rank].mlp.experts(tokens(), ids, weights))
+
+
+@pytest.mark.parametrize(
+    "check", [check_tensor_and_expert_parallelism, check_data_parallelism, check_pipeline_parallelism]
+)
+def test_two_ranks_give_the_trainers_results(tmp_path, check):
+    on_two_ranks(check, tmp_path)
