@@ -91,7 +91,7 @@ class _OurExperts(QuantizationConfig):  # type: ignore[misc]
 
     def get_cache_scale_mapper(self) -> Any:
         """vLLM applies this mapper to the name of every tensor that it loads."""
-        from ._gpt_oss import SCALE_NAMES
+        from ._stacked import SCALE_NAMES
 
         return super().get_cache_scale_mapper() | SCALE_NAMES
 

@@ -49,6 +49,8 @@ def config_without_us(model: str, hf_config: Any, revision: str | None) -> Any:
         ),
     )
     ModelConfig._verify_quantization(model_config)
+    if model_config.quantization is None:
+        raise ValueError(f"{model} must name a quantization method that vLLM knows, but has only {[*stored]}")
     config = get_quant_config(model_config, LoadConfig())
     config.maybe_update_config(model, hf_config=hf_config, revision=revision)
     return config

@@ -16,7 +16,7 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.model_loader.reload.meta import CopyCounter, materialize_meta_tensor
 
 from .. import ExpertLayout, Recipe
-from . import _gpt_oss
+from . import _stacked
 from ._host import AfterLoading, abort_reload, leave_reload, mark_partly_reloaded
 from ._stored import PROJECTIONS, Form, stored_form
 from ._weights import ServedProjection
@@ -50,10 +50,8 @@ class Inlet(torch.nn.Parameter):
 class _Staged:
     """A parameter of vLLM's method while it is filled, in pieces: each expert's gate, up or down."""
 
-    def __init__(self, template: Tensor, pieces: int, device: torch.device) -> None:
-        with device:
-            self.tensor = materialize_meta_tensor(template)
-        self.count, self.size = pieces, self.tensor.numel() // pieces
+    def __init__(self, tensor: Tensor, pieces: int) -> None:
+        self.tensor, self.count, self.size = tensor, pieces, tensor.numel() // pieces
         self.filled: set[int] = set()
 
     def pieces(self, view: Tensor) -> set[int]:
@@ -99,7 +97,7 @@ class Loader:
             for name, part in served.parts.items():
                 self.module.register_parameter(f"{projection}_{name}", part)
         templates = self.plain.parameters | stored.parameters
-        for name, key in ({name: name for name in templates} | _gpt_oss.more_inlets(self)).items():
+        for name, key in ({name: name for name in templates} | _stacked.more_inlets(self)).items():
             inlet = Inlet(torch.empty(0, dtype=templates[key].dtype), requires_grad=False)
             # `RoutedExperts.load_weights` orients a scale by its `quant_method`.
             kind = getattr(templates[key], "quant_method", None)
@@ -110,14 +108,11 @@ class Loader:
     def load(self, name: str, tensor: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`args` and `kwargs` are those of vLLM's `weight_loader`. With none, `tensor` is the parameter."""
         with self._refusing():
-            if self.layout.interleaved:
-                name, tensor = _gpt_oss.as_parameter(self, name, tensor)
-            projection, is_plain = (
-                name.partition("_")[0],
-                name in self.plain.parameters and tensor.itemsize > 1,
-            )
+            if name.endswith(_stacked.OF_ALL):
+                (name, tensor), args, kwargs = _stacked.this_ranks_scales(self, name, tensor), (), {}
+            is_plain = name in self.plain.parameters and tensor.itemsize > 1
             form = self.plain if is_plain else self.stored
-            if name not in self._needed(form, projection):
+            if name not in self._needed(form, name.partition("_")[0]):
                 return True
             template = form.parameters[name]
             if (tensor.itemsize == 1) != (template.itemsize == 1):
@@ -125,11 +120,11 @@ class Loader:
                     f"{self.prefix}.{name} must come in BF16, or in the format of the checkpoint that the "
                     f"engine started from, but came as {tensor.dtype}"
                 )
-            halves = 2 if projection == PROJECTIONS[0] and self.layer.moe_config.is_act_and_mul else 1
-            staged = self.staged.get((name, is_plain)) or _Staged(
-                template, len(template) * halves, self.device
-            )
-            tensor = tensor.view(template.dtype) if tensor.itemsize == 1 else tensor
+            if tensor.itemsize == 1:
+                tensor = tensor.view(template.dtype)
+            elif name.endswith("weight") and self.layer.quant_config.get_name() == "gpt_oss_mxfp4":
+                tensor = _stacked.bf16_after_mxfp4(self, name, tensor)
+            staged = self.staged.get((name, is_plain)) or self._stage(name, template)
             with _Writes(staged.tensor) as writes, self._loading_as(form):
                 loader = self.layer.weight_loader if args or kwargs else Tensor.copy_
                 result = loader(staged.tensor, tensor, *args, **kwargs)
@@ -142,6 +137,18 @@ class Loader:
                     )
                 self._add((name, is_plain), staged, pieces)
             return result
+
+    def _stage(self, name: str, template: Tensor) -> _Staged:
+        is_down = name.startswith(PROJECTIONS[1])
+        with self.device:
+            tensor = materialize_meta_tensor(template)
+        codes = next(iter(self.served[is_down].parts.values()))
+        if not self.is_loaded and (codes.shape, codes.dtype) == (tensor.shape, tensor.dtype):
+            # A checkpoint may keep every layer's scales for the end, and there is no room for two of each.
+            tensor.data = codes.data
+        return _Staged(
+            tensor, len(tensor) * (1 if is_down or not self.layer.moe_config.is_act_and_mul else 2)
+        )
 
     def _add(self, key: tuple[str, bool], staged: _Staged, pieces: set[int]) -> None:
         if pieces & staged.filled:

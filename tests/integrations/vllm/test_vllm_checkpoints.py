@@ -17,7 +17,7 @@ from sampler import HAS_DEEPSEEK_V4, Sampler, assert_has_the_trainers_bits, toke
 from model_files import KINDS, compressed_tensors, save_in_4_bits, update_config
 from models import save_as_deepseek_v4, tiny
 
-from prime_kernels import moe
+from prime_kernels import load_experts, moe
 from prime_kernels.transformers import freeze_experts, load_model
 
 FILES = [(kind, format) for kind in KINDS for format in ("modelopt", "nvfp4", "mxfp4")]
@@ -40,6 +40,25 @@ def test_what_a_frozen_model_saves_is_served(tmp_path, kind):
     freeze_experts(model := tiny(kind), "nvfp4", four_over_six=True)
     model.save_pretrained(tmp_path)
     assert_has_the_trainers_bits(Sampler(tmp_path, "prime_nvfp4"), load_model(tmp_path, "nvfp4"))
+
+
+def test_llama_4_with_one_global_scale_for_all_experts(tmp_path):
+    tensors = save_in_4_bits(tmp_path, "llama4_text", "modelopt")
+    want = load_experts(tmp_path, "model.layers.0.feed_forward.experts")
+    write(tmp_path, {f"language_model.{name}": tensor for name, tensor in tensors.items()})
+    text = json.loads((tmp_path / "config.json").read_text())
+    stored = text.pop("quantization_config")
+    stored["ignore"] += ["*shared_expert*", "*lm_head"]
+    config = {
+        "model_type": "llama4",
+        "architectures": ["Llama4ForConditionalGeneration"],
+        "dtype": "bfloat16",
+    }
+    (tmp_path / "config.json").write_text(
+        json.dumps(config | {"text_config": text, "quantization_config": stored})
+    )
+    served = Sampler(tmp_path, "prime_nvfp4_a16", language_model_only=True).experts.quant_method.loader.served
+    assert_same_bits([part.weight.dequantize() for part in served], [weight.dequantize() for weight in want])
 
 
 @pytest.mark.parametrize("algorithm", ["NVFP4", "MIXED_PRECISION"])
