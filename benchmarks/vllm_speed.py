@@ -1,11 +1,13 @@
 """Tokens a second in vLLM's engine, for Qwen3-30B-A3B's shape with random weights. One JSON object an engine.
 
     python vllm_speed.py bf16 marlin humming prime_nvfp4_a16 [--layers 24]
+    python vllm_speed.py prime_nvfp4_a16 prime_nvfp4_a16+1 prime_nvfp4_a16+4 marlin marlin+1 marlin+4 --layers 20
 
 Each name is one process. They start side by side, which takes two minutes, and are then timed one at a time.
 With 48 layers, BF16 takes 62 GB and each NVFP4 engine 20 GB: use fewer layers or names to fit the card. With
 few layers, one sequence is bound by the host. Decoding is timed as 80 new tokens less 16.
 A name is "bf16", vLLM's "marlin" or "humming" on NVFP4 weights, or one of our quantization methods.
+With "+N" the sequences take turns among N adapters of rank 16 on both projections of the experts.
 """
 
 import argparse
@@ -32,7 +34,7 @@ ENVIRONMENT = {
     "VLLM_LOGGING_LEVEL": "ERROR",
     "OMP_NUM_THREADS": "4",
 }
-BATCHES = (1, 16, 128)
+BATCHES, RANK = (1, 16, 128), 16
 MODEL: dict[str, Any] = {
     "architectures": ["Qwen3MoeForCausalLM"],
     "model_type": "qwen3_moe",
@@ -47,6 +49,9 @@ MODEL: dict[str, Any] = {
     "num_experts_per_tok": 8,
     "norm_topk_prob": True,
 }
+# The rows and the columns of an expert's two projections.
+_HIDDEN, _INNER = MODEL["hidden_size"], MODEL["moe_intermediate_size"]
+SHAPES = (2 * _INNER, _HIDDEN), (_HIDDEN, _INNER)
 NVFP4 = {
     "quant_method": "compressed-tensors",
     "format": "nvfp4-pack-quantized",
@@ -80,56 +85,85 @@ def use_lifelike_weights() -> None:
 
     def load(loader: Any, model: Any, config: object) -> None:
         for name, weight in model.named_parameters():
-            if not weight.is_meta:
+            if name.endswith(("w13_weight", "w2_weight")) and weight.numel() == 0:
+                # Our layers quantize what is copied into these.
+                fill(name, values := weight.new_empty(MODEL["num_experts"], *SHAPES["w2" in name]))
+                weight.copy_(values)
+            elif ".served." not in name:
                 fill(name, weight)
-        for layer in model.modules():
-            if (info := dummy_loader.get_layerwise_info(layer)).can_load():
-                loader._process_online_quant_layer(layer, info)
 
-    dummy_loader.initialize_single_dummy_weight = lambda t: t.data.normal_(std=0.02) if t.dim() == 3 else None
     dummy_loader.DummyModelLoader.load_weights = load
+
+
+def save_adapter(folder: str, layers: int) -> None:
+    """As PEFT saves `target_parameters`. It is too small to change the routing."""
+    import torch
+    from safetensors.torch import save_file
+
+    tensors, ranks = {}, MODEL["num_experts"] * RANK
+    for stem, (n, k) in zip(("experts.base_layer", "experts"), SHAPES, strict=True):
+        for side, shape in (("A", (ranks, k)), ("B", (n, ranks))):
+            values = (torch.randn(shape) / 200).bfloat16()
+            for layer in range(layers):
+                tensors[f"base_model.model.model.layers.{layer}.mlp.{stem}.lora_{side}.weight"] = (
+                    values.clone()
+                )
+    save_file(tensors, f"{folder}/adapter_model.safetensors")
+    config = {"r": RANK, "lora_alpha": RANK, "target_modules": []}
+    Path(folder, "adapter_config.json").write_text(json.dumps(config))
 
 
 def time_reload(engine: Any, layers: int) -> dict[str, float]:
     """Seconds to reload the experts from BF16 on the GPU, and our quantizing's share of those."""
     import torch
 
-    from prime_kernels.vllm._method import PrimeMoEMethod
+    from prime_kernels.vllm._loading import Loader
 
-    def timed(method: Any, layer: Any) -> None:
+    def timed(loader: Any) -> None:
         torch.cuda.synchronize()
         start = time.perf_counter()
-        process(method, layer)
+        convert(loader)
         torch.cuda.synchronize()
         ours.append(time.perf_counter() - start)
 
     ours: list[float] = []
-    process = PrimeMoEMethod.process_weights_after_loading
+    convert = Loader._convert
     up = torch.randn(MODEL["moe_intermediate_size"], MODEL["hidden_size"]).bfloat16().cuda()
     weights = {"gate": up, "up": up, "down": up.T.contiguous()}
     names = product(range(layers), range(MODEL["num_experts"]), weights)
     named = ((f"model.layers.{i}.mlp.experts.{j}.{part}_proj.weight", weights[part]) for i, j, part in names)
-    with mock.patch.object(PrimeMoEMethod, "process_weights_after_loading", timed):
+    with mock.patch.object(Loader, "_convert", timed):
         start = time.perf_counter()
         engine.collective_rpc("reload_weights", kwargs={"weights_iterator": named})
         torch.cuda.synchronize()
     return {"reload_s": round(time.perf_counter() - start, 2), "quantizing_s": round(sum(ours), 3)}
 
 
-def measure(name: str, layers: int, all_started: Any, turn: Any) -> None:
+def measure(label: str, layers: int, all_started: Any, turn: Any) -> None:
+    name, _, adapters = label.partition("+")
     try:
         import torch
         from vllm import LLM, SamplingParams
+        from vllm.lora.request import LoRARequest
 
         use_lifelike_weights()
         config: dict[str, Any] = MODEL | {"num_hidden_layers": layers}
-        options = {}
+        options: dict[str, Any] = {}
         if name in ("marlin", "humming"):
             config["quantization_config"], options["moe_backend"] = NVFP4, name
         elif name != "bf16":
             options["quantization"] = name
         folder = tempfile.mkdtemp()
         Path(folder, "config.json").write_text(json.dumps(config))
+        requests = [None]
+        if adapters:
+            save_adapter(path := tempfile.mkdtemp(dir=folder), layers)
+            requests = [
+                LoRARequest(str(id), id, path, is_3d_lora_weight=True) for id in range(1, int(adapters) + 1)
+            ]
+            # vLLM's own layers need to be told that an adapter may be for the fused experts.
+            options |= {"enable_lora": True, "max_loras": len(requests), "max_lora_rank": RANK}
+            options |= {"lora_target_modules": ["experts"], "enable_mixed_moe_lora_format": name == "marlin"}
         engine = LLM(
             folder, load_format="dummy", skip_tokenizer_init=True, max_model_len=2304, max_num_seqs=128,
             max_num_batched_tokens=8192, kv_cache_memory_bytes=layers * 54 << 20, gpu_memory_utilization=0.1,
@@ -143,8 +177,9 @@ def measure(name: str, layers: int, all_started: Any, turn: Any) -> None:
                 prompts = [
                     {"prompt_token_ids": ids} for ids in torch.randint(76000, (batch, prompt)).tolist()
                 ]
+                turns = [requests[index % len(requests)] for index in range(batch)]
                 start = time.perf_counter()
-                engine.generate(prompts, sampling, use_tqdm=False)
+                engine.generate(prompts, sampling, use_tqdm=False, lora_request=turns)
                 times.append(time.perf_counter() - start)
             return min(times)
 
@@ -155,10 +190,10 @@ def measure(name: str, layers: int, all_started: Any, turn: Any) -> None:
     with turn:
         rates = {f"decode_{b}": b * 64 / (seconds(b, 8, 80) - seconds(b, 8, 16)) for b in BATCHES}
         rates["prefill"] = 8 * 2048 / seconds(8, 2048, 1, 3)
-        row: dict[str, Any] = {"engine": name, "layers": layers, "device": torch.cuda.get_device_name()}
+        row: dict[str, Any] = {"engine": label, "layers": layers, "device": torch.cuda.get_device_name()}
         row |= {key: round(rate) for key, rate in rates.items()}
         try:
-            row |= {} if name in ("marlin", "humming") else time_reload(engine, layers)
+            row |= {} if adapters or name in ("marlin", "humming") else time_reload(engine, layers)
         finally:
             print(json.dumps(row), flush=True)
     os._exit(0)

@@ -1,7 +1,8 @@
 """Closes the RL loop on one GPU: sample in vLLM, take a policy-gradient step in transformers, reload, repeat.
 
 A small random Mixture-of-Experts model learns to count: a token earns 1 if it is one more than the last.
-Needs `pip install "prime-kernels[transformers,vllm]" matplotlib`.
+With --lora the model is frozen, and each step sends vLLM a new adapter instead of the weights.
+Needs `pip install "prime-kernels[transformers,vllm]" matplotlib`, and `peft` for --lora.
 """
 
 import argparse
@@ -23,8 +24,9 @@ from prime_kernels.optim import AdamW
 # Each reload would log lines that bury the progress bar. vLLM reads this as it is imported.
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 from vllm import LLM, SamplingParams
+from vllm.lora.request import LoRARequest
 
-NUMBERS, SEQUENCES, LENGTH = 32, 64, 16
+NUMBERS, SEQUENCES, LENGTH, RANK = 32, 64, 16, 16
 MODEL = {
     "vocab_size": NUMBERS,
     "hidden_size": 256,
@@ -39,11 +41,12 @@ MODEL = {
 }
 
 
-def sample(sampler: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+def sample(sampler: Any, adapter: Any, device: torch.device) -> tuple[Tensor, Tensor]:
     """Sequences from a random first number, and the sampler's log-probability of each later one."""
     firsts = torch.randint(NUMBERS, (SEQUENCES,)).tolist()
     settings = SamplingParams(max_tokens=LENGTH, ignore_eos=True, detokenize=False, logprobs=0)
-    results = sampler.generate([{"prompt_token_ids": [first]} for first in firsts], settings, use_tqdm=False)
+    prompts = [{"prompt_token_ids": [first]} for first in firsts]
+    results = sampler.generate(prompts, settings, use_tqdm=False, lora_request=adapter)
     outputs = [result.outputs[0] for result in results]
     ids = [[first, *output.token_ids] for first, output in zip(firsts, outputs, strict=True)]
     logs = [
@@ -53,29 +56,45 @@ def sample(sampler: Any, device: torch.device) -> tuple[Tensor, Tensor]:
     return torch.tensor(ids, device=device), torch.tensor(logs, device=device)
 
 
-def train(recipe: str, steps: int, folder: str) -> dict[str, list[float]]:
+def with_adapter(model: Any, recipe: str) -> Any:
+    from peft import LoraConfig
+
+    prime_kernels.transformers.freeze_experts(model, recipe)
+    experts = ["experts.gate_up_proj", "experts.down_proj"]
+    config = LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=["o_proj"], target_parameters=experts)
+    return prime_kernels.transformers.add_lora(model, config)
+
+
+def train(recipe: str, steps: int, lora: bool, folder: str) -> dict[str, list[float]]:
     torch.manual_seed(0)
     config, name = AutoConfig.for_model("qwen3_moe", **MODEL), f"prime_{recipe}"
     trainer = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, experts_implementation=name)
     trainer.cuda().save_pretrained(folder)
-    optimizer = AdamW(trainer.parameters(), 4e-4, stochastic_rounding=True)
+    trainer, adapter = with_adapter(trainer, recipe) if lora else trainer, None
+    trained = [weight for weight in trainer.parameters() if weight.requires_grad]
+    optimizer = AdamW(trained, 2e-3 if lora else 4e-4, stochastic_rounding=True)
     # A cached prefix would outlive the weights that made it.
     sampler = LLM(
         folder, quantization=name, enable_prefix_caching=False, skip_tokenizer_init=True, max_model_len=64,
         max_num_seqs=SEQUENCES, kv_cache_memory_bytes=1 << 27, gpu_memory_utilization=0.01,
-        use_tqdm_on_load=False,
+        use_tqdm_on_load=False, enable_lora=lora, max_lora_rank=RANK,
     )  # fmt: skip
     curves: dict[str, list[float]] = {"reward": [], "mismatch": []}
-    for _ in (progress := trange(steps, unit="step")):
-        ids, sampled = sample(sampler, trainer.device)
+    for step in (progress := trange(steps, unit="step")):
+        ids, sampled = sample(sampler, adapter, trainer.device)
         rewards = (ids[:, 1:] == (ids[:, :-1] + 1) % NUMBERS).float()
         logs = trainer(ids[:, :-1]).logits.float().log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
         gap = logs - sampled
         (-gap.exp() * (rewards - rewards.mean())).mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-        trainer.save_pretrained(folder)
-        sampler.collective_rpc("reload_weights")
+        if lora:
+            # vLLM reads an adapter when it first sees its id, and then drops the oldest.
+            trainer.save_pretrained(path := f"{folder}/adapter")
+            adapter = LoRARequest(f"step {step}", step + 1, path)
+        else:
+            trainer.save_pretrained(folder)
+            sampler.collective_rpc("reload_weights")
         curves["reward"].append(rewards.mean().item())
         curves["mismatch"].append((gap.expm1() - gap).mean().item())
         progress.set_postfix({label: curve[-1] for label, curve in curves.items()}, refresh=False)
@@ -94,6 +113,7 @@ def plot(curves: dict[str, list[float]], image: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipe", choices=prime_kernels.RECIPES, default="nvfp4_a16")
+    parser.add_argument("--lora", action="store_true", help="train an adapter on frozen experts")
     parser.add_argument("--steps", type=int, default=80, help="default: %(default)s")
     parser.add_argument("--image", type=Path, default=Path("rl_loop.png"), help="default: %(default)s")
     arguments = parser.parse_args()
@@ -105,7 +125,7 @@ def main() -> None:
         raise SystemExit("vLLM's engine needs a GPU, and torch sees none.")
     logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
-        curves = train(arguments.recipe, arguments.steps, folder)
+        curves = train(arguments.recipe, arguments.steps, arguments.lora, folder)
     plot(curves, arguments.image)
     for label, curve in curves.items():
         print(f"{label}: {curve[0]:.3g} at the first step, {curve[-1]:.3g} at the last")

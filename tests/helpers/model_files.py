@@ -100,9 +100,9 @@ def _random_matrix(name, shape, format, span):
     }
 
 
-def save_in_4_bits(folder, kind, format, seed=0, span=3, layers=r"\d+", **changes):
+def save_in_4_bits(folder, kind, format, seed=0, span=3, layers=r"\d+", model=None, **changes):
     """`format` is "modelopt", or compressed-tensors' "nvfp4" or "mxfp4". gpt-oss has its own MXFP4."""
-    tiny(kind, **changes).save_pretrained(folder)
+    (model or tiny(kind, **changes)).save_pretrained(folder)
     tensors = load_file(folder / "model.safetensors")
     torch.manual_seed(seed)
     for name in sorted(tensors):

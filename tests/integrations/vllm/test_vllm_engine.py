@@ -1,11 +1,14 @@
 """The plugin in vLLM's engine, compiled and in CUDA graphs. `pytest -s` prints the figures."""
 
+import contextlib
+import functools
 import importlib.util
 import json
 import os
+import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import time
 
 import pytest
 import torch
@@ -14,38 +17,104 @@ from support import HELPERS
 if importlib.util.find_spec("vllm") is None or not torch.cuda.is_available():
     pytest.skip("needs vLLM and a GPU", allow_module_level=True)
 
-# Each engine's recipe, and its VLLM_BATCH_INVARIANT.
-ENGINES = ("stock", "0"), ("nvfp4_a16", "0"), ("nvfp4_a16", "1"), ("mxfp8", "1"), ("nvfp4", "1")
+# Each engine's task and recipe, and its VLLM_BATCH_INVARIANT.
+STOCK, LORA = ("stock", "stock", "0"), ("lora", "nvfp4_a16", "0")
+UPDATED = [
+    ("updates", "nvfp4_a16", "0"),
+    ("updates_from_4_bits", "nvfp4_a16", "1"),
+    ("updates", "mxfp8", "1"),
+    ("updates", "nvfp4", "1"),
+]
+DATA_PARALLEL = [(f"data_parallel_{library}", "nvfp4_a16", "0") for library in ("gloo", "nccl")]
+SECONDS = int(os.environ.get("ENGINE_SECONDS", 600))
+
+
+def each(*engines):
+    return pytest.mark.parametrize("engine", engines, ids="-".join)
+
+
+def started(engine, folder):
+    """Returns the process and the folder of each of an engine's ranks."""
+    settings, ranks = os.environ | {"VLLM_BATCH_INVARIANT": engine[2], "OMP_NUM_THREADS": "1"}, []
+    if engine in DATA_PARALLEL:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = str(free.getsockname()[1])
+        settings |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
+    for rank in range(1 + (engine in DATA_PARALLEL)):
+        (path := folder / str(rank)).mkdir()
+        command = sys.executable, HELPERS / "engine.py", path, *engine[:2]
+        with (path / "log").open("w") as log:
+            process = subprocess.Popen(command, env=settings | {"RANK": str(rank)}, stdout=log, stderr=log)
+        ranks.append((process, path))
+    return ranks
 
 
 @pytest.fixture(scope="module")
-def found(tmp_path_factory):
-    def run(engine, folder):
-        command = sys.executable, HELPERS / "engine.py", folder, engine[0]
-        settings = os.environ | {"VLLM_BATCH_INVARIANT": engine[1]}
-        result = subprocess.run(command, env=settings, capture_output=True, text=True, timeout=600)
-        assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-5000:]
-        print(*engine, text := (folder / "found.json").read_text())
-        return json.loads(text)
+def found(request, tmp_path_factory):
+    """Starts the engines of the selected tests side by side, and gives what an engine's ranks found."""
+    items = [item for item in request.session.items if item.module is request.module]
+    engines = {STOCK, *(item.callspec.params["engine"] for item in items)}
+    running = {engine: started(engine, tmp_path_factory.mktemp(engine[0])) for engine in engines}
+    deadline = time.monotonic() + SECONDS
 
-    folders = [tmp_path_factory.mktemp("model") for _ in ENGINES]
-    with ThreadPoolExecutor(len(ENGINES)) as pool:
-        return dict(zip(ENGINES, pool.map(run, ENGINES, folders), strict=True))
+    @functools.cache
+    def text_of(process, path):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(deadline - time.monotonic())
+        if not (path / "found.json").exists():
+            return json.dumps({"errors": {"no result": (path / "log").read_text()[-4000:]}})
+        print(path, text := (path / "found.json").read_text())
+        return text
+
+    def results(engine):
+        ranks = [json.loads(text_of(*rank)) for rank in running[engine]]
+        errors = [f"{name}: {error}" for rank in ranks for name, error in rank.get("errors", {}).items()]
+        assert not errors, "\n".join(errors)
+        return ranks if len(ranks) > 1 else ranks[0]
+
+    yield results
+    for process, _ in (rank for ranks in running.values() for rank in ranks):
+        process.kill()
 
 
-@pytest.mark.parametrize("engine", ENGINES[1:], ids=str)
-def test_after_a_reload_the_graphs_give_the_new_weights_results(found, engine):
-    own = found[engine]
-    assert own["graphs"] != "NONE" and not own["moved"]
-    assert own["bits"] and own["bits_after_reload"] and own["restored"]
-    assert own["mismatch_after_reload"] < min(2 * own["mismatch"], own["mismatch_to_old_weights"] / 4)
+@each(*UPDATED)
+def test_after_each_way_of_updating_the_graphs_give_the_new_weights_results(found, engine):
+    ours = found(engine)
+    assert ours["graphs"] != "NONE" and ours["bits"] and not ours["moved"]
+    assert len(ours["ways"]) == 7 and all(results == [True, True] for results in ours["ways"].values())
+    assert ours["mismatch_after_reload"] < ours["mismatch_to_old_weights"] / 4
+    assert "must get all of its experts" in ours["refusal"] and ours["old_weights_after_refusal"]
+    assert ours["same_after_sleep"]
 
 
-@pytest.mark.parametrize("engine", ENGINES[2:], ids=str)
+@each(*UPDATED[1:])
 def test_a_sequence_does_not_depend_on_its_batch(found, engine):
-    assert found[engine]["same_in_any_batch"]
+    assert found(engine)["same_in_any_batch"]
 
 
-def test_nvfp4_a16_on_both_sides_is_as_close_as_bf16(found):
-    stock, ours = (found[engine] for engine in ENGINES[:2])
+@each(UPDATED[0])
+def test_nvfp4_a16_on_both_sides_is_as_close_as_bf16(found, engine):
+    stock, ours = found(STOCK), found(engine)
     assert 0 < ours["mismatch"] <= 1.5 * stock["mismatch"] < ours["mismatch_to_bf16"]
+    assert ours["mismatch_after_reload"] < 2 * ours["mismatch"]
+
+
+@each(LORA)
+def test_several_adapters_and_none_in_the_same_graphs(found, engine):
+    ours = found(engine)
+    assert ours["graphs"] != "NONE" and ours["bits"] and ours["same_without_adapter"]
+    assert ours["replaced_in_place"] and ours["replaced_by_id"] and ours["same_after_sleep"]
+    for adapter, row in enumerate(ours["mismatch"]):
+        assert 0 < row.pop(adapter) < min(3 * found(STOCK)["mismatch"], min(row) / 3)
+
+
+@each(*DATA_PARALLEL)
+def test_two_data_parallel_engines_share_their_experts(found, engine):
+    for rank in found(engine):
+        (first, first_to_second), (second_to_first, second) = rank["mismatch"]
+        assert rank["experts"] == 16 and (rank["graphs"] != "NONE") == engine[0].endswith("nccl")
+        assert (
+            0
+            < max(first, second)
+            < min(3 * found(STOCK)["mismatch"], first_to_second / 4, second_to_first / 4)
+        )
