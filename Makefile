@@ -49,7 +49,7 @@ integrations: .venv/dev-tools .venv/oldest-transformers $(VLLMS)
 	rm -rf target/wheel && $(BIN)/maturin build --release --locked --out target/wheel
 	for venv in $(VENV) $(VLLMS); do $(INSTALL) --python $$venv --no-deps --reinstall target/wheel/*.whl || exit; done
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(VENV)/oldest-transformers $(BIN)/pytest tests/integrations/transformers/test_transformers*.py
-	printf '%s\n' $(VLLMS) | xargs -P 2 -I {} env OMP_NUM_THREADS=1 {}/bin/pytest -q tests/integrations/vllm/test_vllm.py tests/package/test_released.py
+	printf '%s\n' $(VLLMS) | xargs -P 2 -I {} env OMP_NUM_THREADS=1 {}/bin/pytest -q tests/integrations/vllm tests/package/test_released.py
 	$(lastword $(VLLMS))/bin/pytest tests/layer/test_weight_cache.py -k compiler
 
 # These three are for a GPU, after `make test`.

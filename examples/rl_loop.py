@@ -72,7 +72,7 @@ def train(recipe: str, steps: int, lora: bool, folder: str) -> dict[str, list[fl
     trainer.cuda().save_pretrained(folder)
     trainer, adapter = with_adapter(trainer, recipe) if lora else trainer, None
     trained = [weight for weight in trainer.parameters() if weight.requires_grad]
-    optimizer = AdamW(trained, 2e-3 if lora else 4e-4, stochastic_rounding=True)
+    optimizer = AdamW(trained, 2e-3 if lora else 4e-4)
     # A cached prefix would outlive the weights that made it.
     sampler = LLM(
         folder, quantization=name, enable_prefix_caching=False, skip_tokenizer_init=True, max_model_len=64,

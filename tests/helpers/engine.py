@@ -59,6 +59,8 @@ def step(name):
         yield
     except Exception:
         FOUND.setdefault("errors", {})[name] = traceback.format_exc()[-2500:]
+        traceback.print_exc()
+    print(f"After {name}: {FOUND}", flush=True)
 
 
 def save_model(folder, experts_seed):

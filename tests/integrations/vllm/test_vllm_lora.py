@@ -15,6 +15,7 @@ if importlib.util.find_spec("vllm") is None:
 from sampler import Sampler, assert_has_the_trainers_bits, tokens, weights_in  # isort: skip
 from model_files import KINDS, add_adapter, save_in_4_bits, saved, take_a_step
 from models import experts_of, tiny
+from vllm.forward_context import set_forward_context
 from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.request import LoRARequest
@@ -116,14 +117,31 @@ def test_an_adapter_is_replaced_in_the_same_memory(tmp_path):
     assert [part.data_ptr() for pair in sampler.block.experts.slots for part in pair] == addresses
 
 
-def test_the_weights_under_an_adapter_are_updated(tmp_path):
-    sampler, path = started(tmp_path), tmp_path / "adapter"
-    take_a_step(trainer := saved(tmp_path, recipe="nvfp4_a16"), tmp_path)
-    # 0.26 cannot reload its own layers once they take adapters.
-    sampler.layerwise(weights_in(tmp_path, lambda name: ".experts." in name))
-    freeze_experts(trainer, "nvfp4_a16")
-    tuned = add_adapter(trainer, path).get_base_model()
-    assert_each_token_has_its_trainers_bits(sampler, {None: frozen(), path: tuned}, [path] * 5)
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_weights_under_an_adapter_are_updated(tmp_path, kind):
+    sampler, path = started(tmp_path, kind), tmp_path / "adapter"
+    for update in (sampler.layerwise, sampler.in_buckets):
+        take_a_step(trainer := tiny(kind), tmp_path)
+        # 0.26 cannot reload its own layers once they take adapters.
+        update(weights_in(tmp_path, lambda name: ".experts." in name))
+        freeze_experts(trainer, "nvfp4_a16")
+        tuned = add_adapter(trainer, path).get_base_model()
+        assert_each_token_has_its_trainers_bits(sampler, {None: frozen(kind), path: tuned}, [path] * 5)
+        torch.manual_seed(1)
+
+
+@torch.no_grad()
+def test_a_block_that_takes_adapters_is_one_compiled_graph(tmp_path):
+    trainers = trained(tmp_path, [{}])
+    sampler = started(tmp_path, lora_target_modules=["experts"])
+    # As on a GPU, where the layer is an op that the compiler does not look into.
+    sampler.block.experts.base_layer._forward_entry = torch.ops.vllm.moe_forward
+    compiled = torch.compile(sampler.block, fullgraph=True, backend="aot_eager")
+    for folders in ([*trainers] * 3, [*trainers][::-1] * 3):
+        sampler.use_adapters(folders)
+        with set_forward_context(None, sampler.config):
+            got = compiled(tokens(6))
+        assert_same_bits(got, sampler(tokens(6))[0])
 
 
 def test_ranks_and_scales_by_pattern(tmp_path):

@@ -1,6 +1,8 @@
 """Tensor, expert, data and pipeline parallelism, each between two processes."""
 
 import importlib.util
+import os
+import sys
 from unittest.mock import patch
 
 import pytest
@@ -35,7 +37,9 @@ def as_rank(rank, check, folder):
 def on_two_ranks(check, folder):
     """A process keeps its groups, so the ranks are forks of one that has imported vLLM and made none."""
     torch.multiprocessing.get_context("forkserver").set_forkserver_preload(["sampler", "model_files"])
-    torch.multiprocessing.start_processes(as_rank, (check, folder), nprocs=2, start_method="forkserver")
+    # The server of forks does not get this process's `sys.path`, and would skip those modules silently.
+    with patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+        torch.multiprocessing.start_processes(as_rank, (check, folder), nprocs=2, start_method="forkserver")
 
 
 def assert_close(sampler, trainer, x, limit=ROUNDING, **context):

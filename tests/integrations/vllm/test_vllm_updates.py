@@ -76,7 +76,7 @@ def test_a_reload_in_kernel_format(tmp_path):
 @pytest.mark.parametrize(("kind", "format"), FILES)
 def test_an_engine_that_began_in_4_bits_takes_those_and_bf16(tmp_path, monkeypatch, kind, format):
     packed, plain = tmp_path / "packed", tmp_path / "plain"
-    changes = {"topk_method": "noaux_tc"} if kind == "deepseek_v3" else {}
+    changes = {"topk_method": "noaux_tc", "routed_scaling_factor": 1.0} if kind == "deepseek_v3" else {}
     # 0.26 has no latent attention for the CPU.
     monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
     save_in_4_bits(packed, kind, format, **changes)
