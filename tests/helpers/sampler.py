@@ -107,9 +107,11 @@ def weights_in(folder, keep=lambda name: True):
 class Sampler:
     def __init__(self, folder, quantization, rank=0, store=None, data_rank=None, **arguments):
         """Ranks meet in the folder `store`. A `data_rank` makes this one of two data-parallel engines."""
-        if data_rank is not None:
-            arguments |= {"data_parallel_size": 2, "data_parallel_rank": data_rank}
-        self.config = engine_config(folder, quantization, **arguments)
+        engines = 1 if data_rank is None else 2
+        self.config = engine_config(folder, quantization, data_parallel_size=engines, **arguments)
+        # As vLLM does in each engine's process.
+        ranks = self.config.parallel_config
+        ranks.data_parallel_rank = ranks.data_parallel_index = data_rank or 0
         with set_current_vllm_config(self.config):
             join(self.config, store or folder, rank)
             try:
@@ -143,10 +145,10 @@ class Sampler:
         self.layerwise(weights_in(folder, keep))
 
     def layerwise(self, weights):
-        with set_current_vllm_config(self.config):
-            initialize_layerwise_reload(self.model)
-            self.model.load_weights(weights)
-            finalize_layerwise_reload(self.model, self.config.model_config)
+        """As in vLLM's worker, the engine's config is not current during an update."""
+        initialize_layerwise_reload(self.model)
+        self.model.load_weights(weights)
+        finalize_layerwise_reload(self.model, self.config.model_config)
 
     @torch.no_grad()
     def in_buckets(self, weights, size=5, finish=True):
@@ -157,8 +159,7 @@ class Sampler:
             for _, weight in bucket:
                 weight.untyped_storage().fill_(0xFF)
         if finish:
-            with set_current_vllm_config(self.config):
-                process_weights_after_loading(self.model, self.config.model_config, torch.device("cpu"))
+            process_weights_after_loading(self.model, self.config.model_config, torch.device("cpu"))
 
     def use_adapters(self, folders, **options):
         """Gives each token of the next batch the adapter in a folder, or none."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from vllm.config import get_current_vllm_config
+from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
@@ -25,8 +25,9 @@ def method_for(
     method_without_us: Callable[[Any, str], Any] | None = None,
 ) -> Any:
     """The last two arguments are vLLM's config for a quantized checkpoint, and its `get_quant_method`."""
-    engine = get_current_vllm_config()
-    if not any(map(our_method, engine.compilation_config.static_forward_context.values())):
+    # Attention asks again after each reload, when no engine's config is current.
+    engine = get_current_vllm_config_or_none()
+    if engine is not None and not _our_methods(engine):
         check_engine(f"prime_{recipes.default.name}", engine)
         # Any layer may prove to be the last one that asks.
         layer.prime_check = AfterLoading(partial(_check_model, engine, recipes)).module()
@@ -65,9 +66,12 @@ def _is_mixed(config: Any) -> bool:
     return config.get_name() == "modelopt_mixed" or getattr(config, "quant_format", "") == "mixed-precision"
 
 
+def _our_methods(engine: Any) -> list[PrimeMoEMethod]:
+    return [*filter(None, map(our_method, engine.compilation_config.static_forward_context.values()))]
+
+
 def _check_model(engine: Any, recipes: ModelRecipe) -> None:
-    methods = [*filter(None, map(our_method, engine.compilation_config.static_forward_context.values()))]
-    model, elsewhere = engine.model_config, []
+    methods, model, elsewhere = _our_methods(engine), engine.model_config, []
     if model.is_moe and engine.parallel_config.pipeline_parallel_size > 1:
         # Another stage of the pipeline answers for its own layers.
         here = range(*model.get_layers_start_end_indices(engine.parallel_config))

@@ -20,7 +20,7 @@ from models import experts_of, save_as_deepseek_v4
 from transformers import PreTrainedModel
 
 from prime_kernels import quantize_experts
-from prime_kernels.transformers import load_model
+from prime_kernels.transformers import freeze_experts, load_model
 
 WIDE = {"intermediate_size": 192, "moe_intermediate_size": 192}
 # Each rank rounds its share of a token's sum to BF16.
@@ -44,7 +44,8 @@ def on_two_ranks(check, folder):
 
 def assert_close(sampler, trainer, x, limit=ROUNDING, **context):
     got, ids, weights = sampler(x, **context)
-    assert relative_error(got, experts_of(trainer)(x, ids, weights)) < limit
+    error = relative_error(got, experts_of(trainer)(x, ids, weights))
+    assert error < limit, error
 
 
 def assert_holds_its_share(sampler, whole, recipe, rank):
@@ -101,7 +102,8 @@ def check_tensor_and_expert_parallelism(rank, folder):
         check_every_format(rank, folder, lambda *model: Sampler(*model, rank, **arguments), tokens())  # noqa: B023
         for kind in ("qwen3_moe", "gpt_oss"):
             model, adapter = folder / str(rank), folder / f"adapter{rank}"
-            trainer = add_adapter(saved(model, kind, "nvfp4_a16", **WIDE), adapter)
+            freeze_experts(trainer := saved(model, kind, "nvfp4_a16", **WIDE), "nvfp4_a16")
+            trainer = add_adapter(trainer, adapter)
             sampler = Sampler(model, "prime_nvfp4_a16", rank, enable_lora=True, **arguments)
             sampler.use_adapters([adapter] * len(tokens()))
             assert_close(sampler, trainer.get_base_model(), tokens())
