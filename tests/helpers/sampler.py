@@ -58,13 +58,17 @@ def route_deepseek_v4(_, logits, bias, count, *options):
     return weights, ids.int()
 
 
+def route_by_hash(logits, ids, *options):
+    return logits.softmax(-1).gather(1, ids.long()), ids
+
+
 # That wheel has no dense GEMM for the CPU, nor these other ops.
 for module in (utils, vocab_parallel_embedding):
     module.dispatch_cpu_unquantized_gemm = lambda layer, *_, **__: setattr(layer, "cpu_linear", linear)
 fp8.init_fp8_linear_kernel = lambda *_, **__: Mock(apply_weights=block_fp8_linear)
 _custom_ops.topk_softmax = topk_softmax
 torch.ops._C.convert_weight_packed, torch.ops._C.biased_topk_cpu = torch.clone, route_deepseek_v4
-torch.ops._C.silu_and_mul = None
+torch.ops._C.hash_topk_cpu, torch.ops._C.silu_and_mul = route_by_hash, None
 gather_through_gloo()
 # A new process for each architecture would take 20 s.
 registry._run_in_subprocess = lambda function: function()
