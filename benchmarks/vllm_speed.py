@@ -1,7 +1,7 @@
 """Tokens a second in vLLM's engine, for Qwen3-30B-A3B's shape with random weights. One JSON object an engine.
 
     python vllm_speed.py bf16 marlin humming prime_nvfp4_a16 [--layers 24]
-    python vllm_speed.py prime_nvfp4_a16 prime_nvfp4_a16+1 prime_nvfp4_a16+4 marlin marlin+1 marlin+4 --layers 20
+    python vllm_speed.py prime_nvfp4_a16 prime_nvfp4_a16+1 prime_nvfp4_a16+4 --layers 24
 
 Each name is one process. They start side by side, which takes two minutes, and are then timed one at a time.
 With 48 layers, BF16 takes 62 GB and each NVFP4 engine 20 GB: use fewer layers or names to fit the card. With

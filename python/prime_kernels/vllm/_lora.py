@@ -65,15 +65,15 @@ class PrimeMoEWithLoRA(BaseLayerWithLoRA):  # type: ignore[misc]
     def checked_pairs(self, tensors: Mapping[str, Tensor], peft: Any) -> list[Pair | None]:
         if self.method.gathers_tokens:
             raise ValueError(
-                f"{self.method.prefix} cannot take an adapter under data parallelism, since each engine gives "
-                "adapters its own slots, and its experts also serve the other engines' tokens: use tensor "
-                "or expert parallelism in one engine"
+                f"{self.method.prefix} cannot take an adapter under data parallelism, since each engine "
+                "gives adapters its own slots, and its experts also serve the other engines' tokens: use "
+                "tensor or expert parallelism in one engine"
             )
         pairs = pairs_of(self.base_layer.routed_experts, tensors, peft)
         if (rank := max(pair[0].shape[1] for pair in pairs if pair)) > self.rank:
             raise ValueError(
-                f"{self.method.prefix} needs a max_lora_rank of {rank} for this adapter, but has {self.rank}: "
-                "a gate and an up that have a pair each take the sum of their ranks"
+                f"{self.method.prefix} needs a max_lora_rank of {rank} for this adapter, but has "
+                f"{self.rank}: a gate and an up that have a pair each take the sum of their ranks"
             )
         return pairs
 
@@ -92,7 +92,7 @@ class PrimeMoEWithLoRA(BaseLayerWithLoRA):  # type: ignore[misc]
 
 
 def _layer_of(name: str) -> str | None:
-    """Returns the number of the layer whose experts a name belongs to. Libraries name the rest differently."""
+    """Returns the number of the layer whose experts a name belongs to. Libraries differ in the rest."""
     found = re.search(r"\.(\d+)\.(?:\w+\.)*?experts(?:\.|$)", name)
     return found and found[1]
 

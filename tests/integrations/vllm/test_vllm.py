@@ -15,8 +15,8 @@ if importlib.util.find_spec("vllm") is None:
 from sampler import Sampler, assert_has_the_trainers_bits, tokens  # isort: skip
 import transformers
 import vllm
-from models import COMMON, experts_of, tiny
 from model_files import KINDS, OPTIONS, saved
+from models import COMMON, experts_of, tiny
 
 from prime_kernels import Recipe, identify_activation
 from prime_kernels.activations import checked_tag

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import sys
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -99,7 +100,7 @@ def check_every_format(rank, folder, start, x, recipes=RECIPES, **context):
 def check_tensor_and_expert_parallelism(rank, folder):
     for splits_experts in (False, True):
         arguments = {"store": folder, "tensor_parallel_size": 2, "enable_expert_parallel": splits_experts}
-        check_every_format(rank, folder, lambda *model: Sampler(*model, rank, **arguments), tokens())  # noqa: B023
+        check_every_format(rank, folder, partial(Sampler, rank=rank, **arguments), tokens())
         for kind in ("qwen3_moe", "gpt_oss"):
             model, adapter = folder / str(rank), folder / f"adapter{rank}"
             freeze_experts(trainer := saved(model, kind, "nvfp4_a16", **WIDE), "nvfp4_a16")
@@ -116,9 +117,7 @@ def check_data_parallelism(rank, folder):
     context = {"num_tokens": len(x), "num_tokens_across_dp": counts}
     for splits_experts in (False, True):
         arguments = {"store": folder, "data_rank": rank, "enable_expert_parallel": splits_experts}
-        check_every_format(
-            rank, folder, lambda *model: Sampler(*model, **arguments), x, ["nvfp4_a16"], **context
-        )  # noqa: B023
+        check_every_format(rank, folder, partial(Sampler, **arguments), x, ["nvfp4_a16"], **context)
 
     # A rank routes its own tokens, so its padding mask fits them.
     trainer = saved(folder / str(rank), recipe="nvfp4_a16")
