@@ -78,6 +78,7 @@ def train(recipe: str, steps: int, lora: bool, folder: str) -> dict[str, list[fl
         folder, quantization=name, enable_prefix_caching=False, skip_tokenizer_init=True, max_model_len=64,
         max_num_seqs=SEQUENCES, kv_cache_memory_bytes=1 << 27, gpu_memory_utilization=0.01,
         use_tqdm_on_load=False, enable_lora=lora, max_lora_rank=RANK,
+        lora_target_modules=["o_proj", "experts"],
     )  # fmt: skip
     curves: dict[str, list[float]] = {"reward": [], "mismatch": []}
     for step in (progress := trange(steps, unit="step")):
