@@ -197,7 +197,7 @@ def test_stock_vllm_takes_our_checkpoint_for_nvfp4(tmp_path, monkeypatch):
     monkeypatch.setattr(method, "process_weights_after_loading", lambda self, layer: None)
     for kind in (*KINDS[:3], "granitemoe"):
         freeze_experts(model := tiny(kind), "nvfp4_a16")
-        model.save_pretrained(tmp_path / kind)
+        model.save_pretrained(tmp_path / kind, convention="compressed-tensors")
         layer, want = Sampler(tmp_path / kind, None).experts, next(iter(experts_modules(model).values()))
         assert isinstance(layer.quant_method, method) and layer.quant_method.use_a16
         assert_same_bits(

@@ -36,9 +36,10 @@ def test_a_checkpoint_is_served_with_its_own_values(tmp_path, kind, format, reci
 
 
 @pytest.mark.parametrize("kind", KINDS[:3])
-def test_what_a_frozen_model_saves_is_served(tmp_path, kind):
+@pytest.mark.parametrize("convention", ["modelopt", "compressed-tensors"])
+def test_what_a_frozen_model_saves_is_served(tmp_path, kind, convention):
     freeze_experts(model := tiny(kind), "nvfp4", four_over_six=True)
-    model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path, convention=convention)
     assert_has_the_trainers_bits(Sampler(tmp_path, "prime_nvfp4"), load_model(tmp_path, "nvfp4"))
 
 

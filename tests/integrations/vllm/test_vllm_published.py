@@ -20,7 +20,7 @@ import torch
 if importlib.util.find_spec("vllm") is None:
     pytest.skip("needs vLLM", allow_module_level=True)
 
-from sampler import engine_config, join  # isort: skip
+from sampler import HAS_DEEPSEEK_V4, engine_config, join  # isort: skip
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers import quantization
 from vllm.model_executor.layers.fused_moe import RoutedExperts
@@ -35,6 +35,7 @@ from prime_kernels.vllm._method import PrimeMoEMethod
 
 PUBLISHED = json.loads(Path(__file__).with_name("published_configs.json").read_text())
 IN_FP8 = "XiaomiMiMo/MiMo-V2-Flash"
+pytestmark = pytest.mark.skipif(not HAS_DEEPSEEK_V4, reason="0.26 itself builds few of these on the CPU")
 
 
 class MockedCutlass(MetaPathFinder, Loader):
