@@ -54,6 +54,8 @@ def stored_form(layer: Any, method: Any) -> Any:
     if method is None:
         with selecting_no_kernel():
             method = UnquantizedFusedMoEMethod(config)
+    # Some methods read this, which the layer sets only once it has chosen its method.
+    layer.intermediate_size_per_partition = config.intermediate_size_per_partition
     before = dict(layer.named_parameters(recurse=False))
     with torch.device("meta"):
         method.create_weights(

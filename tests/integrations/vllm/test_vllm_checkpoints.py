@@ -105,7 +105,7 @@ def test_a_layers_recipe_holds_whatever_the_file_stores(tmp_path):
     sampler = Sampler(tmp_path, "prime_nvfp4_a16", hf_overrides={"prime_options": {"layers": recipes}})
     for layer, recipe in zip(load_model(tmp_path).model.layers, recipes.items(), strict=True):
         stored = layer.mlp.experts.gate_up_proj, layer.mlp.experts.down_proj
-        plain = [weight.data if recipe[0] == "2" else weight.dequantize() for weight in stored]
+        plain = [weight.dequantize().detach().bfloat16() for weight in stored]
         got, ids, weights = sampler(tokens(), layer=int(recipe[0]))
         assert_same_bits(got, moe(tokens(), *plain, ids, weights, recipe=recipe[1]))
 

@@ -24,6 +24,7 @@ from sampler import HAS_DEEPSEEK_V4, engine_config, join  # isort: skip
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers import quantization
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.layers.quantization import modelopt
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.platforms.cpu import CpuPlatform
@@ -56,6 +57,8 @@ def no_kernels(monkeypatch):
     """The CPU has none for dense layers in these formats, nor for sparse attention."""
     for name in filter(re.compile(r"init_\w+_kernel").fullmatch, dir(modelopt)):
         monkeypatch.setattr(modelopt, name, Mock())
+    # 0.33 refuses experts with no gate on the CPU.
+    monkeypatch.setattr(moe_config, "current_platform", Mock(wraps=CpuPlatform(), is_cuda_alike=lambda: True))
     choose = CpuPlatform.get_attn_backend_cls
 
     def choose_dense(backend, attn_selector_config, **others):
