@@ -68,8 +68,8 @@ class PrimeConfig(QuantizationConfig):  # type: ignore[misc]
 
                 picked = config_without_us(model_name, hf_config, revision)
             # The caller keeps this object, and vLLM's models test the class of their config.
-            self.__class__ = _with_our_experts(type(picked))
-            vars(self).update(vars(picked))
+            self.__class__ = _with_our_experts(picked.__class__)
+            self.__dict__.update(vars(picked))
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         with _expecting_the_interface():
