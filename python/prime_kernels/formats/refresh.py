@@ -98,3 +98,7 @@ def _refresh_weight(
     ):
         _native.refill(changed, original, rows, writes_rows, columns, columns_from_rows, recipe, lossless)
     return [found, *(part.clone() for part in (rows[-1:] + columns[-1:]) * copies_scales)]
+
+
+# An op takes its function's name, and this op is internal.
+refresh_weight = _refresh_weight

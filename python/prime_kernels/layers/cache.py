@@ -9,7 +9,7 @@ from torch import Tensor
 from .._runtime.library import opaque_op
 from .._runtime.torch_private import allowing_side_effects, base_of, is_traced, mark_static, version_of
 from ..formats import BF16, FORMATS, GRADIENT_FORMATS, QuantizedTensor
-from ..formats.refresh import _refresh_weight, new_fingerprints
+from ..formats.refresh import new_fingerprints, refresh_weight
 from ..recipe import Recipe, for_rust
 from .gemm import Operand
 from .nesting import nestable
@@ -37,9 +37,7 @@ class Cached(NamedTuple):
         rows, columns, traced = list(self.rows), list(self.columns), is_traced(self.fingerprints)
         flags = self.writes_rows, recipe.saves_quantized, False, traced
         checks = self.fingerprints, list(self.counted), self.expected
-        found, *copies = _refresh_weight(
-            list(self.original), rows, columns, *checks, for_rust(recipe), *flags
-        )
+        found, *copies = refresh_weight(list(self.original), rows, columns, *checks, for_rust(recipe), *flags)
         for parts, copy in zip((rows, columns), copies, strict=False):
             parts[-1] = copy
         along_n = QuantizedTensor(FORMATS[recipe.input_gradient_format], *columns) if columns else None

@@ -12,7 +12,7 @@ from .._runtime.library import opaque_op
 from .._runtime.torch_private import buffers_of, local_shard, version_of
 from ..formats import MXFP8, QuantizedTensor
 from ..formats.frozen import QuantizedExperts
-from ..formats.refresh import _refresh_weight, finding_changes, new_fingerprints, salt_of
+from ..formats.refresh import finding_changes, new_fingerprints, refresh_weight, salt_of
 from ..recipe import Recipe, for_rust
 
 KINDS = (None, "fp8", "mxfp8")
@@ -86,7 +86,7 @@ class Watch:
         if (shard := self.shard()).numel() == 0 or self.parts()[0].device != shard.device:
             return []
         weights, flags = [shard[None] if shard.ndim == 2 else shard], (True, False, True, copies_scales)
-        return _refresh_weight(
+        return refresh_weight(
             weights, list(self.parts()), [], self.fingerprint, [shard], None, _MXFP8, *flags
         )[1:]
 
