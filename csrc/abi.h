@@ -401,12 +401,21 @@ typedef struct {
   int32_t parts;
 } PkWeightParts;
 
+// `count` adapters lie side by side along a PkLowRank's rank. A row takes the one that its token's id names,
+// or none for -1. Any other id makes it NaN. With null `tokens`, every row takes the whole rank.
+typedef struct {
+  PkIds ids;
+  const int32_t* tokens;  // [M]
+  int32_t count;
+} PkAdapters;
+
 // A product that is rounded to BF16 and added to the GEMM's rounded result, before any epilogue. `rank` is a
-// multiple of 16, or 0 for none.
+// multiple of 16, or 0 for none. Only the narrow kernels and pk_add_low_rank read `adapters`.
 typedef struct {
   const void* inner;  // [M, rank]
   const void* outer;  // [G, columns, rank]
   int32_t rank;
+  PkAdapters adapters;
 } PkLowRank;
 
 // `format` is B's. GemmKernel::fusion says which kernels gather, add `low_rank` or fuse an epilogue. With an
@@ -447,16 +456,8 @@ typedef struct {
   PkLowRank low_rank;
 } PkGemm;
 
-// `count` adapters lie side by side along a PkLowRank's rank. A row takes the one that its token's id names,
-// or none for -1. Any other id makes it NaN. With null `tokens`, every row takes the whole rank.
-typedef struct {
-  PkIds ids;
-  const int32_t* tokens;  // [M]
-  int32_t count;
-} PkAdapters;
-
 // Adds `low_rank` to the `out` of a GEMM that has run.
-int pk_add_low_rank(const PkGemm* gemm, PkAdapters adapters, int32_t grid, void* stream);
+int pk_add_low_rank(const PkGemm* gemm, int32_t grid, void* stream);
 
 typedef struct __attribute__((aligned(64))) {
   uint64_t opaque[16];

@@ -1,12 +1,21 @@
-// Adds a PkLowRank's product to a GEMM's rounded result. Every GPU kernel does it by this code, so the bits
-// do not depend on which one ran.
+// Adds a PkLowRank's product to a GEMM's rounded result. Every wide kernel does it by this code, and
+// narrow/low_rank.cuh has the same sums, so the bits do not depend on which one ran.
 #pragma once
 
+#include "common/groups.cuh"
 #include "gemm/mma.cuh"
 #include "gemm/stage.cuh"
 #include "prime_kernels/bf16x2.cuh"
 
 namespace prime_kernels::gemm {
+
+constexpr int kNoAdapter = -1, kWrongAdapter = -2;
+
+__device__ __forceinline__ int adapter_of(const PkAdapters& adapters, int row) {
+  if (!adapters.tokens) return 0;
+  const int64_t id = id_of(adapters.ids, adapters.tokens[row]);
+  return id >= kNoAdapter && id < adapters.count ? int(id) : kWrongAdapter;
+}
 
 // What one warp takes at a time.
 constexpr int kLowRankRows = 64, kLowRankColumns = 32;

@@ -1,4 +1,4 @@
-// A low-rank product as a kernel of its own: after a GEMM that does not fuse it, or with several adapters.
+// A low-rank product as a kernel of its own: for a GEMM that does not fuse it.
 #include "gemm/low_rank.cuh"
 #include "gemm/scheduler.cuh"
 
@@ -8,16 +8,8 @@ namespace {
 constexpr int kRows = PK_LOW_RANK_TILE_ROWS, kColumns = PK_LOW_RANK_TILE_COLUMNS;
 constexpr int kThreads = kColumns / kLowRankColumns * kWarpSize;
 
-constexpr int kNoAdapter = -1, kWrongAdapter = -2;
-
-__device__ int adapter_of(const PkAdapters& adapters, int row) {
-  if (!adapters.tokens) return 0;
-  const int64_t id = id_of(adapters.ids, adapters.tokens[row]);
-  return id >= kNoAdapter && id < adapters.count ? int(id) : kWrongAdapter;
-}
-
-__global__ __launch_bounds__(kThreads) void add_low_rank_rows(const __grid_constant__ PkGemm gemm,
-                                                              const PkAdapters adapters) {
+__global__ __launch_bounds__(kThreads) void add_low_rank_rows(const __grid_constant__ PkGemm gemm) {
+  const PkAdapters& adapters = gemm.low_rank.adapters;
   const Tile tile = TileScheduler<PK_FORWARD, kRows, kLowRankRows, kColumns>(gemm).find(blockIdx.x);
   const int column = tile.column + warp_index() * kLowRankColumns, rank = gemm.low_rank.rank / adapters.count;
   if (column >= gemm.columns) return;
@@ -50,7 +42,7 @@ __global__ __launch_bounds__(kThreads) void add_low_rank_rows(const __grid_const
 }  // namespace
 }  // namespace prime_kernels::gemm
 
-int pk_add_low_rank(const PkGemm* gemm, PkAdapters adapters, int32_t grid, void* stream) {
+int pk_add_low_rank(const PkGemm* gemm, int32_t grid, void* stream) {
   using namespace prime_kernels;
-  return launch<gemm::add_low_rank_rows>({grid, gemm::kThreads}, stream, *gemm, adapters);
+  return launch<gemm::add_low_rank_rows>({grid, gemm::kThreads}, stream, *gemm);
 }

@@ -255,6 +255,13 @@ impl From<&Gemm> for PkGemm {
                 inner: pair.inner.pointer(),
                 outer: pair.outer.pointer(),
                 rank: pair.rank as i32,
+                adapters: pair.adapters.map_or(PkAdapters { count: 1, ..Default::default() }, |adapters| {
+                    PkAdapters {
+                        ids: adapters.ids.into(),
+                        tokens: adapters.tokens.pointer(),
+                        count: adapters.count as i32,
+                    }
+                }),
             }),
         }
     }

@@ -41,8 +41,9 @@ impl<H: Host> Lowering<H> {
             if plan.decodes_a {
                 self.decode_a(&mut gemm, &mut scratch)?;
             }
-            let low_rank =
-                gemm.low_rank.take_if(|pair| !plan.fusion.adds_low_rank || pair.adapters.is_some());
+            let low_rank = gemm.low_rank.take_if(|pair| {
+                !plan.fusion.adds_low_rank || (pair.adapters.is_some() && !plan.fusion.picks_adapters)
+            });
             let epilogue = gemm.epilogue.take_if(|_| !plan.fusion.has_epilogue || low_rank.is_some());
             if epilogue.is_some() && gemm.out.is_null() {
                 gemm.out = scratch.take::<bf16>(count)?;

@@ -47,7 +47,7 @@ def test_a_token_has_the_trainers_bits(device, recipe, tokens):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_any_shapes_ranks_and_projections(device, seed):
+def test_any_shapes_ranks_and_projections(device, each_tile, seed):
     rng = random.Random(seed)
     recipe, count = rng.choice(["bf16", "mxfp8", "nvfp4", "nvfp4_a16"]), rng.choice([1, 2, 5, 9])
     widths = {name: 32 * rng.randint(1, 9) for name in ("dim", "inner")}
@@ -56,8 +56,9 @@ def test_any_shapes_ranks_and_projections(device, seed):
     layer.topk_ids[::7, 0] = -1
     pairs = stacked_pairs(layer, count, rng.choice([1, 8, 16, 40]), rng.choice([NAMES, NAMES[:1], NAMES[1:]]))
     ids = random_ids(layer, count, rng.choice([torch.int32, torch.int64]))
-    got = layer.forward(recipe=recipe, adapter_ids=ids, **pairs)
-    assert_same_bits(got, as_trained(layer, pairs, ids, recipe))
+    want = as_trained(layer, pairs, ids, recipe)
+    for _ in each_tile():
+        assert_same_bits(layer.forward(recipe=recipe, adapter_ids=ids, **pairs), want)
 
 
 def test_an_adapter_of_nans_harms_only_its_own_tokens(device):

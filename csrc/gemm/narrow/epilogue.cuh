@@ -25,7 +25,7 @@ class Epilogue {
     if constexpr (Scaling::kHasFactors) {
       if (threadIdx.x < Shape::kRows) of_row_ = Scaling::row_factor(gemm, tile, threadIdx.x);
       if (threadIdx.x < Shape::kColumns)
-        of_column_ = Scaling::column_factor(gemm, tile, column_of(threadIdx.x));
+        of_column_ = Scaling::column_factor(gemm, tile, Shape::column_in(tile, threadIdx.x));
     }
   }
 
@@ -74,11 +74,6 @@ class Epilogue {
   }
 
  private:
-  // The GEMM's column for column `own` of the tile.
-  __device__ int column_of(uint32_t own) const {
-    return tile_.column_of(own / Shape::kHalfColumns) + own % Shape::kHalfColumns;
-  }
-
   // The loop's bounds are uniform across the warp. If they were not, ptxas would stop using uniform registers
   // in the mainloop.
   template <uint32_t kChunks, class Body>
@@ -93,7 +88,7 @@ class Epilogue {
   __device__ __forceinline__ void store(const Result& result) const {
     constexpr int kChunks = Shape::kColumns / kChunkValues;
     const int own = fresh_thread_index(), chunk = own % uint32_t{kChunks},
-              column = column_of(chunk * kChunkValues);
+              column = Shape::column_in(tile_, chunk * kChunkValues);
     for_each_row<kChunks>(own, [&](int row) {
       if (row < tile_.rows && column < gemm_.columns)
         moe::Vector::of(result[row][chunk])

@@ -3,7 +3,8 @@
 // every gridDim.x'th tile, and loads the next one during the epilogue of the last.
 //
 // It swaps the operands: the weights are the tensor cores' register operand, and A's rows lie on the
-// instruction's N, which can be any multiple of 8. It can gather A, and apply an activation.
+// instruction's N, which can be any multiple of 8. It can gather A, add a low-rank product, and apply
+// an activation.
 //
 // Beside what stage.cuh asks for, a Format supplies:
 //   Scaling     see gemm/scaling.cuh
@@ -19,6 +20,7 @@
 #include "common/launch.cuh"
 #include "gemm/barrier.cuh"
 #include "gemm/narrow/epilogue.cuh"
+#include "gemm/narrow/low_rank.cuh"
 #include "gemm/narrow/relay.cuh"
 #include "gemm/narrow/rows.cuh"
 #include "gemm/nvfp4_decoding.cuh"
@@ -160,6 +162,7 @@ class Kernel {
         shared_.tile_full[position.slot].arrive();
       }
       if (tile.rows == 0) break;
+      if (gemm_.low_rank.rank) LowRank<Shape>(gemm_, tile).prefetch();
       load_tile(tile);
       if (Shape::kIsDeep) break;
     }
@@ -219,6 +222,10 @@ class Kernel {
       // Where no other thread block hides the wait for the factors, they are posted after the mainloop.
       if (!Format::kHasTable) epilogue.post_factors();
       multiply_narrowest<Shape::kRows>(tile, rows, epilogue);
+      if (gemm_.low_rank.rank) {
+        sync_consumers();
+        LowRank<Shape>(gemm_, tile).add_to(result());
+      }
       Gpu::fence();
       sync_consumers();
       epilogue.write(result());

@@ -38,6 +38,11 @@ struct Shape {
   static constexpr ShapeName kName{kRows, kColumns, kIsDeep};
   // Each half of the columns must lie in one tile of scales.
   static_assert(scale_layout::kTileRows % kHalfColumns == 0);
+
+  // The GEMM's column for column `own` of a tile.
+  static __device__ int column_in(const PairedTile& tile, uint32_t own) {
+    return tile.column_of(own / kHalfColumns) + own % kHalfColumns;
+  }
 };
 
 // Every tile of columns reads A again, so a tile with more rows needs more columns to pay for that.

@@ -30,7 +30,7 @@ use super::plan::most_tiles;
 use crate::error::{Error, Result};
 use crate::format::Format;
 use crate::format::scale_layout::TILE_ROWS;
-use crate::problem::{Adapters, Address, Epilogue, Gemm, GemmShape};
+use crate::problem::{Address, Epilogue, Gemm, GemmShape};
 use crate::registry::GpuPath;
 
 /// What the planner needs to know of one GEMM kernel.
@@ -66,6 +66,8 @@ pub struct Fusion {
     pub gathers_data: bool,
     pub gathers_scales: bool,
     pub adds_low_rank: bool,
+    /// Whether it also does where each row has an adapter of its own.
+    pub picks_adapters: bool,
     pub has_epilogue: bool,
     pub writes_mxfp8: bool,
     /// Whether the kernel can take [`Gemm::ids`].
@@ -150,15 +152,9 @@ impl Launcher {
     }
 
     pub(super) fn add_low_rank(&self, gemm: &Gemm) -> Result<()> {
-        let adapters = match gemm.low_rank.and_then(|pair| pair.adapters) {
-            Some(Adapters { count, ids, tokens, .. }) => {
-                PkAdapters { ids: ids.into(), tokens: tokens.pointer(), count: count as i32 }
-            }
-            None => PkAdapters { count: 1, ..PkAdapters::default() },
-        };
         match most_tiles(&gemm.shape, PK_LOW_RANK_TILE_ROWS, PK_LOW_RANK_TILE_COLUMNS) {
             0 => Ok(()),
-            grid => launch!(pk_add_low_rank(&PkGemm::from(gemm), adapters, grid as i32, self.stream)),
+            grid => launch!(pk_add_low_rank(&PkGemm::from(gemm), grid as i32, self.stream)),
         }
     }
 }

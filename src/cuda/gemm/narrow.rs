@@ -31,6 +31,8 @@ impl Kernel for Narrow {
         Fusion {
             gathers_data: true,
             gathers_scales: true,
+            adds_low_rank: true,
+            picks_adapters: true,
             has_epilogue: gemm.epilogue.is_some_and(fuses),
             // A lane reads each id, and the grid has a tile for each row.
             reads_ids: gemm.shape.rows <= gemm.shape.groups.min(WARP),
