@@ -194,15 +194,17 @@ struct Decoding : Decoder {
       const int batch = i / kPieces, piece = i % kPieces;
       if (i < kCount) Decoder::fetch(fetched[i], stage, pieces[piece], batch, scales[piece][batch / 2]);
     };
-    if (Decoder::kAhead) fetch(0);
+    // A second piece takes the registers that reading ahead would.
+    constexpr bool kReadsAhead = Decoder::kAhead && kPieces == 1;
+    if (kReadsAhead) fetch(0);
     Batch batches[2];
     typename Cores::template Rows<kAccs> rows;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const int step = i / kPieces * kBatchSteps;
-      if (Decoder::kAhead) fetch(i + 1);
+      if (kReadsAhead) fetch(i + 1);
       if (i >= 2) Cores::template wait<1>();
-      if (!Decoder::kAhead) fetch(i);
+      if (!kReadsAhead) fetch(i);
       Decoder::decode(batches[i % 2], fetched[i]);
       Cores::multiply(acc[i % kPieces], batches[i % 2], stage.a[step / kSteps], step % kSteps, rows,
                       i % kPieces == 0);
