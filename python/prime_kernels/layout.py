@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import gelu, relu, silu
 
 from .activations import Activation, ClampedSwiGLU, SoftCappedSwiGLU
+from .formats.frozen import FROZEN
 
 
 class ExpertLayout(NamedTuple):
@@ -48,10 +49,10 @@ class ExpertLayout(NamedTuple):
         """
         if self.transposed:
             gate_up, down = (
-                weight.mT if isinstance(weight, Tensor) else weight for weight in (gate_up, down)
+                weight if isinstance(weight, FROZEN) else weight.mT for weight in (gate_up, down)
             )
         if self.interleaved:
-            gate_up = (gate_up[:, ::2], gate_up[:, 1::2]) if isinstance(gate_up, Tensor) else gate_up
+            gate_up = gate_up if isinstance(gate_up, FROZEN) else (gate_up[:, ::2], gate_up[:, 1::2])
             gate_up_bias = None if gate_up_bias is None else self.gate_first(gate_up_bias)
             gate_up_lora = (
                 None if gate_up_lora is None else (gate_up_lora[0], self.gate_first(gate_up_lora[1]))

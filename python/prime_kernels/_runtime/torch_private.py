@@ -12,9 +12,16 @@ from torch._C import _is_fwd_grad_enabled as is_forward_grad_enabled
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.utils._pytree import register_pytree_node
+from torch.utils._pytree import register_pytree_node, tree_leaves, tree_map_only
 
-__all__ = ["has_storage", "is_forward_grad_enabled", "register_pytree_node"]
+__all__ = [
+    "FakeTensor",
+    "has_storage",
+    "is_forward_grad_enabled",
+    "register_pytree_node",
+    "tree_leaves",
+    "tree_map_only",
+]
 
 # Rust calls these five, as torch's compiled code does. The public ones cost twice as much or more. A torch
 # that is built for the CPU alone lacks the last three, and has no GPU tensor to need them.
@@ -26,6 +33,8 @@ restore_gpu = getattr(torch._C, "_cuda_maybeExchangeDevice", None)
 current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 fused_rms_norm_backward = torch.ops.aten._fused_rms_norm_backward
+# Makes an instance of a tensor subclass that has a shape and no storage.
+wrapper_tensor: Any = Tensor._make_wrapper_subclass
 
 
 def schema_arguments(op: Any) -> list[Any]:
@@ -56,6 +65,10 @@ def mark_static(tensor: Any) -> Tensor:
 def base_of(tensor: Tensor) -> Tensor:
     """Returns the tensor that `tensor` is a view of, or `tensor` if it is no view."""
     return tensor if tensor._base is None else tensor._base
+
+
+def wait_for_collective(result: Tensor) -> Tensor:
+    return torch.ops._c10d_functional.wait_tensor(result)
 
 
 def version_of(tensor: Tensor) -> int:

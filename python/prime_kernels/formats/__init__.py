@@ -4,8 +4,9 @@ from .base import FORMATS, ActivationFormat, Format, GradientFormat, QuantizedTe
 from .bf16 import BF16
 from .mxfp8 import MXFP8
 from .nvfp4 import NVFP4
+from .parameter import FrozenWeight
 
-__all__ = ["BF16", "FORMATS", "MXFP8", "NVFP4", "Format", "QuantizedTensor"]
+__all__ = ["BF16", "FORMATS", "MXFP8", "NVFP4", "Format", "FrozenWeight", "QuantizedTensor"]
 
 ACTIVATION_FORMATS = {
     name: format for name, format in FORMATS.items() if isinstance(format, ActivationFormat)

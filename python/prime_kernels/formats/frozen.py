@@ -18,6 +18,7 @@ from .._runtime.torch_private import buffers_of
 from ..recipe import Recipe, as_recipe
 from .base import FORMATS, Format, QuantizedTensor, as_integers
 from .bf16 import bf16
+from .parameter import FrozenWeight, parts_of
 
 _TRANSPOSED = "transposed_"
 
@@ -185,8 +186,14 @@ class QuantizedExperts(torch.nn.Module):
         QuantizedExperts.__init__(self, state["packed"])
 
 
-def tensor_of(weights: QuantizedExperts) -> QuantizedTensor:
+# The two kinds of frozen weights that a layer takes.
+FROZEN = QuantizedExperts, FrozenWeight
+
+
+def tensor_of(weights: QuantizedExperts | FrozenWeight) -> QuantizedTensor:
     """Returns the weights for a layer to read, with any FP8 part as bytes."""
+    if isinstance(weights, FrozenWeight):
+        return QuantizedTensor(FORMATS[weights.format_name], *parts_of(weights))
     return _from_parts(weights.format, [_as_part(buffer) for buffer in weights()])
 
 

@@ -9,7 +9,8 @@ from torch.nn import Parameter
 from .._runtime.checks import autocast_input
 from .._runtime.library import native_op
 from ..formats import BF16, QuantizedTensor
-from ..formats.frozen import QuantizedExperts
+from ..formats.frozen import FROZEN, QuantizedExperts
+from ..formats.parameter import parts_of
 from ..recipe import Recipe, for_rust
 from .autograd import needs_gradient
 
@@ -74,8 +75,8 @@ def infer_frozen(
     Python's checks would take as long as the launches. Rust makes the same checks, and words their errors.
     """
     if not (
-        isinstance(gate_up, QuantizedExperts)
-        and isinstance(down, QuantizedExperts)
+        isinstance(gate_up, FROZEN)
+        and isinstance(down, FROZEN)
         and gate_up.format.name == down.format.name == recipe.weight_format
         and _PLAIN.issuperset((type(x), type(topk_ids), type(topk_weights)))
         and _PLAIN_OR_NONE.issuperset(map(type, biases))
@@ -85,7 +86,8 @@ def infer_frozen(
     ):
         return None
     count = len(down.format.part_names)
-    first, second = gate_up()[:count], down()[:count]
+    first = gate_up()[:count] if isinstance(gate_up, QuantizedExperts) else parts_of(gate_up)
+    second = down()[:count] if isinstance(down, QuantizedExperts) else parts_of(down)
     if not _PLAIN.issuperset(map(type, first + second)):
         return None
     routing = topk_ids, topk_weights.float()

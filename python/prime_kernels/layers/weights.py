@@ -18,7 +18,7 @@ from .._runtime.checks import (
 )
 from ..activations import inputs_of
 from ..formats import QuantizedTensor
-from ..formats.frozen import QuantizedExperts, tensor_of
+from ..formats.frozen import FROZEN, QuantizedExperts, tensor_of
 from ..recipe import Recipe
 from .gemm import Operand
 from .projection import Parameters, Projection
@@ -32,7 +32,7 @@ def checked_projection(
     name: str, recipe: Recipe, x: Tensor, weight: Any, quantized: QuantizedExperts | None = None
 ) -> Projection:
     """Checks a layer's arguments `name` and `name_quantized`."""
-    if isinstance(weight, QuantizedExperts):
+    if isinstance(weight, FROZEN):
         if quantized is not None:
             raise ValueError(f"{name}_quantized must be None when {name} is already quantized, but got both")
         (shape, forms), halves = _checked_frozen(name, weight, recipe, x), (None, None)
@@ -86,10 +86,10 @@ def check_projections(
 
 
 def _checked_frozen(name: str, weight: object, recipe: Recipe, x: Tensor) -> tuple[tuple[int, ...], Operand]:
-    if isinstance(weight, QuantizedExperts) and weight.format.name == recipe.weight_format:
+    if isinstance(weight, FROZEN) and weight.format.name == recipe.weight_format:
         return checked_forms(name, tensor_of(weight), "x", x)
     got = type(weight).__name__
-    if isinstance(weight, QuantizedExperts):
+    if isinstance(weight, FROZEN):
         got = f"one that holds a {type(weight.packed).__name__}"
     raise TypeError(f"{name} must be a result of quantize_experts for recipe={recipe.name!r}, but got {got}")
 
