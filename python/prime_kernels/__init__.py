@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from . import _native, dense, flash_moe, formats, fp8, moe_experts, mxfp8_moe, nvfp4_moe, optim
+from . import _native, checkpoint, dense, flash_moe, formats, fp8, moe_experts, mxfp8_moe, nvfp4_moe, optim
 from ._runtime.checks import unsupported_shape_reason
 from ._runtime.registry import (
     KERNELS,
@@ -51,6 +51,7 @@ __all__ = [
     "Recipe",
     "SoftCappedSwiGLU",
     "backend",
+    "checkpoint",
     "dense",
     "flash_moe",
     "formats",

@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,7 +12,10 @@ from . import _bench, _native
 from ._bench.shapes import MODELS, OTHER_MODELS, ROUTINGS
 from ._diagnosis import describe_machine, self_test
 from ._runtime.registry import KERNELS, default_device, is_available, is_built, status, unavailable_reason
-from .recipe import ARITHMETICS
+from .checkpoint import CONVENTIONS
+from .recipe import ARITHMETICS, RECIPES
+
+_LAYERS = '{"0": "bf16", "40-47": "mxfp8"}'
 
 
 def report_status() -> int:
@@ -37,32 +41,53 @@ def benchmark(arguments: argparse.Namespace) -> int:
 
 
 def quantize(arguments: argparse.Namespace) -> int:
-    names = "four_over_six", "arithmetic", "scale_search", "max_shard_size"
-    options = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    options = {name: value for name, value in vars(arguments).items() if value is not None}
+    del options["command"]
     try:
         from .transformers import quantize_model
 
-        print(quantize_model(arguments.model, arguments.out, **options))
+        print(quantize_model(options.pop("model"), **options))
     except ModuleNotFoundError as error:
-        sys.exit(f'{error}: pip install "prime-kernels[transformers]"')
+        sys.exit(f'{error}: pip install "prime-kernels[transformers]" peft')
+    except KeyboardInterrupt:
+        return 130
     except (OSError, RuntimeError, TypeError, ValueError) as error:
         sys.exit(str(error))
     return 0
 
 
+def _layers(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be JSON such as '{_LAYERS}', but got {text}") from None
+
+
+def _add_quantize(commands: Any) -> None:
+    command = commands.add_parser("quantize", help="copy a model of transformers with its experts quantized")
+    command.add_argument("model", metavar="MODEL", help="a name on the model hub, or a folder")
+    command.add_argument("out", metavar="OUT", help="a new or empty folder")
+    command.add_argument("--revision", help="a branch, tag or commit of MODEL on the hub")
+    command.add_argument("--adapter", metavar="DIR", help="a LoRA to merge into the weights first")
+    command.add_argument("--convention", choices=CONVENTIONS, help="default: modelopt")
+    command.add_argument("--device", help="default: the GPU, if there is one")
+    command.add_argument("--max-shard-size", metavar="SIZE", help="default: 5GB")
+    options = command.add_argument_group(
+        "recipe",
+        "Each replaces one value of the model's prime_options. The default recipe is nvfp4_a16. The scales "
+        "are searched unless the model has prime_options or one of the last three options is given.",
+    )
+    options.add_argument("--recipe", choices=RECIPES)
+    options.add_argument("--layers", type=_layers, metavar="JSON", help=f"other recipes, as in '{_LAYERS}'")
+    options.add_argument("--scale-search", action=argparse.BooleanOptionalAction)
+    options.add_argument("--four-over-six", action=argparse.BooleanOptionalAction)
+    options.add_argument("--arithmetic", choices=ARITHMETICS)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m prime_kernels", description=__doc__)
     commands = parser.add_subparsers(dest="command")
-    command = commands.add_parser("quantize", help="write a model of transformers with its experts in NVFP4")
-    command.add_argument("model", metavar="MODEL", help="a name on the model hub, or a folder")
-    command.add_argument("out", metavar="OUT", help="a new or empty folder")
-    options = command.add_argument_group(
-        "quantizer", "With none of these, the model's prime_options apply, or else --scale-search."
-    )
-    options.add_argument("--scale-search", action=argparse.BooleanOptionalAction)
-    options.add_argument("--four-over-six", action="store_true", default=None)
-    options.add_argument("--arithmetic", choices=ARITHMETICS)
-    command.add_argument("--max-shard-size", default="5GB", metavar="SIZE", help="default: %(default)s")
+    _add_quantize(commands)
     bench = commands.add_parser("bench", help="measure our speed beside torch's")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to FILE")
     bench.add_argument(

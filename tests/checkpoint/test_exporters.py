@@ -14,7 +14,17 @@ from support import HELPERS, assert_same_bits, relative_error, run_python
 
 transformers = pytest.importorskip("transformers")
 
-from models import FAMILIES, tiny  # noqa: E402
+from models import (  # noqa: E402
+    FAMILIES,
+    edit_config,
+    experts_of,
+    frozen,
+    logits,
+    packed_parts,
+    pretrained,
+    stored_tensors,
+    tiny,
+)
 
 from prime_kernels import load_experts, quantize_experts, save_experts  # noqa: E402
 from prime_kernels.transformers import load_model  # noqa: E402
@@ -28,17 +38,13 @@ def exported(tmp_path_factory):
     return folder
 
 
-def logits(model):
-    return model(torch.arange(3, 50, device=model.device)[None], use_cache=False).logits
-
-
 def prefix_of(tensors):
     return next(found[0] for name in tensors if (found := re.match(r".*\.experts(?=\.)", name)))
 
 
 def originals(kind, model):
     """`[E, N, K]`, the gate's rows first."""
-    experts = next(own for name, own in model.named_modules() if name.endswith(".experts"))
+    experts = next(module for name, module in model.named_modules() if name.endswith(".experts"))
     first, down = getattr(experts, "gate_up_proj", getattr(experts, "up_proj", None)), experts.down_proj
     first, down = (first.mT, down.mT) if kind in ("gpt_oss", "llama4_text") else (first, down)
     return torch.cat([first[:, ::2], first[:, 1::2]], 1) if kind == "gpt_oss" else first, down
@@ -53,23 +59,31 @@ def test_each_family_that_modelopt_exports(exported, each_backend, tmp_path):
             assert relative_error(got.dequantize(), want) < 0.11, kind
         assert_is_the_files(loaded[1].dequantize()[0], tensors, prefix)
         if kind == "llama4_text":
-            with pytest.raises(ValueError, match="does not use the experts interface"):
+            with pytest.raises(ValueError, match="must use the experts interface"):
                 load_model(exported / kind)
             continue
         for _, device in each_backend():
             ours, info = load_model(exported / kind, device_map=device, output_loading_info=True)
             assert not any(info.values()) and 0.03 < relative_error(logits(ours), logits(model)) < 0.25, kind
         ours.save_pretrained(tmp_path / kind)
-        assert relative_error(logits(load_model(tmp_path / kind, device_map=device)), logits(ours)) < 0.01, (
-            kind
-        )
+        for folder in (exported, tmp_path):
+            assert_same_bits(packed_parts(pretrained(folder / kind, device_map=device)), packed_parts(ours))
+        if kind != "gpt_oss":
+            # Transformers too saves Qwen3.5's text model without this part of its names.
+            theirs = {name.replace("language_model.", "") for name in tensors}
+            written = stored_tensors(tmp_path / kind).keys()
+            assert {
+                name for name in written ^ theirs if ".experts." in name and "input_scale" not in name
+            } == set(), kind
 
     ours, info = load_model(exported / "dense_too", output_loading_info=True)
     want = tiny("glm4_moe").state_dict()
     errors = {
-        name: relative_error(own, want[name]) for name, own in ours.named_parameters() if "proj" in name
+        name: relative_error(weight, want[name]) for name, weight in ours.named_parameters() if "proj" in name
     }
-    assert not any(info.values()) and len(errors) == 7 and all(0.05 < own < 0.12 for own in errors.values())
+    assert (
+        not any(info.values()) and len(errors) == 9 and all(0.05 < error < 0.12 for error in errors.values())
+    )
     check_that_an_unsettled_layout_is_refused(exported, tmp_path)
     check_that_saving_keeps_the_layout(exported, tmp_path)
 
@@ -134,8 +148,8 @@ def test_gpt_oss_in_mxfp4_keeps_every_value(device, tmp_path, span):
         assert torch.equal(got.to(device).dequantize().cpu(), want)
     ours = load_model(tmp_path, device_map=device, attn_implementation="eager")
     assert relative_error(logits(ours), logits(model)) < 0.03
-    with pytest.raises(ValueError, match="is MXFP4, which save_experts does not write"):
-        save_experts(tmp_path, prefix, *(quantize_experts(own.dequantize(), "nvfp4") for own in loaded))
+    with pytest.raises(ValueError, match="is MXFP4 or MXFP8, which save_experts does not write"):
+        save_experts(tmp_path, prefix, *(quantize_experts(weight.dequantize(), "nvfp4") for weight in loaded))
 
 
 def test_mxfp4_from_compressed_tensors(tmp_path):
@@ -149,10 +163,10 @@ def test_mxfp4_from_compressed_tensors(tmp_path):
             weight = (torch.randn(64, 64) * torch.randn(64, 1).exp()).bfloat16()
             scales, _ = calculate_qparams(*weight.unflatten(1, (-1, 32)).aminmax(dim=-1), scheme.weights)
             state = compressor.compress({"weight": weight, "weight_scale": scales}, scheme)
-            tensors |= {f"{PREFIX}.{expert}.{part}_proj.{name}": own for name, own in state.items()}
+            tensors |= {f"{PREFIX}.{expert}.{part}_proj.{name}": value for name, value in state.items()}
             want.append(compressor.decompress(state, scheme)["weight"].bfloat16())
     write(tmp_path, tensors)
-    got = torch.cat([own.dequantize() for own in load_experts(tmp_path, PREFIX)], 1)
+    got = torch.cat([weight.dequantize() for weight in load_experts(tmp_path, PREFIX)], 1)
     assert got.any() and torch.equal(got, torch.stack(want).view_as(got))
 
 
@@ -175,7 +189,7 @@ def test_mxfp4_as_deepseek_v4_names_it(tmp_path):
     # The lone float leaves the codes off an 8-byte boundary.
     write(tmp_path, tensors | {"other": torch.ones(1)})
     assert torch.equal(
-        torch.cat([own.dequantize() for own in load_experts(tmp_path, PREFIX)], 1).float(), want
+        torch.cat([weight.dequantize() for weight in load_experts(tmp_path, PREFIX)], 1).float(), want
     )
 
 
@@ -192,12 +206,73 @@ def test_an_mxfp4_row_that_nvfp4_cannot_hold_is_refused_by_name(tmp_path):
             load_experts(tmp_path, PREFIX)
 
 
-def test_compressed_tensors_reads_our_config(tmp_path):
+def compressed(weight, preset):
+    """Returns a weight's tensors as compressed-tensors packs them, and the values that it reads back."""
+    from compressed_tensors.compressors import compress_module, decompress_module
+    from compressed_tensors.quantization import initialize_module_for_quantization, preset_name_to_scheme
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    scheme, layer = preset_name_to_scheme(preset, ["Linear"]), torch.nn.Linear(1, 1, bias=False)
+    layer.weight, scheme.input_activations = torch.nn.Parameter(weight), None
+    initialize_module_for_quantization(layer, scheme, force_zero_point=False)
+    ends = weight.unflatten(1, (-1, scheme.weights.group_size or weight.shape[1])).aminmax(dim=-1)
+    if hasattr(layer, "weight_global_scale"):
+        layer.weight_global_scale.data = generate_gparam(*weight.aminmax())
+    layer.weight_scale.data = calculate_qparams(
+        *ends, scheme.weights, getattr(layer, "weight_global_scale", None)
+    )[0]
+    compress_module(layer)
+    tensors = {name: tensor.clone() for name, tensor in layer.state_dict().items()}
+    decompress_module(layer)
+    return tensors, layer.weight.data
+
+
+@pytest.mark.parametrize(
+    ("attention", "experts", "format"),
+    [("FP8_DYNAMIC", "NVFP4A16", "nvfp4-pack-quantized"), ("MXFP8", "MXFP8", "mxfp8-quantized")],
+)
+def test_mixed_precision_and_mxfp8_from_compressed_tensors(tmp_path, attention, experts, format):
+    pytest.importorskip("compressed_tensors")
+    tiny("qwen3_moe").save_pretrained(tmp_path / "theirs")
+    tensors, values = {}, stored_tensors(tmp_path / "theirs")
+    for name, weight in values.items():
+        if "_proj." in name:
+            parts, values[name] = compressed(weight, experts if ".experts." in name else attention)
+            tensors |= {name.removesuffix("weight") + ending: part for ending, part in parts.items()}
+        else:
+            tensors[name] = weight
+    tiny("qwen3_moe").save_pretrained(tmp_path)
+    write(tmp_path / "theirs", {name: weight.bfloat16() for name, weight in values.items()})
+    write(tmp_path, tensors)
+    groups = {"attention": {"format": "float-quantized"}, "experts": {"format": format}}
+    stored = (
+        {"format": format} if attention == experts else {"format": "mixed-precision", "config_groups": groups}
+    )
+    edit_config(tmp_path, quantization_config={"quant_method": "compressed-tensors"} | stored)
+    (model, info), want = pretrained(tmp_path, output_loading_info=True), pretrained(tmp_path / "theirs")
+    assert not any(info.values()) and experts_of(model).down_proj.format.name == format[:5]
+    for got, weight in zip(model.parameters(), want.parameters(), strict=True):
+        # The library rounds its scales to BF16 before it multiplies.
+        torch.testing.assert_close(got.dequantize().bfloat16(), weight, rtol=2**-6, atol=0)
+    assert relative_error(logits(model), logits(want)) < 0.06
+    _, down = load_experts(tmp_path, "model.layers.0.mlp.experts", experts=[3, 1])
+    assert_same_bits(down.dequantize(), experts_of(model).down_proj.dequantize()[[3, 1]])
+
+
+@pytest.mark.parametrize(("recipe", "preset"), [("nvfp4", "NVFP4A16"), ("mxfp8", "MXFP8")])
+def test_compressed_tensors_reads_what_we_write(tmp_path, recipe, preset):
     library = pytest.importorskip("compressed_tensors.quantization")
-    tiny("mixtral").save_pretrained(tmp_path)
-    load_model(tmp_path).save_pretrained(tmp_path)
+    from compressed_tensors.compressors import BaseCompressor
+
+    (model := frozen("mixtral", recipe)).save_pretrained(tmp_path, convention="compressed-tensors")
     stored = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
-    ours = library.QuantizationConfig.model_validate(stored).config_groups["group_0"].weights
-    theirs = library.preset_name_to_scheme("NVFP4A16", ["Linear"]).weights
+    ours = library.QuantizationConfig.model_validate(stored).config_groups["group_0"]
+    theirs = library.preset_name_to_scheme(preset, ["Linear"]).weights
     fields = "num_bits", "type", "strategy", "group_size", "symmetric", "dynamic"
-    assert [getattr(ours, name) for name in fields] == [getattr(theirs, name) for name in fields]
+    assert [getattr(ours.weights, name) for name in fields] == [getattr(theirs, name) for name in fields]
+    stem = "model.layers.0.block_sparse_moe.experts.2.w2."
+    parts = {name.removeprefix(stem): part for name, part in stored_tensors(tmp_path).items() if stem in name}
+    got = BaseCompressor.get_value_from_registry(stored["format"]).decompress(parts, ours)["weight"]
+    torch.testing.assert_close(
+        got.bfloat16(), experts_of(model).down_proj.dequantize()[2], rtol=2**-6, atol=0
+    )

@@ -19,6 +19,6 @@ for name, kind, config in [
     model = tiny(kind)
     model.config.architectures = [type(model).__name__]
     quantization.quantize(
-        model, copy.deepcopy(config), lambda own: own(torch.arange(90)[None], use_cache=False)
+        model, copy.deepcopy(config), lambda model: model(torch.arange(90)[None], use_cache=False)
     )
     export_hf_checkpoint(model, export_dir=Path(sys.argv[1], name))

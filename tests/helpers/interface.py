@@ -11,6 +11,7 @@ import prime_kernels
 
 MODULES = [
     "",
+    ".checkpoint",
     ".dense",
     ".flash_moe",
     ".formats",

@@ -52,9 +52,18 @@ FAMILIES = MODELS | {
 }
 
 
+_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "index_head_dim": 64, "index_n_heads": 2, "index_topk": 16}
+# Families whose checkpoints have names or layouts of their own.
+OTHERS = {
+    "aria_text": {"moe_num_experts": 4, "moe_topk": 2},
+    "hy_v4": SHARED | _TOKENS | _LATENT | {"mlp_layer_types": ["sparse"]},
+}
+
+
 def tiny(kind, device="cpu", implementation="eager", **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **COMMON | FAMILIES[kind] | changes)
+    config = transformers.AutoConfig.for_model(kind, **COMMON | (FAMILIES | OTHERS)[kind] | changes)
     model = transformers.AutoModelForCausalLM.from_config(
         config, dtype=torch.bfloat16, experts_implementation=implementation, attn_implementation="eager"
     )
@@ -64,8 +73,70 @@ def tiny(kind, device="cpu", implementation="eager", **changes):
     return model.to(device)
 
 
-def experts_of(model):
-    return model.model.layers[0].mlp.experts
+def with_vision(implementation="eager", kind="qwen3_vl_moe"):
+    """Qwen3-VL-MoE or Step-3.7, whose experts are in a submodel that has a config of its own."""
+    torch.manual_seed(0)
+    text = COMMON | {"moe_intermediate_size": 96, "head_dim": 128}
+    if kind == "qwen3_vl_moe":
+        text |= {"num_experts": 4}
+        vision = {
+            "depth": 1,
+            "hidden_size": 32,
+            "intermediate_size": 32,
+            "num_heads": 2,
+            "out_hidden_size": 64,
+        }
+    else:
+        text |= _TOKENS | {"n_routed_experts": 4, "mlp_layer_types": ["sparse"], "sliding_window": 16}
+        vision = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "image_size": 28}
+    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision)
+    return transformers.AutoModelForImageTextToText.from_config(
+        config, dtype=torch.bfloat16, experts_implementation=implementation, attn_implementation="eager"
+    )
+
+
+def frozen(kind="qwen3_moe", recipe="nvfp4_a16", device="cpu", **changes):
+    # ModelOpt's exporter imports this file, and must run without the package.
+    from prime_kernels.transformers import freeze_experts
+
+    freeze_experts(model := tiny(kind, device, **changes), recipe)
+    return model
+
+
+def pretrained(folder, **arguments):
+    """Calls the plain `from_pretrained` of the class that the folder names."""
+    (name,) = json.loads((folder / "config.json").read_text())["architectures"]
+    return getattr(transformers, name).from_pretrained(folder, attn_implementation="eager", **arguments)
+
+
+def experts_of(model, layer=0):
+    return [module for module in model.modules() if "has_gate" in vars(module)][layer]
+
+
+def packed_parts(model):
+    weights = [weight for weight in model.parameters() if hasattr(weight, "packed")]
+    return [getattr(weight, name) for weight in weights for name in weight.format.part_names]
+
+
+def logits(model):
+    return model(torch.arange(3, 50, device=model.device)[None], use_cache=False).logits
+
+
+def edit_config(folder, **changes):
+    """A value of None removes its key."""
+    config = json.loads((folder / "config.json").read_text()) | changes
+    gone = [key for key, value in changes.items() if value is None]
+    (folder / "config.json").write_text(json.dumps({key: config[key] for key in config if key not in gone}))
+
+
+def stored_tensors(folder):
+    return {
+        name: tensor for file in folder.glob("model*.safetensors") for name, tensor in load_file(file).items()
+    }
+
+
+def contents(folder):
+    return {str(file.relative_to(folder)): file.is_file() and file.read_bytes() for file in folder.rglob("*")}
 
 
 def save_as_deepseek_v4(folder, span=3, **settings):

@@ -34,6 +34,7 @@ CORRECTED_DEFAULTS = {
     "prime_kernels.save_experts": {"convention": "None"},
     "prime_kernels.transformers.freeze_experts": {"four_over_six": "None", "arithmetic": "None"},
     "prime_kernels.optim.AdamW": {"stochastic_rounding": "True"},
+    "prime_kernels.transformers.load_model": {"recipe": "None"},
     # The docs do not show this constructor, which guessed a format from the number of parts.
     "prime_kernels.QuantizedRows": {"recipe": "'nvfp4'"},
     "prime_kernels.dense.QuantizedRows": {"recipe": "'nvfp4'"},

@@ -1,24 +1,23 @@
-"""4-bit weights in other libraries' checkpoints."""
+"""Quantized experts in the checkpoints of ModelOpt, compressed-tensors and others. No model is built."""
 
-from ._files import Checkpoint
-from ._load import load_experts, read_experts
+from ._config import can_read, format_of
+from ._export import Export
+from ._load import load_experts
 from ._matrices import Stack
-from ._model import Dequantized, contents_of
+from ._model import StoredModel
 from ._mxfp4 import as_nvfp4
-from ._names import CONVENTIONS, Convention, format_of
-from ._save import compressed_tensors, save_experts
+from ._names import CONVENTIONS, Convention
+from ._save import save_experts
 
 __all__ = [
     "CONVENTIONS",
-    "Checkpoint",
     "Convention",
-    "Dequantized",
+    "Export",
     "Stack",
+    "StoredModel",
     "as_nvfp4",
-    "compressed_tensors",
-    "contents_of",
+    "can_read",
     "format_of",
     "load_experts",
-    "read_experts",
     "save_experts",
 ]

@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -22,28 +22,30 @@ _LENGTH_BYTES = 8
 
 
 class Checkpoint(ExitStack):
-    """A file, an index, or a folder of either. A shard is opened when it is first needed."""
+    """A file, an index, a folder of either, a list of files, or tensors by name.
 
-    def __init__(self, path: Path) -> None:
+    A shard is opened when it is first needed, and a tensor's bytes are read when they are first used.
+    """
+
+    def __init__(self, source: str | os.PathLike[str] | Sequence[str] | Mapping[str, Tensor]) -> None:
         super().__init__()
-        self.path, self.folder = path, path if path.is_dir() else path.parent
         self._open_files: dict[Path, Any] = {}
-        self.files: dict[str, Path] = {}
-
-    def __enter__(self) -> "Checkpoint":
+        self._tensors = source if isinstance(source, Mapping) else {}
+        self.path, self.folder = Path("the given tensors"), None
+        self.files = dict.fromkeys(self._tensors, self.path)
+        if isinstance(source, Mapping):
+            return
+        sources = [Path(source)] if isinstance(source, str | os.PathLike) else [*map(Path, source)]
+        self.folder = sources[0] if sources[0].is_dir() else sources[0].parent
+        self.path = sources[0] if len(sources) == 1 else self.folder
         if not self.path.exists():
             raise FileNotFoundError(f"There is no checkpoint at {self.path}")
-        sources = (
-            sorted(self.path.glob(_INDEX)) or sorted(self.path.glob(f"*{_SUFFIX}"))
-            if self.path.is_dir()
-            else [self.path]
-        )
+        if sources[0].is_dir():
+            sources = sorted(self.path.glob(_INDEX)) or sorted(self.path.glob(f"*{_SUFFIX}"))
         # macOS leaves a hidden file beside each file that it copies.
-        for source in (source for source in sources if not source.name.startswith("._")):
+        for file in (file for file in sources if not file.name.startswith("._")):
             found = (
-                _read_index(source)
-                if source.suffix == ".json"
-                else dict.fromkeys(self._open(source).keys(), source)
+                _read_index(file) if file.suffix == ".json" else dict.fromkeys(self._open(file).keys(), file)
             )
             if twice := found.keys() & self.files.keys():
                 name = min(twice)
@@ -51,30 +53,32 @@ class Checkpoint(ExitStack):
                     f"{name} is in both {self.files[name]} and {found[name]}: name the file or index to read"
                 )
             self.files |= found
-        return self
 
     def read(self, name: str) -> Tensor:
+        """Returns a tensor as it is stored. Raises `ValueError` if the tensor is missing or truncated."""
         if name not in self.files:
             raise ValueError(f"{name} is missing from {self.path}")
+        if name in self._tensors:
+            return self._tensors[name]
         try:
             return self._open(self.files[name]).get_tensor(name)
         except (FileNotFoundError, SafetensorError, ValueError) as error:
             raise ValueError(f"{name} cannot be read from {self.files[name]}: {error}") from None
+
+    def dtype(self, name: str) -> torch.dtype | None:
+        """Returns a tensor's dtype, or None if there is no such tensor."""
+        return self.read(name).dtype if name in self.files else None
 
     def read_bytes(self, name: str, dtypes: tuple[torch.dtype, ...], *shapes: tuple[int, ...]) -> Tensor:
         """A tensor of one of these dtypes, and of any of these shapes. One of single bytes comes as uint8."""
         tensor = self.read(name)
         if tensor.dtype not in dtypes:
             raise ValueError(
-                f"{name} must have dtype {dtypes[0]}, as in 4-bit weights, but has {tensor.dtype}"
+                f"{name} must have dtype {dtypes[0]}, as in quantized weights, but has {tensor.dtype}"
             )
         if shapes and tensor.shape not in shapes:
             raise wrong_shape(name, tensor.shape, f"have shape {list(shapes[0])}")
         return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
-
-    def slice(self, name: str) -> Any:
-        """Read only when it is indexed."""
-        return self._open(self.files[name]).get_slice(name)
 
     def metadata(self) -> dict[str, str]:
         return {

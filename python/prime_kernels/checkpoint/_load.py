@@ -1,20 +1,21 @@
-"""Reads a layer's 4-bit experts. No value changes."""
+"""Reads a layer's quantized experts. No value changes."""
 
 import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from .._runtime.checks import MAX_EXPERTS, check_flag, wrong_shape
+from .._runtime.checks import K_MULTIPLE, MAX_EXPERTS, check_flag, wrong_shape
+from ..formats import MXFP8, NVFP4, Format
 from ..formats.frozen import QuantizedExperts
-from ..formats.nvfp4 import NVFP4
+from ._config import check_folder
 from ._files import Checkpoint
-from ._matrices import Stack, read_matrix
+from ._matrices import Stack, codes_name, is_mxfp8, read_matrix
 from ._names import (
     FUSED_WEIGHT,
+    STACKED_WEIGHT,
     WEIGHT,
     check_not_smoothed,
     checked_experts,
@@ -34,7 +35,7 @@ def load_experts(
     experts: Sequence[int] | None = None,
     interleaved: bool | None = None,
 ) -> tuple[QuantizedExperts, QuantizedExperts]:
-    """Returns `gate_up` and `down` for `moe`, on the CPU, from an NVFP4 or MXFP4 checkpoint in safetensors.
+    """Returns `gate_up` and `down` for `moe`, on the CPU, from NVFP4, MXFP4 or MXFP8 in safetensors.
 
     Args:
         path: a folder, a file or an index.
@@ -47,6 +48,7 @@ def load_experts(
     Raises:
         FileNotFoundError: there is nothing at `path`.
         ValueError: a tensor is missing, truncated, or of the wrong dtype or shape. The message names it.
+            Or the `config.json` beside it has a `transform_config`, so that the weights are rotated.
 
     Example:
         >>> weights = [quantize_experts(torch.randn(2, n, 32).bfloat16(), "nvfp4") for n in (64, 32)]
@@ -57,34 +59,74 @@ def load_experts(
     check_flag("gated", gated)
     check_flag("interleaved", False if interleaved is None else interleaved)
     prefix, experts = checked_prefix(prefix), checked_experts(experts)
-    with Checkpoint(Path(path)) as checkpoint:
-        return read_experts(checkpoint, prefix, gated, experts, interleaved)
+    with Checkpoint(path) as checkpoint:
+        check_folder(checkpoint.folder)
+        layer, parts = (checkpoint, prefix, _checked_names(checkpoint, prefix, gated)), ("gate", "up")
+        first, label = read_projections(*layer, parts if gated else parts[1:], experts, interleaved)
+        packing = first.format.packing
+        rows, k = first.codes.shape[1] // (1 + gated), packing * first.codes.shape[2]
+        if rows % K_MULTIPLE != 0:
+            raise wrong_shape(
+                label, first.codes.shape[1:], f"have a multiple of {K_MULTIPLE} rows in each projection"
+            )
+        shape = len(first.codes), k, rows // packing
+        second, _ = read_projections(*layer, ("down",), experts, interleaved, shape)
+        return QuantizedExperts(first.packed()), QuantizedExperts(second.packed())
 
 
-def read_experts(
-    checkpoint: Checkpoint, prefix: str, gated: bool, experts: list[int] | None, interleaved: bool | None
-) -> tuple[QuantizedExperts, QuantizedExperts]:
-    names = _checked_names(checkpoint, prefix, gated)
-    is_stacked = not any(map(WEIGHT.fullmatch, names))
-
-    def read(parts: tuple[str, ...], shape: tuple[int, ...] | None = None) -> tuple[Stack, str]:
-        """The projections `parts`, one under another, with a name of theirs. `shape` is their codes'."""
-        if not is_stacked:
-            return _read_each(checkpoint, prefix, names, parts, experts, shape)
-        name = f"{prefix}{'_'.join(parts)}_proj"
-        stack = read_stacked(checkpoint, name, len(parts), experts, interleaved)
-        if shape and stack.codes.shape != shape:
-            raise wrong_shape(name, stack.codes.shape, f"have {list(shape)} for the experts that are read")
-        return stack, name
-
-    first, label = read(("gate", "up") if gated else ("up",))
-    rows, k = first.codes.shape[1] // (1 + gated), 2 * first.codes.shape[2]
-    if rows % (2 * NVFP4.block[1]) != 0:
-        raise wrong_shape(
-            label, first.codes.shape[1:], f"have a multiple of {2 * NVFP4.block[1]} rows in each projection"
+def format_of_layer(checkpoint: Checkpoint, prefix: str, names: list[str]) -> Format:
+    """MXFP4 is read as NVFP4."""
+    for name in (prefix + name for name in names if name.endswith((".weight", "_proj"))):
+        if checkpoint.dtype(name) != MXFP8.codes_dtype:
+            break
+        if name.endswith(".weight") and is_mxfp8(checkpoint, name.removesuffix("weight")):
+            return MXFP8
+        raise ValueError(
+            f"{name} must be NVFP4, MXFP4, MXFP8 or not quantized, but is FP8 with other scales: "
+            "start from the model's BF16 checkpoint"
         )
-    second, _ = read(("down",), (len(first.codes), k, rows // 2))
-    return QuantizedExperts(first.packed()), QuantizedExperts(second.packed())
+    return NVFP4
+
+
+def read_projections(
+    checkpoint: Checkpoint,
+    prefix: str,
+    names: list[str],
+    parts: tuple[str, ...],
+    experts: list[int] | None,
+    interleaved: bool | None,
+    shape: tuple[int, ...] | None = None,
+) -> tuple[Stack, str]:
+    """Returns the projections `parts`, one under another, and a name of theirs. `shape` is their codes'."""
+    format = format_of_layer(checkpoint, prefix, names)
+    if stacked := [name for name in names if STACKED_WEIGHT.fullmatch(name)]:
+        checkpoint = _unstacked(checkpoint, prefix, stacked)
+        names = [name.removeprefix(prefix) for name in checkpoint.files]
+    if any(map(WEIGHT.fullmatch, names)):
+        return _read_each(checkpoint, prefix, names, format, parts, experts, shape)
+    name = f"{prefix}{'_'.join(parts)}_proj"
+    stack = read_stacked(checkpoint, name, len(parts), experts, interleaved)
+    if shape and stack.codes.shape != shape:
+        raise wrong_shape(name, stack.codes.shape, f"have {list(shape)} for the experts that are read")
+    return stack, name
+
+
+def _unstacked(checkpoint: Checkpoint, prefix: str, names: list[str]) -> Checkpoint:
+    """Names each expert's slice of the stacks, where a projection is one stack, as in Step-3.7."""
+    stacks = {name: checkpoint.read(prefix + name) for name in names}
+    count = len(max(stacks.values(), key=Tensor.numel))
+    for name, stack in stacks.items():
+        if stack.shape[:1] != (count,):
+            raise wrong_shape(prefix + name, stack.shape, f"have {count} experts on its first axis")
+    slices = Checkpoint(
+        {
+            f"{prefix}{expert}.{name}": stack[expert]
+            for name, stack in stacks.items()
+            for expert in range(count)
+        }
+    )
+    slices.path = checkpoint.path
+    return slices
 
 
 def _checked_names(checkpoint: Checkpoint, prefix: str, gated: bool) -> list[str]:
@@ -92,7 +134,8 @@ def _checked_names(checkpoint: Checkpoint, prefix: str, gated: bool) -> list[str
     if not checkpoint.files:
         raise ValueError(f"path must hold tensors in safetensors files, but {checkpoint.path} has none")
     names = [name.removeprefix(prefix) for name in checkpoint.files if name.startswith(prefix)]
-    weights = [name for name in names if WEIGHT.fullmatch(name) or FUSED_WEIGHT.fullmatch(name)]
+    forms = WEIGHT, STACKED_WEIGHT, FUSED_WEIGHT
+    weights = [name for name in names if any(form.fullmatch(name) for form in forms)]
     if not weights:
         layers = {found[0] for name in checkpoint.files if (found := re.match(r".*experts(?=\.)", name))}
         if names and (not layers or prefix[:-1] in layers):
@@ -136,6 +179,7 @@ def _read_each(
     checkpoint: Checkpoint,
     prefix: str,
     names: list[str],
+    format: Format,
     parts: tuple[str, ...],
     chosen: list[int] | None,
     shape: tuple[int, ...] | None,
@@ -143,10 +187,11 @@ def _read_each(
     experts, convention = chosen or range(_count_experts(prefix, names)), convention_of(names)
     projections = projections_of(names)
     stems = [f"{prefix}{expert}.{projections[part]}." for expert in experts for part in parts]
-    first = read_matrix(checkpoint, stems[0], convention, shape and shape[1:])
-    rest = [read_matrix(checkpoint, stem, convention, first.codes.shape[1:]) for stem in stems[1:]]
+    first = read_matrix(checkpoint, stems[0], convention, format, shape[1:] if shape else ())
+    rest = [read_matrix(checkpoint, stem, convention, format, first.codes.shape[1:]) for stem in stems[1:]]
 
     def stacked(tensors: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(tensors)).unflatten(0, (len(experts), -1)).flatten(1, 2)
 
-    return Stack(*map(stacked, zip(first, *rest, strict=True))), stems[0] + convention.codes
+    columns = list(zip(first, *rest, strict=True))[: len(format.part_names)]
+    return Stack(*map(stacked, columns)), stems[0] + codes_name(format, convention)

@@ -1,55 +1,106 @@
 """One quantized matrix that has a name of its own in a checkpoint: an expert's, or a dense layer's."""
 
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from .._runtime.checks import check_weight_shape, wrong_shape
-from ..formats import scale_layout
-from ..formats.nvfp4 import NVFP4, NVFP4Tensor
+from ..formats import MXFP8, NVFP4, Format, QuantizedTensor, scale_layout
 from . import _mxfp4
 from ._files import Checkpoint
 from ._names import Convention
 
 SCALES = NVFP4.scale_dtype
 BLOCK_BYTES = NVFP4.block[1] // 2
+_SCALE_NAMES = "weight_scale", "weight_scale_inv", "scale"
 
 
 class Stack(NamedTuple):
-    """A projection of some experts, in NVFP4 with scales that are not swizzled."""
+    """One projection of some experts as checkpoints hold it, with scales that are not swizzled.
 
-    codes: Tensor  # [E, N, K/2]
-    block_scales: Tensor  # [E, N, K/16], as bytes
-    factors: Tensor  # [E, N]; they multiply
+    Args:
+        codes: uint8 `[E, N, K/2]` for NVFP4, or E4M3 `[E, N, K]` for MXFP8.
+        block_scales: bytes, `[E, N, K/16]` or `[E, N, K/32]`.
+        factors: NVFP4's global scales, `[E, N]` in FP32, which multiply. MXFP8 has None.
 
-    def packed(self) -> NVFP4Tensor:
-        codes, scales, factors = self
-        is_even = bool((factors == factors[:, :1]).all())
-        swizzled = scale_layout.swizzle(scales, codes.shape[1]).flatten(1).view(SCALES)
-        return NVFP4Tensor(codes, swizzled, (factors[:, 0] if is_even else factors).contiguous())
+    Example:
+        >>> codes, scales = (torch.zeros(2, 8, width, dtype=torch.uint8) for width in (16, 2))
+        >>> checkpoint.Stack(codes, scales, torch.ones(2, 8)).packed().shape
+        (2, 8, 32)
+    """
+
+    codes: Tensor
+    block_scales: Tensor
+    factors: Any = None
+
+    @property
+    def format(self) -> Format:
+        return MXFP8 if self.factors is None else NVFP4
+
+    def packed(self) -> Any:
+        """Returns the weights as the kernels take them, with one global scale an expert if that fits."""
+        (codes, scales, factors), format = self, self.format
+        parts = [codes, scale_layout.swizzle(scales, codes.shape[1]).flatten(1).view(format.scale_dtype)]
+        if factors is not None:
+            parts.append((factors[:, 0] if is_even(factors) else factors).contiguous())
+        return format.view(QuantizedTensor(format, *parts))
+
+
+def is_even(factors: Tensor) -> bool:
+    return bool((factors == factors[..., :1]).all())
+
+
+def split_stacks(weight: QuantizedTensor, count: int) -> list[Stack]:
+    """Undoes `Stack.packed`, on the CPU, for `count` projections that lie one under another."""
+    weight, format = weight.to("cpu"), weight.format
+    experts, rows, width = weight.shape
+    scales = scale_layout.unswizzle(weight.block_scales, rows, width // format.block[1])
+    parts = [weight.codes.contiguous(), scales]
+    if weight.global_scales is not None:
+        parts.append(weight.global_scales.view(experts, -1).expand(experts, rows))
+    return [Stack(*pieces) for pieces in zip(*(part.chunk(count, 1) for part in parts), strict=True)]
+
+
+def scales_name(checkpoint: Checkpoint, stem: str) -> str:
+    return next(
+        (stem + name for name in _SCALE_NAMES if stem + name in checkpoint.files), stem + "weight_scale"
+    )
+
+
+def is_mxfp8(checkpoint: Checkpoint, stem: str) -> bool:
+    return (
+        checkpoint.dtype(stem + "weight") == MXFP8.codes_dtype
+        and checkpoint.dtype(name := scales_name(checkpoint, stem)) in _mxfp4.SCALES
+        # DeepSeek-V4's dense layers have one such scale for many rows.
+        and checkpoint.read(name).shape[:-1] == checkpoint.read(stem + "weight").shape[:-1]
+    )
 
 
 def read_matrix(
-    checkpoint: Checkpoint, stem: str, convention: Convention, shape: tuple[int, ...] | None = None
+    checkpoint: Checkpoint, stem: str, convention: Convention, format: Format, shape: Sequence[int] = ()
 ) -> Stack:
     """`stem` ends with a dot. `shape` is that of the codes, if it is known."""
-    name = stem + convention.codes
-    codes = checkpoint.read_bytes(name, (torch.uint8, torch.int8), *[shape] if shape else [])
+    name = stem + codes_name(format, convention)
+    dtypes = (format.codes_dtype, torch.int8) if format.packing > 1 else (format.codes_dtype,)
+    codes = checkpoint.read_bytes(name, dtypes, *[tuple(shape)] if shape else []).view(format.codes_dtype)
     if codes.ndim != 2:
-        raise wrong_shape(name, codes.shape, "have shape [N, K/2]")
-    rows, row_bytes = codes.shape
-    check_weight_shape(name, (1, rows, 2 * row_bytes), ("E", "N", "K"))
-    name = stem + ("scale" if stem + "scale" in checkpoint.files else "weight_scale")
-    if (
-        stem + convention.global_scale not in checkpoint.files
-        and checkpoint.read(name).dtype in _mxfp4.SCALES
-    ):
-        scales = checkpoint.read_bytes(name, _mxfp4.SCALES, (rows, row_bytes // _mxfp4.BLOCK_BYTES))
+        raise wrong_shape(
+            name, codes.shape, "have shape [N, K/2]" if format.packing > 1 else "have shape [N, K]"
+        )
+    rows, width = codes.shape[0], codes.shape[1] * format.packing
+    check_weight_shape(name, (1, rows, width), ("E", "N", "K"))
+    name, global_name = scales_name(checkpoint, stem), stem + convention.global_scale
+    if format is MXFP8 or (global_name not in checkpoint.files and checkpoint.dtype(name) in _mxfp4.SCALES):
+        scales = checkpoint.read_bytes(name, _mxfp4.SCALES, (rows, width // MXFP8.block[1]))
+        if format is MXFP8:
+            return Stack(codes[None], scales[None])
         scales, factors = _mxfp4.as_nvfp4(name, codes, scales)
     else:
-        scales = checkpoint.read_bytes(name, (SCALES,), (rows, row_bytes // BLOCK_BYTES))
-        factors = read_factors(checkpoint, stem + convention.global_scale, convention, (), (1,))
+        scales = checkpoint.read_bytes(name, (SCALES,), (rows, width // NVFP4.block[1]))
+        factors = read_factors(checkpoint, global_name, convention, (), (1,), (rows,))
     return Stack(codes[None], scales[None], factors.expand(1, rows))
 
 
@@ -61,3 +112,51 @@ def read_factors(
     if not factors.isfinite().all():
         raise ValueError(f"{name} must give finite weights, but holds {stored.tolist()}")
     return factors
+
+
+def codes_name(format: Format, convention: Convention) -> str:
+    return convention.codes if format.packing > 1 else "weight"
+
+
+def matrix_tensors(
+    stems: Sequence[str], stack: Stack, convention: Convention, old: dict[str, Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    """Names each expert's tensors by its stem. A global scale keeps the shape that it has in `old`."""
+    factors = stack.factors
+    if factors is not None and is_even(factors):
+        factors = factors[:, 0]
+    for expert, stem in enumerate(stems):
+        # DLPack gives the codes a storage of their own, as a file needs, with no copy of most of a model.
+        codes = from_dlpack(stack.codes[expert].view(torch.uint8)).view(stack.codes.dtype)
+        yield stem + codes_name(stack.format, convention), codes
+        scales = copied(stack.block_scales[expert])
+        if factors is None:
+            yield stem + "weight_scale", scales
+            continue
+        name, factor = stem + convention.global_scale, factors[expert]
+        if not factor.isfinite().all():
+            raise ValueError(f"{name} must be finite, but the expert's weights are not")
+        if convention.divides:
+            if not factor.any():
+                # No finite divisor gives zeros, but block scales of zero do.
+                factor, scales = torch.ones_like(factor), torch.zeros_like(scales)
+            factor = _divisor(name, factor, old.get(name))
+        shape = old[name].shape if name in old and old[name].numel() == 1 else convention.global_shape
+        yield stem + "weight_scale", scales.view(SCALES)
+        yield name, copied(factor).view(shape if factor.numel() == 1 else factor.shape)
+
+
+def _divisor(name: str, factor: Tensor, stored: Tensor | None) -> Tensor:
+    # The reciprocal of a reciprocal may be an ulp from the original.
+    if stored is not None and stored.dtype == factor.dtype and stored.numel() == 1 and 1 / stored == factor:
+        return stored
+    if not (1 / factor).isfinite().all():
+        raise ValueError(
+            f"{name} must be finite, but would be 1 / {factor.min().item()}: use convention='modelopt'"
+        )
+    return 1 / factor
+
+
+def copied(tensor: Tensor) -> Tensor:
+    """A file holds no two views of one tensor."""
+    return tensor.clone(memory_format=torch.contiguous_format)

@@ -1,91 +1,127 @@
 """What a whole model's checkpoint has quantized: which layers of experts, and which dense layers."""
 
+import os
 import re
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..formats import MXFP8, NVFP4, Format
+from ._config import check_folder
 from ._files import Checkpoint
-from ._matrices import read_matrix
-from ._names import FUSED_WEIGHT, WEIGHT, check_not_smoothed, convention_of
+from ._load import format_of_layer, read_projections
+from ._matrices import is_mxfp8, read_matrix, scales_name
+from ._names import FUSED_WEIGHT, STACKED_WEIGHT, WEIGHT, check_not_smoothed, convention_of
 
 # What lies beside a quantized weight. We scale each token by itself, and keep keys and values in BF16.
-_SCALES = re.compile(
-    r".*[._](?:weight_scale(?:_2|_inv)?|weight_global_scale|scales?|input(?:_global)?_scale)"
-)
+_SCALE = re.compile(r".*[._](?:weight_scale(?:_2|_inv)?|weight_global_scale|scales?|input(?:_global)?_scale)")
 _UNUSED = re.compile(r".*\.[kv]_scale")
-_FP8 = "F8_E4M3"
 _FP8_BLOCK = 128
 
 
-class Dequantized(NamedTuple):
-    """A dense layer's weight, which is read as BF16."""
+class StoredModel(Checkpoint):
+    """A whole model's tensors, sorted by how they are stored. As a context manager, it closes its files.
 
-    checkpoint: Checkpoint
-    stem: str
+    Args:
+        source: a safetensors file, an index, a folder of either, a list of files, or tensors by name.
 
-    def read(self) -> Tensor:
-        checkpoint, stem = self
-        if _dtype(checkpoint, stem + "weight") != _FP8:
-            convention = convention_of(
-                [stem + "weight_packed"] * (stem + "weight_packed" in checkpoint.files)
-            )
-            return read_matrix(checkpoint, stem, convention).packed().dequantize()[0].T
-        names = [stem + ending for ending in ("weight_scale", "weight_scale_inv", "scale")]
-        name = next((found for found in names if found in checkpoint.files), names[0])
-        weight = checkpoint.read(stem + "weight")
-        scales, (rows, width) = checkpoint.read(name), weight.shape
-        blocks = -(-rows // _FP8_BLOCK), -(-width // _FP8_BLOCK)
-        if scales.is_floating_point() and scales.shape == blocks:
-            scales = (
-                scales.float()
-                .repeat_interleave(_FP8_BLOCK, 0)
-                .repeat_interleave(_FP8_BLOCK, 1)[:rows, :width]
-            )
+    Attributes:
+        experts: for each layer of quantized experts, its prefix with the dot, and its names after that.
+        dense: the names of the other quantized weights, as the BF16 model has them.
+        plain: the names of the tensors that are neither quantized nor scales, for `read`.
+
+    Raises:
+        FileNotFoundError: there is nothing at `source`.
+        ValueError: a file is broken, or the checkpoint scales the activations or has a `transform_config`.
+
+    Example:
+        >>> weights = [quantize_experts(torch.randn(2, n, 32).bfloat16(), "nvfp4") for n in (64, 32)]
+        >>> save_experts("folder", "model.layers.0.mlp.experts", *weights)
+        >>> with checkpoint.StoredModel("folder") as stored:
+        ...     [stored.read_experts(prefix, "down_proj").shape for prefix in stored.experts]
+        [(2, 32, 32)]
+    """
+
+    def __init__(self, source: str | os.PathLike[str] | Sequence[str] | Mapping[str, Tensor]) -> None:
+        super().__init__(source)
+        check_folder(self.folder)
+        check_not_smoothed("", self.files)
+        layers: dict[str, list[str]] = defaultdict(list)
+        for name in self.files:
+            if prefix := self._prefix_of(name):
+                layers[prefix].append(name.removeprefix(prefix))
+        self.experts = {
+            prefix: names
+            for prefix, names in layers.items()
+            if any(_SCALE.fullmatch(name) or self._is_quantized(prefix + name) for name in names)
+        }
+        taken = {prefix + name for prefix, names in self.experts.items() for name in names}
+        others = [name for name in self.files if name not in taken]
+        self.dense = [
+            name.removesuffix("_packed")
+            for name in others
+            if name.endswith((".weight", ".weight_packed"))
+            and self._is_quantized(name)
+            and self.read(name).ndim == 2
+        ]
+        quantized = {name.removesuffix("weight") for name in self.dense}
+        self.plain = [
+            name
+            for name in others
+            if not (name[: name.rfind(".") + 1] in quantized and re.search(r"\.weight|[._]scale$", name))
+            and not (self.experts and _UNUSED.fullmatch(name))
+        ]
+
+    def format_of_experts(self, prefix: str) -> Format:
+        """Returns the format that `read_experts` gives a layer, or raises `ValueError` if it reads none."""
+        return format_of_layer(self, prefix, self.experts[prefix])
+
+    def read_experts(
+        self, prefix: str, projection: str, experts: Sequence[int] | None = None, interleaved: bool = False
+    ) -> Any:
+        """Returns a layer's "gate_up_proj", "up_proj" or "down_proj", as in `load_experts` but `.packed`."""
+        parts = tuple(projection.split("_")[:-1])
+        chosen = None if experts is None else list(experts)
+        return read_projections(self, prefix, self.experts[prefix], parts, chosen, interleaved)[0].packed()
+
+    def dense_shape(self, name: str) -> tuple[int, ...]:
+        """Returns the shape that `read_dense` gives, and reads no values."""
+        *rows, width = (codes := self.read(name if name in self.files else f"{name}_packed")).shape
+        return *rows, width if codes.is_floating_point() else 2 * width
+
+    def read_dense(self, name: str) -> Tensor:
+        """Returns one of the `dense` weights, dequantized to BF16."""
+        stem = name.removesuffix("weight")
+        if self.dtype(name) != torch.float8_e4m3fn or is_mxfp8(self, stem):
+            convention = convention_of([f"{name}_packed"] * (name not in self.files))
+            format = MXFP8 if is_mxfp8(self, stem) else NVFP4
+            return read_matrix(self, stem, convention, format).packed().dequantize()[0].T
+        weight, scales = self.read(name), self.read(scales_name(self, stem))
+        rows, width = weight.shape
+        if scales.is_floating_point() and scales.shape == (-(-rows // _FP8_BLOCK), -(-width // _FP8_BLOCK)):
+            scales = scales.float().repeat_interleave(_FP8_BLOCK, 0).repeat_interleave(_FP8_BLOCK, 1)
+            scales = scales[:rows, :width]
         elif not scales.is_floating_point() or scales.shape not in ((), (1,), (rows, 1)):
             raise ValueError(
-                f"{name} must hold a float for the whole weight, for each row or for each {_FP8_BLOCK} by "
-                f"{_FP8_BLOCK}, but has {scales.dtype} of shape {list(scales.shape)}"
+                f"{scales_name(self, stem)} must hold a float for the whole weight, for each row or for each "
+                f"{_FP8_BLOCK} by {_FP8_BLOCK}, but has {scales.dtype} of shape {list(scales.shape)}"
             )
         return (weight.float() * scales.float()).to(torch.bfloat16)
 
+    def _is_quantized(self, name: str) -> bool:
+        return self.dtype(name) in (torch.uint8, torch.int8, torch.float8_e4m3fn)
 
-class Contents(NamedTuple):
-    # By name: slices of safetensors, and the dense weights that are quantized.
-    plain: dict[str, Any]
-    dense: dict[str, Dequantized]
-    # The prefixes of the layers whose experts are quantized.
-    experts: list[str]
-
-
-def contents_of(checkpoint: Checkpoint) -> Contents:
-    check_not_smoothed("", checkpoint.files)
-    layers = {name: re.fullmatch(r"(.*(?:^|\.)experts\.)(.*)", name) for name in checkpoint.files}
-    weights = {
-        name: found[1]
-        for name, found in layers.items()
-        if found and (WEIGHT.fullmatch(found[2]) or FUSED_WEIGHT.fullmatch(found[2]))
-    }
-    experts = {prefix for name, prefix in weights.items() if _SCALES.fullmatch(name)}
-    contents = Contents({}, {}, sorted(experts))
-    for name in checkpoint.files:
-        stem, _, last = name.rpartition(".")
-        if name in weights and not _SCALES.fullmatch(name) and _dtype(checkpoint, name) == _FP8:
-            raise ValueError(f"{name} must be NVFP4, MXFP4 or not quantized, but is FP8")
-        if weights.get(name) in experts:
-            continue
-        if last == "weight_packed" or (last == "weight" and _dtype(checkpoint, name) in ("U8", "I8", _FP8)):
-            contents.dense[f"{stem}.weight"] = Dequantized(checkpoint, f"{stem}.")
-        else:
-            contents.plain[name] = checkpoint.slice(name)
-    for name in list(contents.plain):
-        found = layers[name]
-        is_beside = f"{name.rpartition('.')[0]}.weight" in contents.dense or (found and found[1] in experts)
-        if (is_beside and _SCALES.fullmatch(name)) or (experts and _UNUSED.fullmatch(name)):
-            del contents.plain[name]
-    return contents
-
-
-def _dtype(checkpoint: Checkpoint, name: str) -> str | None:
-    return checkpoint.slice(name).get_dtype() if name in checkpoint.files else None
+    def _prefix_of(self, name: str) -> str | None:
+        """Returns the prefix of the layer, if `name` is that of a weight or a scale of experts."""
+        if found := re.fullmatch(r"((?:.*\.)?experts\.)(.*)", name):
+            rest = re.sub(r"input(_global)?_scale$", "weight_scale", found[2])
+            if WEIGHT.fullmatch(rest) or FUSED_WEIGHT.fullmatch(rest):
+                return found[1]
+        if found := re.fullmatch(r"(.*\.)(\w+_proj\.)(.*)", name):
+            is_known = STACKED_WEIGHT.fullmatch(found[2] + found[3]) or _SCALE.fullmatch(name)
+            if is_known and (weight := f"{found[1]}{found[2]}weight") in self.files:
+                return found[1] if self.read(weight).ndim == 3 else None
+        return None

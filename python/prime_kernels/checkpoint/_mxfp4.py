@@ -13,9 +13,23 @@ _LEAST, _MOST = -9, 8
 
 
 def as_nvfp4(name: str, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """From codes `[..., N, K/2]` and E8M0 bytes `[..., N, K/32]`: E4M3 bytes, and factors `[..., N]`.
+    """Gives MXFP4 weights the scales of NVFP4. The codes stay as they are, and no value changes.
 
-    An expert's rows share a factor where they can, since other formats have no room for more.
+    Args:
+        name: what an error calls the scales.
+        codes, scales: uint8 `[..., N, K/2]`, and E8M0 bytes `[..., N, K/32]`.
+
+    Returns:
+        E4M3 bytes `[..., N, K/16]` and FP32 factors `[..., N]`, as a `Stack` takes them. An expert's rows
+        share a factor where they can, since other libraries have no room for more.
+
+    Raises:
+        ValueError: a scale is NaN, or a row's scales span more powers of two than E4M3 holds.
+
+    Example:
+        >>> codes, scales = torch.ones(8, 16, dtype=torch.uint8), torch.full((8, 1), 127, dtype=torch.uint8)
+        >>> [list(part.shape) for part in checkpoint.as_nvfp4("scales", codes, scales)]
+        [[8, 2], [8]]
     """
     if (scales == _NAN).any():
         raise ValueError(f"{name} must give finite weights, but holds NaN")

@@ -1,16 +1,28 @@
-"""The names that ModelOpt and compressed-tensors give to a layer's 4-bit experts."""
+"""The names that ModelOpt and compressed-tensors give to a layer's quantized experts."""
 
 import operator
 import re
 import reprlib
 from collections.abc import Iterable, Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._runtime.checks import MAX_EXPERTS
 
 
 class Convention(NamedTuple):
+    """How a library names an NVFP4 weight's tensors. `CONVENTIONS` has one for each library.
+
+    Args:
+        codes, global_scale: the last part of those tensors' names. The block scales are "weight_scale".
+        global_shape: the shape of the global scale.
+        divides: whether the stored global scale is a divisor, and not a factor.
+
+    Example:
+        >>> checkpoint.CONVENTIONS["modelopt"].global_scale
+        'weight_scale_2'
+    """
+
     codes: str
     global_scale: str
     global_shape: tuple[int, ...]
@@ -22,10 +34,10 @@ CONVENTIONS = {
     "compressed-tensors": Convention("weight_packed", "weight_global_scale", (1,), divides=True),
 }
 
-# What `load_experts` reads, after the prefix: for one expert, and in the fused form.
-WEIGHT = re.compile(
-    r"(\d+)\.(?:(?:gate|up|down)_proj|w[123])\.(?:weight(?:_packed|_scale|_scale_2|_global_scale)?|scale)"
-)
+# What `load_experts` reads, after the prefix: for one expert, for a stack of all, and in the fused form.
+_PARTS = r"(?:weight(?:_packed|_scale|_scale_2|_scale_inv|_global_scale)?|scale)"
+WEIGHT = re.compile(rf"(\d+)\.(?:(?:gate|up|down)_proj|w[123])\.{_PARTS}")
+STACKED_WEIGHT = re.compile(rf"(?:gate|up|down)_proj\.{_PARTS}")
 FUSED_WEIGHT = re.compile(r"(?:gate_up|up|down)_proj(?:_weight_scale|_weight_scale_2|_blocks|_scales)?")
 NAMED = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
 NUMBERED = {"gate": "w1", "up": "w3", "down": "w2"}
@@ -50,7 +62,10 @@ def expert_of(name: str) -> float | None:
 
 def check_not_smoothed(prefix: str, names: Iterable[str]) -> None:
     if smoothed := [name for name in names if name.endswith("pre_quant_scale")]:
-        raise ValueError(f"{prefix}{smoothed[0]} scales the activations, which moe does not do")
+        raise ValueError(
+            f"{prefix}{smoothed[0]} scales the activations, which moe does not do: "
+            "quantize the original model with `python -m prime_kernels quantize`"
+        )
 
 
 def checked_prefix(prefix: str) -> str:
@@ -73,8 +88,3 @@ def checked_experts(experts: Sequence[int] | None) -> list[int] | None:
             f"but got {reprlib.repr(experts)}"
         )
     return numbers
-
-
-def format_of(quantization_config: dict[str, Any]) -> Any:
-    """ModelOpt, compressed-tensors and the rest each name it under a key of their own."""
-    return next(filter(None, map(quantization_config.get, ("quant_algo", "format", "quant_method"))), None)

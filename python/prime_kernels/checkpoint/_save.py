@@ -4,25 +4,23 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack
 
 from .._runtime.checks import check_choice, wrong_shape
-from ..formats import scale_layout
-from ..formats.frozen import QuantizedExperts
+from ..formats.frozen import FROZEN, QuantizedExperts
 from ..formats.nvfp4 import NVFP4, NVFP4Tensor
+from ..formats.parameter import FrozenWeight
 from . import _mxfp4
 from ._files import file_to_write, rewrite
+from ._matrices import Stack, copied, matrix_tensors, split_stacks
 from ._names import (
     CONVENTIONS,
     FUSED_WEIGHT,
-    NAMED,
-    NUMBERED,
+    STACKED_WEIGHT,
     WEIGHT,
-    Convention,
     check_not_smoothed,
     checked_experts,
     checked_prefix,
@@ -35,19 +33,11 @@ from ._names import (
 Tensors = dict[str, Tensor]
 
 
-class _Projection(NamedTuple):
-    """Of every expert, on the CPU."""
-
-    codes: Tensor  # [E, N, K/2]
-    block_scales: Tensor  # [E, N, K/16], as bytes
-    factors: Tensor  # [E]
-
-
 def save_experts(
     path: str | os.PathLike[str],
     prefix: str,
-    gate_up: QuantizedExperts,
-    down: QuantizedExperts,
+    gate_up: QuantizedExperts | FrozenWeight,
+    down: QuantizedExperts | FrozenWeight,
     *,
     convention: str | None = None,
     experts: Sequence[int] | None = None,
@@ -93,31 +83,26 @@ def save_experts(
         _check_kept(prefix, kept, projections, count if numbers is None else None)
         if is_fused and convention is None:
             return kept | dict(_fused(projections, old))
-        named = {projections_of(old)[part]: projection for part, projection in projections.items()}
-        return kept | dict(_by_expert(prefix, named, numbers or range(count), chosen, old))
+        named, held = projections_of(old), {prefix + name: tensor for name, tensor in old.items()}
+        for part, stack in projections.items():
+            stems = [f"{prefix}{number}.{named[part]}." for number in numbers or range(count)]
+            for name, tensor in matrix_tensors(stems, stack, chosen, held):
+                kept[name.removeprefix(prefix)] = tensor
+        return kept
 
     rewrite(file_to_write(Path(path), prefix), prefix, change)
 
 
-def compressed_tensors(
-    prefix: str, gate_up: QuantizedExperts, down: QuantizedExperts, numbered: bool
-) -> Tensors:
-    """A whole layer in compressed-tensors' convention, with `w1`, `w3` and `w2` for names if `numbered`."""
-    names = NUMBERED if numbered else NAMED
-    named = {
-        names[part]: projection for part, projection in _checked_projections(prefix, gate_up, down).items()
-    }
-    experts = range(len(named[names["down"]].codes))
-    tensors = _by_expert(prefix, named, experts, CONVENTIONS["compressed-tensors"], {})
-    return {prefix + name: tensor for name, tensor in tensors}
-
-
 def _check_layout(prefix: str, old: Tensors, weights: list[str]) -> None:
     """Some layouts are read and not written. Their config, and gpt-oss's biases, would not suit another."""
+    if stacked := next(filter(STACKED_WEIGHT.fullmatch, old), None):
+        raise ValueError(
+            f"{prefix}{stacked} is a stack, which save_experts does not write: write another file"
+        )
     for name in weights:
-        if name.endswith(("scale", "scales")) and old[name].dtype in _mxfp4.SCALES:
+        if name.endswith(("scale", "scales", "scale_inv")) and old[name].dtype in _mxfp4.SCALES:
             raise ValueError(
-                f"{prefix}{name} is MXFP4, which save_experts does not write: write another file"
+                f"{prefix}{name} is MXFP4 or MXFP8, which save_experts does not write: write another file"
             )
     codes, scales = (old.get(name) for name in ("down_proj", "down_proj_weight_scale"))
     if codes is not None and scales is not None and codes.shape[-1:] == scales.shape[-1:]:
@@ -126,7 +111,7 @@ def _check_layout(prefix: str, old: Tensors, weights: list[str]) -> None:
         )
 
 
-def _checked_projections(prefix: str, gate_up: object, down: object) -> dict[str, _Projection]:
+def _checked_projections(prefix: str, gate_up: object, down: object) -> dict[str, Stack]:
     first, second = _checked("gate_up", gate_up), _checked("down", down)
     (experts, hidden, row_bytes), (_, _, inner_bytes) = first.codes.shape, second.codes.shape
     if second.codes.shape[:2] != (experts, 2 * row_bytes) or hidden not in (2 * inner_bytes, 4 * inner_bytes):
@@ -139,7 +124,7 @@ def _checked_projections(prefix: str, gate_up: object, down: object) -> dict[str
 
 
 def _checked(name: str, weight: object) -> NVFP4Tensor:
-    packed = weight.to("cpu").packed if isinstance(weight, QuantizedExperts) else None
+    packed = cast(Any, weight.to("cpu")).packed if isinstance(weight, FROZEN) else None
     if not isinstance(packed, NVFP4Tensor):
         got = type(weight).__name__ if packed is None else f"one that holds a {type(packed).__name__}"
         raise TypeError(f"{name} must be a result of quantize_experts for NVFP4, but got {got}")
@@ -147,20 +132,17 @@ def _checked(name: str, weight: object) -> NVFP4Tensor:
     return packed
 
 
-def _split(prefix: str, weight: NVFP4Tensor, parts: tuple[str, ...]) -> Iterator[tuple[str, _Projection]]:
-    experts, rows, row_bytes = weight.codes.shape
-    scales = scale_layout.unswizzle(weight.block_scales, rows, 2 * row_bytes // NVFP4.block[1])
-    row_factors = weight.global_scales.view(experts, -1).expand(experts, rows)
-    pieces = (tensor.chunk(len(parts), 1) for tensor in (weight.codes.contiguous(), scales, row_factors))
-    for part, codes, block_scales, factors in zip(parts, *pieces, strict=True):
+def _split(prefix: str, weight: NVFP4Tensor, parts: tuple[str, ...]) -> Iterator[tuple[str, Stack]]:
+    for part, stack in zip(parts, split_stacks(weight, len(parts)), strict=True):
+        factors = stack.factors
         if wrong := (~(factors.isfinite() & (factors == factors[:, :1])).all(1)).nonzero().flatten().tolist():
             raise ValueError(
                 f"{prefix}{wrong[0]}.{part}_proj.weight_scale_2 must be one finite number for all of its rows"
             )
-        yield part, _Projection(codes, block_scales, factors[:, 0])
+        yield part, stack
 
 
-def _check_kept(prefix: str, kept: Tensors, projections: dict[str, _Projection], count: int | None) -> None:
+def _check_kept(prefix: str, kept: Tensors, projections: dict[str, Stack], count: int | None) -> None:
     """What stays must suit the new weights. `count` is None for a share of the experts."""
     check_not_smoothed(prefix, kept)
     rows = {part: projection.codes.shape[1] for part, projection in projections.items()}
@@ -176,53 +158,15 @@ def _check_kept(prefix: str, kept: Tensors, projections: dict[str, _Projection],
             )
 
 
-def _by_expert(
-    prefix: str,
-    projections: dict[str, _Projection],
-    numbers: Sequence[int],
-    convention: Convention,
-    old: Tensors,
-) -> Iterator[tuple[str, Tensor]]:
-    for part, projection in projections.items():
-        for number, codes, block_scales, factor in zip(numbers, *projection, strict=True):
-            stem = f"{number}.{part}."
-            if convention.divides and factor == 0:
-                # No finite divisor gives zeros, but block scales of zero do.
-                factor, block_scales = torch.ones_like(factor), torch.zeros_like(block_scales)
-            name = stem + convention.global_scale
-            scale = _divisor(prefix + name, factor, old.get(name)) if convention.divides else factor
-            shape = old[name].shape if name in old and old[name].numel() == 1 else convention.global_shape
-            # DLPack gives it a storage of its own too, but with no copy of most of a model.
-            yield stem + convention.codes, from_dlpack(codes)
-            yield stem + "weight_scale", _copy(block_scales).view(NVFP4.scale_dtype)
-            yield name, _copy(scale).view(shape)
-
-
-def _divisor(name: str, factor: Tensor, stored: Tensor | None) -> Tensor:
-    # The reciprocal of a reciprocal may be an ulp from the original.
-    if stored is not None and stored.dtype == factor.dtype and stored.numel() == 1 and 1 / stored == factor:
-        return stored
-    if not (1 / factor).isfinite():
-        raise ValueError(
-            f"{name} must be finite, but would be 1 / {factor.item()}: use convention='modelopt'"
-        )
-    return 1 / factor
-
-
-def _fused(projections: dict[str, _Projection], old: Tensors) -> Iterator[tuple[str, Tensor]]:
+def _fused(projections: dict[str, Stack], old: Tensors) -> Iterator[tuple[str, Tensor]]:
     for parts in ([part for part in projections if part != "down"], ["down"]):
         name = "_".join(parts) + "_proj"
         codes, block_scales, factors = zip(*(projections[part] for part in parts), strict=True)
         yield name, torch.cat(codes, 1)
         yield f"{name}_weight_scale", torch.cat(block_scales, 1).view(NVFP4.scale_dtype)
         # One scale for all, for each expert, or for each half: the file's own shape, if that holds them.
-        stacked, stored = torch.stack(factors, 1), old.get(f"{name}_weight_scale_2")
+        stacked, stored = torch.stack(factors, 1)[..., 0], old.get(f"{name}_weight_scale_2")
         forms = [stacked[:, 0]] if (stacked == stacked[:, :1]).all() else []
         forms += [stacked, *[stacked[0, 0]] * bool((stacked == stacked[0, 0]).all())]
         same = [form for form in forms if stored is not None and form.shape == stored.shape]
-        yield f"{name}_weight_scale_2", _copy((same or forms)[0])
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    """A file holds no two views of one tensor."""
-    return tensor.clone(memory_format=torch.contiguous_format)
+        yield f"{name}_weight_scale_2", copied((same or forms)[0])

@@ -1,11 +1,10 @@
 """A projection whose experts lie in one tensor: ModelOpt's, which may be transposed, and gpt-oss's MXFP4."""
 
-import json
-
 import torch
 
 from .._runtime.checks import check_weight_shape, wrong_shape
 from . import _mxfp4
+from ._config import config_in
 from ._files import Checkpoint
 from ._matrices import BLOCK_BYTES, SCALES, Stack, read_factors
 from ._names import CONVENTIONS
@@ -61,15 +60,11 @@ def _is_interleaved(
     # Only gpt-oss has these names.
     if is_mxfp4:
         return True
-    config = checkpoint.folder / "config.json"
-    try:
-        model_type = str(json.loads(config.read_bytes())["model_type"]) if config.exists() else ""
-    except (KeyError, TypeError, ValueError):
-        model_type = ""
+    model_type = str(config_in(checkpoint.folder).get("model_type")) if checkpoint.folder else ""
     known = [alternates for start, alternates in _INTERLEAVED.items() if model_type.startswith(start)]
     if is_transposed and not known:
         raise ValueError(
             f"interleaved must say whether the gate's rows of {name} alternate with the others, as in "
-            f"gpt-oss: the file does not tell, nor does a model_type in {config}"
+            f"gpt-oss: the file does not tell, nor does a model_type in the config.json beside it"
         )
     return any(known)

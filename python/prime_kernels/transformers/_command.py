@@ -1,82 +1,131 @@
-"""Makes an NVFP4 checkpoint of a BF16 one, for `python -m prime_kernels quantize`."""
+"""Copies a BF16 checkpoint with its experts quantized, for `python -m prime_kernels quantize`."""
 
-import itertools
+import json
 import os
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import AutoConfig
 
-from ._experts import in_our_layout
-from ._host import find_file
-from ._load import load_observed
-
-# What a tokenizer or a processor may be made of.
-_OTHER_FILES = """added_tokens.json chat_template.jinja chat_template.json merges.txt preprocessor_config.json
-processor_config.json special_tokens_map.json tekken.json tokenizer.json tokenizer.model tokenizer_config.json
-video_preprocessor_config.json vocab.json vocab.txt"""
+from .. import Recipe, is_available, model_recipe, unavailable_reason
+from ..checkpoint import Export, StoredModel
+from ._convert import Conversion
+from ._folder import CONFIG, leftovers, replacing
+from ._load import class_of, quantization_of
+from ._merge import Adapter
+from ._names import skeleton
+from ._options import with_sub_configs
+from ._quantizer import DEFAULT_RECIPE
+from ._save import write_config
+from ._shards import folder_of, other_files, size_in_bytes, weights_in, write_shards
 
 
 def quantize_model(
     name_or_path: str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
-    max_shard_size: str = "5GB",
+    recipe: Recipe | str | None = None,
+    layers: dict[str, Any] | None = None,
+    convention: str = "modelopt",
+    adapter: str | os.PathLike[str] | None = None,
+    device: torch.device | str | int | None = None,
+    revision: str | None = None,
+    max_shard_size: int | str = "5GB",
     **options: Any,
 ) -> str:
-    """Writes a BF16 model with its experts in NVFP4, and returns a line on size and error.
+    """Copies a checkpoint a shard at a time, with its experts quantized and every other tensor as it is.
 
-    Any `options` take the place of the model's `prime_options`. With neither, the scales are searched.
+    Args:
+        name_or_path, revision: a model on the hub, or a folder of safetensors.
+        out: a new or empty folder. One that a killed run left is taken too.
+        recipe, layers, options: as in `model_recipe`, over the model's own. The default recipe is
+            "nvfp4_a16". If neither the call nor the model has any options, the scales are searched.
+        convention: "modelopt" or "compressed-tensors".
+        adapter: a LoRA that PEFT saved, which is merged into the weights before they are quantized.
+        device: where to quantize. The default is the GPU, if there is one. Every device gives the same bytes.
+
+    Returns:
+        A line on the experts' size and error.
+
+    Raises:
+        ValueError, TypeError: an argument is wrong, or the checkpoint is quantized or lacks a tensor.
+        OSError: a file cannot be read or written. `out` then holds nothing new.
 
     Example:
-        >>> quantize_model("Qwen/Qwen3-30B-A3B", "qwen3-nvfp4")  # doctest: +SKIP
+        >>> quantize_model("Qwen/Qwen3-30B-A3B", "qwen3-nvfp4", layers={"0": "bf16"})  # doctest: +SKIP
     """
-    name, out = os.fspath(name_or_path), Path(out)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    name, out, export = os.fspath(name_or_path), Path(out), Export(convention)
+    limit, device, given = size_in_bytes(max_shard_size), _checked_device(device), dict(options)
+    given |= {} if layers is None else {"layers": layers}
+    model_recipe(recipe=recipe, **given)
+    # The config comes last, so a folder that has one holds a whole model, and not what a killed run left.
+    is_unfinished = bool(leftovers(out)) and not (out / CONFIG).exists()
+    if out.exists() and not (out.is_dir() and (is_unfinished or not any(out.iterdir()))):
         raise ValueError(f"out must be a new or empty folder, but {out} is not")
-    config = AutoConfig.from_pretrained(name)
-    options = (
+
+    config = AutoConfig.from_pretrained(name, revision=revision, experts_implementation="eager")
+    if quantization_of(config) is not None:
+        raise _quantized_already(name)
+    if not (
         options
-        or getattr(config, "prime_options", None)
-        or getattr(config.get_text_config(), "prime_options", None)
-        or {"scale_search": True}
-    )
-    out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out, prefix=".") as folder:
-        sums = _write(name, out, Path(folder), max_shard_size, options)
-    for file in _OTHER_FILES.split():
-        if found := find_file(name, file):
-            shutil.copyfile(found, out / file)
+        or isinstance(recipe, Recipe)
+        or any(getattr(part, "prime_options", None) for part in with_sub_configs(config))
+    ):
+        given["scale_search"] = True
+    recipes = model_recipe(config, recipe=recipe, default=DEFAULT_RECIPE, **given)
+    # Only transformers knows what each family calls its experts, and how their weights lie.
+    model = skeleton(class_of(config), config)
+    merged = None if adapter is None else Adapter(skeleton(class_of(config), config), os.fspath(adapter))
+    conversion = Conversion(model, recipes, export, merged, device)
+
+    source = folder_of(name, revision)
+    with StoredModel(weights_in(source)) as stored:
+        if stored.experts or stored.dense:
+            raise _quantized_already(name)
+        groups = conversion.checked_groups(stored)
+        # Transformers would load an adapter that lies beside the weights on top of them.
+        skipped = [
+            out,
+            source / CONFIG,
+            *stored.files.values(),
+            *(source.glob("adapter_*") if merged else ()),
+        ]
+        files = other_files(source, set(skipped))
+        with replacing(out) as draft:
+            for file in files:
+                (draft / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source / file, draft / file)
+            write_shards(draft, conversion.tensors(stored, groups), limit)
+            settings = json.loads((source / CONFIG).read_bytes())
+            settings.pop("prime_options", None)
+            (settings.get("text_config") or settings)["prime_options"] = recipes.to_dict()
+            write_config(
+                draft, settings | {"quantization_config": export.quantization_config(conversion.plain)}
+            )
+    sums, is_searched = conversion.sums, recipes.default.scale_search and "nvfp4" in recipes.default.name
     return (
         f"{out}: the experts went from {sums['before'] / 2**20:.4g} to {sums['after'] / 2**20:.4g} MiB, "
         f"with a relative RMS error of {(sums['error'] / (sums['norm'] or 1)) ** 0.5:.3f}"
-        f"{' after a scale search' if options.get('scale_search') else ''}"
+        f"{' after a scale search' if is_searched else ''}"
     )
 
 
-def _write(
-    name: str, out: Path, scratch: Path, max_shard_size: str, options: dict[str, Any]
-) -> dict[str, float]:
-    """Each weight waits in a file of `scratch`, so the model need not fit in memory."""
-    sums = dict.fromkeys(("before", "after", "error", "norm"), 0.0)
-    files = (scratch / str(index) for index in itertools.count())
+def _checked_device(device: torch.device | str | int | None) -> torch.device:
+    if device is None:
+        return torch.device("cuda" if torch.cuda.is_available() and is_available("nvfp4_moe") else "cpu")
+    try:
+        device = torch.device(device)
+    except RuntimeError:
+        raise ValueError(f"device must be 'cpu', 'cuda' or such as 'cuda:1', but got {device!r}") from None
+    if reason := unavailable_reason("nvfp4_moe", device):
+        raise ValueError(f"device must be one that the kernels run on, but got {device}: {reason}")
+    return device
 
-    def observe(module: Any, name: str, original: Tensor) -> None:
-        frozen = getattr(module, name)
-        sums["before"] += original.nbytes
-        sums["after"] += sum(part.nbytes for part in frozen.buffers())
-        for got, want in zip(frozen.dequantize(), in_our_layout(module, name, original), strict=True):
-            sums["error"] += (got.float() - want.float()).square().sum().item()
-            sums["norm"] += want.float().square().sum().item()
-        torch.save(frozen, file := next(files))
-        setattr(module, name, torch.load(file, mmap=True, weights_only=True))
 
-    model = load_observed(name, "nvfp4_a16", observe, {"prime_options": options})
-    if not sums["before"]:
-        raise ValueError(f"the model must have experts in BF16, but those of {name} are in 4 bits already")
-    model.save_pretrained(out, max_shard_size=max_shard_size)
-    return sums
+def _quantized_already(name: str) -> ValueError:
+    return ValueError(
+        f"the model must be in BF16, but {name} is quantized already: load_model reads it as it is, and an "
+        "adapter for it must stay apart"
+    )

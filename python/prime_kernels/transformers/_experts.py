@@ -1,17 +1,16 @@
 """A transformers experts module, as `moe` takes it."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import ExpertLayout, QuantizedExperts, moe, quantize_experts, unsupported_shape_reason
+from .. import ExpertLayout, moe, unsupported_shape_reason
 from ._activation import layout_of
 from ._cache import cache_of
 from ._host import is_expert_parallel
 from ._options import recipe_of
-
-PREFIX = "prime_"
 
 
 def experts_forward(
@@ -23,23 +22,27 @@ def experts_forward(
     prime_lora: dict[str, tuple[Tensor, Tensor]] | None = None,
 ) -> Tensor:
     """`name` is the recipe's. `prime_lora` has a low-rank pair for some of the weights, by their names."""
-    # A layer that the maker of a 4-bit checkpoint left in BF16 stays so.
-    recipe = recipe_of(module, getattr(module, "_prime_recipe", name))
+    recipe = recipe_of(module, name)
     x, layout, names = hidden_states, checked_layout(module), weight_names(module)
     weights = [getattr(module, name) for name in names]
     biases = [getattr(module, f"{name}_bias") if module.has_bias else None for name in names]
     if is_expert_parallel(module):
         # Any id from the number of this rank's experts on is another rank's.
         top_k_index = top_k_index.clamp(max=module.num_experts)
-    if isinstance(weights[1], QuantizedExperts) and x.dtype == torch.float32:
-        # Frozen weights keep their dtype when the model is cast, as for k-bit training.
-        x, biases = x.bfloat16(), [None if bias is None else bias.bfloat16() for bias in biases]
     arguments = layout.arguments(*weights, *biases, *[(prime_lora or {}).get(name) for name in names])
     cache = cache_of(module)
-    result = moe(
-        x, topk_ids=top_k_index, topk_weights=top_k_weights, recipe=recipe, weight_cache=cache, **arguments
-    )
-    return result.to(hidden_states.dtype)
+    # Every recipe starts from BF16, whatever dtype the rest of the model has.
+    is_bf16 = x.dtype == weights[1].dtype == torch.bfloat16
+    with nullcontext() if is_bf16 else torch.autocast(x.device.type, torch.bfloat16):
+        result = moe(
+            x,
+            topk_ids=top_k_index,
+            topk_weights=top_k_weights,
+            recipe=recipe,
+            weight_cache=cache,
+            **arguments,
+        )
+    return result.to(x.dtype)
 
 
 def checked_layout(module: Any) -> ExpertLayout:
@@ -52,19 +55,10 @@ def check_can_run(module: Any) -> None:
     """Checks all that is known before the weights are loaded."""
     layout = checked_layout(module)
     if isinstance(down := getattr(module, "down_proj", None), Tensor) and (
-        reason := unsupported_shape_reason(*layout.to_ours(down, False).shape[1:])
+        reason := unsupported_shape_reason(*down.shape[1:][:: -1 if layout.transposed else 1])
     ):
         raise ValueError(f"{type(module).__name__} cannot run on prime_kernels, since its {reason}")
 
 
 def weight_names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
-
-
-def in_our_layout(module: Any, name: str, weight: Tensor) -> Tensor:
-    return layout_of(module).to_ours(weight, is_gate_up=name != "down_proj")
-
-
-def frozen_form(recipe: str, module: Any, weight: Tensor) -> QuantizedExperts:
-    """Quantizes a weight that is in our layout."""
-    return quantize_experts(weight, recipe_of(module, recipe), forward_only=True)

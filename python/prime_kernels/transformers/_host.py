@@ -1,8 +1,30 @@
 """Every private name of transformers that we use. A test checks that each exists."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 from transformers.utils.hub import cached_file
+
+# The method that is given a built model, its files and its device map, and reads the weights.
+READ_WEIGHTS = "_load_pretrained_model"
+
+
+def wraps(owner: Any, name: str | None = None) -> Callable[[Callable[..., Any]], None]:
+    """Puts a function in the place of one of `owner`'s. It takes the original as its first argument."""
+
+    def install(wrapper: Callable[..., Any]) -> None:
+        held = inspect.getattr_static(owner, name or wrapper.__name__)
+        original = getattr(held, "__func__", held)
+
+        @functools.wraps(original)
+        def function(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        setattr(owner, name or wrapper.__name__, function if held is original else type(held)(function))
+
+    return install
 
 
 def gate_of(module: Any) -> Any:
@@ -18,7 +40,7 @@ def implementation_of(config: Any) -> Any:
     return config._experts_implementation
 
 
-def set_implementation(config: Any, name: str) -> None:
+def set_implementation(config: Any, name: str | None) -> None:
     config._experts_implementation_internal = name
 
 
@@ -31,16 +53,30 @@ def has_own_adapter(model: Any) -> bool:
     return getattr(model, "_hf_peft_config_loaded", False)
 
 
-def mark_initialized(module: Any) -> None:
-    """Keeps the loader from filling the module's weights with random values."""
-    module._is_hf_initialized = True
+def optional_keys(model: Any) -> list[str]:
+    """Returns the patterns of the weights that a checkpoint may lack."""
+    return [*(model._keys_to_ignore_on_load_missing or ()), *unsaved_keys(model)]
 
 
-def forget_quantizer(module: Any) -> None:
-    for attribute in ("hf_quantizer", "is_quantized", "quantization_method", "_weight_conversions"):
-        vars(module).pop(attribute, None)
+def unsaved_keys(model: Any) -> list[str]:
+    return list(model._keys_to_ignore_on_save or ())
+
+
+def forget_quantizer(model: Any) -> None:
+    """Transformers refuses to cast a quantized model, or to train it compiled."""
+    for part in model.modules():
+        for name in ("hf_quantizer", "is_quantized", "quantization_method", "_weight_conversions"):
+            vars(part).pop(name, None)
+        for name in ("quantization_config", "_is_quantized"):
+            getattr(getattr(part, "config", None), "__dict__", {}).pop(name, None)
 
 
 def find_file(name: str, file: str, **hub: Any) -> str | None:
     """Returns the path of one of a model's files, or None if the model has no such file."""
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
+    return cached_file(
+        name,
+        file,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+        **hub,
+    )

@@ -1,140 +1,176 @@
-"""Loads a model with its experts frozen, from a checkpoint in NVFP4, MXFP4 or BF16."""
+"""Sends a checkpoint of quantized experts to our quantizer, whichever call of transformers loads it."""
 
 import copy
+import json
 import os
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
-from torch import Tensor
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
-from transformers.utils.hub import get_checkpoint_shard_files
+from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
 
-from .. import QuantizedExperts, model_recipe
-from ..checkpoint import Checkpoint, Dequantized, contents_of, format_of, read_experts
-from ._activation import layout_of
-from ._experts import PREFIX
-from ._freeze import rename_saved_keys
-from ._host import find_file, forget_quantizer
-from ._quantizer import LoadingConfig, Observer, placeholder
+from .. import Recipe
+from ..checkpoint import can_read, format_of
+from ._host import (
+    READ_WEIGHTS,
+    can_set_implementation,
+    find_file,
+    has_own_adapter,
+    implementation_of,
+    set_implementation,
+    wraps,
+)
+from ._names import skeleton
+from ._options import NAMES, experts_modules, forget_name, replace_options, with_sub_configs
+from ._quantizer import METHOD, PrimeConfig, Quantizer
+from ._save import GUARD
 
 _HUB = "cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"
-_OURS = {"experts_implementation", "gguf_file", "quantization_config", "state_dict", "variant"}
-_FORMATS = "NVFP4", "W4A16_NVFP4", "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp4"
 
 
-def load_model(name_or_path: str | os.PathLike[str], recipe: str = "nvfp4_a16", **arguments: Any) -> Any:
-    """A model as `freeze_experts` would leave it, whose experts are never whole in BF16.
+class _Call(NamedTuple):
+    """What `from_pretrained` knows, and does not tell `get_hf_quantizer`."""
 
-    NVFP4 and MXFP4 experts keep their values, and BF16 ones are quantized as they load. The arguments are
-    those of `from_pretrained`, and `prime_options`.
+    kind: Any
+    name: Any
+    arguments: dict[str, Any]
+
+
+_CALL: ContextVar[_Call | None] = ContextVar("from_pretrained", default=None)
+
+
+def load_model(
+    name_or_path: str | os.PathLike[str], recipe: Recipe | str | None = None, **arguments: Any
+) -> Any:
+    """Calls `from_pretrained` of the model's own class, with `PrimeConfig(recipe)`.
+
+    Args:
+        recipe: a `Recipe` or its name. The default is the model's own, and then "nvfp4_a16".
+        arguments: those of `from_pretrained`. For a model that is not quantized yet, `dtype` is BF16.
+
+    Returns:
+        The model as `freeze_experts` would leave it. Its experts are never whole in BF16.
+
+    Raises:
+        ValueError: the model cannot run on our kernels, or its checkpoint is in another format.
 
     Example:
         >>> model = load_model("Qwen/Qwen3-30B-A3B", device_map="cuda")  # doctest: +SKIP
     """
-    return load_observed(os.fspath(name_or_path), recipe, None, arguments)
-
-
-def load_observed(name: str, recipe: str, observe: Observer | None, arguments: dict[str, Any]) -> Any:
-    if given := arguments.keys() & _OURS:
-        raise TypeError(f"load_model takes no {min(given)}")
-    if (dtype := arguments.pop("dtype", "auto")) not in ("auto", "bfloat16", torch.bfloat16):
-        raise ValueError(f"dtype must be torch.bfloat16, but got {dtype}")
-    hub = {key: arguments.pop(key) for key in _HUB if key in arguments}
-    config = copy.deepcopy(arguments.pop("config", None)) or transformers.AutoConfig.from_pretrained(
-        name, **hub
+    name = os.fspath(name_or_path)
+    if isinstance(config := arguments.get("config"), PreTrainedConfig):
+        # The config of a model in memory names the implementation that the model runs on.
+        config = arguments["config"] = copy.deepcopy(config)
+        for part in with_sub_configs(config):
+            set_implementation(part, None)
+    else:
+        hub = {key: arguments[key] for key in (*_HUB, "trust_remote_code") if key in arguments}
+        config = transformers.AutoConfig.from_pretrained(config or name, **hub)
+    if quantization_of(config) is None and "torch_dtype" not in arguments:
+        arguments.setdefault("dtype", torch.bfloat16)
+    is_remote = arguments.get("trust_remote_code") and "AutoModelForCausalLM" in getattr(
+        config, "auto_map", ()
     )
-    configs = [part for part in (getattr(config, "text_config", None), config) if part is not None]
-    if (options := arguments.pop("prime_options", None)) is not None:
-        for part in configs:
-            part.prime_options = dict(options)
-    model_recipe(config, recipe=recipe)
-    for part in configs:
-        _check_format(vars(part).pop("quantization_config", None), getattr(config, "expert_dtype", None))
-    if "generation_config" not in arguments and find_file(name, "generation_config.json", **hub):
-        arguments["generation_config"] = transformers.GenerationConfig.from_pretrained(name, **hub)
-
-    with Checkpoint(_weights_of(name, hub)) as checkpoint:
-        contents = contents_of(checkpoint)
-        if contents.experts and not recipe.startswith("nvfp4"):
-            raise ValueError(f"recipe must be 'nvfp4_a16' or 'nvfp4' for 4-bit experts, but got {recipe!r}")
-
-        def read(layer: int, module: Any) -> tuple[QuantizedExperts, QuantizedExperts]:
-            prefix = contents.experts[layer]
-            return read_experts(checkpoint, prefix, module.has_gate, None, layout_of(module).interleaved)
-
-        state = contents.plain | {key: _Lazy(weight) for key, weight in contents.dense.items()}
-        state |= {f"{prefix}down_proj": placeholder(layer) for layer, prefix in enumerate(contents.experts)}
-        loading = LoadingConfig(recipe, read if contents.experts else None, observe)
-        try:
-            model, info = _class_of(config).from_pretrained(
-                None,
-                config=config,
-                state_dict=state,
-                dtype=torch.bfloat16,
-                experts_implementation=PREFIX + recipe,
-                quantization_config=loading,
-                **arguments | {"output_loading_info": True},
-            )
-        finally:
-            if loading.error:
-                raise loading.error from None
-    if missing := [key for key in info["missing_keys"] if ".experts." in key]:
-        raise ValueError(f"{min(missing)} is missing from {name}")
-    _forget_the_quantizer(model, name)
-    model.register_load_state_dict_pre_hook(rename_saved_keys)
-    return (model, info) if arguments.get("output_loading_info") else model
+    kind = transformers.AutoModelForCausalLM if is_remote else class_of(config)
+    return kind.from_pretrained(name, quantization_config=PrimeConfig(recipe), **arguments)
 
 
-class _Lazy:
-    """Transformers reads a weight by indexing it."""
-
-    def __init__(self, weight: Dequantized) -> None:
-        self.weight = weight
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return self.weight.read()[index].contiguous()
-
-
-def _check_format(stored: dict[str, Any] | None, expert_dtype: str | None) -> None:
-    if stored is None:
-        return
-    method, format = stored.get("quant_method"), format_of(stored)
-    # DeepSeek-V4 says FP8, for its dense layers. A mixture is checked tensor by tensor.
-    if format not in (*_FORMATS, "MIXED_PRECISION") and not (
-        method == "fp8" and stored.get("expert_dtype", expert_dtype) == "fp4"
-    ):
-        raise ValueError(
-            f"quantization_config must be of {', '.join(_FORMATS)}, but is of {format} ({method})"
-        )
-    if stored.get("transform_config"):
-        raise ValueError(
-            "quantization_config must have no transform_config, since moe rotates no activations"
-        )
-
-
-def _weights_of(name: str, hub: dict[str, Any]) -> Path:
-    """The file or the index, on this machine."""
-    if file := find_file(name, SAFE_WEIGHTS_NAME, **hub):
-        return Path(file)
-    if not (index := find_file(name, SAFE_WEIGHTS_INDEX_NAME, **hub)):
-        raise FileNotFoundError(f"{name} has no {SAFE_WEIGHTS_NAME} or {SAFE_WEIGHTS_INDEX_NAME}")
-    if not Path(name).is_dir():
-        get_checkpoint_shard_files(name, index, **hub)
-    return Path(index)
-
-
-def _class_of(config: Any) -> Any:
+def class_of(config: Any) -> Any:
     for name in config.architectures or ():
         if hasattr(transformers, name):
             return getattr(transformers, name)
-    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    for classes in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING):
+        if type(config) in classes:
+            return classes[type(config)]
+    raise ValueError(f"transformers must have a model for {type(config).__name__}, but has none")
 
 
-def _forget_the_quantizer(model: Any, name: str) -> None:
-    """`Trainer` refuses to train a model that transformers knows as quantized."""
-    for part in model.modules():
-        forget_quantizer(part)
-    del model.config.quantization_config
-    model.config.name_or_path = model.name_or_path = name
+def quantization_of(config: Any) -> Any:
+    found = (getattr(part, "quantization_config", None) for part in with_sub_configs(config))
+    return next(
+        (stored if isinstance(stored, dict) else stored.to_dict() for stored in found if stored), None
+    )
+
+
+@wraps(PreTrainedConfig)
+def from_dict(original: Any, kind: Any, config_dict: dict[str, Any], **arguments: Any) -> Any:
+    """Transformers would hand `prime_options` to the model's constructor, unless the config had some."""
+    options, result = arguments.pop("prime_options", None), original(kind, config_dict, **arguments)
+    if options is not None:
+        replace_options(result[0] if isinstance(result, tuple) else result, options)
+    return result
+
+
+@wraps(PreTrainedModel)
+def from_pretrained(
+    original: Any, kind: Any, pretrained_model_name_or_path: Any, *args: Any, **arguments: Any
+) -> Any:
+    call = _CALL.set(_Call(kind, pretrained_model_name_or_path, dict(arguments)))
+    arguments.pop("prime_options", None)
+    try:
+        return original(kind, pretrained_model_name_or_path, *args, **arguments)
+    finally:
+        _CALL.reset(call)
+
+
+@wraps(modeling_utils)
+def get_hf_quantizer(original: Any, config: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
+    """Transformers' own quantizers skip or misread these experts, and the names cannot be taken over."""
+    if (call := _CALL.get()) is None:
+        return original(config, given, *args, **kwargs)
+    if (options := call.arguments.get("prime_options")) is not None:
+        replace_options(config, options)
+    implementation = implementation_of(getattr(config, "text_config", None) or config)
+    if implementation is not None and implementation not in NAMES:
+        forget_name(config)
+    if isinstance(given, dict) and given.get("quant_method") == METHOD:
+        given = PrimeConfig(**given)
+    if not _is_ours(call, config, given):
+        return original(config, given, *args, **kwargs)
+    for part in with_sub_configs(config):
+        vars(part).pop("quantization_config", None)
+    if getattr(config, "transformers_weights", None) == GUARD:
+        del config.transformers_weights
+    quantizer, *rest = original(config, given or PrimeConfig(), *args, **kwargs)
+    quantizer.is_asked_for, quantizer.implementation = given is not None, implementation
+    quantizer.tensors = call.arguments.get("state_dict")
+    return quantizer, *rest
+
+
+def _is_ours(call: _Call, config: Any, given: Any) -> bool:
+    """A caller who passes another library's `quantization_config` has chosen that library."""
+    if given is not None and not isinstance(given, PrimeConfig):
+        return False
+    stored = quantization_of(config)
+    if stored is None and call.name is not None and (can_set_implementation(call.kind) or config.sub_configs):
+        # NVIDIA's earlier checkpoints name their format only in this file.
+        hub = {key: call.arguments[key] for key in _HUB if key in call.arguments}
+        file = find_file(os.fspath(call.name), "hf_quant_config.json", **hub)
+        stored = json.loads(Path(file).read_bytes()) if file else None
+    if stored is None:
+        return given is not None
+    stored = {"expert_dtype": getattr(config, "expert_dtype", None)} | stored
+    if given is None:
+        # A dense model's checkpoint stays with transformers, rotated or not.
+        is_readable = can_read(stored | {"transform_config": None})
+        return is_readable and bool(experts_modules(skeleton(call.kind, config))) and can_read(stored)
+    if not can_read(stored):
+        raise ValueError(
+            f"quantization_config must be of NVFP4, MXFP4 or MXFP8, but is of {format_of(stored)} "
+            f"({stored.get('quant_method')}): load the model's BF16 checkpoint instead"
+        )
+    return True
+
+
+@wraps(PreTrainedModel, READ_WEIGHTS)
+def read_weights(
+    original: Any, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **others: Any
+) -> Any:
+    """A quantizer has no way to say which tensors of a checkpoint make up one weight, in every layout."""
+    if isinstance(load_config.hf_quantizer, Quantizer) and not has_own_adapter(model):
+        return load_config.hf_quantizer.read_weights(
+            original, model, state_dict, checkpoint_files, load_config
+        )
+    return original(model, state_dict, checkpoint_files, load_config, **others)

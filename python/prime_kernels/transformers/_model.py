@@ -1,37 +1,23 @@
-"""Wraps methods of `PreTrainedModel`, so that none ignores our settings or loses frozen weights."""
+"""Wraps methods of `PreTrainedModel`, so that none ignores our settings or loses weights."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 from transformers import PreTrainedModel
 
-from .. import RECIPES
-from ._experts import PREFIX, check_can_run
-from ._freeze import is_frozen
-from ._host import can_set_implementation, has_own_adapter, implementation_of, set_implementation
-from ._options import experts_modules, link_config
-from ._save import save_frozen
+from ._experts import check_can_run
+from ._frozen import is_frozen
+from ._host import can_set_implementation, has_own_adapter, implementation_of, set_implementation, wraps
+from ._options import NAMES, PREFIX, experts_modules, forget_name, link_config, stored_name, with_sub_configs
+from ._resume import as_weights
+from ._save import recording_recipes, save_frozen
 
-NAMES = {PREFIX + recipe: recipe for recipe in RECIPES}
 _EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts"
-
-
-def _wraps_method(wrapper: Callable[..., Any]) -> None:
-    """Puts `wrapper` in place of the method of its name, which it takes first."""
-    original = getattr(PreTrainedModel, wrapper.__name__)
-
-    @functools.wraps(original)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    setattr(PreTrainedModel, wrapper.__name__, method)
 
 
 def _no_effect(name: str, model: PreTrainedModel) -> ValueError:
     return ValueError(
-        f"experts_implementation={name!r} would have no effect: {type(model).__name__} "
-        "does not use the experts interface in this version of transformers"
+        f"experts_implementation={name!r} would have no effect: {type(model).__name__} does not use the "
+        "experts interface in this version of transformers. Pass experts_implementation='eager' to load it"
     )
 
 
@@ -46,11 +32,23 @@ def _check_can_take(model: PreTrainedModel, name: Any) -> None:
         check_can_run(module)
 
 
-@_wraps_method
+def _our_modules(model: PreTrainedModel) -> list[Any]:
+    modules = experts_modules(model).values()
+    return [module for module in modules if is_frozen(module) or implementation_of(module.config) in NAMES]
+
+
+@wraps(PreTrainedModel)
 def get_correct_experts_implementation(
     original: Any, model: PreTrainedModel, requested_experts: str | None
 ) -> str:
     """Version 5.6 knows only its own names, and every version lets a model ignore the one it is given."""
+    if requested_experts is None and (recipe := stored_name(model.config)):
+        if (requested_experts := PREFIX + recipe) not in NAMES:
+            raise ValueError(
+                f"prime_options must name one of {', '.join(NAMES.values())}, but names {recipe!r}"
+            )
+        for config in with_sub_configs(model.config):
+            set_implementation(config, implementation_of(config) or requested_experts)
     if requested_experts not in NAMES:
         return original(model, requested_experts)
     # In this order, since a config that counts its experts by layer raises when asked for one count.
@@ -61,14 +59,14 @@ def get_correct_experts_implementation(
     return requested_experts
 
 
-@_wraps_method
+@wraps(PreTrainedModel)
 def post_init(original: Any, model: PreTrainedModel) -> None:
     original(model)
     _check_can_take(model, implementation_of(model.config))
     link_config(model)
 
 
-@_wraps_method
+@wraps(PreTrainedModel)
 def set_experts_implementation(original: Any, model: PreTrainedModel, experts_implementation: Any) -> None:
     """Transformers passes over a submodel that cannot take the name, and some that can."""
     parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
@@ -86,6 +84,7 @@ def set_experts_implementation(original: Any, model: PreTrainedModel, experts_im
         wanted = [(model, experts_implementation)]
     for part, name in wanted:
         _check_can_take(part, name)
+    was_ours = bool(_our_modules(model))
     original(model, experts_implementation)
     for part in parts:
         link_config(part)
@@ -93,11 +92,30 @@ def set_experts_implementation(original: Any, model: PreTrainedModel, experts_im
         for module in experts_modules(model).values():
             if NAMES.keys() & {experts_implementation, implementation_of(module.config)}:
                 set_implementation(module.config, experts_implementation)
+    if was_ours and not _our_modules(model):
+        forget_name(model.config)
 
 
-@_wraps_method
+@wraps(PreTrainedModel)
 def save_pretrained(original: Any, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
     # With an adapter of transformers' own, it saves only that.
-    if any(map(is_frozen, experts_modules(model).values())) and not has_own_adapter(model):
-        return save_frozen(original, model, *args, **kwargs)
-    return original(model, *args, **kwargs)
+    if not (modules := _our_modules(model)) or has_own_adapter(model):
+        return original(model, *args, **kwargs)
+    with recording_recipes(model, modules[0]):
+        if any(map(is_frozen, modules)):
+            return save_frozen(original, model, *args, **kwargs)
+        if "convention" in kwargs:
+            raise ValueError(
+                "convention is for frozen experts, but the model's are not: call freeze_experts first"
+            )
+        return original(model, *args, **kwargs)
+
+
+@wraps(PreTrainedModel)
+def load_state_dict(
+    original: Any, model: Any, state_dict: Any, strict: bool = True, assign: bool = False
+) -> Any:
+    """`Trainer` resumes from what `save_pretrained` wrote, and would skip a checkpoint's own names."""
+    return original(
+        model, as_weights(model, state_dict, strict) if _our_modules(model) else state_dict, strict, assign
+    )

@@ -1,18 +1,25 @@
-"""Finds a model's experts modules, and the `prime_options` that apply to each."""
+"""Finds a model's experts modules, and reads and stores the `prime_options` that apply to them."""
 
+import copy
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from .. import Recipe, model_recipe
+from .. import RECIPES, ModelRecipe, Recipe, model_recipe
+from ._host import implementation_of
+
+PREFIX = "prime_"
+# The recipe of each experts implementation.
+NAMES = {PREFIX + recipe: recipe for recipe in RECIPES}
 
 
 def experts_modules(model: torch.nn.Module) -> dict[str, Any]:
-    """Those that use the experts interface, by name."""
+    """Those that use the experts interface, by name. A wrapper that forwards their attributes is not one."""
     return {
         name: part
         for name, part in model.named_modules()
-        if hasattr(part, "has_gate") and hasattr(part, "is_transposed")
+        if {"has_gate", "is_transposed"} <= vars(part).keys()
     }
 
 
@@ -27,26 +34,83 @@ def checked_experts_modules(model: torch.nn.Module) -> dict[str, Any]:
 def link_config(model: Any) -> None:
     """Tells each module its place. It knows only its own config, which may be the model's `text_config`."""
     modules = experts_modules(model)
+    paths = tuple(modules)
     for path, module in modules.items():
-        if not any(config is model.config for config in _configs(module)):
-            module._prime_outer_configs = (*_configs(module)[1:], model.config)
-        module._prime_path, module._prime_paths = path, tuple(modules)
+        if not any(config is model.config for config in configs_of(module)):
+            module._prime_outer_configs = (*configs_of(module)[1:], model.config)
+        module._prime_path, module._prime_paths = path, paths
 
 
-def recipe_of(module: Any, recipe: Recipe | str, **options: Any) -> Recipe:
-    recipes = model_recipe(*_configs(module), recipe=recipe, **options)
-    # Compiled layers share their code only while it does not read their paths.
-    if not recipes.layers:
-        return recipes.default
-    recipes.check_layers(module._prime_paths)
-    return recipes.of_layer(module._prime_path)
-
-
-def set_options(module: Any, options: dict[str, Any]) -> None:
-    for config in _configs(module):
-        if (stored := getattr(config, "prime_options", None)) or config is module.config:
-            config.prime_options = (stored or {}) | options
-
-
-def _configs(module: Any) -> tuple[Any, ...]:
+def configs_of(module: Any) -> tuple[Any, ...]:
     return module.config, *getattr(module, "_prime_outer_configs", ())
+
+
+def with_sub_configs(config: Any) -> Iterator[Any]:
+    yield config
+    for name in config.sub_configs:
+        if (part := getattr(config, name, None)) is not None:
+            yield from with_sub_configs(part)
+
+
+def recipes_of(module: Any) -> ModelRecipe:
+    """Returns the recipes of the model that `module` runs in."""
+    return model_recipe(*configs_of(module), recipe=NAMES.get(implementation_of(module.config)))
+
+
+def recipe_of(module: Any, name: str | None) -> Recipe:
+    """Returns the module's recipe in a model that runs under the recipe `name`."""
+    if torch.compiler.is_compiling():
+        return _read_recipe(module, name)
+    # Reading the options anew would take as long as the rest of a rollout's host code.
+    held = vars(module)
+    options = [
+        vars(config).get("prime_options") for config in (module.config, *held.get("_prime_outer_configs", ()))
+    ]
+    causes = name, held.get("_prime_stored_recipe"), options
+    if held.get("_prime_recipe_causes") != causes:
+        module._prime_recipe, module._prime_recipe_causes = _read_recipe(module, name), copy.deepcopy(causes)
+    return held["_prime_recipe"]
+
+
+def _read_recipe(module: Any, name: str | None) -> Recipe:
+    recipes = model_recipe(*configs_of(module), recipe=name)
+    recipe = recipes.default
+    # Compiled layers share their code only while it does not read their paths.
+    if recipes.layers:
+        recipes.check_layers(module._prime_paths)
+        recipe = recipes.of_layer(module._prime_path)
+    # A layer that a checkpoint holds in another format than the rest, such as BF16, stays in that format.
+    stored = getattr(module, "_prime_stored_recipe", None)
+    return recipe if stored is None else Recipe.from_dict(recipe.to_dict() | {"recipe": stored})
+
+
+def stored_name(config: Any) -> str | None:
+    """Returns the name of the recipe that a config records, or None."""
+    for part in (config, getattr(config, "text_config", None)):
+        if isinstance(options := getattr(part, "prime_options", None), dict) and "recipe" in options:
+            return options["recipe"]
+    return None
+
+
+def store_options(config: Any, options: dict[str, Any]) -> None:
+    """Makes these the model's only options. A `text_config` holds them, since it may be loaded alone."""
+    for part in with_sub_configs(config):
+        vars(part).pop("prime_options", None)
+    (getattr(config, "text_config", None) or config).prime_options = options
+
+
+def replace_options(config: Any, options: object) -> None:
+    """Takes a caller's `prime_options`. The recorded recipe stays, unless they name another."""
+    if not isinstance(options, dict):
+        raise TypeError(f"prime_options must be a dict, but got {options!r}")
+    name = stored_name(config)
+    options = ({} if name is None else {"recipe": name}) | options
+    model_recipe(options)
+    store_options(config, copy.deepcopy(options))
+
+
+def forget_name(config: Any) -> None:
+    """A model that was told to run on another implementation must not be saved with the old recipe."""
+    for part in with_sub_configs(config):
+        if "recipe" in (options := getattr(part, "prime_options", None) or {}):
+            part.prime_options = {name: value for name, value in options.items() if name != "recipe"}

@@ -1,116 +1,97 @@
-"""Lets PEFT's `target_parameters` reach frozen experts. Importing this wraps PEFT's `inject_adapter`."""
+"""Wraps methods of PEFT, so that its `target_parameters` become `moe`'s pairs on frozen experts."""
 
-import functools
-import warnings
 from contextlib import nullcontext
 from typing import Any
 
 import torch
-from peft.tuners.lora.layer import ParamWrapper as PeftWrapper
-from peft.tuners.tuners_utils import BaseTuner, check_adapters_to_merge
+from peft.tuners.lora.layer import ParamWrapper
+from peft.tuners.tuners_utils import BaseTuner
+from safetensors.torch import load_file
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from .. import QuantizedExperts
-from ._experts import PREFIX, frozen_form, in_our_layout
-from ._host import implementation_of
-from ._options import experts_modules
-
-
-def _stand_in(module: Any, frozen: QuantizedExperts) -> torch.nn.Parameter:
-    """With the shape that the weight had, and no memory."""
-    rows, (experts, n, k) = next(frozen.buffers()), frozen.shape
-    shape = (experts, k, n) if module.is_transposed else (experts, n, k)
-    return torch.nn.Parameter(rows.new_zeros((), dtype=torch.bfloat16).expand(shape), requires_grad=False)
+from ._frozen import is_frozen
+from ._host import READ_WEIGHTS, has_own_adapter, implementation_of, is_expert_parallel, wraps
+from ._options import NAMES
 
 
-class ParamWrapper(PeftWrapper):
-    """Hands its pair to `moe`, where PEFT's would add a product to the weight. PEFT knows it by its name."""
+def _takes_pairs(wrapper: Any) -> bool:
+    module = wrapper.get_base_layer()
+    is_weight = not wrapper.parameter_name.endswith("_bias")
+    return is_weight and is_frozen(module) and implementation_of(module.config) in NAMES
 
-    def get_param(self) -> Any:
-        module: Any = self.get_base_layer()
-        weight = getattr(module, self.parameter_name)
-        return _stand_in(module, weight) if isinstance(weight, QuantizedExperts) else weight
 
-    def _activate_lora(self, active_adapters: list[str]) -> Any:
-        return nullcontext()
+@wraps(ParamWrapper, "_activate_lora")
+def add_to_the_weight(original: Any, wrapper: Any, *args: Any) -> Any:
+    """Added to a frozen weight, the adapter would be rounded away when the sum was quantized."""
+    return nullcontext() if _takes_pairs(wrapper) else original(wrapper, *args)
 
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        active = [name for name in self.active_adapters if name in self.lora_A]
-        if active and not (self.disable_adapters or self.merged):
-            a, b = zip(*map(self._pair, active), strict=True)
-            pair = torch.cat(a, 1).bfloat16(), torch.cat(b, 2).bfloat16()
-            kwargs["prime_lora"] = kwargs.get("prime_lora", {}) | {self.parameter_name: pair}
-        return super().forward(x, *args, **kwargs)
 
-    def _pair(self, adapter: str) -> tuple[Tensor, Tensor]:
-        a: Any = self.lora_A[adapter].weight
-        b: Any = self.lora_B[adapter].weight
-        experts = self.num_experts
-        return a.unflatten(0, (experts, -1)), b.unflatten(1, (-1, experts)).permute(2, 0, 1) * self.scaling[
-            adapter
-        ]
+@wraps(ParamWrapper)
+def forward(original: Any, wrapper: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    active = [name for name in wrapper.active_adapters if name in wrapper.lora_A]
+    if active and not (wrapper.disable_adapters or wrapper.merged) and _takes_pairs(wrapper):
+        # Earlier versions take a weight's two sides the other way round.
+        if not hasattr(wrapper, "_did_swap_in_out_features"):
+            raise RuntimeError("LoRA on frozen experts needs a later PEFT: 0.22 is known to work")
+        if is_expert_parallel(wrapper.get_base_layer()):
+            raise ValueError("PEFT cannot adapt experts under expert parallelism: shard the model with FSDP2")
+        a, b = zip(*(_pair(wrapper, name) for name in active), strict=True)
+        pair = torch.cat(a, 1).bfloat16(), torch.cat(b, 2).bfloat16()
+        kwargs["prime_lora"] = kwargs.get("prime_lora", {}) | {wrapper.parameter_name: pair}
+    return original(wrapper, x, *args, **kwargs)
 
-    @torch.no_grad()
-    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
-        names = [name for name in check_adapters_to_merge(self, adapter_names) if name in self.lora_A]
-        if not names:
-            return
-        module: Any = self.get_base_layer()
-        name, frozen = self.parameter_name, getattr(module, self.parameter_name)
-        change = in_our_layout(module, name, torch.stack([*map(self.get_delta_weight, names)]).sum(0))
-        merged = frozen.dequantize() + change
-        if safe_merge and not merged.isfinite().all():
-            raise ValueError(f"{name} must stay finite, but would not with {', '.join(names)} merged")
-        recipe = implementation_of(module.config).removeprefix(PREFIX)
-        frozen.load_state_dict(frozen_form(recipe, module, merged).state_dict())
-        self.merged_adapters.extend(names)
-        error, moved, size = (
-            torch.linalg.vector_norm(values, dtype=torch.float32)
-            for values in (frozen.dequantize() - merged, change, merged)
-        )
-        warnings.warn(
-            f"Merging quantized {name} again. That adds an error of {error / size:.2g} of its norm, "
-            f"where the adapter moved it by {moved / size:.2g}",
-            stacklevel=1,
-        )
 
-    def unmerge(self) -> None:
-        if self.merged:
-            raise RuntimeError(
-                f"{self.parameter_name} was quantized again by the merge, which cannot be undone"
+def _pair(wrapper: Any, adapter: str) -> tuple[Tensor, Tensor]:
+    a, b, experts = wrapper.lora_A[adapter].weight, wrapper.lora_B[adapter].weight, wrapper.num_experts
+    b = b.unflatten(1, (-1, experts)).permute(2, 0, 1)
+    return a.unflatten(0, (experts, -1)), b * wrapper.scaling[adapter]
+
+
+@wraps(BaseTuner, "_check_merge_allowed")
+def check_merge_allowed(original: Any, tuner: BaseTuner) -> None:
+    """PEFT calls this before it merges any layer."""
+    for path, part in tuner.model.named_modules():
+        if isinstance(part, ParamWrapper) and is_frozen(part.get_base_layer()):
+            raise ValueError(
+                f"The adapter cannot be merged into {path}, whose weights are frozen: quantizing them again "
+                "would round most of it away. Nothing has changed. Save the adapter, and merge it into the "
+                "BF16 checkpoint with `python -m prime_kernels quantize MODEL OUT --adapter DIR`"
             )
+    original(tuner)
 
 
-_inject_adapter = BaseTuner.inject_adapter
+@wraps(ParamWrapper, "_load_from_state_dict")
+def load_pairs(original: Any, wrapper: Any, state: dict[str, Any], prefix: str, *details: Any) -> None:
+    _reorder(wrapper, state, prefix)
+    original(wrapper, state, prefix, *details)
 
 
-@functools.wraps(_inject_adapter)
-def _inject_with_stand_ins(tuner: BaseTuner, model: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
-    """PEFT looks for parameters, and only warns if it finds none."""
-    frozen = [
-        (module, name, weight)
-        for module in experts_modules(model).values()
-        for name, weight in module.named_children()
-        if isinstance(weight, QuantizedExperts)
-    ]
-    try:
-        for module, name, weight in frozen:
-            delattr(module, name)
-            setattr(module, name, _stand_in(module, weight))
-        _inject_adapter(tuner, model, *args, **kwargs)
-    finally:
-        for module, name, weight in frozen:
-            delattr(module, name)
-            setattr(module, name, weight)
-        for wrapper in model.modules():
-            if type(wrapper) is PeftWrapper and isinstance(wrapper.get_param(), QuantizedExperts):
-                wrapper.__class__ = ParamWrapper
-    # Earlier versions take a weight's two sides the other way round.
-    if any(
-        isinstance(wrapper, ParamWrapper) and not hasattr(wrapper, "_did_swap_in_out_features")
-        for wrapper in model.modules()
-    ):
-        raise RuntimeError("LoRA on frozen experts needs a later PEFT: 0.22 is known to work")
+@wraps(PreTrainedModel, READ_WEIGHTS)
+def read_adapter(
+    original: Any, model: Any, state_dict: Any, checkpoint_files: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Transformers' own `load_adapter` does not call `load_state_dict`."""
+    if has_own_adapter(model) and checkpoint_files and checkpoint_files[0].endswith(".safetensors"):
+        state_dict = load_file(checkpoint_files[0])
+        for path, part in model.named_modules():
+            if isinstance(part, ParamWrapper):
+                _reorder(part, state_dict, f"base_model.model.{path}.")
+    return original(model, state_dict, checkpoint_files, *args, **kwargs)
 
 
-BaseTuner.inject_adapter = _inject_with_stand_ins  # type: ignore[assignment, method-assign]
+def _reorder(outer: Any, state: dict[str, Any], prefix: str) -> None:
+    """Swaps two pairs that were saved in the other order, as 0.1.0 saved some.
+
+    PEFT tells a module's pairs apart only by their nesting. Their widths show which weight each is for.
+    """
+    if not isinstance(inner := outer.base_layer, ParamWrapper):
+        return
+    widths = [(wrapper.in_features, wrapper.out_features) for wrapper in (outer, inner)]
+    for ending in [key.removeprefix(f"{prefix}lora_A") for key in state if key.startswith(f"{prefix}lora_A")]:
+        keys = [f"{prefix}{level}lora_{side}{ending}" for level in ("", "base_layer.") for side in "AB"]
+        if all(key in state for key in keys):
+            tensors = [state[key] for key in keys]
+            found = [(a.shape[1], b.shape[0]) for a, b in (tensors[:2], tensors[2:])]
+            if found == widths[::-1] != widths:
+                state.update(zip(keys, tensors[2:] + tensors[:2], strict=True))

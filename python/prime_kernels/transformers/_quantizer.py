@@ -1,115 +1,287 @@
-"""The quantizer that transformers calls for each expert weight as it loads a model."""
+"""The quantizer through which transformers' loader reads a model with frozen experts."""
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import ConversionOps
+from transformers import PreTrainedModel
+from transformers.core_model_loading import ConversionOps, Transpose
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .. import QuantizedExperts
-from ._experts import in_our_layout, weight_names
-from ._freeze import put_frozen, quantized
-from ._host import mark_initialized
-from ._options import checked_experts_modules
+from .. import Recipe, model_recipe
+from ..checkpoint import StoredModel
+from ..formats import FORMATS, FrozenWeight
+from ._activation import layout_of
+from ._experts import weight_names
+from ._frozen import as_frozen, local, mark_frozen, quantized, running_recipe
+from ._host import forget_quantizer
+from ._names import Names
+from ._options import NAMES, PREFIX, checked_experts_modules, experts_modules, store_options, stored_name
 
-_METHOD = "prime_kernels"
-_BYTES_A_VALUE = {"bf16": 2, "mxfp8": 1 + 1 / 32, "nvfp4": 1 / 2 + 1 / 16, "nvfp4_a16": 1 / 2 + 1 / 16}
-Reader = Callable[[int, Any], tuple[QuantizedExperts, QuantizedExperts]]
-Observer = Callable[[Any, str, Tensor], None]
+METHOD = "prime_kernels"
+DEFAULT_RECIPE = "nvfp4_a16"
+# The recipe for weights in each format, unless the caller or the checkpoint names one.
+_RECIPES = {"bf16": "bf16", "mxfp8": "mxfp8", "nvfp4": DEFAULT_RECIPE}
 
 
-def placeholder(layer: int) -> Tensor:
-    """Stands among the weights for a quantized layer, so that transformers finds its module and device."""
-    return torch.empty(layer + 1, 0, 0)
+@register_quantization_config(METHOD)
+class PrimeConfig(QuantizationConfigMixin):
+    """A `quantization_config` that makes `from_pretrained` freeze the experts as it loads them.
 
+    BF16 experts are quantized a weight at a time, and quantized ones keep their values.
 
-@register_quantization_config(_METHOD)
-class LoadingConfig(QuantizationConfigMixin):
-    """Lasts as long as the load. `read` gives a placeholder's weights, if the checkpoint is in 4 bits.
+    Args:
+        recipe: a `Recipe` or its name. The default is the model's own, and then "nvfp4_a16".
+        options: options of `Recipe`, or `layers`, which replace the values in the model's `prime_options`.
 
-    `observe` sees a module, and the name and the original of a weight that has just been quantized.
+    Raises:
+        ValueError, TypeError: the recipe or an option is unknown.
+
+    Example:
+        >>> from prime_kernels.transformers import PrimeConfig
+        >>> PrimeConfig("nvfp4_a16", layers={"0": "bf16"}).to_dict()
+        {'quant_method': 'prime_kernels', 'recipe': 'nvfp4_a16', 'layers': {'0': 'bf16'}}
     """
 
-    def __init__(self, recipe: str, read: Reader | None, observe: Observer | None) -> None:
-        self.quant_method, self.recipe, self.read, self.observe = _METHOD, recipe, read, observe  # type: ignore[assignment]
-        self.error: Exception | None = None
-
-    def __deepcopy__(self, memo: object) -> "LoadingConfig":
-        return self
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": _METHOD, "recipe": self.recipe}
+    def __init__(self, recipe: Recipe | str | None = None, **options: Any) -> None:
+        options.pop("quant_method", None)
+        model_recipe(recipe=recipe, **options)
+        if layers := options.get("layers"):
+            options["layers"] = {str(key): _as_json(value) for key, value in layers.items()}
+        named = _as_json(recipe) if isinstance(recipe, Recipe) else {"recipe": recipe}
+        vars(self).update({"quant_method": METHOD} | named | options)
 
 
-@register_quantizer(_METHOD)
+def _as_json(recipe: Any) -> Any:
+    return recipe.to_dict() if isinstance(recipe, Recipe) else recipe
+
+
+@register_quantizer(METHOD)
 class Quantizer(HfQuantizer):
-    quantization_config: LoadingConfig
+    """Lasts as long as the load, and leaves the model as `freeze_experts` would."""
+
+    quantization_config: Any
     is_trainable = True
+    # Set by `get_hf_quantizer`: whether the caller asked for quantization, any implementation that the caller
+    # named, and any tensors that were given in the place of files.
+    is_asked_for = True
+    implementation: str | None = None
+    tensors: dict[str, Tensor] | None = None
 
     def is_serializable(self) -> bool:
         return False
 
-    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+    def _process_model_before_weight_loading(self, model: Any, **details: Any) -> None:
+        modules, files = checked_experts_modules(model), details["checkpoint_files"] or []
+        self.stored = StoredModel(
+            [file for file in files if file.endswith(".safetensors")] or self.tensors or {}
+        )
+        names = Names(model)
+        self.prefixes = {path: prefix for prefix in self.stored.experts if (path := names.path_of(prefix))}
+        formats = {path: self.stored.format_of_experts(prefix).name for path, prefix in self.prefixes.items()}
+        for pair in model.all_tied_weights_keys.items():
+            path, source = (key.rpartition(".")[0] for key in pair)
+            formats |= {path: formats[source]} if source in formats else {}
+        self._choose_recipes(model, modules, formats)
         self.weights = {
-            f"{path}.{name}": module
-            for path, module in checked_experts_modules(model).items()
-            for name in weight_names(module)
+            f"{path}.{name}": module for path, module in modules.items() for name in weight_names(module)
         }
-        return model
+        for key in self.weights:
+            model.get_parameter(key).requires_grad_(False)
+
+    def _choose_recipes(self, model: Any, modules: dict[str, Any], formats: dict[str, str]) -> None:
+        """`formats` has the format of each layer that the checkpoint holds quantized."""
+        options = {name: value for name, value in self.quantization_config if value is not None}
+        del options["quant_method"]
+        named = options.pop("recipe", NAMES.get(self.implementation or ""))
+        if self.implementation not in (None, f"{PREFIX}{named}"):
+            raise ValueError(
+                f"experts_implementation must be {PREFIX}{named or '<recipe>'} or left out, since the "
+                f"experts are frozen, but is {self.implementation!r}"
+            )
+        found = _RECIPES[next(iter(formats.values()), "nvfp4" if self.is_asked_for else "bf16")]
+        recipes = model_recipe(model.config, recipe=named or stored_name(model.config) or found, **options)
+        recipes.check_layers(modules)
+        store_options(model.config, recipes.to_dict())
+        model.set_experts_implementation(PREFIX + recipes.default.name)
+        is_default_stored = recipes.default.weight_format in formats.values()
+        for path, module in modules.items():
+            wanted, format = recipes.of_layer(path), formats.get(path, "bf16")
+            is_default = wanted is recipes.default
+            if wanted.weight_format == format:
+                continue
+            if format != "bf16" and not (is_default and is_default_stored):
+                raise ValueError(
+                    f"recipe must be for weights in {format}, as the checkpoint has {path}, but is "
+                    f"{wanted.name!r}: name {_RECIPES[format]!r}, or load the model's BF16 checkpoint"
+                )
+            if is_default and (formats or not self.is_asked_for):
+                module._prime_stored_recipe = _RECIPES[format]
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return param_name in self.weights
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        is_expert = param_name in self.weights
-        return _BYTES_A_VALUE[self.quantization_config.recipe] if is_expert else param.element_size()
+        if param_name not in self.weights:
+            return param.element_size()
+        format = FORMATS[running_recipe(self.weights[param_name]).weight_format]
+        scales = format.scale_dtype.itemsize / math.prod(format.block) if format.block else 0
+        return format.codes_dtype.itemsize / format.packing + scales
 
     def get_quantize_ops(self) -> ConversionOps:
-        return _Freeze(self.quantization_config, self.weights)
+        return _Freeze(self.weights)
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        forget_quantizer(model)
+
+    def read_weights(self, load: Any, model: Any, state: Any, files: Any, settings: Any) -> Any:
+        """Calls transformers' `load`, with each quantized weight of the checkpoint as one lazy tensor."""
+        modules = experts_modules(model)
+        # A pipeline stage has only some of the layers, and a tied weight is not stored.
+        keys = [key for key in self.weights if key.rpartition(".")[0] in modules]
+        held = {key: model.get_parameter(key) for key in keys if key not in model.all_tied_weights_keys}
+        _check_placements(held, settings)
+        _compare_shares(settings.weight_mapping or [])
+        _keep_off_the_disk(model, modules, settings.device_map or {})
+        with self.stored as stored:
+            if stored.experts or stored.dense:
+                state, files = self._lazy_state(model, held, settings.weight_mapping), None
+            info, offloaded = load(model, state, files, settings)
+        for key, empty in held.items():
+            if key in info.conversion_errors:
+                raise ValueError(f"{key} cannot be loaded: {info.conversion_errors[key]}")
+            if not isinstance(weight := local(model.get_parameter(key)), FrozenWeight):
+                raise ValueError(f"{key} is missing from {model.name_or_path or 'the state_dict'}")
+            if weight.shape != (shape := local(empty).shape):
+                raise ValueError(
+                    f"{key} must have shape {list(shape)}, by the model's config, "
+                    f"but has {list(weight.shape)}"
+                )
+        for module in modules.values():
+            mark_frozen(module)
+        return info, offloaded
+
+    def _lazy_state(self, model: Any, held: dict[str, Tensor], steps: list[Any]) -> dict[str, Any]:
+        stored, names = self.stored, Names(model, steps)
+        state: dict[str, Any] = {name: stored.read(name) for name in stored.plain}
+        for name, tensor in state.items():
+            is_packed = tensor.itemsize == 1 and tensor.ndim > 1 and not names.keys_of(f"{name}_scale")
+            if is_packed and any(names.state[key].itemsize > 1 for key in names.keys_of(name)):
+                raise ValueError(
+                    f"{name} is quantized in a layout that prime_kernels does not read: load the model's "
+                    "BF16 checkpoint, or pass transformers' own quantization_config for this format"
+                )
+        for name in stored.dense:
+            state[name] = _Lazy(stored.dense_shape(name), partial(_read_dense, stored, name))
+        for key, empty in held.items():
+            path, _, name = key.rpartition(".")
+            if path in self.prefixes:
+                read = partial(_read_experts, stored, self.prefixes[path], self.weights[key], name, empty)
+                state[key] = _Lazy(empty.shape, read)
+        return state
+
+
+@dataclass
+class _Lazy:
+    """Stands for a slice of safetensors. Transformers reads all of one, or a rank's share, by indexing it."""
+
+    shape: tuple[int, ...]
+    read: Callable[[Any], Tensor]
+
+    def get_shape(self) -> list[int]:
+        return list(self.shape)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.read(index)
+
+
+def _read_dense(stored: StoredModel, name: str, index: Any) -> Tensor:
+    return stored.read_dense(name)[index].contiguous()
+
+
+def _read_experts(
+    stored: StoredModel, prefix: str, module: Any, name: str, empty: Tensor, index: Any
+) -> Tensor:
+    share = None if index is ... else range(len(empty))[index[0]]
+    # A rank with no experts reads one for its shape.
+    experts = [0] if share is not None and not share else share
+    weight = as_frozen(
+        module, name, stored.read_experts(prefix, name, experts, layout_of(module).interleaved), empty.dtype
+    )
+    return weight if experts is share else weight[:0]
 
 
 class _Freeze(ConversionOps):
-    def __init__(self, config: LoadingConfig, weights: dict[str, Any]) -> None:
-        self.config, self.weights = config, weights
+    def __init__(self, weights: dict[str, Any]) -> None:
+        self.weights = weights
 
-    def convert(self, input_dict: dict[str, Any], *_: Any, missing_keys: Any = None, **kwargs: Any) -> Any:
-        """Transformers would report an error as one of its own, after all else has loaded. So it is kept."""
-        try:
-            return {} if self.config.error else self._freeze(input_dict, missing_keys)
-        except Exception as error:
-            self.config.error = error
-            raise
-
-    def _freeze(self, input_dict: dict[str, Any], missing_keys: set[str]) -> dict[str, Any]:
-        """Returns what transformers is still to put in the model."""
-        ((key, value),) = input_dict.items()
-        value, config = value[0] if isinstance(value, list) else value, self.config
-        (path, _, name), module = key.rpartition("."), self.weights[key]
-        if config.read and value.numel() == 0:
-            for name, weight in zip(weight_names(module), config.read(len(value) - 1, module), strict=True):
-                _check_shape(
-                    f"{path}.{name}", weight.shape, in_our_layout(module, name, getattr(module, name)).shape
-                )
-                put_frozen(config.recipe, module, name, weight.to(value.device))
-                missing_keys.discard(f"{path}.{name}")
-        else:
-            _check_shape(key, value.shape, getattr(module, name).shape)
-            if config.read:
-                # The maker of a 4-bit checkpoint chose to leave this layer out.
-                module._prime_recipe = "bf16"
-                return input_dict
-            put_frozen(config.recipe, module, name, quantized(config.recipe, module, name, value.bfloat16()))
-            missing_keys.discard(key)
-            if config.observe:
-                config.observe(module, name, value)
-        mark_initialized(module)
-        return {}
+    def convert(self, input_dict: dict[str, Any], *_: Any, **__: Any) -> dict[str, Any]:
+        frozen = {}
+        for key, value in input_dict.items():
+            module, weight = self.weights[key], value[0] if isinstance(value, list) else value
+            if not isinstance(weight, FrozenWeight):
+                weight = quantized(module, key.rpartition(".")[2], weight, running_recipe(module))
+            frozen[key] = torch.nn.Parameter(weight, requires_grad=False)
+        return frozen
 
 
-def _check_shape(key: str, got: tuple[int, ...], wanted: tuple[int, ...]) -> None:
-    if tuple(got) != tuple(wanted):
-        raise ValueError(f"{key} must have shape {list(wanted)}, by the model's config, but has {list(got)}")
+class _TransposeIfNeeded(Transpose):
+    """Transformers compares a rank's share with the whole weight, and so would transpose every share."""
+
+    def convert(  # type: ignore[override]
+        self, input_dict: Any, source_patterns: Any, target_patterns: Any, **details: Any
+    ) -> Any:
+        (value,) = input_dict.values()
+        weight = value[0] if isinstance(value, list) else value
+        if weight.shape[1:] != details["model"].get_parameter(details["full_layer_name"]).shape[1:]:
+            weight = weight.mT.contiguous()
+        return {self.get_target_pattern(input_dict, source_patterns, target_patterns): weight}
+
+
+def _compare_shares(steps: list[Any]) -> None:
+    """Qwen3-VL-MoE's checkpoints hold the experts either way round, and the shape tells which."""
+    for operations in (getattr(step, "operations", []) for step in steps):
+        for index, op in enumerate(operations):
+            if type(op) is Transpose and op.check_dims and {op.dim0, op.dim1} == {1, 2}:
+                operations[index] = _TransposeIfNeeded(1, 2, check_dims=True)
+
+
+def _check_placements(weights: dict[str, Any], settings: Any) -> None:
+    for key, weight in weights.items():
+        if any(getattr(placement, "dim", 0) != 0 for placement in getattr(weight, "placements", ())):
+            raise ValueError(
+                f"{key} is frozen, and can be sharded only by whole experts: leave it out of the tp_plan, "
+                "and set ep_size in the DistributedConfig"
+            )
+    # Version 5.6 slices the tensors of a checkpoint by rules of its own.
+    if settings.device_mesh is not None and not hasattr(PreTrainedModel, "maybe_distribute_model"):
+        raise ValueError(
+            "Sharding frozen experts as they load needs a later transformers: 5.27 is known to work"
+        )
+
+
+def _keep_off_the_disk(model: Any, paths: Any, device_map: dict[str, Any]) -> None:
+    """Accelerate reads only plain tensors back from the disk. So such experts go to the CPU's memory."""
+    for path in paths:
+        parts = path.split(".")
+        for end in range(len(parts) + 1):
+            if device_map.get(name := ".".join(parts[:end])) != "disk":
+                continue
+            del device_map[name]
+            module = model.get_submodule(name)
+            members = (
+                *module.named_children(),
+                *module.named_parameters(recurse=False),
+                *module.named_buffers(recurse=False),
+            )
+            device_map |= (
+                {path: "cpu"}
+                if name == path
+                else {f"{name}.{member}".lstrip("."): "disk" for member, _ in members}
+            )

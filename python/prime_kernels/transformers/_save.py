@@ -1,92 +1,125 @@
-"""`save_pretrained` for a model with frozen experts, as a checkpoint of compressed-tensors."""
+"""`save_pretrained` for our models: it records the recipe, and writes frozen experts as they are packed."""
 
+import copy
 import inspect
-import re
-import tempfile
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
+from torch.distributed.tensor import DTensor
+from transformers.integrations.accelerate import load_offloaded_parameter
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from .. import QuantizedExperts, nvfp4_moe
-from ..checkpoint import compressed_tensors
-from ._experts import weight_names
-from ._freeze import is_frozen
-from ._options import experts_modules
+from ..checkpoint import Export
+from ..formats import FrozenWeight
+from ._folder import CONFIG, replacing
+from ._frozen import local
+from ._host import unsaved_keys
+from ._names import Names
+from ._options import recipes_of, store_options
 
-_CONFIG = "config.json"
-_WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+# By itself, transformers skips the tensors and the scales that it does not know, and fills the model with
+# random or unscaled weights. So the config gives this as the name of the weights' file, which transformers
+# refuses with an error that quotes it. vLLM does not read that key.
+GUARD = "the experts are quantized, so import prime_kernels.transformers first"
 
 
-def save_frozen(original: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-    if getattr(model.config, "quantization_config", None) is not None:
+@contextmanager
+def recording_recipes(model: Any, module: Any) -> Iterator[None]:
+    """Gives the model a copy of its config, with the recipes that `module` runs under."""
+    config = model.config
+    saved = copy.deepcopy(config)
+    store_options(saved, recipes_of(module).to_dict())
+    model.config = saved
+    try:
+        yield
+    finally:
+        model.config, config.architectures = config, saved.architectures
+
+
+def save_frozen(original: Any, model: Any, *args: Any, convention: str = "modelopt", **kwargs: Any) -> None:
+    call, export = inspect.signature(original).bind(model, *args, **kwargs), Export(convention)
+    arguments, config = call.arguments, model.config
+    if getattr(config, "quantization_config", None) is not None:
         raise ValueError(
             "the model must have no quantization_config of its own to be saved with frozen experts"
         )
-    call = inspect.signature(original).bind(model, *args, **kwargs)
-    target, state = Path(call.arguments["save_directory"]), call.arguments.get("state_dict")
-    state, modules = dict(model.state_dict() if state is None else state), experts_modules(model)
-    for path, module in modules.items():
-        if is_frozen(module):
-            weights = [_pop_weight(state, f"{path}.{name}") for name in weight_names(module)]
-            state |= compressed_tensors(f"{path}.", *weights, _is_numbered(model, path, module))  # type: ignore[call-arg, arg-type]
-    plain = [path for path, module in modules.items() if not is_frozen(module)]
-    # Other readers know only the original names, even of a checkpoint that a trainer will resume from.
-    call.arguments["state_dict"], call.arguments["save_original_format"] = state, True
-    target.mkdir(parents=True, exist_ok=True)
-    model.config.quantization_config = _quantization_config(plain)
-    try:
-        with tempfile.TemporaryDirectory(dir=target, prefix=".") as folder:
-            # The hub takes a repository's name from the folder's.
-            draft = call.arguments["save_directory"] = Path(folder, target.resolve().name)
-            original(*call.args, **call.kwargs)
-            _publish(draft, target, is_variant=call.arguments.get("variant") is not None)
-    finally:
-        del model.config.quantization_config
-
-
-def _pop_weight(state: dict[str, Tensor], key: str) -> QuantizedExperts:
-    if f"{key}.global_scales" not in state:
+    if arguments.get("distributed_checkpoint"):
         raise ValueError(
-            f"{key} must be frozen in NVFP4 for save_pretrained: "
-            "for another recipe, save the model's state_dict"
+            "distributed_checkpoint must be False, since its files cannot hold frozen experts: "
+            "torch.distributed.checkpoint can save each rank's share of the state_dict"
         )
-    parts = (state.pop(f"{key}.{name}") for name in ("codes", "block_scales", "global_scales"))
-    return QuantizedExperts(nvfp4_moe.NVFP4Tensor(*parts))
+    state = model.state_dict() if arguments.get("state_dict") is None else arguments["state_dict"]
+    distributed, is_saving = (
+        vars(config).pop("distributed_config", None),
+        arguments.get("is_main_process", True),
+    )
+    is_saving = getattr(model, "should_save_on_this_rank", bool)(is_saving)
+    # Every rank takes part in each gather, and only one keeps the result.
+    state = {key: weight for key in state if (weight := _whole(state[key], is_saving)) is not None}
+    if is_saving:
+        tensors, config.quantization_config = _as_stored(model, state, export)
+        if config.quantization_config is None:
+            del config.quantization_config
+        else:
+            config.save_pretrained = partial(_save_with_guard, config)
+        with replacing(Path(arguments["save_directory"]), arguments.get("variant")) as draft:
+            arguments.update(save_directory=draft, state_dict=tensors, save_original_format=False)
+            original(*call.args, **call.kwargs)
+    if distributed is not None:
+        model.barrier_after_gathered_checkpoint_save(distributed)
 
 
-def _is_numbered(model: Any, path: str, module: Any) -> bool:
-    """Whether the model's own checkpoints call a projection `w2`, where most say `down_proj`."""
-    probe = {f"{path}.down_proj": torch.empty(module.num_experts, 2, 2)}
-    return any(name.endswith(".w2.weight") for name in revert_weight_conversion(model, probe))
+def _whole(weight: Tensor, is_saving: bool) -> Tensor | None:
+    if isinstance(weight, DTensor):
+        share, weight = local(weight), weight.full_tensor().cpu()
+        if isinstance(share, FrozenWeight) and not isinstance(weight, FrozenWeight):
+            raise RuntimeError(
+                f"torch {torch.__version__} dequantizes frozen experts as it gathers them: save each rank's "
+                "share of the state_dict with torch.distributed.checkpoint"
+            )
+    return weight if is_saving else None
 
 
-def _quantization_config(plain_experts: list[str]) -> dict[str, Any]:
-    """Of weights alone: we scale each token as it comes, and so have no scales to store for activations."""
-    weights = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
-    # Engines name a layer's parts in their own ways, but keep its number.
-    layers = [re.escape(found[0]) for path in plain_experts if (found := re.search(r"\w+\.\d+\.", path))]
-    return {
-        "quant_method": "compressed-tensors",
-        "format": "nvfp4-pack-quantized",
-        "quantization_status": "compressed",
-        "config_groups": {
-            "group_0": {"targets": ["Linear"], "weights": weights | {"symmetric": True, "dynamic": False}}
-        },
-        "ignore": [r"re:(?!.*\.experts(\.|$)).*", *(rf"re:(.*\.)?{layer}.*" for layer in layers)],
-    }
+def _as_stored(model: Any, state: dict[str, Any], export: Export) -> tuple[dict[str, Tensor], Any]:
+    """Returns the tensors under the names of the model's own checkpoints, and their `quantization_config`.
+
+    Transformers must not rename the experts' tensors, since some families' rules for other layers match them.
+    """
+    frozen = {key: state.pop(key) for key in list(state) if isinstance(state[key], FrozenWeight)}
+    state = remove_tied_weights_from_state_dict(state, model) | frozen
+    for key in [*unsaved_keys(model), *(frozen.keys() & model.all_tied_weights_keys)]:
+        state.pop(key, None)
+    layers: dict[str, dict[str, Any]] = {}
+    for key, weight in list(state.items()):
+        state[key] = weight = load_offloaded_parameter(model, key) if weight.is_meta else weight
+        if isinstance(weight, FrozenWeight) and weight.format.block is None:
+            state[key] = weight.read()
+        elif isinstance(weight, FrozenWeight):
+            path, _, name = key.rpartition(".")
+            layers.setdefault(path, {})[name] = state.pop(key).packed
+    names = Names(model)
+    plain = names.revert(state)
+    tensors: dict[str, Tensor] = {}
+    likes = names.export_names(export.convention)
+    for path, weights in layers.items():
+        down, (gate_up,) = weights.pop("down_proj"), weights.values()
+        tensors |= export.layer(likes[path], gate_up, down)
+    return plain | tensors, export.quantization_config(plain) if tensors else None
 
 
-def _publish(draft: Path, target: Path, is_variant: bool) -> None:
-    """The config goes first and comes last, so that a folder which is only half changed does not load."""
-    if not (draft / _CONFIG).exists():
-        # This is not the process that saves.
-        return
-    (target / _CONFIG).unlink(missing_ok=True)
-    for file in target.iterdir():
-        if _WEIGHT_FILES.fullmatch(file.name) and not is_variant:
-            file.unlink()
-    for file in sorted(draft.iterdir(), key=lambda file: file.name == _CONFIG):
-        file.replace(target / file.name)
+def _save_with_guard(config: Any, folder: Any, **arguments: Any) -> None:
+    """A config drops the guard's key when it saves itself, and an upload may follow at once."""
+    del config.save_pretrained
+    config.save_pretrained(folder, **arguments)
+    write_config(Path(folder), json.loads(Path(folder, CONFIG).read_bytes()))
+
+
+def write_config(folder: Path, config: dict[str, Any]) -> None:
+    text = json.dumps(config | {"transformers_weights": GUARD}, indent=2, sort_keys=True)
+    (folder / CONFIG).write_text(text + "\n")

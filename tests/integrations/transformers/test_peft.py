@@ -5,14 +5,13 @@ import warnings
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import assert_same_bits, relative_error
+from support import STORED, assert_same_bits, relative_error
 
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
 
-from models import experts_of, tiny  # noqa: E402
+from models import experts_of, logits, packed_parts, pretrained, stored_tensors, tiny  # noqa: E402
 
-from prime_kernels import QuantizedExperts  # noqa: E402
-from prime_kernels.transformers import add_lora, freeze_experts, load_model  # noqa: E402
+from prime_kernels.transformers import add_lora, freeze_experts, load_model, quantize_model  # noqa: E402
 
 each_model = pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral", "gpt_oss"])
 
@@ -23,10 +22,6 @@ def config(**changes):
         "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
     }
     return peft.LoraConfig(**{"r": 4, "lora_alpha": 12, "init_lora_weights": False} | targets | changes)
-
-
-def logits(model):
-    return model(torch.arange(3, 50, device=model.device)[None], use_cache=False).logits
 
 
 def twins(kind, device="cpu", recipe="nvfp4_a16"):
@@ -43,7 +38,7 @@ def twins(kind, device="cpu", recipe="nvfp4_a16"):
 
 def gradients(model):
     logits(model).float().square().mean().backward()
-    return {name: own.grad for name, own in model.named_parameters() if own.grad is not None}
+    return {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
 
 
 @each_model
@@ -93,20 +88,96 @@ def test_what_peft_refuses_leaves_the_model_whole():
 
 
 @each_model
-def test_merging_quantizes_again_and_says_what_that_costs(tmp_path, kind):
-    model = add_lora(twins(kind)[0], config(lora_alpha=40))
-    want = logits(model)
-    with pytest.warns(
-        UserWarning, match=r"adds an error of 0\.(09|1)\d* of its norm, where the adapter moved it"
+def test_an_adapter_fits_the_model_however_it_was_loaded(tmp_path, kind):
+    tiny(kind, num_experts_per_tok=4).save_pretrained(tmp_path / "bf16")
+    tuned = add_lora(
+        load_model(tmp_path / "bf16", attn_implementation="eager"), config(task_type="CAUSAL_LM")
+    )
+    tuned.save_pretrained(tmp_path / "adapter")
+    assert_same_bits(
+        logits(peft.PeftModel.from_pretrained(twins(kind)[0], tmp_path / "adapter")), logits(tuned)
+    )
+    assert (
+        relative_error(
+            logits(peft.PeftModel.from_pretrained(twins(kind)[1], tmp_path / "adapter")), logits(tuned)
+        )
+        < 0.02
+    )
+    twins(kind)[0].save_pretrained(tmp_path / "bf16")
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", attn_implementation="eager")
+    assert_same_bits(logits(model), logits(tuned))
+    # Transformers keeps an adapter in BF16, where PEFT keeps it in FP32.
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "adapter", attn_implementation="eager"
+    )
+    assert relative_error(logits(model), logits(tuned)) < 0.02 and packed_parts(model)
+
+
+@pytest.mark.parametrize("merge", ["merge_adapter", "merge_and_unload"])
+def test_a_merge_into_frozen_experts_is_refused_before_any_change(merge):
+    want = logits(model := add_lora(twins("mixtral")[0], config()))
+    before = model.get_base_model().model.layers[0].self_attn.o_proj.weight.clone()
+    with pytest.raises(ValueError, match="quantize MODEL OUT --adapter DIR"):
+        getattr(model, merge)()
+    assert_same_bits(
+        (logits(model), model.get_base_model().model.layers[0].self_attn.o_proj.weight), (want, before)
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("gpt_oss", {"modules_to_save": ["norm"], "bias": "lora_only"}),
+        ("mixtral", {"target_modules": ["q_proj", "embed_tokens"], "use_rslora": True}),
+        ("granitemoe", {"target_parameters": None, "use_dora": True}),
+    ],
+)
+def test_quantize_merges_as_peft_does_on_the_bf16_model(tmp_path, kind, changes):
+    tiny(kind).save_pretrained(tmp_path / "bf16")
+    tuned = add_lora(load_model(tmp_path / "bf16"), config(**changes))
+    for weight in tuned.parameters():
+        if weight.requires_grad:
+            weight.data += 0.05 * torch.randn_like(weight)
+    tuned.save_pretrained(tmp_path / "adapter")
+    quantize_model(tmp_path / "bf16", tmp_path / "got", adapter=tmp_path / "adapter", scale_search=False)
+    merged = peft.PeftModel.from_pretrained(
+        pretrained(tmp_path / "bf16"), tmp_path / "adapter"
+    ).merge_and_unload()
+    freeze_experts(merged, "nvfp4_a16")
+    merged.save_pretrained(tmp_path / "want")
+    got, want = stored_tensors(tmp_path / "got"), stored_tensors(tmp_path / "want")
+    assert got.keys() == want.keys() and relative_error(logits(merged), logits(tiny(kind))) > 0.3
+    assert_same_bits([got[name] for name in want], want.values())
+
+
+def test_quantize_merges_an_adapter_that_has_down_proj_first(tmp_path):
+    stored = STORED / "5e82110-models" / "gpt_oss"
+    quantize_model(stored / "trained", tmp_path, adapter=stored / "trained-adapter", recipe="mxfp8")
+    want = peft.PeftModel.from_pretrained(pretrained(stored / "trained"), stored / "trained-adapter")
+    ids = torch.arange(32)[None]
+    got, want, bare = (
+        model(ids).logits for model in (pretrained(tmp_path), want, pretrained(stored / "trained"))
+    )
+    assert relative_error(got, want) < 0.3 * relative_error(bare, want)
+
+
+def test_quantize_refuses_an_adapter_that_it_cannot_merge(tmp_path):
+    tiny("mixtral", tie_word_embeddings=True).save_pretrained(tmp_path / "bf16")
+    for layers, changes, message in (
+        (2, {}, "adapter must fit the model"),
+        (1, {"target_modules": ["lm_head"]}, r"adapter changes lm_head\.weight, which is tied"),
+        (
+            1,
+            {"target_parameters": None, "init_lora_weights": "pissa"},
+            "leaves the model's weights as they were",
+        ),
     ):
-        model.merge_adapter()
-    merged = logits(model)
-    assert 0.02 < relative_error(merged, want) < 0.3
-    with pytest.raises(RuntimeError, match="cannot be undone"):
-        next(own for own in model.modules() if hasattr(own, "parameter_name")).unmerge()
-    (plain := model.unload()).save_pretrained(tmp_path)
-    assert isinstance(experts_of(plain).down_proj, QuantizedExperts)
-    assert_same_bits(logits(load_model(tmp_path, attn_implementation="eager")), merged)
+        add_lora(tiny("mixtral", num_hidden_layers=layers), config(**changes)).save_pretrained(
+            tmp_path / "adapter"
+        )
+        with pytest.raises(ValueError, match=message):
+            quantize_model(tmp_path / "bf16", tmp_path / "out", adapter=tmp_path / "adapter")
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])

@@ -11,9 +11,10 @@ from support import assert_same_bits, relative_error
 
 transformers = pytest.importorskip("transformers")
 
-from models import MODELS, experts_of, tiny  # noqa: E402
+from models import MODELS, experts_of, frozen, logits, tiny  # noqa: E402
 from transformers.integrations.moe import use_experts_implementation  # noqa: E402
 
+from prime_kernels import load_experts, save_experts  # noqa: E402
 from prime_kernels.transformers import freeze_experts  # noqa: E402
 
 each_model = pytest.mark.parametrize("kind", MODELS)
@@ -70,7 +71,7 @@ def test_freezing_frees_the_originals_and_keeps_the_bits(device, kind, recipe):
     gc.collect()
     assert (
         original() is None
-        and sum(part.nbytes for part in experts_of(model).gate_up_proj.buffers()) < 0.6 * before
+        and sum(part.nbytes for part in experts_of(model).gate_up_proj.packed.parts) < 0.6 * before
     )
     want, got = step(live), step(model)
     assert_same_bits(got["logits"], want["logits"])
@@ -124,12 +125,12 @@ def custom_experts(function, **flags):
 def run(experts, implementation, ids=None):
     torch.manual_seed(2)
     experts.config._experts_implementation = implementation
-    x, own_ids, weights = (
+    x, drawn_ids, weights = (
         torch.randn(50, 96).bfloat16(),
         torch.randint(3, (50, 2)),
         torch.rand(50, 2).bfloat16(),
     )
-    return experts(x, own_ids if ids is None else ids, weights)
+    return experts(x, drawn_ids if ids is None else ids, weights)
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])
@@ -197,13 +198,91 @@ def test_a_model_that_cannot_be_frozen_is_left_as_it_was():
     model = tiny("mixtral", num_hidden_layers=2)
     want = step(model)["logits"]
     last = model.model.layers[1].mlp.experts
-    last.act_fn, own = torch.nn.Tanh(), last.act_fn
+    last.act_fn, function = torch.nn.Tanh(), last.act_fn
     with pytest.raises(ValueError, match="Tanh"):
         freeze_experts(model, "nvfp4")
-    last.act_fn = own
+    last.act_fn = function
     assert_same_bits(step(model)["logits"], want)
-    with pytest.raises(TypeError, match=r"must have dtype torch\.bfloat16"):
-        freeze_experts(model.float(), "nvfp4")
+    with pytest.raises(ValueError, match="the model's MoE layers are"):
+        freeze_experts(model, "nvfp4", layers={"2": "bf16"})
+    with pytest.raises(TypeError, match="must be in BF16, FP32 or FP16"):
+        freeze_experts(model.double(), "nvfp4")
+    assert model.config._experts_implementation == "eager" and not hasattr(model.config, "prime_options")
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_model_in_another_dtype_runs_and_freezes_as_its_bf16_form(device, kind, dtype):
+    model = tiny(kind, device, "prime_nvfp4").to(dtype)
+    rounded = copy.deepcopy(model).bfloat16()
+    x, ids, weights = (
+        part.to(device)
+        for part in (torch.randn(9, 64).bfloat16(), torch.randint(4, (9, 2)), torch.rand(9, 2))
+    )
+    want, trained = experts_of(rounded)(x, ids, weights).to(dtype), step(model)
+    assert_same_bits(experts_of(model)(x.to(dtype), ids, weights), want)
+    assert trained["model.layers.0.mlp.experts.down_proj"].any()
+    freeze_experts(model, "nvfp4")
+    assert_same_bits(step(model)["logits"], trained["logits"])
+    assert {parameter.dtype for parameter in model.parameters()} == {dtype}
+
+
+def test_a_frozen_model_compiles_whole_and_takes_new_weights(device):
+    torch.compiler.reset()
+    trainer, model = tiny("gpt_oss", device, "prime_nvfp4_a16"), frozen("gpt_oss", device=device)
+    arguments = [
+        part.to(device)
+        for part in (torch.randn(9, 64).bfloat16(), torch.randint(4, (9, 2)), torch.rand(9, 2))
+    ]
+    compiled = torch.compile(experts_of(model), fullgraph=True)
+    for _ in range(2):
+        with torch.no_grad():
+            assert_same_bits(compiled(*arguments), experts_of(trainer)(*arguments))
+            experts_of(trainer).down_proj.mul_(-3)
+        model.load_state_dict(trainer.state_dict())
+
+
+def test_a_cuda_graph_of_frozen_experts_sees_new_weights(gpu):
+    trainer, model = tiny("mixtral", gpu, "prime_nvfp4_a16"), frozen("mixtral", device=gpu)
+    arguments = [
+        part.to(gpu) for part in (torch.randn(9, 64).bfloat16(), torch.randint(4, (9, 2)), torch.rand(9, 2))
+    ]
+    with torch.no_grad():
+        experts_of(model)(*arguments)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            got = experts_of(model)(*arguments)
+        experts_of(trainer).down_proj.mul_(-3)
+        model.load_state_dict(trainer.state_dict())
+        graph.replay()
+        assert_same_bits(got, experts_of(trainer)(*arguments))
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_frozen_experts_are_parameters_that_transformers_own_code_can_read(kind):
+    model, plain = frozen(kind), tiny(kind)
+    shapes = [[(name, weight.shape) for name, weight in one.named_parameters()] for one in (model, plain)]
+    assert shapes[0] == shapes[1] and list(model.state_dict()) == list(plain.state_dict())
+    want = logits(model)
+    plain.load_state_dict(model.state_dict())
+    model.set_experts_implementation("eager")
+    assert_same_bits(logits(model), logits(plain))
+    assert relative_error(logits(plain), want) < 0.02 < relative_error(logits(tiny(kind)), want)
+
+
+def test_weights_from_load_experts_can_be_assigned(tmp_path):
+    (source := frozen("gpt_oss")).save_pretrained(tmp_path)
+    model = frozen("gpt_oss")
+    experts, names = experts_of(model), list(model.state_dict())
+    experts.down_proj.codes.zero_(), experts.gate_up_proj.codes.zero_()
+    gate_up, down = load_experts(tmp_path, "model.layers.0.mlp.experts")
+    experts.down_proj, experts.gate_up_proj = down, gate_up
+    assert_same_bits(
+        (logits(model), experts.gate_up_proj.dequantize()), (logits(source), gate_up.dequantize())
+    )
+    assert list(model.state_dict()) == names
+    save_experts(tmp_path / "layer", "experts", experts.gate_up_proj, experts.down_proj)
+    again = load_experts(tmp_path / "layer", "experts")
+    assert_same_bits([weight.dequantize() for weight in again], [gate_up.dequantize(), down.dequantize()])
 
 
 def test_a_model_with_experts_of_its_own_is_refused():

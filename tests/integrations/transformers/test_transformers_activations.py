@@ -44,7 +44,9 @@ def step(kind, device, implementation, **changes):
     out = model.to(device)(torch.randint(96, (3, 40)).to(device), use_cache=False).last_hidden_state
     out.backward(torch.randn(out.shape).to(out))
     return [out] + [
-        own.grad for name, own in model.named_parameters() if ".experts." in name or "embed_tokens" in name
+        weight.grad
+        for name, weight in model.named_parameters()
+        if ".experts." in name or "embed_tokens" in name
     ]
 
 

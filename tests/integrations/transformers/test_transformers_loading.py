@@ -1,43 +1,39 @@
-"""`load_model`, `save_pretrained` with frozen experts, and the command that does both."""
+"""`from_pretrained` and `load_model`, on BF16 checkpoints and on quantized ones."""
 
 import json
 import re
-from pathlib import Path
-from unittest import mock
+import weakref
 
 import pytest
 import torch
 from checkpoints import write
 from layers import each_recipe
 from reference import decode_nvfp4
-from safetensors.torch import load_file
 from support import assert_same_bits, relative_error, run_python
 
 transformers = pytest.importorskip("transformers")
 
-from models import MODELS, experts_of, save_as_deepseek_v4, tiny  # noqa: E402
+from models import (  # noqa: E402
+    edit_config,
+    experts_of,
+    frozen,
+    logits,
+    packed_parts,
+    pretrained,
+    save_as_deepseek_v4,
+    stored_tensors,
+    tiny,
+    with_vision,
+)
 
-from prime_kernels import QuantizedExperts  # noqa: E402
-from prime_kernels.transformers import _quantizer, freeze_experts, load_model, quantize_model  # noqa: E402
-
-each_model = pytest.mark.parametrize("kind", MODELS)
-
-
-def logits(model):
-    return model(torch.arange(3, 50, device=model.device)[None], use_cache=False).logits
+from prime_kernels import load_experts, quantize_experts  # noqa: E402
+from prime_kernels.checkpoint import StoredModel  # noqa: E402
+from prime_kernels.formats import FrozenWeight  # noqa: E402
+from prime_kernels.transformers import PrimeConfig, _quantizer, load_model  # noqa: E402
 
 
 def loaded(folder, *recipe, **arguments):
     return load_model(folder, *recipe, attn_implementation="eager", **arguments)
-
-
-def frozen(kind="qwen3_moe", recipe="nvfp4_a16", device="cpu", **changes):
-    freeze_experts(model := tiny(kind, device, **changes), recipe)
-    return model
-
-
-def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
@@ -47,7 +43,7 @@ def test_bf16_is_quantized_as_it_loads(device, tmp_path, kind, recipe):
     trainer.config.prime_options, trainer.generation_config.max_new_tokens = {"four_over_six": True}, 3
     trainer.save_pretrained(tmp_path, max_shard_size="100KB")
     model = loaded(tmp_path, recipe, device_map=device)
-    assert isinstance(experts_of(model).down_proj, QuantizedExperts) and not model.training
+    assert isinstance(experts_of(model).down_proj, FrozenWeight) and not model.training
     assert model.generation_config.max_new_tokens == 3 and model.name_or_path == str(tmp_path)
     assert_same_bits(logits(model), logits(trainer))
     experts_of(trainer).down_proj.data.neg_()
@@ -56,66 +52,88 @@ def test_bf16_is_quantized_as_it_loads(device, tmp_path, kind, recipe):
 
 
 def test_the_experts_are_never_whole_in_bf16(tmp_path, monkeypatch):
-    def count(recipe, module, name, weight):
-        modules.add(module)
-        held.append(sum(not own.is_meta for one in modules for own in one.parameters()))
-        return quantized(recipe, module, name, weight)
+    def count(module, name, weight, recipe):
+        held.append(sum(earlier() is not None for earlier in originals))
+        originals.append(weakref.ref(weight))
+        return quantized(module, name, weight, recipe)
 
-    modules, held, quantized = set(), [], _quantizer.quantized
+    originals, held, quantized = [], [], _quantizer.quantized
     monkeypatch.setattr(_quantizer, "quantized", count)
     tiny("mixtral", num_hidden_layers=3).save_pretrained(tmp_path)
-    loaded(tmp_path, prime_options={"arithmetic": "prime"})
-    assert held == [0] * 6 and all(own.config.prime_options["arithmetic"] == "prime" for own in modules)
+    loaded(tmp_path)
+    assert held == [0] * 6
 
 
-@each_model
-@pytest.mark.parametrize("options", [{}, {"four_over_six": True, "arithmetic": "flashinfer-exact"}], ids=str)
-def test_a_trained_model_exports_with_the_values_of_its_training(device, tmp_path, kind, options):
-    model = tiny(kind, device, "prime_nvfp4", num_hidden_layers=2, tie_word_embeddings=True)
-    model.config.prime_options = options
-    want = logits(model)
-    freeze_experts(model, "nvfp4")
-    model.save_pretrained(tmp_path, max_shard_size="60KB")
-    assert len(list(tmp_path.glob("model-*"))) > 2 and not hasattr(model.config, "quantization_config")
-    again = loaded(tmp_path, "nvfp4", device_map=device)
-    assert_same_bits(list(experts_of(again).buffers()), list(experts_of(model).buffers()))
-    assert_same_bits(logits(again), want)
-    again.save_pretrained(tmp_path)
-    assert sorted(contents(tmp_path)) == ["config.json", "generation_config.json", "model.safetensors"]
-    assert_same_bits(logits(loaded(tmp_path, "nvfp4", device_map=device)), want)
+def test_load_model_takes_the_arguments_of_from_pretrained(tmp_path):
+    (model := frozen()).save_pretrained(tmp_path / "inner", variant="small")
+    arguments = {"subfolder": "inner", "variant": "small", "use_cache": False, "trust_remote_code": False}
+    got = loaded(tmp_path, dtype="float32", **arguments)
+    assert got.config.use_cache is False and got.dtype == torch.float32
+    assert_same_bits(packed_parts(got), packed_parts(model))
+    assert relative_error(logits(got), logits(model)) < 0.03
 
 
-def test_a_failed_save_changes_nothing(tmp_path):
-    frozen().save_pretrained(tmp_path)
-    before, model = contents(tmp_path), frozen("mixtral")
-    full = mock.patch("transformers.modeling_utils.safe_save_file", side_effect=[None, OSError("no space")])
-    with full, pytest.raises(OSError, match="no space"):
-        model.save_pretrained(tmp_path, max_shard_size="30KB")
-    model.save_pretrained(tmp_path, is_main_process=False)
-    model.config.quantization_config = {"quant_method": "bitsandbytes"}
-    with pytest.raises(ValueError, match="no quantization_config of its own"):
-        model.save_pretrained(tmp_path)
-    assert contents(tmp_path) == before
+def test_prime_config_freezes_a_checkpoint_that_is_not_in_safetensors(tmp_path):
+    (model := tiny("gpt_oss")).save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    got = pretrained(tmp_path, quantization_config=PrimeConfig("nvfp4").to_dict())
+    assert_same_bits(logits(got), logits(frozen("gpt_oss", "nvfp4")))
+
+
+def test_without_the_import_transformers_refuses_what_we_write(tmp_path):
+    for kind, recipe, convention in (
+        ("mixtral", "nvfp4_a16", "modelopt"),
+        ("qwen3_moe", "mxfp8", "modelopt"),
+        ("gpt_oss", "nvfp4", "compressed-tensors"),
+    ):
+        frozen(kind, recipe).save_pretrained(tmp_path / kind, convention=convention)
+    program = """if True:
+        import pathlib, sys, transformers
+        for folder in pathlib.Path(sys.argv[1]).iterdir():
+            try:
+                transformers.AutoModelForCausalLM.from_pretrained(folder)
+            except ValueError as error:
+                print(error)
+    """
+    assert run_python("-c", program, tmp_path).stdout.count("import prime_kernels.transformers first") == 3
+
+
+def test_a_format_that_only_hf_quant_config_names(tmp_path):
+    (model := frozen("mixtral")).save_pretrained(tmp_path)
+    edit_config(tmp_path, quantization_config=None, prime_options=None, transformers_weights=None)
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
+    assert_same_bits(logits(pretrained(tmp_path)), logits(model))
+
+
+def test_other_checkpoints_stay_with_transformers(tmp_path):
+    config = transformers.LlamaConfig(
+        hidden_size=32, num_hidden_layers=1, num_attention_heads=1, vocab_size=96, intermediate_size=32
+    )
+    (dense := transformers.LlamaForCausalLM(config)).save_pretrained(tmp_path / "dense")
+    edit_config(tmp_path / "dense", quantization_config={"quant_method": "modelopt", "quant_algo": "NVFP4"})
+    assert torch.equal(pretrained(tmp_path / "dense").lm_head.weight, dense.lm_head.weight)
+    tiny("mixtral").save_pretrained(tmp_path / "plain")
+    assert experts_of(pretrained(tmp_path / "plain")).down_proj.requires_grad
 
 
 def test_a_layer_that_its_maker_left_in_bf16_stays_so(tmp_path):
-    want = tiny("qwen3_moe", implementation="prime_nvfp4_a16", num_hidden_layers=2)
-    want.save_pretrained(tmp_path / "bf16")
+    (want := tiny("qwen3_moe", implementation="prime_nvfp4_a16", num_hidden_layers=2)).save_pretrained(
+        tmp_path / "bf16"
+    )
     frozen(num_hidden_layers=2).save_pretrained(tmp_path / "nvfp4")
     tensors = {}
     for layer, name in enumerate(("nvfp4", "bf16")):
-        own = load_file(tmp_path / name / "model.safetensors")
-        tensors |= {key: value for key, value in own.items() if f"layers.{1 - layer}." not in key}
+        stored = stored_tensors(tmp_path / name)
+        tensors |= {key: value for key, value in stored.items() if f"layers.{1 - layer}." not in key}
     write(tmp_path / "nvfp4", tensors)
     model = loaded(tmp_path / "nvfp4")
-    model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path, convention="compressed-tensors")
     x, ids, weights = torch.randn(9, 64).bfloat16(), torch.randint(4, (9, 2)), torch.rand(9, 2)
     plain = tiny("qwen3_moe", implementation="prime_bf16", num_hidden_layers=2)
-    for own in (model, loaded(tmp_path)):
+    for got in (model, pretrained(tmp_path)):
         for layer, reference in enumerate((want, plain)):
-            assert_same_bits(
-                *(one.model.layers[layer].mlp.experts(x, ids, weights) for one in (own, reference))
-            )
+            assert_same_bits(*(experts_of(one, layer)(x, ids, weights) for one in (got, reference)))
     ignored = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["ignore"]
     assert [
         any(re.match(pattern.removeprefix("re:"), f"model.layers.{name}") for pattern in ignored)
@@ -128,7 +146,7 @@ def test_a_layer_that_its_maker_left_in_bf16_stays_so(tmp_path):
 )
 def test_dense_layers_in_fp8(tmp_path, name, shape):
     frozen(head_dim=96).save_pretrained(tmp_path)
-    tensors, stem = load_file(tmp_path / "model.safetensors"), "model.layers.0.self_attn.q_proj."
+    tensors, stem = stored_tensors(tmp_path), "model.layers.0.self_attn.q_proj."
     codes, scales = torch.randn(192, 64).to(torch.float8_e4m3fn), torch.randint(-5, 0, shape).float().exp2()
     write(
         tmp_path,
@@ -167,7 +185,9 @@ def test_a_device_map_sees_the_packed_size(tmp_path):
     pytest.importorskip("accelerate")
     model = frozen(num_hidden_layers=4, num_experts=16)
     model.save_pretrained(tmp_path)
-    packed = sum(own.nbytes for own in model.state_dict().values())
+    packed = sum(
+        part.nbytes for part in [*packed_parts(model), *(w for w in model.parameters() if w.requires_grad)]
+    )
     got = loaded(tmp_path, device_map="auto", max_memory={"cpu": int(1.5 * packed)})
     assert_same_bits(logits(got), logits(model))
 
@@ -184,100 +204,103 @@ def test_other_layers_may_be_offloaded_to_disk(tmp_path):
     assert_same_bits(logits(got), logits(model))
 
 
+def test_accelerate_offloads_frozen_experts_and_they_still_save(tmp_path):
+    accelerate, model = pytest.importorskip("accelerate"), frozen()
+    want = logits(model)
+    accelerate.cpu_offload(model, "cpu")
+    assert experts_of(model).down_proj.is_meta
+    assert_same_bits(model(torch.arange(3, 50)[None], use_cache=False).logits, want)
+    model.save_pretrained(tmp_path)
+    assert_same_bits(logits(pretrained(tmp_path)), want)
+
+
+def test_step_3_7_has_a_stack_for_each_projection(tmp_path):
+    """The file is made here as ModelOpt lays it out, with a global scale for each expert and projection."""
+    if "step3p7" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers has no Step-3.7")
+    with_vision(kind="step3p7").save_pretrained(tmp_path)
+    tensors, prefix, want = stored_tensors(tmp_path), "model.layers.0.moe", []
+    for part in ("gate", "up", "down"):
+        stem, (experts, rows, width) = f"{prefix}.{part}_proj.", tensors[f"{prefix}.{part}_proj.weight"].shape
+        codes = torch.randint(256, (experts, rows, width // 2), dtype=torch.uint8)
+        scales = torch.randint(0x30, 0x50, (experts, rows, width // 16), dtype=torch.uint8)
+        factors = torch.randint(-9, -4, (experts,)).float().exp2()
+        tensors |= {stem + "weight": codes, stem + "weight_scale": scales.view(torch.float8_e4m3fn)}
+        tensors |= {stem + "weight_scale_2": factors, stem + "input_scale": torch.ones(experts)}
+        want.append(torch.stack([*map(decode_nvfp4, codes, scales)]) * factors[:, None, None])
+    write(tmp_path, tensors)
+    edit_config(tmp_path, quantization_config={"quant_method": "modelopt", "quant_algo": "NVFP4"})
+    model, info = pretrained(tmp_path, output_loading_info=True)
+    assert not any(info.values())
+    for gate_up, down in (load_experts(tmp_path, prefix), experts_of(model).parameters()):
+        assert torch.equal(gate_up.dequantize().float(), torch.cat(want[:2], 1))
+        assert torch.equal(down.dequantize().float(), want[2])
+    model.save_pretrained(tmp_path / "again")
+    again = stored_tensors(tmp_path / "again")
+    assert again.keys() == {name for name in tensors if "input_scale" not in name}
+    assert_same_bits(again.values(), [tensors[name] for name in again])
+
+
+def test_a_state_with_a_global_scale_for_each_row_loads_and_saves(tmp_path):
+    source, model = frozen(), frozen()
+    down = quantize_experts(experts_of(source).down_proj.dequantize(), "nvfp4")
+    down.global_scales = down.global_scales[:, None] * torch.randint(1, 3, (4, 64))
+    experts_of(source).down_proj = down
+    model.load_state_dict(source.state_dict())
+    model.save_pretrained(tmp_path)
+    assert_same_bits([logits(model), logits(pretrained(tmp_path))], [logits(source)] * 2)
+    assert relative_error(logits(model), logits(frozen())) > 0.1
+
+
 def test_what_we_cannot_read_is_refused_by_name(tmp_path):
     frozen().save_pretrained(tmp_path)
-    config, tensors = (
-        json.loads((tmp_path / "config.json").read_text()),
-        load_file(tmp_path / "model.safetensors"),
-    )
-    stem = "model.layers.0.mlp.experts.0.up_proj."
+    config, tensors = json.loads((tmp_path / "config.json").read_text()), stored_tensors(tmp_path)
+    stem, fp8 = "model.layers.0.mlp.experts.0.down_proj.", torch.float8_e4m3fn
+    rotated = {"quantization_config": {"quant_method": "compressed-tensors", "transform_config": {"R1": {}}}}
     for settings, changes, arguments, message in (
-        ({"quantization_config": {"quant_method": "awq"}}, {}, {}, r"but is of awq \(awq\)"),
-        ({"quantization_config": {"quant_method": "fp8"}}, {}, {}, "but is of fp8"),
         (
-            {"quantization_config": config["quantization_config"] | {"transform_config": [1]}},
+            {"quantization_config": {"quant_method": "awq"}},
             {},
             {},
-            "rotates",
+            r"but is of awq \(awq\): load the model's",
         ),
-        ({}, {stem + "weight": torch.ones(1).to(torch.float8_e4m3fn)}, {}, r"up_proj\.weight must be NVFP4"),
+        ({"quantization_config": {"quant_method": "fp8"}}, {}, {}, "but is of fp8"),
+        (rotated, {}, {}, "no transform_config"),
+        ({}, {stem + "weight": torch.ones(64, 96).to(fp8)}, {}, r"down_proj\.weight must be NVFP4"),
+        ({}, {"model.embed_tokens.weight": torch.ones(96, 64, 1).to(fp8)}, {}, "is quantized in a layout"),
         ({}, {stem + "pre_quant_scale": torch.ones(1)}, {}, "scales the activations"),
-        ({}, {}, {"recipe": "mxfp8"}, "recipe must be 'nvfp4_a16' or 'nvfp4'"),
-        ({}, {}, {"dtype": torch.float16}, r"dtype must be torch\.bfloat16"),
-        ({}, {stem + "weight_scale": None}, {}, r"up_proj\.weight_scale is missing"),
-        ({"num_hidden_layers": 2}, {}, {}, r"layers\.1\.mlp\.experts\.down_proj is missing"),
+        ({}, {}, {"recipe": "mxfp8"}, "recipe must be for weights in nvfp4.*name 'nvfp4_a16'"),
+        ({}, {}, {"prime_options": {"layers": {"0": "bf16"}}}, "recipe must be for weights in nvfp4"),
+        ({}, {}, {"experts_implementation": "eager"}, "experts_implementation must be prime_"),
+        ({}, {stem + "weight_scale": None}, {}, r"down_proj\.weight_scale is missing"),
+        ({"num_hidden_layers": 2}, {}, {}, r"layers\.1\.mlp\.experts\.gate_up_proj is missing"),
         (
             {"moe_intermediate_size": 64},
             {},
             {},
-            r"gate_up_proj must have shape \[4, 128, 64\], by the model's config",
+            r"gate_up_proj must have shape \[4, 128, 64\], by the model's",
         ),
     ):
-        (tmp_path / "config.json").write_text(json.dumps(config | settings))
-        write(tmp_path, {name: own for name, own in (tensors | changes).items() if own is not None})
+        edit_config(tmp_path, **config | settings)
+        write(tmp_path, {name: tensor for name, tensor in (tensors | changes).items() if tensor is not None})
         with pytest.raises(ValueError, match=message):
             loaded(tmp_path, **arguments)
 
 
-@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral"])
-def test_trainer_saves_and_resumes(tmp_path, kind):
-    pytest.importorskip("accelerate")
-
-    def train(resume=None):
-        arguments = transformers.TrainingArguments(
-            tmp_path / "run", max_steps=4, save_steps=2, learning_rate=0.01, per_device_train_batch_size=2,
-            use_cpu=True, report_to=[], disable_tqdm=True,
-        )  # fmt: skip
-        data = [{"input_ids": ids, "labels": ids} for ids in torch.arange(96).view(8, 12)]
-        trainer = transformers.Trainer(loaded(tmp_path / "start"), arguments, train_dataset=data)
-        trainer.train(resume_from_checkpoint=resume)
-        return logits(trainer.model.eval())
-
-    (start := frozen(kind)).save_pretrained(tmp_path / "start")
-    want = train()
-    assert relative_error(want, logits(start)) > 0.1
-    assert_same_bits(logits(loaded(tmp_path / "run" / "checkpoint-4")), want)
-    assert_same_bits(train(str(tmp_path / "run" / "checkpoint-2")), want)
-
-
-def test_the_quantize_command(tmp_path):
-    source, out = tmp_path / "my model", tmp_path / "out"
-    (model := tiny("mixtral")).save_pretrained(source)
-    (source / "tokenizer.json").write_text("{}")
-    command = "-m", "prime_kernels", "quantize", source, out, "--four-over-six"
-    before, after, error = map(
-        float, re.findall(r"\d\.\d+", run_python(*command).stdout.partition(": the")[2])
-    )
-    assert after / before == pytest.approx(0.29, abs=0.02) and 0.07 < error < 0.1
-    freeze_experts(model, "nvfp4_a16", four_over_six=True)
-    assert_same_bits(logits(loaded(out)), logits(model))
-    assert (out / "tokenizer.json").exists()
-    assert "must be a new or empty folder" in run_python(*command, status=1).stderr
-
-
-@pytest.mark.parametrize(
-    ("trained", "given", "searches"),
-    [(None, {}, True), (None, {"scale_search": False}, False), ({"arithmetic": "flashinfer"}, {}, False)],
-)
-def test_quantizing_searches_unless_it_is_told_how_to_quantize(tmp_path, trained, given, searches):
-    (model := tiny("mixtral")).config.prime_options = trained
-    model.save_pretrained(tmp_path / "source")
-    assert ("scale search" in quantize_model(tmp_path / "source", tmp_path / "out", **given)) == searches
-    freeze_experts(model, "nvfp4_a16", scale_search=searches)
-    assert_same_bits(logits(loaded(tmp_path / "out")), logits(model))
-
-
-def test_quantizing_keeps_its_codes_in_files(tmp_path, monkeypatch):
-    def check_and_save(tensors, *args, **kwargs):
-        mapped = [line.split()[0] for line in Path("/proc/self/maps").read_text().splitlines() if out in line]
-        ranges = [range(*(int(end, 16) for end in own.split("-"))) for own in mapped]
-        codes = [own for name, own in tensors.items() if name.endswith("weight_packed")]
-        found.extend(any(own.data_ptr() in addresses for addresses in ranges) for own in codes)
-        save(tensors, *args, **kwargs)
-
-    tiny("mixtral", num_hidden_layers=2).save_pretrained(tmp_path / "source")
-    found, out, save = [], str(tmp_path / "out"), transformers.modeling_utils.safe_save_file
-    monkeypatch.setattr(transformers.modeling_utils, "safe_save_file", check_and_save)
-    quantize_model(tmp_path / "source", out)
-    assert len(found) == 2 * 4 * 3 and all(found)
-    assert not list(Path(out).glob(".*"))
+@pytest.mark.parametrize("place", ["quantization_config", "text_config", "compression_config"])
+def test_every_loader_refuses_rotated_weights(tmp_path, place):
+    frozen().save_pretrained(tmp_path, convention="compressed-tensors")
+    stored = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    prefix, file = "model.layers.0.mlp.experts", tmp_path / "model.safetensors"
+    calls = [StoredModel, lambda folder: load_experts(folder, prefix), lambda _: load_experts(file, prefix)]
+    calls += [pretrained, loaded] if place == "quantization_config" else []
+    # Compressed-tensors writes an empty one for a model that it did not rotate.
+    edit_config(tmp_path, quantization_config=stored | {"transform_config": {}})
+    for call in calls:
+        call(tmp_path)
+    stored["transform_config"] = {"config_groups": {"R1": {"type": "hadamard"}}}
+    value = {"quantization_config": stored} if place == "text_config" else stored
+    edit_config(tmp_path, **{"quantization_config": None} | {place: value})
+    for call in calls:
+        with pytest.raises(ValueError, match="no transform_config"):
+            call(tmp_path)

@@ -46,6 +46,14 @@ def test_an_adapter(kind, base):
         load_model(folder(kind, base), **EAGER), folder(kind, f"{base}-adapter")
     )
     assert_gives(model, kind, f"{base}-adapter")
+    (model := load_model(folder(kind, base), **EAGER)).load_adapter(str(folder(kind, f"{base}-adapter")))
+    assert_gives(model, kind, f"{base}-adapter")
+
+
+@each_model
+def test_plain_from_pretrained_reads_an_exported_model(kind):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder(kind, "exported"), **EAGER)
+    assert_gives(model, kind, "frozen")
 
 
 @each_model

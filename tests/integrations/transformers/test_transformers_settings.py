@@ -9,27 +9,12 @@ from support import assert_same_bits
 
 transformers = pytest.importorskip("transformers")
 
-from models import COMMON, experts_of, tiny  # noqa: E402
+from models import experts_of, logits, packed_parts, pretrained, tiny, with_vision  # noqa: E402
 
-from prime_kernels import FourOverSix  # noqa: E402
-from prime_kernels.transformers import freeze_experts, load_model  # noqa: E402
+from prime_kernels import FourOverSix, Recipe, moe  # noqa: E402
+from prime_kernels.transformers import PrimeConfig, freeze_experts, load_model, quantize_model  # noqa: E402
 
 OPTIONS = {"four_over_six": True}
-
-
-@torch.no_grad()
-def logits(model):
-    return model(torch.arange(40, device=model.device)[None]).logits
-
-
-def with_vision(implementation="prime_nvfp4"):
-    torch.manual_seed(0)
-    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
-    text = COMMON | {"num_experts": 4, "moe_intermediate_size": 96, "head_dim": 128}
-    config = transformers.AutoConfig.for_model("qwen3_vl_moe", text_config=text, vision_config=vision)
-    return transformers.AutoModelForImageTextToText.from_config(
-        config, dtype=torch.bfloat16, experts_implementation=implementation
-    )
 
 
 @each_recipe
@@ -40,14 +25,16 @@ def test_a_trainers_state_is_quantized_in_place(device, kind, recipe):
     freeze_experts(sampler, recipe)
     assert_same_bits(logits(sampler), logits(trainer))
     sampler = copy.deepcopy(sampler)
-    before = [buffer.data_ptr() for buffer in sampler.buffers()]
-    for convert in (lambda own: own, lambda own: own.cpu().float()):
+    before = [part.data_ptr() for part in packed_parts(sampler)]
+    for convert in (lambda weight: weight, lambda weight: weight.cpu().float()):
         for param in trainer.parameters():
             param.detach().mul_(torch.rand_like(param) + 0.5)
-        sampler.load_state_dict({name: convert(own) for name, own in trainer.state_dict().items()})
+        sampler.load_state_dict({name: convert(weight) for name, weight in trainer.state_dict().items()})
         assert_same_bits(logits(sampler), logits(trainer))
-    assert [buffer.data_ptr() for buffer in sampler.buffers()] == before
-    with pytest.raises(RuntimeError, match=r"experts\.down_proj\.\w+ must have shape"):
+    assert [part.data_ptr() for part in packed_parts(sampler)] == before
+    with pytest.raises(
+        RuntimeError, match=r"experts\.down_proj cannot be loaded: it must be floats of shape"
+    ):
         sampler.load_state_dict(tiny(kind, intermediate_size=32, moe_intermediate_size=32).state_dict())
 
 
@@ -78,11 +65,13 @@ def test_a_quantizers_settings_survive_the_config_file(tmp_path, options):
 
 
 def test_options_reach_the_experts_of_a_text_config(tmp_path):
-    outer, inner = with_vision(), with_vision()
+    outer, inner = with_vision("prime_nvfp4"), with_vision("prime_nvfp4")
     plain = logits(outer)
     outer.config.prime_options = inner.config.text_config.prime_options = OPTIONS
     outer.save_pretrained(tmp_path)
-    loaded = type(outer).from_pretrained(tmp_path, experts_implementation="prime_nvfp4")
+    loaded = type(outer).from_pretrained(
+        tmp_path, experts_implementation="prime_nvfp4", attn_implementation="eager"
+    )
     frozen = copy.deepcopy(outer)
     freeze_experts(frozen.model.language_model, "nvfp4")
     assert_same_bits(map(logits, (outer, loaded, frozen)), [want := logits(inner)] * 3)
@@ -108,12 +97,55 @@ def test_an_implementation_is_set_or_refused():
     assert "prime_nvfp4" not in (config._experts_implementation, config.text_config._experts_implementation)
 
 
-def test_every_model_around_frozen_experts_refuses_what_it_cannot_save(tmp_path):
+def test_the_model_around_a_frozen_one_saves_its_experts_and_their_recipe(tmp_path):
     model = tiny("mixtral")
     freeze_experts(model.model, "mxfp8")
-    for part in (model, model.model):
-        with pytest.raises(ValueError, match="save the model's state_dict"):
-            part.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path)
+    assert_same_bits(logits(pretrained(tmp_path)), logits(tiny("mixtral", implementation="prime_mxfp8")))
+
+
+def test_freezing_a_sampler_leaves_the_trainer_whose_config_it_shares():
+    trainer = tiny("mixtral", implementation="prime_mxfp8")
+    want = logits(trainer)
+    sampler = transformers.AutoModelForCausalLM.from_config(trainer.config, dtype=torch.bfloat16)
+    freeze_experts(sampler, "nvfp4", four_over_six=True)
+    sampler.load_state_dict(trainer.state_dict())
+    assert_same_bits(logits(trainer), want)
+    assert sampler.config is sampler.model.config is experts_of(sampler).config
+    freeze_experts(trainer, "nvfp4", four_over_six=True)
+    assert_same_bits(logits(sampler), logits(trainer))
+
+
+def test_every_call_honours_the_recipes_of_layers(tmp_path):
+    recipe, layers = Recipe("nvfp4", four_over_six=True), {"0": "bf16", "2": Recipe("mxfp8")}
+    options = recipe.to_dict() | {"layers": {"0": "bf16", "2": "mxfp8"}}
+    (original := tiny("qwen3_moe", num_hidden_layers=3)).save_pretrained(source := tmp_path / "bf16")
+    freeze_experts(in_memory := copy.deepcopy(original), recipe, layers=layers)
+    quantize_model(source, tmp_path / "converted", recipe=recipe, layers=layers)
+    trainable = pretrained(source, prime_options=options)
+    trainable.save_pretrained(tmp_path / "trainable")
+    quantize_model(tmp_path / "trainable", tmp_path / "later", convention="compressed-tensors")
+    in_memory.save_pretrained(tmp_path / "frozen")
+    models = [
+        in_memory,
+        trainable,
+        pretrained(source, quantization_config=PrimeConfig(recipe, layers=layers)),
+        load_model(source, recipe, prime_options={"layers": options["layers"]}),
+        load_model(tmp_path / "trainable"),
+        *(pretrained(tmp_path / name) for name in ("converted", "trainable", "later", "frozen")),
+    ]
+    x, ids, weights = torch.randn(9, 64).bfloat16(), torch.randint(4, (9, 2)), torch.rand(9, 2)
+    for layer, wanted in enumerate(("bf16", recipe, "mxfp8")):
+        experts = experts_of(original, layer)
+        want = moe(x, experts.gate_up_proj, experts.down_proj, ids, weights, recipe=wanted)
+        assert_same_bits([experts_of(model, layer)(x, ids, weights) for model in models], [want] * 9)
+
+
+def test_options_that_change_in_place_take_effect():
+    model = tiny("mixtral", implementation="prime_nvfp4", prime_options={"layers": {"0": "nvfp4"}})
+    logits(model)
+    model.config.prime_options["layers"]["0"] = "mxfp8"
+    assert_same_bits(logits(model), logits(tiny("mixtral", implementation="prime_mxfp8")))
 
 
 def test_a_config_that_counts_its_experts_by_layer_is_not_asked_for_one_count():
@@ -145,4 +177,4 @@ def test_with_peft(tmp_path):
         freeze_experts(model, "nvfp4")
     assert_same_bits(logits(model), want)
     freeze_experts(merged := model.merge_and_unload(), "nvfp4")
-    assert list(experts_of(merged).parameters()) == []
+    assert not any(weight.requires_grad for weight in experts_of(merged).parameters())

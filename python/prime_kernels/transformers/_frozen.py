@@ -1,0 +1,107 @@
+"""An experts module whose parameters are `FrozenWeight`s: how it gets them, and how it takes new ones."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from .. import QuantizedExperts, Recipe, quantize_experts
+from ..formats import FrozenWeight, QuantizedTensor
+from ._activation import layout_of
+from ._experts import weight_names
+from ._host import implementation_of
+from ._options import NAMES, recipe_of
+
+
+def local(tensor: Any) -> Any:
+    """Returns this rank's share of a tensor that may be sharded."""
+    with torch.no_grad():
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def is_frozen(module: Any) -> bool:
+    return "_prime_is_frozen" in vars(module)
+
+
+def running_recipe(module: Any) -> Recipe:
+    return recipe_of(module, NAMES.get(implementation_of(module.config)))
+
+
+def as_frozen(module: Any, name: str, packed: Any, dtype: torch.dtype) -> FrozenWeight:
+    """Gives weights that are in our layout the shape of the module's parameter `name`."""
+    _, transposed, interleaved = layout_of(module)
+    interleaved = interleaved and name != "down_proj"
+    return FrozenWeight(packed, transposed=transposed, interleaved=interleaved, dtype=dtype)
+
+
+def quantized(module: Any, name: str, weight: Tensor, recipe: Recipe) -> Any:
+    """Quantizes a value of the parameter `name`. FP32 is rounded to BF16 first, as autocast does."""
+    if len(weight) == 0:
+        # FSDP2 leaves a rank with no experts if there are too few, and the quantizers want at least one.
+        return quantized(module, name, weight.new_zeros(1, *weight.shape[1:]), recipe)[:0]
+    values = layout_of(module).to_ours(weight.detach().bfloat16(), name != "down_proj").contiguous()
+    return as_frozen(module, name, quantize_experts(values, recipe, forward_only=True).packed, weight.dtype)
+
+
+def mark_frozen(module: Any) -> None:
+    for name in weight_names(module):
+        getattr(module, name).requires_grad_(False)
+    if not is_frozen(module):
+        module._prime_is_frozen = True
+        module.register_load_state_dict_pre_hook(_quantize_state)
+    _accept_quantized_experts(type(module))
+
+
+def _accept_quantized_experts(kind: Any) -> None:
+    """Lets users assign the results of `load_experts`. Torch allows no module in a parameter's place."""
+    if getattr(original := kind.__setattr__, "__module__", None) == __name__:
+        return
+
+    def set_attribute(module: Any, name: str, value: Any) -> None:
+        if isinstance(value, QuantizedExperts) and name in weight_names(module):
+            value = torch.nn.Parameter(
+                as_frozen(module, name, value.packed, getattr(module, name).dtype), False
+            )
+            vars(module).pop("_prime_stored_recipe", None)
+        original(module, name, value)
+
+    kind.__setattr__ = set_attribute
+
+
+def _quantize_state(module: Any, state: dict[str, Any], prefix: str, *details: Any) -> None:
+    """Makes each incoming weight a `FrozenWeight` like the module's, which torch then copies in place."""
+    for name in weight_names(module):
+        key, held = prefix + name, local(getattr(module, name))
+        if not isinstance(held, FrozenWeight):
+            continue
+        try:
+            # Version 0.1.0 saved each part under a key of its own.
+            if all(f"{key}.{part}" in state for part in held.format.part_names):
+                parts = [state.pop(f"{key}.{part}") for part in held.format.part_names]
+                state[key] = as_frozen(module, name, QuantizedTensor(held.format, *parts), held.dtype)
+            if isinstance(value := state.get(key), Tensor):
+                state[key] = _like(module, name, held, value)
+        except (TypeError, ValueError) as error:
+            state.pop(key, None)
+            details[-1].append(f"{key} cannot be loaded: {error}")
+
+
+def _like(module: Any, name: str, held: FrozenWeight, value: Tensor) -> Tensor:
+    weight = local(value)
+    if not weight.is_floating_point() or weight.itemsize == 1 or weight.shape != held.shape:
+        raise ValueError(
+            f"it must be floats of shape {list(held.shape)}, but is {weight.dtype} {list(weight.shape)}"
+        )
+    if not isinstance(weight, FrozenWeight):
+        weight = quantized(
+            module, name, weight if held.is_meta else weight.to(held.device), running_recipe(module)
+        )
+    if weight.format is not held.format:
+        raise ValueError(f"it must be in {held.format.name} or not quantized, but is in {weight.format.name}")
+    held.make_room_for(weight)
+    if not isinstance(value, DTensor):
+        return weight
+    return DTensor.from_local(
+        weight, value.device_mesh, value.placements, shape=value.shape, stride=value.stride()
+    )

@@ -1,0 +1,53 @@
+"""Turns the tensors of a checkpoint, or of one of its shards, into a `state_dict` that the model takes."""
+
+import copy
+from typing import Any
+
+from torch import Tensor
+
+from ..checkpoint import Export, StoredModel
+from ..formats import FrozenWeight
+from ._activation import layout_of
+from ._experts import weight_names
+from ._frozen import as_frozen
+from ._names import Names
+
+
+def as_weights(model: Any, state: Any, strict: bool) -> Any:
+    """A shard may hold only part of a weight. Unless `strict`, the rest then keeps the model's values."""
+    if state.keys() <= model.state_dict().keys():
+        return state
+    state, names = copy.copy(state), Names(model)
+    _read_quantized(names, state, strict)
+    for keys, group in names.groups(state.keys() - names.state.keys()).items():
+        if not keys or not state.keys().isdisjoint(keys):
+            continue
+        tensors = {name: state.pop(name) for name in group}
+        held = {key: names.state[key] for key in keys}
+        if not strict and all(type(weight) is Tensor and not weight.is_meta for weight in held.values()):
+            shapes = {key: weight.to("meta") for key, weight in held.items()}
+            if tensors.keys() < names.revert(shapes).keys():
+                device = tensors[group[0]].device
+                tensors = {name: part.to(device) for name, part in names.revert(held).items()} | tensors
+        state.update(names.convert(tensors))
+    return state
+
+
+def _read_quantized(names: Names, state: dict[str, Any], strict: bool) -> None:
+    layers = StoredModel({name: state[name] for name in state.keys() - names.state.keys()}).experts
+    divides = any(name.endswith(("_packed", "_global_scale")) for name in state)
+    export = Export("compressed-tensors" if divides else "modelopt")
+    likes = names.export_names(export.convention) if layers else {}
+    for prefix, endings in layers.items():
+        if (path := names.path_of(prefix)) is None:
+            continue
+        module = names.model.get_submodule(path)
+        tensors = {prefix + ending: state.pop(prefix + ending) for ending in endings}
+        held = [names.state[f"{path}.{name}"] for name in weight_names(module)]
+        if not strict and isinstance(held[0], FrozenWeight) and held[0].format.block and not held[0].is_meta:
+            rest = export.layer(likes[path], *(weight.packed for weight in held))
+            tensors = tensors if rest.keys().isdisjoint(tensors) else rest | tensors
+        stored = StoredModel(tensors)
+        for name, weight in zip(weight_names(module), held, strict=True):
+            packed = stored.read_experts(prefix, name, interleaved=layout_of(module).interleaved)
+            state[f"{path}.{name}"] = as_frozen(module, name, packed, weight.dtype)

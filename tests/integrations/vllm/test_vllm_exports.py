@@ -1,0 +1,72 @@
+"""vLLM's own methods load our exports. They have no kernels for the CPU, so the loaded bytes are compared."""
+
+import importlib.util
+
+import pytest
+import torch
+from reference import decode_nvfp4
+
+if importlib.util.find_spec("vllm") is None:
+    pytest.skip("needs vLLM", allow_module_level=True)
+
+from sampler import Sampler  # isort: skip
+from models import experts_of, stored_tensors, tiny
+from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization import modelopt
+
+from prime_kernels.transformers import freeze_experts, quantize_model
+
+METHODS = {"nvfp4_a16": modelopt.ModelOptNvFp4FusedMoE, "mxfp8": modelopt.ModelOptMxFp8FusedMoE}
+
+
+@pytest.fixture(autouse=True)
+def without_kernels(monkeypatch):
+    for name in ("select_nvfp4_moe_backend", "select_mxfp8_moe_backend"):
+        monkeypatch.setattr(modelopt, name, lambda *_, **__: (None, None))
+    for method in (*METHODS.values(), UnquantizedFusedMoEMethod):
+        monkeypatch.setattr(method, "process_weights_after_loading", lambda self, layer: None)
+
+
+def values_in(layer, name):
+    """Decodes one of vLLM's weights, as its kernels are to read it."""
+    codes, scales = getattr(layer, f"{name}_weight"), getattr(layer, f"{name}_weight_scale").view(torch.uint8)
+    if codes.dtype != torch.uint8:
+        return codes.float() * (scales.float() - 127).exp2().repeat_interleave(32, 2)
+    # vLLM takes the gate's global scale for both halves.
+    factors = getattr(layer, f"{name}_weight_scale_2").view(len(codes), -1)[:, :1, None]
+    return torch.stack([*map(decode_nvfp4, codes, scales)]) * factors
+
+
+def assert_holds(folder, model, recipes):
+    loaded = Sampler(folder, None).model
+    layers = [module.experts.routed_experts for module in loaded.modules() if hasattr(module, "experts")]
+    for index, (layer, recipe) in enumerate(zip(layers, recipes, strict=True)):
+        assert isinstance(layer.quant_method, METHODS.get(recipe, UnquantizedFusedMoEMethod))
+        # Otherwise vLLM would scale the activations by numbers that the export does not have.
+        assert recipe != "nvfp4_a16" or layer.quant_method.use_a16
+        for name, weight in zip(("w13", "w2"), experts_of(model, index).parameters(), strict=True):
+            got = getattr(layer, f"{name}_weight") if recipe == "bf16" else values_in(layer, name)
+            assert got.any() and torch.equal(got.bfloat16(), weight.dequantize())
+    dense = [module for module in loaded.modules() if isinstance(module, LinearBase)]
+    assert {type(module.quant_method) for module in dense} == {UnquantizedLinearMethod}
+    key = "model.layers.0.self_attn.o_proj.weight"
+    assert torch.equal(loaded.get_parameter(key), stored_tensors(folder)[key])
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral", "glm4_moe", "granitemoe"])
+@pytest.mark.parametrize("recipe", METHODS)
+def test_what_save_pretrained_writes(tmp_path, kind, recipe):
+    freeze_experts(model := tiny(kind), recipe)
+    model.save_pretrained(tmp_path)
+    assert_holds(tmp_path, model, [recipe])
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral", "granitemoe"])
+@pytest.mark.parametrize("others", [["bf16"], ["mxfp8", "bf16"]], ids="-".join)
+def test_what_quantize_writes_with_other_recipes_for_some_layers(tmp_path, kind, others):
+    layers = {str(index): recipe for index, recipe in enumerate(others)}
+    (model := tiny(kind, num_hidden_layers=len(others) + 1)).save_pretrained(tmp_path / "bf16")
+    quantize_model(tmp_path / "bf16", tmp_path / "export", layers=layers)
+    freeze_experts(model, "nvfp4_a16", scale_search=True, layers=layers)
+    assert_holds(tmp_path / "export", model, [*others, "nvfp4_a16"])
