@@ -11,8 +11,11 @@ from support import ROOT, run_python
 import prime_kernels
 from prime_kernels import _diagnosis, nvfp4_moe
 
+# The tests of TRL run the page on fine-tuning, with a tiny model in place of the one that it downloads.
 PAGES = [
-    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in page.read_text() and page.stem != "finetuning"
 ]
 
 
@@ -117,7 +120,7 @@ def test_the_real_layer_example_reads_a_folder(model_folder):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     if page.stem == "transformers":
-        pytest.importorskip("peft")
+        pytest.importorskip("transformers")
     monkeypatch.chdir(tmp_path)
     names = {}
     for sample in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):

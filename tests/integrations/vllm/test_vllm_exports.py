@@ -10,6 +10,7 @@ if importlib.util.find_spec("vllm") is None:
     pytest.skip("needs vLLM", allow_module_level=True)
 
 from sampler import Sampler  # isort: skip
+import vllm
 from models import experts_of, stored_tensors, tiny
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
@@ -39,6 +40,8 @@ def values_in(layer, name):
 
 
 def assert_holds(folder, model, recipes):
+    if model.config.model_type == "granitemoe" and vllm.__version__.startswith("0.26."):
+        pytest.skip("this vLLM's Granite reads no tensors of single experts")
     loaded = Sampler(folder, None).model
     layers = [module.experts.routed_experts for module in loaded.modules() if hasattr(module, "experts")]
     for index, (layer, recipe) in enumerate(zip(layers, recipes, strict=True)):
