@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor
 from vllm.model_executor.models.utils import WeightsMapper
 
+from ..formats import MXFP8
+
 # The end of the name of an inlet that takes ModelOpt's scales for all experts, those of other ranks too.
 OF_ALL = "_of_all"
 _GPT_OSS = {
@@ -30,6 +32,10 @@ def _parameter_of(inlet: str) -> str:
 def more_inlets(loader: Any) -> dict[str, str]:
     """Returns the inlets that ModelOpt's scales need, each with the parameter that it stands for."""
     is_nvfp4, is_gpt_oss = len(loader.stored.names("w2")) == 3, loader.layout.interleaved
+    if loader.stored.format is MXFP8 and (is_gpt_oss or ".feed_forward." in loader.prefix):
+        raise ValueError(
+            f"{loader.prefix} cannot be read from MXFP8 in this model: serve its BF16 checkpoint"
+        )
     if "w2_weight_scale_2" not in loader.stored.parameters:
         if is_gpt_oss and is_nvfp4:
             raise ValueError(f"{loader.prefix} must be in ModelOpt's NVFP4: vLLM reads no other for gpt-oss")

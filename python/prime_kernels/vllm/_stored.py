@@ -1,4 +1,4 @@
-"""The forms in which a layer's experts come: BF16, NVFP4 or MXFP4. vLLM's own method loads each."""
+"""The forms in which a layer's experts come: BF16, NVFP4, MXFP4 or MXFP8. vLLM's method loads each."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,11 +9,10 @@ from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 
 from .. import ExpertLayout
 from ..checkpoint import CONVENTIONS, Convention, Stack, as_nvfp4
-from ..formats import NVFP4
+from ..formats import BF16, MXFP8, NVFP4, Format
 from ._host import selecting_no_kernel
 
 PROJECTIONS = "w13", "w2"
-_MXFP4_BLOCK = 32
 
 
 class Form(NamedTuple):
@@ -23,6 +22,8 @@ class Form(NamedTuple):
     parameters: dict[str, Tensor]
     # A BF16 form has none.
     convention: Convention | None
+    # The format that holds its values, which is NVFP4 for MXFP4 too.
+    format: Format
 
     def names(self, projection: str) -> list[str]:
         """Returns the parameters of a projection's weights. We scale each token, so need no input scale."""
@@ -39,6 +40,8 @@ class Form(NamedTuple):
         if self.convention is None:
             return rows[0]
         codes, scales = (part.view(torch.uint8) for part in rows)
+        if self.format is MXFP8:
+            return Stack(codes.view(MXFP8.codes_dtype), scales)
         if len(names) == 2:
             return Stack(codes, *as_nvfp4(f"{prefix}.{names[1]}", codes, scales))
         factors = loaded[names[2]].data.view(len(codes), -1)
@@ -73,15 +76,19 @@ def stored_form(layer: Any, method: Any) -> Any:
     for name in parameters:
         delattr(layer, name)
     if isinstance(method, UnquantizedFusedMoEMethod):
-        return Form(method, parameters, None)
+        return Form(method, parameters, None, BF16)
 
     # vLLM has many classes for these formats, and adds more. Its parameters say what a class loads.
     found = {name: (part.dtype, part.shape[2:]) for name, part in parameters.items()}
     width = config.hidden_dim
+    mxfp8 = (MXFP8.codes_dtype, (width,)), (torch.uint8, (width // MXFP8.block[1],))
+    if (found.get("w13_weight"), found.get("w13_weight_scale")) == mxfp8:
+        # Both libraries give MXFP8 the same names.
+        return Form(method, parameters, CONVENTIONS["modelopt"], MXFP8)
     for convention in CONVENTIONS.values():
         is_nvfp4 = f"w13_{convention.global_scale}" in found
-        scales = (NVFP4.scale_dtype, NVFP4.block[1]) if is_nvfp4 else (torch.uint8, _MXFP4_BLOCK)
+        scales = (NVFP4.scale_dtype, NVFP4.block[1]) if is_nvfp4 else (torch.uint8, MXFP8.block[1])
         has_codes = found.get(f"w13_{convention.codes}") == (torch.uint8, (width // 2,))
         if has_codes and found.get("w13_weight_scale") == (scales[0], (width // scales[1],)):
-            return Form(method, parameters, convention)
+            return Form(method, parameters, convention, NVFP4)
     return None

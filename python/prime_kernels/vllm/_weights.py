@@ -32,11 +32,12 @@ class ServedProjection:
         self.weight, self.bias = QuantizedExperts(weight), self.parts.get("bias")
 
     def convert(self, weight: Tensor | Stack) -> list[Tensor]:
-        """Returns the values for the weight's parts, from a weight in BF16 or in 4 bits."""
+        """Returns the values for the weight's parts, from a weight in BF16 or in a checkpoint's format."""
         if isinstance(weight, Stack):
-            if self.format is NVFP4:
-                return [weight.codes, weight.packed().block_scales, weight.factors]
-            weight = QuantizedExperts(weight.packed()).dequantize()
+            packed = weight.packed()
+            if self.format is weight.format:
+                return [packed.codes, packed.block_scales, weight.factors][: len(self.format.part_names)]
+            weight = QuantizedExperts(packed).dequantize()
         amax: Any = None
         if self.is_cut and self.format is NVFP4:
             # With each whole expert's amax, a shard gets the values that it has in the quantized whole.

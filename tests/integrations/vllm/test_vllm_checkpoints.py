@@ -13,12 +13,12 @@ from support import assert_same_bits
 if importlib.util.find_spec("vllm") is None:
     pytest.skip("needs vLLM", allow_module_level=True)
 
-from sampler import HAS_DEEPSEEK_V4, Sampler, assert_has_the_trainers_bits, tokens  # isort: skip
-from model_files import KINDS, compressed_tensors, save_in_4_bits, update_config
+from sampler import HAS_DEEPSEEK_V4, Sampler, assert_has_the_trainers_bits, tokens, weights_in  # isort: skip
+from model_files import KINDS, compressed_tensors, save_in_4_bits, saved, take_a_step, update_config
 from models import save_as_deepseek_v4, tiny
 
 from prime_kernels import load_experts, moe
-from prime_kernels.transformers import freeze_experts, load_model
+from prime_kernels.transformers import freeze_experts, load_model, quantize_model
 
 FILES = [(kind, format) for kind in KINDS for format in ("modelopt", "nvfp4", "mxfp4")]
 FILES.remove(("gpt_oss", "nvfp4"))
@@ -41,6 +41,41 @@ def test_what_a_frozen_model_saves_is_served(tmp_path, kind, convention):
     freeze_experts(model := tiny(kind), "nvfp4", four_over_six=True)
     model.save_pretrained(tmp_path, convention=convention)
     assert_has_the_trainers_bits(Sampler(tmp_path, "prime_nvfp4"), load_model(tmp_path, "nvfp4"))
+
+
+@pytest.mark.parametrize("kind", KINDS[:3])
+@pytest.mark.parametrize("convention", ["modelopt", "compressed-tensors"])
+def test_mxfp8_is_served_with_its_own_values_and_updated(tmp_path, kind, convention):
+    freeze_experts(model := tiny(kind), "mxfp8")
+    model.save_pretrained(tmp_path, convention=convention)
+    sampler = Sampler(tmp_path, "prime_mxfp8")
+    assert_has_the_trainers_bits(sampler, model)
+    take_a_step(trainer := saved(tmp_path / "plain", kind, "mxfp8"), tmp_path / "plain")
+    sampler.in_buckets(weights_in(tmp_path / "plain"), finish=False)
+    assert_has_the_trainers_bits(sampler, trainer)
+    sampler.reload(tmp_path)
+    assert_has_the_trainers_bits(sampler, model)
+    with pytest.raises(ValueError, match="cannot serve a checkpoint in MXFP8: take prime_mxfp8"):
+        Sampler(tmp_path, "prime_nvfp4_a16")
+
+
+def test_gpt_oss_in_mxfp8_is_refused(tmp_path):
+    freeze_experts(model := tiny("gpt_oss"), "mxfp8")
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="cannot be read from MXFP8 in this model"):
+        Sampler(tmp_path, "prime_mxfp8")
+
+
+@pytest.mark.parametrize("convention", ["modelopt", "compressed-tensors"])
+def test_what_quantize_writes_with_a_recipe_for_each_layer(tmp_path, convention):
+    export, layers = tmp_path / "export", {"0": "bf16", "1": "mxfp8"}
+    tiny("qwen3_moe", num_hidden_layers=3).save_pretrained(tmp_path / "plain")
+    quantize_model(tmp_path / "plain", export, layers=layers, convention=convention)
+    trainer = load_model(export)
+    for overrides in ({}, {"prime_options": {}}):
+        sampler = Sampler(export, "prime_nvfp4_a16", hf_overrides=overrides)
+        assert [layer.quant_method.recipe.name for layer in sampler.layers] == ["bf16", "mxfp8", "nvfp4_a16"]
+        assert_has_the_trainers_bits(sampler, trainer)
 
 
 def test_llama_4_with_one_global_scale_for_all_experts(tmp_path):

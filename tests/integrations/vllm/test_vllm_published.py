@@ -116,7 +116,9 @@ def test_every_other_layer_has_the_method_that_it_has_without_us(tmp_path, name)
 
 
 def test_experts_in_fp8_are_refused_by_name(tmp_path):
-    with pytest.raises(ValueError, match="is stored for Fp8MoEMethod, and not in BF16, NVFP4 or MXFP4"):
+    with pytest.raises(
+        ValueError, match="is stored for Fp8MoEMethod, and not in BF16, NVFP4, MXFP4 or MXFP8"
+    ):
         built(tmp_path, PUBLISHED[IN_FP8], "prime_nvfp4_a16")
 
 
