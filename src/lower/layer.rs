@@ -58,17 +58,16 @@ impl<H: Host> Lowering<H> {
             let sources = sort.map_or(layer.topk_ids, |sort| sort.tokens);
             let gather = Some(Gather { sources, rows: tokens, is_b: false });
             first.gather = gather;
-            // With fewer rows, most of the first experts have none.
-            let starts_early = sort.is_some() && rows >= experts;
             let low_rank = |lora: Lora, input, gather, scratch: &mut Scratch<H>| {
                 let rank = lora.shrink.columns;
                 let inner = scratch.take::<bf16>(rows * rank)?;
                 let shrink = Gemm::new(lora.shrink, offsets, [input, Operand::bf16(lora.a)]);
-                self.gemm(Gemm { gather, out: inner, starts_early, ..shrink }, false)?;
+                self.gemm(Gemm { gather, out: inner, ..shrink }, false)?;
                 let adapters = layer.adapters.map(|adapters| Adapters { tokens: sources, ..adapters });
                 Result::Ok(LowRank { inner, outer: lora.b, rank, adapters })
             };
-            first.starts_early = starts_early && weights[0].up.is_null();
+            // With fewer rows, most of the first experts have none.
+            first.starts_early = sort.is_some() && rows >= experts && weights[0].up.is_null();
             if shape.x != first.shape.a {
                 // Each token is quantized once, before the gather.
                 self.quantize_a(&mut first, recipe, sort, &mut first_input)?;

@@ -24,7 +24,7 @@ from prime_kernels import backend, mxfp8_moe, nvfp4_moe
 ops = torch.ops.prime_rl
 
 ARITHMETICS = ("flashinfer", "flashinfer-exact", "prime")
-TILES = ("deep", "16x64", "32x128", "32x256", "64x128", "64x256", "96x128", "wide")
+TILES = ("16x16", "deep", "16x64", "32x128", "32x256", "64x128", "64x256", "96x128", "wide")
 RAGGED = (3, 0, 130, 1, 64, 0, 277)
 TESTS = Path(__file__).parents[1]
 ROOT, HELPERS, STORED, VECTORS = TESTS.parent, TESTS / "helpers", TESTS / "stored", TESTS / "vectors"

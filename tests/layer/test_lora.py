@@ -62,9 +62,10 @@ def test_each_rank_on_either_projection(device, rank, names):
 
 
 @pytest.mark.parametrize("columns", [8, 16, 24, 64])
-def test_few_columns_have_the_bits_of_many(device, each_tile, columns):
+@pytest.mark.parametrize("k", [296, 2600])
+def test_few_columns_have_the_bits_of_many(device, each_tile, columns, k):
     offsets = offsets_of([1, 0, 700, 65, 129]).to(device)
-    x, weight = (torch.randn(shape, device=device).bfloat16() for shape in ((900, 296), (5, 128, 296)))
+    x, weight = (torch.randn(shape, device=device).bfloat16() for shape in ((900, k), (5, 128, k)))
     want = ops.grouped_bf16_gemm(x, weight.mT, offsets)[:, :columns]
     for _ in each_tile():
         assert_same_bits(ops.grouped_bf16_gemm(x, weight[:, :columns].contiguous().mT, offsets), want)

@@ -20,6 +20,7 @@ SHARED_BYTES = {"8.0": 101376, "9.0a": 232448, "10.0f": 232448, "11.0a": 232448,
 CUTLASS = r"sm100\d+GroupedGemmIL8PkFormat"
 PORTABLE = {
     r"sm80.*grouped_gemm": (6, ["HMMA.16816.F32.BF16"]),
+    r"slim_gemm": (1, ["HMMA.16816.F32.BF16"]),
     r"thin_gemm": (2, ["HMMA.16816.F32.BF16"]),
     r"narrow_gemm.*Portable": (9, ["HMMA.16816.F32.BF16", "LDGSTS"]),
 }
@@ -129,6 +130,8 @@ def test_each_kernel_fits_the_chips_shared_memory(arch):
     def family(name):
         if "narrow_gemm" in name:
             return "portable" if "Portable" in name else "hopper"
+        if "slim_gemm" in name:
+            return "slim"
         if "sm120" in name:
             return "sm120"
         return match[0] if (match := re.search(r"gemm\dsm(80|90|100)", name)) else None
@@ -149,7 +152,10 @@ def test_each_kernel_fits_the_chips_shared_memory(arch):
 @pytest.mark.parametrize("arch", [arch for arch in ARCHS if arch != "8.0"])
 def test_a_kernel_that_starts_early_touches_no_memory_before_it_waits(arch):
     """A compiler may move a read that it takes for constant."""
-    names = "narrow_gemm|(round|combine|epilogue)_rows|place_slots|decode_act|reduce_partials|cast_|rmsnorm"
+    names = (
+        "(narrow|slim)_gemm|(round|combine|epilogue)_rows|place_slots|decode_act|reduce_partials"
+    names += "|cast_|rmsnorm"
+    )
     early = {name: code for name, code in machine_code(arch).items() if re.search(names, name)}
     assert len(early) >= 20
     for name, code in early.items():

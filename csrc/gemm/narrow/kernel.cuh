@@ -34,14 +34,16 @@ class Kernel {
   using Gpu = typename Format::Gpu;
   using Maps = typename Gpu::Maps;
   using OwnRowTiles = RowTiles<Shape::kRows, Format::kHasAScales>;
+  using OwnLowRank = LowRank<Shape>;
   using Table = std::conditional_t<Format::kHasTable, TableDecoder::Table, std::monostate>;
   using OwnRelay = std::conditional_t<Shape::kIsDeep, Relay<Shape>, char>;
   static constexpr int kPieces = Shape::kPieces, kTileSlots = 2;
   static constexpr bool kHasBoxes =
       Gpu::kHasBoxes && !Format::kHasAScales && Shape::kColumns > Tiny::kColumns;
-  static constexpr int kHeaderKib =
-      ceil_div(sizeof(typename Epilogue::Factors) + sizeof(OwnRelay) + 256, 1024) +
-      Format::kHasTable * sizeof(Table) / 1024;
+  static constexpr int kHeaderKib = ceil_div(sizeof(typename Epilogue::Factors) + sizeof(OwnRelay) +
+                                                 kTileSlots * sizeof(typename OwnLowRank::Adapters) + 256,
+                                             1024) +
+                                    Format::kHasTable * sizeof(Table) / 1024;
   // Each thread block's share of Hopper's 228 KiB, less the 1 KiB that the driver keeps.
   static constexpr int kRingBytes =
       std::min(228 / Shape::kOccupancy - 1 - kHeaderKib, Gpu::kMostRingKib) * 1024;
@@ -53,6 +55,7 @@ class Kernel {
     OwnRelay relay;
     typename Epilogue::Factors factors;
     Tile tiles[kTileSlots];
+    typename OwnLowRank::Adapters adapters[kTileSlots];
     Barrier full[kStages], empty[kStages], tile_full[kTileSlots], tile_empty[kTileSlots];
   };
 
@@ -157,12 +160,13 @@ class Kernel {
       tile.column = index % column_tiles * (is_gated ? Shape::kHalfColumns : Shape::kColumns);
       tile.column_stride = is_gated ? gemm_.epilogue.width : Shape::kHalfColumns;
       position.wait_empty(shared_.tile_empty);
+      if (gemm_.low_rank.rank && tile.rows > 0)
+        OwnLowRank(gemm_, tile).prepare(shared_.adapters[position.slot]);
       if (lane_index() == 0) {
         shared_.tiles[position.slot] = tile;
         shared_.tile_full[position.slot].arrive();
       }
       if (tile.rows == 0) break;
-      if (gemm_.low_rank.rank) LowRank<Shape>(gemm_, tile).prefetch();
       load_tile(tile);
       if (Shape::kIsDeep) break;
     }
@@ -224,7 +228,7 @@ class Kernel {
       multiply_narrowest<Shape::kRows>(tile, rows, epilogue);
       if (gemm_.low_rank.rank) {
         sync_consumers();
-        LowRank<Shape>(gemm_, tile).add_to(result());
+        OwnLowRank(gemm_, tile).add_to(result(), shared_.adapters[position.slot]);
       }
       Gpu::fence();
       sync_consumers();

@@ -10,33 +10,38 @@ namespace prime_kernels::gemm::narrow {
 template <class Shape>
 class LowRank {
  public:
+  // The adapter of each of a tile's rows.
+  using Adapters = int16_t[Shape::kRows];
+
   __device__ LowRank(const PkGemm& gemm, const Tile& tile) : gemm_(gemm), tile_(tile) {}
 
-  // The producer calls this as it starts a tile, so that the epilogue does not wait for memory.
-  __device__ __forceinline__ void prefetch() const {
+  // The producer calls this before it hands a tile on, so that the epilogue waits for L2 once and no longer.
+  __device__ __forceinline__ void prepare(Adapters& adapters) const {
     const int first = tile_.column_of(lane_index()),
               columns = min(gemm_.columns - first, Shape::kHalfColumns);
     if (lane_index() < kHalves && columns > 0)
       prefetch_bytes(outer_row(first), columns * pairs() * sizeof(uint32_t));
+#pragma unroll 1
+    for (int row = lane_index(); row < tile_.rows; row += kWarpSize)
+      adapters[row] = adapter_of(gemm_.low_rank.adapters, tile_.row + row);
+    __syncwarp();
   }
 
-  // All consumers call this. A warp looks up 32 rows' adapters at a time, and takes each adapter in turn.
+  // All consumers call this. A warp takes its own columns of 32 rows at a time, and each adapter in turn.
   template <class Result>
-  __device__ __forceinline__ void add_to(Result& result) const {
+  __device__ __forceinline__ void add_to(Result& result, const Adapters& adapters) const {
+    // The deep tile has more warps than pieces.
+    if (Shape::kIsDeep && warp_index() >= Shape::kTeamWarps) return;
     const int rows = uniform(tile_.rows);
 #pragma unroll 1
     for (int first = 0; first < rows; first += kWarpSize) {
-      const int row = first + lane_index();
-      const int own = row < rows ? adapter_of(gemm_.low_rank.adapters, tile_.row + row) : kNoAdapter;
+      const int own = first + lane_index() < rows ? adapters[first + lane_index()] : kNoAdapter;
 #pragma unroll 1
       for (uint32_t pending = __ballot_sync(kWholeWarp, own != kNoAdapter); pending;) {
         const int adapter = __shfl_sync(kWholeWarp, own, __ffs(pending) - 1);
-        uint32_t taking = __ballot_sync(kWholeWarp, own == adapter);
+        const uint32_t taking = __ballot_sync(kWholeWarp, own == adapter);
+        add_rows(result, adapter, first, taking);
         pending &= ~taking;
-#pragma unroll 1
-        for (int eight = first; taking; eight += kRowMultiple, taking >>= kRowMultiple) {
-          if (taking & 0xFF) add_rows(result, adapter, eight, taking);
-        }
       }
     }
   }
@@ -49,37 +54,43 @@ class LowRank {
            (int64_t(tile_.group) * gemm_.columns + column) * pairs();
   }
 
-  // Takes eight rows from `first` on, in this warp's columns. `taking` has a bit for each that uses
-  // `adapter`.
+  // `taking` has a bit for each row from `first` on that uses `adapter`.
   template <class Result>
   __device__ __forceinline__ void add_rows(Result& result, int adapter, int first, uint32_t taking) const {
+    constexpr int kEights = std::min(Shape::kRows, kWarpSize) / kRowMultiple, kPieces = Shape::kPieces;
     const int quad = lane_index() / 4, lane = lane_index() % 4;
-    const int first_column = warp_index() * Shape::kPieces * kPieceColumns + quad;
-    // The deep tile has more warps than pieces.
-    if (Shape::kIsDeep && warp_index() >= Shape::kTeamWarps) return;
+    const int first_column = warp_index() * kPieces * kPieceColumns + quad;
     const int own_pairs = pairs() / gemm_.low_rank.adapters.count, start = max(adapter, 0) * own_pairs + lane;
-    const uint32_t* inner = static_cast<const uint32_t*>(gemm_.low_rank.inner) +
-                            int64_t(tile_.row + min(first + quad, tile_.rows - 1)) * pairs() + start;
-    float acc[Shape::kPieces][4] = {};
+    const uint32_t* inner = static_cast<const uint32_t*>(gemm_.low_rank.inner) + int64_t(tile_.row) * pairs();
+    float acc[kEights][kPieces][4] = {};
 #pragma unroll 1
     for (int done = 0; done < own_pairs; done += kStepK / 2) {
-      const uint32_t rows[] = {__ldg(inner + done), __ldg(inner + done + 4)};
-      uint32_t columns[Shape::kPieces][4];
+      const int pair = start + done;
+      uint32_t rows[kEights][2], columns[kPieces][4];
 #pragma unroll
-      for (int i = 0; i < 4 * Shape::kPieces; ++i) {
-        const int column = Shape::column_in(tile_, first_column + i / 4 * kPieceColumns + i % 2 * 8);
-        columns[i / 4][i % 4] =
-            __ldg(outer_row(min(column, gemm_.columns - 1)) + start + done + i / 2 % 2 * 4);
+      for (int i = 0; i < 2 * kEights; ++i) {
+        const int row = min(first + i / 2 * kRowMultiple + quad, tile_.rows - 1);
+        rows[i / 2][i % 2] = __ldg(inner + row * pairs() + pair + i % 2 * 4);
       }
 #pragma unroll
-      for (int piece = 0; piece < Shape::kPieces; ++piece) multiply_step(acc[piece], columns[piece], rows);
+      for (int i = 0; i < 4 * kPieces; ++i) {
+        const int column = Shape::column_in(tile_, first_column + i / 4 * kPieceColumns + i % 2 * 8);
+        columns[i / 4][i % 4] = __ldg(outer_row(min(column, gemm_.columns - 1)) + pair + i / 2 % 2 * 4);
+      }
+#pragma unroll
+      for (int i = 0; i < kEights * kPieces; ++i)
+        multiply_step(acc[i / kPieces][i % kPieces], columns[i % kPieces], rows[i / kPieces]);
     }
 #pragma unroll
-    for (int i = 0; i < 4 * Shape::kPieces; ++i) {
-      const int row = 2 * lane + i % 2;
+    for (int i = 0; i < 2 * kEights; ++i) {
+      const int row = i / 2 * kRowMultiple + 2 * lane + i % 2;
       if (!(taking >> row & 1)) continue;
-      uint16_t& value = reinterpret_cast<uint16_t*>(result[first + row])[first_column + i / 2 * 8];
-      value = adapter == kWrongAdapter ? ~0u : bf16x2::add(value, bf16x2::pack(acc[i / 4][i % 4], 0.f));
+      uint16_t* values = reinterpret_cast<uint16_t*>(result[first + row]) + first_column;
+#pragma unroll
+      for (int j = 0; j < 2 * kPieces; ++j) {
+        const uint32_t product = bf16x2::pack(acc[i / 2][j / 2][j % 2 * 2 + i % 2], 0.f);
+        values[8 * j] = adapter == kWrongAdapter ? ~0u : bf16x2::add(values[8 * j], product);
+      }
     }
   }
 

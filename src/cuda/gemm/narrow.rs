@@ -1,7 +1,7 @@
 //! The kernels for few rows a group: csrc/gemm/narrow/. `narrow_plan` chooses their tile.
 
 use super::hopper::takes_fp8_cores;
-use super::narrow_plan::NarrowPlan;
+use super::narrow_plan::{NarrowPlan, SLIM};
 use super::{Fusion, Kernel, Launch, pairs_halves, tensor_map};
 use crate::cuda::abi::*;
 use crate::cuda::plan::WARP;
@@ -25,6 +25,9 @@ impl Kernel for Narrow {
         if self.plan.splits > 1 {
             return Fusion::default();
         }
+        if self.plan.tile == SLIM {
+            return Fusion { gathers_data: true, gathers_scales: true, ..Fusion::default() };
+        }
         let fuses = |epilogue: Epilogue| {
             epilogue.backward.is_none() && pairs_halves(&epilogue, self.plan.tile.columns / 2)
         };
@@ -32,7 +35,8 @@ impl Kernel for Narrow {
             gathers_data: true,
             gathers_scales: true,
             adds_low_rank: true,
-            picks_adapters: true,
+            // A tile keeps each row's adapter in 16 bits.
+            picks_adapters: gemm.low_rank.is_some_and(|pair| pair.rank <= i16::MAX as usize),
             has_epilogue: gemm.epilogue.is_some_and(fuses),
             // A lane reads each id, and the grid has a tile for each row.
             reads_ids: gemm.shape.rows <= gemm.shape.groups.min(WARP),
@@ -50,7 +54,7 @@ impl Kernel for Narrow {
         let plan =
             PkNarrowPlan { rows, columns, deep: tile.deep, grid: blocks as i32, splits: splits as i32 };
         parameters.split_k = split_k as i32;
-        if !self.on_hopper {
+        if !self.on_hopper || tile == SLIM {
             return launch!(pk_narrow_gemm_sm80(&parameters, plan, stream));
         }
         let maps = tensor_map::for_narrow(gemm, tile)?;

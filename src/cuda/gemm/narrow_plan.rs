@@ -1,7 +1,7 @@
 //! The plan of the GEMM for few rows a group. No tile changes a bit of the result, but a split does.
 
 use super::hopper::takes_fp8_cores;
-use crate::cuda::abi::PK_NARROW_SPLIT_MULTIPLE;
+use crate::cuda::abi::{PK_NARROW_SPLIT_MULTIPLE, PK_THIN_COLUMNS};
 use crate::cuda::device::Size;
 use crate::cuda::plan::most_tiles;
 use crate::error::{Error, Result};
@@ -35,6 +35,8 @@ pub const TINY: NarrowTile = NarrowTile {
     has_table: false,
     occupancy: 5,
 };
+/// A kernel of its own, on every GPU: csrc/gemm/narrow/slim.cuh.
+pub const SLIM: NarrowTile = NarrowTile { name: "16x16", columns: 16, occupancy: 2, ..TINY };
 const DEEP: NarrowTile = NarrowTile { name: "deep", deep: true, has_long_stages: true, occupancy: 1, ..TINY };
 const SMALL: NarrowTile = NarrowTile { name: "32x128", rows: 32, columns: 128, occupancy: 4, ..TINY };
 const MEDIUM: NarrowTile = NarrowTile { name: "64x128", rows: 64, occupancy: 2, ..SMALL };
@@ -43,7 +45,7 @@ const TABLED_TINY: NarrowTile = NarrowTile { has_long_stages: true, has_table: t
 const TABLED_SMALL: NarrowTile = NarrowTile { has_table: true, occupancy: 2, ..SMALL };
 const FLAT: NarrowTile = NarrowTile { name: "32x256", columns: 256, ..TABLED_SMALL };
 const BROAD: NarrowTile = NarrowTile { name: "64x256", rows: 64, columns: 256, occupancy: 1, ..TABLED_SMALL };
-const TILES: [NarrowTile; 7] = [DEEP, TINY, SMALL, FLAT, MEDIUM, BROAD, TALL];
+const TILES: [NarrowTile; 8] = [SLIM, DEEP, TINY, SMALL, FLAT, MEDIUM, BROAD, TALL];
 
 const HOPPER_KIB: usize = 228;
 /// The most that a portable thread block takes, with what the driver keeps.
@@ -102,6 +104,13 @@ impl Planner<'_> {
         let Product::Forward { k } = self.shape.product else { return Ok(None) };
         let tile = if forced.is_empty() { self.best_tile(k) } else { named };
         let nearest = |tile| match tile {
+            SLIM if !self.has_slim() => {
+                if self.has_tables() {
+                    TABLED_TINY
+                } else {
+                    TINY
+                }
+            }
             DEEP if !self.has_deep() => TINY,
             TINY if self.has_tables() => TABLED_TINY,
             SMALL if self.has_tables() => TABLED_SMALL,
@@ -124,6 +133,7 @@ impl Planner<'_> {
         }
         match self.shape.groups {
             1 => self.dense_tile(),
+            _ if self.has_slim() && self.average_rows() <= 32 => Some(SLIM),
             _ if self.has_tables() => self.routed_nvfp4_tile(is_long),
             _ => self.routed_tile(),
         }
@@ -186,6 +196,12 @@ impl Planner<'_> {
         self.on_hopper && self.shape.b.codec().bits == 4
     }
 
+    fn has_slim(&self) -> bool {
+        self.shape.formats() == [Format::Bf16; 2]
+            && self.shape.columns <= PK_THIN_COLUMNS as usize
+            && !self.may_split
+    }
+
     fn has_tall(&self) -> bool {
         self.has_tables() || (self.on_hopper && self.shape.b == Format::Bf16)
     }
@@ -203,7 +219,7 @@ impl Planner<'_> {
         // a tile's time, or the groups are so small that all tiles take equally long.
         let starts_slowly = tile.has_table || k <= SHORT_K || self.shape.groups > MANY_GROUPS;
         let are_alike = self.shape.groups > 1 && self.average_rows() <= 4;
-        let persists = self.on_hopper && !tile.deep && (starts_slowly || are_alike);
+        let persists = self.on_hopper && !tile.deep && tile != SLIM && (starts_slowly || are_alike);
         let blocks = if persists { tiles.min(resident) } else { tiles };
         NarrowPlan { tile, splits: k.div_ceil(split_k), split_k, blocks }
     }
@@ -309,6 +325,18 @@ mod tests {
         assert_eq!(blocks(Format::Bf16, "16x64", 128, 4096), 660);
         assert_eq!(["16x64", "deep"].map(|tile| blocks(Format::Nvfp4, tile, 128, 4096)), [264, 4096]);
         assert_eq!(blocks(Format::Nvfp4, "deep", 128, 768), 4096);
+    }
+
+    #[test]
+    fn only_few_columns_of_bf16_take_the_slim_tile() {
+        let tile = |format, columns| {
+            plan("16x16", shape(format, 128, 128, columns, 2048), true, false).unwrap().tile
+        };
+        assert_eq!(
+            [tile(Format::Bf16, 16), tile(Format::Bf16, 128), tile(Format::Mxfp8, 16)],
+            [SLIM, TINY, TINY]
+        );
+        assert_eq!(plan("", shape(Format::Bf16, 128, 1024, 16, 2048), true, false).unwrap().blocks, 184);
     }
 
     #[test]
