@@ -152,10 +152,8 @@ def test_each_kernel_fits_the_chips_shared_memory(arch):
 @pytest.mark.parametrize("arch", [arch for arch in ARCHS if arch != "8.0"])
 def test_a_kernel_that_starts_early_touches_no_memory_before_it_waits(arch):
     """A compiler may move a read that it takes for constant."""
-    names = (
-        "(narrow|slim)_gemm|(round|combine|epilogue)_rows|place_slots|decode_act|reduce_partials"
+    names = "(narrow|slim)_gemm|(round|combine|epilogue)_rows|place_slots|decode_act|reduce_partials"
     names += "|cast_|rmsnorm"
-    )
     early = {name: code for name, code in machine_code(arch).items() if re.search(names, name)}
     assert len(early) >= 20
     for name, code in early.items():

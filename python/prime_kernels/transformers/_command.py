@@ -11,15 +11,17 @@ from transformers import AutoConfig
 
 from .. import Recipe, is_available, model_recipe, unavailable_reason
 from ..checkpoint import Export, StoredModel
+from ._adapter_recipe import recorded_recipe
 from ._convert import Conversion
 from ._folder import CONFIG, leftovers, replacing
-from ._load import class_of, quantization_of
+from ._load import class_of, quantization_of, refuse_adapter
 from ._merge import Adapter
 from ._names import skeleton
-from ._options import with_sub_configs
+from ._options import store_options, with_sub_configs
 from ._quantizer import DEFAULT_RECIPE
 from ._save import write_config
 from ._shards import folder_of, other_files, size_in_bytes, weights_in, write_shards
+from ._tokenizer import TrainedTokenizer
 
 
 def quantize_model(
@@ -43,7 +45,8 @@ def quantize_model(
         recipe, layers, options: as in `model_recipe`, over the model's own. The default recipe is
             "nvfp4_a16". If neither the call nor the model has any options, the scales are searched.
         convention: "modelopt" or "compressed-tensors".
-        adapter: a LoRA that PEFT saved, which is merged into the weights before they are quantized.
+        adapter: a LoRA that PEFT saved, which is merged into the weights before they are quantized. Its
+            recipe and its tokenizer, if it was saved with them, take the place of the model's.
         device: where to quantize. The default is the GPU, if there is one. Every device gives the same bytes.
 
     Returns:
@@ -63,11 +66,16 @@ def quantize_model(
     # The config comes last, so a folder that has one holds a whole model, and not what a killed run left.
     is_unfinished = bool(leftovers(out)) and not (out / CONFIG).exists()
     if out.exists() and not (out.is_dir() and (is_unfinished or not any(out.iterdir()))):
-        raise ValueError(f"out must be a new or empty folder, but {out} is not")
+        found = f"holds {min(out.iterdir()).name}" if out.is_dir() else "is a file"
+        raise ValueError(f"out must be a new or empty folder, but {out} {found}")
+    refuse_adapter(name, "name its base model, and give this folder as the adapter (--adapter)")
+    adapter = None if adapter is None else os.fspath(adapter)
 
     config = AutoConfig.from_pretrained(name, revision=revision, experts_implementation="eager")
     if quantization_of(config) is not None:
         raise _quantized_already(name)
+    if adapter is not None and (record := recorded_recipe(adapter)):
+        store_options(config, record["prime_options"])
     if not (
         options
         or isinstance(recipe, Recipe)
@@ -77,7 +85,8 @@ def quantize_model(
     recipes = model_recipe(config, recipe=recipe, default=DEFAULT_RECIPE, **given)
     # Only transformers knows what each family calls its experts, and how their weights lie.
     model = skeleton(class_of(config), config)
-    merged = None if adapter is None else Adapter(skeleton(class_of(config), config), os.fspath(adapter))
+    merged = None if adapter is None else Adapter(skeleton(class_of(config), config), adapter)
+    tokenizer = TrainedTokenizer(adapter)
     conversion = Conversion(model, recipes, export, merged, device)
 
     source = folder_of(name, revision)
@@ -92,7 +101,7 @@ def quantize_model(
             *stored.files.values(),
             *(source.glob("adapter_*") if merged else ()),
         ]
-        files = other_files(source, set(skipped))
+        files = tokenizer.kept(other_files(source, set(skipped)))
         with replacing(out) as draft:
             for file in files:
                 (draft / file).parent.mkdir(parents=True, exist_ok=True)
@@ -104,6 +113,7 @@ def quantize_model(
             write_config(
                 draft, settings | {"quantization_config": export.quantization_config(conversion.plain)}
             )
+            tokenizer.write(draft)
     sums, is_searched = conversion.sums, recipes.default.scale_search and "nvfp4" in recipes.default.name
     return (
         f"{out}: the experts went from {sums['before'] / 2**20:.4g} to {sums['after'] / 2**20:.4g} MiB, "

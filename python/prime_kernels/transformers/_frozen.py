@@ -11,7 +11,7 @@ from ..formats import FrozenWeight, QuantizedTensor
 from ._activation import layout_of
 from ._experts import weight_names
 from ._host import implementation_of
-from ._options import NAMES, recipe_of
+from ._options import NAMES, experts_modules, recipe_of
 
 
 def local(tensor: Any) -> Any:
@@ -22,6 +22,11 @@ def local(tensor: Any) -> Any:
 
 def is_frozen(module: Any) -> bool:
     return "_prime_is_frozen" in vars(module)
+
+
+def our_modules(model: torch.nn.Module) -> list[Any]:
+    modules = experts_modules(model).values()
+    return [module for module in modules if is_frozen(module) or implementation_of(module.config) in NAMES]
 
 
 def running_recipe(module: Any) -> Recipe:

@@ -53,6 +53,11 @@ def has_own_adapter(model: Any) -> bool:
     return getattr(model, "_hf_peft_config_loaded", False)
 
 
+def adapter_in(arguments: dict[str, Any]) -> str | None:
+    """Returns the adapter that an Auto class was given, from the arguments that it passes on."""
+    return (arguments.get("adapter_kwargs") or {}).get("_adapter_model_path")
+
+
 def optional_keys(model: Any) -> list[str]:
     """Returns the patterns of the weights that a checkpoint may lack."""
     return [*(model._keys_to_ignore_on_load_missing or ()), *unsaved_keys(model)]

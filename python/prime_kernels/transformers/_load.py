@@ -13,6 +13,8 @@ from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
 
 from .. import Recipe
 from ..checkpoint import can_read, format_of
+from ._adapter_recipe import with_recorded_recipe
+from ._folder import CONFIG
 from ._host import (
     READ_WEIGHTS,
     can_set_implementation,
@@ -60,6 +62,7 @@ def load_model(
         >>> model = load_model("Qwen/Qwen3-30B-A3B", device_map="cuda")  # doctest: +SKIP
     """
     name = os.fspath(name_or_path)
+    refuse_adapter(name, "load it with AutoPeftModelForCausalLM.from_pretrained")
     if isinstance(config := arguments.get("config"), PreTrainedConfig):
         # The config of a model in memory names the implementation that the model runs on.
         config = arguments["config"] = copy.deepcopy(config)
@@ -75,6 +78,11 @@ def load_model(
     )
     kind = transformers.AutoModelForCausalLM if is_remote else class_of(config)
     return kind.from_pretrained(name, quantization_config=PrimeConfig(recipe), **arguments)
+
+
+def refuse_adapter(name: str, advice: str) -> None:
+    if Path(name, "adapter_config.json").exists() and not Path(name, CONFIG).exists():
+        raise ValueError(f"the model must be a whole checkpoint, but {name} holds only an adapter: {advice}")
 
 
 def class_of(config: Any) -> Any:
@@ -107,6 +115,7 @@ def from_dict(original: Any, kind: Any, config_dict: dict[str, Any], **arguments
 def from_pretrained(
     original: Any, kind: Any, pretrained_model_name_or_path: Any, *args: Any, **arguments: Any
 ) -> Any:
+    arguments = with_recorded_recipe(pretrained_model_name_or_path, arguments)
     call = _CALL.set(_Call(kind, pretrained_model_name_or_path, dict(arguments)))
     arguments.pop("prime_options", None)
     try:

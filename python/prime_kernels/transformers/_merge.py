@@ -28,7 +28,13 @@ class Adapter:
         tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
         model.load_state_dict({key: self._zero.expand(known[key].shape) for key in known}, assign=True)
         tuned = peft.PeftModel(model, config, low_cpu_mem_usage=True)
-        result = tuned.load_adapter(path, "default", torch_device="cpu", low_cpu_mem_usage=True)
+        try:
+            result = tuned.load_adapter(path, "default", torch_device="cpu", low_cpu_mem_usage=True)
+        except RuntimeError as error:
+            raise ValueError(
+                "adapter must fit the model. If it has more tokens, resize the embeddings, "
+                f"{_ADVICE}. {error}"
+            ) from None
         if strays := [*result.missing_keys, *result.unexpected_keys]:
             raise ValueError(f"adapter must fit the model, but only one of the two has {min(strays)}")
         self._layers = {
@@ -49,7 +55,7 @@ class Adapter:
             | ({"a bias"} if config.lora_bias else set())
         ):
             raise ValueError(
-                f"adapter changes {min(others)}, which is tied or is no weight of the model: {_ADVICE}"
+                f"adapter changes {min(others)}, which is tied or is not a whole weight: {_ADVICE}"
             )
 
     def merged(self, key: str, weight: Tensor) -> Tensor:

@@ -1,11 +1,13 @@
 """Wraps methods of `PreTrainedModel`, so that none ignores our settings or loses weights."""
 
+import inspect
 from typing import Any
 
 from transformers import PreTrainedModel
 
+from ._adapter_recipe import record_recipe
 from ._experts import check_can_run
-from ._frozen import is_frozen
+from ._frozen import is_frozen, our_modules
 from ._host import can_set_implementation, has_own_adapter, implementation_of, set_implementation, wraps
 from ._options import NAMES, PREFIX, experts_modules, forget_name, link_config, stored_name, with_sub_configs
 from ._resume import as_weights
@@ -30,11 +32,6 @@ def _check_can_take(model: PreTrainedModel, name: Any) -> None:
         raise _no_effect(name, model)
     for module in modules.values():
         check_can_run(module)
-
-
-def _our_modules(model: PreTrainedModel) -> list[Any]:
-    modules = experts_modules(model).values()
-    return [module for module in modules if is_frozen(module) or implementation_of(module.config) in NAMES]
 
 
 @wraps(PreTrainedModel)
@@ -84,7 +81,7 @@ def set_experts_implementation(original: Any, model: PreTrainedModel, experts_im
         wanted = [(model, experts_implementation)]
     for part, name in wanted:
         _check_can_take(part, name)
-    was_ours = bool(_our_modules(model))
+    was_ours = bool(our_modules(model))
     original(model, experts_implementation)
     for part in parts:
         link_config(part)
@@ -92,14 +89,20 @@ def set_experts_implementation(original: Any, model: PreTrainedModel, experts_im
         for module in experts_modules(model).values():
             if NAMES.keys() & {experts_implementation, implementation_of(module.config)}:
                 set_implementation(module.config, experts_implementation)
-    if was_ours and not _our_modules(model):
+    if was_ours and not our_modules(model):
         forget_name(model.config)
 
 
 @wraps(PreTrainedModel)
 def save_pretrained(original: Any, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
     # With an adapter of transformers' own, it saves only that.
-    if not (modules := _our_modules(model)) or has_own_adapter(model):
+    if has_own_adapter(model):
+        original(model, *args, **kwargs)
+        given = inspect.signature(original).bind(model, *args, **kwargs).arguments
+        if given.get("is_main_process", True):
+            record_recipe(model, given["save_directory"])
+        return None
+    if not (modules := our_modules(model)):
         return original(model, *args, **kwargs)
     with recording_recipes(model, modules[0]):
         if any(map(is_frozen, modules)):
@@ -117,5 +120,5 @@ def load_state_dict(
 ) -> Any:
     """`Trainer` resumes from what `save_pretrained` wrote, and would skip a checkpoint's own names."""
     return original(
-        model, as_weights(model, state_dict, strict) if _our_modules(model) else state_dict, strict, assign
+        model, as_weights(model, state_dict, strict) if experts_modules(model) else state_dict, strict, assign
     )

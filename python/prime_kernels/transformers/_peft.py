@@ -1,15 +1,20 @@
 """Wraps methods of PEFT, so that its `target_parameters` become `moe`'s pairs on frozen experts."""
 
+import inspect
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
+from peft.auto import _BaseAutoPeftModel
 from peft.tuners.lora.layer import ParamWrapper
 from peft.tuners.tuners_utils import BaseTuner
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ._adapter_recipe import LOADING, record_recipe
 from ._frozen import is_frozen
 from ._host import READ_WEIGHTS, has_own_adapter, implementation_of, is_expert_parallel, wraps
 from ._options import NAMES
@@ -59,6 +64,26 @@ def check_merge_allowed(original: Any, tuner: BaseTuner) -> None:
                 "BF16 checkpoint with `python -m prime_kernels quantize MODEL OUT --adapter DIR`"
             )
     original(tuner)
+
+
+@wraps(PeftModel)
+def save_pretrained(original: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+    original(model, *args, **kwargs)
+    given = inspect.signature(original).bind(model, *args, **kwargs).arguments
+    if given.get("is_main_process", True):
+        for name in given.get("selected_adapters") or model.peft_config:
+            record_recipe(model, Path(given["save_directory"], "" if name == "default" else name))
+
+
+@wraps(_BaseAutoPeftModel)
+def from_pretrained(
+    original: Any, kind: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
+) -> Any:
+    loading = LOADING.set(pretrained_model_name_or_path)
+    try:
+        return original(kind, pretrained_model_name_or_path, *args, **kwargs)
+    finally:
+        LOADING.reset(loading)
 
 
 @wraps(ParamWrapper, "_load_from_state_dict")

@@ -103,7 +103,6 @@ def test_an_adapter_fits_the_model_however_it_was_loaded(tmp_path, kind):
         )
         < 0.02
     )
-    twins(kind)[0].save_pretrained(tmp_path / "bf16")
     model = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", attn_implementation="eager")
     assert_same_bits(logits(model), logits(tuned))
     # Transformers keeps an adapter in BF16, where PEFT keeps it in FP32.
@@ -111,6 +110,33 @@ def test_an_adapter_fits_the_model_however_it_was_loaded(tmp_path, kind):
         tmp_path / "adapter", attn_implementation="eager"
     )
     assert relative_error(logits(model), logits(tuned)) < 0.02 and packed_parts(model)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("by_peft", [False, True])
+def test_an_adapter_brings_the_recipe_of_its_training(tmp_path, is_frozen, by_peft):
+    """The adapter is all zeros, so even the merged export must have the trained model's bits."""
+    source, adapter, eager = tmp_path / "bf16", tmp_path / "adapter", {"attn_implementation": "eager"}
+    tiny("qwen3_moe", num_hidden_layers=2).save_pretrained(source)
+    options = {"four_over_six": True, "layers": {"0": "mxfp8"}}
+    model = pretrained(source, experts_implementation="prime_nvfp4", prime_options=options)
+    if is_frozen:
+        freeze_experts(model, "nvfp4")
+    want, lora = logits(model), config(init_lora_weights=True, task_type="CAUSAL_LM", target_parameters=None)
+    (add_lora(model, lora) if by_peft else model.add_adapter(lora) or model).save_pretrained(adapter)
+    for kind in (peft.AutoPeftModelForCausalLM, transformers.AutoModelForCausalLM, type(model)):
+        again = kind.from_pretrained(adapter, **eager)
+        assert_same_bits(logits(again), want)
+        assert bool(packed_parts(again)) == is_frozen
+        plain = kind.from_pretrained(adapter, experts_implementation="eager", **eager)
+        assert relative_error(logits(plain), want) > 0.02 and not packed_parts(plain)
+    quantize_model(source, tmp_path / "export", adapter=adapter)
+    assert_same_bits(logits(pretrained(tmp_path / "export")), want)
+    for call in (load_model, lambda name: quantize_model(name, tmp_path / "out")):
+        with pytest.raises(ValueError, match="holds only an adapter"):
+            call(adapter)
+    add_lora(pretrained(source), lora).save_pretrained(adapter)
+    assert not (adapter / "adapter_recipe.json").exists()
 
 
 @pytest.mark.parametrize("merge", ["merge_adapter", "merge_and_unload"])
@@ -165,6 +191,7 @@ def test_quantize_refuses_an_adapter_that_it_cannot_merge(tmp_path):
     tiny("mixtral", tie_word_embeddings=True).save_pretrained(tmp_path / "bf16")
     for layers, changes, message in (
         (2, {}, "adapter must fit the model"),
+        (1, {"modules_to_save": ["embed_tokens"]}, "If it has more tokens"),
         (1, {"target_modules": ["lm_head"]}, r"adapter changes lm_head\.weight, which is tied"),
         (
             1,
@@ -172,9 +199,9 @@ def test_quantize_refuses_an_adapter_that_it_cannot_merge(tmp_path):
             "leaves the model's weights as they were",
         ),
     ):
-        add_lora(tiny("mixtral", num_hidden_layers=layers), config(**changes)).save_pretrained(
-            tmp_path / "adapter"
-        )
+        model = tiny("mixtral", num_hidden_layers=layers)
+        model.resize_token_embeddings(128 if "modules_to_save" in changes else None, mean_resizing=False)
+        add_lora(model, config(**changes)).save_pretrained(tmp_path / "adapter")
         with pytest.raises(ValueError, match=message):
             quantize_model(tmp_path / "bf16", tmp_path / "out", adapter=tmp_path / "adapter")
     assert not (tmp_path / "out").exists()

@@ -194,6 +194,10 @@ def test_trainer_resumes_exactly(tmp_path, kind, is_frozen):
     assert relative_error(want, logits(start())) > 0.1
     assert_same_bits(logits(pretrained(tmp_path / "checkpoint-4")), want)
     assert_same_bits(train(negated(start()), str(tmp_path / "checkpoint-2")), want)
+    if not is_frozen:
+        # A model that was built without the recipe still gets the trained experts.
+        train(plain := negated(tiny(kind)), str(tmp_path / "checkpoint-2"))
+        assert relative_error(logits(plain.eval()), want) < 0.5 * relative_error(logits(start()), want)
 
 
 def negated(model):

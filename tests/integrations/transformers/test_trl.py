@@ -107,9 +107,7 @@ def test_lora_on_frozen_experts_merges_into_the_export(tmp_path, method, by_name
     model = trained(trainer_for(method, model, tmp_path / "adapter", loading, 4, 0.05, peft_config=lora()))
     want, bare = logits(model), logits(frozen(num_experts_per_tok=4))
     assert_same_bits(packed_parts(model), packed_parts(frozen()))
-    again = peft.AutoPeftModelForCausalLM.from_pretrained(
-        tmp_path / "adapter", quantization_config=PrimeConfig("nvfp4_a16"), dtype=model.dtype, **EAGER
-    )
+    again = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", dtype=model.dtype, **EAGER)
     assert_same_bits(logits(again), want)
     quantize_model(source, tmp_path / "export", adapter=tmp_path / "adapter")
     # The export rounds other weights than the training did, which moves the logits by about a tenth.
@@ -119,6 +117,21 @@ def test_lora_on_frozen_experts_merges_into_the_export(tmp_path, method, by_name
         < 0.35
         < relative_error(bare, want)
     )
+
+
+def test_the_export_has_the_chat_template_and_the_end_of_text_of_the_training(tmp_path):
+    source, template = save(tiny("qwen3_moe"), tmp_path / "bf16"), "{{ messages[0].content }} w7"
+    (source / "chat_template.jinja").write_text("w8")
+    (source / "special_tokens_map.json").write_text('{"eos_token": "w1"}')
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    tokenizer.chat_template, tokenizer.eos_token = template, "w60"
+    arguments = {"peft_config": lora(), "processing_class": tokenizer}
+    model = trained(trainer_for("SFT", load_model(source), tmp_path / "adapter", **arguments))
+    quantize_model(source, tmp_path / "export", adapter=tmp_path / "adapter")
+    got = transformers.AutoTokenizer.from_pretrained(tmp_path / "export")
+    assert (got.chat_template, got.eos_token) == (template, "w60")
+    assert 60 in pretrained(tmp_path / "export").generation_config.eos_token_id
+    assert 60 in model.generation_config.eos_token_id
 
 
 def test_a_merge_keeps_nine_tenths_of_what_a_small_adapter_gained(tmp_path):

@@ -5,7 +5,6 @@ import functools
 import importlib.util
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -26,6 +25,7 @@ UPDATED = [
     ("updates", "nvfp4", "1"),
 ]
 DATA_PARALLEL = [(f"data_parallel_{library}", "nvfp4_a16", "0") for library in ("gloo", "nccl")]
+STORES = []
 SECONDS = int(os.environ.get("ENGINE_SECONDS", 600))
 
 
@@ -37,9 +37,10 @@ def started(engine, folder):
     """Returns the process and the folder of each of an engine's ranks."""
     settings, ranks = os.environ | {"VLLM_BATCH_INVARIANT": engine[2], "OMP_NUM_THREADS": "1"}, []
     if engine in DATA_PARALLEL:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = str(free.getsockname()[1])
-        settings |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
+        # This process holds the ranks' store, as torchrun does, so that no other can take its port.
+        STORES.append(store := torch.distributed.TCPStore("127.0.0.1", 0, is_master=True))
+        settings |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
+        settings |= {"LOCAL_RANK": "0", "TORCHELASTIC_USE_AGENT_STORE": "True"}
     for rank in range(1 + (engine in DATA_PARALLEL)):
         (path := folder / str(rank)).mkdir()
         command = sys.executable, HELPERS / "engine.py", path, *engine[:2]

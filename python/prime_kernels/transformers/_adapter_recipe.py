@@ -1,0 +1,55 @@
+"""The recipe that an adapter was trained under, in a file beside PEFT's own.
+
+An adapter names its base model, whose checkpoint may be in BF16 though the training ran on 4 bits.
+"""
+
+import json
+import os
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from ._frozen import is_frozen, our_modules
+from ._host import adapter_in, find_file, implementation_of
+from ._options import PREFIX, recipes_of
+from ._quantizer import PrimeConfig
+
+FILE = "adapter_recipe.json"
+# A caller who passes one of these has chosen the experts.
+_CHOICES = "quantization_config", "experts_implementation", "prime_options"
+# The adapter whose base model `AutoPeftModel` is loading.
+LOADING: ContextVar[Any] = ContextVar("adapter", default=None)
+
+
+def record_recipe(model: Any, folder: str | os.PathLike[str]) -> None:
+    """A folder may hold an earlier adapter's record, which must not outlive that adapter."""
+    file = Path(folder, FILE)
+    if not (modules := our_modules(model)):
+        file.unlink(missing_ok=True)
+        return
+    record = {"frozen": any(map(is_frozen, modules)), "prime_options": recipes_of(modules[0]).to_dict()}
+    file.write_text(json.dumps(record, indent=2) + "\n")
+
+
+def recorded_recipe(adapter: str | os.PathLike[str], **hub: Any) -> dict[str, Any] | None:
+    file = find_file(os.fspath(adapter), FILE, **hub)
+    return None if file is None else json.loads(Path(file).read_bytes())
+
+
+def with_recorded_recipe(name: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Adds the arguments of `from_pretrained` that give an adapter the experts of its training."""
+    config = arguments.get("config")
+    if any(arguments.get(choice) is not None for choice in _CHOICES) or (
+        isinstance(config, PreTrainedConfig) and implementation_of(config) is not None
+    ):
+        return arguments
+    adapter = LOADING.get() or adapter_in(arguments) or (name if name and os.path.isdir(name) else None)
+    hub = {key: arguments[key] for key in ("cache_dir", "local_files_only", "token") if key in arguments}
+    if adapter is None or (record := recorded_recipe(adapter, **hub)) is None:
+        return arguments
+    options = record["prime_options"]
+    if record["frozen"]:
+        return arguments | {"quantization_config": PrimeConfig(**{"layers": {}} | options)}
+    return arguments | {"experts_implementation": PREFIX + options["recipe"], "prime_options": options}
