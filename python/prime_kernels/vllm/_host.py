@@ -89,6 +89,11 @@ class AfterLoading(QuantizeMethodBase):  # type: ignore[misc]
         return module
 
 
+def begins_reload(module: torch.nn.Module) -> bool:
+    """Whether a layerwise reload is under way, and has brought the module nothing yet."""
+    return (info := layerwise.get_layerwise_info(module)).can_load() and not info.load_numel
+
+
 def mark_partly_reloaded(module: torch.nn.Module) -> None:
     """Has a layerwise reload, if one is under way, call the module's `quant_method` when it ends."""
     if (info := layerwise.get_layerwise_info(module)).can_load():
@@ -148,7 +153,10 @@ def patch_lora(layer_class: type, take_experts: Callable[..., dict[str, Any]]) -
 
     def check_and_read_config(cls: type, config: dict[str, Any]) -> Any:
         if config.get("rank_pattern") or config.get("alpha_pattern"):
-            raise ValueError("this vLLM ignores an adapter's rank_pattern and alpha_pattern: 0.33 reads them")
+            raise ValueError(
+                "this vLLM ignores an adapter's rank_pattern and alpha_pattern, which PEFT also sets when "
+                "target_modules reach the experts: use vLLM 0.33 or later, or train with target_parameters"
+            )
         return read_config(cls, config)
 
     utils._all_lora_classes = layer_class, *utils._all_lora_classes

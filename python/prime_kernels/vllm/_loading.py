@@ -17,10 +17,11 @@ from vllm.model_executor.model_loader.reload.meta import CopyCounter, materializ
 
 from .. import ExpertLayout, Recipe
 from . import _stacked
-from ._host import AfterLoading, abort_reload, leave_reload, mark_partly_reloaded
+from ._host import AfterLoading, abort_reload, begins_reload, leave_reload, mark_partly_reloaded
 from ._stored import PROJECTIONS, Form, stored_form
 from ._weights import ServedProjection
 
+_WEIGHT_PARTS = "weight_packed", "weight_scale", "weight_scale_2", "weight_global_scale"
 _LOADERS: "weakref.WeakSet[Loader]" = weakref.WeakSet()
 
 
@@ -86,6 +87,8 @@ class Loader:
         self.device, config = torch.get_default_device(), layer.moe_config
         self.is_dummy, self.is_loaded = get_current_vllm_config().load_config.load_format == "dummy", False
         self.staged: dict[tuple[str, bool], _Staged] = {}
+        # Whether the update that is under way has already converted this layer.
+        self.is_updated = False
         _LOADERS.add(self)
 
         settings = recipe, config.has_bias, stored is not self.plain, config.tp_size > 1
@@ -97,7 +100,10 @@ class Loader:
             for name, part in served.parts.items():
                 self.module.register_parameter(f"{projection}_{name}", part)
         templates = self.plain.parameters | stored.parameters
-        for name, key in ({name: name for name in templates} | _stacked.more_inlets(self)).items():
+        # Without an inlet, another format's name would fail in vLLM's loader, and leave the reload half done.
+        self.refused = {f"{name}_{end}" for name in PROJECTIONS for end in _WEIGHT_PARTS} - templates.keys()
+        inlets = dict.fromkeys(self.refused, "w2_weight") | {name: name for name in templates}
+        for name, key in (inlets | _stacked.more_inlets(self)).items():
             inlet = Inlet(torch.empty(0, dtype=templates[key].dtype), requires_grad=False)
             # `RoutedExperts.load_weights` orients a scale by its `quant_method`.
             kind = getattr(templates[key], "quant_method", None)
@@ -112,13 +118,13 @@ class Loader:
                 (name, tensor), args, kwargs = _stacked.this_ranks_scales(self, name, tensor), (), {}
             is_plain = name in self.plain.parameters and tensor.itemsize > 1
             form = self.plain if is_plain else self.stored
-            if name not in self._needed(form, name.partition("_")[0]):
+            if name not in self.refused and name not in self._needed(form, name.partition("_")[0]):
                 return True
-            template = form.parameters[name]
-            if (tensor.itemsize == 1) != (template.itemsize == 1):
+            template = form.parameters.get(name)
+            if template is None or (tensor.itemsize == 1) != (template.itemsize == 1):
                 raise ValueError(
-                    f"{self.prefix}.{name} must come in BF16, or in the format of the checkpoint that the "
-                    f"engine started from, but came as {tensor.dtype}"
+                    f"{self.prefix}.{name} must come in BF16, or in the format and the convention of the "
+                    f"checkpoint that the engine started from, but came as {tensor.dtype}"
                 )
             if tensor.itemsize == 1:
                 tensor = tensor.view(template.dtype)
@@ -127,16 +133,22 @@ class Loader:
             staged = self.staged.get((name, is_plain)) or self._stage(name, template)
             with _Writes(staged.tensor) as writes, self._loading_as(form):
                 loader = self.layer.weight_loader if args or kwargs else Tensor.copy_
-                result = loader(staged.tensor, tensor, *args, **kwargs)
+                try:
+                    result = loader(staged.tensor, tensor, *args, **kwargs)
+                except RuntimeError as error:
+                    raise ValueError(f"{self._wrong_shape(name, template, tensor)}: {error}") from error
             # Nothing is written for an expert of another rank.
             if writes.views:
                 if not (pieces := set().union(*map(staged.pieces, writes.views))):
-                    raise ValueError(
-                        f"{self.prefix}.{name} must fill experts of shape {list(template.shape[1:])} on this "
-                        f"rank, but came in shape {list(tensor.shape)}"
-                    )
+                    raise ValueError(self._wrong_shape(name, template, tensor))
                 self._add((name, is_plain), staged, pieces)
             return result
+
+    def _wrong_shape(self, name: str, template: Tensor, tensor: Tensor) -> str:
+        return (
+            f"{self.prefix}.{name} must fill experts of shape {list(template.shape[1:])} on this rank, but "
+            f"came in shape {list(tensor.shape)}"
+        )
 
     def _stage(self, name: str, template: Tensor) -> _Staged:
         is_down = name.startswith(PROJECTIONS[1])
@@ -151,8 +163,12 @@ class Loader:
         )
 
     def _add(self, key: tuple[str, bool], staged: _Staged, pieces: set[int]) -> None:
-        if pieces & staged.filled:
-            # A piece that comes again begins a new update, so the last update was cut short.
+        # Nothing marks the start of an update in buckets, but a piece that comes again shows it. What is
+        # still held then is of an update that was cut short, and must not be joined with this one.
+        comes_again = self.is_updated or bool(pieces & staged.filled)
+        if comes_again:
+            _forget_update()
+        if comes_again or begins_reload(self.module):
             self.staged.clear()
             staged.filled.clear()
         self.staged[key] = staged
@@ -169,11 +185,13 @@ class Loader:
                     self.load(name, torch.randn_like(template, device=self.device) / 1000, (), {})
             if self.staged or not self.is_loaded:
                 raise ValueError(self.refusal())
+        self.is_updated = False
 
     def refusal(self) -> str:
         return (
-            f"{self.prefix} must get all of its experts in one update, since they are converted together, "
-            f"but lacks {', '.join(self._lacking())}"
+            f"{self.prefix} must get all of its experts in one checkpoint or update, since they are "
+            f"converted together, but lacks {', '.join(self._lacking())} (w13 is the gate and up "
+            "projections, and w2 is the down projection)"
         )
 
     def _needed(self, form: Form, projection: str) -> list[str]:
@@ -210,7 +228,7 @@ class Loader:
             converted.append(values)
         for served, values in zip(self.served, converted, strict=True):
             served.fill(values)
-        self.is_loaded = True
+        self.is_loaded = self.is_updated = True
         self.staged.clear()
         leave_reload(self.module)
 
@@ -231,7 +249,12 @@ class Loader:
         try:
             yield
         except BaseException:
-            for loader in _LOADERS:
-                loader.staged.clear()
+            _forget_update()
             abort_reload()
             raise
+
+
+def _forget_update() -> None:
+    for loader in _LOADERS:
+        loader.staged.clear()
+        loader.is_updated = False

@@ -32,6 +32,14 @@ class PrimeMoEWithLoRA(BaseLayerWithLoRA):  # type: ignore[misc]
         base_layer = torch.nn.Module.__getattr__(self, "base_layer")
         return base_layer if name == "base_layer" else getattr(base_layer, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """vLLM replaces the layer's router with one that has adapters, and the layer must run that one."""
+        base_layer = getattr(self, "base_layer", None)
+        if isinstance(value, torch.nn.Module) and hasattr(base_layer, name):
+            setattr(base_layer, name, value)
+        else:
+            super().__setattr__(name, value)
+
     @classmethod
     def can_replace_layer(cls, source_layer: Any, **_: object) -> bool:
         return our_method(source_layer) is not None

@@ -101,6 +101,11 @@ def test_an_adapter_on_attention_alone(tmp_path, targets):
     assert_same_bits(ours.lora_a_stacked[0][0, 0, :8], theirs.lora_A.default.weight.bfloat16())
 
 
+def test_the_layer_runs_the_router_that_has_the_adapters(tmp_path):
+    block = started(tmp_path).block
+    assert isinstance(block.gate, BaseLayerWithLoRA) and block.experts.base_layer.gate is block.gate
+
+
 def test_an_adapter_is_replaced_in_the_same_memory(tmp_path):
     """RL gives each step's adapter either the same id or a new one."""
     sampler = started(tmp_path)

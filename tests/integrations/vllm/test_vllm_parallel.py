@@ -45,7 +45,8 @@ def on_two_ranks(check, folder):
 
 def assert_close(sampler, trainer, x, limit=ROUNDING, **context):
     got, ids, weights = sampler(x, **context)
-    error = relative_error(got, experts_of(trainer)(x, ids, weights))
+    # Through the block, since an adapter's wrappers stand between it and the experts.
+    error = relative_error(got, trainer.model.layers[0].mlp.experts(x, ids, weights))
     assert error < limit, error
 
 

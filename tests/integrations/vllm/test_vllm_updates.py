@@ -126,7 +126,7 @@ def test_after_a_refused_update_the_engine_has_its_old_weights_and_takes_the_nex
     for change, error, message in (
         (lambda weight: None, ValueError, r"layers\.0\.mlp\.experts must get all .* but lacks w13_weight"),
         (lambda weight: weight.to(torch.float8_e4m3fn), ValueError, "but came as torch.float8_e4m3fn"),
-        (lambda weight: weight[..., :32], (ValueError, RuntimeError), "came in shape|must match the size"),
+        (lambda weight: weight[..., :32], ValueError, "came in shape"),
     ):
         bad = [(name, change(weight) if name.endswith(changed) else weight) for name, weight in weights]
         with pytest.raises(error, match=message):
@@ -147,6 +147,30 @@ def test_buckets_that_stop_inside_a_layer_never_run_and_do_not_reach_the_next_up
     take_a_step(trainer, tmp_path)
     sampler.in_buckets(weights_in(tmp_path), finish=False)
     assert_has_the_trainers_bits(sampler, trainer)
+
+
+@pytest.mark.parametrize(
+    ("layer", "update"),
+    [(0, Sampler.layerwise), (1, Sampler.layerwise), (1, partial(Sampler.in_buckets, finish=False))],
+)
+def test_the_tensor_that_buckets_lacked_is_not_taken_from_the_next_update(tmp_path, layer, update):
+    trainer = saved(tmp_path, num_hidden_layers=2)
+    sampler, weights = Sampler(tmp_path, "prime_nvfp4"), weights_in(tmp_path)
+    first = next(name for name, _ in weights if f"layers.{layer}.mlp.experts" in name)
+    sampler.in_buckets([pair for pair in weights if pair[0] != first], finish=False)
+    take_a_step(trainer, tmp_path)
+    update(sampler, weights_in(tmp_path))
+    assert_has_the_trainers_bits(sampler, trainer)
+
+
+@pytest.mark.parametrize("start", [None, "modelopt"])
+def test_an_update_in_another_convention_is_refused_by_name(tmp_path, start):
+    old = save_in_4_bits(tmp_path / "old", "qwen3_moe", start) if start else saved(tmp_path / "old")
+    save_in_4_bits(tmp_path / "new", "qwen3_moe", "nvfp4")
+    sampler = Sampler(tmp_path / "old", "prime_nvfp4")
+    with pytest.raises(ValueError, match="must come in BF16, or in the format and the convention"):
+        sampler.reload(tmp_path / "new")
+    assert_has_the_trainers_bits(sampler, load_model(tmp_path / "old", "nvfp4") if start else old)
 
 
 @each_way
