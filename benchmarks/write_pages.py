@@ -180,6 +180,19 @@ def vllm_table(engines: dict[str, Any]) -> str:
     )
 
 
+def vllm_lora_table(engines: dict[str, Any]) -> str:
+    def line(name: str, label: str, adapters: int) -> list[str]:
+        run, bare = engines[f"{name}+{adapters}" if adapters else name], engines[name]
+        kept = {load: f" ({run[load] / bare[load]:.2f})" if adapters else "" for load in LOADS}
+        return [label, str(adapters), *(f"{run[load]}{kept[load]}" for load in LOADS)]
+
+    labels = {"marlin": ENGINES["marlin"], OUR_ENGINE: f"`{OUR_ENGINE}`"}
+    return markdown(
+        ["experts", "adapters", *LOADS.values()],
+        [line(*engine, adapters) for engine in labels.items() for adapters in (0, 1, 4)],
+    )
+
+
 def transformers_table(steps: dict[str, float], rates: dict[str, dict[str, float]]) -> str:
     baseline = "grouped_mm"
 
@@ -267,6 +280,7 @@ def tables() -> dict[str, str]:
             {(c["what"], c["compiled"], c["recipe"]): c for c in figures("prime_rl")["cells"]}
         ),
         "vllm": vllm_table({run["engine"]: run for run in figures("vllm")}),
+        "vllm_lora": vllm_lora_table({run["engine"]: run for run in figures("vllm_lora")}),
         "transformers": transformers_table(eager["step_ms"], eager["tokens_per_second"]),
         "host": markdown(["call", "µs"], [[name, f"{us:.0f}"] for name, us in main["host_us"].items()]),
         "cpu": table(cells, CPU, AGAINST, MEAN),

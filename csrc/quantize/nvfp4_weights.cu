@@ -130,10 +130,10 @@ __global__ __launch_bounds__(kThreads, Quantizer::kOccupancy) void quantize_weig
 // A cache's refill mostly has nothing to do, and starting a thread block for each chunk would cost it a tenth
 // of a real pass. So a few thread blocks draw the turns from a counter, which also starts them in order.
 template <class Quantizer>
-__global__ __launch_bounds__(kThreads) void requantize_weights(const PkWeights tensor,
-                                                               const __grid_constant__ PkRecipe recipe,
-                                                               int chunks_per_expert, int lag,
-                                                               PkExpertMaximum* maxima) {
+__global__ __launch_bounds__(kThreads, 2) void requantize_weights(const PkWeights tensor,
+                                                                  const __grid_constant__ PkRecipe recipe,
+                                                                  int chunks_per_expert, int lag,
+                                                                  PkExpertMaximum* maxima) {
   __shared__ uint32_t drawn;
   if (!*tensor.only_if) return;
   while (true) {

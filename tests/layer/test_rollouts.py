@@ -195,5 +195,5 @@ def test_a_wrong_tile_is_refused(gpu, monkeypatch):
     if backend(gpu) == "sm100":
         pytest.skip("has no tiles of ours in BF16")
     monkeypatch.setenv("PRIME_KERNELS_TILE", "8x8")
-    with pytest.raises(ValueError, match=r"PRIME_KERNELS_TILE must be deep, 16x64, .*, wide or unset"):
+    with pytest.raises(ValueError, match=r"PRIME_KERNELS_TILE must be 16x16, deep, .*, wide or unset"):
         Layer.random(gpu).forward()

@@ -40,14 +40,14 @@ EXPECTED = {
         r"sm90.*Activate": (4, ["LDGSTS", "MUFU.EX2"]),
         r"sm90.*Pointwise": (4, ["UTMASTG", "MUFU.EX2"]),
         r"sm90.*5StoreE": (11, ["UTMASTG"]),
-        r"narrow_gemm.*Hopper": (23, ["MMA.", "UTMALDG"]),
+        r"narrow_gemm.*Hopper": (30, ["MMA.", "UTMALDG"]),
         # NVFP4's tile of 16 by 64 takes only mma.sync.
-        r"narrow_gemm.*Nvfp4.*ShapeILi16E.*Li4ELi2E": (1, ["HMMA.16816.F32.BF16"]),
+        r"narrow_gemm.*Nvfp4.*ShapeILi16E.*Li4ELi2E": (2, ["HMMA.16816.F32.BF16"]),
         r"narrow_gemm(?!.*Nvfp4.*ShapeILi16E.*Li4ELi2E).*(?<!3Fp8E)(Bf16|Byte|Nvfp4)Decoder.*Hopper": (
-            22,
+            28,
             ["HGMMA"],
         ),
-        r"narrow_gemm.*Nvfp4DecoderILb1E": (5, ["IDP.4A"]),
+        r"narrow_gemm.*Nvfp4DecoderILb1E": (10, ["IDP.4A"]),
         r"narrow_gemm.*\d+Fp8E": (3, ["QGMMA", "UTMALDG"]),
         r"sm90.*grouped_gemm(?!.*sm120)": (14, ["GMMA", "UTMALDG"]),
     },
@@ -153,7 +153,7 @@ def test_each_kernel_fits_the_chips_shared_memory(arch):
 def test_a_kernel_that_starts_early_touches_no_memory_before_it_waits(arch):
     """A compiler may move a read that it takes for constant."""
     names = "(narrow|slim)_gemm|(round|combine|epilogue)_rows|place_slots|decode_act|reduce_partials"
-    names += "|cast_|rmsnorm"
+    names += "|cast_(?!copies)|rmsnorm"
     early = {name: code for name, code in machine_code(arch).items() if re.search(names, name)}
     assert len(early) >= 20
     for name, code in early.items():

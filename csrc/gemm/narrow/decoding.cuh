@@ -32,14 +32,14 @@ struct WarpCores {
   template <int kPending>
   static __device__ void wait() {}
 
-  // A warp's first piece reads `rows`, and its other pieces use them again.
+  // Unless it `reads_rows`, a piece uses those that the warp's last piece read.
   template <int kAccs>
   static __device__ __forceinline__ void multiply(float (&acc)[kAccs], const Batch& batch,
                                                   const uint4* smem_rows, int first_step, Rows<kAccs>& rows,
-                                                  bool is_first_piece) {
+                                                  bool reads_rows) {
 #pragma unroll
     for (int i = 0; i < kAccs / 4; ++i) {
-      if (is_first_piece)
+      if (reads_rows)
         load_matrices(rows[i], smem_rows + i * kRowMultiple * kSmemRowChunks +
                                    swizzled(lane_index() % 8, 2 * first_step + lane_index() / 8));
       multiply_step(acc + 4 * i, batch[0].pairs, rows[i]);
@@ -206,8 +206,10 @@ struct Decoding : Decoder {
       if (i >= 2) Cores::template wait<1>();
       if (!kReadsAhead) fetch(i);
       Decoder::decode(batches[i % 2], fetched[i]);
+      // The portable tiles have no registers to keep A in.
+      const bool reads_rows = !Decoder::kHasTable || i % kPieces == 0;
       Cores::multiply(acc[i % kPieces], batches[i % 2], stage.a[step / kSteps], step % kSteps, rows,
-                      i % kPieces == 0);
+                      reads_rows);
     }
     Cores::template wait<0>();
   }

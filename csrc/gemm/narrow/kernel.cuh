@@ -27,7 +27,7 @@
 
 namespace prime_kernels::gemm::narrow {
 
-template <class Format, class Shape>
+template <class Format, class Shape, bool kTakesLowRank>
 class Kernel {
   using Stage = narrow::Stage<Format, Shape>;
   using Epilogue = narrow::Epilogue<typename Format::Scaling, Shape>;
@@ -78,6 +78,8 @@ class Kernel {
   __device__ int own_k() const { return min(gemm_.split_k, int(gemm_.k - k_begin())); }
 
   __device__ bool is_dense() const { return !gemm_.groups.ends && !gemm_.ids.data; }
+
+  __device__ bool has_low_rank() const { return kTakesLowRank && gemm_.low_rank.rank; }
 
   __device__ bool takes_boxes() const { return kHasBoxes && !gemm_.gather.sources; }
 
@@ -160,8 +162,7 @@ class Kernel {
       tile.column = index % column_tiles * (is_gated ? Shape::kHalfColumns : Shape::kColumns);
       tile.column_stride = is_gated ? gemm_.epilogue.width : Shape::kHalfColumns;
       position.wait_empty(shared_.tile_empty);
-      if (gemm_.low_rank.rank && tile.rows > 0)
-        OwnLowRank(gemm_, tile).prepare(shared_.adapters[position.slot]);
+      if (has_low_rank() && tile.rows > 0) OwnLowRank(gemm_, tile).prepare(shared_.adapters[position.slot]);
       if (lane_index() == 0) {
         shared_.tiles[position.slot] = tile;
         shared_.tile_full[position.slot].arrive();
@@ -226,7 +227,7 @@ class Kernel {
       // Where no other thread block hides the wait for the factors, they are posted after the mainloop.
       if (!Format::kHasTable) epilogue.post_factors();
       multiply_narrowest<Shape::kRows>(tile, rows, epilogue);
-      if (gemm_.low_rank.rank) {
+      if (has_low_rank()) {
         sync_consumers();
         OwnLowRank(gemm_, tile).add_to(result(), shared_.adapters[position.slot]);
       }
@@ -316,12 +317,12 @@ class Kernel {
   RingPosition<kStages> stage_;
 };
 
-template <class Format, class Shape>
+template <class Format, class Shape, bool kTakesLowRank>
 __global__ __launch_bounds__(Shape::kThreads, Shape::kOccupancy - Format::Gpu::kSpareBlocks) void narrow_gemm(
     const __grid_constant__ PkGemm gemm, const __grid_constant__ typename Format::Gpu::Maps maps) {
   // The swizzle repeats every 1024 bytes.
   extern __shared__ __align__(1024) uint4 shared[];
-  using Own = Kernel<Format, Shape>;
+  using Own = Kernel<Format, Shape, kTakesLowRank>;
   Own(gemm, maps, *reinterpret_cast<typename Own::Shared*>(shared)).run();
 }
 
@@ -330,8 +331,18 @@ template <class Format, class... Shapes>
 cudaError_t launch_gemm(const PkGemm& gemm, const typename Format::Gpu::Maps& maps, PkNarrowPlan plan,
                         void* stream) {
   return dispatch_by_name<Shapes...>(ShapeName{plan.rows, plan.columns, plan.deep}, [&]<class Shape>() {
-    return launch<narrow_gemm<Format, Shape>, sizeof(typename Kernel<Format, Shape>::Shared)>(
-        {.grid = dim3(plan.grid, plan.splits), .threads = Shape::kThreads, .pdl = true}, stream, gemm, maps);
+    const auto launch_one = [&]<bool kTakesLowRank>() {
+      using Shared = typename Kernel<Format, Shape, kTakesLowRank>::Shared;
+      return launch<narrow_gemm<Format, Shape, kTakesLowRank>, sizeof(Shared)>(
+          {.grid = dim3(plan.grid, plan.splits), .threads = Shape::kThreads, .pdl = true}, stream, gemm,
+          maps);
+    };
+    // Hopper's NVFP4 tiles are bound by their own instructions, and the code for a low-rank product slows
+    // them by 3% even where it does not run. So they also exist without it.
+    if constexpr (Format::kWeightBits == 4 && Format::Gpu::kHasBoxes) {
+      if (!gemm.low_rank.rank) return launch_one.template operator()<false>();
+    }
+    return launch_one.template operator()<true>();
   });
 }
 

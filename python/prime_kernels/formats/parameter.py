@@ -78,6 +78,11 @@ class FrozenWeight(ReadOnlyTensor):
         dtypes = format.codes_dtype, format.scale_dtype, torch.float32
         return format.view(QuantizedTensor(format, *map(Tensor.view, parts_of(self), dtypes)))
 
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The memory that the weights take, and not what their shape and dtype would."""
+        return sum(part.nbytes for part in parts_of(self))
+
     def dequantize(self) -> Tensor:
         """Returns the values in BF16, as `[E, N, K]` with the gate's rows first."""
         return self.format.dequantize_weight(QuantizedTensor(self.format, *parts_of(self)))
