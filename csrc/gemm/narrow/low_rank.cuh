@@ -58,8 +58,9 @@ class LowRank {
   template <class Result>
   __device__ __forceinline__ void add_rows(Result& result, int adapter, int first, uint32_t taking) const {
     constexpr int kEights = std::min(Shape::kRows, kWarpSize) / kRowMultiple, kPieces = Shape::kPieces;
-    const int quad = lane_index() / 4, lane = lane_index() % 4;
-    const int first_column = warp_index() * kPieces * kPieceColumns + quad;
+    const uint32_t thread = fresh_thread_index();
+    const int quad = thread % kWarpSize / 4, lane = thread % 4;
+    const int first_column = thread / kWarpSize * kPieces * kPieceColumns + quad;
     const int own_pairs = pairs() / gemm_.low_rank.adapters.count, start = max(adapter, 0) * own_pairs + lane;
     const uint32_t* inner = static_cast<const uint32_t*>(gemm_.low_rank.inner) + int64_t(tile_.row) * pairs();
     float acc[kEights][kPieces][4] = {};
