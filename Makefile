@@ -17,6 +17,7 @@ OUR_KERNELS := --kernel-name kns=prime_kernels
 VLLMS := .venv/vllm-0.33.0 .venv/vllm-0.36.0
 QUICK_TESTS := tests/formats tests/gemm tests/linear tests/optim $(addprefix tests/layer/test_,layer.py lora.py rollouts.py) \
 	$(addprefix tests/package/test_,docstrings.py imports.py recipe.py released.py) -k "not compil"
+TRAINERS := $(addprefix tests/integrations/transformers/test_,trl.py sharding.py)
 TRIALS ?= 200
 SOME_TRIALS := $(BIN)/pytest tests/stress/test_trials.py --trials $(TRIALS)
 DEVICE_SOURCES = $(shell find csrc python tests -name '*.cu' -o -name '*.cuh' -o -name '*.h')
@@ -38,16 +39,18 @@ check: lint
 test: .venv/dev-tools
 	$(INSTALL_PACKAGE)
 	cargo test --release --locked
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal --ignore tests/stress/test_large.py
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal --ignore tests/stress/test_large.py $(addprefix --ignore ,$(TRAINERS))
 
 # After `make test`. One at a time, since each takes up to 13 GiB.
 large:
 	$(BIN)/pytest tests/stress/test_large.py
 
-# Other versions of the libraries that we plug into. vLLM brings a later torch, so the cache is compiled there too.
+# Whole training runs, and other versions of the libraries that we plug into.
+# vLLM brings a later torch, so the cache is compiled there too.
 integrations: .venv/dev-tools .venv/oldest-transformers $(VLLMS)
 	rm -rf target/wheel && $(BIN)/maturin build --release --locked --out target/wheel
 	for venv in $(VENV) $(VLLMS); do $(INSTALL) --python $$venv --no-deps --reinstall target/wheel/*.whl || exit; done
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 $(TRAINERS)
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(VENV)/oldest-transformers $(BIN)/pytest tests/integrations/transformers/test_transformers*.py
 	printf '%s\n' $(VLLMS) | xargs -P 2 -I {} env OMP_NUM_THREADS=1 {}/bin/pytest -q tests/integrations/vllm tests/package/test_released.py
 	$(lastword $(VLLMS))/bin/pytest tests/layer/test_weight_cache.py -k compiler
