@@ -46,10 +46,8 @@ class Projection(NamedTuple):
         weight, up, *_ = self.parameters
         return (self.forms.rows if weight is None else bf16(weight, up)).shape  # type: ignore[union-attr]
 
-    def with_cache(self, cache: WeightCache | None, name: str, recipe: Recipe, given: Any) -> "Projection":
+    def with_cache(self, cache: WeightCache, name: str, recipe: Recipe, given: Any) -> "Projection":
         """`given` is the caller's argument for the weight, as `[E, N, K]` and before any cast."""
-        if cache is None:
-            return self
         original = () if self.parameters.weight is None else [given] if isinstance(given, Tensor) else given
         return self._replace(cached=place_in(cache, name, recipe, self.shape, self.forms, original))
 
