@@ -9,6 +9,7 @@ from torch.utils.dlpack import from_dlpack
 
 from .._runtime.checks import check_weight_shape, wrong_shape
 from ..formats import MXFP8, NVFP4, Format, QuantizedTensor, scale_layout
+from ..formats.parameter import is_even
 from . import _mxfp4
 from ._files import Checkpoint
 from ._names import Convention
@@ -47,10 +48,6 @@ class Stack(NamedTuple):
         if factors is not None:
             parts.append((factors[:, 0] if is_even(factors) else factors).contiguous())
         return format.view(QuantizedTensor(format, *parts))
-
-
-def is_even(factors: Tensor) -> bool:
-    return bool((factors == factors[..., :1]).all())
 
 
 def split_stacks(weight: QuantizedTensor, count: int) -> list[Stack]:

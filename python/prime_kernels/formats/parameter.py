@@ -97,7 +97,7 @@ class FrozenWeight(ReadOnlyTensor):
     def make_room_for(self, source: "FrozenWeight") -> None:
         """Takes a global scale for each row if `source` needs that, so that `copy_(source)` can follow."""
         held, scales = parts_of(self)[-1], parts_of(source)[-1]
-        if _are_alike(self, source) and held.ndim < scales.ndim and not _is_even(scales):
+        if _are_alike(self, source) and held.ndim < scales.ndim and not is_even(scales):
             self.global_scales = _widened(self)[-1]
             # A CUDA graph that captured the old scales must read neither them nor freed memory.
             self.retired = held.fill_(torch.nan)
@@ -194,8 +194,8 @@ def _padded(parts: list[Tensor], experts: int) -> list[Tensor]:
     ]
 
 
-def _is_even(row_scales: Tensor) -> bool:
-    return bool((row_scales == row_scales[:, :1]).all())
+def is_even(row_scales: Tensor) -> bool:
+    return bool((row_scales == row_scales[..., :1]).all())
 
 
 def _are_alike(weight: FrozenWeight, other: object) -> bool:
@@ -276,7 +276,7 @@ def _copy(op: Any, weight: FrozenWeight, source: Any, non_blocking: bool = False
     if targets[-1].ndim > parts[-1].ndim:
         parts = _widened(source)
     elif targets[-1].ndim < parts[-1].ndim:
-        if not _is_even(parts[-1]):
+        if not is_even(parts[-1]):
             raise weight.refusal("copying weights that have a global scale for each row")
         parts[-1] = parts[-1][:, 0]
     for target, part in zip(targets, parts, strict=True):
