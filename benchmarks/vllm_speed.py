@@ -1,12 +1,13 @@
 """Tokens a second in vLLM's engine, for Qwen3-30B-A3B's shape with random weights. One JSON object an engine.
 
-    python vllm_speed.py bf16 marlin humming prime_nvfp4_a16 [--layers 24]
+    python vllm_speed.py bf16 fp8 marlin humming prime_nvfp4_a16 [--layers 24]
     python vllm_speed.py prime_nvfp4_a16 prime_nvfp4_a16+1 prime_nvfp4_a16+4 --layers 24
 
 Each name is one process. They start side by side, which takes two minutes, and are then timed one at a time.
 With 48 layers, BF16 takes 62 GB and each NVFP4 engine 20 GB: use fewer layers or names to fit the card. With
 few layers, one sequence is bound by the host. Decoding is timed as 80 new tokens less 16.
-A name is "bf16", vLLM's "marlin" or "humming" on NVFP4 weights, or one of our quantization methods.
+A name is "bf16", vLLM's block "fp8", its "marlin" or "humming" on NVFP4 weights, or one of our quantization
+methods. Each leaves all but the experts in BF16.
 With "+N" the sequences take turns among N adapters of rank 16 on both projections of the experts.
 """
 
@@ -64,6 +65,7 @@ NVFP4 = {
         }
     },
 }
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
 
 def use_lifelike_weights() -> None:
@@ -139,49 +141,73 @@ def time_reload(engine: Any, layers: int) -> dict[str, float]:
     return {"reload_s": round(time.perf_counter() - start, 2), "quantizing_s": round(sum(ours), 3)}
 
 
+def start_engine(name: str, layers: int, batches: tuple[int, ...], **options: Any) -> Any:
+    from vllm import LLM
+
+    use_lifelike_weights()
+    config: dict[str, Any] = MODEL | {"num_hidden_layers": layers}
+    if name in ("marlin", "humming"):
+        config["quantization_config"], options["moe_backend"] = NVFP4, name
+    elif name == "fp8":
+        dense = ["mlp.gate", *(f"self_attn.{letter}_proj" for letter in "qkvo")]
+        ignored = [f"model.layers.{layer}.{end}" for layer in range(layers) for end in dense]
+        config["quantization_config"] = FP8 | {"ignored_layers": ignored}
+    elif name != "bf16":
+        options["quantization"] = name
+    folder = tempfile.mkdtemp()
+    Path(folder, "config.json").write_text(json.dumps(config))
+    return LLM(
+        folder, load_format="dummy", skip_tokenizer_init=True, max_model_len=2304, max_num_seqs=max(batches),
+        max_num_batched_tokens=8192, kv_cache_memory_bytes=max(layers * 54, 512) << 20,
+        gpu_memory_utilization=0.03, enable_prefix_caching=False,
+        compilation_config={"cudagraph_capture_sizes": list(batches)}, **options,
+    )  # fmt: skip
+
+
+def generate(engine: Any, batch: int, prompt: int, new: int, **options: Any) -> float:
+    """Returns the seconds that `new` tokens take, after random prompts."""
+    import torch
+    from vllm import SamplingParams
+
+    prompts = [{"prompt_token_ids": ids} for ids in torch.randint(76000, (batch, prompt)).tolist()]
+    sampling, start = SamplingParams(max_tokens=new, ignore_eos=True, detokenize=False), time.perf_counter()
+    engine.generate(prompts, sampling, use_tqdm=False, **options)
+    return time.perf_counter() - start
+
+
+def side_by_side(function: Any, names: list[str], *arguments: Any) -> None:
+    """Gives each name a process. `function` also gets a barrier for the start, and a lock for its turn."""
+    os.environ.update(ENVIRONMENT)
+    context = multiprocessing.get_context("spawn")
+    shared = context.Barrier(len(names)), context.Lock()
+    processes = [context.Process(target=function, args=(name, *arguments, *shared)) for name in names]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+
+
 def measure(label: str, layers: int, all_started: Any, turn: Any) -> None:
     name, _, adapters = label.partition("+")
     try:
         import torch
-        from vllm import LLM, SamplingParams
         from vllm.lora.request import LoRARequest
 
-        use_lifelike_weights()
-        config: dict[str, Any] = MODEL | {"num_hidden_layers": layers}
         options: dict[str, Any] = {}
-        if name in ("marlin", "humming"):
-            config["quantization_config"], options["moe_backend"] = NVFP4, name
-        elif name != "bf16":
-            options["quantization"] = name
-        folder = tempfile.mkdtemp()
-        Path(folder, "config.json").write_text(json.dumps(config))
         requests = [None]
         if adapters:
-            save_adapter(path := tempfile.mkdtemp(dir=folder), layers)
+            save_adapter(path := tempfile.mkdtemp(), layers)
             requests = [
                 LoRARequest(str(id), id, path, is_3d_lora_weight=True) for id in range(1, int(adapters) + 1)
             ]
             # vLLM's own layers need to be told that an adapter may be for the fused experts.
             options |= {"enable_lora": True, "max_loras": len(requests), "max_lora_rank": RANK}
             options |= {"lora_target_modules": ["experts"], "enable_mixed_moe_lora_format": name == "marlin"}
-        engine = LLM(
-            folder, load_format="dummy", skip_tokenizer_init=True, max_model_len=2304, max_num_seqs=128,
-            max_num_batched_tokens=8192, kv_cache_memory_bytes=layers * 54 << 20, gpu_memory_utilization=0.1,
-            enable_prefix_caching=False, compilation_config={"cudagraph_capture_sizes": list(BATCHES)},
-            **options,
-        )  # fmt: skip
+        engine = start_engine(name, layers, BATCHES, **options)
 
         def seconds(batch: int, prompt: int, new: int, repeats: int = 2) -> float:
-            sampling, times = SamplingParams(max_tokens=new, ignore_eos=True, detokenize=False), []
-            for _ in range(repeats):
-                prompts = [
-                    {"prompt_token_ids": ids} for ids in torch.randint(76000, (batch, prompt)).tolist()
-                ]
-                turns = [requests[index % len(requests)] for index in range(batch)]
-                start = time.perf_counter()
-                engine.generate(prompts, sampling, use_tqdm=False, lora_request=turns)
-                times.append(time.perf_counter() - start)
-            return min(times)
+            turns = [requests[index % len(requests)] for index in range(batch)]
+            return min(generate(engine, batch, prompt, new, lora_request=turns) for _ in range(repeats))
 
         for batch, prompt in [*((batch, 8) for batch in BATCHES), (8, 2048)]:
             seconds(batch, prompt, 4, 1)
@@ -193,7 +219,7 @@ def measure(label: str, layers: int, all_started: Any, turn: Any) -> None:
         row: dict[str, Any] = {"engine": label, "layers": layers, "device": torch.cuda.get_device_name()}
         row |= {key: round(rate) for key, rate in rates.items()}
         try:
-            row |= {} if adapters or name in ("marlin", "humming") else time_reload(engine, layers)
+            row |= {} if adapters or name in ("fp8", "marlin", "humming") else time_reload(engine, layers)
         finally:
             print(json.dumps(row), flush=True)
     os._exit(0)
@@ -204,11 +230,4 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="+")
     parser.add_argument("--layers", type=int, default=48)
     cli = parser.parse_args()
-    os.environ.update(ENVIRONMENT)
-    context = multiprocessing.get_context("spawn")
-    shared = context.Barrier(len(cli.names)), context.Lock()
-    processes = [context.Process(target=measure, args=(name, cli.layers, *shared)) for name in cli.names]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
+    side_by_side(measure, cli.names, cli.layers)

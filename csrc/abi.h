@@ -85,7 +85,9 @@ typedef struct {
   bool wide;
 } PkIds;
 
-typedef enum { PK_BF16, PK_NVFP4, PK_MXFP8, PK_E4M3, PK_E5M2 } PkFormat;
+// Only weights can be PK_SHUFFLED_NVFP4 (see common/shuffled.cuh), and only the launchers named for it read
+// them.
+typedef enum { PK_BF16, PK_NVFP4, PK_MXFP8, PK_E4M3, PK_E5M2, PK_SHUFFLED_NVFP4 } PkFormat;
 
 typedef enum { PK_FLOAT_BF16, PK_FLOAT_FP16, PK_FLOAT_FP32, PK_FLOAT_E4M3, PK_FLOAT_E5M2 } PkFloat;
 
@@ -136,7 +138,8 @@ typedef struct {
 } PkActivations;
 
 // For a quantizer, `up` may hold the second half of each expert's rows. `bf16` then has only the first.
-// Unless `only_if` is null, the kernel does nothing where it points to zero.
+// Unless `only_if` is null, the kernel does nothing where it points to zero. NVFP4's quantizer writes the
+// shuffled layout if it `shuffles`.
 typedef struct {
   void* bf16;
   const void* up;
@@ -144,6 +147,7 @@ typedef struct {
   int32_t experts;
   int32_t rows;
   int32_t width;
+  bool shuffles;
   const int32_t* only_if;
 } PkWeights;
 
@@ -166,6 +170,8 @@ int pk_quantize_nvfp4_activations(const PkActivations* tensor, PkRecipe recipe, 
 // only with `only_if`.
 int pk_quantize_nvfp4_weights(const PkWeights* tensor, PkRecipe recipe, int32_t chunks_per_expert,
                               int32_t lag, int32_t grid, PkExpertMaximum* maxima, void* stream);
+// Takes `runs` times 32 codes of NVFP4 to the shuffled layout, or back if it `undoes` that.
+int pk_shuffle_codes(const void* source, void* target, int64_t runs, bool undoes, int32_t grid, void* stream);
 
 int pk_dequantize_nvfp4_activations(const PkActivations* tensor, int32_t grid, void* stream);
 // Writes code * block scale, which is exact in BF16. Any global scales are left to the GEMM's epilogue. Rows
@@ -491,6 +497,7 @@ int pk_thin_gemm(const PkGemm* gemm, int32_t grid, void* stream);
 int pk_gemm_sm90_bf16(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_mxfp8(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_nvfp4(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
+int pk_gemm_sm90_shuffled(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_nvfp4_gradient(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_bytes(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 
@@ -515,6 +522,10 @@ typedef struct {
 int pk_narrow_gemm_sm80(const PkGemm* gemm, PkNarrowPlan plan, void* stream);
 int pk_narrow_gemm_sm90(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan, void* stream);
 int pk_narrow_gemm_sm90_mxfp8(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan, void* stream);
+int pk_narrow_gemm_sm90_shuffled(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan,
+                                 void* stream);
+// For the products that pk_thin_gemm takes, with few rows a group.
+int pk_slim_gemm(const PkGemm* gemm, int32_t grid, void* stream);
 
 // Unless `bf16` is null, the launch that writes CUTLASS's arguments also gathers these rows, and quantizes
 // them into the GEMM's A, which is NVFP4. A row must fit the registers of a thread block.

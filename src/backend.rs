@@ -2,6 +2,7 @@
 
 use crate::cuda::GemmKernel;
 use crate::error::Result;
+use crate::format::Format;
 use crate::format::mxfp8::Rebase;
 use crate::problem::{Address, Device, FindChanges, Gemm, GemmShape, Job, Layout, Product, Sort};
 use crate::registry::{GpuPath, Registry};
@@ -66,6 +67,12 @@ impl Backend {
         matches!(shape.product, Product::InputGradient { .. }) && shape.b.is_block_scaled() && !in_registers
     }
 
+    /// Whether B has to be converted to the standard layout by a pass of its own. Only Hopper's kernels and the CPU
+    /// read shuffled weights, but a module can be moved or have another back end forced on it.
+    pub fn unshuffles_b(self, shape: &GemmShape) -> bool {
+        shape.b == Format::ShuffledNvfp4 && !matches!(self, Self::Cpu | Self::Gpu(_, GpuPath::Sm90))
+    }
+
     /// Whether a GEMM takes [`crate::problem::Operand::up`], with this many rows an expert.
     pub fn multiplies_halves(self, rows: usize) -> bool {
         self.writes_halves() && cuda::reads_halves(rows)
@@ -84,12 +91,16 @@ impl Backend {
     /// Only a dense layer, which is one group of all the rows, `may_split` its K, which changes bits.
     pub fn plan(self, gemm: &Gemm, may_split: bool) -> Result<GemmPlan> {
         let Self::Gpu(gpu, path) = self else { return Ok(GemmPlan { splits: 1, ..GemmPlan::default() }) };
+        let mut gemm = *gemm;
+        if self.unshuffles_b(&gemm.shape) {
+            gemm.shape.b = Format::Nvfp4;
+        }
         let chosen = GemmKernel::choose(&gemm.shape, path, gpu.size, may_split)?;
         let kernel = chosen.get();
         Ok(GemmPlan {
             kernel: Some(chosen),
             decodes_a: kernel.decodes_a(&gemm.shape),
-            fusion: kernel.fusion(gemm),
+            fusion: kernel.fusion(&gemm),
             splits: kernel.splits(&gemm.shape, may_split),
             scratch_bytes: kernel.scratch_bytes(&gemm.shape, gpu.size.multiprocessors),
         })

@@ -7,6 +7,7 @@
 #include <cuda/atomic>
 
 #include "common/launch.cuh"
+#include "common/shuffled.cuh"
 #include "quantize/nvfp4_quantizers.cuh"
 
 namespace prime_kernels::nvfp4 {
@@ -54,6 +55,15 @@ __device__ __forceinline__ uint32_t transpose_bytes(uint32_t word) {
   return __byte_perm(word, __shfl_xor_sync(kWholeWarp, word, 2), threadIdx.x & 2 ? 0x3276 : 0x5410);
 }
 
+// Two neighbouring lanes hold the two blocks of a run. Each returns its half of the shuffled run.
+__device__ __forceinline__ uint2 shuffle_with_neighbor(uint2 block) {
+  const uint32_t both = 3u << (lane_index() & -2), second = lane_index() % 2;
+  const uint2 other{__shfl_xor_sync(both, block.x, 1), __shfl_xor_sync(both, block.y, 1)};
+  const uint4 run =
+      second ? uint4{other.x, other.y, block.x, block.y} : uint4{block.x, block.y, other.x, other.y};
+  return {shuffled::shuffle(run, 2 * second), shuffled::shuffle(run, 2 * second + 1)};
+}
+
 __device__ __forceinline__ void scan_chunk(const PkWeights& tensor, const Chunk& chunk,
                                            PkExpertMaximum& found) {
   __shared__ Maximum of_warps[kWarps];
@@ -91,7 +101,8 @@ __device__ __forceinline__ void quantize_chunk(const PkWeights& tensor, const Ch
   held.find_largest_skipping_nan();
   held.quantize(quantizer, chunk.block < blocks ? ceil_div(tensor.rows - chunk.row, Chunk::kRowStride) : 0,
                 [&](int i, QuantizedBlock quantized) {
-                  __stcs(codes + i * Chunk::kRowStride * blocks, quantized.codes);
+                  __stcs(codes + i * Chunk::kRowStride * blocks,
+                         tensor.shuffles ? shuffle_with_neighbor(quantized.codes) : quantized.codes);
                   scales |= quantized.scale << 8 * i;
                 });
   scales = transpose_bytes(scales);

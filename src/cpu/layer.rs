@@ -79,7 +79,7 @@ pub unsafe fn gather_rows(job: &GatherRows) -> Result<()> {
         let copy_data =
             |row, out: &mut [u8]| out.copy_from_slice(&data[source_of(row) * row_bytes..][..row_bytes]);
         if !layout.format.is_block_scaled() {
-            let target = slice_mut::<u8>(job.target.data, &layout.codes_shape());
+            let target = slice_mut::<u8>(job.target.data, &[layout.rows.total(), layout.row_bytes()]);
             target.par_chunks_mut(row_bytes).enumerate().for_each(|(row, out)| copy_data(row, out));
             return Ok(());
         }

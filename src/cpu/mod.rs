@@ -69,6 +69,10 @@ pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
                 let out = slice_mut(values.bf16, &values.layout.bf16_shape());
                 packed(values.layout, &source).dequantize(&groups(values.layout.rows, values.offsets)?, out);
             }
+            Job::Shuffle { source, target, layout } => {
+                let bytes = &[layout.rows.total(), layout.row_bytes()];
+                nvfp4::shuffle(slice(source, bytes), slice_mut(target, bytes), layout.format);
+            }
             Job::ConvertMxfp8Rows { tensor, quantize } => {
                 with_float!(tensor.shape.float, T => convert_rows::<T>(&tensor, quantize))
             }
@@ -163,7 +167,7 @@ unsafe fn packed<'a>(layout: Layout, operand: &Operand) -> Packed<'a> {
     unsafe {
         Packed {
             layout,
-            codes: slice(operand.data, &layout.codes_shape()),
+            codes: slice(operand.data, &[layout.rows.total(), layout.row_bytes()]),
             block_scales: slice(operand.block_scales, &layout.block_scales_shape()),
             global_scales: slice(operand.global_scales, &[global_scales]),
             per_row_global_scales: operand.per_row_global_scales
@@ -177,7 +181,7 @@ unsafe fn packed_mut<'a>(layout: Layout, operand: &Operand) -> PackedMut<'a> {
     unsafe {
         PackedMut {
             layout,
-            codes: slice_mut(operand.data, &layout.codes_shape()),
+            codes: slice_mut(operand.data, &[layout.rows.total(), layout.row_bytes()]),
             block_scales: slice_mut(operand.block_scales, &layout.block_scales_shape()),
             global_scales: slice_mut(operand.global_scales, &[layout.global_scale_count()]),
         }

@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use super::groups::Group;
 use super::packed::{Band, PackedMut};
 use crate::format::nvfp4::{Arithmetic, BLOCK, BLOCK_BYTES, Maximum, Quantizer, Recipe, Role, Scales};
-use crate::format::{e4m3, scale_layout};
+use crate::format::{Format, e4m3, scale_layout, shuffled};
 use crate::problem::Rows;
 
 pub fn quantize(groups: &[Group], values: &[bf16], recipe: Recipe, out: PackedMut) {
@@ -39,6 +39,17 @@ pub fn quantize_bounded(groups: &[Group], values: &[bf16], bounds: &[bf16], out:
     });
 }
 
+/// Converts codes from the layout of `format` to the other one.
+pub fn shuffle(source: &[u8], target: &mut [u8], format: Format) {
+    let convert = if format == Format::ShuffledNvfp4 { shuffled::unshuffle } else { shuffled::shuffle };
+    target
+        .as_chunks_mut()
+        .0
+        .par_iter_mut()
+        .zip(source.as_chunks().0)
+        .for_each(|(out, run)| *out = convert(run));
+}
+
 /// There is a quantizer for each live row of activations, or for each expert.
 fn fill(
     groups: &[Group],
@@ -47,6 +58,7 @@ fn fill(
     out: PackedMut,
     quantize: impl Fn(&Quantizer, &[bf16; BLOCK]) -> (u8, [u8; BLOCK_BYTES]) + Sync,
 ) {
+    let shuffles = out.layout.format == Format::ShuffledNvfp4;
     let (width, blocks) = (out.layout.width, out.layout.row_blocks());
     let per_row = matches!(out.layout.rows, Rows::Grouped { .. });
     out.global_scales.fill(0.);
@@ -61,6 +73,9 @@ fn fill(
             for (block, codes) in codes.as_chunks_mut::<BLOCK_BYTES>().0.iter_mut().enumerate() {
                 (scales[scale_layout::offset(band_row, block, blocks)], *codes) =
                     quantize(quantizer, &values[block]);
+            }
+            if shuffles {
+                codes.as_chunks_mut().0.iter_mut().for_each(|run| *run = shuffled::shuffle(run));
             }
         }
     });

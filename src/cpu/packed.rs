@@ -37,12 +37,12 @@ impl Packed<'_> {
     ) -> impl Iterator<Item = [f32; RUN]> {
         let (format, blocks) = (self.layout.format, self.layout.row_blocks());
         let scale_row = group.first_scale_row + row - group.rows.start;
-        let (decode, run_bytes) = (format.codec().decode, format.bytes(RUN));
+        let decode = format.codec().decode;
         let log2_block_runs = format.block().map(|block| (block / RUN).ilog2());
         let scale = move |block| self.block_scales[scale_layout::offset(scale_row, block, blocks)];
         let codes = &self.codes[row * self.layout.row_bytes()..];
         (first / RUN..self.layout.padded_width() / RUN).map(move |run| {
-            decode(&codes[run * run_bytes..], log2_block_runs.map_or(0, |shift| scale(run >> shift)), factor)
+            decode(codes, run, log2_block_runs.map_or(0, |shift| scale(run >> shift)), factor)
         })
     }
 

@@ -95,6 +95,7 @@ pub fn format(format: Format) -> PkFormat {
     match format {
         Format::Bf16 => PK_BF16,
         Format::Nvfp4 => PK_NVFP4,
+        Format::ShuffledNvfp4 => PK_SHUFFLED_NVFP4,
         Format::Mxfp8 => PK_MXFP8,
         Format::E4m3 => PK_E4M3,
         Format::E5m2 => PK_E5M2,
@@ -139,6 +140,7 @@ impl PkWeights {
             experts: experts as i32,
             rows: rows as i32,
             width: values.layout.width as i32,
+            shuffles: values.layout.format == Format::ShuffledNvfp4,
             only_if: values.only_if.pointer(),
         }
     }

@@ -35,6 +35,7 @@ pub unsafe fn run(job: &Job, gpu: &Gpu, stream: Address) -> Result<()> {
         Job::TransposeMxfp8 { values, gather, forms } => launcher.transpose_mxfp8(&values, gather, forms),
         Job::Dequantize { source, values } => launcher.dequantize(source, &values),
         Job::Decode { source, values } => launcher.decode(source, &values),
+        Job::Shuffle { source, target, layout } => launcher.shuffle(source, target, layout),
         Job::ConvertMxfp8Rows { tensor, quantize } => launcher.convert_rows(&tensor, quantize),
         Job::Sort { ref sort, scratch } => launcher.sort(sort, scratch),
         Job::Unsort(ref sort) => launcher.unsort(sort),

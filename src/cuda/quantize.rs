@@ -3,8 +3,8 @@
 use super::abi::*;
 use super::{plan, refresh};
 use crate::error::Result;
-use crate::format::{mxfp8, nvfp4};
-use crate::problem::{Address, Gather, Mxfp8Rows, Operand, Rows, Values};
+use crate::format::{Format, mxfp8, nvfp4, shuffled};
+use crate::problem::{Address, Gather, Layout, Mxfp8Rows, Operand, Rows, Values};
 
 impl Launcher {
     pub(super) fn quantize_nvfp4(
@@ -84,6 +84,13 @@ impl Launcher {
             )),
             _ => launch!(pk_dequantize_weights(&PkWeights::new(values, source), format, grid, self.stream)),
         }
+    }
+
+    pub(super) fn shuffle(&self, source: Address, target: Address, layout: Layout) -> Result<()> {
+        let runs = layout.rows.total() * layout.row_bytes() / shuffled::RUN_BYTES;
+        let grid = plan::rows_grid(runs.div_ceil(plan::WARP), self.multiprocessors);
+        let undoes = layout.format == Format::ShuffledNvfp4;
+        launch!(pk_shuffle_codes(source.pointer(), target.pointer(), runs as i64, undoes, grid, self.stream))
     }
 
     pub(super) fn convert_rows(&self, tensor: &Mxfp8Rows, quantize: bool) -> Result<()> {

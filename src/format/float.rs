@@ -4,28 +4,33 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{Codec, DType, e4m3, e5m2};
+use super::{Codec, DType, RUN, e4m3, e5m2};
 
 pub static BF16: Codec = Codec {
     bits: 16,
+    packing: 1,
     dtypes: &[DType::Bf16],
     block_scales: None,
     has_global_scales: false,
-    decode: |bytes, _, factor| from_fn(|i| bf16::from_ne_bytes(bytes.as_chunks().0[i]).widen() * factor),
+    decode: |row, run, _, factor| {
+        from_fn(|i| bf16::from_ne_bytes(row.as_chunks().0[run * RUN + i]).widen() * factor)
+    },
 };
 pub static E4M3: Codec = Codec {
     bits: 8,
+    packing: 1,
     dtypes: &[DType::E4m3],
     block_scales: None,
     has_global_scales: false,
-    decode: |codes, _, factor| from_fn(|i| e4m3::decode(codes[i]) * factor),
+    decode: |row, run, _, factor| from_fn(|i| e4m3::decode(row[run * RUN + i]) * factor),
 };
 pub static E5M2: Codec = Codec {
     bits: 8,
+    packing: 1,
     dtypes: &[DType::E5m2],
     block_scales: None,
     has_global_scales: false,
-    decode: |codes, _, factor| from_fn(|i| e5m2::decode(codes[i]) * factor),
+    decode: |row, run, _, factor| from_fn(|i| e5m2::decode(row[run * RUN + i]) * factor),
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

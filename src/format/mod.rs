@@ -13,6 +13,7 @@ pub mod mxfp8;
 pub mod nvfp4;
 pub(crate) mod reciprocal;
 pub mod scale_layout;
+pub mod shuffled;
 
 pub use dtype::DType;
 
@@ -23,6 +24,8 @@ use crate::error::{Result, choose};
 pub enum Format {
     Bf16,
     Nvfp4,
+    /// NVFP4 in the layout of forward-only weights.
+    ShuffledNvfp4,
     Mxfp8,
     E4m3,
     E5m2,
@@ -36,10 +39,12 @@ pub struct Codec {
     pub bits: usize,
     /// The dtypes that the codes may have. New tensors get the first.
     pub dtypes: &'static [DType],
+    /// The values in one element of the tensor of codes.
+    pub packing: usize,
     pub block_scales: Option<BlockScales>,
     pub has_global_scales: bool,
-    /// From the bytes that a run starts with, its block's scale and a factor: `code * (scale * factor)`.
-    pub decode: fn(&[u8], u8, f32) -> [f32; RUN],
+    /// From a row's bytes, the index of a run in it, the run's block scale and a factor: `code * (scale * factor)`.
+    pub decode: fn(&[u8], usize, u8, f32) -> [f32; RUN],
 }
 
 /// Which values share a scale, and how the scales are stored.
@@ -73,6 +78,7 @@ impl Format {
         match self {
             Self::Bf16 => &float::BF16,
             Self::Nvfp4 => &nvfp4::CODEC,
+            Self::ShuffledNvfp4 => &shuffled::CODEC,
             Self::Mxfp8 => &mxfp8::CODEC,
             Self::E4m3 => &float::E4M3,
             Self::E5m2 => &float::E5M2,
@@ -84,6 +90,16 @@ impl Format {
         choose(name, tag, [("bf16", Self::Bf16), ("nvfp4", Self::Nvfp4), ("mxfp8", Self::Mxfp8)])
     }
 
+    /// The same for the weights of a forward product, which may be shuffled.
+    pub fn of_weights(name: &'static str, tag: &str) -> Result<Self> {
+        if tag == "nvfp4_shuffled" { Ok(Self::ShuffledNvfp4) } else { Self::from_tag(name, tag) }
+    }
+
+    /// The format that has the same values in the standard layout.
+    pub fn standard(self) -> Self {
+        if self == Self::ShuffledNvfp4 { Self::Nvfp4 } else { self }
+    }
+
     /// The values of a row that share a scale.
     pub fn block(self) -> Option<usize> {
         self.codec().block_scales.as_ref().map(|scales| scales.block[1])
@@ -93,9 +109,13 @@ impl Format {
         self.block().is_some()
     }
 
-    /// The values in one element of the tensor of codes.
     pub fn packing(self) -> usize {
-        (8 / self.codec().bits).max(1)
+        self.codec().packing
+    }
+
+    /// The values that this many bytes of codes hold.
+    pub fn values(self, bytes: usize) -> usize {
+        bytes * 8 / self.codec().bits
     }
 
     pub fn bytes(self, values: usize) -> usize {

@@ -14,12 +14,13 @@ const MOST_EXACT_HALVINGS: u8 = 15;
 
 pub static CODEC: Codec = Codec {
     bits: 8,
+    packing: 1,
     dtypes: &[DType::E4m3, DType::U8],
     block_scales: Some(BlockScales { block: [1, BLOCK], dtype: DType::E8m0, layout: ScaleLayout::Swizzled }),
     has_global_scales: false,
-    decode: |codes, scale, factor| {
+    decode: |row, run, scale, factor| {
         let combined = e8m0::decode(scale) * factor;
-        codes.as_chunks::<RUN>().0[0].map(|code| e4m3::decode(code) * combined)
+        row.as_chunks::<RUN>().0[run].map(|code| e4m3::decode(code) * combined)
     },
 };
 

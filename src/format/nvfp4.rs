@@ -12,13 +12,17 @@ use crate::error::{Error, choose};
 pub const BLOCK: usize = 16;
 pub const BLOCK_BYTES: usize = BLOCK / 2;
 
+pub const BLOCK_SCALES: BlockScales =
+    BlockScales { block: [1, BLOCK], dtype: DType::E4m3, layout: ScaleLayout::Swizzled };
+
 pub static CODEC: Codec = Codec {
     bits: 4,
+    packing: 2,
     dtypes: &[DType::U8, DType::E2m1Pair],
-    block_scales: Some(BlockScales { block: [1, BLOCK], dtype: DType::E4m3, layout: ScaleLayout::Swizzled }),
+    block_scales: Some(BLOCK_SCALES),
     has_global_scales: true,
-    decode: |codes, scale, factor| {
-        let (codes, combined) = (codes.as_chunks::<BLOCK_BYTES>().0[0], e4m3::decode(scale) * factor);
+    decode: |row, run, scale, factor| {
+        let (codes, combined) = (row.as_chunks::<BLOCK_BYTES>().0[run], e4m3::decode(scale) * factor);
         std::array::from_fn(|i| e2m1::decode(codes[i / 2] >> (i % 2 * 4)) * combined)
     },
 };

@@ -1,7 +1,7 @@
 //! A GEMM, with a job for each thing that its kernel does not fuse:
 //!
 //! ```text
-//! dequantize B -> gather -> decode A -> GEMM -> reduce the partials -> add low rank -> epilogue -> quantize
+//! dequantize or unshuffle B -> gather -> decode A -> GEMM -> reduce the partials -> add low rank -> epilogue -> quantize
 //! ```
 
 use half::bf16;
@@ -27,6 +27,12 @@ impl<H: Host> Lowering<H> {
             if queue.backend.dequantizes_b(&gemm.shape) {
                 let bf16 = self.dequantize_weights(gemm.b, gemm.shape.layouts()[1], &mut scratch)?;
                 (gemm.shape.b, gemm.b) = (Format::Bf16, Operand::bf16(bf16));
+            }
+            if queue.backend.unshuffles_b(&gemm.shape) {
+                let layout = gemm.shape.layouts()[1];
+                let target = scratch.take::<u8>(layout.rows.total() * layout.row_bytes())?;
+                self.run(&Job::Shuffle { source: gemm.b.data, target, layout })?;
+                (gemm.shape.b, gemm.b.data) = (Format::Nvfp4, target);
             }
             let plan = queue.backend.plan(&gemm, may_split)?;
             if !plan.fusion.writes_mxfp8

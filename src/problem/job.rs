@@ -4,7 +4,7 @@ use super::adamw::AdamW;
 use super::cast::{CastTarget, Partials, Typed};
 use super::gemm::Gemm;
 use super::layer::{Epilogue, Gather, GatherRows, RoundRows};
-use super::layout::{Operand, Values};
+use super::layout::{Layout, Operand, Values};
 use super::mxfp8_rows::Mxfp8Rows;
 use super::refresh::{FindChanges, Fp8Copies, PackWeights};
 use super::rmsnorm::RmsNorm;
@@ -44,6 +44,12 @@ pub enum Job {
     Decode {
         source: Operand,
         values: Values,
+    },
+    /// Converts the codes of NVFP4 weights to the other layout. `layout` is the source's.
+    Shuffle {
+        source: Address,
+        target: Address,
+        layout: Layout,
     },
     ConvertMxfp8Rows {
         tensor: Mxfp8Rows,

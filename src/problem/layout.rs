@@ -229,7 +229,7 @@ impl Layout {
     }
 
     pub fn codes_shape(self) -> Vec<usize> {
-        self.shape_with(self.row_bytes())
+        self.shape_with(self.padded_width() / self.format.packing())
     }
 
     pub fn block_scales_shape(self) -> [usize; 2] {

@@ -21,6 +21,7 @@ const WEIGHT: [&str; 3] = ["weight", "weight.block_scales", "weight.global_scale
 pub fn _linear<'py>(
     x_format: &str,
     x: Vec<Object<'py>>,
+    weight_format: &str,
     weight: Vec<Object<'py>>,
     bias: Option<Object<'py>>,
     activation: Option<&str>,
@@ -31,7 +32,10 @@ pub fn _linear<'py>(
 ) -> PyResult<Vec<Object<'py>>> {
     let (activation, bounds) = (Activation::of_dense_layer(activation)?, Input::optional("bounds", bounds)?);
     let ForwardRecipe { rows: format, weights, exact, quantizer: recipe, .. } = recipe.parse()?;
-    let operands = [OperandInput::tagged("x", x_format, x)?, OperandInput::stored(WEIGHT, weights, weight)?];
+    let operands = [
+        OperandInput::tagged("x", x_format, x)?,
+        OperandInput::stored(WEIGHT, weight_format, weight, weights)?,
+    ];
     let mut linear = GemmCall::by_weights("_linear", operands, true, None, None, exact)?;
     let GemmShape { rows, columns: width, .. } = linear.gemm.shape;
     let bias = linear.input("bias", bias, DType::Bf16, &[width])?;

@@ -20,12 +20,14 @@ const DOWN: [&str; 3] = ["down", "down.block_scales", "down.global_scales"];
 /// An eager call on frozen weights comes here with no check in Python, so these errors are the ones that users read.
 /// A LoRA pair is `[E, r, K]` and `[E, N, r]`, with any `adapter_count` adapters side by side along `r`.
 #[pyfunction]
-#[pyo3(signature = (x_format, x, gate_up, down, topk_ids, topk_weights, gate_up_bias, down_bias, activation, recipe, gate_up_a=None, gate_up_b=None, down_a=None, down_b=None, adapter_ids=None, adapter_count=1))]
+#[pyo3(signature = (x_format, x, gate_up_format, gate_up, down_format, down, topk_ids, topk_weights, gate_up_bias, down_bias, activation, recipe, gate_up_a=None, gate_up_b=None, down_a=None, down_b=None, adapter_ids=None, adapter_count=1))]
 #[allow(clippy::too_many_arguments)]
 pub fn _infer<'py>(
     x_format: &str,
     x: Vec<Object<'py>>,
+    gate_up_format: &str,
     gate_up: Vec<Object<'py>>,
+    down_format: &str,
     down: Vec<Object<'py>>,
     topk_ids: Object<'py>,
     topk_weights: Object<'py>,
@@ -42,8 +44,10 @@ pub fn _infer<'py>(
 ) -> PyResult<Object<'py>> {
     let ForwardRecipe { rows, weights, exact, quantizer: recipe, .. } = recipe.parse()?;
     let (x, ids) = (OperandInput::tagged("x", x_format, x)?, Input::new("topk_ids", topk_ids)?);
-    let weights =
-        [OperandInput::stored(GATE_UP, weights, gate_up)?, OperandInput::stored(DOWN, weights, down)?];
+    let weights = [
+        OperandInput::stored(GATE_UP, gate_up_format, gate_up, weights)?,
+        OperandInput::stored(DOWN, down_format, down, weights)?,
+    ];
     let views = weights.each_ref().map(|weight| (weight.views(), weight.is_k_major(true)));
     let shape = LayerShape::new(&x.views(), views, &ids.view, activation.parse()?, rows, exact)?;
     let (SortShape { tokens, top_k, experts, .. }, [hidden, width]) =

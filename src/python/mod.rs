@@ -53,9 +53,9 @@ mod _native {
     };
     #[pymodule_export]
     use super::nvfp4::{
-        dequantize_nvfp4_activations, dequantize_nvfp4_weights, grouped_nvfp4_gemm,
-        grouped_nvfp4_input_gradient, grouped_nvfp4_weight_only_gemm, quantize_nvfp4_activations,
-        quantize_nvfp4_weights,
+        _quantize_shuffled, _shuffle, dequantize_nvfp4_activations, dequantize_nvfp4_weights,
+        grouped_nvfp4_gemm, grouped_nvfp4_input_gradient, grouped_nvfp4_weight_only_gemm,
+        quantize_nvfp4_activations, quantize_nvfp4_weights,
     };
     #[pymodule_export]
     use super::optim::{_check_adamw_step, adamw_step};

@@ -7,7 +7,9 @@ use super::halves::Source;
 use super::operand::{OperandInput, empty_operand};
 use super::tensor::{Call, Input, Object};
 use crate::format::Format;
+use crate::format::forward::ForwardRecipe;
 use crate::format::nvfp4::Recipe;
+use crate::problem::{Job, Layout, OperandViews};
 
 const DEQUANTIZED: [&str; 3] = ["packed", "block_scales", "global_scales"];
 const ACTIVATIONS: [&str; 3] = ["activations", "activation_block_scales", "activation_token_scales"];
@@ -47,6 +49,33 @@ pub fn quantize_nvfp4_weights<'py>(
 ) -> PyResult<Quantized<'py>> {
     let recipe = Recipe::new(four_over_six, arithmetic, bound, error)?.for_weights(scale_search);
     quantize("quantize_nvfp4_weights", &Source::weights(Format::Nvfp4, weight_rows, up_rows)?, recipe)
+}
+
+/// Quantizes weights straight into the shuffled layout.
+#[pyfunction]
+pub fn _quantize_shuffled<'py>(weight_rows: Object<'py>, recipe: &str) -> PyResult<Quantized<'py>> {
+    let ForwardRecipe { weight_quantizer, .. } = recipe.parse()?;
+    quantize(
+        "_quantize_shuffled",
+        &Source::weights(Format::ShuffledNvfp4, weight_rows, None)?,
+        weight_quantizer,
+    )
+}
+
+/// Returns weights' codes in the shuffled layout, or in the standard one if it `undoes` that.
+#[pyfunction]
+pub fn _shuffle<'py>(codes: Object<'py>, undoes: bool) -> PyResult<Object<'py>> {
+    let mut formats = [Format::Nvfp4, Format::ShuffledNvfp4];
+    formats.rotate_left(usize::from(undoes));
+    let codes = Input::new("codes", codes)?;
+    let views =
+        OperandViews { format: formats[0], data: &codes.view, block_scales: None, global_scales: None };
+    let (layout, mut call) = (Layout::of_packed_weights(&views)?, Call::new("_shuffle", &codes)?);
+    let (shape, source) = (Layout { format: formats[1], ..layout }.codes_shape(), call.dense(&codes)?);
+    let (result, target) = call.empty(&shape, &formats[1].codec().dtypes[0])?;
+    // SAFETY: `layout` was checked against the codes, and both layouts have the same size.
+    unsafe { call.lower.run(&Job::Shuffle { source, target, layout }) }?;
+    Ok(result)
 }
 
 fn quantize<'py>(op: &str, source: &Source<'py>, recipe: Recipe) -> PyResult<Quantized<'py>> {

@@ -55,7 +55,9 @@ impl<'py> OperandInput<'py> {
         blocks_along_k: bool,
     ) -> PyResult<Self> {
         let second = parts.get(1).cloned();
-        let mut weights = Self::tagged(name, tag, parts)?;
+        let format =
+            if blocks_along_k { Format::of_weights(name, tag) } else { Format::from_tag(name, tag) }?;
+        let mut weights = Self::new(format, parts.into_iter().map(|part| (name, part)))?;
         if let Some(up) = second.filter(|_| weights.format == Format::Bf16) {
             weights.halves = Some(Halves::new(&weights.data, Input::new(name, up)?, blocks_along_k)?);
         }
@@ -64,7 +66,18 @@ impl<'py> OperandInput<'py> {
 
     /// The forward product's weights `[E, K, N]`, from tensors `[E, N, K]` that may be a module's buffers. `names` are
     /// those of the codes, the block scales and the global scales.
-    pub fn stored(names: [&'static str; 3], format: Format, parts: Vec<Object<'py>>) -> PyResult<Self> {
+    pub fn stored(
+        names: [&'static str; 3],
+        tag: &str,
+        parts: Vec<Object<'py>>,
+        recipe: Format,
+    ) -> PyResult<Self> {
+        let format = Format::of_weights(names[0], tag)?;
+        if format.standard() != recipe {
+            return Err(
+                Error::argument(names[0], format!("be in {recipe:?}, as the recipe says"), tag).into()
+            );
+        }
         let mut parts = names.into_iter().zip(parts).map(|(name, part)| Input::of_buffer(name, part));
         let mut weights = Self::of_inputs(format, &mut parts)?;
         weights.data = weights.data.swapped();

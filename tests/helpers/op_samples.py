@@ -55,7 +55,7 @@ def layer_arguments(device):
             len(layer.down),
             128,
         ),
-        "_infer": (*x, [layer.gate_up], [layer.down], *routed, BF16_RECIPE),
+        "_infer": (*x, "bf16", [layer.gate_up], "bf16", [layer.down], *routed, BF16_RECIPE),
         "_multiply": second,
         "_requantize_weights": (*frozen, False),
         "_gather_activate": (*x, *gate_up, *options, True, True),
@@ -82,7 +82,7 @@ def dense_arguments(device):
     dense, one = Dense.random(device), torch.ones((), device=device)
     a, b = dense.x.to(torch.float8_e5m2), dense.weight.to(torch.float8_e4m3fn).mT
     scales = torch.rand(len(a), 1, device=device), one
-    operands = "bf16", [dense.x], [dense.weight[None]]
+    operands = "bf16", [dense.x], "bf16", [dense.weight[None]]
     tensors = [[torch.rand(8, 32, device=device)] for _ in range(5)]
     return {
         "rmsnorm_quantize": (dense.x, dense.x[0], dense.x + 1),
@@ -120,6 +120,8 @@ def sample_arguments(device):
             "quantize_nvfp4_weights": (weight.contiguous().mT, False, "prime"),
             "dequantize_nvfp4_activations": (*ops.quantize_nvfp4_activations(matrix, offsets), offsets),
             "dequantize_nvfp4_weights": ops.quantize_nvfp4_weights(weight.mT),
+            "_quantize_shuffled": (weight.mT, for_rust(Recipe("nvfp4"))),
+            "_shuffle": (codes, False),
             "grouped_nvfp4_gemm": tuple(PackedProblem.random().arguments(device).values()),
             "grouped_nvfp4_weight_only_gemm": (matrix, codes.mT, block_scales, offsets, global_scales),
             "grouped_nvfp4_input_gradient": (problem.gradient, codes, block_scales, offsets, global_scales),

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "common/byte_codecs.cuh"
+#include "common/shuffled.cuh"
 #include "gemm/narrow/stage.cuh"
 #include "gemm/nvfp4_decoding.cuh"
 #include "gemm/scaling.cuh"
@@ -137,6 +138,49 @@ struct Nvfp4Decoder {
   }
 };
 
+// NVFP4 in the shuffled layout, where one word holds all that a lane needs of a column in one batch.
+struct ShuffledDecoder {
+  static constexpr int kWeightBits = 4, kBlock = nvfp4::kBlock, kAhead = 0;
+  static constexpr bool kHasTable = false;
+  using Scaling = Nvfp4DecodedScales;
+
+  // One instruction reads the codes of two batches, so they are read together with the scales.
+  struct Scales {
+    QuadScales<nvfp4::Codec> quad;
+    Fragment words;
+
+    template <class Stage>
+    __device__ __forceinline__ void load(const Stage& stage, Piece<Stage> piece, int first_batch, int k) {
+      quad.load(stage, piece, first_batch, k);
+      piece.load(words, stage, first_batch / 2);
+    }
+  };
+
+  struct Fetched {
+    uint32_t words[2], scales[2];
+  };
+
+  template <class Stage>
+  static __device__ __forceinline__ void fetch(Fetched& fetched, const Stage&, Piece<Stage>, int batch,
+                                               const Scales& loaded) {
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+      fetched.words[lower] = loaded.words.pairs[batch % 2 * 2 + lower];
+      fetched.scales[lower] = loaded.quad.of(batch, lower);
+    }
+  }
+
+  static __device__ __forceinline__ void decode(Batch& fragments, const Fetched& fetched) {
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+      uint32_t pairs[4];
+      shuffled::decode_scaled(fetched.words[lower], fetched.scales[lower], pairs);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) fragments[i / 2].pairs[i % 2 * 2 + lower] = pairs[i];
+    }
+  }
+};
+
 // For formats with one code in a byte.
 template <class Codec>
 struct ByteDecoder : DirectDecoder {
@@ -182,8 +226,9 @@ struct Decoding : Decoder {
   static __device__ __forceinline__ void multiply(float (&acc)[kPieces][kAccs], const Stage& stage,
                                                   const Piece<Stage> (&pieces)[kPieces], int k) {
     // With few rows, wgmma's fences cost more than it saves in reads of A.
+    constexpr bool kDecodesFast = Decoder::kHasTable || std::is_same_v<Decoder, ShuffledDecoder>;
     using Cores =
-        std::conditional_t<Decoder::kHasTable && 2 * kAccs <= Tiny::kRows, WarpCores, typename Gpu::Cores>;
+        std::conditional_t<kDecodesFast && 2 * kAccs <= Tiny::kRows, WarpCores, typename Gpu::Cores>;
     constexpr int kCount = kBatches<Stage> * kPieces;
     // Decoding a scale is a long chain of dependent instructions, so all are started together.
     StageScales<Stage> scales[kPieces];
@@ -206,10 +251,8 @@ struct Decoding : Decoder {
       if (i >= 2) Cores::template wait<1>();
       if (!kReadsAhead) fetch(i);
       Decoder::decode(batches[i % 2], fetched[i]);
-      // The portable tiles have no registers to keep A in.
-      const bool reads_rows = !Decoder::kHasTable || i % kPieces == 0;
       Cores::multiply(acc[i % kPieces], batches[i % 2], stage.a[step / kSteps], step % kSteps, rows,
-                      reads_rows);
+                      i % kPieces == 0);
     }
     Cores::template wait<0>();
   }

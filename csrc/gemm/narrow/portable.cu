@@ -1,7 +1,6 @@
 // The narrow GEMM on any GPU: cp.async brings the weights, and mma.sync multiplies.
 #include "gemm/narrow/decoding.cuh"
 #include "gemm/narrow/kernel.cuh"
-#include "gemm/narrow/slim.cuh"
 
 namespace prime_kernels::gemm::narrow {
 namespace {
@@ -83,7 +82,6 @@ struct Portable {
 
 int pk_narrow_gemm_sm80(const PkGemm* gemm, PkNarrowPlan plan, void* stream) {
   using namespace prime_kernels::gemm::narrow;
-  if (plan.columns == slim::kSide) return slim::launch_gemm(*gemm, plan.grid, stream);
   return with_decoder(gemm->format, [&]<class Decoder>() {
     return launch_gemm<Decoding<Decoder, Portable>, Tiny, Small, Medium>(*gemm, {}, plan, stream);
   });

@@ -55,8 +55,11 @@ using Small = Shape<32, 128, 4, 4>;
 using Medium = Shape<64, 128, 8, 2>;
 // For NVFP4 and BF16 on Hopper.
 using Tall = Shape<96, 128, 8, 2>;
+// For shuffled NVFP4 on Hopper.
+using LongTiny = Shape<16, 64, 4, 4, true>;
 
-// For NVFP4 on Hopper. Each thread block has a table to decode by, so they are fewer and larger.
+// For NVFP4 in the standard layout on Hopper. Each thread block has a table to decode by, so they are fewer
+// and larger.
 namespace tabled {
 using Tiny = Shape<16, 64, 4, 2, true>;
 using Small = Shape<32, 128, 8, 2>;

@@ -22,8 +22,8 @@ def _timing(case: Projection | Layer, recipe: str, ours: Call, against: list[Cal
     return Timing(ours_us, min(map(graph_us, against)), 100 * share, "% of copy bandwidth")
 
 
-def gemm(peer: Callable[[Projection], list[Call]], case: Projection) -> Timing:
-    weight = nvfp4_moe.quantize_weights(case.weight)
+def gemm(peer: Callable[[Projection], list[Call]], case: Projection, forward_only: bool = True) -> Timing:
+    weight = quantize_experts(case.weight.mT, "nvfp4", forward_only=forward_only).packed
     ours = partial(nvfp4_moe.grouped_gemm, case.matrix, weight, case.offsets, weight_only=True)
     return _timing(case, "nvfp4", ours, peer(case))
 
@@ -49,6 +49,13 @@ def _layer_row(name: str, recipe: str) -> Row:
 
 ROLLOUT_ROWS = (
     Row("decode_gemm", "nvfp4_moe", "torch BF16 grouped GEMM", partial(gemm, _torch_gemm), tokens=TOKENS),
+    Row(
+        "decode_gemm_standard",
+        "nvfp4_moe",
+        "torch BF16 grouped GEMM",
+        partial(gemm, _torch_gemm, forward_only=False),
+        tokens=TOKENS,
+    ),
     Row(
         "decode_gemm_humming",
         "nvfp4_moe",

@@ -52,7 +52,7 @@ class Stack(NamedTuple):
 
 def split_stacks(weight: QuantizedTensor, count: int) -> list[Stack]:
     """Undoes `Stack.packed`, on the CPU, for `count` projections that lie one under another."""
-    weight, format = weight.to("cpu"), weight.format
+    weight, format = weight.format.to_standard(weight).to("cpu"), weight.format.standard
     experts, rows, width = weight.shape
     scales = scale_layout.unswizzle(weight.block_scales, rows, width // format.block[1])
     parts = [weight.codes.contiguous(), scales]

@@ -126,7 +126,8 @@ def fused_moe_mxfp8(
     topk_ids = _checked_ids(x, buffers, topk_weights, out, w.shape[0], top_k, block_m, split)
     x_scales = _swizzle_scales(x_scales, scale_layout.grouped_rows(x.shape[0], 1))
     rows = QuantizedTensor(MXFP8, x, x_scales)
-    result = infer(_EXACT_MXFP8, _ACTIVATION, rows, [w, w_scales], [w2, w2_scales], topk_ids, topk_weights)
+    weights = QuantizedTensor(MXFP8, w, w_scales), QuantizedTensor(MXFP8, w2, w2_scales)
+    result = infer(_EXACT_MXFP8, _ACTIVATION, rows, *weights, topk_ids, topk_weights)
     if needs_gradient(x, w, w2, topk_weights):
         result = _without_gradient(result, [x, w, w2, topk_weights])
     return _write(out, result, split)

@@ -5,8 +5,19 @@ from .bf16 import BF16
 from .mxfp8 import MXFP8
 from .nvfp4 import NVFP4
 from .parameter import FrozenWeight
+from .shuffled import SHUFFLED_NVFP4, forward_only_format
 
-__all__ = ["BF16", "FORMATS", "MXFP8", "NVFP4", "Format", "FrozenWeight", "QuantizedTensor"]
+__all__ = [
+    "BF16",
+    "FORMATS",
+    "MXFP8",
+    "NVFP4",
+    "SHUFFLED_NVFP4",
+    "Format",
+    "FrozenWeight",
+    "QuantizedTensor",
+    "forward_only_format",
+]
 
 ACTIVATION_FORMATS = {
     name: format for name, format in FORMATS.items() if isinstance(format, ActivationFormat)

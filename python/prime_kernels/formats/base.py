@@ -73,8 +73,9 @@ class QuantizedTensor:
 
     @property
     def data(self) -> Tensor:
-        """The codes, in the format's element type."""
-        return self.codes.view(self.format.element) if self.format.packing > 1 else self.codes
+        """The codes, in the standard layout and the format's element type."""
+        codes = self.format.to_standard(self).codes
+        return codes.view(self.format.element) if self.format.packing > 1 else codes
 
     @property
     def parts(self) -> list[Tensor]:
@@ -115,6 +116,7 @@ class Format(ABC):
         scale_dtype: the type of a block's scale.
         scale_layout: "swizzled" for the tiles of 128 rows by 4 blocks, or "row-major".
         part_names: the tensors of a quantized weight, by their keys in a `state_dict`.
+        standard: the format with the same values in the layout that files have. Most formats are their own.
 
     Example:
         >>> formats.MXFP8.block, formats.MXFP8.scale_dtype
@@ -131,6 +133,7 @@ class Format(ABC):
     part_names: ClassVar[tuple[str, ...]] = ("codes", "block_scales")
 
     def __init__(self) -> None:
+        self.standard: Format = self
         FORMATS.setdefault(self.name, self)
 
     @abstractmethod
@@ -148,6 +151,14 @@ class Format(ABC):
     def view(self, weight: QuantizedTensor) -> Any:
         """Returns the weights in the class that the docs give for this format."""
         return weight
+
+    def to_standard(self, weight: QuantizedTensor) -> QuantizedTensor:
+        """Returns weights of this format in its standard layout."""
+        return weight
+
+    def convert(self, weight: QuantizedTensor) -> QuantizedTensor:
+        """Returns weights in this layout, from any layout of the same format. No value changes."""
+        return weight.format.to_standard(weight)
 
     def multiply(
         self, rows: QuantizedTensor, weight: QuantizedTensor, offsets: Tensor, exact: bool
@@ -169,7 +180,7 @@ class Format(ABC):
 
     def _check_parts(self, name: str, weight: QuantizedTensor) -> tuple[int, int, int]:
         _check_dtype_or_bytes(f"{name}.data", weight.codes, self.codes_dtype)
-        check_rank(f"{name}.data", weight.codes, ("E", "N", "K/2" if self.packing == 2 else "K"))
+        check_rank(f"{name}.data", weight.codes, ("E", "N", f"K/{self.packing}" if self.packing > 1 else "K"))
         experts, n, k = weight.shape
         check_weight_shape(name, (experts, k, n))
         fields = [

@@ -46,7 +46,7 @@ class Bf16(GradientFormat):
 
     def requantize_weight(self, weight: QuantizedTensor, recipe: Recipe) -> QuantizedTensor:
         # The GEMM dequantizes the weights itself, in registers where it can.
-        return weight
+        return weight.format.to_standard(weight)
 
     def weight_gradient(
         self, gradient: QuantizedTensor, x: QuantizedTensor, offsets: Tensor, exact: bool

@@ -19,6 +19,7 @@ from ..recipe import Recipe, as_recipe
 from .base import FORMATS, Format, QuantizedTensor, as_integers
 from .bf16 import bf16
 from .parameter import FrozenWeight, parts_of
+from .shuffled import forward_only_format
 
 _TRANSPOSED = "transposed_"
 
@@ -31,6 +32,7 @@ class QuantizedExperts(torch.nn.Module):
 
     Args:
         packed: a result of `quantize_weights`, or BF16 weights `[E, K, N]`.
+        forward_only: as in `quantize_experts`, for weights that are quantized already.
 
     Raises:
         TypeError: `packed` is anything else.
@@ -44,15 +46,23 @@ class QuantizedExperts(torch.nn.Module):
     # Saved files name the class by its module, so the module stays the public one wherever this file moves.
     __module__ = "prime_kernels"
 
-    def __init__(self, packed: Any) -> None:
+    def __init__(self, packed: Any, *, forward_only: bool = False) -> None:
         super().__init__()
         weight = bf16(packed.mT) if isinstance(packed, Tensor) else packed
         if not isinstance(weight, QuantizedTensor) or weight.offsets is not None:
             raise TypeError(f"packed must be a result of quantize_weights, but got {type(packed).__name__}")
-        self.format: Format = weight.format
+        check_flag("forward_only", forward_only)
+        if forward_only:
+            along_k = QuantizedTensor(weight.format, *weight.parts)
+            weight = forward_only_format(weight.format, weight.codes.device).convert(along_k)
+        self._forward_only = forward_only or weight.format is not weight.format.standard
         self._is_captured = False
         self._dtypes: dict[str, torch.dtype] = {}
         self._retired: list[Tensor] = []
+        self._hold(weight)
+
+    def _hold(self, weight: QuantizedTensor) -> None:
+        self.format: Format = weight.format
         for name, part in _named_parts(weight).items():
             self.register_buffer(name, _as_buffer(part.detach()))
             self._dtypes[name] = part.dtype
@@ -76,7 +86,7 @@ class QuantizedExperts(torch.nn.Module):
     @property
     def packed(self) -> Any:
         """The weights as a grouped GEMM takes them."""
-        return self.format.view(_from_parts(self.format, [getattr(self, name) for name in self._dtypes]))
+        return self.format.view(self._weight())
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -98,7 +108,7 @@ class QuantizedExperts(torch.nn.Module):
             part.to(target, non_blocking=non_blocking).view(self._dtypes[name])
             for name, part in parts.items()
         ]
-        return QuantizedExperts(_from_parts(self.format, moved))
+        return QuantizedExperts(_from_parts(self.format, moved), forward_only=self._forward_only)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={list(getattr(self, name).shape)}" for name in self._dtypes)
@@ -110,10 +120,20 @@ class QuantizedExperts(torch.nn.Module):
             moved = function(integers)
             return (moved if moved.dtype == integers.dtype else integers.to(moved.device)).view(part.dtype)
 
-        return super()._apply(move, recurse)
+        super()._apply(move, recurse)
+        if self._forward_only:
+            weight = self._weight()
+            format = forward_only_format(self.format, weight.codes.device)
+            if format is not self.format:
+                self._hold(format.convert(weight))
+        return self
+
+    def _weight(self) -> QuantizedTensor:
+        return _from_parts(self.format, [getattr(self, name) for name in self._dtypes])
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: getattr(self, name).detach() for name in self._dtypes})
+        parts = _named_parts(self.format.to_standard(self._weight()))
+        destination.update({prefix + name: part.detach() for name, part in parts.items()})
 
     def _load_from_state_dict(
         self,
@@ -136,6 +156,9 @@ class QuantizedExperts(torch.nn.Module):
         except (TypeError, ValueError) as error:
             errors.append(str(error))
             return
+        if self.format is not self.format.standard and "codes" in parts:
+            codes = parts["codes"] if assigns else parts["codes"].to(self.get_buffer("codes").device)
+            parts["codes"] = self.format.convert(QuantizedTensor(self.format.standard, codes)).codes
         if parts.keys() == set(self.format.part_names) != self._dtypes.keys():
             # The form along N must not stay behind. A backward pass that finds none makes this same one.
             weight = _from_parts(self.format, list(parts.values()))
@@ -152,6 +175,8 @@ class QuantizedExperts(torch.nn.Module):
         """Torch would convert another dtype, and load the parts that fit when one does not."""
         check_is_tensor(prefix + name, saved)
         held, saved = getattr(self, name), _as_part(saved, self._dtypes[name]).detach()
+        if name == "codes":
+            held = self.format.to_standard(QuantizedTensor(self.format, held.to("meta"))).codes
         if name != "weight":
             check_dtype(prefix + name, saved, held.dtype)
         rows = self.codes.shape[:2] if name == "global_scales" else None
@@ -180,10 +205,10 @@ class QuantizedExperts(torch.nn.Module):
 
     # A saved file holds nothing of torch's modules.
     def __getstate__(self) -> dict[str, Any]:
-        return {"packed": self.packed}
+        return {"packed": self.packed} | ({"forward_only": True} if self._forward_only else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        QuantizedExperts.__init__(self, state["packed"])
+        QuantizedExperts.__init__(self, **state)
 
 
 # The two kinds of frozen weights that a layer takes.
@@ -247,8 +272,9 @@ def quantize_experts(
     Args:
         weight: `[E, N, K]` in BF16.
         recipe, options: a `Recipe` or its name, and any of its options.
-        forward_only: leaves out MXFP8's form along N, which halves the memory. A backward pass then makes
-            one.
+        forward_only: stores the weights for rollouts. MXFP8 leaves out its form along N, which halves the
+            memory. NVFP4 on Hopper takes a layout that decodes faster. Results do not change, but each
+            backward pass first has to make the form that it reads.
         amax: `[E]` in BF16. If `weight` is a shard, pass the largest magnitude of each whole expert. The
             shard then gets the values that it has in the quantized whole. Only a format with global scales
             needs this.
@@ -270,4 +296,6 @@ def quantize_experts(
     if amax is not None:
         check_like("amax", amax, torch.bfloat16, weight.shape[:1], weight)
         amax = amax.detach()
-    return QuantizedExperts(FORMATS[recipe.weight_format].freeze(weight, recipe, forward_only, amax))
+    format = FORMATS[recipe.weight_format]
+    format = forward_only_format(format, weight.device) if forward_only else format
+    return QuantizedExperts(format.freeze(weight, recipe, forward_only, amax), forward_only=forward_only)

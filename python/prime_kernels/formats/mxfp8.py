@@ -78,6 +78,7 @@ class Mxfp8(GradientFormat):
 
     def requantize_weight(self, weight: QuantizedTensor, recipe: Recipe) -> QuantizedTensor:
         if weight.format.block is not None:
+            weight = weight.format.to_standard(weight)
             return self._of_weight(*_requantize_weights(weight.format.name, weight.parts, recipe.exact))
         return self._of_weight(
             *quantize_mxfp8_weights(weight.codes, "columns", _rebase(recipe), True, weight.up)

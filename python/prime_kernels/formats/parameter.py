@@ -59,6 +59,7 @@ class FrozenWeight(ReadOnlyTensor):
         if not isinstance(packed, QuantizedTensor) or packed.codes.ndim != 3:
             raise TypeError(f"packed must be quantized weights [E, N, K], but got {type(packed).__name__}")
         packed.format.check_weight("packed", packed)
+        packed = packed.format.to_standard(packed)
         # Collectives and the compiler refuse FP8, and the ops take its bytes.
         parts = [part.view(torch.uint8) if part.itemsize == 1 else part for part in packed.parts]
         description = packed.format.name, transposed, interleaved, 0

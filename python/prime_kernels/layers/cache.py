@@ -76,6 +76,9 @@ def place_in(
     has_columns = given.columns is None and GRADIENT_FORMATS[recipe.input_gradient_format].stores_transposed
     if recipe.weight_format == BF16.name or not (writes_rows or has_columns):
         return None
+    # Forward-only weights are kept for rollouts, so each backward pass makes its own form of them.
+    if given.rows is not None and given.rows.format.name != recipe.weight_format:
+        return None
     given_rows = () if given.rows is None else tuple(given.rows.parts)
     original = () if given_rows and recipe.saves_quantized else tuple(original)
     weights = original or given_rows

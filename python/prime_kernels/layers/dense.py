@@ -139,7 +139,14 @@ class _Epilogue(NamedTuple):
     ) -> list[Tensor]:
         """Returns the result's tensors, then the bare product if that is kept. The op quantizes a BF16 A."""
         return _linear(
-            gemm.a.format.name, gemm.a.parts, gemm.b.parts, bias, *self, keeps_hidden, for_rust(recipe)
+            gemm.a.format.name,
+            gemm.a.parts,
+            gemm.b.format.name,
+            gemm.b.parts,
+            bias,
+            *self,
+            keeps_hidden,
+            for_rust(recipe),
         )
 
 
@@ -254,6 +261,7 @@ def _checked_bounds(bound: Tensor | float, outer: tuple[int, ...], x: Tensor) ->
 def _linear(
     x_format: str,
     x: list[Tensor],
+    weight_format: str,
     weight: list[Tensor],
     bias: Tensor | None,
     activation: str | None,

@@ -61,16 +61,15 @@ def _weight_gradient(name: str, arguments: dict[str, Any], result: Tensor) -> in
 
 
 def _layer(name: str, arguments: dict[str, Any], result: Tensor) -> int:
-    ids, width = arguments["topk_ids"], result.shape[1]
-    first, second = arguments["gate_up"], arguments["down"][0]
-    rows = int(((ids >= 0) & (ids < second.shape[0])).sum()) if _has_values(ids) else ids.numel()
-    # Both weights are packed alike, and the first has the result's width for its K. It may come in halves.
-    packing, halves = width // first[0].shape[2], len(first) if second.dtype == torch.bfloat16 else 1
-    pairs = [arguments.get(f"{weight}_{part}") for weight in ("gate_up", "down") for part in "ab"]
+    ids, weights = arguments["topk_ids"], ("gate_up", "down")
+    experts = arguments["down"][0].shape[0]
+    rows = int(((ids >= 0) & (ids < experts)).sum()) if _has_values(ids) else ids.numel()
+    values = sum(_expert_values(arguments[weight], arguments[f"{weight}_format"]) for weight in weights)
+    pairs = [arguments.get(f"{weight}_{part}") for weight in weights for part in "ab"]
     lora = sum(part.shape[1:].numel() for part in pairs if part is not None) // arguments.get(
         "adapter_count", 1
     )
-    return rows * (width * (first[0].shape[1] * halves + second.shape[2] * packing) + lora)
+    return rows * (values + lora)
 
 
 def _linear(name: str, arguments: dict[str, Any], result: Any) -> int:

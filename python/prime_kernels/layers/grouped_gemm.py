@@ -104,7 +104,7 @@ def _checked_quantized(
     name: str, recipe: Recipe, weight: object, matrix_name: str, matrix: Tensor
 ) -> tuple[tuple[int, ...], Operand]:
     got = type(weight).__name__
-    if isinstance(weight, QuantizedTensor) and weight.format.name == recipe.weight_format:
+    if isinstance(weight, QuantizedTensor) and weight.format.standard.name == recipe.weight_format:
         if weight.offsets is None:
             return checked_forms(name, weight, matrix_name, matrix)
         got = "quantized activations"

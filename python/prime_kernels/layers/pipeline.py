@@ -88,7 +88,7 @@ def _run(layer: Layer, x: Tensor, choices: Tensor, topk_weights: Tensor | None) 
         return [layer.start(x, choices, topk_weights, None)[0]()]
     gate_up, down = layer.gate_up.weight(recipe)[0].rows, layer.down.weight(recipe)[0].rows
     assert gate_up is not None and down is not None
-    weights, biases = (gate_up.parts, down.parts), (first.bias, second.bias)
+    weights, biases = (gate_up, down), (first.bias, second.bias)
     lora = Lora(first.lora_a, first.lora_b, second.lora_a, second.lora_b, layer.adapter_ids)
     return [infer(recipe, layer.activation, bf16(x), *weights, choices, topk_weights, *biases, lora)]
 

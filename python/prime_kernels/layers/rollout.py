@@ -46,8 +46,8 @@ def infer(
     recipe: Recipe,
     activation: str,
     x: QuantizedTensor,
-    gate_up: list[Tensor],
-    down: list[Tensor],
+    gate_up: QuantizedTensor,
+    down: QuantizedTensor,
     topk_ids: Tensor,
     topk_weights: Tensor,
     gate_up_bias: Tensor | None = None,
@@ -57,7 +57,8 @@ def infer(
     """Rust plans the whole layer from the sizes, so one compiled graph serves any number of tokens."""
     routing, biases = (topk_ids, topk_weights), (gate_up_bias, down_bias)
     options = activation, for_rust(recipe), *lora.side_by_side()
-    return _infer(x.format.name, x.parts, gate_up, down, *routing, *biases, *options)
+    weights = gate_up.format.name, gate_up.parts, down.format.name, down.parts
+    return _infer(x.format.name, x.parts, *weights, *routing, *biases, *options)
 
 
 def infer_frozen(
@@ -77,7 +78,7 @@ def infer_frozen(
     if not (
         isinstance(gate_up, FROZEN)
         and isinstance(down, FROZEN)
-        and gate_up.format.name == down.format.name == recipe.weight_format
+        and gate_up.format.standard.name == down.format.standard.name == recipe.weight_format
         and _PLAIN.issuperset((type(x), type(topk_ids), type(topk_weights)))
         and _PLAIN_OR_NONE.issuperset(map(type, biases))
         and topk_weights.dtype in ROUTING_DTYPES
@@ -90,9 +91,12 @@ def infer_frozen(
     second = down()[:count] if isinstance(down, QuantizedExperts) else parts_of(down)
     if not _PLAIN.issuperset(map(type, first + second)):
         return None
-    routing = topk_ids, topk_weights.float()
+    weights, routing = (
+        (gate_up.format.name, first, down.format.name, second),
+        (topk_ids, topk_weights.float()),
+    )
     return _infer(
-        BF16.name, [x], first, second, *routing, *map(autocast_input, biases), activation, for_rust(recipe)
+        BF16.name, [x], *weights, *routing, *map(autocast_input, biases), activation, for_rust(recipe)
     )
 
 
@@ -100,7 +104,9 @@ def infer_frozen(
 def _infer(
     x_format: str,
     x: list[Tensor],
+    gate_up_format: str,
     gate_up: list[Tensor],
+    down_format: str,
     down: list[Tensor],
     topk_ids: Tensor,
     topk_weights: Tensor,

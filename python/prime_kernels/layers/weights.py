@@ -86,7 +86,7 @@ def check_projections(
 
 
 def _checked_frozen(name: str, weight: object, recipe: Recipe, x: Tensor) -> tuple[tuple[int, ...], Operand]:
-    if isinstance(weight, FROZEN) and weight.format.name == recipe.weight_format:
+    if isinstance(weight, FROZEN) and weight.format.standard.name == recipe.weight_format:
         return checked_forms(name, tensor_of(weight), "x", x)
     got = type(weight).__name__
     if isinstance(weight, FROZEN):

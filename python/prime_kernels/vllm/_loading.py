@@ -154,10 +154,11 @@ class Loader:
         is_down = name.startswith(PROJECTIONS[1])
         with self.device:
             tensor = materialize_meta_tensor(template)
-        codes = next(iter(self.served[is_down].parts.values()))
+        served = self.served[is_down]
+        codes = next(iter(served.parts.values())).data.view(served.format.codes_dtype)
         if not self.is_loaded and (codes.shape, codes.dtype) == (tensor.shape, tensor.dtype):
             # A checkpoint may keep every layer's scales for the end, and there is no room for two of each.
-            tensor.data = codes.data
+            tensor.data = codes
         return _Staged(
             tensor, len(tensor) * (1 if is_down or not self.layer.moe_config.is_act_and_mul else 2)
         )

@@ -9,7 +9,7 @@ from vllm.distributed import get_ep_group
 
 from .. import QuantizedExperts, Recipe, quantize_experts
 from ..checkpoint import Stack
-from ..formats import BF16, FORMATS, NVFP4, QuantizedTensor
+from ..formats import BF16, FORMATS, NVFP4, QuantizedTensor, forward_only_format
 
 
 class ServedProjection:
@@ -18,6 +18,7 @@ class ServedProjection:
     def __init__(self, like: Tensor, recipe: Recipe, has_bias: bool, from_4_bits: bool, is_cut: bool) -> None:
         """`like` is the BF16 weight on the meta device. `is_cut` says that the ranks share each expert."""
         self.recipe, self.format, self.is_cut = recipe, FORMATS[recipe.weight_format], is_cut
+        self.served_format = forward_only_format(self.format, torch.get_default_device())
         templates = dict(zip(self.format.part_names, self._quantized(like), strict=True))
         if from_4_bits and self.format is NVFP4:
             # A file's gate and up have a global scale each, and MXFP4 can need one for each row.
@@ -28,7 +29,9 @@ class ServedProjection:
             name: torch.nn.Parameter(torch.empty(part.shape, dtype=part.dtype), requires_grad=False)
             for name, part in templates.items()
         }
-        weight = QuantizedTensor(self.format, *(self.parts[name].data for name in self.format.part_names))
+        weight = QuantizedTensor(
+            self.served_format, *(self.parts[name].data for name in self.format.part_names)
+        )
         self.weight, self.bias = QuantizedExperts(weight), self.parts.get("bias")
 
     def convert(self, weight: Tensor | Stack) -> list[Tensor]:
@@ -36,7 +39,8 @@ class ServedProjection:
         if isinstance(weight, Stack):
             packed = weight.packed()
             if self.format is weight.format:
-                return [packed.codes, packed.block_scales, weight.factors][: len(self.format.part_names)]
+                codes = self.served_format.convert(packed).codes
+                return [codes, packed.block_scales, weight.factors][: len(self.format.part_names)]
             weight = QuantizedExperts(packed).dequantize()
         amax: Any = None
         if self.is_cut and self.format is NVFP4:
@@ -53,4 +57,5 @@ class ServedProjection:
     def _quantized(self, weight: Tensor, amax: Tensor | None = None) -> list[Tensor]:
         if self.format is BF16:
             return [weight]
-        return quantize_experts(weight, self.recipe, forward_only=True, amax=amax).packed.parts
+        frozen = quantize_experts(weight, self.recipe, forward_only=True, amax=amax)
+        return self.served_format.convert(frozen.packed).parts

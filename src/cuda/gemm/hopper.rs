@@ -54,6 +54,7 @@ impl Kernel for Hopper {
                 launch!(pk_gemm_sm90_nvfp4_gradient(&parameters, &maps, grid, stream))
             }
             (Format::Nvfp4, _) => launch!(pk_gemm_sm90_nvfp4(&parameters, &maps, grid, stream)),
+            (Format::ShuffledNvfp4, _) => launch!(pk_gemm_sm90_shuffled(&parameters, &maps, grid, stream)),
             _ => launch!(pk_gemm_sm90_bytes(&parameters, &maps, grid, stream)),
         }
     }

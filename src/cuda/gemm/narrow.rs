@@ -54,12 +54,18 @@ impl Kernel for Narrow {
         let plan =
             PkNarrowPlan { rows, columns, deep: tile.deep, grid: blocks as i32, splits: splits as i32 };
         parameters.split_k = split_k as i32;
-        if !self.on_hopper || tile == SLIM {
+        if tile == SLIM {
+            return launch!(pk_slim_gemm(&parameters, plan.grid, stream));
+        }
+        if !self.on_hopper {
             return launch!(pk_narrow_gemm_sm80(&parameters, plan, stream));
         }
         let maps = tensor_map::for_narrow(gemm, tile)?;
         if takes_fp8_cores(&shape) {
             return launch!(pk_narrow_gemm_sm90_mxfp8(&parameters, &maps, plan, stream));
+        }
+        if shape.b == Format::ShuffledNvfp4 {
+            return launch!(pk_narrow_gemm_sm90_shuffled(&parameters, &maps, plan, stream));
         }
         launch!(pk_narrow_gemm_sm90(&parameters, &maps, plan, stream))
     }

@@ -1,7 +1,8 @@
 //! The plan of the GEMM for few rows a group. No tile changes a bit of the result, but a split does.
 
 use super::hopper::takes_fp8_cores;
-use crate::cuda::abi::{PK_NARROW_SPLIT_MULTIPLE, PK_THIN_COLUMNS};
+use super::{Kernel, Thin};
+use crate::cuda::abi::PK_NARROW_SPLIT_MULTIPLE;
 use crate::cuda::device::Size;
 use crate::cuda::plan::most_tiles;
 use crate::error::{Error, Result};
@@ -35,12 +36,13 @@ pub const TINY: NarrowTile = NarrowTile {
     has_table: false,
     occupancy: 5,
 };
-/// A kernel of its own, on every GPU: csrc/gemm/narrow/slim.cuh.
+/// A kernel of its own, on every GPU: csrc/gemm/narrow/slim.cu.
 pub const SLIM: NarrowTile = NarrowTile { name: "16x16", columns: 16, occupancy: 2, ..TINY };
 const DEEP: NarrowTile = NarrowTile { name: "deep", deep: true, has_long_stages: true, occupancy: 1, ..TINY };
 const SMALL: NarrowTile = NarrowTile { name: "32x128", rows: 32, columns: 128, occupancy: 4, ..TINY };
 const MEDIUM: NarrowTile = NarrowTile { name: "64x128", rows: 64, occupancy: 2, ..SMALL };
 const TALL: NarrowTile = NarrowTile { name: "96x128", rows: 96, ..MEDIUM };
+const LONG_TINY: NarrowTile = NarrowTile { has_long_stages: true, occupancy: 4, ..TINY };
 const TABLED_TINY: NarrowTile = NarrowTile { has_long_stages: true, has_table: true, occupancy: 2, ..TINY };
 const TABLED_SMALL: NarrowTile = NarrowTile { has_table: true, occupancy: 2, ..SMALL };
 const FLAT: NarrowTile = NarrowTile { name: "32x256", columns: 256, ..TABLED_SMALL };
@@ -103,23 +105,23 @@ impl Planner<'_> {
         }
         let Product::Forward { k } = self.shape.product else { return Ok(None) };
         let tile = if forced.is_empty() { self.best_tile(k) } else { named };
-        let nearest = |tile| match tile {
-            SLIM if !self.has_slim() => {
-                if self.has_tables() {
-                    TABLED_TINY
-                } else {
-                    TINY
-                }
-            }
+        Ok(tile.map(|tile| self.launch(self.nearest(tile), k)))
+    }
+
+    /// The tile that is compiled for these weights in the place of a named one.
+    fn nearest(&self, tile: NarrowTile) -> NarrowTile {
+        match tile {
+            SLIM if !self.has_slim() => self.nearest(TINY),
             DEEP if !self.has_deep() => TINY,
             TINY if self.has_tables() => TABLED_TINY,
+            TINY if self.is_shuffled() => LONG_TINY,
             SMALL if self.has_tables() => TABLED_SMALL,
             FLAT if !self.has_tables() => SMALL,
-            BROAD if !self.has_tables() => MEDIUM,
+            BROAD if !self.has_tables() => self.nearest(MEDIUM),
+            MEDIUM if self.is_shuffled() => TALL,
             TALL if !self.has_tall() => MEDIUM,
             _ => tile,
-        };
-        Ok(tile.map(|tile| self.launch(nearest(tile), k)))
+        }
     }
 
     fn best_tile(&self, k: usize) -> Option<NarrowTile> {
@@ -134,6 +136,7 @@ impl Planner<'_> {
         match self.shape.groups {
             1 => self.dense_tile(),
             _ if self.has_slim() && self.average_rows() <= 32 => Some(SLIM),
+            _ if self.is_shuffled() => self.routed_shuffled_tile(),
             _ if self.has_tables() => self.routed_nvfp4_tile(is_long),
             _ => self.routed_tile(),
         }
@@ -176,6 +179,15 @@ impl Planner<'_> {
         }
     }
 
+    fn routed_shuffled_tile(&self) -> Option<NarrowTile> {
+        match self.average_rows() {
+            ..=4 if self.likely_waves(SMALL) < 1. => Some(TINY),
+            ..=16 => Some(SMALL),
+            17..=64 => Some(TALL),
+            _ => None,
+        }
+    }
+
     /// While tiles leave the GPU partly idle, the smallest ends first.
     fn dense_tile(&self) -> Option<NarrowTile> {
         let (rows, per_multiprocessor) =
@@ -191,19 +203,21 @@ impl Planner<'_> {
         self.on_hopper && self.shape.b != Format::Bf16 && !takes_fp8_cores(self.shape)
     }
 
-    /// Only NVFP4 on Hopper has the tiles with a table.
+    fn is_shuffled(&self) -> bool {
+        self.shape.b == Format::ShuffledNvfp4
+    }
+
+    /// Only NVFP4 in the standard layout, on Hopper, has the tiles with a table.
     fn has_tables(&self) -> bool {
-        self.on_hopper && self.shape.b.codec().bits == 4
+        self.on_hopper && self.shape.b == Format::Nvfp4
     }
 
     fn has_slim(&self) -> bool {
-        self.shape.formats() == [Format::Bf16; 2]
-            && self.shape.columns <= PK_THIN_COLUMNS as usize
-            && !self.may_split
+        Thin.takes(self.shape) && !self.may_split
     }
 
     fn has_tall(&self) -> bool {
-        self.has_tables() || (self.on_hopper && self.shape.b == Format::Bf16)
+        self.on_hopper && matches!(self.shape.b.standard(), Format::Bf16 | Format::Nvfp4)
     }
 
     fn average_rows(&self) -> usize {
@@ -217,7 +231,8 @@ impl Planner<'_> {
         let split_k = k.div_ceil(wanted).next_multiple_of(PK_NARROW_SPLIT_MULTIPLE as usize).min(k);
         // The hardware balances tiles better than a persistent loop does. That matters more, unless start-up is much of
         // a tile's time, or the groups are so small that all tiles take equally long.
-        let starts_slowly = tile.has_table || k <= SHORT_K || self.shape.groups > MANY_GROUPS;
+        let starts_slowly =
+            tile.has_table || self.is_shuffled() || k <= SHORT_K || self.shape.groups > MANY_GROUPS;
         let are_alike = self.shape.groups > 1 && self.average_rows() <= 4;
         let persists = self.on_hopper && !tile.deep && tile != SLIM && (starts_slowly || are_alike);
         let blocks = if persists { tiles.min(resident) } else { tiles };

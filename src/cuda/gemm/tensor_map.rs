@@ -203,7 +203,7 @@ pub fn for_narrow(gemm: &Gemm, tile: NarrowTile) -> Result<PkNarrowMaps> {
         // The kernel prefetches both maps.
         None => data,
         Some(block) => {
-            let (mut scales, stage_k) = (scale_tiles(&gemm.b, layout), stage_bytes * layout.format.packing());
+            let (mut scales, stage_k) = (scale_tiles(&gemm.b, layout), layout.format.values(stage_bytes));
             scales.kind.box_width *= (stage_k / block / TILE_BLOCKS).min(MOST_SCALE_TILES) as u32;
             scales.encode(1)?
         }

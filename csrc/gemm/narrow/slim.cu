@@ -1,14 +1,13 @@
 // The narrow GEMM in BF16 with few columns too, as LoRA's first product has in a rollout. It reads so little
 // that only latency counts, and the sum may not be split. So a thread block takes 16 rows by 16 columns, all
 // its warps load very long stages, and a warp for each eight rows multiplies.
-#pragma once
-
 #include "common/launch.cuh"
 #include "gemm/mma.cuh"
 #include "gemm/narrow/tile.cuh"
 #include "prime_kernels/bf16x2.cuh"
 
 namespace prime_kernels::gemm::narrow::slim {
+namespace {
 
 constexpr int kSide = kPieceColumns, kThreads = kSide * kSmemRowChunks;
 constexpr int kStages = 3, kBoxes = 8, kK = kBoxes * kSmemRowValues;
@@ -93,9 +92,12 @@ __global__ __launch_bounds__(kThreads) void slim_gemm(const __grid_constant__ Pk
   }
 }
 
-inline cudaError_t launch_gemm(const PkGemm& gemm, int grid, void* stream) {
-  return launch<slim_gemm, kStages * sizeof(Stage)>({.grid = dim3(grid), .threads = kThreads, .pdl = true},
-                                                    stream, gemm);
-}
-
+}  // namespace
 }  // namespace prime_kernels::gemm::narrow::slim
+
+int pk_slim_gemm(const PkGemm* gemm, int32_t grid, void* stream) {
+  using namespace prime_kernels;
+  using namespace prime_kernels::gemm::narrow::slim;
+  return launch<slim_gemm, kStages * sizeof(Stage)>({.grid = dim3(grid), .threads = kThreads, .pdl = true},
+                                                    stream, *gemm);
+}

@@ -1,0 +1,77 @@
+"""The µs that a layer's experts take in vLLM's engine, from the router's top-k to the next norm.
+
+    python vllm_layer.py bf16 fp8 prime_nvfp4_a16 prime_mxfp8 prime_bf16
+
+The names and the model are those of vllm_speed.py, with four layers. Each engine profiles a few steps for
+each batch, and prints one JSON object. `--kernels` adds one layer's launches, each with its start and its µs.
+"""
+
+import argparse
+import json
+import os
+import re
+import statistics
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from vllm_speed import generate, side_by_side, start_engine
+
+BATCHES, LAYERS = (1, 16, 128, 512), 4
+# The sequences, the tokens of each prompt, and the new tokens.
+CASES = {f"decode_{batch}": (batch, 8, 6) for batch in BATCHES} | {"prefill": (4, 2048, 1)}
+
+
+def last_layers(events: list[dict]) -> list[list[dict]]:
+    """Returns the kernels from a top-k to the next norm, for each layer of the last two steps."""
+    kernels = sorted(
+        (event for event in events if event.get("cat") == "kernel"), key=lambda event: event["ts"]
+    )
+    layers, names = [], [kernel["name"].lower() for kernel in kernels]
+    attention = [
+        index for index, name in enumerate(names) if "flashattnfwd" in name and "combine" not in name
+    ]
+    for start in attention:
+        first = next(index for index in range(start, len(names)) if "topk" in names[index])
+        norm = next(index for index in range(first, len(names)) if re.search("rms_norm|rsqrt", names[index]))
+        layers.append(kernels[first : norm + 1])
+    return layers[-2 * LAYERS :]
+
+
+def duration(layer: list[dict]) -> float:
+    return layer[-1]["ts"] - layer[0]["ts"]
+
+
+def measure(name: str, lists_kernels: bool, all_started: Any, turn: Any) -> None:
+    try:
+        import torch
+
+        engine = start_engine(name, LAYERS, BATCHES)
+        for case in CASES.values():
+            generate(engine, *case)
+    finally:
+        all_started.wait()
+    with turn:
+        row: dict[str, Any] = {"engine": name, "device": torch.cuda.get_device_name()}
+        for label, case in CASES.items():
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+                generate(engine, *case)
+            profile.export_chrome_trace(str(trace := Path(tempfile.mkdtemp(), "trace.json")))
+            layers = sorted(last_layers(json.loads(trace.read_text())["traceEvents"]), key=duration)
+            row[label] = round(statistics.median(map(duration, layers)), 1)
+            if lists_kernels:
+                middle = layers[len(layers) // 2]
+                row[f"{label}_kernels"] = [
+                    [kernel["name"][:100], round(kernel["ts"] - middle[0]["ts"], 1), round(kernel["dur"], 1)]
+                    for kernel in middle
+                ]
+        print(json.dumps(row), flush=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="+")
+    parser.add_argument("--kernels", action="store_true")
+    cli = parser.parse_args()
+    side_by_side(measure, cli.names, cli.kernels)
