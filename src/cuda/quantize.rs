@@ -1,5 +1,7 @@
 //! The launches of the quantizers and dequantizers.
 
+use std::ffi::c_void;
+
 use super::abi::*;
 use super::{plan, refresh};
 use crate::error::Result;
@@ -90,7 +92,8 @@ impl Launcher {
         let runs = layout.rows.total() * layout.row_bytes() / shuffled::RUN_BYTES;
         let grid = plan::rows_grid(runs.div_ceil(plan::WARP), self.multiprocessors);
         let undoes = layout.format == Format::ShuffledNvfp4;
-        launch!(pk_shuffle_codes(source.pointer(), target.pointer(), runs as i64, undoes, grid, self.stream))
+        let [source, target] = [source, target].map(Address::pointer::<c_void>);
+        launch!(pk_shuffle_codes(source, target, runs as i64, undoes, grid, self.stream))
     }
 
     pub(super) fn convert_rows(&self, tensor: &Mxfp8Rows, quantize: bool) -> Result<()> {
