@@ -1,4 +1,4 @@
-"""What the built library holds, read by NVIDIA's own tools. For Blackwell this stands in for a run."""
+"""What the built library holds, read by NVIDIA's own tools."""
 
 import functools
 import re
@@ -118,6 +118,13 @@ def test_no_kernel_is_a_stub(arch):
         if not re.search(r"\b(STG?|UTMASTG|REDG?|ATOMG?)\b", code)
     ]
     assert len(machine_code(arch)) > 30 and stubs == []
+
+
+@pytest.mark.parametrize("arch", [arch for arch in ARCHS if arch in ("10.0f", "11.0a")])
+def test_cutlasss_kernels_hold_no_debug_checks(arch):
+    """Their PTX has no trap. ptxas adds three of its own."""
+    traps = [code.count("BPT.TRAP") for name, code in machine_code(arch).items() if re.search(CUTLASS, name)]
+    assert len(traps) >= 11 and max(traps) <= 3
 
 
 @each_arch

@@ -1,6 +1,11 @@
 // CUTLASS's grouped GEMM for sm_100, sm_103 and sm_110: compiled, not run.
 #pragma once
 
+// Without this, CUTLASS compiles its debug checks into the kernels. The host keeps its own.
+#ifdef __CUDA_ARCH__
+#define NDEBUG
+#endif
+
 #include "gemm/sm100/tensor_maps.cuh"
 
 // This includes CuTe, so it comes after.
