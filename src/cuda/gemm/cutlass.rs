@@ -56,10 +56,12 @@ impl Kernel for Cutlass {
                 runs,
             }
         });
+        // Given an odd count under 18, CUTLASS asks for a grid that is not whole pairs, and the launch fails.
+        let cluster = if self.tile_rows > PK_SM100_NARROW_ROWS { 2 } else { 1 };
         let plan = PkSm100Plan {
             unquantized,
             tile_rows: self.tile_rows as i32,
-            multiprocessors: capped(launcher.multiprocessors) as i32,
+            multiprocessors: (capped(launcher.multiprocessors) / cluster * cluster) as i32,
             scratch: scratch.pointer(),
         };
         let stream = launcher.stream;
