@@ -22,15 +22,15 @@ TRIALS ?= 200
 SOME_TRIALS := $(BIN)/pytest tests/stress/test_trials.py --trials $(TRIALS)
 DEVICE_SOURCES = $(shell find csrc python tests -name '*.cu' -o -name '*.cuh' -o -name '*.h')
 
-.PHONY: demo check test large integrations stress sanitize racecheck report wheels lint format
+.PHONY: demo check test interpret large integrations stress sanitize racecheck report wheels lint format
 
 demo: .venv/build-tools
 	@echo "Building for this machine. The first time takes a few minutes."
 	PRIME_KERNELS_ARCH=$${PRIME_KERNELS_ARCH:-native} $(INSTALL_PACKAGE)
 	$(BIN)/python examples/demo.py
 
-check test integrations wheels: export PRIME_KERNELS_REQUIRE := 1
-check test integrations: export PRIME_KERNELS_TWINS := 1
+check test interpret integrations wheels: export PRIME_KERNELS_REQUIRE := 1
+check test interpret integrations lint: export PRIME_KERNELS_TWINS := 1
 # For each change. Once the device code is built, this takes under five minutes on two cores.
 check: lint
 	$(INSTALL_PACKAGE)
@@ -38,8 +38,15 @@ check: lint
 
 test: .venv/dev-tools
 	$(INSTALL_PACKAGE)
-	cargo test --release --locked
+	cargo test --release --locked --lib
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal --ignore tests/stress/test_large.py $(addprefix --ignore ,$(TRAINERS))
+
+# Runs the Blackwell kernels' PTX on the CPU. It needs every kernel for every target, and would skip its tests without.
+interpret: export PRIME_KERNELS :=
+interpret: export PRIME_KERNELS_ARCH :=
+interpret: .venv/build-tools
+	cargo test --release --locked --package ptx-interpreter
+	cargo test --release --locked --test stand_in
 
 # After `make test`. One at a time, since each takes up to 13 GiB.
 large:
@@ -85,15 +92,15 @@ wheels: .venv/build-tools .venv/aarch64
 	PRIME_KERNELS_CUDART=$(VENV)/aarch64/nvidia/cu13/lib/libcudart_static.a $(call build_wheel,aarch64)
 
 lint: .venv/dev-tools
-	cargo fmt --check
-	cargo clippy --release --locked --all-targets --all-features -- -D warnings
+	cargo fmt --all --check
+	cargo clippy --release --locked --workspace --all-targets --all-features -- -D warnings
 	$(BIN)/clang-format --dry-run --Werror $(DEVICE_SOURCES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
 
 format: .venv/dev-tools
-	cargo fmt
+	cargo fmt --all
 	$(BIN)/clang-format -i $(DEVICE_SOURCES)
 	$(BIN)/ruff format
 

@@ -46,10 +46,19 @@ fn build() -> Result<()> {
         let mut objects = pool.install(|| compiled.collect::<Result<Vec<_>>>())?;
         objects.sort();
         toolkit.link(&objects, &out_dir)?;
+        // The tests run this PTX in an interpreter.
+        let folders = env::join_paths(objects.iter().map(|object| object.with_extension("ptx")))?;
+        println!("cargo::rustc-env=PRIME_KERNELS_PTX={}", folders.display());
     }
     println!("cargo::rustc-check-cfg=cfg({})", launchers(Path::new("csrc/abi.h"))?.join(","));
     for unit in &units {
+        unit.source.parent().inspect(|folder| println!("cargo::rerun-if-changed={}", folder.display()));
         launchers(&unit.source)?.iter().for_each(|launcher| println!("cargo::rustc-cfg={launcher}"));
+    }
+    // tests/stand_in links to the sources that only such a build has.
+    println!("cargo::rustc-check-cfg=cfg(twins)");
+    if emulators {
+        println!("cargo::rustc-cfg=twins");
     }
     let record = BuildRecord { cuda: toolkit.map(|toolkit| toolkit.version), emulators, kernels };
     Ok(fs::write(out_dir.join("build_record.toml"), toml::to_string(&record)?)?)

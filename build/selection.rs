@@ -18,7 +18,7 @@ pub struct Unit {
 impl Unit {
     /// CUTLASS's kernels take minutes and up to 8 GiB a source, so one job compiles them all, in turn.
     pub fn is_heavy(&self) -> bool {
-        self.source.starts_with("csrc/gemm/sm100")
+        ["csrc/gemm/sm100", "tests/stand_in/cutlass"].iter().any(|folder| self.source.starts_with(folder))
     }
 }
 
@@ -77,7 +77,8 @@ impl Selection {
         for &arch in archs {
             let specific = kernel.on.get(&arch).into_iter();
             let specific = specific.flat_map(|specific| {
-                specific.sources.iter().chain(specific.emulators.iter().filter(|_| self.emulators))
+                let for_tests = specific.emulators.iter().chain(&specific.references);
+                specific.sources.iter().chain(for_tests.filter(|_| self.emulators))
             });
             for source in specific.chain(&kernel.sources) {
                 match self.units.iter_mut().find(|unit| unit.source == *source) {

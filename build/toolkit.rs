@@ -57,7 +57,8 @@ impl Toolkit {
         Ok(Some(Self { nvcc, version }))
     }
 
-    /// Compiles one source, unless an object of the same content and flags is in the cache.
+    /// Compiles one source, unless an object of the same content and flags is in the cache. The PTX that nvcc made
+    /// the object from stays beside it, in a folder of the same name that ends in `.ptx`.
     pub fn compile(&self, unit: &Unit, flags: &[String], out_dir: &Path) -> Result<PathBuf> {
         let mut flags = flags.to_vec();
         flags.extend(unit.archs.iter().map(|arch| arch.gencode()));
@@ -66,7 +67,10 @@ impl Toolkit {
         // OUT_DIR is <target>/<profile>/build/<crate>/out. Every profile shares the cache.
         let cache = out_dir.ancestors().nth(4).unwrap_or(out_dir).join("nvcc-cache");
         let cached = cache.join(format!("{:016x}.o", hasher.finish()));
-        if !cached.exists() {
+        let ptx = cached.with_extension("ptx");
+        if !cached.exists() || !ptx.exists() {
+            let kept = cached.with_extension("tmp");
+            fs::create_dir_all(&kept)?;
             let objects = cc::Build::new()
                 .cuda(true)
                 .cudart("none")
@@ -77,9 +81,18 @@ impl Toolkit {
                 .includes(OWN_INCLUDES)
                 .includes(&unit.includes)
                 .flags(&flags)
+                .flags(["--keep".as_ref(), "--keep-dir".as_ref(), kept.as_os_str()])
                 .file(&unit.source)
                 .try_compile_intermediates()?;
-            fs::create_dir_all(&cache)?;
+            for file in fs::read_dir(&kept)? {
+                let file = file?.path();
+                if file.extension().is_none_or(|extension| extension != "ptx") {
+                    fs::remove_file(file)?;
+                }
+            }
+            if !ptx.exists() {
+                fs::rename(kept, ptx)?;
+            }
             fs::rename(&objects[0], &cached)?;
         }
         Ok(cached)
@@ -113,8 +126,9 @@ fn with_own_headers(source: &Path) -> Result<BTreeMap<PathBuf, String>> {
     while let Some(path) = pending.pop() {
         let text = fs::read_to_string(&path).map_err(|error| format!("{}: {error}", path.display()))?;
         for header in text.lines().filter_map(|line| line.strip_prefix("#include \"")?.split('"').next()) {
-            let candidates = OWN_INCLUDES.map(|folder| Path::new(folder).join(header));
-            pending.extend(candidates.into_iter().filter(|path| path.exists() && !texts.contains_key(path)));
+            let folders = OWN_INCLUDES.map(Path::new).into_iter().chain(path.parent());
+            let candidates = folders.map(|folder| folder.join(header));
+            pending.extend(candidates.filter(|path| path.exists() && !texts.contains_key(path)));
         }
         texts.insert(path, text);
     }

@@ -100,6 +100,8 @@ pub struct ArchSources {
     pub sources: Vec<PathBuf>,
     #[serde(default)]
     pub emulators: Vec<PathBuf>,
+    #[serde(default)]
+    pub references: Vec<PathBuf>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]

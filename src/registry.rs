@@ -7,7 +7,7 @@ use crate::manifest::{Arch, BuildRecord, BuiltKernel, HOPPER, Manifest, Version}
 
 const BACKEND_VARIABLE: &str = "PRIME_KERNELS_BACKEND";
 
-/// Which GEMM kernels a GPU runs. The last three are for Blackwell: compiled, not run.
+/// Which GEMM kernels a GPU runs. The last three are for Blackwell, and have not run on the chip.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GpuPath {
     Sm80,
@@ -103,7 +103,7 @@ impl Registry {
         let mut choices = vec![GpuPath::Sm80, native];
         choices.dedup();
         if self.build.emulators && arch.version == HOPPER {
-            choices.extend([GpuPath::Sm100, GpuPath::Sm120]);
+            choices.push(GpuPath::Sm120);
         }
         choices.iter().copied().find(|path| path.name() == forced).ok_or_else(|| {
             let names = choices.iter().map(|path| path.name()).collect::<Vec<_>>().join(", ");
@@ -191,6 +191,7 @@ mod tests {
         let path = |gpu, forced| registry.choose("nvfp4_moe", gpu, DRIVER, forced).ok();
         assert_eq!(path(HOPPER, "sm120"), Some(GpuPath::Sm120));
         assert_eq!(path(HOPPER, ""), Some(GpuPath::Sm90));
+        assert_eq!(path(HOPPER, "sm100"), None);
         assert_eq!(path(Version(10, 0), "sm120"), None);
     }
 

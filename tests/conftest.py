@@ -11,7 +11,7 @@ from support import TILES, join
 import prime_kernels
 from prime_kernels._runtime import torch_private
 
-# On Hopper, a build with emulators also runs sm100 and sm120, with their tensor cores emulated.
+# On Hopper, a build with emulators also runs sm120, with its block-scaled instruction emulated.
 BACKENDS = ("cpu", "sm80", "sm90", "sm100", "sm110", "sm120")
 
 # On a GPU, transformers would fetch kernels from the hub for the layers that are not ours.

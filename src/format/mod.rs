@@ -11,7 +11,7 @@ pub mod float;
 pub mod forward;
 pub mod mxfp8;
 pub mod nvfp4;
-pub(crate) mod reciprocal;
+pub mod reciprocal;
 pub mod scale_layout;
 pub mod shuffled;
 

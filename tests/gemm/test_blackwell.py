@@ -1,11 +1,12 @@
-"""What can be shown of the Blackwell kernels without the chip, beside the emulators and test_binary.py."""
+"""What can be shown of the Blackwell kernels without the chip, beside `make interpret` and test_binary.py."""
 
 import json
+import math
 
 import pytest
 import torch
 from reference import E2M1
-from support import HELPERS, TESTS, find_in_site_packages, run_python, run_tool
+from support import HELPERS, TESTS, assert_same_bits, find_in_site_packages, run_python, run_tool
 
 from prime_kernels import backend, get_include
 
@@ -55,6 +56,35 @@ def test_the_conversion_instruction_gives_the_recipes_codes(printed):
     want = even_first.argmax(-1) + 8 * VALUES.signbit()
     got = torch.tensor(printed["e2m1"])[:, None] >> 4 * torch.arange(8) & 15
     assert got.flatten().tolist() == want.tolist()
+
+
+EXACT_CASES = json.loads((TESTS / "gemm" / "exact_cases.json").read_text())
+
+
+def integers(side, *shape):
+    """From -15 to 15, by their place in memory."""
+    index = torch.arange(math.prod(shape)).view(shape)
+    return ((index * index + 7 * index + 500 * side) % 1009 % 31 - 15).bfloat16()
+
+
+@pytest.mark.parametrize("case", EXACT_CASES, ids=lambda case: case["product"])
+def test_a_gpu_gives_the_bits_that_the_interpreter_gives(device, case):
+    """tests/stand_in/hopper_bits.rs runs the same cases, and its exact result has the same checksum."""
+    sizes, width, columns = case["sizes"], case["width"], case["columns"]
+    a, offsets = integers(0, sum(sizes), width), torch.tensor(sizes).cumsum(0).int()
+    groups = a.double().split(sizes)
+    if case["product"] == "weight gradient":
+        op, b = torch.ops.prime_rl.grouped_bf16_weight_gradient, integers(1, sum(sizes), columns)
+        want = torch.stack([rows.T @ own for rows, own in zip(groups, b.double().split(sizes), strict=True)])
+    else:
+        op, b = torch.ops.prime_rl.grouped_bf16_gemm, integers(1, len(sizes), width, columns)
+        b = b.view(-1, columns, width).mT if case["product"] == "forward" else b
+        want = torch.cat([rows @ own for rows, own in zip(groups, b.double(), strict=True)])
+    # A sum that starts from zero is never a negative zero.
+    want = (want + 0).bfloat16()
+    codes = want.view(torch.int16).flatten().long() & 0xFFFF
+    assert (codes * (torch.arange(codes.numel()) % 251 + 1)).sum() == case["checksum"]
+    assert_same_bits(op(a.to(device), b.to(device), offsets.to(device)), want)
 
 
 FIRST_RUN = """

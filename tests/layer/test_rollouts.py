@@ -192,7 +192,7 @@ def test_a_rollout_is_few_launches(gpu, tokens, recipe, launches):
 
 
 def test_a_wrong_tile_is_refused(gpu, monkeypatch):
-    if backend(gpu) == "sm100":
+    if backend(gpu) in ("sm100", "sm110"):
         pytest.skip("has no tiles of ours in BF16")
     monkeypatch.setenv("PRIME_KERNELS_TILE", "8x8")
     with pytest.raises(ValueError, match=r"PRIME_KERNELS_TILE must be 16x16, deep, .*, wide or unset"):

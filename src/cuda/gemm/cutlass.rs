@@ -1,6 +1,6 @@
 //! CUTLASS's grouped GEMM for sm_100 and sm_110: csrc/gemm/sm100/. It has not run on the chip.
 
-use super::{Fusion, Kernel, Launch, capped, has_few_rows, with_injected_fault};
+use super::{Fusion, Kernel, Launch, capped, has_few_rows};
 use crate::cuda::abi::*;
 use crate::cuda::plan::{ActivationsPlan, MOST_HELD_VALUES, quantize_activations};
 use crate::error::Result;
@@ -43,7 +43,7 @@ impl Kernel for Cutlass {
         PK_SM100_ARGUMENT_BYTES as usize + PK_SM100_BYTES_PER_MULTIPROCESSOR as usize * sms
     }
 
-    fn launch(&self, Launch { gemm, shape, parameters, launcher, scratch, emulated }: Launch) -> Result<()> {
+    fn launch(&self, Launch { gemm, shape, parameters, launcher, scratch, .. }: Launch) -> Result<()> {
         let unquantized = gemm.unquantized.map_or_else(Default::default, |rows| {
             let width = shape.layouts()[0].width;
             let ActivationsPlan { log2_threads_per_row, runs } =
@@ -66,7 +66,6 @@ impl Kernel for Cutlass {
         };
         let stream = launcher.stream;
         match shape.b {
-            _ if emulated => launch!(pk_gemm_sm100_emulated(&with_injected_fault(parameters)?, plan, stream)),
             Nvfp4 => launch!(pk_gemm_sm100_nvfp4(&parameters, plan, stream)),
             Mxfp8 => launch!(pk_gemm_sm100_mxfp8(&parameters, plan, stream)),
             _ => launch!(pk_gemm_sm100_bf16(&parameters, plan, stream)),

@@ -1,0 +1,81 @@
+//! The arithmetic that all tensor-core instructions share.
+//!
+//! The manual leaves the order and the precision of a sum open. Here one instruction sums in FP64 and rounds once,
+//! so a result has a chip's bits only where its sums are exact.
+
+use std::sync::LazyLock;
+
+use crate::types::{BF16, E2M1, E4M3, E5M2, F16, Float, power_of_two};
+
+/// Every instruction takes so many bytes of each row.
+pub const K_BYTES: usize = 32;
+
+/// A format of operands, with the value of each of its codes.
+#[derive(Clone, Copy)]
+pub struct Element {
+    pub bits: usize,
+    values: &'static [f64],
+}
+
+impl Element {
+    pub fn new(float: Float) -> Self {
+        const FLOATS: [Float; 5] = [F16, BF16, E4M3, E5M2, E2M1];
+        static VALUES: LazyLock<[Vec<f64>; 5]> = LazyLock::new(|| {
+            FLOATS.map(|float| (0..1 << float.bits()).map(|code| float.decode(code)).collect())
+        });
+        let index = FLOATS.iter().position(|&own| own == float).expect("a format of the tensor cores");
+        Self { bits: float.bits() as usize, values: &VALUES[index] }
+    }
+
+    /// The values of a row in one instruction.
+    pub fn k(self) -> usize {
+        8 * K_BYTES / self.bits
+    }
+
+    /// The first code has the lowest bits.
+    pub fn decode(self, bytes: &[u8; K_BYTES], values: &mut [f64]) {
+        for (index, value) in values.iter_mut().enumerate() {
+            *value = self.values[match self.bits {
+                4 => usize::from(bytes[index / 2] >> (index % 2 * 4) & 15),
+                8 => usize::from(bytes[index]),
+                _ => usize::from(u16::from_le_bytes([bytes[2 * index], bytes[2 * index + 1]])),
+            }];
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Scale {
+    Ue4m3,
+    Ue8m0,
+}
+
+impl Scale {
+    pub fn decode(self, byte: u8) -> f64 {
+        match (self, byte) {
+            (Self::Ue4m3, ..=0x7F) => E4M3.decode(byte.into()),
+            (Self::Ue8m0, ..=0xFE) => power_of_two(i32::from(byte) - 127),
+            // The manual says that the top bit of a UE4M3 is zero, and not what happens if it is set.
+            _ => f64::NAN,
+        }
+    }
+}
+
+/// Multiplies each of the `count` equal blocks of a row by its scale.
+pub fn scale(values: &mut [f64], count: usize, scales: impl Iterator<Item = f64>) {
+    for (block, scale) in values.chunks_mut(values.len() / count).zip(scales) {
+        block.iter_mut().for_each(|value| *value *= scale);
+    }
+}
+
+/// Adds a dot product to the bits of an FP32 number.
+#[inline]
+pub fn accumulate(addend: u32, a: &[f64], b: &[f64]) -> u32 {
+    // Separate sums let the compiler use vector instructions.
+    let mut sums = [0.; 8];
+    for (a, b) in a.as_chunks::<8>().0.iter().zip(b.as_chunks::<8>().0) {
+        sums = std::array::from_fn(|index| sums[index] + a[index] * b[index]);
+    }
+    let sum: f64 = [0, 1].map(|i| (sums[i] + sums[i + 2]) + (sums[i + 4] + sums[i + 6])).iter().sum();
+    ((sum + f64::from(f32::from_bits(addend))) as f32).to_bits()
+}

@@ -1,0 +1,105 @@
+//! A tensor map: what TMA knows of a tensor in global memory, and of the boxes that it copies.
+
+use std::ops::Range;
+
+use crate::{Result, ensure};
+
+pub const MAP_BYTES: usize = 128;
+/// The hardware's own encoding is not published, so this is ours. It starts with a mark.
+const MARK: u64 = 0x7e45_0a3a_9e1d_c0de;
+
+/// As `cuTensorMapEncodeTiled` takes it, with no interleave and with zeros beyond the bounds. Dimension 0 is dense.
+#[derive(Clone, Debug, Default)]
+pub struct TensorMap {
+    pub address: u64,
+    pub rank: usize,
+    pub element_bits: u64,
+    pub extents: [u64; 5],
+    /// In bytes, from dimension 1 on.
+    pub strides: [u64; 4],
+    pub box_extents: [u64; 5],
+    /// 32, 64 or 128, or 16 for no swizzle.
+    pub swizzle_bytes: u64,
+}
+
+/// Where the byte at a shared `address` really lies: its 16-byte chunk is exclusive-ored with its 128-byte row.
+pub fn swizzled(address: usize, swizzle_bytes: usize) -> usize {
+    address ^ (address >> 3 & (swizzle_bytes - 16))
+}
+
+impl TensorMap {
+    /// The limits that the driver's manual gives.
+    pub fn check(&self) -> Result<()> {
+        ensure!((1..=5).contains(&self.rank), "a tensor map cannot have {} dimensions", self.rank);
+        let is_valid = self.address.is_multiple_of(16)
+            && self.extents[..self.rank].iter().all(|extent| (1..=1 << 32).contains(extent))
+            && self.strides[..self.rank - 1].iter().all(|&stride| stride % 16 == 0 && stride < 1 << 40)
+            && self.box_extents[..self.rank].iter().all(|extent| (1..=256).contains(extent))
+            && (self.extents[0] * self.element_bits).is_multiple_of(8)
+            && self.box_row_bytes().is_multiple_of(16)
+            // The driver also takes a box that is narrower than its swizzle, but no kernel here has one.
+            && (self.swizzle_bytes == 16 || self.box_row_bytes() == self.swizzle_bytes as usize);
+        ensure!(is_valid, "this tensor map is not valid: {self:?}");
+        Ok(())
+    }
+
+    /// The second word has all its bits set and means nothing, since host code may clear one that the driver sets.
+    pub fn to_words(&self) -> [u64; MAP_BYTES / 8] {
+        let boxes = self.box_extents.iter().rev().fold(0, |all, extent| all << 12 | extent);
+        let mut words = vec![
+            MARK,
+            u64::MAX,
+            self.address,
+            self.rank as u64,
+            self.element_bits,
+            self.swizzle_bytes,
+            boxes,
+        ];
+        words.extend(self.extents.iter().chain(&self.strides));
+        words.try_into().expect("sixteen words")
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let word = |index: usize| u64::from_le_bytes(bytes.as_chunks().0[index]);
+        ensure!(word(0) == MARK, "there is no tensor map at this address");
+        Ok(Self {
+            address: word(2),
+            rank: word(3) as usize,
+            element_bits: word(4),
+            swizzle_bytes: word(5),
+            box_extents: std::array::from_fn(|axis| word(6) >> (12 * axis) & 0xFFF),
+            extents: std::array::from_fn(|axis| word(7 + axis)),
+            strides: std::array::from_fn(|axis| word(12 + axis)),
+        })
+    }
+
+    fn box_row_bytes(&self) -> usize {
+        (self.box_extents[0] * self.element_bits / 8) as usize
+    }
+
+    pub(crate) fn box_bytes(&self) -> usize {
+        self.box_row_bytes() * self.box_extents[1..self.rank].iter().product::<u64>() as usize
+    }
+
+    /// The parts of the box at `corner` that lie within the tensor: their global addresses, and their bytes in the box.
+    pub(crate) fn runs(&self, corner: &[i64]) -> Result<Vec<(u64, Range<usize>)>> {
+        self.check()?;
+        ensure!(corner.len() == self.rank, "{} coordinates for {} dimensions", corner.len(), self.rank);
+        let (bits, row_bytes) = (self.element_bits as i64, self.box_row_bytes());
+        ensure!(corner[0] * bits % 128 == 0, "a box must start at a multiple of 16 bytes, not at {corner:?}");
+        let left = corner[0] * bits / 8;
+        let (first, end) = (left.max(0), (left + row_bytes as i64).min(self.extents[0] as i64 * bits / 8));
+        let run = |row: usize| {
+            let (mut address, mut rest) = (self.address + first as u64, row as u64);
+            for (axis, start) in corner.iter().enumerate().skip(1) {
+                let coordinate = u64::try_from(start + (rest % self.box_extents[axis]) as i64).ok();
+                let coordinate = coordinate.filter(|&own| own < self.extents[axis])?;
+                address = address.wrapping_add(coordinate.wrapping_mul(self.strides[axis - 1]));
+                rest /= self.box_extents[axis];
+            }
+            let offset = row * row_bytes + (first - left) as usize;
+            Some((address, offset..offset + (end - first) as usize))
+        };
+        Ok((0..self.box_bytes() / row_bytes).filter(|_| first < end).filter_map(run).collect())
+    }
+}

@@ -1,0 +1,12 @@
+// NVFP4 takes pairs of thread blocks, in the example's cluster. MXFP8 takes each block alone.
+#include "gemm.cuh"
+
+using namespace cute;
+
+extern "C" int cutlass_sm100_nvfp4(const Problem* problem) {
+  return multiply<cutlass::arch::Sm100, Nvfp4, Shape<_256, _256, _256>, Shape<_2, _4, _1>>(*problem);
+}
+
+extern "C" int cutlass_sm100_mxfp8(const Problem* problem) {
+  return multiply<cutlass::arch::Sm100, Mxfp8, Shape<_128, _128, _128>, Shape<_1, _1, _1>>(*problem);
+}

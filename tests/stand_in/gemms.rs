@@ -1,0 +1,197 @@
+//! Every GEMM that Blackwell runs, against the CPU's. The sums are exact, so the results must be equal.
+
+use prime_kernels::format::Format::{self, Bf16, E4m3, E5m2, Mxfp8, Nvfp4};
+use prime_kernels::format::activation::Activation;
+use prime_kernels::format::nvfp4::Recipe;
+use prime_kernels::problem::{
+    Address, Backward, Bounded, DOT_VALUES, Epilogue, Gather, Gemm, Layout, LowRank, Product, Rows,
+};
+use prime_kernels::registry::GpuPath;
+
+use crate::cards::Card;
+use crate::problems::Problem;
+use crate::tensors::{Match, Tensors, compare_with_cpu};
+use crate::{assert_launched_all, on_each_blackwell};
+
+/// Each has the rows of every group, and of the padding after them. The mean picks the tile on sm_100, and what is left
+/// of a group picks it on sm_120.
+const ROUTINGS: [(&[usize], usize); 5] = [
+    (&[3, 0, 70, 1, 0, 33, 130], 5),
+    (&[0, 129, 64, 0, 230], 0),
+    (&[0, 517, 0, 97], 11),
+    (&[0, 0], 9),
+    (&[0, 0, 0], 0),
+];
+/// Neither is whole tiles, and K goes round the ring of stages in NVFP4 too.
+const K: usize = 800;
+const COLUMNS: usize = 328;
+
+fn problem(formats: [Format; 2], product: Product, (sizes, padding): (&[usize], usize)) -> Problem<'_> {
+    Problem { formats, product, sizes, padding, columns: COLUMNS }
+}
+
+on_each_blackwell!(the_chips_own_kernels);
+fn the_chips_own_kernels(card: Card) {
+    let products = [
+        (Nvfp4, Product::Forward { k: K }),
+        (Mxfp8, Product::Forward { k: K }),
+        (Mxfp8, Product::TransposedWeightGradient { out_rows: 264 }),
+        (Bf16, Product::Forward { k: 200 }),
+        (Bf16, Product::InputGradient { k: 200 }),
+        (Bf16, Product::WeightGradient { out_rows: 264 }),
+    ];
+    for (format, product) in products {
+        for routing in ROUTINGS {
+            problem([format; 2], product, routing).compare_with_cpu(card.backend()).unwrap();
+        }
+    }
+    for format in [Nvfp4, Mxfp8, Bf16] {
+        with_fusions(card, format);
+    }
+    quantizing_their_rows(card);
+    assert_launched_all(card, |name| name.contains("gemm5sm100") || name.contains("5sm120"));
+}
+
+/// sm_120 fuses these. On sm_100 they are passes of their own.
+fn with_fusions(card: Card, format: Format) {
+    let forward = Problem { columns: 384, ..problem([format; 2], Product::Forward { k: 288 }, ROUTINGS[2]) };
+    let check = |problem: Problem, add: &dyn Fn(&mut Gemm, &mut Tensors)| {
+        problem.compare_with(card.backend(), add).unwrap()
+    };
+    check(forward, &|gemm, tensors| {
+        gather(gemm, tensors);
+        activate(gemm, tensors, Activation::SwiGlu);
+    });
+    check(forward, &|gemm, tensors| {
+        let (shape, rank) = (gemm.shape, 16);
+        let [inner, outer] =
+            [shape.rows, shape.groups * shape.columns].map(|rows| tensors.eighths(rows * rank));
+        gemm.low_rank = Some(LowRank { inner, outer, rank, adapters: None });
+    });
+    // A dense layer.
+    let dense = Problem { sizes: &[600], padding: 0, ..forward };
+    check(dense, &|gemm, tensors| activate(gemm, tensors, Activation::TanhGelu));
+    check(dense, &quantize_the_result);
+    match format {
+        // Its input gradient is a forward product, by the transposed weights.
+        Mxfp8 => check(forward, &differentiate),
+        Bf16 => check(Problem { product: Product::InputGradient { k: 288 }, ..forward }, &differentiate),
+        _ => {}
+    }
+}
+
+fn gather(gemm: &mut Gemm, tensors: &mut Tensors) {
+    const TOKENS: usize = 150;
+    let stored = Layout { rows: Rows::Grouped { groups: 1, rows: TOKENS }, ..gemm.shape.layouts()[0] };
+    let sources = tensors.input(gemm.shape.rows, |random, _| random.i32(0..TOKENS as i32).to_le_bytes());
+    gemm.a = tensors.operand(stored, &[TOKENS]);
+    gemm.gather = Some(Gather { sources, rows: TOKENS, is_b: false });
+}
+
+fn activate(gemm: &mut Gemm, tensors: &mut Tensors, activation: Activation) {
+    let (shape, epilogue) = (gemm.shape, Epilogue::activating(activation, gemm.shape.columns).unwrap());
+    let (bias, out) = (
+        tensors.eighths(shape.groups * shape.columns),
+        tensors.output(shape.rows * epilogue.width, Match::Closely),
+    );
+    gemm.epilogue = Some(Epilogue { bias, out, ..epilogue });
+}
+
+fn quantize_the_result(gemm: &mut Gemm, tensors: &mut Tensors) {
+    let (rows, width) = (gemm.shape.rows, gemm.shape.columns);
+    let layout = Layout { format: Nvfp4, rows: Rows::Grouped { groups: 1, rows }, width };
+    let (out, bounds) =
+        (tensors.quantized_output(layout), tensors.bf16(rows, |random, _| 4. + 60. * random.f32()));
+    let bounded = Bounded {
+        layout,
+        bounds,
+        per_row: true,
+        block_scales: out.block_scales,
+        global_scales: out.global_scales,
+    };
+    let epilogue = Epilogue::activating(Activation::Identity, width).unwrap();
+    gemm.epilogue = Some(Epilogue { out: out.data, bounded: Some(bounded), ..epilogue });
+}
+
+fn differentiate(gemm: &mut Gemm, tensors: &mut Tensors) {
+    let (rows, width) = (gemm.shape.rows, gemm.shape.columns);
+    let backward = Backward {
+        hidden: tensors.eighths(rows * 2 * width),
+        used: Address::default(),
+        row_weights: tensors.powers_of_two(rows),
+        grad_hidden: tensors.output(rows * 2 * width, Match::Closely),
+        dots: tensors.output(rows * width.div_ceil(DOT_VALUES), Match::CloselyInFp32),
+    };
+    let epilogue = Epilogue::activating(Activation::SwiGlu, 2 * width).unwrap();
+    let out = tensors.output(rows * width, Match::Closely);
+    gemm.epilogue = Some(Epilogue { out, backward: Some(backward), ..epilogue });
+}
+
+/// On sm_100, the kernel that writes CUTLASS's arguments quantizes a rollout's rows. Nothing writes the padding of
+/// their scales, so here that is NaN.
+fn quantizing_their_rows(card: Card) {
+    let recipes = crate::quantizers::nvfp4_recipes().map(|recipe| (Nvfp4, recipe, ROUTINGS[0]));
+    let plain = Recipe::new(false, "flashinfer", 448, "mae").unwrap();
+    let others = [(Nvfp4, ROUTINGS[2]), (Mxfp8, ROUTINGS[0]), (Mxfp8, ROUTINGS[2])];
+    for (format, recipe, routing) in recipes.chain(others.map(|(format, routing)| (format, plain, routing))) {
+        let problem = Problem { columns: 72, ..problem([format; 2], Product::Forward { k: 288 }, routing) };
+        let outcome = compare_with_cpu(card.backend(), |lowering, tensors| {
+            let shape = problem.shape();
+            let [a, b] = shape.layouts();
+            let operands =
+                [Layout { format: Bf16, ..a }, b].map(|layout| tensors.operand(layout, problem.sizes));
+            let out = tensors.output(shape.rows * shape.columns, Match::Closely);
+            let gemm = Gemm { out, ..Gemm::new(shape, tensors.offsets(problem.sizes), operands) };
+            // SAFETY: the shape gave each tensor its size.
+            unsafe { lowering.quantize_and_multiply(gemm, recipe, false) }
+        });
+        outcome.unwrap_or_else(|error| panic!("{problem:?}, {recipe:?}: {error}"));
+    }
+}
+
+on_each_blackwell!(the_portable_kernels);
+/// Blackwell takes these for every pair of formats that its own kernels do not, and for all if those fail.
+fn the_portable_kernels(card: Card) {
+    let portable = card.backend_on(GpuPath::Sm80);
+    let few_rows: [(&[usize], usize); 3] =
+        [(&[1, 0, 2], 0), (&[0, 39, 1, 8, 3, 0, 17, 2, 9, 5, 1, 12], 2), ROUTINGS[0]];
+    for format in [Bf16, Nvfp4, Mxfp8] {
+        let backend = if format == Bf16 { portable } else { card.backend() };
+        for routing in few_rows.into_iter().chain([ROUTINGS[2]]) {
+            let forward = problem([Bf16, format], Product::Forward { k: 288 }, routing);
+            forward.compare_with_cpu(backend).unwrap();
+            let fused = |gemm: &mut Gemm, tensors: &mut Tensors| {
+                gather(gemm, tensors);
+                activate(gemm, tensors, Activation::SwiGlu);
+            };
+            Problem { columns: 256, ..forward }.compare_with(backend, fused).unwrap();
+        }
+        let gradient = problem([Bf16, format], Product::InputGradient { k: 136 }, ROUTINGS[0]);
+        Problem { columns: 160, ..gradient }.compare_with_cpu(backend).unwrap();
+    }
+    problem([Bf16; 2], Product::WeightGradient { out_rows: 136 }, ROUTINGS[0])
+        .compare_with_cpu(portable)
+        .unwrap();
+    problem([Mxfp8; 2], Product::TransposedWeightGradient { out_rows: 136 }, ROUTINGS[0])
+        .compare_with_cpu(portable)
+        .unwrap();
+    // As in LoRA.
+    for (columns, routing) in [(16, few_rows[1]), (16, ROUTINGS[2]), (64, ROUTINGS[2])] {
+        Problem { columns, ..problem([Bf16; 2], Product::Forward { k: 288 }, routing) }
+            .compare_with_cpu(portable)
+            .unwrap();
+    }
+    for (format, rows) in [E4m3, E5m2].into_iter().flat_map(|format| [7, 60, 600].map(|rows| (format, rows)))
+    {
+        let scales = |gemm: &mut Gemm, tensors: &mut Tensors| {
+            (gemm.a.global_scales, gemm.b.global_scales) =
+                (tensors.powers_of_two(1), tensors.powers_of_two(1));
+        };
+        problem([E4m3, format], Product::Forward { k: 288 }, (&[rows], 0))
+            .compare_with(card.backend(), scales)
+            .unwrap();
+    }
+    // Plain FP8 has only dense products, which never take the tile of 32 rows.
+    let is_unused = |name: &str| name.contains("3fp85Codec") && name.contains("ShapeILi32E");
+    assert_launched_all(card, |name| name.contains("_gemm") && !name.contains("5sm1") && !is_unused(name));
+}

@@ -1,0 +1,139 @@
+//! The quantizers, which convert by Blackwell's own instructions, against the CPU's bytes.
+
+use fastrand::Rng;
+use prime_kernels::format::DType;
+use prime_kernels::format::Format::{Mxfp8, Nvfp4};
+use prime_kernels::format::nvfp4::{Arithmetic, Recipe, Scales};
+use prime_kernels::problem::{Address, Job, Layout, Mxfp8Rows, RmsNorm, Rows, RowsShape, Values};
+
+use crate::cards::Card;
+use crate::tensors::{Match, Tensors, compare_with_cpu, view};
+use crate::{assert_launched_all, on_each_blackwell};
+
+const SIZES: [usize; 5] = [3, 0, 130, 1, 0];
+const ACTIVATIONS: Rows = Rows::Grouped { groups: SIZES.len(), rows: 139 };
+const WEIGHTS: Rows = Rows::Experts { experts: 2, rows: 136 };
+
+pub fn nvfp4_recipes() -> impl Iterator<Item = Recipe> {
+    let all = ["flashinfer", "flashinfer-exact", "prime"].into_iter().flat_map(|arithmetic| {
+        [(false, 448, "mae"), (true, 448, "mae"), (true, 256, "mse")]
+            .map(|(four_over_six, bound, error)| Recipe::new(four_over_six, arithmetic, bound, error))
+    });
+    // Not every arithmetic has every setting.
+    all.flatten()
+}
+
+/// Some rows are zero, some have E2M1's ties, and in the rest the blocks differ widely in size.
+fn values(layout: Layout, tensors: &mut Tensors) -> Values {
+    let value = |random: &mut Rng, index: usize| match (index / layout.width % 8, index % 16) {
+        (0, _) => 0.,
+        (1, 0) => 6.,
+        (1, _) => f32::from(random.i8(-24..=24)) / 4.,
+        _ => (random.f32() - 0.5) * 2f32.powi((index / 16 % 23) as i32 - 14),
+    };
+    let offsets = if matches!(layout.rows, Rows::Grouped { .. }) {
+        tensors.offsets(&SIZES)
+    } else {
+        Address::default()
+    };
+    Values::new(layout, offsets, tensors.bf16(layout.rows.total() * layout.width, value))
+}
+
+on_each_blackwell!(nvfp4);
+fn nvfp4(card: Card) {
+    let search = Recipe { arithmetic: Arithmetic::FlashInfer, scales: Scales::Search, inf_is_nan: false };
+    let of_activations =
+        nvfp4_recipes().flat_map(|recipe| [96, 1056].map(|width| (ACTIVATIONS, width, recipe, false)));
+    // The refill of a cache has kernels of its own, which first read a flag.
+    let of_weights = nvfp4_recipes()
+        .chain([search])
+        .flat_map(|recipe| [false, true].map(|refills| (WEIGHTS, 160, recipe, refills)));
+    // A thread block cannot hold a row of this width.
+    let of_long_rows =
+        nvfp4_recipes().map(|recipe| (Rows::Grouped { groups: 1, rows: 3 }, (1 << 15) + 32, recipe, false));
+    for (rows, width, recipe, refills) in of_activations.chain(of_weights).chain(of_long_rows) {
+        let layout = Layout { format: Nvfp4, rows, width };
+        let outcome = compare_with_cpu(card.backend(), |lowering, tensors| {
+            let only_if = tensors.input(refills.into(), |_, _| 1i32.to_le_bytes());
+            let (values, out) =
+                (Values { only_if, ..values(layout, tensors) }, tensors.quantized_output(layout));
+            // SAFETY: the layout gave each tensor its size.
+            unsafe { lowering.quantize_nvfp4(values, out, recipe) }
+        });
+        outcome.unwrap_or_else(|error| panic!("{layout:?}, {recipe:?}: {error}"));
+    }
+    assert_launched_all(card, |name| name.contains("quantize_") && name.contains("prime_kernels5nvfp4"));
+}
+
+on_each_blackwell!(mxfp8);
+fn mxfp8(card: Card) {
+    for rows in [ACTIVATIONS, WEIGHTS] {
+        for wanted in [[true, false], [false, true], [true, true]] {
+            let layout = Layout { format: Mxfp8, rows, width: 160 };
+            let outcome = compare_with_cpu(card.backend(), |lowering, tensors| {
+                let layouts = [layout, layout.transposed()];
+                let forms = [0, 1].map(|form| wanted[form].then(|| tensors.quantized_output(layouts[form])));
+                // SAFETY: the layouts gave each tensor its size.
+                unsafe { lowering.quantize_mxfp8(values(layout, tensors), None, forms, true) }
+            });
+            outcome.unwrap_or_else(|error| panic!("{layout:?}, {wanted:?}: {error}"));
+        }
+    }
+}
+
+on_each_blackwell!(mxfp8_with_plain_scales);
+fn mxfp8_with_plain_scales(card: Card) {
+    let shape = RowsShape::of_values(&view(DType::Bf16, &[139, 160])).unwrap();
+    let outcome = compare_with_cpu(card.backend(), |lowering, tensors| {
+        let values = values(Layout { format: Mxfp8, rows: ACTIVATIONS, width: shape.width }, tensors).bf16;
+        let [codes, scales] =
+            [shape.rows * shape.width, shape.blocks()].map(|count| tensors.output(count, Match::Bytes));
+        let tensor = Mxfp8Rows { shape, values, codes, scales };
+        // SAFETY: the shape gave each tensor its size.
+        unsafe { lowering.run(&Job::ConvertMxfp8Rows { tensor, quantize: true }) }
+    });
+    outcome.unwrap();
+}
+
+on_each_blackwell!(after_an_rmsnorm);
+fn after_an_rmsnorm(card: Card) {
+    for (format, recipe) in
+        nvfp4_recipes().map(|recipe| (Nvfp4, recipe)).chain(nvfp4_recipes().take(1).map(|own| (Mxfp8, own)))
+    {
+        let layout = Layout { format, rows: Rows::Grouped { groups: 1, rows: 37 }, width: 288 };
+        let outcome = compare_with_cpu(card.backend(), |lowering, tensors| {
+            let count = layout.rows.total() * layout.width;
+            let job = RmsNorm {
+                layout,
+                input: values(layout, tensors).bf16,
+                residual: tensors.eighths(count),
+                weight: tensors.eighths(layout.width),
+                sum: tensors.output(count, Match::Exactly),
+                out: tensors.quantized_output(layout),
+                recipe,
+                epsilon: 1e-6,
+            };
+            // SAFETY: the layout gave each tensor its size.
+            unsafe { lowering.run(&Job::RmsNorm(job)) }
+        });
+        outcome.unwrap_or_else(|error| panic!("{format:?}, {recipe:?}: {error}"));
+    }
+}
+
+on_each_blackwell!(dequantizing);
+fn dequantizing(card: Card) {
+    for (format, rows) in [(Nvfp4, ACTIVATIONS), (Nvfp4, WEIGHTS), (Mxfp8, WEIGHTS)] {
+        let layout = Layout { format, rows, width: 160 };
+        let outcome = compare_with_cpu(card.backend(), |lowering, tensors| {
+            let (source, bf16) = (
+                tensors.operand(layout, &SIZES),
+                tensors.output(layout.rows.total() * layout.width, Match::Exactly),
+            );
+            // SAFETY: the layout gave each tensor its size.
+            unsafe {
+                lowering.run(&Job::Dequantize { source, values: Values { bf16, ..values(layout, tensors) } })
+            }
+        });
+        outcome.unwrap_or_else(|error| panic!("{layout:?}: {error}"));
+    }
+}
