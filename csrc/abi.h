@@ -544,12 +544,11 @@ typedef struct {
   void* scratch;
 } PkSm100Plan;
 
-// Blackwell: compiled, not run. Both operands are in `format`. The `emulated` launchers stand in for these on
-// Hopper, for the tests.
+// Blackwell: run in an interpreter, not on the chip. Both operands are in `format`. The `emulated` launcher
+// stands in for sm_120's on Hopper, for the tests.
 int pk_gemm_sm100_bf16(const PkGemm* gemm, PkSm100Plan plan, void* stream);
 int pk_gemm_sm100_nvfp4(const PkGemm* gemm, PkSm100Plan plan, void* stream);
 int pk_gemm_sm100_mxfp8(const PkGemm* gemm, PkSm100Plan plan, void* stream);
-int pk_gemm_sm100_emulated(const PkGemm* gemm, PkSm100Plan plan, void* stream);
 int pk_gemm_sm120_bf16(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm120(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm120_emulated(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);

@@ -1,4 +1,4 @@
-// How Blackwell's tensor cores read codes and scales, by the PTX manual. For the emulators.
+// How Blackwell's tensor cores read codes and scales, by the PTX manual. For sm_120's emulator.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -12,9 +12,7 @@ namespace prime_kernels::gemm::emulation {
 
 template <PkFormat kFormat>
 __device__ __forceinline__ float element(const void* data, int64_t index) {
-  if constexpr (kFormat == PK_BF16) {
-    return static_cast<const __nv_bfloat16*>(data)[index];
-  } else if constexpr (kFormat == PK_MXFP8) {
+  if constexpr (kFormat == PK_MXFP8) {
     return float(static_cast<const __nv_fp8_e4m3*>(data)[index]);
   } else {
     constexpr uint32_t kHalves = 0xC8643210;

@@ -1,5 +1,4 @@
-// Each group's arguments to CUTLASS, and the kernel that writes them from the offsets. This also runs on
-// Hopper.
+// Each group's arguments to CUTLASS, and the kernel that writes them from the offsets.
 //
 // As on Hopper, the operands are swapped: CUTLASS's A is our B, and its M is our columns. So a group's rows
 // lie on N, the side of a tile that can be narrow.

@@ -1,4 +1,4 @@
-// BF16, by the instructions and in the order of torch's own grouped GEMM. Compiled, not run.
+// BF16, by the instructions and in the order of torch's own grouped GEMM. It has not run on the chip.
 #include "gemm/sm100/grouped.cuh"
 
 int pk_gemm_sm100_bf16(const PkGemm* gemm, PkSm100Plan plan, void* stream) {

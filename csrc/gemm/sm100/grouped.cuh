@@ -1,4 +1,4 @@
-// CUTLASS's grouped GEMM for sm_100, sm_103 and sm_110: compiled, not run.
+// CUTLASS's grouped GEMM for sm_100, sm_103 and sm_110. It has run in an interpreter, not on the chip.
 #pragma once
 
 // Without this, CUTLASS compiles its debug checks into the kernels. The host keeps its own.

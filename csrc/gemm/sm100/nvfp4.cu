@@ -1,4 +1,4 @@
-// NVFP4 on the FP4 tensor cores. Compiled, not run.
+// NVFP4 on the FP4 tensor cores. It has not run on the chip.
 #include "gemm/sm100/grouped.cuh"
 
 int pk_gemm_sm100_nvfp4(const PkGemm* gemm, PkSm100Plan plan, void* stream) {

@@ -1,4 +1,4 @@
-// Block-scaled mma.sync itself: compiled, not run.
+// Block-scaled mma.sync itself. It has run in an interpreter, not on the chip.
 #include "gemm/sm120/block_scaled.cuh"
 
 namespace prime_kernels::gemm::sm120 {

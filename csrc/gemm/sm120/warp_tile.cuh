@@ -1,4 +1,4 @@
-// sm_120 and sm_121 (compiled, not run there) take Hopper's kernel, with mma.sync in the place of wgmma, no
+// sm_120 and sm_121 (not run on the chip) take Hopper's kernel, with mma.sync in the place of wgmma, no
 // clusters, and 99 KiB of shared memory.
 //
 // The operands are swapped, as on Hopper. A warp takes two pieces of 16 columns, so that it reads half as

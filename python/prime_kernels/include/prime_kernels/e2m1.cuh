@@ -16,7 +16,7 @@ constexpr float kRoundingLimit = 7.f;
 // Brings any value under the limit. NaN with a clear sign bit, as all arithmetic returns it, gives 6.
 __device__ __forceinline__ float saturate(float value) { return copysignf(fminf(fabsf(value), 6.f), value); }
 
-// `encode` by Blackwell's conversion instruction (compiled, not run), which CUDA emulates anywhere else.
+// `encode` by Blackwell's conversion instruction (not run on the chip), which CUDA emulates anywhere else.
 __host__ __device__ __forceinline__ uint32_t encode_by_conversion(const float* values) {
   uint32_t word = 0;
 #pragma unroll
