@@ -87,7 +87,7 @@ typedef struct {
 
 // Only weights can be PK_SHUFFLED_NVFP4 (see common/shuffled.cuh), and only the launchers named for it read
 // them.
-typedef enum { PK_BF16, PK_NVFP4, PK_MXFP8, PK_E4M3, PK_E5M2, PK_SHUFFLED_NVFP4 } PkFormat;
+typedef enum { PK_BF16, PK_NVFP4, PK_MXFP8, PK_E4M3, PK_E5M2, PK_SHUFFLED_NVFP4, PK_FP8_BLOCK } PkFormat;
 
 typedef enum { PK_FLOAT_BF16, PK_FLOAT_FP16, PK_FLOAT_FP32, PK_FLOAT_E4M3, PK_FLOAT_E5M2 } PkFloat;
 
@@ -103,9 +103,9 @@ typedef struct {
   int32_t rows;
 } PkGather;
 
-// A BF16 operand has only `data`, and an MXFP8 one has no global scales. Row r of a weight's expert e has the
-// global scale global_scales[per_row_global_scales ? e * rows + r : e]. Plain FP8 has no block scales, and
-// its global scales are optional.
+// A BF16 operand has only `data`, and one in MXFP8 or block FP8 has no global scales. Row r of a weight's
+// expert e has the global scale global_scales[per_row_global_scales ? e * rows + r : e]. Plain FP8 has no
+// block scales, and its global scales are optional.
 typedef struct {
   void* data;
   uint8_t* block_scales;
@@ -198,13 +198,14 @@ typedef struct {
   bool inf_is_nan;
 } PkMxfp8Recipe;
 
-// Null `groups.ends` mean `groups.count` matrices of `groups.rows` rows each. Weights may come from `nvfp4`,
-// in place of `bf16`. A form whose `block_scales` are null is not written. The form along columns is stored
-// transposed, in rows of `transposed_width`. `up` and `only_if` are as in PkWeights.
+// Null `groups.ends` mean `groups.count` matrices of `groups.rows` rows each. Weights may come from `packed`,
+// in place of `bf16`: in NVFP4 for MXFP8, or in block FP8 for that format's form along columns. A form whose
+// `block_scales` are null is not written. The form along columns is stored transposed, in rows of
+// `transposed_width`. `up` and `only_if` are as in PkWeights.
 typedef struct {
   void* bf16;
   const void* up;
-  PkOperand nvfp4;
+  PkOperand packed;
   bool are_weights;
   PkGather gather;
   PkOperand along_rows;
@@ -217,6 +218,8 @@ typedef struct {
 } PkMxfp8Operand;
 
 int pk_quantize_mxfp8_operand(const PkMxfp8Operand* tensor, PkMxfp8Recipe recipe, int32_t grid, void* stream);
+// The same for block FP8, with no gather. Only weights have a form along columns.
+int pk_quantize_fp8_block(const PkMxfp8Operand* tensor, int32_t grid, void* stream);
 // On Hopper, makes `along_columns` of grouped rows, with one scale a span, from `along_rows` in place of
 // `bf16`. If those are gathered, they are one group.
 int pk_transpose_mxfp8_rows(const PkMxfp8Operand* tensor, int32_t grid, void* stream);
@@ -250,13 +253,14 @@ int pk_sort_slots(const PkSort* sort, int32_t runs, int32_t run_slots, int32_t* 
 // Writes int32 `ids` from `slots`, `block_experts` and `used_rows`, which are not trusted.
 int pk_unsort_slots(const PkSort* sort, int32_t grid, void* stream);
 
-// Quantizes each row, with Inf as NaN, and writes code * block scale in BF16: what pk_decode_activations
-// would make of the quantized row. If `out` has block scales, it gets rebased MXFP8 codes as one group
-// instead. A row takes at least 8 threads.
+// Quantizes each row, with Inf as NaN, as one group. MXFP8 is rebased. If it `decodes`, it writes the codes
+// in BF16 instead: times their block scales, as pk_decode_activations would, except in block FP8, which keeps
+// its scales apart. A row takes at least 8 threads.
 typedef struct {
   const void* bf16;
   PkOperand out;
   PkFormat format;
+  bool decodes;
   PkRecipe recipe;
   int32_t rows;
   int32_t width;
@@ -297,7 +301,7 @@ typedef enum {
   PK_DIFFERENTIATE,
   PK_POINTWISE,
   PK_STORE_PARTIALS,
-  PK_ACTIVATE_TO_MXFP8,
+  PK_ACTIVATE_TO_FP8,
   PK_DIFFERENTIATE_TO_MXFP8
 } PkEpilogueKind;
 
@@ -322,8 +326,10 @@ typedef struct {
   int32_t scale_rows;
 } PkBounded;
 
-// MXFP8 forms of an epilogue's outputs. Padding that no GEMM reads is not written.
+// MXFP8 forms of an epilogue's outputs. Padding that no GEMM reads is not written. The forward's may be
+// in block FP8 instead.
 typedef struct {
+  PkFormat format;
   PkOperand rows;  // of `out`, or in backward of `grad_hidden`
   PkOperand grad_hidden_columns;
   PkOperand out_columns;
@@ -339,8 +345,8 @@ typedef struct {
 //   PK_DIFFERENTIATE   the GEMM's result, times each row's routing weight, is the activation's gradient
 //   PK_STORE_PARTIALS  writes the result in FP32, to PkGemm's `partials`
 //
-// The two that end in TO_MXFP8 write `quantized` in place of `out` and `grad_hidden`, under PK_REBASE_ALWAYS.
-// They take a gated activation, a width of whole spans, and no `bias` or `used`.
+// PK_ACTIVATE_TO_FP8 and PK_DIFFERENTIATE_TO_MXFP8 write `quantized` in place of `out` and `grad_hidden`,
+// under PK_REBASE_ALWAYS. They take a gated activation, a width of whole spans, and no `bias` or `used`.
 typedef struct {
   PkEpilogueKind kind;
   PkActivationKind activation;
@@ -434,11 +440,13 @@ typedef struct {
 // Two fields are for Hopper's wide kernel alone. `in_halves` makes a weight gradient's `out` [2, G,
 // rows_per_group / 2, columns]. With a `tile_counter`, which is scratch memory, clusters claim their tiles.
 //
-// Three are for narrow kernels alone. `ids` give the group of each of at most 32 rows, in place of `ends`.
-// A row whose id names no expert is not written. `first` and `next` are only hints: B, to
-// prefetch before the PDL wait, and the weights of the next GEMM, which has the same groups.
+// Four are for narrow kernels alone. With `ungrouped_scales`, A's block scales lie as one group's would.
+// `ids` give the group of each of at most 32 rows, in place of `ends`. A row whose id names no expert is not
+// written. `first` and `next` are only hints: B, to prefetch before the PDL wait, and the weights of the next
+// GEMM, which has the same groups.
 typedef struct {
   PkFormat format;
+  PkFormat a_format;
   PkProduct product;
   PkOperand a;
   PkOperand b;
@@ -454,6 +462,7 @@ typedef struct {
   int32_t split_k;
   bool in_halves;
   int32_t* tile_counter;
+  bool ungrouped_scales;
   PkIds ids;
   PkWeightParts first, next;
   // Only for plain FP8. `bias` may be null.
@@ -519,6 +528,7 @@ typedef struct {
 } PkNarrowMaps;
 
 // The forward product of few rows a group. A is as above, except that the kernel gathers its scales too.
+// Only the first takes block FP8 weights by a BF16 A, which then has block scales if it was block FP8 too.
 int pk_narrow_gemm_sm80(const PkGemm* gemm, PkNarrowPlan plan, void* stream);
 int pk_narrow_gemm_sm90(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan, void* stream);
 int pk_narrow_gemm_sm90_mxfp8(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan, void* stream);

@@ -1,5 +1,5 @@
-// The weight formats with one code in a byte. Listing a Codec here gives it the portable GEMM, Hopper's,
-// both narrow ones and the dequantizer.
+// The weight formats with one code in a byte. Listing a Codec here gives it the portable GEMM, Hopper's
+// and both narrow ones. Block FP8 is not among them, since its values are not exact in BF16.
 #pragma once
 
 #include <cuda_runtime.h>

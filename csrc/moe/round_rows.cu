@@ -1,5 +1,7 @@
 // Quantizes a few rows straight into the form that their GEMM reads, which saves the launch that would decode
 // them. More thread blocks may sort the routing meanwhile.
+#include "common/fp8.cuh"
+#include "common/fp8_block.cuh"
 #include "common/launch.cuh"
 #include "moe/sort_few.cuh"
 #include "quantize/mxfp8_blocks.cuh"
@@ -55,7 +57,7 @@ struct ToNvfp4 {
 
 struct ToMxfp8 {
   static __device__ __forceinline__ void round(const PkRoundRows& job, const Share& share) {
-    const bool keeps_codes = job.out.block_scales;
+    const bool keeps_codes = !job.decodes;
     const int blocks = job.width / mxfp8::kBlock;
     for (int part = share.first; part - share.first < share.count; part += share.threads) {
       uint32_t codes[4];
@@ -73,6 +75,29 @@ struct ToMxfp8 {
         static_cast<uint4*>(job.out.data)[share.index(part)] = {codes[0], codes[1], codes[2], codes[3]};
       } else {
         share.decode<mxfp8::Codec>(job, part, {codes[0], codes[1]}, {codes[2], codes[3]}, scale);
+      }
+    }
+  }
+};
+
+struct ToFp8Block {
+  static __device__ __forceinline__ void round(const PkRoundRows& job, const Share& share) {
+    constexpr int kSpanLanes = mxfp8::kSpan / Sixteen::kValues;
+    uint8_t* scales = job.out.block_scales + scale_layout::row_offset(share.row, job.width / mxfp8::kBlock);
+    for (int part = share.first; part - share.first < share.count; part += share.threads) {
+      const Sixteen values = part < share.count ? share.load(job, part) : Sixteen{};
+      const fp8_block::Quantizer<fp8_block::Role::kActivations> quantizer(
+          largest_among_lanes<kSpanLanes>(fp8_block::amax_of(values.pairs)));
+      if (!share.writes || part >= share.count) continue;
+      if (part % kSpanLanes == 0)
+        *reinterpret_cast<uint32_t*>(scales + part / kSpanLanes * scale_layout::kTileBytes) =
+            quantizer.scale();
+      uint32_t codes[4];
+      quantizer.encode(codes, values.pairs);
+      if (job.decodes) {
+        share.decode<fp8::Codec<PK_E4M3>>(job, part, {codes[0], codes[1]}, {codes[2], codes[3]}, 0);
+      } else {
+        static_cast<uint4*>(job.out.data)[share.index(part)] = {codes[0], codes[1], codes[2], codes[3]};
       }
     }
   }
@@ -104,6 +129,7 @@ cudaError_t launch_rounding(const PkRoundRows& job, const PkSort& sort, int runs
 int pk_round_rows(const PkRoundRows* job, const PkSort* sort, int32_t runs, void* stream) {
   using namespace prime_kernels;
   if (job->format == PK_MXFP8) return moe::launch_rounding<moe::ToMxfp8>(*job, *sort, runs, stream);
+  if (job->format == PK_FP8_BLOCK) return moe::launch_rounding<moe::ToFp8Block>(*job, *sort, runs, stream);
   return nvfp4::with_quantizer<nvfp4::Role::kActivations>(job->recipe, [&](auto tag) {
     return moe::launch_rounding<moe::ToNvfp4<typename decltype(tag)::Type>>(*job, *sort, runs, stream);
   });

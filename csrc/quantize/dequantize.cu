@@ -1,5 +1,5 @@
 // GEMM operands to BF16, a warp to a row.
-#include "common/byte_codecs.cuh"
+#include "common/fp8_block.cuh"
 #include "common/groups.cuh"
 #include "common/launch.cuh"
 #include "common/nvfp4.cuh"
@@ -14,6 +14,7 @@ constexpr int kWordsInFlight = 4;
 
 struct Nvfp4Values {
   using Codec = nvfp4::Codec;
+  using Scale = uint8_t;
 
   float global_scale;
 
@@ -26,15 +27,26 @@ struct Nvfp4Values {
 template <class CodecType>
 struct Decoded {
   using Codec = CodecType;
+  using Scale = uint8_t;
 
   __device__ __forceinline__ uint4 operator()(typename Codec::Word codes, uint32_t scale_byte) const {
     return Codec::decode_word(codes, bf16x2::broadcast(Codec::decode_scales(scale_byte), 0));
   }
 };
 
+struct Fp8BlockValues {
+  using Codec = mxfp8::Codec;
+  using Scale = uint32_t;
+
+  __device__ __forceinline__ uint4 operator()(uint2 codes, uint32_t scale) const {
+    return fp8_block::dequantize_word(codes, __uint_as_float(scale));
+  }
+};
+
 template <class Tensor, class Convert>
 __device__ __forceinline__ void convert_row(const Tensor& tensor, int row, int scale_row, Convert convert) {
   using Word = typename Convert::Codec::Word;
+  using Scale = typename Convert::Scale;
   constexpr int kBlock = Convert::Codec::kBlock;
   const int words = tensor.width / kWordValues;
   const Word* source = static_cast<const Word*>(tensor.packed.data) + int64_t(row) * words;
@@ -48,7 +60,8 @@ __device__ __forceinline__ void convert_row(const Tensor& tensor, int row, int s
     for (int i = 0; i < kWordsInFlight; ++i) {
       const int word = min(first + i * kWarpSize, words - 1);
       codes[i] = __ldg(source + word);
-      scale_bytes[i] = __ldg(scales + scale_layout::block_offset(word * kWordValues / kBlock));
+      scale_bytes[i] = __ldg(reinterpret_cast<const Scale*>(
+          scales + scale_layout::block_offset(word * kWordValues / kBlock & -sizeof(Scale))));
     }
 #pragma unroll
     for (int i = 0; i < kWordsInFlight; ++i) {
@@ -89,14 +102,14 @@ __global__ __launch_bounds__(kThreads) void decode_activations(const PkActivatio
   }
 }
 
-template <class Codec>
+template <class Convert>
 __global__ __launch_bounds__(kThreads) void dequantize_weights(const PkWeights tensor) {
   if (tensor.only_if && !*tensor.only_if) return;
   for (uint32_t row = first_row(); row < tensor.experts * tensor.rows; row += gridDim.x * kWarps) {
     const int expert = row / tensor.rows, expert_row = row % tensor.rows;
     const int scale_row = expert * scale_layout::padded_rows(tensor.rows) + expert_row;
-    if constexpr (!std::is_same_v<Codec, nvfp4::Codec>) {
-      convert_row(tensor, row, scale_row, Decoded<Codec>{});
+    if constexpr (!std::is_same_v<Convert, Nvfp4Values>) {
+      convert_row(tensor, row, scale_row, Convert{});
     } else {
       convert_row(tensor, row, scale_row,
                   Nvfp4Values{nvfp4::weight_global_scale(tensor.packed, expert, expert_row, tensor.rows)});
@@ -120,10 +133,9 @@ int pk_decode_activations(const PkActivations* tensor, PkFormat format, int32_t 
 }
 
 int pk_dequantize_weights(const PkWeights* tensor, PkFormat format, int32_t grid, void* stream) {
-  const auto dequantize = [&]<class Codec>() {
-    if constexpr (Codec::kBlock > 0)
-      return launch<dequantize_weights<Codec>>({grid, kThreads}, stream, *tensor);
-    return cudaErrorInvalidValue;
-  };
-  return format == PK_NVFP4 ? dequantize.operator()<nvfp4::Codec>() : with_byte_codec(format, dequantize);
+  const LaunchShape shape{grid, kThreads};
+  if (format == PK_NVFP4) return launch<dequantize_weights<Nvfp4Values>>(shape, stream, *tensor);
+  if (format == PK_MXFP8) return launch<dequantize_weights<Decoded<mxfp8::Codec>>>(shape, stream, *tensor);
+  if (format == PK_FP8_BLOCK) return launch<dequantize_weights<Fp8BlockValues>>(shape, stream, *tensor);
+  return cudaErrorInvalidValue;
 }

@@ -41,6 +41,7 @@ __device__ __forceinline__ Band band_of_weights(int rows, int scale_row) {
 // Where the square goes, in one of the two forms.
 struct Target : SpanTarget {
   int rows;         // to write
+  int live_rows;    // the rest are padding
   int length;       // to write, of each row
   int live_length;  // the rest is padding
 };
@@ -56,6 +57,7 @@ struct Place {
     return {{static_cast<uint8_t*>(out.data) + int64_t(band.first_row) * pitch + column,
              out.block_scales + int64_t(index) * scale_layout::kTileBytes, pitch},
             band.rows,
+            band.live_rows,
             pitch - column,
             tensor.width - column};
   }
@@ -69,6 +71,7 @@ struct Place {
     return {{static_cast<uint8_t*>(out.data) + int64_t(band.matrix * tensor.width + column) * pitch +
                  band.position,
              out.block_scales + scale_tile * scale_layout::kTileBytes, pitch},
+            tensor.width - column,
             tensor.width - column,
             pitch - band.position,
             band.live_rows};

@@ -46,7 +46,7 @@ def moe_experts(
         down_proj: `[E, K, I]`.
         num_tokens_per_expert: `[E]` in int32 or int64.
         swiglu_limit: the activation is `silu(min(gate, limit)) * clamp(up, -limit, limit)`.
-        fp8: runs MXFP8 in place of BF16.
+        fp8: runs the recipe "fp8_block" in place of BF16.
 
     Returns:
         `[M, K]`, which is differentiable in `x` and the weights.
@@ -75,7 +75,7 @@ def moe_experts(
     # Clamped, so that a wrong count cannot wrap around to a right offset.
     offs = counts.clamp(-1, 2**31 - 1).cumsum(0).clamp(max=2**31 - 1).int()
     gate_up = gate_proj if up_proj is None else (gate_proj, up_proj)
-    recipe = "mxfp8" if fp8 else "bf16"
+    recipe = "fp8_block" if fp8 else "bf16"
     return grouped_experts(x, gate_up, down_proj, offs, recipe=recipe, activation=activation)
 
 

@@ -17,6 +17,7 @@ __all__ = ["RECIPES", "FourOverSix", "ModelRecipe", "Recipe", "model_recipe"]
 _RECIPES = {
     "bf16": ("bf16", "bf16", "bf16"),
     "mxfp8": ("mxfp8", "mxfp8", "mxfp8"),
+    "fp8_block": ("fp8_block", "fp8_block", "mxfp8"),
     "nvfp4": ("nvfp4", "nvfp4", None),
     "nvfp4_a16": ("bf16", "nvfp4", None),
 }
@@ -49,7 +50,7 @@ class Recipe:
     keyword, which replaces the recipe's value. An option that does not concern the formats has no effect.
 
     Args:
-        name: "bf16", "mxfp8", "nvfp4", or "nvfp4_a16", which quantizes the weights alone.
+        name: "bf16", "mxfp8", "fp8_block", "nvfp4", or "nvfp4_a16", which quantizes the weights alone.
         four_over_six: lets each NVFP4 block pick the better of two scales. A `FourOverSix` gives the
             settings.
         arithmetic: whose NVFP4 bytes to reproduce: "flashinfer", "flashinfer-exact" or "prime".
@@ -57,7 +58,7 @@ class Recipe:
         backward: what the gradient GEMMs of an NVFP4 recipe multiply. "dequant_bf16" takes the forward's
             quantized operands, and "bf16" the originals. "dequant_mxfp8" and "mxfp8" take the same two in
             MXFP8.
-        exact: runs MXFP8 on Hopper's BF16 tensor cores, which are slower and lose nothing.
+        exact: runs MXFP8 and block FP8 on Hopper's BF16 tensor cores, which are slower and lose nothing.
 
     Raises:
         ValueError, TypeError: the name or an option has a value that is not listed above.
@@ -97,6 +98,11 @@ class Recipe:
     @property
     def input_gradient_format(self) -> str:
         return (_RECIPES[self.name][2] or self.backward).removeprefix("dequant_")
+
+    @property
+    def transposed_weight_format(self) -> str:
+        """The format of the weights in the input gradient. A square block serves in both orientations."""
+        return self.weight_format if self.weight_format == "fp8_block" else self.input_gradient_format
 
     @property
     def weight_gradient_format(self) -> str:

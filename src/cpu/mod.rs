@@ -5,6 +5,7 @@ mod activation;
 mod adamw;
 mod cast;
 mod dense;
+mod fp8_block;
 mod gemm;
 mod groups;
 mod layer;
@@ -37,6 +38,8 @@ pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
         match *job {
             Job::QuantizeNvfp4 { values: Values { only_if, .. }, .. }
             | Job::QuantizeMxfp8 { values: Values { only_if, .. }, .. }
+            | Job::QuantizeFp8Block { values: Values { only_if, .. }, .. }
+            | Job::TransposeFp8Block { only_if, .. }
             | Job::Dequantize { values: Values { only_if, .. }, .. }
             | Job::PackWeights(PackWeights { only_if, .. })
                 if refresh::is_needless(only_if) => {}
@@ -64,6 +67,20 @@ pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
                         packed_mut(layout.transposed(), &out),
                     );
                 }
+            }
+            Job::QuantizeFp8Block { values, rows, columns } => {
+                let (layout, groups) = (values.layout, groups(values.layout.rows, values.offsets)?);
+                fp8_block::quantize_along_rows(
+                    &groups,
+                    slice(values.bf16, &layout.bf16_shape()),
+                    packed_mut(layout, &rows),
+                );
+                if let Some(out) = columns {
+                    fp8_block::transpose(&packed(layout, &rows), packed_mut(layout.transposed(), &out));
+                }
+            }
+            Job::TransposeFp8Block { source, layout, out, .. } => {
+                fp8_block::transpose(&packed(layout, &source), packed_mut(layout.transposed(), &out))
             }
             Job::Dequantize { source, values } => {
                 let out = slice_mut(values.bf16, &values.layout.bf16_shape());
@@ -168,7 +185,7 @@ unsafe fn packed<'a>(layout: Layout, operand: &Operand) -> Packed<'a> {
         Packed {
             layout,
             codes: slice(operand.data, &[layout.rows.total(), layout.row_bytes()]),
-            block_scales: slice(operand.block_scales, &layout.block_scales_shape()),
+            block_scales: slice(operand.block_scales, &[layout.block_scale_bytes()]),
             global_scales: slice(operand.global_scales, &[global_scales]),
             per_row_global_scales: operand.per_row_global_scales
                 || matches!(layout.rows, Rows::Grouped { .. }),
@@ -182,7 +199,7 @@ unsafe fn packed_mut<'a>(layout: Layout, operand: &Operand) -> PackedMut<'a> {
         PackedMut {
             layout,
             codes: slice_mut(operand.data, &[layout.rows.total(), layout.row_bytes()]),
-            block_scales: slice_mut(operand.block_scales, &layout.block_scales_shape()),
+            block_scales: slice_mut(operand.block_scales, &[layout.block_scale_bytes()]),
             global_scales: slice_mut(operand.global_scales, &[layout.global_scale_count()]),
         }
     }

@@ -6,9 +6,9 @@ use half::bf16;
 use rayon::prelude::*;
 
 use super::groups::Group;
-use crate::format::RUN;
 use crate::format::float::Value;
-use crate::format::scale_layout::{self, TILE_ROWS};
+use crate::format::scale_layout::{self, TILE_BLOCKS, TILE_BYTES, TILE_ROWS};
+use crate::format::{Format, RUN};
 use crate::problem::Layout;
 
 pub struct Packed<'a> {
@@ -26,6 +26,21 @@ impl Packed<'_> {
         if self.layout.format.codec().has_global_scales { self.global_scales[index] } else { 1. }
     }
 
+    /// The bits of a block's scale.
+    pub fn scale(&self, scale_row: usize, block: usize) -> u32 {
+        self.scale_from(self.layout.scale_offset(scale_row, 0), block)
+    }
+
+    #[inline]
+    fn scale_from(&self, first_scale: usize, block: usize) -> u32 {
+        if self.layout.format == Format::Fp8Block {
+            return u32::from_ne_bytes(
+                self.block_scales[first_scale + block * TILE_BYTES..].as_chunks().0[0],
+            );
+        }
+        self.block_scales[first_scale + block / TILE_BLOCKS * TILE_BYTES + block % TILE_BLOCKS].into()
+    }
+
     /// `code * (block scale * factor)` for each value of a row from `first` on, a run at a time.
     #[inline]
     pub fn runs(
@@ -39,7 +54,8 @@ impl Packed<'_> {
         let scale_row = group.first_scale_row + row - group.rows.start;
         let decode = format.codec().decode;
         let log2_block_runs = format.block().map(|block| (block / RUN).ilog2());
-        let scale = move |block| self.block_scales[scale_layout::offset(scale_row, block, blocks)];
+        let first_scale = scale_layout::offset(scale_row, 0, blocks);
+        let scale = move |block| self.scale_from(first_scale, block);
         let codes = &self.codes[row * self.layout.row_bytes()..];
         (first / RUN..self.layout.padded_width() / RUN).map(move |run| {
             decode(codes, run, log2_block_runs.map_or(0, |shift| scale(run >> shift)), factor)

@@ -97,6 +97,7 @@ pub fn format(format: Format) -> PkFormat {
         Format::Nvfp4 => PK_NVFP4,
         Format::ShuffledNvfp4 => PK_SHUFFLED_NVFP4,
         Format::Mxfp8 => PK_MXFP8,
+        Format::Fp8Block => PK_FP8_BLOCK,
         Format::E4m3 => PK_E4M3,
         Format::E5m2 => PK_E5M2,
     }
@@ -152,7 +153,7 @@ impl PkMxfp8Operand {
         Self {
             bf16: values.bf16.pointer(),
             up: values.up.pointer(),
-            nvfp4: values.nvfp4.into(),
+            packed: values.packed.into(),
             are_weights: matches!(values.layout.rows, Rows::Experts { .. }),
             gather: gather.map(Into::into).unwrap_or_default(),
             along_rows,
@@ -229,6 +230,7 @@ impl From<&Gemm> for PkGemm {
         let kept = PkEpilogue { kind: PK_STORE_PARTIALS, ..Default::default() };
         Self {
             format: format(gemm.shape.b),
+            a_format: format(gemm.shape.a),
             product,
             a: gemm.a.into(),
             b: gemm.b.into(),
@@ -248,6 +250,7 @@ impl From<&Gemm> for PkGemm {
             split_k: k as i32,
             in_halves: gemm.in_halves,
             tile_counter: std::ptr::null_mut(),
+            ungrouped_scales: gemm.ungrouped_scales,
             ids: gemm.ids.map(Into::into).unwrap_or_default(),
             first: parts(gemm.starts_early.then(|| (gemm.b, gemm.shape.layouts()[1]))),
             next: parts(gemm.next),

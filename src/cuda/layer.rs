@@ -31,6 +31,7 @@ impl Launcher {
             bf16: job.bf16.pointer(),
             out: job.out.into(),
             format: format(job.layout.format),
+            decodes: job.decodes,
             recipe: job.recipe.into(),
             rows: job.layout.rows.total() as i32,
             width: job.layout.width as i32,
@@ -122,11 +123,12 @@ impl From<Epilogue> for PkEpilogue {
     fn from(epilogue: Epilogue) -> Self {
         let forward = Self {
             kind: match epilogue.quantized {
-                Some(_) => PK_ACTIVATE_TO_MXFP8,
+                Some(_) => PK_ACTIVATE_TO_FP8,
                 None if epilogue.activation.is_of_dense_layer() => PK_POINTWISE,
                 None => PK_ACTIVATE,
             },
             quantized: epilogue.quantized.map_or_else(PkQuantized::default, |forms| PkQuantized {
+                format: format(forms.layouts[0].format),
                 rows: forms.rows.into(),
                 out_columns: forms.columns[0].unwrap_or_default().into(),
                 grad_hidden_columns: forms.columns[1].unwrap_or_default().into(),

@@ -17,7 +17,7 @@ pub use refresh::hashing_grid;
 
 use crate::error::Result;
 use crate::manifest::HOPPER;
-use crate::problem::{Address, Gemm, Job};
+use crate::problem::{Address, Gemm, Job, Values};
 use crate::registry::GpuPath;
 use abi::Launcher;
 
@@ -33,6 +33,13 @@ pub unsafe fn run(job: &Job, gpu: &Gpu, stream: Address) -> Result<()> {
             launcher.quantize_mxfp8(&values, gather, forms, recipe)
         }
         Job::TransposeMxfp8 { values, gather, forms } => launcher.transpose_mxfp8(&values, gather, forms),
+        Job::QuantizeFp8Block { values, rows, columns } => {
+            launcher.quantize_fp8_block(&values, [Some(rows), columns])
+        }
+        Job::TransposeFp8Block { source, layout, out, only_if } => {
+            let values = Values::new(layout, Address::default(), Address::default());
+            launcher.quantize_fp8_block(&Values { packed: source, only_if, ..values }, [None, Some(out)])
+        }
         Job::Dequantize { source, values } => launcher.dequantize(source, &values),
         Job::Decode { source, values } => launcher.decode(source, &values),
         Job::Shuffle { source, target, layout } => launcher.shuffle(source, target, layout),

@@ -48,16 +48,16 @@ impl Launcher {
         forms: [Option<Operand>; 2],
         recipe: mxfp8::Recipe,
     ) -> Result<()> {
-        // Without offsets the kernel takes its input for weights, whose scales lie as one group's do.
-        let mut values = *values;
-        if let Rows::Grouped { rows, .. } = values.layout.rows
-            && values.offsets.is_null()
-        {
-            values.layout.rows = Rows::Plain(rows);
-        }
+        let values = as_squares(values);
         let (tensor, recipe) = (PkMxfp8Operand::new(&values, gather, forms), PkMxfp8Recipe::from(recipe));
         let grid = plan::mxfp8_operand_grid(values.layout, self.multiprocessors);
         launch!(pk_quantize_mxfp8_operand(&tensor, recipe, grid, self.stream))
+    }
+
+    pub(super) fn quantize_fp8_block(&self, values: &Values, forms: [Option<Operand>; 2]) -> Result<()> {
+        let values = as_squares(values);
+        let grid = plan::mxfp8_operand_grid(values.layout, self.multiprocessors);
+        launch!(pk_quantize_fp8_block(&PkMxfp8Operand::new(&values, None, forms), grid, self.stream))
     }
 
     pub(super) fn transpose_mxfp8(
@@ -114,4 +114,15 @@ impl Launcher {
             self.stream
         ))
     }
+}
+
+/// Without offsets, the kernels that work by squares take their input for one matrix, whose scales lie as one group's do.
+fn as_squares(values: &Values) -> Values {
+    let mut values = *values;
+    if let Rows::Grouped { rows, .. } = values.layout.rows
+        && values.offsets.is_null()
+    {
+        values.layout.rows = Rows::Plain(rows);
+    }
+    values
 }

@@ -9,6 +9,7 @@ pub mod e8m0;
 pub mod fingerprint;
 pub mod float;
 pub mod forward;
+pub mod fp8_block;
 pub mod mxfp8;
 pub mod nvfp4;
 pub mod reciprocal;
@@ -27,6 +28,7 @@ pub enum Format {
     /// NVFP4 in the layout of forward-only weights.
     ShuffledNvfp4,
     Mxfp8,
+    Fp8Block,
     E4m3,
     E5m2,
 }
@@ -43,33 +45,28 @@ pub struct Codec {
     pub packing: usize,
     pub block_scales: Option<BlockScales>,
     pub has_global_scales: bool,
-    /// From a row's bytes, the index of a run in it, the run's block scale and a factor: `code * (scale * factor)`.
-    pub decode: fn(&[u8], usize, u8, f32) -> [f32; RUN],
+    /// From a row's bytes, the index of a run in it, the bits of the run's block scale and a factor: `code * (scale * factor)`.
+    pub decode: fn(&[u8], usize, u32, f32) -> [f32; RUN],
 }
 
-/// Which values share a scale, and how the scales are stored.
+/// Which values share a scale. The scales lie in the tiles of [`scale_layout`], which hold four bytes of each row.
 pub struct BlockScales {
-    /// The rows of one block, and its values in each row.
-    pub block: [usize; 2],
+    /// The values of a row in one block.
+    pub block: usize,
     pub dtype: DType,
-    pub layout: ScaleLayout,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ScaleLayout {
-    /// In the padded tiles of [`scale_layout`].
-    Swizzled,
-    RowMajor,
+    /// The size of one scale.
+    pub bytes: usize,
 }
 
 impl BlockScales {
+    /// The bytes of scales that a row of `width` values has, without padding.
+    pub fn row_bytes(&self, width: usize) -> usize {
+        width.div_ceil(self.block) * self.bytes
+    }
+
     /// The rows and columns of scales that a matrix of `rows` by `width` values has, with any padding.
     pub fn shape(&self, rows: usize, width: usize) -> [usize; 2] {
-        let [rows, blocks] = [rows.div_ceil(self.block[0]), width.div_ceil(self.block[1])];
-        match self.layout {
-            ScaleLayout::Swizzled => [scale_layout::padded_rows(rows), scale_layout::padded_blocks(blocks)],
-            ScaleLayout::RowMajor => [rows, blocks],
-        }
+        [scale_layout::padded_rows(rows), scale_layout::padded_blocks(self.row_bytes(width)) / self.bytes]
     }
 }
 
@@ -80,6 +77,7 @@ impl Format {
             Self::Nvfp4 => &nvfp4::CODEC,
             Self::ShuffledNvfp4 => &shuffled::CODEC,
             Self::Mxfp8 => &mxfp8::CODEC,
+            Self::Fp8Block => &fp8_block::CODEC,
             Self::E4m3 => &float::E4M3,
             Self::E5m2 => &float::E5M2,
         }
@@ -87,7 +85,16 @@ impl Format {
 
     /// The format whose name Python gave in the argument `name`.
     pub fn from_tag(name: &'static str, tag: &str) -> Result<Self> {
-        choose(name, tag, [("bf16", Self::Bf16), ("nvfp4", Self::Nvfp4), ("mxfp8", Self::Mxfp8)])
+        choose(
+            name,
+            tag,
+            [
+                ("bf16", Self::Bf16),
+                ("nvfp4", Self::Nvfp4),
+                ("mxfp8", Self::Mxfp8),
+                ("fp8_block", Self::Fp8Block),
+            ],
+        )
     }
 
     /// The same for the weights of a forward product, which may be shuffled.
@@ -102,7 +109,7 @@ impl Format {
 
     /// The values of a row that share a scale.
     pub fn block(self) -> Option<usize> {
-        self.codec().block_scales.as_ref().map(|scales| scales.block[1])
+        self.codec().block_scales.as_ref().map(|scales| scales.block)
     }
 
     pub fn is_block_scaled(self) -> bool {
@@ -129,8 +136,7 @@ mod tests {
 
     #[test]
     fn the_shape_of_the_scales_follows_from_their_description() {
-        let squares = BlockScales { block: [128, 128], dtype: DType::F32, layout: ScaleLayout::RowMajor };
-        assert_eq!(squares.shape(136, 160), [2, 2]);
+        assert_eq!(fp8_block::CODEC.block_scales.as_ref().unwrap().shape(136, 160), [256, 2]);
         assert_eq!(nvfp4::CODEC.block_scales.as_ref().unwrap().shape(136, 160), [256, 12]);
     }
 }

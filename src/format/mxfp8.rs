@@ -1,7 +1,7 @@
 //! The MXFP8 recipe, and rebasing. csrc/quantize/mxfp8_operands.cu does the same on a GPU.
 
 use super::scale_layout::TILE_BLOCKS;
-use super::{BlockScales, Codec, DType, RUN, ScaleLayout, e4m3, e8m0};
+use super::{BlockScales, Codec, DType, RUN, e4m3, e8m0};
 
 pub const BLOCK: usize = 32;
 /// The values of one row under one tile of scales.
@@ -16,10 +16,10 @@ pub static CODEC: Codec = Codec {
     bits: 8,
     packing: 1,
     dtypes: &[DType::E4m3, DType::U8],
-    block_scales: Some(BlockScales { block: [1, BLOCK], dtype: DType::E8m0, layout: ScaleLayout::Swizzled }),
+    block_scales: Some(BlockScales { block: BLOCK, dtype: DType::E8m0, bytes: 1 }),
     has_global_scales: false,
     decode: |row, run, scale, factor| {
-        let combined = e8m0::decode(scale) * factor;
+        let combined = e8m0::decode(scale as u8) * factor;
         row.as_chunks::<RUN>().0[run].map(|code| e4m3::decode(code) * combined)
     },
 };

@@ -6,14 +6,13 @@ use half::bf16;
 
 use super::float::{GPU_NAN, Value};
 use super::reciprocal::{approximate as rcp, flush};
-use super::{BlockScales, Codec, DType, ScaleLayout, e2m1, e4m3};
+use super::{BlockScales, Codec, DType, e2m1, e4m3};
 use crate::error::{Error, choose};
 
 pub const BLOCK: usize = 16;
 pub const BLOCK_BYTES: usize = BLOCK / 2;
 
-pub const BLOCK_SCALES: BlockScales =
-    BlockScales { block: [1, BLOCK], dtype: DType::E4m3, layout: ScaleLayout::Swizzled };
+pub const BLOCK_SCALES: BlockScales = BlockScales { block: BLOCK, dtype: DType::E4m3, bytes: 1 };
 
 pub static CODEC: Codec = Codec {
     bits: 4,
@@ -22,7 +21,7 @@ pub static CODEC: Codec = Codec {
     block_scales: Some(BLOCK_SCALES),
     has_global_scales: true,
     decode: |row, run, scale, factor| {
-        let (codes, combined) = (row.as_chunks::<BLOCK_BYTES>().0[run], e4m3::decode(scale) * factor);
+        let (codes, combined) = (row.as_chunks::<BLOCK_BYTES>().0[run], e4m3::decode(scale as u8) * factor);
         std::array::from_fn(|i| e2m1::decode(codes[i / 2] >> (i % 2 * 4)) * combined)
     },
 };

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::format::Format;
 use crate::format::float::Float;
 use crate::problem::{
-    CastTarget, GatherRows, Gemm, GemmShape, Job, Operand, Partials, Quantized, Rows, Typed, Values,
+    Address, CastTarget, GatherRows, Gemm, GemmShape, Job, Operand, Partials, Quantized, Rows, Typed, Values,
 };
 
 impl<H: Host> Lowering<H> {
@@ -35,7 +35,7 @@ impl<H: Host> Lowering<H> {
                 (gemm.shape.b, gemm.b.data) = (Format::Nvfp4, target);
             }
             let plan = queue.backend.plan(&gemm, may_split)?;
-            if !plan.fusion.writes_mxfp8
+            if !plan.fusion.writes_fp8
                 && let Some(epilogue) = &mut gemm.epilogue
                 && let Some(forms) = epilogue.quantized.take()
             {
@@ -73,7 +73,7 @@ impl<H: Host> Lowering<H> {
         }
     }
 
-    /// For an epilogue that cannot write its MXFP8 `forms` itself.
+    /// For an epilogue that cannot write its quantized `forms` itself.
     unsafe fn gemm_then_quantize(&self, mut gemm: Gemm, forms: Quantized) -> Result<()> {
         let (mut scratch, offsets) = (self.scratch(), gemm.offsets);
         let mut jobs = Vec::new();
@@ -92,8 +92,12 @@ impl<H: Host> Lowering<H> {
         // SAFETY: the caller vouches for the GEMM and the forms, whose layouts gave the BF16 outputs their sizes.
         unsafe {
             self.gemm(gemm, false)?;
-            jobs.into_iter()
-                .try_for_each(|(values, forms)| self.quantize_mxfp8(values, None, forms, gemm.shape.exact))
+            jobs.into_iter().try_for_each(|(values, forms)| match forms {
+                [Some(rows), None] if values.layout.format == Format::Fp8Block => {
+                    self.run(&Job::QuantizeFp8Block { values, rows, columns: None })
+                }
+                _ => self.quantize_mxfp8(values, None, forms, gemm.shape.exact),
+            })
         }
     }
 
@@ -145,7 +149,8 @@ impl<H: Host> Lowering<H> {
         Ok(())
     }
 
-    /// Replaces A with its exact values in BF16. Its global scales stay, for the GEMM's epilogue.
+    /// Replaces A with its exact values in BF16. Its global scales stay, for the GEMM's epilogue, and so do block
+    /// FP8's block scales.
     unsafe fn decode_a(&self, gemm: &mut Gemm, scratch: &mut Scratch<H>) -> Result<()> {
         let ((layout, offsets), source) = (gemm.stored_a(), gemm.a);
         let count = layout.rows.total() * layout.width;
@@ -155,13 +160,16 @@ impl<H: Host> Lowering<H> {
             target: CastTarget::bf16(values.bf16, count),
         };
         let job = match (layout.format, layout.rows) {
-            (Format::E4m3, _) => cast(Float::E4m3),
+            (Format::E4m3 | Format::Fp8Block, _) => cast(Float::E4m3),
             (Format::E5m2, _) => cast(Float::E5m2),
             (_, Rows::Grouped { .. }) => Job::Decode { source, values },
             // A weight gradient's operand has no groups, and no global scales to leave out.
             _ => Job::Dequantize { source, values },
         };
         (gemm.shape.a, gemm.a.data) = (Format::Bf16, values.bf16);
+        if layout.format != Format::Fp8Block {
+            gemm.a.block_scales = Address::default();
+        }
         // SAFETY: the caller vouches for A, whose layout gave the target its size.
         if count == 0 { Ok(()) } else { unsafe { self.run(&job) } }
     }

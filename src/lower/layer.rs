@@ -77,11 +77,12 @@ impl<H: Host> Lowering<H> {
             first.low_rank = layer.lora[0].map(|lora| low_rank(lora, x, gather, &mut routing)).transpose()?;
             let epilogue = Epilogue { bias: biases[0], ..shape.epilogue };
             let plan = self.queue.backend.plan(&Gemm { epilogue: Some(epilogue), ..first }, false)?;
-            let is_fused =
-                plan.fusion.writes_mxfp8 && shape.gemms[1].a == Format::Mxfp8 && layer.lora[1].is_none();
+            let is_fused = plan.fusion.writes_fp8
+                && matches!(shape.gemms[1].a, Format::Mxfp8 | Format::Fp8Block)
+                && layer.lora[1].is_none();
             let activated;
             first.epilogue = Some(if is_fused {
-                let layouts = epilogue.mxfp8_layouts(experts, rows);
+                let layouts = epilogue.quantized_layouts(shape.gemms[1].a, experts, rows);
                 activated = second_input.operand(layouts[0])?;
                 Epilogue {
                     quantized: Some(Quantized { layouts, rows: activated, columns: [None; 2] }),

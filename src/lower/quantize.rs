@@ -93,7 +93,8 @@ impl<H: Host> Lowering<H> {
         }
     }
 
-    /// Quantized weights of this layout, to MXFP8 along their columns. A GPU takes NVFP4 there in one pass.
+    /// Quantized weights of this layout, to their form along columns: in MXFP8, unless they are in block FP8. A GPU
+    /// takes NVFP4 there in one pass.
     /// `only_if` is as in [`Values`].
     ///
     /// # Safety
@@ -111,7 +112,10 @@ impl<H: Host> Lowering<H> {
         // SAFETY: the caller vouches for both operands, and `scratch` outlives the quantizer.
         unsafe {
             match (self.queue.backend, layout.format) {
-                (Backend::Gpu(..), Format::Nvfp4) => values.nvfp4 = source,
+                (_, Format::Fp8Block) => {
+                    return self.run(&Job::TransposeFp8Block { source, layout, out, only_if });
+                }
+                (Backend::Gpu(..), Format::Nvfp4) => values.packed = source,
                 _ => {
                     values.bf16 = scratch.take::<bf16>(layout.rows.total() * layout.width)?;
                     self.run(&Job::Dequantize { source, values })?;
@@ -157,25 +161,35 @@ impl<H: Host> Lowering<H> {
                 return sort.map_or(Ok(()), |sort| self.sort(sort));
             }
             // RoundRows lays out block scales for one group only.
-            if backend.rounds_rows(&gemm.shape) && (decodes || offsets.is_null()) {
+            let keeps_scales = !decodes || layout.format == Format::Fp8Block;
+            if backend.rounds_rows(&gemm.shape)
+                && (!keeps_scales || offsets.is_null() || plan.fusion.reads_ungrouped_scales)
+            {
                 if let Some(sort) = sort.take_if(|sort| backend.sort_scratch_bytes(sort) > 0) {
                     self.sort(sort)?;
                 }
                 let layout = Layout { rows: Rows::Grouped { groups: 1, rows }, ..layout };
-                if decodes {
-                    gemm.shape.a = Format::Bf16;
-                    gemm.a.data = scratch.take::<bf16>(rows * layout.width)?;
-                    gemm.a.global_scales = scratch.take::<f32>(layout.global_scale_count())?;
-                } else {
-                    gemm.a = scratch.operand(layout)?;
-                }
-                return self
-                    .run(&Job::RoundRows { rows: RoundRows { layout, bf16, out: gemm.a, recipe }, sort });
+                let stored = if decodes { Format::Bf16 } else { layout.format };
+                gemm.a = Operand {
+                    data: scratch.take::<u8>(rows * stored.bytes(layout.width))?,
+                    block_scales: scratch.take::<u8>(if keeps_scales {
+                        layout.block_scale_bytes()
+                    } else {
+                        0
+                    })?,
+                    global_scales: scratch.take::<f32>(layout.global_scale_count())?,
+                    ..Operand::default()
+                };
+                (gemm.shape.a, gemm.ungrouped_scales) = (stored, true);
+                return self.run(&Job::RoundRows {
+                    rows: RoundRows { layout, bf16, out: gemm.a, decodes, recipe },
+                    sort,
+                });
             }
             gemm.a = scratch.operand(layout)?;
             let values = Values::new(layout, offsets, bf16);
             match layout.format {
-                Format::Nvfp4 | Format::Mxfp8 if rows == 0 => {}
+                _ if rows == 0 => {}
                 Format::Nvfp4 => self.run(&Job::QuantizeNvfp4 {
                     values,
                     out: gemm.a,
@@ -184,6 +198,9 @@ impl<H: Host> Lowering<H> {
                     skips_unused: true,
                 })?,
                 Format::Mxfp8 => self.quantize_mxfp8(values, None, [Some(gemm.a), None], gemm.shape.exact)?,
+                Format::Fp8Block => {
+                    self.run(&Job::QuantizeFp8Block { values, rows: gemm.a, columns: None })?
+                }
                 other => {
                     return Err(Error::argument("recipe", "have a quantizer", format!("{other:?}")));
                 }

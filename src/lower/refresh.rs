@@ -23,7 +23,7 @@ pub struct Refill {
     /// The form along K. It is written if `writes_rows`.
     pub rows: Operand,
     pub writes_rows: bool,
-    /// The MXFP8 form along N, if the cache has one. It is made from `rows` if `columns_from_rows`.
+    /// The form along N, if the cache has one. It is made from `rows` if `columns_from_rows`.
     pub columns: Option<Operand>,
     pub columns_from_rows: bool,
     pub nvfp4: nvfp4::Recipe,
@@ -73,6 +73,9 @@ impl<H: Host> Lowering<H> {
                         self.run(&Job::PackWeights(pack))?;
                     }
                 }
+            }
+            if layout.format == Format::Fp8Block && job.writes_rows {
+                return self.run(&Job::QuantizeFp8Block { values, rows: job.rows, columns: job.columns });
             }
             if job.writes_rows && layout.format == Format::Nvfp4 {
                 self.quantize_nvfp4(values, job.rows, job.nvfp4)?;

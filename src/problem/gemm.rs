@@ -99,11 +99,13 @@ pub struct Gemm {
     pub offsets: Address,
     /// In their place, each row's group, if the plan reads ids.
     pub ids: Option<Ids>,
+    /// Whether A's block scales lie as one group's would, if the plan reads those.
+    pub ungrouped_scales: bool,
     /// Whether a kernel may prefetch the first of B, which is in one tensor, while the last job still runs.
     pub starts_early: bool,
     /// Weights that a GEMM on the same groups will read next, which a kernel may prefetch.
     pub next: Option<(Operand, Layout)>,
-    /// An A that has been decoded to BF16 keeps its global scales.
+    /// An A that has been decoded to BF16 keeps its global scales, and in block FP8 its block scales.
     pub a: Operand,
     pub b: Operand,
     /// May be null if there is an epilogue, or `partials`.
@@ -130,6 +132,7 @@ impl Gemm {
             shape,
             offsets,
             ids: None,
+            ungrouped_scales: false,
             starts_early: false,
             next: None,
             a,
@@ -213,6 +216,9 @@ impl GemmShape {
         // A kernel applies the global scales of both operands in one step, which other weights do not have.
         if a.codec().has_global_scales && !self.b.codec().has_global_scales {
             return wrong("have global scales");
+        }
+        if a == Format::Fp8Block && self.b != a {
+            return wrong("be in block FP8");
         }
         Ok(Self { a, ..self })
     }

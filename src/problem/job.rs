@@ -36,6 +36,19 @@ pub enum Job {
         gather: Option<Gather>,
         forms: [Operand; 2],
     },
+    /// Only weights have the form along `columns`.
+    QuantizeFp8Block {
+        values: Values,
+        rows: Operand,
+        columns: Option<Operand>,
+    },
+    /// The form along columns of weights whose form along rows has this `layout`. `only_if` is as in [`Values`].
+    TransposeFp8Block {
+        source: Operand,
+        layout: Layout,
+        out: Operand,
+        only_if: Address,
+    },
     Dequantize {
         source: Operand,
         values: Values,

@@ -35,6 +35,7 @@ pub struct RoundRows {
     pub layout: Layout,
     pub bf16: Address,
     pub out: Operand,
+    pub decodes: bool,
     pub recipe: nvfp4::Recipe,
 }
 
@@ -102,10 +103,10 @@ impl Epilogue {
         Ok(Self { activation, width, bias: null, out: null, backward: None, bounded: None, quantized: None })
     }
 
-    /// Of `out` and of `grad_hidden`, in MXFP8.
-    pub fn mxfp8_layouts(&self, groups: usize, rows: usize) -> [Layout; 2] {
+    /// Of `out` and of `grad_hidden`, once they are quantized.
+    pub fn quantized_layouts(&self, format: Format, groups: usize, rows: usize) -> [Layout; 2] {
         [self.width, self.width * self.activation.inputs()].map(|width| Layout {
-            format: Format::Mxfp8,
+            format,
             rows: Rows::Grouped { groups, rows },
             width,
         })

@@ -3,7 +3,7 @@
 use super::layer::Gather;
 use super::view::{Address, View};
 use crate::error::{Error, Result};
-use crate::format::scale_layout::{grouped_rows, padded_rows};
+use crate::format::scale_layout::{self, grouped_rows, padded_rows};
 use crate::format::{DType, Format};
 
 pub const MAX_GROUPS: usize = 1024;
@@ -68,8 +68,8 @@ pub struct Values {
     pub bf16: Address,
     /// As in [`Operand`], for a quantizer on a GPU.
     pub up: Address,
-    /// For the MXFP8 quantizer on a GPU: unless null, weights to dequantize in place of `bf16`.
-    pub nvfp4: Operand,
+    /// For a GPU's quantizers of MXFP8 and block FP8: unless null, quantized weights in place of `bf16`.
+    pub packed: Operand,
     /// For weights: unless null, an int32 on the device. The job does nothing if that is zero.
     pub only_if: Address,
 }
@@ -81,7 +81,7 @@ impl Values {
             offsets,
             bf16,
             up: Address::default(),
-            nvfp4: Operand::default(),
+            packed: Operand::default(),
             only_if: Address::default(),
         }
     }
@@ -106,7 +106,8 @@ impl OperandViews<'_> {
         let layout = Layout { format: self.format, rows, width };
         if let Some((scales, described)) = self.block_scales.zip(self.format.codec().block_scales.as_ref()) {
             self.data.check_beside(&[scales])?;
-            scales.check_dtype(&[described.dtype.clone(), DType::U8])?;
+            let or_bytes = [described.dtype.clone(), DType::U8];
+            scales.check_dtype(&or_bytes[..if described.bytes == 1 { 2 } else { 1 }])?;
             scales.check_shape(&layout.block_scales_shape())?;
         }
         if let Some(scales) = self.global_scales {
@@ -220,8 +221,16 @@ impl Layout {
         self.format.bytes(self.padded_width())
     }
 
+    /// The bytes of a row's block scales. That is its blocks, except that each of block FP8's counts as four.
     pub fn row_blocks(self) -> usize {
-        self.format.block().map_or(0, |block| self.padded_width() / block)
+        self.format.codec().block_scales.as_ref().map_or(0, |scales| scales.row_bytes(self.padded_width()))
+    }
+
+    /// The byte at which the scale of `block` lies, in a row of scales.
+    #[inline]
+    pub fn scale_offset(self, scale_row: usize, block: usize) -> usize {
+        let bytes = self.format.codec().block_scales.as_ref().map_or(0, |scales| scales.bytes);
+        scale_layout::offset(scale_row, block * bytes, self.row_blocks())
     }
 
     pub fn bf16_shape(self) -> Vec<usize> {
@@ -243,7 +252,8 @@ impl Layout {
     }
 
     pub fn block_scale_bytes(self) -> usize {
-        self.block_scales_shape().iter().product()
+        let bytes = self.format.codec().block_scales.as_ref().map_or(0, |scales| scales.bytes);
+        self.block_scales_shape().iter().product::<usize>() * bytes
     }
 
     pub fn global_scale_count(self) -> usize {

@@ -6,9 +6,9 @@ use super::gemm::GemmCall;
 use super::operand::{OperandInput, empty_operand};
 use super::tensor::{Call, Input, Object, host_error};
 use crate::error::Error;
-use crate::format::DType;
 use crate::format::activation::Activation;
 use crate::format::forward::ForwardRecipe;
+use crate::format::{DType, Format};
 use crate::problem::{
     Adapters, Address, Backward, DOT_VALUES, Epilogue, GemmShape, Layer, LayerShape, Lora, Quantized,
     SortShape, View,
@@ -118,7 +118,7 @@ fn lora_of<'py>(
 }
 
 #[pyfunction]
-#[pyo3(signature = (matrix_format, matrix, weight_format, weight, offsets, tokens, bias, activation, exact, keeps_hidden, to_mxfp8, inner=None, outer=None))]
+#[pyo3(signature = (matrix_format, matrix, weight_format, weight, offsets, tokens, bias, activation, exact, keeps_hidden, quantizes, inner=None, outer=None))]
 #[allow(clippy::too_many_arguments)]
 pub fn _gather_activate<'py>(
     matrix_format: &str,
@@ -131,7 +131,7 @@ pub fn _gather_activate<'py>(
     activation: &str,
     exact: bool,
     keeps_hidden: bool,
-    to_mxfp8: bool,
+    quantizes: bool,
     inner: Option<Object<'py>>,
     outer: Option<Object<'py>>,
 ) -> PyResult<Vec<Object<'py>>> {
@@ -144,7 +144,11 @@ pub fn _gather_activate<'py>(
     let GemmShape { groups, rows, columns, .. } = gemm.gemm.shape;
     let mut epilogue = Epilogue::activating(activation.parse()?, columns)?;
     epilogue.bias = gemm.input("bias", bias, DType::Bf16, &[groups, columns])?;
-    let mut results = outputs(&mut gemm.call, &mut epilogue, [groups, rows], to_mxfp8)?;
+    let format = gemm.gemm.shape.a;
+    if quantizes && !matches!(format, Format::Mxfp8 | Format::Fp8Block) {
+        return Err(Error::argument("matrix_format", "be one of FP8 to quantize the result", matrix_format).into());
+    }
+    let mut results = outputs(&mut gemm.call, &mut epilogue, [groups, rows], quantizes.then_some(format))?;
     if keeps_hidden {
         let hidden;
         (hidden, gemm.gemm.out) = gemm.output(columns, DType::Bf16)?;
@@ -200,7 +204,8 @@ pub fn _gather_differentiate<'py>(
     let row_weights = gemm.input("row_weights", Some(row_weights), DType::F32, &[rows])?;
     let (row_dots, dots) = gemm.output(columns.div_ceil(DOT_VALUES), DType::F32)?;
     epilogue.backward = Some(Backward { hidden, used, row_weights, grad_hidden: Address::default(), dots });
-    let mut results = outputs(&mut gemm.call, &mut epilogue, [groups, rows], to_mxfp8)?;
+    let mut results =
+        outputs(&mut gemm.call, &mut epilogue, [groups, rows], to_mxfp8.then_some(Format::Mxfp8))?;
     results.push(row_dots);
     gemm.gemm.epilogue = Some(epilogue);
     // SAFETY: each tensor has the width that `Epilogue` documents.
@@ -208,16 +213,17 @@ pub fn _gather_differentiate<'py>(
     Ok(results)
 }
 
-/// Allocates the epilogue's `out`, then any `grad_hidden`. In MXFP8 they are the forms along columns that the
+/// Allocates the epilogue's `out`, then any `grad_hidden`. In a quantized `format` they are the forms along columns that the
 /// backward has, then the one along rows.
 fn outputs<'py>(
     call: &mut Call<'py>,
     epilogue: &mut Epilogue,
     [groups, rows]: [usize; 2],
-    to_mxfp8: bool,
+    format: Option<Format>,
 ) -> PyResult<Vec<Object<'py>>> {
-    let (layouts, mut results) = (epilogue.mxfp8_layouts(groups, rows), Vec::new());
-    if !to_mxfp8 {
+    let (layouts, mut results) =
+        (epilogue.quantized_layouts(format.unwrap_or(Format::Bf16), groups, rows), Vec::new());
+    if format.is_none() {
         let mut bf16 = |side: usize| {
             let (tensor, address) = call.empty(&layouts[side].bf16_shape(), &DType::Bf16)?;
             results.push(tensor);

@@ -3,6 +3,7 @@
 mod dense;
 mod dlpack;
 mod fp8;
+mod fp8_block;
 mod gemm;
 mod halves;
 mod layer;
@@ -41,6 +42,11 @@ mod _native {
     use super::dense::{_linear, rmsnorm_quantize};
     #[pymodule_export]
     use super::fp8::{cast_fp8, fp8_accumulate, fp8_matmul};
+    #[pymodule_export]
+    use super::fp8_block::{
+        _dequantize_fp8_block_weights, _quantize_fp8_block_activations, _quantize_fp8_block_weights,
+        _transpose_fp8_block_weights,
+    };
     #[pymodule_export]
     use super::gemm::{_multiply, _weight_gradient, grouped_bf16_gemm, grouped_bf16_weight_gradient};
     #[pymodule_export]

@@ -6,7 +6,7 @@ use super::gemm::GemmCall;
 use super::halves::Source;
 use super::operand::{OperandInput, empty_operand};
 use super::tensor::{Call, Input, Object, dtype_of};
-use crate::error::choose;
+use crate::error::{Error, choose};
 use crate::format::mxfp8::{Rebase, Recipe};
 use crate::format::{DType, Format};
 use crate::problem::{Address, Gather, Job, Layout, Mxfp8Rows, RowsShape, Values};
@@ -164,6 +164,9 @@ pub fn _requantize_weights<'py>(
     exact: bool,
 ) -> PyResult<Vec<Object<'py>>> {
     let weight = OperandInput::tagged("weight", format, weight)?;
+    if weight.format == Format::Fp8Block {
+        return Err(Error::argument("format", "be 'nvfp4' or 'mxfp8'", format).into());
+    }
     let layout = Layout::of_packed_weights(&weight.views())?;
     let mut call = Call::new("_requantize_weights", &weight.data)?;
     let (result, out) = empty_operand(&mut call, Layout { format: Format::Mxfp8, ..layout }.transposed())?;

@@ -89,7 +89,7 @@ pub fn refill<'py>(
     let (layout, changed) = (Layout::of_packed_weights(&rows.views())?, Input::new("changed", changed)?);
     changed.view.check_like(DType::I32, &[changed.view.count().max(1)], &rows.data.view)?;
     let (mut call, original) = (Call::new(OP, &rows.data)?, Input::all("original", original)?);
-    let columns_from_rows = columns_from_rows || original.is_empty();
+    let columns_from_rows = columns_from_rows || original.is_empty() || layout.format == Format::Fp8Block;
     if original.len() > 2 || (writes_rows && original.is_empty()) {
         return Err(Error::argument("original", "have one or two tensors", original.len()).into());
     }
@@ -102,8 +102,9 @@ pub fn refill<'py>(
     };
     let mut along_n = None;
     if !columns.is_empty() {
-        let columns = OperandInput::new(Format::Mxfp8, columns.into_iter().map(|part| ("columns", part)))?;
-        let wanted = Layout { format: Format::Mxfp8, ..layout }.transposed();
+        let format = if layout.format == Format::Fp8Block { layout.format } else { Format::Mxfp8 };
+        let columns = OperandInput::new(format, columns.into_iter().map(|part| ("columns", part)))?;
+        let wanted = Layout { format, ..layout }.transposed();
         Layout::of_packed_weights(&columns.views())?;
         columns.data.view.check_like(
             columns.data.view.dtype.clone(),

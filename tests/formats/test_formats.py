@@ -12,7 +12,7 @@ from prime_kernels.layers.gemm import Gemm
 each_format = pytest.mark.parametrize("name", ["mxfp8", "nvfp4"])
 
 
-@each_format
+@pytest.mark.parametrize("name", ["mxfp8", "fp8_block", "nvfp4"])
 def test_the_description_gives_the_quantizers_shapes_and_dtypes(device, name):
     weight = torch.randn(3, 136, 160, device=device).bfloat16()
     format, packed = FORMATS[name], quantize_experts(weight, name).packed
@@ -22,14 +22,6 @@ def test_the_description_gives_the_quantizers_shapes_and_dtypes(device, name):
     ]
     assert packed.format is format and packed.shape == weight.shape and packed.data.dtype == format.element
     assert_same_bits(QuantizedTensor(format, *packed.parts).dequantize(), packed.dequantize())
-
-
-def test_square_blocks_with_row_major_scales_can_be_described():
-    class Squares(type(MXFP8)):
-        block, scale_dtype, scale_layout = (128, 128), torch.float32, "row-major"
-
-    codes, scales = Squares().empty(torch.empty(0), Squares().rows_shapes(136, 288, None))
-    assert (codes.shape, scales.shape, scales.dtype) == ((136, 288), (2, 3), torch.float32)
 
 
 @pytest.mark.parametrize("sizes", [(3, 0, 5), (300, 0, 400)])

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
-from reference import decode_nvfp4, round_to_mxfp8, scale_indices
+from reference import decode_nvfp4, round_to_fp8_block, round_to_mxfp8, scale_indices
 from support import ops
 
 from prime_kernels import linear, quantize_weight
@@ -64,6 +64,8 @@ class Dense:
         x, weight = self.x.cpu(), self.weight.cpu()
         if recipe == "mxfp8":
             return round_to_mxfp8(x, 1), round_to_mxfp8(weight, 1)
+        if recipe == "fp8_block":
+            return round_to_fp8_block(x, False), round_to_fp8_block(weight, True)
         if recipe != "bf16":
             codes, scales, global_scale = ops.quantize_nvfp4_weights(weight[None])
             weight = exact_nvfp4(codes[0], scales, global_scale)

@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
-from reference import round_to_mxfp8
+from reference import round_to_fp8_block, round_to_mxfp8
 from support import offsets_of
 from torch.nn.functional import gelu, relu, silu
 
 from prime_kernels import ClampedSwiGLU, SoftCappedSwiGLU, moe, nvfp4_moe, quantize_experts
 
-RECIPES = ("bf16", "mxfp8", "nvfp4", "nvfp4_a16")
+RECIPES = ("bf16", "mxfp8", "fp8_block", "nvfp4", "nvfp4_a16")
 each_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
 
@@ -61,6 +61,8 @@ def quantized_values(rows, expert, recipe, four_over_six):
     rows, expert = rows.detach(), expert.detach()
     if recipe == "mxfp8":
         return round_to_mxfp8(rows, 1), round_to_mxfp8(expert, 1)
+    if recipe == "fp8_block":
+        return round_to_fp8_block(rows, False), round_to_fp8_block(expert, True)
     if recipe.startswith("nvfp4"):
         expert = exactly(nvfp4_moe.quantize_weights(expert.bfloat16().T[None], four_over_six=four_over_six))[
             0
@@ -144,7 +146,8 @@ class Mxfp8Gradients(torch.autograd.Function):
     """`rows @ expert.T * weights`. Each gradient GEMM quantizes its operands along its own contraction."""
 
     @staticmethod
-    def forward(ctx, rows, expert, weights):
+    def forward(ctx, rows, expert, weights, in_squares):
+        ctx.in_squares = in_squares
         ctx.save_for_backward(rows, expert, weights)
         return rows @ expert.T * weights
 
@@ -152,9 +155,10 @@ class Mxfp8Gradients(torch.autograd.Function):
     def backward(ctx, gradient):
         rows, expert, weights = ctx.saved_tensors
         gradient, rows, expert = map(rounded, (gradient, rows, expert))
-        through = rounded(round_to_mxfp8(gradient, 1) @ round_to_mxfp8(expert, 0))
+        along_n = round_to_fp8_block(expert, True) if ctx.in_squares else round_to_mxfp8(expert, 0)
+        through = rounded(round_to_mxfp8(gradient, 1) @ along_n)
         grad_expert = round_to_mxfp8(gradient, 0).T @ round_to_mxfp8(rounded(rows * weights), 0)
-        return through * weights, grad_expert, (through * rows).sum(1, keepdim=True)
+        return through * weights, grad_expert, (through * rows).sum(1, keepdim=True), None
 
 
 def exact_layer(
@@ -163,14 +167,18 @@ def exact_layer(
     gate_up_lora=None, down_lora=None,
 ):  # fmt: skip
     is_nvfp4 = recipe.startswith("nvfp4")
-    in_mxfp8 = quantizes_gradients and "mxfp8" in (backward if is_nvfp4 else recipe)
+    in_mxfp8 = quantizes_gradients and "fp8" in (backward if is_nvfp4 else recipe)
 
     def product(rows, expert, weights):
         """Has the forward's value, and the gradients that the recipe gives."""
         values = quantized_values(rows, expert, recipe, four_over_six)
         if is_nvfp4 and backward.startswith("dequant"):
             rows, expert = with_value(rows, values[0]), with_value(expert, values[1])
-        seen = Mxfp8Gradients.apply(rows, expert, weights) if in_mxfp8 else rows @ expert.T * weights
+        seen = (
+            Mxfp8Gradients.apply(rows, expert, weights, recipe == "fp8_block")
+            if in_mxfp8
+            else rows @ expert.T * weights
+        )
         return with_value(seen, values[0] @ values[1].T * weights)
 
     def low_rank(rows, pair, expert):

@@ -115,3 +115,29 @@ def mxfp8_step(gradient, matrix, weight, offsets):
         grouped_product(round_to_mxfp8(gradient, 1), round_to_mxfp8(weight, 2).mT, offsets),
         torch.stack([grad_weight[0][rows].T @ grad_weight[1][rows] for rows in group_slices(offsets)]),
     )
+
+
+def quantize_fp8_block(values, are_weights):
+    """Code bytes of finite `values [..., rows, K]`, and each row's FP32 scales `[..., rows, spans]`."""
+    width = values.shape[-1]
+    blocks = torch.nn.functional.pad(values.cpu().float(), (0, -width % 128)).unflatten(-1, (-1, 128))
+    amax = blocks.abs().amax(-1, keepdim=True)
+    if are_weights:
+        squares = [band.amax(-3, keepdim=True).expand_as(band) for band in amax.split(128, -3)]
+        scales = torch.cat(squares, -3).clamp(min=1e-4) / 448
+        scaled = blocks * (1 / scales)
+    else:
+        scales = amax.clamp(min=1e-10) * torch.tensor(1 / 448)
+        scaled = blocks / scales
+    codes = scaled.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+    return codes.flatten(-2)[..., :width], scales[..., 0]
+
+
+def decode_fp8_block(codes, scales):
+    """FP64 values of code bytes under each row's scales."""
+    steps = scales.double().repeat_interleave(128, -1)[..., : codes.shape[-1]]
+    return codes.view(torch.float8_e4m3fn).double() * steps
+
+
+def round_to_fp8_block(values, are_weights):
+    return decode_fp8_block(*quantize_fp8_block(values, are_weights))

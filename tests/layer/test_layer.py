@@ -17,8 +17,8 @@ MXFP8_LIMIT = 0.025
 
 def assert_is_right(layer, recipe, **options):
     # A value that rounds the other way can take the next code.
-    has_mxfp8_gradients = "mxfp8" in (recipe + options.get("backward", ""))
-    forward_limit = {"nvfp4": 1e-2, "mxfp8": 1.5e-2}.get(recipe, 4e-3)
+    has_mxfp8_gradients = "fp8" in (recipe + options.get("backward", ""))
+    forward_limit = {"nvfp4": 1e-2, "mxfp8": 1.5e-2, "fp8_block": 1.5e-2}.get(recipe, 4e-3)
     limits = [forward_limit] + [MXFP8_LIMIT if has_mxfp8_gradients else 2 * forward_limit] * len(
         layer.leaves()
     )
@@ -53,7 +53,8 @@ def test_random_layers(device, seed):
         32 * rng.randint(1, 12),
     )
     assert_is_right(
-        Layer.random(device, *sizes, rng.choice(list(ACTIVATIONS)), rng.random() < 0.3), RECIPES[seed % 4]
+        Layer.random(device, *sizes, rng.choice(list(ACTIVATIONS)), rng.random() < 0.3),
+        RECIPES[seed % len(RECIPES)],
     )
 
 
@@ -194,10 +195,12 @@ def test_hoppers_fused_kernels_give_the_bits_of_the_separate_ones(
 
 
 @pytest.mark.parametrize(
-    "options", [{"recipe": "mxfp8"}, {"recipe": "nvfp4_a16", "backward": "dequant_mxfp8"}], ids=str
+    "options",
+    [{"recipe": "mxfp8"}, {"recipe": "fp8_block"}, {"recipe": "nvfp4_a16", "backward": "dequant_mxfp8"}],
+    ids=str,
 )
 @pytest.mark.parametrize("seed", range(8))
-def test_epilogues_that_write_mxfp8_give_the_bits_of_the_quantizers(device, seed, options, monkeypatch):
+def test_epilogues_that_write_fp8_give_the_bits_of_the_quantizers(device, seed, options, monkeypatch):
     """With a bias, they write BF16."""
     monkeypatch.setenv("PRIME_KERNELS_TILE", "wide")
     rng, activation = random.Random(seed), list(EVERY_ACTIVATION)[seed]

@@ -71,7 +71,9 @@ def test_a_wrong_id_spoils_one_token_alone_too(gpu, wrong, recipe, zeroed_memory
     assert layer.forward(recipe=recipe).isnan().all()
 
 
-RECIPE_OPTIONS = [{"recipe": "mxfp8", "exact": exact} for exact in (False, True)] + [
+RECIPE_OPTIONS = [
+    {"recipe": recipe, "exact": exact} for recipe in ("mxfp8", "fp8_block") for exact in (False, True)
+] + [
     {"recipe": "nvfp4", "arithmetic": arithmetic, "four_over_six": four_over_six}
     for arithmetic in ARITHMETICS
     for four_over_six in (False, True)
@@ -188,7 +190,9 @@ def test_a_rollout_is_few_launches(gpu, tokens, recipe, launches):
     layer = Layer.random(gpu, tokens, 64, 8, 256, 128, biased=True).frozen(recipe)
     names = launches(lambda: layer.forward(recipe=recipe))
     quantized = 7 if has_block_scaled_cores(gpu) else 5
-    assert len(names) == (quantized if recipe in ("nvfp4", "mxfp8") else 3 if tokens == 1 else 4), names
+    assert len(names) == (
+        quantized if recipe in ("nvfp4", "mxfp8", "fp8_block") else 3 if tokens == 1 else 4
+    ), names
 
 
 def test_a_wrong_tile_is_refused(gpu, monkeypatch):

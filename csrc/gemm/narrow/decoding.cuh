@@ -219,7 +219,7 @@ template <class Decoder, class GpuType>
 struct Decoding : Decoder {
   using Gpu = GpuType;
   static constexpr int kABits = 16;
-  static constexpr bool kHasAScales = false;
+  static constexpr bool kHasAScales = false, kPrepares = false;
 
   // One batch is decoded while the tensor cores read the other.
   template <int kPieces, int kAccs, class Stage>

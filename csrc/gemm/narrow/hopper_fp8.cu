@@ -1,19 +1,23 @@
 // The narrow GEMM on Hopper's FP8 tensor cores, with the arithmetic of sm90/mxfp8.cu: a stage is one span.
 #include "gemm/narrow/hopper.cuh"
+#include "gemm/narrow/span.cuh"
 #include "gemm/sm90/span.cuh"
 
 namespace prime_kernels::gemm::narrow {
 namespace {
 
+// Either operand is in MXFP8 or in block FP8. `kFormat` is that of the weights.
+template <PkFormat kFormat>
 struct Fp8 {
   static constexpr int kWeightBits = 8, kABits = 8, kBlock = mxfp8::kBlock;
-  static constexpr bool kHasAScales = true, kHasTable = false;
+  static constexpr bool kHasAScales = true, kPrepares = true, kHasTable = false;
   using Scaling = Unscaled;
   using Gpu = Hopper;
 
   // Turns each row's four scales into one factor.
   template <class Stage>
-  static __device__ __forceinline__ void prepare(Stage& stage, int rows, int k) {
+  static __device__ __forceinline__ void prepare(const PkGemm& gemm, Stage& stage, int rows, int k) {
+    if (gemm.a_format == PK_FP8_BLOCK) return;
 #pragma unroll 1
     for (int first = 0; first < rows; first += kWarpSize) {
       const int row = first + lane_index();
@@ -31,21 +35,22 @@ struct Fp8 {
   static __device__ __forceinline__ void multiply(float (&acc)[kPieces][kAccs], Stage& stage,
                                                   const Piece<Stage> (&pieces)[kPieces], int k) {
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) add_span(acc[i], stage, pieces[i], sm90::live_scales(k));
+    for (int i = 0; i < kPieces; ++i) multiply_span(acc[i], stage, pieces[i], sm90::live_scales(k));
   }
 
   template <int kAccs, class Stage>
-  static __device__ __forceinline__ void add_span(float (&acc)[kAccs], Stage& stage, Piece<Stage> piece,
-                                                  uint32_t live) {
+  static __device__ __forceinline__ void multiply_span(float (&acc)[kAccs], Stage& stage, Piece<Stage> piece,
+                                                       uint32_t live) {
     Fragment codes[kSteps];
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) piece.load(codes[step], stage, step);
-    uint32_t scales[2];
-#pragma unroll
-    for (int lower = 0; lower < 2; ++lower)
-      scales[lower] = *reinterpret_cast<const uint32_t*>(piece.scales(stage, lower)) & live;
-    if (__any_sync(kWholeWarp, (sm90::differences(scales[0]) | sm90::differences(scales[1])) & live))
-      rebase(codes, scales);
+    const uint2 words = column_scales(stage, piece);
+    uint32_t scales[] = {words.x, words.y};
+    if constexpr (kFormat == PK_MXFP8) {
+      scales[0] &= live, scales[1] &= live;
+      if (__any_sync(kWholeWarp, (sm90::differences(scales[0]) | sm90::differences(scales[1])) & live))
+        rebase(codes, scales);
+    }
 
     float span[kAccs];
     wgmma::pin(codes);
@@ -54,15 +59,13 @@ struct Fp8 {
     for (int step = 0; step < kSteps; ++step)
       wgmma::issue_fp8(span, codes[step], {stage.a[0], step}, step > 0);
     wgmma::commit_batch();
-    const float column_factors[] = {e8m0::decode(scales[0]), e8m0::decode(scales[1])};
+    const auto factor = [](uint32_t scale) {
+      return kFormat == PK_MXFP8 ? e8m0::decode(scale) : __uint_as_float(scale);
+    };
+    const float2 column_factors{factor(scales[0]), factor(scales[1])};
     wgmma::wait<0>();
     wgmma::pin(span);
-#pragma unroll
-    for (int i = 0; i < kAccs; ++i) {
-      const float2 pair =
-          reinterpret_cast<const float2*>(stage.a_scales() + i / 4 * kRowMultiple)[lane_index() % 4];
-      acc[i] = __fmaf_rn(span[i], (i % 2 == 0 ? pair.x : pair.y) * column_factors[i / 2 % 2], acc[i]);
-    }
+    add_span(acc, span, stage, column_factors);
   }
 
   // Rebases the weights in registers. One K step of FP8 is one block of 32.
@@ -86,5 +89,7 @@ struct Fp8 {
 
 int pk_narrow_gemm_sm90_mxfp8(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan, void* stream) {
   using namespace prime_kernels::gemm::narrow;
-  return launch_gemm<Fp8, Tiny, Small, Medium>(*gemm, *maps, plan, stream);
+  if (gemm->format == PK_FP8_BLOCK)
+    return launch_gemm<Fp8<PK_FP8_BLOCK>, Tiny, Small, Medium>(*gemm, *maps, plan, stream);
+  return launch_gemm<Fp8<PK_MXFP8>, Tiny, Small, Medium>(*gemm, *maps, plan, stream);
 }

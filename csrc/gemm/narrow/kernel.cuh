@@ -11,7 +11,7 @@
 //   kHasTable   whether it decodes by the TableDecoder
 //   Gpu         Maps, limits, `prefetch`, `fence`, a WeightLoader that arrives kOwnArrivals times on each
 //               stage's full barrier, and a BoxLoader if kHasBoxes
-//   prepare     if A has scales, the producer's work on a stage once its copies have landed
+//   prepare     if kPrepares, the producer's work on a stage once its copies have landed
 //   multiply    adds a stage to the accumulators; the deep tile uses `Decoded` instead
 #pragma once
 
@@ -187,7 +187,7 @@ class Kernel {
   template <class Weights, class Rows>
   __device__ __forceinline__ void load_stages(const Tile& tile, const Weights& weights, const Rows& rows) {
     // How many stages `prepare` runs behind the copies.
-    constexpr int kLag = Format::kHasAScales ? (kStages - 1) / 2 : 0;
+    constexpr int kLag = Format::kPrepares ? (kStages - 1) / 2 : 0;
     const int k = own_k(), stages = ceil_div(k, Stage::kK), first = k_begin() / Stage::kK;
     RingPosition<kStages> landed = stage_;
 #pragma unroll 1
@@ -198,12 +198,12 @@ class Kernel {
         rows.load(shared_.stages[stage_.slot], first + index, shared_.full[stage_.slot]);
         stage_.advance();
       }
-      if constexpr (Format::kHasAScales) {
+      if constexpr (Format::kPrepares) {
         commit_copies();
         if (index < kLag) continue;
         wait_for_copies_but<kLag>();
         __syncwarp();
-        Format::prepare(shared_.stages[landed.slot], tile.rows, k - (index - kLag) * Stage::kK);
+        Format::prepare(gemm_, shared_.stages[landed.slot], tile.rows, k - (index - kLag) * Stage::kK);
         shared_.full[landed.slot].arrive();
         landed.advance();
       }

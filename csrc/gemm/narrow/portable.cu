@@ -1,6 +1,6 @@
 // The narrow GEMM on any GPU: cp.async brings the weights, and mma.sync multiplies.
-#include "gemm/narrow/decoding.cuh"
 #include "gemm/narrow/kernel.cuh"
+#include "gemm/narrow/span.cuh"
 
 namespace prime_kernels::gemm::narrow {
 namespace {
@@ -82,6 +82,8 @@ struct Portable {
 
 int pk_narrow_gemm_sm80(const PkGemm* gemm, PkNarrowPlan plan, void* stream) {
   using namespace prime_kernels::gemm::narrow;
+  if (gemm->format == PK_FP8_BLOCK)
+    return launch_gemm<ExactFp8Block<Portable>, Tiny, Medium>(*gemm, {}, plan, stream);
   return with_decoder(gemm->format, [&]<class Decoder>() {
     return launch_gemm<Decoding<Decoder, Portable>, Tiny, Small, Medium>(*gemm, {}, plan, stream);
   });

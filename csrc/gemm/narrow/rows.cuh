@@ -6,6 +6,9 @@
 
 namespace prime_kernels::gemm::narrow {
 
+// What a row of A is scaled by where the Format has scales and A has none.
+static __device__ const float kUnitScale = 1.f;
+
 // Rows past the tile's end are not written, since their results are never stored.
 template <class Format, class Shape>
 class RowLoader {
@@ -25,14 +28,17 @@ class RowLoader {
 #pragma unroll
     for (int i = 0; i < kScalePasses; ++i) {
       const int row = min(i * kWarpSize + lane_index(), rows_ - 1);
-      const int scale_row =
-          gemm.gather.sources ? source_row(gemm.gather, tile.row + row) : tile.scale_row + row;
-      scales_[i] = gemm.a.block_scales + scale_layout::row_offset(scale_row, Stage::blocks(gemm.k));
+      const int scale_row = gemm.gather.sources || gemm.ungrouped_scales
+                                ? source_row(gemm.gather, tile.row + row)
+                                : tile.scale_row + row;
+      scales_[i] = has_scales()
+                       ? gemm.a.block_scales + scale_layout::row_offset(scale_row, Stage::blocks(gemm.k))
+                       : reinterpret_cast<const uint8_t*>(&kUnitScale);
     }
   }
 
-  // Each lane arrives on `full` once its copies have landed. If A has scales, the caller arrives instead,
-  // after `prepare`.
+  // Each lane arrives on `full` once its copies have landed. If the Format prepares its stages, the caller
+  // arrives instead, after that.
   __device__ __forceinline__ void load(Stage& stage, int index, Barrier& full) const {
     const int row_bytes = gemm_.k * (Format::kABits / 8), chunk = lane_index() % kSmemRowChunks;
     const int byte = index * Stage::kABoxes * kSmemRowBytes + chunk * kChunkBytes;
@@ -53,15 +59,18 @@ class RowLoader {
 #pragma unroll
     for (int i = 0; i < kScalePasses; ++i) {
       const int row = i * kWarpSize + lane_index();
-      if (row < rows_) copy_word(stage.a_scales() + row, scales_[i] + index * scale_layout::kTileBytes);
+      if (row < rows_)
+        copy_word(stage.a_scales() + row, scales_[i] + has_scales() * index * scale_layout::kTileBytes);
     }
     __syncwarp();
-    if constexpr (!Format::kHasAScales) full.arrive_after_copies();
+    if constexpr (!Format::kPrepares) full.arrive_after_copies();
   }
 
  private:
   static constexpr int kPassRows = kWarpSize / kSmemRowChunks, kPasses = Shape::kRows / kPassRows;
   static constexpr int kScalePasses = Format::kHasAScales ? ceil_div(Shape::kRows, kWarpSize) : 0;
+
+  __device__ bool has_scales() const { return Format::kABits == 8 || gemm_.a.block_scales; }
 
   static __device__ int row(int pass) { return pass * kPassRows + lane_index() / kSmemRowChunks; }
 

@@ -44,7 +44,7 @@ struct alignas(1024) Stage {
 
   static __device__ int scale_byte(int half) { return kWeightBytes + half * kHalfScaleBytes; }
 
-  // First each row's four scale bytes. `prepare` replaces them with one FP32 factor.
+  // Each row's FP32 factor. MXFP8's four scale bytes land here, and `prepare` replaces them with that.
   __device__ uint32_t* a_scales() { return reinterpret_cast<uint32_t*>(bytes + scale_byte(kHalves)); }
 };
 

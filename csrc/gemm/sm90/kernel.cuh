@@ -230,7 +230,7 @@ class Kernel {
 #pragma unroll 1
       for (int index = 0; index < stages + kBorrows; ++index, stage_.advance()) {
         stage_.wait_full(shared_.stage_full);
-        if (index < stages) Format::prepare(shared_.stages[stage_.slot], tile, index, preparer);
+        if (index < stages) Format::prepare(gemm_, shared_.stages[stage_.slot], tile, index, preparer);
         shared_.stage_prepared[stage_.slot].arrive();
       }
     });

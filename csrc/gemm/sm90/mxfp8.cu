@@ -5,6 +5,8 @@
 // The operands are not swapped, so a lane has the factors of only two rows of A. Where each slab of B has one
 // scale too, a product takes one multiply-add. Otherwise it takes a multiply more, and the factors of the
 // columns.
+//
+// In a forward product, either operand may be in block FP8 instead. Its scale word is the span's factor.
 #include "gemm/sm90/kernel.cuh"
 #include "gemm/sm90/quantizing.cuh"
 #include "gemm/sm90/span.cuh"
@@ -48,7 +50,8 @@ struct Fp8 : WgmmaTiling {
     uint4 a[kRows * kSmemRowChunks];
     uint4 b[kColumns * kSmemRowChunks];
     uint4 scales[kScaleTiles][kWarpSize];
-    // If each slab of B has one scale, B's first four are those, negated. Otherwise B's are in BF16.
+    // If each slab of B has one scale, B's first four are those, negated. Otherwise MXFP8's are in BF16.
+    // Block FP8's then take the place of B's scales, and only a zero stands here.
     float factors[kScaleTiles * kScaleTileRows];
 
     // The stage has no room for the second consumer's scales. They are loaded where B's factors will later be
@@ -80,8 +83,38 @@ struct Fp8 : WgmmaTiling {
     }
   }
 
+  static __device__ bool is_fp8_block(PkFormat format) {
+    return kProduct == PK_FORWARD && format == PK_FP8_BLOCK;
+  }
+
+  static __device__ __forceinline__ void post_float_factors(Stage& stage, int scale_tile,
+                                                            const uint32_t (&scales)[kRuns]) {
+    uint32_t* factors = reinterpret_cast<uint32_t*>(stage.factors + scale_tile * kScaleTileRows);
+    if (scale_tile != kBTile) {
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run)
+        factors[row_factor_index(lane_index()) + run * kWarpSize] = scales[run];
+      return;
+    }
+    constexpr uint32_t kSign = 1u << 31;
+    uint32_t uneven = 0;
+#pragma unroll
+    for (uint32_t scale : scales) uneven |= (scale ^ uniform(scale)) | (scale & kSign);
+    if (!__any_sync(kWholeWarp, uneven)) {
+      if (lane_index() == 0)
+        *reinterpret_cast<uint4*>(factors) = {scales[0] | kSign, scales[1] | kSign, scales[2] | kSign,
+                                              scales[3] | kSign};
+      return;
+    }
+    if (lane_index() == 0) factors[0] = 0;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run)
+      reinterpret_cast<uint32_t*>(stage.scales[kBTile])[run * kWarpSize + lane_index()] = scales[run];
+  }
+
   // Turns each row's four scales into one factor. Our quantizers have rebased all but a few spans already.
-  static __device__ __forceinline__ void prepare(Stage& stage, const Tile& tile, int index, int preparer) {
+  static __device__ __forceinline__ void prepare(const PkGemm& gemm, Stage& stage, const Tile& tile,
+                                                 int index, int preparer) {
     const uint32_t live = live_scales(tile.k - index * kSpan);
     uint4 words[kScaleTiles / kPreparers];
 #pragma unroll
@@ -100,6 +133,10 @@ struct Fp8 : WgmmaTiling {
     for (int i = 0; i < kScaleTiles / kPreparers; ++i) {
       const int scale_tile = preparer + i * kPreparers;
       uint32_t scales[kRuns] = {words[i].x, words[i].y, words[i].z, words[i].w}, uneven = 0;
+      if (is_fp8_block(scale_tile == kBTile ? gemm.format : gemm.a_format)) {
+        post_float_factors(stage, scale_tile, scales);
+        continue;
+      }
 #pragma unroll
       for (uint32_t word : scales) uneven |= differences(word);
       if (__any_sync(kWholeWarp, uneven & live)) {
@@ -156,7 +193,7 @@ struct Fp8 : WgmmaTiling {
     __syncwarp();
   }
 
-  // Both of these wait for `span`, and add it. Factors are powers of two, so their products are exact.
+  // Each of these waits for `span`, and adds it times the product of its two factors.
   static __device__ __forceinline__ void add_by_slabs(Product& acc, Product& span, float2 rows,
                                                       float4 negated) {
     const float slabs[] = {negated.x, negated.y, negated.z, negated.w};
@@ -193,6 +230,24 @@ struct Fp8 : WgmmaTiling {
     }
   }
 
+  static __device__ __forceinline__ void add_by_floats(Product& acc, Product& span, float2 rows,
+                                                       const float2* columns) {
+    wgmma::wait<0>();
+    wgmma::pin(span);
+#pragma unroll
+    for (int i = 0; i < kColumns / 8; ++i) {
+      float2 pair = columns[4 * i];
+      // Keeps the compiler from holding the factors for the next box.
+      asm volatile("" : "+f"(pair.x), "+f"(pair.y)::"memory");
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        float& total = acc[4 * i + j];
+        total = __fmaf_rn(span[4 * i + j], (j % 2 ? pair.y : pair.x) * (j / 2 ? rows.y : rows.x), total);
+        wgmma::pin(total);
+      }
+    }
+  }
+
   // While one consumer scales its product, the tensor cores work for the other.
   template <int kBoxes, class Accumulators, class Feed>
   static __device__ __forceinline__ void accumulate(Accumulators& acc, Feed feed, const Tile& tile,
@@ -219,6 +274,10 @@ struct Fp8 : WgmmaTiling {
         };
         if (__builtin_expect(__all_sync(kWholeWarp, __float_as_int(slabs.x) < 0), true)) {
           each_box([&](Product& own, float2 rows) { add_by_slabs(own, span, rows, slabs); });
+        } else if (is_fp8_block(feed.gemm.format)) {
+          const float2* floats =
+              reinterpret_cast<const float2*>(stage.scales[kBTile]) + fresh_thread_index() % 4;
+          each_box([&](Product& own, float2 rows) { add_by_floats(own, span, rows, floats); });
         } else {
           const uint4* own_columns = reinterpret_cast<const uint4*>(columns) + lane_index() % 4;
           uint4 held[kRuns];
@@ -251,7 +310,7 @@ int pk_gemm_sm90_mxfp8(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid,
     case PK_FORWARD:
       if (gemm->epilogue.kind == PK_DIFFERENTIATE_TO_MXFP8)
         return launch_gemm<Fp8<PK_FORWARD>, DifferentiateToMxfp8>(*gemm, *maps, grid, stream);
-      return launch_gemm<Fp8<PK_FORWARD, true>, Store, Activate, Pointwise, Differentiate, ActivateToMxfp8>(
+      return launch_gemm<Fp8<PK_FORWARD, true>, Store, Activate, Pointwise, Differentiate, ActivateToFp8>(
           *gemm, *maps, grid, stream);
     case PK_TRANSPOSED_WEIGHT_GRADIENT:
       return launch_gemm<Fp8<PK_TRANSPOSED_WEIGHT_GRADIENT>, Store, StorePartials>(*gemm, *maps, grid,

@@ -1,7 +1,8 @@
-// The epilogues that write MXFP8, with the bytes that quantize/mxfp8_operands.cu would make of the BF16 ones'
-// outputs. Both consumers run one together, on the whole tile.
+// The epilogues that write MXFP8 or block FP8, with the bytes that the quantizers would make of the BF16
+// ones' outputs. Both consumers run one together, on the whole tile.
 #pragma once
 
+#include "common/fp8_block.cuh"
 #include "gemm/sm90/epilogue.cuh"
 #include "quantize/mxfp8_slabs.cuh"
 
@@ -29,12 +30,13 @@ struct Quantizing : Store {
   }
 };
 
-// A thread block has half of each row's span, so the two of a cluster trade their halves' largest scales.
-class ActivateToMxfp8 : public Quantizing {
+// A thread block has half of each row's span, so the two of a cluster trade their halves' largest scales, or
+// in block FP8 their largest magnitudes.
+class ActivateToFp8 : public Quantizing {
   static constexpr int kPassRows = kThreads / 2;
 
  public:
-  static constexpr PkEpilogueKind kName = PK_ACTIVATE_TO_MXFP8;
+  static constexpr PkEpilogueKind kName = PK_ACTIVATE_TO_FP8;
 
   // The neighbour can be one pass ahead, so there are two of each.
   struct Shared {
@@ -62,13 +64,24 @@ class ActivateToMxfp8 : public Quantizing {
           activated.set_chunk(i, moe::activate<kKind>(epilogue, hidden, {}).bits());
         }
       });
-      const mxfp8::BlockQuantizer quantizer(activated, true);
-      const int top = largest_among_lanes<2>(quantizer.scale());
-      int& other_top = shared.tops[pass_.slot][own_row];
-      if (block == 0) shared.sent[pass_.slot].send(cluster_rank() ^ 1, other_top, top);
-      shared.sent[pass_.slot].arrive_expecting(block * sizeof(int));
-      pass_.wait_full(shared.sent);
-      const mxfp8::BlockCodes codes = quantizer.under(max(top, other_top));
+      const auto largest_in_span = [&](uint32_t value) {
+        const int top = largest_among_lanes<2>(value);
+        int& other_top = shared.tops[pass_.slot][own_row];
+        if (block == 0) shared.sent[pass_.slot].send(cluster_rank() ^ 1, other_top, top);
+        shared.sent[pass_.slot].arrive_expecting(block * sizeof(int));
+        pass_.wait_full(shared.sent);
+        return max(top, other_top);
+      };
+      mxfp8::BlockCodes codes;
+      if (epilogue.quantized.format == PK_FP8_BLOCK) {
+        const fp8_block::Quantizer<fp8_block::Role::kActivations> quantizer(
+            largest_in_span(fp8_block::amax_of(activated.pairs)));
+        quantizer.encode(codes.words, activated.pairs);
+        codes.scale = quantizer.scale() >> 8 * (2 * cluster_rank() + block);
+      } else {
+        const mxfp8::BlockQuantizer quantizer(activated, true);
+        codes = quantizer.under(largest_in_span(quantizer.scale()));
+      }
       const mxfp8::SpanTarget to = target(epilogue.quantized.rows, epilogue.width, tile.row + first,
                                           tile.scale_row + first, tile.column);
       codes.store(to.codes + int64_t(own_row) * to.pitch, first + own_row < tile.rows ? 2 : 0);

@@ -98,6 +98,8 @@ LAYER_ROWS = (
     _row("layer_nvfp4", recipe="nvfp4"),
     _row("layer_mxfp8", recipe="mxfp8"),
     _row("layer_mxfp8_cached", recipe="mxfp8", weight_cache={}),
+    _row("layer_fp8_block", recipe="fp8_block"),
+    _row("layer_fp8_block_cached", recipe="fp8_block", weight_cache={}),
     _row("layer_nvfp4_a16_cached", recipe="nvfp4_a16", backward="dequant_mxfp8", weight_cache={}),
     Row("layer_bf16_portable", "flash_moe", "a torch loop over experts", beside_loop, parts=("layer",)),
     Row("grouped_experts", "flash_moe", "our moe on the same rows", sorted_rows, parts=("layer",)),

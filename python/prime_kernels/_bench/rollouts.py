@@ -12,7 +12,7 @@ from .shapes import Layer, Projection
 from .timing import Call, copy_bytes_per_us, graph_us
 
 TOKENS = (1, 16, 128, 512)
-_WEIGHT_BITS = {"nvfp4": 4.5, "nvfp4_a16": 4.5, "mxfp8": 8.25, "bf16": 16}
+_WEIGHT_BITS = {"nvfp4": 4.5, "nvfp4_a16": 4.5, "mxfp8": 8.25, "fp8_block": 8.25, "bf16": 16}
 
 
 def _timing(case: Projection | Layer, recipe: str, ours: Call, against: list[Call]) -> Timing:
@@ -67,5 +67,6 @@ ROLLOUT_ROWS = (
     _layer_row("decode_layer", "nvfp4"),
     _layer_row("decode_layer_a16", "nvfp4_a16"),
     _layer_row("decode_layer_mxfp8", "mxfp8"),
+    _layer_row("decode_layer_fp8_block", "fp8_block"),
     _layer_row("decode_layer_bf16", "bf16"),
 )

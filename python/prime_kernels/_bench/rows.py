@@ -10,9 +10,12 @@ from torch import Tensor
 
 from .. import dense, mxfp8_moe, nvfp4_moe
 from .._runtime.registry import is_built
+from ..formats import FP8_BLOCK
 from ..formats.frozen import quantize_experts
 from ..formats.scale_layout import TILE_ROWS, round_up
 from ..layers.experts import moe
+from ..layers.gemm import Gemm
+from ..recipe import Recipe
 from . import peers
 from .row import Row, Timing
 from .shapes import Layer, Model, Projection
@@ -83,6 +86,11 @@ def _raw_mxfp8_gemm(case: Projection, exact: bool = False) -> Call:
     right = mxfp8_moe.quantize_weights(case.weight, forward_only=True)
     arguments = left, right.data.mT, left_scales, right.block_scales, case.offsets, exact
     return partial(ops.grouped_mxfp8_gemm, *arguments)
+
+
+def _raw_fp8_block_gemm(case: Projection) -> Call:
+    rows = FP8_BLOCK.quantize_rows(case.matrix, Recipe("fp8_block"), case.offsets)
+    return Gemm(rows, quantize_experts(case.weight.mT, "fp8_block").packed, case.offsets).run
 
 
 def _without_slabs(case: Projection) -> Call:
@@ -178,6 +186,15 @@ GEMM_ROWS = (
         "mxfp8_moe",
         "DeepGEMM FP8",
         versus(_raw_mxfp8_gemm, peers.deepgemm_fp8),
+        ("sm90",),
+        "deep_gemm",
+    ),
+    Row("fp8_block_gemm", "mxfp8_moe", _TORCH, versus(_raw_fp8_block_gemm, _torch_forward)),
+    Row(
+        "fp8_block_gemm_deepgemm",
+        "mxfp8_moe",
+        "DeepGEMM FP8",
+        versus(_raw_fp8_block_gemm, peers.deepgemm_fp8),
         ("sm90",),
         "deep_gemm",
     ),

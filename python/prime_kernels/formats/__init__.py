@@ -2,6 +2,7 @@
 
 from .base import FORMATS, ActivationFormat, Format, GradientFormat, QuantizedTensor
 from .bf16 import BF16
+from .fp8_block import FP8_BLOCK
 from .mxfp8 import MXFP8
 from .nvfp4 import NVFP4
 from .parameter import FrozenWeight
@@ -10,6 +11,7 @@ from .shuffled import SHUFFLED_NVFP4, forward_only_format
 __all__ = [
     "BF16",
     "FORMATS",
+    "FP8_BLOCK",
     "MXFP8",
     "NVFP4",
     "SHUFFLED_NVFP4",

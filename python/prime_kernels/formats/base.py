@@ -114,7 +114,7 @@ class Format(ABC):
         packing: the number of codes in one element of the stored tensor, whose dtype is `codes_dtype`.
         block: the rows and the columns that share a scale, or None if there are no scales.
         scale_dtype: the type of a block's scale.
-        scale_layout: "swizzled" for the tiles of 128 rows by 4 blocks, or "row-major".
+        scale_layout: "swizzled" where there are scales: a tile has four bytes for each of 128 rows.
         part_names: the tensors of a quantized weight, by their keys in a `state_dict`.
         standard: the format with the same values in the layout that files have. Most formats are their own.
 
@@ -147,6 +147,10 @@ class Format(ABC):
     @abstractmethod
     def dequantize_weight(self, weight: QuantizedTensor) -> Tensor:
         """Returns `[E, N, K]` in BF16."""
+
+    def requantize_weight(self, weight: QuantizedTensor, recipe: Recipe) -> QuantizedTensor:
+        """Returns the input gradient's operand, from weights that lie along K."""
+        raise TypeError(f"an input gradient cannot multiply weights in {self.name}")
 
     def view(self, weight: QuantizedTensor) -> Any:
         """Returns the weights in the class that the docs give for this format."""
@@ -209,12 +213,10 @@ class Format(ABC):
         """Each of any `groups` starts on a fresh tile of scales. A row of codes is padded with zeros."""
         width = scale_layout.round_up(width, K_MULTIPLE)
         scale_rows = rows if groups is None else scale_layout.grouped_rows(rows, groups)
-        scales = (
-            (scale_rows + self.block[0] - 1) // self.block[0],
-            (width + self.block[1] - 1) // self.block[1],
+        blocks = (width + self.block[1] - 1) // self.block[1]
+        return (rows, width // self.packing), scale_layout.matrix_shape(
+            scale_rows, blocks, self.scale_dtype.itemsize
         )
-        is_swizzled = self.scale_layout == "swizzled"
-        return (rows, width // self.packing), scale_layout.matrix_shape(*scales) if is_swizzled else scales
 
     def empty(self, like: Tensor, shapes: Shapes) -> list[Tensor]:
         """Allocates the parts of a tensor, on the device of `like`."""
@@ -265,10 +267,6 @@ class GradientFormat(ActivationFormat):
     def transposes(self, rows: QuantizedTensor, recipe: Recipe) -> bool:
         """Whether `requantize_rows` of these rows stands in for `quantize_columns` of their original."""
         return False
-
-    @abstractmethod
-    def requantize_weight(self, weight: QuantizedTensor, recipe: Recipe) -> QuantizedTensor:
-        """Returns the input gradient's operand, from weights in any format that lie along K."""
 
     @abstractmethod
     def weight_gradient(

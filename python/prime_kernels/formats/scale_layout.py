@@ -1,4 +1,4 @@
-"""Swizzled block scales, which lie in tiles of 128 rows by 4 blocks."""
+"""Swizzled block scales, which lie in tiles of 128 rows by 4 bytes: four blocks, or one of block FP8."""
 
 import torch
 from torch import Tensor
@@ -17,8 +17,8 @@ def grouped_rows(rows: int, groups: int) -> int:
     return round_up(rows + (TILE_ROWS - 1) * groups, TILE_ROWS)
 
 
-def matrix_shape(rows: int, blocks: int) -> tuple[int, int]:
-    return round_up(rows, TILE_ROWS), round_up(blocks, TILE_BLOCKS)
+def matrix_shape(rows: int, blocks: int, itemsize: int = 1) -> tuple[int, int]:
+    return round_up(rows, TILE_ROWS), round_up(blocks, TILE_BLOCKS // itemsize)
 
 
 def weight_shape(experts: int, rows: int, blocks: int) -> tuple[int, int]:
@@ -28,15 +28,17 @@ def weight_shape(experts: int, rows: int, blocks: int) -> tuple[int, int]:
 
 def swizzle(scales: Tensor, least_rows: int) -> Tensor:
     """From row-major `[..., rows, blocks]` to bytes in the shape of the padded matrix."""
+    scales = scales.contiguous().view(torch.uint8)
     *outer, rows, blocks = scales.shape
     all_rows, all_blocks = matrix_shape(least_rows, blocks)
-    padded = torch.nn.functional.pad(scales.view(torch.uint8), (0, all_blocks - blocks, 0, all_rows - rows))
+    padded = torch.nn.functional.pad(scales, (0, all_blocks - blocks, 0, all_rows - rows))
     tiles = all_rows // TILE_ROWS, TILE_ROWS // _RUN_ROWS, _RUN_ROWS, all_blocks // TILE_BLOCKS, TILE_BLOCKS
     return padded.reshape(*outer, *tiles).transpose(-4, -2).reshape(padded.shape)
 
 
 def unswizzle(scales: Tensor, rows: int, blocks: int) -> Tensor:
-    """From a weight's scales to bytes `[E, rows, blocks]`."""
+    """From a weight's scales to their bytes `[E, rows, blocks * itemsize]`."""
+    blocks *= scales.itemsize
     all_rows, all_blocks = matrix_shape(rows, blocks)
     tiles = all_rows // TILE_ROWS, all_blocks // TILE_BLOCKS, _RUN_ROWS, TILE_ROWS // _RUN_ROWS, TILE_BLOCKS
     padded = scales.view(torch.uint8).reshape(-1, *tiles).transpose(-4, -2).reshape(-1, all_rows, all_blocks)

@@ -40,7 +40,7 @@ class Cached(NamedTuple):
         found, *copies = refresh_weight(list(self.original), rows, columns, *checks, for_rust(recipe), *flags)
         for parts, copy in zip((rows, columns), copies, strict=False):
             parts[-1] = copy
-        along_n = QuantizedTensor(FORMATS[recipe.input_gradient_format], *columns) if columns else None
+        along_n = QuantizedTensor(FORMATS[recipe.transposed_weight_format], *columns) if columns else None
         forms = Operand(None, QuantizedTensor(FORMATS[recipe.weight_format], *rows), along_n)
         return forms, self._replace(expected=found)
 
@@ -85,7 +85,7 @@ def place_in(
     # These are plain values, which the compiler can guard on.
     purpose = tuple(shape), str(weights[0].device), for_rust(recipe), len(weights), writes_rows, has_columns
     if name not in cache or cache[name][0] != purpose:
-        formats = [recipe.weight_format] * writes_rows, [recipe.input_gradient_format] * has_columns
+        formats = [recipe.weight_format] * writes_rows, [recipe.transposed_weight_format] * has_columns
         arguments = cache, name, purpose, list(weights), formats
         if torch.compiler.is_dynamo_compiling():
             allowing_side_effects(_allocate, *arguments)

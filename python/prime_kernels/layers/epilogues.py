@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._runtime.library import native_op
 from ..activations import inputs_of
-from ..formats import MXFP8, QuantizedTensor
+from ..formats import FORMATS, MXFP8, QuantizedTensor
 from ..formats.bf16 import bf16
 from .gemm import Gemm, Operand, weight_columns
 
@@ -13,12 +13,17 @@ _DOT_VALUES = 64
 
 
 def activate(
-    gemm: Gemm, bias: Tensor | None, activation: str, keeps_hidden: bool, to_mxfp8: bool
+    gemm: Gemm, bias: Tensor | None, activation: str, keeps_hidden: bool, quantizes: bool
 ) -> tuple[Operand, Tensor | None]:
-    """Runs the first GEMM. Returns the activation's result, and the bare product if that is kept."""
-    options = bias, activation, gemm.exact, keeps_hidden, to_mxfp8
+    """Runs the first GEMM. Returns the activation's result, and the bare product if that is kept.
+
+    If it `quantizes`, the result has the format of the GEMM's rows, which is one of FP8.
+    """
+    options = bias, activation, gemm.exact, keeps_hidden, quantizes
     parts = _gather_activate(*gemm.operands(), gemm.offsets, gemm.tokens, *options, *gemm.low_rank)
-    activated = Operand(rows=QuantizedTensor(MXFP8, *parts[:2])) if to_mxfp8 else Operand(bf16(parts[0]))
+    activated = (
+        Operand(rows=QuantizedTensor(gemm.a.format, *parts[:2])) if quantizes else Operand(bf16(parts[0]))
+    )
     return activated, parts[-1] if keeps_hidden else None
 
 
@@ -63,15 +68,16 @@ def _gather_activate(
     activation: str,
     exact: bool,
     keeps_hidden: bool,
-    to_mxfp8: bool,
+    quantizes: bool,
     inner: Tensor | None = None,
     outer: Tensor | None = None,
 ) -> list[Tensor]:
     rows, columns = matrix[0] if tokens is None else tokens, weight_columns(weight_format, weight)
     width, hidden = columns // inputs_of(activation), [_rows(rows, columns)] * keeps_hidden
-    if not to_mxfp8:
+    if not quantizes:
         return [_rows(rows, width), *hidden]
-    return [*MXFP8.empty(rows, MXFP8.rows_shapes(rows.shape[0], width, offsets.numel())), *hidden]
+    format = FORMATS[matrix_format]
+    return [*format.empty(rows, format.rows_shapes(rows.shape[0], width, offsets.numel())), *hidden]
 
 
 @native_op()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.torch_private import is_traced
-from ..formats import ACTIVATION_FORMATS, BF16, GRADIENT_FORMATS, MXFP8
+from ..formats import ACTIVATION_FORMATS, BF16, FP8_BLOCK, GRADIENT_FORMATS, MXFP8
 from ..formats.base import dequantize_rows
 from ..formats.bf16 import bf16
 from ..recipe import Recipe
@@ -25,6 +25,9 @@ from .rows import new_anchor
 from .tracing import traced_whole
 
 # Runs the second GEMM and the combine, once.
+# The formats that the first GEMM's epilogue can write.
+_FP8_ROWS = MXFP8.name, FP8_BLOCK.name
+
 Finish = Callable[[], Tensor]
 
 
@@ -62,8 +65,8 @@ class Layer(NamedTuple):
         if needs is not None and needs.gate_up.lora_a:
             gate_up["lora_x"] = Operand(bf16(x), tokens=routing.tokens)
 
-        to_mxfp8 = recipe.activation_format == MXFP8.name and first.lora_a is None and second.lora_a is None
-        activated, hidden = activate(gemm, first.bias, self.activation, trains, to_mxfp8)
+        quantizes = recipe.activation_format in _FP8_ROWS and first.lora_a is None and second.lora_a is None
+        activated, hidden = activate(gemm, first.bias, self.activation, trains, quantizes)
         if activated.original is not None:
             activated = quantize_input(recipe, activated.original.codes, routing.offsets)
         # Each large tensor is freed before the next is made.

@@ -166,7 +166,7 @@ def _along_n(weight: Any, recipe: Recipe) -> QuantizedTensor:
         return weight.columns
     source = weight.original if weight.rows is None else weight.rows
     assert source is not None
-    return GRADIENT_FORMATS[recipe.input_gradient_format].requantize_weight(source, recipe)
+    return FORMATS[recipe.transposed_weight_format].requantize_weight(source, recipe)
 
 
 def _quantize_gradient(

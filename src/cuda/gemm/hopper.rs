@@ -20,7 +20,7 @@ impl Kernel for Hopper {
         let epilogue = gemm.epilogue.filter(|epilogue| {
             (!in_fp8 || gemm.low_rank.is_none()) && fuses_epilogue(&gemm.shape, epilogue, in_fp8)
         });
-        let writes_mxfp8 = |epilogue: Epilogue| {
+        let writes_fp8 = |epilogue: Epilogue| {
             epilogue.activation.is_gated()
                 && epilogue.width.is_multiple_of(mxfp8::SPAN)
                 && epilogue.bias.is_null()
@@ -32,7 +32,7 @@ impl Kernel for Hopper {
             gathers_scales: gathers_data && !in_fp8,
             adds_low_rank: !in_fp8,
             has_epilogue: epilogue.is_some(),
-            writes_mxfp8: in_fp8 && epilogue.is_some_and(writes_mxfp8),
+            writes_fp8: in_fp8 && epilogue.is_some_and(writes_fp8),
             ..Fusion::default()
         }
     }
@@ -62,7 +62,7 @@ impl Kernel for Hopper {
 
 /// Whether Hopper runs this GEMM on its FP8 tensor cores, whose sums are not exact.
 pub fn takes_fp8_cores(shape: &GemmShape) -> bool {
-    shape.formats() == [Format::Mxfp8; 2] && !shape.exact
+    shape.formats().iter().all(|format| matches!(format, Format::Mxfp8 | Format::Fp8Block)) && !shape.exact
 }
 
 /// Whether csrc/gemm/sm90/kernel.cuh has this epilogue. `in_fp8` says that the tensor cores multiply MXFP8 codes.

@@ -69,7 +69,10 @@ pub struct Fusion {
     /// Whether it also does where each row has an adapter of its own.
     pub picks_adapters: bool,
     pub has_epilogue: bool,
-    pub writes_mxfp8: bool,
+    /// Whether the epilogue can write its results in MXFP8, or in a forward product in block FP8.
+    pub writes_fp8: bool,
+    /// Whether the kernel can take [`Gemm::ungrouped_scales`].
+    pub reads_ungrouped_scales: bool,
     /// Whether the kernel can take [`Gemm::ids`].
     pub reads_ids: bool,
 }
@@ -98,6 +101,13 @@ pub enum GemmKernel {
 
 impl GemmKernel {
     pub fn choose(shape: &GemmShape, path: GpuPath, size: Size, may_split: bool) -> Result<Self> {
+        // On the BF16 tensor cores, only the portable narrow kernel scales each span's sum.
+        if shape.b == Format::Fp8Block && !(path == GpuPath::Sm90 && hopper::takes_fp8_cores(shape)) {
+            return Ok(Self::Narrow(Narrow {
+                plan: NarrowPlan::by_spans(shape, size, may_split)?,
+                on_hopper: false,
+            }));
+        }
         let cutlass = Cutlass::new(shape);
         let wide = match path {
             GpuPath::Sm90 => Self::Hopper,

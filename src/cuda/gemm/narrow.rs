@@ -34,6 +34,7 @@ impl Kernel for Narrow {
         Fusion {
             gathers_data: true,
             gathers_scales: true,
+            reads_ungrouped_scales: true,
             adds_low_rank: true,
             // A tile keeps each row's adapter in 16 bits.
             picks_adapters: gemm.low_rank.is_some_and(|pair| pair.rank <= i16::MAX as usize),

@@ -82,6 +82,14 @@ impl NarrowPlan {
         let forced = std::env::var_os(VARIABLE).unwrap_or_default();
         Planner { shape, on_hopper, multiprocessors, shared_kib, may_split }.plan(&forced.to_string_lossy())
     }
+
+    /// For block FP8 weights on the BF16 tensor cores. They have two portable tiles, and no wide one.
+    pub fn by_spans(shape: &GemmShape, size: Size, may_split: bool) -> Result<Self> {
+        let is_tiny = Self::choose(shape, false, size, may_split)?.is_some_and(|plan| plan.tile == TINY);
+        let Size { multiprocessors, shared_kib } = size;
+        let planner = Planner { shape, on_hopper: false, multiprocessors, shared_kib, may_split };
+        Ok(planner.launch(if is_tiny { TINY } else { MEDIUM }, shape.layouts()[1].width))
+    }
 }
 
 struct Planner<'a> {
@@ -181,7 +189,7 @@ impl Planner<'_> {
 
     fn routed_shuffled_tile(&self) -> Option<NarrowTile> {
         match self.average_rows() {
-            ..=4 if self.likely_waves(SMALL) < 1. => Some(TINY),
+            ..=4 => Some(TINY),
             ..=16 => Some(SMALL),
             17..=64 => Some(TALL),
             _ => None,

@@ -202,9 +202,10 @@ pub fn for_narrow(gemm: &Gemm, tile: NarrowTile) -> Result<PkNarrowMaps> {
     let block_scales = match layout.format.block() {
         // The kernel prefetches both maps.
         None => data,
-        Some(block) => {
+        Some(_) => {
             let (mut scales, stage_k) = (scale_tiles(&gemm.b, layout), layout.format.values(stage_bytes));
-            scales.kind.box_width *= (stage_k / block / TILE_BLOCKS).min(MOST_SCALE_TILES) as u32;
+            scales.kind.box_width *=
+                (Layout { width: stage_k, ..layout }.row_blocks() / TILE_BLOCKS).min(MOST_SCALE_TILES) as u32;
             scales.encode(1)?
         }
     };

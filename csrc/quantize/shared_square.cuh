@@ -1,0 +1,97 @@
+// A square of BF16 values in shared memory, which a lane can read along a row or along a column.
+#pragma once
+
+#include "common/nvfp4.cuh"
+#include "quantize/mxfp8_square.cuh"
+
+namespace prime_kernels::mxfp8 {
+
+constexpr int kChunkValues = 8;
+
+class Square {
+ public:
+  // What lies past the live rows and the width becomes zero.
+  __device__ __forceinline__ void load(const PkMxfp8Operand& tensor, const Band& band, int column) {
+    const int chunk = threadIdx.x % kSpanChunks, rows = band.live_rows;
+    column += chunk * kChunkValues;
+    const int half = tensor.up ? tensor.groups.rows / 2 : 0,
+              first_up = tensor.up ? half - band.position : kSide;
+    const int first_row = band.first_row - band.matrix * half;
+    // All source indices are read before the first is used, and before the first cp.async.
+    int sources[kSide * kSpanChunks / kThreads];
+#pragma unroll
+    for (int first = 0; first < kSide; first += kThreads / kSpanChunks) {
+      const int row = first + threadIdx.x / kSpanChunks;
+      int& source = sources[first * kSpanChunks / kThreads];
+      source = row < rows ? first_row + row - (row >= first_up ? half : 0) : 0;
+      if (tensor.gather.sources && row < rows) source = __ldg(tensor.gather.sources + source);
+    }
+    if (tensor.gather.sources) {
+#pragma unroll
+      for (int& source : sources) source = clamped(tensor.gather, source);
+    }
+#pragma unroll
+    for (int first = 0; first < kSide; first += kThreads / kSpanChunks) {
+      const int row = first + threadIdx.x / kSpanChunks;
+      const int64_t source = sources[first * kSpanChunks / kThreads];
+      copy_or_zero(&chunks_[index(row, chunk)],
+                   static_cast<const uint16_t*>(row >= first_up ? tensor.up : tensor.bf16) +
+                       source * tensor.width + column,
+                   row < rows && column < tensor.width);
+    }
+    wait_for_copies();
+    __syncthreads();
+  }
+
+  // The same from NVFP4 weights, whose values are rounded to BF16 first. A thread takes two blocks at a time.
+  __device__ __forceinline__ void dequantize(const PkMxfp8Operand& tensor, const Band& band, int column) {
+    constexpr int kPartValues = 2 * nvfp4::kBlock, kParts = kSide / kPartValues,
+                  kPasses = kSide * kParts / kThreads;
+    const PkOperand& source = tensor.packed;
+    const int part = threadIdx.x % kParts;
+    column += part * kPartValues;
+    uint4 codes[kPasses] = {};
+    uint32_t scales[kPasses] = {};
+    float global_scales[kPasses] = {};
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      const int row = (i * kThreads + threadIdx.x) / kParts, position = band.position + row;
+      if (row >= band.live_rows || column >= tensor.width) continue;
+      codes[i] = __ldg(static_cast<const uint4*>(source.data) +
+                       (int64_t(band.first_row + row) * tensor.width + column) / kPartValues);
+      const int scale_row = band.matrix * scale_layout::padded_rows(tensor.groups.rows) + position;
+      scales[i] = __ldg(reinterpret_cast<const uint16_t*>(
+          source.block_scales + scale_layout::row_offset(scale_row, tensor.width / nvfp4::kBlock) +
+          scale_layout::block_offset(column / nvfp4::kBlock)));
+      global_scales[i] = nvfp4::weight_global_scale(source, band.matrix, position, tensor.groups.rows);
+    }
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      const uint32_t words[] = {codes[i].x, codes[i].y, codes[i].z, codes[i].w};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        chunks_[index((i * kThreads + threadIdx.x) / kParts, 4 * part + j)] =
+            nvfp4::dequantize_word(words[j], scales[i] >> j / 2 * 8 & 0xFF, global_scales[i]);
+      }
+    }
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ Block read(int row, bool is_column) {
+    const auto at = [&](int smem_row, int chunk) { return chunks_ + smem_row * kSpanChunks + chunk; };
+    Block block;
+    is_column ? block.read_column(row, at) : block.read_row(row, at);
+    return block;
+  }
+
+  __device__ __forceinline__ void write(int row, const Block& block) {
+    block.write_row(row, [&](int smem_row, int chunk) { return chunks_ + smem_row * kSpanChunks + chunk; });
+  }
+
+ private:
+  static __device__ int index(int row, int chunk) { return row * kSpanChunks + swizzled_chunk(row, chunk); }
+
+  uint4 chunks_[kSide * kSpanChunks];
+};
+
+}  // namespace prime_kernels::mxfp8
