@@ -497,14 +497,15 @@ typedef struct {
   PkTensorMap out;
 } PkGemmMaps;
 
-// A has been decoded to BF16, except for pk_gemm_sm90_mxfp8, which takes its codes with block scales that are
-// already gathered. Beside NVFP4 weights, A has global scales if it was NVFP4 too, and none if it never was
-// quantized.
+// A has been decoded to BF16, except for the two kernels on the FP8 tensor cores. Those take its codes, with
+// any block scales already gathered. Beside NVFP4 weights, A has global scales if it was NVFP4 too, and none
+// if it never was quantized.
 int pk_gemm_sm80(const PkGemm* gemm, int32_t grid, void* stream);
 // For a forward product in BF16 of at most PK_THIN_COLUMNS, with no epilogue.
 int pk_thin_gemm(const PkGemm* gemm, int32_t grid, void* stream);
 int pk_gemm_sm90_bf16(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_mxfp8(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
+int pk_gemm_sm90_plain_fp8(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_nvfp4(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_shuffled(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_nvfp4_gradient(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
@@ -532,6 +533,8 @@ typedef struct {
 int pk_narrow_gemm_sm80(const PkGemm* gemm, PkNarrowPlan plan, void* stream);
 int pk_narrow_gemm_sm90(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan, void* stream);
 int pk_narrow_gemm_sm90_mxfp8(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan, void* stream);
+int pk_narrow_gemm_sm90_plain_fp8(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan,
+                                  void* stream);
 int pk_narrow_gemm_sm90_shuffled(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan,
                                  void* stream);
 // For the products that pk_thin_gemm takes, with few rows a group.

@@ -124,7 +124,7 @@ def _test_fp8(fp8: ModuleType, device: torch.device) -> Iterator[str]:
     a, b = (torch.randn(shape, generator=generator) for shape in ((70, 160), (160, 96)))
     e5m2, e4m3 = torch.float8_e5m2, torch.float8_e4m3fn
     got = fp8.matmul(fp8.cast(a.to(device), e5m2), fp8.cast(b.to(device), e4m3), out_dtype=torch.float32)
-    yield from _compare(["product"], [got], [a.to(e5m2).double() @ b.to(e4m3).double()], 1e-5)
+    yield from _compare(["product"], [got], [a.to(e5m2).double() @ b.to(e4m3).double()], 3e-3)
 
 
 def _test_optimizer(optim: ModuleType, device: torch.device) -> Iterator[str]:

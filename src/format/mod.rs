@@ -112,6 +112,10 @@ impl Format {
         self.codec().block_scales.as_ref().map(|scales| scales.block)
     }
 
+    pub fn is_plain_fp8(self) -> bool {
+        matches!(self, Self::E4m3 | Self::E5m2)
+    }
+
     pub fn is_block_scaled(self) -> bool {
         self.block().is_some()
     }

@@ -4,6 +4,7 @@ use super::cast::Typed;
 use super::layer::{Epilogue, Gather};
 use super::layout::{
     Layout, MAX_ROWS, Operand, OperandViews, Rows, check_bf16_extent, check_extent, check_grouped_rows,
+    check_packed_extent,
 };
 use super::routing::Ids;
 use super::view::{Address, View};
@@ -256,22 +257,15 @@ impl GemmShape {
         Ok(Self { product: Product::TransposedWeightGradient { out_rows }, rows, ..shape })
     }
 
-    /// Plain FP8. `b` is `[K, N]`, and is stored as its transpose.
-    pub fn fp8([a, b]: &[OperandViews; 2]) -> Result<Self> {
+    /// `b` is plain FP8 `[K, N]`, and is stored as its transpose. `a` is plain FP8 or BF16.
+    pub fn fp8([a, b]: &[OperandViews; 2], exact: bool) -> Result<Self> {
         let ([rows, elements], [_, columns]) = (a.dims("[M, K]")?, b.dims("[K, N]")?);
         let (groups, k) = (check_grouped_rows(a.data, rows, None)?, a.width(elements)?);
         a.data.check_beside(&[b.data])?;
+        check_packed_extent(a.data, k)?;
         b.data.check_shape(&[k, columns])?;
         Rows::experts(b.data, groups, columns, k)?;
-        Ok(Self {
-            a: a.format,
-            b: b.format,
-            exact: true,
-            product: Product::Forward { k },
-            groups,
-            rows,
-            columns,
-        })
+        Ok(Self { a: a.format, b: b.format, exact, product: Product::Forward { k }, groups, rows, columns })
     }
 
     pub fn formats(&self) -> [Format; 2] {

@@ -47,11 +47,13 @@ pub fn cast_fp8<'py>(
     Ok(results)
 }
 
-fn operand<'py>(name: &'static str, object: Object<'py>) -> PyResult<OperandInput<'py>> {
+fn operand<'py>(name: &'static str, object: Object<'py>, dtypes: &[DType]) -> PyResult<OperandInput<'py>> {
     let mut operand = OperandInput::new(Format::E4m3, [(name, object)])?;
-    if operand.data.view.float(DType::FP8)? == Float::E5m2 {
-        operand.format = Format::E5m2;
-    }
+    operand.format = match operand.data.view.float(dtypes)? {
+        Float::E4m3 => Format::E4m3,
+        Float::E5m2 => Format::E5m2,
+        _ => Format::Bf16,
+    };
     Ok(operand)
 }
 
@@ -60,10 +62,11 @@ fn matmul<'py>(
     [a, b]: [Object<'py>; 2],
     [scale_a, scale_b, bias]: [Option<Object<'py>>; 3],
     alpha: f32,
+    exact: bool,
 ) -> PyResult<GemmCall<'py>> {
-    let operands = [operand("a", a)?, operand("b", b)?];
+    let operands = [operand("a", a, &[DType::E4m3, DType::E5m2, DType::Bf16])?, operand("b", b, DType::FP8)?];
     let shape @ GemmShape { rows, columns, .. } =
-        GemmShape::fp8(&operands.each_ref().map(OperandInput::views))?;
+        GemmShape::fp8(&operands.each_ref().map(OperandInput::views), exact)?;
     // SAFETY: that checked them.
     let mut matmul = unsafe { GemmCall::new(op, shape, &operands, None) }?;
     let GemmCall { call, gemm, first } = &mut matmul;
@@ -90,7 +93,7 @@ fn check_addend(matmul: &GemmCall, c: &Input) -> PyResult<Float> {
 }
 
 #[pyfunction]
-#[pyo3(signature = (a, b, out_dtype, scale_a=None, scale_b=None, bias=None, alpha=1., c=None, beta=1., out_scale=None, with_amax=false))]
+#[pyo3(signature = (a, b, out_dtype, scale_a=None, scale_b=None, bias=None, alpha=1., c=None, beta=1., out_scale=None, with_amax=false, exact=false))]
 #[allow(clippy::too_many_arguments)]
 pub fn fp8_matmul<'py>(
     a: Object<'py>,
@@ -104,8 +107,9 @@ pub fn fp8_matmul<'py>(
     beta: f32,
     out_scale: Option<Object<'py>>,
     with_amax: bool,
+    exact: bool,
 ) -> PyResult<Vec<Object<'py>>> {
-    let mut matmul = matmul("fp8_matmul", [a, b], [scale_a, scale_b, bias], alpha)?;
+    let mut matmul = matmul("fp8_matmul", [a, b], [scale_a, scale_b, bias], alpha, exact)?;
     let addend = Input::optional("c", c)?
         .map(|c| {
             PyResult::Ok((Typed { float: check_addend(&matmul, &c)?, address: matmul.call.dense(&c)? }, beta))
@@ -120,7 +124,7 @@ pub fn fp8_matmul<'py>(
 }
 
 #[pyfunction]
-#[pyo3(signature = (c, a, b, scale_a=None, scale_b=None, bias=None, alpha=1., beta=1.))]
+#[pyo3(signature = (c, a, b, scale_a=None, scale_b=None, bias=None, alpha=1., beta=1., exact=false))]
 #[allow(clippy::too_many_arguments)]
 pub fn fp8_accumulate<'py>(
     c: Object<'py>,
@@ -131,9 +135,10 @@ pub fn fp8_accumulate<'py>(
     bias: Option<Object<'py>>,
     alpha: f32,
     beta: f32,
+    exact: bool,
 ) -> PyResult<()> {
     let (c, mut matmul) =
-        (Input::new("c", c)?, matmul("fp8_accumulate", [a, b], [scale_a, scale_b, bias], alpha)?);
+        (Input::new("c", c)?, matmul("fp8_accumulate", [a, b], [scale_a, scale_b, bias], alpha, exact)?);
     let values = Typed { float: check_addend(&matmul, &c)?, address: matmul.call.writable(&c)? };
     let target = CastTarget { values, ..CastTarget::bf16(values.address, c.view.count()) };
     // SAFETY: `c` was checked against the product's shape.

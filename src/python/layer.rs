@@ -146,7 +146,9 @@ pub fn _gather_activate<'py>(
     epilogue.bias = gemm.input("bias", bias, DType::Bf16, &[groups, columns])?;
     let format = gemm.gemm.shape.a;
     if quantizes && !matches!(format, Format::Mxfp8 | Format::Fp8Block) {
-        return Err(Error::argument("matrix_format", "be one of FP8 to quantize the result", matrix_format).into());
+        return Err(
+            Error::argument("matrix_format", "be one of FP8 to quantize the result", matrix_format).into()
+        );
     }
     let mut results = outputs(&mut gemm.call, &mut epilogue, [groups, rows], quantizes.then_some(format))?;
     if keeps_hidden {

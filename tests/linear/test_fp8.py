@@ -7,7 +7,8 @@ import pytest
 import torch
 from support import assert_refused, assert_rounded_once, assert_same_bits, each_view, ops, relative_error
 
-from prime_kernels import fp8
+from prime_kernels import backend, fp8
+from prime_kernels.fp8._scaled_mm import scaled_mm
 
 E4M3, E5M2 = FP8 = torch.float8_e4m3fn, torch.float8_e5m2
 WIDE = torch.bfloat16, torch.float16, torch.float32
@@ -77,8 +78,9 @@ def exact(tensor):
 
 
 @each_pairing
+@pytest.mark.parametrize("is_exact", [True, False])
 @pytest.mark.parametrize("seed", range(4))
-def test_every_tile_gives_one_product_rounded_once(device, each_tile, seed, pairing):
+def test_every_tile_gives_one_product_rounded_once(device, each_tile, seed, is_exact, pairing):
     rng = random.Random(seed)
     rows, k, columns = [1, 8, 50, 300][seed], rng.randint(1, 1500), 8 * rng.randint(1, 50)
     a, b = operands(device, rows, k, columns, pairing)
@@ -86,13 +88,16 @@ def test_every_tile_gives_one_product_rounded_once(device, each_tile, seed, pair
         torch.randn(shape, device=device) for shape in ((rows, 1), (1, columns), columns)
     )
     options = {"scale_a": scale_a, "scale_b": scale_b, "alpha": -0.3, "bias": (50 * bias).to(WIDE[seed % 3])}
+    options["exact"] = is_exact
     want = -0.3 * (exact(a) * exact(scale_a)) @ (exact(b) * exact(scale_b)) + exact(options["bias"])
     first, *others = [
         (fp8.matmul(a, b, **options), fp8.matmul(a, b, **options, out_dtype=torch.float32))
         for _ in each_tile()
     ]
-    assert_rounded_once(first[0], want)
-    assert relative_error(first[1], want) < 3e-6
+    if is_exact or backend(device) != "sm90":
+        assert_rounded_once(first[0], want)
+        assert relative_error(first[1], want) < 3e-6
+    assert relative_error(first[0], want) < 3e-3
     assert_same_bits(first[1].bfloat16(), first[0])
     assert_same_bits(others, [first] * len(others))
     alone = fp8.matmul(a[-1:], b, **options | {"scale_a": scale_a[-1]}, out_dtype=torch.float32)
@@ -106,14 +111,20 @@ def test_the_product_of_every_two_codes_is_exact(device, each_tile, pairing):
     a, b = a.view(pairing[0]), b.view(pairing[1]).mT
     want = (a[:, 21:22].float() * b[21:22].float()) + 0
     for _ in each_tile():
-        assert_same_values(fp8.matmul(a.to(device), b.to(device), out_dtype=torch.float32), want)
+        assert_same_values(fp8.matmul(a.to(device), b.to(device), out_dtype=torch.float32, exact=True), want)
 
 
 @pytest.mark.parametrize("rows", [3, 270])
 @pytest.mark.parametrize("dtype", [*FP8, *WIDE], ids=str)
 def test_each_output_is_one_rounding_of_the_fp32_result(device, dtype, rows):
     (a, b), c = operands(device, rows, pairing=(E5M2, E4M3)), torch.randn(rows, 136, device=device).half()
-    options = {"scale_a": 0.5, "scale_b": torch.tensor([0.25], device=device), "c": c, "beta": -3.0}
+    options = {
+        "scale_a": 0.5,
+        "scale_b": torch.tensor([0.25], device=device),
+        "c": c,
+        "beta": -3.0,
+        "exact": True,
+    }
     full = fp8.matmul(a, b, **options, out_dtype=torch.float32)
     assert relative_error(full, exact(a) @ exact(b) / 8 - 3 * exact(c)) < 2e-6
     got, amax = fp8.matmul(a, b, **options, out_dtype=dtype, out_scale=20.0, return_amax=True)
@@ -127,7 +138,8 @@ def test_a_main_gradient_accumulates_in_place(device, dtype, view):
     gradient, x = operands(device, 40, 77, 64, (E5M2, E4M3))
     c = torch.randn(40, 64, device=device).to(dtype)
     want, main = fp8.matmul(gradient, x, c=c), view(c.clone())
-    assert relative_error(want, exact(gradient) @ exact(x) + exact(c)) < torch.finfo(dtype).eps + 1e-6
+    for got, limit in ((want, 3e-3), (fp8.matmul(gradient, x, c=c.clone(), inplace=True, exact=True), 1e-6)):
+        assert relative_error(got, exact(gradient) @ exact(x) + exact(c)) < torch.finfo(dtype).eps + limit
     version = main._version
     assert fp8.matmul(gradient, x, c=main, inplace=True) is main and main._version > version
     assert_same_bits(main.contiguous(), want)
@@ -171,10 +183,58 @@ def test_beside_torchs_scaled_mm(gpu, pairing):
         assert relative_error(fp8.matmul(a, b, scale_a=scale_a, scale_b=scale_b, bias=bias), want) < 3e-3
 
 
+@pytest.mark.parametrize("dtype", [E4M3, *WIDE], ids=str)
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.parametrize(("rows", "k"), [(1, 77), (70, 160), (300, 40)])
+def test_one_operand_can_be_bf16(device, rows, k, side, dtype):
+    pair = list(operands(device, rows, k, pairing=(E5M2, E4M3)))
+    pair[side] = torch.randn(pair[side].shape, device=device).bfloat16()
+    scale_a, scale_b, bias, c = (torch.randn(s, device=device) for s in ((rows, 1), 136, 136, (rows, 136)))
+    options = {"scale_a": scale_a, "scale_b": scale_b, "alpha": 0.7, "bias": bias.half(), "c": c, "beta": 2.0}
+    want = 0.7 * (exact(pair[0]) * exact(scale_a)) @ exact(pair[1]) * exact(scale_b)
+    full = fp8.matmul(*pair, **options)
+    assert relative_error(full, want + exact(bias.half()) + 2 * exact(c)) < 3e-6
+    got, amax = fp8.matmul(*pair, **options, out_dtype=dtype, out_scale=4.0, return_amax=True)
+    assert_same_values(got, saturated(full.cpu(), dtype, 4))
+    assert amax == full.abs().max()
+    assert fp8.matmul(*pair, **options, inplace=True) is c and torch.equal(c, full)
+    with pytest.raises(ValueError, match="scale_a must have shape"):
+        fp8.matmul(*pair, scale_a=bias)
+    with pytest.raises(ValueError, match="bias must have shape"):
+        fp8.matmul(*pair, bias=bias[:1])
+
+
+@each_pairing
+@pytest.mark.parametrize("shapes", [((), ()), ((64, 1), (1, 128))], ids=["tensor", "rows"])
+def test_our_scaled_mm_is_torchs_on_the_cpu(device, shapes, pairing):
+    a, b = operands("cpu", 64, 96, 128, pairing)
+    arguments = a, b, *(torch.rand(shape) for shape in shapes), torch.randn(128)
+    want = torch._scaled_mm(*arguments, out_dtype=torch.float32)
+    assert (
+        relative_error(scaled_mm(*(part.to(device) for part in arguments), out_dtype=torch.float32), want)
+        < 3e-3
+    )
+    assert scaled_mm(*(part.to(device) for part in arguments)).dtype == pairing[0]
+
+
+@each_pairing
+def test_torchs_scaled_mm_takes_the_portable_path_once_enabled(gpu, pairing, launches):
+    fp8.enable_scaled_mm()
+    (a, b), scale = operands(gpu, 64, 1024, 128, pairing), torch.tensor(0.5, device=gpu)
+    is_ours = backend(gpu) == "sm80"
+    if not is_ours and pairing == (E5M2, E5M2):
+        pytest.skip("torch's own kernel lacks this pairing")
+    results = [torch.empty(0, dtype=torch.bfloat16, device=gpu)]
+    torch._scaled_mm(a, b, scale, scale, out_dtype=torch.bfloat16, out=results[0])
+    names = launches(lambda: results.append(torch._scaled_mm(a, b, scale, scale, out_dtype=torch.bfloat16)))
+    assert any("prime_kernels" in name for name in names) == is_ours
+    assert all(relative_error(got, exact(a) @ exact(b) / 4) < 4e-3 for got in results)
+
+
 def test_few_rows_take_the_narrow_gemm(gpu, launches):
     a, b = operands(gpu, 8, 1024, 1024)
     names = launches(lambda: fp8.matmul(a, b))
-    assert len(names) == 2 and "narrow_gemm" in names[1]
+    assert len(names) == (1 if backend(gpu) == "sm90" else 2) and "narrow_gemm" in names[-1]
 
 
 def step(x, weight, main):
@@ -206,7 +266,8 @@ def test_a_graph_sees_new_values(gpu):
 def test_wrong_arguments_are_refused(device):
     (a, b), ones = operands(device), torch.ones(70, 136, device=device)
     cases = [
-        ({"a": a.bfloat16()}, TypeError, "a must have dtype torch.float8_e4m3fn or torch.float8_e5m2"),
+        ({"a": a.half()}, TypeError, "a must have dtype torch.float8_e4m3fn or torch.float8_e5m2"),
+        ({"a": a.bfloat16(), "b": b.bfloat16()}, TypeError, "b must have dtype torch.float8_e4m3fn or"),
         ({"b": b[None]}, ValueError, "b must have shape [K, N]"),
         ({"b": b[:32]}, ValueError, "b must be [K, N] with K = 160"),
         ({"scale_a": ones.double()}, TypeError, "scale_a must have dtype torch.float32"),

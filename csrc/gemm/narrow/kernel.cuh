@@ -39,7 +39,7 @@ class Kernel {
   using OwnRelay = std::conditional_t<Shape::kIsDeep, Relay<Shape>, char>;
   static constexpr int kPieces = Shape::kPieces, kTileSlots = 2;
   static constexpr bool kHasBoxes =
-      Gpu::kHasBoxes && !Format::kHasAScales && Shape::kColumns > Tiny::kColumns;
+      Gpu::kHasBoxes && Format::kABits == 16 && Shape::kColumns > Tiny::kColumns;
   static constexpr int kHeaderKib = ceil_div(sizeof(typename Epilogue::Factors) + sizeof(OwnRelay) +
                                                  kTileSlots * sizeof(typename OwnLowRank::Adapters) + 256,
                                              1024) +

@@ -246,7 +246,7 @@ class Kernel {
       if constexpr (Format::kSwaps) {
         lent = multiply_narrowest<kRows>(slot, rows, consumer, warp);
       } else {
-        lent = multiply_boxes<kRows / kBoxRows / kConsumers>(slot.tile, rows, consumer, warp);
+        lent = multiply_boxes<kRows / kBoxRows / kConsumers>(slot, rows, consumer, warp);
       }
       if constexpr (kHasResult) {
         if (kAddsLowRank && gemm_.low_rank.rank > 0)
@@ -275,11 +275,12 @@ class Kernel {
 
   // The same as `multiply_narrowest`, unswapped: on as many boxes as this consumer has.
   template <int kBoxes>
-  __device__ __forceinline__ int multiply_boxes(const Tile& tile, int rows, int consumer, int warp) {
+  __device__ __forceinline__ int multiply_boxes(const TileSlot& slot, int rows, int consumer, int warp) {
     if constexpr (kBoxes > 0) {
       if (rows <= ((kBoxes - 1) * kConsumers + consumer) * kBoxRows)
-        return multiply_boxes<kBoxes - 1>(tile, rows, consumer, warp);
+        return multiply_boxes<kBoxes - 1>(slot, rows, consumer, warp);
     }
+    const Tile& tile = slot.tile;
     Feed feed{gemm_, shared_, stage_};
     float acc[std::max(kBoxes, 1)][kColumns / 2] = {};
     Format::template accumulate<kBoxes>(acc, feed, tile, consumer, warp);
@@ -287,6 +288,7 @@ class Kernel {
 #pragma unroll
     for (int i = 0; i < kBoxes; ++i) {
       const int box = i * kConsumers + consumer;
+      slot.apply_scaling_unswapped(acc[i], box * kBoxRows + 16 * warp + lane_index() / 4);
       if constexpr (kHasResult) {
         result_in(lent).write_box(acc[i], box, warp);
       } else {

@@ -59,6 +59,18 @@ struct TileSlot {
       }
     }
   }
+
+  // The same for a product that was not swapped. acc[4 i + 2 j + h] is `row` + 8 j, in column 8 i + 2 (lane %
+  // 4) + h.
+  __device__ __forceinline__ void apply_scaling_unswapped(float (&acc)[kColumns / 2], int row) const {
+    if constexpr (Scaling::kHasFactors) {
+      const float of_rows[] = {row_factors[row], row_factors[row + 8]};
+#pragma unroll
+      for (int i = 0; i < kColumns / 2; ++i)
+        acc[i] = Scaling::apply(acc[i], of_rows[i / 2 % 2],
+                                column_factors[i / 4 * 8 + lane_index() % 4 * 2 + i % 2]);
+    }
+  }
 };
 
 }  // namespace prime_kernels::gemm::sm90

@@ -6,6 +6,7 @@
 #include <cute/arch/mma_sm90.hpp>
 #include <utility>
 
+#include "abi.h"
 #include "gemm/mma.cuh"
 #include "gemm/sm90/sync.cuh"
 #include "gemm/stage.cuh"
@@ -35,6 +36,8 @@ template <int kWidth>
 using Shape = cute::Shape<cute::_64, cute::Int<kWidth>, cute::_16>;
 template <int kWidth>
 using Fp8Shape = cute::Shape<cute::_64, cute::Int<kWidth>, cute::_32>;
+template <PkFormat kFormat>
+using Fp8 = std::conditional_t<kFormat == PK_E5M2, cute::float_e5m2_t, cute::float_e4m3_t>;
 template <Major kMajor>
 constexpr gmma::Major kCuteMajor = kMajor == Major::kK ? gmma::Major::K : gmma::Major::MN;
 
@@ -54,19 +57,17 @@ __device__ __forceinline__ void issue(float* acc, Descriptor<kA> a, Descriptor<k
   Op::fma(a.bits, b.bits, acc[kI]...);
 }
 
-template <int... kI>
+template <PkFormat kA, PkFormat kB, int... kI>
 __device__ __forceinline__ void issue_fp8(float* acc, Descriptor<Major::kK> a, uint64_t b, bool add,
                                           std::integer_sequence<int, kI...>) {
-  using Op = decltype(gmma::ss_op_selector<cute::float_e4m3_t, cute::float_e4m3_t, float,
-                                           Fp8Shape<2 * sizeof...(kI)>>());
+  using Op = decltype(gmma::ss_op_selector<Fp8<kA>, Fp8<kB>, float, Fp8Shape<2 * sizeof...(kI)>>());
   Op::fma(a.bits, b, acc[kI]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
 }
 
-template <int... kI>
+template <PkFormat kA, PkFormat kB, int... kI>
 __device__ __forceinline__ void issue_fp8(float* acc, const Fragment& a, uint64_t b, bool add,
                                           std::integer_sequence<int, kI...>) {
-  using Op = decltype(gmma::rs_op_selector<cute::float_e4m3_t, cute::float_e4m3_t, float,
-                                           Fp8Shape<2 * sizeof...(kI)>>());
+  using Op = decltype(gmma::rs_op_selector<Fp8<kA>, Fp8<kB>, float, Fp8Shape<2 * sizeof...(kI)>>());
   Op::fma(a.pairs[0], a.pairs[1], a.pairs[2], a.pairs[3], b, acc[kI]...,
           add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
 }
@@ -87,11 +88,11 @@ __device__ __forceinline__ void issue(float (&acc)[kAccs], const A& a, Descripto
   }
 }
 
-// The same on E4M3. Unless `add`, the product replaces the accumulators.
-template <int kAccs, class A>
+// The same on FP8. Unless `add`, the product replaces the accumulators.
+template <PkFormat kA = PK_E4M3, PkFormat kB = PK_E4M3, int kAccs, class A>
 __device__ __forceinline__ void issue_fp8(float (&acc)[kAccs], const A& a, Descriptor<Major::kK> b,
                                           bool add) {
-  detail::issue_fp8(acc, a, b.bits, add, std::make_integer_sequence<int, kAccs>{});
+  detail::issue_fp8<kA, kB>(acc, a, b.bits, add, std::make_integer_sequence<int, kAccs>{});
 }
 
 // Keeps the compiler from moving work on these registers past this point.

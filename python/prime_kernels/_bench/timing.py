@@ -17,7 +17,7 @@ _GRAPH_CALLS = 10
 # As csrc/abi.h numbers them.
 _ENUMS = {
     "PkProduct": ("forward", "input_gradient", "weight_gradient", "weight_gradient"),
-    "PkFormat": ("bf16", "nvfp4", "mxfp8", "e4m3", "e5m2"),
+    "PkFormat": ("bf16", "nvfp4", "mxfp8", "e4m3", "e5m2", "nvfp4_shuffled", "fp8_block"),
     "PkEpilogueKind": ("store", "activate", "differentiate"),
 }
 

@@ -5,12 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.checks import check_dtype, check_flag, check_is_tensor, check_number, check_rank, wrong_shape
+from .._runtime.checks import (
+    check_dtype,
+    check_flag,
+    check_is_tensor,
+    check_like,
+    check_number,
+    check_rank,
+    wrong_shape,
+)
 from ..layers.autograd import needs_gradient
 from . import _ops
 
-_FP8 = torch.float8_e4m3fn, torch.float8_e5m2
-_K_MULTIPLE = 32
+FP8 = torch.float8_e4m3fn, torch.float8_e5m2
+_WIDE = torch.bfloat16, torch.float16, torch.float32
+_K_MULTIPLE, _N_MULTIPLE = 32, 8
 
 Scale = Tensor | float | None
 
@@ -49,16 +58,19 @@ def matmul(
     out_dtype: torch.dtype | None = None,
     out_scale: Scale = None,
     return_amax: bool = False,
+    exact: bool = False,
 ) -> Any:
-    """Computes `alpha * (a * scale_a) @ (b * scale_b) + bias + beta * c`, from exact products summed in FP32.
+    """Computes `alpha * (a * scale_a) @ (b * scale_b) + bias + beta * c`.
 
     Args:
-        a, b: `[M, K]` and `[K, N]`, each E4M3 or E5M2. Pass `.mT` to transpose one.
+        a, b: `[M, K]` and `[K, N]`, each E4M3 or E5M2. One of the two may be BF16. Pass `.mT` to
+            transpose one.
         scale_a, scale_b: FP32: one value, or one for each row of `a` and for each column of `b`.
         bias, c: `[N]` and `[M, N]`, in BF16, FP16 or FP32.
         inplace: write the result into `c`, as for a main gradient.
         out_dtype: any that `cast` takes. It defaults to that of `c`, else BF16.
         out_scale, return_amax: as `scale` and `return_amax` in `cast`.
+        exact: sums in FP32 on Hopper too, at about half the speed. Its FP8 tensor cores keep fewer bits.
 
     Returns:
         `[M, N]`, followed by its amax under `return_amax`.
@@ -72,8 +84,10 @@ def matmul(
         16.0
     """
     for name, operand, axes in (("a", a, ("M", "K")), ("b", b, ("K", "N"))):
-        check_dtype(name, operand, *_FP8)
+        check_dtype(name, operand, *FP8, torch.bfloat16)
         check_rank(name, operand, axes)
+    if a.dtype == torch.bfloat16:
+        check_dtype("b", b, *FP8)
     if b.shape[0] != a.shape[1]:
         raise wrong_shape("b", b.shape, f"be [K, N] with K = {a.shape[1]}, the width of a")
     for name, tensor in (("bias", bias), ("c", c)):
@@ -82,6 +96,7 @@ def matmul(
     check_number("alpha", alpha)
     check_number("beta", beta)
     check_flag("inplace", inplace)
+    check_flag("exact", exact)
     check_flag("return_amax", return_amax)
     if out_dtype is None:
         out_dtype = torch.bfloat16 if c is None else c.dtype
@@ -94,22 +109,71 @@ def matmul(
     scales = _checked_scale("scale_a", scale_a, a), _checked_scale("scale_b", scale_b, a)
     if a.shape[1] == 0 or a.shape[1] % _K_MULTIPLE:
         a, b = _pad_k(a), _pad_k(b.mT).mT
-    if inplace and not needs_gradient(a, b, *scales, bias, c):
-        _ops.fp8_accumulate(c, a, b, *scales, bias, alpha, beta)
-        return c
     out_scale = _checked_scale("out_scale", out_scale, a)
-    results = _ops.fp8_matmul(a, b, out_dtype, *scales, bias, alpha, c, beta, out_scale, return_amax)
+    if b.dtype == torch.bfloat16:
+        results = _finished(_by_bf16(a, b, *scales, alpha), bias, c, beta, out_dtype, out_scale, return_amax)
+    elif inplace and not needs_gradient(a, b, *scales, bias, c):
+        _ops.fp8_accumulate(c, a, b, *scales, bias, alpha, beta, exact)
+        return c
+    else:
+        results = _ops.fp8_matmul(
+            a, b, out_dtype, *scales, bias, alpha, c, beta, out_scale, return_amax, exact
+        )
     if inplace and c is not None:
         return c.copy_(results[0])
     return tuple(results) if return_amax else results[0]
 
 
+def _by_bf16(a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor | None, alpha: float) -> Tensor:
+    """Returns the scaled product in FP32. Only a kernel's first operand can be BF16, so this transposes."""
+    rows, columns = a.shape[0], b.shape[1]
+    for name, scale, shape in (("scale_a", scale_a, (rows, 1)), ("scale_b", scale_b, (1, columns))):
+        if scale is not None and scale.numel() != 1 and scale.shape not in (shape, (shape[0] * shape[1],)):
+            raise wrong_shape(name, scale.shape, f"have shape {list(shape)}, or one value")
+    padding = _N_MULTIPLE - rows % _N_MULTIPLE
+    if scale_a is not None and scale_a.numel() != 1:
+        scale_a = torch.nn.functional.pad(scale_a.flatten(), (0, padding))
+    scale_b = None if scale_b is None else scale_b.flatten()
+    transposed = _ops.fp8_matmul(
+        b.mT, _padded(a, (0, 0, 0, padding)).mT, torch.float32, scale_b, scale_a, None, alpha
+    )
+    return transposed[0].mT[:rows].contiguous()
+
+
+def _finished(
+    product: Tensor,
+    bias: Tensor | None,
+    c: Tensor | None,
+    beta: float,
+    out_dtype: torch.dtype,
+    out_scale: Tensor | None,
+    with_amax: bool,
+) -> list[Tensor]:
+    """Does for an FP32 product what the op `fp8_matmul` does after its GEMM."""
+    for name, addend, shape, factor in (("bias", bias, product.shape[1:], 1), ("c", c, product.shape, beta)):
+        if addend is not None:
+            check_dtype(name, addend, *_WIDE)
+            check_like(name, addend, addend.dtype, shape, product)
+            product = product + factor * addend.float() if factor else product
+    # The cast checks the type and the scale, and finds the amax. But it saturates a wider type, or an Inf.
+    saturated, *amax = _ops.cast_fp8(product, out_dtype, out_scale, with_amax)
+    result = product if out_scale is None else product * out_scale.view(())
+    if out_dtype in FP8:
+        result = saturated.float().where(product.isfinite(), torch.nan)
+    return [result.to(out_dtype), *amax]
+
+
 def _pad_k(matrix: Tensor) -> Tensor:
-    padding = _K_MULTIPLE - matrix.shape[1] % _K_MULTIPLE
+    return _padded(matrix, (0, _K_MULTIPLE - matrix.shape[1] % _K_MULTIPLE))
+
+
+def _padded(matrix: Tensor, padding: tuple[int, ...]) -> Tensor:
+    if matrix.dtype not in FP8:
+        return torch.nn.functional.pad(matrix, padding)
     if needs_gradient(matrix):
         # A view as bytes would cut it from the graph.
-        return torch.nn.functional.pad(matrix.float(), (0, padding)).to(matrix.dtype)
-    return torch.nn.functional.pad(matrix.view(torch.uint8), (0, padding)).view(matrix.dtype)
+        return torch.nn.functional.pad(matrix.float(), padding).to(matrix.dtype)
+    return torch.nn.functional.pad(matrix.view(torch.uint8), padding).view(matrix.dtype)
 
 
 def _check_is_dtype(name: str, dtype: object) -> None:

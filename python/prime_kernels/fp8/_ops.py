@@ -31,6 +31,7 @@ def fp8_matmul(
     beta: float = 1.0,
     out_scale: Tensor | None = None,
     with_amax: bool = False,
+    exact: bool = False,
 ) -> list[Tensor]:
     check_rank("a", a, ("M", "K"))
     check_rank("b", b, ("K", "N"))
@@ -47,5 +48,6 @@ def fp8_accumulate(
     bias: Tensor | None = None,
     alpha: float = 1.0,
     beta: float = 1.0,
+    exact: bool = False,
 ) -> None:
     pass

@@ -48,6 +48,9 @@ impl Kernel for Hopper {
         let grid = grid(&shape, capped(launcher.multiprocessors));
         parameters.tile_counter = scratch.pointer();
         match (shape.b, shape.product) {
+            (Format::E4m3 | Format::E5m2, _) if takes_fp8_cores(&shape) => {
+                launch!(pk_gemm_sm90_plain_fp8(&parameters, &maps, grid, stream))
+            }
             _ if takes_fp8_cores(&shape) => launch!(pk_gemm_sm90_mxfp8(&parameters, &maps, grid, stream)),
             (Format::Bf16, _) => launch!(pk_gemm_sm90_bf16(&parameters, &maps, grid, stream)),
             (Format::Nvfp4, Product::InputGradient { .. }) => {
@@ -62,7 +65,9 @@ impl Kernel for Hopper {
 
 /// Whether Hopper runs this GEMM on its FP8 tensor cores, whose sums are not exact.
 pub fn takes_fp8_cores(shape: &GemmShape) -> bool {
-    shape.formats().iter().all(|format| matches!(format, Format::Mxfp8 | Format::Fp8Block)) && !shape.exact
+    let has_spans = |format| matches!(format, Format::Mxfp8 | Format::Fp8Block);
+    let both = |is: fn(Format) -> bool| shape.formats().into_iter().all(is);
+    !shape.exact && (both(has_spans) || both(Format::is_plain_fp8))
 }
 
 /// Whether csrc/gemm/sm90/kernel.cuh has this epilogue. `in_fp8` says that the tensor cores multiply MXFP8 codes.

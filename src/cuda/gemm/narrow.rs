@@ -62,6 +62,9 @@ impl Kernel for Narrow {
             return launch!(pk_narrow_gemm_sm80(&parameters, plan, stream));
         }
         let maps = tensor_map::for_narrow(gemm, tile)?;
+        if takes_fp8_cores(&shape) && shape.b.is_plain_fp8() {
+            return launch!(pk_narrow_gemm_sm90_plain_fp8(&parameters, &maps, plan, stream));
+        }
         if takes_fp8_cores(&shape) {
             return launch!(pk_narrow_gemm_sm90_mxfp8(&parameters, &maps, plan, stream));
         }

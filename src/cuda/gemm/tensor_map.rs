@@ -133,7 +133,12 @@ pub fn for_gemm(gemm: &Gemm, in_fp8: bool) -> Result<PkGemmMaps> {
         _ if in_fp8 => {
             let maps = PkOperandMaps {
                 data: ragged(codes(mxfp8::SPAN), gemm.a, a).encode(PK_SM90_TILE_ROWS / PK_SM90_CLUSTER)?,
-                block_scales: scale_tiles(&gemm.a, a).encode(PK_SM90_FP8_SCALE_TILES)?,
+                block_scales: a
+                    .format
+                    .is_block_scaled()
+                    .then(|| scale_tiles(&gemm.a, a).encode(PK_SM90_FP8_SCALE_TILES))
+                    .transpose()?
+                    .unwrap_or_default(),
             };
             (maps, weights(&gemm.b, b, mxfp8::SPAN)?)
         }
