@@ -50,7 +50,7 @@ def test_it_is_grouped_experts_with_gate_and_up_joined_or_not(rows, fp8, dtype):
     (x, gate, up, down), _, counts = rows
     joined, offs = torch.cat([gate, up], 1), offsets_of(RAGGED).to(x.device)
     want = grouped_experts(
-        x, joined, down, offs, recipe="mxfp8" if fp8 else "bf16", activation=ClampedSwiGLU(1)
+        x, joined, down, offs, recipe="fp8_block" if fp8 else "bf16", activation=ClampedSwiGLU(1)
     )
     for weights in ((gate, up), (joined, None)):
         assert_same_bits(kernel.moe_experts(x, *weights, down, counts.to(dtype), 1.0, fp8=fp8), want)

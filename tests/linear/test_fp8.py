@@ -181,6 +181,7 @@ def test_beside_torchs_scaled_mm(gpu, pairing):
         scale_a, scale_b = (torch.rand(shape, device=gpu) for shape in shapes)
         want = torch._scaled_mm(a, b, scale_a, scale_b, bias, out_dtype=torch.bfloat16)
         assert relative_error(fp8.matmul(a, b, scale_a=scale_a, scale_b=scale_b, bias=bias), want) < 3e-3
+        assert relative_error(scaled_mm(a, b, scale_a, scale_b, bias, out_dtype=torch.bfloat16), want) < 3e-3
 
 
 @pytest.mark.parametrize("dtype", [E4M3, *WIDE], ids=str)
@@ -205,15 +206,10 @@ def test_one_operand_can_be_bf16(device, rows, k, side, dtype):
 
 
 @each_pairing
-@pytest.mark.parametrize("shapes", [((), ()), ((64, 1), (1, 128))], ids=["tensor", "rows"])
-def test_our_scaled_mm_is_torchs_on_the_cpu(device, shapes, pairing):
-    a, b = operands("cpu", 64, 96, 128, pairing)
-    arguments = a, b, *(torch.rand(shape) for shape in shapes), torch.randn(128)
-    want = torch._scaled_mm(*arguments, out_dtype=torch.float32)
-    assert (
-        relative_error(scaled_mm(*(part.to(device) for part in arguments), out_dtype=torch.float32), want)
-        < 3e-3
-    )
+def test_our_scaled_mm_is_torchs_on_the_cpu(device, pairing):
+    arguments = *operands("cpu", 64, 96, 128, pairing), torch.rand(()), torch.rand(()), torch.randn(128)
+    got = scaled_mm(*(part.to(device) for part in arguments), out_dtype=torch.float32)
+    assert relative_error(got, torch._scaled_mm(*arguments, out_dtype=torch.float32)) < 3e-3
     assert scaled_mm(*(part.to(device) for part in arguments)).dtype == pairing[0]
 
 
