@@ -27,6 +27,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "eager": {},
     "bf16": {"recipe": "bf16"},
     "mxfp8": {"recipe": "mxfp8"},
+    "fp8_block": {"recipe": "fp8_block"},
     "nvfp4_a16": {"recipe": "nvfp4_a16"},
     "nvfp4_a16, search": {"recipe": "nvfp4_a16", "scale_search": True},
     "nvfp4": {"recipe": "nvfp4"},
@@ -63,12 +64,13 @@ def report(arguments: argparse.Namespace, device: str) -> Iterator[str]:
     header = f"{'experts':<18}{'perplexity':>11}{'KL, nats':>10}{'+-':>8}{'MiB':>9}"
     yield f"{header}{'mismatch: BF16':>16}{'same':>8}  after {arguments.prompt!r}"
     reference: Tensor | None = None
-    for name, options in tqdm(VARIANTS.items(), unit="recipe", leave=False):
+    # The first is the reference of the others.
+    for name in tqdm(dict.fromkeys(["eager", *arguments.rows]), unit="recipe", leave=False):
         model: Any = AutoModelForCausalLM.from_pretrained(
             arguments.model, dtype=torch.bfloat16, experts_implementation="eager"
         )
         model.to(device)
-        if options:
+        if options := VARIANTS[name]:
             freeze_experts(model, **options)
         predicted = model(ids).logits[0].float().log_softmax(-1)
         reference = predicted if reference is None else reference
@@ -95,6 +97,7 @@ def main() -> None:
     parser.add_argument(
         "--new-tokens", type=int, default=16, help="the sample's length (default: %(default)s)"
     )
+    parser.add_argument("--rows", nargs="+", choices=VARIANTS, default=VARIANTS, help="default: all")
     arguments = parser.parse_args()
     if arguments.tokens < 2 or arguments.new_tokens < 1:
         parser.error("--tokens must be at least 2, and --new-tokens at least 1")

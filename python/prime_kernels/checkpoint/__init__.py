@@ -2,6 +2,7 @@
 
 from ._config import can_read, format_of
 from ._export import Export
+from ._fp8 import row_scales
 from ._load import load_experts
 from ._matrices import Stack
 from ._model import StoredModel
@@ -19,5 +20,6 @@ __all__ = [
     "can_read",
     "format_of",
     "load_experts",
+    "row_scales",
     "save_experts",
 ]

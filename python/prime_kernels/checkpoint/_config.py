@@ -9,8 +9,11 @@ _BLOCK_FORMATS = {
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
     *("mxfp4", "mxfp8"),
 }
-# Only a dense layer may have one of these, since its weight is dequantized.
-_FP8_FORMATS = {"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "float-quantized", "naive-quantized"}
+_FP8_FORMATS = {
+    *("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"),
+    *("float-quantized", "naive-quantized"),
+    "fp8",
+}
 
 
 def format_of(quantization_config: dict[str, Any]) -> Any:
@@ -27,11 +30,12 @@ def format_of(quantization_config: dict[str, Any]) -> Any:
     return next(filter(None, map(config.get, ("quant_algo", "format", "quant_method"))), None)
 
 
-def can_read(quantization_config: dict[str, Any]) -> bool:
-    """Returns whether a checkpoint has NVFP4, MXFP4 or MXFP8 weights, and no other format but FP8.
+def can_read(quantization_config: dict[str, Any], *, fp8_alone: bool = True) -> bool:
+    """Returns whether a checkpoint's quantized weights are all in NVFP4, MXFP4, MXFP8 or FP8.
 
     Args:
         quantization_config: as in `format_of`. Add the model's `expert_dtype` to it, if the model has one.
+        fp8_alone: whether a checkpoint counts if it has no other format than FP8.
 
     Raises:
         ValueError: it has a `transform_config`, so the weights were rotated or permuted.
@@ -50,7 +54,8 @@ def can_read(quantization_config: dict[str, Any]) -> bool:
         formats = {"NVFP4", *map(format_of, config.get("quantized_layers", {}).values())}
     elif formats == {"mixed-precision"}:
         formats = {group.get("format") for group in config.get("config_groups", {}).values()}
-    return bool(formats & _BLOCK_FORMATS) and formats <= _BLOCK_FORMATS | _FP8_FORMATS
+    counted = formats if fp8_alone else formats & _BLOCK_FORMATS
+    return bool(counted) and formats <= _BLOCK_FORMATS | _FP8_FORMATS
 
 
 def check_folder(folder: Path | None) -> None:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from .._runtime.checks import check_choice
-from ..formats import MXFP8, NVFP4, Format, QuantizedTensor
-from ._matrices import matrix_tensors, split_stacks
+from ..formats import FP8_BLOCK, MXFP8, NVFP4, Format, QuantizedTensor
+from . import _fp8
+from ._matrices import in_grain, matrix_tensors, split_stacks
 from ._names import CONVENTIONS, NAMED, NUMBERED
 
 # For each format: its name in ModelOpt, its name in compressed-tensors, and the rest of the latter's scheme.
@@ -17,14 +18,15 @@ from ._names import CONVENTIONS, NAMED, NUMBERED
 _SCHEMES: dict[str, tuple[str, str, dict[str, Any]]] = {
     NVFP4.name: ("W4A16_NVFP4", "nvfp4-pack-quantized", {"strategy": "tensor_group"}),
     MXFP8.name: ("MXFP8", "mxfp8-quantized", {"strategy": "group", "scale_dtype": "torch.uint8"}),
+    FP8_BLOCK.name: ("", "float-quantized", {}),
 }
 
 
 class Export:
-    """Turns layers of NVFP4 or MXFP8 experts into a checkpoint's tensors, and then describes them.
+    """Turns layers of NVFP4, MXFP8 or block FP8 experts into a checkpoint's tensors, and then describes them.
 
     Args:
-        convention: "modelopt" or "compressed-tensors".
+        convention: "modelopt" or "compressed-tensors". Under the first, block FP8 is `quant_method: fp8`.
 
     Raises:
         ValueError: the convention is neither.
@@ -42,6 +44,23 @@ class Export:
         check_choice("convention", convention, tuple(CONVENTIONS))
         self.convention = convention
         self._formats: dict[str, Format] = {}
+        # What shares a scale in block FP8. A config has one answer, which the first layer gives.
+        self._grains: tuple[str, ...] = _fp8.grains_of(CONVENTIONS[convention])
+        self._has_short_squares = False
+
+    @property
+    def is_whole_squares(self) -> bool:
+        """Whether the layers so far are `quant_method: fp8`, with no block but whole ones of 128 x 128."""
+        return self.convention == "modelopt" and self._grains == ("square",) and not self._has_short_squares
+
+    def check_formats(self, formats: Iterable[Format]) -> None:
+        """Raises `ValueError` if the convention cannot describe layers in all of these formats."""
+        names = {format.standard.name for format in formats}
+        if self.convention == "modelopt" and FP8_BLOCK.name in names and len(names) > 1:
+            raise ValueError(
+                f"convention must be 'compressed-tensors' for layers in {' and '.join(sorted(names))}, "
+                "since quant_method fp8 describes no other format"
+            )
 
     def layer(self, like: str, gate_up: QuantizedTensor, down: QuantizedTensor) -> dict[str, Tensor]:
         """Returns a layer's tensors by name, on the CPU.
@@ -52,13 +71,19 @@ class Export:
             gate_up, down: the weights. `gate_up` has the gate's rows first, or no gate.
 
         Raises:
-            ValueError: `like` has another ending, or a weight is not finite.
+            ValueError: `like` has another ending, a weight is not finite, or no config could describe the
+                layer beside the earlier ones.
         """
         if not (found := re.fullmatch(r"(.*?)\.(0\.)?(down_proj|w2)\.weight", like)):
             raise ValueError(f"like must end with down_proj.weight or w2.weight, but got {like!r}")
         prefix, names = found[1], NAMED if found[3] == "down_proj" else NUMBERED
         parts = ["gate", "up", "down"] if gate_up.shape[1] > down.shape[2] else ["up", "down"]
         stacks = split_stacks(gate_up, len(parts) - 1) + split_stacks(down, 1)
+        self.check_formats([*self._formats.values(), down.format])
+        if down.format is FP8_BLOCK:
+            grain, stacks = in_grain(prefix, stacks, self._grains)
+            self._grains = (grain,)
+            self._has_short_squares |= any(size % _fp8.SIDE for size in down.shape[1:])
         tensors: dict[str, Tensor] = {}
         for part, stack in zip(parts, stacks, strict=True):
             stems = [f"{prefix}.{expert}.{names[part]}." for expert in range(down.shape[0])]
@@ -76,7 +101,18 @@ class Export:
     def quantization_config(self, others: Iterable[str]) -> dict[str, Any]:
         """Returns the entry of `config.json` for the layers so far, given the names of the other tensors."""
         formats = list(dict.fromkeys(self._formats.values()))
-        groups = {f"group_{index}": _group(format) for index, format in enumerate(formats)}
+        if self.convention == "modelopt" and FP8_BLOCK in formats:
+            return {
+                "quant_method": "fp8",
+                "fmt": "e4m3",
+                "activation_scheme": "dynamic",
+                "weight_block_size": [_fp8.SIDE if self._grains == ("square",) else 1, _fp8.SIDE],
+                "modules_to_not_convert": sorted({"lm_head", *self._innermost(others)}),
+            }
+        groups = {
+            f"group_{index}": _fp8_group(self._grains[0]) if format is FP8_BLOCK else _group(format)
+            for index, format in enumerate(formats)
+        }
         if self.convention == "modelopt":
             algorithms = {prefix: _SCHEMES[format.name][0] for prefix, format in self._formats.items()}
             config: dict[str, Any] = {"quant_method": "modelopt", "producer": {"name": "prime-kernels"}}
@@ -99,6 +135,15 @@ class Export:
             "quantization_status": "compressed",
             "config_groups": groups,
             "ignore": [r"re:(?!.*\.experts(\.|$)).*", *(_layer_pattern(name.rstrip("*")) for name in plain)],
+        }
+
+    def _innermost(self, names: Iterable[str]) -> set[str]:
+        """Returns the modules that hold these tensors and no quantized ones. vLLM takes no pattern here."""
+        modules = {re.sub(r"(?<=\.experts)\..*", "", name.rpartition(".")[0]) for name in names} - {""}
+        return {
+            module
+            for module in modules
+            if not any(f"{prefix}.".startswith(f"{module}.") for prefix in self._formats)
         }
 
     def _outermost(self, names: Iterable[str]) -> list[str]:
@@ -125,6 +170,20 @@ def _group(format: Format) -> dict[str, Any]:
     weights = {"num_bits": 8 // format.packing, "type": "float", "group_size": format.block[1]}
     weights |= {"symmetric": True, "dynamic": False} | _SCHEMES[format.name][2]
     return {"targets": ["Linear"], "weights": weights}
+
+
+def _fp8_group(grain: str) -> dict[str, Any]:
+    """Each scheme pairs the weights with the activations that engines have a kernel for."""
+    common = {"num_bits": 8, "type": "float", "symmetric": True}
+    weights: dict[str, Any] = {"strategy": "block", "block_structure": [_fp8.SIDE, _fp8.SIDE]}
+    rows: dict[str, Any] = {"strategy": "group", "group_size": _fp8.SIDE}
+    if grain == "channel":
+        weights, rows = {"strategy": "channel"}, {"strategy": "token"}
+    return {
+        "targets": ["Linear"],
+        "weights": common | weights | {"dynamic": False},
+        "input_activations": common | rows | {"dynamic": True},
+    }
 
 
 def _layer_pattern(module: str) -> str:

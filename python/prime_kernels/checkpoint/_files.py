@@ -30,7 +30,7 @@ class Checkpoint(ExitStack):
     def __init__(self, source: str | os.PathLike[str] | Sequence[str] | Mapping[str, Tensor]) -> None:
         super().__init__()
         self._open_files: dict[Path, Any] = {}
-        self._tensors = source if isinstance(source, Mapping) else {}
+        self._tensors = dict(source) if isinstance(source, Mapping) else {}
         self.path, self.folder = Path("the given tensors"), None
         self.files = dict.fromkeys(self._tensors, self.path)
         if isinstance(source, Mapping):
@@ -64,6 +64,10 @@ class Checkpoint(ExitStack):
             return self._open(self.files[name]).get_tensor(name)
         except (FileNotFoundError, SafetensorError, ValueError) as error:
             raise ValueError(f"{name} cannot be read from {self.files[name]}: {error}") from None
+
+    def add(self, name: str, tensor: Tensor, like: str) -> None:
+        """Gives a name to a part of the tensor `like`. No file changes."""
+        self._tensors[name], self.files[name] = tensor, self.files[like]
 
     def dtype(self, name: str) -> torch.dtype | None:
         """Returns a tensor's dtype, or None if there is no such tensor."""

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from .._runtime.checks import K_MULTIPLE, MAX_EXPERTS, check_flag, wrong_shape
-from ..formats import MXFP8, NVFP4, Format
+from ..formats import FP8_BLOCK, MXFP8, NVFP4, Format
 from ..formats.frozen import QuantizedExperts
 from ._config import check_folder
 from ._files import Checkpoint
+from ._fp8 import name_each_experts_scales
 from ._matrices import Stack, codes_name, is_mxfp8, read_matrix
 from ._names import (
     FUSED_WEIGHT,
@@ -24,7 +25,7 @@ from ._names import (
     expert_of,
     projections_of,
 )
-from ._stacked import read_stacked
+from ._stacked import read_stacked, read_stacked_fp8
 
 
 def load_experts(
@@ -35,7 +36,7 @@ def load_experts(
     experts: Sequence[int] | None = None,
     interleaved: bool | None = None,
 ) -> tuple[QuantizedExperts, QuantizedExperts]:
-    """Returns `gate_up` and `down` for `moe`, on the CPU, from NVFP4, MXFP4 or MXFP8 in safetensors.
+    """Returns `gate_up` and `down` for `moe`, on the CPU, from NVFP4, MXFP4, MXFP8 or FP8 in safetensors.
 
     Args:
         path: a folder, a file or an index.
@@ -61,7 +62,8 @@ def load_experts(
     prefix, experts = checked_prefix(prefix), checked_experts(experts)
     with Checkpoint(path) as checkpoint:
         check_folder(checkpoint.folder)
-        layer, parts = (checkpoint, prefix, _checked_names(checkpoint, prefix, gated)), ("gate", "up")
+        names = name_each_experts_scales(checkpoint, prefix, _checked_names(checkpoint, prefix, gated))
+        layer, parts = (checkpoint, prefix, names), ("gate", "up")
         first, label = read_projections(*layer, parts if gated else parts[1:], experts, interleaved)
         packing = first.format.packing
         rows, k = first.codes.shape[1] // (1 + gated), packing * first.codes.shape[2]
@@ -75,16 +77,12 @@ def load_experts(
 
 
 def format_of_layer(checkpoint: Checkpoint, prefix: str, names: list[str]) -> Format:
-    """MXFP4 is read as NVFP4."""
+    """MXFP4 is read as NVFP4, and FP8 with any other scales than MXFP8's as block FP8."""
     for name in (prefix + name for name in names if name.endswith((".weight", "_proj"))):
         if checkpoint.dtype(name) != MXFP8.codes_dtype:
             break
-        if name.endswith(".weight") and is_mxfp8(checkpoint, name.removesuffix("weight")):
-            return MXFP8
-        raise ValueError(
-            f"{name} must be NVFP4, MXFP4, MXFP8 or not quantized, but is FP8 with other scales: "
-            "start from the model's BF16 checkpoint"
-        )
+        is_mx = name.endswith(".weight") and is_mxfp8(checkpoint, name.removesuffix("weight"))
+        return MXFP8 if is_mx else FP8_BLOCK
     return NVFP4
 
 
@@ -105,7 +103,8 @@ def read_projections(
     if any(map(WEIGHT.fullmatch, names)):
         return _read_each(checkpoint, prefix, names, format, parts, experts, shape)
     name = f"{prefix}{'_'.join(parts)}_proj"
-    stack = read_stacked(checkpoint, name, len(parts), experts, interleaved)
+    read = read_stacked_fp8 if format is FP8_BLOCK else read_stacked
+    stack = read(checkpoint, name, len(parts), experts, interleaved)
     if shape and stack.codes.shape != shape:
         raise wrong_shape(name, stack.codes.shape, f"have {list(shape)} for the experts that are read")
     return stack, name

@@ -8,24 +8,24 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from .._runtime.checks import check_weight_shape, wrong_shape
-from ..formats import MXFP8, NVFP4, Format, QuantizedTensor, scale_layout
+from ..formats import FP8_BLOCK, MXFP8, NVFP4, Format, QuantizedTensor, scale_layout
 from ..formats.parameter import is_even
-from . import _mxfp4
+from . import _fp8, _mxfp4
 from ._files import Checkpoint
 from ._names import Convention
 
 SCALES = NVFP4.scale_dtype
 BLOCK_BYTES = NVFP4.block[1] // 2
-_SCALE_NAMES = "weight_scale", "weight_scale_inv", "scale"
+SCALE_NAMES = "weight_scale", "weight_scale_inv", "scale"
 
 
 class Stack(NamedTuple):
     """One projection of some experts as checkpoints hold it, with scales that are not swizzled.
 
     Args:
-        codes: uint8 `[E, N, K/2]` for NVFP4, or E4M3 `[E, N, K]` for MXFP8.
-        block_scales: bytes, `[E, N, K/16]` or `[E, N, K/32]`.
-        factors: NVFP4's global scales, `[E, N]` in FP32, which multiply. MXFP8 has None.
+        codes: uint8 `[E, N, K/2]` for NVFP4, or E4M3 `[E, N, K]` for MXFP8 and block FP8.
+        block_scales: bytes, `[E, N, K/16]` or `[E, N, K/32]`. Block FP8 has FP32 `[E, N, ceil(K/128)]`.
+        factors: NVFP4's global scales, `[E, N]` in FP32, which multiply. The others have None.
 
     Example:
         >>> codes, scales = (torch.zeros(2, 8, width, dtype=torch.uint8) for width in (16, 2))
@@ -39,7 +39,9 @@ class Stack(NamedTuple):
 
     @property
     def format(self) -> Format:
-        return MXFP8 if self.factors is None else NVFP4
+        if self.factors is not None:
+            return NVFP4
+        return FP8_BLOCK if self.block_scales.dtype == FP8_BLOCK.scale_dtype else MXFP8
 
     def packed(self) -> Any:
         """Returns the weights as the kernels take them, with one global scale an expert if that fits."""
@@ -54,8 +56,8 @@ def split_stacks(weight: QuantizedTensor, count: int) -> list[Stack]:
     """Undoes `Stack.packed`, on the CPU, for `count` projections that lie one under another."""
     weight, format = weight.format.to_standard(weight).to("cpu"), weight.format.standard
     experts, rows, width = weight.shape
-    scales = scale_layout.unswizzle(weight.block_scales, rows, width // format.block[1])
-    parts = [weight.codes.contiguous(), scales]
+    scales = scale_layout.unswizzle(weight.block_scales, rows, -(-width // format.block[1]))
+    parts = [weight.codes.contiguous(), scales.view(format.scale_dtype) if format is FP8_BLOCK else scales]
     if weight.global_scales is not None:
         parts.append(weight.global_scales.view(experts, -1).expand(experts, rows))
     return [Stack(*pieces) for pieces in zip(*(part.chunk(count, 1) for part in parts), strict=True)]
@@ -63,7 +65,7 @@ def split_stacks(weight: QuantizedTensor, count: int) -> list[Stack]:
 
 def scales_name(checkpoint: Checkpoint, stem: str) -> str:
     return next(
-        (stem + name for name in _SCALE_NAMES if stem + name in checkpoint.files), stem + "weight_scale"
+        (stem + name for name in SCALE_NAMES if stem + name in checkpoint.files), stem + "weight_scale"
     )
 
 
@@ -90,6 +92,8 @@ def read_matrix(
     rows, width = codes.shape[0], codes.shape[1] * format.packing
     check_weight_shape(name, (1, rows, width), ("E", "N", "K"))
     name, global_name = scales_name(checkpoint, stem), stem + convention.global_scale
+    if format is FP8_BLOCK:
+        return Stack(codes[None], _fp8.row_scales(name, checkpoint.read(name), codes.shape)[None])
     if format is MXFP8 or (global_name not in checkpoint.files and checkpoint.dtype(name) in _mxfp4.SCALES):
         scales = checkpoint.read_bytes(name, _mxfp4.SCALES, (rows, width // MXFP8.block[1]))
         if format is MXFP8:
@@ -115,10 +119,28 @@ def codes_name(format: Format, convention: Convention) -> str:
     return convention.codes if format.packing > 1 else "weight"
 
 
+def in_grain(prefix: str, stacks: Sequence[Stack], grains: Sequence[str]) -> tuple[str, list[Stack]]:
+    """Gives a layer in block FP8 a file's scales, in the first of `grains` that changes no value."""
+    if not all(stack.block_scales.isfinite().all() for stack in stacks):
+        raise ValueError(f"{prefix} must have finite scales, but its weights are not finite")
+    for grain in grains:
+        scales: list[Any] = [_fp8.shared(stack.block_scales, grain) for stack in stacks]
+        if all(part is not None for part in scales):
+            return grain, [Stack(stack.codes, part) for stack, part in zip(stacks, scales, strict=True)]
+    advice = "use the default convention" if "channel" in grains[1:] else "write it to a file of its own"
+    raise ValueError(
+        f"{prefix} must have one scale for each {' or '.join(grains)}, as the file is to have, but its rows "
+        f"have scales of their own: {advice}"
+    )
+
+
 def matrix_tensors(
     stems: Sequence[str], stack: Stack, convention: Convention, old: dict[str, Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
-    """Names each expert's tensors by its stem. A global scale keeps the shape that it has in `old`."""
+    """Names each expert's tensors by its stem. A global scale keeps the shape that it has in `old`.
+
+    Block FP8 comes from `in_grain`.
+    """
     factors = stack.factors
     if factors is not None and is_even(factors):
         factors = factors[:, 0]
@@ -128,7 +150,7 @@ def matrix_tensors(
         yield stem + codes_name(stack.format, convention), codes
         scales = copied(stack.block_scales[expert])
         if factors is None:
-            yield stem + "weight_scale", scales
+            yield stem + ("weight_scale" if stack.format is MXFP8 else _fp8.scales_name(convention)), scales
             continue
         name, factor = stem + convention.global_scale, factors[expert]
         if not factor.isfinite().all():

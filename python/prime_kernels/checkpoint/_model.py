@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..formats import MXFP8, NVFP4, Format
+from . import _fp8
 from ._config import check_folder
 from ._files import Checkpoint
 from ._load import format_of_layer, read_projections
@@ -17,9 +18,8 @@ from ._matrices import is_mxfp8, read_matrix, scales_name
 from ._names import FUSED_WEIGHT, STACKED_WEIGHT, WEIGHT, check_not_smoothed, convention_of
 
 # What lies beside a quantized weight. We scale each token by itself, and keep keys and values in BF16.
-_SCALE = re.compile(r".*[._](?:weight_scale(?:_2|_inv)?|weight_global_scale|scales?|input(?:_global)?_scale)")
+_SCALE = re.compile(r".*[._](?:weight_scale_2|scale_inv|scales?)")
 _UNUSED = re.compile(r".*\.[kv]_scale")
-_FP8_BLOCK = 128
 
 
 class StoredModel(Checkpoint):
@@ -54,7 +54,7 @@ class StoredModel(Checkpoint):
             if prefix := self._prefix_of(name):
                 layers[prefix].append(name.removeprefix(prefix))
         self.experts = {
-            prefix: names
+            prefix: _fp8.name_each_experts_scales(self, prefix, names)
             for prefix, names in layers.items()
             if any(_SCALE.fullmatch(name) or self._is_quantized(prefix + name) for name in names)
         }
@@ -99,17 +99,14 @@ class StoredModel(Checkpoint):
             convention = convention_of([f"{name}_packed"] * (name not in self.files))
             format = MXFP8 if is_mxfp8(self, stem) else NVFP4
             return read_matrix(self, stem, convention, format).packed().dequantize()[0].T
-        weight, scales = self.read(name), self.read(scales_name(self, stem))
-        rows, width = weight.shape
-        if scales.is_floating_point() and scales.shape == (-(-rows // _FP8_BLOCK), -(-width // _FP8_BLOCK)):
-            scales = scales.float().repeat_interleave(_FP8_BLOCK, 0).repeat_interleave(_FP8_BLOCK, 1)
-            scales = scales[:rows, :width]
-        elif not scales.is_floating_point() or scales.shape not in ((), (1,), (rows, 1)):
-            raise ValueError(
-                f"{scales_name(self, stem)} must hold a float for the whole weight, for each row or for each "
-                f"{_FP8_BLOCK} by {_FP8_BLOCK}, but has {scales.dtype} of shape {list(scales.shape)}"
-            )
-        return (weight.float() * scales.float()).to(torch.bfloat16)
+        return self.read_fp8(name)
+
+    def read_fp8(self, name: str) -> Tensor:
+        """Returns a weight that is stored in FP8, an expert's too, dequantized to BF16."""
+        is_fused = not name.endswith(".weight")
+        scales = f"{name}_scale_inv" if is_fused else scales_name(self, name.removesuffix("weight"))
+        codes = self.read_bytes(name, (torch.float8_e4m3fn,)).view(torch.float8_e4m3fn)
+        return _fp8.dequantized(scales, codes, self.read(scales))
 
     def _is_quantized(self, name: str) -> bool:
         return self.dtype(name) in (torch.uint8, torch.int8, torch.float8_e4m3fn)
@@ -117,7 +114,7 @@ class StoredModel(Checkpoint):
     def _prefix_of(self, name: str) -> str | None:
         """Returns the prefix of the layer, if `name` is that of a weight or a scale of experts."""
         if found := re.fullmatch(r"((?:.*\.)?experts\.)(.*)", name):
-            rest = re.sub(r"input(_global)?_scale$", "weight_scale", found[2])
+            rest = re.sub(r"(input(_global)?|activation)_scale$", "weight_scale", found[2])
             if WEIGHT.fullmatch(rest) or FUSED_WEIGHT.fullmatch(rest):
                 return found[1]
         if found := re.fullmatch(r"(.*\.)(\w+_proj\.)(.*)", name):

@@ -38,7 +38,7 @@ CONVENTIONS = {
 _PARTS = r"(?:weight(?:_packed|_scale|_scale_2|_scale_inv|_global_scale)?|scale)"
 WEIGHT = re.compile(rf"(\d+)\.(?:(?:gate|up|down)_proj|w[123])\.{_PARTS}")
 STACKED_WEIGHT = re.compile(rf"(?:gate|up|down)_proj\.{_PARTS}")
-FUSED_WEIGHT = re.compile(r"(?:gate_up|up|down)_proj(?:_weight_scale|_weight_scale_2|_blocks|_scales)?")
+FUSED_WEIGHT = re.compile(r"(?:gate_up|up|down)_proj(?:_weight_scale(?:_2)?|_scale_inv|_blocks|_scales)?")
 NAMED = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
 NUMBERED = {"gate": "w1", "up": "w3", "down": "w2"}
 

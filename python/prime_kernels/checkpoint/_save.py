@@ -1,4 +1,4 @@
-"""Writes a layer's NVFP4 experts into a file, and keeps all else there."""
+"""Writes a layer's NVFP4 or block FP8 experts into a file, and keeps all else there."""
 
 import os
 import re
@@ -10,17 +10,18 @@ import torch
 from torch import Tensor
 
 from .._runtime.checks import check_choice, wrong_shape
+from ..formats import FP8_BLOCK, NVFP4, QuantizedTensor
 from ..formats.frozen import FROZEN, QuantizedExperts
-from ..formats.nvfp4 import NVFP4, NVFP4Tensor
 from ..formats.parameter import FrozenWeight
-from . import _mxfp4
+from . import _fp8, _mxfp4
 from ._files import file_to_write, rewrite
-from ._matrices import Stack, copied, matrix_tensors, split_stacks
+from ._matrices import SCALE_NAMES, Stack, copied, in_grain, matrix_tensors, split_stacks
 from ._names import (
     CONVENTIONS,
     FUSED_WEIGHT,
     STACKED_WEIGHT,
     WEIGHT,
+    Convention,
     check_not_smoothed,
     checked_experts,
     checked_prefix,
@@ -42,15 +43,16 @@ def save_experts(
     convention: str | None = None,
     experts: Sequence[int] | None = None,
 ) -> None:
-    """Writes NVFP4 experts to a safetensors file, whole or not at all. The file keeps its other tensors.
+    """Writes NVFP4 or block FP8 experts to a safetensors file, whole or not at all. Its other tensors stay.
 
     Args:
         path: a `.safetensors` file, or a folder for the one that has this layer, else `model.safetensors`.
-        convention: "modelopt" or "compressed-tensors". The default is the file's own, else ModelOpt's.
+        convention: "modelopt" or "compressed-tensors". The default is the file's own, else ModelOpt's,
+            under which block FP8 has the names of `quant_method: fp8`.
         experts: their numbers, if they are a share of the layer. The file then keeps its other experts.
 
     Raises:
-        TypeError: a weight is not in NVFP4.
+        TypeError: the weights are not both in NVFP4, or both in block FP8.
         ValueError: the file holds this layer in a layout that is not written, or a tensor that would stay
             does not suit the new weights. The file is then unchanged.
 
@@ -61,7 +63,7 @@ def save_experts(
     check_choice("convention", convention, (None, *CONVENTIONS))
     prefix, numbers = checked_prefix(prefix), checked_experts(experts)
     projections = _checked_projections(prefix, gate_up, down)
-    count = len(projections["down"].codes)
+    count, is_fp8 = len(projections["down"].codes), projections["down"].format is FP8_BLOCK
     if numbers is not None and not len(numbers) == len(set(numbers)) == count:
         raise ValueError(
             f"experts must hold {count} different numbers, one for each expert, but got {experts}"
@@ -70,13 +72,16 @@ def save_experts(
     def change(old: Tensors) -> Tensors:
         weights = [name for name in old if WEIGHT.fullmatch(name) or FUSED_WEIGHT.fullmatch(name)]
         _check_layout(prefix, old, weights)
-        is_fused = "down_proj_weight_scale" in old
-        chosen = convention_of(weights) if convention is None else CONVENTIONS[convention]
+        is_fused = "down_proj_weight_scale" in old and not is_fp8
+        was_fp8 = any(old[name].dtype == FP8_BLOCK.codes_dtype for name in weights if name.endswith("weight"))
+        own = _fp8_convention(weights) if was_fp8 else convention_of(weights)
+        chosen = own if convention is None else CONVENTIONS[convention]
         if numbers is not None:
-            if any(map(FUSED_WEIGHT.fullmatch, weights)) or (weights and chosen != convention_of(weights)):
+            is_other = (chosen, is_fp8) != (own, was_fp8)
+            if any(map(FUSED_WEIGHT.fullmatch, weights)) or (weights and is_other):
                 raise ValueError(
                     f"experts must be None to write {prefix}{weights[0]}, "
-                    "which is fused or of another convention"
+                    "which is fused or of another convention or format"
                 )
             weights = [name for name in weights if expert_of(name) in numbers]
         kept = {name: old[name] for name in old.keys() - weights}
@@ -84,13 +89,50 @@ def save_experts(
         if is_fused and convention is None:
             return kept | dict(_fused(projections, old))
         named, held = projections_of(old), {prefix + name: tensor for name, tensor in old.items()}
-        for part, stack in projections.items():
+        stacks, like = list(projections.values()), {}
+        if is_fp8:
+            # The config beside an FP8 layer describes its scales, so they keep their names and shapes.
+            if was_fp8 and (convention is None or numbers is not None):
+                like = _scales_in(old, [named[part] for part in projections])
+            grains = _grains_like(prefix, like, stacks) if like else _fp8.grains_of(chosen)
+            stacks = in_grain(prefix[:-1], stacks, grains)[1]
+        for part, stack in zip(projections, stacks, strict=True):
             stems = [f"{prefix}{number}.{named[part]}." for number in numbers or range(count)]
             for name, tensor in matrix_tensors(stems, stack, chosen, held):
+                if like and not name.endswith(".weight"):
+                    ending, scales = like[named[part]]
+                    name, tensor = f"{name.rpartition('.')[0]}.{ending}", tensor.view(scales.shape)
                 kept[name.removeprefix(prefix)] = tensor
         return kept
 
     rewrite(file_to_write(Path(path), prefix), prefix, change)
+
+
+def _fp8_convention(names: list[str]) -> Convention:
+    is_plain = any(name.endswith(".weight_scale") for name in names)
+    return CONVENTIONS["compressed-tensors" if is_plain else "modelopt"]
+
+
+def _scales_in(old: Tensors, projections: list[str]) -> dict[str, tuple[str, Tensor]]:
+    """Returns the name's ending and the scales of one expert for each projection, or nothing if one lacks."""
+    parts = {name: name.split(".")[1:] for name in old if WEIGHT.fullmatch(name)}
+    found = {part: (ending, old[name]) for name, (part, ending) in parts.items() if ending in SCALE_NAMES}
+    return {name: found[name] for name in projections} if found.keys() >= set(projections) else {}
+
+
+def _grains_like(prefix: str, like: dict[str, tuple[str, Tensor]], stacks: list[Stack]) -> list[str]:
+    sizes = [scales.numel() for _, scales in like.values()]
+    grains = [
+        grain
+        for grain, index in _fp8.GRAINS.items()
+        if [stack.block_scales[0][index].numel() for stack in stacks] == sizes
+    ]
+    if not grains:
+        raise ValueError(
+            f"{prefix[:-1]} has FP8 scales of shapes that do not suit these weights: name a convention, or "
+            "write another file"
+        )
+    return grains[:1]
 
 
 def _check_layout(prefix: str, old: Tensors, weights: list[str]) -> None:
@@ -104,6 +146,10 @@ def _check_layout(prefix: str, old: Tensors, weights: list[str]) -> None:
             raise ValueError(
                 f"{prefix}{name} is MXFP4 or MXFP8, which save_experts does not write: write another file"
             )
+    if "down_proj_scale_inv" in old:
+        raise ValueError(
+            f"{prefix}down_proj_scale_inv is a stack, which save_experts does not write: write another file"
+        )
     codes, scales = (old.get(name) for name in ("down_proj", "down_proj_weight_scale"))
     if codes is not None and scales is not None and codes.shape[-1:] == scales.shape[-1:]:
         raise ValueError(
@@ -113,29 +159,29 @@ def _check_layout(prefix: str, old: Tensors, weights: list[str]) -> None:
 
 def _checked_projections(prefix: str, gate_up: object, down: object) -> dict[str, Stack]:
     first, second = _checked("gate_up", gate_up), _checked("down", down)
-    (experts, hidden, row_bytes), (_, _, inner_bytes) = first.codes.shape, second.codes.shape
-    if second.codes.shape[:2] != (experts, 2 * row_bytes) or hidden not in (2 * inner_bytes, 4 * inner_bytes):
-        shape = *second.codes.shape[:2], 2 * inner_bytes
-        raise wrong_shape(
-            "down", shape, f"be [E, K, I] for a gate_up of shape {[experts, hidden, 2 * row_bytes]}"
-        )
-    parts = ("gate", "up") if hidden == 4 * inner_bytes else ("up",)
+    if first.format.standard is not second.format.standard:
+        raise TypeError(f"down must be in {first.format.standard.name}, as gate_up is, but is not")
+    (experts, hidden, width), inner = first.shape, second.shape[2]
+    if second.shape[:2] != (experts, width) or hidden not in (inner, 2 * inner):
+        raise wrong_shape("down", second.shape, f"be [E, K, I] for a gate_up of shape {list(first.shape)}")
+    parts = ("gate", "up") if hidden == 2 * inner else ("up",)
     return dict([*_split(prefix, first, parts), *_split(prefix, second, ("down",))])
 
 
-def _checked(name: str, weight: object) -> NVFP4Tensor:
+def _checked(name: str, weight: object) -> QuantizedTensor:
     packed = cast(Any, weight.to("cpu")).packed if isinstance(weight, FROZEN) else None
-    if not isinstance(packed, NVFP4Tensor):
+    if not isinstance(packed, QuantizedTensor) or packed.format.standard not in (NVFP4, FP8_BLOCK):
         got = type(weight).__name__ if packed is None else f"one that holds a {type(packed).__name__}"
-        raise TypeError(f"{name} must be a result of quantize_experts for NVFP4, but got {got}")
-    NVFP4.check_weight(name, packed)
+        raise TypeError(f"{name} must be a result of quantize_experts for NVFP4 or block FP8, but got {got}")
+    packed.format.check_weight(name, packed)
     return packed
 
 
-def _split(prefix: str, weight: NVFP4Tensor, parts: tuple[str, ...]) -> Iterator[tuple[str, Stack]]:
+def _split(prefix: str, weight: QuantizedTensor, parts: tuple[str, ...]) -> Iterator[tuple[str, Stack]]:
     for part, stack in zip(parts, split_stacks(weight, len(parts)), strict=True):
-        factors = stack.factors
-        if wrong := (~(factors.isfinite() & (factors == factors[:, :1])).all(1)).nonzero().flatten().tolist():
+        if (factors := stack.factors) is not None and (
+            wrong := (~(factors.isfinite() & (factors == factors[:, :1])).all(1)).nonzero().flatten().tolist()
+        ):
             raise ValueError(
                 f"{prefix}{wrong[0]}.{part}_proj.weight_scale_2 must be one finite number for all of its rows"
             )

@@ -1,16 +1,20 @@
-"""A projection whose experts lie in one tensor: ModelOpt's, which may be transposed, and gpt-oss's MXFP4."""
+"""A projection whose experts lie in one tensor, which may be transposed: in NVFP4, MXFP4 or FP8."""
+
+import re
 
 import torch
+from torch import Tensor
 
 from .._runtime.checks import check_weight_shape, wrong_shape
-from . import _mxfp4
+from ..formats import FP8_BLOCK
+from . import _fp8, _mxfp4
 from ._config import config_in
 from ._files import Checkpoint
 from ._matrices import BLOCK_BYTES, SCALES, Stack, read_factors
 from ._names import CONVENTIONS
 
 # By the start of `model_type`: whether the gate's rows alternate with the others.
-_INTERLEAVED = {"gpt_oss": True, "llama4": False}
+_INTERLEAVED = {"gpt_oss": True, "llama4": False, "qwen3_vl_moe": False}
 
 
 def read_stacked(
@@ -35,21 +39,53 @@ def read_stacked(
         wanted := (count, rows, row_bytes // (_mxfp4.BLOCK_BYTES if is_mxfp4 else BLOCK_BYTES))
     ):
         raise wrong_shape(scales_name, scales.shape, f"have shape {list(wanted)}")
-    if chosen is not None and max(chosen) >= count:
-        raise wrong_shape(name, stored.shape, f"hold expert {max(chosen)}")
-
-    order = torch.arange(rows)
-    if halves == 2 and _is_interleaved(checkpoint, name, interleaved, is_mxfp4, is_transposed):
-        order = order.view(-1, 2).T.flatten()
-    # Indexing copies, so nothing stays mapped from the file.
-    experts = torch.tensor(range(count) if chosen is None else chosen)
-    codes, scales = (part[experts[:, None], order].contiguous() for part in (codes, scales))
+    experts = _checked_share(name, stored, chosen)
+    alternates = halves == 2 and _is_interleaved(checkpoint, name, interleaved, is_mxfp4, is_transposed)
+    codes, scales = (_gate_first(part, experts, alternates) for part in (codes, scales))
     if is_mxfp4:
         return Stack(codes, *_mxfp4.as_nvfp4(scales_name, codes, scales))
     shapes = (count,), (count, halves), ()
     factors = read_factors(checkpoint, f"{name}_weight_scale_2", CONVENTIONS["modelopt"], *shapes)
     factors = (factors.expand(count, 1) if factors.ndim == 0 else factors.view(count, -1))[experts]
     return Stack(codes, scales, factors.repeat_interleave(rows // factors.shape[1], 1))
+
+
+def read_stacked_fp8(
+    checkpoint: Checkpoint, name: str, halves: int, chosen: list[int] | None, interleaved: bool | None
+) -> Stack:
+    """Does `read_stacked` for the tensors of transformers' own FP8 experts, and of Qwen3-VL's."""
+    stored = checkpoint.read_bytes(name, (FP8_BLOCK.codes_dtype,))
+    if stored.ndim != 3:
+        raise wrong_shape(name, stored.shape, "have shape [E, N, K]")
+    scales, is_transposed = checkpoint.read(f"{name}_scale_inv"), _is_transposed(checkpoint, name)
+    codes = stored.mT if is_transposed else stored
+    check_weight_shape(name, codes.shape, ("E", "N", "K"))
+    scales = scales.mT if is_transposed and scales.ndim == 3 else scales
+    scales = _fp8.row_scales(f"{name}_scale_inv", scales, codes.shape)
+    experts = _checked_share(name, stored, chosen)
+    alternates = halves == 2 and _is_interleaved(checkpoint, name, interleaved, False, is_transposed)
+    codes, scales = (_gate_first(part, experts, alternates) for part in (codes, scales))
+    return Stack(codes.view(FP8_BLOCK.codes_dtype), scales)
+
+
+def _is_transposed(checkpoint: Checkpoint, name: str) -> bool:
+    """A square's scale serves either way round, so only the gate's doubling of one axis tells."""
+    gate_up, down = (re.sub(r"[a-z_]+$", part, name) for part in ("gate_up_proj", "down_proj"))
+    if gate_up not in checkpoint.files:
+        return False
+    return checkpoint.read(gate_up).shape[1:2] == checkpoint.read(down).shape[2:]
+
+
+def _checked_share(name: str, stored: Tensor, chosen: list[int] | None) -> Tensor:
+    if chosen is not None and max(chosen) >= len(stored):
+        raise wrong_shape(name, stored.shape, f"hold expert {max(chosen)}")
+    return torch.tensor(range(len(stored)) if chosen is None else chosen)
+
+
+def _gate_first(part: Tensor, experts: Tensor, alternates: bool) -> Tensor:
+    """Indexing copies, so nothing stays mapped from the file."""
+    order = torch.arange(part.shape[1])
+    return part[experts[:, None], order.view(-1, 2).T.flatten() if alternates else order].contiguous()
 
 
 def _is_interleaved(

@@ -1,4 +1,4 @@
-"""Copies a BF16 checkpoint with its experts quantized, for `python -m prime_kernels quantize`."""
+"""Copies a BF16 or FP8 checkpoint with its experts quantized, for `python -m prime_kernels quantize`."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig
 
 from .. import Recipe, is_available, model_recipe, unavailable_reason
-from ..checkpoint import Export, StoredModel
+from ..checkpoint import Export, StoredModel, can_read
 from ._adapter_recipe import recorded_recipe
 from ._convert import Conversion
 from ._folder import CONFIG, leftovers, replacing
@@ -19,9 +19,13 @@ from ._merge import Adapter
 from ._names import skeleton
 from ._options import store_options, with_sub_configs
 from ._quantizer import DEFAULT_RECIPE
-from ._save import write_config
+from ._save import config_entries, write_config
 from ._shards import folder_of, other_files, size_in_bytes, weights_in, write_shards
+from ._source import Source
 from ._tokenizer import TrainedTokenizer
+
+# What a config says of the old weights.
+_DESCRIPTIONS = "prime_options", "quantization_config", "compression_config", "transformers_weights"
 
 
 def quantize_model(
@@ -39,6 +43,8 @@ def quantize_model(
 ) -> str:
     """Copies a checkpoint a shard at a time, with its experts quantized and every other tensor as it is.
 
+    Of a checkpoint in FP8, the other quantized weights are written in BF16.
+
     Args:
         name_or_path, revision: a model on the hub, or a folder of safetensors.
         out: a new or empty folder. One that a killed run left is taken too.
@@ -53,7 +59,8 @@ def quantize_model(
         A line on the experts' size and error.
 
     Raises:
-        ValueError, TypeError: an argument is wrong, or the checkpoint is quantized or lacks a tensor.
+        ValueError, TypeError: an argument is wrong, or the checkpoint lacks a tensor or is quantized in
+            another format than FP8.
         OSError: a file cannot be read or written. `out` then holds nothing new.
 
     Example:
@@ -72,8 +79,10 @@ def quantize_model(
     adapter = None if adapter is None else os.fspath(adapter)
 
     config = AutoConfig.from_pretrained(name, revision=revision, experts_implementation="eager")
-    if quantization_of(config) is not None:
-        raise _quantized_already(name)
+    if (described := quantization_of(config)) is not None:
+        described = {"expert_dtype": getattr(config, "expert_dtype", None)} | described
+        if not can_read(described) or can_read(described, fp8_alone=False):
+            raise _quantized_already(name)
     if adapter is not None and (record := recorded_recipe(adapter)):
         store_options(config, record["prime_options"])
     if not (
@@ -91,13 +100,15 @@ def quantize_model(
 
     source = folder_of(name, revision)
     with StoredModel(weights_in(source)) as stored:
-        if stored.experts or stored.dense:
+        if any(stored.format_of_experts(prefix).name != "fp8_block" for prefix in stored.experts):
             raise _quantized_already(name)
-        groups = conversion.checked_groups(stored)
+        weights = Source(stored)
+        groups = conversion.checked_groups(weights)
         # Transformers would load an adapter that lies beside the weights on top of them.
         skipped = [
             out,
             source / CONFIG,
+            source / "hf_quant_config.json",
             *stored.files.values(),
             *(source.glob("adapter_*") if merged else ()),
         ]
@@ -106,13 +117,14 @@ def quantize_model(
             for file in files:
                 (draft / file).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source / file, draft / file)
-            write_shards(draft, conversion.tensors(stored, groups), limit)
+            write_shards(draft, conversion.tensors(weights, groups), limit)
             settings = json.loads((source / CONFIG).read_bytes())
-            settings.pop("prime_options", None)
+            for part in (settings, settings.get("text_config") or {}):
+                for key in _DESCRIPTIONS:
+                    part.pop(key, None)
             (settings.get("text_config") or settings)["prime_options"] = recipes.to_dict()
-            write_config(
-                draft, settings | {"quantization_config": export.quantization_config(conversion.plain)}
-            )
+            entries = config_entries(export, conversion.names, conversion.plain, conversion.likes)
+            write_config(draft, settings | entries)
             tokenizer.write(draft)
     sums, is_searched = conversion.sums, recipes.default.scale_search and "nvfp4" in recipes.default.name
     return (
@@ -136,6 +148,6 @@ def _checked_device(device: torch.device | str | int | None) -> torch.device:
 
 def _quantized_already(name: str) -> ValueError:
     return ValueError(
-        f"the model must be in BF16, but {name} is quantized already: load_model reads it as it is, and an "
-        "adapter for it must stay apart"
+        f"the model must be in BF16 or FP8, but {name} is quantized already: load_model reads it as it is, "
+        "and an adapter for it must stay apart"
     )

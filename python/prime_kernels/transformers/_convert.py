@@ -1,4 +1,4 @@
-"""Turns the tensors of a BF16 checkpoint into those of a quantized one."""
+"""Turns the tensors of a BF16 or FP8 checkpoint into those of a quantized one."""
 
 import re
 from collections.abc import Iterator
@@ -9,18 +9,22 @@ from torch import Tensor
 from tqdm import tqdm
 
 from .. import ModelRecipe
-from ..checkpoint import Export, StoredModel
+from ..checkpoint import Export
+from ..formats import FORMATS
 from ._activation import layout_of
 from ._experts import check_can_run, weight_names
-from ._frozen import quantized
+from ._frozen import as_frozen, quantized
 from ._host import optional_keys
 from ._merge import Adapter
 from ._names import Names
 from ._options import checked_experts_modules
+from ._source import Source
 
 
 class Conversion:
-    """`model` has no values. `plain` gathers the names of the tensors that stay unquantized."""
+    """`model` has no values. `plain` gathers the names of the tensors that stay unquantized, and `likes` a
+    name of each quantized layer.
+    """
 
     def __init__(
         self, model: Any, recipes: ModelRecipe, export: Export, adapter: Adapter | None, device: torch.device
@@ -36,6 +40,7 @@ class Conversion:
             )
         for module in self.modules.values():
             check_can_run(module)
+        export.check_formats(FORMATS[recipes.of_layer(path).weight_format] for path in self.modules)
         self.names, self.recipes, self.export, self.adapter, self.device = (
             Names(model),
             recipes,
@@ -47,11 +52,12 @@ class Conversion:
             f"{path}.{name}" for path, module in self.modules.items() for name in weight_names(module)
         }
         self.plain: list[str] = []
+        self.likes: dict[str, str] = {}
         self.sums: dict[str, float] = dict.fromkeys(("before", "after", "error", "norm"), 0.0)
 
-    def checked_groups(self, stored: StoredModel) -> dict[tuple[str, ...], list[str]]:
+    def checked_groups(self, source: Source) -> dict[tuple[str, ...], list[str]]:
         """Finds a missing tensor before anything is written."""
-        groups, model = self.names.groups(stored.files), self.names.model
+        groups, model = self.names.groups(source.names), self.names.model
         found = {key for keys in groups for key in keys}
         for pair in model.all_tied_weights_keys.items():
             found.update(pair if found.intersection(pair) else ())
@@ -66,26 +72,35 @@ class Conversion:
                 expected = self.names.revert({key: self.names.state[key] for key in keys}).keys()
                 missing += expected - set(group) if expected >= set(group) else ()
         if missing:
-            raise ValueError(f"{min(missing)} is missing from {stored.path}")
+            raise ValueError(f"{min(missing)} is missing from {source.stored.path}")
+        for key in self.experts.intersection(self.adapter.keys if self.adapter else ()):
+            if self._kept_prefix(source, key):
+                raise ValueError(
+                    f"recipe must not be 'fp8_block' to merge an adapter into {key}, which is in FP8 already "
+                    "and would round it away: name another recipe, or keep the adapter apart"
+                )
         return groups
 
     def tensors(
-        self, stored: StoredModel, groups: dict[tuple[str, ...], list[str]]
+        self, source: Source, groups: dict[tuple[str, ...], list[str]]
     ) -> Iterator[dict[str, Tensor]]:
         """Yields the new checkpoint, a layer of experts or a single tensor at a time."""
         changed = self.experts | (self.adapter.keys if self.adapter else set())
         waiting: dict[str, Any] = {}
         sources = {key: group[0] for keys, group in groups.items() for key in keys}
         for keys, group in tqdm(groups.items(), unit="weight", disable=None):
-            tensors = {name: stored.read(name) for name in group}
+            tensors = {name: source.read(name) for name in group}
             if changed.intersection(keys):
                 weights = self._weights(keys, tensors)
+                if self.experts.intersection(keys):
+                    self.sums["before"] += sum(source.stored.read(name).nbytes for name in group)
                 for key in self.experts.intersection(keys):
-                    waiting[key] = self._quantized(key, weights.pop(key))
+                    waiting[key] = self._quantized(source, key, weights.pop(key))
                     path = key.rpartition(".")[0]
                     pair = [f"{path}.{name}" for name in weight_names(self.modules[path])]
                     if all(key in waiting for key in pair):
                         like = self.names.export_name(path, sources[pair[1]], self.export.convention)
+                        self.likes[path] = like
                         yield self.export.layer(like, *map(waiting.pop, pair))
                 tensors = self.names.revert(weights) if weights and set(group) != set(weights) else weights
                 tensors = {
@@ -112,13 +127,23 @@ class Conversion:
             else weights
         )
 
-    def _quantized(self, key: str, weight: Tensor) -> Any:
+    def _kept_prefix(self, source: Source, key: str) -> str | None:
+        """Returns the prefix of a weight's layer if that is in FP8, and is to stay so."""
+        path = key.rpartition(".")[0]
+        prefixes = source.stored.experts if self.recipes.of_layer(path).weight_format == "fp8_block" else ()
+        return next((prefix for prefix in prefixes if self.names.path_of(prefix) == path), None)
+
+    def _quantized(self, source: Source, key: str, weight: Tensor) -> Any:
         (path, _, name), weight = key.rpartition("."), weight.to(self.device)
-        frozen = quantized(self.modules[path], name, weight, self.recipes.of_layer(path))
-        originals = layout_of(self.modules[path]).to_ours(weight, name != "down_proj")
+        module, layout = self.modules[path], layout_of(self.modules[path])
+        if prefix := self._kept_prefix(source, key):
+            packed = source.stored.read_experts(prefix, name, interleaved=layout.interleaved)
+            frozen = as_frozen(module, name, packed.to(self.device), weight.dtype)
+        else:
+            frozen = quantized(module, name, weight, self.recipes.of_layer(path))
+        originals = layout.to_ours(weight, name != "down_proj")
         for got, want in zip(frozen.dequantize(), originals, strict=True):
             self.sums["error"] += (got.float() - want.float()).square().sum().item()
             self.sums["norm"] += want.float().square().sum().item()
-        self.sums["before"] += weight.nbytes
         self.sums["after"] += sum(part.nbytes for part in frozen.packed.parts)
         return frozen.packed

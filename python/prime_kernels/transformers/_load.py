@@ -11,7 +11,7 @@ import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
 
-from .. import Recipe
+from .. import Recipe, model_recipe
 from ..checkpoint import can_read, format_of
 from ._adapter_recipe import with_recorded_recipe
 from ._folder import CONFIG
@@ -163,14 +163,23 @@ def _is_ours(call: _Call, config: Any, given: Any) -> bool:
     stored = {"expert_dtype": getattr(config, "expert_dtype", None)} | stored
     if given is None:
         # A dense model's checkpoint stays with transformers, rotated or not.
-        is_readable = can_read(stored | {"transform_config": None})
+        is_readable = can_read(stored | {"transform_config": None}, fp8_alone=_names_fp8_block(config))
         return is_readable and bool(experts_modules(skeleton(call.kind, config))) and can_read(stored)
     if not can_read(stored):
         raise ValueError(
-            f"quantization_config must be of NVFP4, MXFP4 or MXFP8, but is of {format_of(stored)} "
+            f"quantization_config must be of NVFP4, MXFP4, MXFP8 or FP8, but is of {format_of(stored)} "
             f"({stored.get('quant_method')}): load the model's BF16 checkpoint instead"
         )
     return True
+
+
+def _names_fp8_block(config: Any) -> bool:
+    """Transformers runs FP8 itself, so that is ours only if the caller or the checkpoint names our recipe."""
+    implementation = implementation_of(getattr(config, "text_config", None) or config)
+    if implementation is not None and implementation not in NAMES:
+        return False
+    recipes = model_recipe(config, recipe=NAMES.get(implementation))
+    return "fp8_block" in {recipes.default.name, *(recipe.name for *_, recipe in recipes.layers)}
 
 
 @wraps(PreTrainedModel, READ_WEIGHTS)

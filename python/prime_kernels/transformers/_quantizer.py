@@ -27,7 +27,7 @@ from ._options import NAMES, PREFIX, checked_experts_modules, experts_modules, s
 METHOD = "prime_kernels"
 DEFAULT_RECIPE = "nvfp4_a16"
 # The recipe for weights in each format, unless the caller or the checkpoint names one.
-_RECIPES = {"bf16": "bf16", "mxfp8": "mxfp8", "nvfp4": DEFAULT_RECIPE}
+_RECIPES = {"bf16": "bf16", "mxfp8": "mxfp8", "fp8_block": "fp8_block", "nvfp4": DEFAULT_RECIPE}
 
 
 @register_quantization_config(METHOD)

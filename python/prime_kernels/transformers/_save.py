@@ -3,7 +3,7 @@
 import copy
 import inspect
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -63,10 +63,10 @@ def save_frozen(original: Any, model: Any, *args: Any, convention: str = "modelo
     # Every rank takes part in each gather, and only one keeps the result.
     state = {key: weight for key in state if (weight := _whole(state[key], is_saving)) is not None}
     if is_saving:
-        tensors, config.quantization_config = _as_stored(model, state, export)
-        if config.quantization_config is None:
-            del config.quantization_config
-        else:
+        tensors, entries = _as_stored(model, state, export)
+        if entries:
+            config.quantization_config = entries["quantization_config"]
+        if "transformers_weights" in entries:
             config.save_pretrained = partial(_save_with_guard, config)
         with replacing(Path(arguments["save_directory"]), arguments.get("variant")) as draft:
             arguments.update(save_directory=draft, state_dict=tensors, save_original_format=False)
@@ -87,7 +87,7 @@ def _whole(weight: Tensor, is_saving: bool) -> Tensor | None:
 
 
 def _as_stored(model: Any, state: dict[str, Any], export: Export) -> tuple[dict[str, Tensor], Any]:
-    """Returns the tensors under the names of the model's own checkpoints, and their `quantization_config`.
+    """Returns the tensors under the names of the model's own checkpoints, and the config's new entries.
 
     Transformers must not rename the experts' tensors, since some families' rules for other layers match them.
     """
@@ -110,16 +110,39 @@ def _as_stored(model: Any, state: dict[str, Any], export: Export) -> tuple[dict[
     for path, weights in layers.items():
         down, (gate_up,) = weights.pop("down_proj"), weights.values()
         tensors |= export.layer(likes[path], gate_up, down)
-    return plain | tensors, export.quantization_config(plain) if tensors else None
+    written = {path: likes[path] for path in layers}
+    return plain | tensors, config_entries(export, names, plain, written) if tensors else {}
+
+
+def config_entries(
+    export: Export, names: Names, plain: Iterable[str], likes: dict[str, str]
+) -> dict[str, Any]:
+    """Describes an export. `likes` has what `Export.layer` was given for each module of experts."""
+    config = export.quantization_config(plain)
+    if config["quant_method"] == "fp8":
+        # Engines look for a checkpoint's names in this list, and transformers for its own.
+        own = [
+            path
+            for path, module in names.model.named_modules()
+            if isinstance(module, torch.nn.Linear) or (path.endswith(".experts") and path not in likes)
+        ]
+        config["modules_to_not_convert"] = sorted({*config["modules_to_not_convert"], *own})
+    # Transformers stretches a short square's scale evenly, and in some families skips an expert's own name.
+    is_read_right = export.is_whole_squares and all(
+        ".experts.0." in like and names.keys_of(like) for like in likes.values()
+    )
+    return {"quantization_config": config} | ({} if is_read_right else {"transformers_weights": GUARD})
 
 
 def _save_with_guard(config: Any, folder: Any, **arguments: Any) -> None:
     """A config drops the guard's key when it saves itself, and an upload may follow at once."""
     del config.save_pretrained
     config.save_pretrained(folder, **arguments)
-    write_config(Path(folder), json.loads(Path(folder, CONFIG).read_bytes()))
+    write_config(
+        Path(folder), json.loads(Path(folder, CONFIG).read_bytes()) | {"transformers_weights": GUARD}
+    )
 
 
 def write_config(folder: Path, config: dict[str, Any]) -> None:
-    text = json.dumps(config | {"transformers_weights": GUARD}, indent=2, sort_keys=True)
+    text = json.dumps(config, indent=2, sort_keys=True)
     (folder / CONFIG).write_text(text + "\n")

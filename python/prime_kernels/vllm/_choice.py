@@ -10,11 +10,17 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
 from .. import ModelRecipe, Recipe
-from ..formats import MXFP8
+from ..formats import FP8_BLOCK, MXFP8, NVFP4
 from ._host import AfterLoading, selecting_no_kernel
-from ._layer import check_engine
+from ._layer import check_engine, cuts_squares
 from ._method import PrimeMoEMethod, our_method
 from ._stored import stored_form
+
+_ADVICE = {
+    NVFP4: "4 bits: take prime_nvfp4_a16 or prime_nvfp4",
+    MXFP8: "MXFP8: take prime_mxfp8",
+    FP8_BLOCK: "FP8: take prime_fp8_block, or convert it with `python -m prime_kernels quantize`",
+}
 
 
 def method_for(
@@ -47,20 +53,23 @@ def method_for(
         method = method_without_us(layer, prefix)
     form, is_named = stored_form(layer, method), recipe is not recipes.default
     if form is None:
-        message = f"{prefix} is stored for {type(method).__name__}, and not in BF16, NVFP4, MXFP4 or MXFP8"
+        message = (
+            f"{prefix} is stored for {type(method).__name__}, and not in BF16, NVFP4, MXFP4, MXFP8, or FP8 "
+            "with a scale for each tensor, channel or 128 x 128"
+        )
         if is_named or not _is_mixed(config):
             raise ValueError(f"prime_{recipe.name} cannot serve this checkpoint, since {message}")
         warnings.warn(f"{message}. So vLLM's own method runs it.", stacklevel=1)
         return method_without_us(layer, prefix)
     if is_named or recipe.weight_format == form.format.name:
         return PrimeMoEMethod(layer, prefix, recipe, form)
-    if form.convention is None or (form.format is MXFP8 and _is_mixed(config)):
+    if form.format is FP8_BLOCK and _is_mixed(config) and (reason := cuts_squares(layer)):
+        warnings.warn(f"{prefix} {reason}. So vLLM's own method runs it.", stacklevel=1)
+        return method_without_us(layer, prefix)
+    if form.convention is None or (form.format is not NVFP4 and _is_mixed(config)):
         # The maker of the checkpoint chose more bits for this layer, and the trainer keeps them too.
         return PrimeMoEMethod(layer, prefix, Recipe(form.format.name), form)
-    advice = (
-        "MXFP8: take prime_mxfp8" if form.format is MXFP8 else "4 bits: take prime_nvfp4_a16 or prime_nvfp4"
-    )
-    raise ValueError(f"prime_{recipe.name} cannot serve a checkpoint in {advice}")
+    raise ValueError(f"prime_{recipe.name} cannot serve a checkpoint in {_ADVICE[form.format]}")
 
 
 def _is_mixed(config: Any) -> bool:
@@ -82,6 +91,6 @@ def _check_model(engine: Any, recipes: ModelRecipe) -> None:
     if not elsewhere and not any(method.recipe == recipes.of_layer(method.prefix) for method in methods):
         raise ValueError(
             f"prime_{recipes.default.name} would run no layer of this model: it needs routed experts that "
-            "vLLM builds as a fused MoE layer, and that a quantized checkpoint stores in 4 bits or MXFP8"
+            "vLLM builds as a fused MoE layer, and that a quantized checkpoint stores in 4 bits, MXFP8 or FP8"
         )
     recipes.check_layers([method.prefix for method in methods] + elsewhere)

@@ -136,6 +136,10 @@ class Mxfp8Config(PrimeConfig):
     recipe = "mxfp8"
 
 
+class Fp8BlockConfig(PrimeConfig):
+    recipe = "fp8_block"
+
+
 class Nvfp4Config(PrimeConfig):
     recipe = "nvfp4"
 
@@ -144,4 +148,4 @@ class Nvfp4A16Config(PrimeConfig):
     recipe = "nvfp4_a16"
 
 
-CONFIGS = Bf16Config, Mxfp8Config, Nvfp4Config, Nvfp4A16Config
+CONFIGS = Bf16Config, Mxfp8Config, Fp8BlockConfig, Nvfp4Config, Nvfp4A16Config

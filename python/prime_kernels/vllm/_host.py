@@ -23,6 +23,7 @@ _METHODS = [
     for name in (
         "fused_moe.unquantized_fused_moe_method",
         "quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w4a4_nvfp4",
+        "quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w8a8_fp8",
         "quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w8a8_mxfp8",
         "quantization.fp8",
         "quantization.modelopt",

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from .. import ClampedSwiGLU, ExpertLayout, SoftCappedSwiGLU, unsupported_shape_reason
+from ..formats import FP8_BLOCK
 
 # By vLLM's name.
 _PLAIN = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu2_no_mul": "relu2"}
@@ -55,6 +56,17 @@ def checked_layout(prefix: str, layer: Any) -> ExpertLayout:
     raise ValueError(
         f"{prefix} must have a swiglu_limit, swiglu_alpha and swiglu_beta that vLLM defines for {name}, "
         f"but has {given}"
+    )
+
+
+def cuts_squares(layer: Any) -> str | None:
+    """Says how tensor parallelism would move the blocks of block FP8, of weights and activations alike."""
+    config, side = layer.moe_config, FP8_BLOCK.block[1]
+    if config.tp_size == 1 or config.intermediate_size_per_partition % side == 0:
+        return None
+    return (
+        f"has a width of {config.intermediate_size_per_partition} on each of {config.tp_size} ranks, which "
+        f"cuts through block FP8's blocks of {side}"
     )
 
 

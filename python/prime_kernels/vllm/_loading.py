@@ -16,12 +16,13 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.model_loader.reload.meta import CopyCounter, materialize_meta_tensor
 
 from .. import ExpertLayout, Recipe
+from ..formats import FP8_BLOCK
 from . import _stacked
 from ._host import AfterLoading, abort_reload, begins_reload, leave_reload, mark_partly_reloaded
 from ._stored import PROJECTIONS, Form, stored_form
 from ._weights import ServedProjection
 
-_WEIGHT_PARTS = "weight_packed", "weight_scale", "weight_scale_2", "weight_global_scale"
+_WEIGHT_PARTS = "weight_packed", "weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale"
 _LOADERS: "weakref.WeakSet[Loader]" = weakref.WeakSet()
 
 
@@ -121,6 +122,9 @@ class Loader:
             if name not in self.refused and name not in self._needed(form, name.partition("_")[0]):
                 return True
             template = form.parameters.get(name)
+            if form.format is FP8_BLOCK and "scale" in name and tensor.itemsize == 1:
+                # DeepSeek-V4 stores the scale of a square as a power of two.
+                tensor = tensor.view(torch.float8_e8m0fnu).float()
             if template is None or (tensor.itemsize == 1) != (template.itemsize == 1):
                 raise ValueError(
                     f"{self.prefix}.{name} must come in BF16, or in the format and the convention of the "

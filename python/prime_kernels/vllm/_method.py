@@ -9,7 +9,7 @@ from vllm.distributed import get_ep_group
 from vllm.model_executor.layers.quantization.online.moe_base import OnlineMoEMethodBase
 
 from .. import Recipe, moe
-from ._layer import check_settings, checked_layout
+from ._layer import check_settings, checked_layout, cuts_squares
 from ._loading import Loader
 from ._stored import Form
 
@@ -22,6 +22,8 @@ class PrimeMoEMethod(OnlineMoEMethodBase):  # type: ignore[misc]
 
     def __init__(self, layer: Any, prefix: str, recipe: Recipe, stored: Form) -> None:
         check_settings(prefix, layer)
+        if "fp8_block" in (recipe.weight_format, stored.format.name) and (reason := cuts_squares(layer)):
+            raise ValueError(f"{prefix} {reason}: use enable_expert_parallel, or fewer ranks")
         super().__init__(layer.moe_config)
         self.prefix, self.recipe, self.stored = prefix, recipe, stored
         self.layout, parallel = checked_layout(prefix, layer), self.moe.moe_parallel_config

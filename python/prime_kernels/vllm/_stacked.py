@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from vllm.model_executor.models.utils import WeightsMapper
 
-from ..formats import MXFP8
+from ..formats import FP8_BLOCK, MXFP8
 
 # The end of the name of an inlet that takes ModelOpt's scales for all experts, those of other ranks too.
 OF_ALL = "_of_all"
@@ -36,6 +36,8 @@ def more_inlets(loader: Any) -> dict[str, str]:
         raise ValueError(
             f"{loader.prefix} cannot be read from MXFP8 in this model: serve its BF16 checkpoint"
         )
+    if loader.stored.format is FP8_BLOCK and is_gpt_oss:
+        raise ValueError(f"{loader.prefix} cannot be read from FP8 in this model: serve its BF16 checkpoint")
     if "w2_weight_scale_2" not in loader.stored.parameters:
         if is_gpt_oss and is_nvfp4:
             raise ValueError(f"{loader.prefix} must be in ModelOpt's NVFP4: vLLM reads no other for gpt-oss")

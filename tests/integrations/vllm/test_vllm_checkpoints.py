@@ -185,5 +185,5 @@ def test_deepseek_v4_is_served_with_its_own_values(tmp_path):
     sampler.reload(tmp_path)
     assert_has_the_trainers_bits(sampler, load_model(tmp_path))
     save_as_deepseek_v4(tmp_path, expert_dtype="fp8")
-    with pytest.raises(ValueError, match="experts is stored for Fp8MoEMethod"):
+    with pytest.raises(ValueError, match="cannot serve a checkpoint in FP8: take prime_fp8_block"):
         Sampler(tmp_path, "prime_nvfp4_a16")

@@ -16,6 +16,7 @@ if importlib.util.find_spec("vllm") is None:
     pytest.skip("needs vLLM", allow_module_level=True)
 
 from sampler import HAS_DEEPSEEK_V4, Sampler, tokens, weights_in  # isort: skip
+from fp8_files import save_in_fp8
 from model_files import add_adapter, save_in_4_bits, saved, take_a_step, update_config
 from models import experts_of, save_as_deepseek_v4
 from transformers import PreTrainedModel
@@ -24,6 +25,7 @@ from prime_kernels import quantize_experts
 from prime_kernels.transformers import freeze_experts, load_model
 
 WIDE = {"intermediate_size": 192, "moe_intermediate_size": 192}
+WHOLE_SQUARES = {"intermediate_size": 512, "moe_intermediate_size": 512}
 # Each rank rounds its share of a token's sum to BF16.
 ROUNDING = 0.006
 
@@ -66,7 +68,7 @@ def check_every_format(rank, folder, start, x, recipes=RECIPES, **context):
     folder = folder / str(rank)
     for kind in ("qwen3_moe", "gpt_oss"):
         for recipe in recipes:
-            trainer = saved(folder, kind, recipe, **WIDE)
+            trainer = saved(folder, kind, recipe, **WHOLE_SQUARES if recipe == "fp8_block" else WIDE)
             sampler = start(folder, f"prime_{recipe}")
             is_cut = sampler.experts.expert_map is None
             for update in (sampler.layerwise, sampler.in_buckets, None):
@@ -98,10 +100,23 @@ def check_every_format(rank, folder, start, x, recipes=RECIPES, **context):
             assert_close(sampler, trainer, x, **context)
 
 
+def check_fp8(folder, start, is_cut):
+    for writer in ("fp8", "FP8_DYNAMIC"):
+        save_in_fp8(folder, writer, targets=r"\.experts\.", hidden_size=128, **WHOLE_SQUARES)
+        assert_close(start(folder, "prime_fp8_block"), load_model(folder), tokens(width=128))
+    trainer = saved(folder, recipe="fp8_block", **WIDE)
+    if is_cut:
+        with pytest.raises(ValueError, match="width of 96 on each of 2 ranks, which cuts through block FP8"):
+            start(folder, "prime_fp8_block")
+    else:
+        assert_close(start(folder, "prime_fp8_block"), trainer, tokens())
+
+
 def check_tensor_and_expert_parallelism(rank, folder):
     for splits_experts in (False, True):
         arguments = {"store": folder, "tensor_parallel_size": 2, "enable_expert_parallel": splits_experts}
         check_every_format(rank, folder, partial(Sampler, rank=rank, **arguments), tokens())
+        check_fp8(folder / str(rank), partial(Sampler, rank=rank, **arguments), not splits_experts)
         for kind in ("qwen3_moe", "gpt_oss"):
             model, adapter = folder / str(rank), folder / f"adapter{rank}"
             freeze_experts(trainer := saved(model, kind, "nvfp4_a16", **WIDE), "nvfp4_a16")

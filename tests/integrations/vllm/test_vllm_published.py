@@ -93,14 +93,14 @@ def built(folder, files, method):
     )
 
 
-def assert_only_the_experts_are_ours(folder, files):
+def assert_only_the_experts_are_ours(folder, files, recipe="nvfp4_a16"):
     config, stock, experts = built(folder, files, None)
-    our_config, ours, _ = built(folder, files, "prime_nvfp4_a16")
+    our_config, ours, _ = built(folder, files, f"prime_{recipe}")
     assert config is None or isinstance(our_config, type(config))
     assert experts and len(stock) > 2 * len(experts)
     for name in experts:
         method = ours.pop(name)
-        assert type(method) is PrimeMoEMethod and method.recipe.name == "nvfp4_a16"
+        assert type(method) is PrimeMoEMethod and method.recipe.name == recipe
         assert type(method.stored.method) is type(stock[name])
     assert {name: type(method) for name, method in ours.items()} == {
         name: type(method)
@@ -110,16 +110,11 @@ def assert_only_the_experts_are_ours(folder, files):
     return ours
 
 
-@pytest.mark.parametrize("name", [name for name in PUBLISHED if name != IN_FP8])
+@pytest.mark.parametrize("name", PUBLISHED)
 def test_every_other_layer_has_the_method_that_it_has_without_us(tmp_path, name):
-    assert_only_the_experts_are_ours(tmp_path, PUBLISHED[name])
-
-
-def test_experts_in_fp8_are_refused_by_name(tmp_path):
-    with pytest.raises(
-        ValueError, match="is stored for Fp8MoEMethod, and not in BF16, NVFP4, MXFP4 or MXFP8"
-    ):
-        built(tmp_path, PUBLISHED[IN_FP8], "prime_nvfp4_a16")
+    assert_only_the_experts_are_ours(
+        tmp_path, PUBLISHED[name], "fp8_block" if name == IN_FP8 else "nvfp4_a16"
+    )
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("vllm.models.deepseek_v41"), reason="came after this vLLM")

@@ -1,0 +1,31 @@
+"""The checkpoint that `quantize` reads, as the BF16 model would have it."""
+
+from torch import Tensor
+
+from ..checkpoint import StoredModel
+
+
+class Source:
+    """`names` leaves out the scales of FP8 weights, and `read` applies them."""
+
+    def __init__(self, stored: StoredModel) -> None:
+        self.stored, self._dense = stored, set(stored.dense)
+        self._experts = {
+            prefix + name
+            for prefix, names in stored.experts.items()
+            for name in names
+            if name.endswith((".weight", "_proj"))
+        }
+        self.names = [*stored.plain, *self._dense, *self._experts]
+        for name in stored.plain:
+            # Its copy would have no config to describe it.
+            if (tensor := stored.read(name)).is_floating_point() and tensor.itemsize == 1:
+                raise ValueError(
+                    f"{name} is quantized in a layout that prime_kernels does not read: start from the "
+                    "model's BF16 checkpoint"
+                )
+
+    def read(self, name: str) -> Tensor:
+        if name in self._experts:
+            return self.stored.read_fp8(name)
+        return self.stored.read_dense(name) if name in self._dense else self.stored.read(name)

@@ -1,0 +1,197 @@
+"""Whole models in FP8: the files of other libraries, our exports, and `quantize` from FP8."""
+
+import json
+
+import pytest
+import torch
+from checkpoints import write
+from support import assert_same_bits, relative_error, run_python
+
+transformers = pytest.importorskip("transformers")
+pytest.importorskip("compressed_tensors")
+
+from fp8_files import WRITERS, in_bf16, save_by_transformers, save_in_fp8, twin_in_bf16, uneven  # noqa: E402
+from model_files import add_adapter  # noqa: E402
+from models import (  # noqa: E402
+    edit_config,
+    experts_of,
+    frozen,
+    logits,
+    packed_parts,
+    pretrained,
+    stored_tensors,
+    with_vision,
+)
+
+from prime_kernels import load_experts  # noqa: E402
+from prime_kernels.formats import FrozenWeight  # noqa: E402
+from prime_kernels.transformers import freeze_experts, load_model, quantize_model  # noqa: E402
+
+IS_OLD = transformers.__version__.startswith("5.6.")
+PREFIX = "model.layers.0.mlp.experts"
+
+
+def values_of(model):
+    weights = dict(model.named_parameters())
+    return [weights[key].detach().clone().bfloat16() + 0 for key in sorted(weights)]
+
+
+def config_in(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_model_loads_with_every_value_and_saves_them(tmp_path, writer):
+    save_in_fp8(tmp_path, writer, "mixtral")
+    model, info = load_model(tmp_path, output_loading_info=True, attn_implementation="eager")
+    assert not any(info.values()) and model.config.prime_options["recipe"] == "fp8_block"
+    twin = pretrained(twin_in_bf16(tmp_path, tmp_path / "twin"))
+    assert_same_bits(values_of(model), values_of(twin))
+    assert relative_error(logits(model), logits(twin)) < 0.05
+    for convention in ("modelopt", "compressed-tensors"):
+        model.save_pretrained(tmp_path / convention, convention=convention)
+        assert_same_bits(packed_parts(pretrained(tmp_path / convention)), packed_parts(model))
+
+
+@pytest.mark.skipif(IS_OLD, reason="this transformers cuts FP8 experts to pieces as it saves them")
+@pytest.mark.parametrize("apart", [True, False])
+def test_what_transformers_quantizes_and_saves(tmp_path, apart):
+    """Its file has each expert's codes, or stacks of them. The scales are stacks in both."""
+    want = in_bf16(save_by_transformers(tmp_path, save_original_format=apart))
+    assert_same_bits(values_of(load_model(tmp_path)), [want[key] + 0 for key in sorted(want)])
+    gate_up, _ = load_experts(tmp_path, PREFIX, experts=[2, 0])
+    assert_same_bits(gate_up.dequantize(), want[f"{PREFIX}.gate_up_proj"][[2, 0]])
+    quantize_model(tmp_path, tmp_path / "out", recipe="mxfp8")
+    assert (
+        relative_error(experts_of(pretrained(tmp_path / "out")).down_proj, want[f"{PREFIX}.down_proj"]) < 0.04
+    )
+
+
+def test_qwen3_vl_has_transposed_stacks(tmp_path):
+    (model := with_vision()).save_pretrained(tmp_path)
+    tensors = {
+        name: part.clone() for name, part in stored_tensors(tmp_path).items() if ".experts." not in name
+    }
+    prefix = "model.language_model.layers.0.mlp.experts"
+    for name, weight in experts_of(model).named_parameters():
+        tensors[f"{prefix}.{name}"] = (64 * weight.detach().mT).contiguous().to(torch.float8_e4m3fn)
+        tensors[f"{prefix}.{name}_scale_inv"] = torch.rand(4, 1, 2 if name == "gate_up_proj" else 1)
+    write(tmp_path, tensors)
+    edit_config(tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    want = [in_bf16(tensors)[f"{prefix}.{name}"].mT for name in ("gate_up_proj", "down_proj")]
+    for got in (load_experts(tmp_path, prefix), experts_of(load_model(tmp_path)).parameters()):
+        assert_same_bits([weight.dequantize() for weight in got], want)
+
+
+def test_fp8_stays_with_transformers_unless_our_recipe_is_named(tmp_path):
+    save_in_fp8(tmp_path, "fp8")
+    assert not isinstance(experts_of(pretrained(tmp_path)).down_proj, FrozenWeight)
+    for arguments in (
+        {"experts_implementation": "prime_fp8_block"},
+        {"prime_options": {"recipe": "fp8_block"}},
+    ):
+        assert experts_of(pretrained(tmp_path, **arguments)).down_proj.format.name == "fp8_block"
+    with pytest.raises(ValueError, match="recipe must be for weights in fp8_block"):
+        load_model(tmp_path, "nvfp4_a16")
+    load_model(tmp_path).save_pretrained(tmp_path / "ours")
+    assert isinstance(experts_of(pretrained(tmp_path / "ours")).down_proj, FrozenWeight)
+    theirs = pretrained(tmp_path / "ours", experts_implementation="eager")
+    assert not isinstance(experts_of(theirs).down_proj, FrozenWeight)
+
+
+def test_the_experts_of_an_fp8_model_train_once_transformers_has_dequantized_them(tmp_path):
+    save_in_fp8(tmp_path, "fp8")
+    config = transformers.FineGrainedFP8Config(dequantize=True)
+    model = pretrained(tmp_path, quantization_config=config, experts_implementation="prime_fp8_block")
+    logits(model).square().mean().backward()
+    assert experts_of(model).down_proj.grad.any()
+    assert relative_error(logits(model), logits(load_model(tmp_path, attn_implementation="eager"))) < 0.03
+
+
+def test_stock_transformers_loads_our_exports_or_is_stopped(tmp_path):
+    """It would misread a short square, a scale for each row, and the names that we give Granite's experts."""
+    want, folders = {}, tmp_path / "exports"
+    for kind, layers in (("qwen3_moe", {}), ("mixtral", {"0": "bf16"})):
+        (model := uneven(kind, num_hidden_layers=2)).save_pretrained(tmp_path / kind)
+        freeze_experts(model, "fp8_block", layers=layers)
+        quantize_model(tmp_path / kind, folders / f"{kind} quantized", recipe="fp8_block", layers=layers)
+        model.save_pretrained(folders / f"{kind} saved")
+        want |= {f"{kind} {way}": values_of(model) for way in ("quantized", "saved")}
+    frozen(recipe="fp8_block", hidden_size=160, moe_intermediate_size=128).save_pretrained(folders / "short")
+    frozen(recipe="fp8_block").save_pretrained(folders / "rows")
+    if not IS_OLD:
+        freeze_experts(model := uneven("granitemoe"), "fp8_block")
+        model.save_pretrained(folders / "granite")
+    program = """if True:
+        import pathlib, sys, torch, transformers, unittest.mock
+        from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer as Quantizer
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        for folder in pathlib.Path(sys.argv[1]).iterdir():
+            try:
+                config = transformers.FineGrainedFP8Config(dequantize=True, modules_to_not_convert=None)
+                model = load(folder, quantization_config=config)
+            except ValueError as error:
+                print(error)
+                continue
+            # As on a GPU, where the weights stay in FP8.
+            with unittest.mock.patch.object(Quantizer, "validate_environment"):
+                kept, info = load(folder, output_loading_info=True)
+            assert not any(info.values()), info
+            torch.save([dict(model.named_parameters()), dict(kept.named_parameters())], folder / "read.pt")
+    """
+    printed = run_python("-c", program, folders).stdout
+    assert printed.count("import prime_kernels.transformers first") == 3 - IS_OLD
+    for name, values in want.items():
+        for read in map(in_bf16, torch.load(folders / name / "read.pt")):
+            assert_same_bits([read[key].detach().bfloat16() + 0 for key in sorted(read)], values)
+
+
+@pytest.mark.parametrize("writer", ["fp8", "FP8"])
+def test_quantize_reads_fp8_as_the_bf16_that_it_stands_for(tmp_path, writer):
+    """The second layer is no part of the model, as one for multi-token prediction is not."""
+    save_in_fp8(source := tmp_path / "fp8", writer, num_hidden_layers=2)
+    edit_config(source, num_hidden_layers=1)
+    write(source, {name: tensor.clone() for name, tensor in stored_tensors(source).items()}, shards=3)
+    (source / "model.safetensors").unlink()
+    (source / "hf_quant_config.json").write_text("{}")
+    for folder in (twin_in_bf16(source, tmp_path / "twin"), source):
+        line = quantize_model(folder, tmp_path / f"{folder.name} out", scale_search=False)
+    got, want = (stored_tensors(tmp_path / f"{name} out") for name in ("fp8", "twin"))
+    assert got.keys() == want.keys() and "went from 1.125 to" in line
+    assert_same_bits([got[name] for name in want], want.values())
+    assert config_in(tmp_path / "fp8 out") == config_in(tmp_path / "twin out")
+    assert not (tmp_path / "fp8 out" / "hf_quant_config.json").exists()
+
+
+def test_quantize_keeps_the_values_of_layers_that_stay_in_fp8(tmp_path):
+    save_in_fp8(source := tmp_path / "fp8", "FP8_DYNAMIC", num_hidden_layers=2)
+    layers, out = {"0": "fp8_block"}, tmp_path / "out"
+    with pytest.raises(
+        ValueError, match="convention must be 'compressed-tensors' for layers in fp8_block and"
+    ):
+        quantize_model(source, out, layers=layers)
+    quantize_model(source, out, layers=layers, convention="compressed-tensors", scale_search=False)
+    got, model = pretrained(out), load_model(source)
+    assert_same_bits(packed_parts(experts_of(got)), packed_parts(experts_of(model)))
+    assert experts_of(got, 1).down_proj.format.name == "nvfp4"
+
+
+def test_an_adapter_trains_on_an_fp8_model_and_merges_into_4_bits(tmp_path):
+    save_in_fp8(source := tmp_path / "fp8", "fp8")
+    twin, adapter = twin_in_bf16(source, tmp_path / "twin"), tmp_path / "adapter"
+    model, reference = (
+        add_adapter(base, adapter)
+        for base in (pretrained(twin), load_model(source, attn_implementation="eager"))
+    )
+    gradients = []
+    for tuned in (model, reference):
+        logits(tuned).float().square().mean().backward()
+        gradients.append(
+            torch.cat([part.grad.flatten() for part in tuned.parameters() if part.requires_grad])
+        )
+    assert relative_error(*gradients) < 0.15
+    with pytest.raises(ValueError, match="recipe must not be 'fp8_block' to merge an adapter"):
+        quantize_model(source, tmp_path / "out", adapter=adapter)
+    for folder in (source, twin):
+        quantize_model(folder, tmp_path / f"{folder.name} out", adapter=adapter, recipe="nvfp4_a16")
+    assert_same_bits(*(packed_parts(pretrained(tmp_path / f"{name} out")) for name in ("fp8", "twin")))
