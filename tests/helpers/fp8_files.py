@@ -11,7 +11,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Quantize
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 # Several squares along each axis of the experts, and whole ones in attention.
-WIDE = {"hidden_size": 256, "intermediate_size": 384, "moe_intermediate_size": 384, "head_dim": 64}
+WIDE = {"hidden_size": 256, "intermediate_size": 384, "moe_intermediate_size": 384}
 # The first is transformers' quantizer on each weight of a file, which gives what DeepSeek and Qwen publish.
 # The others are presets of compressed-tensors, with a scale for each square, channel and tensor.
 WRITERS = "fp8", "FP8_BLOCK", "FP8_DYNAMIC", "FP8"

@@ -21,7 +21,7 @@ from ._folder import CONFIG, replacing
 from ._frozen import local
 from ._host import unsaved_keys
 from ._names import Names
-from ._options import recipes_of, store_options
+from ._options import experts_modules, recipes_of, store_options
 
 # By itself, transformers skips the tensors and the scales that it does not know, and fills the model with
 # random or unscaled weights. So the config gives this as the name of the weights' file, which transformers
@@ -118,14 +118,13 @@ def config_entries(
     export: Export, names: Names, plain: Iterable[str], likes: dict[str, str]
 ) -> dict[str, Any]:
     """Describes an export. `likes` has what `Export.layer` was given for each module of experts."""
-    config = export.quantization_config(plain)
+    # In Granite's checkpoints, no name shows that a tensor is of experts.
+    unquantized = [f"{path}.down_proj" for path in experts_modules(names.model) if path not in likes]
+    unquantized = [key for key in unquantized if key not in names.model.all_tied_weights_keys]
+    config = export.quantization_config([*plain, *unquantized])
     if config["quant_method"] == "fp8":
         # Engines look for a checkpoint's names in this list, and transformers for its own.
-        own = [
-            path
-            for path, module in names.model.named_modules()
-            if isinstance(module, torch.nn.Linear) or (path.endswith(".experts") and path not in likes)
-        ]
+        own = [path for path, module in names.model.named_modules() if isinstance(module, torch.nn.Linear)]
         config["modules_to_not_convert"] = sorted({*config["modules_to_not_convert"], *own})
     # Transformers stretches a short square's scale evenly, and in some families skips an expert's own name.
     is_read_right = export.is_whole_squares and all(

@@ -1,16 +1,17 @@
 """Whole models in FP8: the files of other libraries, our exports, and `quantize` from FP8."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 import torch
 from checkpoints import write
-from support import assert_same_bits, relative_error, run_python
+from support import assert_same_bits, relative_error
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("compressed_tensors")
 
-from fp8_files import WRITERS, in_bf16, save_by_transformers, save_in_fp8, twin_in_bf16, uneven  # noqa: E402
+from fp8_files import WIDE, WRITERS, in_bf16, save_by_transformers, save_in_fp8, twin_in_bf16, uneven  # noqa: E402
 from model_files import add_adapter  # noqa: E402
 from models import (  # noqa: E402
     edit_config,
@@ -22,9 +23,9 @@ from models import (  # noqa: E402
     stored_tensors,
     with_vision,
 )
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer  # noqa: E402
 
 from prime_kernels import load_experts  # noqa: E402
-from prime_kernels.formats import FrozenWeight  # noqa: E402
 from prime_kernels.transformers import freeze_experts, load_model, quantize_model  # noqa: E402
 
 IS_OLD = transformers.__version__.startswith("5.6.")
@@ -85,7 +86,7 @@ def test_qwen3_vl_has_transposed_stacks(tmp_path):
 
 def test_fp8_stays_with_transformers_unless_our_recipe_is_named(tmp_path):
     save_in_fp8(tmp_path, "fp8")
-    assert not isinstance(experts_of(pretrained(tmp_path)).down_proj, FrozenWeight)
+    assert not packed_parts(pretrained(tmp_path))
     for arguments in (
         {"experts_implementation": "prime_fp8_block"},
         {"prime_options": {"recipe": "fp8_block"}},
@@ -94,11 +95,10 @@ def test_fp8_stays_with_transformers_unless_our_recipe_is_named(tmp_path):
     with pytest.raises(ValueError, match="recipe must be for weights in fp8_block"):
         load_model(tmp_path, "nvfp4_a16")
     load_model(tmp_path).save_pretrained(tmp_path / "ours")
-    assert isinstance(experts_of(pretrained(tmp_path / "ours")).down_proj, FrozenWeight)
-    theirs = pretrained(tmp_path / "ours", experts_implementation="eager")
-    assert not isinstance(experts_of(theirs).down_proj, FrozenWeight)
+    assert packed_parts(pretrained(tmp_path / "ours"))
 
 
+@pytest.mark.skipif(IS_OLD, reason="this transformers does not dequantize experts")
 def test_the_experts_of_an_fp8_model_train_once_transformers_has_dequantized_them(tmp_path):
     save_in_fp8(tmp_path, "fp8")
     config = transformers.FineGrainedFP8Config(dequantize=True)
@@ -108,42 +108,39 @@ def test_the_experts_of_an_fp8_model_train_once_transformers_has_dequantized_the
     assert relative_error(logits(model), logits(load_model(tmp_path, attn_implementation="eager"))) < 0.03
 
 
-def test_stock_transformers_loads_our_exports_or_is_stopped(tmp_path):
-    """It would misread a short square, a scale for each row, and the names that we give Granite's experts."""
-    want, folders = {}, tmp_path / "exports"
-    for kind, layers in (("qwen3_moe", {}), ("mixtral", {"0": "bf16"})):
-        (model := uneven(kind, num_hidden_layers=2)).save_pretrained(tmp_path / kind)
-        freeze_experts(model, "fp8_block", layers=layers)
-        quantize_model(tmp_path / kind, folders / f"{kind} quantized", recipe="fp8_block", layers=layers)
-        model.save_pretrained(folders / f"{kind} saved")
-        want |= {f"{kind} {way}": values_of(model) for way in ("quantized", "saved")}
-    frozen(recipe="fp8_block", hidden_size=160, moe_intermediate_size=128).save_pretrained(folders / "short")
-    frozen(recipe="fp8_block").save_pretrained(folders / "rows")
-    if not IS_OLD:
-        freeze_experts(model := uneven("granitemoe"), "fp8_block")
-        model.save_pretrained(folders / "granite")
-    program = """if True:
-        import pathlib, sys, torch, transformers, unittest.mock
-        from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer as Quantizer
-        load = transformers.AutoModelForCausalLM.from_pretrained
-        for folder in pathlib.Path(sys.argv[1]).iterdir():
-            try:
-                config = transformers.FineGrainedFP8Config(dequantize=True, modules_to_not_convert=None)
-                model = load(folder, quantization_config=config)
-            except ValueError as error:
-                print(error)
-                continue
-            # As on a GPU, where the weights stay in FP8.
-            with unittest.mock.patch.object(Quantizer, "validate_environment"):
-                kept, info = load(folder, output_loading_info=True)
-            assert not any(info.values()), info
-            torch.save([dict(model.named_parameters()), dict(kept.named_parameters())], folder / "read.pt")
-    """
-    printed = run_python("-c", program, folders).stdout
-    assert printed.count("import prime_kernels.transformers first") == 3 - IS_OLD
-    for name, values in want.items():
-        for read in map(in_bf16, torch.load(folders / name / "read.pt")):
-            assert_same_bits([read[key].detach().bfloat16() + 0 for key in sorted(read)], values)
+@pytest.mark.parametrize(("kind", "layers"), [("qwen3_moe", {}), ("mixtral", {"0": "bf16"})])
+def test_transformers_own_quantizer_loads_our_exports(tmp_path, kind, layers):
+    """Naming another implementation leaves the whole load to transformers."""
+    (model := uneven(kind, num_hidden_layers=2)).save_pretrained(tmp_path / "bf16")
+    freeze_experts(model, "fp8_block", layers=layers)
+    quantize_model(tmp_path / "bf16", tmp_path / "quantized", recipe="fp8_block", layers=layers)
+    model.save_pretrained(tmp_path / "saved")
+    for folder in (tmp_path / "quantized", tmp_path / "saved"):
+        for config in [None] if IS_OLD else [None, transformers.FineGrainedFP8Config(dequantize=True)]:
+            # Without this, it would dequantize both where there is no GPU.
+            with patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):
+                got, info = pretrained(
+                    folder,
+                    quantization_config=config,
+                    experts_implementation="eager",
+                    output_loading_info=True,
+                )
+            read = in_bf16({key: weight.detach() for key, weight in got.named_parameters()})
+            assert not any(info.values()) and got.model.layers[1].mlp.experts.down_proj.itemsize == 1 + bool(
+                config
+            )
+            assert_same_bits([read[key].bfloat16() + 0 for key in sorted(read)], values_of(model))
+
+
+def test_transformers_is_stopped_where_it_would_misread_an_export(tmp_path):
+    """That is for a short square, a scale for each row, and the names that we give Granite's experts."""
+    models = [frozen(recipe="fp8_block", hidden_size=160, moe_intermediate_size=inner) for inner in (128, 96)]
+    models += [] if IS_OLD else [frozen("granitemoe", "fp8_block", **WIDE)]
+    for model in models:
+        model.save_pretrained(tmp_path)
+        assert_same_bits(logits(pretrained(tmp_path)), logits(model))
+        with pytest.raises(ValueError, match=r"import prime_kernels\.transformers first"):
+            pretrained(tmp_path, experts_implementation="eager")
 
 
 @pytest.mark.parametrize("writer", ["fp8", "FP8"])
