@@ -140,6 +140,8 @@ class Export:
     def _innermost(self, names: Iterable[str]) -> set[str]:
         """Returns the modules that hold these tensors and no quantized ones. vLLM takes no pattern here."""
         modules = {re.sub(r"(?<=\.experts)\..*", "", name.rpartition(".")[0]) for name in names} - {""}
+        # vLLM wants all three of the projections that it fuses, and some of Gemma-4's layers have no third.
+        modules |= {re.sub(r"\.k_proj$", ".v_proj", module) for module in modules}
         return {
             module
             for module in modules

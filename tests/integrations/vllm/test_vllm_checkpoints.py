@@ -184,6 +184,11 @@ def test_deepseek_v4_is_served_with_its_own_values(tmp_path):
     save_as_deepseek_v4(tmp_path, 18)
     sampler.reload(tmp_path)
     assert_has_the_trainers_bits(sampler, load_model(tmp_path))
-    save_as_deepseek_v4(tmp_path, expert_dtype="fp8")
+    tensors = save_as_deepseek_v4(tmp_path, expert_dtype="fp8")
+    for name in filter(re.compile(r".*\.experts\..*\.weight").fullmatch, list(tensors)):
+        tensors[name] = torch.randn(128, 128).to(torch.float8_e4m3fn)
+        tensors[name.replace(".weight", ".scale")] = (torch.rand(1, 1) / 16).to(torch.float8_e8m0fnu)
+    write(tmp_path, tensors)
+    assert_has_the_trainers_bits(Sampler(tmp_path, "prime_fp8_block"), load_model(tmp_path))
     with pytest.raises(ValueError, match="cannot serve a checkpoint in FP8: take prime_fp8_block"):
         Sampler(tmp_path, "prime_nvfp4_a16")

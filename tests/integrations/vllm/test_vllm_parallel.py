@@ -18,11 +18,16 @@ if importlib.util.find_spec("vllm") is None:
 from sampler import HAS_DEEPSEEK_V4, Sampler, tokens, weights_in  # isort: skip
 from fp8_files import save_in_fp8
 from model_files import add_adapter, save_in_4_bits, saved, take_a_step, update_config
-from models import experts_of, save_as_deepseek_v4
+from models import experts_of, frozen, save_as_deepseek_v4
 from transformers import PreTrainedModel
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w8a8_fp8 import (  # noqa: E501
+    CompressedTensorsW8A8Fp8MoEMethod,
+)
 
 from prime_kernels import quantize_experts
 from prime_kernels.transformers import freeze_experts, load_model
+from prime_kernels.vllm._host import selecting_no_kernel
+from prime_kernels.vllm._method import PrimeMoEMethod
 
 WIDE = {"intermediate_size": 192, "moe_intermediate_size": 192}
 WHOLE_SQUARES = {"intermediate_size": 512, "moe_intermediate_size": 512}
@@ -108,6 +113,18 @@ def check_fp8(folder, start, is_cut):
     if is_cut:
         with pytest.raises(ValueError, match="width of 96 on each of 2 ranks, which cuts through block FP8"):
             start(folder, "prime_fp8_block")
+        save_in_fp8(folder, "FP8_DYNAMIC", targets=r"\.experts\.", num_hidden_layers=2, **WIDE)
+        (mixed := load_model(folder)).model.layers[1].mlp.experts = experts_of(
+            frozen(hidden_size=256, **WIDE)
+        )
+        mixed.save_pretrained(folder, convention="compressed-tensors")
+        own = patch.object(CompressedTensorsW8A8Fp8MoEMethod, "process_weights_after_loading")
+        with own, selecting_no_kernel(), pytest.warns(match="cuts through .* vLLM's own method runs it"):
+            layers = start(folder, "prime_nvfp4_a16").layers
+        assert [type(layer.quant_method) for layer in layers] == [
+            CompressedTensorsW8A8Fp8MoEMethod,
+            PrimeMoEMethod,
+        ]
     else:
         assert_close(start(folder, "prime_fp8_block"), trainer, tokens())
 
