@@ -84,6 +84,10 @@ def test_each_family_that_modelopt_exports(exported, each_backend, tmp_path):
     assert (
         not any(info.values()) and len(errors) == 9 and all(0.05 < error < 0.12 for error in errors.values())
     )
+    for folder in ("fp8_tensors", "fp8_channels"):
+        ours, info = load_model(exported / folder, output_loading_info=True)
+        assert not any(info.values())
+        assert all(0.01 < relative_error(ours.get_parameter(name), want[name]) < 0.04 for name in errors)
     check_that_an_unsettled_layout_is_refused(exported, tmp_path)
     check_that_saving_keeps_the_layout(exported, tmp_path)
 

@@ -15,6 +15,8 @@ quantization.nn.TensorQuantizer._fake_quantize = lambda self, values: values
 for name, kind, config in [
     *((kind, kind, quantization.NVFP4_EXPERTS_ONLY_CFG) for kind in FAMILIES),
     ("dense_too", "glm4_moe", quantization.NVFP4_DEFAULT_CFG),
+    ("fp8_tensors", "glm4_moe", quantization.FP8_DEFAULT_CFG),
+    ("fp8_channels", "glm4_moe", quantization.FP8_PER_CHANNEL_PER_TOKEN_CFG),
 ]:
     model = tiny(kind)
     model.config.architectures = [type(model).__name__]

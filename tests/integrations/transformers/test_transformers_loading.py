@@ -265,7 +265,7 @@ def test_what_we_cannot_read_is_refused_by_name(tmp_path):
             r"but is of awq \(awq\): load the model's",
         ),
         (rotated, {}, {}, "no transform_config"),
-        ({}, {stem + "weight": torch.ones(64, 96).to(fp8)}, {}, r"gate_proj\.weight must have dtype"),
+        ({}, {stem + "weight": torch.ones(64, 96).to(fp8)}, {}, "must be for weights in fp8_block"),
         ({}, {"model.embed_tokens.weight": torch.ones(96, 64, 1).to(fp8)}, {}, "is quantized in a layout"),
         ({}, {stem + "pre_quant_scale": torch.ones(1)}, {}, "scales the activations"),
         ({}, {}, {"recipe": "mxfp8"}, "recipe must be for weights in nvfp4.*name 'nvfp4_a16'"),
