@@ -19,7 +19,7 @@ from prime_kernels.transformers import freeze_experts  # noqa: E402
 
 each_model = pytest.mark.parametrize("kind", MODELS)
 # Against eager BF16. With one layer, the routing is the same under every recipe.
-LIMITS = {"bf16": 0.03, "mxfp8": 0.15, "nvfp4": 0.45, "nvfp4_a16": 0.35}
+LIMITS = {"bf16": 0.03, "mxfp8": 0.15, "fp8_block": 0.15, "nvfp4": 0.45, "nvfp4_a16": 0.35}
 
 
 def step(model):

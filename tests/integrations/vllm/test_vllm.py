@@ -241,4 +241,4 @@ load_general_plugins()
 print(*sorted(set(QUANTIZATION_METHODS) - before), "prime_kernels.vllm._method" in sys.modules)
 """
     printed = run_python("-c", script).stdout.splitlines()[-1]
-    assert printed == "prime_bf16 prime_mxfp8 prime_nvfp4 prime_nvfp4_a16 False"
+    assert printed == "prime_bf16 prime_fp8_block prime_mxfp8 prime_nvfp4 prime_nvfp4_a16 False"
