@@ -4,7 +4,7 @@ import functools
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -77,6 +77,16 @@ class Recipe:
     backward: str = "dequant_bf16"
     exact: bool = False
 
+    # These follow from the fields. A layer reads them many times a call, so they are not properties.
+    activation_format: ClassVar[str]
+    weight_format: ClassVar[str]
+    input_gradient_format: ClassVar[str]
+    weight_gradient_format: ClassVar[str]
+    # The format of the weights in the input gradient.
+    transposed_weight_format: ClassVar[str]
+    # Whether the gradient GEMMs start from the forward's quantized operands, not the originals.
+    saves_quantized: ClassVar[bool]
+
     def __post_init__(self) -> None:
         check_choice("recipe", self.name, RECIPES)
         check_choice("backward", self.backward, _BACKWARDS)
@@ -84,34 +94,16 @@ class Recipe:
         check_flag("scale_search", self.scale_search)
         check_flag("exact", self.exact)
         object.__setattr__(self, "four_over_six", _checked_four_over_six(self.four_over_six, self.arithmetic))
-        formats = {"activation_format": self.activation_format, "weight_format": self.weight_format}
+        activations, weights, backward = _RECIPES[self.name]
+        gradients = (backward := backward or self.backward).removeprefix("dequant_")
+        formats = {"activation_format": activations, "weight_format": weights}
+        derived = {"input_gradient_format": gradients, "weight_gradient_format": gradients}
+        # A square block serves in both orientations.
+        derived["transposed_weight_format"] = weights if weights == "fp8_block" else gradients
+        for name, value in (formats | derived).items():
+            object.__setattr__(self, name, value)
+        object.__setattr__(self, "saves_quantized", backward != gradients)
         object.__setattr__(self, "_json", _to_json(**formats, **self.to_dict()))
-
-    @property
-    def activation_format(self) -> str:
-        return _RECIPES[self.name][0]
-
-    @property
-    def weight_format(self) -> str:
-        return _RECIPES[self.name][1]
-
-    @property
-    def input_gradient_format(self) -> str:
-        return (_RECIPES[self.name][2] or self.backward).removeprefix("dequant_")
-
-    @property
-    def transposed_weight_format(self) -> str:
-        """The format of the weights in the input gradient. A square block serves in both orientations."""
-        return self.weight_format if self.weight_format == "fp8_block" else self.input_gradient_format
-
-    @property
-    def weight_gradient_format(self) -> str:
-        return self.input_gradient_format
-
-    @property
-    def saves_quantized(self) -> bool:
-        """Whether the gradient GEMMs start from the forward's quantized operands, not the originals."""
-        return (_RECIPES[self.name][2] or self.backward).startswith("dequant_")
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the name, under the key "recipe", and each option, as `prime_options` holds them."""
@@ -130,11 +122,12 @@ class Recipe:
 class Bf16WeightGradient(Recipe):
     """The recipe of `mxfp8_moe.grouped_gemm` under `high_precision_wgrad`."""
 
-    weight_gradient_format = "bf16"
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "weight_gradient_format", "bf16")
 
 
 _OPTIONS = tuple(field.name for field in fields(Recipe)[1:])
-_HASHABLE = frozenset((str, bool, FourOverSix))
 
 
 def as_recipe(recipe: "Recipe | str", options: Mapping[str, Any]) -> Recipe:
@@ -144,8 +137,12 @@ def as_recipe(recipe: "Recipe | str", options: Mapping[str, Any]) -> Recipe:
             return recipe
         recipe, options = recipe.name, {name: getattr(recipe, name) for name in _OPTIONS} | dict(options)
     # Building a recipe takes a quarter of a rollout's host time.
-    if not torch.compiler.is_compiling() and _HASHABLE.issuperset(map(type, (recipe, *options.values()))):
-        return _remembered(recipe, **options)
+    if not torch.compiler.is_compiling():
+        try:
+            return _remembered(recipe, **options)
+        except TypeError:
+            # The cache may have refused a value that has no hash. The call below words the error.
+            pass
     return _built(recipe, **options)
 
 
@@ -155,7 +152,7 @@ def _built(name: str, /, **options: Any) -> Recipe:
     return Recipe(name, **options)
 
 
-_remembered = functools.cache(_built)
+_remembered = functools.lru_cache(maxsize=None, typed=True)(_built)
 
 
 def for_rust(recipe: Recipe) -> str:

@@ -81,6 +81,18 @@ def test_a_compiled_gradient_penalty_raises(device, call):
         slope.square().sum().backward()
 
 
+class Detached(torch.autograd.Function):
+    forward, backward = staticmethod(lambda ctx, x: x.clone()), staticmethod(lambda ctx, gradient: None)
+
+
+@each_trained
+def test_an_output_that_gets_no_gradient_adds_none(device, call):
+    x, w = leaves(device)
+    (Detached.apply(call(x, w)).sum() + x.sum()).backward()
+    assert x.grad.eq(1).all()
+    assert w.grad is None or not w.grad.any()
+
+
 def test_a_penalty_that_does_not_pass_through_us_works(device):
     x, weight = leaves(device)
     out = linear(x, weight[0])

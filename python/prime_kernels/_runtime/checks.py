@@ -5,13 +5,12 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
 from .._native import K_MULTIPLE as K_MULTIPLE
 from .._native import MAX_EXPERT_VALUES, MAX_WIDTH, N_MULTIPLE
 from .._native import MAX_EXPERTS as MAX_EXPERTS
-from .torch_private import has_storage
 
 _CAST_BY_AUTOCAST = (torch.float32, torch.float16)
 
@@ -30,12 +29,12 @@ def autocast_input(value: T) -> T:
 def check_is_tensor(name: str, value: object) -> None:
     if type(value) is Tensor or type(value) is Parameter:
         # The ops check this too, but a view that is taken before them would fail with no name.
-        if (
-            not is_compiling()
-            and has_storage(value)
-            and value.untyped_storage().nbytes() == 0 < value.numel()
-            and (value.is_cpu or value.is_cuda)
-        ):
+        try:
+            is_empty = not is_dynamo_compiling() and value.untyped_storage().nbytes() == 0
+        except NotImplementedError:
+            # It is sparse, or a transform of torch.func has wrapped it.
+            return
+        if is_empty and value.numel() > 0 and (value.is_cpu or value.is_cuda):
             raise ValueError(
                 f"{name} must be a tensor with memory, but got one whose storage was freed, as FSDP does "
                 "between a module's forward and backward"
@@ -52,12 +51,15 @@ def check_is_tensor(name: str, value: object) -> None:
 def check_dtype(name: str, value: Tensor, *dtypes: torch.dtype) -> None:
     check_is_tensor(name, value)
     if value.dtype not in dtypes:
-        raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, but has {value.dtype}")
+        raise _wrong_dtype(name, value, *dtypes)
 
 
 def check_tensor(name: str, value: Tensor, dtype: torch.dtype, axes: tuple[str, ...]) -> None:
-    check_dtype(name, value, dtype)
-    check_rank(name, value, axes)
+    check_is_tensor(name, value)
+    if value.dtype != dtype:
+        raise _wrong_dtype(name, value, dtype)
+    if value.ndim != len(axes):
+        raise _wrong_rank(name, value, axes)
 
 
 def check_like(name: str, value: Tensor, dtype: torch.dtype, shape: tuple[int, ...], x: Tensor) -> None:
@@ -74,7 +76,7 @@ def check_placed(name: str, value: Tensor, shape: tuple[int, ...], x: Tensor) ->
 
 def check_rank(name: str, tensor: Tensor, axes: tuple[str, ...]) -> None:
     if tensor.ndim != len(axes):
-        raise wrong_shape(name, tensor.shape, f"have shape [{', '.join(axes)}]")
+        raise _wrong_rank(name, tensor, axes)
 
 
 def check_beside(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
@@ -108,6 +110,14 @@ def wrong_shape(name: str, shape: tuple[int, ...], wanted: str) -> ValueError:
     return ValueError(f"{name} must {wanted}, but got shape {list(shape)}")
 
 
+def _wrong_dtype(name: str, value: Tensor, *dtypes: torch.dtype) -> TypeError:
+    return TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, but has {value.dtype}")
+
+
+def _wrong_rank(name: str, tensor: Tensor, axes: tuple[str, ...]) -> ValueError:
+    return wrong_shape(name, tensor.shape, f"have shape [{', '.join(axes)}]")
+
+
 def checked_weight(name: str, weight: Tensor, axes: tuple[str, ...] = ("E", "K", "N")) -> Tensor:
     """Returns the weight after autocast."""
     weight = autocast_input(weight)
@@ -121,9 +131,9 @@ def check_weight_shape(name: str, shape: tuple[int, ...], axes: tuple[str, ...] 
     k, n = shape[axes.index("K")], shape[axes.index("N")]
     if not 1 <= experts <= MAX_EXPERTS:
         raise wrong_shape(name, shape, f"have from 1 to {MAX_EXPERTS} experts")
-    if not _is_supported(k, K_MULTIPLE):
+    if k % K_MULTIPLE or not 0 < k <= MAX_WIDTH:
         raise wrong_shape(name, shape, f"be [{', '.join(axes)}] with K {_supported(K_MULTIPLE)}")
-    if not _is_supported(n, N_MULTIPLE):
+    if n % N_MULTIPLE or not 0 < n <= MAX_WIDTH:
         raise wrong_shape(name, shape, f"be [{', '.join(axes)}] with N {_supported(N_MULTIPLE)}")
     if k * n > MAX_EXPERT_VALUES:
         raise wrong_shape(name, shape, f"have at most {MAX_EXPERT_VALUES} values in an expert")
@@ -143,13 +153,9 @@ def unsupported_shape_reason(dim: int, hidden_dim: int) -> str | None:
         'hidden_dim must be a positive multiple of 32, up to 1048576, but got 48'
     """
     for name, width in (("dim", dim), ("hidden_dim", hidden_dim)):
-        if not _is_supported(width, K_MULTIPLE):
+        if width % K_MULTIPLE or not 0 < width <= MAX_WIDTH:
             return f"{name} must be {_supported(K_MULTIPLE)}, but got {width}"
     return None
-
-
-def _is_supported(width: int, multiple: int) -> bool:
-    return 0 < width <= MAX_WIDTH and width % multiple == 0
 
 
 def _supported(multiple: int) -> str:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _has_storage as has_storage
 from torch._C import _is_fwd_grad_enabled as is_forward_grad_enabled
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -16,7 +15,6 @@ from torch.utils._pytree import register_pytree_node, tree_leaves, tree_map_only
 
 __all__ = [
     "FakeTensor",
-    "has_storage",
     "is_forward_grad_enabled",
     "register_pytree_node",
     "tree_leaves",

@@ -73,8 +73,9 @@ def fused_moe_bf16(
     """
     x = autocast_input(x)
     check_tensor("x", x, torch.bfloat16, ("T", "K"))
-    first, second = checked_projection("w", _BF16, x, w), checked_projection("w2", _BF16, x, w2)
-    check_projections(x, ("w", first.shape), ("w2", second.shape), _ACTIVATION)
+    first, first_shape = checked_projection("w", _BF16, x, w)
+    second, second_shape = checked_projection("w2", _BF16, x, w2)
+    check_projections(x, ("w", first_shape), ("w2", second_shape), _ACTIVATION)
     buffers = sorted_token_ids, expert_ids, num_tokens_post_padded
     topk_ids = _checked_ids(x, buffers, topk_weights, out, w.shape[0], top_k, block_m, split)
     return _write(out, Layer(_BF16, _ACTIVATION, first, second).run(x, topk_ids, topk_weights), split)

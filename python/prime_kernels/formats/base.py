@@ -69,7 +69,9 @@ class QuantizedTensor:
         self.codes = codes
         self.block_scales = block_scales
         self.global_scales = global_scales
-        self.offsets, self.transposed, self.up = offsets, transposed, up
+        self.offsets = offsets
+        self.transposed = transposed
+        self.up = up
 
     @property
     def data(self) -> Tensor:
@@ -80,9 +82,11 @@ class QuantizedTensor:
     @property
     def parts(self) -> list[Tensor]:
         """The tensors that the format has, in the order of `format.part_names`."""
-        if self.up is not None:
-            return [self.codes, self.up]
-        return [self.codes, self.block_scales, self.global_scales][: len(self.format.part_names)]
+        if self.block_scales is None:
+            return [self.codes] if self.up is None else [self.codes, self.up]
+        if self.global_scales is None:
+            return [self.codes, self.block_scales]
+        return [self.codes, self.block_scales, self.global_scales]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -276,8 +280,7 @@ class GradientFormat(ActivationFormat):
 
 
 def dequantize_rows(rows: QuantizedTensor, offsets: Tensor | None) -> Tensor:
-    assert isinstance(rows.format, ActivationFormat)
-    return rows.format.dequantize_rows(rows, offsets)
+    return rows.format.dequantize_rows(rows, offsets)  # type: ignore[attr-defined]
 
 
 def as_integers(part: Tensor) -> Tensor:
@@ -288,9 +291,8 @@ def as_integers(part: Tensor) -> Tensor:
 def one_group(matrix: Tensor) -> Tensor:
     """Returns the offsets of one group that has all the rows."""
     # The compiler cannot split forward from backward if the backward reads a size that the data gave.
-    return (
-        _one_group(matrix) if torch.compiler.is_compiling() or is_traced(matrix) else _offsets_of_all(matrix)
-    )
+    is_compiled = torch.compiler.is_compiling() or is_traced(matrix)
+    return _one_group(matrix) if is_compiled else _offsets_of_all(matrix)
 
 
 @opaque_op(fake=lambda matrix: matrix.new_empty(1, dtype=torch.int32))

@@ -44,6 +44,11 @@ class Bf16(GradientFormat):
     ) -> QuantizedTensor:
         return bf16(matrix)
 
+    def requantize_rows(
+        self, rows: QuantizedTensor, recipe: Recipe, offsets: Tensor, tokens: Tensor | None
+    ) -> QuantizedTensor:
+        return rows if rows.format is self else super().requantize_rows(rows, recipe, offsets, tokens)
+
     def requantize_weight(self, weight: QuantizedTensor, recipe: Recipe) -> QuantizedTensor:
         # The GEMM dequantizes the weights itself, in registers where it can.
         return weight.format.to_standard(weight)
@@ -58,7 +63,10 @@ BF16 = Bf16()
 
 
 def bf16(values: Tensor, up: Tensor | None = None) -> QuantizedTensor:
-    return QuantizedTensor(BF16, values, up=up)
+    # A keyword would add half to the time, and a layer calls it a dozen times.
+    tensor = QuantizedTensor(BF16, values)
+    tensor.up = up
+    return tensor
 
 
 @native_op(takes_bf16=True, quantized=False)

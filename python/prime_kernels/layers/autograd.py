@@ -20,7 +20,7 @@ from .._runtime.torch_private import is_in_forward_mode, is_traced
 from .nesting import put_tensors, take_tensors
 
 Gradients = tuple[Tensor | None, ...]
-# What a forward pass keeps for its backward pass, by name. Values may be nested in dicts and tuples.
+# What a forward pass keeps for its backward pass, by name.
 State = dict[str, Any]
 
 
@@ -36,29 +36,38 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return False
 
 
-def save(ctx: Any, like: Tensor, state: State) -> Tensor | None:
-    """Takes the place of `save_for_backward`, and returns the tether, which the forward must return last."""
+def save(ctx: Any, like: Tensor, tensors: dict[str, Tensor | None], *projections: State) -> Tensor | None:
+    """Takes the place of `save_for_backward`, and returns the tether, which the forward must return last.
+
+    `projections` are states from `Projection.forward`, whose values are not all plain tensors. The
+    backward pass gets None for an output that has no gradient, so no zeros are made for the tether.
+    """
     # Autograd has to see every tensor, for its hooks and its checks of versions.
-    tensors: list[Tensor] = []
-    ctx.layout = take_tensors(state, tensors)
+    saved: list[Any] = [*tensors.values()]
+    ctx.names, ctx.layouts = tuple(tensors), []
+    for state in projections:
+        ctx.layouts.append((tuple(state), take_tensors(state.values(), saved)))
     # The compiler would drop the tether, since no kernel of the backward reads it.
     tether = None if is_traced(like) else like.new_empty(0, dtype=torch.bfloat16)
-    ctx.save_for_backward(*tensors, tether)
+    ctx.save_for_backward(tether, *saved)
+    ctx.set_materialize_grads(False)
     return tether
 
 
 def first_order(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
-    """Wraps a `backward` that takes `ctx`, the saved state, and every gradient but the tether's."""
+    """Wraps a `backward` that takes `ctx`, each dict that was saved, and all gradients but the tether's."""
 
     @functools.wraps(backward, assigned=("__name__", "__doc__"))
     def guarded(ctx: Any, *gradients: Tensor | None) -> Gradients:
-        *tensors, tether = ctx.saved_tensors
-        state = put_tensors(ctx.layout, iter(tensors))
-        del tensors
+        tether = next(saved := iter(ctx.saved_tensors))
+        states = [dict(zip(ctx.names, saved))]  # noqa: B905
+        for names, layout in ctx.layouts:
+            states.append(dict(zip(names, put_tensors(layout, saved))))  # noqa: B905
+        del saved
         if tether is None or not torch.is_grad_enabled():
-            return backward(ctx, state, *gradients[:-1])
+            return backward(ctx, *states, *gradients[:-1])
         with torch.no_grad():
-            results = backward(ctx, state, *gradients[:-1])
+            results = backward(ctx, *states, *gradients[:-1])
         return _Refusal.apply(results, tether, *gradients)
 
     return guarded

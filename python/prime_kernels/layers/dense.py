@@ -25,7 +25,7 @@ from ..formats.frozen import QuantizedExperts, quantize_experts
 from ..recipe import Recipe, as_recipe, for_rust
 from .autograd import Gradients, State, first_order, guard_compiled, needs_gradient, save
 from .cache import WeightCache
-from .gemm import Gemm, Operand
+from .gemm import Operand
 from .nesting import nestable
 from .projection import Parameters, Projection, quantize_input
 from .rows import Anchor, QuantizedRows, as_matrix, new_anchor, tensor_of_rows, with_shape
@@ -35,6 +35,7 @@ from .weights import checked_projection
 _BF16_BITS = 8
 # Each activation, with torch's name for its approximation.
 _ACTIVATIONS = {"gelu": "none", "gelu_tanh": "tanh"}
+_ACTIVATION_CHOICES = None, *_ACTIVATIONS
 
 
 def quantize_weight(
@@ -93,19 +94,22 @@ def linear(
         torch.Size([2, 5, 96])
     """
     recipe = as_recipe(recipe, options)
-    check_choice("activation", activation, (None, *_ACTIVATIONS))
+    check_choice("activation", activation, _ACTIVATION_CHOICES)
     check_flag("quantize_output", quantize_output)
     check_flag("batch_invariant", batch_invariant)
-    x, bias = _checked_input(x, recipe.name), autocast_input(bias)
-    first, (*outer, k) = x if isinstance(x, Tensor) else x.parts[0], x.shape
-    projection = _checked_projection(weight, weight_quantized, recipe, first, k)
-    columns = projection.shape[1]
+    first, (*outer, k) = _checked_input(x, recipe.name), x.shape
+    expert = weight if isinstance(weight, QuantizedExperts) else _as_expert(weight)
+    projection, (experts, columns, width) = checked_projection(
+        "weight", recipe, first, expert, weight_quantized
+    )
+    if experts != 1:
+        raise wrong_shape("weight", projection.shape, "hold one expert")
+    if width != k:
+        raise wrong_shape("weight", (columns, width), f"be [N, K] with K = {k}, the width of x")
     if bias is not None:
-        check_like("bias", bias, torch.bfloat16, (columns,), first)
+        check_like("bias", bias := autocast_input(bias), torch.bfloat16, (columns,), first)
     if quantize_output and columns % K_MULTIPLE:
-        raise wrong_shape(
-            "weight", projection.shape[1:], f"have N a multiple of {K_MULTIPLE} to quantize the output"
-        )
+        raise wrong_shape("weight", (columns, k), f"have N a multiple of {K_MULTIPLE} to quantize the output")
     if output_bound is not None and not quantize_output:
         raise ValueError("output_bound must be None unless quantize_output is True, but got a bound")
     bounds = None if output_bound is None else _checked_bounds(output_bound, tuple(outer), first)
@@ -114,10 +118,10 @@ def linear(
         projection = projection.with_cache(
             weight_cache, "weight", recipe, weight[None] if isinstance(weight, Tensor) else None
         )
-    if isinstance(x, Tensor):
-        source, rows = as_matrix(x), None
+    if isinstance(x, QuantizedRows):
+        source, rows = None if x.anchor is None else as_matrix(x.anchor), tensor_of_rows(x)
     else:
-        source, rows = None if x.anchor is None else as_matrix(x.anchor), tensor_of_rows(x)  # type: ignore[assignment]
+        source, rows = as_matrix(first), None
     epilogue, shape = _Epilogue(activation, bounds, batch_invariant), (*outer, columns)
     results = _dense(source, rows, projection, bias, recipe, epilogue, quantize_output)
     if not quantize_output:
@@ -135,19 +139,16 @@ class _Epilogue(NamedTuple):
     batch_invariant: bool
 
     def run(
-        self, gemm: Gemm, bias: Tensor | None, recipe: Recipe, keeps_hidden: bool = False
+        self,
+        a: QuantizedTensor,
+        b: QuantizedTensor,
+        bias: Tensor | None,
+        recipe: Recipe,
+        keeps_hidden: bool = False,
     ) -> list[Tensor]:
         """Returns the result's tensors, then the bare product if that is kept. The op quantizes a BF16 A."""
-        return _linear(
-            gemm.a.format.name,
-            gemm.a.parts,
-            gemm.b.format.name,
-            gemm.b.parts,
-            bias,
-            *self,
-            keeps_hidden,
-            for_rust(recipe),
-        )
+        operands = a.format.name, a.parts, b.format.name, b.parts
+        return _linear(*operands, bias, *self, keeps_hidden, for_rust(recipe))
 
 
 @traced_whole
@@ -164,8 +165,7 @@ def _dense(
     if trains := needs_gradient(source, weight := projection.parameters.weight, bias):
         *results, _ = _Linear.apply(source, weight, bias, rows, projection, recipe, epilogue)
     else:
-        gemm, _ = projection.forward(recipe, Operand(rows=bf16(source) if rows is None else rows), None)
-        results = epilogue.run(gemm, bias, recipe)
+        results = epilogue.run(rows or bf16(source), projection.weight(recipe)[0], bias, recipe)
     if quantizes and epilogue.bounds is None:
         return NVFP4.quantize_rows(results[0], recipe).parts + ([Anchor.apply(results[0])] if trains else [])
     return results
@@ -185,42 +185,41 @@ class _Linear(torch.autograd.Function):
         recipe: Recipe,
         epilogue: _Epilogue,
     ) -> tuple[Tensor | None, ...]:
-        needs_x, needs_weight, needs_bias, *_ = ctx.needs_input_grad
-        ctx.recipe, ctx.activation, ctx.needs_bias = recipe, epilogue.activation, needs_bias
+        needs_x, needs_weight, *_ = ctx.needs_input_grad
+        ctx.recipe, ctx.activation = recipe, epilogue.activation
         operand = quantize_input(recipe, x, None, needs_weight) if rows is None else Operand(rows=rows)
         gemm, state = projection.forward(recipe, operand, None, needs_x)
         if needs_weight:
-            state["x"] = operand.for_gradient(recipe)
-        results = epilogue.run(gemm, bias, recipe, keeps_hidden=bool(epilogue.activation))
-        if epilogue.activation:
-            results, state["hidden"], state["bias"] = results[:-1], results[-1], bias
-        tether = save(ctx, results[0], state)
+            state |= operand.for_gradient(recipe)
+        results = epilogue.run(gemm.a, gemm.b, bias, recipe, keeps_hidden=bool(epilogue.activation))
+        tensors = {"hidden": results.pop(), "bias": bias} if epilogue.activation else {}
+        tether = save(ctx, results[0], tensors, state)
         if epilogue.bounds is None:
             return results[0], tether
         ctx.mark_non_differentiable(*results)
-        ctx.set_materialize_grads(False)
         return *results, new_anchor(results[0], projection.shape[1]), tether
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, state: State, *gradients: Tensor | None) -> Gradients:
+    def backward(ctx: Any, saved: State, state: State, *gradients: Tensor | None) -> Gradients:
         if (gradient := gradients[-1]) is None:
             return (None,) * 7
-        gradient = gradient.contiguous()
+        gradient, (needs_x, needs_weight, needs_bias, *_) = gradient.contiguous(), ctx.needs_input_grad
         if ctx.activation:
-            gradient = _through_activation(gradient, state.pop("hidden"), state["bias"], ctx.activation)
-        offsets, state["gradient"] = guard_compiled(one_group(gradient), gradient), Operand(bf16(gradient))
+            gradient = _through_activation(gradient, saved.pop("hidden"), saved["bias"], ctx.activation)
+        offsets, state["gradient"] = guard_compiled(one_group(gradient), gradient), Operand(gradient)
         grad_x, grad_parameters = Projection.backward(
-            ctx.recipe, state, Parameters("x" in state), offsets, is_dense=True
+            ctx.recipe, state, needs_x, Parameters(needs_weight), offsets, is_dense=True
         )
-        return grad_x, grad_parameters.weight, _sum_rows(gradient) if ctx.needs_bias else None, *[None] * 4
+        return grad_x, grad_parameters.weight, _sum_rows(gradient) if needs_bias else None, *[None] * 4
 
 
-def _checked_input(x: Tensor | QuantizedRows, recipe: str) -> Tensor | QuantizedRows:
+def _checked_input(x: Tensor | QuantizedRows, recipe: str) -> Tensor:
+    """Returns the tensor after autocast, or the codes of quantized rows."""
     if isinstance(x, QuantizedRows):
         if x.recipe != recipe:
             raise ValueError(f"recipe must be {x.recipe!r}, which x is quantized for, but got {recipe!r}")
-        return x
+        return x.parts[0]
     x = autocast_input(x)
     check_dtype("x", x, torch.bfloat16)
     if x.ndim == 0:
@@ -230,18 +229,6 @@ def _checked_input(x: Tensor | QuantizedRows, recipe: str) -> Tensor | Quantized
 
 def _as_expert(weight: Tensor) -> Tensor:
     return checked_weight("weight", weight, ("N", "K"))[None]
-
-
-def _checked_projection(
-    weight: Tensor | QuantizedExperts, quantized: QuantizedExperts | None, recipe: Recipe, x: Tensor, k: int
-) -> Projection:
-    expert = weight if isinstance(weight, QuantizedExperts) else _as_expert(weight)
-    projection = checked_projection("weight", recipe, x, expert, quantized)
-    if projection.shape[0] != 1:
-        raise wrong_shape("weight", projection.shape, "hold one expert")
-    if projection.shape[2] != k:
-        raise wrong_shape("weight", projection.shape[1:], f"be [N, K] with K = {k}, the width of x")
-    return projection
 
 
 def _checked_bounds(bound: Tensor | float, outer: tuple[int, ...], x: Tensor) -> Tensor:

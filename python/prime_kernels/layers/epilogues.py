@@ -1,5 +1,7 @@
 """The expert layer's two GEMMs that have an epilogue: the activation, and its derivative."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from .._runtime.library import native_op
 from ..activations import inputs_of
 from ..formats import FORMATS, MXFP8, QuantizedTensor
 from ..formats.bf16 import bf16
+from .autograd import State
 from .gemm import Gemm, Operand, weight_columns
 
 _DOT_VALUES = 64
@@ -14,16 +17,15 @@ _DOT_VALUES = 64
 
 def activate(
     gemm: Gemm, bias: Tensor | None, activation: str, keeps_hidden: bool, quantizes: bool
-) -> tuple[Operand, Tensor | None]:
+) -> tuple[Any, Tensor | None]:
     """Runs the first GEMM. Returns the activation's result, and the bare product if that is kept.
 
-    If it `quantizes`, the result has the format of the GEMM's rows, which is one of FP8.
+    The result is a BF16 tensor. If it `quantizes`, it has the format of the GEMM's rows, which is one of FP8.
     """
-    options = bias, activation, gemm.exact, keeps_hidden, quantizes
-    parts = _gather_activate(*gemm.operands(), gemm.offsets, gemm.tokens, *options, *gemm.low_rank)
-    activated = (
-        Operand(rows=QuantizedTensor(gemm.a.format, *parts[:2])) if quantizes else Operand(bf16(parts[0]))
-    )
+    a, _, offsets, tokens, exact, low_rank, _ = gemm
+    options = bias, activation, exact, keeps_hidden, quantizes
+    parts = _gather_activate(*gemm.operands(), offsets, tokens, *options, *low_rank)
+    activated = QuantizedTensor(a.format, parts[0], parts[1]) if quantizes else parts[0]
     return activated, parts[-1] if keeps_hidden else None
 
 
@@ -35,21 +37,20 @@ def differentiate(
     activated: Tensor | None,
     row_weights: Tensor,
     to_mxfp8: bool,
-) -> tuple[Operand, Operand, Tensor]:
+) -> tuple[State, Operand, Tensor]:
     """Runs the second GEMM's input gradient, and takes the result back through the activation.
 
-    Returns the second GEMM's rows times their routing weights, the gradient of `hidden`, and pieces of the
-    dot products that make the routing weights' gradient. Those rows are computed again unless `activated` has
-    them.
+    Returns the second GEMM's rows times their routing weights, under the names that `Projection.backward`
+    reads. Those rows are computed again unless `activated` has them. Then come the gradient of `hidden`, and
+    pieces of the dot products that make the routing weights' gradient.
     """
-    options = bias, activation, gemm.exact, hidden, activated, row_weights, to_mxfp8
-    *parts, dots = _gather_differentiate(
-        *gemm.operands(), gemm.is_along_k, gemm.offsets, gemm.tokens, *options, *gemm.low_rank
-    )
+    _, _, offsets, tokens, exact, low_rank, is_along_k = gemm
+    options = bias, activation, exact, hidden, activated, row_weights, to_mxfp8
+    parts = _gather_differentiate(*gemm.operands(), is_along_k, offsets, tokens, *options, *low_rank)
     if not to_mxfp8:
-        return Operand(bf16(parts[0])), Operand(bf16(parts[1])), dots
-    weighted, columns, rows = (QuantizedTensor(MXFP8, *parts[first : first + 2]) for first in (0, 2, 4))
-    return Operand(columns=weighted), Operand(None, rows, columns), dots
+        return {"x": bf16(parts[0]), "lora_x": parts[0]}, Operand(parts[1]), parts[2]
+    columns, rows = QuantizedTensor(MXFP8, parts[2], parts[3]), QuantizedTensor(MXFP8, parts[4], parts[5])
+    return {"x_columns": QuantizedTensor(MXFP8, parts[0], parts[1])}, Operand(None, rows, columns), parts[6]
 
 
 def _rows(like: Tensor, width: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:

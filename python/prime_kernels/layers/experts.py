@@ -146,14 +146,14 @@ def _checked_layer(
     is_stacked: bool = False,
 ) -> Layer:
     """`first` and `second` each hold a weight, its quantized form, its bias and its LoRA pair."""
-    if isinstance(halves := first[0], tuple | list) and not len(halves) == inputs_of(activation) == 2:
+    if isinstance(halves := first[0], (tuple, list)) and not len(halves) == inputs_of(activation) == 2:
         raise ValueError(
             "gate_up must be one weight, or (gate, up) for a gated activation, "
             f"but got {len(halves)} for {activation}"
         )
-    gate_up = checked_projection("gate_up", recipe, x, *first[:2])
-    down = checked_projection("down", recipe, x, *second[:2])
-    check_projections(x, ("gate_up", gate_up.shape), ("down", down.shape), activation)
+    gate_up, gate_up_shape = checked_projection("gate_up", recipe, x, first[0], first[1])
+    down, down_shape = checked_projection("down", recipe, x, second[0], second[1])
+    check_projections(x, ("gate_up", gate_up_shape), ("down", down_shape), activation)
     gate_up = with_additions("gate_up", gate_up, first[2], first[3], x, is_stacked)
     return Layer(
         recipe, activation, gate_up, with_additions("down", down, second[2], second[3], x, is_stacked)

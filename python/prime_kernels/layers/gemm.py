@@ -1,40 +1,38 @@
 """The three GEMMs of a linear map, on operands in any format."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._runtime.library import native_op
 from ..formats import BF16, FORMATS, QuantizedTensor
-from ..formats.base import GradientFormat
 from ..formats.bf16 import bf16
 from ..recipe import Recipe
+from .autograd import State
 from .nesting import nestable
 
 # The narrowest matrix that a GEMM takes.
 _LEAST_WIDTH = 8
-_PLAIN = Recipe("bf16")
 
 
 @nestable
 class Operand(NamedTuple):
     """One matrix, or one stack of weights, in whichever of its forms exist."""
 
-    original: QuantizedTensor | None = None
+    original: Tensor | None = None
     # Quantized along its rows for a product by weights, and along its columns for a gradient.
     rows: QuantizedTensor | None = None
     columns: QuantizedTensor | None = None
     # A gather that is still to be done: routed row `r` is row `tokens[r]` of `original` and of `rows`.
     tokens: Tensor | None = None
 
-    def for_gradient(self, recipe: Recipe) -> "Operand":
-        """Keeps the one form that the other operand's gradient starts from."""
-        if self.columns is not None:
-            return Operand(columns=self.columns)
-        if self.original is None or recipe.saves_quantized:
-            return Operand(rows=self.rows, tokens=self.tokens)
-        return Operand(self.original, tokens=self.tokens)
+    def for_gradient(self, recipe: Recipe, keeps_rows: bool = False) -> State:
+        """Returns the one form of an input that the weight gradient starts from, under its name."""
+        original, rows, columns, _ = self
+        if columns is not None:
+            return {"x_columns": columns}
+        return {"x": rows if original is None or keeps_rows or recipe.saves_quantized else bf16(original)}
 
 
 class Gemm(NamedTuple):
@@ -52,57 +50,52 @@ class Gemm(NamedTuple):
 
     def operands(self) -> tuple[str, list[Tensor], str, list[Tensor]]:
         """Returns both operands as an internal op takes them, with the weights as `[E, K, N]`."""
-        b = self.b.parts
+        a, b = self.a, self.b
+        parts = b.parts
         if self.is_along_k:
-            b = [part.mT for part in b] if self.b.up is not None else [b[0].mT, *b[1:]]
-        return self.a.format.name, self.a.parts, self.b.format.name, b
+            parts[0] = b.codes.mT
+            if b.up is not None:
+                parts[1] = b.up.mT
+        return a.format.name, a.parts, b.format.name, parts
 
     def run(self) -> Tensor:
-        if self.is_along_k and self.tokens is None and not self.low_rank:
-            result = self.b.format.multiply(self.a, self.b, self.offsets, self.exact)
+        a, b, offsets, tokens, exact, low_rank, is_along_k = self
+        if is_along_k and tokens is None and not low_rank:
+            result = b.format.multiply(a, b, offsets, exact)
             if result is not None:
                 return result
-        return _multiply(
-            *self.operands(), self.is_along_k, self.offsets, self.exact, self.tokens, *self.low_rank
-        )
+        return _multiply(*self.operands(), is_along_k, offsets, exact, tokens, *low_rank)
 
 
 def weight_gradient(
-    gradient: Operand,
-    x: Operand,
+    gradient: QuantizedTensor,
+    x: QuantizedTensor,
     offsets: Tensor,
-    format: GradientFormat = BF16,
-    recipe: Recipe = _PLAIN,
+    gradient_tokens: Tensor | None = None,
+    x_tokens: Tensor | None = None,
+    exact: bool = False,
     in_halves: bool = False,
     is_dense: bool = False,
 ) -> Tensor:
-    """Returns `[E, N, K]`, or `[2, E, N / 2, K]` if `in_halves`.
+    """Multiplies two forms along columns. Returns `[E, N, K]`, or `[2, E, N / 2, K]` if `in_halves`.
 
-    A gradient that `is_dense` has all its rows in one group, and may split them.
+    One operand may have tokens that gather its rows. A gradient that `is_dense` has all its rows in one
+    group, and may split them.
     """
-    a, b = _along_columns(gradient, offsets, format, recipe), _along_columns(x, offsets, format, recipe)
-    tokens = None if format.stores_transposed else gradient.tokens if x.tokens is None else x.tokens
+    format: Any = gradient.format
+    tokens = None if format.stores_transposed else gradient_tokens if x_tokens is None else x_tokens
     if tokens is None and not in_halves and not is_dense:
-        return format.weight_gradient(a, b, offsets, recipe.exact)
-    flags = tokens is not None and x.tokens is not None, recipe.exact, in_halves, is_dense
-    return _weight_gradient(format.name, a.parts, b.parts, offsets, tokens, *flags)
+        return format.weight_gradient(gradient, x, offsets, exact)
+    gathers_x = tokens is not None and x_tokens is not None
+    return _weight_gradient(
+        format.name, gradient.parts, x.parts, offsets, tokens, gathers_x, exact, in_halves, is_dense
+    )
 
 
-def _along_columns(
-    operand: Operand, offsets: Tensor, format: GradientFormat, recipe: Recipe
-) -> QuantizedTensor:
-    original, rows, columns, tokens = operand
-    if columns is not None:
-        return columns
-    source = rows if original is None or (rows is not None and format.transposes(rows, recipe)) else original
-    assert source is not None
-    return format.requantize_rows(source, recipe, offsets, tokens)
-
-
-def bias_gradient(gradient: Operand, row_weights: Tensor, offsets: Tensor) -> Tensor:
+def bias_gradient(gradient: Tensor, row_weights: Tensor, offsets: Tensor, tokens: Tensor | None) -> Tensor:
     """Returns, for each group, the sum of its rows times their weights."""
     spread = row_weights.bfloat16()[:, None].expand(-1, _LEAST_WIDTH)
-    return weight_gradient(Operand(bf16(spread)), gradient, offsets)[:, 0]
+    return weight_gradient(bf16(spread), bf16(gradient), offsets, x_tokens=tokens)[:, 0]
 
 
 def weight_columns(format: str, weight: list[Tensor]) -> int:

@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from .._runtime.checks import autocast_input, check_beside, check_tensor, checked_weight, wrong_shape
-from ..formats import QuantizedTensor
-from ..formats.bf16 import bf16
+from ..formats import ACTIVATION_FORMATS, QuantizedTensor
 from ..recipe import Recipe
 from .autograd import Gradients, State, first_order, guard_compiled, needs_gradient, save
 from .cache import WeightCache
-from .gemm import Operand
-from .projection import Parameters, Projection, quantize_input
+from .gemm import Gemm, Operand
+from .projection import FROZEN_PARAMETERS, Parameters, Projection, quantize_input
 from .tracing import traced_whole
 from .weights import checked_forms
 
@@ -52,8 +51,7 @@ def grouped_gemm(
     `for_gradient` has the form that the input gradient reads, if the caller has made that too.
     """
     matrix = checked_activations(names.matrix, matrix, names.offsets, offsets)
-    projection = _checked_projection(names, recipe, weight, quantized, matrix)
-    experts, n, k = projection.shape
+    projection, (experts, k, n) = _checked_projection(names, recipe, weight, quantized, matrix)
     if experts != offsets.shape[0]:
         raise wrong_shape(
             names.weight, (experts, k, n), f"have E = {offsets.shape[0]}, the length of {names.offsets}"
@@ -74,30 +72,31 @@ def grouped_gemm(
 def _grouped_gemm(matrix: Tensor, offsets: Tensor, recipe: Recipe, projection: Projection) -> list[Tensor]:
     if needs_gradient(matrix, projection.parameters.weight):
         return [_GroupedGemm.apply(matrix, projection.parameters.weight, offsets, recipe, projection)[0]]
-    return [projection.forward(recipe, quantize_input(recipe, matrix, offsets), offsets)[0].run()]
+    rows = ACTIVATION_FORMATS[recipe.activation_format].quantize_rows(matrix, recipe, offsets)
+    return [Gemm(rows, projection.weight(recipe)[0], offsets, None, recipe.exact).run()]
 
 
 def _checked_projection(
     names: Names, recipe: Recipe, weight: object, quantized: object, matrix: Tensor
-) -> Projection:
+) -> tuple[Projection, tuple[int, ...]]:
+    """Returns the weight's shape too, as `[E, K, N]`."""
     if not isinstance(weight, Tensor):
         if quantized is not None:
             raise ValueError(
                 f"weight_quantized must be None when {names.weight} is already quantized, but got both"
             )
-        return Projection(
-            Parameters(), _checked_quantized(names.weight, recipe, weight, names.matrix, matrix)[1]
-        )
+        (experts, n, k), forms = _checked_quantized(names.weight, recipe, weight, names.matrix, matrix)
+        return Projection(FROZEN_PARAMETERS, forms), (experts, k, n)
     weight = checked_weight(names.weight, weight)
     check_beside(names.weight, weight, names.matrix, matrix)
     parameters = Parameters(weight.mT)
     if quantized is None:
-        return Projection(parameters)
+        return Projection(parameters), weight.shape
     (experts, n, k), forms = _checked_quantized("weight_quantized", recipe, quantized, names.matrix, matrix)
     if weight.shape != (experts, k, n):
         wanted = f"have the shape of {names.weight}, {list(weight.shape)}"
         raise wrong_shape("weight_quantized", (experts, k, n), wanted)
-    return Projection(parameters, forms)
+    return Projection(parameters, forms), weight.shape
 
 
 def _checked_quantized(
@@ -121,17 +120,22 @@ class _GroupedGemm(torch.autograd.Function):
         recipe: Recipe,
         projection: Projection,
     ) -> tuple[Tensor, Tensor | None]:
-        ctx.recipe, (needs_x, needs_weight, *_) = recipe, ctx.needs_input_grad
-        rows = quantize_input(recipe, matrix, offsets, needs_weight)
+        needs_x, needs_weight, _, _, _ = ctx.needs_input_grad
+        ctx.recipe, rows = recipe, quantize_input(recipe, matrix, offsets, needs_weight)
         gemm, state = projection.forward(recipe, rows, offsets, needs_x)
         if needs_weight:
-            state["x"] = rows.for_gradient(recipe)
-        return gemm.run(), save(ctx, matrix, state | {"offsets": offsets})
+            state |= rows.for_gradient(recipe)
+        return gemm.run(), save(ctx, matrix, {"offsets": offsets}, state)
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, state: State, gradient: Tensor) -> Gradients:
-        offsets = guard_compiled(state["offsets"], gradient)
-        state["gradient"] = Operand(bf16(gradient.contiguous()))
-        grad_x, gradients = Projection.backward(ctx.recipe, state, Parameters("x" in state), offsets)
+    def backward(ctx: Any, saved: State, state: State, gradient: Tensor | None) -> Gradients:
+        if gradient is None:
+            return (None,) * 5
+        needs_x, needs_weight, _, _, _ = ctx.needs_input_grad
+        offsets, state["gradient"] = (
+            guard_compiled(saved["offsets"], gradient),
+            Operand(gradient.contiguous()),
+        )
+        grad_x, gradients = Projection.backward(ctx.recipe, state, needs_x, Parameters(needs_weight), offsets)
         return grad_x, gradients.weight, None, None, None

@@ -1,11 +1,13 @@
 """Takes the tensors out of nested arguments, and puts them back. Autograd and ops take only flat lists."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any, TypeVar
 
 from torch import Tensor
 
-from ..formats import FORMATS, QuantizedTensor
+from ..formats import BF16, FORMATS, QuantizedTensor
+from ..formats.bf16 import bf16
 from ..recipe import Bf16WeightGradient, Recipe
 
 T = TypeVar("T", bound=type)
@@ -18,38 +20,39 @@ def nestable(named_tuple: T) -> T:
     return named_tuple
 
 
-def take_tensors(value: Any, tensors: list[Tensor]) -> Any:
-    """Moves the tensors of `value` to `tensors`, and returns plain literals to rebuild it from."""
-    if isinstance(value, Tensor):
-        tensors.append(value)
-        return "tensor", None
-    if isinstance(value, QuantizedTensor):
-        tensors += (parts := value.parts)
-        return "quantized", (value.format.name, len(parts), value.up is not None)
-    if isinstance(value, tuple):
-        return type(value).__name__, [None if item is None else take_tensors(item, tensors) for item in value]
-    if isinstance(value, dict):
-        return "dict", {name: take_tensors(item, tensors) for name, item in value.items()}
-    if isinstance(value, Recipe):
-        return "recipe", (type(value).__name__, value.to_dict())
-    return "constant", value
+def take_tensors(values: Iterable[Any], tensors: list[Tensor]) -> list[Any]:
+    """Moves the tensors of `values` to `tensors`, and returns plain literals to rebuild each value from."""
+    layout: list[Any] = []
+    for value in values:
+        if isinstance(value, QuantizedTensor):
+            tensors += (parts := value.parts)
+            layout.append(("quantized", value.format.name, len(parts)))
+        elif isinstance(value, Tensor):
+            tensors.append(value)
+            layout.append(("tensor", None, None))
+        elif isinstance(value, tuple):
+            layout.append(("tuple", type(value).__name__, take_tensors(value, tensors)))
+        elif isinstance(value, Recipe):
+            layout.append(("recipe", type(value).__name__, value.to_dict()))
+        else:
+            layout.append(("constant", None, value))
+    return layout
 
 
-def put_tensors(layout: Any, tensors: Iterator[Tensor]) -> Any:
-    kind, content = layout
-    if kind == "tensor":
-        return next(tensors)
-    if kind == "quantized":
-        format, parts, has_up = FORMATS[content[0]], [next(tensors) for _ in range(content[1])], content[2]
-        return QuantizedTensor(format, parts[0], up=parts[1]) if has_up else QuantizedTensor(format, *parts)
-    if kind == "constant":
-        return content
-    if kind == "dict":
-        return {name: put_tensors(item, tensors) for name, item in content.items()}
-    if kind == "recipe":
-        recipe = Recipe.from_dict(content[1])
-        return (
-            recipe if content[0] == Recipe.__name__ else _CLASSES[content[0]](recipe.name, exact=recipe.exact)
-        )
-    items = [None if item is None else put_tensors(item, tensors) for item in content]
-    return tuple(items) if kind == "tuple" else _CLASSES[kind](*items)
+def put_tensors(layout: list[Any], tensors: Iterator[Tensor]) -> list[Any]:
+    values: list[Any] = []
+    for kind, name, content in layout:
+        if kind == "quantized":
+            parts = islice(tensors, content)
+            values.append(bf16(*parts) if name == BF16.name else QuantizedTensor(FORMATS[name], *parts))
+        elif kind == "tensor":
+            values.append(next(tensors))
+        elif kind == "tuple":
+            items = put_tensors(content, tensors)
+            values.append(tuple(items) if name == "tuple" else _CLASSES[name](*items))
+        elif kind == "recipe":
+            recipe = Recipe.from_dict(content)
+            values.append(recipe if name == "Recipe" else _CLASSES[name](recipe.name, exact=recipe.exact))
+        else:
+            values.append(content)
+    return values

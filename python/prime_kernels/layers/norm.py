@@ -112,7 +112,6 @@ class _Norm(torch.autograd.Function):
         ctx.eps, ctx.has_residual = eps, residual is not None
         tether = save(ctx, x, {"total": results[-1] if ctx.has_residual else x, "weight": weight})
         ctx.mark_non_differentiable(*(results[:-1] if ctx.has_residual else results))
-        ctx.set_materialize_grads(False)
         return new_anchor(x, x.shape[1]), *results, tether
 
     @staticmethod

@@ -21,14 +21,14 @@ from .nesting import nestable
 from .projection import Parameters, Projection, quantize_input
 from .rollout import Lora, infer
 from .routing import Routing, route
-from .rows import new_anchor
 from .tracing import traced_whole
 
-# Runs the second GEMM and the combine, once.
 # The formats that the first GEMM's epilogue can write.
 _FP8_ROWS = MXFP8.name, FP8_BLOCK.name
 
+# Runs the second GEMM and the combine, once.
 Finish = Callable[[], Tensor]
+_PARAMETER_COUNT = len(Parameters._fields)
 
 
 @nestable
@@ -48,37 +48,48 @@ class Layer(NamedTuple):
 
     def start(
         self, x: Tensor, choices: Tensor, topk_weights: Tensor | None, needs: "_Needs | None"
-    ) -> tuple[Finish, State]:
-        """Runs the layer up to its second GEMM. Returns the rest, and the backward pass's state."""
-        recipe, trains = self.recipe, needs is not None
-        first, second = self.gate_up.parameters, self.down.parameters
+    ) -> tuple[Finish, tuple[State, State, State]]:
+        """Runs the layer up to its second GEMM. Returns the rest, and the backward pass's states."""
+        recipe, activation, first_projection, second_projection, _ = self
+        first, second, trains = first_projection.parameters, second_projection.parameters, needs is not None
         needs_gate_up = needs is not None and (needs.gate_up.weight or needs.gate_up.up)
-        routing = Routing(choices) if topk_weights is None else route(choices, self.gate_up.shape[0])
-        rows = _quantize_tokens(recipe, x, routing, needs_gate_up)
-        gemm, gate_up = self.gate_up.forward(recipe, rows, routing.offsets, needs is not None and needs.x)
+        if topk_weights is None:
+            routing = Routing(choices)
+            rows = quantize_input(recipe, x, choices, needs_gate_up and recipe.exact)
+        else:
+            routing = route(choices, first_projection.shape[0])
+            # Each token is quantized once, before any gather.
+            format = ACTIVATION_FORMATS[recipe.activation_format]
+            rows = Operand(x, format.quantize_rows(x, recipe), None, routing.tokens)
+        offsets, slots, tokens, positions = routing
+        gemm, gate_up = first_projection.forward(recipe, rows, offsets, needs is not None and needs.x)
         if needs_gate_up:
-            transposes = rows.rows is not None and GRADIENT_FORMATS[recipe.weight_gradient_format].transposes(
-                rows.rows, recipe
-            )
-            gate_up["x"] = (rows._replace(original=None) if transposes else rows).for_gradient(recipe)
-            gate_up["in_halves"] = first.up is not None
+            transposes = GRADIENT_FORMATS[recipe.weight_gradient_format].transposes(gemm.a, recipe)
+            gate_up |= rows.for_gradient(recipe, keeps_rows=transposes)
         if needs is not None and needs.gate_up.lora_a:
-            gate_up["lora_x"] = Operand(bf16(x), tokens=routing.tokens)
+            gate_up["lora_x"] = x
 
         quantizes = recipe.activation_format in _FP8_ROWS and first.lora_a is None and second.lora_a is None
-        activated, hidden = activate(gemm, first.bias, self.activation, trains, quantizes)
-        if activated.original is not None:
-            activated = quantize_input(recipe, activated.original.codes, routing.offsets)
+        activated, hidden = activate(gemm, first.bias, activation, trains, quantizes)
+        activated = Operand(None, activated) if quantizes else quantize_input(recipe, activated, offsets)
         # Each large tensor is freed before the next is made.
         del gemm, rows
-        gemm, down = self.down.forward(recipe, activated, routing.offsets, trains)
-        state: State = {"gate_up": gate_up, "down": down, "hidden": hidden, "routing": routing}
-        state |= {"topk_weights": topk_weights, "gate_up_bias": first.bias, "down_bias": second.bias}
+        gemm, down = second_projection.forward(recipe, activated, offsets, trains)
         # Otherwise the backward pass computes the second GEMM's rows from `hidden`.
         if recipe.saves_quantized and recipe.activation_format != BF16.name:
-            state["activated"] = activated.rows
+            down["activated"] = activated.rows
+        tensors = {
+            "hidden": hidden,
+            "offsets": offsets,
+            "slots": slots,
+            "tokens": tokens,
+            "positions": positions,
+            "topk_weights": topk_weights,
+            "gate_up_bias": first.bias,
+            "down_bias": second.bias,
+        }
         gemms = [gemm]
-        return lambda: routing.combine(gemms.pop().run(), second.bias, topk_weights), state
+        return lambda: routing.combine(gemms.pop().run(), second.bias, topk_weights), (tensors, gate_up, down)
 
 
 @traced_whole
@@ -89,10 +100,9 @@ def _run(layer: Layer, x: Tensor, choices: Tensor, topk_weights: Tensor | None) 
         return [_Finish.apply(anchor, finish)]
     if topk_weights is None:
         return [layer.start(x, choices, topk_weights, None)[0]()]
-    gate_up, down = layer.gate_up.weight(recipe)[0].rows, layer.down.weight(recipe)[0].rows
-    assert gate_up is not None and down is not None
-    weights, biases = (gate_up, down), (first.bias, second.bias)
+    weights = layer.gate_up.weight(recipe)[0], layer.down.weight(recipe)[0]
     lora = Lora(first.lora_a, first.lora_b, second.lora_a, second.lora_b, layer.adapter_ids)
+    biases = first.bias, second.bias
     return [infer(recipe, layer.activation, bf16(x), *weights, choices, topk_weights, *biases, lora)]
 
 
@@ -104,23 +114,9 @@ class _Needs(NamedTuple):
     gate_up: Parameters
     down: Parameters
 
-    @staticmethod
-    def of(ctx: Any) -> "_Needs":
-        _layer, _choices, x, topk_weights, *parameters = ctx.needs_input_grad
-        count = len(Parameters._fields)
-        return _Needs(x, topk_weights, Parameters(*parameters[:count]), Parameters(*parameters[count:]))
-
-
-def _quantize_tokens(recipe: Recipe, x: Tensor, routing: Routing, trains: bool) -> Operand:
-    """Quantizes each token once, before any gather."""
-    if routing.tokens is None:
-        return quantize_input(recipe, x, routing.offsets, trains and recipe.exact)
-    rows = ACTIVATION_FORMATS[recipe.activation_format].quantize_rows(x, recipe)
-    return Operand(bf16(x), rows, tokens=routing.tokens)
-
 
 class _Finish(torch.autograd.Function):
-    """Hands the output's gradient to `_Start`, through an anchor that takes no memory."""
+    """Hands the output's gradient to `_Start`, through an anchor of the output's shape."""
 
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, finish: Finish) -> Tensor:
@@ -138,51 +134,57 @@ class _Start(torch.autograd.Function):
     def forward(
         ctx: Any, layer: Layer, choices: Tensor, x: Tensor, topk_weights: Tensor | None, *parameters: Any
     ) -> tuple[Tensor, Finish, Tensor | None]:
+        _, _, needs_x, needs_topk_weights, *flags = ctx.needs_input_grad
+        first, second = Parameters(*flags[:_PARAMETER_COUNT]), Parameters(*flags[_PARAMETER_COUNT:])
+        ctx.needs = _Needs(needs_x, needs_topk_weights, first, second)
         ctx.recipe, ctx.activation = layer.recipe, layer.activation
-        finish, state = layer.start(x, choices, topk_weights, _Needs.of(ctx))
-        return new_anchor(x, x.shape[1]), finish, save(ctx, x, state)
+        ctx.in_halves = layer.gate_up.parameters.up is not None
+        finish, states = layer.start(x, choices, topk_weights, ctx.needs)
+        return x.detach(), finish, save(ctx, x, *states)
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, state: State, gradient: Tensor, _: None) -> Gradients:
+    def backward(ctx: Any, saved: State, gate_up: State, down: State, gradient: Tensor, _: None) -> Gradients:
         if not is_traced(gradient):
             # Unless the graph is retained, this lets `hidden` go before the largest tensor is made.
             ctx.maybe_clear_saved_tensors()
-        recipe, needs, gate_up, down = ctx.recipe, _Needs.of(ctx), state["gate_up"], state["down"]
-        routing = state["routing"]._replace(offsets=guard_compiled(state["routing"].offsets, gradient))
-        offsets, tokens, gradient = routing.offsets, routing.tokens, gradient.contiguous()
+        recipe, needs, bias, tokens = ctx.recipe, ctx.needs, saved["gate_up_bias"], saved["tokens"]
+        offsets, gradient = guard_compiled(saved["offsets"], gradient), gradient.contiguous()
+        routing = Routing(offsets, saved["slots"], tokens, saved["positions"])
         if tokens is None:
             row_weights = torch.ones_like(gradient[:, 0], dtype=torch.float32)
         else:
-            row_weights = state["topk_weights"].flatten()[routing.slots]
+            row_weights = saved["topk_weights"].take(saved["slots"].long())
         # The epilogue writes MXFP8 itself if only MXFP8 GEMMs read its results, and they read every form.
-        is_plain = "activated" not in state and state["gate_up_bias"] is None
-        trains_all = needs.down.weight and "x" in gate_up and "weight" in gate_up
-        has_lora = "lora" in gate_up or "lora" in down
-        to_mxfp8 = recipe.input_gradient_format == MXFP8.name and is_plain and trains_all and not has_lora
+        to_mxfp8 = (
+            recipe.input_gradient_format == MXFP8.name
+            and (needs.x and (needs.gate_up.weight or needs.gate_up.up) and needs.down.weight)
+            and not ("activated" in down or bias is not None or "lora" in gate_up or "lora" in down)
+        )
 
         def through_activation(gemm: Gemm) -> Tensor | None:
-            activated = dequantize_rows(state.pop("activated"), offsets) if "activated" in state else None
-            down["x"], gate_up["gradient"], dots = differentiate(
-                gemm,
-                state["gate_up_bias"],
-                ctx.activation,
-                state.pop("hidden"),
-                activated,
-                row_weights,
-                to_mxfp8,
+            activated = dequantize_rows(down.pop("activated"), offsets) if "activated" in down else None
+            weighted, gate_up["gradient"], dots = differentiate(
+                gemm, bias, ctx.activation, saved.pop("hidden"), activated, row_weights, to_mxfp8
             )
-            down["lora_x"] = down["x"]
-            return routing.grad_weights(gradient, dots, state["down_bias"]) if needs.topk_weights else None
+            down.update(weighted)
+            return routing.grad_weights(gradient, dots, saved["down_bias"]) if needs.topk_weights else None
 
         format = GRADIENT_FORMATS[recipe.input_gradient_format]
         rows = format.quantize_rows(gradient, recipe, offsets if tokens is None else None)
-        down["gradient"], down["row_weights"] = Operand(bf16(gradient), rows, tokens=tokens), row_weights
+        down["gradient"], down["row_weights"] = Operand(gradient, rows, None, tokens), row_weights
         del rows
         grad_topk_weights, grad_down = Projection.backward(
-            recipe, down, needs.down, offsets, through_activation
+            recipe, down, True, needs.down, offsets, through_activation
         )
         grad_x, grad_gate_up = Projection.backward(
-            recipe, gate_up, needs.gate_up, offsets, lambda gemm: routing.combine(gemm.run())
+            recipe,
+            gate_up,
+            needs.x,
+            needs.gate_up,
+            offsets,
+            lambda gemm: routing.combine(gemm.run()),
+            tokens,
+            ctx.in_halves,
         )
         return None, None, grad_x, grad_topk_weights, *grad_gate_up, *grad_down

@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 from .._runtime.library import native_op
-from .nesting import nestable
 
 
-@nestable
 class Routing(NamedTuple):
     """Slot `t * top_k + j` is choice `j` of token `t`. The routed rows are the slots, sorted by expert.
 

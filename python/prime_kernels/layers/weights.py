@@ -21,7 +21,7 @@ from ..formats import QuantizedTensor
 from ..formats.frozen import FROZEN, QuantizedExperts, tensor_of
 from ..recipe import Recipe
 from .gemm import Operand
-from .projection import Parameters, Projection
+from .projection import FROZEN_PARAMETERS, Parameters, Projection
 
 _AXES = ("E", "N", "K")
 # One step of the tensor cores.
@@ -30,19 +30,24 @@ _RANK_MULTIPLE = 16
 
 def checked_projection(
     name: str, recipe: Recipe, x: Tensor, weight: Any, quantized: QuantizedExperts | None = None
-) -> Projection:
-    """Checks a layer's arguments `name` and `name_quantized`."""
+) -> tuple[Projection, tuple[int, ...]]:
+    """Checks a layer's arguments `name` and `name_quantized`. Returns the weight's shape too."""
     if isinstance(weight, FROZEN):
         if quantized is not None:
             raise ValueError(f"{name}_quantized must be None when {name} is already quantized, but got both")
-        (shape, forms), halves = _checked_frozen(name, weight, recipe, x), (None, None)
+        shape, forms = _checked_frozen(name, weight, recipe, x)
+        return Projection(FROZEN_PARAMETERS, forms), shape
+    if name == "gate_up" and isinstance(weight, (tuple, list)):
+        shape, parameters = _checked_halves(name, weight, x)
     else:
-        (shape, halves), forms = _checked_original(name, weight, x), Operand()
-    if quantized is not None:
-        given_shape, forms = _checked_frozen(f"{name}_quantized", quantized, recipe, x)
-        if given_shape != shape:
-            raise wrong_shape(f"{name}_quantized", given_shape, f"have the shape of {name}, {list(shape)}")
-    return Projection(Parameters(*halves), forms)
+        check_beside(name, weight := checked_weight(name, weight, _AXES), "x", x)
+        shape, parameters = weight.shape, Parameters(weight)
+    if quantized is None:
+        return Projection(parameters), shape
+    given_shape, forms = _checked_frozen(f"{name}_quantized", quantized, recipe, x)
+    if given_shape != shape:
+        raise wrong_shape(f"{name}_quantized", given_shape, f"have the shape of {name}, {list(shape)}")
+    return Projection(parameters, forms), shape
 
 
 def with_additions(
@@ -94,17 +99,13 @@ def _checked_frozen(name: str, weight: object, recipe: Recipe, x: Tensor) -> tup
     raise TypeError(f"{name} must be a result of quantize_experts for recipe={recipe.name!r}, but got {got}")
 
 
-def _checked_original(name: str, weight: Any, x: Tensor) -> tuple[tuple[int, ...], tuple[Any, Any]]:
-    """Returns the shape, and the weight's one or two tensors."""
-    if name != "gate_up" or not isinstance(weight, tuple | list):
-        check_beside(name, weight := checked_weight(name, weight, _AXES), "x", x)
-        return tuple(weight.shape), (weight, None)
+def _checked_halves(name: str, weight: Sequence[Tensor], x: Tensor) -> tuple[tuple[int, ...], Parameters]:
     gate, up = checked_weight(f"{name}[0]", weight[0], _AXES), autocast_input(weight[1])
     check_beside(f"{name}[0]", gate, "x", x)
     check_like(f"{name}[1]", up, torch.bfloat16, gate.shape, x)
     shape = gate.shape[0], 2 * gate.shape[1], gate.shape[2]
     check_weight_shape(name, shape, _AXES)
-    return shape, (gate, up)
+    return shape, Parameters(gate, up)
 
 
 def _checked_lora(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.checks import check_like, checked_weight
-from ..formats import BF16, MXFP8, NVFP4, QuantizedTensor
+from ..formats import MXFP8, NVFP4, QuantizedTensor
 from ..layers.gemm import Operand
 from ..layers.projection import Parameters, Projection
 from ..recipe import FourOverSix, as_recipe
@@ -56,7 +56,7 @@ class QuantizedExpertWeight:
         rows, others = QuantizedTensor(NVFP4, *self._tensors[:3]), self._tensors[3:]
         if len(others) == 2:
             return rows, Operand(columns=QuantizedTensor(MXFP8, *others))
-        return rows, Operand(QuantizedTensor(BF16, *others) if others else None)
+        return rows, Operand(others[0] if others else None)
 
 
 def quantize_expert_weight(
@@ -78,8 +78,7 @@ def quantize_expert_weight(
     """
     rows = checked_weight("rows", rows, ("E", "N", "K")).detach()
     recipe = as_recipe("nvfp4", options | {"four_over_six": four_over_six, "backward": backward})
-    weight = Projection(Parameters(rows)).with_all_forms(recipe)
-    tensors = [part for form in (weight.rows, weight.columns) if form is not None for part in form.parts]
+    tensors = [part for form in Projection(Parameters(rows)).all_forms(recipe) for part in form.parts]
     # Without a copy, the two forms would differ once the weight is trained.
     original = [rows.clone(memory_format=torch.contiguous_format)] if backward == "bf16" else []
     return QuantizedExpertWeight(tensors + original, (backward,))
