@@ -28,8 +28,8 @@ def biases():
 
 def assert_file_holds(file, tensors):
     saved = load_file(file)
-    assert {name: own.dtype for name, own in saved.items()} == {
-        name: own.dtype for name, own in tensors.items()
+    assert {name: tensor.dtype for name, tensor in saved.items()} == {
+        name: tensor.dtype for name, tensor in tensors.items()
     }
     assert_same_bits([saved[name] for name in tensors], tensors.values())
 
@@ -44,8 +44,8 @@ def test_ranks_save_into_one_file_at_once(tmp_path):
     context, layers = multiprocessing.get_context("spawn"), [layer(2), layer(2)]
     barrier = context.Barrier(len(layers))
     ranks = [
-        context.Process(target=save_layers, args=(tmp_path / "new", *own, barrier))
-        for own in enumerate(layers)
+        context.Process(target=save_layers, args=(tmp_path / "new", *numbered_layer, barrier))
+        for numbered_layer in enumerate(layers)
     ]
     for rank in ranks:
         rank.start()
@@ -127,8 +127,8 @@ def test_a_share_of_the_experts_keeps_the_others(tmp_path):
 def test_an_expert_of_zeros_has_finite_scales(tmp_path, arithmetic, convention):
     originals = torch.randn(2, 64, 32).bfloat16(), torch.randn(2, 32, 32).bfloat16()
     weights = [
-        quantize_experts(own.index_fill(0, torch.tensor(1), 0), "nvfp4", arithmetic=arithmetic)
-        for own in originals
+        quantize_experts(original.index_fill(0, torch.tensor(1), 0), "nvfp4", arithmetic=arithmetic)
+        for original in originals
     ]
     save_experts(tmp_path, PREFIX, *weights, convention=convention)
     assert all(

@@ -46,7 +46,9 @@ def theirs(values, global_factor, four_over_six, **options):
 def ours(quantize, tensors, four_over_six):
     """On the CPU, for the settings that only it has."""
     device = "cpu" if four_over_six in SETTINGS[1:] else "cuda"
-    return quantize(*(own.to(device) for own in tensors), four_over_six=four_over_six, arithmetic=ARITHMETIC)
+    return quantize(
+        *(tensor.to(device) for tensor in tensors), four_over_six=four_over_six, arithmetic=ARITHMETIC
+    )
 
 
 def test_activations(shape, four_over_six):

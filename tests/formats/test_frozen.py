@@ -49,9 +49,9 @@ def test_each_method_keeps_the_values_and_the_dtypes(device, recipe):
         torch.nn.Module.half,
         torch.nn.Module.double,
         torch.nn.Module.share_memory,
-        lambda own: own.type(torch.float16),
-        lambda own: own.to("cpu", torch.bfloat16).to(device),
-        lambda own: own.requires_grad_().train(),
+        lambda module: module.type(torch.float16),
+        lambda module: module.to("cpu", torch.bfloat16).to(device),
+        lambda module: module.requires_grad_().train(),
         copy.deepcopy,
     ):
         block = change(block)
@@ -139,8 +139,8 @@ def test_a_forward_only_state_renews_the_transposed_form(device):
     block.load_state_dict(Block(layer, "mxfp8", forward_only=True).state_dict())
     x = layer.x.clone().requires_grad_()
     got, want = (
-        torch.autograd.grad(own(x, *inputs(layer)[1:]).square().sum(), x)[0]
-        for own in (block, Block(layer, "mxfp8"))
+        torch.autograd.grad(module(x, *inputs(layer)[1:]).square().sum(), x)[0]
+        for module in (block, Block(layer, "mxfp8"))
     )
     assert relative_error(got, want) < 0.06
 

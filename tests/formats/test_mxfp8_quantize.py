@@ -150,8 +150,8 @@ def test_nearly_all_spans_and_slabs_of_gaussian_weights_have_one_scale(device):
 
 def transposed_rows(device, matrix, offsets, tokens):
     """The values of the form along columns that is made from the rows, and what each group's should be."""
-    own = offsets if tokens is None else offsets_of([len(matrix)])
-    rows = ops.quantize_mxfp8_activations(matrix.to(device), own.to(device), "rows", "never", True)
+    source_offsets = offsets if tokens is None else offsets_of([len(matrix)])
+    rows = ops.quantize_mxfp8_activations(matrix.to(device), source_offsets.to(device), "rows", "never", True)
     codes, scales = ops._transpose_rows(
         *rows, offsets.to(device), None if tokens is None else tokens.to(device)
     )

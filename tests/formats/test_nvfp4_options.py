@@ -81,8 +81,8 @@ def test_a_gpu_gives_the_bytes_of_the_cpu(gpu, arithmetic):
 def test_the_default_settings_are_true(arithmetic):
     weight = wild_values(8, 32, 64)
     got, want = (
-        parts(nvfp4_moe.quantize_weights(weight, four_over_six=own, arithmetic=arithmetic))
-        for own in (FourOverSix(), True)
+        parts(nvfp4_moe.quantize_weights(weight, four_over_six=setting, arithmetic=arithmetic))
+        for setting in (FourOverSix(), True)
     )
     assert_same_bits(got, want)
 
@@ -128,8 +128,8 @@ def test_the_search_is_that_of_the_numerics_page(device, name):
 def test_the_search_takes_a_quarter_off_the_squared_error(name):
     weight = load_vectors(name)["x"].view(torch.bfloat16).mT
     plain, searched = (
-        relative_error(nvfp4_moe.quantize_weights(weight, scale_search=own).dequantize(), weight)
-        for own in (False, True)
+        relative_error(nvfp4_moe.quantize_weights(weight, scale_search=searches).dequantize(), weight)
+        for searches in (False, True)
     )
     assert 0.7 < (searched / plain) ** 2 < 0.76
 

@@ -33,8 +33,8 @@ def backward_operands(problem, backward, **recipe):
 def test_gradients_against_fp64(device, seed, backward):
     problem = Problem.random(device, *random_shape(seed), tail=seed % 3 * 70)
     recipe = {"four_over_six": seed % 2 == 1}
-    used = backward_operands(problem, backward, **recipe)
-    wanted = grouped_gradients(used.gradient, used.matrix, used.weight, used.offsets)
+    operands = backward_operands(problem, backward, **recipe)
+    wanted = grouped_gradients(operands.gradient, operands.matrix, operands.weight, operands.offsets)
     for got, want in zip(problem.step(backward=backward, **recipe)[1:], wanted, strict=True):
         assert_rounded_once(got, want)
 

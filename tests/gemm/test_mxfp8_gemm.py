@@ -143,8 +143,8 @@ def test_the_raw_ops_take_operands_however_they_were_rebased(device, outliers):
         if rebase != "never":
             assert_same_bits(got, want)
         wanted = mxfp8_step(problem.gradient, problem.matrix, problem.weight, offsets)
-        for own, exact in zip(got, wanted, strict=True) if outliers <= 3000 else ():
-            assert_mxfp8_product(own, exact, False)
+        for result, exact in zip(got, wanted, strict=True) if outliers <= 3000 else ():
+            assert_mxfp8_product(result, exact, False)
 
 
 @pytest.mark.parametrize("size", [2**-5, 2**-7, 2**-20])

@@ -136,9 +136,9 @@ def test_nan_in_one_group_reaches_no_other_experts_gradient(device, gemm):
     problem = Problem.random(device, [70, 5, 70])
     clean = problem.step(gemm)
     problem.matrix[70:75] = problem.gradient[70:75] = problem.weight[1] = torch.nan
-    for got, want, own in zip(problem.step(gemm), clean, (slice(70, 75),) * 2 + (1,), strict=True):
-        assert got[own].isnan().all()
-        got[own] = want[own]
+    for got, want, poisoned in zip(problem.step(gemm), clean, (slice(70, 75),) * 2 + (1,), strict=True):
+        assert got[poisoned].isnan().all()
+        got[poisoned] = want[poisoned]
         assert_same_bits(got, want)
 
 

@@ -111,7 +111,7 @@ class Layer:
         return replace(self, **changes)
 
     def frozen(self, recipe, **options):
-        gate_up, down = (quantize_experts(own, recipe, **options) for own in (self.gate_up, self.down))
+        gate_up, down = (quantize_experts(weight, recipe, **options) for weight in (self.gate_up, self.down))
         return self.but(gate_up=gate_up, down=down)
 
     def of_tokens(self, kept):

@@ -90,7 +90,7 @@ def dense_arguments(device):
         "cast_fp8": (dense.x, torch.half, one, True),
         "fp8_matmul": (a, b, torch.half, *scales, dense.bias, 2.0, dense.gradient, 0.5, one, True),
         "fp8_accumulate": (dense.gradient.float(), a, b, *scales, dense.bias),
-        "_check_adamw_step": ([*(own[0] for own in tensors), one], [1] * 6 + [0] * 3),
+        "_check_adamw_step": ([*(group[0] for group in tensors), one], [1] * 6 + [0] * 3),
         "adamw_step": (*tensors, [one], [], [], [], None, 0.1, 0.9, 0.9, 1e-8, 0.0, False),
     }
 

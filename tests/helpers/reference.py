@@ -36,8 +36,8 @@ def swizzle_weights(scales):
 def swizzle_activations(scales, offsets):
     rows, blocks = scales.shape
     out = torch.zeros(round_up(rows + 127 * len(offsets), 128), round_up(blocks, 4), dtype=torch.uint8)
-    used = torch.cat([swizzle(scales[rows]) for rows in group_slices(offsets)])
-    out.view(-1)[: len(used)] = used
+    tiles = torch.cat([swizzle(scales[rows]) for rows in group_slices(offsets)])
+    out.view(-1)[: len(tiles)] = tiles
     return out
 
 

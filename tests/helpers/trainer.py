@@ -86,7 +86,7 @@ class Older:
             self.w2, self.fp8 = weight(EXPERTS, DIM, inner), False
 
         def forward(self, x, counts):
-            w1, w2, w3 = (local(own).float().mT for own in (self.w1, self.w2, self.w3))
+            w1, w2, w3 = (local(weight).float().mT for weight in (self.w1, self.w2, self.w3))
             return each_group(lambda x, e: (silu(x @ w1[e]) * (x @ w3[e])) @ w2[e], x, counts, len(w1))
 
     class NonGatedGroupedExperts(nn.Module):
@@ -95,7 +95,7 @@ class Older:
             self.w1, self.w2, self.w3 = weight(EXPERTS, INNER, 32), weight(EXPERTS, 32, INNER), weight(0)
 
         def forward(self, x, counts):
-            w1, w2 = (local(own).float().mT for own in (self.w1, self.w2))
+            w1, w2 = (local(weight).float().mT for weight in (self.w1, self.w2))
             return each_group(lambda x, e: relu(x @ w1[e]).square() @ w2[e], x, counts, len(w1))
 
     class GptOssGroupedExperts(nn.Module):
@@ -197,15 +197,19 @@ class Later:
             return self.compute(self, x, counts)
 
     @staticmethod
-    def in_torch(own, x, counts):
+    def in_torch(module, x, counts):
         def project(x, e, matrix, bias):
             return None if matrix is None else x @ matrix[e].float().T + (0 if bias is None else bias[e])
 
         def expert(x, e):
-            hidden = project(x, e, gate, own.gate_proj_bias), project(x, e, up, own.up_proj_bias)
-            return project(own.activation.apply(*hidden), e, own.down_proj, own.down_proj_bias)
+            hidden = project(x, e, gate, module.gate_proj_bias), project(x, e, up, module.up_proj_bias)
+            return project(module.activation.apply(*hidden), e, module.down_proj, module.down_proj_bias)
 
-        gate, up = (own.gate_proj, own.up_proj) if own.gate_up_proj is None else own.gate_up_proj.chunk(2, 1)
+        gate, up = (
+            (module.gate_proj, module.up_proj)
+            if module.gate_up_proj is None
+            else module.gate_up_proj.chunk(2, 1)
+        )
         live = int(counts.sum())
         return torch.cat([each_group(expert, x[:live], counts, EXPERTS), torch.zeros_like(x[live:])])
 
@@ -240,8 +244,8 @@ class MultiLoRAModule(Lora):
         self.n_adapters, self.lora_dropout = 2, nn.Dropout(dropout) if dropout else nn.Identity()
         self._lora_num_tokens, self._scaling_factors = torch.tensor([0, 60]), torch.tensor([5.0, 1.5])
         for pair, name in self.PAIRS:
-            own = getattr(base_layer, name)
-            _, n, k = (own.mT if name.endswith("proj") else own).shape
+            base_weight = getattr(base_layer, name)
+            _, n, k = (base_weight.mT if name.endswith("proj") else base_weight).shape
             for side, shape in (("A", (3, k)), ("B", (n, 3))):
                 setattr(
                     self, f"{pair}_lora_{side}", nn.ParameterList(weight(EXPERTS, *shape) for _ in range(2))
@@ -292,7 +296,7 @@ def parallelize(experts, mesh):
         splits[:] = (counts.view(mesh.size(), -1).sum(1).tolist() for counts in (received, sent))
         return exchange(rows, *splits), received
 
-    for name, own in experts.named_parameters():
-        setattr(experts, name, nn.Parameter(distribute_tensor(own, mesh, [Shard(0)])))
+    for name, parameter in experts.named_parameters():
+        setattr(experts, name, nn.Parameter(distribute_tensor(parameter, mesh, [Shard(0)])))
     experts.register_forward_pre_hook(before)
     experts.register_forward_hook(lambda module, inputs, rows: exchange(rows, *splits[::-1]))

@@ -65,12 +65,12 @@ def grouped_gemm(rng):
     if luck < 0.15:
         offsets[rng.randrange(len(sizes))] = rng.choice([-1, -(2**31), 2**31 - 1, len(matrix) + 1])
         # An empty expert's gradient may still be zero.
-        used = offsets.diff(prepend=offsets.new_zeros(1)) != 0
-        want = [torch.full(part.shape, torch.nan) for part in (gradient, matrix, weight[used])]
+        has_rows = offsets.diff(prepend=offsets.new_zeros(1)) != 0
+        want = [torch.full(part.shape, torch.nan) for part in (gradient, matrix, weight[has_rows])]
 
         def run(place):
             out, grad_matrix, grad_weight = trial.run(place)
-            return out, grad_matrix, grad_weight.cpu()[used]
+            return out, grad_matrix, grad_weight.cpu()[has_rows]
 
         return Trial(run, want, cpu_refusal="offsets must be running totals")
     matrix[sum(sizes) :] = gradient[sum(sizes) :] = torch.nan
@@ -137,7 +137,7 @@ def fp8_matmul(rng):
 
 def norm(rng):
     recipe, shape = rng.choice(["nvfp4", "mxfp8"]), (rng.choice(EDGES[2:14]), 32 * rng.randint(1, 160))
-    x, weight, residual = (torch.randn(own).bfloat16() for own in (shape, shape[1], shape))
+    x, weight, residual = (torch.randn(size).bfloat16() for size in (shape, shape[1], shape))
     want = torch.nn.functional.rms_norm((x + residual).double(), shape[1:], weight.double(), 1e-6)
 
     def run(place):
@@ -151,12 +151,12 @@ def optimizer_step(rng):
     params, gradients = ([torch.randn(shape) for shape in shapes] for _ in range(2))
     options, weight_copy = {"lr": 0.5, "amsgrad": rng.random() < 0.3}, rng.choice([None, "fp8", "mxfp8"])
 
-    def run(place, make=lambda own, **options: optim.AdamW(own, weight_copy=weight_copy, **options)):
-        own = [place(param.clone()) for param in params]
-        for param, gradient in zip(own, gradients, strict=True):
+    def run(place, make=lambda placed, **options: optim.AdamW(placed, weight_copy=weight_copy, **options)):
+        placed = [place(param.clone()) for param in params]
+        for param, gradient in zip(placed, gradients, strict=True):
             param.grad = place(gradient)
-        make(own, **options).step()
-        return own
+        make(placed, **options).step()
+        return placed
 
     return Trial(run, run(torch.Tensor.double, torch.optim.AdamW), 1e-5)
 

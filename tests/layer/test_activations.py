@@ -52,7 +52,9 @@ def test_layers_with_different_limits_compile(device):
         SoftCappedSwiGLU(1),
     ):
         with torch.no_grad():
-            assert_same_bits(*(layer.but(activation=activation).forward(own) for own in (compiled, moe)))
+            assert_same_bits(
+                *(layer.but(activation=activation).forward(function) for function in (compiled, moe))
+            )
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])

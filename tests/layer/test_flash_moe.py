@@ -50,8 +50,8 @@ def test_moe_align(device, tokens, top_k, experts, block_m, bpc):
     ids = torch.randint(-1, experts + 1, (tokens, top_k), dtype=torch.int32)
     slots, blocks = [], []
     for expert in range(experts):
-        own = (ids.flatten() == expert).nonzero().flatten().tolist()
-        slots += own + [-1] * (-len(own) % (block_m * bpc))
+        expert_slots = (ids.flatten() == expert).nonzero().flatten().tolist()
+        slots += expert_slots + [-1] * (-len(expert_slots) % (block_m * bpc))
         blocks += [expert] * (len(slots) // block_m - len(blocks))
     size = round_up(ids.numel() + experts * (block_m * bpc - 1), block_m * bpc)
     want = [

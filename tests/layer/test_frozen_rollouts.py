@@ -52,7 +52,7 @@ def test_buffers_may_be_any_view(device, view, recipe):
     weight = torch.randn(40, 64, device=device).bfloat16()
     frozen = dense.quantize_weight(weight, recipe)
     restride(frozen, view)
-    assert_same_bits(*(dense.linear(layer.x, own, recipe=recipe) for own in (frozen, weight)))
+    assert_same_bits(*(dense.linear(layer.x, form, recipe=recipe) for form in (frozen, weight)))
 
 
 @each_recipe

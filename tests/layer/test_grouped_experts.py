@@ -31,8 +31,8 @@ def on_rows(x, topk_ids, topk_weights, function=grouped_experts, offs=None, **ar
 
 def assert_is_moe(layer, function=on_rows, **options):
     got, want = (
-        dict(zip(["out", *layer.leaves()], layer.step(own, **options), strict=True))
-        for own in (function, moe)
+        dict(zip(["out", *layer.leaves()], layer.step(call, **options), strict=True))
+        for call in (function, moe)
     )
     del got["topk_weights"], want["topk_weights"]
     assert want["out"].any() == (layer.topk_ids < len(RAGGED)).any()
@@ -208,10 +208,12 @@ def test_one_half_may_be_trained_alone(device, trained):
 def test_the_backward_keeps_the_halves_and_no_joined_copy(device):
     layer, kept = Layer.random(device), []
     halves = tuple(half.clone().requires_grad_() for half in layer.gate_up.chunk(2, 1))
-    with torch.autograd.graph.saved_tensors_hooks(lambda own: kept.append(own) or own, lambda own: own):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor
+    ):
         layer.but(x=layer.x.requires_grad_(), gate_up=halves).forward()
-    assert {own.data_ptr() for own in kept if own.ndim == 3} == {
-        own.data_ptr() for own in (*halves, layer.down)
+    assert {tensor.data_ptr() for tensor in kept if tensor.ndim == 3} == {
+        tensor.data_ptr() for tensor in (*halves, layer.down)
     }
 
 

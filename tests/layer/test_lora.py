@@ -19,7 +19,7 @@ def pairs_for(layer, rank=16, names=NAMES):
 
     def pair(experts, n, k):
         a, b = torch.randn(experts, rank, k) / k**0.5, torch.randn(experts, n, rank) / rank**0.5
-        return tuple(own.to(layer.x) for own in (a, b))
+        return tuple(matrix.to(layer.x) for matrix in (a, b))
 
     return {name: pair(*getattr(layer, name.removesuffix("_lora")).shape) for name in names}
 
@@ -30,11 +30,11 @@ def step(layer, pairs, function=moe, wide=False, **options):
     def leaf(tensor):
         return (tensor.cpu().double() if wide else tensor).detach().requires_grad_()
 
-    leaves = {name: leaf(own) for name, own in layer.leaves().items()}
+    leaves = {name: leaf(tensor) for name, tensor in layer.leaves().items()}
     pairs = {name: tuple(map(leaf, pair)) for name, pair in pairs.items()}
     layer = layer.but(**leaves, topk_ids=layer.topk_ids.to(leaves["x"].device))
     out = layer.forward(function, **pairs, **options)
-    sources = [*leaves.values(), *(own for pair in pairs.values() for own in pair)]
+    sources = [*leaves.values(), *(matrix for pair in pairs.values() for matrix in pair)]
     return out.detach(), *torch.autograd.grad(out, sources, layer.gradient.to(out))
 
 
@@ -79,7 +79,7 @@ def test_a_gemm_adds_the_rounded_product_to_its_rounded_result(device, each_tile
     x, weight, inner, outer = (torch.randn(shape, device=device).bfloat16() for shape in shapes)
     weight = weight.mT if k_major else weight.mT.contiguous()
     # Sums of these are exact, so CUTLASS's order gives the same.
-    inner, outer = ((8 * own).round() / 8 for own in (inner, outer))
+    inner, outer = ((8 * matrix).round() / 8 for matrix in (inner, outer))
     x[495:] = inner[495:] = torch.nan
     want = ops.grouped_bf16_gemm(x, weight, offsets) + ops.grouped_bf16_gemm(inner, outer.mT, offsets)
     arguments = "bf16", [x], "bf16", [weight], True, offsets, False, None
@@ -99,9 +99,9 @@ def test_a_zero_adapter_changes_no_bit(device, recipe):
     layer = Layer.random(device, biased=True)
     pairs = {name: (a, torch.zeros_like(b)) for name, (a, b) in pairs_for(layer).items()}
     got, want = step(layer, pairs, recipe=recipe), layer.step(recipe=recipe)
-    assert all(torch.equal(*own) for own in zip(got, want, strict=False))
+    assert all(torch.equal(*results) for results in zip(got, want, strict=False))
     assert_same_bits(got[0], want[0])
-    assert [bool(own.any()) for own in got[len(want) :]] == [False, True] * 2
+    assert [bool(gradient.any()) for gradient in got[len(want) :]] == [False, True] * 2
 
 
 @each_recipe
@@ -128,7 +128,7 @@ def test_sorted_rows_have_the_bits_of_moe(device, recipe, sizes):
     layer, pairs = layer.but(topk_ids=ids, topk_weights=torch.ones_like(ids).float()), pairs_for(layer)
     layer.x[-5:] = torch.nan
     got, want = (step(layer, pairs, function, recipe=recipe) for function in (on_rows, moe))
-    assert all(own.isfinite().all() for own in want)
+    assert all(result.isfinite().all() for result in want)
     assert_same_bits(got[:4] + got[5:], want[:4] + want[5:])
     assert_same_bits(layer.forward(on_rows, recipe=recipe, **pairs), want[0])
 
@@ -152,7 +152,7 @@ def test_any_view_and_autocast(device, view):
     want = step(layer, pairs)
     assert_same_bits(step(layer, {name: tuple(map(view, pair)) for name, pair in pairs.items()}), want)
     with torch.autocast(device.type, torch.bfloat16):
-        wide = {name: tuple(own.float() for own in pair) for name, pair in pairs.items()}
+        wide = {name: tuple(matrix.float() for matrix in pair) for name, pair in pairs.items()}
         assert_same_bits(layer.forward(**wide), want[0])
 
 

@@ -115,7 +115,7 @@ def as_fp8(tensor):
 
 def flash_mxfp8(x, w):
     ids = torch.zeros(len(x), 1, dtype=torch.int32, device=x.device)
-    first, second = (quantize_experts(own, "mxfp8") for own in (w, w[..., :32]))
+    first, second = (quantize_experts(weight, "mxfp8") for weight in (w, w[..., :32]))
     tensors = *ops.quantize_mxfp8_rows(x), first.codes, first.block_scales, second.codes, second.block_scales
     return flash_moe.fused_moe_mxfp8(
         *tensors, *flash_moe.moe_align(ids, 2), x[:, :1].float(), torch.zeros_like(x), 1
@@ -164,7 +164,7 @@ def test_training_on_a_size_that_the_data_gives(device, call, trains_x):
         return call(x[:rows], weight)
 
     tensors, compiled = leaves(device), torch.compile(sliced, fullgraph=True)
-    trained = [own for own in (tensors[0].requires_grad_(trains_x), tensors[1]) if own.requires_grad]
+    trained = [tensor for tensor in (tensors[0].requires_grad_(trains_x), tensors[1]) if tensor.requires_grad]
     with torch._dynamo.config.patch(capture_scalar_outputs=True):
         # The compiler treats a CPU scalar apart from other tensors.
         for count in (torch.tensor(33), torch.tensor(20), torch.tensor([27], device=device)):
@@ -220,7 +220,13 @@ def test_quantized_rows_between_fsdp_modules(device, one_rank, recipe, output_dt
         x.grad = None
         model(x).square().sum().backward()
         results.append(
-            [x.grad, *(own.grad.full_tensor() if sharded else own.grad for own in model.parameters())]
+            [
+                x.grad,
+                *(
+                    parameter.grad.full_tensor() if sharded else parameter.grad
+                    for parameter in model.parameters()
+                ),
+            ]
         )
     assert_same_bits(*results)
 

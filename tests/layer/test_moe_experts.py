@@ -33,13 +33,13 @@ def rows(device):
 @pytest.mark.parametrize(("fp8", "limit"), [(False, 0.04), (True, 0.2)])
 def test_against_fp64(rows, fp8, limit):
     def exact(x, gates, ups, downs):
-        own = zip(x.split(RAGGED), gates, ups, downs, strict=True)
+        groups = zip(x.split(RAGGED), gates, ups, downs, strict=True)
         return torch.cat(
-            [clamped_swiglu(x @ gate.T, x @ up.T, 2.5, 1, 0) @ down.T for x, gate, up, down in own]
+            [clamped_swiglu(x @ gate.T, x @ up.T, 2.5, 1, 0) @ down.T for x, gate, up, down in groups]
         )
 
     leaves, gradient, counts = rows
-    got = step(lambda *own: kernel.moe_experts(*own, counts, 2.5, fp8), *leaves, gradient=gradient)
+    got = step(lambda *tensors: kernel.moe_experts(*tensors, counts, 2.5, fp8), *leaves, gradient=gradient)
     want = step(exact, *(leaf.double() for leaf in leaves), gradient=gradient)
     assert limit / 20 < max(map(relative_error, got, want)) < limit
 
@@ -140,4 +140,4 @@ def test_a_cap_bounds_the_grid(gpu, set_num_sms, tmp_path, undirtied_memory):
         torch.cuda.synchronize()
     profile.export_chrome_trace(str(tmp_path / "trace.json"))
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    assert {own["args"]["grid"][0] for own in events if "sm90::grouped_gemm" in own["name"]} == {6}
+    assert {event["args"]["grid"][0] for event in events if "sm90::grouped_gemm" in event["name"]} == {6}

@@ -150,8 +150,11 @@ class NoData(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op, types, args, kwargs=None):
         assert op.is_view, f"{op} would read the weight"
-        own = args[0]
-        view = op(torch.empty_strided(own.shape, own.stride(), dtype=own.dtype, device=own.device), *args[1:])
+        source = args[0]
+        view = op(
+            torch.empty_strided(source.shape, source.stride(), dtype=source.dtype, device=source.device),
+            *args[1:],
+        )
         return cls(view)
 
 
@@ -175,10 +178,14 @@ def test_an_expert_weight_suits_one_backward(device):
     problem = Problem.random(device)
     made = {backward: quantize_expert_weight(problem.weight.mT, backward=backward) for backward in BACKWARDS}
     cases = [
-        ({"weight_quantized": made[own], "backward": other}, ValueError, f"backward must be {own!r}")
-        for own in BACKWARDS
+        (
+            {"weight_quantized": made[made_for], "backward": other},
+            ValueError,
+            f"backward must be {made_for!r}",
+        )
+        for made_for in BACKWARDS
         for other in BACKWARDS
-        if own != other
+        if made_for != other
     ]
     assert_refused(partial(problem.forward, nvfp4_moe.grouped_gemm), {}, cases)
     tensors = made["mxfp8"].tensors()

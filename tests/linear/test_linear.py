@@ -334,7 +334,9 @@ def test_the_weight_gradient_of_many_rows_is_rounded_once_and_repeatable(
         )[0]
         for _ in range(2)
     )
-    x, gradient = (own.double() if recipe == "bf16" else round_to_mxfp8(own, 0) for own in (x, gradient))
+    x, gradient = (
+        matrix.double() if recipe == "bf16" else round_to_mxfp8(matrix, 0) for matrix in (x, gradient)
+    )
     assert relative_error(got, gradient.T @ x) < (2.2e-3 if recipe == "mxfp8" and not exact else 1.9e-3)
     assert_same_bits(again, got)
 

@@ -40,8 +40,8 @@ def quantized(values, recipe, four_over_six=False, arithmetic="flashinfer"):
 )
 def test_the_bytes_are_those_of_quantizing_the_bf16_result(device, rows, width, recipe):
     x, weight, residual = operands(device, rows, width)
-    for added, want_total in ((residual, x + residual), (None, x)):
-        got, total = rmsnorm_quantize(x, weight, added, recipe=recipe, eps=1e-3)
+    for addend, want_total in ((residual, x + residual), (None, x)):
+        got, total = rmsnorm_quantize(x, weight, addend, recipe=recipe, eps=1e-3)
         want = normalized(want_total, weight, 1e-3)
         exact = torch.nn.functional.rms_norm(want_total.double(), (width,), weight.double(), 1e-3)
         torch.testing.assert_close(want.double(), exact.cpu(), rtol=2**-8 + 1e-6, atol=0)

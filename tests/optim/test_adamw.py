@@ -79,7 +79,7 @@ def test_it_resumes_from_its_state_dict_bit_for_bit(device, weight_copy, moment_
     assert_same_bits(others, [want, want])
     if weight_copy:
         got, want = (optimizer.copy_of(params_of(optimizer)[0]) for optimizer in (second, first))
-        assert_same_bits(*(own if weight_copy == "fp8" else list(own.buffers()) for own in (got, want)))
+        assert_same_bits(*(held if weight_copy == "fp8" else list(held.buffers()) for held in (got, want)))
 
 
 def test_it_takes_over_from_torchs(device):
@@ -127,7 +127,7 @@ def test_the_fp8_copy_is_the_cast_and_keeps_up_from_zero(device, dtype):
 def test_any_view_is_updated_as_a_copy_would_be(device, view):
     params = parameters(device, MATRICES)
     got, want = ([make(param.detach().clone()) for param in params] for make in (view, torch.clone))
-    got, want = (everything(train(AdamW(own, 0.1), range(2))) for own in (got, want))
+    got, want = (everything(train(AdamW(tensors, 0.1), range(2))) for tensors in (got, want))
     assert_same_bits([part.contiguous() for part in got], want)
 
 
@@ -165,7 +165,7 @@ def test_a_graph_counts_steps_and_reads_a_tensor_rate(gpu, weight_copy):
         want.step()
     assert_same_bits(everything(got), everything(want))
     copies = [optimizer.copy_of(params_of(optimizer)[0]) for optimizer in (got, want)]
-    assert_same_bits(*(own if weight_copy == "fp8" else list(own.buffers()) for own in copies))
+    assert_same_bits(*(held if weight_copy == "fp8" else list(held.buffers()) for held in copies))
 
 
 def op_arguments(device, **changes):

@@ -69,8 +69,8 @@ def test_its_groups_are_torchs_and_the_users():
         == torch.optim.AdamW(parameters("cpu")).state_dict()["param_groups"]
     )
     group["lr"], optimizer.param_groups[0]["seed"] = 0.5, 7
-    for own in (optimizer.param_groups[0], copy.deepcopy(optimizer).param_groups[0], group):
-        assert (own["lr"], own["seed"], own["weight_copy"]) == (0.5, 7, "fp8")
+    for settings in (optimizer.param_groups[0], copy.deepcopy(optimizer).param_groups[0], group):
+        assert (settings["lr"], settings["seed"], settings["weight_copy"]) == (0.5, 7, "fp8")
 
 
 @pytest.mark.parametrize(
@@ -89,13 +89,13 @@ def test_it_takes_what_torchs_does(device, dtype, options):
         for make in (AdamW, torch.optim.AdamW)
     )
     got.load_state_dict(copy.deepcopy(got.state_dict()))
-    got, want = ([own.cpu() for own in everything(train(optimizer, [3]))] for optimizer in (got, want))
+    got, want = ([tensor.cpu() for tensor in everything(train(optimizer, [3]))] for optimizer in (got, want))
     torch.testing.assert_close(got, want, rtol=2e-6, atol=1e-6)
 
 
 def test_a_differentiable_step(device):
     def slope(make):
-        start, gradient = (own * 1 for own in parameters(device, [(5,), (5,)]))
+        start, gradient = (tensor * 1 for tensor in parameters(device, [(5,), (5,)]))
         (param := start.clone()).grad = gradient
         make([param], 0.1, eps=0.5, differentiable=True).step()
         return torch.autograd.grad(param.square().sum(), [start, gradient])
@@ -129,9 +129,9 @@ def test_gradients_of_another_dtype(device, dtypes):
         param.grad = torch.randn(param.shape, device=device).to(dtypes[1])
         reference.grad = param.grad.cpu().double()
     got.step(), want.step()
-    for own, reference in zip(everything(got), everything(want), strict=True):
+    for tensor, reference in zip(everything(got), everything(want), strict=True):
         torch.testing.assert_close(
-            flat([own]), flat([reference]), rtol=torch.finfo(own.dtype).eps / 2 + 1e-6, atol=2e-7
+            flat([tensor]), flat([reference]), rtol=torch.finfo(tensor.dtype).eps / 2 + 1e-6, atol=2e-7
         )
 
 
@@ -142,15 +142,15 @@ def run_rank(rank, folder):
     for kind in ("fp8", "mxfp8"):
         plain = train(AdamW(parameters("cpu", [(1, 32, 64), (32, 64)]), 0.05), [0])
         sharded = [
-            distribute_tensor(own.detach(), mesh, [Shard(0)])
-            for own in parameters("cpu", [(1, 32, 64), (32, 64)])
+            distribute_tensor(param.detach(), mesh, [Shard(0)])
+            for param in parameters("cpu", [(1, 32, 64), (32, 64)])
         ]
         first, second = (param.grad for param in params_of(plain))
         sharded[0].grad = DTensor.from_local(first, mesh, [Replicate()])
         sharded[1].grad = DTensor.from_local(second / 2, mesh, [Partial()])
         optimizer = AdamW(sharded, 0.05, weight_copy=kind)
         optimizer.step()
-        assert_same_bits([own.full_tensor() for own in sharded], params_of(plain))
+        assert_same_bits([param.full_tensor() for param in sharded], params_of(plain))
         assert optimizer.copy_of(sharded[0]) is optimizer.copy_of(sharded[0])
     torch.distributed.destroy_process_group()
 
@@ -233,7 +233,8 @@ def test_a_step_that_fails_changes_nothing(device, fault):
     ):
         optimizer.step()
     assert_same_bits(
-        [own.contiguous() for own in (*everything(optimizer), *held)], [own.contiguous() for own in before]
+        [tensor.contiguous() for tensor in (*everything(optimizer), *held)],
+        [tensor.contiguous() for tensor in before],
     )
 
 

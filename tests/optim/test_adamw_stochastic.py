@@ -45,8 +45,8 @@ def test_bf16_moments_decay(device):
     want = torch.optim.AdamW([torch.ones(1).double()], 0.0)
     for gradient, steps in ((3.0, 20), (2**-7, 300)):
         moments = [constant_steps(optimizer, gradient, steps)[1:] for optimizer in (got, want)]
-        for own, exact in zip(*moments, strict=True):
-            assert own.mean().item() == pytest.approx(exact.item(), rel=1e-3)
+        for moment, exact in zip(*moments, strict=True):
+            assert moment.mean().item() == pytest.approx(exact.item(), rel=1e-3)
 
 
 @each_moment

@@ -152,8 +152,8 @@ def test_each_kernel_fits_the_chips_shared_memory(arch):
     for name, (_, static, _) in resources(arch).items():
         is_gemm = family(name) and "write_arguments" not in name
         # From Hopper on, the figure includes the 1 KiB that the driver keeps besides.
-        own = max(static - 1024 * (arch != "8.0"), 0)
-        assert own + (max(dynamic[family(name)]) if is_gemm else 0) <= SHARED_BYTES[arch], name
+        static_bytes = max(static - 1024 * (arch != "8.0"), 0)
+        assert static_bytes + (max(dynamic[family(name)]) if is_gemm else 0) <= SHARED_BYTES[arch], name
 
 
 @pytest.mark.parametrize("arch", [arch for arch in ARCHS if arch != "8.0"])
@@ -185,7 +185,7 @@ def test_no_stage_is_freed_while_it_is_being_read(arch):
         for text, control in re.findall(r"\*/\s+([^;*]+);\s+/\* 0x\w+ \*/\s+/\* (0x\w+) \*/", code):
             # An instruction names the counter that its result releases, and the counters that it waits for.
             counter, waits = int(control, 16) >> 46 & 7, int(control, 16) >> 52 & 63
-            unread = {own for own in unread if not waits >> own & 1}
+            unread = {pending for pending in unread if not waits >> pending & 1}
             if re.search(reads, text) and counter != 7:
                 unread.add(counter)
             # Not HFMA2.MMA, which is no product of matrices.

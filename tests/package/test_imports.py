@@ -57,11 +57,11 @@ def test_no_package_imports_anothers_private_parts():
 @pytest.mark.parametrize("integration", ["prime_rl", "transformers", "vllm"])
 def test_the_integrations_use_public_names_only(integration):
     inside = ["prime_kernels", integration]
-    used = {
+    imported = {
         pair for name in TREES if area(name) == inside for pair in imports(name) if area(pair[0]) != inside
     }
-    assert ("prime_kernels", "moe") in used
-    for module, item in used:
+    assert ("prime_kernels", "moe") in imported
+    for module, item in imported:
         assert "._" not in module and item in importlib.import_module(module).__all__, (module, item)
 
 

@@ -59,11 +59,11 @@ def still_binds(old, new):
     required = [name for name, _, default in old if default is None]
     new = [[name, kind, None if name in required else default] for name, kind, default in new]
     positional = [parameter for parameter in old if parameter[1] == "POSITIONAL_OR_KEYWORD"]
-    added = [parameter for parameter in new if parameter not in old]
+    new_parameters = [parameter for parameter in new if parameter not in old]
     return (
         new[: len(positional)] == positional
         and all(parameter in new for parameter in old)
-        and all(default is not None or kind.startswith("VAR") for _, kind, default in added)
+        and all(default is not None or kind.startswith("VAR") for _, kind, default in new_parameters)
     )
 
 
