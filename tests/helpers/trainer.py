@@ -150,11 +150,15 @@ class Older:
             return dispatch(self.experts, tokens, scores, ids).view_as(hidden_states), scores
 
 
-ACTIVATIONS = {
-    "silu": lambda gate, up: silu(up) if gate is None else silu(gate) * up,
-    "relu2": lambda gate, up: relu(up).square() if gate is None else relu(gate).square() * up,
-    "clamped_swiglu": clamped,
-}
+def any_silu(gate, up):
+    return silu(up) if gate is None else silu(gate) * up
+
+
+def any_relu2(gate, up):
+    return relu(up).square() if gate is None else relu(gate).square() * up
+
+
+ACTIVATIONS = {"silu": any_silu, "relu2": any_relu2, "clamped_swiglu": clamped}
 
 
 class Later:
@@ -175,6 +179,12 @@ class Later:
             return dispatch(padded, x, scores, ids, score_before_experts)
 
     class FusedTokenDispatcher:
+        pass
+
+    class MegaMoeTokenDispatcher:
+        pass
+
+    class OverlappedMoETokenDispatcher(TorchTokenDispatcher):
         pass
 
     class GroupedExperts(nn.Module):

@@ -1,6 +1,5 @@
 """Finds a model's MoE layers, checks them all, and then changes them."""
 
-from types import MethodType
 from typing import Any
 
 import torch
@@ -8,11 +7,8 @@ from torch.distributed.tensor import DTensor
 
 from .. import Recipe, model_recipe, unsupported_shape_reason
 from ._experts import Compute, Kind, Routing, is_experts, kind_of
-from ._layers import bypass_dispatch
+from ._layers import Method, bypass_dispatch, check_dispatcher
 from ._lora import checked_pair_names
-
-# Each has an all-to-all inside the compute that we would replace.
-_FUSED_DISPATCHERS = ("FusedTokenDispatcher",)
 
 
 def apply(model: torch.nn.Module, recipe: Recipe | str | None = None, **options: Any) -> None:
@@ -35,10 +31,17 @@ def apply(model: torch.nn.Module, recipe: Recipe | str | None = None, **options:
             f"model must have MoE layers of Prime-RL's own (model.impl = 'custom'), "
             f"but {type(model).__name__} has none. For a model of transformers, use experts_implementation"
         )
+    _check_none_is_left(model)
     recipes.check_layers(experts)
     found = {path: _checked_layer(model, path, module) for path, module in experts.items()}
     for path, (layer, kind) in found.items():
         _install(layer, layer.experts, Compute(kind, recipes.of_layer(path)))
+
+
+def _check_none_is_left(model: torch.nn.Module) -> None:
+    for path, module in model.named_modules():
+        if path.rpartition(".")[2] == "experts" and not any(map(is_experts, module.modules())):
+            raise ValueError(f"{path} must be experts that apply knows, but is a {type(module).__name__}")
 
 
 def _checked_layer(model: torch.nn.Module, path: str, experts: Any) -> tuple[Any, Kind]:
@@ -52,10 +55,7 @@ def _checked_layer(model: torch.nn.Module, path: str, experts: Any) -> tuple[Any
 
 
 def _checked_kind(path: str, experts: Any, layer: Any) -> Kind:
-    if (dispatcher := type(getattr(layer, "token_dispatcher", None)).__name__) in _FUSED_DISPATCHERS:
-        raise ValueError(
-            f"{path} must get its rows from a dispatcher, but {dispatcher} leaves that to its kernel"
-        )
+    check_dispatcher(path, layer)
     if getattr(experts, "fp8", False):
         raise ValueError(
             f"{path} must not be quantized by Prime-RL too, but has fp8=True: unset model.quantization"
@@ -77,8 +77,7 @@ def _install(layer: Any, experts: Any, compute: Compute) -> None:
     if hasattr(experts, "set_compute"):
         experts.set_compute(compute)
     else:
-        # As a method, it lets the layers share their compiled code. A partial would not.
-        experts.compute, experts.forward = compute, MethodType(_forward, experts)
+        experts.compute, experts.forward = compute, Method(_forward, experts).call
     if not hasattr(layer, "_is_on_prime_kernels"):
         layer._is_on_prime_kernels = True
         layer.register_forward_pre_hook(_check_unchanged)
@@ -91,6 +90,7 @@ def _forward(experts: Any, x: torch.Tensor, num_tokens_per_expert: Routing) -> t
 
 def _check_unchanged(layer: Any, inputs: object) -> None:
     """Later steps of Prime-RL's setup can undo ours."""
+    check_dispatcher(f"{type(layer).__name__}.experts", layer)
     if "compute" not in vars(layer.experts):
         raise ValueError(
             f"{type(layer).__name__}.experts must be the module that apply saw, but is a "

@@ -76,8 +76,17 @@ def is_experts(module: object) -> bool:
 
 
 def kind_of(path: str, module: Any) -> Kind:
+    # A forward of its own may never call the compute, or may compute something else than we would.
+    owner = next(base.__name__ for base in type(module).__mro__ if "forward" in vars(base))
+    if owner not in _KINDS:
+        raise ValueError(f"{path} must have the forward of Prime-RL's own experts, but has that of {owner}")
     if not hasattr(module, "set_compute"):
-        return _KINDS[str(class_name(module, _KINDS))]
+        if not hasattr(module, _KINDS[owner].down):
+            raise ValueError(
+                f"{path} must have set_compute, or the weights of August 2026, but has neither: "
+                "take a later version of Prime-RL"
+            )
+        return _KINDS[owner]
     gated, function = module.gate_proj is not None or module.gate_up_proj is not None, module.activation
     name = f"{path}.activation, {getattr(function, '__name__', type(function).__name__)},"
     activation = identify_activation(

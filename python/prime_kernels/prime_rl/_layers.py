@@ -1,6 +1,6 @@
 """Takes a layer's tokens straight to its experts, past its own sort, gather and scatter."""
 
-from types import MethodType
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +10,37 @@ from torch.utils.checkpoint import checkpoint
 
 from . import _host
 from ._sharded import class_name
+
+# These call the experts, and so our compute. Others read the weights themselves, or expect the compute to do
+# the all-to-all. A subclass may do either, so it does not count.
+_DISPATCHERS = (
+    "LocalTokenDispatcher",
+    "TorchTokenDispatcher",
+    "MXFP8TorchTokenDispatcher",
+    "DeepEPTokenDispatcher",
+    "DeepEPV2TokenDispatcher",
+)
+
+
+class Method:
+    """Its `call` is a method for one module. Pickle would look a true method up in the module's class."""
+
+    def __init__(self, function: Callable[..., Any], module: Any) -> None:
+        self.function, self.module = function, module
+
+    def call(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.function(self.module, *arguments, **keywords)
+
+
+def check_dispatcher(path: str, layer: Any) -> None:
+    dispatcher = getattr(layer, "token_dispatcher", None)
+    if dispatcher is None or isinstance(dispatcher, _Dispatcher):
+        return
+    if (name := type(dispatcher).__name__) not in _DISPATCHERS:
+        raise ValueError(
+            f"{path} must have a dispatcher that is known to call the experts ({', '.join(_DISPATCHERS)}), "
+            f"but has a {name}: set model.moe.dispatch.type to 'torch' or 'deepep'"
+        )
 
 
 def bypass_dispatch(layer: Any) -> None:
@@ -23,9 +54,9 @@ def bypass_dispatch(layer: Any) -> None:
         return
     kind = class_name(layer, ("MoE", "LatentMoE", "GptOssMoE"))
     if kind == "MoE" and hasattr(layer, "fused_kernel"):
-        _host.set_fused_kernel(layer, MethodType(_routed, layer))
+        _host.set_fused_kernel(layer, Method(_routed, layer).call)
     elif kind in ("LatentMoE", "GptOssMoE"):
-        layer.forward = MethodType(_latent_forward if kind == "LatentMoE" else _gpt_oss_forward, layer)
+        layer.forward = Method(_latent_forward if kind == "LatentMoE" else _gpt_oss_forward, layer).call
 
 
 class _Dispatcher:

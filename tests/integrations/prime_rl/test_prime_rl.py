@@ -1,7 +1,9 @@
 """`prime_rl.apply`, on stand-ins for each of Prime-RL's layouts."""
 
 import copy
+import pickle
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from trainer import DIM, EXPERTS, TOP_K, Later, Lora, Older, parallelize, with_lora
 
-from prime_kernels import moe
+from prime_kernels import Recipe, moe
 from prime_kernels.prime_rl import apply
 
 # Those whose tokens go straight to `moe`.
@@ -138,11 +140,27 @@ def test_the_older_selective_checkpointing_still_recomputes_the_experts(device, 
 @each_layer
 def test_a_copy_is_its_own_and_a_second_call_takes_over(kind):
     layer = made(kind, "cpu", "nvfp4")
-    want, twin = step(layer), copy.deepcopy(layer)
+    want, twins = step(layer), (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)))
     apply(layer, "mxfp8")
     assert worst_error(step(layer), step(made(kind, "cpu", "mxfp8"))) == 0
     torch.nn.init.zeros_(next(layer.experts.parameters()))
-    assert worst_error(step(twin), want) == 0
+    assert [worst_error(step(twin), want) for twin in twins] == [0, 0]
+
+
+@pytest.mark.parametrize("kind", ["older", "later"])
+def test_each_layer_takes_its_own_recipe(device, kind):
+    model = torch.nn.Sequential(*(made(kind, device) for _ in range(4)))
+    model.config = SimpleNamespace(prime_options={"recipe": "nvfp4", "layers": {"0": "bf16"}})
+    plain, searched = Recipe("nvfp4"), Recipe("nvfp4", scale_search=True)
+    for options, recipes in (
+        ({}, ["bf16", plain, plain, plain]),
+        ({"layers": {"1-2": "mxfp8", "3": {"scale_search": True}}}, [plain, "mxfp8", "mxfp8", searched]),
+    ):
+        apply(model, **options)
+        for layer, recipe in zip(model, recipes, strict=True):
+            assert worst_error(step(layer), step(made(kind, device, recipe))) == 0
+    with pytest.raises(ValueError, match="must name MoE layers, but layers has '4'"):
+        apply(model, layers={"4": "bf16"})
 
 
 def compare_with_one_process(rank, folder):
@@ -170,6 +188,11 @@ class Wrapped(torch.Tensor):
     pass
 
 
+class OwnForward(Later.GroupedExperts):
+    def forward(self, x, counts):
+        return Later.in_torch(self, x, counts)
+
+
 def with_experts(layer, change):
     layer.experts = change(layer.experts) or layer.experts
     return layer
@@ -189,7 +212,19 @@ REFUSED = {
     ),
     "1.experts.activation, SimpleNamespace, is none of": lambda: Later.MoE(activation="relu2"),
     "1.experts.activation, SimpleNamespace, is none of .*: relu2": lambda: Later.MoE(gated=False),
-    "FusedTokenDispatcher leaves that to its kernel": lambda: Later.MoE("FusedTokenDispatcher"),
+    **{
+        f"1.experts must have a dispatcher that is known .* but has a {name}": partial(Later.MoE, name)
+        for name in ("FusedTokenDispatcher", "MegaMoeTokenDispatcher", "OverlappedMoETokenDispatcher")
+    },
+    "1.experts must be experts that apply knows, but is a Linear": lambda: with_experts(
+        Later.MoE(), lambda _: torch.nn.Linear(2, 2)
+    ),
+    "1.experts must have the forward of .* but has that of OwnForward": lambda: with_experts(
+        Later.MoE(), lambda _: OwnForward()
+    ),
+    "1.experts must have set_compute, or the weights": lambda: with_experts(
+        Older.MoE(), lambda own: delattr(own, "w2")
+    ),
     "1 must be the `experts` of a MoE layer": Older.GroupedExperts,
 }
 
@@ -225,6 +260,9 @@ def test_later_setup_cannot_undo_it_silently(one_rank, device):
     layer = made("later", device, "nvfp4")
     layer.experts.compute = Later.in_torch
     with pytest.raises(ValueError, match="call apply after configure_moe_runtime"):
+        step(layer)
+    (layer := made("later", device, "nvfp4")).set_token_dispatcher(Later.OverlappedMoETokenDispatcher())
+    with pytest.raises(ValueError, match="but has a OverlappedMoETokenDispatcher"):
         step(layer)
     with pytest.raises(ValueError, match="call apply after LoRA is added"):
         step(with_experts(made("older", device, "nvfp4"), Lora))
