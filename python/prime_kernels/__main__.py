@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import _bench, _native
+from . import _bench, _launch, _native
 from ._bench.shapes import MODELS, OTHER_MODELS, ROUTINGS
 from ._diagnosis import describe_machine, self_test
 from ._runtime.registry import KERNELS, default_device, is_available, is_built, status, unavailable_reason
@@ -84,9 +84,33 @@ def _add_quantize(commands: Any) -> None:
     options.add_argument("--arithmetic", choices=ARITHMETICS)
 
 
+def _recipe(text: str) -> str:
+    try:
+        return _launch.checked_recipe(text)
+    except (TypeError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"must be a recipe's name or JSON: {error}") from None
+
+
+def _add_run(commands: Any) -> None:
+    command = commands.add_parser(
+        "run",
+        help="run a command with our integrations on",
+        usage="prime-kernels run [-h] [--recipe NAME_OR_JSON] -- COMMAND...",
+        description="Makes our names known to transformers, in COMMAND and in each process that it starts.",
+    )
+    command.add_argument(
+        "--recipe",
+        type=_recipe,
+        metavar="NAME_OR_JSON",
+        help=f"for Prime-RL's trainer and its sampler: {', '.join(RECIPES)}, or a whole prime_options",
+    )
+    command.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="with its arguments")
+
+
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m prime_kernels", description=__doc__)
+    parser = argparse.ArgumentParser(prog="prime-kernels", description=__doc__)
     commands = parser.add_subparsers(dest="command")
+    _add_run(commands)
     _add_quantize(commands)
     bench = commands.add_parser("bench", help="measure our speed beside torch's")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to FILE")
@@ -101,6 +125,10 @@ def main() -> int:
     arguments = parser.parse_args()
     if arguments.command is None:
         return report_status()
+    if arguments.command == "run":
+        if not (words := arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words):
+            parser.error("run needs a command, as in: prime-kernels run --recipe nvfp4_a16 -- rl @ rl.toml")
+        _launch.run(words, arguments.recipe)
     if arguments.command == "quantize":
         return quantize(arguments)
     if arguments.json and not arguments.json.parent.is_dir():
