@@ -22,20 +22,20 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from tqdm import trange
 
-from prime_kernels import grouped_experts
+from prime_kernels import Experts
 from prime_kernels.mxfp8_moe import all_to_all_combine, all_to_all_dispatch
 
 BYTES, EXPERTS, TOP_K, HEAD_WIDTH = 256, 8, 2, 32
 BALANCE_WEIGHT = 0.01
 
 
-class Experts(nn.Module):
+class ParallelExperts(nn.Module):
     """Each rank holds some, and runs every rank's rows for them."""
 
     def __init__(self, width: int, mesh: DeviceMesh, options: dict[str, Any]) -> None:
         super().__init__()
-        self.group, self.options = mesh.get_group(), options
-        self.gate_up, self.down = (
+        self.group, self.own = mesh.get_group(), Experts(EXPERTS, width, width, device="meta", **options)
+        self.own.gate_up_proj, self.own.down_proj = (
             nn.Parameter(distribute_tensor(torch.randn(EXPERTS, rows, width) / width**0.5, mesh, [Shard(0)]))
             for rows in (2 * width, width)
         )
@@ -49,12 +49,10 @@ class Experts(nn.Module):
         sent_rows, received_rows = sent.sum(1).tolist(), received.sum(1).tolist()
 
         rows = all_to_all_dispatch(x[order // TOP_K], received_rows, sent_rows, self.group)
-        # They arrive by rank, and then by expert.
-        by_expert = (torch.repeat_interleave(received.flatten()) % received.shape[1]).argsort(stable=True)
-        gate_up, down = (weight.to_local().bfloat16() for weight in (self.gate_up, self.down))  # type: ignore[attr-defined]
-        offs = received.sum(0).cumsum(0, dtype=torch.int32)
-        rows = grouped_experts(rows[by_expert], gate_up, down, offs, **self.options)
-        rows = all_to_all_combine(rows[by_expert.argsort()], sent_rows, received_rows, self.group)
+        # They arrive by rank, and then by expert. Each is a token with one of this rank's experts.
+        own_ids = (torch.repeat_interleave(received.flatten()) % received.shape[1])[:, None]
+        rows = self.own(rows, own_ids, torch.ones_like(own_ids, dtype=torch.float32))
+        rows = all_to_all_combine(rows, sent_rows, received_rows, self.group)
         return (rows[order.argsort()].unflatten(0, (-1, TOP_K)) * weights[..., None]).sum(1).to(x.dtype)
 
 
@@ -63,7 +61,10 @@ class Block(nn.Module):
         super().__init__()
         self.attention_norm, self.experts_norm = nn.RMSNorm(width), nn.RMSNorm(width)
         self.qkv, self.mix = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width, bias=False)
-        self.router, self.experts = nn.Linear(width, EXPERTS, bias=False), Experts(width, mesh, options)
+        self.router, self.experts = (
+            nn.Linear(width, EXPERTS, bias=False),
+            ParallelExperts(width, mesh, options),
+        )
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Also gives a loss that keeps each sequence's routing even."""

@@ -21,6 +21,7 @@ from .formats.frozen import QuantizedExperts, quantize_experts
 from .layers.experts import grouped_experts, moe
 from .layers.flops import register_formulas as _register_formulas
 from .layout import ExpertLayout, identify_activation
+from .module import Experts
 from .recipe import RECIPES, FourOverSix, ModelRecipe, Recipe, model_recipe
 
 _register_formulas()
@@ -44,6 +45,7 @@ __all__ = [
     "RECIPES",
     "ClampedSwiGLU",
     "ExpertLayout",
+    "Experts",
     "FourOverSix",
     "ModelRecipe",
     "QuantizedExperts",

@@ -31,6 +31,8 @@ restore_gpu = getattr(torch._C, "_cuda_maybeExchangeDevice", None)
 current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 fused_rms_norm_backward = torch.ops.aten._fused_rms_norm_backward
+# Reshapes a tensor that nothing else holds, as `matmul` does its result. Autograd sees no view.
+unsafe_view = torch.ops.aten._unsafe_view
 # Makes an instance of a tensor subclass that has a shape and no storage.
 wrapper_tensor: Any = Tensor._make_wrapper_subclass
 
@@ -82,6 +84,11 @@ def local_shard(tensor: Any) -> Tensor:
 def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
     """Returns the module's dict of buffers. `named_buffers` takes longer than a rollout's launches."""
     return module._buffers
+
+
+def is_under_fsdp(module: torch.nn.Module) -> bool:
+    """Whether `fully_shard` has taken the module's parameters, for the module itself or for one around it."""
+    return getattr(module, "_is_fsdp_managed_module", False)
 
 
 def allowing_side_effects(function: Callable[..., None], *arguments: Any) -> None:
