@@ -18,6 +18,7 @@ from .activations import ClampedSwiGLU, SoftCappedSwiGLU
 from .checkpoint import load_experts, save_experts
 from .dense import QuantizedRows, linear, quantize_weight, rmsnorm_quantize
 from .formats.frozen import QuantizedExperts, quantize_experts
+from .fsdp import quantize_shards
 from .layers.experts import grouped_experts, moe
 from .layers.flops import register_formulas as _register_formulas
 from .layout import ExpertLayout, identify_activation
@@ -73,6 +74,7 @@ __all__ = [
     "nvfp4_moe",
     "optim",
     "quantize_experts",
+    "quantize_shards",
     "quantize_weight",
     "rmsnorm_quantize",
     "save_experts",

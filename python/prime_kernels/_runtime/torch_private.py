@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _is_fwd_grad_enabled as is_forward_grad_enabled
+from torch._compile import _disable_dynamo
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -91,9 +93,53 @@ def is_under_fsdp(module: torch.nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
 
+def is_fsdp_unit(module: torch.nn.Module) -> bool:
+    """Whether it is an `FSDPModule`, which takes a second to import."""
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def fsdp_records(model: Any) -> dict[tuple[torch.nn.Module, str], tuple[Any, Any]]:
+    """Returns FSDP2's group and record for each parameter, by its module and its name."""
+    states = [module._get_fsdp_state() for module in model.modules() if is_fsdp_unit(module)]
+    # In torch 2.11, a module has at most one group.
+    groups = [vars(state).get("_fsdp_param_groups") or [state._fsdp_param_group] for state in states]
+    return {
+        (record._module_info.module, record._module_info.param_name): (group, record)
+        for group in filter(None, chain(*groups))
+        for record in group.fsdp_params
+    }
+
+
+def gathered_shape(record: Any) -> torch.Size:
+    """Under expert parallelism, this counts the rank's own experts."""
+    return record._orig_size
+
+
+def reshards_to_fewer_ranks(group: Any) -> bool:
+    return group._use_post_forward_mesh
+
+
+def is_gathered(group: Any, record: Any) -> bool:
+    """Whether the gathered parameter is in use, is on its way, or holds a gradient."""
+    gradient = getattr(getattr(record, "_unsharded_param", None), "grad", None)
+    return not group.is_sharded or group._all_gather_result is not None or gradient is not None
+
+
+def restart_gathering(record: Any) -> None:
+    """Has FSDP2 look for the all-gather hooks again, and make new buffers for what they send."""
+    vars(record).pop("_unsharded_param", None)
+    record.all_gather_outputs = []
+    record._init_extensions()
+
+
 def allowing_side_effects(function: Callable[..., None], *arguments: Any) -> None:
     """Calls `function` in compiled code, where a checkpoint would otherwise refuse its side effects."""
     torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *arguments)
+
+
+def never_compiled(function: Callable[..., None]) -> Callable[..., None]:
+    """Does what `torch.compiler.disable` does, but imports the compiler only at the first call."""
+    return _disable_dynamo(function)
 
 
 def constant_when_compiled(function: Any) -> Any:

@@ -17,9 +17,10 @@ from .._runtime.checks import (
     wrong_shape,
 )
 from ..activations import inputs_of
-from ..formats import QuantizedTensor
+from ..formats import FORMATS, MXFP8, QuantizedTensor
 from ..formats.frozen import FROZEN, QuantizedExperts, tensor_of
-from ..recipe import Recipe
+from ..formats.gathered import GatheredWeight, gathered_parts
+from ..recipe import Recipe, for_rust
 from .gemm import Operand
 from .projection import FROZEN_PARAMETERS, Parameters, Projection
 
@@ -43,6 +44,8 @@ def checked_projection(
         check_beside(name, weight := checked_weight(name, weight, _AXES), "x", x)
         shape, parameters = weight.shape, Parameters(weight)
     if quantized is None:
+        if isinstance(parameters.weight, GatheredWeight):
+            return Projection(parameters, _gathered_forms(name, parameters[:2], recipe)), shape
         return Projection(parameters), shape
     given_shape, forms = _checked_frozen(f"{name}_quantized", quantized, recipe, x)
     if given_shape != shape:
@@ -97,6 +100,27 @@ def _checked_frozen(name: str, weight: object, recipe: Recipe, x: Tensor) -> tup
     if isinstance(weight, FROZEN):
         got = f"one that holds a {type(weight.packed).__name__}"
     raise TypeError(f"{name} must be a result of quantize_experts for recipe={recipe.name!r}, but got {got}")
+
+
+def _gathered_forms(name: str, halves: tuple[Any, ...], recipe: Recipe) -> Operand:
+    """Returns the forms of a weight that the ranks quantized before FSDP2 gathered it."""
+    views = halves[:1] if halves[1] is None else halves
+    for index, view in enumerate(views):
+        if not (isinstance(view, GatheredWeight) and len(view.matches) == len(views) and view.matches[index]):
+            raise ValueError(
+                f"{name} must be the weight as quantize_shards quantized it, but is another view or order of "
+                "its parameters: give quantize_shards their names and their layout"
+            )
+    if halves[0].recipe_text != for_rust(recipe):
+        raise ValueError(
+            f"{name} must be quantized under this call's recipe, {for_rust(recipe)}, but quantize_shards "
+            f"was given {halves[0].recipe_text}"
+        )
+    format, parts = FORMATS[recipe.weight_format], gathered_parts(halves[0])
+    rows, columns = parts[: len(format.part_names)], parts[len(format.part_names) :]
+    return Operand(
+        None, QuantizedTensor(format, *rows), QuantizedTensor(MXFP8, *columns) if columns else None
+    )
 
 
 def _checked_halves(name: str, weight: Sequence[Tensor], x: Tensor) -> tuple[tuple[int, ...], Parameters]:

@@ -5,18 +5,26 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from .. import Recipe, model_recipe, unsupported_shape_reason
+from .. import ModelRecipe, Recipe, model_recipe, unsupported_shape_reason
+from .. import quantize_shards as gather_packed
 from ._experts import Compute, Kind, Routing, is_experts, kind_of
 from ._layers import Method, bypass_dispatch, check_dispatcher
 from ._lora import checked_pair_names
 
 
-def apply(model: torch.nn.Module, recipe: Recipe | str | None = None, **options: Any) -> None:
+def apply(
+    model: torch.nn.Module,
+    recipe: Recipe | str | None = None,
+    *,
+    quantize_shards: bool = True,
+    **options: Any,
+) -> None:
     """Runs the routed experts of each MoE layer on our kernels, and leaves all else in the model as it is.
 
     Args:
         model: a model of Prime-RL's own, or one of its MoE layers.
         recipe, options: as in `model_recipe`. They replace values of the `prime_options` in `model.config`.
+        quantize_shards: whether FSDP2 gathers the experts packed, as after the function of that name.
 
     Raises:
         ValueError: a layer cannot be run. The message names the layer, and no layer has been changed.
@@ -36,6 +44,12 @@ def apply(model: torch.nn.Module, recipe: Recipe | str | None = None, **options:
     found = {path: _checked_layer(model, path, module) for path, module in experts.items()}
     for path, (layer, kind) in found.items():
         _install(layer, layer.experts, Compute(kind, recipes.of_layer(path)))
+    gathered = recipes if quantize_shards else ModelRecipe(Recipe("bf16"))
+    for kind in dict.fromkeys(kind for _, kind in found.values()):
+        modules = [experts[path] for path in found if found[path][1] == kind]
+        gather_packed(
+            model, gathered, modules=modules, gate_up=kind.gate_up, down=kind.down, layout=kind.layout
+        )
 
 
 def _check_none_is_left(model: torch.nn.Module) -> None:

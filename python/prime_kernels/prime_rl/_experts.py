@@ -56,17 +56,21 @@ def _named(module: Any) -> Weights:
 class Kind(NamedTuple):
     weights: Callable[[Any], Weights]
     layout: ExpertLayout
-    # The parameter of the last projection.
+    # The parameters of the first projection, and that of the last.
+    gate_up: str | tuple[str, str]
     down: str
     # The names of its LoRA's pairs, if it has one.
     pairs: tuple[tuple[str, ...], str] | None = None
 
 
 _KINDS = {
-    "GroupedExperts": Kind(_numbered, ExpertLayout("swiglu"), "w2"),
-    "NonGatedGroupedExperts": Kind(_ungated, ExpertLayout("relu2"), "w2"),
+    "GroupedExperts": Kind(_numbered, ExpertLayout("swiglu"), ("w1", "w3"), "w2"),
+    "NonGatedGroupedExperts": Kind(_ungated, ExpertLayout("relu2"), "w1", "w2"),
     "GptOssGroupedExperts": Kind(
-        _gpt_oss, ExpertLayout("swiglu_clamped", transposed=True, interleaved=True), "down_proj"
+        _gpt_oss,
+        ExpertLayout("swiglu_clamped", transposed=True, interleaved=True),
+        "gate_up_proj",
+        "down_proj",
     ),
 }
 
@@ -92,7 +96,9 @@ def kind_of(path: str, module: Any) -> Kind:
     activation = identify_activation(
         lambda gate, up: function.apply(gate if gated else None, up), gated, name
     )
-    return Kind(_named, ExpertLayout(activation), "down_proj")
+    apart = ("gate_proj", "up_proj") if gated else "up_proj"
+    first = apart if module.gate_up_proj is None else "gate_up_proj"
+    return Kind(_named, ExpertLayout(activation), first, "down_proj")
 
 
 class Compute:

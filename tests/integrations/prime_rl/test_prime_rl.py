@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from layers import RECIPES, each_recipe
-from support import assert_same_bits, count_ops, join, relative_error
+from support import assert_same_bits, count_ops, count_weight_quantizations, join, relative_error
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -125,6 +125,51 @@ def test_under_fsdp_compile_and_checkpointing(device, one_rank, kind):
         fully_shard(block, mesh=init_device_mesh(device.type, (1,)), mp_policy=policy)
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
             assert worst_error(step(layer, block), want) < 0.01
+
+
+def sharded(kind, device, recipe, is_compiled=False, is_parallel=False, **options):
+    """In Prime-RL's order, with `apply` where the docs put it."""
+    model, mesh = (
+        torch.nn.Sequential(made(kind, device, dtype=torch.float32)),
+        init_device_mesh(device.type, (1,)),
+    )
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    apply(model, recipe, **options)
+    experts = model[0].experts
+    if is_parallel:
+        grid = init_device_mesh(device.type, (1, 1), mesh_dim_names=("shards", "experts"))
+        for name, own in experts.named_parameters():
+            setattr(experts, name, torch.nn.Parameter(distribute_tensor(own, grid["experts"], [Shard(0)])))
+        fully_shard(experts, mesh=grid["shards"], mp_policy=policy)
+    model[0] = checkpoint_wrapper(model[0], preserve_rng_state=False)
+    if is_compiled:
+        (experts if is_parallel else model[0]).compile(fullgraph=not is_parallel, backend="aot_eager")
+    fully_shard(model[0], mesh=mesh, mp_policy=policy)
+    return fully_shard(model, mesh=mesh, mp_policy=policy)
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe", "setting"),
+    [
+        *((kind, "nvfp4", {}) for kind in LAYERS),
+        ("older", "mxfp8", {}),
+        ("older-gpt_oss", "mxfp8", {"is_compiled": True}),
+        ("older", "nvfp4_a16", {"is_compiled": True}),
+        ("later-dispatched", "nvfp4", {"is_compiled": True, "is_parallel": True}),
+    ],
+)
+def test_fsdp_gathers_the_experts_packed_by_default(device, one_rank, kind, recipe, setting):
+    torch.compiler.reset()
+    ours = sharded(kind, device, recipe, **setting)
+    theirs = sharded(kind, device, recipe, quantize_shards=False, **setting | {"is_compiled": False})
+    step(ours)
+    for model in (ours, theirs):
+        for own in model.parameters():
+            own.data.to_local().data.mul_(1.1)
+    (got, count), (want, their_count) = (
+        count_weight_quantizations(partial(step, own)) for own in (ours, theirs)
+    )
+    assert worst_error(got, want) == 0 and count == 0 < their_count
 
 
 @pytest.mark.parametrize("kind", ["older", "older-latent"])
