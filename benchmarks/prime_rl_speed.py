@@ -1,4 +1,7 @@
-"""Times Prime-RL's MoE layer and its Qwen3-MoE, before and after `apply`. Run it in Prime-RL's environment.
+"""Times Prime-RL's MoE layer and its Qwen3-MoE as its trainer runs them, before and after `apply`.
+
+Each block is compiled and fully checkpointed, the router is in FP32, and weights are quantized once a step.
+Run it in Prime-RL's environment, with DeepGEMM for its own FP8:
 
 python prime_rl_speed.py prime_rl.json
 """
@@ -11,17 +14,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from prime_rl.configs.trainer import ModelConfig
+from prime_rl.trainer.model import apply_ac, apply_compile, apply_fp32_moe_router, forward, setup_fsdp
 from prime_rl.trainer.models.base import PreTrainedModelPrimeRL
 from prime_rl.trainer.models.layers.attn import FlashAttention
 from prime_rl.trainer.models.layers.lm_head import inject_prime_lm_head
 from prime_rl.trainer.models.qwen3_moe import Qwen3MoeConfig, Qwen3MoeForCausalLM
+from prime_rl.trainer.parallel_dims import get_parallel_dims
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, scaled_dot_product_attention
+from torch.distributed.fsdp import fully_shard
+from torch.nn.functional import scaled_dot_product_attention
 
 import prime_kernels.prime_rl
-from prime_kernels._bench.timing import by_turns_us, peak_bytes
+from prime_kernels._bench.timing import by_turns_us
 
-TOKENS, LAYERS = 16384, 4
+DEVICE, TOKENS, LAYERS, MICRO_BATCHES = "cuda", 16384, 4, 4
 # The vocabulary is cut as the 48 layers are.
 MODEL = {
     "vocab_size": 12608,
@@ -34,7 +42,11 @@ MODEL = {
     "num_experts_per_tok": 8,
     "norm_topk_prob": True,
 }
-RECIPES = "torch", "bf16", "mxfp8", "nvfp4_a16", "nvfp4"
+OURS = "bf16", "mxfp8", "nvfp4_a16", "nvfp4"
+# Its own BF16 experts, and its own in FP8. The dense layers stay in BF16 for all.
+RECIPES = "torch", *OURS, "deepgemm"
+# Its defaults. With one GPU, it resolves `ep` to 1.
+SETTINGS = ModelConfig(ep=1)
 
 
 def attend(_: nn.Module, *inputs: Any) -> Tensor:
@@ -43,74 +55,97 @@ def attend(_: nn.Module, *inputs: Any) -> Tensor:
     return scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
 
 
-def build(recipe: str, layers: int) -> Any:
+def build(recipe: str, layers: int, dtype: torch.dtype) -> Any:
     FlashAttention._compute_attention = attend
     # transformers would look for the package.
     PreTrainedModelPrimeRL._check_and_adjust_attn_implementation = lambda *_, **__: "flash_attention_2"
     config = Qwen3MoeConfig(num_hidden_layers=layers, attn_implementation="flash_attention_2", **MODEL)
+    config.fp8, config.use_cache = recipe == "deepgemm", False
     torch.manual_seed(0)
-    model = Qwen3MoeForCausalLM(config).bfloat16()
-    inject_prime_lm_head(model)
+    with torch.device(DEVICE):
+        model = Qwen3MoeForCausalLM(config).to(dtype)
+        inject_prime_lm_head(model, chunk_size=SETTINGS.fused_lm_head_token_chunk_size)
+    apply_fp32_moe_router(model)
     for weight in model.parameters():
         if weight.dim() > 1:
             nn.init.normal_(weight, std=0.02)
     # Otherwise attention's output outweighs the embedding, and all tokens choose the same experts.
     nn.init.normal_(model.model.embed_tokens.weight)
-    if recipe != "torch":
-        prime_kernels.prime_rl.apply(model, recipe)
     return model
 
 
-def layer_step(recipe: str, compiled: bool) -> Callable[[], object]:
-    layer = build(recipe, 1).model.layers[0].mlp
-    if compiled:
-        layer.compile()
-    x, gradient = torch.randn(2, 1, TOKENS, MODEL["hidden_size"], dtype=torch.bfloat16)
+def layer_step(recipe: str) -> Callable[[], object]:
+    """One micro-batch on weights that are gathered already, so that FSDP2's own copies are not timed."""
+    model = build(recipe, 1, torch.bfloat16)
+    layers = model.model.layers
+    layers[0] = layer = layers[0].mlp
+    apply_ac(model, SETTINGS.ac)
+    apply_compile(model, SETTINGS.compile)
+    root: Any = fully_shard(nn.Sequential(layers[0]), ignored_params=set(layer.router.parameters()))
+    if recipe in OURS:
+        prime_kernels.prime_rl.apply(root, recipe)
+    root.unshard()
+    x, gradient = torch.randn(2, 1, TOKENS, MODEL["hidden_size"], dtype=torch.bfloat16, device=DEVICE)
     leaves = [x.requires_grad_(), *layer.parameters()]
-    return lambda: torch.autograd.grad(layer(x), leaves, gradient)
+    return lambda: torch.autograd.grad(root[0](x), leaves, gradient)
 
 
-def model_step(recipe: str, compiled: bool) -> Callable[[], object]:
-    model = build(recipe, LAYERS)
-    for block in model.model.layers if compiled else ():
-        block.compile()
+def model_step(recipe: str) -> Callable[[], object]:
+    """Several micro-batches and the optimizer, on FP32 master weights under FSDP2."""
+    model = build(recipe, LAYERS, torch.float32)
+    apply_ac(model, SETTINGS.ac)
+    apply_compile(model, SETTINGS.compile)
+    setup_fsdp(model, SETTINGS, get_parallel_dims(SETTINGS))
+    if recipe in OURS:
+        prime_kernels.prime_rl.apply(model, recipe)
     # A rate of zero keeps the routing the same for every recipe and step.
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
-    ids, lengths = torch.randint(MODEL["vocab_size"], (1, TOKENS)), torch.tensor([TOKENS])
+    ids = torch.randint(MODEL["vocab_size"], (1, TOKENS), device=DEVICE)
+    inputs = {
+        "position_ids": torch.arange(TOKENS, device=DEVICE)[None],
+        "seq_lens": torch.tensor([TOKENS], device=DEVICE),
+        "labels": ids.roll(-1),
+        "temperature": torch.ones_like(ids, dtype=torch.float32),
+    }
 
     def step() -> None:
-        logits = model(input_ids=ids, seq_lens=lengths)["logits"]
-        cross_entropy(logits[0].float(), ids[0].roll(-1)).backward()
+        for _ in range(MICRO_BATCHES):
+            (-forward(model, ids, **inputs)["logprobs"].mean()).backward()
         optimizer.step()
+        # No value has changed, and the weights must be quantized again as if all had.
+        torch.autograd.graph.increment_version(list(model.parameters()))
         optimizer.zero_grad()
 
     return step
 
 
-def measure(what: str, compiled: bool, recipe: str) -> dict[str, Any]:
+def measure(what: str, recipe: str) -> dict[str, Any]:
     torch.compiler.reset()
     gc.collect()
-    # As Prime-RL sets it.
-    torch._dynamo.config.capture_scalar_outputs = True
-    with torch.device("cuda"):
-        step = (layer_step if what == "layer" else model_step)(recipe, compiled)
-    (us,) = by_turns_us([step], 15 if what == "layer" else 7)
-    return {"what": what, "recipe": recipe, "compiled": compiled, "us": us, "peak_bytes": peak_bytes(step)}
+    # The peak counts all that the cell holds, so that the quantized copies count too.
+    before = torch.cuda.memory_allocated()
+    step = (layer_step if what == "layer" else model_step)(recipe)
+    (us,) = by_turns_us([step], 15 if what == "layer" else 5)
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    peak = torch.cuda.max_memory_allocated() - before
+    return {"what": what, "recipe": recipe, "compiled": True, "us": us, "peak_bytes": peak}
 
-
-CELLS = [
-    (what, compiled, recipe)
-    for what in ("layer", "model")
-    for compiled in (False, True)
-    for recipe in (RECIPES[:3] if compiled else RECIPES)
-]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("json", type=Path)
-    path = parser.parse_args().json
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES)
+    arguments = parser.parse_args()
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
+    # As its trainer sets it.
+    torch.set_float32_matmul_precision("high")
+    # The first timing allocates a buffer that stays, and that is no cell's.
+    by_turns_us([lambda: None], 1)
     report: dict[str, Any] = {"device": torch.cuda.get_device_name(), "torch": torch.__version__, "cells": []}
-    for cell in CELLS:
-        report["cells"].append(measure(*cell))
-        print(report["cells"][-1], flush=True)
-        path.write_text(json.dumps(report, indent=1))
+    for recipe in arguments.recipes:
+        for what in ("layer", "model"):
+            report["cells"].append(measure(what, recipe))
+            print(report["cells"][-1], flush=True)
+            arguments.json.write_text(json.dumps(report, indent=1))
+    dist.destroy_process_group()

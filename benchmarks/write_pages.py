@@ -153,10 +153,11 @@ def prime_rl_table(runs: dict[tuple[str, bool, str], Any]) -> str:
         return f"{gain}{run['us'] / 1e3:.1f} ms, {run['peak_bytes'] / 2**30:.1f} GiB"
 
     columns = list(dict.fromkeys(key[:2] for key in runs))
+    theirs = {"torch": "its own", "deepgemm": "its own FP8"}
     return markdown(
         ["experts", *(f"{what}, {'compiled' if compiled else 'eager'}" for what, compiled in columns)],
         [
-            ["its own" if recipe == "torch" else f'`"{recipe}"`', *(text(*own, recipe) for own in columns)]
+            [theirs.get(recipe, f'`"{recipe}"`'), *(text(*own, recipe) for own in columns)]
             for recipe in dict.fromkeys(key[2] for key in runs)
         ],
     )
