@@ -34,8 +34,8 @@ class ParallelExperts(nn.Module):
 
     def __init__(self, width: int, mesh: DeviceMesh, options: dict[str, Any]) -> None:
         super().__init__()
-        self.group, self.own = mesh.get_group(), Experts(EXPERTS, width, width, device="meta", **options)
-        self.own.gate_up_proj, self.own.down_proj = (
+        self.group, self.experts = mesh.get_group(), Experts(EXPERTS, width, width, device="meta", **options)
+        self.experts.gate_up_proj, self.experts.down_proj = (
             nn.Parameter(distribute_tensor(torch.randn(EXPERTS, rows, width) / width**0.5, mesh, [Shard(0)]))
             for rows in (2 * width, width)
         )
@@ -50,8 +50,8 @@ class ParallelExperts(nn.Module):
 
         rows = all_to_all_dispatch(x[order // TOP_K], received_rows, sent_rows, self.group)
         # They arrive by rank, and then by expert. Each is a token with one of this rank's experts.
-        own_ids = (torch.repeat_interleave(received.flatten()) % received.shape[1])[:, None]
-        rows = self.own(rows, own_ids, torch.ones_like(own_ids, dtype=torch.float32))
+        local_ids = (torch.repeat_interleave(received.flatten()) % received.shape[1])[:, None]
+        rows = self.experts(rows, local_ids, torch.ones_like(local_ids, dtype=torch.float32))
         rows = all_to_all_combine(rows, sent_rows, received_rows, self.group)
         return (rows[order.argsort()].unflatten(0, (-1, TOP_K)) * weights[..., None]).sum(1).to(x.dtype)
 

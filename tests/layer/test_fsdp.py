@@ -69,7 +69,7 @@ def step(model, device, width=WIDTH):
     for seed in range(2):
         (out := model(x := tokens(device, width, seed))).backward(x.detach())
         results += [out.detach(), x.grad]
-    return results + [own.grad.to_local() for own in model.parameters()]
+    return results + [parameter.grad.to_local() for parameter in model.parameters()]
 
 
 def assert_alike(ours, theirs, device, width=WIDTH):
@@ -93,8 +93,8 @@ def refills(monkeypatch):
 
 def through_data(model):
     """As Prime-RL's offloading optimizers do, this passes every hook and version counter."""
-    for own in model.parameters():
-        own.data.to_local().data.sub_(own.grad.to_local(), alpha=0.01)
+    for parameter in model.parameters():
+        parameter.data.to_local().data.sub_(parameter.grad.to_local(), alpha=0.01)
 
 
 @pytest.mark.parametrize("name", RECIPES)
@@ -105,7 +105,7 @@ def test_each_step_quantizes_once_and_keeps_the_bits(device, one_rank, refills, 
         through_data,
         lambda model: optim.AdamW(model.parameters()).step(),
         # No value changes, so only the version counter sees this.
-        lambda model: [own.detach().mul_(1) for own in model.parameters()],
+        lambda model: [parameter.detach().mul_(1) for parameter in model.parameters()],
         lambda model: None,
     ):
         refills.clear()
@@ -184,7 +184,10 @@ def logged(caplog):
 @pytest.mark.parametrize(
     ("message", "options"),
     [
-        ("not whole experts", {"shard_placement_fn": lambda own: Shard(1) if own.ndim == 3 else None}),
+        (
+            "not whole experts",
+            {"shard_placement_fn": lambda parameter: Shard(1) if parameter.ndim == 3 else None},
+        ),
         ("backward='bf16'", {"recipe": Recipe("nvfp4", backward="bf16")}),
         ("offloads the shards", {"offload_policy": CPUOffloadPolicy(pin_memory=False)}),
         ("round the weights to FP16", {"mp_policy": MixedPrecisionPolicy(torch.float16)}),
@@ -247,8 +250,10 @@ def with_bytes_sent(call):
 def with_expert_parallelism(model, mesh):
     """Each rank runs its tokens on its own experts alone, which spares the test an all-to-all."""
     for block in model:
-        for name, own in block.experts.named_parameters():
-            setattr(block.experts, name, nn.Parameter(distribute_tensor(own, mesh["experts"], [Shard(0)])))
+        for name, parameter in block.experts.named_parameters():
+            setattr(
+                block.experts, name, nn.Parameter(distribute_tensor(parameter, mesh["experts"], [Shard(0)]))
+            )
         block.choices //= 2
         fully_shard(block.experts, mesh=mesh["shards"], mp_policy=POLICY)
     return sharded(model, init_device_mesh("cpu", (mesh.size(),)))
@@ -265,7 +270,12 @@ def compare_ranks(rank, ranks, folder):
         ("mxfp8", 4, partial(sharded, mesh=flat), 1.03),
         # With four ranks, the third has one expert and the last has none.
         ("nvfp4_a16", 5, partial(sharded, mesh=flat), 0.28),
-        ("nvfp4", 4, partial(sharded, mesh=flat, shard_placement_fn=lambda own: Shard(own.ndim // 2)), 1),
+        (
+            "nvfp4",
+            4,
+            partial(sharded, mesh=flat, shard_placement_fn=lambda parameter: Shard(parameter.ndim // 2)),
+            1,
+        ),
         ("nvfp4", 4, partial(with_expert_parallelism, mesh=grid), 0.28 if ranks == 4 else 1),
     ]
     if ranks == 4:

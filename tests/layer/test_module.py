@@ -32,7 +32,7 @@ def inputs(device="cpu", axes=(3, 7), dtype=torch.bfloat16):
 def step(experts, x, ids, weights, call=None):
     """The output, and each gradient."""
     out = (experts if call is None else call)(x, ids, weights)
-    leaves = [x, weights, *(own for own in experts.parameters() if own.requires_grad)]
+    leaves = [x, weights, *(parameter for parameter in experts.parameters() if parameter.requires_grad)]
     return [out.detach(), *torch.autograd.grad(out, leaves, x.detach())]
 
 
@@ -47,7 +47,7 @@ def by_moe(experts, x, ids, weights):
 
 
 def in_fp64(experts, x, ids, weights):
-    gate_up, first, down, second = (own.double()[ids] for own in experts.parameters())
+    gate_up, first, down, second = (parameter.double()[ids] for parameter in experts.parameters())
     hidden = torch.einsum("...k,...jnk->...jn", x.double(), gate_up) + first
     gate, up = hidden.chunk(2, -1)
     hidden = relu(hidden).square() if experts.activation == "relu2" else silu(gate) * up

@@ -82,8 +82,8 @@ def quantize_shards(
 
 
 def _has_weights(module: nn.Module, names: tuple[str, ...]) -> bool:
-    own = dict(module.named_parameters(recurse=False))
-    return all(name in own and own[name].ndim == 3 for name in names)
+    parameters = dict(module.named_parameters(recurse=False))
+    return all(name in parameters and parameters[name].ndim == 3 for name in names)
 
 
 def _recipes(model: nn.Module, modules: dict[str, Any], recipe: Any, options: Any) -> dict[str, Recipe]:

@@ -106,8 +106,8 @@ def test_a_name_keeps_the_models_options_on_both_sides(prime_rl):
 
 
 def test_with_no_recipe_nothing_is_imported_and_another_sitecustomize_still_runs(prime_rl):
-    (prime_rl / "sitecustomize.py").write_text("own = 7")
-    code = "import sys, sitecustomize, prime_rl.inference; print(sitecustomize.own, 'torch' in sys.modules)"
+    (prime_rl / "sitecustomize.py").write_text("mark = 7")
+    code = "import sys, sitecustomize, prime_rl.inference; print(sitecustomize.mark, 'torch' in sys.modules)"
     assert subprocess.check_output(supervised(code), text=True) == "7 False\n"
     assert "quantization" not in json.loads(Path("arguments.json").read_text())
 

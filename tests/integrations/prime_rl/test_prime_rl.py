@@ -59,9 +59,12 @@ def step(layer, call=None, seed=1, dtype=torch.bfloat16, **arguments):
     out = (layer if call is None else call)(x, **arguments)
     out = out[0] if isinstance(out, tuple) else out
     out.backward(gradient.to(out))
-    gradients = {name: own.grad for name, own in layer.named_parameters() if own.grad is not None}
+    gradients = {
+        name: parameter.grad for name, parameter in layer.named_parameters() if parameter.grad is not None
+    }
     return {"out": out.detach(), "x": x.grad} | {
-        name: own.full_tensor() if hasattr(own, "full_tensor") else own for name, own in gradients.items()
+        name: parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
+        for name, parameter in gradients.items()
     }
 
 
@@ -77,8 +80,8 @@ def test_a_layer_gives_what_it_gave(device, kind, recipe):
     theirs, ours = made(kind, device), made(kind, device)
     parameters = dict(ours.named_parameters())
     apply(ours, recipe)
-    assert [(name, id(own)) for name, own in ours.named_parameters()] == [
-        (name, id(own)) for name, own in parameters.items()
+    assert [(name, id(parameter)) for name, parameter in ours.named_parameters()] == [
+        (name, id(parameter)) for name, parameter in parameters.items()
     ]
     assert ours.state_dict().keys() == theirs.state_dict().keys()
     replay = (
@@ -138,8 +141,10 @@ def sharded(kind, device, recipe, is_compiled=False, is_parallel=False, **option
     experts = model[0].experts
     if is_parallel:
         grid = init_device_mesh(device.type, (1, 1), mesh_dim_names=("shards", "experts"))
-        for name, own in experts.named_parameters():
-            setattr(experts, name, torch.nn.Parameter(distribute_tensor(own, grid["experts"], [Shard(0)])))
+        for name, parameter in experts.named_parameters():
+            setattr(
+                experts, name, torch.nn.Parameter(distribute_tensor(parameter, grid["experts"], [Shard(0)]))
+            )
         fully_shard(experts, mesh=grid["shards"], mp_policy=policy)
     model[0] = checkpoint_wrapper(model[0], preserve_rng_state=False)
     if is_compiled:
@@ -164,10 +169,10 @@ def test_fsdp_gathers_the_experts_packed_by_default(device, one_rank, kind, reci
     theirs = sharded(kind, device, recipe, quantize_shards=False, **setting | {"is_compiled": False})
     step(ours)
     for model in (ours, theirs):
-        for own in model.parameters():
-            own.data.to_local().data.mul_(1.1)
+        for parameter in model.parameters():
+            parameter.data.to_local().data.mul_(1.1)
     (got, count), (want, their_count) = (
-        count_weight_quantizations(partial(step, own)) for own in (ours, theirs)
+        count_weight_quantizations(partial(step, model)) for model in (ours, theirs)
     )
     assert worst_error(got, want) == 0 and count == 0 < their_count
 
@@ -268,7 +273,7 @@ REFUSED = {
         Later.MoE(), lambda _: OwnForward()
     ),
     "1.experts must have set_compute, or the weights": lambda: with_experts(
-        Older.MoE(), lambda own: delattr(own, "w2")
+        Older.MoE(), lambda experts: delattr(experts, "w2")
     ),
     "1 must be the `experts` of a MoE layer": Older.GroupedExperts,
 }
