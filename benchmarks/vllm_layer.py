@@ -17,12 +17,13 @@ from typing import Any
 
 from vllm_speed import generate, side_by_side, start_engine
 
+Event = dict[str, Any]
 BATCHES, LAYERS = (1, 16, 128, 512), 4
 # The sequences, the tokens of each prompt, and the new tokens.
 CASES = {f"decode_{batch}": (batch, 8, 6) for batch in BATCHES} | {"prefill": (4, 2048, 1)}
 
 
-def last_layers(events: list[dict]) -> list[list[dict]]:
+def last_layers(events: list[Event]) -> list[list[Event]]:
     """Returns the kernels from a top-k to the next norm, for each layer of the last two steps."""
     kernels = sorted(
         (event for event in events if event.get("cat") == "kernel"), key=lambda event: event["ts"]
@@ -38,8 +39,8 @@ def last_layers(events: list[dict]) -> list[list[dict]]:
     return layers[-2 * LAYERS :]
 
 
-def duration(layer: list[dict]) -> float:
-    return layer[-1]["ts"] - layer[0]["ts"]
+def duration(layer: list[Event]) -> float:
+    return float(layer[-1]["ts"] - layer[0]["ts"])
 
 
 def measure(name: str, lists_kernels: bool, all_started: Any, turn: Any) -> None:

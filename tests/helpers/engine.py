@@ -76,7 +76,7 @@ def save_model(folder, experts_seed):
 
 
 def start(folder, recipe, **arguments):
-    """The recipe "stock" is BF16 with none of our code."""
+    """Under the recipe "stock", vLLM runs the checkpoint with none of our code."""
     engine = LLM(
         str(folder), quantization=None if recipe == "stock" else f"prime_{recipe}", skip_tokenizer_init=True,
         max_model_len=512, max_num_seqs=BATCH, max_num_batched_tokens=2048, kv_cache_memory_bytes=1 << 27,
@@ -207,6 +207,18 @@ def stock(folder, recipe):
     FOUND["mismatch"] = mismatch(trainer, *sample(start(folder, recipe), prompts()))
 
 
+def stock_fp8(folder, recipe):
+    """vLLM's own FP8 method samples from our export."""
+    trainer = save_model(folder / "bf16", 1)
+    load_model(folder / "bf16", recipe).save_pretrained(folder / "fp8")
+    engine = start(folder / "fp8", "stock")
+    (layer,) = engine.apply_model(lambda model: model.model.layers[0].mlp.experts.routed_experts)
+    FOUND["method"], rollouts = type(layer.quant_method).__name__, sample(engine, prompts())
+    for name, implementation in (("mismatch", f"prime_{recipe}"), ("mismatch_to_bf16", "grouped_mm")):
+        trainer.set_experts_implementation(implementation)
+        FOUND[name] = mismatch(trainer, *rollouts)
+
+
 def updates(folder, recipe, from_4_bits=False):
     """Goes back and forth between two models, by each way in turn. The two differ in their experts alone."""
     folders = folder / "first", folder / "second"
@@ -308,6 +320,7 @@ def data_parallel(folder, recipe, through_gloo):
 
 TASKS = {
     "stock": stock,
+    "stock_fp8": stock_fp8,
     "updates": updates,
     "updates_from_4_bits": partial(updates, from_4_bits=True),
     "lora": lora,

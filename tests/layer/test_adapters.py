@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from layers import Layer, each_recipe
+from layers import RECIPES, Layer, each_recipe
 from support import assert_refused, assert_same_bits
 
 from prime_kernels import moe
@@ -49,7 +49,7 @@ def test_a_token_has_the_trainers_bits(device, recipe, tokens):
 @pytest.mark.parametrize("seed", range(12))
 def test_any_shapes_ranks_and_projections(device, each_tile, seed):
     rng = random.Random(seed)
-    recipe, count = rng.choice(["bf16", "mxfp8", "nvfp4", "nvfp4_a16"]), rng.choice([1, 2, 5, 9])
+    recipe, count = rng.choice(RECIPES), rng.choice([1, 2, 5, 9])
     widths = {name: 32 * rng.randint(1, 9) for name in ("dim", "inner")}
     activation, biased = rng.choice(["swiglu", "relu2"]), rng.random() < 0.5
     layer = Layer.random(device, rng.randint(2, 300), **widths, activation=activation, biased=biased)

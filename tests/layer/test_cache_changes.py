@@ -14,6 +14,7 @@ from prime_kernels.optim import AdamW
 
 RECIPES = {
     "mxfp8": {"recipe": "mxfp8"},
+    "fp8_block": {"recipe": "fp8_block"},
     "nvfp4": {"recipe": "nvfp4"},
     "nvfp4_a16-dequant_mxfp8": {"recipe": "nvfp4_a16", "backward": "dequant_mxfp8", "scale_search": True},
     "nvfp4-mxfp8": {"recipe": "nvfp4", "backward": "mxfp8", "four_over_six": True},

@@ -31,7 +31,7 @@ def with_dense(layer, offs, x, gate_up, down, **options):
 
 
 def with_grouped_gemms(layer, offs, x, gate_up, down, recipe):
-    gemm = mxfp8_moe.grouped_gemm if recipe in ("bf16", "mxfp8") else nvfp4_moe.grouped_gemm
+    gemm = mxfp8_moe.grouped_gemm if "nvfp4" not in recipe else nvfp4_moe.grouped_gemm
     options = {"bf16": {"high_precision_wgrad": True}, "nvfp4_a16": {"weight_only": True}}.get(recipe, {})
     return gemm(gemm(x, gate_up[:, :192].mT, offs, **options), down.mT, offs, **options)
 

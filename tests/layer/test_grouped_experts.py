@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from layers import ACTIVATIONS, Layer, each_recipe
+from layers import ACTIVATIONS, RECIPES, Layer, each_recipe
 from support import RAGGED, assert_refused, assert_same_bits, count_ops, each_view, offsets_of, saved_bytes
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -152,7 +152,7 @@ def in_halves(function):
 @pytest.mark.parametrize(
     "options",
     [
-        *({"recipe": recipe} for recipe in ("bf16", "mxfp8", "nvfp4", "nvfp4_a16")),
+        *({"recipe": recipe} for recipe in RECIPES),
         *({"recipe": "nvfp4", "backward": backward} for backward in ("bf16", "dequant_mxfp8", "mxfp8")),
     ],
     ids=str,

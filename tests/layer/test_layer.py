@@ -132,7 +132,8 @@ def test_the_bf16_error_is_no_more_than_torchs(device):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "limit"), [("bf16", 0.01), ("mxfp8", 0.1), ("nvfp4", 0.35), ("nvfp4_a16", 0.25)]
+    ("recipe", "limit"),
+    [("bf16", 0.01), ("mxfp8", 0.1), ("fp8_block", 0.1), ("nvfp4", 0.35), ("nvfp4_a16", 0.25)],
 )
 def test_a_router_gets_the_gradient_of_an_unquantized_layer(device, recipe, limit):
     layer = Layer.random(device)

@@ -41,7 +41,7 @@ def step(layer, pairs, function=moe, wide=False, **options):
 def assert_is_right(layer, pairs, recipe):
     got, want = step(layer, pairs, recipe=recipe), step(layer, pairs, exact_layer, True, recipe=recipe)
     # Under "nvfp4" the second pair's gradients start from the quantized activations, as the weight's does.
-    limit = {"mxfp8": 0.035, "nvfp4": 0.12}.get(recipe, 0.01)
+    limit = {"mxfp8": 0.035, "fp8_block": 0.035, "nvfp4": 0.12}.get(recipe, 0.01)
     errors = list(map(relative_error, got, want))
     assert errors[0] < min(limit, 0.02) and all(error < limit for error in errors), errors
     assert_same_bits(layer.forward(recipe=recipe, **pairs), got[0])

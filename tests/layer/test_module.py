@@ -133,7 +133,7 @@ def test_freezing_changes_no_output_and_weights_still_load(device, recipe, dtype
     assert len(gradients) == 2 and relative_error(gradients[0], want[1]) < (
         0.07 if recipe == "mxfp8" else 1e-6
     )
-    share = {"bf16": 1, "mxfp8": 0.6}.get(recipe, 0.35)
+    share = {"bf16": 1, "mxfp8": 0.6, "fp8_block": 0.6}.get(recipe, 0.35)
     assert experts.down_proj.nbytes <= share * 2 * experts.down_proj.numel()
     torch.save(experts.state_dict(), file := io.BytesIO())
     for state, result in (

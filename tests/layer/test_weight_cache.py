@@ -15,6 +15,7 @@ BACKWARDS = ("dequant_bf16", "bf16", "dequant_mxfp8", "mxfp8")
 each_backward = pytest.mark.parametrize("backward", BACKWARDS)
 OPTIONS = [
     {"recipe": "mxfp8"},
+    {"recipe": "fp8_block"},
     {"recipe": "mxfp8", "exact": True},
     {"recipe": "nvfp4_a16", "four_over_six": True},
     *({"recipe": "nvfp4", "backward": backward} for backward in BACKWARDS),
@@ -79,7 +80,11 @@ def test_nor_do_the_grouped_gemms(device, gemm):
     assert_quantizes_once(partial(Problem.random(device).step, gemm))
 
 
-@pytest.mark.parametrize("options", [{"recipe": "mxfp8"}, {"recipe": "nvfp4", "backward": "mxfp8"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"recipe": "mxfp8"}, {"recipe": "fp8_block"}, {"recipe": "nvfp4", "backward": "mxfp8"}],
+    ids=str,
+)
 def test_frozen_weights_get_the_form_that_they_lack(device, options):
     layer = Layer.random(device)
     gate_up, down = (

@@ -47,6 +47,8 @@ class QuantizedTensor:
         ((1, 16), (2, 8, 32))
     """
 
+    # Saved files name the class by its module, so the module stays the public one wherever this file moves.
+    __module__ = "prime_kernels.formats"
     # A saved view holds only the attributes that its format has.
     block_scales: Any = None
     global_scales: Any = None
@@ -107,6 +109,18 @@ class QuantizedTensor:
             if isinstance(value, Tensor | QuantizedTensor):
                 setattr(moved, name, value.to(device=device, non_blocking=non_blocking))
         return moved
+
+    # A saved file holds the format's name, since `torch.load` builds only the classes that it was told of.
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value.name if name == "format" else value for name, value in vars(self).items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(
+            {name: FORMATS[value] if name == "format" else value for name, value in state.items()}
+        )
+
+
+torch.serialization.add_safe_globals([QuantizedTensor])
 
 
 class Format(ABC):

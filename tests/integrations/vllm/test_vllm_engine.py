@@ -18,8 +18,10 @@ if importlib.util.find_spec("vllm") is None or not torch.cuda.is_available():
 
 # Each engine's task and recipe, and its VLLM_BATCH_INVARIANT.
 STOCK, LORA = ("stock", "stock", "0"), ("lora", "nvfp4_a16", "0")
+STOCK_FP8 = "stock_fp8", "fp8_block", "0"
 UPDATED = [
     ("updates", "nvfp4_a16", "0"),
+    ("updates", "fp8_block", "0"),
     ("updates_from_4_bits", "nvfp4_a16", "1"),
     ("updates", "mxfp8", "1"),
     ("updates", "nvfp4", "1"),
@@ -88,7 +90,7 @@ def test_after_each_way_of_updating_the_graphs_give_the_new_weights_results(foun
     assert ours["same_after_sleep"]
 
 
-@each(*UPDATED[1:])
+@each(*UPDATED[2:])
 def test_a_sequence_does_not_depend_on_its_batch(found, engine):
     assert found(engine)["same_in_any_batch"]
 
@@ -98,6 +100,12 @@ def test_nvfp4_a16_on_both_sides_is_as_close_as_bf16(found, engine):
     stock, ours = found(STOCK), found(engine)
     assert 0 < ours["mismatch"] <= 1.5 * stock["mismatch"] < ours["mismatch_to_bf16"]
     assert ours["mismatch_after_reload"] < 2 * ours["mismatch"]
+
+
+@each(STOCK_FP8)
+def test_vllms_own_fp8_sampler_is_closer_to_our_fp8_trainer_than_to_bf16(found, engine):
+    theirs = found(engine)
+    assert theirs["method"] == "Fp8MoEMethod" and 0 < theirs["mismatch"] < theirs["mismatch_to_bf16"]
 
 
 @each(LORA)
