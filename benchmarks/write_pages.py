@@ -56,6 +56,8 @@ STEPS = {
     "layer_nvfp4": 'training step, `"nvfp4"`',
 }
 TRAINING = STEPS | {
+    "layer_fp8_block": 'training step, `"fp8_block"`',
+    "layer_fp8_block_cached": "the same with a full `weight_cache`",
     "layer_nvfp4_a16_cached": '`"nvfp4_a16"` with `backward="dequant_mxfp8"` and a full cache',
     "layer_bf16_forward": 'forward alone, `"bf16"`',
 }
@@ -63,6 +65,7 @@ ROLLOUTS = {"decode_layer": 'rollout layer, `"nvfp4"`', "decode_gemm": "rollout 
 PEERS = {
     "decode_gemm_humming": "rollout GEMM, NVFP4 weights",
     "mxfp8_gemm_deepgemm": "training GEMM, MXFP8",
+    "fp8_block_gemm_deepgemm": "training GEMM, block FP8",
     "layer_bf16_sonic": 'training step, `"bf16"`',
 }
 KERNELS = {
@@ -71,6 +74,7 @@ KERNELS = {
     "mxfp8_gemm": "the MXFP8 GEMM op",
     "mxfp8_gemm_exact": "the same with `exact=True`",
     "mxfp8_gemm_without_slabs": "the MXFP8 GEMM op on weights without slabs",
+    "fp8_block_gemm": "the block FP8 GEMM op",
     "mxfp8_weight_gradient": "the MXFP8 weight gradient op",
     "mxfp8_forward": "`mxfp8_moe.grouped_gemm`, with both quantizers",
     "mxfp8_cached": "the same on weights that were quantized before",
@@ -112,7 +116,7 @@ OPTIMIZER = {
     "adamw_stochastic_fp32": "the same with FP32 moments",
 }
 CPU = {"nvfp4_forward_cpu": "`nvfp4_moe.grouped_gemm`", "mxfp8_forward_cpu": "`mxfp8_moe.grouped_gemm`"}
-ENGINES = {"bf16": "vLLM's BF16", "marlin": "vLLM's Marlin, NVFP4", "humming": "vLLM's Humming, NVFP4"}
+ENGINES = {"bf16": "vLLM's BF16", "fp8": "vLLM's block FP8", "marlin": "vLLM's Marlin, NVFP4", "humming": "vLLM's Humming, NVFP4"}
 LOADS = {"decode_1": "1 sequence", "decode_16": "16", "decode_128": "128", "prefill": "prefill"}
 OUR_ENGINE = "prime_nvfp4_a16"
 
@@ -165,8 +169,8 @@ def prime_rl_table(runs: dict[tuple[str, bool, str], Any]) -> str:
 
 def vllm_table(engines: dict[str, Any]) -> str:
     def rate(name: str, load: str) -> str:
-        gain = f" (**{engines[name][load] / engines['bf16'][load]:.2f}**)" if name == OUR_ENGINE else ""
-        return f"{engines[name][load]}{gain}"
+        gains = ", ".join(f"**{engines[name][load] / engines[other][load]:.2f}**" for other in ("bf16", "fp8"))
+        return f"{engines[name][load]} ({gains})" if name == OUR_ENGINE else str(engines[name][load])
 
     def reload(run: dict[str, Any]) -> str:
         share = f", of which we take {run['quantizing_s']:.2f}" if run.get("quantizing_s") else ""
@@ -179,6 +183,19 @@ def vllm_table(engines: dict[str, Any]) -> str:
             for name, label in (ENGINES | {OUR_ENGINE: f"`{OUR_ENGINE}`"}).items()
         ],
     )
+
+
+def vllm_layer_table(engines: dict[str, Any]) -> str:
+    loads = {"decode_1": "1 sequence"} | {f"decode_{count}": str(count) for count in TOKENS[1:]} | {"prefill": "prefill"}
+
+    def line(name: str) -> list[str]:
+        if name in ENGINES:
+            return [ENGINES[name], "", *(f"{engines[name][load]:.1f}" for load in loads)]
+        ours, other = engines[name], "bf16" if name == "prime_bf16" else "fp8"
+        times = (f"{ours[load]:.1f} (**{engines[other][load] / ours[load]:.2f}**)" for load in loads)
+        return [f"`{name}`", ENGINES[other], *times]
+
+    return markdown(["experts, µs", "against", *loads.values()], [line(name) for name in engines])
 
 
 def vllm_lora_table(engines: dict[str, Any]) -> str:
@@ -256,8 +273,8 @@ def tables() -> dict[str, str]:
     peak = where("model", "qwen3", "Qwen3's peak", lambda cells: f"{cells[0]['peak_bytes'] / 2**30:.1f} GiB")
     four_bits = {"decode_layer_a16": 'rollout layer, `"nvfp4_a16"`'} | ROLLOUTS
     rollouts = {
-        f"decode_layer_{name}": f'rollout layer, `"{name}"`' for name in ("bf16", "mxfp8")
-    } | four_bits
+        f"decode_layer_{name}": f'rollout layer, `"{name}"`' for name in ("bf16", "mxfp8", "fp8_block")
+    } | four_bits | {"decode_gemm_standard": "the same in the standard layout"}
     by_tokens = [where("tokens", count, f"T = {count}") for count in TOKENS]
     by_model = [where("model", model, f"`{model}`") for model in OTHER_MODELS]
     return {
@@ -281,6 +298,7 @@ def tables() -> dict[str, str]:
             {(c["what"], c["compiled"], c["recipe"]): c for c in figures("prime_rl")["cells"]}
         ),
         "vllm": vllm_table({run["engine"]: run for run in figures("vllm")}),
+        "vllm_layer": vllm_layer_table({run["engine"]: run for run in figures("vllm_layer")}),
         "vllm_lora": vllm_lora_table({run["engine"]: run for run in figures("vllm_lora")}),
         "transformers": transformers_table(eager["step_ms"], eager["tokens_per_second"]),
         "host": markdown(["call", "µs"], [[name, f"{us:.0f}"] for name, us in main["host_us"].items()]),

@@ -1,6 +1,6 @@
 //! Every GEMM that Blackwell runs, against the CPU's. The sums are exact, so the results must be equal.
 
-use prime_kernels::format::Format::{self, Bf16, E4m3, E5m2, Mxfp8, Nvfp4};
+use prime_kernels::format::Format::{self, Bf16, E4m3, E5m2, Fp8Block, Mxfp8, Nvfp4};
 use prime_kernels::format::activation::Activation;
 use prime_kernels::format::nvfp4::Recipe;
 use prime_kernels::problem::{
@@ -175,6 +175,11 @@ fn the_portable_kernels(card: Card) {
     problem([Mxfp8; 2], Product::TransposedWeightGradient { out_rows: 136 }, ROUTINGS[0])
         .compare_with_cpu(portable)
         .unwrap();
+    for routing in few_rows {
+        problem([Fp8Block; 2], Product::Forward { k: 288 }, routing)
+            .compare_with_cpu(card.backend())
+            .unwrap();
+    }
     // As in LoRA.
     for (columns, routing) in [(16, few_rows[1]), (16, ROUTINGS[2]), (64, ROUTINGS[2])] {
         Problem { columns, ..problem([Bf16; 2], Product::Forward { k: 288 }, routing) }

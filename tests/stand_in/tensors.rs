@@ -112,7 +112,10 @@ impl Tensors {
             data: self.input(layout.rows.total() * layout.row_bytes(), |random, byte| {
                 [code(random) * u8::from(is_live(byte))]
             }),
-            block_scales: self.input(layout.block_scale_bytes(), |random, _| [random.u8(scales.clone())]),
+            block_scales: match layout.format {
+                Format::Fp8Block => self.powers_of_two(layout.block_scale_bytes() / 4),
+                _ => self.input(layout.block_scale_bytes(), |random, _| [random.u8(scales.clone())]),
+            },
             global_scales: self.powers_of_two(if per_row_global_scales {
                 layout.rows.total()
             } else {
