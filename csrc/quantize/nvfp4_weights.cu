@@ -57,11 +57,13 @@ __device__ __forceinline__ uint32_t transpose_bytes(uint32_t word) {
 
 // Two neighbouring lanes hold the two blocks of a run. Each returns its half of the shuffled run.
 __device__ __forceinline__ uint2 shuffle_with_neighbor(uint2 block) {
-  const uint32_t both = 3u << (lane_index() & -2), second = lane_index() % 2;
-  const uint2 other{__shfl_xor_sync(both, block.x, 1), __shfl_xor_sync(both, block.y, 1)};
-  const uint4 run =
-      second ? uint4{other.x, other.y, block.x, block.y} : uint4{block.x, block.y, other.x, other.y};
-  return {shuffled::shuffle(run, 2 * second), shuffled::shuffle(run, 2 * second + 1)};
+  // The first half takes the lower two bytes of each standard word, and the second half the upper two.
+  const bool is_second = threadIdx.x % 2;
+  const uint32_t lower = __byte_perm(block.x, block.y, 0x5410), upper = __byte_perm(block.x, block.y, 0x7632);
+  const uint32_t other = __shfl_xor_sync(3u << (lane_index() & -2), is_second ? lower : upper, 1);
+  const uint32_t first = is_second ? other : lower, second = is_second ? upper : other;
+  const uint4 run{first, first >> 16, second, second >> 16};
+  return {shuffled::shuffle(run, 0), shuffled::shuffle(run, 1)};
 }
 
 __device__ __forceinline__ void scan_chunk(const PkWeights& tensor, const Chunk& chunk,
@@ -132,7 +134,15 @@ __device__ __forceinline__ void take_turn(uint32_t block, const PkWeights& tenso
 }
 
 template <class Quantizer>
-__global__ __launch_bounds__(kThreads, Quantizer::kOccupancy) void quantize_weights(
+constexpr int kOccupancy = Quantizer::kOccupancy;
+#if __CUDA_ARCH__ >= 1000 && __CUDA_ARCH__ < 1200
+// With three thread blocks, these chips have no register left for the shuffle.
+template <PkArithmetic kArithmetic>
+constexpr int kOccupancy<FourOverSixQuantizer<Role::kWeights, kArithmetic>> = 2;
+#endif
+
+template <class Quantizer>
+__global__ __launch_bounds__(kThreads, kOccupancy<Quantizer>) void quantize_weights(
     const PkWeights tensor, const __grid_constant__ PkRecipe recipe, int chunks_per_expert, int lag,
     PkExpertMaximum* maxima) {
   take_turn<Quantizer>(blockIdx.x, tensor, recipe, chunks_per_expert, lag, maxima);
