@@ -116,7 +116,12 @@ OPTIMIZER = {
     "adamw_stochastic_fp32": "the same with FP32 moments",
 }
 CPU = {"nvfp4_forward_cpu": "`nvfp4_moe.grouped_gemm`", "mxfp8_forward_cpu": "`mxfp8_moe.grouped_gemm`"}
-ENGINES = {"bf16": "vLLM's BF16", "fp8": "vLLM's block FP8", "marlin": "vLLM's Marlin, NVFP4", "humming": "vLLM's Humming, NVFP4"}
+ENGINES = {
+    "bf16": "vLLM's BF16",
+    "fp8": "vLLM's block FP8",
+    "marlin": "vLLM's Marlin, NVFP4",
+    "humming": "vLLM's Humming, NVFP4",
+}
 LOADS = {"decode_1": "1 sequence", "decode_16": "16", "decode_128": "128", "prefill": "prefill"}
 OUR_ENGINE = "prime_nvfp4_a16"
 
@@ -169,7 +174,9 @@ def prime_rl_table(runs: dict[tuple[str, bool, str], Any]) -> str:
 
 def vllm_table(engines: dict[str, Any]) -> str:
     def rate(name: str, load: str) -> str:
-        gains = ", ".join(f"**{engines[name][load] / engines[other][load]:.2f}**" for other in ("bf16", "fp8"))
+        gains = ", ".join(
+            f"**{engines[name][load] / engines[other][load]:.2f}**" for other in ("bf16", "fp8")
+        )
         return f"{engines[name][load]} ({gains})" if name == OUR_ENGINE else str(engines[name][load])
 
     def reload(run: dict[str, Any]) -> str:
@@ -186,7 +193,11 @@ def vllm_table(engines: dict[str, Any]) -> str:
 
 
 def vllm_layer_table(engines: dict[str, Any]) -> str:
-    loads = {"decode_1": "1 sequence"} | {f"decode_{count}": str(count) for count in TOKENS[1:]} | {"prefill": "prefill"}
+    loads = (
+        {"decode_1": "1 sequence"}
+        | {f"decode_{count}": str(count) for count in TOKENS[1:]}
+        | {"prefill": "prefill"}
+    )
 
     def line(name: str) -> list[str]:
         if name in ENGINES:
@@ -272,9 +283,11 @@ def tables() -> dict[str, str]:
     cells = main["cells"]
     peak = where("model", "qwen3", "Qwen3's peak", lambda cells: f"{cells[0]['peak_bytes'] / 2**30:.1f} GiB")
     four_bits = {"decode_layer_a16": 'rollout layer, `"nvfp4_a16"`'} | ROLLOUTS
-    rollouts = {
-        f"decode_layer_{name}": f'rollout layer, `"{name}"`' for name in ("bf16", "mxfp8", "fp8_block")
-    } | four_bits | {"decode_gemm_standard": "the same in the standard layout"}
+    rollouts = (
+        {f"decode_layer_{name}": f'rollout layer, `"{name}"`' for name in ("bf16", "mxfp8", "fp8_block")}
+        | four_bits
+        | {"decode_gemm_standard": "the same in the standard layout"}
+    )
     by_tokens = [where("tokens", count, f"T = {count}") for count in TOKENS]
     by_model = [where("model", model, f"`{model}`") for model in OTHER_MODELS]
     return {

@@ -219,6 +219,7 @@ def test_wrong_arguments_are_refused_before_any_work(device):
         ({"gate_up": gate_up.to("meta")}, ValueError, "gate_up must be on"),
         ({"down": down[1:]}, ValueError, "down must have shape [5, 160, 192]"),
         ({"down": frozen}, TypeError, "down must be a result of quantize_experts for recipe='bf16'"),
+        ({"down": frozen}, TypeError, "but got weights in nvfp4: pass the recipe"),
         ({"down": frozen.packed}, TypeError, "down must be a tensor, but got NVFP4Tensor"),
         ({"down": frozen, "down_quantized": frozen}, ValueError, "down_quantized must be None"),
         (

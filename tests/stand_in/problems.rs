@@ -23,7 +23,7 @@ impl Problem<'_> {
         let data = view(DType::E4m3, &[32, 32]);
         let views =
             || OperandViews { format: Format::E4m3, data: &data, block_scales: None, global_scales: None };
-        let mut shape = GemmShape::fp8(&[views(), views()]).unwrap();
+        let mut shape = GemmShape::fp8(&[views(), views()], false).unwrap();
         [shape.a, shape.b] = self.formats;
         (shape.product, shape.groups, shape.columns) = (self.product, self.sizes.len(), self.columns);
         shape.rows = self.sizes.iter().sum::<usize>() + self.padding;

@@ -98,7 +98,7 @@ def _checked_frozen(name: str, weight: object, recipe: Recipe, x: Tensor) -> tup
         return checked_forms(name, tensor_of(weight), "x", x)
     got = type(weight).__name__
     if isinstance(weight, FROZEN):
-        got = f"one that holds a {type(weight.packed).__name__}"
+        got = f"weights in {weight.format.standard.name}: pass the recipe that they were quantized for"
     raise TypeError(f"{name} must be a result of quantize_experts for recipe={recipe.name!r}, but got {got}")
 
 

@@ -77,7 +77,8 @@ class Conversion:
             if self._kept_prefix(source, key):
                 raise ValueError(
                     f"recipe must not be 'fp8_block' to merge an adapter into {key}, which is in FP8 already "
-                    "and would round it away: name another recipe, or keep the adapter apart"
+                    "and would round a small one away: name 'nvfp4_a16' or 'mxfp8', keep the adapter apart, "
+                    "or merge it into the dequantized model with PEFT first"
                 )
         return groups
 

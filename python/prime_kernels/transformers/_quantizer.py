@@ -120,6 +120,8 @@ class Quantizer(HfQuantizer):
                 raise ValueError(
                     f"recipe must be for weights in {format}, as the checkpoint has {path}, but is "
                     f"{wanted.name!r}: name {_RECIPES[format]!r}, or load the model's BF16 checkpoint"
+                    + ", or convert this one with `prime-kernels quantize --recipe`"
+                    * (format == "fp8_block")
                 )
             if is_default and (formats or not self.is_asked_for):
                 module._prime_stored_recipe = _RECIPES[format]

@@ -26,7 +26,10 @@ from ._options import experts_modules, recipes_of, store_options
 # By itself, transformers skips the tensors and the scales that it does not know, and fills the model with
 # random or unscaled weights. So the config gives this as the name of the weights' file, which transformers
 # refuses with an error that quotes it. vLLM does not read that key.
-GUARD = "the experts are quantized, so import prime_kernels.transformers first"
+GUARD = (
+    "transformers would misread these quantized experts, so import prime_kernels.transformers first, "
+    "and ask for no other library's experts or quantization_config"
+)
 
 
 @contextmanager
