@@ -22,7 +22,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from tqdm import trange
 
-from prime_kernels import Experts
+from prime_kernels import RECIPES, Experts
 from prime_kernels.mxfp8_moe import all_to_all_combine, all_to_all_dispatch
 
 BYTES, EXPERTS, TOP_K, HEAD_WIDTH = 256, 8, 2, 32
@@ -149,7 +149,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--recipe", choices=("bf16", "mxfp8", "nvfp4", "nvfp4_a16"), default="nvfp4")
+    parser.add_argument("--recipe", choices=RECIPES, default="nvfp4")
     parser.add_argument("--four-over-six", action="store_true")
     parser.add_argument("--text", type=Path, help="any file (default: Python's language reference)")
     parser.add_argument("--losses", type=Path, metavar="FILE", help="write each step's loss to FILE, as JSON")

@@ -48,7 +48,7 @@ EXPECTED = {
             ["HGMMA"],
         ),
         r"narrow_gemm.*Nvfp4DecoderILb1E": (10, ["IDP.4A"]),
-        r"narrow_gemm.*\d+Fp8E": (3, ["QGMMA", "UTMALDG"]),
+        r"narrow_gemm.*\d+Fp8I": (6, ["QGMMA", "UTMALDG"]),
         r"sm90.*grouped_gemm(?!.*sm120)": (14, ["GMMA", "UTMALDG"]),
     },
     "10.0f": PORTABLE | CONVERTING | TILES,

@@ -191,7 +191,7 @@ impl Planner<'_> {
     fn routed_shuffled_tile(&self) -> Option<NarrowTile> {
         match self.average_rows() {
             ..=4 => Some(TINY),
-            ..=16 => Some(SMALL),
+            5..=16 => Some(SMALL),
             17..=64 => Some(TALL),
             _ => None,
         }

@@ -38,7 +38,7 @@ LAYERS = WHOLE | {
     "later-dispatched": partial(Later.MoE, "TorchTokenDispatcher", fused=True, bias=True),
 }
 each_layer = pytest.mark.parametrize("kind", LAYERS)
-LIMITS = {"bf16": 0.02, "mxfp8": 0.12, "nvfp4": 0.35, "nvfp4_a16": 0.3}
+LIMITS = {"bf16": 0.02, "mxfp8": 0.12, "fp8_block": 0.12, "nvfp4": 0.35, "nvfp4_a16": 0.3}
 
 
 def made(kind, device="cpu", recipe=None, dtype=torch.bfloat16, **options):
@@ -225,7 +225,7 @@ def compare_with_one_process(rank, folder):
             for name, own in each[rank].items()
         }
         # MXFP8's weight gradient takes its blocks from both ranks' rows.
-        assert worst_error(got, want) < (0.06 if recipe == "mxfp8" else 0.01), (kind, recipe)
+        assert worst_error(got, want) < (0.06 if "fp8" in recipe else 0.01), (kind, recipe)
     dist.destroy_process_group()
 
 
