@@ -80,7 +80,7 @@ def use_lifelike_weights() -> None:
             weight.random_(256)
         elif weight.dtype == torch.float8_e4m3fn:
             # NVFP4's block scales may be equal. Equal FP8 codes would send all tokens to a few experts.
-            weight.copy_(64 if "scale" in name else torch.randn_like(weight, dtype=torch.bfloat16))
+            weight[...] = 64 if "scale" in name else torch.randn_like(weight, dtype=torch.bfloat16)
         elif name.endswith("scale_inv"):
             weight.fill_(0.02)
         elif "global_scale" in name or "norm" in name:
