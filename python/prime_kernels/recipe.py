@@ -86,6 +86,8 @@ class Recipe:
     transposed_weight_format: ClassVar[str]
     # Whether the gradient GEMMs start from the forward's quantized operands, not the originals.
     saves_quantized: ClassVar[bool]
+    # The same, of the weights alone.
+    saves_quantized_weights: ClassVar[bool]
 
     def __post_init__(self) -> None:
         check_choice("recipe", self.name, RECIPES)
@@ -103,6 +105,7 @@ class Recipe:
         for name, value in (formats | derived).items():
             object.__setattr__(self, name, value)
         object.__setattr__(self, "saves_quantized", backward != gradients)
+        object.__setattr__(self, "saves_quantized_weights", backward != gradients or weights == "fp8_block")
         object.__setattr__(self, "_json", _to_json(**formats, **self.to_dict()))
 
     def to_dict(self) -> dict[str, Any]:

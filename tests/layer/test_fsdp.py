@@ -23,6 +23,7 @@ RECIPES = {
     "nvfp4": Recipe("nvfp4", four_over_six=True),
     "nvfp4_a16": Recipe("nvfp4_a16", scale_search=True),
     "mxfp8": Recipe("mxfp8"),
+    "fp8_block": Recipe("fp8_block"),
     "dequant_mxfp8": Recipe("nvfp4", backward="dequant_mxfp8"),
     "mxfp8_backward": Recipe("nvfp4_a16", backward="mxfp8"),
 }
@@ -109,8 +110,8 @@ def test_each_step_quantizes_once_and_keeps_the_bits(device, one_rank, refills, 
         lambda model: None,
     ):
         refills.clear()
-        # Only that backward mode makes a form of its own from the packed weights.
-        assert assert_alike(*models, device) == (8 if name == "dequant_mxfp8" else 0)
+        # Only these backward passes make a form of their own from the packed weights.
+        assert assert_alike(*models, device) == (8 if name in ("dequant_mxfp8", "fp8_block") else 0)
         assert (sum(refills), len(refills)) == (4, 16)
         for model in models:
             update(model)
@@ -162,7 +163,7 @@ def test_it_may_come_before_sharding_and_the_recipe_may_change(device, one_rank)
         assert assert_alike(*models, device) == 0
 
 
-@pytest.mark.parametrize("name", ["nvfp4", "mxfp8"])
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp8", "fp8_block"])
 def test_compiled_and_checkpointed(device, one_rank, name):
     torch.compiler.reset()
     mesh, ours = init_device_mesh(device.type, (1,)), made(device, name)
@@ -268,6 +269,7 @@ def compare_ranks(rank, ranks, folder):
     cases = [
         ("nvfp4", 4, partial(sharded, mesh=flat), 0.28),
         ("mxfp8", 4, partial(sharded, mesh=flat), 1.03),
+        ("fp8_block", 4, partial(sharded, mesh=flat), 0.52),
         # With four ranks, the third has one expert and the last has none.
         ("nvfp4_a16", 5, partial(sharded, mesh=flat), 0.28),
         (

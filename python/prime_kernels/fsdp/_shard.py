@@ -55,7 +55,7 @@ class QuantizedShard:
         self.padded_experts, n = records[0].padded_sharded_param_size[0], n * len(self.views)
         forms = [(FORMATS[plan.recipe.weight_format], n, k)]
         # Only the master weights can give this form, unless it starts from the quantized ones.
-        if not plan.recipe.saves_quantized:
+        if not plan.recipe.saves_quantized_weights:
             forms.append((MXFP8, k, n))
         self.row_parts = len(forms[0][0].part_names)
         self.metas = [

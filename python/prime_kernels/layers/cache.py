@@ -80,7 +80,7 @@ def place_in(
     if given.rows is not None and given.rows.format.name != recipe.weight_format:
         return None
     given_rows = () if given.rows is None else tuple(given.rows.parts)
-    original = () if given_rows and recipe.saves_quantized else tuple(original)
+    original = () if given_rows and recipe.saves_quantized_weights else tuple(original)
     weights = original or given_rows
     # These are plain values, which the compiler can guard on.
     purpose = tuple(shape), str(weights[0].device), for_rust(recipe), len(weights), writes_rows, has_columns

@@ -78,7 +78,7 @@ class Projection(NamedTuple):
             return rows, {"cached": cached}
         if columns is not None:
             return rows, {"weight_columns": columns}
-        return rows, {"weight": rows if original is None or recipe.saves_quantized else original}
+        return rows, {"weight": rows if original is None or recipe.saves_quantized_weights else original}
 
     def all_forms(self, recipe: Recipe) -> list[QuantizedTensor]:
         """Returns the quantized forms of the weight that the forward and the input gradient read."""
