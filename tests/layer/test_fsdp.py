@@ -173,9 +173,12 @@ def test_compiled_and_checkpointed(device, one_rank, name):
     theirs = sharded(copy.deepcopy(made(device, name)), mesh)
     quantize_shards(sharded(ours, mesh))
     with torch._dynamo.config.patch(recompile_limit=1):
+        # The first step compiles, and tracing calls ops that the count would include.
+        assert_alike(ours, theirs, device)
         for _ in range(2):
-            assert assert_alike(ours, theirs, device) == 0
             through_data(ours), through_data(theirs)
+            # Block FP8 gathers one form, so the backward pass transposes each weight of each micro-batch.
+            assert assert_alike(ours, theirs, device) == (8 if name == "fp8_block" else 0)
 
 
 def logged(caplog):
