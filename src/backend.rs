@@ -1,4 +1,4 @@
-//! The one interface to every back end.
+//! The one interface through which the lowering plans and runs jobs, on the CPU and on every GPU back end.
 
 use crate::cuda::GemmKernel;
 use crate::error::Result;
@@ -34,7 +34,7 @@ impl Backend {
         }
     }
 
-    /// What this back end's MXFP8 GEMM does to its operands.
+    /// Whether this back end's MXFP8 GEMM needs the scales of its operands rebased.
     pub fn gemm_rebase(self, exact: bool) -> Rebase {
         if matches!(self, Self::Gpu(_, GpuPath::Sm90)) && !exact { Rebase::Always } else { Rebase::Never }
     }
@@ -44,7 +44,7 @@ impl Backend {
         if let Self::Cpu = self { 0 } else { cuda::plan::nvfp4_scratch_bytes(layout) }
     }
 
-    /// The partial sums that finding changes needs room for.
+    /// The number of partial sums that a [`FindChanges`] job needs room for.
     pub fn fingerprint_partials(self, job: &FindChanges) -> usize {
         if let Self::Cpu = self { 0 } else { cuda::hashing_grid(job) * job.tensors.len() }
     }
@@ -53,7 +53,7 @@ impl Backend {
         if let Self::Cpu = self { 0 } else { cuda::plan::sort(sort.shape).scratch_bytes }
     }
 
-    /// Whether [`Job::RoundRows`] makes this GEMM's A sooner than the quantizers would.
+    /// Whether this GEMM's A is made faster by [`Job::RoundRows`] than by the ordinary quantizers.
     pub fn rounds_rows(self, shape: &GemmShape) -> bool {
         matches!(self, Self::Gpu(_, GpuPath::Sm80 | GpuPath::Sm90))
             && shape.rows > 0
@@ -65,6 +65,18 @@ impl Backend {
         let in_registers =
             matches!(self, Self::Gpu(_, GpuPath::Sm90)) && cuda::dequantizes_in_registers(shape);
         matches!(shape.product, Product::InputGradient { .. }) && shape.b.is_block_scaled() && !in_registers
+    }
+
+    /// Whether a pass decodes NVFP4 weights to BF16, so that CUTLASS's kernel can take them on sm_100 and sm_110 (not
+    /// run on the chip). The weights keep their global scales. With few rows an expert, the pass would move more bytes
+    /// than the whole of the portable GEMM.
+    pub fn decodes_b(self, gemm: &Gemm) -> bool {
+        let shape = &gemm.shape;
+        matches!(self, Self::Gpu(gpu, GpuPath::Sm100 | GpuPath::Sm110) if gpu.decodes_weights())
+            && [shape.a, shape.b.standard()] == [Format::Bf16, Format::Nvfp4]
+            && gemm.a.global_scales.is_null()
+            && shape.is_forward()
+            && !cuda::has_few_rows(shape)
     }
 
     /// Whether B has to be converted to the standard layout by a pass of its own. Only Hopper's kernels and the CPU
@@ -88,12 +100,16 @@ impl Backend {
         matches!(self, Self::Gpu(..))
     }
 
-    /// Only a dense layer, which is one group of all the rows, `may_split` its K, which changes bits.
+    /// Chooses the kernel for a GEMM. Splitting K changes the bits of the result, so only a dense layer, which is one
+    /// group of all the rows, passes `may_split`.
     pub fn plan(self, gemm: &Gemm, may_split: bool) -> Result<GemmPlan> {
         let Self::Gpu(gpu, path) = self else { return Ok(GemmPlan { splits: 1, ..GemmPlan::default() }) };
         let mut gemm = *gemm;
         if self.unshuffles_b(&gemm.shape) {
             gemm.shape.b = Format::Nvfp4;
+        }
+        if self.decodes_b(&gemm) {
+            gemm.shape.b = Format::Bf16;
         }
         let chosen = GemmKernel::choose(&gemm.shape, path, gpu.size, may_split)?;
         let kernel = chosen.get();
@@ -107,20 +123,20 @@ impl Backend {
     }
 }
 
-/// Which kernel runs a GEMM, and what that leaves to other jobs.
+/// Which kernel runs a GEMM, and which steps the kernel leaves to other jobs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct GemmPlan {
-    /// None on the CPU.
+    /// The CPU has one GEMM, and so names no kernel.
     kernel: Option<GemmKernel>,
     /// Whether the kernel needs a quantized A decoded to BF16 first.
     pub decodes_a: bool,
     pub fusion: Fusion,
-    /// The pieces that K is cut into.
+    /// The number of pieces that K is cut into.
     pub splits: usize,
     pub scratch_bytes: usize,
 }
 
-/// Where jobs run: on a GPU's stream, or on so many threads of the CPU.
+/// Where jobs run: on a stream of a GPU, or on `threads` threads of the CPU.
 #[derive(Clone, Copy)]
 pub struct Queue {
     pub backend: Backend,
@@ -136,7 +152,7 @@ impl Queue {
     /// [`crate::problem::ALIGNMENT`], with the dtype and shape that the job's layout or shape gives it. Outputs
     /// overlap nothing, except that partials may be reduced into their addend. All stay allocated until the job has run.
     pub unsafe fn run(&self, job: &Job) -> Result<()> {
-        // SAFETY: both back ends ask what this function asks.
+        // SAFETY: both back ends have the same requirements as this function.
         unsafe {
             match self.backend {
                 Backend::Cpu => cpu::run(job, self.threads),
@@ -146,8 +162,8 @@ impl Queue {
     }
 
     /// # Safety
-    /// As for [`Self::run`]. The plan is this back end's for this GEMM, what it leaves to other jobs has been done,
-    /// and `scratch` has its size.
+    /// The requirements of [`Self::run`] hold. `plan` is this back end's plan for this GEMM, the steps that it leaves
+    /// to other jobs have been done, and `scratch` has the size that it asks for.
     pub unsafe fn multiply(&self, gemm: &Gemm, plan: GemmPlan, scratch: Address) -> Result<()> {
         // SAFETY: as in `run`.
         unsafe {

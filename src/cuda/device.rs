@@ -1,6 +1,7 @@
-//! Facts of the driver and its GPUs, and their contexts.
+//! What the driver reports about each GPU, what the first run found out about it, and its CUDA context.
 
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{LazyLock, OnceLock};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
@@ -27,21 +28,22 @@ pub fn driver_version() -> Result<Version> {
     Ok(Version(version as u32 / 1000, version as u32 % 1000 / 10))
 }
 
-/// What a plan has to fill.
+/// The size of a GPU, which a launch's grid has to fill.
 #[derive(Clone, Copy, Debug)]
 pub struct Size {
     pub multiprocessors: usize,
-    /// The shared memory of each.
+    /// The shared memory of each SM.
     pub shared_kib: usize,
 }
 
 pub struct Gpu {
     handle: sys::CUdevice,
-    /// The primary context, for a thread that has none of this GPU's. Once retained, it is kept for good.
+    /// The primary context, for a thread that has no context on this GPU. It is never released.
     context: OnceLock<Address>,
-    /// For each path, whether it passed its first run.
+    /// For each back end, whether its GEMMs passed their first run.
     verdicts: [OnceLock<bool>; GpuPath::COUNT],
-    /// What the quantizers' first run found, once they have had it.
+    decodes_weights: AtomicBool,
+    /// The fault that the quantizers' first run found, if any. It is unset until that run.
     pub quantizer_fault: OnceLock<Option<String>>,
     pub capability: Version,
     pub driver: Version,
@@ -49,7 +51,7 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// Starts no context.
+    /// Finds a GPU by its ordinal, without creating a CUDA context.
     pub fn get(ordinal: usize) -> Result<&'static Self> {
         static GPUS: LazyLock<Result<Vec<Gpu>>> = LazyLock::new(Gpu::list);
         let gpus = GPUS.as_ref().map_err(Error::clone)?;
@@ -82,6 +84,7 @@ impl Gpu {
                 handle,
                 context: OnceLock::new(),
                 verdicts: Default::default(),
+                decodes_weights: AtomicBool::new(true),
                 quantizer_fault: OnceLock::new(),
                 capability: Version(major, minor),
                 driver,
@@ -93,14 +96,25 @@ impl Gpu {
             .map_err(failed("listing the GPUs"))
     }
 
-    /// `None` until a path that has never run on hardware has had its first run.
+    /// Whether a back end may be used. For one that has never run on hardware, this is `None` until its first run.
     pub fn is_trusted(&self, path: GpuPath) -> Option<bool> {
         if path.has_run_on_hardware() { Some(true) } else { self.verdicts[path as usize].get().copied() }
     }
 
-    /// Returns whether this is the path's first verdict, which alone counts.
+    /// Only a back end's first verdict counts. Returns whether this was the first.
     pub fn record_verdict(&self, path: GpuPath, trusted: bool) -> bool {
         self.verdicts[path as usize].set(trusted).is_ok()
+    }
+
+    /// Whether a pass may decode NVFP4 weights for CUTLASS's BF16 kernel. The first run rules that out if the result
+    /// would differ from the portable kernel's.
+    pub fn decodes_weights(&self) -> bool {
+        self.decodes_weights.load(Ordering::Relaxed)
+    }
+
+    /// The first run calls this before [`Self::record_verdict`], which makes the change visible to other threads.
+    pub fn stop_decoding_weights(&self) {
+        self.decodes_weights.store(false, Ordering::Relaxed);
     }
 
     pub fn is_capturing(&self, stream: Address) -> Result<bool> {
@@ -144,7 +158,7 @@ impl Gpu {
             return work();
         }
         let context = self.context()?.pointer();
-        // SAFETY: the context is retained for good.
+        // SAFETY: the context is retained and never released.
         unsafe { sys::cuCtxPushCurrent_v2(context) }.result().map_err(failed("cuCtxPushCurrent"))?;
         let outcome = work();
         // SAFETY: this undoes the push above.
@@ -152,8 +166,9 @@ impl Gpu {
         outcome.and_then(|value| popped.map(|()| value).map_err(failed("cuCtxPopCurrent")))
     }
 
-    /// Any context of this GPU counts, a green one too. The null stream means the current context's default
-    /// stream, so under another context our kernels would not be ordered with torch's.
+    /// Whether the thread's current context is on this GPU. Any such context is kept, a green context too: the null
+    /// stream means the current context's default stream, so in another context our kernels would not be ordered
+    /// with torch's.
     fn is_current(&self) -> Result<bool> {
         if result::ctx::get_current().map_err(failed("cuCtxGetCurrent"))?.is_none() {
             return Ok(false);

@@ -1,7 +1,7 @@
-//! A GEMM, with a job for each thing that its kernel does not fuse:
+//! Runs a GEMM, with a separate job for each step that the GEMM's kernel does not fuse. The steps come in this order:
 //!
 //! ```text
-//! dequantize or unshuffle B -> gather -> decode A -> GEMM -> reduce the partials -> add low rank -> epilogue -> quantize
+//! convert B -> gather -> decode A -> GEMM -> reduce the partials -> add low rank -> epilogue -> quantize
 //! ```
 
 use half::bf16;
@@ -10,19 +10,22 @@ use super::{Host, Lowering, Scratch};
 use crate::error::Result;
 use crate::format::Format;
 use crate::format::float::Float;
+use crate::format::scale_layout::TILE_ROWS;
 use crate::problem::{
-    Address, CastTarget, GatherRows, Gemm, GemmShape, Job, Operand, Partials, Quantized, Rows, Typed, Values,
+    Address, CastTarget, GatherRows, Gemm, GemmShape, Job, Layout, Operand, Partials, Quantized, Rows, Typed,
+    Values,
 };
 
 impl<H: Host> Lowering<H> {
-    /// `may_split` is as in [`crate::backend::Backend::plan`], for a GEMM that has no partials of its own.
+    /// Runs `gemm`. With `may_split`, the plan may cut K into pieces (see [`crate::backend::Backend::plan`]), and
+    /// the GEMM must then have no `partials` of the caller's.
     ///
     /// # Safety
     /// See the module.
     pub unsafe fn gemm(&self, mut gemm: Gemm, may_split: bool) -> Result<()> {
         let (queue, mut scratch) = (self.queue, self.scratch());
         let count = gemm.shape.total_out_rows() * gemm.shape.columns;
-        // SAFETY: the caller vouches for the GEMM, and all that is added to it has the sizes that its shape gives.
+        // SAFETY: the caller vouches for the GEMM, and the GEMM's shape gives each new tensor its size.
         unsafe {
             if queue.backend.dequantizes_b(&gemm.shape) {
                 let bf16 = self.dequantize_weights(gemm.b, gemm.shape.layouts()[1], &mut scratch)?;
@@ -33,6 +36,9 @@ impl<H: Host> Lowering<H> {
                 let target = scratch.take::<u8>(layout.rows.total() * layout.row_bytes())?;
                 self.run(&Job::Shuffle { source: gemm.b.data, target, layout })?;
                 (gemm.shape.b, gemm.b.data) = (Format::Nvfp4, target);
+            }
+            if queue.backend.decodes_b(&gemm) {
+                self.decode_b(&mut gemm, &mut scratch)?;
             }
             let plan = queue.backend.plan(&gemm, may_split)?;
             if !plan.fusion.writes_fp8
@@ -73,7 +79,8 @@ impl<H: Host> Lowering<H> {
         }
     }
 
-    /// For an epilogue that cannot write its quantized `forms` itself.
+    /// Runs a GEMM whose kernel cannot write the quantized `forms` of its epilogue's outputs. The epilogue writes
+    /// BF16 instead, and a quantizer follows.
     unsafe fn gemm_then_quantize(&self, mut gemm: Gemm, forms: Quantized) -> Result<()> {
         let (mut scratch, offsets) = (self.scratch(), gemm.offsets);
         let mut jobs = Vec::new();
@@ -101,7 +108,7 @@ impl<H: Host> Lowering<H> {
         }
     }
 
-    /// A plain FP8 GEMM into any type, plus an addend times its factor.
+    /// Runs a plain FP8 GEMM, adds `addend` times its factor, and writes the sum in the target's type.
     ///
     /// # Safety
     /// See the module.
@@ -111,7 +118,7 @@ impl<H: Host> Lowering<H> {
         target: CastTarget,
         addend: Option<(Typed, f32)>,
     ) -> Result<()> {
-        // As in BLAS, nothing that a beta of zero multiplies is read.
+        // As in BLAS, the addend is not read when beta is zero, so a NaN in it has no effect.
         let addend = addend.filter(|&(_, beta)| beta != 0.);
         let is_bare = addend.is_none() && target.scale.is_null() && target.amax.is_null();
         let mut scratch = self.scratch();
@@ -149,7 +156,34 @@ impl<H: Host> Lowering<H> {
         Ok(())
     }
 
-    /// Replaces A with its exact values in BF16. Its global scales stay, for the GEMM's epilogue, and so do block
+    /// Replaces NVFP4 weights with their exact values in BF16. The global scales stay, for the GEMM's epilogue.
+    unsafe fn decode_b(&self, gemm: &mut Gemm, scratch: &mut Scratch<H>) -> Result<()> {
+        let layout = gemm.shape.layouts()[1];
+        let (experts, total) = (layout.rows.stack().0, layout.rows.total());
+        let decoded = scratch.take::<bf16>(total * layout.width)?;
+        // The decoder reads one matrix. The experts form one only if no padding lies between their scales.
+        let is_one_matrix = gemm.shape.columns.is_multiple_of(TILE_ROWS) && i32::try_from(total).is_ok();
+        let matrices = if is_one_matrix { 1 } else { experts };
+        let matrix = Layout { rows: Rows::Grouped { groups: 1, rows: total / matrices }, ..layout };
+        for index in 0..matrices {
+            let part = |tensor: Address, bytes: usize| Address(tensor.0 + bytes / matrices * index);
+            let source = Operand {
+                data: part(gemm.b.data, total * layout.row_bytes()),
+                block_scales: part(gemm.b.block_scales, layout.block_scale_bytes()),
+                ..Operand::default()
+            };
+            let target = part(decoded, total * layout.width * size_of::<bf16>());
+            // SAFETY: the caller vouches for B, whose layout gave the copy its size, and each part lies inside its
+            // tensor.
+            unsafe {
+                self.run(&Job::Decode { source, values: Values::new(matrix, Address::default(), target) })
+            }?;
+        }
+        (gemm.shape.b, gemm.b.data, gemm.b.block_scales) = (Format::Bf16, decoded, Address::default());
+        Ok(())
+    }
+
+    /// Replaces A with its exact values in BF16. The global scales stay, for the GEMM's epilogue, and so do block
     /// FP8's block scales.
     unsafe fn decode_a(&self, gemm: &mut Gemm, scratch: &mut Scratch<H>) -> Result<()> {
         let ((layout, offsets), source) = (gemm.stored_a(), gemm.a);

@@ -189,7 +189,7 @@ def test_a_rollout_is_few_launches(gpu, tokens, recipe, launches):
         pytest.skip("Blackwell's count is promised for NVFP4")
     layer = Layer.random(gpu, tokens, 64, 8, 256, 128, biased=True).frozen(recipe)
     names = launches(lambda: layer.forward(recipe=recipe))
-    quantized = 7 if has_block_scaled_cores(gpu) else 5
+    quantized = {"sm100": 6, "sm110": 6, "sm120": 7}.get(backend(gpu), 5)
     assert len(names) == (
         quantized if recipe in ("nvfp4", "mxfp8", "fp8_block") else 3 if tokens == 1 else 4
     ), names

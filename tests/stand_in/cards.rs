@@ -16,6 +16,8 @@ pub enum Behavior {
     RefusesTensorMaps,
     /// The tiles of 128 rows round another way.
     ChangesLastBit,
+    /// On decoded NVFP4 weights, CUTLASS's BF16 kernel rounds its sums differently from the portable kernel.
+    RoundsBf16Differently,
     /// CUTLASS's kernel touches a bad address.
     LosesContext,
     /// Memory reads back as it was written, so a quantizer leaves no codes.
@@ -41,13 +43,14 @@ pub const SM110: Card = card(11, 5, Behavior::Runs);
 pub const SM120: Card = card(12, 3, Behavior::Runs);
 
 /// The first run's verdict lasts as long as the process, so each test of it has cards of its own.
-pub const CARDS: [Card; 15] = [
+pub const CARDS: [Card; 17] = [
     SM90,
     SM100,
     SM110,
     SM120,
     card(10, 4, Behavior::RunsPlantedFault),
     card(12, 4, Behavior::RunsPlantedFault),
+    card(11, 4, Behavior::RunsPlantedFault),
     card(11, 14, Behavior::Records),
     card(11, 20, Behavior::Records),
     card(10, 35, Behavior::Records),
@@ -55,6 +58,7 @@ pub const CARDS: [Card; 15] = [
     card(10, 160, Behavior::Records),
     card(10, 18, Behavior::RefusesTensorMaps),
     card(10, 18, Behavior::ChangesLastBit),
+    card(10, 18, Behavior::RoundsBf16Differently),
     card(10, 18, Behavior::LosesContext),
     card(10, 18, Behavior::LeavesNoCodes),
 ];

@@ -8,7 +8,7 @@ use ptx_interpreter::TensorMap;
 
 use crate::cards::{Behavior, CARDS, CONTEXT, Card};
 use crate::exported;
-use crate::runtime::{Launch, last_launch_is};
+use crate::runtime::{Launch, last_gemm_follows_a_decode, last_launch_is};
 
 pub const INVALID_VALUE: i32 = 1;
 const ILLEGAL_ADDRESS: i32 = 700;
@@ -117,8 +117,11 @@ fn driver_function(name: &[u8]) -> *const c_void {
             0
         }),
         b"cuMemcpyDtoHAsync_v2" => function!(|target: *mut u8, source: *const u8, bytes: usize| {
-            let is_off = card_does(Behavior::ChangesLastBit)
-                && last_launch_is(|launch| launch.kernel.contains("ELi128E"));
+            let is_off = last_launch_is(|launch| match Card::current().behavior {
+                Behavior::ChangesLastBit => launch.is_cutlass() && launch.kernel.contains("ELi128E"),
+                Behavior::RoundsBf16Differently => launch.is_cutlass() && last_gemm_follows_a_decode(),
+                _ => false,
+            });
             // SAFETY: as above.
             unsafe {
                 if Card::current().runs_kernels() || card_does(Behavior::LeavesNoCodes) {

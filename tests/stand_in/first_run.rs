@@ -37,10 +37,7 @@ fn the_first_run_launches_each_of_cutlasss_kernels_on_the_whole_gpu() {
         for launch in launches {
             assert_eq!(launch.blocks, card.multiprocessors / launch.cluster * launch.cluster, "{launch:?}");
             assert!(launch.shared_bytes <= 232_448, "{launch:?}");
-            assert!(
-                launch.maps.len() >= 2 && launch.maps.iter().all(|&word| word == !(1 << 21)),
-                "{launch:?}"
-            );
+            assert_eq!(launch.maps, [!(1 << 21); 2], "{launch:?}");
         }
         assert_eq!(lowering.check_gemms().unwrap(), None);
         assert!(take_launches().is_empty());

@@ -52,7 +52,7 @@ fn the_chips_own_kernels(card: Card) {
     assert_launched_all(card, |name| name.contains("gemm5sm100") || name.contains("5sm120"));
 }
 
-/// sm_120 fuses these. On sm_100 they are passes of their own.
+/// sm_120 fuses all of these. sm_100 fuses only some activations, which epilogues.rs covers, and runs the rest as passes.
 fn with_fusions(card: Card, format: Format) {
     let forward = Problem { columns: 384, ..problem([format; 2], Product::Forward { k: 288 }, ROUTINGS[2]) };
     let check = |problem: Problem, add: &dyn Fn(&mut Gemm, &mut Tensors)| {
@@ -72,6 +72,8 @@ fn with_fusions(card: Card, format: Format) {
     let dense = Problem { sizes: &[600], padding: 0, ..forward };
     check(dense, &|gemm, tensors| activate(gemm, tensors, Activation::TanhGelu));
     check(dense, &quantize_the_result);
+    let differentiate =
+        |gemm: &mut Gemm, tensors: &mut Tensors| differentiate(gemm, tensors, Activation::SwiGlu);
     match format {
         // Its input gradient is a forward product, by the transposed weights.
         Mxfp8 => check(forward, &differentiate),
@@ -80,7 +82,7 @@ fn with_fusions(card: Card, format: Format) {
     }
 }
 
-fn gather(gemm: &mut Gemm, tensors: &mut Tensors) {
+pub fn gather(gemm: &mut Gemm, tensors: &mut Tensors) {
     const TOKENS: usize = 150;
     let stored = Layout { rows: Rows::Grouped { groups: 1, rows: TOKENS }, ..gemm.shape.layouts()[0] };
     let sources = tensors.input(gemm.shape.rows, |random, _| random.i32(0..TOKENS as i32).to_le_bytes());
@@ -88,7 +90,7 @@ fn gather(gemm: &mut Gemm, tensors: &mut Tensors) {
     gemm.gather = Some(Gather { sources, rows: TOKENS, is_b: false });
 }
 
-fn activate(gemm: &mut Gemm, tensors: &mut Tensors, activation: Activation) {
+pub fn activate(gemm: &mut Gemm, tensors: &mut Tensors, activation: Activation) {
     let (shape, epilogue) = (gemm.shape, Epilogue::activating(activation, gemm.shape.columns).unwrap());
     let (bias, out) = (
         tensors.eighths(shape.groups * shape.columns),
@@ -113,16 +115,17 @@ fn quantize_the_result(gemm: &mut Gemm, tensors: &mut Tensors) {
     gemm.epilogue = Some(Epilogue { out: out.data, bounded: Some(bounded), ..epilogue });
 }
 
-fn differentiate(gemm: &mut Gemm, tensors: &mut Tensors) {
+pub fn differentiate(gemm: &mut Gemm, tensors: &mut Tensors, activation: Activation) {
     let (rows, width) = (gemm.shape.rows, gemm.shape.columns);
+    let hidden_width = activation.inputs() * width;
     let backward = Backward {
-        hidden: tensors.eighths(rows * 2 * width),
+        hidden: tensors.eighths(rows * hidden_width),
         used: Address::default(),
         row_weights: tensors.powers_of_two(rows),
-        grad_hidden: tensors.output(rows * 2 * width, Match::Closely),
+        grad_hidden: tensors.output(rows * hidden_width, Match::Closely),
         dots: tensors.output(rows * width.div_ceil(DOT_VALUES), Match::CloselyInFp32),
     };
-    let epilogue = Epilogue::activating(Activation::SwiGlu, 2 * width).unwrap();
+    let epilogue = Epilogue::activating(activation, hidden_width).unwrap();
     let out = tensors.output(rows * width, Match::Closely);
     gemm.epilogue = Some(Epilogue { out, backward: Some(backward), ..epilogue });
 }
@@ -156,17 +159,17 @@ fn the_portable_kernels(card: Card) {
     let few_rows: [(&[usize], usize); 3] =
         [(&[1, 0, 2], 0), (&[0, 39, 1, 8, 3, 0, 17, 2, 9, 5, 1, 12], 2), ROUTINGS[0]];
     for format in [Bf16, Nvfp4, Mxfp8] {
-        let backend = if format == Bf16 { portable } else { card.backend() };
         for routing in few_rows.into_iter().chain([ROUTINGS[2]]) {
             let forward = problem([Bf16, format], Product::Forward { k: 288 }, routing);
-            forward.compare_with_cpu(backend).unwrap();
+            forward.compare_with_cpu(portable).unwrap();
             let fused = |gemm: &mut Gemm, tensors: &mut Tensors| {
                 gather(gemm, tensors);
                 activate(gemm, tensors, Activation::SwiGlu);
             };
-            Problem { columns: 256, ..forward }.compare_with(backend, fused).unwrap();
+            Problem { columns: 256, ..forward }.compare_with(portable, fused).unwrap();
         }
         let gradient = problem([Bf16, format], Product::InputGradient { k: 136 }, ROUTINGS[0]);
+        let backend = if format == Bf16 { portable } else { card.backend() };
         Problem { columns: 160, ..gradient }.compare_with_cpu(backend).unwrap();
     }
     problem([Bf16; 2], Product::WeightGradient { out_rows: 136 }, ROUTINGS[0])

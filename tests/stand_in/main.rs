@@ -16,6 +16,8 @@ mod planted_faults;
 mod references;
 
 // Tests of our kernels.
+mod decoded_weights;
+mod epilogues;
 mod first_run;
 mod gemms;
 mod layers;

@@ -136,9 +136,29 @@ fn a_missing_arrival_is_a_deadlock_that_names_the_kernel_and_the_lines() {
 #[test]
 fn the_first_run_finds_a_fault_and_gives_way() {
     plant(Some(swap_the_scales));
-    for card in CARDS.into_iter().filter(|card| card.behavior == Behavior::RunsPlantedFault) {
-        let mut lowering = lowering(card.backend());
-        assert_says(&lowering.check_gemms().unwrap().unwrap(), &["grouped_nvfp4_gemm", "differ from sm80's"]);
-        assert_eq!(lowering.queue.backend.name(), "sm80");
+    for major in [10, 12] {
+        assert_says(&first_run_warning(major), &["grouped_nvfp4_gemm", "differ from sm80's"]);
     }
+}
+
+#[test]
+fn the_first_run_finds_a_fault_in_a_fused_activation() {
+    plant(Some(|lines| {
+        if lines.iter().any(|line| line.contains("tcgen05.mma")) {
+            lines.iter_mut().for_each(|line| *line = line.replace("ex2.approx", "rcp.approx"));
+        }
+    }));
+    assert_says(
+        &first_run_warning(11),
+        &["in the activation after", "differ from those of the unfused pass"],
+    );
+}
+
+/// Runs the first run on the card that is kept for planted faults, and checks that `sm80` takes over.
+fn first_run_warning(major: u32) -> String {
+    let card = CARDS.iter().find(|card| card.behavior == Behavior::RunsPlantedFault && card.major == major);
+    let mut lowering = lowering(card.unwrap().backend());
+    let warning = lowering.check_gemms().unwrap().unwrap();
+    assert_eq!(lowering.queue.backend.name(), "sm80");
+    warning
 }

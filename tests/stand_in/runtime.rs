@@ -24,7 +24,7 @@ pub struct Launch {
     pub blocks: u32,
     pub cluster: u32,
     pub shared_bytes: usize,
-    /// The second word of each tensor map among the first parameters. An encode sets all of its bits.
+    /// The second word of the tensor maps of A and B, for CUTLASS's kernels. An encode sets all of that word's bits.
     pub maps: Vec<u64>,
 }
 
@@ -55,6 +55,12 @@ pub fn take_launches() -> Vec<Launch> {
 
 pub fn last_launch_is(wanted: impl Fn(&Launch) -> bool) -> bool {
     LAUNCHES.with_borrow(|launches| launches.last().is_some_and(wanted))
+}
+
+/// Whether the last GEMM took weights that a pass had just decoded. The launch between them writes CUTLASS's arguments.
+pub fn last_gemm_follows_a_decode() -> bool {
+    LAUNCHES
+        .with_borrow(|launches| matches!(&launches[..], [.., pass, _, _] if pass.kernel.contains("decode_")))
 }
 
 pub fn last_failure() -> String {
@@ -98,10 +104,12 @@ unsafe fn launch(
     let mut record =
         Launch { kernel: name.clone(), blocks, cluster: cluster_blocks, shared_bytes, maps: Vec::new() };
     if record.is_cutlass() {
-        // SAFETY: CUTLASS's one parameter holds five maps or more, of 16 words each.
-        let words = unsafe { slice::from_raw_parts(arguments.read().cast::<u64>(), 5 * 16) };
+        // The padding around the maps is not initialized and may hold pieces of old maps, so it cannot be searched.
+        // SAFETY: CUTLASS's one parameter holds A's map at word 16 and B's at word 48.
+        let maps = [16, 48]
+            .map(|word| unsafe { arguments.read().cast::<u64>().add(word).cast::<[u64; 2]>().read() });
         let mark = TensorMap::default().to_words()[0];
-        record.maps = words.windows(2).filter(|pair| pair[0] == mark).map(|pair| pair[1]).collect();
+        record.maps = maps.iter().filter(|words| words[0] == mark).map(|words| words[1]).collect();
     }
     LAUNCHES.with_borrow_mut(|launches| launches.push(record));
     if !card.runs_kernels() {

@@ -1,4 +1,5 @@
-// Each group's arguments to CUTLASS, and the kernel that writes them from the offsets.
+// Each group's arguments to CUTLASS, and the kernel that writes them from the offsets. It has run in an
+// interpreter, not on the chip.
 //
 // As on Hopper, the operands are swapped: CUTLASS's A is our B, and its M is our columns. So a group's rows
 // lie on N, the side of a tile that can be narrow.
@@ -7,12 +8,13 @@
 #include <cutlass/numeric_types.h>
 #include <cute/layout.hpp>
 
-// This header does not include CuTe itself, so it comes after.
+// This header needs CuTe and does not include it, so it comes after CuTe.
 #include <cutlass/detail/sm100_blockscaled_layout.hpp>
 
 #include "common/launch.cuh"
 #include "common/packed.cuh"
 #include "gemm/window.cuh"
+#include "moe/activation.cuh"
 #include "quantize/nvfp4_rows.cuh"
 
 namespace prime_kernels::gemm::sm100 {
@@ -69,7 +71,7 @@ struct OperandArguments {
                       scale_layout::block_offset(window.first_value / kBlock);
       scale_layouts[group] = scale_layout_of<kFormat>(window.mn, window.k, window.row_width);
     }
-    if constexpr (kFormat == PK_NVFP4) global_scales[group] = operand.global_scales + first_global_scale;
+    if (operand.global_scales) global_scales[group] = operand.global_scales + first_global_scale;
   }
 };
 
@@ -82,9 +84,11 @@ struct Arguments {
   OperandArguments<kFormat, kAMajor<kProduct>> cutlass_b;
   cutlass::bfloat16_t* out[PK_MAX_GROUPS];
   Stride<Major::kMN> out_strides[PK_MAX_GROUPS];
+  // What TMA still stores of a result that nobody wants: see GroupShapes::stored.
+  uint4 discarded;
 };
 
-// The whole of a group, as one tile.
+// Describes the whole of a group as one tile.
 template <PkProduct kProduct>
 __device__ Tile whole_group(const PkGemm& gemm, const GroupTable& table, int group) {
   const int first = table.first_row(group), size = table.size(group),
@@ -103,12 +107,14 @@ __device__ Tile whole_group(const PkGemm& gemm, const GroupTable& table, int gro
 
 constexpr int kSetupThreads = GroupTable::kThreads;
 
-// An empty group gets no tile, since CUTLASS would store a stale accumulator for a K of zero. So this
-// also writes the zeros of an empty expert's weight gradient, with all else that no tile covers.
+// Writes each group's arguments, and every part of the outputs that no tile covers. That includes the zeros
+// of an empty expert's weight gradient: an empty group gets no tile, since CUTLASS would store a stale
+// accumulator for a K of zero.
 template <PkFormat kFormat, PkProduct kProduct>
 __device__ __forceinline__ void write_groups(const PkGemm& gemm, const GroupTable& table,
                                              Arguments<kFormat, kProduct>* arguments) {
-  fill_uncovered_rows<kProduct>(gemm, threadIdx.x, kSetupThreads);
+  const UncoveredRows uncovered = fill_uncovered_rows<kProduct>(gemm, threadIdx.x, kSetupThreads);
+  if (!kIsWeightGradient<kProduct>) moe::fill_uncovered(gemm.epilogue, uncovered);
   const int thread = blockIdx.x * kSetupThreads + threadIdx.x, threads = gridDim.x * kSetupThreads;
   if (kIsWeightGradient<kProduct> && table.valid()) {
     const int64_t vectors = int64_t(gemm.rows_per_group) * gemm.columns / kChunkValues;
@@ -126,12 +132,14 @@ __device__ __forceinline__ void write_groups(const PkGemm& gemm, const GroupTabl
                                group * (gemm.b.per_row_global_scales ? gemm.columns : 1));
     arguments->cutlass_b.write(group, gemm.a, a_window<kProduct>(gemm, tile), tile.row);
     arguments->out[group] =
-        static_cast<cutlass::bfloat16_t*>(gemm.out) + int64_t(tile.out_row) * gemm.columns;
+        gemm.out ? static_cast<cutlass::bfloat16_t*>(gemm.out) + int64_t(tile.out_row) * gemm.columns
+                 : reinterpret_cast<cutlass::bfloat16_t*>(&arguments->discarded);
     arguments->out_strides[group] = stride_of<Major::kMN>(gemm.columns);
   }
 }
 
-// Each source needs its own copy of these. The linker would keep one, which may be for another GPU.
+// Each source file needs its own copy of these kernels. Otherwise the linker would keep only one copy, which
+// may have been compiled for another GPU.
 namespace {
 
 template <PkFormat kFormat, PkProduct kProduct>
@@ -142,7 +150,7 @@ __global__ __launch_bounds__(kSetupThreads) void write_arguments(const __grid_co
   write_groups(gemm, table, arguments);
 }
 
-// A rollout is bound by its launches, and this one saves the quantizer's and the gather's.
+// This kernel also gathers and quantizes A. That saves two launches, and launches are what bound a rollout.
 template <class Quantizer>
 __global__ __launch_bounds__(kSetupThreads, 2) void quantize_and_write_arguments(
     const __grid_constant__ PkGemm gemm, const __grid_constant__ PkUnquantized rows,

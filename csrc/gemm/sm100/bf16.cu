@@ -1,4 +1,5 @@
-// BF16, by the instructions and in the order of torch's own grouped GEMM. It has not run on the chip.
+// The BF16 GEMMs for sm_100 and sm_110, with the instructions and the order of torch's grouped GEMM. They
+// have not run on the chip.
 #include "gemm/sm100/grouped.cuh"
 
 int pk_gemm_sm100_bf16(const PkGemm* gemm, PkSm100Plan plan, void* stream) {

@@ -1,49 +1,21 @@
 // CUTLASS's grouped GEMM for sm_100, sm_103 and sm_110. It has run in an interpreter, not on the chip.
 #pragma once
 
-// Without this, CUTLASS compiles its debug checks into the kernels. The host keeps its own.
-#ifdef __CUDA_ARCH__
-#define NDEBUG
-#endif
-
-#include "gemm/sm100/tensor_maps.cuh"
-
-// This includes CuTe, so it comes after.
-#include "gemm/sm100/arguments.cuh"
-
-// CUTLASS captures `this` in a way that C++20 deprecates.
-#pragma nv_diag_suppress 2908
-
-// CUTLASS's headers depend on their order.
-// clang-format off
-#include <cutlass/cutlass.h>
-#include <cute/tensor.hpp>
-#include <cutlass/gemm/group_array_problem_shape.hpp>
-#include <cutlass/epilogue/collective/collective_builder.hpp>
-#include <cutlass/gemm/collective/collective_builder.hpp>
-#include <cutlass/device_kernel.h>
-#include <cutlass/gemm/kernel/gemm_universal.hpp>
-// clang-format on
+#include "gemm/sm100/epilogue.cuh"
 
 namespace prime_kernels::gemm::sm100 {
 
-namespace fusion = cutlass::epilogue::fusion;
 using cute::Int;
-
-template <class Result, class Factor, class Other>
-using Times = fusion::Sm90EVT<
-    fusion::Sm90Compute<cutlass::multiplies, Result, float, cutlass::FloatRoundStyle::round_to_nearest>,
-    Factor, Other>;
 
 template <PkFormat kFormat, int kRows, Major kCutlassAMajor, Major kCutlassBMajor>
 struct Config {
-  // Such a tile takes two multiprocessors, each with half of its columns.
+  // A paired tile takes two SMs, each of which has half of the tile's columns.
   static constexpr bool kPaired = kRows > PK_SM100_NARROW_ROWS;
   static constexpr int kBits = cute::sizeof_bits_v<Code<kFormat>>;
   using Rows = Int<kRows>;
   using TileK = Int<1024 / kBits>;
-  using MmaTile = cute::Shape<Int<kPaired ? 256 : 128>, Rows, TileK>;
-  using BlockTile = cute::Shape<cute::_128, Rows, TileK>;
+  using MmaTile = cute::Shape<Int<kBlockColumns << kPaired>, Rows, TileK>;
+  using BlockTile = cute::Shape<Int<kBlockColumns>, Rows, TileK>;
   using Cluster = cute::Shape<Int<kPaired ? 2 : 1>, cute::_1, cute::_1>;
 
   template <class Single, class Paired>
@@ -62,22 +34,26 @@ struct Config {
                             ByCluster<cutlass::gemm::KernelPtrArrayTmaWarpSpecialized1SmMxf8f6f4Sm100,
                                       cutlass::gemm::KernelPtrArrayTmaWarpSpecialized2SmMxf8f6f4Sm100>>;
 
-  // A group starts at any row, so the scales have an alignment of one. A stride of `false` gives every column
-  // the expert's one scale.
-  using WeightScales =
-      fusion::Sm90ColBroadcast<0, BlockTile, float*, float, cute::Stride<bool, cute::_0, cute::_0>, 1>;
-  using TokenScales =
-      fusion::Sm90RowBroadcast<0, BlockTile, float*, float, cute::Stride<cute::_0, cute::_1, cute::_0>, 1>;
-  using Scaled = Times<cutlass::bfloat16_t, TokenScales, Times<float, WeightScales, fusion::Sm90AccFetch>>;
-  using Rounded =
-      fusion::Sm90EVT<fusion::Sm90Compute<cutlass::epilogue::thread::Identity, cutlass::bfloat16_t, float,
-                                          cutlass::FloatRoundStyle::round_to_nearest>,
-                      fusion::Sm90AccFetch>;
+  // Each fusion lengthens the build, so a kernel has only those that a layer asks of it.
+  // src/cuda/gemm/cutlass.rs has the same rules. MXFP8's input gradient is a forward product, by the
+  // transposed weights.
+  static constexpr bool kIsWide = kRows == PK_SM100_WIDE_ROWS;
+  static constexpr bool kActivates = kCutlassAMajor == Major::kK;
+  static constexpr bool kDifferentiates =
+      kIsWide && (kFormat == PK_MXFP8 || (kCutlassAMajor == Major::kMN && kCutlassBMajor == Major::kK));
+  static constexpr bool kFuses = kActivates || kDifferentiates;
+  using Scaling =
+      ByFormat<std::conditional_t<kIsWide && kActivates, DecodedWeightScales<BlockTile>, Unscaled>,
+               BothGlobalScales<BlockTile>, Unscaled>;
+  using Tree =
+      std::conditional_t<kFuses,
+                         fusion::Sm90EVT<Activation<kActivates, kDifferentiates>, typename Scaling::Tree>,
+                         typename Scaling::Tree>;
 
-  // Left to itself, CUTLASS stores these tiles 128 by 128, which costs the mainloop a stage.
-  using EpilogueTile =
-      std::conditional_t<kFormat != PK_BF16 && kRows == PK_SM100_WIDE_ROWS,
-                         cute::Shape<cute::_128, cute::_64>, cutlass::epilogue::collective::EpilogueTileAuto>;
+  // By default CUTLASS stores block-scaled wide tiles 128 by 128, whose shared memory costs the mainloop a
+  // stage.
+  using EpilogueTile = std::conditional_t<kFormat != PK_BF16 && kIsWide, cute::Shape<cute::_128, cute::_64>,
+                                          cutlass::epilogue::collective::EpilogueTileAuto>;
   using RowMajor = cutlass::layout::RowMajor;
   using ColumnMajor = cutlass::layout::ColumnMajor;
   using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
@@ -85,7 +61,7 @@ struct Config {
       kChunkValues, cutlass::bfloat16_t, ColumnMajor*, kChunkValues,
       ByCluster<cutlass::epilogue::PtrArrayTmaWarpSpecialized1Sm,
                 cutlass::epilogue::PtrArrayTmaWarpSpecialized2Sm>,
-      ByFormat<Rounded, Scaled, Rounded>>::CollectiveOp;
+      Tree>::CollectiveOp;
   using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
       cutlass::arch::Sm100, Operators, Element,
       std::conditional_t<kCutlassAMajor == Major::kK, RowMajor, ColumnMajor>*, 128 / kBits, Element,
@@ -93,22 +69,28 @@ struct Config {
       Cluster,
       cutlass::gemm::collective::StageCountAutoCarveout<int(sizeof(typename Epilogue::SharedStorage))>,
       Schedule>::CollectiveOp;
-  using Universal = cutlass::gemm::kernel::GemmUniversal<cutlass::gemm::GroupProblemShape<ProblemShape>,
-                                                         Mainloop, Epilogue>;
+  using Universal = cutlass::gemm::kernel::GemmUniversal<GroupShapes, Mainloop, ClippedEpilogue<Epilogue>>;
 };
 
-// Gives the kernel a short name, in our namespace, for profilers and the tests.
+// This type gives the kernel a short name in our namespace, for profilers and the tests.
 template <PkFormat kFormat, int kRows, Major kCutlassAMajor, Major kCutlassBMajor>
 struct GroupedGemm : Config<kFormat, kRows, kCutlassAMajor, kCutlassBMajor>::Universal {};
 
-// `arguments` is on the device: this only takes the addresses of its arrays.
+// Launches one of CUTLASS's kernels. `arguments` lies on the device, so this function takes only the
+// addresses of its arrays.
 template <int kRows, PkFormat kFormat, PkProduct kProduct>
 cudaError_t multiply(const PkGemm& gemm, const PkSm100Plan& plan, Arguments<kFormat, kProduct>* arguments,
                      void* stream) {
   using Kernel = GroupedGemm<kFormat, kRows, kBMajor<kProduct>, kAMajor<kProduct>>;
+  using Choices = Config<kFormat, kRows, kBMajor<kProduct>, kAMajor<kProduct>>;
+  const PkEpilogue& epilogue = gemm.epilogue;
+  const bool activates = epilogue.kind == PK_ACTIVATE || epilogue.kind == PK_POINTWISE;
   typename Kernel::Arguments all{};
   all.mode = cutlass::gemm::GemmUniversalMode::kGrouped;
-  all.problem_shape = {gemm.groups.count, arguments->shapes, nullptr};
+  all.problem_shape.num_groups = gemm.groups.count;
+  all.problem_shape.problem_shapes = arguments->shapes;
+  all.problem_shape.gate_columns = activates && moe::is_gated(epilogue.activation) ? epilogue.width : 0;
+  all.problem_shape.stores_result = gemm.out;
   all.mainloop.ptr_A = arguments->cutlass_a.data;
   all.mainloop.dA = arguments->cutlass_a.strides;
   all.mainloop.ptr_B = arguments->cutlass_b.data;
@@ -119,14 +101,14 @@ cudaError_t multiply(const PkGemm& gemm, const PkSm100Plan& plan, Arguments<kFor
     all.mainloop.ptr_SFB = arguments->cutlass_b.scales;
     all.mainloop.layout_SFB = arguments->cutlass_b.scale_layouts;
   }
-  if constexpr (kFormat == PK_NVFP4) {
-    // A node's arguments list its children, then its own.
-    auto& tokens = all.epilogue.thread.op_0;
-    auto& weights = all.epilogue.thread.op_1.op_0;
-    tokens.ptr_row = arguments->cutlass_b.global_scales;
-    weights.ptr_col = arguments->cutlass_a.global_scales;
-    cute::get<0>(weights.dCol) = gemm.b.per_row_global_scales;
+  if constexpr (Choices::kFuses) {
+    Choices::Scaling::describe(all.epilogue.thread.op_0, gemm, arguments);
+    all.epilogue.thread.op_1 = {epilogue, gemm.groups};
   }
+  // A kernel that lacks the epilogue would leave its outputs unwritten, with no error.
+  const bool has_epilogue = epilogue.kind == PK_STORE || (activates && Choices::kActivates) ||
+                            (epilogue.kind == PK_DIFFERENTIATE && Choices::kDifferentiates);
+  if (!has_epilogue) return cudaErrorInvalidValue;
   all.epilogue.ptr_D = arguments->out;
   all.epilogue.dD = arguments->out_strides;
   all.hw_info.sm_count = plan.multiprocessors;
@@ -142,7 +124,7 @@ cudaError_t multiply(const PkGemm& gemm, const PkSm100Plan& plan, Arguments<kFor
   }
   encode_status = CUDA_SUCCESS;
   const auto parameters = Kernel::to_underlying_arguments(all, workspace);
-  // The runtime gives the driver's errors the same numbers.
+  // The CUDA runtime uses the driver's numbers for these errors.
   if (encode_status != CUDA_SUCCESS) return static_cast<cudaError_t>(encode_status);
   const LaunchShape shape{Kernel::get_grid_shape(parameters), Kernel::MaxThreadsPerBlock,
                           cute::size(typename Kernel::ClusterShape{})};

@@ -1,4 +1,4 @@
-// MXFP8 on the block-scaled FP8 tensor cores. It has not run on the chip.
+// The MXFP8 GEMMs for sm_100 and sm_110, on the block-scaled FP8 tensor cores. They have not run on the chip.
 #include "gemm/sm100/grouped.cuh"
 
 int pk_gemm_sm100_mxfp8(const PkGemm* gemm, PkSm100Plan plan, void* stream) {

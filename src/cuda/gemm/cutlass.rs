@@ -1,11 +1,14 @@
-//! CUTLASS's grouped GEMM for sm_100 and sm_110: csrc/gemm/sm100/. It has not run on the chip.
+//! Plans and launches CUTLASS's grouped GEMM for sm_100 and sm_110 (csrc/gemm/sm100/). It has not run on the chip.
 
-use super::{Fusion, Kernel, Launch, capped, has_few_rows};
+use super::{Fusion, Kernel, Launch, capped, has_few_rows, pairs_halves};
 use crate::cuda::abi::*;
 use crate::cuda::plan::{ActivationsPlan, MOST_HELD_VALUES, quantize_activations};
 use crate::error::Result;
 use crate::format::Format::{Bf16, Mxfp8, Nvfp4};
-use crate::problem::{Gemm, GemmShape, Layout};
+use crate::problem::{Epilogue, Gemm, GemmShape, Layout, Product};
+
+/// The columns of one thread block's tile.
+const BLOCK_COLUMNS: u32 = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cutlass {
@@ -20,6 +23,23 @@ impl Cutlass {
             .find(|&rows| shape.is_forward() && shape.rows <= shape.groups * rows as usize);
         Self { tile_rows: tile_rows.unwrap_or(PK_SM100_WIDE_ROWS) }
     }
+
+    /// The number of thread blocks that share a tile.
+    fn cluster(self) -> u32 {
+        if self.tile_rows > PK_SM100_NARROW_ROWS { 2 } else { 1 }
+    }
+
+    /// `Config` in csrc/gemm/sm100/grouped.cuh compiles these epilogues and no others.
+    fn fuses(self, shape: &GemmShape, epilogue: &Epilogue) -> bool {
+        match (shape.product, epilogue.backward) {
+            (Product::Forward { .. }, None) => {
+                epilogue.bounded.is_none() && pairs_halves(epilogue, BLOCK_COLUMNS * self.cluster())
+            }
+            (Product::Forward { .. }, Some(_)) => shape.b == Mxfp8 && self.tile_rows == PK_SM100_WIDE_ROWS,
+            (Product::InputGradient { .. }, Some(_)) => true,
+            _ => false,
+        }
+    }
 }
 
 impl Kernel for Cutlass {
@@ -31,10 +51,11 @@ impl Kernel for Cutlass {
             && shape.layouts().into_iter().all(scales_fit)
     }
 
-    fn fusion(&self, Gemm { shape, .. }: &Gemm) -> Fusion {
+    fn fusion(&self, Gemm { shape, epilogue, .. }: &Gemm) -> Fusion {
         let is_rollout = shape.a == Nvfp4 && shape.rows > 0 && has_few_rows(shape);
         Fusion {
             quantizes_a: is_rollout && shape.layouts()[0].width <= MOST_HELD_VALUES,
+            has_epilogue: epilogue.is_some_and(|epilogue| self.fuses(shape, &epilogue)),
             ..Fusion::default()
         }
     }
@@ -56,8 +77,8 @@ impl Kernel for Cutlass {
                 runs,
             }
         });
-        // Given an odd count under 18, CUTLASS asks for a grid that is not whole pairs, and the launch fails.
-        let cluster = if self.tile_rows > PK_SM100_NARROW_ROWS { 2 } else { 1 };
+        // Given an odd number of SMs under 18, CUTLASS asks for a grid that is not whole clusters, and the launch fails.
+        let cluster = self.cluster() as usize;
         let plan = PkSm100Plan {
             unquantized,
             tile_rows: self.tile_rows as i32,

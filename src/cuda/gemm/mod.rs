@@ -33,14 +33,14 @@ use crate::format::scale_layout::TILE_ROWS;
 use crate::problem::{Address, Epilogue, Gemm, GemmShape};
 use crate::registry::GpuPath;
 
-/// What the planner needs to know of one GEMM kernel.
+/// What the planner needs to know about one GEMM kernel.
 pub trait Kernel {
     /// Whether the kernel reads A and B in the formats that `shape` names.
     fn takes(&self, shape: &GemmShape) -> bool;
 
     fn fusion(&self, gemm: &Gemm) -> Fusion;
 
-    /// The number of pieces that the sum is cut into.
+    /// The number of pieces that the sum over K is cut into.
     fn splits(&self, shape: &GemmShape, may_split: bool) -> usize {
         split_rows(shape).filter(|_| may_split).map_or(1, |rows| shape.rows.div_ceil(rows))
     }
@@ -51,14 +51,14 @@ pub trait Kernel {
 
     fn launch(&self, launch: Launch) -> Result<()>;
 
-    /// Whether a pass has to decode A to BF16 first. The pass does that once, where the kernel would do it again for
-    /// each tile of columns.
+    /// Whether a pass has to decode A to BF16 first. The pass decodes A once, whereas the kernel would decode it
+    /// again for each tile of columns.
     fn decodes_a(&self, shape: &GemmShape) -> bool {
         shape.a != Format::Bf16 && !self.takes(shape)
     }
 }
 
-/// What a GEMM's kernel does itself. The rest takes jobs of its own.
+/// The steps that a GEMM's kernel does itself. The lowering runs each of the other steps as a separate job.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Fusion {
     /// Whether the kernel can take [`Gemm::unquantized`].
@@ -66,10 +66,10 @@ pub struct Fusion {
     pub gathers_data: bool,
     pub gathers_scales: bool,
     pub adds_low_rank: bool,
-    /// Whether it also does where each row has an adapter of its own.
+    /// Whether the kernel also adds the low-rank product when each row names its own LoRA adapter.
     pub picks_adapters: bool,
     pub has_epilogue: bool,
-    /// Whether the epilogue can write its results in MXFP8, or in a forward product in block FP8.
+    /// Whether the epilogue can write its results in MXFP8. A forward epilogue can then also write block FP8.
     pub writes_fp8: bool,
     /// Whether the kernel can take [`Gemm::ungrouped_scales`].
     pub reads_ungrouped_scales: bool,
@@ -101,7 +101,8 @@ pub enum GemmKernel {
 
 impl GemmKernel {
     pub fn choose(shape: &GemmShape, path: GpuPath, size: Size, may_split: bool) -> Result<Self> {
-        // On the BF16 tensor cores, only the portable narrow kernel scales each span's sum.
+        // Block FP8 needs the sum of each span of 128 values scaled. On the BF16 tensor cores, only the portable
+        // narrow kernel does that.
         if shape.b == Format::Fp8Block && !(path == GpuPath::Sm90 && hopper::takes_fp8_cores(shape)) {
             return Ok(Self::Narrow(Narrow {
                 plan: NarrowPlan::by_spans(shape, size, may_split)?,
@@ -111,13 +112,14 @@ impl GemmKernel {
         let cutlass = Cutlass::new(shape);
         let wide = match path {
             GpuPath::Sm90 => Self::Hopper,
-            // Blackwell's own kernels write no partials.
+            // The Blackwell kernels cannot write the FP32 partials that a split needs.
             _ if may_split && split_rows(shape).is_some() => Self::Portable,
             GpuPath::Sm100 | GpuPath::Sm110 if cutlass.takes(shape) => Self::Cutlass(cutlass),
             GpuPath::Sm120 if Sm120.takes(shape) => Self::Sm120,
             _ => Self::Portable,
         };
-        // These two sum in another order, so neither may give way to a narrow kernel.
+        // These two kernels sum in another order than the narrow kernels do. A row's bits must not depend on its
+        // batch, so they take the small batches too.
         if matches!(wide, Self::Cutlass(_)) || (wide == Self::Sm120 && shape.a.is_block_scaled()) {
             return Ok(wide);
         }
@@ -172,7 +174,7 @@ impl Launcher {
 /// The most SMs that a persistent wide kernel takes.
 static CAP: AtomicUsize = AtomicUsize::new(usize::MAX);
 
-/// The cap changes only grids, and so changes no bit of a result.
+/// Limits the SMs that the wide kernels take. The limit changes only their grids, and no bit of a result.
 pub fn cap_multiprocessors(count: Option<usize>) {
     CAP.store(count.map_or(usize::MAX, |count| count.max(PK_SM90_CLUSTER as usize)), Ordering::Relaxed);
 }
@@ -181,11 +183,12 @@ fn capped(sms: usize) -> usize {
     sms.min(CAP.load(Ordering::Relaxed))
 }
 
-/// The rows in each piece, if a weight gradient of one group is better split. Only the shape decides, so the order of
-/// the sum is the same on every GPU.
+/// A weight gradient of one group may have too few tiles to fill the GPU, and is then split along its rows. This
+/// returns the rows in each piece. Only the shape decides, so the order of the sum is the same on every GPU.
 fn split_rows(shape: &GemmShape) -> Option<usize> {
     const WANTED_TILES: usize = 64;
-    // The tensor cores truncate, and that error grows with the length of a sum.
+    // The fewest and the most rows in a piece. The tensor cores truncate their sums, and that error grows with the
+    // length of a sum.
     const ROWS: [usize; 2] = [1 << 11, 1 << 17];
     shape.rows_per_group().filter(|_| shape.groups == 1)?;
     let pieces = (WANTED_TILES / hopper::most_cluster_tiles(shape)).max(shape.rows.div_ceil(ROWS[1])).max(1);
@@ -193,7 +196,8 @@ fn split_rows(shape: &GemmShape) -> Option<usize> {
         .filter(|&rows| rows < shape.rows)
 }
 
-/// Whether a tile can hold the same `columns` columns of both halves of a gated activation.
+/// Whether a kernel that takes `columns` columns of the gate with the same columns of the up projection can fuse this
+/// activation. It can if the activation has no gate, or if the width is a multiple of `columns`.
 fn pairs_halves(epilogue: &Epilogue, columns: u32) -> bool {
     !epilogue.activation.is_gated() || epilogue.width.is_multiple_of(columns as usize)
 }

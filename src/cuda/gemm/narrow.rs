@@ -1,4 +1,4 @@
-//! The kernels for few rows a group: csrc/gemm/narrow/. `narrow_plan` chooses their tile.
+//! Launches the narrow kernels (csrc/gemm/narrow/), which serve groups of few rows. `narrow_plan` chooses their tile.
 
 use super::hopper::takes_fp8_cores;
 use super::narrow_plan::{NarrowPlan, SLIM};
@@ -39,7 +39,7 @@ impl Kernel for Narrow {
             // A tile keeps each row's adapter in 16 bits.
             picks_adapters: gemm.low_rank.is_some_and(|pair| pair.rank <= i16::MAX as usize),
             has_epilogue: gemm.epilogue.is_some_and(fuses),
-            // A lane reads each id, and the grid has a tile for each row.
+            // Each lane of one warp reads one id, and the grid must have a tile for each row.
             reads_ids: gemm.shape.rows <= gemm.shape.groups.min(WARP),
             ..Fusion::default()
         }

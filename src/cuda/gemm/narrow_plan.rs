@@ -1,4 +1,5 @@
-//! The plan of the GEMM for few rows a group. No tile changes a bit of the result, but a split does.
+//! Chooses the tile, the grid and the split of K for a narrow GEMM, which is one whose groups have few rows. Every tile
+//! gives the same bits. Splitting K changes them.
 
 use super::hopper::takes_fp8_cores;
 use super::{Kernel, Thin};
@@ -19,11 +20,11 @@ pub struct NarrowTile {
     pub rows: u32,
     pub columns: u32,
     pub deep: bool,
-    /// Whether a stage has 128 bytes of each column, even of quantized weights.
+    /// Whether a stage holds 128 bytes of each weight column, even if the weights are quantized.
     pub has_long_stages: bool,
-    /// Whether it decodes NVFP4 by a table.
+    /// Whether the kernel decodes NVFP4 by looking codes up in a table in shared memory.
     has_table: bool,
-    /// The thread blocks that share one of Hopper's multiprocessors.
+    /// The number of thread blocks that fit one of Hopper's SMs at once.
     occupancy: usize,
 }
 
@@ -36,7 +37,7 @@ pub const TINY: NarrowTile = NarrowTile {
     has_table: false,
     occupancy: 5,
 };
-/// A kernel of its own, on every GPU: csrc/gemm/narrow/slim.cu.
+/// This tile is a separate kernel, csrc/gemm/narrow/slim.cu, which every GPU runs.
 pub const SLIM: NarrowTile = NarrowTile { name: "16x16", columns: 16, occupancy: 2, ..TINY };
 const DEEP: NarrowTile = NarrowTile { name: "deep", deep: true, has_long_stages: true, occupancy: 1, ..TINY };
 const SMALL: NarrowTile = NarrowTile { name: "32x128", rows: 32, columns: 128, occupancy: 4, ..TINY };
@@ -50,10 +51,10 @@ const BROAD: NarrowTile = NarrowTile { name: "64x256", rows: 64, columns: 256, o
 const TILES: [NarrowTile; 8] = [SLIM, DEEP, TINY, SMALL, FLAT, MEDIUM, BROAD, TALL];
 
 const HOPPER_KIB: usize = 228;
-/// The most that a portable thread block takes, with what the driver keeps.
+/// The most shared memory that a portable thread block takes, counting the part that the driver reserves.
 const PORTABLE_KIB: usize = 82;
 const FEW_ROWS: usize = 128;
-/// A shorter split spends more on its start and its partials than it gains.
+/// A shorter piece of K loses more time to its start-up and its partials than the split gains.
 const LEAST_SPLIT_K: usize = 1024;
 const SHORT_K: usize = 1024;
 const MANY_GROUPS: usize = 256;
@@ -67,12 +68,12 @@ pub struct NarrowPlan {
     pub tile: NarrowTile,
     pub splits: usize,
     pub split_k: usize,
-    /// For each split.
+    /// The thread blocks that each piece of K gets.
     pub blocks: usize,
 }
 
 impl NarrowPlan {
-    /// None if a wide tile is better.
+    /// Returns `None` if a wide kernel suits the problem better.
     pub fn choose(
         shape: &GemmShape,
         on_hopper: bool,
@@ -83,7 +84,8 @@ impl NarrowPlan {
         Planner { shape, on_hopper, multiprocessors, shared_kib, may_split }.plan(&forced.to_string_lossy())
     }
 
-    /// For block FP8 weights on the BF16 tensor cores. They have two portable tiles, and no wide one.
+    /// Plans block FP8 weights on the BF16 tensor cores. That GEMM exists in two portable narrow tiles, and in no
+    /// wide kernel.
     pub fn by_spans(shape: &GemmShape, size: Size, may_split: bool) -> Result<Self> {
         let is_tiny = Self::choose(shape, false, size, may_split)?.is_some_and(|plan| plan.tile == TINY);
         let Size { multiprocessors, shared_kib } = size;
@@ -116,7 +118,7 @@ impl Planner<'_> {
         Ok(tile.map(|tile| self.launch(self.nearest(tile), k)))
     }
 
-    /// The tile that is compiled for these weights in the place of a named one.
+    /// Not every tile is compiled for every format. This returns the closest one that is compiled for these weights.
     fn nearest(&self, tile: NarrowTile) -> NarrowTile {
         match tile {
             SLIM if !self.has_slim() => self.nearest(TINY),
@@ -156,12 +158,12 @@ impl Planner<'_> {
     fn routed_tile(&self) -> Option<NarrowTile> {
         let most_rows = match self.on_hopper {
             false => FEW_ROWS,
-            // Its wide tile would take a launch more, to gather the scales.
+            // The wide FP8 kernel needs one more launch, to gather the scales, so the narrow one wins for longer.
             true if takes_fp8_cores(self.shape) => 64,
             true => 32,
         };
-        // A wider tile spreads its fixed start-up time over more columns. One with more warps ends sooner when it has a
-        // multiprocessor to itself.
+        // A wider tile spreads its fixed start-up time over more columns. A tile with more warps finishes sooner when
+        // it has an SM to itself.
         match self.average_rows() {
             ..=4 if self.waves(SMALL) < 6. => Some(TINY),
             ..=16 if self.waves(SMALL) > 1. => Some(SMALL),
@@ -174,7 +176,7 @@ impl Planner<'_> {
         let has_whole_tiles = self.shape.columns.is_multiple_of(BROAD.columns as usize);
         let suits_broad = has_whole_tiles && self.waves(BROAD) >= 3.;
         let suits_flat = has_whole_tiles && self.likely_waves(FLAT) >= 1.8;
-        // Many short tiles spend too long on their starts.
+        // With a short K and many waves, the tiny tile spends most of its time starting up.
         let suits_tiny = is_long || self.waves(TABLED_TINY) < 16.;
         match self.average_rows() {
             ..=16 if suits_flat => Some(FLAT),
@@ -197,7 +199,7 @@ impl Planner<'_> {
         }
     }
 
-    /// While tiles leave the GPU partly idle, the smallest ends first.
+    /// As long as the tiles leave part of the GPU idle, the smallest tile finishes first.
     fn dense_tile(&self) -> Option<NarrowTile> {
         let (rows, per_multiprocessor) =
             (self.shape.rows, |tile| self.tiles(tile).div_ceil(self.multiprocessors));
@@ -235,11 +237,12 @@ impl Planner<'_> {
 
     fn launch(&self, tile: NarrowTile, k: usize) -> NarrowPlan {
         let (tiles, resident) = (self.tiles(tile), self.resident(tile));
-        // As many splits as fit the GPU at once.
+        // K is cut into as many pieces as the GPU can run at once.
         let wanted = if self.may_split { (resident / tiles.max(1)).min(k / LEAST_SPLIT_K).max(1) } else { 1 };
         let split_k = k.div_ceil(wanted).next_multiple_of(PK_NARROW_SPLIT_MULTIPLE as usize).min(k);
-        // The hardware balances tiles better than a persistent loop does. That matters more, unless start-up is much of
-        // a tile's time, or the groups are so small that all tiles take equally long.
+        // The hardware balances one thread block for each tile better than a persistent loop balances its tiles. The
+        // loop wins only if start-up is much of a tile's time, or if the groups are so small that all tiles take
+        // equally long.
         let starts_slowly =
             tile.has_table || self.is_shuffled() || k <= SHORT_K || self.shape.groups > MANY_GROUPS;
         let are_alike = self.shape.groups > 1 && self.average_rows() <= 4;
@@ -248,7 +251,8 @@ impl Planner<'_> {
         NarrowPlan { tile, splits: k.div_ceil(split_k), split_k, blocks }
     }
 
-    /// The thread blocks that fit the GPU at once. Each takes its share of Hopper's shared memory, on any GPU.
+    /// The number of thread blocks that fit the GPU at once. A tile's shared memory is sized for Hopper, so fewer
+    /// fit a GPU that has less.
     fn resident(&self, tile: NarrowTile) -> usize {
         let fit = self.shared_kib / (HOPPER_KIB / tile.occupancy).min(PORTABLE_KIB);
         fit.clamp(1, tile.occupancy) * self.multiprocessors
@@ -259,7 +263,8 @@ impl Planner<'_> {
         self.tiles(tile) as f32 / self.resident(tile) as f32
     }
 
-    /// As `waves`, for one tile of rows in each group that random routing gives a row.
+    /// Like `waves`, but counts only the groups that random routing is expected to give a row, with one tile of rows
+    /// each.
     fn likely_waves(&self, tile: NarrowTile) -> f32 {
         let (rows, groups) = (self.shape.rows as f32, self.shape.groups as f32);
         let live_groups = groups * (1. - (-rows / groups).exp());

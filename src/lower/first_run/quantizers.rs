@@ -1,7 +1,8 @@
-//! The quantizers that use Blackwell's conversion instructions, against the CPU's.
+//! Compares the quantizers that use Blackwell's conversion instructions with the CPU's quantizers.
 
 use half::bf16;
 
+use super::Finding;
 use crate::backend::{Backend, Gpu};
 use crate::error::Result;
 use crate::format::Format;
@@ -31,7 +32,7 @@ struct Tensor([u16; ROWS * WIDTH]);
 const TENSORS: [&str; 5] = ["values", "offsets", "codes", "block scales", "global scales"];
 
 impl<H: Host + Clone> Lowering<H> {
-    pub(super) fn find_quantizer_fault(&self, gpu: &'static Gpu) -> Result<Option<String>> {
+    pub(super) fn find_quantizer_fault(&self, gpu: &'static Gpu) -> Result<Finding> {
         let (registry, mut cpu) = (Registry::get()?, self.on(Backend::Cpu));
         cpu.queue.threads = 1;
         for (op, format, rows, scales) in QUANTIZERS.into_iter().filter(|(op, ..)| registry.has_op(op)) {
@@ -58,14 +59,14 @@ impl<H: Host + Clone> Lowering<H> {
     }
 
     /// # Safety
-    /// The [`TENSORS`] lie in turn from `first` on, on this queue's device.
+    /// The [`TENSORS`] lie one after another on this queue's device, starting at `first`.
     unsafe fn quantize(&self, layout: Layout, scales: Scales, first: Address) -> Result<()> {
         let [bf16, offsets, data, block_scales, global_scales] =
             std::array::from_fn(|index| Address(first.0 + index * size_of::<Tensor>()));
         let offsets = if matches!(layout.rows, Rows::Grouped { .. }) { offsets } else { Address::default() };
         let values = Values::new(layout, offsets, bf16);
         let out = Operand { data, block_scales, ..Operand::default() };
-        // This arithmetic has no approximate reciprocal, so the conversions are all that a GPU has of its own.
+        // This arithmetic has no approximate reciprocal, so only the conversion instructions can differ from the CPU.
         let recipe = Recipe { arithmetic: Arithmetic::FlashInferExact, scales, inf_is_nan: true };
         // SAFETY: the caller vouches for the tensors, and no output is larger than the values.
         unsafe {
@@ -77,7 +78,8 @@ impl<H: Host + Clone> Lowering<H> {
     }
 }
 
-/// Plain NVFP4 gets a global scale of 1 and powers of two for block scales, so E2M1's ties stay ties.
+/// One value of the test tensor. The values give plain NVFP4 a global scale of 1 and block scales that are powers of
+/// two, so a value that lies halfway between two E2M1 codes still does after scaling.
 fn value(index: usize, byte: u8) -> f32 {
     let unscaled = match index % BLOCK {
         _ if index.is_multiple_of(WIDTH) => return 6. * 448.,
