@@ -1,5 +1,6 @@
-// mbarriers, and a position in the ring of buffers that they guard. Each buffer has a full barrier, on which
-// its consumers wait, and an empty one, on which its producer waits. Clusters and byte counts need Hopper.
+// A wrapper for mbarriers, and a position in a ring of buffers that mbarriers guard. Each buffer has a full
+// barrier, on which its consumers wait, and an empty barrier, on which its producer waits. The methods that
+// reach across a cluster or count bytes need Hopper or later.
 #pragma once
 
 #include "common/warp.cuh"
@@ -26,7 +27,8 @@ class Barrier {
         : "memory");
   }
 
-  // Stores a word at `target`'s place in the thread block `rank`, and counts its bytes on this barrier there.
+  // Stores `word` in the copy of `target` that belongs to the cluster's thread block `rank`. The four bytes
+  // count towards what that thread block's copy of this barrier expects.
   __device__ void send(int rank, int& target, int word) {
     asm volatile(
         "{ .reg .b32 barrier, target;\n"
@@ -38,16 +40,18 @@ class Barrier {
         : "memory");
   }
 
+  // Arrives, and makes the current phase also wait for `bytes` more bytes of asynchronous copies.
   __device__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
   }
 
-  // This thread arrives once its cp.async copies so far have landed.
+  // Makes this thread arrive once all the cp.async copies that it has started have landed.
   __device__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
 
+  // Waits until the phase with this parity has completed.
   __device__ void wait(uint32_t parity) {
 #if __CUDA_ARCH__ >= 900
     asm volatile(
@@ -73,6 +77,8 @@ class Barrier {
   uint64_t state_;
 };
 
+// One thread's position in a ring of kSlots buffers. `lap` flips each time that the position wraps around,
+// and is the parity of the barrier phase to wait for.
 template <int kSlots>
 struct RingPosition {
   int slot = 0;

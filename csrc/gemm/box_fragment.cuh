@@ -1,4 +1,4 @@
-// ldmatrix from the boxes of stage.cuh.
+// Loads tensor-core fragments by ldmatrix from swizzled boxes in shared memory, as stage.cuh lays them out.
 #pragma once
 
 #include "gemm/mma.cuh"
@@ -6,7 +6,8 @@
 
 namespace prime_kernels::gemm {
 
-// One K step of the `index`th 16 rows or columns of either operand.
+// `load` reads K step `step` of a box's `index`th group of 16 rows (for A) or 16 columns (for B). It
+// transposes an operand that is contiguous along M or N. See `lane_matrix` for kMNFirst.
 struct BoxFragment : Fragment {
   template <Major kMajor, bool kMNFirst>
   __device__ __forceinline__ void load(const uint4* box, int index, int step) {

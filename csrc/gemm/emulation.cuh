@@ -1,4 +1,5 @@
-// How Blackwell's tensor cores read codes and scales, by the PTX manual. For sm_120's emulator.
+// Decodes codes and block scales as the PTX manual says that Blackwell's tensor cores do. Only sm_120's
+// emulator uses this. The real instruction has run in an interpreter, not on the chip.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -15,13 +16,15 @@ __device__ __forceinline__ float element(const void* data, int64_t index) {
   if constexpr (kFormat == PK_MXFP8) {
     return float(static_cast<const __nv_fp8_e4m3*>(data)[index]);
   } else {
+    // Nibble i is twice the magnitude of E2M1 code i.
     constexpr uint32_t kHalves = 0xC8643210;
     const uint32_t code = static_cast<const uint8_t*>(data)[index / 2] >> index % 2 * 4;
     return (kHalves >> code % 8 * 4 & 15) * (code & 8 ? -0.5f : 0.5f);
   }
 }
 
-// An NVFP4 scale has no sign, and the manual does not say what a set top bit does.
+// An NVFP4 scale has no sign bit, and the manual does not say what a set top bit does. Such a byte gives NaN
+// here, so that nothing can come to rely on it.
 template <PkFormat kFormat>
 __device__ __forceinline__ double scale(uint8_t byte) {
   if constexpr (kFormat == PK_NVFP4) return byte < 0x80 ? element<PK_MXFP8>(&byte, 0) : NAN;

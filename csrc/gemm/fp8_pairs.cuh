@@ -1,4 +1,5 @@
-// The four pairings of plain FP8, for the kernels that multiply them on the FP8 tensor cores.
+// Dispatches on the formats of a plain FP8 GEMM, in which A and B are each E4M3 or E5M2. The kernels that use
+// the FP8 tensor cores are compiled for all four pairs.
 #pragma once
 
 #include "abi.h"

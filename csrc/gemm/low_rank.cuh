@@ -1,5 +1,6 @@
-// Adds a PkLowRank's product to a GEMM's rounded result. Every wide kernel does it by this code, and
-// narrow/low_rank.cuh has the same sums, so the bits do not depend on which one ran.
+// Adds LoRA's product (a PkLowRank) to a GEMM's result, after both have been rounded to BF16. The product is
+// the activations times LoRA A, which an earlier GEMM has computed, times LoRA B. Every wide kernel uses this
+// code, and narrow/low_rank.cuh sums in the same order, so the bits do not depend on which kernel ran.
 #pragma once
 
 #include "common/groups.cuh"
@@ -11,24 +12,28 @@ namespace prime_kernels::gemm {
 
 constexpr int kNoAdapter = -1, kWrongAdapter = -2;
 
+// Returns the index of the adapter that `row` uses, kNoAdapter, or kWrongAdapter if its id is out of range.
 __device__ __forceinline__ int adapter_of(const PkAdapters& adapters, int row) {
   if (!adapters.tokens) return 0;
   const int64_t id = id_of(adapters.ids, adapters.tokens[row]);
   return id >= kNoAdapter && id < adapters.count ? int(id) : kWrongAdapter;
 }
 
-// What one warp takes at a time.
+// The part of the result that one warp handles in one call of `add_low_rank`.
 constexpr int kLowRankRows = 64, kLowRankColumns = 32;
 
-// The values of the rank that are summed, and the warp's rows that take the sum, a bit for each.
+// Restricts `add_low_rank` to one adapter. The sum runs over `count` indices of the rank from `first` on, and
+// is added only to those of the warp's rows whose bit is set in `rows`.
 struct LowRankPart {
   int first;
   int count;
   uint64_t rows;
 };
 
-// `rows` may be more than the warp takes, and `column` past the last. `chunk_at(row, chunk)` gives eight
-// values of the result, with both counted from the warp's first.
+// A whole warp calls this for the part of the result that starts at `first_row` and `column`. `rows` is the
+// number of valid rows from there on, and may exceed kLowRankRows. `column` may lie past the GEMM's last
+// column. `chunk_at(row, chunk)` returns a reference to eight BF16 values of the result, where both indices
+// count from the start of the warp's part.
 template <class ChunkAt>
 __device__ __forceinline__ void add_low_rank(const PkGemm& gemm, int group, int first_row, int rows,
                                              int column, LowRankPart part, ChunkAt chunk_at) {
@@ -36,10 +41,11 @@ __device__ __forceinline__ void add_low_rank(const PkGemm& gemm, int group, int 
   const int quad = lane_index() / 4, lane = lane_index() % 4, rank_pairs = gemm.low_rank.rank / 2;
   const uint32_t* inner =
       static_cast<const uint32_t*>(gemm.low_rank.inner) + int64_t(first_row) * rank_pairs + lane;
-  // Tile j takes pair j of each chunk, which leaves each lane with a whole chunk of a row.
-  const int own_column = min(column + quad / 2 * kChunkValues, gemm.columns - kChunkValues) + quad % 2;
+  // The columns are permuted, so that MMA tile j computes pair j of each chunk of eight columns. After the
+  // four tiles, each lane holds a whole chunk of a row, and can update it with one 16-byte access.
+  const int b_column = min(column + quad / 2 * kChunkValues, gemm.columns - kChunkValues) + quad % 2;
   const uint32_t* outer = static_cast<const uint32_t*>(gemm.low_rank.outer) +
-                          (int64_t(group) * gemm.columns + own_column) * rank_pairs + lane;
+                          (int64_t(group) * gemm.columns + b_column) * rank_pairs + lane;
   float acc[kRowTiles][kColumnTiles][4] = {};
 #pragma unroll 1
   for (int done = part.first / 2; done < (part.first + part.count) / 2; done += kStepK / 2) {
@@ -59,7 +65,7 @@ __device__ __forceinline__ void add_low_rank(const PkGemm& gemm, int group, int 
   }
   if (column + lane * kChunkValues >= gemm.columns) return;
   const auto takes = [&](int row) { return row < rows && (part.rows == ~0ull || part.rows >> row & 1); };
-  // All reads go first: the compiler would not move one above a write.
+  // All chunks are read before any is written, because the compiler would not move a read above a write.
   uint4 chunks[2 * kRowTiles];
 #pragma unroll
   for (int i = 0; i < 2 * kRowTiles; ++i)

@@ -1,17 +1,18 @@
-// The tensor-core instructions of one warp.
+// Wrappers for the tensor-core instructions that a single warp issues: ldmatrix and mma.sync.
 #pragma once
 
 #include "common/warp.cuh"
 
 namespace prime_kernels::gemm {
 
-// One lane's registers of an MMA operand that is 16 rows by 32 bytes of K. It has rows lane / 4 and lane / 4
-// + 8, and in each the four bytes at 4 * (lane % 4) and at 16 more.
+// One lane's registers of an MMA operand that is 16 rows by 32 bytes of K. The lane holds two rows, lane / 4
+// and lane / 4 + 8. Of each row it holds the four bytes at offset 4 * (lane % 4), and the four that lie 16
+// bytes later.
 struct Fragment {
   uint32_t pairs[4];
 };
 
-// ldmatrix: four matrices of 8 rows by 16 bytes. Each lane gives the address of one row.
+// Loads four matrices of 8 rows by 16 bytes with ldmatrix. Each lane passes the address of one row.
 __device__ __forceinline__ void load_matrices(uint32_t (&matrices)[4], const uint4* smem_row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
@@ -19,12 +20,14 @@ __device__ __forceinline__ void load_matrices(uint32_t (&matrices)[4], const uin
                : "memory");
 }
 
-// The one of those matrices, by its half of the fragment along each axis, whose row this lane gives. mma.sync
-// wants A's in M-first order, and B's in K-first order.
+// The row whose address this lane passes to `load_matrices`. The four matrices are the quarters of a
+// fragment: `mn` and `k` say which half of it along each axis, and `row` is the row within that quarter.
 struct LaneMatrix {
   int mn, k, row;
 };
 
+// kMNFirst orders the quarters along M or N first, as mma.sync wants its first operand. Otherwise they are
+// ordered along K first, as it wants its second.
 template <bool kMNFirst>
 __device__ __forceinline__ LaneMatrix lane_matrix() {
   const int matrix = lane_index() / 8, row = lane_index() % 8;

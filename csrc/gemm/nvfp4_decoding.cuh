@@ -1,8 +1,9 @@
-// NVFP4 weights to tensor-core fragments, for the wide and the narrow GEMMs.
+// Decodes NVFP4 weights in the standard layout to BF16 fragments, for the wide and the narrow GEMMs.
 //
-// A fragment wants one byte from each word of a row's codes: the byte whose index is the lane's in its quad.
-// Both decoders take the 16 bytes of two K steps, and give the lane's four pairs, each times its block's
-// scale and nvfp4::kDecodeShortfall times too small.
+// Four neighbouring lanes (a quad) share a row of a fragment, and lane i of the quad needs byte i of each
+// 32-bit word of that row's codes. Both decoders take 16 bytes of codes, which are two K steps, and the two
+// blocks' scales as a BF16 pair. They return the lane's four BF16 pairs, in which each value is
+// code * block scale / nvfp4::kDecodeShortfall. The epilogue multiplies the shortfall back.
 #pragma once
 
 #include "common/nvfp4.cuh"
@@ -10,15 +11,17 @@
 
 namespace prime_kernels::gemm {
 
-// For these decoders, scales keep their true values, and the codes take the shortfall.
+// The Codec for the decoders in this file. It decodes scales to their true values, because these decoders
+// apply the whole of kDecodeShortfall to the codes.
 struct Nvfp4Scales : nvfp4::Codec {
   static __device__ __forceinline__ uint32_t decode_scales(uint32_t bytes) {
     return e4m3::to_bf16_pair(bytes);
   }
 };
 
-// Decodes by permutes alone. Each code first gets a bias of 96, which gives all the same exponent, so they
-// differ in one byte. The multiply-add by the scale removes the bias exactly.
+// Decodes with byte permutes, and no table in memory. It first forms (96 + value) / 128 for each code. All
+// such numbers have the same exponent and differ only in the low byte of their BF16 bits, which a permute can
+// look up. The multiply-add that applies the scale then removes the bias of 96 exactly.
 class PermutingDecoder {
  public:
   static __device__ __forceinline__ void decode(uint32_t (&pairs)[4], uint4 words, uint32_t scales) {
@@ -33,13 +36,14 @@ class PermutingDecoder {
 
  private:
   static_assert(nvfp4::kDecodeShortfall == 128);
-  // Of 96 / 128.
+  // The high byte of 96 / 128 in BF16, and -96 / 128 as a BF16 pair.
   static constexpr uint32_t kHighByte = 0x3F, kMinusBias = 0xBF40BF40u;
 
-  // The four codes in the low bytes of `codes`.
+  // Decodes the four codes in the low 16 bits of `codes` to two pairs, which still have the bias.
   static __device__ __forceinline__ void decode_biased(uint32_t codes, uint32_t* pairs) {
-    // A code whose top bit is set gives zero. threadIdx.y is zero, and keeps the entries in a register: ptxas
-    // would load a constant again for each use.
+    // Looks up each code among the eight bytes of `entries`. A code whose top bit is set gives zero. Adding
+    // threadIdx.y, which is zero, keeps the entries in a register: ptxas would load a constant again for each
+    // use.
     const auto pick = [](uint64_t entries, uint32_t codes) {
       uint32_t bytes;
       asm("prmt.b32 %0, %1, %2, %3;"
@@ -47,25 +51,27 @@ class PermutingDecoder {
           : "r"(uint32_t(entries) + threadIdx.y), "r"(uint32_t(entries >> 32)), "r"(codes));
       return bytes;
     };
-    // Each entry is 64 plus twice the code's value.
+    // Each entry is 64 plus twice the code's value. The first lookup serves the positive codes, and the
+    // second the negative ones.
     const uint32_t low_bytes = pick(0x4C484644'43424140, codes) + pick(0x34383A3C'3D3E3F40, codes ^ 0x8888);
     pairs[0] = __byte_perm(low_bytes, kHighByte, 0x4140);
     pairs[1] = __byte_perm(low_bytes, kHighByte, 0x4342);
   }
 };
 
-// Looks each byte's pair up in shared memory: 12 instructions for 8 weights, where permutes take 19. Each
-// lane has a copy of the table in its own bank.
+// Decodes by looking up each byte, which is two codes, in a table in shared memory. That takes 12
+// instructions for 8 weights, where PermutingDecoder takes 19. To avoid bank conflicts, each lane has a copy
+// of the table in its own bank.
 class TableDecoder {
  public:
   static constexpr int kEntries = 256, kEntryBytes = kWarpSize * sizeof(uint32_t);
 
-  // A kernel's dynamic shared memory starts with this.
+  // A kernel that uses this decoder must put a Table at the very start of its dynamic shared memory.
   struct Table {
     uint4 entries[kEntries * kEntryBytes / sizeof(uint4)];
   };
 
-  // The first `kThreads` threads share this, and then wait for each other.
+  // The thread block's first kThreads threads call this. They must synchronize before any of them decodes.
   template <int kThreads>
   static __device__ __forceinline__ void fill() {
     constexpr int kCopies = kEntryBytes / sizeof(uint4);
@@ -78,12 +84,12 @@ class TableDecoder {
   }
 
   static __device__ __forceinline__ void decode(uint32_t (&pairs)[4], uint4 words, uint32_t scales) {
-    // One dot product picks the lane's byte and makes it an address.
+    // One dp4a both selects the lane's byte of a word and turns that byte into the address of its entry.
     const uint32_t pick = uint32_t{kEntryBytes} << 8 * (lane_index() % 4),
-                   own = shared_address(table()) + lane_index() * sizeof(uint32_t);
+                   lane_table = shared_address(table()) + lane_index() * sizeof(uint32_t);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      asm("ld.shared.b32 %0, [%1];" : "=r"(pairs[i]) : "r"(__dp4a((&words.x)[i], pick, own)));
+      asm("ld.shared.b32 %0, [%1];" : "=r"(pairs[i]) : "r"(__dp4a((&words.x)[i], pick, lane_table)));
       pairs[i] = bf16x2::multiply(pairs[i], bf16x2::broadcast(scales, i / 2));
     }
   }

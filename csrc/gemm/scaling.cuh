@@ -1,5 +1,6 @@
-// The first part of every epilogue. A Scaling turns an accumulator into `apply(acc, row_factor,
-// column_factor)`, which is then rounded to BF16 or stored as an FP32 partial.
+// Scales the accumulators, which is the first step of every epilogue. A Scaling turns an accumulator into
+// `apply(acc, row_factor, column_factor)`. The kernel then rounds that value to BF16, or stores it in FP32 as
+// a partial result. If kHasFactors, the Scaling also has functions that load the two factors.
 #pragma once
 
 #include "common/nvfp4.cuh"
@@ -15,17 +16,18 @@ struct Unscaled {
   static __device__ __forceinline__ float apply(float acc, float, float) { return acc; }
 };
 
-// NVFP4's global scales: a row's and a weight column's. Decoding leaves each operand kMakeUp times too small,
-// so each factor includes that.
+// Applies NVFP4's global scales: one for the row of A, and one for the column of the weights. Decoding leaves
+// each operand kMakeUp times too small, so both factors are multiplied by kMakeUp.
 template <int kMakeUp>
 struct Nvfp4GlobalScales {
   static constexpr bool kHasFactors = true;
   using Column = float;
 
-  // `row` counts from the tile's first. It and `column` may lie past the end, and are clamped.
+  // `row` counts from the tile's first row, and `column` below from the GEMM's first column. Either may lie
+  // past the end, and is then clamped.
   static __device__ __forceinline__ float row_factor(const PkGemm& gemm, const Tile& tile, int row) {
     const int source = source_row(gemm.gather, tile.row + min(row, tile.rows - 1));
-    // Without global scales, A was never quantized. It is not too small either, so its factor comes to 1.
+    // An A without global scales was not decoded from NVFP4, and so is not too small. Its factor is 1.
     return (gemm.a.global_scales ? __ldg(gemm.a.global_scales + source) : 1.f / kMakeUp) * kMakeUp;
   }
 
@@ -41,7 +43,7 @@ struct Nvfp4GlobalScales {
 
 using Nvfp4DecodedScales = Nvfp4GlobalScales<nvfp4::kDecodeShortfall>;
 
-// Plain FP8's scales, alpha and bias, for one group.
+// Applies plain FP8's scales, `alpha` and bias. A plain FP8 GEMM has only one group.
 struct Fp8Scales {
   static constexpr bool kHasFactors = true;
   struct Column {
@@ -68,16 +70,17 @@ struct Fp8Scales {
   }
 };
 
-// For a Codec of common/byte_codecs.cuh.
+// The Scaling for a Codec of common/byte_codecs.cuh. A Codec with block scales applies them as it decodes.
 template <class Codec>
 using ByteScaling = std::conditional_t<(Codec::kBlock > 0), Unscaled, Fp8Scales>;
 
-// Where the FP32 partials of a tile's `row` go, for this thread block's split.
+// Returns where the tile's `row` starts in `gemm.partials`. Each split of K has a matrix of its own there,
+// and blockIdx.y is this thread block's split.
 __device__ __forceinline__ float* partials_row(const PkGemm& gemm, const Tile& tile, int row) {
   return gemm.partials + (int64_t(blockIdx.y) * gemm.groups.rows + tile.out_row + row) * gemm.columns;
 }
 
-// Stores the partials of `row` and the next row in one column, skipping what lies past the end.
+// Stores one column's partials for `row` and `row + 1`, skipping any that lie outside the tile or the GEMM.
 __device__ __forceinline__ void store_partial_pair(const PkGemm& gemm, const Tile& tile, int row, int column,
                                                    float2 pair) {
   float* target = partials_row(gemm, tile, row) + column;

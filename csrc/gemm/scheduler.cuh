@@ -1,4 +1,4 @@
-// Cuts a grouped GEMM into output tiles, from the offsets as they are on the device.
+// Cuts a grouped GEMM into output tiles. This runs on the device, because the host never reads the offsets.
 #pragma once
 
 #include "common/launch.cuh"
@@ -10,7 +10,8 @@ template <PkProduct kProduct>
 constexpr bool kIsWeightGradient =
     kProduct == PK_WEIGHT_GRADIENT || kProduct == PK_TRANSPOSED_WEIGHT_GRADIENT;
 
-// Calls `body` with the format and the product of a GEMM on packed operands as its template arguments.
+// Calls `body` with the format and the product as its template arguments, for a GEMM whose operands are both
+// NVFP4 or both MXFP8.
 template <class Body>
 cudaError_t with_packed_product(const PkGemm& gemm, Body body) {
   if (gemm.format == PK_NVFP4) return body.template operator()<PK_NVFP4, PK_FORWARD>();
@@ -21,34 +22,38 @@ cudaError_t with_packed_product(const PkGemm& gemm, Body body) {
 
 struct Tile {
   int group;
-  int row;      // the tile's first row of A
-  int rows;     // how many rows it has; 0 marks the end of the work
-  int column;   // its first column of B
-  int k_begin;  // not 0 only in a weight gradient, whose K is the group's rows
-  int k;
-  int scale_row;  // where `row` lies in A's block scales
-  int out_row;
+  int row;        // The tile's first row of A.
+  int rows;       // The number of rows. A tile with none marks the end of the work.
+  int column;     // The tile's first column of the output.
+  int k_begin;    // The start of the sum. It is 0 except in a weight gradient, whose K is the group's rows.
+  int k;          // The length of the sum.
+  int scale_row;  // Where `row` lies in A's block scales, which pad each group to a multiple of 128 rows.
+  int out_row;    // The tile's first row of the output.
 
-  // The index of this tile's matrix in B, which is a stack of matrices except in a weight gradient.
+  // The index of this tile's matrix in B. B has a matrix for each group, except in a weight gradient.
   template <PkProduct kProduct>
   __device__ int b_matrix() const {
     return kIsWeightGradient<kProduct> ? 0 : group;
   }
 };
 
-// A tile whose columns are two runs, `column_stride` apart. For a gated activation, the first run is columns
-// of the gate projection, and the second is the same columns of the up projection.
+// A tile whose columns are two separate ranges, which start `column_stride` apart. For a gated activation,
+// the first range is columns of the gate projection, and the second is the same columns of the up projection.
+// Otherwise the second range directly follows the first.
 struct PairedTile : Tile {
   int column_stride;
 
   __device__ int column_of(int half) const { return column + half * column_stride; }
 };
 
-// A group's rows are shared evenly among the fewest tiles of at most kRows rows, in multiples of
-// kRowMultiple. Even shares avoid a nearly empty last tile. Each half of a weight gradient that is written in
-// halves has tiles of its own, which are counted as further columns.
+// Numbers the tiles of all groups, and finds a tile by its number. With invalid offsets it finds no tile.
 //
-// A whole warp runs one scheduler. It looks at 32 groups at a time, one in each lane.
+// Each group gets the fewest tiles of at most kRows rows that cover it. Its rows are divided evenly among
+// those tiles, in multiples of kRowMultiple, which avoids a nearly empty last tile. If a weight gradient is
+// written as separate gate and up halves (`PkGemm::in_halves`), each half has its own tiles, and the up
+// half's tiles are numbered as if they were further columns.
+//
+// A whole warp runs one scheduler. It looks at a window of 32 groups at a time, one in each lane.
 template <PkProduct kProduct, int kRows, int kRowMultiple, int kColumns>
 class TileScheduler {
  public:
@@ -62,7 +67,8 @@ class TileScheduler {
     return __reduce_add_sync(kWholeWarp, tiles);
   }
 
-  // `index` must not fall from one call to the next.
+  // Returns tile number `index`, or a tile with no rows if there is none. `index` must not decrease from one
+  // call to the next, because the window only moves forward.
   __device__ Tile find(int index) {
     while (index >= last_lane(tiles_end_)) {
       if (next_window_ >= gemm_.groups.count) return {};
@@ -70,14 +76,14 @@ class TileScheduler {
     }
     const int column_tiles = this->column_tiles();
     const int owner = __ffs(__ballot_sync(kWholeWarp, index < tiles_end_)) - 1;
-    const auto of_owner = [owner](int value) { return __shfl_sync(kWholeWarp, value, owner); };
-    const RowRange range{of_owner(range_.begin), of_owner(range_.end)};
+    const auto from_owner = [owner](int value) { return __shfl_sync(kWholeWarp, value, owner); };
+    const RowRange range{from_owner(range_.begin), from_owner(range_.end)};
     const int group = next_window_ - kWarpSize + owner;
     const int rows = output_rows(range), row_tiles = ceil_div(rows, kRows);
-    const int within_group = index - (of_owner(tiles_end_) - row_tiles * column_tiles);
+    const int within_group = index - (from_owner(tiles_end_) - row_tiles * column_tiles);
 
-    // Tiles go down a band of rows, then across the columns, so that those in flight share both operands in
-    // L2.
+    // The group's rows are cut into bands of kBandTiles tiles. Within a band, tiles are numbered down the
+    // rows and then across the columns, so that tiles which run at the same time share both operands in L2.
     const int band = within_group / (kBandTiles * column_tiles);
     const int within_band = within_group - band * kBandTiles * column_tiles;
     const int band_tiles = min(kBandTiles, row_tiles - band * kBandTiles);
@@ -92,7 +98,7 @@ class TileScheduler {
     tile.row = kRaggedK ? is_up * rows + first : range.begin + first;
     tile.rows = min((share + (row_tile < spare)) * kRowMultiple, rows - first);
     tile.column = (column_tile - is_up * column_tiles / 2) * kColumns;
-    const int padded_begin = of_owner(scale_rows_end_) - scale_layout::padded_rows(range.size());
+    const int padded_begin = from_owner(scale_rows_end_) - scale_layout::padded_rows(range.size());
     tile.k_begin = kProduct == PK_WEIGHT_GRADIENT ? range.begin : kRaggedK ? padded_begin : 0;
     tile.k = kRaggedK ? range.size() : gemm_.k;
     tile.scale_row = kRaggedK ? tile.row : padded_begin + first;
@@ -101,6 +107,7 @@ class TileScheduler {
   }
 
  private:
+  // Whether the groups divide K, as in a weight gradient. Otherwise they divide the rows of the output.
   static constexpr bool kRaggedK = kIsWeightGradient<kProduct>;
   static constexpr int kBandTiles = 2048 / kRows;
 
@@ -110,6 +117,7 @@ class TileScheduler {
 
   __device__ int column_tiles() const { return ceil_div(gemm_.columns, kColumns) << in_halves(); }
 
+  // The rows of `group`. A split weight gradient has no offsets, and each `split_k` rows count as a group.
   __device__ RowRange range_of(int group) const {
     if (!kRaggedK || !gemm_.partials || group >= gemm_.groups.count) return group_rows(gemm_.groups, group);
     return {group * gemm_.split_k, min((group + 1) * gemm_.split_k, gemm_.groups.rows)};
@@ -135,12 +143,15 @@ class TileScheduler {
 
   const PkGemm& gemm_;
   int next_window_;
+  // The rows of this lane's group, and the tiles and rows of block scales of all groups up to and including
+  // it.
   RowRange range_{};
   int tiles_end_ = 0;
   int scale_rows_end_ = 0;
 };
 
-// Fills what no tile covers of the GEMM's own output.
+// Fills the rows of `gemm.out` that no tile covers: with zeros past the last group, or all rows with NaN if
+// the offsets are invalid. The caller can use the returned object to fill the epilogue's outputs too.
 template <PkProduct kProduct>
 __device__ UncoveredRows fill_uncovered_rows(const PkGemm& gemm, int thread, int threads) {
   const int rows = kIsWeightGradient<kProduct> ? gemm.groups.count * gemm.rows_per_group : gemm.groups.rows;

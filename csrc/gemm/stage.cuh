@@ -1,7 +1,9 @@
-// How BF16 operands lie in shared memory, on every back end.
+// The layout of BF16 operands in shared memory, which the GEMM kernels of every back end but CUTLASS share.
+// docs/architecture.md defines the words that these kernels use, under "Words".
 //
 // A stage covers 64 values of K, as four K steps of the tensor cores. Step s sums the 16 consecutive values
-// from 16 s on, and steps run in rising order. Every kernel keeps to that, so tile shapes never change a bit.
+// from 16 s on, and the steps run in rising order. Every kernel keeps that order, so the choice of kernel or
+// tile shape never changes a bit of the result.
 #pragma once
 
 #include "abi.h"
@@ -31,15 +33,16 @@ template <PkProduct kProduct>
 constexpr Major kBMajor =
     kProduct == PK_FORWARD || kProduct == PK_TRANSPOSED_WEIGHT_GRADIENT ? Major::kK : Major::kMN;
 
-// The index of a chunk under the 128-byte swizzle of TMA and wgmma, which also spares ldmatrix bank
-// conflicts.
+// The index of a chunk under the 128-byte swizzle that TMA and wgmma use. The same swizzle lets ldmatrix read
+// without bank conflicts.
 __device__ __forceinline__ int swizzled(int smem_row, int chunk) {
   return smem_row * kSmemRowChunks + (chunk ^ (smem_row & 7));
 }
 
-// The chunk that lies `smem_rows` rows (a multiple of 8) and `chunks` chunks after the swizzled chunk
-// `first`, whose own chunk index must share no bit with `chunks`. It is computed from the address, so it
-// takes no register through the mainloop.
+// Returns the chunk that lies `smem_rows` rows and `chunks` chunks after the swizzled chunk `first`.
+// `smem_rows` must be a multiple of 8. `chunks` is applied by XOR, so it must share no set bit with the
+// unswizzled chunk index of `first`. The result is computed from the address alone, so no further register
+// stays occupied through the mainloop.
 __device__ __forceinline__ uint4* chunk_after(const uint4* first, int smem_rows, int chunks) {
   const uint32_t address =
       (shared_address(first) ^ chunks * uint32_t{sizeof(uint4)}) + smem_rows * kSmemRowBytes;

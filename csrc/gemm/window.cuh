@@ -1,4 +1,4 @@
-// The part of each operand that one tile reads.
+// Describes the part of an operand in global memory that one tile reads.
 #pragma once
 
 #include "gemm/scheduler.cuh"
@@ -6,11 +6,11 @@
 
 namespace prime_kernels::gemm {
 
-// `mn` is the window's extent along M for A, and along N for B.
+// `mn` is the window's extent along M for A, or along N for B, and `k` is its extent along K.
 struct Window {
-  int64_t first_row;  // the window's first row in the tensor
-  int row_width;      // values in a row of the tensor
-  int first_value;    // where the window starts in each row
+  int64_t first_row;  // The window's first row in the tensor.
+  int row_width;      // The number of values in a row of the tensor.
+  int first_value;    // Where the window starts in each row.
   int mn;
   int k;
   int scale_row = 0;

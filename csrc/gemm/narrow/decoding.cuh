@@ -1,9 +1,13 @@
-// The Formats for the BF16 tensor cores. A is BF16, and the weights are decoded in registers.
+// The narrow GEMM's Formats for the BF16 tensor cores. A is BF16, and the weights are decoded in registers.
 //
-// A batch is two K steps. A Decoder's `Scales::load` reads the scales of two batches, from a stage that has
-// `k` values of K left. Its `fetch` starts one batch's reads, kAhead batches before `decode` makes fragments
-// of them. `Cores::multiply` issues a batch, perhaps asynchronously, and `Cores::wait<n>` waits until at most
-// n batches are pending.
+// The mainloop works in batches of two K steps. A Decoder supplies:
+//   Scales::load   reads the scales of two batches. `k` is the K that is left from the start of the stage
+//   fetch          starts one batch's reads of shared memory, up to kAhead batches before they are needed
+//   decode         turns what `fetch` read into fragments
+//
+// A Cores class wraps the tensor-core instruction, and supplies:
+//   multiply       issues one batch, perhaps asynchronously
+//   wait<n>        waits until at most n batches are pending
 #pragma once
 
 #include "common/byte_codecs.cuh"
@@ -24,7 +28,7 @@ struct NoScales {
   __device__ uint32_t of(int, int) const { return fp8::Codec<PK_E4M3>::kUnscaled; }
 };
 
-// The tensor cores by mma.sync, for which each warp reads A by itself.
+// The Cores for mma.sync, with which each warp loads A from shared memory into its own registers.
 struct WarpCores {
   // One batch of A, as fragments.
   template <int kAccs>
@@ -33,7 +37,8 @@ struct WarpCores {
   template <int kPending>
   static __device__ void wait() {}
 
-  // Unless it `reads_rows`, a piece uses those that the warp's last piece read.
+  // If `reads_rows` is false, `rows` already holds this batch of A, from the call for the warp's previous
+  // piece.
   template <int kAccs>
   static __device__ __forceinline__ void multiply(float (&acc)[kAccs], const Batch& batch,
                                                   const uint4* smem_rows, int first_step, Rows<kAccs>& rows,
@@ -49,7 +54,7 @@ struct WarpCores {
   }
 };
 
-// For a Decoder whose `fetch` gives the fragments at once.
+// The base of the Decoders whose `fetch` already produces the fragments, so that `decode` only copies them.
 struct DirectDecoder {
   static constexpr int kAhead = 0;
 
@@ -78,8 +83,8 @@ struct Bf16Decoder : DirectDecoder {
   }
 };
 
-// A quad of lanes needs four scales: those of two columns in two batches. Each lane decodes one, and shuffles
-// share them.
+// Four neighbouring lanes (a quad) share two columns, and need the scales of both columns in two batches.
+// Each lane decodes one of those four combinations, and `of` shares them by shuffles.
 template <class Codec>
 class QuadScales {
  public:
@@ -102,13 +107,14 @@ class QuadScales {
   uint32_t own_;
 };
 
-// Permutes alone are bound by the integer pipe, and the table alone by shared memory. So with a table, each
-// takes one of a lane's two columns.
+// The Decoder for NVFP4 in the standard layout. PermutingDecoder alone is bound by the integer pipe, and
+// TableDecoder alone by shared memory. So with kHasTable, each of the two decodes one of a lane's two
+// columns.
 template <bool kHasTableValue>
 struct Nvfp4Decoder {
   static constexpr int kWeightBits = 4, kBlock = nvfp4::kBlock;
   static constexpr bool kHasTable = kHasTableValue;
-  // The tiles without a table have no registers to spare.
+  // Only the shapes with a table have enough spare registers to read ahead.
   static constexpr int kAhead = kHasTable;
   using Scaling = Nvfp4DecodedScales;
   using Scales = QuadScales<Nvfp4Scales>;
@@ -138,13 +144,15 @@ struct Nvfp4Decoder {
   }
 };
 
-// NVFP4 in the shuffled layout, where one word holds all that a lane needs of a column in one batch.
+// The Decoder for NVFP4 in the shuffled layout, where one word holds all the codes that a lane needs of one
+// column in one batch.
 struct ShuffledDecoder {
   static constexpr int kWeightBits = 4, kBlock = nvfp4::kBlock, kAhead = 0;
   static constexpr bool kHasTable = false;
   using Scaling = Nvfp4DecodedScales;
 
-  // One instruction reads the codes of two batches, so they are read together with the scales.
+  // One ldmatrix reads the codes of two batches. `Scales::load` also covers two batches, so it reads the
+  // codes too.
   struct Scales {
     QuadScales<nvfp4::Codec> quad;
     Fragment words;
@@ -181,7 +189,7 @@ struct ShuffledDecoder {
   }
 };
 
-// For formats with one code in a byte.
+// The Decoder for formats with one code in a byte.
 template <class Codec>
 struct ByteDecoder : DirectDecoder {
   static constexpr int kWeightBits = 8, kBlock = Codec::kBlock;
@@ -215,6 +223,7 @@ cudaError_t with_decoder(PkFormat format, Body body) {
                          [&]<class Codec>() { return body.template operator()<ByteDecoder<Codec>>(); });
 }
 
+// The Format (see kernel.cuh) for a Decoder on a Gpu.
 template <class Decoder, class GpuType>
 struct Decoding : Decoder {
   using Gpu = GpuType;
@@ -225,12 +234,14 @@ struct Decoding : Decoder {
   template <int kPieces, int kAccs, class Stage>
   static __device__ __forceinline__ void multiply(float (&acc)[kPieces][kAccs], const Stage& stage,
                                                   const Piece<Stage> (&pieces)[kPieces], int k) {
-    // With few rows, wgmma's fences cost more than it saves in reads of A.
+    // wgmma lets four warps share one read of A. With at most 16 rows and a fast Decoder, its fences cost
+    // more than that saves, so mma.sync multiplies instead.
     constexpr bool kDecodesFast = Decoder::kHasTable || std::is_same_v<Decoder, ShuffledDecoder>;
     using Cores =
         std::conditional_t<kDecodesFast && 2 * kAccs <= Tiny::kRows, WarpCores, typename Gpu::Cores>;
     constexpr int kCount = kBatches<Stage> * kPieces;
-    // Decoding a scale is a long chain of dependent instructions, so all are started together.
+    // Decoding a scale is a long chain of dependent instructions, so all of the stage's scales start
+    // together.
     StageScales<Stage> scales[kPieces];
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) load_scales(scales[i], stage, pieces[i], k);
@@ -239,7 +250,7 @@ struct Decoding : Decoder {
       const int batch = i / kPieces, piece = i % kPieces;
       if (i < kCount) Decoder::fetch(fetched[i], stage, pieces[piece], batch, scales[piece][batch / 2]);
     };
-    // A second piece takes the registers that reading ahead would.
+    // A warp with two pieces has no registers left for reading ahead.
     constexpr bool kReadsAhead = Decoder::kAhead && kPieces == 1;
     if (kReadsAhead) fetch(0);
     Batch batches[2];
@@ -257,8 +268,8 @@ struct Decoding : Decoder {
     Cores::template wait<0>();
   }
 
-  // One piece's weights for a whole stage, decoded. The deep tile's teams fill one while another team
-  // multiplies.
+  // One piece's decoded weights for a whole stage, in registers. In the deep tile, a team fills this while
+  // another team multiplies.
   template <class Stage>
   class Decoded {
    public:

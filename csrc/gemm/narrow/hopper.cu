@@ -1,4 +1,5 @@
-// The narrow GEMM on Hopper's BF16 tensor cores.
+// Launches the narrow GEMM on Hopper's BF16 tensor cores, and lists the Shapes that each format is compiled
+// for.
 #include "gemm/narrow/hopper.cuh"
 
 int pk_narrow_gemm_sm90(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan, void* stream) {

@@ -1,5 +1,5 @@
-// The narrow GEMM on Hopper. TMA loads the weights, and A where it can. With wgmma, four warps share one read
-// of A.
+// The parts of the narrow GEMM that are specific to Hopper. TMA loads the weights, and also A where it can.
+// wgmma multiplies, which lets four warps share one read of A.
 #pragma once
 
 #include "gemm/narrow/decoding.cuh"
@@ -12,6 +12,7 @@ namespace prime_kernels::gemm::narrow {
 namespace tma = sm90::tma;
 namespace wgmma = sm90::wgmma;
 
+// The Cores (see decoding.cuh) for wgmma.
 struct WarpgroupCores {
   // wgmma reads A from shared memory, so a warp keeps none of it.
   template <int kAccs>
@@ -50,9 +51,11 @@ struct WarpgroupCores {
   }
 };
 
-// Arriving on an empty barrier does not wait for reads of shared memory that are still in flight, so TMA
-// could overwrite what they read. Here a consumer arrives only after the tensor cores have used all that it
-// read.
+// The Gpu (see kernel.cuh) for Hopper.
+//
+// Arriving on an empty barrier does not wait for the thread's reads of shared memory that are still in
+// flight, so TMA could overwrite the stage under them. That cannot happen here, because a consumer arrives
+// only after the tensor cores have used everything that it read.
 struct Hopper {
   using Maps = PkNarrowMaps;
   using Cores = WarpgroupCores;

@@ -1,4 +1,5 @@
-// The narrow GEMM on Hopper's FP8 tensor cores, with the arithmetic of sm90/mxfp8.cu: a stage is one span.
+// The narrow GEMM for MXFP8 and block FP8 on Hopper's FP8 tensor cores. It has the arithmetic of
+// sm90/mxfp8.cu: a stage is one span of 128 values, whose sum is scaled and then added to FP32 accumulators.
 #include "gemm/narrow/hopper.cuh"
 #include "gemm/narrow/span.cuh"
 #include "gemm/sm90/span.cuh"
@@ -6,7 +7,7 @@
 namespace prime_kernels::gemm::narrow {
 namespace {
 
-// Either operand is in MXFP8 or in block FP8. `kFormat` is that of the weights.
+// Each operand may be MXFP8 or block FP8. kFormat is the weights' format, and A's is read at run time.
 template <PkFormat kFormat>
 struct Fp8 {
   static constexpr int kWeightBits = 8, kABits = 8, kBlock = mxfp8::kBlock;
@@ -14,7 +15,8 @@ struct Fp8 {
   using Scaling = Unscaled;
   using Gpu = Hopper;
 
-  // Turns each row's four scales into one factor.
+  // Turns the four scales of each row of A into one factor, and rebases the row's codes if the four differ.
+  // Block FP8's scale is a factor already.
   template <class Stage>
   static __device__ __forceinline__ void prepare(const PkGemm& gemm, Stage& stage, int rows, int k) {
     if (gemm.a_format == PK_FP8_BLOCK) return;
@@ -68,7 +70,8 @@ struct Fp8 {
     add_span(acc, span, stage, column_factors);
   }
 
-  // Rebases the weights in registers. One K step of FP8 is one block of 32.
+  // Rebases the weights of the lane's two columns in registers. One K step of FP8 is one block of 32, so
+  // scale byte `step` belongs to `codes[step]`.
   static __device__ __forceinline__ void rebase(Fragment (&codes)[kSteps], uint32_t (&scales)[2]) {
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {

@@ -1,5 +1,6 @@
-// The narrow GEMM for FP8 with no block scales, with the arithmetic of sm90/plain_fp8.cu: a stage is one
-// span.
+// The narrow GEMM for plain FP8, which has no block scales, on Hopper's FP8 tensor cores. It has the
+// arithmetic of sm90/plain_fp8.cu: each stage's 128 values of K are summed separately, and then added to FP32
+// accumulators.
 #include "gemm/fp8_pairs.cuh"
 #include "gemm/narrow/hopper.cuh"
 

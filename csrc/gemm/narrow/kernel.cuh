@@ -1,18 +1,26 @@
-// The forward GEMM for few rows a group, which is bound by reading the weights. A thread block has one
-// producer warp and several consumer warps, and several thread blocks share a multiprocessor. Each takes
-// every gridDim.x'th tile, and loads the next one during the epilogue of the last.
+// The narrow GEMM: the forward product for groups with few rows, which is bound by reading and decoding the
+// weights. A thread block has one producer warp and several consumer warps, and in most Shapes (tile.cuh)
+// several thread blocks share an SM. Each takes every gridDim.x'th tile, and loads the next tile during the
+// epilogue of the last.
 //
-// It swaps the operands: the weights are the tensor cores' register operand, and A's rows lie on the
-// instruction's N, which can be any multiple of 8. It can gather A, add a low-rank product, and apply
-// an activation.
+// The kernel swaps the operands: the weights are the tensor cores' register operand, and A's rows lie on the
+// instruction's N, which can be any multiple of 8. It can gather A, add LoRA's product, and apply an
+// activation.
 //
-// Beside what stage.cuh asks for, a Format supplies:
-//   Scaling     see gemm/scaling.cuh
+// Beside what narrow/stage.cuh asks for, a Format supplies:
+//   Scaling     the factors on the accumulators: see gemm/scaling.cuh
 //   kHasTable   whether it decodes by the TableDecoder
-//   Gpu         Maps, limits, `prefetch`, `fence`, a WeightLoader that arrives kOwnArrivals times on each
-//               stage's full barrier, and a BoxLoader if kHasBoxes
 //   prepare     if kPrepares, the producer's work on a stage once its copies have landed
-//   multiply    adds a stage to the accumulators; the deep tile uses `Decoded` instead
+//   multiply    adds a stage to the accumulators. The deep tile uses the Format's `Decoded` instead
+//   Gpu         `Hopper` (hopper.cuh) or `Portable` (portable.cu)
+//
+// A Gpu supplies:
+//   Maps, prefetch   its TMA tensor maps, if it has any, and a function that prefetches them
+//   fence            orders a thread's writes to shared memory before TMA's accesses
+//   WeightLoader     loads a stage's weights, and arrives kOwnArrivals times on the stage's full barrier
+//   BoxLoader        if kHasBoxes, loads an ungathered A by TMA, in place of RowLoader
+//   kMostRingKib     the most shared memory that the ring may take
+//   kSpareBlocks     how many fewer thread blocks than the Shape's kOccupancy to budget registers for
 #pragma once
 
 #include <variant>
@@ -40,11 +48,13 @@ class Kernel {
   static constexpr int kPieces = Shape::kPieces, kTileSlots = 2;
   static constexpr bool kHasBoxes =
       Gpu::kHasBoxes && Format::kABits == 16 && Shape::kColumns > Tiny::kColumns;
+  // The shared memory that everything but the ring takes.
   static constexpr int kHeaderKib = ceil_div(sizeof(typename Epilogue::Factors) + sizeof(OwnRelay) +
                                                  kTileSlots * sizeof(typename OwnLowRank::Adapters) + 256,
                                              1024) +
                                     Format::kHasTable * sizeof(Table) / 1024;
-  // Each thread block's share of Hopper's 228 KiB, less the 1 KiB that the driver keeps.
+  // The ring gets what is left of this thread block's share of Hopper's 228 KiB. The driver keeps 1 KiB for
+  // each thread block.
   static constexpr int kRingBytes =
       std::min(228 / Shape::kOccupancy - 1 - kHeaderKib, Gpu::kMostRingKib) * 1024;
   static constexpr int kStages = std::clamp(kRingBytes / int(sizeof(Stage)), 2, 8);
@@ -73,7 +83,8 @@ class Kernel {
   }
 
  private:
-  // The range of K in this thread block's split.
+  // The start and the length of the range of K that this thread block sums. blockIdx.y counts the splits of
+  // K.
   __device__ uint32_t k_begin() const { return blockIdx.y * gemm_.split_k; }
   __device__ int own_k() const { return min(gemm_.split_k, int(gemm_.k - k_begin())); }
 
@@ -104,13 +115,14 @@ class Kernel {
     sync_consumers();
   }
 
-  // The producer reads the offsets while the consumers initialize the barriers, and then calls this.
+  // Waits until `init_barriers` has initialized the barriers. The producer reads the offsets before it calls
+  // this, so that the two overlap.
   static __device__ void wait_for_init() {
     asm volatile("bar.sync 2, %0;" ::"n"(Shape::kThreads) : "memory");
   }
 
-  // With one group, the tile's columns are known without the offsets. So the first weights can be prefetched
-  // into L2 before the PDL wait. Prefetching more would delay the first stage.
+  // With one group, the tile's columns are known without reading the offsets, so the first weights can be
+  // prefetched into L2 before the PDL wait. Prefetching more than kPrefetchedK would delay the first stage.
   __device__ __forceinline__ void prefetch_weights() const {
     constexpr int kPrefetchedK = 1024;
     // A warp issues bulk prefetches one lane at a time, so the columns are shared among the warps.
@@ -123,15 +135,16 @@ class Kernel {
                    Stage::weight_bytes(min(gemm_.k - first, kPrefetchedK)));
   }
 
-  // Memory would stand idle during the sort before this kernel. This guesses that the first experts have
-  // rows.
+  // Prefetches this GEMM's weights while the sort before it still runs, since memory would otherwise be idle.
+  // The offsets are not known yet, so this guesses that the first experts have rows.
   __device__ __forceinline__ void prefetch_first() const {
     if (blockIdx.x >= gemm_.first.parts) return;
     const int group = blockIdx.x / gemm_.first.expert_parts;
     if (group < gemm_.groups.count) prefetch_part(gemm_.first, group, blockIdx.x);
   }
 
-  // So it would while this kernel ends and the next GEMM starts.
+  // Prefetches the next GEMM's weights while this kernel drains and the next one starts. The next GEMM has
+  // the same groups, so this takes only experts that have rows.
   __device__ __forceinline__ void prefetch_next(const OwnRowTiles& row_tiles) const {
     const uint32_t part = gridDim.x - 1 - blockIdx.x;
     if (part >= gemm_.next.parts) return;
@@ -139,6 +152,7 @@ class Kernel {
     if (tile.rows > 0) prefetch_part(gemm_.next, tile.group, part);
   }
 
+  // Prefetches one part of an expert's weights into L2. Lane 0 takes the codes, and lane 1 the block scales.
   static __device__ __forceinline__ void prefetch_part(const PkWeightParts& weights, int group,
                                                        uint32_t part) {
     if (lane_index() >= 2) return;
@@ -186,7 +200,7 @@ class Kernel {
 
   template <class Weights, class Rows>
   __device__ __forceinline__ void load_stages(const Tile& tile, const Weights& weights, const Rows& rows) {
-    // How many stages `prepare` runs behind the copies.
+    // The number of stages by which `prepare` runs behind the copies, to give them time to land.
     constexpr int kLag = Format::kPrepares ? (kStages - 1) / 2 : 0;
     const int k = own_k(), stages = ceil_div(k, Stage::kK), first = k_begin() / Stage::kK;
     RingPosition<kStages> landed = stage_;
@@ -210,7 +224,8 @@ class Kernel {
     }
   }
 
-  // The consumers keep a tile's last stage, and reuse it for the rounded result.
+  // The consumers do not free a tile's last stage at once, but reuse it for the rounded result. The deep tile
+  // has no next tile to load, so it uses stage 0.
   __device__ __forceinline__ typename Epilogue::Result& result() {
     static_assert(sizeof(typename Epilogue::Result) <= sizeof(Stage));
     return reinterpret_cast<typename Epilogue::Result&>(shared_.stages[Shape::kIsDeep ? 0 : stage_.slot]);
@@ -224,7 +239,8 @@ class Kernel {
       const int rows = uniform(tile.rows);
       if (rows == 0) return;
       const Epilogue epilogue(gemm_, tile, shared_.factors);
-      // Where no other thread block hides the wait for the factors, they are posted after the mainloop.
+      // Posting the factors waits for their loads. A Format with a table has too few thread blocks on an SM
+      // to hide that wait, so it posts them after the mainloop instead.
       if (!Format::kHasTable) epilogue.post_factors();
       multiply_narrowest<Shape::kRows>(tile, rows, epilogue);
       if (has_low_rank()) {
@@ -240,6 +256,8 @@ class Kernel {
     }
   }
 
+  // Runs the mainloop that was compiled for the smallest kWidth that holds `rows`, and writes the scaled
+  // accumulators out. The widths are multiples of 8 up to 32, and of 16 from there on.
   template <int kWidth>
   __device__ __forceinline__ void multiply_narrowest(const Tile& tile, int rows, const Epilogue& epilogue) {
     constexpr int kNarrower = kWidth - (kWidth > 32 ? 2 : 1) * kRowMultiple;
@@ -297,8 +315,8 @@ class Kernel {
       return true;
     };
     if (!decode_next()) return false;
-    // Each turn decodes for the next one. If it decoded for itself, ptxas would move that after the wait for
-    // the accumulators.
+    // Each iteration ends by decoding the weights for the next. If it began by decoding its own, ptxas would
+    // move the decoding after the wait for the accumulators, and the teams would no longer overlap.
 #pragma unroll 1
     for (uint32_t turn = 0;; ++turn) {
       shared_.relay.take(acc, turn);
@@ -320,13 +338,13 @@ class Kernel {
 template <class Format, class Shape, bool kTakesLowRank>
 __global__ __launch_bounds__(Shape::kThreads, Shape::kOccupancy - Format::Gpu::kSpareBlocks) void narrow_gemm(
     const __grid_constant__ PkGemm gemm, const __grid_constant__ typename Format::Gpu::Maps maps) {
-  // The swizzle repeats every 1024 bytes.
+  // The swizzle repeats every 1024 bytes, so the stages need that alignment.
   extern __shared__ __align__(1024) uint4 shared[];
-  using Own = Kernel<Format, Shape, kTakesLowRank>;
-  Own(gemm, maps, *reinterpret_cast<typename Own::Shared*>(shared)).run();
+  using GemmKernel = Kernel<Format, Shape, kTakesLowRank>;
+  GemmKernel(gemm, maps, *reinterpret_cast<typename GemmKernel::Shared*>(shared)).run();
 }
 
-// Launches the Format with the Shape that the plan names, which is one of Shapes.
+// Launches the kernel for Format and for the Shape that `plan` names, which must be one of Shapes.
 template <class Format, class... Shapes>
 cudaError_t launch_gemm(const PkGemm& gemm, const typename Format::Gpu::Maps& maps, PkNarrowPlan plan,
                         void* stream) {
@@ -337,8 +355,8 @@ cudaError_t launch_gemm(const PkGemm& gemm, const typename Format::Gpu::Maps& ma
           {.grid = dim3(plan.grid, plan.splits), .threads = Shape::kThreads, .pdl = true}, stream, gemm,
           maps);
     };
-    // Hopper's NVFP4 tiles are bound by their own instructions, and the code for a low-rank product slows
-    // them by 3% even where it does not run. So they also exist without it.
+    // Hopper's NVFP4 kernels are bound by instruction issue, and the code for LoRA's product slows them by 3%
+    // even when it does not run. So each is also compiled without that code.
     if constexpr (Format::kWeightBits == 4 && Format::Gpu::kHasBoxes) {
       if (!gemm.low_rank.rank) return launch_one.template operator()<false>();
     }

@@ -1,5 +1,6 @@
-// Adds a PkLowRank's product to a narrow tile's rounded result, in shared memory. The weights' side is the
-// tensor cores' register operand, as in the mainloop, so this needs few registers.
+// Adds LoRA's product (a PkLowRank) to a narrow tile's rounded result, in shared memory. Each row may use a
+// different adapter. The operands are swapped as in the mainloop, with LoRA B in the place of the weights, so
+// this needs few registers.
 #pragma once
 
 #include "gemm/low_rank.cuh"
@@ -15,7 +16,8 @@ class LowRank {
 
   __device__ LowRank(const PkGemm& gemm, const Tile& tile) : gemm_(gemm), tile_(tile) {}
 
-  // The producer calls this before it hands a tile on, so that the epilogue waits for L2 once and no longer.
+  // Prefetches the tile's part of LoRA B into L2, and looks up each row's adapter. The producer calls this
+  // before it posts the tile, so that the epilogue waits for only one round of reads, which hit L2.
   __device__ __forceinline__ void prepare(Adapters& adapters) const {
     const int first = tile_.column_of(lane_index()),
               columns = min(gemm_.columns - first, Shape::kHalfColumns);
@@ -27,19 +29,20 @@ class LowRank {
     __syncwarp();
   }
 
-  // All consumers call this. A warp takes its own columns of 32 rows at a time, and each adapter in turn.
+  // All consumer warps call this. A warp updates its own columns, 32 rows at a time, with one pass for each
+  // adapter that those rows use.
   template <class Result>
   __device__ __forceinline__ void add_to(Result& result, const Adapters& adapters) const {
-    // The deep tile has more warps than pieces.
+    // The deep tile has more warps than pieces, so only its first team does this work.
     if (Shape::kIsDeep && warp_index() >= Shape::kTeamWarps) return;
     const int rows = uniform(tile_.rows);
 #pragma unroll 1
     for (int first = 0; first < rows; first += kWarpSize) {
-      const int own = first + lane_index() < rows ? adapters[first + lane_index()] : kNoAdapter;
+      const int row_adapter = first + lane_index() < rows ? adapters[first + lane_index()] : kNoAdapter;
 #pragma unroll 1
-      for (uint32_t pending = __ballot_sync(kWholeWarp, own != kNoAdapter); pending;) {
-        const int adapter = __shfl_sync(kWholeWarp, own, __ffs(pending) - 1);
-        const uint32_t taking = __ballot_sync(kWholeWarp, own == adapter);
+      for (uint32_t pending = __ballot_sync(kWholeWarp, row_adapter != kNoAdapter); pending;) {
+        const int adapter = __shfl_sync(kWholeWarp, row_adapter, __ffs(pending) - 1);
+        const uint32_t taking = __ballot_sync(kWholeWarp, row_adapter == adapter);
         add_rows(result, adapter, first, taking);
         pending &= ~taking;
       }
@@ -54,18 +57,20 @@ class LowRank {
            (int64_t(tile_.group) * gemm_.columns + column) * pairs();
   }
 
-  // `taking` has a bit for each row from `first` on that uses `adapter`.
+  // Adds one adapter's product. Bit i of `taking` is set if row `first + i` uses `adapter`. For
+  // kWrongAdapter, those rows become NaN.
   template <class Result>
   __device__ __forceinline__ void add_rows(Result& result, int adapter, int first, uint32_t taking) const {
     constexpr int kEights = std::min(Shape::kRows, kWarpSize) / kRowMultiple, kPieces = Shape::kPieces;
     const uint32_t thread = fresh_thread_index();
     const int quad = thread % kWarpSize / 4, lane = thread % 4;
     const int first_column = thread / kWarpSize * kPieces * kPieceColumns + quad;
-    const int own_pairs = pairs() / gemm_.low_rank.adapters.count, start = max(adapter, 0) * own_pairs + lane;
+    const int adapter_pairs = pairs() / gemm_.low_rank.adapters.count,
+              start = max(adapter, 0) * adapter_pairs + lane;
     const uint32_t* inner = static_cast<const uint32_t*>(gemm_.low_rank.inner) + int64_t(tile_.row) * pairs();
     float acc[kEights][kPieces][4] = {};
 #pragma unroll 1
-    for (int done = 0; done < own_pairs; done += kStepK / 2) {
+    for (int done = 0; done < adapter_pairs; done += kStepK / 2) {
       const int pair = start + done;
       uint32_t rows[kEights][2], columns[kPieces][4];
 #pragma unroll

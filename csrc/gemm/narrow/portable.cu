@@ -1,4 +1,4 @@
-// The narrow GEMM on any GPU: cp.async brings the weights, and mma.sync multiplies.
+// The narrow GEMM for any GPU. It loads the weights by cp.async, and multiplies by mma.sync.
 #include "gemm/narrow/kernel.cuh"
 #include "gemm/narrow/span.cuh"
 
@@ -8,8 +8,8 @@ namespace {
 struct Portable {
   struct Maps {};
   using Cores = WarpCores;
-  // Older chips have less shared memory, so fewer thread blocks fit a multiprocessor, and each may take more
-  // registers.
+  // Most other chips have less shared memory than Hopper. Fewer thread blocks then fit an SM, so each may
+  // take more registers.
   static constexpr int kMostRingKib = 80, kSpareBlocks = 1;
   static constexpr int kOwnArrivals = 0;
   static constexpr bool kHasBoxes = false;
@@ -71,8 +71,9 @@ struct Portable {
     uint32_t row_bytes_;
     const char* codes_[kHalves];
     const uint8_t* scales_[kHalves];
-    // For each half, the columns and the tiles of scales from its first to the tensor's end. Columns come in
-    // multiples of 8.
+    // For each half, the number of columns from its first to the end of the tensor, and the number of tiles
+    // of scales to load along K. The columns come in multiples of 8, so each of the warp's copies lies wholly
+    // inside or wholly outside the tensor.
     int columns_[kHalves], scale_tiles_[kHalves];
   };
 };

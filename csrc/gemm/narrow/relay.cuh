@@ -1,5 +1,5 @@
-// How the deep tile's teams pass the accumulators on, through shared memory, after each stage. A warp gives
-// them to the warp at the same place in the next team.
+// Passes the accumulators from one team of the deep tile (see tile.cuh) to the next, through shared memory,
+// after each stage. Each warp gives its accumulators to the warp that has the same columns in the next team.
 #pragma once
 
 #include "gemm/barrier.cuh"
@@ -21,6 +21,7 @@ class Relay {
     given_[(threadIdx.x / kWarpSize + Shape::kTeamWarps) % Shape::kWarps].arrive();
   }
 
+  // Waits for the accumulators from the previous team. `turn` counts this warp's calls from 0.
   template <int kAccs>
   __device__ __forceinline__ void take(float (&acc)[kAccs], uint32_t turn) {
     given_[threadIdx.x / kWarpSize].wait(turn % 2);

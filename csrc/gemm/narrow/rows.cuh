@@ -6,17 +6,18 @@
 
 namespace prime_kernels::gemm::narrow {
 
-// What a row of A is scaled by where the Format has scales and A has none.
+// The factor for every row when the Format expects scales for A, but this A has none.
 static __device__ const float kUnitScale = 1.f;
 
-// Rows past the tile's end are not written, since their results are never stored.
+// The producer warp makes a RowLoader for each tile. It does not load the rows past the tile's end, since
+// their results are never stored.
 template <class Format, class Shape>
 class RowLoader {
   using Stage = narrow::Stage<Format, Shape>;
 
  public:
   __device__ RowLoader(const PkGemm& gemm, const Tile& tile) : gemm_(gemm), rows_(tile.rows) {
-    // One token is the source of every row, and the first stage need not wait to read that.
+    // With a single token, every row comes from row 0, so the first stage need not wait to read the indices.
     if (gemm.gather.sources && gemm.gather.rows == 1) {
 #pragma unroll
       for (int i = 0; i < kPasses; ++i) sources_[i] = 0;
@@ -37,8 +38,8 @@ class RowLoader {
     }
   }
 
-  // Each lane arrives on `full` once its copies have landed. If the Format prepares its stages, the caller
-  // arrives instead, after that.
+  // Starts the copies of stage `index`. Each lane arrives on `full` once its copies have landed. If the
+  // Format has a `prepare`, the caller arrives instead, after running it.
   __device__ __forceinline__ void load(Stage& stage, int index, Barrier& full) const {
     const int row_bytes = gemm_.k * (Format::kABits / 8), chunk = lane_index() % kSmemRowChunks;
     const int byte = index * Stage::kABoxes * kSmemRowBytes + chunk * kChunkBytes;

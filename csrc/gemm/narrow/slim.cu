@@ -1,6 +1,7 @@
-// The narrow GEMM in BF16 with few columns too, as LoRA's first product has in a rollout. It reads so little
-// that only latency counts, and the sum may not be split. So a thread block takes 16 rows by 16 columns, all
-// its warps load very long stages, and a warp for each eight rows multiplies.
+// A BF16 GEMM for few rows a group and also few columns, such as the product with LoRA A in a rollout. It
+// reads so little that only latency counts, and K may not be split, since that would change the bits. So a
+// thread block takes just 16 rows by 16 columns, and all four of its warps load stages of 512 values of K.
+// One warp for each eight rows multiplies.
 #include "common/launch.cuh"
 #include "gemm/mma.cuh"
 #include "gemm/narrow/tile.cuh"
@@ -17,15 +18,16 @@ struct Stage {
 };
 
 __device__ __forceinline__ void multiply(float (&acc)[4], const Stage& stage, int boxes) {
-  const LaneMatrix own = lane_matrix<true>();
+  const LaneMatrix matrix = lane_matrix<true>();
 #pragma unroll 4
   for (int box = 0; box < boxes; ++box) {
     uint32_t rows[kSteps / 2][4], columns[kSteps][4];
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      load_matrices(columns[step], stage.columns[box] + swizzled(8 * own.mn + own.row, 2 * step + own.k));
+      load_matrices(columns[step],
+                    stage.columns[box] + swizzled(8 * matrix.mn + matrix.row, 2 * step + matrix.k));
       if (step % 2 == 0)
-        load_matrices(rows[step / 2], stage.rows[box] + swizzled(warp_index() * kRowMultiple + own.row,
+        load_matrices(rows[step / 2], stage.rows[box] + swizzled(warp_index() * kRowMultiple + matrix.row,
                                                                  2 * step + lane_index() / 8));
     }
 #pragma unroll
@@ -38,12 +40,13 @@ __global__ __launch_bounds__(kThreads) void slim_gemm(const __grid_constant__ Pk
   extern __shared__ __align__(1024) uint4 shared[];
   Stage* stages = reinterpret_cast<Stage*>(shared);
   const int column_tiles = ceil_div(gemm.columns, kSide), first_column = blockIdx.x % column_tiles * kSide;
-  const int line = threadIdx.x / kSmemRowChunks, chunk = threadIdx.x % kSmemRowChunks;
+  const int smem_row = threadIdx.x / kSmemRowChunks, chunk = threadIdx.x % kSmemRowChunks;
   const auto weights_of = [&](int group) {
-    const int column = min(first_column + line, gemm.columns - 1);
+    const int column = min(first_column + smem_row, gemm.columns - 1);
     return static_cast<const uint16_t*>(gemm.b.data) + (int64_t(group) * gemm.columns + column) * gemm.k;
   };
-  // With this many rows most groups have some, so their weights can start before the offsets are known.
+  // With at least as many rows as groups, most groups have a tile. So guess that tile i belongs to group i,
+  // and prefetch that group's weights before the offsets are known.
   const int guess = blockIdx.x / column_tiles;
   if (gemm.groups.rows >= gemm.groups.count && guess < gemm.groups.count && chunk == 0)
     prefetch_bytes(weights_of(guess), gemm.k * sizeof(uint16_t));
@@ -53,18 +56,19 @@ __global__ __launch_bounds__(kThreads) void slim_gemm(const __grid_constant__ Pk
   if (warp_index() == kThreads / kWarpSize - 1)
     fill_uncovered_rows<PK_FORWARD>(gemm, lane_index(), kWarpSize);
   if (tile.rows == 0) return;
-  const int source = source_row(gemm.gather, tile.row + min(line, tile.rows - 1));
+  const int source = source_row(gemm.gather, tile.row + min(smem_row, tile.rows - 1));
   const uint16_t *weights = weights_of(tile.group),
                  *row = static_cast<const uint16_t*>(gemm.a.data) + int64_t(source) * gemm.k;
-  // Rows past the tile's end are not written, since their results are never stored.
+  // Rows past the tile's end are not loaded, since their results are never stored.
   const auto load = [&](int index) {
     Stage& stage = stages[index % kStages];
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
       const int first = index * kK + box * kSmemRowValues, k = first + chunk * kChunkValues;
       if (first >= gemm.k) break;
-      copy_or_zero(stage.columns[box] + swizzled(line, chunk), weights + k, k < gemm.k);
-      if (line < tile.rows) copy_or_zero(stage.rows[box] + swizzled(line, chunk), row + k, k < gemm.k);
+      copy_or_zero(stage.columns[box] + swizzled(smem_row, chunk), weights + k, k < gemm.k);
+      if (smem_row < tile.rows)
+        copy_or_zero(stage.rows[box] + swizzled(smem_row, chunk), row + k, k < gemm.k);
     }
     commit_copies();
   };
@@ -84,10 +88,10 @@ __global__ __launch_bounds__(kThreads) void slim_gemm(const __grid_constant__ Pk
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const int own_row = first_row + 2 * (lane_index() % 4) + i % 2,
+    const int out_row = first_row + 2 * (lane_index() % 4) + i % 2,
               column = first_column + lane_index() / 4 + i / 2 * 8;
-    if (own_row < tile.rows && column < gemm.columns)
-      static_cast<uint16_t*>(gemm.out)[int64_t(tile.row + own_row) * gemm.columns + column] =
+    if (out_row < tile.rows && column < gemm.columns)
+      static_cast<uint16_t*>(gemm.out)[int64_t(tile.row + out_row) * gemm.columns + column] =
           bf16x2::pack(acc[i], 0.f);
   }
 }

@@ -1,5 +1,6 @@
-// For the Formats whose stage is one span. Each sums the span's products apart, and then adds that sum times
-// the scales of its row and its column.
+// Shared code for the narrow Formats whose stage is one span, or 128 values of K. Such a Format sums each
+// span's products separately, multiplies the sum by its row's and its column's factor, and adds it to the
+// accumulators.
 #pragma once
 
 #include "common/fp8_block.cuh"
@@ -7,14 +8,15 @@
 
 namespace prime_kernels::gemm::narrow {
 
-// The scale word of each of a lane's two columns.
+// Returns the span's scale word for each of the lane's two columns: four MXFP8 scale bytes, or block FP8's
+// FP32 scale.
 template <class Stage>
 __device__ __forceinline__ uint2 column_scales(const Stage& stage, Piece<Stage> piece) {
   const auto word = [&](int lower) { return *reinterpret_cast<const uint32_t*>(piece.scales(stage, lower)); };
   return {word(0), word(1)};
 }
 
-// The stage holds an FP32 factor for each row of A.
+// Adds span * row factor * column factor to `acc`. The stage must hold an FP32 factor for each row of A.
 template <int kAccs, class Stage>
 __device__ __forceinline__ void add_span(float (&acc)[kAccs], const float (&span)[kAccs], Stage& stage,
                                          float2 columns) {
@@ -27,9 +29,9 @@ __device__ __forceinline__ void add_span(float (&acc)[kAccs], const float (&span
   }
 }
 
-// Block FP8 weights on the BF16 tensor cores. A code times an FP32 scale is not exact in BF16, so the cores
-// get the bare codes. A is in BF16. If it was block FP8, it is the bare codes too, and it has kept its
-// scales.
+// The Format for block FP8 weights on the BF16 tensor cores. A code times an FP32 scale is not exact in BF16,
+// so the tensor cores multiply the unscaled codes, and the scales are applied to each span's sum. A arrives
+// in BF16. If A was block FP8 too, those BF16 values are its unscaled codes, and its scales come separately.
 template <class GpuType>
 struct ExactFp8Block {
   static constexpr int kWeightBits = 8, kABits = 16, kBlock = mxfp8::kBlock;

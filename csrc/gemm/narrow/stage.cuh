@@ -1,6 +1,9 @@
-// A stage of a narrow GEMM in shared memory. The weights keep their stored format.
+// The layout of a narrow GEMM's stage in shared memory. The weights stay in their stored format there.
 //
-// A Format gives kWeightBits and kABits, kBlock (0 if there are no block scales), and kHasAScales.
+// A Format supplies:
+//   kWeightBits, kABits   the bits in one value of the weights and of A
+//   kBlock                the weights that share a block scale, or 0 if there are no block scales
+//   kHasAScales           whether each row of A has a scale word in each stage
 #pragma once
 
 #include <algorithm>
@@ -28,15 +31,15 @@ struct alignas(1024) Stage {
   static constexpr int kAScaleBytes = Format::kHasAScales * Shape::kRows * sizeof(uint32_t);
 
   uint4 a[kABoxes][Shape::kRows * kSmemRowChunks];
-  // The weights, then the block scales of each half of the columns, then those of A. Any of the scales may be
-  // absent.
+  // The weights, then the block scales of each half of the columns, then A's scales. A Format may have
+  // neither kind of scales.
   uint8_t bytes[kWeightBytes + kHalves * kHalfScaleBytes + kAScaleBytes];
 
   static __device__ uint32_t weight_bytes(uint32_t k) { return k * Format::kWeightBits / 8; }
   static __device__ int blocks(uint32_t k) { return k / std::max(int{Format::kBlock}, 1); }
 
-  // The swizzle permutes chunks only within a column. With a wider one, each copy would fetch a single sector
-  // from memory.
+  // The offset in `bytes` of a chunk of one column's weights. The swizzle permutes chunks only within a
+  // column. A swizzle across columns would make each copy fetch only a single 32-byte sector from memory.
   static __device__ uint32_t weight_byte(uint32_t column, int chunk) {
     return (column * kColumnChunks + (chunk ^ column * kColumnChunks / kSmemRowChunks % kColumnChunks)) *
            kChunkBytes;
@@ -44,12 +47,13 @@ struct alignas(1024) Stage {
 
   static __device__ int scale_byte(int half) { return kWeightBytes + half * kHalfScaleBytes; }
 
-  // Each row's FP32 factor. MXFP8's four scale bytes land here, and `prepare` replaces them with that.
+  // The FP32 factor of each row of A. For MXFP8, the row's four scale bytes are loaded here, and the Format's
+  // `prepare` replaces them with the factor.
   __device__ uint32_t* a_scales() { return reinterpret_cast<uint32_t*>(bytes + scale_byte(kHalves)); }
 };
 
-// A piece is 16 columns of weights. This finds a lane's two columns of it in any stage: `lower` = 1 picks the
-// second, 8 columns on.
+// A piece is 16 columns of weights, of which a lane works on two that are 8 apart. This class finds the codes
+// and scales of those two in any stage. `lower` is 0 for the first column and 1 for the second.
 template <class Stage>
 class Piece {
  public:

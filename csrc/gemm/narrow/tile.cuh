@@ -1,4 +1,5 @@
-// The tile of a narrow GEMM: a few rows of one group, by two runs of columns.
+// The narrow GEMM's tile shapes, and how a thread block finds its tiles. A tile is a few rows of one group by
+// two ranges of columns, its halves (see PairedTile).
 #pragma once
 
 #include <algorithm>
@@ -10,7 +11,7 @@
 namespace prime_kernels::gemm::narrow {
 
 constexpr int kHalves = 2;
-// The columns that a warp multiplies at a time.
+// A piece is the 16 columns that a warp multiplies at a time.
 constexpr int kPieceColumns = 16;
 constexpr int kRowMultiple = 8;
 
@@ -21,8 +22,9 @@ struct ShapeName {
   bool operator==(const ShapeName&) const = default;
 };
 
-// `kWarps` consumer warps, and one producer. `kOccupancy` thread blocks share one of Hopper's
-// multiprocessors. A long stage has 128 bytes of each column, however much K that is.
+// A tile of kRows by kColumns, for a thread block with kWarps consumer warps and one producer warp.
+// kOccupancy thread blocks share an SM on Hopper. With kHasLongStages, a stage holds 128 bytes of each
+// column's weights, which for NVFP4 is twice the usual K.
 template <int kRowsValue, int kColumnsValue, int kWarpsValue, int kOccupancyValue,
           bool kHasLongStagesValue = false>
 struct Shape {
@@ -30,7 +32,8 @@ struct Shape {
   static constexpr int kOccupancy = kOccupancyValue;
   static constexpr bool kHasLongStages = kHasLongStagesValue;
   static constexpr int kConsumerThreads = kWarps * kWarpSize, kThreads = kConsumerThreads + kWarpSize;
-  // With more warps than pieces, the warps form teams, which take the stages in turn.
+  // If there are more warps than pieces, the warps form teams. Each team covers all the columns, and the
+  // teams take the stages in turn.
   static constexpr int kTeams = std::max(kWarps * kPieceColumns / kColumns, 1), kTeamWarps = kWarps / kTeams;
   static constexpr bool kIsDeep = kTeams > 1;
   static constexpr int kPieces = kColumns / kPieceColumns / kTeamWarps;
@@ -39,27 +42,28 @@ struct Shape {
   // Each half of the columns must lie in one tile of scales.
   static_assert(scale_layout::kTileRows % kHalfColumns == 0);
 
-  // The GEMM's column for column `own` of a tile.
-  static __device__ int column_in(const PairedTile& tile, uint32_t own) {
-    return tile.column_of(own / kHalfColumns) + own % kHalfColumns;
+  // Converts a column of the tile to a column of the GEMM.
+  static __device__ int column_in(const PairedTile& tile, uint32_t column) {
+    return tile.column_of(column / kHalfColumns) + column % kHalfColumns;
   }
 };
 
-// Every tile of columns reads A again, so a tile with more rows needs more columns to pay for that.
+// Every tile of columns reads its rows of A again, so a shape with more rows also has more columns to spread
+// that cost over.
 using Tiny = Shape<16, 64, 4, 5>;
-// For problems with too few tiles to hide latency by occupancy. Two teams decode long stages while the third
-// multiplies. They pass the accumulators on, so the order of the sum does not change. A thread block takes
-// only one such tile.
+// The deep tile is for problems with too few tiles to hide latency by occupancy. It has three teams, of which
+// two decode long stages while the third multiplies. The teams pass the accumulators on (see relay.cuh), so
+// the order of the sum does not change. A thread block takes only one deep tile.
 using Deep = Shape<16, 64, 12, 1, true>;
 using Small = Shape<32, 128, 4, 4>;
 using Medium = Shape<64, 128, 8, 2>;
-// For NVFP4 and BF16 on Hopper.
+// Only Hopper has this shape, for NVFP4 and BF16.
 using Tall = Shape<96, 128, 8, 2>;
-// For shuffled NVFP4 on Hopper.
+// Only Hopper has this shape, for shuffled NVFP4.
 using LongTiny = Shape<16, 64, 4, 4, true>;
 
-// For NVFP4 in the standard layout on Hopper. Each thread block has a table to decode by, so they are fewer
-// and larger.
+// The shapes for NVFP4 in the standard layout on Hopper. Each thread block holds the TableDecoder's 32 KiB
+// table, so these shapes put fewer and larger thread blocks on an SM.
 namespace tabled {
 using Tiny = Shape<16, 64, 4, 2, true>;
 using Small = Shape<32, 128, 8, 2>;
@@ -75,9 +79,12 @@ struct Tile : PairedTile {
   }
 };
 
-// Finds the group and the rows of any tile. A whole warp calls it. A thread block cannot load anything until
-// this is done, so unlike TileScheduler it scans all groups at once: each lane counts the tiles of a run of
-// groups. One token's rows are not sorted, and each is a tile, if its id names an expert.
+// Finds the group and the rows of any tile of rows. A whole warp uses one RowTiles. A thread block can load
+// nothing until it has found its tile, so unlike TileScheduler this scans all groups in one pass: each lane
+// counts the tiles of a run of consecutive groups. With invalid offsets it finds no tile.
+//
+// For a single token, the rows are not sorted and `PkGemm::ids` gives each row's expert. Each row whose id
+// names an expert is then a tile by itself.
 template <int kRows, bool kFindsScales>
 class RowTiles {
  public:
@@ -91,10 +98,10 @@ class RowTiles {
     }
     if (!groups.ends) return;
     const int first = lane_index() * run_, last = min(first + run_, groups.count) - 1;
-    // Clamping the index makes groups past the run empty. `group_rows` branches instead, which would
-    // serialize the reads.
+    // Clamping the index makes the groups past this lane's run empty, with no branch. `group_rows` branches,
+    // which would make each read wait for the one before.
     const auto end_of = [&](int group) { return __ldg(groups.ends + min(group, last)); };
-    Counts own{};
+    Counts counts{};
     RowRange range{0, first == 0 ? 0 : end_of(first - 1)};
     bool valid = end_of(last) <= groups.rows;
 #pragma unroll 1
@@ -103,11 +110,11 @@ class RowTiles {
       for (int i = 0; i < kGroupsAtOnce; ++i) {
         range = {range.end, end_of(first + done + i)};
         valid &= range.begin <= range.end;
-        own.tiles += Counts::of(range).tiles, own.scale_rows += Counts::of(range).scale_rows;
+        counts.tiles += Counts::of(range).tiles, counts.scale_rows += Counts::of(range).scale_rows;
       }
     }
-    before_ = own.before();
-    end_ = __all_sync(kWholeWarp, valid) ? before_.tiles + own.tiles : 0;
+    before_ = counts.before();
+    end_ = __all_sync(kWholeWarp, valid) ? before_.tiles + counts.tiles : 0;
   }
 
   // For an index past the last tile, the result has no rows.
@@ -123,12 +130,12 @@ class RowTiles {
       tile.group = of_lane(own_id_, owner), tile.row = tile.scale_row = owner, tile.rows = 1;
       return tile;
     }
-    // Each lane now takes one group of the owner's run.
+    // Lane `owner` counted the run that holds the tile. Each lane now takes one group of that run.
     const RowRange range =
         lane_index() < run_ ? group_rows(groups_, owner * run_ + lane_index()) : RowRange{0, 0};
-    const Counts own = Counts::of(range), before = own.before();
+    const Counts counts = Counts::of(range), before = counts.before();
     const uint32_t skipped = index - of_lane(before_.tiles, owner) - before.tiles;
-    const int lane = __ffs(__ballot_sync(kWholeWarp, skipped < own.tiles)) - 1,
+    const int lane = __ffs(__ballot_sync(kWholeWarp, skipped < counts.tiles)) - 1,
               first = of_lane(skipped, lane) * kRows;
     tile.group = uniform(owner * run_ + lane);
     tile.row = of_lane(range.begin, lane) + first;
@@ -149,7 +156,7 @@ class RowTiles {
               uint32_t(scale_layout::padded_rows(range.size()))};
     }
 
-    // The totals of the lanes before this one.
+    // Returns the sums over the lanes before this one. A whole warp calls this.
     __device__ Counts before() const {
       return {warp_inclusive_sum(tiles) - tiles,
               kFindsScales ? warp_inclusive_sum(scale_rows) - scale_rows : 0};
@@ -161,7 +168,9 @@ class RowTiles {
   const PkGroups& groups_;
   int run_;
   bool has_ids_;
+  // With `ids`, the expert of row `lane`.
   int own_id_ = 0;
+  // The counts of the lanes before this one, and the number of tiles up to and including this lane's.
   Counts before_{};
   uint32_t end_ = 0;
 };

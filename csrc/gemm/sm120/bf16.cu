@@ -1,4 +1,5 @@
-// BF16 on mma.sync. Hopper runs this very code in the tests.
+// sm_120's GEMM for two BF16 operands, on mma.sync. It has not run on the chip, but it uses no instruction
+// that Hopper lacks, so the tests run the same code on Hopper.
 #include "gemm/sm120/warp_tile.cuh"
 #include "gemm/sm90/bf16_loading.cuh"
 
@@ -21,12 +22,13 @@ struct Bf16 : sm90::Bf16Loading<kProduct, Bf16Tiling> {
       for (int step = 0; step < kSteps; ++step) {
         if (step + 1 < kSteps)
           fragments[(step + 1) % 2].load(stage, step + 1, consumer, first_piece, first_row);
-        const auto& own = fragments[step % 2];
+        const auto& current = fragments[step % 2];
 #pragma unroll
         for (int i = 0; i < kAccs / 4; ++i) {
 #pragma unroll
           for (int piece = 0; piece < 2; ++piece)
-            multiply_step(acc[piece] + 4 * i, own.pieces[piece].pairs, own.units[i / 2].pairs + i % 2 * 2);
+            multiply_step(acc[piece] + 4 * i, current.pieces[piece].pairs,
+                          current.units[i / 2].pairs + i % 2 * 2);
         }
       }
     });

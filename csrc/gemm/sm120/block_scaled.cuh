@@ -1,7 +1,10 @@
-// NVFP4 and MXFP8 on block-scaled mma.sync. Codes and scales go to the tensor cores as they are.
+// sm_120's Format (see sm90/kernel.cuh) for NVFP4 and MXFP8, on block-scaled mma.sync. The codes and scales
+// go to the tensor cores with no decoding. This code has run in an interpreter and in an emulator, not on the
+// chip.
 //
-// An Instruction has multiply<kFormat>(acc[4], a[4], b[2], a_scales, b_scales): see fragments.cuh. Its `a` is
-// the GEMM's B.
+// An Instruction supplies multiply<kFormat>(acc[4], a[4], b[2], a_scales, b_scales), whose arguments
+// fragments.cuh lays out. native.cu has the real instruction, and emulated.cu a software one. The operands
+// are swapped, so the instruction's `a` is the GEMM's B.
 #pragma once
 
 #include "common/packed.cuh"
@@ -19,11 +22,12 @@ struct BlockScaled : WarpTiling {
   using Scaling = std::conditional_t<kFormat == PK_NVFP4, Nvfp4GlobalScales<1>, Unscaled>;
   static constexpr int kStep = kStepValues<kFormat>, kK = kSteps * kStep;
   static constexpr int kStages = 2;
-  // A tile of scales covers one step of NVFP4, or all four of MXFP8. A TMA box is at most two tiles wide.
+  // A tile of scales covers one K step of NVFP4, or all four of MXFP8. A TMA box is at most two tiles wide.
   static constexpr int kScaleTileK = kBlockValues<kFormat> * scale_layout::kTileBlocks;
   static constexpr int kBoxTiles = std::min(kK / kScaleTileK, int{PK_SM120_BOX_SCALE_TILES});
   static constexpr int kScaleBoxes = kK / kScaleTileK / kBoxTiles;
-  // A's rows need not start on a tile of scales, so they can touch two. Then comes each consumer's.
+  // A's rows need not start at the start of a tile of scales, so they can touch two. In `Stage::scales`,
+  // those two are followed by a tile of B's scales for each consumer.
   static constexpr int kATiles = kTileRows / scale_layout::kTileRows + 1;
 
   struct alignas(1024) Stage {
@@ -58,30 +62,31 @@ struct BlockScaled : WarpTiling {
                                                     int consumer, int first_piece, int first_row) {
     constexpr int kUnits = kAccs / 8;
     constexpr uint32_t kLastRow = scale_layout::kTileRows - 1;
-    // Rows whose indices share no bit have offsets that add.
-    const int of_pieces =
+    // scale_offset(r + s) equals scale_offset(r) + scale_offset(s) if r and s share no set bit. So these
+    // offsets are computed once, and the mainloop adds constants to them.
+    const int pieces_offset =
         scale_offset((kATiles + consumer) * scale_layout::kTileRows + (tile.column_of(consumer) & kLastRow) +
                      16 * first_piece + fragments::a_scale_row(lane_index()));
-    int of_units[kUnits];
+    int unit_offsets[kUnits];
 #pragma unroll
     for (int i = 0; i < kUnits; ++i)
-      of_units[i] = scale_offset((tile.scale_row & kLastRow) + i * kUnitStride + first_row +
-                                 fragments::b_scale_column(lane_index()));
+      unit_offsets[i] = scale_offset((tile.scale_row & kLastRow) + i * kUnitStride + first_row +
+                                     fragments::b_scale_column(lane_index()));
     for_each_stage<kK>(feed, tile.k, [&](const Stage& stage, int left) {
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        StepFragments<kProduct, kUnits> own;
-        own.load(stage, step, consumer, first_piece, first_row);
+        StepFragments<kProduct, kUnits> operands;
+        operands.load(stage, step, consumer, first_piece, first_row);
         const auto scales = [&](int offset) { return step_scales(stage, offset, step, left); };
-        const uint32_t piece_scales[] = {scales(of_pieces), scales(of_pieces + scale_offset(16))};
+        const uint32_t piece_scales[] = {scales(pieces_offset), scales(pieces_offset + scale_offset(16))};
 #pragma unroll
         for (int i = 0; i < 2 * kUnits; ++i) {
-          const uint32_t row_scales = scales(of_units[i / 2] + scale_offset(i % 2 * 8));
+          const uint32_t row_scales = scales(unit_offsets[i / 2] + scale_offset(i % 2 * 8));
 #pragma unroll
           for (int piece = 0; piece < 2; ++piece) {
-            Instruction::template multiply<kFormat>(acc[piece] + 4 * i, own.pieces[piece].pairs,
-                                                    own.units[i / 2].pairs + i % 2 * 2, piece_scales[piece],
-                                                    row_scales);
+            Instruction::template multiply<kFormat>(acc[piece] + 4 * i, operands.pieces[piece].pairs,
+                                                    operands.units[i / 2].pairs + i % 2 * 2,
+                                                    piece_scales[piece], row_scales);
           }
         }
       }
@@ -89,17 +94,19 @@ struct BlockScaled : WarpTiling {
   }
 
  private:
-  // Of a row's word, where a box of scales counts as one matrix.
+  // The offset of a row's scale word within one box of `Stage::scales`, whose tiles count as one matrix.
   static __device__ int scale_offset(uint32_t row) {
     return scale_layout::row_offset(row, kBoxTiles * scale_layout::kTileBlocks);
   }
 
-  // `left` is the K from this stage on. Past its end the scales are padding, which may hold anything.
+  // Returns one row's scales for K step `step`. `left` is the K that remains from the start of this stage.
+  // Scales past the end of K are padding, which may hold anything, so they are masked to zero.
   static __device__ __forceinline__ uint32_t step_scales(const Stage& stage, int offset, int step, int left) {
     const int tile = step * kStep / kScaleTileK, live = left - step * kStep;
     const uint32_t word =
         *reinterpret_cast<const uint32_t*>(stage.scales[tile / kBoxTiles][0][tile % kBoxTiles] + offset);
-    // TMA has zeroed the tiles that lie wholly past the end.
+    // For NVFP4, only a tile of scales in which K ends halfway needs the mask. TMA has zero-filled the tiles
+    // that lie wholly past the end.
     if constexpr (kFormat == PK_NVFP4) return word & (live < kStep ? 0xFFFFu : ~0u);
     return __byte_perm(word, 0, live > 0 ? 0x4440 + step : 0x4444);
   }

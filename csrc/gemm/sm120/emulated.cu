@@ -1,5 +1,5 @@
-// The emulator of native.cu: the same kernel, with its block-scaled instruction in software, so that Hopper
-// can test it.
+// The emulator of native.cu. It is the same kernel with the block-scaled instruction done in software, so
+// that the tests can run it on Hopper. The real instruction has run in an interpreter, not on the chip.
 #include "gemm/emulation.cuh"
 #include "gemm/sm120/block_scaled.cuh"
 
@@ -8,12 +8,13 @@ namespace {
 
 using namespace fragments;
 
-// A row or a column of one instruction's operands.
+// The codes and scales of one row of the instruction's `a`, or of one column of its `b`.
 struct Vector {
   uint32_t codes[kStepBytes / 4], scales;
 };
 
-// The inverses of fragments.cuh.
+// The inverses of the maps in fragments.cuh: which lane, and which of its registers, holds a given byte or a
+// given row's scales.
 __host__ __device__ constexpr int holder(int mn, int byte) { return mn % 8 * 4 + byte % 16 / 4; }
 __host__ __device__ constexpr int a_index(int row, int byte) { return row / 8 + byte / 16 * 2; }
 __host__ __device__ constexpr int b_index(int byte) { return byte / 16; }
@@ -32,8 +33,8 @@ static_assert([] {
   return true;
 }());
 
-// Collects one row or column from the lanes that hold it. It uses shuffles, since racecheck would spend its
-// time on an exchange through shared memory.
+// Collects one row or column from the lanes that hold it. It uses shuffles, because an exchange through
+// shared memory would make compute-sanitizer's racecheck spend its time here.
 template <class WordAt>
 __device__ __forceinline__ Vector collect(int mn, uint32_t scales, WordAt word_at) {
   Vector collected;

@@ -1,6 +1,7 @@
-// What each lane holds of a block-scaled mma.sync, by the PTX manual. The instruction is 16 x 8, by 32 bytes
-// of K in either format. A register holds four consecutive bytes, and a byte has its first code in the low
-// nibble.
+// Which rows, columns and bytes each lane holds in sm_120's block-scaled mma.sync, according to the PTX
+// manual (not run on the chip). The instruction computes 16 x 8 results over 32 bytes of K, in either format.
+// `index` counts a lane's registers. A register holds four consecutive bytes, and a byte of NVFP4 has its
+// first code in the low nibble.
 #pragma once
 
 namespace prime_kernels::gemm::sm120::fragments {
@@ -16,7 +17,8 @@ __host__ __device__ constexpr int b_byte(int lane, int index) { return lane % 4 
 __host__ __device__ constexpr int acc_row(int lane, int index) { return lane / 4 + index / 2 * 8; }
 __host__ __device__ constexpr int acc_column(int lane, int index) { return lane % 4 * 2 + index % 2; }
 
-// With both selectors zero. Byte i of a lane's word scales block i of its row or column.
+// The lanes that supply the scales, when the instruction's byte and thread selectors are both zero. Byte i of
+// a lane's word scales block i of its row or column.
 __host__ __device__ constexpr int a_scale_row(int lane) { return lane / 4 + lane % 2 * 8; }
 __host__ __device__ constexpr bool gives_a_scales(int lane) { return lane % 4 < 2; }
 __host__ __device__ constexpr int b_scale_column(int lane) { return lane / 4; }

@@ -1,4 +1,5 @@
-// Block-scaled mma.sync itself. It has run in an interpreter, not on the chip.
+// sm_120's GEMM for NVFP4 and MXFP8, with the real block-scaled mma.sync. It has run in an interpreter, not
+// on the chip.
 #include "gemm/sm120/block_scaled.cuh"
 
 namespace prime_kernels::gemm::sm120 {

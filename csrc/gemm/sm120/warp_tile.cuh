@@ -1,9 +1,10 @@
-// sm_120 and sm_121 (not run on the chip) take Hopper's kernel, with mma.sync in the place of wgmma, no
-// clusters, and 99 KiB of shared memory.
+// How a consumer warp multiplies on sm_120 and sm_121 (run in an interpreter, not on the chip). These GPUs
+// use Hopper's kernel, with mma.sync in place of wgmma, no clusters, and 99 KiB of shared memory.
 //
-// The operands are swapped, as on Hopper. A warp takes two pieces of 16 columns, so that it reads half as
-// much shared memory, and 16 rows out of every 32, so that any width is shared evenly. Its acc[p][8 u + 4 h]
-// is the 16 x 8 result of piece p by the half h of its unit u of rows.
+// The operands are swapped, as on Hopper. A warp takes two pieces of 16 columns by half of the rows, and so
+// reads half as much of A from shared memory as it would for one piece by all rows. It takes 16 rows, a unit,
+// out of every 32, so that a tile with any number of rows is divided evenly among the warps. The four
+// accumulators from acc[p][8 u + 4 h] on are the MMA result for piece p and the 8 rows in half h of unit u.
 #pragma once
 
 #include "gemm/box_fragment.cuh"
@@ -18,15 +19,18 @@ constexpr int kUnitStride = 32;
 
 struct WarpTiling {
   static constexpr int kTileRows = PK_SM120_TILE_ROWS, kClusterSize = 1, kABoxRows = kBoxRows;
-  // The result fits a stage. The consumers need no more registers than they start with.
+  // The whole result fits in a borrowed stage, so it has no room of its own. The consumers need no more
+  // registers than they start with.
   static constexpr int kResultBoxes = 0, kRegisters = 168;
   static constexpr bool kHasWarpTiles = true, kPrepares = false, kSwaps = true;
 };
 
-// Calls `multiply(stage, left)` with each stage of a tile, and the K from that stage on.
+// Calls `multiply(stage, left)` for each stage of a tile, where `left` is the K that remains from the start
+// of that stage.
 //
-// A stage is freed in the next turn of the loop. Within one turn, ptxas would move the arrival above the last
-// multiplies, where it could overtake the reads that they wait for.
+// Each stage is freed in the next iteration of the loop. If it were freed in the same iteration, ptxas would
+// move the arrival on the empty barrier above the last multiplies. The arrival could then overtake the reads
+// of shared memory that those multiplies wait for, and TMA could overwrite the stage too early.
 template <int kK, class Feed, class Multiply>
 __device__ __forceinline__ void for_each_stage(Feed feed, int k, Multiply multiply) {
   int slot = -1;

@@ -1,5 +1,6 @@
-// The portable GEMM: cp.async fills a ring of stages, and mma.sync multiplies in BF16. A thread block takes
-// one tile. Two share a multiprocessor, so that one's start and epilogue hide behind the other's mainloop.
+// The portable GEMM, which runs on any GPU from Ampere on. cp.async fills a ring of stages, and mma.sync
+// multiplies in BF16. A thread block takes one tile. Two thread blocks share an SM, so that each one's
+// start-up and epilogue overlap the other's mainloop.
 #include "common/byte_codecs.cuh"
 #include "common/launch.cuh"
 #include "gemm/sm80/result.cuh"
@@ -7,10 +8,11 @@
 namespace prime_kernels::gemm::sm80 {
 namespace {
 
-// The mainloop is compiled for each multiple of this.
+// The mainloop is compiled once for each multiple of this many rows.
 constexpr int kRowMultiple = 32;
 
-// The mainloop has neither registers nor shared memory to spare for the tile, so each lane keeps one word.
+// Keeps the tile's description through the mainloop, which has neither registers nor shared memory to spare
+// for it. Each lane holds one word of the description, and `get` collects the words by shuffles.
 class ParkedTile {
  public:
   __device__ explicit ParkedTile(const PairedTile& tile) {
@@ -68,6 +70,8 @@ class Kernel {
     return (kIsPlainFp8 || kIsWeightGradient<kProduct>) && gemm.partials;
   }
 
+  // Runs the mainloop that was compiled for the smallest kWidth that holds `rows`. It then scales the
+  // accumulators, and rounds them into shared memory or stores them as FP32 partials.
   template <int kWidth>
   static __device__ __forceinline__ void multiply_narrowest(const PkGemm& gemm, Shared& shared,
                                                             ParkedTile parked, int rows, int k, A& a, B& b) {
@@ -91,7 +95,8 @@ class Kernel {
     });
   }
 
-  // Each fragment is read while the one before it is multiplied. So a stage's last step reads from the next.
+  // The mainloop, over kUnits runs of 16 rows. The fragments for each K step are read while the step before
+  // is multiplied, so a stage's last step already reads from the next stage.
   template <int kUnits>
   static __device__ __forceinline__ void accumulate(float (&acc)[kUnits][kPieces][4], Shared& shared, int k,
                                                     A& a, B& b) {
@@ -142,14 +147,15 @@ class Kernel {
 template <PkProduct kProduct, class B>
 __global__ __launch_bounds__(kThreads) void grouped_gemm(const __grid_constant__ PkGemm gemm) {
   extern __shared__ __align__(128) uint4 shared[];
-  using Own = Kernel<kProduct, B>;
-  Own::run(gemm, *reinterpret_cast<typename Own::Shared*>(shared));
+  using GemmKernel = Kernel<kProduct, B>;
+  GemmKernel::run(gemm, *reinterpret_cast<typename GemmKernel::Shared*>(shared));
 }
 
 template <PkProduct kProduct, class B>
 cudaError_t launch_gemm(const PkGemm& gemm, int grid, void* stream) {
   constexpr int kSharedBytes = sizeof(typename Kernel<kProduct, B>::Shared);
-  // sm_86, sm_89 and sm_120 have 100 KiB, of which the driver keeps 1 for each thread block.
+  // Two thread blocks must fit the 100 KiB of an SM on sm_86, sm_89 and sm_120 (not run on the chip). The
+  // driver keeps 1 KiB for each thread block.
   static_assert(kSharedBytes <= 49 * 1024);
   return launch<grouped_gemm<kProduct, B>, kSharedBytes>({grid, kThreads}, stream, gemm);
 }

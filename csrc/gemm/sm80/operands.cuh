@@ -1,6 +1,6 @@
-// The portable GEMM's operands. Each has a Stage in shared memory, copies the next one with `load`, and reads
-// fragments from it. Whatever lies past the end of K becomes zero. Rows and columns past the end may hold
-// anything, since their results are never stored.
+// The portable GEMM's operands. Each operand class has a Stage in shared memory, a `load` that starts the
+// copies of the next stage, and a function that reads fragments from a stage. Values past the end of K become
+// zero. Rows and columns past the end may hold anything, since their results are never stored.
 #pragma once
 
 #include "gemm/box_fragment.cuh"
@@ -14,36 +14,37 @@ namespace prime_kernels::gemm::sm80 {
 constexpr int kRows = PK_MMA_TILE_ROWS, kColumns = PK_MMA_TILE_COLUMNS;
 constexpr int kHalfColumns = kColumns / 2, kThreads = kHalfColumns / 16 * kWarpSize;
 
-// The GEMM's column, from the tile's.
+// Converts a column of the tile to a column of the GEMM.
 __device__ __forceinline__ int gemm_column(const PairedTile& tile, uint32_t column) {
   return tile.column_of(column / kHalfColumns) + column % kHalfColumns;
 }
 
-// The tile's column at which a warp's `piece`th run of 8 starts.
+// In this kernel a piece is 8 columns, and a warp has four. Returns the tile's column at which one starts.
 __device__ __forceinline__ int piece_column(int piece) {
   return piece / 2 * kHalfColumns + threadIdx.x / kWarpSize * 16 + piece % 2 * 8;
 }
 
-// Two K steps of B, for each of a warp's runs of 8 columns.
+// ColumnFragments holds two K steps of B for each of a warp's pieces.
 constexpr int kPieces = 4, kPairK = 2 * kStepK;
 struct ColumnFragments {
   uint32_t pairs[kPieces][4];
 };
 
-// kExtent rows that are contiguous along K, each with kChunks chunks in a stage.
+// An operand that is contiguous along K. A stage holds kChunks chunks of 16 bytes from each of kExtent rows.
 template <int kExtent, int kChunks>
 class RowsAlongK {
  public:
   struct alignas(128) Stage {
     uint4 chunks[kExtent * kChunks];
 
-    // Eight rows in a run cover all the banks.
+    // The swizzle spreads the same chunk of eight consecutive rows over all banks, as ldmatrix needs.
     static __device__ int index(uint32_t row, int chunk) {
       return row * kChunks + (chunk ^ row * kChunks / kSmemRowChunks % kChunks);
     }
   };
 
-  // `source_of` gives the row of `data` for each of the stage's. The tile reads `bytes` of each.
+  // `source_of(row)` returns the row of `data` that a row of the stage comes from. The tile reads `bytes`
+  // bytes of each row, from `first_byte` on.
   template <class SourceOf>
   __device__ RowsAlongK(const void* data, int64_t first_byte, int64_t row_bytes, int64_t bytes,
                         SourceOf source_of)
@@ -65,7 +66,7 @@ class RowsAlongK {
     source_ += kChunks * sizeof(uint4), chunks_ -= kChunks;
   }
 
-  // As BoxFragment's.
+  // Reads K step `step` of the 16 rows from `first` on. See `lane_matrix` for kMNFirst.
   template <bool kMNFirst>
   static __device__ __forceinline__ void read(Fragment& fragment, const Stage& stage, int first, int step) {
     const auto [mn, k, row] = lane_matrix<kMNFirst>();
@@ -84,7 +85,8 @@ class RowsAlongK {
   uint32_t rows_[kPasses];
 };
 
-// BF16 that is contiguous along M or N, in boxes of a stage's K.
+// A BF16 operand that is contiguous along M or N. A stage holds it in boxes of kK rows, one for each index of
+// K, by 64 values.
 template <int kK, int kExtent>
 class RowsAcrossK {
  public:
@@ -123,7 +125,8 @@ class RowsAcrossK {
   static __device__ int smem_row() { return threadIdx.x / kSmemRowChunks; }
   static __device__ int chunk() { return threadIdx.x % kSmemRowChunks; }
 
-  // This thread's first chunk of the next stage, and the extents that are left from there.
+  // This thread's first chunk of the next stage. `mn_` and `k_` are the extents that are left from that
+  // chunk.
   const uint16_t* source_;
   int row_width_, mn_, k_;
 };
@@ -132,7 +135,7 @@ template <int kK, int kExtent, Major kMajor>
 using Bf16Rows =
     std::conditional_t<kMajor == Major::kK, RowsAlongK<kExtent, kK / kChunkValues>, RowsAcrossK<kK, kExtent>>;
 
-// A is in BF16, and may be gathered if it lies along K.
+// Makes the loader for A, which is always BF16. A can be gathered only if it is contiguous along K.
 template <int kK, PkProduct kProduct>
 __device__ __forceinline__ Bf16Rows<kK, kRows, kAMajor<kProduct>> a_operand(const PkGemm& gemm,
                                                                             const Tile& tile) {
@@ -146,7 +149,7 @@ __device__ __forceinline__ Bf16Rows<kK, kRows, kAMajor<kProduct>> a_operand(cons
   }
 }
 
-// B along K, with kBits to a value.
+// The loader for a B that is contiguous along K, with kBits bits in each value.
 template <int kK, PkProduct kProduct, int kBits>
 struct Columns : RowsAlongK<kColumns, kK * kBits / 8 / sizeof(uint4)> {
   static __device__ int readable(const PkGemm& gemm, const PairedTile& tile, int column) {
@@ -171,14 +174,15 @@ template <PkProduct kProduct>
 using Bf16Columns = std::conditional_t<kBMajor<kProduct> == Major::kK, Columns<kPairK, kProduct, 16>,
                                        ColumnsAcrossK<kPairK, kProduct>>;
 
-// A B sets the ring's kK and kStages. It has a Scaling, and `fragments`, which reads the stage's `pair`th two
-// K steps. `done` is the K before them.
+// Bf16B and PackedB are the two choices for the kernel's B. Each sets the ring's kK and kStages, and has a
+// Scaling. Its `fragments(stage, pair, done)` reads the stage's `pair`th pair of K steps, where `done` is the
+// K that comes before that pair.
 template <PkProduct kProduct>
 struct Bf16B : Bf16Columns<kProduct> {
   using Base = Bf16Columns<kProduct>;
   using Base::Base;
   using Scaling = Unscaled;
-  // Two long stages would not leave room for a second thread block.
+  // A stage is only two K steps. Even two stages of four steps would leave no room for a second thread block.
   static constexpr int kK = kPairK, kStages = 3;
 
   __device__ __forceinline__ ColumnFragments fragments(const typename Base::Stage& stage, int pair,
@@ -198,7 +202,7 @@ struct Bf16B : Bf16Columns<kProduct> {
   }
 };
 
-// Quantized, and decoded in registers by the one warp that multiplies it.
+// A quantized B. Only one warp multiplies each column, and that warp decodes it in registers.
 template <PkProduct kProduct, class Codec>
 class PackedB {
   static constexpr int kBits = sizeof(typename Codec::Word), kBlock = Codec::kBlock;
@@ -210,7 +214,7 @@ class PackedB {
 
   struct Stage {
     typename Codes::Stage codes;
-    // Each column's word of the tile of scales that covers the stage.
+    // For each column, the four scale bytes that it has in the tile of scales that covers this stage.
     uint32_t scales[kBlock > 0 ? kColumns : 1];
   };
 
@@ -234,18 +238,19 @@ class PackedB {
 
   __device__ __forceinline__ ColumnFragments fragments(const Stage& stage, int pair, uint32_t done) const {
     const int quad = lane_index() / 4, lane = lane_index() % 4;
-    // Each lane of a quad decodes the scales of one piece.
-    uint32_t own = Codec::decode_scales(0);
+    // Four neighbouring lanes (a quad) share a column in each piece. Each lane decodes the scales of one
+    // piece, and shuffles share them.
+    uint32_t lane_scales = Codec::decode_scales(0);
     if constexpr (kBlock > 0) {
       const uint32_t word = stage.scales[piece_column(lane) + quad];
-      // Past the end of K they are padding, which may hold anything.
-      own =
+      // Scales past the end of K are padding, which may hold anything, so they are masked to zero.
+      lane_scales =
           Codec::decode_scales(word >> done / kBlock % scale_layout::kTileBlocks * 8 & -uint32_t(done < k_));
     }
     ColumnFragments b;
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
-      const uint32_t scales = kBlock > 0 ? __shfl_sync(kWholeWarp, own, piece, 4) : own;
+      const uint32_t scales = kBlock > 0 ? __shfl_sync(kWholeWarp, lane_scales, piece, 4) : lane_scales;
       const auto chunk = [&](int i) {
         return stage.codes.chunks[piece_column(piece) * kChunks + Codes::Stage::index(quad, i)];
       };

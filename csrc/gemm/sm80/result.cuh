@@ -1,5 +1,6 @@
-// A tile's rounded result in shared memory, and all that the portable GEMM does with it. Eight lanes share 64
-// columns of a row, so that global memory is written in whole cache lines.
+// The portable GEMM's epilogue. It scales a tile and rounds it into shared memory, adds LoRA's product,
+// stores the result, and applies the activation or its derivative. Eight lanes share 64 columns of a row, so
+// that global memory is written in whole cache lines.
 #pragma once
 
 #include "gemm/low_rank.cuh"
@@ -12,7 +13,9 @@ __device__ __forceinline__ bool is_gated(const PkGemm& gemm) {
   return gemm.epilogue.kind == PK_ACTIVATE && moe::is_gated(gemm.epilogue.activation);
 }
 
-// Calls `take(row, column, values)` with each scaled pair of a lane. acc[i][piece] is at row 16 i.
+// Scales this lane's accumulators, and calls `take(row, column, values)` for each pair of neighbouring
+// columns. `row` and `column` count from the start of the tile. acc[i][piece] covers the 16 rows from 16 i
+// on.
 template <class Scaling, int kUnits, class Take>
 __device__ __forceinline__ void for_each_pair(const PkGemm& gemm, const PairedTile& tile,
                                               const float (&acc)[kUnits][kPieces][4], Take take) {
@@ -46,7 +49,7 @@ class Result {
         bf16x2::pack(values.x, values.y);
   }
 
-  // The whole thread block calls this, once every warp has written.
+  // The whole thread block calls this, after a barrier that follows every warp's calls of `write`.
   template <PkProduct kProduct, bool kFuses>
   __device__ __forceinline__ void finish(const PkGemm& gemm, const PairedTile& tile) {
     if (!kIsWeightGradient<kProduct> && gemm.low_rank.rank > 0) add_low_rank(gemm, tile);
@@ -86,12 +89,14 @@ class Result {
 
   __device__ __forceinline__ void store(const PkGemm& gemm, const PairedTile& tile) {
 #pragma unroll 1
-    for (int own = first_column(); own < kColumns; own += kSmemRowValues) {
-      const int column = gemm_column(tile, own);
-      if (column >= (is_gated(gemm) && own < kHalfColumns ? gemm.epilogue.width : gemm.columns)) continue;
+    for (int tile_column = first_column(); tile_column < kColumns; tile_column += kSmemRowValues) {
+      const int column = gemm_column(tile, tile_column);
+      if (column >= (is_gated(gemm) && tile_column < kHalfColumns ? gemm.epilogue.width : gemm.columns))
+        continue;
 #pragma unroll 4
       for (int row = first_row(); row < tile.rows; row += kPassRows)
-        moe::Vector::of(at(row, own)).store(gemm.out, int64_t(tile.out_row + row) * gemm.columns + column);
+        moe::Vector::of(at(row, tile_column))
+            .store(gemm.out, int64_t(tile.out_row + row) * gemm.columns + column);
     }
   }
 
@@ -99,21 +104,22 @@ class Result {
   __device__ __forceinline__ void activate(const PkEpilogue& epilogue, const PairedTile& tile) {
     constexpr int kToUp = moe::is_gated(kKind) * kHalfColumns;
 #pragma unroll 1
-    for (int own = first_column(); own < min(kColumns - kToUp, epilogue.width - tile.column);
-         own += kSmemRowValues) {
-      const moe::GateAndUp bias = moe::GateAndUp::bias(epilogue, tile.group, tile.column + own);
+    for (int tile_column = first_column(); tile_column < min(kColumns - kToUp, epilogue.width - tile.column);
+         tile_column += kSmemRowValues) {
+      const moe::GateAndUp bias = moe::GateAndUp::bias(epilogue, tile.group, tile.column + tile_column);
 #pragma unroll 2
       for (int row = first_row(); row < tile.rows; row += kPassRows) {
-        moe::activate<kKind>(epilogue, {moe::Vector::of(at(row, own)), moe::Vector::of(at(row, own + kToUp))},
-                             bias)
-            .store(epilogue.out, int64_t(tile.row + row) * epilogue.width + tile.column + own);
+        moe::activate<kKind>(
+            epilogue, {moe::Vector::of(at(row, tile_column)), moe::Vector::of(at(row, tile_column + kToUp))},
+            bias)
+            .store(epilogue.out, int64_t(tile.row + row) * epilogue.width + tile.column + tile_column);
       }
     }
   }
 
   template <PkActivationKind kKind>
   __device__ __forceinline__ void differentiate(const PkEpilogue& epilogue, const PairedTile& tile) {
-    // The rows whose saved tensors are loaded at once.
+    // A thread loads the saved tensors of this many rows at once, so that the loads overlap.
     constexpr int kBatch = 4;
 #pragma unroll 1
     for (int box = 0; box < min(kColumns, epilogue.width - tile.column); box += kSmemRowValues) {

@@ -1,5 +1,5 @@
-// The forward product in BF16 with few columns, as LoRA has. It is bound by reading A, so the warps share the
-// rows, and several thread blocks share a multiprocessor.
+// The forward product in BF16 for at most 64 columns, such as the product with LoRA A. It is bound by reading
+// the activations. So the warps divide a tile's rows among themselves, and several thread blocks share an SM.
 #include "common/launch.cuh"
 #include "gemm/sm80/operands.cuh"
 

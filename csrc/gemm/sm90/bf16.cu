@@ -1,4 +1,4 @@
-// BF16 operands, both read by wgmma from where TMA put them.
+// Hopper's wide GEMM for two BF16 operands. wgmma reads both straight from the stages that TMA fills.
 #include "gemm/box_fragment.cuh"
 #include "gemm/sm90/bf16_loading.cuh"
 #include "gemm/sm90/decoding.cuh"
@@ -34,9 +34,12 @@ struct Bf16 : Bf16Loading<kProduct, Bf16Tiling> {
   }
 };
 
-// Gives up a stage, for a result that the epilogue can read while the ring goes round. Its wgmmas are cut in
-// two, and reading B for each from shared memory would cost a tenth of the speed. So B goes through
-// registers.
+// The input gradient with the activation's derivative as its epilogue. The ring has one stage fewer, which
+// makes room for the whole result, so a fourth warpgroup can run the epilogue during the next mainloop.
+//
+// With four warpgroups a thread starts with too few registers for the widest wgmma, which is then cut in two
+// (see wgmma::issue). Reading B from shared memory for both parts would cost a tenth of the speed, so B is
+// loaded into registers once.
 struct OverlappedGradient : Bf16<PK_INPUT_GRADIENT> {
   static constexpr int kStages = 3, kResultBoxes = kRows / kBoxRows, kRegisters = 176;
 

@@ -1,4 +1,4 @@
-// The producer's half of a Format whose operands are both in BF16.
+// The loading half of a Format (see kernel.cuh) whose operands are both BF16: its Stage and its `load`.
 #pragma once
 
 #include "gemm/scaling.cuh"

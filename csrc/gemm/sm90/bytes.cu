@@ -1,4 +1,5 @@
-// Weights with one code in a byte, on the BF16 tensor cores, which accumulate in FP32. A is BF16 already.
+// Hopper's wide GEMM for a B with one code in a byte (MXFP8 or plain FP8), on the BF16 tensor cores. Unlike
+// the FP8 tensor cores, these accumulate in FP32. A must be BF16 already.
 #include "common/byte_codecs.cuh"
 #include "gemm/sm90/decoding.cuh"
 

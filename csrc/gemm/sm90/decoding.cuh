@@ -1,4 +1,5 @@
-// Formats for the BF16 tensor cores whose B is quantized. The consumers decode it in registers. A is BF16.
+// The Formats (see kernel.cuh) that multiply a BF16 A by a quantized B on the BF16 tensor cores. B stays
+// quantized in shared memory, and the consumers decode it in registers.
 #pragma once
 
 #include "gemm/sm90/kernel.cuh"
@@ -12,13 +13,13 @@ struct alignas(1024) PackedStage {
   static constexpr int kCodeChunks = kSmemRowChunks * sizeof(typename Codec::Word) / sizeof(uint4);
 
   uint4 a[kRows / kBoxRows][kBoxChunks];
-  // One TMA box of codes for each consumer, under a swizzle as wide as a row.
+  // B's codes, as one TMA box for each consumer. The box's swizzle is as wide as one row of codes.
   uint4 codes[kColumns][kCodeChunks];
   // For each consumer, the tile of scales that covers its columns.
   uint8_t scales[kConsumers][scale_layout::kTileBytes];
 };
 
-// The producer's half of such a Format.
+// The loading half of a Format with a quantized B: its Stage and its `load`.
 template <PkProduct kProductValue, class Codec>
 struct PackedLoading : Bf16Tiling {
   static constexpr PkProduct kProduct = kProductValue;
@@ -46,12 +47,13 @@ struct PackedLoading : Bf16Tiling {
   }
 };
 
-// The mainloop. `fetch(stage, done)` starts the reads that have a long latency, where `done` is the K of the
-// earlier stages. `decode(fragments, stage, half)` then gives two K steps.
+// The mainloop for a B that passes through registers. `fetch(stage, done)` starts a stage's reads that have a
+// long latency, where `done` is the K that the earlier stages covered. `decode(fragments, stage, half)` then
+// fills the fragments of the stage's first or last two K steps.
 //
-// A stage is two wgmma batches, so that one's fragments are decoded while the tensor cores read the other's.
-// No batch is in flight across iterations: ptxas would then reserve its fragments for the whole kernel, once
-// for each tile width, and run out of registers.
+// Each half of a stage is one wgmma batch, so that one half is decoded while the tensor cores read the other.
+// No batch stays in flight from one iteration to the next. If one did, ptxas would reserve its fragments for
+// the whole kernel, once for each tile width, and run out of registers.
 template <int kAccs, class Feed, class Fetch, class Decode>
 __device__ __forceinline__ void decode_and_multiply(float (&acc)[kAccs], Feed feed, int k, Fetch fetch,
                                                     Decode decode) {
@@ -92,9 +94,9 @@ __device__ __forceinline__ void decode_and_multiply(float (&acc)[kAccs], Feed fe
   } while (done < k);
 }
 
-// For a B whose blocks lie along K. A Decoder supplies:
-//   Codec, Scaling, kStages
-//   decode    a lane's four BF16 pairs from half of a row of codes: the values at 2 (lane % 4) + 8 i
+// The Format for a B whose blocks lie along K. A Decoder supplies Codec, Scaling, kStages and `decode`.
+// `decode` takes half of a stage's row of codes, which is 32 values, and returns the lane's four BF16 pairs.
+// Pair i starts at value 2 (lane % 4) + 8 i.
 template <PkProduct kProduct, class Decoder>
 struct Decoding : PackedLoading<kProduct, typename Decoder::Codec> {
   static constexpr int kStages = Decoder::kStages;
@@ -103,19 +105,21 @@ struct Decoding : PackedLoading<kProduct, typename Decoder::Codec> {
   using Stage = PackedStage<Codec>;
   using PackedLoading<kProduct, Codec>::kHasScales;
 
-  // A quad of lanes needs four scales: those of two rows in the two halves of the stage. Each lane decodes
-  // one. `own` is the offset of its row's scales in the stage.
-  static __device__ __forceinline__ uint32_t decode_scales(const Stage& stage, int own, int done, int k) {
+  // Four neighbouring lanes (a quad) share two rows of B, and need the scales of both rows in both halves of
+  // the stage. Each lane decodes one of those four combinations, and `decode_half` shares them by shuffles.
+  // `row_offset` is where the scales of this lane's row lie in `stage.scales`.
+  static __device__ __forceinline__ uint32_t decode_scales(const Stage& stage, int row_offset, int done,
+                                                           int k) {
     const int first = done + lane_index() / 2 % 2 * kHalfK;
     const uint8_t* bytes =
-        stage.scales[0] + own + uint32_t(first) / Codec::kBlock % scale_layout::kTileBlocks;
+        stage.scales[0] + row_offset + uint32_t(first) / Codec::kBlock % scale_layout::kTileBlocks;
     const uint32_t scales =
         Codec::decode_scales(Codec::kBlock == kHalfK ? *bytes : *reinterpret_cast<const uint16_t*>(bytes));
     // Scales past the end of K are padding, which may hold anything.
     return first < k ? scales : 0;
   }
 
-  // Two K steps of B's rows `row` and `row + 8`.
+  // Decodes two K steps of B's rows `row` and `row + 8`.
   static __device__ __forceinline__ void decode_half(Fragment (&fragments)[2], const Stage& stage, int row,
                                                      int half, uint32_t quad_scales) {
 #pragma unroll
@@ -149,14 +153,15 @@ struct Decoding : PackedLoading<kProduct, typename Decoder::Codec> {
   }
 };
 
-// For formats with one code in a byte.
+// The Decoder for formats with one code in a byte.
 template <class CodecType>
 struct ByteDecoder {
   using Codec = CodecType;
   using Scaling = ByteScaling<Codec>;
   static constexpr int kStages = 4;
 
-  // The 64-byte swizzle XORs a chunk's index with that of its pair of rows.
+  // A row of codes is 64 bytes. The 64-byte swizzle XORs a chunk's index with row / 2 % 4, which for this
+  // lane's rows is lane / 8.
   static __device__ __forceinline__ void decode(uint32_t (&pairs)[4], const uint4 (&codes)[4], int half,
                                                 uint32_t scale) {
 #pragma unroll

@@ -1,14 +1,17 @@
-// The Hopper GEMM's epilogues. The kernel rounds a tile into shared memory, and stores that if the GEMM has
-// an `out`. A FusedEpilogue then computes further outputs from it.
+// The epilogues of the wide kernel in kernel.cuh. The kernel rounds each tile to BF16 in shared memory, and
+// stores the tile if the GEMM has an `out`. A FusedEpilogue then computes further outputs from the rounded
+// tile. An Epilogue supplies:
 //
 //   place       may change which columns the consumers take
-//   has_work    whether a consumer has any column within the width; the second has none if the first has none
+//   has_work    whether a consumer has any column within the output's width. If the first consumer has none,
+//               the second must have none either
 //   fill        writes the rows of the epilogue's outputs that no tile covers
-//   prefetch    runs in the producer, and is told how many stages are left to load
-//   kTeamSize   how many consumers read one another's boxes
-//   take        works on the 64 rows from `first` on
+//   prefetch    runs in the producer after each stage, and is told how many stages are left to load
+//   kTeamSize   how many consumers read one another's boxes, and so must synchronize before `take`
+//   take        processes 64 rows of the tile, from row `first` on
 //
-// One that kTakesTiles has `take_tile` instead, and Shared memory of its own.
+// An Epilogue that sets kTakesTiles has `take_tile` in place of `take`, and gets the whole tile at once. It
+// may keep state in its `Shared`, which lies in shared memory.
 #pragma once
 
 #include "gemm/sm90/result.cuh"
@@ -16,6 +19,7 @@
 
 namespace prime_kernels::gemm::sm90 {
 
+// The plain epilogue, which only stores the result. The others inherit its defaults.
 struct Store {
   static constexpr PkEpilogueKind kName = PK_STORE;
   static constexpr bool kTakesTiles = false;
@@ -30,7 +34,8 @@ struct Store {
   static __device__ void prefetch(const PkGemm&, const Tile&, int) {}
 };
 
-// The kernel writes the accumulators in FP32, straight from registers, and rounds nothing into shared memory.
+// With this epilogue the kernel writes the accumulators to `gemm.partials` in FP32, straight from registers.
+// No result passes through shared memory.
 struct StorePartials : Store {
   static constexpr PkEpilogueKind kName = PK_STORE_PARTIALS;
 };
@@ -56,7 +61,7 @@ class FusedEpilogue : public Store {
         rows_(tile.rows),
         column_(tile.column_of(consumer)) {}
 
-  // Eight lanes share a row of a box.
+  // This thread's chunk of a row. Eight neighbouring lanes share each row of a box.
   __device__ int chunk() const { return thread_ % kSmemRowChunks; }
 
   const PkEpilogue& epilogue_;
@@ -64,8 +69,9 @@ class FusedEpilogue : public Store {
   int consumer_, row_, rows_, column_;
 };
 
-// For a gated activation, one consumer takes 64 columns of the gate projection, and the other the same 64 of
-// the up projection. The width must be a multiple of 64.
+// Adds the bias and applies the experts' activation. If the activation is gated, one consumer takes 64
+// columns of the gate projection and the other takes the same 64 of the up projection, so the width must be a
+// multiple of 64.
 class Activate : public FusedEpilogue {
  public:
   static constexpr PkEpilogueKind kName = PK_ACTIVATE;
@@ -108,11 +114,14 @@ class Activate : public FusedEpilogue {
   moe::GateAndUp bias_;
 };
 
+// The activation's backward pass. It reads the GEMM's result as the gradient of the activation's output, and
+// writes what abi.h lists for PK_DIFFERENTIATE.
 class Differentiate : public FusedEpilogue {
  public:
   static constexpr PkEpilogueKind kName = PK_DIFFERENTIATE;
 
-  // Brings what `take` will read into L2: 32 rows with each of the last stages.
+  // Prefetches the saved tensors that `take` will read into L2. Each of the tile's last stages covers 32
+  // rows.
   static __device__ __forceinline__ void prefetch(const PkGemm& gemm, const Tile& tile, int stages_left) {
     const PkEpilogue& epilogue = gemm.epilogue;
     const int row = kRows - (stages_left + 1) * kWarpSize + lane_index();
@@ -143,7 +152,7 @@ class Differentiate : public FusedEpilogue {
 #pragma unroll
       for (int i = 0; i < kOwnRows; ++i) {
         const moe::Vector gradient = moe::Vector::of(boxes[consumer_][swizzled(smem_row(i), chunk())]);
-        // Read for each row, since there are no registers to keep it in.
+        // The bias is read again for each row, because no registers are free to keep it in.
         const moe::GateAndUp bias =
             moe::GateAndUp::bias(epilogue_, group_, moe::readable(epilogue_, column_));
         moe::differentiate<kKind>(epilogue_, row_ + first + smem_row(i), column_, smem_row(i) < rows,
@@ -160,7 +169,8 @@ class Differentiate : public FusedEpilogue {
     return (i * kWarpgroupSize + thread_ % kWarpgroupSize) / kSmemRowChunks;
   }
 
-  // Loads a box's saved tensors at once. Row by row, each use would wait for the latest load.
+  // Starts the loads of the saved tensors for all of this thread's rows of a box. If they were loaded row by
+  // row, each use would wait for the load just before it.
   __device__ __forceinline__ void fetch(int first) {
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i)

@@ -1,5 +1,5 @@
-// Loading an operand whose rows are gathered. Hopper's TMA cannot gather, so the producer warps do it with
-// cp.async, 32 rows at a time.
+// Loads an operand whose rows are gathered. Hopper's TMA cannot gather, so the producer warps copy the rows
+// with cp.async. Each warp takes 32 rows at a time.
 #pragma once
 
 #include "gemm/sm90/tiling.cuh"
@@ -20,12 +20,12 @@ __device__ __forceinline__ int skipped_bytes(const Tile& tile, Gathered gathered
   return kSmemRowBytes * (rows + (gathered == Gathered::kB ? kColumns : 0));
 }
 
-// The producers have few cycles for each copy. So eight lanes take eight consecutive rows together, and each
-// lane holds all eight source indices.
+// The source indices of eight consecutive rows. Eight lanes copy those rows together, one chunk each, and
+// every lane holds all eight indices, because the producers have few cycles to spend on each copy.
 using SourceRows = uint32_t[kSmemRowChunks];
 
-// Fills 32 rows of each of kBoxes boxes, from byte `first_byte` of their source rows on. Rows from `count`
-// on, and bytes from `end_byte` on, become zeros.
+// Fills 32 rows of each of kBoxes boxes, from byte `first_byte` of their source rows on. Rows from `count` on
+// become zeros, and so do bytes from `end_byte` on. A whole warp calls this.
 template <int kBoxes>
 __device__ __forceinline__ void gather_rows(uint4* smem_rows, int count, const void* data, uint32_t row_bytes,
                                             int first_byte, int end_byte, const SourceRows& rows) {
@@ -46,17 +46,18 @@ __device__ __forceinline__ void gather_rows(uint4* smem_rows, int count, const v
   }
 }
 
+// The source index of each of a tile's rows, in shared memory.
 struct alignas(16) Sources {
   uint32_t rows[kRows];
 };
 
-// Gathers A, where each row of a stage is one of the tile's rows. kWarps warps share the work, and each has
-// one of these.
+// Gathers A for a forward product or an input gradient, where each row of a stage is one of the tile's rows.
+// kWarps warps share the work, and each warp has its own RowGatherer.
 template <class Format, int kWarps>
 class RowGatherer {
  public:
-  // Copies the source indices to shared memory first. In the loop, a read of global memory would wait for all
-  // the cp.async copies before it.
+  // Copies the source indices to shared memory. If `load` read them from global memory, each read would wait
+  // for all the cp.async copies before it.
   __device__ RowGatherer(const PkGemm& gemm, const Tile& tile, int warp, Sources& sources)
       : gemm_(gemm), sources_(sources), rows_(uniform(tile.rows)), own_(warp * kWarpSize) {
     if (!gemm.gather.sources) return;
@@ -71,12 +72,13 @@ class RowGatherer {
 
   __device__ __forceinline__ void load(typename Format::Stage& stage, int index) {
     const int row_bytes = Format::kK > kSmemRowBytes ? gemm_.k / 2 : gemm_.k * (kSmemRowBytes / Format::kK);
-    // wgmma's N ends at the next multiple of 32 rows, so later rows need no load.
+    // Runs of 32 rows that lie wholly past the tile's end are not loaded. With swapped operands, wgmma's N
+    // ends before them, and otherwise their results are never stored.
 #pragma unroll 1
     for (int row = own_; row < rows_; row += kStride) {
-      const uint4* own =
+      const uint4* indices =
           reinterpret_cast<const uint4*>(sources_.rows + row + (lane_index() & -kSmemRowChunks));
-      const uint4 a = own[0], b = own[1];
+      const uint4 a = indices[0], b = indices[1];
       gather_rows<1>(reinterpret_cast<uint4*>(stage.a) + row * kSmemRowChunks, kEveryRow, gemm_.a.data,
                      row_bytes, index * kSmemRowBytes, row_bytes, {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w});
       if (const int byte = (index + kAhead) * kSmemRowBytes; byte < row_bytes) {
@@ -89,7 +91,8 @@ class RowGatherer {
 
  private:
   static constexpr int kStride = kWarps * kWarpSize;
-  // The ring alone does not hide the latency of scattered rows. So they go to L2 this many stages sooner.
+  // The ring is too short to hide the latency of scattered rows, so each row is prefetched into L2 this many
+  // stages before it is copied.
   static constexpr int kAhead = 3;
 
   const PkGemm& gemm_;
@@ -97,7 +100,8 @@ class RowGatherer {
   int rows_, own_;
 };
 
-// Gathers either operand of a weight gradient, where each row of a stage is one of the group's rows, along K.
+// Gathers either operand of a weight gradient. There K runs over the group's rows, so each stage has 64 new
+// rows to gather, and needs new source indices.
 template <class Format, int kWarps>
 class KGatherer {
  public:
@@ -129,8 +133,8 @@ class KGatherer {
 
  private:
   static_assert(kWarps * kWarpSize == kStageK);
-  // The source indices are read this many stages ahead, since such a read waits for all the cp.async copies
-  // before it.
+  // The source indices are read this many stages ahead, because a read of global memory waits for all the
+  // cp.async copies before it.
   static constexpr int kAhead = 2;
 
   __device__ __forceinline__ void fetch(int index) {
@@ -146,7 +150,8 @@ class KGatherer {
   int fetched_[kAhead] = {};
 };
 
-// Operands that were quantized along their columns have been gathered by their quantizer.
+// A transposed weight gradient gathers nothing. Its operands were quantized along their columns, and the
+// quantizer has already gathered them.
 struct NoGatherer {
   __device__ NoGatherer(const PkGemm&, const Tile&, int, Sources&) {}
 

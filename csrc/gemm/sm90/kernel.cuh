@@ -1,22 +1,28 @@
-// The GEMM of Hopper and of sm_120: a persistent, warp-specialized thread block.
+// The wide GEMM of Hopper: a persistent, warp-specialized thread block. sm_120 uses it too (run in an
+// interpreter, not on the chip). docs/architecture.md follows a call through it, and defines its words.
 //
 //   scheduler --tile--> producers --stage--> (two preparers) --stage--> two consumer warpgroups --> epilogue
 //       ^                                                                    |
 //       +-------------------------- result, to store ------------------------+
 //
-// On the BF16 tensor cores it swaps the operands. B (the weights) is wgmma's first operand, which may come
-// from registers. A's rows lie on wgmma's N, which narrows to fit the end of a group. Each consumer takes 64
-// columns. Unswapped, each takes every other box of 64 rows. The thread blocks of a cluster take neighbouring
-// columns, and share A by multicast unless it is gathered.
+// On the BF16 tensor cores the kernel swaps the operands. B (the weights) is wgmma's first operand, which may
+// come from registers. A's rows lie on wgmma's N, which narrows to fit the end of a group. Each consumer
+// takes 64 columns. On the FP8 tensor cores the operands are not swapped, and each consumer takes all columns
+// of every other box of 64 rows. The thread blocks of a cluster take neighbouring columns, and share A by
+// multicast unless A is gathered.
 //
 // An Epilogue (epilogue.cuh) takes the rounded result. A Format supplies the rest:
-//   kProduct, Scaling, kSwaps, kTileRows, kClusterSize
+//   kProduct          which of the GEMMs in abi.h's PkProduct this is
+//   Scaling           the factors on the accumulators: see gemm/scaling.cuh
+//   kSwaps            whether the operands are swapped
+//   kTileRows         the most rows in a tile
+//   kClusterSize      the thread blocks in a cluster
 //   kHasWarpTiles     whether it multiplies by mma.sync, as gemm/sm120/warp_tile.cuh lays out
 //   kK                the K of a stage
 //   Stage, kStages    the ring in shared memory
 //   kResultBoxes      how many runs of 64 rows of the result have room of their own, beside the ring. If all
-//                     do, a fourth warpgroup runs the epilogue, during the next tile's mainloop
-//   kRegisters        what a consumer thread needs
+//                     do, a fourth warpgroup runs a fused epilogue during the next tile's mainloop
+//   kRegisters        the registers that a consumer thread needs
 //   load              starts the TMA copies of a stage: kLoadedBytes, less `skipped_bytes`
 //   kABoxRows         the rows in one TMA box of A
 //   prepare           if kPrepares, one preparer warp's work on a full stage, before the consumers get it
@@ -36,21 +42,27 @@ template <class Format, class Epilogue>
 class Kernel {
   static constexpr int kStages = Format::kStages, kRows = Format::kTileRows, kCluster = Format::kClusterSize;
   static constexpr int kTileSlots = PK_SM90_TILE_SLOTS;
-  // The mainloop is compiled for each multiple of this. Unswapped, three boxes would take as long as four.
+  // The mainloop is compiled once for each multiple of this many rows. With unswapped operands the two
+  // consumers take boxes alternately, so a tile of three boxes would take as long as one of four.
   static constexpr int kRowMultiple = Format::kSwaps ? 32 : kConsumers * kBoxRows;
-  // The first warpgroup is the scheduler, the producers and the helpers. The second producer only gathers.
+  // The first warpgroup holds the scheduler warp, the producers and the helpers. A second producer only helps
+  // to gather. The helpers fill the rows that no tile covers, and then act as the preparers if the Format has
+  // any.
   static constexpr int kProducers = Format::kPrepares ? 1 : 2;
   static constexpr int kHelpers = kWarpgroupWarps - 1 - kProducers;
   using TileSlot = sm90::TileSlot<typename Format::Scaling, kRows>;
   using Result = sm90::Result<Format>;
   static constexpr bool kHasResult = Epilogue::kName != PK_STORE_PARTIALS;
   static constexpr bool kIsFused = std::is_base_of_v<FusedEpilogue, Epilogue>;
+  // Whether part of the result lies in a stage that is borrowed from the ring: see result.cuh.
   static constexpr bool kBorrows = kHasResult && Format::kResultBoxes < kRows / kBoxRows;
+  // Whether a fourth warpgroup runs the epilogue during the next tile's mainloop.
   static constexpr bool kOverlaps = kIsFused && !kBorrows;
   static constexpr bool kAddsLowRank =
       kHasResult && Format::kSwaps && !kIsWeightGradient<Format::kProduct> && Epilogue::kName != PK_POINTWISE;
   static constexpr int kWarpgroups = 1 + kConsumers + kOverlaps;
-  // A thread starts with an even share of 512 registers, in multiples of 8. Then they are shared out anew.
+  // An SM has 512 registers for each of a warpgroup's 128 threads. Every warpgroup starts with an even share
+  // of the 512, rounded down to a multiple of 8, and `run` then redistributes them by setmaxnreg.
   static constexpr int kStartRegisters = 512 / kWarpgroups / 8 * 8;
   static constexpr int kConsumerRegisters = Format::kRegisters;
   static constexpr int kSpareRegisters = kWarpgroups * kStartRegisters - kConsumers * kConsumerRegisters;
@@ -125,12 +137,13 @@ class Kernel {
 
   __device__ __forceinline__ void schedule_tiles() {
     TileScheduler<Format::kProduct, kRows, kRowMultiple, kCluster * kColumns> scheduler(gemm_);
-    // A cluster fills all its slots at once. With few tiles, claims would leave the last clusters none.
+    // Clusters claim tiles from a counter only if there are many tiles. A cluster fills all its slots at
+    // once, so with few tiles the first clusters would claim them all and leave the others idle.
     const bool claims =
         kCluster > 1 && gemm_.tile_counter && scheduler.count() > kTileSlots * gridDim.x / kCluster;
     RingPosition<kTileSlots> position;
-    // A tile is retired when its slot is about to be reused. To retire them all, the end marker is posted in
-    // every slot.
+    // A tile is retired when its slot is about to be reused. The loop runs until it has posted the end marker
+    // (a tile with no rows) in every slot, so that the last tiles are retired too.
 #pragma unroll 1
     for (int turn = 0, ends = 0; ends < kTileSlots; ++turn, position.advance()) {
       if (turn >= kTileSlots) retire(position);
@@ -193,8 +206,8 @@ class Kernel {
     const Gathered gathered = gathered_operand(gemm_);
     for_each_tile([&](const TileSlot& slot) {
       if (producer > 0 && gathered == Gathered::kNone) return;
-      // Copied to registers: reading it from shared memory for each TMA copy would make the producer slower
-      // than the tensor cores.
+      // The tile is copied to registers. Reading it from shared memory for each TMA copy would make the
+      // producer slower than the tensor cores.
       const Tile tile = uniform_words(slot.tile);
       const int stages = stages_of(tile);
       Gatherer<Format, kProducers> gatherer(gemm_, tile, producer, shared_.sources);
@@ -213,6 +226,7 @@ class Kernel {
         }
         if (producer == 0) Epilogue::prefetch(gemm_, tile, stages - 1 - index);
       }
+      // After each tile, one stage is marked full with nothing loaded. The consumers write the result there.
       if constexpr (kBorrows) {
         stage_.wait_empty(shared_.stage_empty);
         if (producer == 0 && is_elected()) shared_.stage_full[stage_.slot].arrive();
@@ -223,6 +237,7 @@ class Kernel {
     wait_for_copies();
   }
 
+  // The preparers' loop. A stage that the result borrows is passed on untouched.
   __device__ __forceinline__ void prepare_tiles(int preparer) {
     for_each_tile([&](const TileSlot& slot) {
       const Tile tile = slot.tile;
@@ -237,8 +252,8 @@ class Kernel {
   }
 
   __device__ __forceinline__ void consume(int consumer, int warp) {
-    [[maybe_unused]] std::conditional_t<Epilogue::kTakesTiles, Epilogue, Store> of_tiles;
-    // If this were inlined later, the accumulators would end up in local memory.
+    [[maybe_unused]] std::conditional_t<Epilogue::kTakesTiles, Epilogue, Store> tile_epilogue;
+    // The lambda must be inlined early, or the compiler puts the accumulators in local memory.
     for_each_tile([&](const TileSlot& slot) __attribute__((always_inline)) {
       const int rows = uniform(slot.tile.rows);
       if (kAddsLowRank && gemm_.low_rank.rank > 0) Result::prefetch_low_rank(gemm_, slot.tile, consumer);
@@ -254,16 +269,18 @@ class Kernel {
         shared_.result_full->arrive();
         result_.advance();
       }
-      // Unswapped, both consumers have written to every box.
+      // With unswapped operands, an epilogue reads boxes that the other consumer wrote, so both must wait
+      // here.
       if constexpr (!Format::kSwaps && (kIsFused || Epilogue::kTakesTiles)) sync_warpgroups<kConsumers>(0);
       if constexpr (Epilogue::kTakesTiles) {
-        of_tiles.take_tile(gemm_.epilogue, uniform_words(slot.tile), result_in(lent), shared_.epilogue);
+        tile_epilogue.take_tile(gemm_.epilogue, uniform_words(slot.tile), result_in(lent), shared_.epilogue);
       } else if constexpr (kIsFused && !kOverlaps) {
         epilogue(result_in(lent), slot.tile, consumer);
       }
     });
   }
 
+  // The fourth warpgroup's loop. It runs the epilogue on both consumers' columns in turn.
   __device__ __forceinline__ void run_epilogues() {
     for_each_tile([&](const TileSlot& slot) {
       result_.wait_full(shared_.result_full);
@@ -273,7 +290,8 @@ class Kernel {
     });
   }
 
-  // The same as `multiply_narrowest`, unswapped: on as many boxes as this consumer has.
+  // The counterpart of `multiply_narrowest` for unswapped operands. It runs the mainloop on as many boxes as
+  // this consumer has within `rows`.
   template <int kBoxes>
   __device__ __forceinline__ int multiply_boxes(const TileSlot& slot, int rows, int consumer, int warp) {
     if constexpr (kBoxes > 0) {
@@ -305,8 +323,8 @@ class Kernel {
     return lent;
   }
 
-  // Runs the mainloop at the narrowest width that holds `rows`. Returns the slot of the stage that the
-  // result has borrowed.
+  // Runs the mainloop that was compiled for the smallest kWidth that holds `rows`, and writes the result.
+  // Returns the slot of the stage that the result has borrowed.
   template <int kWidth>
   __device__ __forceinline__ int multiply_narrowest(const TileSlot& slot, int rows, int consumer, int warp) {
     if constexpr (kWidth > kRowMultiple) {
@@ -358,7 +376,7 @@ class Kernel {
     }
   }
 
-  // A consumer's end of the ring.
+  // A consumer's view of the ring of stages, which a Format's `accumulate` gets.
   struct Feed {
     static constexpr int kStartRegisters = Kernel::kStartRegisters;
 
@@ -378,12 +396,14 @@ class Kernel {
       return shared.stages[slot];
     }
 
+    // Frees the stage in every thread block of the cluster, since each of them multicasts into it.
     __device__ __forceinline__ void free(int slot) {
       if (lane_index() < kCluster) arrive_at(shared.stage_empty[slot], lane_index());
     }
   };
 
-  // Waits for the result's room, and returns the slot of any stage that is part of it.
+  // Waits until the shared memory for the result is free. Returns the slot of the borrowed stage, or 0 if the
+  // result borrows none.
   __device__ __forceinline__ int borrow(Feed feed) {
     const int lent = kBorrows ? feed.take() : 0;
     result_.wait_empty(shared_.result_empty);
@@ -412,13 +432,13 @@ template <class Format, class Epilogue>
 __global__ __launch_bounds__((Kernel<Format, Epilogue>::kThreads),
                              1) void grouped_gemm(const __grid_constant__ PkGemm gemm,
                                                   const __grid_constant__ PkGemmMaps maps) {
-  // The swizzle repeats every 1024 bytes.
+  // The swizzle repeats every 1024 bytes, so the stages need that alignment.
   extern __shared__ __align__(1024) uint4 shared[];
-  using Own = Kernel<Format, Epilogue>;
-  Own(gemm, maps, *reinterpret_cast<typename Own::Shared*>(shared)).run();
+  using GemmKernel = Kernel<Format, Epilogue>;
+  GemmKernel(gemm, maps, *reinterpret_cast<typename GemmKernel::Shared*>(shared)).run();
 }
 
-// Launches the Format with the Epilogue that the GEMM names, which is one of Epilogues.
+// Launches the kernel for Format and for the epilogue that `gemm` names, which must be one of Epilogues.
 template <class Format, class... Epilogues>
 cudaError_t launch_gemm(const PkGemm& gemm, const PkGemmMaps& maps, int grid, void* stream) {
   if (gemm.tile_counter) {
@@ -427,11 +447,11 @@ cudaError_t launch_gemm(const PkGemm& gemm, const PkGemmMaps& maps, int grid, vo
       return status;
   }
   return dispatch_by_name<Epilogues...>(gemm.epilogue.kind, [&]<class Epilogue>() {
-    using Own = Kernel<Format, Epilogue>;
-    constexpr int kSharedBytes = sizeof(typename Own::Shared);
+    using GemmKernel = Kernel<Format, Epilogue>;
+    constexpr int kSharedBytes = sizeof(typename GemmKernel::Shared);
     static_assert(kSharedBytes <= (Format::kHasWarpTiles ? 99 : 227) * 1024);
-    return launch<grouped_gemm<Format, Epilogue>, kSharedBytes>({grid, Own::kThreads, Format::kClusterSize},
-                                                                stream, gemm, maps);
+    return launch<grouped_gemm<Format, Epilogue>, kSharedBytes>(
+        {grid, GemmKernel::kThreads, Format::kClusterSize}, stream, gemm, maps);
   });
 }
 

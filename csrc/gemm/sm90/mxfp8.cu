@@ -1,12 +1,14 @@
-// MXFP8 on the FP8 tensor cores. They take no block scales, and accumulate with fewer bits than FP32. So a
-// stage is one span, rebased to one scale for each row. Its product is then scaled and added to FP32
-// accumulators.
+// Hopper's wide GEMM for MXFP8 and block FP8, on the FP8 tensor cores. Those cores take no block scales, and
+// accumulate with fewer bits than FP32. So a stage is one span (128 values of K), which the preparers rebase
+// to a single scale, or factor, for each row of A and B. The consumers multiply each span's product by the
+// two factors, and add it to FP32 accumulators. See span.cuh for rebasing.
 //
-// The operands are not swapped, so a lane has the factors of only two rows of A. Where each slab of B has one
-// scale too, a product takes one multiply-add. Otherwise it takes a multiply more, and the factors of the
-// columns.
+// The operands are not swapped, so in each box a lane needs the factors of only two rows of A. A slab is the
+// same span of 32 rows of B. Where each slab has a single factor, scaling and adding a product takes one
+// multiply-add. Otherwise it takes one more multiply, and the lane must read a factor for each column.
 //
-// In a forward product, either operand may be in block FP8 instead. Its scale word is the span's factor.
+// In a forward product, either operand may be block FP8. Its FP32 scale lies where MXFP8's four scale bytes
+// would, and is already the span's factor.
 #include "gemm/sm90/kernel.cuh"
 #include "gemm/sm90/quantizing.cuh"
 #include "gemm/sm90/span.cuh"
@@ -17,12 +19,12 @@ namespace {
 using mxfp8::kSpan;
 constexpr int kScaleTileRows = scale_layout::kTileRows;
 
-// A lane holds the scales of four rows of a tile of scales, 32 apart: one from each run of 32.
+// A preparer lane holds the scales of four rows of a tile of scales: one row from each run of 32.
 constexpr int kRuns = kScaleTileRows / kWarpSize;
 static_assert(mxfp8::kSlabRows == kWarpSize);
 
-// Where a row's factor lies. Those that one lane of a consumer needs are adjacent: two in each 16 rows of A,
-// and eight in each slab of B.
+// The index in `Stage::factors` of the factor of a row of A, and of a row within a slab of B. The order makes
+// the factors that one consumer lane needs adjacent: two in each 16 rows of A, and eight in each slab of B.
 __device__ __forceinline__ int row_factor_index(int smem_row) {
   return (smem_row & ~15) | (smem_row & 7) << 1 | (smem_row & 8) >> 3;
 }
@@ -31,7 +33,8 @@ __device__ __forceinline__ int column_factor_index(int slab_row) {
   return (slab_row & 6) << 2 | (slab_row & 24) >> 2 | (slab_row & 1);
 }
 
-// `kHoldsColumns` is for kernels with the registers to keep all of a lane's factors of B through a stage.
+// With kHoldsColumns, a lane keeps all its factors of B in registers through a stage, instead of reading them
+// again for each box. Only some of the kernels have enough registers for that.
 template <PkProduct kProductValue, bool kHoldsColumns = false>
 struct Fp8 : WgmmaTiling {
   static constexpr PkProduct kProduct = kProductValue;
@@ -42,26 +45,30 @@ struct Fp8 : WgmmaTiling {
   static constexpr int kResultBoxes = 1;
   static constexpr int kRegisters = kProduct == PK_FORWARD ? 232 : 224;
   static constexpr bool kPrepares = true, kSwaps = false;
-  // A's rows need not start on a tile of scales, so they can touch three. B's tile comes after those. Each
-  // consumer's columns give half of it.
+  // A stage has four tiles of scales. A's 256 rows need not start at the start of a tile of scales, so they
+  // can touch three. The fourth, kBTile, is B's, and each consumer's 64 columns supply half of it.
   static constexpr int kBTile = PK_SM90_FP8_SCALE_TILES, kScaleTiles = kBTile + 1;
 
   struct alignas(1024) Stage {
     uint4 a[kRows * kSmemRowChunks];
     uint4 b[kColumns * kSmemRowChunks];
     uint4 scales[kScaleTiles][kWarpSize];
-    // If each slab of B has one scale, B's first four are those, negated. Otherwise MXFP8's are in BF16.
-    // Block FP8's then take the place of B's scales, and only a zero stands here.
+    // The preparers write a factor here for each row of each tile of scales. B's part takes one of three
+    // layouts, and the consumers test the sign of its first word:
+    //   one scale in each slab   the four slabs' factors, negated
+    //   otherwise, in MXFP8      a BF16 factor for each column
+    //   otherwise, in block FP8  a zero. The columns' FP32 factors are in `scales[kBTile]`
     float factors[kScaleTiles * kScaleTileRows];
 
-    // The stage has no room for the second consumer's scales. They are loaded where B's factors will later be
-    // written.
+    // Where TMA loads the tile of scales that covers a consumer's columns. The stage has no room for a fifth
+    // tile, so the second consumer's goes where B's factors will later be written.
     __device__ uint4* b_scales(int consumer) {
       return consumer == 0 ? scales[kBTile] : reinterpret_cast<uint4*>(factors + kBTile * kScaleTileRows);
     }
   };
   static constexpr int kLoadedBytes = offsetof(Stage, factors) + scale_layout::kTileBytes;
 
+  // The number of rows in A's first tile of scales that come before this tile's first row.
   static __device__ __forceinline__ int skipped_scale_rows(const Tile& tile) {
     return tile.scale_row & (kScaleTileRows - 1);
   }
@@ -87,6 +94,7 @@ struct Fp8 : WgmmaTiling {
     return kProduct == PK_FORWARD && format == PK_FP8_BLOCK;
   }
 
+  // Writes the factors for one tile of block FP8 scales, which need no rebasing.
   static __device__ __forceinline__ void post_float_factors(Stage& stage, int scale_tile,
                                                             const uint32_t (&scales)[kRuns]) {
     uint32_t* factors = reinterpret_cast<uint32_t*>(stage.factors + scale_tile * kScaleTileRows);
@@ -112,7 +120,9 @@ struct Fp8 : WgmmaTiling {
       reinterpret_cast<uint32_t*>(stage.scales[kBTile])[run * kWarpSize + lane_index()] = scales[run];
   }
 
-  // Turns each row's four scales into one factor. Our quantizers have rebased all but a few spans already.
+  // Turns each row's four scales into one factor, and rebases the row's codes if the four differ. That is
+  // rare, because our quantizers have already rebased all but a few spans. Each preparer takes two tiles of
+  // scales.
   static __device__ __forceinline__ void prepare(const PkGemm& gemm, Stage& stage, const Tile& tile,
                                                  int index, int preparer) {
     const uint32_t live = live_scales(tile.k - index * kSpan);
@@ -157,12 +167,12 @@ struct Fp8 : WgmmaTiling {
       }
       float* factors = stage.factors + scale_tile * kScaleTileRows;
       if (scale_tile == kBTile) {
-        const int own = __byte_perm(__byte_perm(scales[0], scales[1], 0x40),
-                                    __byte_perm(scales[2], scales[3], 0x40), 0x5410);
-        if (__all_sync(kWholeWarp, own == uniform(own))) {
+        const int slab_scales = __byte_perm(__byte_perm(scales[0], scales[1], 0x40),
+                                            __byte_perm(scales[2], scales[3], 0x40), 0x5410);
+        if (__all_sync(kWholeWarp, slab_scales == uniform(slab_scales))) {
           if (lane_index() < kRuns)
             reinterpret_cast<uint32_t*>(factors)[lane_index()] =
-                __float_as_uint(e8m0::decode(own >> 8 * lane_index())) | 1u << 31;
+                __float_as_uint(e8m0::decode(slab_scales >> 8 * lane_index())) | 1u << 31;
           continue;
         }
       }
@@ -179,9 +189,11 @@ struct Fp8 : WgmmaTiling {
     }
   }
 
-  // Of a box of rows. [4 i + 2 j + h] is the lane's row j, in column 8 i + 2 (lane % 4) + h.
+  // A lane's part of the product of one box of rows. Element 4 i + 2 j + h is at the lane's row j and column
+  // 8 i + 2 (lane % 4) + h.
   using Product = float[kColumns / 2];
 
+  // Starts the wgmmas that multiply one box of A by the stage's B, into `span`.
   static __device__ __forceinline__ void start(Product& span, const Stage& stage, int box) {
     wgmma::begin_batch();
 #pragma unroll
@@ -193,7 +205,9 @@ struct Fp8 : WgmmaTiling {
     __syncwarp();
   }
 
-  // Each of these waits for `span`, and adds it times the product of its two factors.
+  // There is one `add_by_` function for each layout of B's factors. Each waits for the wgmmas that write
+  // `span`, and adds span * row factor * column factor to `acc`. This one takes a negated factor for each
+  // slab.
   static __device__ __forceinline__ void add_by_slabs(Product& acc, Product& span, float2 rows,
                                                       float4 negated) {
     const float slabs[] = {negated.x, negated.y, negated.z, negated.w};
@@ -208,8 +222,9 @@ struct Fp8 : WgmmaTiling {
     wgmma::pin(acc);
   }
 
-  // The factors are in BF16, and `columns(slab)` gives the lane's eight. Reads of shared memory cost more
-  // than widening does, since the tensor cores take most of its bandwidth.
+  // Takes a BF16 factor for each column: `columns(slab)` returns the lane's eight in a slab. Widening them
+  // costs less than reading FP32 factors would, because the tensor cores use most of shared memory's
+  // bandwidth.
   template <class Columns>
   static __device__ __forceinline__ void add_by_columns(Product& acc, Product& span, float2 rows,
                                                         Columns columns) {
@@ -220,16 +235,17 @@ struct Fp8 : WgmmaTiling {
     for (int i = 0; i < kColumns / 8; ++i) {
       if (i % 4 == 0 && i / 4 + 1 < kRuns) slabs[i / 4 + 1] = columns(i / 4 + 1);
       const uint32_t pair = (&slabs[i / 4].x)[i % 4];
-      const float own[] = {__uint_as_float(__byte_perm(pair, 0, 0x1044)), bf16x2::high(pair)};
+      const float column_pair[] = {__uint_as_float(__byte_perm(pair, 0, 0x1044)), bf16x2::high(pair)};
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         float& total = acc[4 * i + j];
-        total = __fmaf_rn(span[4 * i + j], own[j % 2] * (j / 2 ? rows.y : rows.x), total);
+        total = __fmaf_rn(span[4 * i + j], column_pair[j % 2] * (j / 2 ? rows.y : rows.x), total);
         wgmma::pin(total);
       }
     }
   }
 
+  // Takes an FP32 factor for each column, as block FP8 has.
   static __device__ __forceinline__ void add_by_floats(Product& acc, Product& span, float2 rows,
                                                        const float2* columns) {
     wgmma::wait<0>();
@@ -237,7 +253,7 @@ struct Fp8 : WgmmaTiling {
 #pragma unroll
     for (int i = 0; i < kColumns / 8; ++i) {
       float2 pair = columns[4 * i];
-      // Keeps the compiler from holding the factors for the next box.
+      // Keeps the compiler from holding these factors in registers for the next box.
       asm volatile("" : "+f"(pair.x), "+f"(pair.y)::"memory");
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
@@ -248,7 +264,8 @@ struct Fp8 : WgmmaTiling {
     }
   }
 
-  // While one consumer scales its product, the tensor cores work for the other.
+  // A consumer waits for each span's product before it scales it. Meanwhile the tensor cores work for the
+  // other consumer.
   template <int kBoxes, class Accumulators, class Feed>
   static __device__ __forceinline__ void accumulate(Accumulators& acc, Feed feed, const Tile& tile,
                                                     int consumer, int warp) {
@@ -273,21 +290,21 @@ struct Fp8 : WgmmaTiling {
           }
         };
         if (__builtin_expect(__all_sync(kWholeWarp, __float_as_int(slabs.x) < 0), true)) {
-          each_box([&](Product& own, float2 rows) { add_by_slabs(own, span, rows, slabs); });
+          each_box([&](Product& box_acc, float2 rows) { add_by_slabs(box_acc, span, rows, slabs); });
         } else if (is_fp8_block(feed.gemm.format)) {
           const float2* floats =
               reinterpret_cast<const float2*>(stage.scales[kBTile]) + fresh_thread_index() % 4;
-          each_box([&](Product& own, float2 rows) { add_by_floats(own, span, rows, floats); });
+          each_box([&](Product& box_acc, float2 rows) { add_by_floats(box_acc, span, rows, floats); });
         } else {
           const uint4* own_columns = reinterpret_cast<const uint4*>(columns) + lane_index() % 4;
           uint4 held[kRuns];
 #pragma unroll
           for (int i = 0; i < kRuns * kHoldsColumns; ++i) held[i] = own_columns[4 * i];
-          each_box([&](Product& own, float2 rows) {
-            add_by_columns(own, span, rows, [&](int slab) {
+          each_box([&](Product& box_acc, float2 rows) {
+            add_by_columns(box_acc, span, rows, [&](int slab) {
               uint4& words = held[slab];
               if (!kHoldsColumns) words = own_columns[4 * slab];
-              // Keeps the compiler from holding the widened factors for the next box.
+              // Keeps the compiler from holding the widened factors in registers for the next box.
               asm volatile("" : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w));
               return words;
             });

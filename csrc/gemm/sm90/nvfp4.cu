@@ -1,4 +1,4 @@
-// NVFP4 weights in the standard layout, by BF16 activations.
+// Hopper's wide GEMM for BF16 activations and NVFP4 weights in the standard layout.
 #include "gemm/nvfp4_decoding.cuh"
 #include "gemm/sm90/nvfp4.cuh"
 

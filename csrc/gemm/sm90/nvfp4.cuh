@@ -1,17 +1,20 @@
-// NVFP4 weights by BF16 activations, with the codes in either layout.
+// The parts of Hopper's wide NVFP4 GEMM that the standard layout (nvfp4.cu) and the shuffled one
+// (shuffled.cu) share. A is BF16.
 #pragma once
 
 #include "gemm/sm90/decoding.cuh"
 
 namespace prime_kernels::gemm::sm90 {
 
-// The swizzle swaps the halves of every other run of four rows.
+// Returns one half of a row of codes. The 32-byte swizzle swaps the two halves in every other run of four
+// rows.
 __device__ __forceinline__ const uint4& half_of_row(const uint4 (&codes)[2], int half) {
   return codes[half ^ (lane_index() / 16)];
 }
 
-// Gives up a stage, for a result that the epilogue can read while the ring goes round. That does not pay for
-// Activate.
+// A Format with one stage fewer, which makes room for the whole result, so that a fourth warpgroup can run
+// the epilogue during the next mainloop. Only Pointwise uses it: for Activate the lost stage costs more than
+// the overlap gains.
 template <class Decoder>
 struct Overlapped : Decoding<PK_FORWARD, Decoder> {
   static constexpr int kStages = 4, kResultBoxes = kRows / kBoxRows, kRegisters = 184;

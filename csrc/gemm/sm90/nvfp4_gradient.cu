@@ -1,15 +1,15 @@
-// The input gradient through NVFP4 weights. Each is dequantized in registers, to the same BF16 value that
-// quantize/dequantize.cu would write.
+// Hopper's input gradient through NVFP4 weights. The consumers dequantize each weight in registers, to the
+// same BF16 value that quantize/dequantize.cu would write.
 //
-// The weights are read as they are stored, so each stored row is one value of this GEMM's K, and a warp's 16
-// columns are one block of that row.
+// The weights are read as they are stored for the forward, with no transposed copy. So each stored row is one
+// index of this GEMM's K, and a warp's 16 columns are one NVFP4 block of that row.
 #include "gemm/sm90/decoding.cuh"
 
 namespace prime_kernels::gemm::sm90 {
 namespace {
 
-// One lane's weights in a stage. Shared memory has a long latency while the tensor cores read it, so `fetch`
-// starts all the reads at once.
+// Holds one lane's weights of a stage. Shared memory has a long latency while the tensor cores read it, so
+// `fetch` starts all of a stage's reads at once.
 class Weights {
  public:
   using Stage = PackedStage<nvfp4::Codec>;
@@ -20,11 +20,12 @@ class Weights {
   }
 
   __device__ __forceinline__ void fetch(const Stage& stage, int done) {
-    // Each lane computes the combined scale of row `lane` in each half of the stage.
+    // Each lane computes the combined scale (block scale times global scale) of row `lane` in each half of
+    // the stage. Shuffles then pass each scale to the lanes that hold that row.
     const uint2 scales = *reinterpret_cast<const uint2*>(
         stage.scales[consumer_] + int(scale_layout::row_offset(lane_index(), scale_layout::kTileBlocks)) +
         int(scale_layout::row_offset(done & kStageK, scale_layout::kTileBlocks)));
-    // The swizzle swaps the halves of every other run of four rows.
+    // The 32-byte swizzle swaps the two halves of a row of codes in every other run of four rows.
     const uint2* codes = reinterpret_cast<const uint2*>(stage.codes[consumer_ * kConsumerColumns + row(0)]) +
                          (warp_ ^ (lane_index() & 2));
 #pragma unroll
@@ -43,31 +44,32 @@ class Weights {
   }
 
   __device__ __forceinline__ void decode(Fragment (&fragments)[2], int half) const {
-    // Of each word a lane needs nibble lane / 4.
+    // A word holds the codes of eight columns, and this lane's column is nibble lane / 4.
     const uint32_t pick = 0x400 + 0x101 * (lane_index() / 8), shift = lane_index() & 4;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int own = half * kOwnRows / 2 + 2 * i;
+      const int index = half * kOwnRows / 2 + 2 * i;
       const auto dequantize = [&](uint32_t first, uint32_t second) {
         const uint32_t nibbles = __byte_perm(first, second, pick) & 0x000F000Fu << shift;
         return nvfp4::dequantize_pair(e2m1::decode_pair(nibbles, shift),
-                                      {combined_scales_[own], combined_scales_[own + 1]});
+                                      {combined_scales_[index], combined_scales_[index + 1]});
       };
-      fragments[i / 2].pairs[i % 2 * 2] = dequantize(codes_[own].x, codes_[own + 1].x);
-      fragments[i / 2].pairs[i % 2 * 2 + 1] = dequantize(codes_[own].y, codes_[own + 1].y);
+      fragments[i / 2].pairs[i % 2 * 2] = dequantize(codes_[index].x, codes_[index + 1].x);
+      fragments[i / 2].pairs[i % 2 * 2 + 1] = dequantize(codes_[index].y, codes_[index + 1].y);
     }
   }
 
  private:
   static constexpr int kOwnRows = kStageK / 4, kRowBlocks = kConsumerColumns / nvfp4::kBlock;
 
-  static __device__ int row(int own) { return own / 2 * 8 + 2 * (lane_index() % 4) + own % 2; }
+  // The row of the stage that is this lane's `index`th, as wgmma's fragment layout assigns K to lanes.
+  static __device__ int row(int index) { return index / 2 * 8 + 2 * (lane_index() % 4) + index % 2; }
 
   __device__ __forceinline__ void fetch_global_scales(int first) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int own = min(first + half * kHalfK + lane_index(), gemm_.k - 1);
-      global_scales_[half] = nvfp4::weight_global_scale(gemm_.b, group_, own, gemm_.k);
+      const int stored_row = min(first + half * kHalfK + lane_index(), gemm_.k - 1);
+      global_scales_[half] = nvfp4::weight_global_scale(gemm_.b, group_, stored_row, gemm_.k);
     }
   }
 

@@ -1,5 +1,6 @@
-// FP8 with no block scales on the FP8 tensor cores. They accumulate with fewer bits than FP32, so as in
-// mxfp8.cu they sum one span at a time, and that sum is added to FP32 accumulators.
+// Hopper's wide GEMM for plain FP8, which has no block scales, on the FP8 tensor cores. Those cores
+// accumulate with fewer bits than FP32. So, as in mxfp8.cu, they sum only one span (128 values of K) at a
+// time, and the consumers add each span's sum to FP32 accumulators.
 #include "common/mxfp8.cuh"
 #include "gemm/fp8_pairs.cuh"
 #include "gemm/sm90/kernel.cuh"
@@ -32,7 +33,8 @@ struct PlainFp8 : WgmmaTiling {
       tma::load(stage.b + i * kBoxChunks, maps.b.data, {k, tile.column_of(i), 0}, full);
   }
 
-  // While one consumer adds its span, the tensor cores work for the other.
+  // A consumer waits for each span's sum before it adds it. Meanwhile the tensor cores work for the other
+  // consumer.
   template <int kBoxes, class Accumulators, class Feed>
   static __device__ __forceinline__ void accumulate(Accumulators& acc, Feed feed, const Tile& tile,
                                                     int consumer, int) {

@@ -1,4 +1,5 @@
-// The epilogue of a dense layer: the bias and an activation with no gate, written in BF16 or in NVFP4.
+// The epilogue of a dense layer. It adds the bias, applies an activation that has no gate, and writes the
+// result in BF16 or NVFP4.
 #pragma once
 
 #include "gemm/sm90/epilogue.cuh"
@@ -47,7 +48,8 @@ class Pointwise : public FusedEpilogue {
 
   __device__ bool quantizes() const { return epilogue_.bounded.bounds; }
 
-  // For NVFP4, a thread quantizes two blocks of one row. For BF16, eight lanes write a whole row together.
+  // The row and the chunk of a box that hold this thread's vector i. For NVFP4, a thread takes two whole
+  // blocks of one row, which it can quantize alone. For BF16, eight lanes write a row of the box together.
   __device__ int smem_row(int i) const {
     const int thread = thread_ % kWarpgroupSize;
     return quantizes() ? thread / 2 : i * kPassRows + thread / kSmemRowChunks;

@@ -1,5 +1,8 @@
-// The epilogues that write MXFP8 or block FP8, with the bytes that the quantizers would make of the BF16
-// ones' outputs. Both consumers run one together, on the whole tile.
+// The epilogues that write MXFP8 or block FP8. They write the same bytes as running the BF16 epilogue and
+// then a quantizer would. Both consumers run such an epilogue together, on the whole tile.
+//
+// A tensor's form along rows has its blocks along each row. Its form along columns has them down each column,
+// and is stored transposed. docs/architecture.md defines span and slab, under "Words".
 #pragma once
 
 #include "common/fp8_block.cuh"
@@ -8,7 +11,9 @@
 
 namespace prime_kernels::gemm::sm90 {
 
-// Unswapped, a tile's rows start on a span of the forms along columns, and on a tile of scales.
+// These epilogues run only with unswapped operands, where a tile starts at a multiple of 128 rows within its
+// group. The tile therefore starts at the start of a tile of scales, and of a span of the forms along
+// columns.
 struct Quantizing : Store {
   static constexpr bool kTakesTiles = true;
   static constexpr int kThreads = kConsumers * kWarpgroupSize;
@@ -18,9 +23,11 @@ struct Quantizing : Store {
   }
 
  protected:
+  // This thread's index among the threads of both consumers.
   static __device__ int own_thread() { return fresh_thread_index() - kWarpgroupSize; }
 
-  // The span at `position` in rows of `pitch` codes. `scale_row` is a multiple of 128.
+  // Returns where to write one span of 128 rows of `form`, whose rows are `pitch` codes long. The span starts
+  // at code `position`, and the rows start at `row`. Their scales start at `scale_row`, a multiple of 128.
   static __device__ mxfp8::SpanTarget target(const PkOperand& form, int pitch, int row, int scale_row,
                                              uint32_t position) {
     return {static_cast<uint8_t*>(form.data) + int64_t(row) * pitch + position,
@@ -30,15 +37,17 @@ struct Quantizing : Store {
   }
 };
 
-// A thread block has half of each row's span, so the two of a cluster trade their halves' largest scales, or
-// in block FP8 their largest magnitudes.
+// Applies a gated activation, and quantizes its output along rows. A thread block computes 64 columns of the
+// output, which is half of each row's span. So the cluster's two thread blocks exchange the largest scale of
+// their halves, or in block FP8 the amax, to agree on one scale for the span.
 class ActivateToFp8 : public Quantizing {
   static constexpr int kPassRows = kThreads / 2;
 
  public:
   static constexpr PkEpilogueKind kName = PK_ACTIVATE_TO_FP8;
 
-  // The neighbour can be one pass ahead, so there are two of each.
+  // The other thread block can be one pass of 128 rows ahead, so the values that it sends and their barrier
+  // are double-buffered.
   struct Shared {
     int tops[2][kPassRows];
     Barrier sent[2];
@@ -94,8 +103,10 @@ class ActivateToFp8 : public Quantizing {
   RingPosition<2> pass_;
 };
 
-// A lane takes one block of a row. The forms along rows come straight from its registers. For those along
-// columns, each of the three outputs in turn takes the place of 128 rows of the result.
+// The activation's backward pass, with its three outputs in MXFP8: the gate's gradient, the up projection's
+// gradient, and the activation times the routing weight. A lane computes one block of a row, and quantizes
+// the two gradients along rows straight from its registers. Quantizing along columns needs a transpose, so
+// each of the three outputs in turn is written to shared memory, over 128 rows of the GEMM's result.
 class DifferentiateToMxfp8 : public Quantizing {
  public:
   static constexpr PkEpilogueKind kName = PK_DIFFERENTIATE_TO_MXFP8;
@@ -145,12 +156,12 @@ class DifferentiateToMxfp8 : public Quantizing {
                      tile.rows - first, shared, at);
       }
     }
-    // TMA writes this memory next.
+    // TMA will next load into the borrowed stage, so the writes above must be ordered before its own.
     fence_for_async_readers();
   }
 
  private:
-  // What a lane reads from memory, one row ahead of its use.
+  // The saved values that a lane reads from global memory. It fetches them one row before it needs them.
   struct Inputs {
     moe::GateAndUp hidden[mxfp8::kBlockChunks];
     float weight;
@@ -166,11 +177,13 @@ class DifferentiateToMxfp8 : public Quantizing {
     }
   };
 
+  // The two outputs that wait in registers while the gate's gradient occupies shared memory.
   struct Waiting {
     mxfp8::Block grad_up, weighted;
   };
 
-  // Leaves the gate's gradient in shared memory. A row past the tile's end becomes zeros.
+  // Differentiates this lane's block of one row, and stores the forms along rows. It leaves the gate's
+  // gradient in shared memory, and returns the other two outputs. A row past the tile's end gives zeros.
   template <class At>
   static __device__ __forceinline__ Waiting take_row(const PkEpilogue& epilogue, const Tile& tile, int first,
                                                      int row, Inputs& inputs, At at) {
@@ -184,18 +197,18 @@ class DifferentiateToMxfp8 : public Quantizing {
       for (int i = 0; i < mxfp8::kBlockChunks; ++i) {
         const moe::Vector gradient =
             moe::Vector::of(*at(row, (mxfp8::own_block() * mxfp8::kBlockChunks + i) ^ row % 8));
-        const moe::Derivatives own =
+        const moe::Derivatives outputs =
             moe::derivatives<kKind>(epilogue, gradient, {inputs.hidden[i], {}, inputs.weight}, false, {});
-        grad_gate.set_chunk(i, own.grad_gate.bits());
-        others.grad_up.set_chunk(i, own.grad_up.bits());
-        others.weighted.set_chunk(i, own.weighted.bits());
-        dots[i] = own.dot;
+        grad_gate.set_chunk(i, outputs.grad_gate.bits());
+        others.grad_up.set_chunk(i, outputs.grad_up.bits());
+        others.weighted.set_chunk(i, outputs.weighted.bits());
+        dots[i] = outputs.dot;
       }
     });
 #pragma unroll
     for (int i = 0; i < mxfp8::kBlockChunks; ++i) inputs.fetch(epilogue, tile, first + row + kBoxRows, i);
     if (!__all_sync(kWholeWarp, live) && !live) grad_gate = {}, others = {};
-    // In the order of `sum_among_lanes`.
+    // The terms are added in the order that `sum_among_lanes` uses in the BF16 epilogue, so the bits match.
     const float dot = sum_among_lanes<2>(__fadd_rn(__fadd_rn(dots[0], dots[1]), __fadd_rn(dots[2], dots[3])));
     if (live && lane_index() % 2 == 0) {
       epilogue.dots[int64_t(tile.row + first + row) * moe::dots_per_row(epilogue) +
@@ -215,6 +228,7 @@ class DifferentiateToMxfp8 : public Quantizing {
     return others;
   }
 
+  // Quantizes the 128 x 128 values in shared memory along their columns, and stores them transposed.
   template <class At>
   static __device__ __forceinline__ void take_columns(const mxfp8::SpanTarget& to, int live_rows,
                                                       Shared& shared, At at) {

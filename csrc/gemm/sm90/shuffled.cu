@@ -1,4 +1,4 @@
-// NVFP4 weights in the shuffled layout, by BF16 activations.
+// Hopper's wide GEMM for BF16 activations and NVFP4 weights in the shuffled layout of common/shuffled.cuh.
 #include "common/shuffled.cuh"
 #include "gemm/sm90/nvfp4.cuh"
 

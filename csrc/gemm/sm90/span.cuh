@@ -1,4 +1,6 @@
-// Helpers on a span's four scale bytes, which are held in one word.
+// Helpers for MXFP8 spans on the FP8 tensor cores. A span is four consecutive blocks of a row, or 128 values,
+// and one word holds its four scale bytes. To rebase a span is to give all four blocks the largest of their
+// scales, and to halve their codes to match.
 #pragma once
 
 #include "common/mxfp8.cuh"
@@ -7,13 +9,13 @@
 
 namespace prime_kernels::gemm::sm90 {
 
-// A mask of the scale bytes that lie within the `k` values that are left. The rest are padding, which may
-// hold anything.
+// Returns a mask of the span's scale bytes whose blocks lie within the `k` values that are left of the row.
+// The other bytes are padding, which may hold anything.
 __device__ __forceinline__ uint32_t live_scales(int k) {
   return ~0u >> 8 * (uint32_t(max(mxfp8::kSpan - k, 0)) / mxfp8::kBlock);
 }
 
-// A byte is zero where that block's scale is the first block's.
+// Byte i of the result is zero if block i has the same scale as block 0.
 __device__ __forceinline__ uint32_t differences(uint32_t scales) {
   return scales ^ __byte_perm(scales, 0, 0);
 }
@@ -22,8 +24,9 @@ __device__ __forceinline__ uint32_t largest_scale(uint32_t scales) {
   return max(max(scales & 0xFF, scales >> 8 & 0xFF), max(scales >> 16 & 0xFF, scales >> 24));
 }
 
-// Rebases rows of codes in shared memory, one after another. Each lane gives the four scales of its own row,
-// and `pending` has a bit for each lane whose row needs it. Returns the largest of this lane's scales.
+// Rebases up to 32 rows of codes in shared memory. The whole warp works on one row at a time. Lane i passes
+// the four scales of row i, and bit i of `pending` says whether that row needs rebasing. Returns the largest
+// of this lane's scales, which is its row's scale from then on.
 __device__ __forceinline__ uint32_t rebase(uint4* smem_rows, uint32_t scales, uint32_t pending) {
   const int lane = lane_index();
   const uint32_t top = largest_scale(scales), shifts = top * 0x01010101u - scales;

@@ -1,4 +1,4 @@
-// How a tile is shared among a thread block's warps, and how A is loaded.
+// Defines how the wide kernel divides a tile among a thread block's warps, and how it loads A.
 #pragma once
 
 #include "gemm/scheduler.cuh"
@@ -15,24 +15,27 @@ constexpr int kConsumers = kColumns / kConsumerColumns;
 constexpr int kPreparers = 2;
 static_assert(kColumns == scale_layout::kTileRows);
 
-// Each consumer takes one of the two runs of columns.
+// With swapped operands, each consumer takes one of the PairedTile's two ranges of columns.
 struct Tile : PairedTile {
-  // The rows from `row` to the end of A.
+  // The number of rows from `row` to the end of A.
   int readable_rows;
 
-  // Zero-filling rows past a group's end is slow: TMA reads the same address for each of them, from every
-  // multiprocessor. So a box reads on into the next group's rows instead, whose results are never stored.
+  // The TMA coordinates of the box of A that starts at `k` and at the tile's row `first`.
+  //
+  // Having TMA zero-fill the rows past a group's end is slow, because it reads the same address for each such
+  // row, from every SM. So the box runs on into the next group's rows, whose results are never stored.
   __device__ tma::Corner a_box(int k, int first) const {
     return tma::ragged(k, row + first, readable_rows - first);
   }
 };
 
+// What all of Hopper's Formats have in common. kernel.cuh says what a Format is.
 struct WgmmaTiling {
   static constexpr int kTileRows = kRows, kClusterSize = kCluster;
   static constexpr bool kHasWarpTiles = false;
 };
 
-// What the formats for the BF16 tensor cores have in common.
+// What the Formats for the BF16 tensor cores have in common.
 struct Bf16Tiling : WgmmaTiling {
   static constexpr int kK = kStageK;
   static constexpr int kABoxRows = kBoxRows;
@@ -41,7 +44,7 @@ struct Bf16Tiling : WgmmaTiling {
   static constexpr bool kPrepares = false, kSwaps = true;
 };
 
-// Which operand gather.cuh loads in TMA's place.
+// The operand that the producers gather by cp.async (see gather.cuh), and that TMA therefore does not load.
 enum class Gathered { kNone, kA, kB };
 
 template <int kClusterSize = kCluster>
@@ -49,8 +52,9 @@ __device__ __forceinline__ int cluster_rank() {
   return blockIdx.x % kClusterSize;
 }
 
-// Loads the boxes that hold the tile's rows. Each thread block loads a share of them, and multicasts it to
-// the cluster. `box_at` takes a box's first row, counted from the tile's.
+// Loads the boxes of A that hold the tile's rows. Each thread block loads a share of the boxes, and
+// multicasts them to the cluster. `box_at(row)` returns the coordinates of the box that starts at the tile's
+// row `row`.
 template <int kClusterSize, int kBoxes, class BoxAt>
 __device__ __forceinline__ void load_a(uint4 (&boxes)[kBoxes][kBoxChunks], const Tile& tile,
                                        const PkTensorMap& map, Barrier& full, Gathered gathered,

@@ -1,4 +1,5 @@
-// Bulk tensor copies. Every tensor map has four dimensions; src/cuda/tensor_map.rs builds them.
+// Wrappers for TMA's bulk tensor copies. Every tensor map has four dimensions, and
+// src/cuda/gemm/tensor_map.rs builds the maps.
 #pragma once
 
 #include "abi.h"
@@ -7,30 +8,36 @@
 
 namespace prime_kernels::gemm::sm90::tma {
 
-// Where a box starts. Not an aggregate: nvcc has left a member that braces omit undefined, rather than zero.
+// The coordinates at which a box starts. This has a constructor on purpose: when it was an aggregate, nvcc
+// left a member that the braces omitted undefined instead of zero.
 struct Corner {
   int x, y, z, w;
 
   __device__ Corner(int x, int y, int z, int w = 0) : x(x), y(y), z(z), w(w) {}
 };
 
-// A ragged map sees a matrix as [column, kRagged, rows + 1, kRagged + 1]. The second and third dimensions
-// both step by one row; the last, at index kRagged, wraps the address around to kRagged rows before the
-// matrix. These coordinates put row `first + count` on the edge of the second, so the hardware zero-fills
-// loads and clips stores from there on.
+// Returns the coordinates of a box that starts at row `first`, and of which only `count` rows are valid. The
+// hardware zero-fills loads and clips stores past those rows, so one tensor map serves groups of any size.
+//
+// The map must be a ragged one, which views a matrix with the extents
+// [columns, kRagged, rows + 1, kRagged + 1]. Its second and third dimensions both step by one row. Index
+// kRagged of the fourth wraps the address around, to kRagged rows before the matrix. The coordinates thus add
+// up to row `first`, while row `first + count` falls just outside the second dimension.
 __device__ __forceinline__ Corner ragged(int column, int first, int count) {
   constexpr int kRagged = PK_SM90_RAGGED_ROWS;
   count = max(count, 0);
   return {column, kRagged - count, first + count, kRagged};
 }
 
-// The tile that holds a scale. Its map counts words, and has a row for each row of tiles.
+// Returns the coordinates of the tile of scales that holds block `block` of `row`. A map of scales counts in
+// 32-bit words, and has one row for each row of tiles.
 __device__ __forceinline__ Corner scale_tile(uint32_t block, uint32_t row, int matrix) {
   return Corner(block / scale_layout::kTileBlocks * (scale_layout::kTileBytes / 4),
                 row / scale_layout::kTileRows, matrix);
 }
 
-// The map that holds `row` of an expert's BF16 weights. `row` becomes the row in that map.
+// BF16 weights may lie in two tensors, the gate's and the up projection's. Returns the map that holds `row`
+// of an expert's weights, and changes `row` to count from that map's first row.
 __device__ __forceinline__ const PkTensorMap& map_of_row(const PkTensorMap& first, const PkUpRows& up,
                                                          int& row) {
   const bool is_up = row >= up.first_row;
@@ -42,7 +49,8 @@ __device__ __forceinline__ void prefetch(const PkTensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// On sm_120, a copy that might go to another thread block takes a slow path.
+// On sm_120 (not run on the chip), a copy whose target might lie in another thread block takes a slow path.
+// So a load there names this thread block's own shared memory.
 #if __CUDA_ARCH__ >= 1200
 #define PK_OWN_SHARED "shared::cta"
 #else

@@ -1,5 +1,6 @@
-// One K step of wgmma, 64 x kWidth by 32 bytes of K, through CuTe's instruction wrappers. Here `a` and `b`
-// are the instruction's operands: the kernels pass the GEMM's B first.
+// Issues wgmma through CuTe's instruction wrappers. One instruction is one K step: 64 x kWidth results, over
+// 32 bytes of K. In this file `a` and `b` name the instruction's operands, so a kernel that swaps the
+// operands passes the GEMM's B as `a`.
 #pragma once
 
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
@@ -13,13 +14,14 @@
 
 namespace prime_kernels::gemm::sm90::wgmma {
 
-// Where one K step of an operand lies in swizzled boxes.
+// wgmma's shared-memory descriptor for one K step of an operand that lies in swizzled boxes.
 template <Major kMajor>
 struct Descriptor {
   uint64_t bits;
 
   __device__ Descriptor(const uint4* boxes, int step) {
-    // The fields count 16-byte chunks: the start, then the strides between boxes and between runs of 8 rows.
+    // The fields are the start address, the stride between boxes, and the stride between runs of 8 rows. All
+    // three count 16-byte chunks.
     constexpr uint32_t kSwizzle128 = 1u << 30, kHigh = 8 * kSmemRowChunks | kSwizzle128,
                        kLow = kBoxChunks << 16;
     constexpr int kStepChunks = kMajor == Major::kK ? kStepK / kChunkValues : kStepK * kSmemRowChunks;
@@ -74,10 +76,11 @@ __device__ __forceinline__ void issue_fp8(float* acc, const Fragment& a, uint64_
 
 }  // namespace detail
 
-// acc += a * b on BF16, asynchronously. `a` is a Fragment or a Descriptor.
+// Starts acc += a * b in BF16, asynchronously. `a` is a Fragment or a Descriptor.
 //
-// ptxas refuses an instruction that needs more than the kRegisters that a thread starts with, whatever
-// setmaxnreg gives it later. The widest are then cut in two, which changes no bit.
+// kRegisters is the number of registers that a thread has at launch. ptxas refuses an instruction that needs
+// more, even if setmaxnreg raises the limit later. Such an instruction is cut in two along N, which changes
+// no bit of the result.
 template <int kRegisters = 255, int kAccs, class A, Major kB>
 __device__ __forceinline__ void issue(float (&acc)[kAccs], const A& a, Descriptor<kB> b) {
   constexpr int kFirst = kAccs + 32 > kRegisters ? kBoxRows : kAccs;
@@ -88,7 +91,7 @@ __device__ __forceinline__ void issue(float (&acc)[kAccs], const A& a, Descripto
   }
 }
 
-// The same on FP8. Unless `add`, the product replaces the accumulators.
+// The counterpart of `issue` for FP8. If `add` is false, the product overwrites the accumulators.
 template <PkFormat kA = PK_E4M3, PkFormat kB = PK_E4M3, int kAccs, class A>
 __device__ __forceinline__ void issue_fp8(float (&acc)[kAccs], const A& a, Descriptor<Major::kK> b,
                                           bool add) {
