@@ -1,5 +1,19 @@
-// The C ABI between Rust and the device code. Rust has checked every size and address by the time that a
-// launcher sees it. Each launcher enqueues work on `stream` and returns a cudaError_t.
+// The C ABI between Rust and the device code. Rust checks every size and address before it calls a launcher.
+// Each launcher enqueues its work on `stream` and returns a cudaError_t. Its `grid` is a number of thread
+// blocks, which Rust plans.
+//
+// These words recur below. docs/architecture.md and docs/numerics.md say more about them.
+//
+//   group       the rows that belong to one expert. There are G groups, and M rows in all
+//   width       the number of values in a row
+//   code        a quantized value, before any scale is applied
+//   decode      to multiply codes by their block scales, which is exact in BF16. To dequantize is to apply
+//               the global scale too, and round
+//   scale tile  the block scales of 128 rows by 4 blocks. Each group starts on a new row of tiles, so a
+//               tensor of scales has more rows, `scale_rows`, than its tensor of codes
+//   span        128 consecutive values of a row: four MXFP8 blocks, or one block of block FP8
+//   form        a matrix quantized in one direction, with its blocks along its rows or along its columns
+//   narrow      describes the GEMM kernels for few rows in a group. The other kernels are wide
 #pragma once
 
 #include <stdbool.h>
@@ -13,99 +27,118 @@ extern "C" {
 enum {
   PK_MAX_GROUPS = 1024,
 
+  // The threads in a thread block of the quantizers, and of most other kernels that are not GEMMs.
   PK_QUANTIZE_THREADS = 256,
+  // The NVFP4 blocks that each thread of a quantizer holds in registers.
   PK_QUANTIZE_BLOCKS_PER_THREAD = 4,
 
-  // The values that one thread block converts to or from row-major MXFP8.
+  // The number of values that one thread block converts to or from MXFP8 with row-major scales.
   PK_MXFP8_RUN_VALUES = 32 * PK_QUANTIZE_THREADS,
 
-  // The values that one thread block casts.
+  // The number of values that one thread block casts.
   PK_CAST_BLOCK_VALUES = 32 * PK_QUANTIZE_THREADS,
-  // The tensors in one AdamW launch, and the spans of 128 values that one thread block updates.
+  // The most tensors that one AdamW launch updates, and the number of spans that each thread block takes.
   PK_ADAMW_TENSORS = 64,
   PK_ADAMW_BLOCK_SPANS = 32,
 
-  // The tensors in one launch of the kernels that keep copies current, and how those sample a tensor.
+  // The most tensors that one launch checks for changes, or recasts to FP8.
   PK_WATCHED_TENSORS = 32,
+  // The size of one sample of a tensor's fingerprint, and the number of samples that a thread loads at once.
   PK_SAMPLE_BYTES = 32,
   PK_SAMPLES_PER_THREAD = 4,
 
   // Each of PkEpilogue's `dots` is a dot product over this many values of a row.
   PK_DOT_VALUES = 64,
 
+  // The K of a shared-memory stage, in the GEMMs that multiply in BF16.
   PK_GEMM_STAGE_K = 64,
+  // The output tiles of the low-rank (LoRA) kernel, and of the portable GEMM, which uses mma.sync.
   PK_LOW_RANK_TILE_ROWS = 256,
   PK_LOW_RANK_TILE_COLUMNS = 256,
   PK_MMA_TILE_ROWS = 128,
   PK_MMA_TILE_COLUMNS = 128,
+  // The most output columns that the thin GEMM takes.
   PK_THIN_COLUMNS = 64,
+  // The output tile of Hopper's wide GEMM, and the number of thread blocks in its cluster.
   PK_SM90_TILE_ROWS = 256,
   PK_SM90_TILE_COLUMNS = 128,
   PK_SM90_CLUSTER = 2,
-  // The tiles that a cluster has in hand at once.
+  // The most tiles that a cluster has in progress at once.
   PK_SM90_TILE_SLOTS = 3,
-  // Rows of scale tiles that a tile of rows can touch.
+  // The most rows of scale tiles that one output tile needs, since it may start in the middle of one.
   PK_SM90_FP8_SCALE_TILES = PK_SM90_TILE_ROWS / 128 + 1,
-  // BF16 tensors move in square boxes of this side.
+  // TMA copies BF16 tensors in square boxes with this many values on a side.
   PK_SM90_BOX = 64,
-  // The extent of a ragged tensor map's row dimension (see gemm/sm90/tma.cuh).
+  // The extent of the row dimension in a ragged tensor map, which lets a TMA box end at any row. See
+  // gemm/sm90/tma.cuh.
   PK_SM90_RAGGED_ROWS = 1 << 30,
 
+  // The rows of an output tile on sm_120, which is Blackwell (run in an interpreter, not on the chip).
   PK_SM120_TILE_ROWS = 128,
-  // The most tiles of scales that lie side by side in one TMA box.
+  // The most scale tiles that lie side by side in one TMA box.
   PK_SM120_BOX_SCALE_TILES = 2,
 
-  // The K of a narrow GEMM's stage, for quantized weights.
+  // The K of a narrow GEMM's stage when the weights are quantized.
   PK_NARROW_PACKED_K = 128,
-  // Split-K cuts K at multiples of this, so that a split is whole stages of every narrow tile.
+  // Split-K cuts K at multiples of this value, so that every narrow tile shape gets a whole number of stages.
   PK_NARROW_SPLIT_MULTIPLE = 256,
-  // On Hopper, a narrow GEMM's BF16 rows move in boxes of this many.
+  // On Hopper, a narrow GEMM copies BF16 activations in TMA boxes of this many rows.
   PK_NARROW_BOX_ROWS = 8,
 
-  // The rows of CUTLASS's tiles. Only a forward product has the first two.
+  // The rows of CUTLASS's tiles on sm_100, which is Blackwell (run in an interpreter, not on the chip). Only
+  // the forward product uses the first two sizes.
   PK_SM100_NARROW_ROWS = 64,
   PK_SM100_MIDDLE_ROWS = 128,
   PK_SM100_WIDE_ROWS = 256,
-  // Scratch memory: for each group's arguments, then for CUTLASS's tensor maps.
+  // The scratch memory of a CUTLASS GEMM holds every group's arguments, followed by CUTLASS's tensor maps,
+  // which need some room for each SM.
   PK_SM100_ARGUMENT_BYTES = 160 * PK_MAX_GROUPS,
   PK_SM100_BYTES_PER_MULTIPROCESSOR = 1024,
 };
 
-// Group g owns rows ends[g - 1] .. ends[g] of `rows`. The values in `ends` are not trusted. Null `ends` mean
-// one group that has all the rows, except in PkMxfp8Operand.
+// Divides `rows` rows into `count` groups. Group g has the rows from ends[g - 1], or from 0 for the first
+// group, up to but not including ends[g]. On a GPU, the host never reads `ends`, so kernels must not trust
+// its values. If `ends` is null, one group has all the rows. PkMxfp8Operand gives a null `ends` another
+// meaning.
 typedef struct {
   const int32_t* ends;
   int32_t count;
   int32_t rows;
 } PkGroups;
 
-// Each slot's expert, in int64 if `wide`, or else in int32.
+// A tensor of ids, such as the experts that the router chose. They are int64 if `wide` is set, or else int32.
 typedef struct {
   const void* data;
   bool wide;
 } PkIds;
 
-// Only weights can be PK_SHUFFLED_NVFP4 (see common/shuffled.cuh), and only the launchers named for it read
-// them.
+// The format of a GEMM's operand. Only weights can be PK_SHUFFLED_NVFP4, the layout that common/shuffled.cuh
+// describes. Of the GEMMs, only those with "shuffled" in their names read it.
 typedef enum { PK_BF16, PK_NVFP4, PK_MXFP8, PK_E4M3, PK_E5M2, PK_SHUFFLED_NVFP4, PK_FP8_BLOCK } PkFormat;
 
 typedef enum { PK_FLOAT_BF16, PK_FLOAT_FP16, PK_FLOAT_FP32, PK_FLOAT_E4M3, PK_FLOAT_E5M2 } PkFloat;
 
+// A tensor of floating-point values that have no block scales.
 typedef struct {
   void* data;
   PkFloat type;
 } PkValues;
 
-// With `sources`, row r of an operand is row sources[r] of a tensor that has `rows` rows. An index that is
-// out of range is clamped.
+// An optional gather. If `sources` is not null, row r of the operand is read from row sources[r] of a tensor
+// that has `rows` rows. An index that is out of range is clamped.
 typedef struct {
   const int32_t* sources;
   int32_t rows;
 } PkGather;
 
-// A BF16 operand has only `data`, and one in MXFP8 or block FP8 has no global scales. Row r of a weight's
-// expert e has the global scale global_scales[per_row_global_scales ? e * rows + r : e]. Plain FP8 has no
-// block scales, and its global scales are optional.
+// The tensors of a GEMM's operand. Its format decides which of them exist:
+//
+//   BF16              only `data`
+//   NVFP4             `data`, block scales and global scales
+//   MXFP8, block FP8  `data` and block scales
+//   plain FP8         `data`, and optionally global scales
+//
+// In weights, row r of expert e has the global scale global_scales[per_row_global_scales ? e * rows + r : e].
 typedef struct {
   void* data;
   uint8_t* block_scales;
@@ -113,12 +146,15 @@ typedef struct {
   bool per_row_global_scales;
 } PkOperand;
 
+// Names the library whose NVFP4 bytes a quantizer reproduces. docs/numerics.md gives each one's operations.
 typedef enum { PK_FLASHINFER, PK_FLASHINFER_EXACT, PK_PRIME } PkArithmetic;
 
-// How a block's scale is chosen. Only weights are searched.
+// How the scale of an NVFP4 block is chosen. PK_SCALE_SEARCH is for weights only.
 typedef enum { PK_PLAIN_SCALES, PK_FOUR_OVER_SIX, PK_SCALE_SEARCH } PkScales;
 
-// `range` is what the largest value of a row or an expert is scaled to, and `squares` is 4over6's "mse".
+// The options of an NVFP4 quantizer. The global scale maps the amax of a row or an expert to `range`.
+// `squares` makes 4over6 compare squared errors ("mse") instead of absolute ones. `inf_is_nan` gives a NaN
+// global scale to a row that holds Inf.
 typedef struct {
   PkArithmetic arithmetic;
   PkScales scales;
@@ -128,7 +164,9 @@ typedef struct {
   bool inf_is_nan;
 } PkRecipe;
 
-// The quantizer zeroes the tiles of scales from the last group's end to `scale_rows`.
+// Grouped activations in BF16 and in quantized form. One of the two is the source, and the other the target.
+// `scale_rows` is the number of rows allocated for block scales. The quantizer zeroes the scale tiles that
+// come after the last group's.
 typedef struct {
   void* bf16;
   PkOperand packed;
@@ -137,9 +175,11 @@ typedef struct {
   int32_t scale_rows;
 } PkActivations;
 
-// For a quantizer, `up` may hold the second half of each expert's rows. `bf16` then has only the first.
-// Unless `only_if` is null, the kernel does nothing where it points to zero. NVFP4's quantizer writes the
-// shuffled layout if it `shuffles`.
+// Weights of the shape [experts, rows, width], in BF16 and in quantized form.
+//
+// A quantizer can take the gate and up weights as separate tensors. `bf16` then holds the first half of each
+// expert's rows, and `up` the second half. If `shuffles` is set, the NVFP4 quantizer writes the shuffled
+// layout. `only_if` is null, or points to a flag on the device: the kernel does nothing if the flag is zero.
 typedef struct {
   void* bf16;
   const void* up;
@@ -151,14 +191,16 @@ typedef struct {
   const int32_t* only_if;
 } PkWeights;
 
-// What the weight quantizer's thread blocks have found of one expert so far.
+// Scratch memory in which the thread blocks of the NVFP4 weight quantizer accumulate one expert's amax.
+// `largest_bits` holds the FP32 bits of the amax, which is final once `chunks_seen` counts all of its chunks.
 typedef struct {
   uint32_t largest_bits;
   uint32_t has_nan;
   uint32_t chunks_seen;
 } PkExpertMaximum;
 
-// Thread block b of `grid` takes the rows from b * rows_per_block on.
+// Shares rows among `grid` thread blocks. Block b takes `rows_per_block` rows, starting at b *
+// rows_per_block.
 typedef struct {
   int32_t grid;
   int32_t rows_per_block;
@@ -166,19 +208,21 @@ typedef struct {
 
 int pk_quantize_nvfp4_activations(const PkActivations* tensor, PkRecipe recipe, int32_t log2_threads_per_row,
                                   PkRowRuns runs, void* stream);
-// `lag` is at least `chunks_per_expert`, and `maxima` has room for one more than the experts. `grid` is used
-// only with `only_if`.
+// quantize/nvfp4_weights.cu explains the chunks and the lag. `lag` must be at least `chunks_per_expert`.
+// `maxima` needs an entry for each expert, and one more. `grid` is ignored unless the tensor has an
+// `only_if`.
 int pk_quantize_nvfp4_weights(const PkWeights* tensor, PkRecipe recipe, int32_t chunks_per_expert,
                               int32_t lag, int32_t grid, PkExpertMaximum* maxima, void* stream);
-// Takes `runs` times 32 codes of NVFP4 to the shuffled layout, or back if it `undoes` that.
+// Converts NVFP4 codes to the shuffled layout, or back if `undoes` is set. There are `runs` runs of 32 codes.
 int pk_shuffle_codes(const void* source, void* target, int64_t runs, bool undoes, int32_t grid, void* stream);
 
 int pk_dequantize_nvfp4_activations(const PkActivations* tensor, int32_t grid, void* stream);
-// Writes code * block scale, which is exact in BF16. Any global scales are left to the GEMM's epilogue. Rows
-// past the last group are not written.
+// Writes code * block scale, which is exact in BF16. The GEMM's epilogue applies any global scales later.
+// Rows past the last group are not written.
 int pk_decode_activations(const PkActivations* tensor, PkFormat format, int32_t grid, void* stream);
 int pk_dequantize_weights(const PkWeights* tensor, PkFormat format, int32_t grid, void* stream);
 
+// MXFP8 with plain row-major scales instead of scale tiles. `blocks` counts the blocks of the whole tensor.
 typedef struct {
   void* values;
   PkFloat value_type;
@@ -190,18 +234,24 @@ typedef struct {
 int pk_quantize_mxfp8_rows(const PkMxfp8Rows* tensor, int32_t grid, void* stream);
 int pk_dequantize_mxfp8_rows(const PkMxfp8Rows* tensor, int32_t grid, void* stream);
 
-// Which spans are rebased to one scale (see common/mxfp8.cuh).
+// Says which spans an MXFP8 quantizer rebases, that is, brings under one scale (see common/mxfp8.cuh).
+// PK_REBASE_LOSSLESS rebases only where no value changes.
 typedef enum { PK_REBASE_NEVER, PK_REBASE_LOSSLESS, PK_REBASE_ALWAYS } PkRebase;
 
+// The options of an MXFP8 quantizer. `inf_is_nan` gives the NaN scale to a block that holds Inf.
 typedef struct {
   PkRebase rebase;
   bool inf_is_nan;
 } PkMxfp8Recipe;
 
-// Null `groups.ends` mean `groups.count` matrices of `groups.rows` rows each. Weights may come from `packed`,
-// in place of `bf16`: in NVFP4 for MXFP8, or in block FP8 for that format's form along columns. A form whose
-// `block_scales` are null is not written. The form along columns is stored transposed, in rows of
-// `transposed_width`. `up` and `only_if` are as in PkWeights.
+// A GEMM operand to quantize to MXFP8 or block FP8, along its rows, along its columns or both.
+//
+// The source is `bf16`. Weights may come from `packed` instead, which holds NVFP4 if the target is MXFP8, and
+// block FP8 if the target is block FP8's form along columns. If `groups.ends` is null, the source is
+// `groups.count` matrices of `groups.rows` rows each. `up` and `only_if` mean what they do in PkWeights.
+//
+// A form whose `block_scales` pointer is null is not written. The form along columns is stored transposed,
+// and each of its rows has `transposed_width` codes.
 typedef struct {
   void* bf16;
   const void* up;
@@ -218,19 +268,21 @@ typedef struct {
 } PkMxfp8Operand;
 
 int pk_quantize_mxfp8_operand(const PkMxfp8Operand* tensor, PkMxfp8Recipe recipe, int32_t grid, void* stream);
-// The same for block FP8, with no gather. Only weights have a form along columns.
+// Quantizes to block FP8. It cannot gather, and only weights get a form along columns.
 int pk_quantize_fp8_block(const PkMxfp8Operand* tensor, int32_t grid, void* stream);
-// On Hopper, makes `along_columns` of grouped rows, with one scale a span, from `along_rows` in place of
-// `bf16`. If those are gathered, they are one group.
+// Makes the `along_columns` form of grouped activations from their `along_rows` form, without reading `bf16`.
+// Each span of the result has one scale. With a gather, the source's scales are laid out as one group. This
+// kernel is for Hopper.
 int pk_transpose_mxfp8_rows(const PkMxfp8Operand* tensor, int32_t grid, void* stream);
 
-// A slot is one of a token's choices: slot t * top_k + j. A position is a slot's row once they are sorted by
-// expert. PK_NO_POSITION is that of a slot with no expert, and any other that is out of range stands for an
-// error.
+// A slot is one of a token's `top_k` choices: choice j of token t is slot t * top_k + j. A slot's position is
+// the row that it gets when the slots are sorted by expert. A slot with no expert has PK_NO_POSITION. Any
+// other position that is out of range marks an error, such as an invalid id.
 enum { PK_NO_POSITION = -1, PK_WRONG_POSITION = -2 };
 
-// Each expert's rows start at a multiple of `alignment`, which is 1 unless there are `block_experts`. Rows
-// without a slot get -1. Any output but `slots` may be null.
+// A stable sort of the slots by their experts, which are given in `ids`. Each expert's rows start at a
+// multiple of `alignment`, which is 1 unless `block_experts` is wanted. A row that has no slot gets -1 in
+// `slots` and `tokens`. The pointers are outputs, and all but `slots` may be null.
 typedef struct {
   PkIds ids;
   int32_t slot_count;
@@ -239,23 +291,28 @@ typedef struct {
   int32_t alignment;
   int32_t rows;
   int32_t block_rows;
-  int32_t* slots;          // [rows]
-  int32_t* tokens;         // [rows]
-  int32_t* positions;      // [slot_count]
-  int32_t* offsets;        // [experts]
-  int32_t* block_experts;  // [rows / block_rows]
-  int32_t* used_rows;      // [1]: -1 if an id is wrong
+  int32_t* slots;          // [rows]: each row's slot
+  int32_t* tokens;         // [rows]: each row's token
+  int32_t* positions;      // [slot_count]: each slot's row
+  int32_t* offsets;        // [experts]: where each expert's rows end
+  int32_t* block_experts;  // [rows / block_rows]: the expert of each block of rows
+  int32_t* used_rows;      // [1]: where the last expert's rows end, or -1 if an id is invalid
 } PkSort;
 
-// `counts` has room for runs * (experts + 1). It is null for runs of PK_QUANTIZE_THREADS slots, which each
-// count all the slots.
+// Each of `runs` thread blocks places `run_slots` consecutive slots. `counts` is scratch memory for runs *
+// (experts + 1) integers. If `counts` is null, `run_slots` must be PK_QUANTIZE_THREADS, and every thread
+// block counts all the slots for itself, which saves a launch.
 int pk_sort_slots(const PkSort* sort, int32_t runs, int32_t run_slots, int32_t* counts, void* stream);
-// Writes int32 `ids` from `slots`, `block_experts` and `used_rows`, which are not trusted.
+// Inverts a sort: writes int32 `ids` from `slots`, `block_experts` and `used_rows`, whose values it checks.
 int pk_unsort_slots(const PkSort* sort, int32_t grid, void* stream);
 
-// Quantizes each row, with Inf as NaN, as one group. MXFP8 is rebased. If it `decodes`, it writes the codes
-// in BF16 instead: times their block scales, as pk_decode_activations would, except in block FP8, which keeps
-// its scales apart. A row takes at least 8 threads.
+// Quantizes a few BF16 rows, as one group, straight into the form that their GEMM reads. Inf counts as NaN.
+// Each row needs at least 8 threads.
+//
+// Unless `decodes` is set, `out` gets codes, and MXFP8 is rebased with PK_REBASE_ALWAYS. If `decodes` is set,
+// as it must be for NVFP4, `out` gets BF16 values: each code times its block scale. Block FP8 is the
+// exception, since that product is not exact in BF16. It gets the bare codes in BF16, and its scales
+// separately.
 typedef struct {
   const void* bf16;
   PkOperand out;
@@ -267,23 +324,24 @@ typedef struct {
   int32_t log2_threads_per_row;
 } PkRoundRows;
 
-// `runs` more thread blocks run the sort, as with no `counts`.
+// The same launch also runs `sort` on `runs` extra thread blocks, as pk_sort_slots does with null `counts`.
 int pk_round_rows(const PkRoundRows* job, const PkSort* sort, int32_t runs, void* stream);
 
-// Copies rows of `source`, which is one group, to `target`, which has `groups`. Rows and tiles of scales past
-// the last group are not written.
+// Gathers rows of `source`, which is laid out as one group, into `target`, which is divided into `groups`.
+// Rows and scale tiles past the last group are not written.
 typedef struct {
   PkOperand source;
   PkGather gather;
   PkOperand target;
   PkGroups groups;
-  int32_t row_bytes;  // 0 copies the scales alone
-  int32_t row_blocks;
+  int32_t row_bytes;   // the bytes of codes in a row, or 0 to copy only the scales
+  int32_t row_blocks;  // the bytes of block scales in a row, or 0 if there are none
 } PkGatherRows;
 
 int pk_gather_rows(const PkGatherRows* gather, int32_t grid, void* stream);
 
-// PK_RELU2 and those after it have no gate. The last three are only for PK_POINTWISE.
+// The activations before PK_RELU2 are gated: they take a gate and an up value. The others take one value. The
+// last three are used only by the PK_POINTWISE epilogue.
 typedef enum {
   PK_SWIGLU,
   PK_SWIGLU_CLAMPED,
@@ -305,7 +363,7 @@ typedef enum {
   PK_DIFFERENTIATE_TO_MXFP8
 } PkEpilogueKind;
 
-// The parameters of two activations. A limit or a cap may be infinite.
+// The parameters of the two activations below. Any limit may be infinite.
 //
 //   PK_SWIGLU_CLAMPED  min(g * sigmoid(slope * g), silu_limit) * (clamp(up, -up_limit, up_limit) + offset),
 //                      where g = min(gate, gate_limit)
@@ -317,7 +375,9 @@ typedef struct {
   float inverse_gate_limit, inverse_up_limit;
 } PkSwiGlu;
 
-// With `bounds`, PK_POINTWISE writes NVFP4. They are BF16, and stand in for each row's largest magnitude.
+// If `bounds` is not null, the PK_POINTWISE epilogue writes NVFP4. A tile does not see a whole row and cannot
+// find the row's amax, so the caller gives a BF16 bound to use instead: one for each row if `per_row` is set,
+// or else one for all rows.
 typedef struct {
   const void* bounds;
   bool per_row;
@@ -326,48 +386,58 @@ typedef struct {
   int32_t scale_rows;
 } PkBounded;
 
-// MXFP8 forms of an epilogue's outputs. Padding that no GEMM reads is not written. The forward's may be
-// in block FP8 instead.
+// The outputs of an epilogue that quantizes them to MXFP8. The forward's output may be block FP8 instead.
+// Padding that no GEMM reads is not written.
 typedef struct {
   PkFormat format;
-  PkOperand rows;  // of `out`, or in backward of `grad_hidden`
+  PkOperand rows;  // the form along rows of `out`, or in the backward pass of `grad_hidden`
   PkOperand grad_hidden_columns;
   PkOperand out_columns;
   int32_t transposed_width;
 } PkQuantized;
 
-// What a GEMM does with its result, beside storing it. H is 2 * width, or width if the activation has no
-// gate. Tensors are BF16 unless they say otherwise.
+// Says what a GEMM does with its result besides storing it. H is 2 * width for a gated activation, and
+// otherwise width. Tensors behind a void pointer are BF16.
 //
-//   PK_STORE           nothing
-//   PK_ACTIVATE        out = activation(hidden + bias), where `hidden` is the GEMM's result
-//   PK_POINTWISE       the same for a dense layer, which is one group
-//   PK_DIFFERENTIATE   the GEMM's result, times each row's routing weight, is the activation's gradient
+//   PK_STORE           does nothing more
+//   PK_ACTIVATE        writes out = activation(result + bias)
+//   PK_POINTWISE       does the same for a dense layer, which is one group
+//   PK_DIFFERENTIATE   takes the result times each row's routing weight as the gradient of the activation's
+//                      output, and writes `grad_hidden`, `out` and `dots`
 //   PK_STORE_PARTIALS  writes the result in FP32, to PkGemm's `partials`
 //
-// PK_ACTIVATE_TO_FP8 and PK_DIFFERENTIATE_TO_MXFP8 write `quantized` in place of `out` and `grad_hidden`,
-// under PK_REBASE_ALWAYS. They take a gated activation, a width of whole spans, and no `bias` or `used`.
+// PK_ACTIVATE_TO_FP8 and PK_DIFFERENTIATE_TO_MXFP8 write `quantized` instead of `out` and `grad_hidden`, and
+// rebase it with PK_REBASE_ALWAYS. They need a gated activation and a width that is a multiple of 128, and
+// they take neither `bias` nor `used`.
 typedef struct {
   PkEpilogueKind kind;
   PkActivationKind activation;
   PkSwiGlu swiglu;
   int32_t width;
-  const void* bias;    // [G, H], or null
-  const void* hidden;  // [M, H]
-  void* out;           // [M, width]; in backward, `used` times the row's weight
-  const void* used;    // [M, width]: what the forward multiplied, or null if that was the activation itself
-  const float* row_weights;
-  void* grad_hidden;  // [M, H]
-  float* dots;        // [M, width / PK_DOT_VALUES, rounded up]: pieces of the GEMM's result times `used`
+  const void* bias;  // [G, H], or null
+  // [M, H]: the activation's input without the bias, which the forward pass saved for the backward pass.
+  const void* hidden;
+  // [M, width]: the activation's output. The backward pass writes `used` times the row's routing weight.
+  void* out;
+  // [M, width]: the activation's output as the forward's second GEMM saw it, after quantization. If this is
+  // null, the backward pass recomputes the unquantized output and uses that.
+  const void* used;
+  const float* row_weights;  // [M]: the routing weights
+  void* grad_hidden;         // [M, H]: the gradient of `hidden`
+  // [M, width / PK_DOT_VALUES, rounded up]: partial dot products of the GEMM's result and `used`. They add up
+  // to the gradient of the row's routing weight, apart from the term for the bias.
+  float* dots;
   PkBounded bounded;
   PkQuantized quantized;
 } PkEpilogue;
 
+// Runs an epilogue as a separate kernel, on the BF16 `result` of a GEMM that did not fuse it.
 int pk_epilogue_rows(const PkEpilogue* epilogue, PkGroups groups, const void* result, int32_t grid,
                      void* stream);
 
-// Where each token's slots lie among the routed rows. `groups` tells a position's expert. With `ids`, which
-// only pk_combine_rows takes, the rows are not sorted: each slot's is its own.
+// Says where each token's slots lie among the routed rows. `groups` gives the expert of a position, which
+// selects its row of `bias`. Only pk_combine_rows accepts `ids`. With them, the rows were never sorted: slot
+// s lies in row s, and `ids` gives its expert.
 typedef struct {
   const int32_t* positions;
   int32_t tokens;
@@ -378,16 +448,17 @@ typedef struct {
   PkIds ids;
 } PkSlots;
 
-// out[token] = the sum over its slots, in order, of weight * (row + bias). Null `weights` are ones.
+// Sets out[token] to the sum of weight * (row + bias) over the token's slots, added in order. If `weights` is
+// null, every weight is 1.
 int pk_combine_rows(const PkSlots* slots, const void* rows, const float* weights, void* out, int32_t grid,
                     void* stream);
-// The gradient of each slot's routing weight: the sum of its row's `dots`, plus the dot product of the
-// token's `gradient` and the bias.
+// Computes the gradient of each slot's routing weight. That gradient is the sum of the `dots` of the slot's
+// row, plus the dot product of the token's row of `gradient` and the expert's bias.
 int pk_sum_dots(const PkSlots* slots, const float* dots, int32_t dots_per_row, const void* gradient,
                 float* out, int32_t grid, void* stream);
 
-// Every GEMM is out[row, column] = sum over k of a[row, k] * b[column, k]. In the first two products, A is
-// the activations or their gradient, and B is the weights.
+// Every GEMM is out[row, column] = sum over k of a[row, k] * b[column, k]. The product says how the operands
+// are stored. In the first two products, A is the activations or their gradient, and B is the weights.
 //
 //                                  a                    b                out
 //   PK_FORWARD                     [M, k]               [G, columns, k]  [M, columns]
@@ -395,85 +466,95 @@ int pk_sum_dots(const PkSlots* slots, const float* dots, int32_t dots_per_row, c
 //   PK_WEIGHT_GRADIENT             [M, rows_per_group]  [M, columns]     [G, rows_per_group, columns]
 //   PK_TRANSPOSED_WEIGHT_GRADIENT  [rows_per_group, k]  [columns, k]     [G, rows_per_group, columns]
 //
-// A weight gradient sums over each group's rows. In the transposed one, those start at a multiple of 128
-// along K, and are padded with zeros.
+// A weight gradient sums over each group's rows. The transposed product takes both operands in their form
+// along columns, so a group's rows lie along K. There each group starts at a multiple of 128, and is padded
+// with zeros.
 typedef enum { PK_FORWARD, PK_INPUT_GRADIENT, PK_WEIGHT_GRADIENT, PK_TRANSPOSED_WEIGHT_GRADIENT } PkProduct;
 
+// One tensor of the weights to prefetch. Each expert has `bytes` bytes, cut into parts of `part_bytes`.
 typedef struct {
   const void* data;
-  int64_t bytes;  // of each expert
+  int64_t bytes;
   int32_t part_bytes;
 } PkExpertBytes;
 
-// A GEMM's codes and block scales. Each expert is cut into `expert_parts`, and the first `parts` of those
-// that have rows are worth prefetching.
+// Weights that a narrow kernel may prefetch into L2. `tensors` are the codes and the block scales. Each
+// expert is cut into `expert_parts` parts, and a thread block prefetches one part. At most `parts` parts are
+// prefetched in all, from the first experts that are expected to have rows.
 typedef struct {
   PkExpertBytes tensors[2];
   int32_t expert_parts;
   int32_t parts;
 } PkWeightParts;
 
-// `count` adapters lie side by side along a PkLowRank's rank. A row takes the one that its token's id names,
-// or none for -1. Any other id makes it NaN. With null `tokens`, every row takes the whole rank.
+// Lets each token use a different LoRA adapter. `count` adapters lie side by side along the rank of a
+// PkLowRank. A row uses the adapter that its token's id names, or none if the id is -1. Any other id makes
+// the row NaN. If `tokens` is null, there is one adapter, which every row uses.
 typedef struct {
   PkIds ids;
-  const int32_t* tokens;  // [M]
+  const int32_t* tokens;  // [M]: each row's token, which is an index into `ids`
   int32_t count;
 } PkAdapters;
 
-// A product that is rounded to BF16 and added to the GEMM's rounded result, before any epilogue. `rank` is a
-// multiple of 16, or 0 for none. Only the narrow kernels and pk_add_low_rank read `adapters`.
+// LoRA's second product, inner * outer^T. It is rounded to BF16 and added to the GEMM's rounded result,
+// before any epilogue. `rank` is a multiple of 16, or 0 if there is no such product. Only the narrow kernels
+// and pk_add_low_rank read `adapters`.
 typedef struct {
-  const void* inner;  // [M, rank]
-  const void* outer;  // [G, columns, rank]
+  const void* inner;  // [M, rank]: in the forward pass, the activations times LoRA's A
+  const void* outer;  // [G, columns, rank]: in the forward pass, LoRA's B
   int32_t rank;
   PkAdapters adapters;
 } PkLowRank;
 
-// `format` is B's. GemmKernel::fusion says which kernels gather, add `low_rank` or fuse an epilogue. With an
-// epilogue, `out` may be null.
-//
-// PK_STORE_PARTIALS is for the forward product of one group. A narrow kernel then cuts K into pieces of
-// `split_k`, and writes one matrix for each. The other kernels take it only for plain FP8, which they do not
-// split, and for a weight gradient with null `ends`, whose groups are then pieces of `split_k` rows.
-//
-// Two fields are for Hopper's wide kernel alone. `in_halves` makes a weight gradient's `out` [2, G,
-// rows_per_group / 2, columns]. With a `tile_counter`, which is scratch memory, clusters claim their tiles.
-//
-// Four are for narrow kernels alone. With `ungrouped_scales`, A's block scales lie as one group's would.
-// `ids` give the group of each of at most 32 rows, in place of `ends`. A row whose id names no expert is not
-// written. `first` and `next` are only hints: B, to prefetch before the PDL wait, and the weights of the next
-// GEMM, which has the same groups.
+// One grouped GEMM. Not every kernel can gather, add `low_rank` or fuse an epilogue: Rust's
+// GemmKernel::fusion says which ones can.
 typedef struct {
-  PkFormat format;
+  PkFormat format;  // B's format
   PkFormat a_format;
   PkProduct product;
   PkOperand a;
   PkOperand b;
+  // May be null if there is an epilogue.
   void* out;
   PkGroups groups;
   int32_t rows_per_group;
   int32_t columns;
   int32_t k;
+  // The gather applies to A's rows, or to B's if `gathers_b` is set.
   PkGather gather;
   bool gathers_b;
   PkEpilogue epilogue;
+  // The FP32 output of the PK_STORE_PARTIALS epilogue, which is for the forward product of one group. A
+  // narrow kernel cuts K into pieces of `split_k`, and writes one matrix for each piece. The wide kernels
+  // take this epilogue in two cases only. One is plain FP8, which they do not split. The other is a weight
+  // gradient with null `groups.ends`, whose groups are then pieces of `split_k` rows.
   float* partials;
   int32_t split_k;
+  // Only Hopper's wide kernel reads the next two fields. `in_halves` gives a weight gradient's `out` the
+  // shape [2, G, rows_per_group / 2, columns], which separates the gate's gradient from the up weight's. If
+  // `tile_counter` is not null, it is scratch memory from which the clusters claim their tiles.
   bool in_halves;
   int32_t* tile_counter;
+  // Only the narrow kernels read the next four fields. `ungrouped_scales` says that A's block scales are laid
+  // out as if one group had all the rows.
   bool ungrouped_scales;
+  // Each row's expert id, used instead of `groups.ends`, for at most 32 rows. A row whose id names no expert
+  // is not written.
   PkIds ids;
+  // Hints that change no result. `first` is B, which the kernel may prefetch before its PDL wait. `next` is
+  // the weights of the following GEMM, which has the same groups.
   PkWeightParts first, next;
-  // Only for plain FP8. `bias` may be null.
+  // Only plain FP8 uses `alpha` and `bias`. The product is multiplied by `alpha`, and then each column gets
+  // its `bias`, whose data may be null.
   float alpha;
   PkValues bias;
   PkLowRank low_rank;
 } PkGemm;
 
-// Adds `low_rank` to the `out` of a GEMM that has run.
+// Adds `low_rank` to the `out` of a GEMM that has already run.
 int pk_add_low_rank(const PkGemm* gemm, int32_t grid, void* stream);
 
+// A TMA descriptor, with the size and alignment of the driver's CUtensorMap.
 typedef struct __attribute__((aligned(64))) {
   uint64_t opaque[16];
 } PkTensorMap;
@@ -483,8 +564,9 @@ typedef struct {
   PkTensorMap block_scales;
 } PkOperandMaps;
 
-// BF16 weights may lie in two tensors. The second has each expert's rows from `first_row` on, which is a
-// multiple of PK_SM90_BOX, or INT32_MAX if there is only one.
+// BF16 weights may be two tensors, the gate weights and the up weights. `map` describes the second tensor,
+// which holds each expert's rows from `first_row` on. `first_row` is a multiple of PK_SM90_BOX, or INT32_MAX
+// if the weights are one tensor.
 typedef struct {
   PkTensorMap map;
   int32_t first_row;
@@ -497,22 +579,25 @@ typedef struct {
   PkTensorMap out;
 } PkGemmMaps;
 
-// A has been decoded to BF16, except for the two kernels on the FP8 tensor cores. Those take its codes, with
-// any block scales already gathered. Beside NVFP4 weights, A has global scales if it was NVFP4 too, and none
-// if it never was quantized.
+// The wide GEMMs. Two of them, the ones for MXFP8 and for plain FP8 on Hopper, run on the FP8 tensor cores.
+// These two take A's codes, and any block scales of A must already be gathered. The others in this list take
+// an A that has been decoded to BF16. With NVFP4 weights, A has global scales if it was decoded from NVFP4,
+// and none if it was never quantized.
 int pk_gemm_sm80(const PkGemm* gemm, int32_t grid, void* stream);
-// For a forward product in BF16 of at most PK_THIN_COLUMNS, with no epilogue.
+// Takes a forward product in BF16 that has at most PK_THIN_COLUMNS columns and no epilogue.
 int pk_thin_gemm(const PkGemm* gemm, int32_t grid, void* stream);
 int pk_gemm_sm90_bf16(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_mxfp8(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_plain_fp8(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_nvfp4(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_shuffled(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
+// Computes the input gradient from NVFP4 weights, which it dequantizes in registers.
 int pk_gemm_sm90_nvfp4_gradient(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
+// Takes weights with one code in each byte (see common/byte_codecs.cuh), and decodes them to BF16.
 int pk_gemm_sm90_bytes(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 
-// The tile is one of those in gemm/narrow/tile.cuh. Each split has `grid` thread blocks, and thread block b
-// takes tiles b, b + grid, and so on.
+// How to launch a narrow GEMM. `rows`, `columns` and `deep` name one of the tiles in gemm/narrow/tile.cuh.
+// Each of the `splits` pieces of K gets `grid` thread blocks, and block b takes tiles b, b + grid, and so on.
 typedef struct {
   int32_t rows;
   int32_t columns;
@@ -521,15 +606,17 @@ typedef struct {
   int32_t splits;
 } PkNarrowPlan;
 
-// `rows` describes A as ungathered BF16. It goes unused where A is anything else.
+// The tensor maps of a narrow GEMM on Hopper. `rows` describes A, and is used only if A is BF16 and is not
+// gathered.
 typedef struct {
   PkOperandMaps weights;
   PkUpRows up;
   PkTensorMap rows;
 } PkNarrowMaps;
 
-// The forward product of few rows a group. A is as above, except that the kernel gathers its scales too.
-// Only the first takes block FP8 weights by a BF16 A, which then has block scales if it was block FP8 too.
+// The narrow GEMMs, which compute the forward product for few rows in a group. They take A as the wide GEMMs
+// do, except that they gather its block scales themselves. Only the first launcher multiplies block FP8
+// weights by a BF16 A. That A has block scales if it holds the codes of block FP8.
 int pk_narrow_gemm_sm80(const PkGemm* gemm, PkNarrowPlan plan, void* stream);
 int pk_narrow_gemm_sm90(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan, void* stream);
 int pk_narrow_gemm_sm90_mxfp8(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan, void* stream);
@@ -537,11 +624,12 @@ int pk_narrow_gemm_sm90_plain_fp8(const PkGemm* gemm, const PkNarrowMaps* maps, 
                                   void* stream);
 int pk_narrow_gemm_sm90_shuffled(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan,
                                  void* stream);
-// For the products that pk_thin_gemm takes, with few rows a group.
+// Takes the same products as pk_thin_gemm, when there are few rows in a group.
 int pk_slim_gemm(const PkGemm* gemm, int32_t grid, void* stream);
 
-// Unless `bf16` is null, the launch that writes CUTLASS's arguments also gathers these rows, and quantizes
-// them into the GEMM's A, which is NVFP4. A row must fit the registers of a thread block.
+// BF16 rows that a CUTLASS GEMM quantizes for itself. If `bf16` is not null, the kernel that writes CUTLASS's
+// arguments also gathers these rows and quantizes them to NVFP4, into the GEMM's A. A row must fit in the
+// registers of one thread block.
 typedef struct {
   void* bf16;
   PkGather gather;
@@ -557,8 +645,8 @@ typedef struct {
   void* scratch;
 } PkSm100Plan;
 
-// Blackwell: run in an interpreter, not on the chip. Both operands are in `format`. The `emulated` launcher
-// stands in for sm_120's on Hopper, for the tests.
+// The Blackwell GEMMs, which have run in an interpreter but not on the chip. Both operands are in `format`.
+// The tests use the emulated launcher, which runs sm_120's kernel on Hopper.
 int pk_gemm_sm100_bf16(const PkGemm* gemm, PkSm100Plan plan, void* stream);
 int pk_gemm_sm100_nvfp4(const PkGemm* gemm, PkSm100Plan plan, void* stream);
 int pk_gemm_sm100_mxfp8(const PkGemm* gemm, PkSm100Plan plan, void* stream);
@@ -566,18 +654,19 @@ int pk_gemm_sm120_bf16(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid,
 int pk_gemm_sm120(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm120_emulated(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 
-// The output of a cast: `values` gets the input times `scale`, and `amax` the input's largest magnitude.
-// `scale` and `amax` may be null.
+// The output of a cast. `values` gets the input times `scale`, and `amax` gets the largest magnitude of the
+// unscaled input. `scale` and `amax` may be null.
 typedef struct {
   PkValues values;
   const float* scale;
   float* amax;
 } PkCastTarget;
 
-// Finite values saturate. Inf does so only when the target is FP8.
+// A finite value that is too large for the target saturates. Inf saturates only if the target is FP8.
 int pk_cast(PkValues source, PkCastTarget target, int64_t count, int32_t grid, void* stream);
 
-// The sum of `splits` tensors of `count` values, in order, plus `beta` times any `addend`.
+// The FP32 partial results of a GEMM: `splits` tensors of `count` values each. They are added in order, and
+// then `beta` times `addend` is added, unless the addend's data is null.
 typedef struct {
   const float* partials;
   int32_t splits;
@@ -586,12 +675,12 @@ typedef struct {
   float beta;
 } PkPartials;
 
-// `count` is a multiple of 8. The target may be the addend. Only an FP8 target saturates, and Inf becomes NaN
-// in it.
+// `count` must be a multiple of 8. The target may be the same tensor as the addend. Only an FP8 target
+// saturates, and in FP8 an Inf becomes NaN.
 int pk_reduce_partials(const PkPartials* partials, PkCastTarget target, int32_t grid, void* stream);
 
-// out = quantize(rms_norm(sum) * weight) as one group, where sum = input + residual. With no residual,
-// `residual` and `sum` are null.
+// Computes sum = input + residual and out = quantize(rms_norm(sum) * weight), where `out` is laid out as one
+// group. If there is no residual, both `residual` and `sum` are null.
 typedef struct {
   const void* input;
   const void* residual;
@@ -610,9 +699,12 @@ typedef struct {
 
 int pk_rmsnorm_quantize(const PkRmsNorm* job, int32_t grid, void* stream);
 
-// `largest_square` is for AMSGrad. With `codes`, the step also writes a quantized copy of the weight. With
-// `block_scales` that is MXFP8, of matrices `rows` by `width`. Without, it is E4M3 of weight / `scale`, and
-// `amax` must have been zeroed.
+// One parameter in an AdamW step. `mean` and `square` are its first and second moments. `largest_square` is
+// AMSGrad's running maximum, or null.
+//
+// If `codes` is not null, the step also writes a quantized copy of the new weight. With `block_scales`, the
+// copy is MXFP8, and the weight is a stack of matrices of `rows` by `width`. Without them, the copy is
+// weight / `scale` in E4M3, and the weight's amax goes to `amax`, which the caller must have zeroed.
 typedef struct {
   void* weight;
   const void* gradient;
@@ -630,20 +722,22 @@ typedef struct {
   uint32_t seed;  // for stochastic rounding
 } PkAdamWTensor;
 
-// A gain is 1 - beta.
+// AdamW's hyperparameters. `mean_gain` is 1 - beta1, and `square_gain` is 1 - beta2. `gradient_sign` is -1 to
+// maximize, and otherwise 1.
 typedef struct {
-  const float* rate_tensor;  // or null
+  const float* rate_tensor;  // the learning rate on the device, or null to use `rate`
   float rate;
   float mean_gain, square_gain, beta1, beta2, log_beta1, log_beta2;
   float epsilon, weight_decay, gradient_sign;
 } PkAdamWOptions;
 
+// One AdamW launch. Tensor i is updated by the thread blocks from first_blocks[i] on.
 typedef struct {
   PkAdamWOptions options;
   PkFloat weight_type;
-  PkFloat gradient_type;  // the weight's, or FP32
+  PkFloat gradient_type;  // the same as `weight_type`, or FP32
   PkFloat moment_type;
-  int32_t rounds_stochastically;  // the BF16 tensors; others round to nearest
+  int32_t rounds_stochastically;  // applies to BF16 tensors only; other types round to nearest
   int32_t tensor_count;
   uint32_t first_blocks[PK_ADAMW_TENSORS];
   PkAdamWTensor tensors[PK_ADAMW_TENSORS];
@@ -653,7 +747,9 @@ int pk_adamw(const PkAdamW* job, int32_t grid, void* stream);
 
 const char* pk_error_string(int status);
 
-// A tensor's bytes, where its samples lie (see src/format/fingerprint.rs), and its last fingerprint.
+// A tensor that is checked for changes. The middle fields say where its samples lie, as `Sample` in
+// src/format/fingerprint.rs does. `salt` is mixed into the hash, and carries what the host knows of changes,
+// such as the count of writes. `fingerprint` points to the result of the last check.
 typedef struct {
   const uint8_t* data;
   int64_t bytes;
@@ -665,8 +761,9 @@ typedef struct {
   uint64_t* fingerprint;
 } PkWatched;
 
-// Each tensor's new fingerprint replaces its last, and is copied to `found`. `changed` says which differ. If
-// the last fingerprints all equal `expected`, which may be null, they stay and no tensor is read.
+// Computes each tensor's fingerprint, stores it over the old one, and copies it to `found`. `changed` gets a
+// flag for each tensor whose fingerprint differs, and `any_changed` one flag for all. If `expected` is not
+// null and the old fingerprints all equal it, they are kept and no tensor is read.
 typedef struct {
   PkWatched tensors[PK_WATCHED_TENSORS];
   int32_t count;
@@ -677,10 +774,11 @@ typedef struct {
   int32_t* any_changed;
 } PkFindChanges;
 
-// `partials` has room for `grid` sums for each tensor.
+// `partials` is scratch memory, with room for `grid` sums for each tensor.
 int pk_find_changes(const PkFindChanges* job, int32_t grid, void* stream);
 
-// Rounds weights with any strides into the first `rows` of each expert's `target_rows` dense rows.
+// Rounds weights that have any strides to contiguous BF16. Each expert has `target_rows` rows in the target,
+// of which the first `rows` are written. The kernel does nothing if the flag at `only_if` is zero.
 typedef struct {
   PkValues source;
   int64_t strides[3];
@@ -694,6 +792,7 @@ typedef struct {
 
 int pk_pack_weights(const PkPackWeights* job, int32_t grid, void* stream);
 
+// A weight, and the E4M3 copy that AdamW keeps of it.
 typedef struct {
   PkValues weight;
   int64_t count;
@@ -702,8 +801,8 @@ typedef struct {
   float* amax;
 } PkFp8Copy;
 
-// Each copy whose flag in `changed` is set gets its weight's amax, the scale
-// (amax + least_range) * scale_per_range, and E4M3 codes under that scale.
+// Remakes each copy whose flag in `changed` is set. The copy gets its weight's amax, the scale (amax +
+// least_range) * scale_per_range, and E4M3 codes under that scale.
 typedef struct {
   PkFp8Copy copies[PK_WATCHED_TENSORS];
   int32_t count;

@@ -1,16 +1,18 @@
-// The largest magnitude of a whole tensor, which is NaN if any value is.
+// Finds the amax, or largest magnitude, of a whole tensor. The amax is NaN if any value is NaN.
 #pragma once
 
 #include "common/warp.cuh"
 
 namespace prime_kernels {
 
-// Magnitudes order as their bits do, with NaN on top. So the order of the atomics changes nothing.
+// One thread's running amax. Magnitudes compare in the same order as their bits, with NaN above Inf. So an
+// integer atomicMax can merge the threads' results, in any order.
 class Amax {
  public:
   __device__ __forceinline__ void include(float value) { bits_ = max(bits_, __float_as_uint(fabsf(value))); }
 
-  // A whole warp calls this. `total` starts at zero, and may be null.
+  // Merges the warp's amax into `*total`, which must start at zero. The whole warp must call this. If `total`
+  // is null, it does nothing.
   __device__ __forceinline__ void add_to(float* total) const {
     if (!total) return;
     constexpr uint32_t kInfinity = 0x7F800000u, kNan = 0x7FFFFFFFu;

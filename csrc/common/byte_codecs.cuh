@@ -1,5 +1,6 @@
-// The weight formats with one code in a byte. Listing a Codec here gives it the portable GEMM, Hopper's
-// and both narrow ones. Block FP8 is not among them, since its values are not exact in BF16.
+// Lists the weight formats that have one code in each byte. Adding a Codec here makes its format available in
+// the portable and the Hopper GEMMs, both wide and narrow. Block FP8 is not listed, because a code times its
+// FP32 scale is not exact in BF16.
 #pragma once
 
 #include <cuda_runtime.h>

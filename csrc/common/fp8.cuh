@@ -1,4 +1,4 @@
-// FP8 with no block scales.
+// The Codec of plain FP8, which has no block scales.
 #pragma once
 
 #include "abi.h"
@@ -7,8 +7,9 @@
 
 namespace prime_kernels::fp8 {
 
-// See nvfp4::Codec. There are no scales, so a mask takes their place. Callers zero it past the end of K, as
-// they would a scale, which makes the decoded values zero.
+// nvfp4::Codec describes the interface. Plain FP8 has no block scales, so a bit mask takes the place of the
+// scale. Past the end of K, callers pass zero for it, as they would for a scale, and the values decode to
+// zero.
 template <PkFormat kFormat>
 struct Codec {
   static constexpr int kBlock = 0;

@@ -1,7 +1,8 @@
-// Facts of block FP8 that the quantizers and the GEMMs share.
+// The parts of block FP8 that the quantizers and the GEMMs share.
 //
-// Each span of a row has one FP32 scale. That word lies where MXFP8 has the span's four scale bytes, so both
-// formats share every kernel that moves scales. The rows of a square of weights repeat their scale.
+// Each span (128 values of a row) has one FP32 scale. That scale lies where MXFP8 keeps the span's four scale
+// bytes, so every kernel that moves scales serves both formats. Weights are quantized in squares of 128 x
+// 128, and each row of a square holds a copy of the square's scale.
 #pragma once
 
 #include "common/mxfp8.cuh"
@@ -12,8 +13,8 @@ constexpr uint32_t kNanScale = 0x7FFFFFFFu;
 
 enum class Role { kActivations, kWeights };
 
-// Has vLLM's arithmetic, which differs between the two roles. A block that holds NaN or Inf gets a NaN scale,
-// and codes of zero.
+// Quantizes one block with vLLM's arithmetic, which differs between activations and weights. A block that
+// holds NaN or Inf gets a NaN scale, and codes of zero.
 template <Role kRole>
 class Quantizer {
  public:
@@ -26,7 +27,7 @@ class Quantizer {
 
   __device__ uint32_t scale() const { return is_finite_ ? __float_as_uint(scale_) : kNanScale; }
 
-  // Takes BF16 pairs.
+  // Encodes BF16 pairs, four codes to a word.
   template <int kWords>
   __device__ __forceinline__ void encode(uint32_t (&codes)[kWords],
                                          const uint32_t (&pairs)[2 * kWords]) const {
@@ -40,8 +41,9 @@ class Quantizer {
   }
 
  private:
-  // Activations are divided by the scale. One correction by the remainder gives that quotient, and these
-  // signs keep a negative zero.
+  // vLLM multiplies weights by the scale's reciprocal, but divides activations by the scale. Division is
+  // slow, so this corrects the product once by its remainder, which gives the same quotient. The negations
+  // are placed so that a negative zero keeps its sign.
   __device__ __forceinline__ float scaled(float value) const {
     const float product = __fmul_rn(value, inverse_);
     return kRole == Role::kWeights ? product
@@ -58,7 +60,7 @@ __device__ __forceinline__ uint32_t amax_of(const uint32_t (&pairs)[kCount]) {
   return __float_as_uint(bf16x2::largest_magnitude<bf16x2::Nan::kKeep>(pairs));
 }
 
-// Eight BF16 values: code * factor, rounded once.
+// Returns eight BF16 values. Each is code * factor, computed in FP32 and then rounded.
 __device__ __forceinline__ uint4 dequantize_word(uint2 codes, float factor) {
   const auto pair = [&](uint32_t bytes) {
     const uint32_t values = e4m3::to_bf16_pair(bytes);

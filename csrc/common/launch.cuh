@@ -1,4 +1,4 @@
-// Kernel launches that return their status.
+// Launches kernels and returns their status, and turns run-time values into template arguments.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -12,22 +12,22 @@ struct LaunchShape {
   dim3 grid;
   int threads;
   int cluster = 1;
-  // Programmatic dependent launch: the kernel may start before the previous one has ended. It must call
-  // `pdl_wait`.
+  // Allows programmatic dependent launch (PDL): the kernel may start before the previous one has ended. Such
+  // a kernel must call `pdl_wait`.
   bool pdl = false;
 };
 
-// Waits until the stream's earlier work is done and visible, then lets the next kernel start. Before this, no
-// thread may write global memory, or read what the previous kernel may write.
+// Waits until the stream's earlier work is done and visible, and then lets the next kernel start. Before this
+// call, no thread may write global memory, or read anything that the previous kernel may write.
 __device__ __forceinline__ void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
-// Runs once for each kernel and device. It raises the limit on dynamic shared memory, and finds whether the
-// code has the PDL wait, which PTX for an older GPU lacks. The tests read each kernel's shared memory from
-// the symbol of `prepared`.
+// Raises a kernel's limit on dynamic shared memory, and finds out whether its code has the PDL wait, which
+// PTX built for a GPU before Hopper lacks. The work is done once for each kernel and device. The tests read
+// each kernel's shared memory size from the mangled name of `prepared`.
 template <auto kKernel, int kBytes>
 cudaError_t prepare_kernel(bool& has_pdl_wait) {
   static std::atomic<uint64_t> prepared{0}, waiting{0};
@@ -69,7 +69,7 @@ cudaError_t launch(LaunchShape shape, void* stream, const Arguments&... argument
   return cudaLaunchKernelEx(&config, kKernel, arguments...);
 }
 
-// Calls `body` with `value` as its template argument, if that is one of kValues.
+// Calls `body` with `value` as its template argument. It fails if `value` is not one of kValues.
 template <auto... kValues, class Value, class Body>
 cudaError_t dispatch(Value value, Body body) {
   cudaError_t status = cudaErrorInvalidValue;
@@ -77,7 +77,7 @@ cudaError_t dispatch(Value value, Body body) {
   return status;
 }
 
-// Calls `body` with the one of Types whose kName is `name`.
+// Calls `body` with the one of Types whose kName equals `name` as its template argument.
 template <class... Types, class Name, class Body>
 cudaError_t dispatch_by_name(Name name, Body body) {
   cudaError_t status = cudaErrorInvalidValue;

@@ -1,4 +1,4 @@
-// Facts of MXFP8 that the quantizers and the GEMMs share.
+// The parts of MXFP8 that the quantizers and the GEMMs share.
 #pragma once
 
 #include "abi.h"
@@ -10,20 +10,24 @@ namespace prime_kernels::mxfp8 {
 
 constexpr int kBlock = 32;
 
-// A span is the four blocks of one row in one tile of scales. Rebasing gives all four the largest of their
-// scales, so that the FP8 tensor cores can sum the span in one go.
+// A span is the four consecutive blocks of a row whose scales lie in one scale tile. Hopper's FP8 tensor
+// cores cannot apply block scales, so they can sum a span only if its blocks share one scale. To rebase a
+// span is to give all four blocks the largest of their scales, and to halve their codes as often as that
+// requires.
 constexpr int kSpanBlocks = scale_layout::kTileBlocks;
 constexpr int kSpan = kSpanBlocks * kBlock;
 
-// A slab is the same span of 32 rows of a GEMM's B. A span joins its slab, and is rebased to the slab's
-// largest scale, if its own is at most kSlabReach below that, and one of its blocks loses nothing by it.
+// A slab is the spans at the same K in 32 consecutive rows of a GEMM's B. The GEMM is faster where a whole
+// slab has one scale. So a span joins its slab, which means that it is rebased to the slab's largest scale,
+// on two conditions. The span's own largest scale must be at most 2^kSlabReach times smaller, and at least
+// one of its blocks must be rebased without rounding.
 constexpr int kSlabRows = 32;
 constexpr int kSlabReach = 6;
-// A block that is halved more often counts as losing something, unless it is all zeros. Up to here, FP16 is
-// exact.
+// A block that is halved more often than this counts as rounded, unless it is all zeros. The check for
+// rounding computes in FP16, which is exact only up to this many halvings.
 constexpr int kMostExactHalvings = 15;
 
-// See nvfp4::Codec.
+// nvfp4::Codec describes the interface.
 struct Codec {
   static constexpr int kBlock = mxfp8::kBlock;
   using Word = uint2;

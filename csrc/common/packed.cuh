@@ -1,4 +1,4 @@
-// The sizes of each format, for code that takes the format as a parameter.
+// The sizes of NVFP4 and MXFP8, for code that takes the format as a template parameter.
 #pragma once
 
 #include "common/mxfp8.cuh"

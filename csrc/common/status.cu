@@ -1,3 +1,4 @@
+// Turns the status that a launcher returned into text, for Rust's error messages.
 #include <cuda_runtime.h>
 
 #include "abi.h"

@@ -1,4 +1,4 @@
-// The rows of an output that belong to no group.
+// Fills the rows of an output that no group covers, so that a result never holds uninitialized memory.
 #pragma once
 
 #include "common/groups.cuh"
@@ -6,8 +6,8 @@
 
 namespace prime_kernels {
 
-// Zeroes the block scales of rows `first` to `end`. The caller is number `thread` of `threads` that share the
-// work.
+// Zeroes the block scales of the rows from `first` up to `end`. A row has `blocks` blocks. The work is shared
+// by `threads` threads, and the caller is number `thread` among them.
 __device__ __forceinline__ void zero_scale_rows(uint8_t* scales, int first, int end, int blocks, int thread,
                                                 int threads) {
   const int rows = end - first;
@@ -18,7 +18,8 @@ __device__ __forceinline__ void zero_scale_rows(uint8_t* scales, int first, int 
   }
 }
 
-// The same, shared by `threads` threads of each of the grid's first thread blocks.
+// Shares the work of `zero_scale_rows` among the grid's first 1024 thread blocks, with `threads` threads in
+// each.
 __device__ __forceinline__ void zero_scale_rows_as_grid(uint8_t* scales, int first, int end, int blocks,
                                                         int thread, int threads) {
   const int sharers = min(gridDim.x, 1024);
@@ -26,8 +27,9 @@ __device__ __forceinline__ void zero_scale_rows_as_grid(uint8_t* scales, int fir
     zero_scale_rows(scales, first, end, blocks, blockIdx.x * threads + thread, sharers * threads);
 }
 
-// Writes zeros in the rows past the last group, or NaN in all rows if the offsets are wrong. In each thread
-// block, `threads` threads (whole warps) share the work, and the caller is number `thread`.
+// Writes zeros in the rows past the last group, which ends at row `covered`. If the offsets are invalid, it
+// writes NaN in all rows, which is how a GPU reports that error. Every thread block takes part with `threads`
+// threads, which must be whole warps. The caller is number `thread` among them.
 class UncoveredRows {
  public:
   __device__ UncoveredRows(const PkGroups& groups, int rows, int covered, int thread, int threads)
@@ -37,6 +39,7 @@ class UncoveredRows {
         thread_(thread),
         threads_(threads) {}
 
+  // Returns the number of leading rows that the caller must write itself. It is 0 if the offsets are invalid.
   __device__ int covered() const { return first_; }
 
   __device__ void fill_bf16(void* tensor, int width) const {
@@ -48,7 +51,7 @@ class UncoveredRows {
     fill(tensor, width, __uint_as_float(filler()));
   }
 
-  // Zeroes the padding of the block scales, for one group that has all the rows.
+  // Zeroes the padding rows of the block scales. The output must be one group that has all the rows.
   __device__ void fill_scales(uint8_t* scales, int scale_rows, int blocks) const {
     zero_scale_rows_as_grid(scales, rows_, scale_rows, blocks, thread_, threads_);
   }

@@ -1,4 +1,4 @@
-// A few consecutive values of any floating-point type, in registers.
+// Loads, stores and converts a few consecutive values of any floating-point type.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -17,7 +17,7 @@ constexpr int kFloatBytes = kType == PK_FLOAT_FP32                             ?
                             : kType == PK_FLOAT_BF16 || kType == PK_FLOAT_FP16 ? 2
                                                                                : 1;
 
-// Calls `body` with `type` as its template argument, if that is one of kTypes.
+// Calls `body` with `type` as its template argument. It does nothing if `type` is not one of kTypes.
 template <PkFloat... kTypes, class Body>
 __device__ __forceinline__ void with_float(PkFloat type, Body body) {
   ((type == kTypes ? body.template operator()<kTypes>() : void()), ...);
@@ -26,6 +26,7 @@ __device__ __forceinline__ void with_float(PkFloat type, Body body) {
 #define PK_WIDE_FLOATS PK_FLOAT_BF16, PK_FLOAT_FP16, PK_FLOAT_FP32
 #define PK_ALL_FLOATS PK_WIDE_FLOATS, PK_FLOAT_E4M3, PK_FLOAT_E5M2
 
+// kCount consecutive values of a tensor, packed in registers as they are in memory.
 template <PkFloat kType, int kCount>
 struct alignas(std::min(kCount* kFloatBytes<kType>, 16)) Values {
   static constexpr int kBytes = kFloatBytes<kType>, kWordValues = 4 / kBytes;
@@ -33,12 +34,12 @@ struct alignas(std::min(kCount* kFloatBytes<kType>, 16)) Values {
 
   uint32_t words[kCount / kWordValues];
 
-  // From value `index` of a tensor.
+  // Loads the values that start at element `index` of a tensor. The address must be aligned for this struct.
   static __device__ __forceinline__ Values load(const void* tensor, int64_t index) {
     return *reinterpret_cast<const Values*>(static_cast<const Bits*>(tensor) + index);
   }
 
-  // The same where the tensor may end, after `end` values. Those past it are zeros.
+  // Loads one element at a time from a tensor that has `end` elements. Values past the end are zero.
   static __device__ __forceinline__ Values load_before(const void* tensor, int64_t index, int64_t end) {
     Values values{};
 #pragma unroll
@@ -60,7 +61,7 @@ struct alignas(std::min(kCount* kFloatBytes<kType>, 16)) Values {
     }
   }
 
-  // To nearest even. FP8 saturates.
+  // Rounds to nearest even. The FP8 types saturate.
   static __device__ __forceinline__ Values round(const float (&x)[kCount]) {
     Values values{};
 #pragma unroll
@@ -95,7 +96,7 @@ struct alignas(std::min(kCount* kFloatBytes<kType>, 16)) Values {
   static __device__ constexpr int shift(int i) { return i % kWordValues * kBytes * 8; }
 };
 
-// One value of a BF16, FP16 or FP32 tensor.
+// Loads one value of a BF16, FP16 or FP32 tensor.
 __device__ __forceinline__ float load_value(const PkValues& tensor, int64_t index) {
   if (tensor.type == PK_FLOAT_FP32) return __ldg(static_cast<const float*>(tensor.data) + index);
   const uint16_t bits = __ldg(static_cast<const uint16_t*>(tensor.data) + index);

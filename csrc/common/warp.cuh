@@ -1,4 +1,4 @@
-// Small helpers that every kernel uses.
+// Small helpers for warps and for asynchronous copies, which most kernels use.
 #pragma once
 
 #include <cstdint>
@@ -12,17 +12,18 @@ __host__ __device__ constexpr int ceil_div(int value, int divisor) { return (val
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
 
-// threadIdx.x, for an epilogue. With the plain one, the compiler computes all that derives from it before the
-// mainloop, and holds that in registers throughout.
+// Returns threadIdx.x in a way that the compiler cannot move, for use in an epilogue. With plain threadIdx.x,
+// the compiler computes the epilogue's addresses before the mainloop, and they take up registers throughout.
 __device__ __forceinline__ uint32_t fresh_thread_index() {
   uint32_t index = threadIdx.x;
   asm volatile("" : "+r"(index));
   return index;
 }
 
-// Tells the compiler that `value` is the same across the warp.
+// Returns lane 0's `value`, which lets the compiler know that the result is the same across the warp.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
+// Applies `uniform` to each 32-bit word of a struct.
 template <class T>
 __device__ __forceinline__ T uniform_words(const T& value) {
   T copy;
@@ -32,7 +33,7 @@ __device__ __forceinline__ T uniform_words(const T& value) {
   return copy;
 }
 
-// This is a shuffle, so it hangs unless the whole warp calls it.
+// The whole warp must call this. It uses a shuffle, which would otherwise hang.
 __device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 __device__ __forceinline__ int warp_inclusive_sum(int value) {
@@ -44,7 +45,7 @@ __device__ __forceinline__ int warp_inclusive_sum(int value) {
   return value;
 }
 
-// The largest `value` in each aligned run of kLanes lanes.
+// Returns the largest `value` in this lane's aligned group of kLanes lanes. The whole warp must call this.
 template <int kLanes>
 __device__ __forceinline__ uint32_t largest_among_lanes(uint32_t value) {
 #pragma unroll
@@ -65,7 +66,8 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Starts a copy into shared memory. Unless `real`, it reads nothing and writes zeros.
+// Starts an asynchronous copy of 16 bytes into shared memory. If `real` is false, the copy reads nothing and
+// writes zeros.
 __device__ __forceinline__ void copy_or_zero(uint32_t target, const void* source, bool real) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
                "r"(real ? 16 : 0)
@@ -76,18 +78,19 @@ __device__ __forceinline__ void copy_or_zero(uint4* target, const void* source, 
   copy_or_zero(shared_address(target), source, real);
 }
 
-// Hides from the compiler how a copy's addresses were computed. It would otherwise keep a register for each
-// address that derives from them, or compute each from scratch.
+// Hides from the compiler how a copy's two addresses were computed, so that it reaches nearby addresses by
+// adding offsets. Otherwise it would keep a register for each nearby address, or compute each from scratch.
 __device__ __forceinline__ void hide_origin(const char*& source, uint32_t& target) {
   asm volatile("" : "+l"(source), "+r"(target));
 }
 
+// Starts an asynchronous copy of 4 bytes into shared memory.
 __device__ __forceinline__ void copy_word(uint32_t* target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source)
                : "memory");
 }
 
-// To L2, from Hopper on. Both arguments are multiples of 16.
+// Prefetches a range of bytes into L2. Both arguments must be multiples of 16. It does nothing before Hopper.
 __device__ __forceinline__ void prefetch_bytes(const void* source, uint32_t bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
@@ -96,7 +99,7 @@ __device__ __forceinline__ void prefetch_bytes(const void* source, uint32_t byte
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Waits for all but this thread's latest kPending commits.
+// Waits until at most kPending of this thread's committed groups of copies are still in flight.
 template <int kPending>
 __device__ __forceinline__ void wait_for_copies_but() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");

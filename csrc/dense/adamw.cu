@@ -1,5 +1,6 @@
-// One AdamW step on many tensors, each value read and written once. A warp takes a span of 128 values at a
-// time, so it can also write them in MXFP8. src/cpu/adamw.rs does the same on the CPU.
+// Runs one AdamW step on many tensors, reading and writing each value once. A warp takes a span of 128 values
+// at a time, so that the kernel can also write the new weights in MXFP8. src/cpu/adamw.rs does the same on
+// the CPU.
 #include "common/amax.cuh"
 #include "common/launch.cuh"
 #include "common/values.cuh"
@@ -15,12 +16,13 @@ constexpr int kSpansPerWarp = PK_ADAMW_BLOCK_SPANS / kWarps;
 
 static_assert(PK_ADAMW_BLOCK_SPANS == mxfp8::kSlabRows);
 
-// One lane's values of a span.
+// Locates a lane's four values. They start at element `index`, and elements from `end` on do not exist.
 struct Place {
   int64_t index, end;
 };
 
-// A thread block's spans. They are consecutive, or with an MXFP8 copy one slab.
+// The 32 spans that a thread block updates. They are consecutive in memory, unless the tensor has an MXFP8
+// copy. Then they form one slab, the same 128 columns of 32 rows, so that they can be rebased together.
 struct Spans {
   int64_t first;
   int stride = mxfp8::kSpan, count = PK_ADAMW_BLOCK_SPANS, length = mxfp8::kSpan;
@@ -40,12 +42,13 @@ struct Spans {
   }
 
   __device__ Place place(const PkAdamWTensor& tensor, int span) const {
-    const int own = lane_index() * kRun;
-    return {first + (span * stride + own), span < count && own < length ? tensor.count : 0};
+    const int offset = lane_index() * kRun;
+    return {first + (span * stride + offset), span < count && offset < length ? tensor.count : 0};
   }
 };
 
-// Unless kRagged, every lane has a whole run of values.
+// Updates a lane's four values. kRagged is for the end of a tensor, where only some of the four may exist.
+// Without it, a lane must have all four values or none.
 template <class Arithmetic, PkFloat kWeight, PkFloat kGradient, PkFloat kMoment, bool kRagged>
 class Update {
  public:
@@ -76,7 +79,8 @@ class Update {
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       weights[i] = arithmetic.weight(options, weight_[i], means[i], squares[i]);
-      // With an epsilon of zero, padding would be NaN.
+      // Values past the end must stay zero for the quantized copy. With an epsilon of zero, they would be
+      // NaN.
       if (place.index + (kRagged ? i : 0) >= place.end) weights[i] = 0.f;
     }
     weight_ = arithmetic.template round<kWeight>(weights, Role::kWeight, place.index);
@@ -84,7 +88,7 @@ class Update {
     if (tensor.codes && !tensor.block_scales) copy_to_fp8(tensor, place, amax);
   }
 
-  // The new weights in BF16, which is what the quantizers would be given.
+  // Returns the new weights in BF16, so that the MXFP8 copy matches what a quantizer would make of them.
   __device__ __forceinline__ uint2 rounded() const {
     const auto values = Values<PK_FLOAT_BF16, kRun>::round({weight_[0], weight_[1], weight_[2], weight_[3]});
     return {values.words[0], values.words[1]};
@@ -130,7 +134,8 @@ class Update {
   Moments mean_, square_;
 };
 
-// The whole thread block calls this. The slab goes through shared memory, to give a lane a whole block.
+// Writes the slab's MXFP8 copy. The slab passes through shared memory, so that each lane gets a whole block.
+// The whole thread block must call this.
 template <class Update>
 __device__ __forceinline__ void copy_to_mxfp8(const PkAdamWTensor& tensor, const Spans& spans,
                                               const Update (&updates)[kSpansPerWarp]) {
@@ -147,7 +152,7 @@ __device__ __forceinline__ void copy_to_mxfp8(const PkAdamWTensor& tensor, const
   if (threadIdx.x >= kSlabThreads) return;
   const int row = threadIdx.x / kSpanBlocks, blocks = row < spans.count ? spans.length / kBlock : 0;
   Block block;
-  block.read_row(row, [&](int own_row, int chunk) { return &slab[own_row][chunk]; });
+  block.read_row(row, [&](int slab_row, int chunk) { return &slab[slab_row][chunk]; });
   const BlockQuantizer quantizer(block, true);
   const BlockCodes codes =
       quantizer.in_slab(top.find(quantizer.scale(), 0, 0), own_block() < blocks, PK_REBASE_LOSSLESS);
@@ -167,25 +172,26 @@ __device__ __forceinline__ void update_spans(const PkAdamWTensor& tensor, const 
 #pragma unroll
   for (int i = 0; i < kSpans; ++i)
     updates[i].apply(tensor, spans.place(tensor, first + i), options, arithmetic, amax);
-  // Rows of whole blocks are never ragged.
+  // A tensor with an MXFP8 copy has rows of whole blocks, so it never takes the ragged path.
   if constexpr (kSpans == kSpansPerWarp) {
     if (tensor.block_scales) copy_to_mxfp8(tensor, spans, updates);
   }
 }
 
-// With 16-bit tensors alone, it takes four thread blocks to keep enough bytes in flight.
+// If all tensors have 16-bit values, an SM needs four thread blocks to keep enough bytes in flight.
 template <PkFloat... kTypes>
 constexpr int kResidentBlocks = ((kFloatBytes<kTypes> == 2) && ...) ? mxfp8::kResidentBlocks : 2;
 
 template <class Arithmetic, PkFloat kWeight, PkFloat kGradient, PkFloat kMoment>
 __global__ __launch_bounds__(kThreads, (kResidentBlocks<kWeight, kGradient, kMoment>)) void adamw(
     const __grid_constant__ PkAdamW job) {
-  int own = 0;
+  // Finds this thread block's tensor by binary search.
+  int index = 0;
   for (int span = job.tensor_count; span > 1; span -= span / 2) {
-    if (job.first_blocks[own + span / 2] <= blockIdx.x) own += span / 2;
+    if (job.first_blocks[index + span / 2] <= blockIdx.x) index += span / 2;
   }
-  const PkAdamWTensor& tensor = job.tensors[own];
-  const Spans spans(tensor, blockIdx.x - job.first_blocks[own]);
+  const PkAdamWTensor& tensor = job.tensors[index];
+  const Spans spans(tensor, blockIdx.x - job.first_blocks[index]);
   const int first = warp_index() * kSpansPerWarp;
   Amax amax;
   if (tensor.count % kRun == 0 || spans.first + (first + kSpansPerWarp) * mxfp8::kSpan <= tensor.count) {

@@ -1,4 +1,5 @@
-// AdamW's arithmetic for one tensor and one step, with each of its two roundings.
+// The arithmetic of one AdamW step on one tensor, in two variants: rounding to nearest, and stochastic
+// rounding.
 #pragma once
 
 #include "common/values.cuh"
@@ -11,7 +12,7 @@ __device__ __forceinline__ float learning_rate(const PkAdamWOptions& options) {
   return options.rate_tensor ? *options.rate_tensor : options.rate;
 }
 
-// Rounds to nearest, and takes the GPU's approximate root and quotient.
+// Rounds to nearest, and uses the GPU's approximate square root and division.
 class Nearest {
  public:
   __device__ Nearest(const PkAdamWOptions& options, const PkAdamWTensor& tensor) {
@@ -31,7 +32,8 @@ class Nearest {
 
   __device__ __forceinline__ float weight(const PkAdamWOptions& options, float old, float mean,
                                           float square) const {
-    // Within an ulp, with no slow path for the zeros and subnormals that moments are full of.
+    // This root is within one ulp. It has no slow path for zeros and subnormals, which are common in the
+    // moments.
     asm("sqrt.approx.f32 %0, %0;" : "+f"(square));
     const float spread = __fmaf_rn(square, root_correction_, options.epsilon);
     return __fmaf_rn(step_size_, __fdividef(mean, spread), old * decay_);
@@ -46,14 +48,15 @@ class Nearest {
   float decay_, step_size_, root_correction_;
 };
 
-// Rounds to BF16 stochastically, and to other types to nearest. Every operation is IEEE's and none is fused,
-// so that src/cpu/adamw.rs gives the same bits.
+// Rounds BF16 results stochastically, and other types to nearest. Every operation is rounded as IEEE 754 says
+// and none is fused, so that src/cpu/adamw.rs gives the same bits.
 class Stochastic {
  public:
   __device__ Stochastic(const PkAdamWOptions& options, const PkAdamWTensor& tensor) {
     const float rate = learning_rate(options);
     const uint32_t step = __float2uint_rz(*tensor.step);
-    // 1 - beta^step by square and multiply, on the differences from 1, which keep their precision.
+    // Computes the bias corrections 1 - beta^step by square-and-multiply. It works on the differences from 1,
+    // because the powers themselves are close to 1 and would lose precision.
     float first = 0.f, second = 0.f;
 #pragma unroll 1
     for (int bit = 31 - __clz(step); bit >= 0; --bit) {
@@ -78,8 +81,9 @@ class Stochastic {
 
   __device__ __forceinline__ float weight(const PkAdamWOptions& options, float old, float mean,
                                           float square) const {
-    // IEEE's root and quotient have slow paths for zeros and tiny values, which moments are full of. So a
-    // tiny square is scaled up and kept off zero, and the quotient is a reciprocal.
+    // The IEEE square root and division have slow paths for zeros and tiny values, which are common in the
+    // moments. To avoid them, a tiny square is scaled up and kept above zero, and the division becomes a
+    // multiplication by a reciprocal.
     const bool is_tiny = square < 0x1p-64f;
     const float scaled = is_tiny ? __fmaf_rn(square, 0x1p64f, 0x1p-100f) : square;
     const float root = __fmul_rn(__fsqrt_rn(scaled), is_tiny ? 0x1p-32f : 1.f);
@@ -87,7 +91,8 @@ class Stochastic {
     return __fsub_rn(__fmul_rn(old, decay_), __fmul_rn(step_size_, __fmul_rn(mean, __frcp_rn(spread))));
   }
 
-  // `index` is that of x[0] in its tensor. The compiler shares one hash among a value's three roles.
+  // Rounds by adding 16 random bits and truncating. `index` is the position of x[0] in its tensor. A weight
+  // and its two moments take their noise from one hash, which the compiler computes only once.
   template <PkFloat kType, int kCount>
   __device__ __forceinline__ Values<kType, kCount> round(const float (&x)[kCount], Role role,
                                                          int64_t index) const {
@@ -102,7 +107,7 @@ class Stochastic {
         const uint32_t noise = role == Role::kWeight ? bits >> 16
                                : role == Role::kMean ? bits & 0xFFFF
                                                      : bits * kGolden >> 16;
-        // A GPU's NaN is 0x7FFFFFFF, which the noise would carry into the sign.
+        // A GPU's NaN is 0x7FFFFFFF. The minimum keeps the noise from carrying into its sign bit.
         sums[i] = min(int32_t(__float_as_uint(x[i])), 0x7FFF0000) + noise;
       }
 #pragma unroll
@@ -114,7 +119,7 @@ class Stochastic {
  private:
   static constexpr uint32_t kGolden = 0x9E3779B9;
 
-  // 1 - (1 - a)(1 - b).
+  // Returns 1 - (1 - a)(1 - b). If a = 1 - beta^m and b = 1 - beta^n, the result is 1 - beta^(m + n).
   static __device__ __forceinline__ float either(float a, float b) {
     return __fadd_rn(a, __fmul_rn(b, __fsub_rn(1.f, a)));
   }

@@ -1,4 +1,5 @@
-// Rounding to any floating-point type: of another tensor, or of a GEMM's FP32 partials.
+// Casts to any floating-point type, with an optional scale and amax. The source is either another tensor, or
+// the FP32 partial results of a GEMM, which are summed first.
 #include <cfloat>
 
 #include "common/amax.cuh"
@@ -23,7 +24,7 @@ __device__ __forceinline__ float scale_of(const PkCastTarget& target) {
 
 template <PkFloat kType>
 __device__ __forceinline__ float saturate(float scaled, float source) {
-  // FP8's conversion saturates by itself.
+  // The conversion to FP8 saturates by itself.
   if (kFloatBytes<kType> == 1) return scaled;
   return fabsf(scaled) > kLargest<kType> && !isinf(source) ? copysignf(kLargest<kType>, scaled) : scaled;
 }
@@ -70,7 +71,8 @@ __global__ __launch_bounds__(kThreads) void cast_values(const void* source, cons
   amax.add_to(target.amax);
 }
 
-// Calls `body` with each index and value of a run.
+// Calls `body(i, value)` for each of the eight values that start at `index`. It does nothing for a null
+// tensor.
 template <class Body>
 __device__ __forceinline__ void for_each_value(const PkValues& tensor, int64_t index, Body body) {
   if (!tensor.data) return;
@@ -81,7 +83,7 @@ __device__ __forceinline__ void for_each_value(const PkValues& tensor, int64_t i
   });
 }
 
-// A thread takes one run of a row.
+// Each thread sums and casts eight consecutive values.
 __global__ __launch_bounds__(kThreads) void reduce_partials(const PkPartials job, const PkCastTarget target) {
   pdl_wait();
   const int64_t index = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * kRun;
@@ -104,7 +106,7 @@ __global__ __launch_bounds__(kThreads) void reduce_partials(const PkPartials job
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
         amax.include(x[i]);
-        // Saturating would hide an Inf.
+        // The conversion to FP8 would saturate an Inf and so hide it. NaN keeps the error visible.
         x[i] = kFloatBytes<kType> == 1 && isinf(x[i]) ? __uint_as_float(0x7FFFFFFFu) : __fmul_rn(x[i], scale);
       }
       Values<kType, kRun>::round(x).store(target.values.data, index);

@@ -1,5 +1,5 @@
-// Makes AdamW's FP8 copies anew, for the weights that something else has changed. That is rare, so these
-// kernels are plain. What matters is that they return at once for the other weights.
+// Remakes AdamW's FP8 copy of each weight that has changed outside the optimizer. That is rare, so these
+// kernels are not tuned. What matters is that they return at once for a weight that has not changed.
 #include "common/amax.cuh"
 #include "common/launch.cuh"
 #include "common/values.cuh"

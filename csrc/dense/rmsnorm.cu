@@ -1,5 +1,5 @@
-// Residual add, RMSNorm and quantization in one pass. A few threads share a row and hold it in registers.
-// src/cpu/rmsnorm.rs adds the squares in the same order.
+// Adds a residual, applies RMSNorm and quantizes, all in one pass. A few threads share a row and hold it in
+// registers. src/cpu/rmsnorm.rs adds the squares in the same order, and so gives the same bits.
 #include "common/launch.cuh"
 #include "common/uncovered.cuh"
 #include "quantize/mxfp8_blocks.cuh"
@@ -13,8 +13,8 @@ constexpr int kWarps = kThreads / kWarpSize;
 using nvfp4::HeldBlocks;
 using nvfp4::kHeld;
 
-// A thread's share of a row: every `threads`th run of sixteen values, from run `first` on. A thread past the
-// last row repeats that row, and writes nothing.
+// A thread's share of a row. The row has `parts` parts of sixteen values, and the thread takes parts `first`,
+// `first + threads` and so on. A thread past the last row reads that row again, and writes nothing.
 struct Share {
   int row, first, threads, parts;
   bool writes;
@@ -23,7 +23,7 @@ struct Share {
   __device__ bool has(int i) const { return part(i) < parts; }
   __device__ int64_t index(int i) const { return int64_t(row) * parts + part(i); }
 
-  // What lies past the row's end is zero.
+  // Loads the thread's parts. A part past the end of the row is all zeros.
   __device__ __forceinline__ void load(Sixteen (&held)[kHeld], const void* tensor) const {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i)
@@ -69,10 +69,10 @@ __device__ __forceinline__ void normalize(const PkRmsNorm& job, const Share& sha
   float squares = 0.f;
 #pragma unroll
   for (const Sixteen& values : held) {
-    float of_part = 0.f;
+    float part_sum = 0.f;
 #pragma unroll
-    for (int j = 0; j < Sixteen::kValues; ++j) of_part = __fmaf_rn(values[j], values[j], of_part);
-    squares = __fadd_rn(squares, of_part);
+    for (int j = 0; j < Sixteen::kValues; ++j) part_sum = __fmaf_rn(values[j], values[j], part_sum);
+    squares = __fadd_rn(squares, part_sum);
   }
   const float mean = __fmul_rn(sum_over_row(squares, share.threads), job.inverse_width);
   const float factor = __frcp_rn(__fsqrt_rn(__fadd_rn(mean, job.epsilon)));
@@ -135,7 +135,7 @@ struct ToMxfp8 {
   }
 };
 
-// ptxas takes more registers for sm_120.
+// For sm_120 (not run on the chip), ptxas uses more registers, so fewer thread blocks fit on an SM.
 #if __CUDA_ARCH__ >= 1200
 constexpr int kMostOccupancy = 2;
 #else

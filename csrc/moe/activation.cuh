@@ -1,6 +1,6 @@
-// The activations and their derivatives, on eight BF16 values of one row. The fused epilogues and
-// epilogue_rows.cu both run this code. The compiler cannot contract its operations into FMAs, so both give
-// the same bits.
+// The activation functions and their derivatives, applied to eight BF16 values of one row. The fused
+// epilogues and epilogue_rows.cu both run this code. It uses intrinsics that the compiler cannot contract
+// into FMAs, so both give the same bits. PkEpilogue in abi.h describes the tensors.
 #pragma once
 
 #include "common/uncovered.cuh"
@@ -20,13 +20,13 @@ __device__ __forceinline__ int dots_per_row(const PkEpilogue& epilogue) {
   return ceil_div(epilogue.width, PK_DOT_VALUES);
 }
 
-// Clamps the column of a thread that lies past the width. Such a thread loads with its warp, and stores
-// nothing.
+// Clamps a column to the last one that can be loaded. A thread whose column is past the width still loads
+// with the rest of its warp, but stores nothing.
 __device__ __forceinline__ int readable(const PkEpilogue& epilogue, int column) {
   return min(column, epilogue.width - kVectorValues);
 }
 
-// Calls `body` with `kind` as its template argument. It is one of those given.
+// Calls `body` with `kind` as its template argument. `kind` must be one of the listed activations.
 template <PkActivationKind kFirst, PkActivationKind... kOthers, class Body>
 __device__ __forceinline__ void with_activation(PkActivationKind kind, Body body) {
   if constexpr (sizeof...(kOthers) > 0) {
@@ -39,11 +39,12 @@ __device__ __forceinline__ void with_activation(PkActivationKind kind, Body body
 #define PK_OF_EXPERTS PK_GATED, PK_RELU2
 #define PK_OF_DENSE PK_IDENTITY, PK_GELU, PK_GELU_TANH
 
+// An activation's value, and its derivatives with respect to the gate and the up input.
 struct Evaluated {
   float value, d_gate, d_up;
 };
 
-// 1 / (1 + exp(-scale * x)).
+// Returns 1 / (1 + exp(-scale * x)).
 __device__ __forceinline__ float sigmoid(float x, float scale) {
   constexpr float kLog2E = 1.4426950409f;
   float power, result;
@@ -52,8 +53,9 @@ __device__ __forceinline__ float sigmoid(float x, float scale) {
   return result;
 }
 
-// The normal distribution, within 4e-6 of its value from -4 on, and 2e-5 from -6 on. The polynomial is a
-// minimax fit to the logarithm of its tail, and keeps falling past that range. erff takes twice as long.
+// Returns the standard normal CDF. The relative error is at most 4e-6 for x >= -4, and 2e-5 for x >= -6. The
+// polynomial is a minimax fit to the base-2 logarithm of the tail, and it keeps falling beyond the fitted
+// range. Computing the CDF with erff takes twice as long.
 __device__ __forceinline__ float normal_share(float x) {
   constexpr float kTerms[] = {-1.7185564e-06f, 5.94045814e-05f, -0.00091434567f, 0.00844862498f,
                               -0.0538469069f,  -0.45857197f,    -1.15120769f,    -1.f};
@@ -64,7 +66,8 @@ __device__ __forceinline__ float normal_share(float x) {
   return x > 0.f ? __fsub_rn(1.f, tail) : tail;
 }
 
-// gate * share * up, where `share` is a function of the gate with this slope.
+// Evaluates gate * share * up. `share` is a function of the gate, such as its sigmoid, and `slope` is the
+// derivative of that function.
 __device__ __forceinline__ Evaluated gated(float gate, float up, float share, float slope) {
   const float opened = __fmul_rn(gate, share);
   return {__fmul_rn(opened, up), __fmul_rn(__fmaf_rn(gate, slope, share), up), opened};
@@ -72,10 +75,10 @@ __device__ __forceinline__ Evaluated gated(float gate, float up, float share, fl
 
 __device__ __forceinline__ float sigmoid_slope(float share) { return __fmaf_rn(-share, share, share); }
 
-// `value`, or NaN if `input` is not finite. A clamp would otherwise hide a NaN or an Inf.
+// Returns `value`, or NaN if `input` is not finite. Without this, a clamp would hide a NaN or an Inf.
 __device__ __forceinline__ float poisoned(float value, float input) { return __fmaf_rn(input, 0.f, value); }
 
-// limit * tanh(x / limit) and its slope. An infinite limit leaves x as it is.
+// Computes limit * tanh(x / limit) and its derivative. An infinite limit leaves x unchanged.
 struct Capped {
   float value, slope;
 
@@ -168,7 +171,7 @@ __device__ __forceinline__ Vector activate(const PkEpilogue& epilogue, const Gat
   }
 }
 
-// What the derivative reads, beside the GEMM's result.
+// The values from the forward pass that the derivative needs. `weight` is the row's routing weight.
 struct Saved {
   GateAndUp hidden;
   Vector used;
@@ -181,7 +184,8 @@ struct Saved {
   }
 };
 
-// Eight values of each output of the derivative, and their share of a dot product.
+// Eight values of each output of the backward epilogue. `weighted` goes to PkEpilogue's `out`, and `dot` is
+// this thread's part of one of its `dots`.
 struct Derivatives {
   Vector grad_gate, grad_up, weighted;
   float dot;
@@ -209,19 +213,19 @@ __device__ __forceinline__ Derivatives derivatives(const PkEpilogue& epilogue, c
   return {Vector::round(grad_gate), Vector::round(grad_up), Vector::round(values), dot};
 }
 
-// Whole warps call this. Each run of kDotLanes lanes has consecutive columns of one row. Only lanes that are
-// `live` write.
+// Runs the backward epilogue on eight values, and stores the results if `live` is set. The whole warp must
+// call this, and each aligned group of kDotLanes lanes must hold consecutive columns of one row.
 template <PkActivationKind kKind>
 __device__ __forceinline__ void differentiate(const PkEpilogue& epilogue, int row, int column, bool live,
                                               const Vector& gradient, const Saved& saved,
                                               const GateAndUp& bias) {
-  const Derivatives own = derivatives<kKind>(epilogue, gradient, saved, epilogue.used, bias);
-  const float dot = sum_among_lanes<kDotLanes>(live ? own.dot : 0.f);
+  const Derivatives outputs = derivatives<kKind>(epilogue, gradient, saved, epilogue.used, bias);
+  const float dot = sum_among_lanes<kDotLanes>(live ? outputs.dot : 0.f);
   if (!live) return;
   const int64_t index = int64_t(row) * hidden_width(epilogue) + column;
-  own.grad_gate.store(epilogue.grad_hidden, index);
-  if (is_gated(kKind)) own.grad_up.store(epilogue.grad_hidden, index + epilogue.width);
-  own.weighted.store(epilogue.out, int64_t(row) * epilogue.width + column);
+  outputs.grad_gate.store(epilogue.grad_hidden, index);
+  if (is_gated(kKind)) outputs.grad_up.store(epilogue.grad_hidden, index + epilogue.width);
+  outputs.weighted.store(epilogue.out, int64_t(row) * epilogue.width + column);
   if (lane_index() % kDotLanes == 0)
     epilogue.dots[int64_t(row) * dots_per_row(epilogue) + column / PK_DOT_VALUES] = dot;
 }

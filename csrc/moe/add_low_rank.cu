@@ -1,4 +1,4 @@
-// A low-rank product as a kernel of its own: for a GEMM that does not fuse it.
+// Adds LoRA's low-rank product to a GEMM's stored result, for the GEMM kernels that do not fuse it.
 #include "gemm/low_rank.cuh"
 #include "gemm/scheduler.cuh"
 
@@ -20,7 +20,7 @@ __global__ __launch_bounds__(kThreads) void add_low_rank_rows(const __grid_const
     const auto chunk_at = [&](int row, int chunk) -> uint4& {
       return out[row * (gemm.columns / kChunkValues) + chunk];
     };
-    // Each lane looks up two of the warp's rows.
+    // A warp takes 64 rows at a time, so each lane looks up the adapters of two rows.
     const int low = lane_index() < rows ? adapter_of(adapters, first_row + lane_index()) : kNoAdapter;
     const int high_row = kWarpSize + lane_index();
     const int high = high_row < rows ? adapter_of(adapters, first_row + high_row) : kNoAdapter;
@@ -33,6 +33,7 @@ __global__ __launch_bounds__(kThreads) void add_low_rank_rows(const __grid_const
       if (const uint64_t taking = rows_of(adapter))
         add_low_rank(gemm, tile.group, first_row, rows, column, {adapter * rank, rank, taking}, chunk_at);
     }
+    // A row whose adapter id is invalid is filled with NaN.
     const bool has_chunk = lane_index() * kChunkValues < min(kLowRankColumns, gemm.columns - column);
     for (uint64_t wrong = rows_of(kWrongAdapter); wrong && has_chunk; wrong &= wrong - 1)
       chunk_at(__ffsll(wrong) - 1, lane_index()) = {~0u, ~0u, ~0u, ~0u};

@@ -1,4 +1,5 @@
-// Writing an activation: in BF16, or in NVFP4 under a bound that stands for each row's largest magnitude.
+// Writes an activation's output in BF16 or in NVFP4. An epilogue does not see a whole row and cannot find its
+// amax, so for NVFP4 the caller gives a bound to use instead (see PkBounded in abi.h).
 #pragma once
 
 #include "moe/vector.cuh"
@@ -16,7 +17,7 @@ class BoundedRow {
   __device__ BoundedRow(const PkEpilogue& epilogue, int row, uint32_t bound)
       : epilogue_(epilogue), row_(row), maximum_{bf16x2::magnitude(bound << 16)}, quantizer_(maximum_) {}
 
-  // One or two blocks, from a `column` that is a multiple of their values.
+  // Quantizes and stores one or two blocks. `column` must be a multiple of 16 * kCount.
   template <int kCount>
   __device__ __forceinline__ void write(uint32_t column, const Sixteen (&blocks)[kCount]) const {
     struct alignas(sizeof(uint2) * kCount) {
@@ -26,7 +27,8 @@ class BoundedRow {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const float largest = blocks[i].template largest<bf16x2::Nan::kKeep>();
-      // The global scale comes from the bound, so the block's scale has to carry a NaN or an Inf.
+      // The global scale comes from the bound and not from the data. So a block that holds NaN or Inf gets a
+      // NaN block scale, which keeps the error visible.
       const nvfp4::QuantizedBlock quantized = isfinite(largest) ? quantizer_.quantize(blocks[i], largest)
                                                                 : nvfp4::QuantizedBlock{{0, 0}, e4m3::kNan};
       codes.of_block[i] = quantized.codes;
@@ -50,8 +52,8 @@ class BoundedRow {
   nvfp4::PlainQuantizer<nvfp4::Role::kActivations, PK_FLASHINFER> quantizer_;
 };
 
-// Whole warps call this. Each pair of lanes has consecutive columns of one row. Only lanes that are `live`
-// write.
+// Stores eight values of the output if `live` is set. The whole warp must call this. Each pair of lanes must
+// hold 16 consecutive columns of one row, which make one NVFP4 block.
 __device__ __forceinline__ void write_activated(const PkEpilogue& epilogue, int row, int column, bool live,
                                                 const Vector& values) {
   if (!epilogue.bounded.bounds) {

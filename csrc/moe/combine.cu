@@ -1,4 +1,5 @@
-// From routed rows back to tokens. One thread adds each sum, in a fixed order, so there are no atomics.
+// Combines the routed rows back into tokens, and computes the gradients of the routing weights. Every sum is
+// taken in a fixed order with no atomics, so the results are reproducible.
 #include "common/groups.cuh"
 #include "common/launch.cuh"
 #include "moe/vector.cuh"
@@ -24,8 +25,9 @@ __device__ __forceinline__ Vector bias_of(const PkSlots& slots, bool has_ids, in
   return Vector::load(slots.bias, group * slots.width + column);
 }
 
-// A thread takes eight values of a token. Few tokens wait for each read in turn, so they have more in flight.
-// Many are better served by more threads with fewer registers.
+// Each thread sums eight columns of one token. With few tokens (kIsFew), the kernel is bound by the latency
+// of its loads, so each thread keeps more of them in flight. With many tokens, it is faster to use fewer
+// registers and so run more threads.
 template <bool kIsFew, bool kHasBias>
 __global__ __launch_bounds__(kThreads) void combine_rows(const PkSlots slots, const void* rows,
                                                          const float* weights, void* out) {
@@ -35,10 +37,12 @@ __global__ __launch_bounds__(kThreads) void combine_rows(const PkSlots slots, co
   const bool is_live = token < slots.tokens;
   const uint4* own_rows = static_cast<const uint4*>(rows) + column / kVectorValues;
   const uint32_t row_vectors = slots.width / kVectorValues;
-  // Ids come only after a GEMM that has itself waited, so they and the weights are final.
+  // With ids, the kernel reads the ids and the routing weights before its PDL wait. That is safe because the
+  // previous kernel is then a GEMM, which has already waited for whatever wrote them.
   const bool has_ids = kIsFew && slots.ids.data;
   const auto load = [](const auto* source) { return kIsFew ? __ldcg(source) : __ldg(source); };
-  // Nothing has read the weights yet. A prefetch cannot go stale.
+  // No earlier kernel has read the routing weights into L2. A prefetch is safe before the PDL wait, since it
+  // cannot leave stale data.
   if (is_live && weights && column == 0)
     asm volatile("prefetch.global.L2 [%0];" ::"l"(weights + token * slots.top_k));
   if (!has_ids) pdl_wait();
@@ -81,7 +85,7 @@ __global__ __launch_bounds__(kThreads) void combine_rows(const PkSlots slots, co
   Vector::round(sums).store(out, index);
 }
 
-// A warp takes a slot.
+// Computes the gradient of each routing weight. Each warp takes one slot.
 __global__ __launch_bounds__(kThreads) void sum_dots(const PkSlots slots, const float* dots, int dots_per_row,
                                                      const void* gradient, float* out) {
   const int slot = blockIdx.x * (kThreads / kWarpSize) + warp_index();
@@ -112,7 +116,7 @@ using namespace prime_kernels;
 
 int pk_combine_rows(const PkSlots* slots, const void* rows, const float* weights, void* out, int32_t grid,
                     void* stream) {
-  // Few tokens are spread over more multiprocessors.
+  // With few tokens, smaller thread blocks spread the work over more SMs.
   constexpr int kFewBlocks = 256, kSpread = 4;
   return dispatch<false, true>(grid <= kFewBlocks || slots->ids.data, [&]<bool kIsFew>() {
     return dispatch<false, true>(slots->bias != nullptr, [&]<bool kHasBias>() {

@@ -1,4 +1,4 @@
-// The epilogue as a kernel of its own, after a GEMM that does not fuse it.
+// Runs the activation or its derivative as a separate kernel, after a GEMM that does not fuse its epilogue.
 #include "common/launch.cuh"
 #include "moe/activation.cuh"
 
@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kThreads = PK_QUANTIZE_THREADS;
 
-// A warp takes a run of a row at a time.
+// Each warp takes 256 consecutive values of a row at a time.
 template <PkEpilogueKind kEpilogue>
 __global__ __launch_bounds__(kThreads) void epilogue_rows(const __grid_constant__ PkEpilogue epilogue,
                                                           const PkGroups groups, const void* result) {
@@ -15,7 +15,7 @@ __global__ __launch_bounds__(kThreads) void epilogue_rows(const __grid_constant_
   pdl_wait();
   const UncoveredRows uncovered(groups, groups.rows, live_rows(groups), threadIdx.x, kThreads);
   fill_uncovered(epilogue, uncovered);
-  // With fewer rows than warps, several share each.
+  // If there are fewer rows than warps, several warps share each row.
   const int warps = gridDim.x * kWarps, sharers = max(warps / max(groups.rows, 1), 1),
             rows_at_once = warps / sharers;
   const int warp = blockIdx.x * kWarps + warp_index();
@@ -24,13 +24,14 @@ __global__ __launch_bounds__(kThreads) void epilogue_rows(const __grid_constant_
     const int group = epilogue.bias ? group_of_row(groups, row) : 0;
 #pragma unroll 1
     for (int first = warp % sharers * kRun; first < epilogue.width; first += sharers * kRun) {
-      const int own = first + lane_index() * kVectorValues, column = min(own, epilogue.width - kVectorValues);
+      const int lane_column = first + lane_index() * kVectorValues,
+                column = min(lane_column, epilogue.width - kVectorValues);
       const GateAndUp bias = GateAndUp::bias(epilogue, group, column);
       if constexpr (kEpilogue == PK_DIFFERENTIATE) {
         const Vector gradient = Vector::load(result, int64_t(row) * epilogue.width + column);
         const Saved saved = Saved::load(epilogue, row, column);
         with_activation<PK_OF_EXPERTS>(epilogue.activation, [&]<PkActivationKind kKind>() {
-          differentiate<kKind>(epilogue, row, column, own == column, gradient, saved, bias);
+          differentiate<kKind>(epilogue, row, column, lane_column == column, gradient, saved, bias);
         });
       } else {
         const GateAndUp hidden = GateAndUp::load(epilogue, result, row, column);
@@ -38,7 +39,7 @@ __global__ __launch_bounds__(kThreads) void epilogue_rows(const __grid_constant_
         with_activation<PK_OF_EXPERTS, PK_OF_DENSE>(epilogue.activation, [&]<PkActivationKind kKind>() {
           activated = activate<kKind>(epilogue, hidden, bias);
         });
-        write_activated(epilogue, row, column, own == column, activated);
+        write_activated(epilogue, row, column, lane_column == column, activated);
       }
     }
   }

@@ -1,4 +1,4 @@
-// Copies each token's row, BF16 or quantized, to its place among its expert's rows.
+// Copies each token's row, in BF16 or quantized, to its places among the rows that are sorted by expert.
 #include "common/groups.cuh"
 #include "common/launch.cuh"
 
@@ -26,8 +26,9 @@ __device__ __forceinline__ void copy_row(const PkGatherRows& job, int row) {
   }
 }
 
-// Tokens are in rising order within each group. So all groups advance together, a piece at a time, and a
-// token's later copies find it in L2. A warp takes one piece, which is one row for a group of average size.
+// Copies the rows in an order that lets a token's later copies find it in L2. Tokens are in rising order
+// within each group. So every group is cut into the same number of pieces, and all groups advance together, a
+// piece at a time. A warp copies one piece, which is one row in a group of average size.
 __device__ __forceinline__ void copy_data(const PkGatherRows& job, const GroupTable& table) {
   const int groups = job.groups.count, pieces = ceil_div(table.live_rows(), groups);
   for (int item = blockIdx.x * kWarps + warp_index(); item < pieces * groups; item += gridDim.x * kWarps) {
@@ -40,7 +41,8 @@ __device__ __forceinline__ void copy_data(const PkGatherRows& job, const GroupTa
   }
 }
 
-// A thread block takes a row of tiles, and a warp writes one whole tile at a time, padding included.
+// Copies the scales. Each thread block takes a row of scale tiles, and each warp writes one whole tile at a
+// time, including its padding.
 __device__ __forceinline__ void copy_scales(const PkGatherRows& job, const GroupTable& table) {
   using namespace scale_layout;
   constexpr int kRuns = kTileRows / kWarpSize;

@@ -1,5 +1,5 @@
 // Quantizes a few rows straight into the form that their GEMM reads, which saves the launch that would decode
-// them. More thread blocks may sort the routing meanwhile.
+// them. Extra thread blocks of the same launch can sort the slots by expert. See PkRoundRows in abi.h.
 #include "common/fp8.cuh"
 #include "common/fp8_block.cuh"
 #include "common/launch.cuh"
@@ -12,8 +12,8 @@ namespace {
 
 constexpr int kThreads = PK_QUANTIZE_THREADS;
 
-// A thread's share of a row: every `threads`th run of sixteen values, from run `first` on. A thread past the
-// last row repeats that row, and writes nothing.
+// A thread's share of a row. The row has `count` parts of sixteen values, and the thread takes parts `first`,
+// `first + threads` and so on. A thread past the last row reads that row again, and writes nothing.
 struct Share {
   int row, first, threads, count;
   bool writes;
@@ -107,7 +107,7 @@ template <class Rounding>
 __global__ __launch_bounds__(kThreads) void round_rows(const __grid_constant__ PkRoundRows job,
                                                        const __grid_constant__ PkSort sort, int runs) {
   pdl_wait();
-  // The sort takes longest, so it starts first.
+  // The sort takes longer than the quantizing, so it gets the first thread blocks, which start first.
   const int block = blockIdx.x - runs;
   if (block < 0) return few::place_run(sort, {int(blockIdx.x), runs, kSortThreads});
   const int threads = 1 << job.log2_threads_per_row;

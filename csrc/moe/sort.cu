@@ -1,5 +1,5 @@
-// Sorting the slots by expert, and back. One kernel counts each run's experts and a second places the slots;
-// few slots have a sort of their own.
+// Sorts the slots by expert, and inverts such a sort. One kernel counts the slots of each expert in each run,
+// and a second kernel places the slots. sort_few.cuh does both in one kernel when there are few slots.
 #include <climits>
 
 #include "common/launch.cuh"
@@ -12,8 +12,8 @@ constexpr int kThreads = kSortThreads;
 
 __device__ __forceinline__ Run own_run(int slots) { return {int(blockIdx.x), int(gridDim.x), slots}; }
 
-// Calls `body(slot, bin)` for this warp's stretch in rising order, with the whole warp. Past its end, `slot`
-// is -1.
+// Calls `body(slot, bin)` for each slot of this warp's stretch, 32 at a time in rising order. All lanes make
+// every call. A lane that is past the end of the stretch gets the slot -1.
 template <class Body>
 __device__ __forceinline__ void for_each_slot(const PkSort& sort, Run own_run, Body body) {
   const int stretch = own_run.slots / kSortWarps,
@@ -35,19 +35,20 @@ __device__ __forceinline__ void for_each_slot(const PkSort& sort, Run own_run, B
   }
 }
 
-// What the sort has found of every bin. Lives in shared memory.
+// The counts of every bin, in shared memory. `sizes` counts a bin's slots in all runs.
 struct Bins {
-  // First each warp's count, then how many of the bin's slots come before that warp's next one.
+  // At first, this counts the bin's slots in each warp's stretch. `count` then turns it into the number of
+  // the bin's slots that come before the warp's next one.
   int of_warps[kSortWarps][kMostBins];
   int sizes[kMostBins];
   int starts[kMostBins];
 
   __device__ __forceinline__ void count(const PkSort& sort, Run own_run, const int32_t* counts) {
-    int* own = of_warps[warp_index()];
-    for (int bin = lane_index(); bin <= sort.experts; bin += kWarpSize) own[bin] = 0;
+    int* warp_counts = of_warps[warp_index()];
+    for (int bin = lane_index(); bin <= sort.experts; bin += kWarpSize) warp_counts[bin] = 0;
     __syncwarp();
     for_each_slot(sort, own_run, [&](int, int bin) {
-      if (bin != kNoBin) atomicAdd(&own[bin], 1);
+      if (bin != kNoBin) atomicAdd(&warp_counts[bin], 1);
     });
     __syncthreads();
     for (int bin = threadIdx.x; bin <= sort.experts; bin += kSortThreads) {
@@ -68,7 +69,8 @@ struct Bins {
     __syncthreads();
   }
 
-  // starts[experts] is the end of them all.
+  // Fills in `starts` by a prefix sum of the padded sizes. starts[experts] is where the last expert's rows
+  // end.
   __device__ __forceinline__ void add_up(const PkSort& sort) {
     for (int first = 0, earlier = 0; threadIdx.x < kWarpSize && first <= sort.experts; first += kWarpSize) {
       const int bin = first + lane_index();
@@ -114,8 +116,9 @@ __global__ __launch_bounds__(kThreads) void place_slots_of_few(const __grid_cons
   few::place_run(sort, own_run(run_slots));
 }
 
-// Ids start at -1 and only rise, by atomicMax, so the order of the threads does not matter. An entry that
-// names no valid slot marks every slot as wrong.
+// Recovers each slot's expert from a sorted list. The ids start at -1 and change only by atomicMax, so the
+// order of the threads does not matter. A slot that is listed twice, or under an invalid expert, gets
+// kWrongId. If an entry names no valid slot, or `used_rows` is out of range, every slot gets kWrongId.
 __global__ __launch_bounds__(kThreads) void unsort_slots(const __grid_constant__ PkSort sort) {
   constexpr int kWrongId = INT_MAX;
   int32_t* ids = const_cast<int32_t*>(static_cast<const int32_t*>(sort.ids.data));

@@ -1,5 +1,6 @@
-// What the two stable counting sorts of the slots by expert share. A thread block takes a run of slots, and a
-// warp a stretch of that. Their `Bins` have the `sizes` of the bins, and the rows where those start.
+// The code that sort.cu and sort_few.cuh share. Both are stable counting sorts of the slots, with a bin for
+// each expert. A thread block takes a run of consecutive slots, and each of its warps takes a stretch of that
+// run. Each sort has a type `Bins`, which gives every bin's size in `sizes` and its first row in `starts`.
 #pragma once
 
 #include "common/groups.cuh"
@@ -9,11 +10,11 @@ namespace prime_kernels::moe {
 constexpr int kSortThreads = PK_QUANTIZE_THREADS;
 constexpr int kSortWarps = kSortThreads / kWarpSize;
 constexpr int kIdsInFlight = 8;
-// Bin `experts` counts the wrong ids.
+// One extra bin, number `experts`, counts the invalid ids.
 constexpr int kMostBins = PK_MAX_GROUPS + 1;
 constexpr int kNoBin = -1;
 
-// Run number `index` of `count` runs, each of `slots` slots.
+// A thread block's run. It is number `index` of `count` runs, each of which has `slots` slots.
 struct Run {
   int index, count, slots;
 };
@@ -22,7 +23,7 @@ __device__ __forceinline__ int bin_of(const PkSort& sort, int64_t id) {
   return is_no_expert(id, sort.experts) ? kNoBin : uint64_t(id) < sort.experts ? id : sort.experts;
 }
 
-// For a row past the end, this gives the last expert.
+// Finds the expert of a sorted row by binary search. A row past the end gets the last expert.
 template <class Bins>
 __device__ int expert_of_row(const Bins& bins, int experts, int row) {
   int expert = 0;
@@ -32,6 +33,8 @@ __device__ int expert_of_row(const Bins& bins, int experts, int row) {
   return expert;
 }
 
+// Writes the outputs that depend only on the bins: `offsets`, `block_experts`, `used_rows`, and the -1 of
+// each row that has no slot. All thread blocks of the sort share this work.
 template <class Bins>
 __device__ __forceinline__ void describe_rows(const PkSort& sort, Run own_run, const Bins& bins) {
   const int thread = own_run.index * kSortThreads + threadIdx.x, threads = own_run.count * kSortThreads;
@@ -48,8 +51,9 @@ __device__ __forceinline__ void describe_rows(const PkSort& sort, Run own_run, c
   if (sort.used_rows && thread == 0) *sort.used_rows = bins.sizes[sort.experts] > 0 ? -1 : used;
 }
 
-// A whole warp calls this, with a slot or -1 in each lane. `peers` are the lanes that have this one's bin,
-// and `placed` is how many of each bin's slots come before these.
+// Writes up to 32 slots to their sorted rows. The whole warp must call this, with a slot or -1 in each lane.
+// `peers` is the mask of the lanes that have the same bin as this lane. `placed` says how many of each bin's
+// slots come before these, and is updated.
 template <class Bins>
 __device__ __forceinline__ void place_slot(const PkSort& sort, const Bins& bins, int* placed, int slot,
                                            int bin, uint32_t peers) {

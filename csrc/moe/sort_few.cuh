@@ -1,12 +1,13 @@
-// The sort for few slots, in one launch. A run has a slot for each thread, and its thread block counts all
-// runs.
+// Sorts few slots in one launch. Each thread block places a run that has one slot for each thread. It counts
+// the slots of all runs for itself, so it needs no results from other thread blocks.
 #pragma once
 
 #include "moe/sort.cuh"
 
 namespace prime_kernels::moe::few {
 
-// The lanes that have this lane's bin. __match_any_sync is slow when many of them differ.
+// Returns the mask of the lanes that have the same bin as this lane, by one vote for each bit of the bin.
+// __match_any_sync gives the same mask, but is slow when many lanes differ.
 __device__ __forceinline__ uint32_t lanes_with(int bin) {
   uint32_t lanes = kWholeWarp;
 #pragma unroll
@@ -17,8 +18,8 @@ __device__ __forceinline__ uint32_t lanes_with(int bin) {
   return lanes;
 }
 
-// Calls `body(slot, bin)` for this warp's stretch in rising order, with the whole warp. Past its end, `slot`
-// is -1.
+// Calls `body(slot, bin)` for each slot of this warp's stretch, 32 at a time in rising order. All lanes make
+// every call. A lane that is past the end of the stretch gets the slot -1.
 template <int kInFlight = kIdsInFlight, class Body>
 __device__ __forceinline__ void for_each_slot(const PkSort& sort, Run own_run, Body body) {
   const int stretch = own_run.slots / kSortWarps,
@@ -37,11 +38,13 @@ __device__ __forceinline__ void for_each_slot(const PkSort& sort, Run own_run, B
   }
 }
 
-// What the sort has found of every bin. Lives in shared memory.
+// The counts of every bin, in shared memory.
 struct Bins {
-  // First each warp's count, then how many of the bin's slots come before that warp's next one.
+  // At first, this counts the bin's slots in each warp's stretch. `add_up` then turns it into the number of
+  // the bin's slots that come before the warp's next one.
   int of_warps[kSortWarps][kMostBins];
-  // These two first count the slots of the earlier runs and of the later ones.
+  // Until `add_up` runs, `starts` counts the bin's slots in earlier runs, and `sizes` counts those in later
+  // runs.
   int starts[kMostBins];
   int sizes[kMostBins];
 
@@ -60,7 +63,7 @@ struct Bins {
     });
   }
 
-  // starts[experts] is the end of them all.
+  // Turns the counts into each bin's size and first row. starts[experts] is where the last expert's rows end.
   __device__ __forceinline__ void add_up(const PkSort& sort) {
     __syncthreads();
     for (int bin = threadIdx.x; bin <= sort.experts; bin += kSortThreads) {
@@ -86,7 +89,7 @@ struct Bins {
   }
 };
 
-// A whole thread block calls this.
+// Sorts one run. The whole thread block must call this.
 __device__ __forceinline__ void place_run(const PkSort& sort, Run own_run) {
   __shared__ Bins bins;
   bins.clear(sort);

@@ -1,4 +1,4 @@
-// Eight BF16 values: what a thread reads or writes in one go.
+// Holds eight BF16 values, the 16 bytes that a thread loads or stores with one instruction.
 #pragma once
 
 #include "prime_kernels/bf16x2.cuh"
@@ -12,7 +12,7 @@ struct alignas(16) Vector {
 
   static __device__ __forceinline__ Vector of(uint4 bits) { return {{bits.x, bits.y, bits.z, bits.w}}; }
 
-  // From value `index` of a BF16 tensor.
+  // Loads the values that start at element `index` of a BF16 tensor. `index` must be a multiple of 8.
   static __device__ __forceinline__ Vector load(const void* tensor, int64_t index) {
     return of(__ldg(reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(tensor) + index)));
   }

@@ -1,4 +1,4 @@
-// GEMM operands to BF16, a warp to a row.
+// Dequantizes or decodes GEMM operands to BF16. Each warp converts one row at a time.
 #include "common/fp8_block.cuh"
 #include "common/groups.cuh"
 #include "common/launch.cuh"
@@ -12,6 +12,7 @@ constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kWordValues = 8;
 constexpr int kWordsInFlight = 4;
 
+// This struct and the next two are the conversions that `convert_row` can apply to a word of eight codes.
 struct Nvfp4Values {
   using Codec = nvfp4::Codec;
   using Scale = uint8_t;
@@ -23,7 +24,7 @@ struct Nvfp4Values {
   }
 };
 
-// code * block scale.
+// Returns code * block scale, and leaves out any global scale.
 template <class CodecType>
 struct Decoded {
   using Codec = CodecType;

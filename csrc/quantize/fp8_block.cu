@@ -1,5 +1,6 @@
-// Block FP8 operands, made a square at a time as MXFP8's are. Activations have only a form along their rows.
-// Weights have the same codes and the same scale along their rows and along their columns.
+// Quantizes GEMM operands to block FP8. As for MXFP8, a thread block takes a square of 128 x 128 values at a
+// time (see mxfp8_square.cuh). Activations get only a form along their rows. A square of weights has one
+// scale, so its forms along rows and along columns hold the same codes.
 #include "common/fp8_block.cuh"
 #include "common/launch.cuh"
 #include "quantize/shared_square.cuh"
@@ -10,12 +11,13 @@ namespace {
 using namespace mxfp8;
 
 constexpr int kWarps = kThreads / kWarpSize;
-// A lane takes one block of 32 values in each of these rows.
+// A square takes this many turns. In each turn, a lane handles 32 values of one row.
 constexpr int kTurns = kSide * kSpanBlocks / kThreads;
 
 __device__ __forceinline__ int row_of_turn(int turn) { return (turn * kThreads + threadIdx.x) / kSpanBlocks; }
 
-// The whole thread block calls this, at most once for each square.
+// Returns the maximum of `bits` over the thread block. All threads must call this, and at most once for each
+// square, because only the barrier between squares makes its shared memory safe to reuse.
 __device__ __forceinline__ uint32_t largest_in_square(uint32_t bits) {
   __shared__ uint32_t of_warps[kWarps];
   bits = __reduce_max_sync(kWholeWarp, bits);
@@ -24,7 +26,9 @@ __device__ __forceinline__ uint32_t largest_in_square(uint32_t bits) {
   return __reduce_max_sync(kWholeWarp, of_warps[lane_index() % kWarps]);
 }
 
-// `encode(codes, block)` fills a lane's codes, and returns the scale of its row.
+// Writes the square's form along rows, or along columns if kIsColumn. `encode(codes, block)` must fill in the
+// codes of a lane's 32 values, and return the FP32 bits of their span's scale. Each of the span's four lanes
+// stores one byte of that scale.
 template <bool kIsColumn, class Encode>
 __device__ __forceinline__ void write_form(Square& square, const Target& target, bool valid, Encode encode) {
 #pragma unroll 1
@@ -70,8 +74,9 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void quantize_weights(
   });
 }
 
-// The square takes the largest of its rows' scales. So no code changes where the rows share one scale, and
-// where they do not, the codes of the other rows are rounded again.
+// Makes the form along columns of weights that are already in block FP8. Each square takes the largest of its
+// rows' scales. If the rows share one scale, no code changes. Otherwise, the codes of the rows that have
+// smaller scales are rescaled and rounded again.
 __global__ __launch_bounds__(kThreads, kResidentBlocks) void transpose_weights(
     const __grid_constant__ PkMxfp8Operand tensor) {
   __shared__ Square square;

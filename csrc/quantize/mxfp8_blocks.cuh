@@ -1,5 +1,5 @@
-// Quantizing a GEMM's operand to MXFP8. A lane has 4 kWords consecutive values, and all lanes of the warp
-// call each function.
+// Quantizes to MXFP8 where several lanes share each block. A lane holds 4 * kWords consecutive values, and
+// all lanes of the warp must call each function. mxfp8_slabs.cuh is the faster code for large operands.
 #pragma once
 
 #include "common/mxfp8.cuh"
@@ -8,10 +8,11 @@
 
 namespace prime_kernels::mxfp8 {
 
-// With sixteen values to a lane.
+// The number of lanes that share a block when each holds sixteen values.
 constexpr int kBlockLanes = kBlock / Sixteen::kValues;
 
-// Rebases the span to its largest scale, if the mode allows.
+// Rebases the span to its largest scale (see common/mxfp8.cuh). A span is left as it is if it has a NaN
+// scale, or if the mode is PK_REBASE_LOSSLESS and any of its codes would be rounded.
 template <int kWords>
 __device__ __forceinline__ void rebase(uint32_t (&codes)[kWords], uint32_t& scale, PkRebase mode) {
   constexpr int kLanes = kSpan / (4 * kWords);
@@ -33,14 +34,15 @@ __device__ __forceinline__ void rebase(uint32_t (&codes)[kWords], uint32_t& scal
   scale = top;
 }
 
-// From the FP32 bits of a block's largest magnitude.
+// Returns a block's scale byte, given the FP32 bits of its amax.
 __device__ __forceinline__ uint32_t block_scale(uint32_t largest, bool inf_is_nan) {
   const uint32_t scale = e8m0::for_largest(largest);
-  // Only Inf gives the largest finite scale.
+  // No finite amax gets the largest finite scale, so that scale identifies an Inf.
   return inf_is_nan && scale == e8m0::kNan - 1 ? e8m0::kNan : scale;
 }
 
-// Takes BF16 pairs, and returns the block's scale.
+// Quantizes the lane's BF16 pairs into `codes`, rebases them as the recipe says, and returns the block's
+// scale.
 template <int kWords>
 __device__ __forceinline__ uint32_t quantize(uint32_t (&codes)[kWords], const uint32_t (&pairs)[2 * kWords],
                                              const PkMxfp8Recipe& recipe) {

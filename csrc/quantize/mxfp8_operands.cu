@@ -1,5 +1,5 @@
-// MXFP8 GEMM operands. A thread block reads a square once, into shared memory, and quantizes it along its
-// rows, its columns or both.
+// Quantizes GEMM operands to MXFP8. A thread block reads a square of 128 x 128 values into shared memory
+// once, and quantizes it along its rows, its columns or both.
 #include "common/launch.cuh"
 #include "quantize/shared_square.cuh"
 
@@ -24,7 +24,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void quantize_operand(
   for_each_square(tensor, [&](const Place& at, bool valid) {
     tensor.packed.data ? square.dequantize(tensor, at.band, at.column)
                        : square.load(tensor, at.band, at.column);
-    // A row of activations must not depend on its neighbours.
+    // Only weights are rebased in slabs here, because a token's codes must not depend on the other tokens.
     if (tensor.along_rows.block_scales)
       quantize_rows<false>(square, at.along_rows(tensor), recipe, valid, tensor.are_weights);
     if (tensor.along_columns.block_scales)

@@ -1,5 +1,5 @@
-// MXFP8 with row-major scales, to and from any floating-point type. Rows are whole blocks, so a tensor is one
-// run of values. Four lanes share a block.
+// Converts between MXFP8 with row-major scales and BF16, FP16 or FP32. A row is a whole number of blocks, so
+// the kernels treat a tensor as one flat array. Four lanes share each block.
 #include "common/launch.cuh"
 #include "common/mxfp8.cuh"
 #include "common/values.cuh"
@@ -29,7 +29,7 @@ __global__ __launch_bounds__(kThreads) void quantize_rows(const PkMxfp8Rows tens
 #pragma unroll
   for (int i = 0; i < kWordsPerThread; ++i) {
     float x[kWordValues];
-    // Magnitudes order as their bits do, with NaN on top.
+    // Magnitudes compare in the same order as their bits, with NaN above Inf. The shift drops the sign.
     uint32_t largest = 0;
 #pragma unroll
     for (int j = 0; j < kWordValues; ++j) {

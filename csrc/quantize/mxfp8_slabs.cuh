@@ -1,32 +1,35 @@
-// Quantizing much of an operand to MXFP8, which is bound by instruction issue unless a lane has a whole
-// block. Four neighbouring lanes then have a span, and four warps a slab. All lanes of a warp call each
-// function.
+// Quantizes to MXFP8 with a whole block of 32 values in each lane. Large operands need this layout: with
+// fewer values in a lane, quantizing is bound by instruction issue. Four neighbouring lanes hold a span, and
+// four warps hold a slab (common/mxfp8.cuh defines both). All lanes of a warp must call each function.
 #pragma once
 
 #include "quantize/mxfp8_blocks.cuh"
 
 namespace prime_kernels::mxfp8 {
 
+// A chunk is eight 16-bit values, which is 16 bytes.
 constexpr int kBlockPairs = kBlock / 2, kBlockChunks = kBlock / 8, kSpanChunks = kSpan / 8;
 constexpr int kSlabThreads = kSlabRows * kSpanBlocks;
 
-// How many thread blocks of 256 a multiprocessor has registers for. Blackwell's code spills with 64 a thread.
+// The number of thread blocks of 256 threads that share an SM's registers. Four blocks leave 64 registers for
+// a thread, with which the code for Blackwell (not run on the chip) would spill.
 #if __CUDA_ARCH__ >= 1000
 constexpr int kResidentBlocks = 2;
 #else
 constexpr int kResidentBlocks = 4;
 #endif
 
-// The lane's block of its span.
+// Returns which of its span's four blocks this lane holds.
 __device__ __forceinline__ int own_block() { return lane_index() % kSpanBlocks; }
 
-// Where a chunk of eight values lies among a span's BF16 chunks in shared memory. Neither `read_row` nor
-// `read_column` then has a bank conflict. The chunk stays in its half of the span.
+// Returns where a chunk is stored among the 16 chunks of its span in shared memory. With this swizzle,
+// neither `read_row` nor `read_column` has a bank conflict. A chunk stays within its half of the span.
 __device__ __forceinline__ int swizzled_chunk(int row, int chunk) {
   return chunk ^ chunk / 8 * 2 ^ (row / kBlock % kSpanBlocks * 2 + row % 2);
 }
 
-// 32 values of 16 bits. `at(row, swizzled_chunk)` gives an address in shared memory.
+// A lane's block of 32 values, in BF16 or FP16. The methods take a function `at(row, swizzled_chunk)`, which
+// returns the address of a chunk in shared memory.
 struct Block {
   uint32_t pairs[kBlockPairs];
 
@@ -52,8 +55,9 @@ struct Block {
       *at(row, swizzled_chunk(row, own_block() * kBlockChunks) ^ i) = chunk(i);
   }
 
-  // From 128 rows. A warp takes the eight columns of one chunk. Each of ldmatrix's matrices is two rows of
-  // each block.
+  // Reads the lane's block of a column that is 128 rows tall. A warp reads the eight columns of one chunk
+  // together, with a transposing ldmatrix. Each 8 x 8 matrix is made of two rows from each of the four
+  // blocks.
   template <class At>
   __device__ __forceinline__ void read_column(int column, At at) {
     const int lane = lane_index(), row = lane % 8 / 2 * kBlock + lane / 8 * 2 + lane % 2;
@@ -67,19 +71,20 @@ struct Block {
   }
 };
 
+// The 32 codes of a block, and its scale byte.
 struct BlockCodes {
   uint32_t words[kBlock / 4];
   uint32_t scale;
 
-  // Unlike a permute, this needs neither half widened first.
+  // Joins two pairs of codes into a word. A byte permute would first need each half widened to 32 bits.
   static __device__ __forceinline__ uint32_t joined(uint16_t first, uint16_t second) {
     uint32_t word;
     asm("mov.b32 %0, {%1, %2};" : "=r"(word) : "h"(first), "h"(second));
     return word;
   }
 
-  // Two neighbouring lanes write their two blocks, or the first `blocks` of them, from `target` on. They
-  // trade halves first, so that each store fills whole sectors.
+  // Two neighbouring lanes store their two blocks at `target`, or only the first `blocks` of them. The lanes
+  // trade halves first, so that each store instruction fills whole 32-byte sectors.
   __device__ __forceinline__ void store(uint8_t* target, int blocks) const {
     const bool is_odd = lane_index() % 2;
     uint32_t first[4], second[4];
@@ -88,21 +93,24 @@ struct BlockCodes {
       const uint32_t traded = __shfl_xor_sync(kWholeWarp, is_odd ? words[i] : words[4 + i], 1);
       first[i] = is_odd ? traded : words[i], second[i] = is_odd ? words[4 + i] : traded;
     }
-    uint4* own = reinterpret_cast<uint4*>(target) + is_odd;
-    if (blocks > 0) own[0] = {first[0], first[1], first[2], first[3]};
-    if (blocks > 1) own[2] = {second[0], second[1], second[2], second[3]};
+    uint4* chunks = reinterpret_cast<uint4*>(target) + is_odd;
+    if (blocks > 0) chunks[0] = {first[0], first[1], first[2], first[3]};
+    if (blocks > 1) chunks[2] = {second[0], second[1], second[2], second[3]};
   }
 };
 
-// Finds the largest scale of a slab, leaving out NaN. In shared memory, for one team of four warps.
+// Finds the largest scale of a slab, ignoring NaN. Each team, which is the four warps that hold a slab, has
+// one of these objects in shared memory.
 class SlabTop {
  public:
-  // `team` is 0 or 1, and `turn` differs in its low bit from one call to the next.
+  // The whole team must call this. `team` is 0 or 1. `turn` must alternate between even and odd, so that a
+  // call does not overwrite the values that a slower warp is still reading from the call before.
   __device__ __forceinline__ uint32_t find(uint32_t scale, int team, int turn) {
     uint4& tops = of_warps_[turn % 2];
-    const uint32_t own = __reduce_max_sync(kWholeWarp, scale == e8m0::kNan ? 0 : scale);
-    if (lane_index() == 0) (&tops.x)[threadIdx.x / kWarpSize % 4] = own;
-    // With its number in a register, the barrier would reserve all sixteen.
+    const uint32_t warp_top = __reduce_max_sync(kWholeWarp, scale == e8m0::kNan ? 0 : scale);
+    if (lane_index() == 0) (&tops.x)[threadIdx.x / kWarpSize % 4] = warp_top;
+    // The barrier's number must be a constant. If it were in a register, the kernel would reserve all 16
+    // barriers.
     if (team == 0) {
       asm volatile("bar.sync 3, %0;" ::"n"(kSlabThreads) : "memory");
     } else {
@@ -116,12 +124,14 @@ class SlabTop {
   uint4 of_warps_[2];
 };
 
+// Quantizes a lane's block under the block's own scale. The methods then return the codes rebased in one of
+// several ways.
 class BlockQuantizer {
  public:
   __device__ __forceinline__ BlockQuantizer(const Block& block, bool inf_is_nan) {
     scale_ =
         block_scale(__float_as_uint(bf16x2::largest_magnitude<bf16x2::Nan::kKeep>(block.pairs)), inf_is_nan);
-    // BF16 rounds only products that are far below the least code.
+    // The BF16 product is exact unless it is far below the smallest code, so there is no double rounding.
     const uint32_t factor = __byte_perm(__float_as_uint(e8m0::encode_factor(scale_)), 0, 0x3232);
 #pragma unroll
     for (int i = 0; i < kBlockPairs; ++i) {
@@ -132,13 +142,14 @@ class BlockQuantizer {
 
   __device__ uint32_t scale() const { return scale_; }
 
-  // PK_REBASE_ALWAYS, in a span whose largest scale is `top`.
+  // Rebases the block as PK_REBASE_ALWAYS does, given that its span's largest scale is `top`.
   __device__ __forceinline__ BlockCodes under(uint32_t top) const {
     BlockCodes result;
     lower(result, top == e8m0::kNan ? scale_ : top);
     return result;
   }
 
+  // Rebases the block to its span's largest scale, if `mode` allows.
   __device__ __forceinline__ BlockCodes in_span(PkRebase mode) const {
     if (mode == PK_REBASE_NEVER) return plain();
     const uint32_t top = largest_among_lanes<kSpanBlocks>(scale_);
@@ -147,15 +158,17 @@ class BlockQuantizer {
     return any_in_span(!lower(result, top) || top == e8m0::kNan) ? plain() : result;
   }
 
-  // Blocks of padding are not `live`, and get any scale.
+  // Rebases the block to `top`, its slab's largest scale, if its span joins the slab. Otherwise it does what
+  // `in_span` does. `live` is false for a block of padding, which may get any scale.
   //
-  // A lossless rebase moves only the blocks that lose nothing. The span's largest scale is then the slab's,
-  // so the GEMM moves the others there too, and gets the codes of PK_REBASE_ALWAYS.
+  // With PK_REBASE_LOSSLESS, only the blocks that need no rounding move to `top`. At least one block moves,
+  // so `top` becomes the span's largest scale. The GEMM later rebases the other blocks to that scale, and so
+  // multiplies the same codes as PK_REBASE_ALWAYS would have written.
   __device__ __forceinline__ BlockCodes in_slab(uint32_t top, bool live, PkRebase mode) const {
-    const uint32_t own_top = largest_among_lanes<kSpanBlocks>(scale_);
+    const uint32_t span_top = largest_among_lanes<kSpanBlocks>(scale_);
     BlockCodes result;
     const bool is_exact = lower(result, top) && live;
-    const bool joins = any_in_span(is_exact) && (own_top == 0 || top - own_top <= kSlabReach);
+    const bool joins = any_in_span(is_exact) && (span_top == 0 || top - span_top <= kSlabReach);
     const bool moves = joins && (mode == PK_REBASE_ALWAYS || is_exact);
     if (__builtin_expect(__all_sync(kWholeWarp, moves || !live), true)) return result;
     if (!moves) result = plain();
@@ -165,8 +178,8 @@ class BlockQuantizer {
   }
 
  private:
-  static __device__ __forceinline__ bool any_in_span(bool own) {
-    return __ballot_sync(kWholeWarp, own) >> (lane_index() & -kSpanBlocks) & 0xF;
+  static __device__ __forceinline__ bool any_in_span(bool condition) {
+    return __ballot_sync(kWholeWarp, condition) >> (lane_index() & -kSpanBlocks) & 0xF;
   }
 
   __device__ __forceinline__ BlockCodes plain() const {
@@ -177,7 +190,7 @@ class BlockQuantizer {
     return result;
   }
 
-  // Returns whether that lost nothing.
+  // Writes the block's codes under the larger `scale` to `result`. Returns whether no code was rounded.
   __device__ __forceinline__ bool lower(BlockCodes& result, uint32_t scale) const {
     const uint32_t times = min(scale - scale_, e4m3::kMostHalvings);
     uint32_t lost = 0;
@@ -192,7 +205,8 @@ class BlockQuantizer {
     return scale_ == 0 || (lost == 0 && times <= kMostExactHalvings);
   }
 
-  // Zero if `halved` has the values of `codes`, halved without rounding. The compiler shares that product.
+  // Returns zero if `halved` holds exactly the values of `codes` divided by 2^times. `halve_pair` computes
+  // the same product, and the compiler reuses it.
   static __device__ __forceinline__ uint32_t difference(uint32_t codes, uint32_t times, uint32_t halved) {
 #if __CUDA_ARCH__ >= 890
     const __half2 wanted =
@@ -206,21 +220,22 @@ class BlockQuantizer {
   }
 
   uint32_t scale_;
-  // Two codes in each, under `scale_`.
+  // Each element holds two codes under the block's own scale, `scale_`.
   uint32_t codes_[kBlockPairs];
 };
 
-// Where 128 rows of one span go, with their tile of scales.
+// The destination of up to 128 spans, one from each row, whose scales form one scale tile. `pitch` is the
+// number of bytes from one row of codes to the next.
 struct SpanTarget {
   uint8_t* codes;
   uint8_t* scales;
   int pitch;
 
-  // The codes of the span's first `blocks` blocks.
-  __device__ __forceinline__ void store_codes(int row, const BlockCodes& own,
+  // Stores the codes of the span's first `blocks` blocks. Each lane passes its own block.
+  __device__ __forceinline__ void store_codes(int row, const BlockCodes& block,
                                               int blocks = kSpanBlocks) const {
     const int first = own_block() & ~1;
-    own.store(codes + int64_t(row) * pitch + first * kBlock, blocks - first);
+    block.store(codes + int64_t(row) * pitch + first * kBlock, blocks - first);
   }
 
   __device__ __forceinline__ void store_scale(int row, uint32_t scale) const {

@@ -1,5 +1,6 @@
-// The squares of 128 x 128 values that an MXFP8 operand is made in, one for each thread block at a time.
-// Along its rows or its columns, a square owns one whole tile of scales, padding included.
+// Divides an MXFP8 or block FP8 operand into squares of 128 x 128 values. A thread block quantizes one square
+// at a time. In the form along rows and in the form along columns alike, a square's scales are exactly one
+// scale tile, including any padding.
 #pragma once
 
 #include "common/groups.cuh"
@@ -11,12 +12,15 @@ constexpr int kThreads = PK_QUANTIZE_THREADS;
 constexpr int kSide = kSpan;
 static_assert(kSide == scale_layout::kTileRows);
 
-// The rows of the source that one row of scale tiles stands for.
+// A band is the rows of the source whose scales lie in one row of scale tiles. It starts at `first_row`.
+// `rows` counts the rows from there to the end of the group, and may be more than 128. `live_rows` is the
+// same, except that it is zero in the bands past the last group, which are only zeroed.
 struct Band {
   int first_row;
   int rows;
   int live_rows;
-  // The transposed form is a stack of matrices. Here the band starts at `position` in each row of `matrix`.
+  // The form along columns is a stack of transposed matrices. The band's values go to matrix number `matrix`,
+  // and start at `position` in each of its rows.
   int matrix;
   int position;
 };
@@ -27,7 +31,8 @@ __device__ __forceinline__ Band band_of_activations(const PkGroups& groups, cons
     const RowRange rest = table.rest_of_group(scale_row);
     return {rest.begin, rest.size(), rest.size(), 0, scale_row};
   }
-  // There are enough unused tiles of scales to also cover, and zero, the rows past the last group.
+  // The scales are allocated for the worst split into groups, so there are always enough unused bands to
+  // cover the rows past the last group.
   const int first_row = table.live_rows() + scale_row - table.used_scale_rows();
   return {first_row, groups.rows - first_row, 0, 0, scale_row};
 }
@@ -38,14 +43,16 @@ __device__ __forceinline__ Band band_of_weights(int rows, int scale_row) {
   return {expert * rows + row, rows - row, rows - row, expert, row};
 }
 
-// Where the square goes, in one of the two forms.
+// The destination of a square in one of the two forms. The counts run from the square's corner to the end of
+// the group or the matrix, so they may be more than 128.
 struct Target : SpanTarget {
-  int rows;         // to write
-  int live_rows;    // the rest are padding
-  int length;       // to write, of each row
-  int live_length;  // the rest is padding
+  int rows;         // the rows to write
+  int live_rows;    // the rows that hold data; the rest are padding
+  int length;       // the codes to write in each row
+  int live_length;  // the codes that hold data; the rest are padding
 };
 
+// The place of a square in the source: its band, its first column, and its index in row-major order.
 struct Place {
   Band band;
   int column;
@@ -78,7 +85,8 @@ struct Place {
   }
 };
 
-// Calls `body(place, valid)` for each of this thread block's squares. `valid` is whether the offsets are.
+// Calls `body(place, valid)` for each of this thread block's squares. `valid` says whether the offsets are
+// valid.
 template <class Body>
 __device__ __forceinline__ void for_each_square(const PkMxfp8Operand& tensor, Body body) {
   __shared__ GroupTable table;
@@ -87,7 +95,8 @@ __device__ __forceinline__ void for_each_square(const PkMxfp8Operand& tensor, Bo
   const bool valid = !grouped || table.valid();
   const uint32_t across = ceil_div(tensor.width, kSide), down = tensor.scale_rows / kSide;
   for (uint32_t turn = blockIdx.x; turn < across * down; turn += gridDim.x) {
-    // A gather goes down one span of the tokens at a time, which stays in L2 for all the copies of each.
+    // With a gather, the squares are taken in column-major order. One span of every token then stays in L2
+    // while all of the token's `top_k` copies are read.
     const uint32_t index = tensor.gather.sources ? turn % down * across + turn / down : turn;
     const int scale_row = index / across * kSide;
     const Band band = grouped ? band_of_activations(tensor.groups, table, scale_row)
@@ -97,8 +106,8 @@ __device__ __forceinline__ void for_each_square(const PkMxfp8Operand& tensor, Bo
   }
 }
 
-// Writes the square to `target`. `encode(row, live, slab_top)` gives a lane's block of that row of the
-// target, and may call `slab_top(scale)` once.
+// Writes a square to `target` in MXFP8. `encode(row, live, slab_top)` must return the lane's BlockCodes for
+// that row of the target. It may call `slab_top(scale)` once, to get the largest scale in the slab.
 template <class Encode>
 __device__ __forceinline__ void write_square(const Target& target, bool valid, Encode encode) {
   constexpr int kTeams = kThreads / kSlabThreads;

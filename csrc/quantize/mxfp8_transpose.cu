@@ -1,12 +1,14 @@
-// The form along columns of MXFP8 rows, for Hopper's FP8 tensor cores. Scales are powers of two, so a value
-// keeps its mantissa. A square waits in FP16, to which E4M3 converts in one instruction each way.
+// Makes an MXFP8 operand's form along columns from its form along rows, for Hopper's FP8 tensor cores. Scales
+// are powers of two, so a value keeps its mantissa and is not rounded a second time. A square is held in
+// shared memory as FP16, because one instruction converts between E4M3 and FP16 in either direction.
 #include "common/launch.cuh"
 #include "quantize/mxfp8_square.cuh"
 
 namespace prime_kernels::mxfp8 {
 namespace {
 
-// The square's largest scale stands at 2^kHeadroom, the most that keeps 448 finite in FP16.
+// In shared memory, the values are scaled so that the square's largest scale becomes 2^kHeadroom. This is the
+// largest power of two that keeps the code 448 finite in FP16.
 constexpr int kHeadroom = 7;
 constexpr int kLargestExponent = 15;
 
@@ -18,8 +20,8 @@ __device__ __forceinline__ __half2 power_of_two(int exponent) {
 
 class HalfSquare {
  public:
-  // Returns the square's largest scale, leaving out NaN. What lies past the live rows and the width becomes
-  // zero.
+  // Loads a square, and returns its largest scale byte, ignoring NaN. Values past the live rows or the width
+  // become zero.
   __device__ __forceinline__ int load(const PkMxfp8Operand& tensor, const Place& at) {
     constexpr int kPassRows = kThreads / kSpanBlocks, kPasses = kSide / kPassRows;
     const int column = at.column + own_block() * kBlock, first = threadIdx.x / kSpanBlocks;
@@ -35,9 +37,9 @@ class HalfSquare {
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
       if (sources[i] < 0) continue;
-      const auto* own = reinterpret_cast<const uint4*>(static_cast<const uint8_t*>(tensor.along_rows.data) +
-                                                       int64_t(sources[i]) * tensor.width + column);
-      codes[i][0] = __ldg(own), codes[i][1] = __ldg(own + 1);
+      const auto* source = reinterpret_cast<const uint4*>(
+          static_cast<const uint8_t*>(tensor.along_rows.data) + int64_t(sources[i]) * tensor.width + column);
+      codes[i][0] = __ldg(source), codes[i][1] = __ldg(source + 1);
       const int scale_row = tensor.gather.sources ? sources[i] : at.band.position + first + i * kPassRows;
       scales[i] =
           __ldg(tensor.along_rows.block_scales + scale_layout::row_offset(scale_row, tensor.width / kBlock) +
@@ -70,11 +72,11 @@ class HalfSquare {
  private:
   template <int kCount>
   __device__ __forceinline__ int largest(const uint32_t (&scales)[kCount]) {
-    uint32_t own = 0;
+    uint32_t top = 0;
 #pragma unroll
-    for (uint32_t scale : scales) own = max(own, scale == e8m0::kNan ? 0 : scale);
-    own = __reduce_max_sync(kWholeWarp, own);
-    if (lane_index() == 0) tops_[threadIdx.x / kWarpSize] = own;
+    for (uint32_t scale : scales) top = max(top, scale == e8m0::kNan ? 0 : scale);
+    top = __reduce_max_sync(kWholeWarp, top);
+    if (lane_index() == 0) tops_[threadIdx.x / kWarpSize] = top;
     __syncthreads();
     return __reduce_max_sync(kWholeWarp, tops_[lane_index() % (kThreads / kWarpSize)]);
   }
@@ -83,7 +85,8 @@ class HalfSquare {
   uint32_t tops_[kThreads / kWarpSize];
 };
 
-// A lane's block of a column, under one scale for its span, which is its slab's if that is within reach.
+// Quantizes a lane's block of a column. All four blocks of the span get one scale. That scale is the slab's
+// largest if the span's own is within kSlabReach of it, and otherwise the span's own.
 template <class FindSlabTop>
 __device__ __forceinline__ BlockCodes encode(const Block& block, int square_top, FindSlabTop slab_top) {
   __half2 most = __habs2(half_pair(block.pairs[0]));
@@ -92,10 +95,13 @@ __device__ __forceinline__ BlockCodes encode(const Block& block, int square_top,
   const uint32_t largest =
       largest_among_lanes<kSpanBlocks>(__float_as_uint(fabsf(__half2float(__hmax_nan(most.x, most.y)))));
   const int relative = e8m0::for_largest(largest), unit = square_top - kHeadroom;
-  // A lower scale would keep no more of what FP16 holds, and its factor would overflow.
-  const int own = relative == e8m0::kNan ? e8m0::kNan : max(unit + max(relative - 127, -kLargestExponent), 0);
-  const int top = slab_top(own);
-  BlockCodes result{.scale = uint32_t(largest == 0 || top - own <= kSlabReach ? max(top, own) : own)};
+  // The scale has a lower limit. A smaller scale would preserve no more of the FP16 values, and its factor
+  // would overflow FP16.
+  const int span_scale =
+      relative == e8m0::kNan ? e8m0::kNan : max(unit + max(relative - 127, -kLargestExponent), 0);
+  const int top = slab_top(span_scale);
+  BlockCodes result{
+      .scale = uint32_t(largest == 0 || top - span_scale <= kSlabReach ? max(top, span_scale) : span_scale)};
   const __half2 factor = power_of_two(unit - int(result.scale));
 #pragma unroll
   for (int i = 0; i < kBlockPairs; i += 2) {

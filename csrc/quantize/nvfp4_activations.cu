@@ -1,4 +1,4 @@
-// The quantizer of activations, as a kernel of its own.
+// The kernel that quantizes grouped activations to NVFP4. nvfp4_rows.cuh does the work.
 #include "quantize/nvfp4_rows.cuh"
 
 namespace prime_kernels::nvfp4 {

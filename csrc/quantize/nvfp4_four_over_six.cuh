@@ -1,12 +1,14 @@
-// 4over6: each block maps its largest value to 6 or to 4, whichever restores it better.
+// The 4over6 quantizer of NVFP4. Each block tries two scales, which map its amax to 6 and to 4, and keeps the
+// one with the smaller error. docs/numerics.md defines the recipe bit for bit.
 #pragma once
 
 #include "quantize/nvfp4_recipe.cuh"
 
 namespace prime_kernels::nvfp4 {
 
-// The recipe's errors cost 16 instructions an element, and only their order matters. So an estimate that
-// costs 11 decides, and they are computed only near a tie: in one block of 1000, unless most values are zero.
+// Computing the two errors exactly as the recipe does costs 16 instructions for each value, but all that
+// matters is which error is smaller. So an estimate that costs 11 instructions decides, and the exact errors
+// are computed only near a tie. That happens in one block of 1000, unless most values are zero.
 template <Role kRole, PkArithmetic kArithmetic>
 class FourOverSixQuantizer : public GlobalScale<kRole, kArithmetic, true> {
   using Base = GlobalScale<kRole, kArithmetic, true>;
@@ -38,15 +40,18 @@ class FourOverSixQuantizer : public GlobalScale<kRole, kArithmetic, true> {
   }
 
  private:
-  // By how much the second candidate's error is less, and how far off that may be.
+  // `of_four` estimates how much smaller the error is with the amax mapped to 4 than with it mapped to 6.
+  // `doubt` bounds the error of that estimate.
   struct Lead {
     float of_four, doubt;
   };
 
-  // In an ordinary block nothing overflows, saturates, or is flushed to any effect.
+  // A block is ordinary if its row or expert has no NaN and a moderate amax, and its own scale is a normal
+  // E4M3 number. In such a block, nothing overflows or saturates, and flushing subnormals changes no result.
   __device__ bool is_ordinary(float unrounded) const { return moderate_ && unrounded >= e4m3::kLeastNormal; }
 
-  // One copy of this serves all of a thread's blocks.
+  // The slow path, which computes the recipe's exact errors. It is not inlined, so that all of a thread's
+  // blocks share one copy of the code.
   static __device__ __noinline__ QuantizedBlock quantize_by_errors(FourOverSixQuantizer self, Block block,
                                                                    float unrounded) {
     const Choice six = self.with_scale(unrounded), four = self.with_scale(F::mul(unrounded, 1.5f));
@@ -57,7 +62,7 @@ class FourOverSixQuantizer : public GlobalScale<kRole, kArithmetic, true> {
     return encode_block<F, true>(block.opaque(), pick(four_wins, four, six));
   }
 
-  // Field by field, or both go to local memory.
+  // Selects each field separately. Selecting between whole structs would put both in local memory.
   static __device__ __forceinline__ Choice pick(bool first, Choice a, Choice b) {
     return {{first ? a.scale.byte : b.scale.byte, first ? a.scale.value : b.scale.value},
             first ? a.factor : b.factor};
@@ -69,13 +74,14 @@ class FourOverSixQuantizer : public GlobalScale<kRole, kArithmetic, true> {
     return {scale, Base::kExact ? F::div(1.f, combined) : F::rcp(combined)};
   }
 
-  // Measures each miss in steps of the block's scale. It is within 15 roundings of the recipe's, of values
-  // under 6.4. With the sums' own roundings, two errors are then off by 2^-12 steps, and squares by twice
-  // that.
+  // Estimates both errors. Each value's difference from its code is measured in units of the block's scale.
+  // That difference is within 15 FP32 roundings of the recipe's, on values below 6.4. With the roundings of
+  // the sums, the two absolute errors are off by at most 2^-12 units together, and the squared errors by
+  // twice that.
   template <bool kSquares>
   __device__ __forceinline__ Lead estimate(const Block& block, const Choice& six, const Choice& four) const {
-    // Rounds as e2m1::nearest_magnitude does. The scales are at most 1.7 apart, so the least anchor comes to
-    // between 1 and 2 under both factors.
+    // The codes are found by the trick of e2m1::nearest_magnitude, which needs a lower limit on the anchor of
+    // between 1 and 2. The two scales differ by a factor of at most 1.7, so one limit works for both.
     const float least_anchor = 1.875f * six.scale.value * decode_;
     const auto sum_misses = [&](const Choice& choice) {
       float sum = 0.f;
@@ -95,11 +101,13 @@ class FourOverSixQuantizer : public GlobalScale<kRole, kArithmetic, true> {
             unit(four) * (kSquares ? 0x1p-10f : 0x1p-11f)};
   }
 
-  // A code has its element's sign, so the error can be taken between magnitudes.
+  // Computes a candidate's error exactly as the recipe does. A code has the sign of its value, so the
+  // difference can be taken between magnitudes.
   template <bool kOrdinary>
   __device__ __forceinline__ float error(const Block& block, const Choice& choice) const {
-    // Activations divide code * scale * largest by the range. In an ordinary block that product is exact, and
-    // the quotient is exact or at least 1/42 ulp from a tie, so a two-term factor rounds alike.
+    // For activations, the recipe restores a value as code * scale * amax / range. An ordinary block avoids
+    // the division, and multiplies the code by `head` + `tail` instead. The result is the same, because the
+    // product is exact, and the quotient is either exact or at least 1/42 ulp away from a rounding tie.
     const float numerator = F::mul(choice.scale.value, largest_);
     const float head = F::mul(numerator, inverse_range_);
     const float tail = F::mul(__fmaf_rn(head, -range_, numerator), inverse_range_);

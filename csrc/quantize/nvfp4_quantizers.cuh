@@ -1,4 +1,4 @@
-// From a recipe to its quantizer's type.
+// Maps an NVFP4 recipe, which is known at run time, to the type of its quantizer.
 #pragma once
 
 #include "common/launch.cuh"

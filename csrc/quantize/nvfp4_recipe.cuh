@@ -1,5 +1,5 @@
-// The plain NVFP4 recipes, and what the others share with them, operation by operation as docs/numerics.md
-// gives them. src/format/nvfp4.rs does the same on the CPU.
+// The plain NVFP4 quantizer, and the parts that 4over6 and the scale search share with it. The code follows
+// docs/numerics.md operation by operation. src/format/nvfp4.rs does the same on the CPU.
 #pragma once
 
 #include <cfloat>
@@ -9,7 +9,7 @@
 
 namespace prime_kernels::nvfp4 {
 
-// Single FP32 operations that the compiler can neither fuse nor reorder.
+// Single FP32 operations that the compiler can neither fuse nor reorder. kFlush flushes subnormals to zero.
 template <bool kFlush>
 struct Fp32 {
 #define PK_FP32_OPERATION(name, instruction)                                      \
@@ -47,7 +47,7 @@ enum class Role { kActivations, kWeights };
 constexpr float kPlainRange = 6.f * 448.f;
 constexpr float kSixth = 1.f / 6.f;
 
-// A block scale, and the factor that takes the block's elements to their codes.
+// A block scale, and the factor by which the block's values are multiplied before they are rounded to codes.
 struct Choice {
   e4m3::Rounded scale;
   float factor;
@@ -64,8 +64,8 @@ __device__ __forceinline__ QuantizedBlock encode_block(const Values& values, con
   return {{e2m1::encode(scaled), e2m1::encode(scaled + kBlock / 2)}, choice.scale.byte};
 }
 
-// The global scale of one row of activations, or of one expert's weights, and the factors that follow from
-// it.
+// The global scale of one row of activations, or of one expert's weights, and the two factors that follow
+// from it. In docs/numerics.md, `global_`, `encode_` and `decode_` are g, E and D.
 template <Role kRole, PkArithmetic kArithmetic, bool kFourOverSix>
 class GlobalScale {
  public:
@@ -97,7 +97,8 @@ class GlobalScale {
       decode_ = global_;
     } else {
       global_ = F::mul(largest, inverse_range);
-      // The select also keeps ptxas from cancelling the two reciprocals.
+      // Besides handling zero, this select keeps ptxas from cancelling the two reciprocals, which would
+      // change bits.
       encode_ = global_ == 0.f ? 0.f : F::rcp(global_);
       decode_ = F::rcp(encode_);
     }
@@ -114,17 +115,19 @@ class GlobalScale {
   float decode_;
 };
 
-// A quantizer serves one row of activations, or one expert's weights. Its `quantize` takes a block and the
-// block's largest magnitude, which skips NaN and is NaN only if the whole block is.
+// A quantizer serves one row of activations, or one expert's weights. The other NVFP4 quantizers have the
+// same interface as this one. `quantize` takes a block and the block's amax, which must skip NaN unless the
+// whole block is NaN.
 template <Role kRole, PkArithmetic kArithmetic>
 class PlainQuantizer : public GlobalScale<kRole, kArithmetic, false> {
   using Base = GlobalScale<kRole, kArithmetic, false>;
   using Base::encode_, Base::global_, Base::with_scale, typename Base::F;
 
  public:
-  // How many of a thread's blocks get code of their own, before that outgrows the instruction cache.
+  // How far to unroll the loop over a thread's blocks. A quantizer with more code must unroll less, to fit in
+  // the instruction cache.
   static constexpr int kUnroll = kHeld;
-  // The thread blocks that share a multiprocessor's registers without spilling.
+  // The number of thread blocks that can share an SM's registers without spilling.
   static constexpr int kOccupancy = 4 - Base::kExact;
 
   __device__ explicit PlainQuantizer(Maximum maximum, const PkRecipe& = {})
@@ -133,7 +136,7 @@ class PlainQuantizer : public GlobalScale<kRole, kArithmetic, false> {
   __device__ __forceinline__ QuantizedBlock quantize(const Block& block, float largest) const {
     if (kArithmetic == PK_PRIME) largest = fmaxf(largest, 0.f);
     const Choice choice = choose(largest);
-    // Rare: it takes a subnormal block scale, or a value that is not finite.
+    // Saturation is rare. It happens only with a subnormal block scale, or with a value that is not finite.
     const bool saturates = has_nan_ || !(F::mul(largest, choice.factor) < e2m1::kRoundingLimit);
     return __builtin_expect(saturates, 0) ? encode_block<F, true>(block.opaque(), choice)
                                           : encode_block<F, false>(block, choice);

@@ -1,4 +1,5 @@
-// Per-token quantization. A few threads share a row and hold it in registers, so memory is read once.
+// Quantizes activations to NVFP4, with a global scale for each row. A few threads share a row and hold it in
+// registers while they find its amax, so the row is read from memory only once.
 #pragma once
 
 #include "common/groups.cuh"
@@ -20,9 +21,9 @@ __device__ inline void zero_scale_padding(const PkActivations& tensor, const Gro
   }
 }
 
-// Thread block b takes `rows_per_block` rows in a run, so that its threads seldom change group.
-// A long row does not fit the registers of a thread block, and is read twice.
-// Any `gather` gives the rows of `tensor.bf16` to read.
+// Each thread block takes `rows_per_block` consecutive rows, so that its threads seldom have to look up a new
+// group. kLongRows is for rows that do not fit in the registers of a thread block, which are read twice. If
+// `gather` has sources, they say which rows of `tensor.bf16` to read.
 template <class Quantizer, bool kLongRows>
 __device__ __forceinline__ void quantize_rows(const PkActivations& tensor, const PkGather& gather,
                                               const PkRecipe& recipe, const GroupTable& table,
@@ -33,6 +34,7 @@ __device__ __forceinline__ void quantize_rows(const PkActivations& tensor, const
   const int blocks = tensor.width / kBlock;
   const int threads_per_row = 1 << log2_threads_per_row;
   const int first_block = threadIdx.x & (threads_per_row - 1);
+  // The number of blocks that a row's threads hold at once. This is unrelated to a span of MXFP8.
   const int span = kHeld * threads_per_row;
   const int last_span = kLongRows ? (blocks - 1) & -span : 0;
   const int end_row = min((blockIdx.x + 1) * rows_per_block, tensor.groups.rows);
@@ -41,11 +43,12 @@ __device__ __forceinline__ void quantize_rows(const PkActivations& tensor, const
   int group = 0;
   for (int first_row = blockIdx.x * rows_per_block; first_row < end_row; first_row += step) {
     const int row = first_row + (threadIdx.x >> log2_threads_per_row);
-    // Past the end of the tensor or of a row, a thread repeats the last one, which changes no maximum.
+    // A thread that is past the last row or the last block loads that last one again, which changes no amax.
     const Block* source =
         static_cast<const Block*>(tensor.bf16) + int64_t(source_row(gather, min(row, end_row - 1))) * blocks;
 
-    // A slow quantizer leaves memory idle. The next rows have at most a cache line for each thread.
+    // The slower quantizers leave memory idle while they compute, so they prefetch the next rows. Those rows
+    // take at most one cache line for each thread.
     if (Quantizer::kUnroll < kHeld && !gather.sources &&
         int(kHeld * threadIdx.x) < min(step, end_row - first_row - step) * blocks)
       asm volatile("prefetch.global.L2 [%0];" ::"l"(
@@ -90,7 +93,8 @@ __device__ __forceinline__ void quantize_rows(const PkActivations& tensor, const
         *codes = quantized.codes;
         *scales = quantized.scale;
         codes += threads_per_row;
-        // A row's threads cover whole tiles of scales.
+        // The threads of a row are a multiple of four, so the thread's next block is a whole number of tiles
+        // on.
         scales += threads_per_row * scale_layout::kTileRows;
       });
       if (start == last_span) break;

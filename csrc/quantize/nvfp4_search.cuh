@@ -1,4 +1,5 @@
-// The scale search: each block of a weight gets the scale with the least squared error, out of seven.
+// The scale search of NVFP4. Each block of a weight tries seven scales, and keeps the one with the smallest
+// squared error. docs/numerics.md defines the recipe bit for bit.
 #pragma once
 
 #include "quantize/nvfp4_recipe.cuh"
@@ -28,8 +29,8 @@ class SearchQuantizer {
 #pragma unroll
     for (const int step : {-1, 1, 3, 4, 5, 6}) {
       const Choice choice = candidate(plain + step);
-      const float own = error(values, choice, step < 0);
-      if (own < least) best = choice, least = own;
+      const float candidate_error = error(values, choice, step < 0);
+      if (candidate_error < least) best = choice, least = candidate_error;
     }
     return encode_block<F, true>(values, best);
   }
@@ -37,12 +38,14 @@ class SearchQuantizer {
  private:
   static __device__ __forceinline__ Choice candidate(int unclamped) {
     const uint32_t byte = min(max(unclamped, 1), int(e4m3::kNan) - 1);
-    // In FP32's lowest exponent bits a byte reads as its value times 2^-120, subnormals included.
+    // Shifted so that its exponent lies in FP32's lowest exponent bits, a byte reads as its value times
+    // 2^-120. This holds for subnormals too.
     const float scale = F::mul(__uint_as_float(byte << 20), 0x1p120f);
     return {{byte, scale}, __frcp_rn(scale)};
   }
 
-  // No value `saturates` under a scale above the plain one.
+  // Returns a candidate's squared error. No value saturates under a scale that is larger than the plain one,
+  // so those candidates pass false for `saturates` and skip the clamp.
   static __device__ __forceinline__ float error(const float (&values)[kBlock], const Choice& choice,
                                                 bool saturates) {
     float sum = 0.f;
@@ -50,7 +53,7 @@ class SearchQuantizer {
     for (const float value : values) {
       const float scaled = F::mul(value, choice.factor);
       const float code = e2m1::nearest_magnitude(saturates ? fminf(fabsf(scaled), 6.f) : scaled);
-      // A code times a scale is exact, so fusing changes nothing.
+      // A code times a scale is exact, so this FMA gives the same bits as the recipe's two operations.
       const float miss = __fmaf_rn(code, choice.scale.value, -fabsf(value));
       sum = F::add(sum, F::mul(miss, miss));
     }

@@ -1,9 +1,14 @@
-// Per-expert quantization in one launch. Thread block 2 i adds chunk i to its expert's maximum. Block 2 i + 1
-// quantizes a chunk of the expert that chunk i - lag is in, which has been seen whole by then. It takes those
-// chunks last to first, since the last ones are still in L2 if any are.
+// Quantizes weights to NVFP4 in one launch. An expert's global scale depends on its amax, so every value is
+// read twice. The experts are cut into chunks, and two thread blocks handle each chunk:
 //
-// A block waits only for blocks of lower index, which the hardware starts first: the guarantee that
-// single-pass scans rest on.
+//   block 2i      scans chunk i, and merges the chunk's amax into its expert's
+//   block 2i + 1  quantizes a chunk of the expert that holds chunk i - lag
+//
+// `lag` is at least one expert's chunks, so all scans of that expert have started by then. An expert's chunks
+// are quantized from last to first, because the last ones scanned are the most likely to be in L2 still.
+//
+// A thread block waits only for blocks with lower indices. That cannot deadlock, because the hardware starts
+// those blocks first. Single-pass prefix scans rely on the same behaviour.
 #include <cuda/atomic>
 
 #include "common/launch.cuh"
@@ -18,9 +23,10 @@ constexpr int kWarps = kThreads / kWarpSize;
 
 using DeviceWord = cuda::atomic_ref<uint32_t, cuda::thread_scope_device>;
 
-// This thread's share of one chunk of one expert, whose padding counts. Writes of less than a sector would
-// make L2 the limit. So a thread holds the same block of kHeld rows that are 32 apart, and eight threads hold
-// the four blocks of two neighbouring rows: their scales fill a sector.
+// This thread's share of one chunk. Chunks cover an expert's rows and blocks as they are padded in the scale
+// layout. Writes smaller than a 32-byte sector would make L2 the bottleneck, so the shares are chosen to fill
+// sectors of scales. A thread holds the same block of kHeld rows that are 32 apart, and eight threads hold
+// four blocks of two neighbouring rows. The 32 scales of those eight threads are one sector.
 struct Chunk {
   static constexpr int kRowStride = scale_layout::kTileRows / kHeld, kPairs = kRowStride / 2;
   static_assert(kHeld == 4 && scale_layout::kTileBlocks == 4);
@@ -34,28 +40,29 @@ struct Chunk {
     block = sector % tiles * 4 + threadIdx.x % 4;
   }
 
-  // Past the expert's edge a thread repeats the last block, which changes no maximum.
+  // A thread that is past the expert's last row or block loads that last one again, which changes no amax.
   template <bool kLastUse>
   __device__ __forceinline__ void load(const PkWeights& tensor, HeldBlocks& held) const {
     const int blocks = tensor.width / kBlock, gate_rows = tensor.up ? tensor.rows / 2 : tensor.rows;
     const int64_t start = int64_t(expert) * gate_rows * blocks + min(block, blocks - 1);
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      const int own = min(row + i * kRowStride, tensor.rows - 1);
-      const bool is_up = own >= gate_rows;
+      const int expert_row = min(row + i * kRowStride, tensor.rows - 1);
+      const bool is_up = expert_row >= gate_rows;
       held.blocks[i] = Block::load<kLastUse>(static_cast<const Block*>(is_up ? tensor.up : tensor.bf16) +
-                                             start + (is_up ? own - gate_rows : own) * blocks);
+                                             start + (is_up ? expert_row - gate_rows : expert_row) * blocks);
     }
   }
 };
 
-// Byte i of lane j's word becomes byte j of lane i's, among four lanes.
+// Transposes 4 x 4 bytes among four lanes: byte i of lane j's word becomes byte j of lane i's word.
 __device__ __forceinline__ uint32_t transpose_bytes(uint32_t word) {
   word = __byte_perm(word, __shfl_xor_sync(kWholeWarp, word, 1), threadIdx.x & 1 ? 0x3715 : 0x6240);
   return __byte_perm(word, __shfl_xor_sync(kWholeWarp, word, 2), threadIdx.x & 2 ? 0x3276 : 0x5410);
 }
 
-// Two neighbouring lanes hold the two blocks of a run. Each returns its half of the shuffled run.
+// Converts to the shuffled layout (see common/shuffled.cuh). Two neighbouring lanes hold the two blocks of a
+// run of 32 codes, and each lane returns its half of the shuffled run.
 __device__ __forceinline__ uint2 shuffle_with_neighbor(uint2 block) {
   // The first half takes the lower two bytes of each standard word, and the second half the upper two.
   const bool is_second = threadIdx.x % 2;
@@ -114,7 +121,7 @@ __device__ __forceinline__ void quantize_chunk(const PkWeights& tensor, const Ch
   reinterpret_cast<uint32_t*>(tensor.packed.block_scales + sector)[threadIdx.x % 4] = scales;
 }
 
-// Does the work of thread block `block`.
+// Does the work that the comment at the top of this file gives to thread block number `block`.
 template <class Quantizer>
 __device__ __forceinline__ void take_turn(uint32_t block, const PkWeights& tensor, const PkRecipe& recipe,
                                           int chunks_per_expert, int lag, PkExpertMaximum* maxima) {
@@ -136,7 +143,7 @@ __device__ __forceinline__ void take_turn(uint32_t block, const PkWeights& tenso
 template <class Quantizer>
 constexpr int kOccupancy = Quantizer::kOccupancy;
 #if __CUDA_ARCH__ >= 1000 && __CUDA_ARCH__ < 1200
-// With three thread blocks, these chips have no register left for the shuffle.
+// On sm_100 and sm_110 (not run on the chip), three thread blocks would leave no register for the shuffle.
 template <PkArithmetic kArithmetic>
 constexpr int kOccupancy<FourOverSixQuantizer<Role::kWeights, kArithmetic>> = 2;
 #endif
@@ -148,8 +155,10 @@ __global__ __launch_bounds__(kThreads, kOccupancy<Quantizer>) void quantize_weig
   take_turn<Quantizer>(blockIdx.x, tensor, recipe, chunks_per_expert, lag, maxima);
 }
 
-// A cache's refill mostly has nothing to do, and starting a thread block for each chunk would cost it a tenth
-// of a real pass. So a few thread blocks draw the turns from a counter, which also starts them in order.
+// The variant that refills a cache, and runs only if the flag at `only_if` is set. The flag is usually clear,
+// and starting a thread block for each chunk only to exit would cost a tenth of a real pass. So a few thread
+// blocks draw their work from a counter, the spare entry of `maxima`. The counter also starts the work in
+// order, which the waits rely on.
 template <class Quantizer>
 __global__ __launch_bounds__(kThreads, 2) void requantize_weights(const PkWeights tensor,
                                                                   const __grid_constant__ PkRecipe recipe,

@@ -1,5 +1,6 @@
-// Keeps a cache of quantized weights current with no sync. Two launches find whether the weights changed, and
-// leave the answer on the device. The kernels that refill the cache return at once if it is no.
+// Keeps a cache of quantized weights current without making the host wait for the GPU. Two launches find out
+// whether the weights have changed, and leave the answer in flags on the device. The kernels that refill the
+// cache are always launched, and return at once if their flag is clear.
 #include "common/launch.cuh"
 #include "common/values.cuh"
 #include "common/warp.cuh"
@@ -10,7 +11,7 @@ namespace {
 constexpr int kThreads = PK_QUANTIZE_THREADS, kWarps = kThreads / kWarpSize;
 constexpr int kPieceBytes = PK_SAMPLE_BYTES, kInFlight = PK_SAMPLES_PER_THREAD;
 
-// src/format/fingerprint.rs explains the sample and the hash.
+// src/format/fingerprint.rs explains how the samples are placed and hashed.
 __device__ __forceinline__ uint64_t mix(uint64_t word) {
   word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9u;
   word = (word ^ word >> 27) * 0x94D049BB133111EBu;
@@ -56,7 +57,8 @@ __device__ __forceinline__ uint64_t warp_sum(uint64_t value) {
   return value;
 }
 
-// Whether the cache still holds what an earlier call found. The whole thread block must call this.
+// Returns whether every stored fingerprint equals the expected one, which means that the cache still holds
+// what an earlier call put there. The whole thread block must call this.
 __device__ __forceinline__ bool holds_expected(const PkFindChanges& job) {
   if (!job.expected) return false;
   const int index = min(threadIdx.x, job.count - 1);
@@ -87,7 +89,8 @@ __global__ __launch_bounds__(kThreads) void hash_samples(const __grid_constant__
   job.partials[blockIdx.y * gridDim.x + blockIdx.x] = sum;
 }
 
-// One thread block has a warp for each tensor.
+// Adds up the partial hashes, and compares the results with the stored fingerprints. The grid is one thread
+// block, with a warp for each tensor.
 __global__ __launch_bounds__(PK_WATCHED_TENSORS* kWarpSize) void compare_fingerprints(
     const __grid_constant__ PkFindChanges job, int partials) {
   const int index = threadIdx.x / kWarpSize;
@@ -108,7 +111,8 @@ __global__ __launch_bounds__(PK_WATCHED_TENSORS* kWarpSize) void compare_fingerp
   if (threadIdx.x == 0) *job.any_changed = changed;
 }
 
-// A tile goes through shared memory, so that the lanes can read along whichever axis has the smaller stride.
+// Copies strided weights to contiguous BF16. Each 32 x 32 tile passes through shared memory, so that the
+// lanes can read along whichever axis has the smaller stride and still write along rows.
 __global__ __launch_bounds__(kThreads) void pack_weights(const __grid_constant__ PkPackWeights job) {
   __shared__ float tile[kWarpSize][kWarpSize + 1];
   if (!*job.only_if) return;

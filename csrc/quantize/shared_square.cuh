@@ -1,4 +1,4 @@
-// A square of BF16 values in shared memory, which a lane can read along a row or along a column.
+// A square of 128 x 128 BF16 values in shared memory. A lane can read a block of it along a row or a column.
 #pragma once
 
 #include "common/nvfp4.cuh"
@@ -10,14 +10,16 @@ constexpr int kChunkValues = 8;
 
 class Square {
  public:
-  // What lies past the live rows and the width becomes zero.
+  // Loads the square from BF16. Values past the live rows or the width become zero. The whole thread block
+  // must call this.
   __device__ __forceinline__ void load(const PkMxfp8Operand& tensor, const Band& band, int column) {
     const int chunk = threadIdx.x % kSpanChunks, rows = band.live_rows;
     column += chunk * kChunkValues;
     const int half = tensor.up ? tensor.groups.rows / 2 : 0,
               first_up = tensor.up ? half - band.position : kSide;
     const int first_row = band.first_row - band.matrix * half;
-    // All source indices are read before the first is used, and before the first cp.async.
+    // All gather indices are loaded before any is used and before the first cp.async, so that the loads
+    // overlap.
     int sources[kSide * kSpanChunks / kThreads];
 #pragma unroll
     for (int first = 0; first < kSide; first += kThreads / kSpanChunks) {
@@ -43,7 +45,7 @@ class Square {
     __syncthreads();
   }
 
-  // The same from NVFP4 weights, whose values are rounded to BF16 first. A thread takes two blocks at a time.
+  // Loads the square from NVFP4 weights, dequantized to BF16. A thread takes two NVFP4 blocks at a time.
   __device__ __forceinline__ void dequantize(const PkMxfp8Operand& tensor, const Band& band, int column) {
     constexpr int kPartValues = 2 * nvfp4::kBlock, kParts = kSide / kPartValues,
                   kPasses = kSide * kParts / kThreads;

@@ -1,4 +1,4 @@
-// Sixteen BF16 values in registers.
+// Holds sixteen BF16 values in registers. They are one block of NVFP4, or half a block of MXFP8.
 #pragma once
 
 #include "prime_kernels/bf16x2.cuh"
@@ -14,6 +14,7 @@ struct Sixteen {
     return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
   }
 
+  // kLastUse tells the caches that the values will not be read again.
   template <bool kLastUse = false>
   static __device__ __forceinline__ Sixteen load(const Sixteen* block) {
     const uint4* source = reinterpret_cast<const uint4*>(block);
@@ -22,8 +23,8 @@ struct Sixteen {
     return of(a, b);
   }
 
-  // A copy that the compiler cannot see through. Rare branches take one, so that no work is hoisted out of
-  // them to crowd the registers.
+  // Returns a copy whose origin the compiler cannot see. A rare branch works on such a copy, so that the
+  // compiler cannot hoist the branch's work into the common path, where it would take up registers.
   __device__ __forceinline__ Sixteen opaque() const {
     Sixteen copy = *this;
 #pragma unroll

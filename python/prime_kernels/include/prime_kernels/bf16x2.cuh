@@ -1,4 +1,5 @@
-// Two BF16 values in a word, the first in the low half. All of these keep subnormals.
+// Arithmetic on two BF16 values that share a 32-bit word, with the first value in the low half. Every
+// operation here keeps subnormals.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -17,6 +18,7 @@ __device__ __forceinline__ uint32_t to_bits(__nv_bfloat162 pair) {
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
+// Returns 2^exponent in both halves.
 __host__ __device__ constexpr uint32_t power_of_two(int exponent) {
   return (uint32_t(exponent + 127) << 7) * 0x10001u;
 }
@@ -30,7 +32,7 @@ __device__ __forceinline__ uint32_t pack(float first, float second) {
   return to_bits(__floats2bfloat162_rn(first, second));
 }
 
-// One half, in both halves.
+// Copies the low half (0) or the high half (1) of `pair` into both halves.
 __device__ __forceinline__ uint32_t broadcast(uint32_t pair, int half) {
   return to_bits(half == 0 ? __low2bfloat162(from_bits(pair)) : __high2bfloat162(from_bits(pair)));
 }
@@ -49,6 +51,7 @@ __device__ __forceinline__ uint32_t multiply_add(uint32_t a, uint32_t b, uint32_
 
 __device__ __forceinline__ uint32_t magnitude(uint32_t pair) { return pair & 0x7FFF7FFFu; }
 
+// Says whether a maximum skips NaN, or is NaN if any input is.
 enum class Nan { kSkip, kKeep };
 
 template <Nan kRule>
@@ -57,7 +60,8 @@ __device__ __forceinline__ uint32_t maximum(uint32_t a, uint32_t b) {
                                      : __hmax2(from_bits(a), from_bits(b)));
 }
 
-// Taking both extremes costs less than each magnitude would.
+// Returns the amax of all the values. Tracking their maximum and minimum takes fewer instructions than taking
+// the magnitude of every pair.
 template <Nan kRule, int kCount>
 __device__ __forceinline__ float largest_magnitude(const uint32_t (&pairs)[kCount]) {
   uint32_t most = pairs[0], least = pairs[0];

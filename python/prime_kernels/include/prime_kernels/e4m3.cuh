@@ -1,4 +1,5 @@
-// E4M3, the "fn" kind: 0x7E is 448 and 0x7F is NaN. Ampere has no conversion instruction.
+// Encodes and decodes E4M3 as torch's float8_e4m3fn defines it: there is no Inf, 0x7E is 448, and 0x7F is
+// NaN. Ampere has no conversion instruction, so it converts by arithmetic.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -10,15 +11,16 @@ namespace prime_kernels::e4m3 {
 constexpr uint32_t kNan = 0x7F;
 constexpr float kLeastNormal = 0x1p-6f;
 
-// `decode_pair` gives each value times 2^kDecodeExponent, the most that keeps 448 finite in BF16.
+// `decode_pair` returns each value times 2^kDecodeExponent, the largest power that keeps 448 finite in BF16.
 constexpr int kDecodeExponent = 119;
 
+// An E4M3 byte, and the value that it stands for.
 struct Rounded {
   uint32_t byte;
   float value;
 };
 
-// Rounds a value that is not negative to nearest even, keeping subnormals and saturating.
+// Rounds a non-negative value to the nearest E4M3, with ties to even. It keeps subnormals, and saturates.
 __device__ __forceinline__ Rounded round_magnitude(float magnitude) {
   const float a = fminf(magnitude, 448.f);
   const float binade = fmaxf(__uint_as_float(__float_as_uint(a) & 0x7F800000u), kLeastNormal);
@@ -27,31 +29,34 @@ __device__ __forceinline__ Rounded round_magnitude(float magnitude) {
   return isnan(magnitude) ? Rounded{kNan, magnitude} : Rounded{byte, value};
 }
 
-// The same, for a value of at least kLeastNormal.
+// A shorter `round_magnitude`, for a value of at least kLeastNormal.
 __device__ __forceinline__ Rounded round_normal(float magnitude) {
   const float a = fminf(magnitude, 448.f);
   const float value = __fmaf_rn(a, 0x1p20f, -__fmaf_rn(a, 0x1p20f, -a));
   return {(__float_as_uint(value) >> 20) - (120 << 3), value};
 }
 
-// The two low bytes of `bytes`, as a BF16 pair.
+// Decodes the two low bytes of `bytes` to a BF16 pair, times 2^kDecodeExponent.
 __device__ __forceinline__ uint32_t decode_pair(uint32_t bytes) {
   uint32_t sign_extended;
   asm("prmt.b32 %0, %1, 0, 0x9180;" : "=r"(sign_extended) : "r"(bytes));
-  // In BF16's lowest exponent bits a byte reads as its value times 2^-120, subnormals included.
+  // Shifted so that its exponent lies in BF16's lowest exponent bits, a byte reads as its value times 2^-120.
+  // This holds for subnormals too.
   const uint32_t tiny = (sign_extended << 4) & 0x87F087F0u;
   const uint32_t values = bf16x2::multiply(bf16x2::multiply(tiny, bf16x2::power_of_two(127)),
                                            bf16x2::power_of_two(kDecodeExponent + 120 - 127));
-  // The NaN byte has read as 480. It alone overflows when multiplied by 1.125, and Inf * 0 is NaN.
+  // So far, the NaN byte has been read as 480. It is the only value that overflows when multiplied by 1.125,
+  // and Inf * 0 then turns it into NaN. Every other value has -0 added, which changes nothing.
   constexpr uint32_t kNineEighths = 0x3F903F90u, kMinusZero = 0x80008000u;
   return bf16x2::multiply_add(bf16x2::magnitude(bf16x2::multiply(values, kNineEighths)), kMinusZero, values);
 }
 
-// The two low bytes of `bytes`, at their true values.
+// Decodes the two low bytes of `bytes` to a BF16 pair, with no extra factor.
 __device__ __forceinline__ uint32_t to_bf16_pair(uint32_t bytes);
-// Two values, in the two low bytes. Rounds as `round_magnitude` does. A NaN has a clear sign bit.
+// Encodes two values into the two low bytes, rounding as `round_magnitude` does. A NaN input must have a
+// clear sign bit.
 __device__ __forceinline__ uint32_t encode_pair(float first, float second);
-// The two low bytes, each halved `times` times, up to 24, and rounded.
+// Divides the codes in the two low bytes by 2^times, and rounds them to E4M3. `times` is at most 24.
 __device__ __forceinline__ uint32_t halve_pair(uint32_t bytes, uint32_t times);
 
 #if __CUDA_ARCH__ >= 890 || !defined(__CUDA_ARCH__)
@@ -80,7 +85,7 @@ __device__ __forceinline__ uint32_t encode_pair(float first, float second) {
 }
 
 __device__ __forceinline__ uint32_t halve_pair(uint32_t bytes, uint32_t times) {
-  // FP16 rounds only products that are far below the least code.
+  // The FP16 product is exact unless it is far below the smallest code, so there is no double rounding.
   return encode_half_pair(
       __hmul2_rn(to_half_pair(bytes), __float2half2_rn(__uint_as_float((127 - times) << 23))));
 }
@@ -105,22 +110,22 @@ __device__ __forceinline__ uint32_t halve_pair(uint32_t bytes, uint32_t times) {
 
 #endif
 
-// Four values, each times `factor`.
+// Multiplies four values by `factor`, and encodes them into one word.
 __device__ __forceinline__ uint32_t encode_scaled(const float* x, float factor) {
   return __byte_perm(encode_pair(__fmul_rn(x[0], factor), __fmul_rn(x[1], factor)),
                      encode_pair(__fmul_rn(x[2], factor), __fmul_rn(x[3], factor)), 0x5410);
 }
 
-// Halving any code this often leaves zero.
+// Any code becomes zero when it is halved this many times.
 constexpr uint32_t kMostHalvings = 19;
 
-// Four codes, each halved `times` times and rounded.
+// Divides four codes by 2^times, and rounds them to E4M3.
 __device__ __forceinline__ uint32_t halve(uint32_t codes, uint32_t times) {
   times = min(times, kMostHalvings);
   return __byte_perm(halve_pair(codes, times), halve_pair(codes >> 16, times), 0x5410);
 }
 
-// Whether `halved`, which is halve(codes, times), has lost nothing.
+// Returns whether halving rounded none of the four codes. `halved` must be halve(codes, times).
 __device__ __forceinline__ bool is_halved_exactly(uint32_t codes, uint32_t times, uint32_t halved) {
   const uint32_t factor = bf16x2::power_of_two(min(times, kMostHalvings));
   return bf16x2::multiply(to_bf16_pair(halved), factor) == to_bf16_pair(codes) &

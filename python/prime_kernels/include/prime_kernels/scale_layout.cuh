@@ -1,4 +1,5 @@
-// The swizzled layout of block scales: tiles of 128 rows by 4 blocks, 512 bytes each, row of tiles by row.
+// Computes addresses in the swizzled layout of block scales. The scales lie in 512-byte tiles of 128 rows by
+// 4 blocks, and the tiles are in row-major order. docs/numerics.md gives the formula.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +16,7 @@ __host__ __device__ constexpr int padded_blocks(int blocks) {
   return (blocks + kTileBlocks - 1) & -kTileBlocks;
 }
 
-// A scale lies at row_offset + block_offset. `blocks` is the number of blocks in a row.
+// The byte offset of a scale is row_offset + block_offset. `blocks` is the number of blocks in a row.
 __host__ __device__ constexpr int64_t row_offset(uint32_t row, int blocks) {
   return int64_t(row / kTileRows * kTileRows) * padded_blocks(blocks) + row % 32 * 16 +
          row % kTileRows / 32 * 4;
