@@ -1,4 +1,5 @@
-//! An activation or its derivative, over the rows of a GEMM's result.
+//! Applies an activation or its derivative to the rows of a GEMM's result. `PkEpilogue` in csrc/abi.h
+//! describes the tensors.
 
 use half::bf16;
 use rayon::prelude::*;
@@ -8,7 +9,7 @@ use crate::format::activation::{Activation, Evaluated};
 use crate::format::float::Value;
 use crate::problem::DOT_VALUES;
 
-/// `bias` is empty if there is none.
+/// The input of an activation whose output has `width` columns. `bias` is empty if there is none.
 pub struct Hidden<'a> {
     pub activation: Activation,
     pub width: usize,
@@ -17,7 +18,9 @@ pub struct Hidden<'a> {
     pub bias: &'a [bf16],
 }
 
-/// `used` is empty if the forward multiplied the activation itself.
+/// The other inputs of the derivative. `gradient` is that of the activation's output, before the routing
+/// weights are applied. `used` is the output as the forward's second GEMM saw it, after quantization. If
+/// `used` is empty, the unquantized output is recomputed and takes its place.
 pub struct Upstream<'a> {
     pub gradient: &'a [bf16],
     pub used: &'a [bf16],
@@ -25,7 +28,7 @@ pub struct Upstream<'a> {
 }
 
 impl Hidden<'_> {
-    /// Empty for a row that belongs to no group.
+    /// Evaluates the activation in each column of `row`. A row that belongs to no group yields nothing.
     fn evaluate(&self, row: usize) -> impl Iterator<Item = Evaluated> {
         let group = self.groups.partition_point(|group| group.rows.end <= row);
         let (width, hidden_width) = (self.width, self.width * self.activation.inputs());

@@ -1,4 +1,4 @@
-//! One AdamW step on one tensor. csrc/dense/adamw.cu does the same on a GPU.
+//! Runs one AdamW step on one tensor. csrc/dense/adamw.cu does the same on a GPU.
 
 use rayon::prelude::*;
 
@@ -7,18 +7,19 @@ use crate::problem::AdamWOptions;
 
 const CHUNK: usize = 1 << 14;
 
-/// `largest_squares` is empty without AMSGrad.
+/// A tensor's first and second moments. `largest_squares` is AMSGrad's running maximum, or empty without
+/// AMSGrad.
 pub struct Moments<'a, M> {
     pub means: &'a mut [M],
     pub squares: &'a mut [M],
     pub largest_squares: &'a mut [M],
 }
 
-/// What is the same for every value of a tensor in one step.
+/// The factors that are the same for every value of a tensor in one step.
 pub struct Factors {
     gradient_sign: f32,
     betas: [f32; 2],
-    /// 1 - beta.
+    /// 1 - beta, for each of the two betas.
     gains: [f32; 2],
     epsilon: f32,
     decay: f32,
@@ -54,10 +55,11 @@ pub enum Role {
 pub trait Arithmetic: Sync {
     fn factors(&self) -> &Factors;
 
-    /// The mean over the corrected root of the square.
+    /// Returns `mean / (sqrt(square) + epsilon)`, with the bias correction applied to the root.
     fn direction(&self, mean: f32, square: f32) -> f32;
 
-    /// `index` is that of the value in its tensor.
+    /// Rounds a result for storing. Stochastic rounding draws its noise from `role` and from `index`, the
+    /// value's position in its tensor.
     fn round<T: Value>(&self, value: f32, role: Role, index: usize) -> T;
 }
 
@@ -87,7 +89,8 @@ impl Arithmetic for Nearest {
     }
 }
 
-/// Operation for operation, `Stochastic` of csrc/dense/adamw_arithmetic.cuh, which gives the reasons.
+/// Rounds BF16 results stochastically. It matches `Stochastic` in csrc/dense/adamw_arithmetic.cuh operation
+/// for operation, and the comments there explain each step.
 pub struct Stochastic {
     factors: Factors,
     key: u32,

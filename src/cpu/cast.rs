@@ -1,4 +1,4 @@
-//! Rounding to any floating-point type. csrc/dense/cast.cu does the same on a GPU.
+//! Casts to any floating-point type, with a scale and an amax. csrc/dense/cast.cu does the same on a GPU.
 
 use rayon::prelude::*;
 
@@ -11,7 +11,7 @@ const CHUNK: usize = 1 << 14;
 pub struct Amax(u32);
 
 impl Amax {
-    /// Magnitudes order as their bits do, with NaN on top.
+    /// Magnitudes compare in the same order as their bits, with NaN above Inf.
     #[inline]
     pub fn include(&mut self, value: f32) {
         self.0 = self.0.max(value.abs().to_bits());
@@ -22,7 +22,8 @@ impl Amax {
     }
 }
 
-/// Replaces each value with `round` of what `compute` makes of its index and itself.
+/// Sets each element of `target` to `round(compute(index, old_value))`, converted to `T`. Returns the amax of
+/// the values that `compute` returned.
 fn fill<T: Value>(
     target: &mut [T],
     compute: impl Fn(usize, T) -> f32 + Sync,
@@ -47,7 +48,8 @@ pub fn cast<S: Value, T: Value>(source: &[S], scale: f32, target: &mut [T]) -> A
     fill(target, |index, _| source[index].widen(), saturate)
 }
 
-/// `addend` takes an index and the target's own value there.
+/// Casts `(partials + beta * addend) * scale` into `target`. The function `addend` gets an index and the
+/// target's old value there, so that the target can be its own addend.
 pub fn reduce_partials<T: Value>(
     partials: &[f32],
     addend: impl Fn(usize, T) -> f32 + Sync,
@@ -58,7 +60,7 @@ pub fn reduce_partials<T: Value>(
     let sum = |index: usize, target| {
         beta.map_or(partials[index], |beta| beta.mul_add(addend(index, target), partials[index]))
     };
-    // Saturating would hide an Inf.
+    // The conversion to FP8 would saturate an Inf and so hide it. NaN keeps the error visible.
     fill(
         target,
         sum,

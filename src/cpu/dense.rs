@@ -1,4 +1,5 @@
-//! The jobs of the dense companions, beside their GEMMs. Each asks of its caller what [`super::run`] does.
+//! Runs the dense jobs other than GEMMs: casts, RMSNorm and AdamW. Each function has the same safety
+//! requirements as [`super::run`].
 
 use half::bf16;
 use rayon::prelude::*;
@@ -16,11 +17,11 @@ use crate::problem::{
     WeightCopy,
 };
 
-/// Rebases only where no value changes, so that the bytes are the same on every back end.
+/// Rebases only where no value changes, so that every back end can write the same bytes.
 const MXFP8: Recipe = Recipe { rebase: Rebase::Lossless, inf_is_nan: true };
 
 pub unsafe fn cast(source: Typed, target: CastTarget) {
-    // SAFETY: both tensors have the target's count, and their own types.
+    // SAFETY: both tensors have `target.count` values, each of the type that its description names.
     unsafe {
         let (scale, count) = (scalar(target.scale).unwrap_or(1.), &[target.count]);
         let amax = with_float!(source.float, S => with_float!(target.values.float, T => {
@@ -30,10 +31,11 @@ pub unsafe fn cast(source: Typed, target: CastTarget) {
     }
 }
 
-/// The CPU makes one split.
+/// The CPU never splits K, so `job.partials` holds one matrix.
 pub unsafe fn reduce_partials(job: Partials, target: CastTarget) {
     let (count, (addend, beta)) = (&[target.count], job.addend.unzip());
-    // SAFETY: every tensor has the target's count. An addend that is the target is read through that alone.
+    // SAFETY: every tensor has `target.count` values. If the addend is the target, it is read only through
+    // the target's slice, so no two slices alias.
     unsafe {
         let other = addend
             .filter(|addend| addend.address != target.values.address)
@@ -47,6 +49,7 @@ pub unsafe fn reduce_partials(job: Partials, target: CastTarget) {
     }
 }
 
+/// Reads the scales and the bias of a plain FP8 GEMM. Returns `None` for any other format.
 pub unsafe fn scaling(gemm: &Gemm) -> Option<Scaling> {
     let (Format::E4m3 | Format::E5m2) = gemm.shape.b else { return None };
     let (rows, columns) = (gemm.shape.rows, gemm.shape.columns);
@@ -83,7 +86,7 @@ pub unsafe fn rmsnorm(job: &RmsNorm) {
 }
 
 pub unsafe fn adamw(job: &AdamW) {
-    // SAFETY: the job names the types of its tensors.
+    // SAFETY: the job gives the types of its tensors, and `update` is called with those types.
     unsafe {
         let rate = scalar(job.options.rate_tensor).map_or(job.options.rate, f64::from);
         let options = AdamWOptions { rate, ..job.options };
@@ -100,7 +103,8 @@ pub unsafe fn adamw(job: &AdamW) {
 
 unsafe fn update<W: Value, G: Value, M: Value>(options: &AdamWOptions, tensor: &AdamWTensor) {
     let count = &[tensor.count];
-    // SAFETY: each tensor has that count, except the scalars and the layout's scales.
+    // SAFETY: each tensor has `tensor.count` values, except for the scalars, and for the block scales, whose
+    // size `layout` gives.
     unsafe {
         let [means, squares, largest_squares] =
             [tensor.mean, tensor.square, tensor.largest_square].map(|moment| slice_mut::<M>(moment, count));
@@ -131,16 +135,16 @@ unsafe fn update<W: Value, G: Value, M: Value>(options: &AdamWOptions, tensor: &
 }
 
 unsafe fn scalar(address: Address) -> Option<f32> {
-    // SAFETY: the caller names one FP32 value, or none.
+    // SAFETY: the caller passes the address of one FP32 value, or null.
     unsafe { slice(address, &[1]) }.first().copied()
 }
 
 unsafe fn write_amax(address: Address, amax: Amax) {
-    // SAFETY: as in `scalar`, and it is an output.
+    // SAFETY: the caller passes the address of one FP32 output, or null.
     unsafe { slice_mut(address, &[1]) }.fill(amax.value());
 }
 
 unsafe fn widened(tensor: Typed, count: usize) -> Vec<f32> {
-    // SAFETY: the caller gives the tensor's count.
+    // SAFETY: the caller passes the number of values that the tensor has.
     with_float!(tensor.float, T => unsafe { slice::<T>(tensor.address, &[count]) }.par_iter().map(|value| value.widen()).collect())
 }

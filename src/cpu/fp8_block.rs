@@ -1,4 +1,4 @@
-//! The block FP8 quantizers.
+//! Quantizes whole operands to block FP8 on the CPU.
 
 use half::bf16;
 
@@ -34,8 +34,9 @@ pub fn quantize_along_rows(groups: &[Group], values: &[bf16], out: PackedMut) {
     });
 }
 
-/// Writes the form along columns of quantized weights. Each square takes the largest of its rows' scales. So no code
-/// changes where the rows share one scale, and where they do not, the codes of the other rows are rounded again.
+/// Makes the form along columns of weights that are already in block FP8. Each 128 x 128 square takes the
+/// largest of its rows' scales. If the rows share one scale, no code changes. Otherwise, the codes of the
+/// rows that have smaller scales are rescaled and rounded again.
 pub fn transpose(source: &Packed, out: PackedMut) {
     let (layout, (experts, rows), width) = (out.layout, source.layout.rows.stack(), source.layout.width);
     let groups = Group::equal(experts, rows);

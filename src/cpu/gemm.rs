@@ -1,4 +1,5 @@
-//! Grouped GEMMs: each tile decodes panels of its operands to FP32, which is exact, and multiplies them.
+//! Runs grouped GEMMs on the CPU. Each output tile decodes its operands to FP32, one panel of K at a time,
+//! and multiplies the panels. Decoding is exact, except that block FP8 rounds each code times its scale.
 
 use std::ops::Range;
 
@@ -14,10 +15,10 @@ use crate::format::float::Value;
 use crate::problem::{GemmShape, Product};
 
 const TILE_SIDE: usize = 512;
-/// Fixed, so that a row's sum is taken in one order whatever else is in the batch.
+/// The K of a panel. It is fixed, so that a row is summed in the same order whatever else is in the batch.
 const PANEL_K: usize = 256;
 
-/// An operand with all its groups, seen as `[mn, k]`.
+/// An operand with all its groups. It is indexed as `[mn, k]`, where `mn` is M for A and N for B.
 pub enum Matrix<'a> {
     Bf16(ArrayView2<'a, bf16>),
     /// Stored as `[k, mn]`.
@@ -25,7 +26,8 @@ pub enum Matrix<'a> {
     Packed(Packed<'a>),
 }
 
-/// Plain FP8's factors and bias, with one value for each row or column.
+/// The scales and the bias of a plain FP8 GEMM. `rows` has a factor for each row of the output. `columns` and
+/// `bias` have a value for each column.
 pub struct Scaling {
     pub rows: Vec<f32>,
     pub columns: Vec<f32>,
@@ -120,7 +122,8 @@ pub fn multiply<'m, T: Value>(
     let mut rest = out.view_mut();
     let mut tiles = Vec::new();
     for (group, expert) in groups.iter().zip(&experts) {
-        // Whose scales each operand reads.
+        // The groups in which A and B look up their scales. A weight gradient's operands each count as one
+        // group.
         let owners = if shape.rows_per_group().is_some() { [&whole; 2] } else { [group, expert] };
         let (rows, columns, first_ks, k) = match shape.product {
             Product::Forward { k } => (group.rows.clone(), expert.rows.clone(), [0, 0], k),

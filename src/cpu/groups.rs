@@ -1,4 +1,4 @@
-//! Groups of rows.
+//! Divides rows into groups, and checks the offsets that a caller gave.
 
 use std::ops::Range;
 
@@ -10,11 +10,12 @@ use crate::format::scale_layout;
 pub struct Group {
     pub index: usize,
     pub rows: Range<usize>,
+    /// The group's first row in the tensor of block scales, where each group starts at a multiple of 128.
     pub first_scale_row: usize,
 }
 
 impl Group {
-    /// With no offsets, one group has all the rows.
+    /// Checks the offsets and returns their groups. If there are no offsets, one group has all the rows.
     pub fn from_offsets(offsets: &[i32], rows: usize) -> Result<Vec<Self>> {
         if offsets.is_empty() {
             return Ok(Self::equal(1, rows));

@@ -1,4 +1,5 @@
-//! The jobs of the fused layer, beside its GEMMs. Each asks of its caller what [`super::run`] does.
+//! Runs the MoE layer's jobs other than GEMMs: the sort, the gather, the epilogues and the combine. Each
+//! function has the same safety requirements as [`super::run`].
 
 use half::bf16;
 use rayon::prelude::*;
@@ -16,7 +17,7 @@ use crate::problem::{
 
 pub unsafe fn sort(job: &Sort) -> Result<()> {
     let shape = job.shape;
-    // SAFETY: `shape` gives every size, and all but the ids are outputs.
+    // SAFETY: `shape` gives every size. The ids are the only input, and the other tensors are outputs.
     unsafe {
         let slots = slice_mut::<i32>(job.slots, &[shape.rows]);
         let ends = match shape.wide_ids {
@@ -53,7 +54,7 @@ pub unsafe fn sort(job: &Sort) -> Result<()> {
 
 pub unsafe fn unsort(job: &Sort) -> Result<()> {
     let shape = job.shape;
-    // SAFETY: `shape` gives every size, and the ids alone are an output.
+    // SAFETY: `shape` gives every size, and the ids are the only output.
     unsafe {
         let (slots, block_experts) =
             (slice(job.slots, &[shape.rows]), slice(job.block_experts, &[shape.blocks()]));
@@ -69,7 +70,7 @@ pub unsafe fn unsort(job: &Sort) -> Result<()> {
 
 pub unsafe fn gather_rows(job: &GatherRows) -> Result<()> {
     let (layout, row_bytes, source_rows) = (job.layout, job.layout.row_bytes(), job.gather.rows);
-    // SAFETY: the job gives every size, and the target alone is an output.
+    // SAFETY: the job gives every size, and the target is the only output.
     unsafe {
         let (groups, sources) =
             (groups(layout.rows, job.offsets)?, slice::<u32>(job.gather.sources, &[layout.rows.total()]));
@@ -112,7 +113,7 @@ pub unsafe fn epilogue(
     result: Address,
 ) -> Result<()> {
     let (width, hidden_width) = (epilogue.width, epilogue.width * epilogue.activation.inputs());
-    // SAFETY: these are the shapes that `Epilogue` documents.
+    // SAFETY: each slice has the shape that `PkEpilogue` in csrc/abi.h documents for its tensor.
     unsafe {
         let hidden = Hidden {
             activation: epilogue.activation,
@@ -149,7 +150,7 @@ pub unsafe fn epilogue(
 }
 
 unsafe fn routed<'a>(shape: Slots) -> Routed<'a> {
-    // SAFETY: `shape` gives the sizes of its own tensors.
+    // SAFETY: `shape` holds both the addresses and the sizes of these tensors.
     unsafe {
         Routed {
             shape,
@@ -162,7 +163,7 @@ unsafe fn routed<'a>(shape: Slots) -> Routed<'a> {
 
 pub unsafe fn combine(job: &Combine) {
     let Slots { tokens, top_k, rows, width, .. } = job.slots;
-    // SAFETY: the slots give every size.
+    // SAFETY: `job.slots` gives every size.
     unsafe {
         let (rows, weights) = (slice(job.rows, &[rows, width]), slice(job.weights, &[tokens, top_k]));
         routed(job.slots).combine(rows, weights, slice_mut(job.out, &[tokens, width]));

@@ -1,4 +1,4 @@
-//! LoRA's product, added to a GEMM's result.
+//! Adds LoRA's low-rank product to a GEMM's stored result.
 
 use half::bf16;
 use rayon::prelude::*;
@@ -14,12 +14,12 @@ pub unsafe fn add(gemm: &Gemm) -> Result<()> {
     let Some(LowRank { inner, outer, rank, adapters }) = gemm.low_rank else { return Ok(()) };
     let (mut shape, count) = (gemm.shape, adapters.map_or(1, |adapters| adapters.count));
     (shape.a, shape.b, shape.product) = (Format::Bf16, Format::Bf16, Product::Forward { k: rank / count });
-    let mut added = vec![bf16::ZERO; shape.rows * shape.columns];
-    // SAFETY: `LowRank` gives its operands these sizes. One adapter's part of them has the new shape, whose result has
-    // the size of `added` and of the GEMM's own.
+    let mut product = vec![bf16::ZERO; shape.rows * shape.columns];
+    // SAFETY: `LowRank` documents these sizes for its operands. One adapter's slices of the operands match
+    // `shape`, whose result has the same size as `product` and as the GEMM's output.
     unsafe {
         let taken = adapters.map_or_else(|| Ok(vec![0; shape.rows]), |adapters| of_rows(gemm, adapters))?;
-        let out = slice_mut::<bf16>(gemm.out, &[added.len()]);
+        let out = slice_mut::<bf16>(gemm.out, &[product.len()]);
         for adapter in (0..count).filter(|&adapter| taken.contains(&(adapter as i64))) {
             let parts = [(inner, shape.rows), (outer, shape.groups * shape.columns)].map(|(whole, rows)| {
                 let pieces = slice::<bf16>(whole, &[rows, rank]).chunks(rank / count);
@@ -27,17 +27,17 @@ pub unsafe fn add(gemm: &Gemm) -> Result<()> {
             });
             let operands =
                 parts.each_ref().map(|part| Operand::bf16(Address(part.as_ptr().expose_provenance())));
-            multiply_into(&Gemm::new(shape, gemm.offsets, operands), &mut added)?;
-            let rows = out.par_chunks_mut(shape.columns).zip(added.par_chunks(shape.columns)).zip(&taken);
-            rows.filter(|&(_, &id)| id == adapter as i64).for_each(|((out, added), _)| {
-                out.iter_mut().zip(added).for_each(|(out, added)| *out += added)
+            multiply_into(&Gemm::new(shape, gemm.offsets, operands), &mut product)?;
+            let rows = out.par_chunks_mut(shape.columns).zip(product.par_chunks(shape.columns)).zip(&taken);
+            rows.filter(|&(_, &id)| id == adapter as i64).for_each(|((out, product), _)| {
+                out.iter_mut().zip(product).for_each(|(out, product)| *out += product)
             });
         }
     }
     Ok(())
 }
 
-/// The adapter of each row that has a group.
+/// Returns the adapter id of each row that belongs to a group.
 unsafe fn of_rows(gemm: &Gemm, Adapters { count, ids, token_count, tokens }: Adapters) -> Result<Vec<i64>> {
     // SAFETY: `Adapters` gives these sizes, and the sort wrote a token for each row that has a group.
     let (ids, tokens) = unsafe {

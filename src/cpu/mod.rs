@@ -1,5 +1,5 @@
-//! Every op on the CPU. This file, layer.rs, low_rank.rs, dense.rs and refresh.rs turn addresses into slices. The rest
-//! is safe code.
+//! The CPU back end, which runs every op. This file, layer.rs, low_rank.rs, dense.rs and refresh.rs turn
+//! addresses into slices, and pass them to safe code. The only other unsafe code is in pool.rs.
 
 mod activation;
 mod adamw;
@@ -194,7 +194,7 @@ unsafe fn packed<'a>(layout: Layout, operand: &Operand) -> Packed<'a> {
 }
 
 unsafe fn packed_mut<'a>(layout: Layout, operand: &Operand) -> PackedMut<'a> {
-    // SAFETY: as in `packed`, and these are outputs.
+    // SAFETY: `layout` gives the shapes of the operand's tensors, which are outputs and overlap nothing.
     unsafe {
         PackedMut {
             layout,
@@ -207,7 +207,7 @@ unsafe fn packed_mut<'a>(layout: Layout, operand: &Operand) -> PackedMut<'a> {
 
 unsafe fn slice<'a, T>(address: Address, shape: &[usize]) -> &'a [T] {
     match shape.iter().product() {
-        // An optional tensor that was not given.
+        // A null address is an optional tensor that was not given.
         _ if address.is_null() => &[],
         0 => &[],
         // SAFETY: the caller names a live, dense, aligned tensor of this shape.
@@ -219,7 +219,7 @@ unsafe fn slice_mut<'a, T>(address: Address, shape: &[usize]) -> &'a mut [T] {
     match shape.iter().product() {
         _ if address.is_null() => &mut [],
         0 => &mut [],
-        // SAFETY: as in `slice`, and an output overlaps nothing.
+        // SAFETY: the caller names a live, dense, aligned tensor of this shape, which overlaps no other.
         length => unsafe { std::slice::from_raw_parts_mut(address.pointer(), length) },
     }
 }

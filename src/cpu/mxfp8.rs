@@ -1,4 +1,4 @@
-//! The MXFP8 quantizers.
+//! Quantizes whole operands to MXFP8 on the CPU.
 
 use std::ops::Range;
 
@@ -13,6 +13,7 @@ use crate::format::scale_layout::{self, TILE_BLOCKS};
 use crate::format::{e4m3, e8m0};
 use crate::problem::{Layout, Rows};
 
+/// Quantizes to MXFP8 with plain row-major scales instead of scale tiles.
 pub fn quantize_rows<T: Value>(values: &[T], codes: &mut [u8], scales: &mut [u8]) {
     (values.as_chunks::<BLOCK>().0, codes.as_chunks_mut::<BLOCK>().0, scales)
         .into_par_iter()
@@ -35,7 +36,8 @@ pub fn quantize_along_rows(groups: &[Group], values: &[bf16], recipe: Recipe, ou
                 write_span(&mut band, layout, [band_row, span * SPAN], values.iter(), recipe);
             }
         }
-        // A row of activations must not depend on its neighbours.
+        // Only weights are rebased in slabs here, because a token's codes must not depend on the other
+        // tokens.
         rebase(
             &mut band,
             layout,
@@ -46,7 +48,8 @@ pub fn quantize_along_rows(groups: &[Group], values: &[bf16], recipe: Recipe, ou
     });
 }
 
-/// `source` is the layout of `values`, and `out` has its transpose.
+/// Quantizes with the blocks along the columns, and stores the result transposed. `source` is the layout of
+/// `values`, and `out` has the transposed layout.
 pub fn quantize_along_columns(
     source: Layout,
     groups: &[Group],
@@ -57,7 +60,8 @@ pub fn quantize_along_columns(
     let (layout, width) = (out.layout, source.width);
     let is_grouped = matches!(source.rows, Rows::Grouped { .. });
     out.fill_bands(&Group::equal(layout.rows.stack().0, width), |mut band| {
-        // A row of the result holds every group of activations, or one expert.
+        // For activations, a row of the result runs through all groups. For weights, it belongs to one
+        // expert.
         for group in if is_grouped { groups } else { &groups[band.group.index..][..1] } {
             let start = if is_grouped { group.first_scale_row } else { 0 };
             for (span, rows) in
@@ -89,7 +93,7 @@ fn write_span<'a>(
     }
 }
 
-/// Rebases these `values` of each of the band's rows.
+/// Rebases the spans that lie in the range of columns `values`, in each row of the band.
 fn rebase(band: &mut Band, layout: Layout, values: Range<usize>, rebase: Rebase, in_slabs: bool) {
     let rows = band.rows.len();
     for (slab, first) in (0..rows)
@@ -114,7 +118,7 @@ fn rebase(band: &mut Band, layout: Layout, values: Range<usize>, rebase: Rebase,
     }
 }
 
-/// The scales and the codes of so many blocks.
+/// Returns the scales and the codes of `blocks` blocks, starting at column `first` of a row of the band.
 fn span_of<'a>(
     band: &'a mut Band,
     layout: Layout,

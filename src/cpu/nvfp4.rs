@@ -1,4 +1,4 @@
-//! The NVFP4 quantizers.
+//! Quantizes whole operands to NVFP4 on the CPU.
 
 use half::bf16;
 use rayon::prelude::*;
@@ -26,7 +26,8 @@ pub fn quantize(groups: &[Group], values: &[bf16], recipe: Recipe, out: PackedMu
     fill(groups, values, &quantizers, out, Quantizer::quantize);
 }
 
-/// Each row's bound, or one for all, stands for its largest magnitude. See csrc/moe/bounded.cuh.
+/// Quantizes activations with a given bound in place of each row's amax, as csrc/moe/bounded.cuh does.
+/// `bounds` has one value for each row, or one for all rows.
 pub fn quantize_bounded(groups: &[Group], values: &[bf16], bounds: &[bf16], out: PackedMut) {
     let recipe = Recipe { arithmetic: Arithmetic::FlashInfer, scales: Scales::Plain, inf_is_nan: true };
     let quantizer = |&bound: &bf16| Quantizer::new(recipe, Role::Activations, Maximum::of(&[bound]));
@@ -39,7 +40,7 @@ pub fn quantize_bounded(groups: &[Group], values: &[bf16], bounds: &[bf16], out:
     });
 }
 
-/// Converts codes from the layout of `format` to the other one.
+/// Converts codes between the standard and the shuffled layout. `format` is the format of `source`.
 pub fn shuffle(source: &[u8], target: &mut [u8], format: Format) {
     let convert = if format == Format::ShuffledNvfp4 { shuffled::unshuffle } else { shuffled::shuffle };
     target
@@ -50,7 +51,8 @@ pub fn shuffle(source: &[u8], target: &mut [u8], format: Format) {
         .for_each(|(out, run)| *out = convert(run));
 }
 
-/// There is a quantizer for each live row of activations, or for each expert.
+/// Writes all of `out`. `quantizers` has one entry for each row of activations that belongs to a group, or
+/// one for each expert of weights.
 fn fill(
     groups: &[Group],
     values: &[bf16],

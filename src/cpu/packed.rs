@@ -1,4 +1,4 @@
-//! Reading and writing quantized operands.
+//! Reads and writes quantized operands: their codes, their block scales and their global scales.
 
 use std::ops::Range;
 
@@ -20,13 +20,14 @@ pub struct Packed<'a> {
 }
 
 impl Packed<'_> {
-    /// `row` counts from the start of the tensor, and belongs to `group`.
+    /// Returns a row's global scale, or 1 if the format has none. `row` counts from the start of the tensor,
+    /// and must belong to `group`.
     pub fn global_scale(&self, group: &Group, row: usize) -> f32 {
         let index = if self.per_row_global_scales { row } else { group.index };
         if self.layout.format.codec().has_global_scales { self.global_scales[index] } else { 1. }
     }
 
-    /// The bits of a block's scale.
+    /// Returns the bits of a block's scale.
     pub fn scale(&self, scale_row: usize, block: usize) -> u32 {
         self.scale_from(self.layout.scale_offset(scale_row, 0), block)
     }
@@ -41,7 +42,8 @@ impl Packed<'_> {
         self.block_scales[first_scale + block / TILE_BLOCKS * TILE_BYTES + block % TILE_BLOCKS].into()
     }
 
-    /// `code * (block scale * factor)` for each value of a row from `first` on, a run at a time.
+    /// Yields `code * (block scale * factor)` for a row's values from column `first` on, [`RUN`] values at a
+    /// time.
     #[inline]
     pub fn runs(
         &self,
@@ -84,7 +86,8 @@ pub struct PackedMut<'a> {
     pub global_scales: &'a mut [f32],
 }
 
-/// The rows of one group that share a row of scale tiles, whose bytes interleave them.
+/// Up to 128 rows of one group, whose scales form one row of scale tiles. The scales of these rows are
+/// interleaved in memory, so a band is the unit of work for one thread.
 pub struct Band<'a> {
     pub group: &'a Group,
     pub rows: Range<usize>,
@@ -93,7 +96,8 @@ pub struct Band<'a> {
 }
 
 impl PackedMut<'_> {
-    /// Hands out every band, zeroed, in parallel. Whatever lies in none is zeroed too.
+    /// Zeroes every band and passes it to `fill`, in parallel. Codes and scales that lie in no band are
+    /// zeroed too.
     pub fn fill_bands(self, groups: &[Group], fill: impl Fn(Band) + Sync) {
         let (mut codes, mut scales) = (self.codes, self.block_scales);
         let scale_bytes = TILE_ROWS * scale_layout::padded_blocks(self.layout.row_blocks());

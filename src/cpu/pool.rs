@@ -1,3 +1,5 @@
+//! Keeps the thread pools on which the CPU back end runs.
+
 use std::ffi::{c_int, c_void};
 use std::ptr::{null_mut, without_provenance};
 use std::sync::atomic::{AtomicPtr, Ordering};
@@ -7,16 +9,18 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::error::{Error, Result};
 
-/// Torch's thread count belongs to the calling thread, so several can be in use at once.
+/// The most pools that are kept. Each calling thread can have its own thread count in torch, so pools of
+/// several sizes may be in use at once.
 const KEPT_POOLS: usize = 4;
 
-/// One process's pools, the newest last.
+/// The pools of one process, with the newest last.
 struct Pools {
     process: u32,
     pools: Mutex<Vec<Arc<ThreadPool>>>,
 }
 
-/// A pool of `threads` threads. Rayon's global one cannot be resized, and hangs in a forked child.
+/// Returns a pool of `threads` threads. Rayon's global pool would not do, because it cannot be resized and it
+/// hangs in a forked child.
 pub fn with_threads(threads: usize) -> Result<Arc<ThreadPool>> {
     let mut pools = process_pools().pools.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(pool) = pools.iter().find(|pool| pool.current_num_threads() == threads) {
@@ -31,7 +35,8 @@ pub fn with_threads(threads: usize) -> Result<Arc<ThreadPool>> {
     Ok(pool)
 }
 
-/// A forked child must not touch its parent's: their threads are gone, and one may have held the lock.
+/// Returns this process's pools. A forked child must not touch its parent's pools: their threads do not exist
+/// in the child, and their lock may have been held during the fork.
 fn process_pools() -> &'static Pools {
     static LATEST: AtomicPtr<Pools> = AtomicPtr::new(null_mut());
     let process = std::process::id();
@@ -42,12 +47,13 @@ fn process_pools() -> &'static Pools {
             return pools;
         }
         let fresh = Box::into_raw(Box::new(Pools { process, pools: Mutex::default() }));
-        // Where another thread wins, its pools serve as well.
+        // If another thread stores its pools first, the next turn of the loop returns those.
         let _ = LATEST.compare_exchange(latest, fresh, Ordering::AcqRel, Ordering::Acquire);
     }
 }
 
-/// A thread inherits its creator's mode, such as `torch.set_flush_denormal`'s, and that would change bytes.
+/// Restores the default floating-point mode. A new thread inherits the mode of the thread that created it,
+/// and a mode such as `torch.set_flush_denormal(True)` would change the quantized bytes.
 fn reset_float_mode() {
     unsafe extern "C" {
         fn fesetenv(environment: *const c_void) -> c_int;

@@ -1,4 +1,5 @@
-//! The jobs that keep quantized copies current. Each asks of its caller what [`super::run`] does.
+//! Runs the jobs that keep quantized copies of weights current. Each function has the same safety
+//! requirements as [`super::run`].
 
 use half::bf16;
 use rayon::prelude::*;
@@ -9,7 +10,7 @@ use crate::format::fingerprint::salted;
 use crate::format::float::{E4m3, Value, with_float};
 use crate::problem::{Address, FindChanges, Fp8Copies, PackWeights, Watched};
 
-/// Whether a job that runs `only_if` a flag is set has nothing to do.
+/// Returns whether a job can be skipped, because it has an `only_if` flag and that flag is zero.
 pub unsafe fn is_needless(only_if: Address) -> bool {
     // SAFETY: a flag that is not null is one integer.
     unsafe { slice::<i32>(only_if, &[1]) == [0] }
@@ -40,10 +41,10 @@ pub unsafe fn find_changes(job: &FindChanges) {
 pub unsafe fn pack_weights(job: &PackWeights) {
     let PackWeights { shape: [experts, rows, width], strides, target_rows, .. } = *job;
     let extent = 1 + (0..3).map(|axis| (job.shape[axis] - 1) * strides[axis]).sum::<usize>();
-    // SAFETY: the strides reach `extent` values of the source, and the last expert's rows end the target.
+    // SAFETY: the target ends with the last expert's `rows` rows, so it has at least this many values.
     let target = unsafe { slice_mut::<bf16>(job.bf16, &[(experts - 1) * target_rows + rows, width]) };
     with_float!(job.source.float, T => {
-        // SAFETY: as above.
+        // SAFETY: with these strides, the source spans `extent` values.
         let source = unsafe { slice::<T>(job.source.address, &[extent]) };
         target.par_chunks_mut(width).enumerate().filter(|(row, _)| row % target_rows < rows).for_each(|(row, target)| {
             let first = row / target_rows * strides[0] + row % target_rows * strides[1];

@@ -1,4 +1,5 @@
-//! Residual add and RMSNorm. csrc/dense/rmsnorm.cu adds the squares in the same order.
+//! Adds a residual and applies RMSNorm. The squares are added in the same order as in csrc/dense/rmsnorm.cu,
+//! so both give the same bits.
 
 use half::bf16;
 use rayon::prelude::*;
@@ -25,6 +26,8 @@ pub fn normalize(job: &RmsNorm, values: &[bf16], weight: &[bf16]) -> Vec<bf16> {
     out
 }
 
+/// Adds the squares as a GPU does with `lanes` threads to a row: each thread sums its own parts, and then the
+/// threads' sums are added in pairs.
 fn sum_of_squares(row: &[bf16], lanes: usize) -> f32 {
     let mut sums = vec![0.; lanes];
     for (part, values) in row.chunks(RmsNorm::PART_VALUES).enumerate() {

@@ -1,4 +1,5 @@
-//! Sorting slots by expert, and summing their rows back into tokens.
+//! Sorts the slots by expert, and sums their rows back into tokens. A slot is one of a token's `top_k`
+//! choices.
 
 use half::bf16;
 use rayon::prelude::*;
@@ -7,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::format::float::Value;
 use crate::problem::{NO_POSITION, Slots, SortShape};
 
-/// `None` for the two ids that mean no expert.
+/// Checks an expert id. Returns `None` for -1 and for `experts`, which both mean that a slot has no expert.
 fn expert_of(name: &'static str, id: i64, index: usize, experts: usize) -> Result<Option<usize>> {
     if !(-1..=experts as i64).contains(&id) {
         let wanted = format!("hold ids below the {experts} experts, or -1 or {experts} for none");
@@ -34,6 +35,7 @@ pub fn sort(shape: SortShape, ids: impl Iterator<Item = i64>, slots: &mut [i32])
     Ok(of_experts.iter().map(place).collect())
 }
 
+/// Inverts a sort: recovers each slot's expert from the sorted `slots` and the expert of each block of rows.
 pub fn unsort(
     shape: SortShape,
     slots: &[i32],
@@ -77,7 +79,8 @@ pub struct Routed<'a> {
 }
 
 impl Routed<'_> {
-    /// A slot's row and its expert's bias, or else what the slot adds to a sum.
+    /// Returns a slot's row and its expert's bias. If the slot has no row, the error is the term that the
+    /// slot adds to a sum: zero if it has no expert, and NaN if its position is invalid.
     fn locate(&self, slot: usize) -> std::result::Result<(usize, &[bf16]), f32> {
         let position = self.positions[slot];
         let row = usize::try_from(position).ok().filter(|&row| row < self.shape.rows);
@@ -86,7 +89,8 @@ impl Routed<'_> {
         Ok((row, self.bias.chunks(self.shape.width).nth(group).unwrap_or_default()))
     }
 
-    /// Empty `weights` are ones.
+    /// Sums each token's rows, with their biases, times their routing weights. Empty `weights` count as all
+    /// ones.
     pub fn combine(&self, rows: &[bf16], weights: &[f32], out: &mut [bf16]) {
         let Slots { width, top_k, .. } = self.shape;
         let or_zero = |values: &[bf16], index: usize| values.get(index).map_or(0., |value| value.widen());

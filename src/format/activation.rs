@@ -1,4 +1,4 @@
-//! The activations and their derivatives. csrc/moe/activation.cuh does the same on a GPU.
+//! The activation functions and their derivatives. csrc/moe/activation.cuh does the same on a GPU.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use std::str::FromStr;
@@ -8,7 +8,7 @@ use crate::error::{Error, Result, choose};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     SwiGlu,
-    /// `PkSwiGlu` in csrc/abi.h has the formulas of these two.
+    /// `PkSwiGlu` in csrc/abi.h gives the formulas of this variant and the next.
     ClampedSwiGlu {
         gate_limit: f32,
         silu_limit: f32,
@@ -23,12 +23,13 @@ pub enum Activation {
     GeGlu,
     TanhGeGlu,
     Relu2,
-    /// These three serve dense layers, and have no fused derivative.
+    /// This variant and the next two are for dense layers. They have no fused derivative.
     Identity,
     Gelu,
     TanhGelu,
 }
 
+/// An activation's value, and its derivatives with respect to the gate and the up input.
 pub struct Evaluated {
     pub value: f32,
     pub d_gate: f32,
@@ -50,7 +51,7 @@ impl Activation {
         })
     }
 
-    /// The inputs for each output.
+    /// The number of input values for each output value: two if the activation is gated, and otherwise one.
     pub fn inputs(self) -> usize {
         1 + usize::from(self.is_gated())
     }
@@ -99,29 +100,29 @@ impl Activation {
     }
 }
 
-/// `gate * share * up`, where `share` is a function of the gate with this slope.
+/// Evaluates `gate * share * up`. `share` is a function of the gate, and `slope` is its derivative.
 fn gated(gate: f32, up: f32, share: f32, slope: f32) -> Evaluated {
     Evaluated { value: gate * share * up, d_gate: (share + gate * slope) * up, d_up: gate * share }
 }
 
-/// The share is the sigmoid of `x`, which is a function of the gate with this slope.
+/// Evaluates `gate * sigmoid(x) * up`. `x` is a function of the gate, and `slope` is its derivative.
 fn gated_by_sigmoid(gate: f32, up: f32, x: f32, slope: f32) -> Evaluated {
     let share = 1. / (1. + (-x).exp());
     gated(gate, up, share, share * (1. - share) * slope)
 }
 
-/// `limit * tanh(x / limit)` and its slope. An infinite limit leaves `x` as it is.
+/// Returns `limit * tanh(x / limit)` and its derivative. An infinite limit leaves `x` unchanged.
 fn capped(x: f32, limit: f32) -> (f32, f32) {
     let share = (x / limit).tanh();
     (poisoned(if limit.is_infinite() { x } else { share * limit }, x), 1. - share * share)
 }
 
-/// NaN unless `input` is finite. A clamp would hide that it is not.
+/// Returns `value`, or NaN if `input` is not finite. Without this, a clamp would hide a NaN or an Inf.
 fn poisoned(value: f32, input: f32) -> f32 {
     value + 0. * input
 }
 
-/// A name, then any parameters in the order of the fields, with spaces between.
+/// Parses an activation's name, followed by any parameters in the order of its fields, separated by spaces.
 impl FromStr for Activation {
     type Err = Error;
 

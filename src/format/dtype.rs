@@ -1,4 +1,4 @@
-//! The dtypes of torch's that the ops take.
+//! The torch dtypes that the ops accept.
 
 use super::float::Float;
 use crate::error::{Error, Result};
@@ -35,7 +35,7 @@ impl DType {
     pub const FLOATS: &[Self] = &[Self::Bf16, Self::F16, Self::F32, Self::E4m3, Self::E5m2];
     pub const FP8: &[Self] = &[Self::E4m3, Self::E5m2];
 
-    /// The type that the argument `name` asks for, which must be one of `allowed`.
+    /// Converts the dtype that the argument `name` asks for to a [`Float`]. It must be one of `allowed`.
     pub fn float(&self, name: &'static str, allowed: &[Self]) -> Result<Float> {
         match self {
             _ if !allowed.contains(self) => {
@@ -53,7 +53,7 @@ impl DType {
         dtypes.iter().map(Self::name).collect::<Vec<_>>().join(" or ")
     }
 
-    /// As torch spells it.
+    /// The dtype's name in torch.
     pub fn name(&self) -> &str {
         match self {
             Self::Bf16 => "bfloat16",

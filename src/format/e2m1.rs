@@ -1,12 +1,14 @@
-//! E2M1: a sign bit over an index into eight magnitudes.
+//! Encodes and decodes E2M1, the 4-bit float of NVFP4. A code is a sign bit above an index into eight
+//! magnitudes.
 
 const VALUES: [f32; 16] = [0., 0.5, 1., 1.5, 2., 3., 4., 6., -0., -0.5, -1., -1.5, -2., -3., -4., -6.];
 
-/// Rounds to the nearest code, ties to the even index, saturating. NaN gives 7.
+/// Rounds to the nearest code, with ties to the even index, and saturates. NaN gives code 7, which stands for
+/// 6.
 #[inline]
 pub fn encode(value: f32) -> u8 {
-    // The index is a concave, piecewise linear function of the magnitude: the least of its three pieces.
-    // Adding 2^23 rounds each piece to an integer, and leaves that in the low bits.
+    // Before rounding, the index of a magnitude a is min(2a, a + 2, a / 2 + 4). Adding 2^23 rounds each of
+    // the three terms to an integer, and leaves that integer in the float's low bits.
     const ROUND: f32 = (1 << 23) as f32;
     let least = |a: f32, b: f32| if a < b { a } else { b };
     let a = least(value.abs(), 6.);
@@ -14,17 +16,18 @@ pub fn encode(value: f32) -> u8 {
     (if value.is_nan() { 7 } else { index | value.to_bits() >> 31 << 3 }) as u8
 }
 
-/// `decode(encode(magnitude))`, in a form that vectorizes.
+/// Equals `decode(encode(magnitude))`, but is written so that the compiler can vectorize it.
 #[inline]
 pub fn nearest_magnitude(magnitude: f32) -> f32 {
     let magnitude = if magnitude < 6. { magnitude } else { 6. };
-    // The last bit of this sum is half of the magnitude's power of two, and at least 0.5.
+    // One ulp of `round` is the distance between the two codes around the magnitude: half of the magnitude's
+    // power of two, and at least 0.5. So adding and subtracting `round` rounds to a code.
     let power = f32::from_bits(magnitude.to_bits() & f32::INFINITY.to_bits());
     let round = (if power > 1. { power } else { 1. }) * (1 << 22) as f32;
     magnitude + round - round
 }
 
-/// The value of the low nibble.
+/// Returns the value of the code in the low nibble.
 #[inline]
 pub fn decode(code: u8) -> f32 {
     VALUES[usize::from(code & 15)]

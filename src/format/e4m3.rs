@@ -1,17 +1,19 @@
-//! E4M3, the "fn" kind: 0x7E is 448 and 0x7F is NaN.
+//! Encodes and decodes E4M3 as torch's `float8_e4m3fn` defines it: there is no Inf, 0x7E is 448, and 0x7F is
+//! NaN.
 
 pub const NAN: u8 = 0x7F;
-/// Halving any code this often leaves zero.
+/// Any code becomes zero when it is halved this many times.
 pub const MOST_HALVINGS: u8 = 19;
 const SUBNORMAL_STEPS: f32 = 512.;
 const SMALLEST_NORMAL: f32 = 8. / SUBNORMAL_STEPS;
 const DROPPED_BITS: u32 = 20;
 const BIAS_DIFFERENCE: u32 = (127 - 7) << 3;
 
-/// Rounds a value that is not negative to nearest even, keeping subnormals and saturating.
+/// Rounds a non-negative value to the nearest E4M3, with ties to even. It keeps subnormals, and saturates.
 #[inline]
 pub fn encode_magnitude(magnitude: f32) -> u8 {
-    // Adding this rounds to a whole number of subnormal steps, and leaves that in the low bits.
+    // Adding this constant rounds a small value to a multiple of the smallest subnormal, and leaves that
+    // multiple in the float's low bits.
     const ROUND: f32 = (1 << 23) as f32 / SUBNORMAL_STEPS;
     let bits = magnitude.min(448.).to_bits();
     let rounded = (bits + (1 << (DROPPED_BITS - 1)) - 1 + (bits >> DROPPED_BITS & 1)) >> DROPPED_BITS;

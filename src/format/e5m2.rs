@@ -1,4 +1,5 @@
-//! E5M2: the high byte of an FP16 value. 0x7B is 57344, 0x7C is Inf, and what lies above that is NaN.
+//! Encodes and decodes E5M2, which is the high byte of an FP16 value. 0x7B is 57344, 0x7C is Inf, and 0x7D to
+//! 0x7F are NaN.
 
 use half::f16;
 
@@ -8,10 +9,11 @@ const SMALLEST_NORMAL: f32 = 1. / (1 << 14) as f32;
 const DROPPED_BITS: u32 = 21;
 const BIAS_DIFFERENCE: u32 = (127 - 15) << 2;
 
-/// Rounds to nearest even, keeping subnormals and saturating, Inf included.
+/// Rounds to nearest even. It keeps subnormals, and saturates even an Inf.
 #[inline]
 pub fn encode(value: f32) -> u8 {
-    // Adding this rounds to a whole number of subnormal steps, and leaves that in the low bits.
+    // Adding this constant rounds a small value to a multiple of the smallest subnormal, and leaves that
+    // multiple in the float's low bits.
     const ROUND: f32 = (1 << DROPPED_BITS) as f32 * SMALLEST_NORMAL;
     let magnitude = value.abs().min(LARGEST);
     let bits = magnitude.to_bits();

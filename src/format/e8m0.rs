@@ -1,4 +1,4 @@
-//! E8M0: byte `e` stands for 2^(e - 127), and 255 is NaN.
+//! Encodes and decodes E8M0, the block scale of MXFP8. Byte `e` stands for 2^(e - 127), and 255 is NaN.
 
 pub const NAN: u8 = 255;
 pub const LARGEST: u8 = 254;
@@ -12,11 +12,12 @@ pub fn decode(byte: u8) -> f32 {
     }
 }
 
-/// RCEIL: the least scale that brings a magnitude, given as FP32 bits, within E4M3's 448.
+/// Returns the smallest scale that brings an amax, given as FP32 bits, within E4M3's largest value of 448.
+/// torchao calls this rounding RCEIL.
 #[inline]
 pub fn for_largest(bits: u32) -> u8 {
     match bits.cmp(&f32::INFINITY.to_bits()) {
-        // The carry is set if the significand exceeds 1.75.
+        // 448 is 1.75 * 2^8. The addition carries into the exponent if the significand is above 1.75.
         std::cmp::Ordering::Less => ((bits + 0x1F_FFFF) >> 23).saturating_sub(8) as u8,
         std::cmp::Ordering::Equal => LARGEST,
         std::cmp::Ordering::Greater => NAN,

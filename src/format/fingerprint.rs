@@ -1,24 +1,25 @@
-//! The fingerprint by which a cache sees that its weights have changed: a hash of a fixed sample of their bytes.
-//! csrc/quantize/refresh.cu computes the same on a GPU.
+//! Defines the fingerprint by which a cache detects that its weights have changed. A fingerprint is a hash of
+//! a fixed sample of the weights' bytes. csrc/quantize/refresh.cu computes the same hash on a GPU.
 
-/// One sample is this many consecutive bytes, which is what a GPU reads at once.
+/// Each sample is one piece of this many consecutive bytes, which is the least that a GPU reads from memory.
 pub const PIECE_BYTES: usize = 32;
-/// If one value in a thousand of a matrix changes, about 8 of its samples lie on a changed piece even where the
-/// changes fill whole pieces. The chance that none does is then 1 in 3600. Scattered values give 130 samples.
+/// Suppose that one value in a thousand of a matrix changes. In the worst case the changes fill whole pieces,
+/// and about 8 samples land on a changed piece. The chance that no sample does is then 1 in 3600. If the
+/// changed values are scattered, about 130 samples see them.
 const SAMPLES_PER_MATRIX: usize = 8192;
 /// 2^32 divided by the golden ratio.
 const GOLDEN: u32 = 0x9E37_79B9;
 
-/// Where the samples of a tensor lie. They go down its rows evenly, and across them in steps of the golden ratio.
-/// Such a lattice leaves no large rectangle empty, so it always meets a run of rows or columns, or a block, that has
-/// a thousandth of a matrix.
+/// Says where the samples of a tensor lie. They are spaced evenly down its rows, and move across a row in
+/// steps of the golden ratio. Such a lattice leaves no large rectangle empty. So any range of rows, range of
+/// columns or block that covers a thousandth of a matrix holds at least one sample.
 #[derive(Clone, Copy, Debug)]
 pub struct Sample {
     pub bytes: usize,
     pub count: u32,
     pub row_bytes: usize,
     pub row_pieces: u32,
-    /// The rows from one sample to the next, times 2^32.
+    /// The number of rows from one sample to the next, as a fixed-point number with 32 fractional bits.
     pub row_step: u64,
 }
 
@@ -26,7 +27,7 @@ impl Sample {
     pub fn new(bytes: usize, row_bytes: usize, matrices: usize) -> Self {
         let (pieces, wanted) =
             (bytes.div_ceil(PIECE_BYTES), matrices.saturating_mul(SAMPLES_PER_MATRIX).min(1 << 30));
-        // A small tensor is read whole, as rows of one piece.
+        // A small tensor is read whole, by treating each piece as a row.
         let row_bytes = if pieces <= wanted { PIECE_BYTES } else { row_bytes.clamp(PIECE_BYTES, bytes) };
         let (count, rows) = (pieces.min(wanted), bytes.div_ceil(row_bytes));
         let row_step = (((rows as u128) << 32) / count.max(1) as u128) as u64;
@@ -39,7 +40,8 @@ impl Sample {
         }
     }
 
-    /// The first byte of a sample, which may lie past the end of the last row.
+    /// Returns the offset of a sample's first byte. In a short last row, the offset may be past the tensor's
+    /// end.
     pub fn start(&self, sample: u32) -> usize {
         let row = u64::from(sample).wrapping_mul(self.row_step) >> 32;
         let piece = (u64::from(sample.wrapping_mul(GOLDEN)) * u64::from(self.row_pieces)) >> 32;
@@ -59,7 +61,8 @@ impl Sample {
     }
 }
 
-/// Makes the fingerprint from the sum of the samples' hashes. It is odd, so zero can stand for an empty cache.
+/// Makes the fingerprint from the sum of the samples' hashes, and from a `salt` that carries what the host
+/// knows of changes. A fingerprint is always odd, so zero can stand for an empty cache.
 pub fn salted(sum: u64, salt: u64) -> u64 {
     sum.wrapping_add(mix(salt)) | 1
 }

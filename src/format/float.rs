@@ -1,4 +1,4 @@
-//! The types that need no block scales.
+//! The floating-point types that have no block scales, and conversions between them and FP32.
 
 use std::array::from_fn;
 
@@ -50,7 +50,7 @@ pub struct E4m3(pub u8);
 #[repr(transparent)]
 pub struct E5m2(pub u8);
 
-/// Evaluates the body with `$type` standing for a [`Float`]'s [`Value`].
+/// Evaluates the body with `$type` as an alias of the [`Value`] type that matches a run-time [`Float`].
 macro_rules! with_float {
     ($float:expr, $type:ident => $body:expr) => {
         with_float!($float, $type => $body; Bf16 half::bf16, F16 half::f16, F32 f32,
@@ -67,7 +67,7 @@ macro_rules! with_float {
 }
 pub(crate) use with_float;
 
-/// The NaN that a GPU writes.
+/// The NaN that GPU arithmetic produces. The CPU writes the same bits, so that outputs match byte for byte.
 pub const GPU_NAN: f32 = f32::from_bits(0x7FFF_FFFF);
 
 pub trait Value: Copy + Send + Sync {
@@ -75,10 +75,10 @@ pub trait Value: Copy + Send + Sync {
 
     fn widen(self) -> f32;
 
-    /// FP8 saturates.
+    /// Rounds to nearest even. The FP8 types saturate.
     fn round(value: f32) -> Self;
 
-    /// Rounds to nearest even, with the bits that a GPU gives to NaN.
+    /// Rounds as `round` does, but first replaces any NaN with [`GPU_NAN`].
     #[inline]
     fn narrow(value: f32) -> Self {
         Self::round(if value.is_nan() { GPU_NAN } else { value })
@@ -102,7 +102,7 @@ macro_rules! value {
         }
     };
 }
-// `bf16::to_f32` branches on NaN.
+// BF16 is widened by a shift, because `bf16::to_f32` has a branch for NaN.
 value!(
     bf16,
     bf16::MAX.to_f32_const(),

@@ -1,4 +1,5 @@
-//! The forward product of a recipe, for the ops that quantize their operands themselves.
+//! Reads the part of a recipe that concerns the forward product, for the ops that quantize their own
+//! operands.
 
 use std::str::FromStr;
 
@@ -12,13 +13,14 @@ pub struct ForwardRecipe {
     /// The format that the activations are quantized to.
     pub rows: Format,
     pub weights: Format,
+    /// Keeps the GEMMs off Hopper's FP8 tensor cores, whose sums are not exact.
     pub exact: bool,
-    /// The quantizer of NVFP4 activations.
+    /// How activations are quantized if their format is NVFP4.
     pub quantizer: nvfp4::Recipe,
     pub weight_quantizer: nvfp4::Recipe,
 }
 
-/// Python's `Recipe` comes whole, as JSON. Only the fields that Rust acts on are named here.
+/// Python passes its whole `Recipe` as JSON. This struct names only the fields that Rust uses.
 #[derive(Deserialize)]
 struct Fields<'a> {
     activation_format: &'a str,

@@ -1,9 +1,10 @@
-//! Block FP8, with vLLM's arithmetic. csrc/common/fp8_block.cuh does the same on a GPU.
+//! Quantizes to block FP8 with vLLM's arithmetic. csrc/common/fp8_block.cuh does the same on a GPU.
 
 use super::float::GPU_NAN;
 use super::{BlockScales, Codec, DType, RUN, e4m3, mxfp8};
 
-/// The values of a row that share a scale. The quantizer of weights gives this many rows the same one.
+/// The number of consecutive values of a row that share a scale. In weights, the quantizer also gives this
+/// many rows the same scale.
 pub const BLOCK: usize = mxfp8::SPAN;
 
 pub static CODEC: Codec = Codec {
@@ -41,7 +42,7 @@ impl Quantizer {
     }
 }
 
-/// The largest magnitude, where NaN counts as the largest of all.
+/// Returns the largest magnitude, or NaN if any value is NaN.
 #[inline]
 pub fn amax(values: impl Iterator<Item = f32>) -> f32 {
     f32::from_bits(values.map(|value| value.abs().to_bits()).fold(0, u32::max))
@@ -51,11 +52,13 @@ pub fn amax(values: impl Iterator<Item = f32>) -> f32 {
 mod tests {
     use super::*;
 
-    /// A GPU has no cheap division, and corrects a product by its remainder instead.
+    /// Division is slow on a GPU, so the kernel multiplies by the reciprocal and corrects the product once by
+    /// its remainder. This test shows that the result equals the true quotient.
     #[test]
     fn one_correction_gives_the_quotient_of_any_two_bf16_values() {
         let floats = |bits: std::ops::Range<u32>| bits.map(|bits| f32::from_bits(bits << 16));
-        // The first range reaches below the least scale, and the scale's exponent changes nothing else.
+        // The first range covers the amaxes around the lower limit of 1e-10, and the second the largest ones.
+        // Other ranges need no test, since the exponent does not affect the rounding.
         for largest in floats(0x2E80..0x2F80).chain(floats(0x7F00..0x7F80)) {
             let scale = Quantizer::of_activations(largest).scale;
             let first = (largest.to_bits() >> 16) - (22 << 7);

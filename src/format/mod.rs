@@ -1,4 +1,5 @@
-//! Number formats, the scale layout, the quantization recipes and the activations. docs/numerics.md specifies them.
+//! Defines the number formats, the layout of block scales, the quantization recipes and the activation
+//! functions. docs/numerics.md specifies the first three.
 
 pub mod activation;
 mod dtype;
@@ -25,7 +26,7 @@ use crate::error::{Result, choose};
 pub enum Format {
     Bf16,
     Nvfp4,
-    /// NVFP4 in the layout of forward-only weights.
+    /// NVFP4 in the [`shuffled`] layout, which forward-only weights use on Hopper.
     ShuffledNvfp4,
     Mxfp8,
     Fp8Block,
@@ -33,25 +34,30 @@ pub enum Format {
     E5m2,
 }
 
-/// The CPU decodes this many values at a time. No block is smaller.
+/// The CPU decodes a run of this many values at a time. No format has a smaller block, so a run has one
+/// scale.
 pub const RUN: usize = 16;
 
-/// How a format is stored and decoded. Checks, shapes, tensor maps and the CPU's GEMM all follow from this.
+/// Describes how a format is stored and decoded. The argument checks, the shapes, the tensor maps and the
+/// CPU's GEMM are all derived from this description.
 pub struct Codec {
+    /// The size of one code.
     pub bits: usize,
     /// The dtypes that the codes may have. New tensors get the first.
     pub dtypes: &'static [DType],
-    /// The values in one element of the tensor of codes.
+    /// The number of codes in one element of the tensor that holds them.
     pub packing: usize,
     pub block_scales: Option<BlockScales>,
     pub has_global_scales: bool,
-    /// From a row's bytes, the index of a run in it, the bits of the run's block scale and a factor: `code * (scale * factor)`.
+    /// Decodes one run to `code * (scale * factor)`. The arguments are the row's bytes, the run's index in
+    /// the row, the bits of the run's block scale, and the factor.
     pub decode: fn(&[u8], usize, u32, f32) -> [f32; RUN],
 }
 
-/// Which values share a scale. The scales lie in the tiles of [`scale_layout`], which hold four bytes of each row.
+/// Describes a format's block scales. They lie in the tiles of [`scale_layout`], each of which holds four
+/// bytes for each of its rows.
 pub struct BlockScales {
-    /// The values of a row in one block.
+    /// The number of consecutive values of a row that share a scale.
     pub block: usize,
     pub dtype: DType,
     /// The size of one scale.
@@ -59,12 +65,12 @@ pub struct BlockScales {
 }
 
 impl BlockScales {
-    /// The bytes of scales that a row of `width` values has, without padding.
+    /// Returns how many bytes of scales a row of `width` values has, without padding.
     pub fn row_bytes(&self, width: usize) -> usize {
         width.div_ceil(self.block) * self.bytes
     }
 
-    /// The rows and columns of scales that a matrix of `rows` by `width` values has, with any padding.
+    /// Returns the shape of the tensor of scales, with padding, for a matrix of `rows` by `width` values.
     pub fn shape(&self, rows: usize, width: usize) -> [usize; 2] {
         [scale_layout::padded_rows(rows), scale_layout::padded_blocks(self.row_bytes(width)) / self.bytes]
     }
@@ -83,7 +89,7 @@ impl Format {
         }
     }
 
-    /// The format whose name Python gave in the argument `name`.
+    /// Parses the format's name `tag`. `name` is the argument that an error message blames.
     pub fn from_tag(name: &'static str, tag: &str) -> Result<Self> {
         choose(
             name,
@@ -97,17 +103,18 @@ impl Format {
         )
     }
 
-    /// The same for the weights of a forward product, which may be shuffled.
+    /// Parses as [`Self::from_tag`] does, but also accepts shuffled NVFP4, which only a forward's weights can
+    /// be.
     pub fn of_weights(name: &'static str, tag: &str) -> Result<Self> {
         if tag == "nvfp4_shuffled" { Ok(Self::ShuffledNvfp4) } else { Self::from_tag(name, tag) }
     }
 
-    /// The format that has the same values in the standard layout.
+    /// Returns the format that holds the same values in the standard, unshuffled layout.
     pub fn standard(self) -> Self {
         if self == Self::ShuffledNvfp4 { Self::Nvfp4 } else { self }
     }
 
-    /// The values of a row that share a scale.
+    /// Returns how many values of a row share a block scale, or `None` if the format has no block scales.
     pub fn block(self) -> Option<usize> {
         self.codec().block_scales.as_ref().map(|scales| scales.block)
     }
@@ -124,7 +131,7 @@ impl Format {
         self.codec().packing
     }
 
-    /// The values that this many bytes of codes hold.
+    /// Returns how many values fit in this many bytes of codes.
     pub fn values(self, bytes: usize) -> usize {
         bytes * 8 / self.codec().bits
     }

@@ -1,13 +1,14 @@
-//! The MXFP8 recipe, and rebasing. csrc/quantize/mxfp8_operands.cu does the same on a GPU.
+//! Quantizes and rebases MXFP8. csrc/quantize/mxfp8_operands.cu does the same on a GPU, and
+//! csrc/common/mxfp8.cuh explains spans, slabs and rebasing.
 
 use super::scale_layout::TILE_BLOCKS;
 use super::{BlockScales, Codec, DType, RUN, e4m3, e8m0};
 
 pub const BLOCK: usize = 32;
-/// The values of one row under one tile of scales.
+/// A span is the four consecutive blocks of a row whose scales lie in one scale tile. This is its length.
 pub const SPAN: usize = TILE_BLOCKS * BLOCK;
 
-/// A slab is the same span of this many rows of a GEMM's B: see csrc/common/mxfp8.cuh.
+/// A slab is the spans at the same K in this many consecutive rows of a GEMM's B.
 pub const SLAB_ROWS: usize = 32;
 const SLAB_REACH: u8 = 6;
 const MOST_EXACT_HALVINGS: u8 = 15;
@@ -24,11 +25,12 @@ pub static CODEC: Codec = Codec {
     },
 };
 
-/// Which spans have all their blocks brought under the largest of their scales.
+/// Says which spans are rebased. To rebase a span is to give all its blocks the largest of their scales, and
+/// to halve their codes as often as that requires.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rebase {
     Never,
-    /// Those in which no value changes.
+    /// Rebases only where no value changes.
     Lossless,
     Always,
 }
@@ -36,28 +38,29 @@ pub enum Rebase {
 #[derive(Clone, Copy, Debug)]
 pub struct Recipe {
     pub rebase: Rebase,
-    /// Whether Inf gives the NaN scale, as NaN does. It would otherwise saturate.
+    /// Whether a block that holds Inf gets the NaN scale. Otherwise it gets the largest finite scale.
     pub inf_is_nan: bool,
 }
 
-/// The block's scale byte and its codes.
+/// Returns the block's scale byte and its codes.
 #[inline]
 pub fn quantize_block(values: &[f32; BLOCK], inf_is_nan: bool) -> (u8, [u8; BLOCK]) {
-    // Magnitudes order as their bits do, with NaN on top.
+    // Magnitudes compare in the same order as their bits, with NaN above Inf.
     let largest = values.iter().map(|value| value.abs().to_bits() as i32).fold(0, i32::max);
     let (scale, factor) = match e8m0::for_largest(largest as u32) {
         scale if scale == e8m0::NAN || (inf_is_nan && scale == e8m0::LARGEST) => {
             return (e8m0::NAN, [e4m3::NAN; BLOCK]);
         }
-        // The least scale takes 1, which turns its whole block into zeros.
+        // Scale byte 0 gets the factor 1, so that the tiny values of its block all round to zero.
         0 => (0, 1.),
         scale => (scale, e8m0::decode(e8m0::LARGEST - scale)),
     };
     (scale, std::array::from_fn(|i| e4m3::encode(values[i] * factor)))
 }
 
-/// Rebases a span, or the whole blocks that it has before its row ends. `slab_top` is the largest scale of its slab,
-/// leaving out NaN, if it has one.
+/// Rebases one span, which may have fewer than four blocks at the end of a row. If the span lies in a slab,
+/// `slab_top` is the slab's largest scale, ignoring NaN. The span tries that scale first, and then its own
+/// largest.
 pub fn rebase_span(rebase: Rebase, slab_top: Option<u8>, scales: &mut [u8], codes: &mut [[u8; BLOCK]]) {
     let span_top = scales.iter().copied().max().unwrap_or(0);
     if rebase == Rebase::Never || span_top == e8m0::NAN {
@@ -82,7 +85,8 @@ pub fn rebase_span(rebase: Rebase, slab_top: Option<u8>, scales: &mut [u8], code
     }
 }
 
-/// The codes halved and rounded, and whether that lost nothing.
+/// Divides the codes by 2^times and rounds them. Also returns whether that was lossless. As on a GPU, more
+/// than `MOST_EXACT_HALVINGS` halvings count as a loss unless every code is zero.
 fn halved(codes: &[u8; BLOCK], times: u8) -> ([u8; BLOCK], bool) {
     if times == 0 {
         return (*codes, true);

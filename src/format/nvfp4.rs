@@ -1,4 +1,5 @@
-//! The NVFP4 recipes, operation by operation. csrc/quantize/nvfp4_quantizers.cuh does the same on a GPU.
+//! The NVFP4 quantizers, which follow docs/numerics.md operation by operation. The types that
+//! csrc/quantize/nvfp4_quantizers.cuh lists do the same on a GPU.
 
 use std::str::FromStr;
 
@@ -28,7 +29,7 @@ pub static CODEC: Codec = Codec {
 
 const SIXTH: f32 = 1. / 6.;
 
-/// Whose bytes a quantizer reproduces.
+/// Names the library whose bytes a quantizer reproduces.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Arithmetic {
     FlashInfer,
@@ -56,12 +57,14 @@ impl FromStr for Arithmetic {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scales {
     Plain,
-    /// `bound` is the plain scale of the block that holds the largest value.
+    /// Each block maps its amax to 6 or to 4, whichever gives the smaller error. `bound` is the scale with
+    /// which the block that holds the overall amax maps it to 6. `squares` compares squared errors instead of
+    /// absolute ones.
     FourOverSix {
         bound: u16,
         squares: bool,
     },
-    /// For weights. It has one arithmetic of its own.
+    /// Each block takes the best of seven scales. This is for weights only, and has an arithmetic of its own.
     Search,
 }
 
@@ -73,12 +76,14 @@ impl Scales {
 pub struct Recipe {
     pub arithmetic: Arithmetic,
     pub scales: Scales,
-    /// Whether Inf gives a NaN global scale, as NaN does. `FlashInferExact` would otherwise saturate it.
+    /// Whether a row that holds Inf gets a NaN global scale. Without this, `FlashInferExact` saturates the
+    /// Inf.
     pub inf_is_nan: bool,
 }
 
 impl Recipe {
-    /// From an op's arguments. It suits a GEMM's activations, in which an Inf must make the row's result non-finite.
+    /// Builds the recipe for a GEMM's activations from an op's arguments. It sets `inf_is_nan`, because an
+    /// Inf in the activations must make that row's result non-finite.
     pub fn new(four_over_six: bool, arithmetic: &str, bound: i64, error: &str) -> Result<Self, Error> {
         let (arithmetic, squares) =
             (arithmetic.parse()?, choose("error", error, [("mae", false), ("mse", true)])?);
@@ -99,7 +104,7 @@ impl Recipe {
         Self { scales: if scale_search { Scales::Search } else { self.scales }, inf_is_nan: false, ..self }
     }
 
-    /// What a row's or an expert's largest value is scaled to.
+    /// Returns the value to which the global scale maps the amax of a row or an expert.
     pub fn range(self) -> f32 {
         match self.scales {
             Scales::FourOverSix { bound, .. } => 6. * f32::from(bound),
@@ -114,7 +119,7 @@ pub enum Role {
     Weights,
 }
 
-/// The largest magnitude that is not NaN, and whether there was a NaN.
+/// The amax of some values, skipping NaN, and whether any of them was NaN.
 #[derive(Clone, Copy, Default)]
 pub struct Maximum {
     bits: i16,
@@ -124,7 +129,8 @@ pub struct Maximum {
 impl Maximum {
     #[inline]
     pub fn of(values: &[bf16]) -> Self {
-        // Magnitudes order as their bits do, with NaN on top. Integer maxima vectorize.
+        // Magnitudes compare in the same order as their bits, with NaN above Inf. Unlike a maximum of floats,
+        // a maximum of integers vectorizes.
         const INFINITY: i16 = bf16::INFINITY.to_bits() as i16;
         let magnitudes = || values.iter().map(|value| value.to_bits() as i16 & i16::MAX);
         match magnitudes().fold(0, i16::max) {
@@ -144,7 +150,8 @@ impl Maximum {
     }
 }
 
-/// Inlined among its callers' branches, this would not vectorize.
+/// Scales a block and packs its codes. If this were inlined among its caller's branches, it would not
+/// vectorize.
 #[inline(never)]
 fn encode_block(values: &[f32; BLOCK], factor: f32) -> [u8; BLOCK_BYTES] {
     let mut codes = [0; BLOCK];
@@ -154,7 +161,7 @@ fn encode_block(values: &[f32; BLOCK], factor: f32) -> [u8; BLOCK_BYTES] {
     std::array::from_fn(|i| codes[2 * i] | codes[2 * i + 1] << 4)
 }
 
-/// Single FP32 operations, which FlashInfer's build runs with subnormals flushed to zero.
+/// Single FP32 operations that can flush subnormal results to zero, as FlashInfer's build does.
 #[derive(Clone, Copy)]
 struct Fp32 {
     flushes: bool,
@@ -177,19 +184,21 @@ impl Fp32 {
     }
 }
 
-/// A block scale, and the factor that takes the block's elements to their codes.
+/// A block scale, and the factor by which the block's values are multiplied before they are rounded to codes.
 #[derive(Clone, Copy, Default)]
 struct Choice {
     scale: u8,
     factor: f32,
 }
 
-/// The scale near `plain` with the least squared error, for values that the global scale has been taken out of.
+/// Returns the candidate with the smallest squared error, out of seven scales near the byte `plain`. The
+/// global scale must already have been divided out of `values`.
 fn search(values: &[f32; BLOCK], plain: u8) -> Choice {
-    // Two steps up put the largest value near 5, in E2M1's widest gap.
+    // Step 2 is left out, because it would put the amax near 5, in the middle of E2M1's widest gap.
     const STEPS: [i8; 7] = [0, -1, 1, 3, 4, 5, 6];
     let bytes = STEPS.map(|step| plain.saturating_add_signed(step).clamp(1, e4m3::NAN - 1));
-    // A lane for each candidate and one to spare, so that sums in order vectorize.
+    // Each error must be summed in order, so the loop vectorizes across the candidates instead. An eighth,
+    // unused candidate fills the vector.
     let scales: [f32; 8] = std::array::from_fn(|i| e4m3::decode(bytes[i % STEPS.len()]));
     let (factors, mut errors) = (scales.map(f32::recip), [0.; 8]);
     for magnitude in values.map(f32::abs) {
@@ -259,7 +268,7 @@ impl Quantizer {
         }
     }
 
-    /// The block's scale byte and its packed codes.
+    /// Returns the block's scale byte and its packed codes.
     pub fn quantize(&self, block: &[bf16; BLOCK]) -> (u8, [u8; BLOCK_BYTES]) {
         let maximum = Maximum::of(block);
         let all_nan = maximum.has_nan && block.iter().all(|value| value.is_nan());
@@ -325,7 +334,8 @@ impl Quantizer {
             let miss = fp.read(restored - value);
             if squares { fp.mul(miss, miss) } else { miss.abs() }
         });
-        // One at a time, in order: near ties are common, and another order changes bytes.
+        // The terms must be added one at a time, in order. Near ties are common, so another order would
+        // change bytes.
         misses.iter().fold(0., |sum, miss| sum + miss)
     }
 }

@@ -1,7 +1,9 @@
-//! A model of the GPU's `rcp.approx.ftz.f32`, exact for every operand that BF16 inputs lead to in the recipes.
+//! Models the GPU's approximate reciprocal, `rcp.approx.ftz.f32`, so that the CPU quantizes NVFP4 to the same
+//! bytes. The model is exact for every operand that the recipes can produce from BF16 inputs.
 //!
-//! The instruction differs from the correctly rounded reciprocal by at most one ulp, which depends on the
-//! operand's mantissa alone. The two lists were measured on Hopper.
+//! The instruction differs from the correctly rounded reciprocal by at most one ulp, and the difference
+//! depends only on the operand's mantissa. The two lists below hold the mantissas that differ, as measured on
+//! Hopper.
 
 use std::sync::LazyLock;
 

@@ -1,4 +1,5 @@
-//! The swizzled layout of block scales: tiles of 128 rows by 4 blocks, 512 bytes each, row of tiles by row.
+//! Computes addresses in the swizzled layout of block scales. The scales lie in 512-byte tiles of 128 rows by
+//! 4 blocks, and the tiles are in row-major order.
 
 pub const TILE_ROWS: usize = 128;
 pub const TILE_BLOCKS: usize = 4;
@@ -12,12 +13,13 @@ pub fn padded_blocks(blocks: usize) -> usize {
     blocks.next_multiple_of(TILE_BLOCKS)
 }
 
-/// Enough rows for any split of `rows` into `groups`, each of which starts on a fresh tile.
+/// Returns a number of rows of scales that is enough however `rows` rows are split into `groups` groups,
+/// given that each group starts on a new row of tiles.
 pub fn grouped_rows(rows: usize, groups: usize) -> usize {
     padded_rows(rows + (TILE_ROWS - 1) * groups)
 }
 
-/// Where the scale of `block` in `row` lies, when a row has `blocks` blocks.
+/// Returns the byte offset of the scale of `block` in `row`, where each row has `blocks` blocks.
 #[inline]
 pub fn offset(row: usize, block: usize, blocks: usize) -> usize {
     let tile = row / TILE_ROWS * blocks.div_ceil(TILE_BLOCKS) + block / TILE_BLOCKS;

@@ -1,17 +1,19 @@
-//! NVFP4's codes in the layout of forward-only weights. csrc/common/shuffled.cuh says why the bits lie where they do.
+//! Converts NVFP4 codes to and from the shuffled layout, which forward-only weights use on Hopper.
+//! csrc/common/shuffled.cuh explains why the bits lie where they do.
 
 use std::array::from_fn;
 
 use super::{Codec, DType, RUN, nvfp4};
 
-/// The bits move only within 32 codes.
+/// The size of a run of 32 codes. Shuffling moves bits only within a run.
 pub const RUN_BYTES: usize = 16;
 type Run = [u8; RUN_BYTES];
 
-/// Where each pair's first code has its bits in a word, lowest first. The second code's lie 16 further round.
+/// For each of a word's four pairs of codes, the positions of the first code's bits, lowest first. The second
+/// code's bits lie 16 positions further on, modulo 32.
 const PLACES: [[u32; 4]; 4] = [[6, 7, 8, 15], [9, 10, 11, 18], [12, 13, 14, 21], [3, 4, 0, 1]];
 
-/// The words have a dtype of their own, so that no op can take them for codes in the standard layout.
+/// Shuffled codes are stored as int32, so that no op can mistake them for codes in the standard layout.
 pub static CODEC: Codec = Codec {
     dtypes: &[DType::I32],
     packing: 8,
@@ -28,7 +30,7 @@ fn place(pair: usize, bit: usize) -> u32 {
     (PLACES[pair][bit % 4] + 16 * (bit as u32 / 4)) % 32
 }
 
-/// Pair `i` of word `c` is byte `c` of the standard layout's word `i`.
+/// Shuffles one run. Byte `c` of the standard layout's word `i` becomes pair `i` of word `c`.
 pub fn shuffle(run: &Run) -> Run {
     let word = |index: usize| {
         let bits = (0..4).flat_map(|pair| (0..8).map(move |bit| (pair, bit)));
