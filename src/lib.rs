@@ -1,5 +1,8 @@
-//! The host side of prime-kernels. Tensors are checked into a [`problem`]. [`lower`] turns that into jobs, which a
-//! [`backend`] runs.
+//! The host side of prime-kernels. A call's tensors are first checked and described as a [`problem`].
+//! [`lower`] turns the problem into jobs, each of which is one kernel's work, and a [`backend`] runs the jobs
+//! on the CPU or a GPU.
+//!
+//! docs/architecture.md follows one call through these layers, and defines the words that they share.
 
 pub mod backend;
 mod cpu;

@@ -1,13 +1,18 @@
-//! What this build holds, and whether a given GPU can run it.
+//! Records which kernels this build holds, and decides whether and how a given GPU can run them.
+//!
+//! Here a "kernel" is an entry of kernels.toml, such as `nvfp4_moe`: a set of ops that are built together.
 
 use std::sync::LazyLock;
 
 use crate::error::{Error, Result};
 use crate::manifest::{Arch, BuildRecord, BuiltKernel, HOPPER, Manifest, Version};
 
+/// The environment variable that forces a [`GpuPath`].
 const BACKEND_VARIABLE: &str = "PRIME_KERNELS_BACKEND";
 
-/// Which GEMM kernels a GPU runs. The last three are for Blackwell, and have not run on the chip.
+/// The family of GEMM kernels that a GPU runs. `Sm80` is the portable path, for any GPU from Ampere on, and
+/// `Sm90` is Hopper's. The last three are for Blackwell: their code has run in an interpreter, but not on the
+/// chip.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GpuPath {
     Sm80,
@@ -41,7 +46,9 @@ impl GpuPath {
 
 #[derive(Debug)]
 pub struct Registry {
+    /// Every kernel and architecture that the project can build, from kernels.toml.
     pub manifest: Manifest,
+    /// The kernels and architectures that the build script did compile.
     pub build: BuildRecord,
 }
 
@@ -64,7 +71,8 @@ impl Registry {
         })
     }
 
-    /// A kernel that has this op: one that was built, if there is any.
+    /// Returns the name of a kernel that lists `op`. Several kernels may list one op, and a kernel that was
+    /// built is preferred.
     pub fn owner(&self, op: &str) -> &str {
         let owners =
             self.manifest.kernels.iter().filter(|(_, kernel)| kernel.ops.iter().any(|listed| listed == op));
@@ -78,12 +86,15 @@ impl Registry {
         self.build.kernels.contains_key(self.owner(op))
     }
 
-    /// The path that `kernel` takes on a GPU of this capability, whose driver supports CUDA `driver`.
+    /// Returns the path that `kernel` takes on a GPU of compute capability `gpu`, whose driver supports the
+    /// CUDA version `driver`. If the kernel cannot run there, the error says why and what to do.
     pub fn gpu_path(&self, kernel: &str, gpu: Version, driver: Version) -> Result<GpuPath> {
         let forced = std::env::var_os(BACKEND_VARIABLE).unwrap_or_default();
         self.choose(kernel, gpu, driver, &forced.to_string_lossy())
     }
 
+    /// Implements [`Self::gpu_path`]. `forced` is the value of `PRIME_KERNELS_BACKEND`, or empty if that is
+    /// unset.
     fn choose(&self, kernel: &str, gpu: Version, driver: Version, forced: &str) -> Result<GpuPath> {
         let built = self.built(kernel)?;
         let Some(&arch) = built.archs.iter().filter(|arch| arch.runs_on(gpu)).max_by_key(|arch| arch.version)
@@ -93,13 +104,15 @@ impl Registry {
         if let Some(Version(major, _)) = self.build.cuda.filter(|cuda| driver.0 < cuda.0) {
             return Err(Error::Unavailable(format!(
                 "The NVIDIA driver supports CUDA {driver}, and this build needs CUDA {major}: \
-                 update the driver, or reinstall with NVCC set to a toolkit that it supports."
+                 update the driver, or reinstall with NVCC set to a toolkit that the driver supports."
             )));
         }
         let native = GpuPath::of_target(arch);
         if forced.is_empty() {
             return Ok(native);
         }
+        // Any GPU can be forced onto the portable path. Hopper can also be forced onto sm_120's path, if the
+        // build has the emulator that stands in for that chip's block-scaled instruction.
         let mut choices = vec![GpuPath::Sm80, native];
         choices.dedup();
         if self.build.emulators && arch.version == HOPPER {
@@ -126,7 +139,7 @@ impl Registry {
         match built.skipped.get(&arch.to_string()) {
             Some(cause) => format!(
                 "{kernel} was not compiled for this GPU ({arch}) because {cause}: \
-                 reinstall with NVCC unset and pip's build isolation on, which brings the build requirements."
+                 reinstall with NVCC unset and pip's build isolation on, so that pip fetches the build tools."
             ),
             None => {
                 format!("{kernel} was not compiled for this GPU: reinstall with PRIME_KERNELS_ARCH={arch}.")

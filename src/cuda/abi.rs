@@ -1,4 +1,5 @@
-//! The bindings to csrc/abi.h, and checked problems in its terms. Every size fits: `problem` limits them.
+//! Holds the generated bindings to csrc/abi.h, and converts checked problems into that header's structs. The
+//! casts to `i32` lose nothing, because the `problem` module limits every size.
 
 pub use generated::*;
 
@@ -18,13 +19,16 @@ mod generated {
 
 const _: () = assert!(MAX_GROUPS == PK_MAX_GROUPS as usize);
 
-/// Only the unsafe functions of `cuda` make one, so their callers vouch for every tensor that its methods see.
+/// Enqueues kernels on one stream. Its methods are safe to call although they pass raw addresses to the GPU.
+/// That is sound because only the unsafe functions `cuda::run` and `cuda::multiply` create a `Launcher`, and
+/// their callers vouch for every tensor.
 pub(super) struct Launcher {
     pub multiprocessors: usize,
     pub stream: *mut std::ffi::c_void,
 }
 
-/// Calls a launcher, and checks its status. The build script sets a `cfg` for each one that was compiled.
+/// Calls one of csrc/abi.h's launchers, and turns its status into a `Result`. The build script sets a `cfg`
+/// for each launcher that it compiled, and calling any other launcher gives an error.
 macro_rules! launch {
     ($launcher:ident($($argument:expr),*)) => {{
         #[cfg($launcher)]
@@ -197,8 +201,10 @@ impl From<Ids> for PkIds {
 }
 
 impl PkWeightParts {
+    /// Cuts each expert's weights into parts that a narrow GEMM can prefetch into L2.
     fn new((weights, layout): (Operand, Layout)) -> Self {
-        // Together, about what Hopper's memory delivers between two kernels.
+        // `PARTS` parts of `PART_BYTES` are about 8 MB, which is about what Hopper's memory can deliver in
+        // the gap between two kernels.
         const PARTS: i32 = 160;
         const PART_BYTES: usize = 48 << 10;
         let (experts, rows) = layout.rows.stack();
@@ -227,7 +233,7 @@ impl From<&Gemm> for PkGemm {
                 (PK_TRANSPOSED_WEIGHT_GRADIENT, gemm.shape.layouts()[0].width)
             }
         };
-        let kept = PkEpilogue { kind: PK_STORE_PARTIALS, ..Default::default() };
+        let store_partials = PkEpilogue { kind: PK_STORE_PARTIALS, ..Default::default() };
         Self {
             format: format(gemm.shape.b),
             a_format: format(gemm.shape.a),
@@ -244,7 +250,7 @@ impl From<&Gemm> for PkGemm {
             epilogue: if gemm.partials.is_null() {
                 gemm.epilogue.map(Into::into).unwrap_or_default()
             } else {
-                kept
+                store_partials
             },
             partials: gemm.partials.pointer(),
             split_k: k as i32,

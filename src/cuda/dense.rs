@@ -1,4 +1,5 @@
-//! The launches of the dense companions, beside their GEMMs.
+//! Launches the kernels of dense models other than their GEMMs: casts, the sum of split-K partials, RMSNorm
+//! and AdamW.
 
 use super::abi::*;
 use super::plan;
@@ -43,7 +44,8 @@ impl Launcher {
             scale_rows: job.layout.rows.scale_rows() as i32,
             log2_threads_per_row: job.lanes().ilog2() as i32,
         };
-        // Few rows have much padding to zero.
+        // The scales are padded to whole tiles, and the kernel zeroes the padding. With few rows that is much
+        // of the work, so the grid has at least one thread block for each SM.
         let grid = plan::items_grid(rows * job.lanes()).max(self.multiprocessors as i32);
         launch!(pk_rmsnorm_quantize(&parameters, grid, self.stream))
     }
@@ -62,6 +64,8 @@ impl Launcher {
             let mut grid = 0;
             for (index, tensor) in tensors.iter().enumerate() {
                 (parameters.first_blocks[index], parameters.tensors[index]) = (grid as u32, tensor.into());
+                // A span is 128 values. With an MXFP8 copy, each thread block takes one slab, which is the
+                // same span of 32 rows, so a matrix's rows are rounded up to whole slabs.
                 let spans = match tensor.copy {
                     Some(WeightCopy::Mxfp8 { layout, .. }) => {
                         let (matrices, rows) = layout.rows.stack();

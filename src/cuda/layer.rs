@@ -1,4 +1,5 @@
-//! The launches of the fused layer, beside its GEMMs.
+//! Launches the kernels of the expert layer other than its GEMMs: the sort, the gather, the quantizer for few
+//! rows, an epilogue that was not fused, and the combine.
 
 use std::ffi::c_void;
 

@@ -1,4 +1,5 @@
-//! Every op on a GPU: plan from the shapes, then call a launcher of csrc/abi.h.
+//! The GPU back end. For each job, it works out the launch geometry from the shapes, and then calls one of
+//! the launchers that csrc/abi.h declares.
 
 mod abi;
 mod dense;
@@ -21,6 +22,8 @@ use crate::problem::{Address, Gemm, Job, Values};
 use crate::registry::GpuPath;
 use abi::Launcher;
 
+/// Enqueues `job` on `stream`.
+///
 /// # Safety
 /// As for [`crate::backend::Queue::run`].
 pub unsafe fn run(job: &Job, gpu: &Gpu, stream: Address) -> Result<()> {
@@ -64,6 +67,8 @@ pub unsafe fn run(job: &Job, gpu: &Gpu, stream: Address) -> Result<()> {
     })
 }
 
+/// Enqueues `gemm` on `stream`, with the kernel that its plan chose.
+///
 /// # Safety
 /// As for [`crate::backend::Queue::multiply`].
 pub unsafe fn multiply(
@@ -75,6 +80,7 @@ pub unsafe fn multiply(
     stream: Address,
 ) -> Result<()> {
     let launcher = Launcher { multiprocessors: gpu.size.multiprocessors, stream: stream.pointer() };
+    // Hopper takes a Blackwell path only when forced to, and then runs that path's emulator.
     let emulated = gpu.capability == HOPPER && !path.has_run_on_hardware();
     gpu.in_context(|| launcher.multiply(gemm, kernel, scratch, emulated))
 }

@@ -1,4 +1,4 @@
-//! The launches of the quantizers and dequantizers.
+//! Launches the quantizers and dequantizers.
 
 use std::ffi::c_void;
 
@@ -22,6 +22,8 @@ impl Launcher {
             let plan::ActivationsPlan { log2_threads_per_row, runs } =
                 plan::quantize_activations(groups, rows, width, self.multiprocessors);
             let mut tensor = PkActivations::new(values, out);
+            // The kernel zeroes the scales from the last group's end up to `scale_rows`, so 0 makes it skip
+            // them.
             if skips_unused {
                 tensor.scale_rows = 0;
             }
@@ -116,7 +118,9 @@ impl Launcher {
     }
 }
 
-/// Without offsets, the kernels that work by squares take their input for one matrix, whose scales lie as one group's do.
+/// Adapts `values` for the quantizers that work on squares of 128 × 128 values. Those kernels treat input
+/// without offsets as a plain matrix, so grouped rows without offsets are described as one. The scales of a
+/// plain matrix lie in the same places as those of a single group.
 fn as_squares(values: &Values) -> Values {
     let mut values = *values;
     if let Rows::Grouped { rows, .. } = values.layout.rows

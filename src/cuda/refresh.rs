@@ -1,4 +1,5 @@
-//! The launches that keep quantized copies current.
+//! Launches the kernels that keep quantized copies of weights current. `problem/refresh.rs` describes the
+//! jobs.
 
 use super::abi::*;
 use crate::error::Result;
@@ -8,10 +9,11 @@ use crate::problem::{Address, FindChanges, Fp8Copies, PackWeights, WATCHED_TENSO
 const _: () =
     assert!(WATCHED_TENSORS == PK_WATCHED_TENSORS as usize && PIECE_BYTES == PK_SAMPLE_BYTES as usize);
 
-/// A kernel that mostly returns at once has only so many thread blocks for each SM.
+/// The thread blocks for each SM in a kernel that refills a copy. Such a kernel usually finds that nothing
+/// has changed and returns at once, so a small grid keeps it cheap.
 pub const BLOCKS_PER_SM: usize = 8;
 
-/// The thread blocks that hash each tensor. Each writes one partial sum.
+/// Returns the number of thread blocks that hash each tensor. Each thread block writes one partial sum.
 pub fn hashing_grid(job: &FindChanges) -> usize {
     const MOST_BLOCKS: u32 = 1024;
     let samples = job.tensors.iter().map(|tensor| tensor.sample.count).max().unwrap_or(0);

@@ -1,4 +1,5 @@
-//! Whole layers, with the quantizers before their GEMMs.
+//! Lowers the forward pass of a whole layer, expert or dense, including the quantizers that come before its
+//! GEMMs.
 
 use half::bf16;
 
@@ -12,10 +13,10 @@ use crate::problem::{
 };
 
 impl<H: Host> Lowering<H> {
-    /// A GEMM whose A is in BF16, and is first quantized to the format that its shape names.
+    /// Runs a GEMM whose A is still in BF16. A is first quantized to the format that the GEMM's shape names.
     ///
     /// # Safety
-    /// See the module.
+    /// Every address must meet the contract of [`crate::backend::Queue::run`].
     pub unsafe fn quantize_and_multiply(
         &self,
         mut gemm: Gemm,
@@ -30,11 +31,14 @@ impl<H: Host> Lowering<H> {
         }
     }
 
-    /// An expert layer's forward pass. Each large tensor is freed before the next is made, so `out` is asked for
-    /// last. It gives `[T, K]` in BF16.
+    /// Runs an expert layer's forward pass: the sort, the two GEMMs with their quantizers, and the combine.
+    ///
+    /// `out` allocates the BF16 result `[T, K]`, and returns its address. It is a callback so that it can be
+    /// called last, after the large temporaries that are no longer needed have been freed. That lowers the
+    /// peak memory.
     ///
     /// # Safety
-    /// See the module.
+    /// Every address must meet the contract of [`crate::backend::Queue::run`].
     pub unsafe fn layer(&self, layer: &Layer, out: impl FnOnce() -> Result<Address>) -> Result<()> {
         // SAFETY: the caller vouches for the layer.
         unsafe { Lowering { queue: self.queue, host: Pool::new(&self.host) }.layer_jobs(layer, out) }
@@ -43,6 +47,7 @@ impl<H: Host> Lowering<H> {
     unsafe fn layer_jobs(&self, layer: &Layer, out: impl FnOnce() -> Result<Address>) -> Result<()> {
         let Layer { shape, x, weights, biases, recipe, .. } = *layer;
         let (SortShape { tokens, top_k, experts, rows, .. }, width) = (shape.sort, shape.gemms[1].columns);
+        // Each set of temporaries is freed as soon as the last job that reads it is enqueued.
         let [mut routing, mut first_input, mut second_input, mut quantized, mut routed] =
             [(); 5].map(|()| self.scratch());
         let skips_sort = layer.lora.iter().all(Option::is_none) && self.skips_sort(&shape)?;
@@ -54,10 +59,12 @@ impl<H: Host> Lowering<H> {
         unsafe {
             let next = Some((weights[1], shape.gemms[1].layouts()[1]));
             let mut first = Gemm { ids, next, ..Gemm::new(shape.gemms[0], offsets, [x, weights[0]]) };
-            // A gather clamps its sources, so with one token any will do.
+            // Without a sort there is one token. A gather clamps its indices, so any integers select that
+            // token, and the expert ids can serve as the indices.
             let sources = sort.map_or(layer.topk_ids, |sort| sort.tokens);
             let gather = Some(Gather { sources, rows: tokens, is_b: false });
             first.gather = gather;
+            // Multiplies `input` by LoRA A. The product by LoRA B is left to the projection's own GEMM.
             let low_rank = |lora: Lora, input, gather, scratch: &mut Scratch<H>| {
                 let rank = lora.shrink.columns;
                 let inner = scratch.take::<bf16>(rows * rank)?;
@@ -66,7 +73,8 @@ impl<H: Host> Lowering<H> {
                 let adapters = layer.adapters.map(|adapters| Adapters { tokens: sources, ..adapters });
                 Result::Ok(LowRank { inner, outer: lora.b, rank, adapters })
             };
-            // With fewer rows, most of the first experts have none.
+            // Until the sort ends, the GEMM can only guess that the first experts have rows. With fewer rows
+            // than experts, most of them have none, and prefetching their weights would be wasted.
             first.starts_early = sort.is_some() && rows >= experts && weights[0].up.is_null();
             if shape.x != first.shape.a {
                 // Each token is quantized once, before the gather.
@@ -77,6 +85,8 @@ impl<H: Host> Lowering<H> {
             first.low_rank = layer.lora[0].map(|lora| low_rank(lora, x, gather, &mut routing)).transpose()?;
             let epilogue = Epilogue { bias: biases[0], ..shape.epilogue };
             let plan = self.queue.backend.plan(&Gemm { epilogue: Some(epilogue), ..first }, false)?;
+            // The first GEMM's epilogue can write the second GEMM's A in FP8, unless the down projection's
+            // LoRA needs the activation in BF16.
             let is_fused = plan.fusion.writes_fp8
                 && matches!(shape.gemms[1].a, Format::Mxfp8 | Format::Fp8Block)
                 && layer.lora[1].is_none();
@@ -100,6 +110,7 @@ impl<H: Host> Lowering<H> {
                 layer.lora[1].map(|lora| low_rank(lora, activated, None, &mut routing)).transpose()?;
             if second.shape.a != Format::Bf16 && !is_fused {
                 self.quantize_a(&mut second, recipe, None, &mut quantized)?;
+                // Free the BF16 activation, unless the GEMM is going to quantize it itself.
                 if second.unquantized.is_none() {
                     second_input = self.scratch();
                 }
@@ -128,7 +139,9 @@ impl<H: Host> Lowering<H> {
         }
     }
 
-    /// One token's experts all differ, so a sort would group nothing. Each job then has to do without offsets.
+    /// Whether the layer can run without sorting its slots. A single token's experts all differ, so a sort
+    /// would group nothing. There are then no offsets, so every job must be able to read the expert ids
+    /// instead.
     fn skips_sort(&self, shape: &LayerShape) -> Result<bool> {
         let backend = self.queue.backend;
         if shape.sort.tokens != 1 || !backend.rounds_rows(&shape.gemms[1]) {
@@ -141,6 +154,7 @@ impl<H: Host> Lowering<H> {
     }
 }
 
+/// Allocates the outputs of the layer's sort in `scratch`. The sort is not run here.
 fn sort_in<H: Host>(scratch: &mut Scratch<H>, layer: &Layer) -> Result<Sort> {
     let shape = layer.shape.sort;
     let mut take = |count| scratch.take::<i32>(count);

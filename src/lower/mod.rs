@@ -1,6 +1,8 @@
-//! Turns a checked problem into jobs, with the memory that lies between them. Nothing here knows of Python.
+//! Turns a checked problem into a sequence of jobs, and allocates the temporary memory that passes results
+//! from one job to the next. Nothing here depends on Python.
 //!
-//! Each unsafe method asks of its problem what [`Queue::run`] asks of a job.
+//! Every unsafe method here has the contract of [`Queue::run`]: each address in its arguments must be that of
+//! a dense, aligned tensor on the queue's device, with the size that the problem gives it.
 
 mod first_run;
 mod gemm;
@@ -15,18 +17,21 @@ use crate::backend::Queue;
 use crate::error::Result;
 use crate::problem::{Address, Job, Layout, Operand};
 
-/// What the lowering needs of its caller.
+/// What the lowering needs from its caller, which in the extension module is torch's allocator and Python's
+/// GIL.
 pub trait Host {
-    /// It lasts until its last clone is dropped.
+    /// A handle to an allocation. The memory stays allocated until the last clone of the handle is dropped.
     type Memory: Clone;
 
-    /// Memory on the queue's device. It may be dropped as soon as the last job that uses it is enqueued.
+    /// Allocates memory on the queue's device. The handle may be dropped as soon as the last job that uses
+    /// the memory is enqueued, so the host must reuse memory only in stream order.
     fn allocate(&self, bytes: usize) -> Result<(Self::Memory, Address)>;
 
-    /// Runs work that may block, and lets the caller's other threads go on meanwhile.
+    /// Runs `work`, which may block, and lets the caller's other threads run meanwhile.
     fn unlocked<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T;
 }
 
+/// Runs problems on one queue. The other files of this module add its methods.
 pub struct Lowering<H> {
     pub queue: Queue,
     pub host: H,
@@ -46,14 +51,14 @@ impl<H: Host> Lowering<H> {
     }
 }
 
-/// Temporary memory, all of which is freed when this is dropped.
+/// A set of temporary allocations, which are all freed when the set is dropped.
 struct Scratch<'a, H: Host> {
     host: &'a H,
     held: Vec<H::Memory>,
 }
 
 impl<H: Host> Scratch<'_, H> {
-    /// Room for `count` values. Null for none.
+    /// Allocates room for `count` values of type `T`. Returns null if `count` is zero.
     fn take<T>(&mut self, count: usize) -> Result<Address> {
         if count == 0 {
             return Ok(Address::default());
@@ -70,7 +75,7 @@ impl<H: Host> Scratch<'_, H> {
         })
     }
 
-    /// An operand without its data.
+    /// Allocates only the scales of an operand. Its `data` is null.
     fn scales(&mut self, layout: Layout) -> Result<Operand> {
         Ok(Operand {
             block_scales: self.take::<u8>(layout.block_scale_bytes())?,

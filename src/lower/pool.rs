@@ -1,5 +1,5 @@
-//! One allocation for a rollout's small temporaries. Torch's allocator takes about 2 µs for each, and an NVFP4 layer
-//! has ten.
+//! Serves a layer's small temporaries from one allocation, to save host time in rollouts. Torch's allocator
+//! takes about 2 µs a call, and an NVFP4 layer has ten temporaries.
 
 use std::cell::RefCell;
 use std::sync::LazyLock;
@@ -8,16 +8,18 @@ use super::Host;
 use crate::error::Result;
 use crate::problem::Address;
 
-/// The most that torch serves from its pool of small blocks.
+/// The largest allocation that torch serves from its pool of small blocks.
 const BLOCK_BYTES: usize = 1 << 20;
-/// As torch aligns its own.
+/// Pieces are aligned as torch aligns its own allocations.
 const PIECE_ALIGNMENT: usize = 512;
 
-/// Torch's switch for compute-sanitizer, which sees an overrun only at the end of an allocation.
+/// The pool is off when torch's caching allocator is off. That setting is used under compute-sanitizer, which
+/// detects an overrun only at the end of an allocation, and so would miss one from a piece into the next.
 static IS_OFF: LazyLock<bool> =
     LazyLock::new(|| std::env::var_os("PYTORCH_NO_CUDA_MEMORY_CACHING").is_some_and(|value| value != "0"));
 
-/// No piece is handed out twice, and a block lasts until the pool and all of its pieces are dropped.
+/// A bump allocator, which cuts pieces from blocks of the host's memory. No piece is handed out twice. A
+/// block is freed once the pool has let go of it and all of its pieces are dropped.
 pub struct Pool<'a, H: Host> {
     host: &'a H,
     block: RefCell<Option<Block<H::Memory>>>,
@@ -64,7 +66,7 @@ mod tests {
 
     use super::*;
 
-    /// Its memory is the range of addresses that was allocated.
+    /// A host that counts its allocations. Each handle is the range of addresses that was allocated.
     #[derive(Default)]
     struct Counting(Cell<usize>);
 

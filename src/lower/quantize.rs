@@ -1,4 +1,4 @@
-//! The quantizers and the sort, with their scratch memory.
+//! Runs the quantizers and the sort, and allocates the scratch memory that they need.
 
 use half::bf16;
 
@@ -12,27 +12,31 @@ use crate::problem::{
 
 impl<H: Host> Lowering<H> {
     /// # Safety
-    /// See the module.
+    /// Every address must meet the contract of [`crate::backend::Queue::run`].
     pub unsafe fn sort(&self, sort: Sort) -> Result<()> {
         let mut memory = self.scratch();
         let scratch = memory.take::<u8>(self.queue.backend.sort_scratch_bytes(&sort))?;
-        // SAFETY: the caller vouches for all but the scratch memory, which has the back end's size.
+        // SAFETY: the caller vouches for the sort's tensors, and the scratch memory has the size that the
+        // back end asked for.
         unsafe { self.run(&Job::Sort { sort, scratch }) }
     }
 
     /// # Safety
-    /// See the module.
+    /// Every address must meet the contract of [`crate::backend::Queue::run`].
     pub unsafe fn quantize_nvfp4(&self, values: Values, out: Operand, recipe: nvfp4::Recipe) -> Result<()> {
         let mut memory = self.scratch();
         let scratch = memory.take::<u8>(self.queue.backend.nvfp4_scratch_bytes(values.layout))?;
-        // SAFETY: as in `sort`.
+        // SAFETY: the caller vouches for `values` and `out`, and the scratch memory has the size that the
+        // back end asked for.
         unsafe { self.run(&Job::QuantizeNvfp4 { values, out, recipe, scratch, skips_unused: false }) }
     }
 
-    /// Quantizes a GEMM's operand into its forms along rows and along columns, whichever are given.
+    /// Quantizes a GEMM's operand to MXFP8: along its rows into `forms[0]`, and along its columns into
+    /// `forms[1]`. Either form may be absent. `exact` must be that of the GEMM, since it decides whether
+    /// spans are rebased to one scale (see docs/numerics.md).
     ///
     /// # Safety
-    /// See the module.
+    /// Every address must meet the contract of [`crate::backend::Queue::run`].
     pub unsafe fn quantize_mxfp8(
         &self,
         mut values: Values,
@@ -42,8 +46,10 @@ impl<H: Host> Lowering<H> {
     ) -> Result<()> {
         let (backend, mut scratch) = (self.queue.backend, self.scratch());
         let recipe = mxfp8::Recipe { rebase: backend.gemm_rebase(exact), inf_is_nan: true };
-        // SAFETY: the caller vouches for all but the gathered copy, which has the values' shape.
+        // SAFETY: the caller vouches for the arguments, and the gathered copy is allocated in the values'
+        // shape.
         unsafe {
+            // The CPU's quantizer cannot gather, so the rows are copied first.
             if let Some(gather) = gather.take_if(|_| matches!(backend, Backend::Cpu)) {
                 let layout = Layout { format: Format::Bf16, ..values.layout };
                 let (source, target) = (Operand::bf16(values.bf16), scratch.operand(layout)?);
@@ -60,10 +66,11 @@ impl<H: Host> Lowering<H> {
         }
     }
 
-    /// MXFP8 rows to their form along columns. `values` gives their layout and offsets, after any gather.
+    /// Takes `forms[0]`, which is MXFP8 along rows, and quantizes it again along columns into `forms[1]`.
+    /// `values` gives the rows' layout and offsets, as they are after any gather.
     ///
     /// # Safety
-    /// See the module.
+    /// Every address must meet the contract of [`crate::backend::Queue::run`].
     pub unsafe fn transpose_mxfp8(
         &self,
         mut values: Values,
@@ -71,14 +78,15 @@ impl<H: Host> Lowering<H> {
         forms: [Operand; 2],
     ) -> Result<()> {
         let (backend, mut scratch, [source, out]) = (self.queue.backend, self.scratch(), forms);
-        // SAFETY: the caller vouches for all but the decoded copy, which has the source's shape.
+        // SAFETY: the caller vouches for the arguments, and the BF16 copy is allocated in the source's shape.
         unsafe {
+            // Hopper has one kernel for this. The other back ends go through BF16.
             if backend.gemm_rebase(false) == mxfp8::Rebase::Always {
                 return self.run(&Job::TransposeMxfp8 { values, gather, forms });
             }
             let Layout { rows, width, .. } = values.layout;
             if rows.total() == 0 {
-                // Only padding is left to write.
+                // There is nothing to dequantize, but the quantizer below still has to write the padding.
             } else if let Some(gather) = gather {
                 let stored = Layout { rows: Rows::Plain(gather.rows), ..values.layout };
                 values.bf16 = self.dequantize_weights(source, stored, &mut scratch)?;
@@ -93,12 +101,12 @@ impl<H: Host> Lowering<H> {
         }
     }
 
-    /// Quantized weights of this layout, to their form along columns: in MXFP8, unless they are in block FP8. A GPU
-    /// takes NVFP4 there in one pass.
-    /// `only_if` is as in [`Values`].
+    /// Takes weights that are quantized along K, in `layout`, and quantizes them along N into `out`. Block
+    /// FP8 stays block FP8, and every other format becomes MXFP8. A GPU converts NVFP4 in one pass, with no
+    /// BF16 copy. `only_if` means the same as in [`Values`].
     ///
     /// # Safety
-    /// See the module.
+    /// Every address must meet the contract of [`crate::backend::Queue::run`].
     pub unsafe fn requantize_weights(
         &self,
         source: Operand,
@@ -138,11 +146,16 @@ impl<H: Host> Lowering<H> {
         unsafe { self.run(&Job::Dequantize { source, values }) }.map(|()| bf16)
     }
 
-    /// Quantizes A, which is in BF16, to the format that the GEMM's shape names. It also runs any `sort`.
-    /// Where that is left to the GEMM, the BF16 rows have to outlive it.
+    /// Quantizes the GEMM's A from BF16 to the format that the GEMM's shape names, and points `gemm.a` at the
+    /// result. Also runs `sort`, if one is given. There are three cases.
     ///
-    /// With few rows, one launch does the sort too, and writes A as the GEMM's kernel reads it: already decoded, if
-    /// that is how. The GEMM's bits are the same either way.
+    /// If the GEMM's kernel can quantize A itself, this function only sets `gemm.unquantized`. The caller
+    /// must then keep the BF16 rows alive until the GEMM is enqueued.
+    ///
+    /// With few rows, one launch both sorts and quantizes. If the kernel reads BF16, that launch also decodes
+    /// A, which saves a pass and changes no bit of the GEMM's result.
+    ///
+    /// Otherwise, the format's ordinary quantizer runs, and then the sort.
     pub(super) unsafe fn quantize_a(
         &self,
         gemm: &mut Gemm,
@@ -160,7 +173,8 @@ impl<H: Host> Lowering<H> {
                 gemm.a = scratch.operand(gemm.shape.layouts()[0])?;
                 return sort.map_or(Ok(()), |sort| self.sort(sort));
             }
-            // RoundRows lays out block scales for one group only.
+            // `RoundRows` lays out block scales as if all rows were one group. So it can serve only if the
+            // GEMM needs no block scales, has no offsets, or can read scales in that layout.
             let keeps_scales = !decodes || layout.format == Format::Fp8Block;
             if backend.rounds_rows(&gemm.shape)
                 && (!keeps_scales || offsets.is_null() || plan.fusion.reads_ungrouped_scales)
@@ -202,7 +216,11 @@ impl<H: Host> Lowering<H> {
                     self.run(&Job::QuantizeFp8Block { values, rows: gemm.a, columns: None })?
                 }
                 other => {
-                    return Err(Error::argument("recipe", "have a quantizer", format!("{other:?}")));
+                    return Err(Error::argument(
+                        "recipe",
+                        "name an activation format that has a quantizer",
+                        format!("{other:?}"),
+                    ));
                 }
             }
             sort.map_or(Ok(()), |sort| self.sort(sort))

@@ -1,4 +1,5 @@
-//! Refills a cache of quantized weights in place, by jobs that do nothing unless a flag on the device is set.
+//! Refills a cache of quantized weights in place. Each job does nothing unless a flag on the device says that
+//! the weights have changed, so the host never waits for the GPU.
 
 use half::bf16;
 
@@ -8,47 +9,55 @@ use crate::format::float::Float;
 use crate::format::{Format, mxfp8, nvfp4};
 use crate::problem::{ALIGNMENT, Address, FindChanges, Job, Layout, Operand, PackWeights, Typed, Values};
 
-/// Unquantized weights as they lie in memory, or one half of each expert's rows.
+/// Unquantized weights `[E, N, K]` with any strides, which count values. The tensor may hold only one half of
+/// each expert's rows: the gate or the up projection.
 #[derive(Clone, Copy)]
 pub struct Strided {
     pub values: Typed,
     pub strides: [usize; 3],
 }
 
+/// The weights behind one entry of the cache, and the quantized forms to make from them.
 pub struct Refill {
-    /// The layout of `rows`, whether or not those are written.
+    /// The layout of `rows`, whether or not `rows` is written.
     pub layout: Layout,
-    /// The weights in one or two tensors. With none, `rows` is given and only `columns` is written.
+    /// The unquantized weights, in one tensor or in two halves. If this is empty, `rows` is the input, and
+    /// only `columns` is written.
     pub original: Vec<Strided>,
-    /// The form along K. It is written if `writes_rows`.
+    /// The weights quantized along K, for the forward pass. They are written only if `writes_rows`.
     pub rows: Operand,
     pub writes_rows: bool,
-    /// The form along N, if the cache has one. It is made from `rows` if `columns_from_rows`.
+    /// The weights quantized along N, for the input gradient, if the cache has that form. They are made from
+    /// `rows` if `columns_from_rows`, and otherwise from `original`.
     pub columns: Option<Operand>,
     pub columns_from_rows: bool,
     pub nvfp4: nvfp4::Recipe,
     pub mxfp8: mxfp8::Recipe,
+    /// The address of an int32 flag on the device. Nothing is written if the flag is zero.
     pub only_if: Address,
 }
 
 impl<H: Host> Lowering<H> {
     /// # Safety
-    /// See the module.
+    /// Every address must meet the contract of [`crate::backend::Queue::run`].
     pub unsafe fn find_changes(&self, job: FindChanges) -> Result<()> {
         let mut memory = self.scratch();
         let scratch = memory.take::<u64>(self.queue.backend.fingerprint_partials(&job))?;
-        // SAFETY: the caller vouches for all but the scratch memory, which has the back end's size.
+        // SAFETY: the caller vouches for the job's tensors, and the scratch memory has the size that the back
+        // end asked for.
         unsafe { self.run(&Job::FindChanges { job, scratch }) }
     }
 
     /// # Safety
-    /// See the module. The original's strides stay inside its tensor, which need not be dense or aligned.
+    /// As for [`crate::backend::Queue::run`], except that the tensors in `original` need not be dense or
+    /// aligned. Their strides must stay inside their memory.
     pub unsafe fn refill(&self, job: &Refill) -> Result<()> {
         let (&Refill { layout, only_if, .. }, mut scratch) = (job, self.scratch());
         let (experts, all_rows) = layout.rows.stack();
         let (shape, null) =
             ([experts, all_rows / job.original.len().max(1), layout.width], Address::default());
         let mut values = Values { only_if, ..Values::new(layout, null, null) };
+        // The quantizers read only dense, aligned BF16. Any other weights are first copied into that form.
         let is_readable = |part: &Strided| {
             let is_dense = part.strides[1..] == [shape[2], 1]
                 && (experts == 1 || part.strides[0] == shape[1] * shape[2]);

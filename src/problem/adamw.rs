@@ -1,4 +1,4 @@
-//! One AdamW step on many tensors.
+//! Describes and checks one AdamW step on many tensors.
 
 use super::layout::{Layout, OperandViews, Rows, check_packed_extent};
 use super::view::{Address, View};
@@ -6,13 +6,14 @@ use crate::error::{Error, Result};
 use crate::format::float::Float;
 use crate::format::{DType, Format};
 
-/// Keeps the index of a tensor's span in 32 bits, however its rows are padded.
+/// The most values in one tensor. The kernel works in spans of 128 values, and this limit keeps a span's
+/// index within 32 bits however the tensor's rows are padded.
 const MAX_VALUES: usize = 1 << 35;
 
 #[derive(Clone, Copy, Debug)]
 pub struct AdamWOptions {
     pub rate: f64,
-    /// Stands for `rate` unless it is null.
+    /// Unless null, an FP32 learning rate on the device, which is used instead of `rate`.
     pub rate_tensor: Address,
     pub betas: [f64; 2],
     pub epsilon: f64,
@@ -21,7 +22,8 @@ pub struct AdamWOptions {
     pub rounds_stochastically: bool,
 }
 
-/// As `PkAdamWTensor`.
+/// One parameter and its state, as in `PkAdamWTensor` of csrc/abi.h. `mean` and `square` are Adam's first and
+/// second moments. `largest_square` is AMSGrad's running maximum, or null. `seed` is for stochastic rounding.
 #[derive(Clone, Copy, Debug)]
 pub struct AdamWTensor {
     pub weight: Address,
@@ -35,6 +37,7 @@ pub struct AdamWTensor {
     pub copy: Option<WeightCopy>,
 }
 
+/// A quantized copy of a weight, which the step writes together with the updated weight.
 #[derive(Clone, Copy, Debug)]
 pub enum WeightCopy {
     Fp8 { codes: Address, scale: Address, amax: Address },
@@ -50,7 +53,8 @@ pub struct AdamW {
     pub tensors: Vec<AdamWTensor>,
 }
 
-/// An MXFP8 copy has `codes` and `scales`, and an FP8 one has `amax` too.
+/// The views of one parameter's tensors. A copy in MXFP8 has `codes` and `scales`, and a copy in plain FP8
+/// has `amax` too.
 pub struct AdamWViews<'a> {
     pub weight: &'a View,
     pub gradient: &'a View,
@@ -76,7 +80,9 @@ impl AdamWOptions {
 }
 
 impl AdamWViews<'_> {
-    /// Checks these beside the call's first ones, and returns the layout of an MXFP8 copy.
+    /// Checks these tensors against one another. The arguments are the call's first weight, gradient and
+    /// moment, whose dtypes and device all others must share. Returns the layout of the MXFP8 copy, if there
+    /// is one.
     pub fn check(&self, [first_weight, first_gradient, first_moment]: [&View; 3]) -> Result<Option<Layout>> {
         let (weight, shape) = (self.weight, &self.weight.shape);
         weight.check_like(first_weight.dtype.clone(), shape, first_weight)?;

@@ -1,16 +1,18 @@
-//! Rounding to any floating-point type: of another tensor, or of a GEMM's FP32 partials.
+//! Describes casts to a floating-point type. The source is either another tensor or a GEMM's FP32 partial
+//! sums.
 
 use super::view::Address;
 use crate::format::float::Float;
 
-/// A tensor whose type the call picks.
+/// A tensor whose floating-point type is known only at run time.
 #[derive(Clone, Copy, Debug)]
 pub struct Typed {
     pub address: Address,
     pub float: Float,
 }
 
-/// As `PkCastTarget`, with `count` values.
+/// The output of a cast. `values` receives `count` input values times `scale`, and `amax` receives the
+/// input's largest magnitude. `scale` and `amax` each point to one FP32 value, or are null.
 #[derive(Clone, Copy, Debug)]
 pub struct CastTarget {
     pub values: Typed,
@@ -19,12 +21,12 @@ pub struct CastTarget {
     pub amax: Address,
 }
 
-/// As `PkPartials`.
+/// A GEMM's result as `splits` FP32 matrices, which are summed in order.
 #[derive(Clone, Copy, Debug)]
 pub struct Partials {
     pub partials: Address,
     pub splits: usize,
-    /// With the factor that multiplies it.
+    /// A tensor to add to the sum, and the factor to multiply it by first, like BLAS's C and beta.
     pub addend: Option<(Typed, f32)>,
 }
 

@@ -1,4 +1,5 @@
-//! The whole forward pass of an expert layer, where no gradient is wanted.
+//! Describes and checks the whole forward pass of an expert layer, for calls that need no gradient. Each
+//! array of two has the gate-up projection first, and the down projection second.
 
 use super::gemm::{Adapters, GemmShape};
 use super::layer::Epilogue;
@@ -13,10 +14,10 @@ use crate::format::{DType, Format, nvfp4};
 #[non_exhaustive]
 pub struct LayerShape {
     pub sort: SortShape,
-    /// Each one's `a` is the format that its rows are quantized to.
+    /// In each GEMM, `a` is the format that the activations are quantized to.
     pub gemms: [GemmShape; 2],
     pub epilogue: Epilogue,
-    /// BF16, unless the tokens come quantized.
+    /// The format of the input. It is BF16 unless the caller has already quantized the tokens.
     pub x: Format,
 }
 
@@ -25,40 +26,45 @@ pub struct Layer {
     pub shape: LayerShape,
     pub x: Operand,
     pub weights: [Operand; 2],
-    /// Either may be null.
+    /// Either bias may be null.
     pub biases: [Address; 2],
     pub lora: [Option<Lora>; 2],
-    /// Their `tokens` are not known yet.
+    /// Each token's choice among several LoRA adapters. The `tokens` field is still null, because the sort
+    /// has yet to produce it.
     pub adapters: Option<Adapters>,
     pub topk_ids: Address,
     pub topk_weights: Address,
+    /// How to quantize the activations, if their format is NVFP4.
     pub recipe: nvfp4::Recipe,
 }
 
-/// A projection's LoRA pair, which may hold several adapters side by side along its rank.
+/// One projection's LoRA A and B. They may hold several adapters side by side along the rank.
 #[derive(Clone, Copy, Debug)]
 pub struct Lora {
     /// `[E, rank, K]`.
     pub a: Address,
     /// `[E, N, rank]`.
     pub b: Address,
-    /// The product by `a`, whose columns are the rank.
+    /// The GEMM that multiplies the projection's input by LoRA A. Its result has `rank` columns.
     pub shrink: GemmShape,
 }
 
 impl LayerShape {
-    /// The product of a projection's input by LoRA's `a`, which is shared evenly among `adapters`.
+    /// Checks LoRA A, and returns the shape of the GEMM that multiplies the input of `projection` by it. The
+    /// rank is divided evenly among `adapters` adapters.
     pub fn shrink(&self, projection: usize, a: &View, adapters: usize) -> Result<GemmShape> {
         if self.x != Format::Bf16 {
-            return Err(Error::argument("x", "be in BF16 beside a LoRA pair", format!("{:?}", self.x)));
+            return Err(Error::argument("x", "be in BF16 when LoRA is used", format!("{:?}", self.x)));
         }
         let [_, rank, _] = a.dims(&[DType::Bf16], "[E, r, K]")?;
-        // The tensor cores take 16 values a step.
+        // Each adapter's rank must be a multiple of 16, because one tensor-core instruction sums 16 values.
         check_extent(a, "r", rank, adapters.saturating_mul(16))?;
         Ok(GemmShape { a: Format::Bf16, b: Format::Bf16, columns: rank, ..self.gemms[projection] })
     }
 
-    /// Each weight is `[E, K, N]`, with whether it is stored as its transpose. `rows` is the activations' format.
+    /// Checks a layer's tensors against one another. Each weight has the shape `[E, K, N]`, and comes with a
+    /// flag that says whether it lies in memory as `[E, N, K]`. `rows` is the format that the activations are
+    /// quantized to.
     pub fn new(
         x: &OperandViews,
         [(gate_up, first_k_major), (down, second_k_major)]: [(OperandViews, bool); 2],

@@ -1,4 +1,7 @@
-//! Grouped GEMMs. Each is `out[row, column] = sum over k of a[row, k] * b[column, k]`.
+//! Describes and checks grouped GEMMs. Each is `out[row, column] = sum over k of a[row, k] * b[column, k]`.
+//!
+//! A group is one expert's rows, and the offsets hold the end of each group. In a "GEMM by weights", which is
+//! the forward product or the input gradient, A is the activations or their gradient, and B is the weights.
 
 use super::cast::Typed;
 use super::layer::{Epilogue, Gather};
@@ -12,28 +15,31 @@ use crate::error::{Error, Result};
 use crate::format::scale_layout::TILE_ROWS;
 use crate::format::{DType, Format, nvfp4};
 
-/// How the operands lie in memory, and which axis the offsets split.
+/// Which of a linear map's GEMMs this is. The variant fixes how the operands lie in memory, and which axis
+/// the offsets split.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Product {
-    /// `[rows, k]` by `[groups, columns, k]`.
+    /// A is `[rows, k]` and B is `[groups, columns, k]`.
     Forward { k: usize },
-    /// `[rows, k]` by `[groups, k, columns]`. If B is quantized, its blocks lie along the columns.
+    /// A is `[rows, k]` and B is `[groups, k, columns]`. If B is quantized, its blocks lie along the columns.
     InputGradient { k: usize },
-    /// `[rows, out_rows]` by `[rows, columns]` in BF16, summed over each group's rows, to
-    /// `[groups, out_rows, columns]`.
+    /// A is `[rows, out_rows]` and B is `[rows, columns]`, both in BF16. The sum runs over each group's rows,
+    /// and the result is `[groups, out_rows, columns]`.
     WeightGradient { out_rows: usize },
-    /// The same of operands that were quantized along their columns: `[out_rows, k]` by `[columns, k]`, where
-    /// each group's rows start at a multiple of 128 along K.
+    /// A weight gradient whose operands were quantized along their columns, and so are stored transposed. A
+    /// is `[out_rows, k]` and B is `[columns, k]`. Along K, each group starts at a multiple of 128.
     TransposedWeightGradient { out_rows: usize },
 }
 
+/// A GEMM's formats and sizes, which are all that the choice of its kernel depends on.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct GemmShape {
-    /// A may have another format than B. Where no kernel takes the pair, a pass decodes A to BF16.
+    /// A's format, which may differ from B's. If no kernel takes the pair, a separate pass first decodes A to
+    /// BF16.
     pub a: Format,
     pub b: Format,
-    /// Forbids Hopper's FP8 tensor cores, whose sums are not exact.
+    /// Whether to avoid Hopper's FP8 tensor cores, whose sums keep fewer bits than FP32.
     pub exact: bool,
     pub product: Product,
     pub groups: usize,
@@ -41,7 +47,8 @@ pub struct GemmShape {
     pub columns: usize,
 }
 
-/// Rows in BF16 that the GEMM's own launches quantize to NVFP4, into its A.
+/// BF16 rows that the GEMM's own launches gather and quantize to NVFP4. The result goes into the memory of
+/// the GEMM's A.
 #[derive(Clone, Copy, Debug)]
 pub struct Unquantized {
     pub bf16: Address,
@@ -49,23 +56,26 @@ pub struct Unquantized {
     pub recipe: nvfp4::Recipe,
 }
 
-/// A product in BF16 that is rounded, and added to the rounded result of a GEMM by weights, before its epilogue.
+/// LoRA's term in a GEMM by weights. The BF16 product of `inner` and `outer` is rounded, and added to the
+/// GEMM's rounded result before any epilogue.
 #[derive(Clone, Copy, Debug)]
 pub struct LowRank {
-    /// `[rows, rank]`.
+    /// `[rows, rank]`. In the forward pass, this is the input times LoRA A.
     pub inner: Address,
-    /// `[groups, columns, rank]`.
+    /// `[groups, columns, rank]`. In the forward pass, this is LoRA B.
     pub outer: Address,
     pub rank: usize,
-    /// No kernel fuses a product that has these.
+    /// Set if each row picks one of several adapters. Only the narrow kernels, which serve few rows a group,
+    /// fuse such a product.
     pub adapters: Option<Adapters>,
 }
 
-/// Adapters of one rank that lie side by side along a [`LowRank`]'s. Each row takes its token's.
+/// Several LoRA adapters of equal rank, which lie side by side along the rank of a [`LowRank`]. Each row uses
+/// the adapter that its token's id names.
 #[derive(Clone, Copy, Debug)]
 pub struct Adapters {
     pub count: usize,
-    /// `[token_count]`. An id of -1 means no adapter.
+    /// `[token_count]`: each token's adapter. An id of -1 means no adapter.
     pub ids: Ids,
     pub token_count: usize,
     /// `[rows]`: each row's token.
@@ -73,7 +83,8 @@ pub struct Adapters {
 }
 
 impl Adapters {
-    /// With no `tokens` yet. The ids must lie beside `other`.
+    /// Checks the adapter ids, which must be on the device of `other`. `tokens` is left null, for the caller
+    /// to set once the rows are sorted.
     pub fn new(ids: &View, address: Address, count: usize, token_count: usize, other: &View) -> Result<Self> {
         ids.check_dtype(&[DType::I32, DType::I64])?;
         ids.check_like(ids.dtype.clone(), &[token_count], other)?;
@@ -86,47 +97,57 @@ impl Adapters {
 }
 
 impl LowRank {
-    /// The tensor cores take 16 values a step.
+    /// Returns the rank, which is the last axis of `inner`. It must be a multiple of 16, because one
+    /// tensor-core instruction sums 16 values.
     pub fn rank_of(inner: &View) -> Result<usize> {
         let rank = inner.shape.last().copied().unwrap_or(0);
         check_extent(inner, "r", rank, 16).map(|()| rank)
     }
 }
 
+/// A checked GEMM, with the addresses of its tensors and any steps before and after it that a kernel may
+/// fuse.
 #[derive(Clone, Copy, Debug)]
 pub struct Gemm {
     pub shape: GemmShape,
-    /// May be null if one group has all the rows.
+    /// `[groups]` in int32: the end of each group's rows. May be null if one group has all the rows.
     pub offsets: Address,
-    /// In their place, each row's group, if the plan reads ids.
+    /// Each row's expert id, used instead of `offsets`. It may be set only if the plan's fusion has
+    /// `reads_ids`.
     pub ids: Option<Ids>,
-    /// Whether A's block scales lie as one group's would, if the plan reads those.
+    /// Whether A's block scales are laid out as if all rows were one group, with no padding between groups. A
+    /// kernel reads scales that way only if its fusion has `reads_ungrouped_scales`.
     pub ungrouped_scales: bool,
-    /// Whether a kernel may prefetch the first of B, which is in one tensor, while the last job still runs.
+    /// Whether the kernel may prefetch the start of B while the previous job still runs. B must then be in
+    /// one tensor.
     pub starts_early: bool,
-    /// Weights that a GEMM on the same groups will read next, which a kernel may prefetch.
+    /// The weights of the next GEMM, which has the same groups. The kernel may prefetch them.
     pub next: Option<(Operand, Layout)>,
-    /// An A that has been decoded to BF16 keeps its global scales, and in block FP8 its block scales.
+    /// If A has been decoded to BF16, it still has its global scales, and in block FP8 its block scales too.
+    /// The GEMM applies them.
     pub a: Operand,
     pub b: Operand,
-    /// May be null if there is an epilogue, or `partials`.
+    /// The BF16 result. May be null if the GEMM has an epilogue or `partials`.
     pub out: Address,
-    /// Whether a weight gradient is written as `[2, groups, out_rows / 2, columns]`.
+    /// Whether a weight gradient is written as `[2, groups, out_rows / 2, columns]`, which keeps the gate's
+    /// gradient apart from the up projection's.
     pub in_halves: bool,
-    /// A back end gets these four only if its plan fuses them.
+    /// This field and the next three reach a back end only if its plan fuses them. Otherwise the lowering
+    /// clears the field, and runs a separate job for it.
     pub unquantized: Option<Unquantized>,
     pub gather: Option<Gather>,
     pub low_rank: Option<LowRank>,
     pub epilogue: Option<Epilogue>,
-    /// Unless null, takes the result in FP32: one matrix for each split of the plan.
+    /// Unless null, receives the result in FP32, as one matrix for each split of K in the plan.
     pub partials: Address,
-    /// Only plain FP8 has these. The bias has a value for each column.
+    /// A factor on the product. Only a GEMM in plain FP8, which has no block scales, applies it.
     pub alpha: f32,
+    /// A value to add to each column. Only a GEMM in plain FP8 applies it.
     pub bias: Option<Typed>,
 }
 
 impl Gemm {
-    /// With no output yet.
+    /// Returns a GEMM with nothing to fuse. The caller still has to give it an output.
     pub fn new(shape: GemmShape, offsets: Address, [a, b]: [Operand; 2]) -> Self {
         let (out, partials, in_halves) = Default::default();
         Self {
@@ -150,7 +171,8 @@ impl Gemm {
         }
     }
 
-    /// A as it is stored, before any gather, with the offsets of its groups.
+    /// Returns the layout and the offsets of A as it is stored, before any gather. An A that will be gathered
+    /// is stored as one group, with null offsets.
     pub fn stored_a(&self) -> (Layout, Address) {
         let [layout, _] = self.shape.layouts();
         match self.gather.filter(|gather| !gather.is_b) {
@@ -163,8 +185,9 @@ impl Gemm {
 }
 
 impl GemmShape {
-    /// `a` is `[T, K]` if there are `sources`, else `[M, K]`. `b` is `[E, K, N]`, and is stored as its transpose if
-    /// `k_major`.
+    /// Checks a GEMM by weights. `a` is `[M, K]`, or `[T, K]` if `sources` gathers its M rows from T tokens.
+    /// `b` has the shape `[E, K, N]`. If `k_major`, the weights lie in memory as `[E, N, K]`, which makes the
+    /// GEMM a [`Product::Forward`]. Otherwise it is a [`Product::InputGradient`].
     pub fn by_weights(
         [a, b]: &[OperandViews; 2],
         offsets: Option<&View>,
@@ -181,7 +204,7 @@ impl GemmShape {
         Self::of_weights([groups, rows, k], b, k_major, exact)?.with_a(a.format)
     }
 
-    /// Checks `b` for a BF16 A of these sizes.
+    /// Checks the weights `b` against a BF16 A of these sizes. `k_major` is as in [`Self::by_weights`].
     pub(super) fn of_weights(
         [groups, rows, k]: [usize; 3],
         b: &OperandViews,
@@ -206,15 +229,21 @@ impl GemmShape {
         Ok(Self { a: Format::Bf16, b: b.format, exact, product, groups, rows, columns })
     }
 
-    /// The same product by weights, with A in this format.
+    /// Returns this GEMM by weights with A in the format `a`, or an error if the weights cannot multiply such
+    /// an A.
     pub fn with_a(self, a: Format) -> Result<Self> {
         let wrong = |wanted| {
-            Err(Error::argument("weight", format!("{wanted}, as {a:?} rows need"), format!("{:?}", self.b)))
+            Err(Error::argument(
+                "weight",
+                format!("{wanted} to multiply {a:?} rows"),
+                format!("{:?}", self.b),
+            ))
         };
         if a != Format::Bf16 && !self.is_forward() {
-            return wrong("lie along K");
+            return wrong("be stored along K");
         }
-        // A kernel applies the global scales of both operands in one step, which other weights do not have.
+        // A kernel applies both operands' global scales in one step, and that step exists only for weights
+        // that have global scales.
         if a.codec().has_global_scales && !self.b.codec().has_global_scales {
             return wrong("have global scales");
         }
@@ -224,7 +253,8 @@ impl GemmShape {
         Ok(Self { a, ..self })
     }
 
-    /// Both operands are BF16, or both were quantized along their columns.
+    /// Checks a weight gradient. Either both operands are BF16, or both were quantized along their columns
+    /// and are stored transposed. In the second case, P is the number of rows with each group's padding.
     pub fn weight_gradient([a, b]: &[OperandViews; 2], offsets: &View, exact: bool) -> Result<Self> {
         let is_transposed = a.format != Format::Bf16;
         let ([rows, out_rows], columns) = if is_transposed {
@@ -242,7 +272,8 @@ impl GemmShape {
         if !is_transposed {
             return b.data.check_shape(&[rows, columns]).map(|()| shape);
         }
-        // The most rows that fit K however they are grouped.
+        // The true number of rows is not known here. Take the most rows that fit in K however they are
+        // grouped, since each group is padded by up to 127 rows.
         let (k, rows) = (rows, rows.checked_sub((TILE_ROWS - 1) * groups));
         let rows = rows
             .filter(|&rows| k.is_multiple_of(TILE_ROWS) && rows < MAX_ROWS + TILE_ROWS)
@@ -257,7 +288,8 @@ impl GemmShape {
         Ok(Self { product: Product::TransposedWeightGradient { out_rows }, rows, ..shape })
     }
 
-    /// `b` is plain FP8 `[K, N]`, and is stored as its transpose. `a` is plain FP8 or BF16.
+    /// Checks a dense GEMM in plain FP8. `a` is `[M, K]` in FP8 or BF16. `b` is `[K, N]` in FP8, and lies in
+    /// memory as `[N, K]`.
     pub fn fp8([a, b]: &[OperandViews; 2], exact: bool) -> Result<Self> {
         let ([rows, elements], [_, columns]) = (a.dims("[M, K]")?, b.dims("[K, N]")?);
         let (groups, k) = (check_grouped_rows(a.data, rows, None)?, a.width(elements)?);
@@ -276,7 +308,7 @@ impl GemmShape {
         matches!(self.product, Product::Forward { .. })
     }
 
-    /// Of A and of B, once they are gathered.
+    /// Returns the layouts of A and B, after any gather.
     pub fn layouts(&self) -> [Layout; 2] {
         let grouped = Rows::Grouped { groups: self.groups, rows: self.rows };
         let experts = |rows| Rows::Experts { experts: self.groups, rows };
@@ -291,7 +323,8 @@ impl GemmShape {
         [0, 1].map(|side| Layout { format: self.formats()[side], rows: rows[side], width: widths[side] })
     }
 
-    /// The rows of each group's own output, in a weight gradient.
+    /// For a weight gradient, returns the number of rows in each group's output matrix. For a GEMM by
+    /// weights, returns `None`.
     pub fn rows_per_group(&self) -> Option<usize> {
         match self.product {
             Product::WeightGradient { out_rows } | Product::TransposedWeightGradient { out_rows } => {
@@ -306,7 +339,7 @@ impl GemmShape {
             .map_or(vec![self.rows, self.columns], |rows| vec![self.groups, rows, self.columns])
     }
 
-    /// The rows of the output, seen as one matrix.
+    /// Returns the number of rows in the output, with all groups' outputs seen as one matrix.
     pub fn total_out_rows(&self) -> usize {
         self.rows_per_group().map_or(self.rows, |rows| self.groups * rows)
     }

@@ -1,4 +1,9 @@
-//! One kernel's work, as the back ends take it. GEMMs go their own way, with a plan.
+//! The jobs that a back end can run. A job is one kernel's work. GEMMs are not jobs, because they need a
+//! plan: they go through `Queue::multiply`.
+//!
+//! A "form" of a matrix is the matrix quantized along one axis. In the form along rows, each block of values
+//! that share a scale lies within a row. In the form along columns, each block lies within a column, and the
+//! codes are stored transposed.
 
 use super::adamw::AdamW;
 use super::cast::{CastTarget, Partials, Typed};
@@ -12,7 +17,7 @@ use super::routing::{Combine, Sort, SumDots};
 use super::view::Address;
 use crate::format::{mxfp8, nvfp4};
 
-// One lives on the stack for the length of a call.
+// The variants' sizes do not matter, since a job lives on the stack, and only for the length of a call.
 #[allow(clippy::large_enum_variant)]
 pub enum Job {
     QuantizeNvfp4 {
@@ -20,50 +25,58 @@ pub enum Job {
         out: Operand,
         recipe: nvfp4::Recipe,
         scratch: Address,
-        /// Whether a GPU may leave the tiles of scales past the last group unwritten. No GEMM uses them.
+        /// Whether a GPU may leave the tiles of scales past the last group unwritten. No GEMM uses those
+        /// tiles.
         skips_unused: bool,
     },
-    /// The forms are along rows and along columns. Only a GPU gathers.
+    /// Writes the form along rows to `forms[0]` and the form along columns to `forms[1]`. Either may be
+    /// absent. Only a GPU takes a `gather`.
     QuantizeMxfp8 {
         values: Values,
         gather: Option<Gather>,
         forms: [Option<Operand>; 2],
         recipe: mxfp8::Recipe,
     },
-    /// MXFP8's form along columns from that along rows. Only on Hopper.
+    /// Makes MXFP8's form along columns, `forms[1]`, from its form along rows, `forms[0]`. Only Hopper runs
+    /// this job.
     TransposeMxfp8 {
         values: Values,
         gather: Option<Gather>,
         forms: [Operand; 2],
     },
-    /// Only weights have the form along `columns`.
+    /// Quantizes to block FP8. Only weights have a form along `columns`.
     QuantizeFp8Block {
         values: Values,
         rows: Operand,
         columns: Option<Operand>,
     },
-    /// The form along columns of weights whose form along rows has this `layout`. `only_if` is as in [`Values`].
+    /// Makes the form along columns of block FP8 weights from their form along rows. `layout` describes the
+    /// source, and `only_if` means the same as in [`Values`].
     TransposeFp8Block {
         source: Operand,
         layout: Layout,
         out: Operand,
         only_if: Address,
     },
+    /// Writes `source` in BF16 to `values.bf16`, with all of its scales applied.
     Dequantize {
         source: Operand,
         values: Values,
     },
-    /// Dequantizes activations without their global scales. Only on a GPU.
+    /// Writes activations in BF16 as each code times its block scale, which is exact. Any global scales are
+    /// left for the GEMM to apply. Only a GPU runs this job.
     Decode {
         source: Operand,
         values: Values,
     },
-    /// Converts the codes of NVFP4 weights to the other layout. `layout` is the source's.
+    /// Converts the codes of NVFP4 weights from the standard layout to the shuffled one, or back. `layout`
+    /// describes the source. docs/rollouts.md defines the shuffled layout.
     Shuffle {
         source: Address,
         target: Address,
         layout: Layout,
     },
+    /// Quantizes to MXFP8 with row-major scales, or dequantizes from it if `quantize` is false.
     ConvertMxfp8Rows {
         tensor: Mxfp8Rows,
         quantize: bool,
@@ -72,16 +85,18 @@ pub enum Job {
         sort: Sort,
         scratch: Address,
     },
+    /// Recovers each slot's expert id from the results of `moe_align`.
     Unsort(Sort),
-    /// Only on a GPU, and only with a sort that needs no scratch memory.
+    /// Quantizes a GEMM's A, and runs any `sort` in the same launch. Only a GPU runs this job, and the sort
+    /// must be one that needs no scratch memory.
     RoundRows {
         rows: RoundRows,
         sort: Option<Sort>,
     },
     GatherRows(GatherRows),
-    /// Adds its low-rank product to the result that a GEMM has stored.
+    /// Adds the GEMM's low-rank product to the result that the GEMM has already stored.
     AddLowRank(Gemm),
-    /// The epilogue of a GEMM that has stored its result.
+    /// Applies an epilogue that a GEMM did not fuse, to the `result` that the GEMM has stored.
     Epilogue {
         epilogue: Epilogue,
         groups: usize,

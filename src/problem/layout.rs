@@ -1,4 +1,4 @@
-//! The shapes of GEMM operands, in BF16 and quantized, and the limits on them.
+//! Describes how a GEMM's operand is stored, in BF16 or quantized, and checks the limits on its shape.
 
 use super::layer::Gather;
 use super::view::{Address, View};
@@ -6,27 +6,33 @@ use crate::error::{Error, Result};
 use crate::format::scale_layout::{self, grouped_rows, padded_rows};
 use crate::format::{DType, Format};
 
+/// The most groups, or experts, in one call.
 pub const MAX_GROUPS: usize = 1024;
-/// These three keep every index of a row, a column or a block within an expert in 32 bits.
+/// This limit and the next two keep every index of a row, of a column, or of a block within an expert inside
+/// 32 bits.
 pub(super) const MAX_ROWS: usize = 1 << 30;
 pub const MAX_WIDTH: usize = 1 << 20;
 pub const MAX_EXPERT_VALUES: usize = 1 << 34;
 
-/// These make a row whole 16-byte vectors, both quantized and in BF16.
+/// The width of a quantized row must be a multiple of this, so that the row is a whole number of 16-byte
+/// vectors.
 pub const PACKED_WIDTH_MULTIPLE: usize = 32;
+/// The width of a BF16 row must be a multiple of this, for the same reason.
 pub const BF16_WIDTH_MULTIPLE: usize = 8;
 
+/// How a tensor's rows are divided among groups or experts.
 #[derive(Clone, Copy, Debug)]
 pub enum Rows {
     /// Activations: `[rows, width]`, split into groups by offsets.
     Grouped { groups: usize, rows: usize },
     /// Weights: `[experts, rows, width]`.
     Experts { experts: usize, rows: usize },
-    /// `[rows, width]`, in one piece.
+    /// One matrix `[rows, width]`, with no groups.
     Plain(usize),
 }
 
-/// The shape and format of a stored tensor. Any blocks lie along `width`.
+/// The shape and format of a stored tensor. `width` counts values, not bytes. In a block-scaled format, the
+/// blocks lie along `width`.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
     pub format: Format,
@@ -34,7 +40,7 @@ pub struct Layout {
     pub width: usize,
 }
 
-/// The tensors of an operand, with the scales that its format has.
+/// The views of an operand's tensors: its codes or BF16 values, and whichever scales its format has.
 pub struct OperandViews<'a> {
     pub format: Format,
     pub data: &'a View,
@@ -42,15 +48,16 @@ pub struct OperandViews<'a> {
     pub global_scales: Option<&'a View>,
 }
 
-/// Where an operand lies. The scales that its format lacks are null.
+/// The addresses of an operand's tensors. A scale that the operand's format lacks has a null address.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Operand {
     pub data: Address,
     pub block_scales: Address,
     pub global_scales: Address,
-    /// Weights only: a global scale for each row of each expert, not one for each expert.
+    /// For weights: whether each row of each expert has a global scale. Otherwise each expert has one.
     pub per_row_global_scales: bool,
-    /// BF16 weights only: unless null, the second half of each expert's rows. `data` then has only the first.
+    /// For BF16 weights in two tensors: the up projection, which is the second half of each expert's rows.
+    /// `data` then holds only the first half, the gate. Null for weights in one tensor.
     pub up: Address,
 }
 
@@ -60,17 +67,20 @@ impl Operand {
     }
 }
 
-/// A BF16 tensor that is quantized, or that is dequantized into. Only grouped rows have offsets.
+/// The BF16 tensor that a quantizer reads or a dequantizer writes. `layout` has the format of the quantized
+/// side. `offsets` is null unless the rows are grouped.
 #[derive(Clone, Copy, Debug)]
 pub struct Values {
     pub layout: Layout,
     pub offsets: Address,
     pub bf16: Address,
-    /// As in [`Operand`], for a quantizer on a GPU.
+    /// The second half of each expert's rows, as in [`Operand::up`]. Only a GPU's quantizers take it.
     pub up: Address,
-    /// For a GPU's quantizers of MXFP8 and block FP8: unless null, quantized weights in place of `bf16`.
+    /// Unless null, quantized weights to read instead of `bf16`. Only a GPU's quantizers of MXFP8 and block
+    /// FP8 take them.
     pub packed: Operand,
-    /// For weights: unless null, an int32 on the device. The job does nothing if that is zero.
+    /// For weights: unless null, the address of an int32 flag on the device. The job does nothing if the flag
+    /// is zero.
     pub only_if: Address,
 }
 
@@ -94,18 +104,21 @@ impl OperandViews<'_> {
         self.data.dims(self.format.codec().dtypes, format_args!("{axes}{packed}"))
     }
 
-    /// The values in a row of `elements`, which are checked as a GEMM's K.
+    /// Returns the number of values in a row of `elements` tensor elements, and checks that it is a valid K
+    /// for a GEMM. An element holds several values in a 4-bit format.
     pub(super) fn width(&self, elements: usize) -> Result<usize> {
         let width = elements.saturating_mul(self.format.packing());
         let multiple = if self.format == Format::Bf16 { BF16_WIDTH_MULTIPLE } else { PACKED_WIDTH_MULTIPLE };
         check_extent(self.data, "K", width, multiple).map(|()| width)
     }
 
-    /// Checks the scales against the data, which has these rows.
+    /// Checks the scales' dtypes, shapes and device against data that has these `rows` and this `width`, and
+    /// returns the operand's layout.
     pub(super) fn layout(&self, rows: Rows, width: usize) -> Result<Layout> {
         let layout = Layout { format: self.format, rows, width };
         if let Some((scales, described)) = self.block_scales.zip(self.format.codec().block_scales.as_ref()) {
             self.data.check_beside(&[scales])?;
+            // Scales of one byte may also be passed as uint8.
             let or_bytes = [described.dtype.clone(), DType::U8];
             scales.check_dtype(&or_bytes[..if described.bytes == 1 { 2 } else { 1 }])?;
             scales.check_shape(&layout.block_scales_shape())?;
@@ -135,7 +148,7 @@ impl Rows {
         Ok(Self::Experts { experts, rows })
     }
 
-    /// The number of matrices in the tensor, and the rows of each.
+    /// Returns the number of matrices in the tensor, and the number of rows in each.
     pub fn stack(self) -> (usize, usize) {
         match self {
             Self::Grouped { rows, .. } | Self::Plain(rows) => (1, rows),
@@ -147,7 +160,8 @@ impl Rows {
         self.stack().0 * self.stack().1
     }
 
-    /// The rows of block scales, padding included.
+    /// Returns the number of rows of block scales. Each group or expert is padded to whole tiles of 128 rows.
+    /// The offsets are not known here, so grouped rows get enough for the worst split.
     pub fn scale_rows(self) -> usize {
         match self {
             Self::Grouped { groups, rows } => grouped_rows(rows, groups),
@@ -182,7 +196,8 @@ impl Layout {
         views.layout(Rows::grouped(views.data, rows, offsets)?, views.width(bytes)?)
     }
 
-    /// Of rows that are stored as one group, once `sources` have gathered them into the groups of `offsets`.
+    /// Checks quantized rows that are stored as one group. Returns the layout that they have once `sources`
+    /// has gathered them into the groups of `offsets`.
     pub fn of_gathered_activations(views: &OperandViews, offsets: &View, sources: &View) -> Result<Self> {
         let [rows, bytes] = views.dims("[T, K]")?;
         let gathered = Rows::grouped(views.data, Gather::check(sources, views.data, rows)?, offsets)?;
@@ -198,7 +213,8 @@ impl Layout {
         views.layout(Rows::experts(views.data, experts, rows, width)?, width)
     }
 
-    /// The same values, quantized along the other axis. Each group then starts on a fresh tile of scales.
+    /// Returns the layout of the same values, quantized along the other axis and stored transposed. Groups
+    /// then lie along the width, and each is padded so that it starts on a fresh tile of scales.
     pub fn transposed(self) -> Self {
         let (rows, width) = match self.rows {
             Rows::Grouped { .. } => (Rows::Plain(self.width), self.rows.scale_rows()),
@@ -208,7 +224,8 @@ impl Layout {
         Self { rows, width, ..self }
     }
 
-    /// A row of codes is padded with zeros to this many values.
+    /// Returns the number of values that a stored row holds. A row of codes is padded with zeros to this
+    /// length.
     pub fn padded_width(self) -> usize {
         if self.format.is_block_scaled() {
             self.width.next_multiple_of(PACKED_WIDTH_MULTIPLE)
@@ -221,12 +238,14 @@ impl Layout {
         self.format.bytes(self.padded_width())
     }
 
-    /// The bytes of a row's block scales. That is its blocks, except that each of block FP8's counts as four.
+    /// Returns the bytes of one row's block scales. That equals the number of blocks, except in block FP8,
+    /// whose FP32 scales take four bytes each.
     pub fn row_blocks(self) -> usize {
         self.format.codec().block_scales.as_ref().map_or(0, |scales| scales.row_bytes(self.padded_width()))
     }
 
-    /// The byte at which the scale of `block` lies, in a row of scales.
+    /// Returns the byte offset of one block's scale in the tensor of block scales. `scale_row` counts the
+    /// padding rows too.
     #[inline]
     pub fn scale_offset(self, scale_row: usize, block: usize) -> usize {
         let bytes = self.format.codec().block_scales.as_ref().map_or(0, |scales| scales.bytes);
@@ -272,7 +291,8 @@ impl Layout {
     }
 }
 
-/// MXFP8 also quantizes gradients, which have any width that a GEMM's output can.
+/// Checks the width of a tensor that is to be quantized. MXFP8 takes a smaller multiple than the other
+/// formats, because it also quantizes gradients, which can have any width that a GEMM's output can.
 fn check_source_width(format: Format, view: &View, width: usize) -> Result<()> {
     check_extent(
         view,
@@ -282,7 +302,8 @@ fn check_source_width(format: Format, view: &View, width: usize) -> Result<()> {
     )
 }
 
-/// Checks a matrix of `rows` rows with its offsets, and returns the number of groups. With none, that is one.
+/// Checks a matrix of `rows` rows and its offsets, and returns the number of groups. A matrix without offsets
+/// is one group.
 pub(super) fn check_grouped_rows<'a>(
     matrix: &View,
     rows: usize,

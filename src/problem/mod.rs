@@ -1,4 +1,9 @@
-//! Raw tensor views become checked problems, or an error that names the argument.
+//! Checks a call's tensors and describes the work to be done.
+//!
+//! A [`View`] is what is known of one tensor argument. The constructors here check views against one another,
+//! and return either a shape that the back ends can rely on or an error that names the wrong argument. A
+//! checked shape together with the tensors' addresses is a "problem", such as a [`Gemm`]. Nothing here reads
+//! a tensor's values.
 
 mod adamw;
 mod cast;

@@ -1,4 +1,5 @@
-//! MXFP8 with row-major scales.
+//! Checks conversions to and from MXFP8 with row-major scales, `[M, K / 32]`. A GEMM's operands differ: their
+//! scales lie in tiles.
 
 use super::view::{Address, View};
 use crate::error::Result;
@@ -14,7 +15,8 @@ pub struct RowsShape {
     pub width: usize,
 }
 
-/// One matrix in both forms.
+/// One matrix, both as floating-point `values` and as MXFP8 `codes` with `scales`. A job reads one and writes
+/// the other.
 #[derive(Clone, Copy, Debug)]
 pub struct Mxfp8Rows {
     pub shape: RowsShape,

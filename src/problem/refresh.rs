@@ -1,4 +1,8 @@
-//! The jobs that keep quantized copies of weights current. csrc/abi.h describes each.
+//! The jobs that keep quantized copies of weights current, without waiting for the GPU.
+//!
+//! One job hashes a sample of each weight into a fingerprint, and sets a flag on the device if the
+//! fingerprint has changed. The jobs that refill a copy do nothing unless its flag is set. Each type has a
+//! counterpart in csrc/abi.h, whose name starts with `Pk` and which documents the fields.
 
 use super::cast::Typed;
 use super::view::Address;
@@ -7,7 +11,8 @@ use crate::format::fingerprint::Sample;
 /// The most tensors in one job.
 pub const WATCHED_TENSORS: usize = 32;
 
-/// As `PkWatched`. The data need not be aligned.
+/// A tensor to hash, and the address of its last fingerprint. `data` need not be aligned. `salt` is mixed
+/// into the hash, so a change that the host knows of changes the fingerprint too.
 #[derive(Clone, Copy, Debug)]
 pub struct Watched {
     pub data: Address,
@@ -16,7 +21,8 @@ pub struct Watched {
     pub fingerprint: Address,
 }
 
-/// As `PkFindChanges`. Its results need only the alignment of their values.
+/// Hashes each tensor, and flags those whose fingerprints differ from the stored ones. The addresses need
+/// only be aligned to the size of one value.
 #[derive(Clone, Debug)]
 pub struct FindChanges {
     pub tensors: Vec<Watched>,
@@ -26,7 +32,8 @@ pub struct FindChanges {
     pub any_changed: Address,
 }
 
-/// As `PkPackWeights`.
+/// Copies weights that have any strides and floating-point type into dense BF16, which the quantizers can
+/// read.
 #[derive(Clone, Copy, Debug)]
 pub struct PackWeights {
     pub source: Typed,
@@ -37,7 +44,7 @@ pub struct PackWeights {
     pub only_if: Address,
 }
 
-/// As `PkFp8Copy`.
+/// A weight, and its copy in plain FP8 with one scale.
 #[derive(Clone, Copy, Debug)]
 pub struct Fp8Copy {
     pub weight: Typed,
@@ -47,7 +54,8 @@ pub struct Fp8Copy {
     pub amax: Address,
 }
 
-/// As `PkFp8Copies`.
+/// Casts each weight whose flag in `changed` is set. The copy's new scale is
+/// `(amax + least_range) * scale_per_range`.
 #[derive(Clone, Debug)]
 pub struct Fp8Copies {
     pub copies: Vec<Fp8Copy>,

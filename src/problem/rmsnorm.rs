@@ -1,15 +1,19 @@
-//! Residual add, RMSNorm and quantization.
+//! Checks the job that adds a residual, applies RMSNorm and quantizes the result.
+//!
+//! The CPU and the GPU sum a row's squares in the same order, which [`RmsNorm::PART_VALUES`] and
+//! [`RmsNorm::lanes`] define.
 
 use super::layout::{Layout, Operand, Rows, check_grouped_rows, check_packed_extent};
 use super::view::{Address, View};
 use crate::error::{Error, Result};
 use crate::format::{DType, Format, mxfp8, nvfp4};
 
-/// The most that a GPU's thread block holds in registers.
+/// The longest row that one thread block of a GPU can hold in its registers.
 const MAX_WIDTH: usize = 16384;
 const PARTS_PER_LANE: usize = 4;
 
-/// As `PkRmsNorm`.
+/// Computes `sum = input + residual` and `out = quantize(rms_norm(sum) * weight)`. Without a residual,
+/// `residual` and `sum` are null.
 #[derive(Clone, Copy, Debug)]
 pub struct RmsNorm {
     pub layout: Layout,
@@ -23,7 +27,7 @@ pub struct RmsNorm {
 }
 
 impl RmsNorm {
-    /// The squares of this many values are added one after another, to make a part.
+    /// A row is cut into parts of this many values. The squares within a part are added one after another.
     pub const PART_VALUES: usize = 16;
 
     pub fn layout(
@@ -47,7 +51,8 @@ impl RmsNorm {
         Ok(Layout { format, rows: Rows::Grouped { groups, rows }, width })
     }
 
-    /// Part `i` is added to lane `i % lanes`, and the lanes are then added pair by pair. On a GPU a lane is a thread.
+    /// Returns the number of lanes that share a row. The sum of part `i` is added to lane `i % lanes`, and
+    /// the lanes' sums are then added pairwise. On a GPU, each lane is a thread.
     pub fn lanes(&self) -> usize {
         let parts = self.layout.width / Self::PART_VALUES;
         parts.div_ceil(PARTS_PER_LANE).next_power_of_two().max(mxfp8::SPAN / Self::PART_VALUES)

@@ -1,13 +1,18 @@
-//! Sorting slots by expert, and summing their rows back into tokens. csrc/abi.h defines slots and positions.
+//! Checks the jobs that sort slots by expert, and that sum the slots' rows back into tokens.
+//!
+//! A slot is one of a token's `top_k` choices, and has the index `token * top_k + choice`. A slot's position
+//! is the row that it gets when all slots are sorted by expert.
 
 use super::layout::{MAX_GROUPS, MAX_ROWS, check_bf16_extent, check_grouped_rows};
 use super::view::{Address, View};
 use crate::error::{Error, Result};
 use crate::format::DType;
 
+/// The position of a slot that has no expert.
 pub const NO_POSITION: i32 = -1;
 
-/// Each expert's rows start at a multiple of `rows`, and each `block_rows` rows are told their expert.
+/// The padding that `moe_align` asks of a sort. Each expert's rows start at a multiple of `rows`, and the
+/// sort records the expert of each block of `block_rows` rows.
 #[derive(Clone, Copy, Debug)]
 pub struct Alignment {
     pub rows: usize,
@@ -20,20 +25,23 @@ pub struct SortShape {
     pub tokens: usize,
     pub top_k: usize,
     pub experts: usize,
+    /// Whether the expert ids are int64. Otherwise they are int32.
     pub wide_ids: bool,
     pub alignment: Alignment,
+    /// The number of sorted rows, with room for the most padding that any ids could need.
     pub rows: usize,
 }
 
-/// Each slot's expert.
+/// A tensor of ids, such as each slot's expert or each token's adapter.
 #[derive(Clone, Copy, Debug)]
 pub struct Ids {
     pub address: Address,
-    /// Whether they are int64, and not int32.
+    /// Whether the ids are int64. Otherwise they are int32.
     pub wide: bool,
 }
 
-/// As `PkSort`. What is not wanted is null.
+/// A sort's input `ids` and its outputs, which `PkSort` in csrc/abi.h documents. An output that is not wanted
+/// is null.
 #[derive(Clone, Copy, Debug)]
 pub struct Sort {
     pub shape: SortShape,
@@ -57,11 +65,14 @@ pub struct Slots {
     pub width: usize,
     pub positions: Address,
     pub offsets: Address,
-    /// Only to combine on a GPU: in place of those two, if each slot has its own row.
+    /// Each slot's expert id, used instead of `positions` and `offsets` when the sort was skipped, so that
+    /// slot `i` has row `i`. Only a GPU's [`Combine`] takes ids.
     pub ids: Option<Ids>,
     pub bias: Address,
 }
 
+/// Sums each token's rows into `out`. Any bias is added to each row, and the sum is weighted by the routing
+/// `weights`. Null `weights` count as ones.
 #[derive(Clone, Copy, Debug)]
 pub struct Combine {
     pub slots: Slots,
@@ -70,6 +81,8 @@ pub struct Combine {
     pub out: Address,
 }
 
+/// Computes the gradient of each slot's routing weight: the sum of its row's `dots`, plus the dot product of
+/// the token's `gradient` and the expert's bias.
 #[derive(Clone, Copy, Debug)]
 pub struct SumDots {
     pub slots: Slots,
@@ -79,6 +92,7 @@ pub struct SumDots {
     pub out: Address,
 }
 
+/// Checks that the integer argument `name` is from 1 to `most`.
 fn count(name: &'static str, value: i64, most: usize) -> Result<usize> {
     let within = usize::try_from(value).ok().filter(|value| (1..=most).contains(value));
     within.ok_or_else(|| Error::argument(name, format!("be from 1 to {most}"), value))
@@ -97,6 +111,7 @@ impl Alignment {
     pub const NONE: Self = Self { rows: 1, block_rows: 1 };
     const MOST: usize = 1 << 16;
 
+    /// Checks `moe_align`'s arguments: each expert is padded to a multiple of `bpc` blocks of `block_m` rows.
     pub fn new(block_m: i64, bpc: i64) -> Result<Self> {
         let block_rows = count("block_m", block_m, Self::MOST)?;
         Ok(Self { rows: block_rows * count("bpc", bpc, Self::MOST / block_rows)?, block_rows })
@@ -111,7 +126,8 @@ impl SortShape {
         Ok(Self { tokens, top_k, experts, wide_ids: ids.dtype == DType::I64, alignment, rows })
     }
 
-    /// Of the three results of `moe_align`, for slots that have these `weights`.
+    /// Checks the three results of `moe_align`, and recovers the shape of their sort. The routing `weights`
+    /// give the number of tokens and `top_k`.
     pub fn of_sorted(
         [slots, block_experts, used_rows]: [&View; 3],
         weights: &View,
@@ -156,7 +172,9 @@ impl Sort {
 }
 
 impl Slots {
-    /// `by_row` has a row for each position, and `wide` is a BF16 matrix of the tokens' width. The addresses are null.
+    /// Checks the arguments of a [`Combine`] or a [`SumDots`]. `by_row` has one row for each position, and
+    /// must have `dtype`. `wide` is any BF16 matrix that is as wide as the tokens. The result's addresses are
+    /// null, for the caller to set.
     pub fn check(
         positions: &View,
         offsets: &View,

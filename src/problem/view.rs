@@ -1,4 +1,4 @@
-//! What is known of a tensor argument without reading it.
+//! Describes a tensor argument by its name, dtype, device and shape, and checks those.
 
 use std::fmt;
 
@@ -6,9 +6,10 @@ use crate::error::{Error, Result};
 use crate::format::DType;
 use crate::format::float::Float;
 
-/// Kernels move 16 bytes at a time.
+/// The alignment in bytes that kernels need of a tensor, because they load and store 16 bytes at a time.
 pub const ALIGNMENT: usize = 16;
 
+/// An address in the CPU's or a GPU's memory. The default is null, which stands for an absent tensor.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Address(pub usize);
 
@@ -37,18 +38,22 @@ impl fmt::Display for Device {
     }
 }
 
+/// What is known of a tensor argument without reading its values.
 #[derive(Clone, Debug)]
 pub struct View {
+    /// The name by which errors refer to the argument.
     pub name: &'static str,
     pub dtype: DType,
     pub device: Device,
     pub shape: Vec<usize>,
-    /// Whether `shape` has the tensor's last two axes swapped. Errors swap them back, to show what the caller passed.
+    /// Whether `shape` has the tensor's last two axes swapped. Errors swap the axes back, so that they show
+    /// the shape that the caller passed.
     pub is_swapped: bool,
 }
 
 impl View {
-    /// Checks the dtype and the rank, and returns the shape. `axes` describes it, as in `"[M, K]"`.
+    /// Checks the dtype and the rank, and returns the shape. `axes` names the axes in the error, as in
+    /// `"[M, K]"`.
     pub(super) fn dims<const RANK: usize>(
         &self,
         dtypes: &[DType],
@@ -68,7 +73,7 @@ impl View {
         Err(Error::DType { name: self.name, wanted: DType::list(dtypes), got: self.dtype.name().into() })
     }
 
-    /// The type of the values, which must be one of `allowed`.
+    /// Checks that the dtype is one of `allowed`, and returns it as a floating-point type.
     pub fn float(&self, allowed: &[DType]) -> Result<Float> {
         self.check_dtype(allowed)?;
         self.dtype.float(self.name, allowed)
@@ -78,7 +83,8 @@ impl View {
         self.shape.iter().product()
     }
 
-    /// Checks a tensor that has one value, or any of `shapes`. Returns whether it has more than one.
+    /// Checks that the tensor has `dtype`, is on the device of `other`, and has either a single value or one
+    /// of `shapes`. Returns false if it has a single value, and true otherwise.
     pub fn check_one_or_each(&self, dtype: DType, shapes: &[&[usize]], other: &View) -> Result<bool> {
         self.check_dtype(&[dtype])?;
         other.check_beside(&[self])?;
@@ -97,13 +103,14 @@ impl View {
         Err(self.wrong_shape(format!("have shape {:?} to match the other arguments", self.as_passed(shape))))
     }
 
-    /// Checks all there is to know of a tensor that goes with `other`.
+    /// Checks that the tensor has exactly this dtype and shape, and is on the device of `other`.
     pub fn check_like(&self, dtype: DType, shape: &[usize], other: &View) -> Result<()> {
         self.check_dtype(&[dtype])?;
         self.check_shape(shape)?;
         other.check_beside(&[self])
     }
 
+    /// Checks that each of `others` is on this tensor's device.
     pub fn check_beside(&self, others: &[&View]) -> Result<()> {
         match others.iter().find(|other| other.device != self.device) {
             None => Ok(()),
@@ -118,6 +125,7 @@ impl View {
         Error::argument(self.name, wanted, format!("shape {:?}", self.as_passed(&self.shape)))
     }
 
+    /// Returns `shape` with its axes in the order in which the caller passed them.
     fn as_passed(&self, shape: &[usize]) -> Vec<usize> {
         match shape {
             [outer @ .., rows, columns] if self.is_swapped => [outer, &[*columns, *rows]].concat(),

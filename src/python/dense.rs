@@ -1,4 +1,4 @@
-//! The ops of the linear layer.
+//! The ops of dense layers: `linear`, and RMSNorm fused with a quantizer.
 
 use pyo3::prelude::*;
 
@@ -14,8 +14,11 @@ use crate::problem::{Bounded, Epilogue, GemmShape, Job, Layout, RmsNorm, Rows};
 
 const WEIGHT: [&str; 3] = ["weight", "weight.block_scales", "weight.global_scales"];
 
-/// The result, in BF16 or under `bounds` in NVFP4, then the bare product if that is to be kept. An `x` in BF16 is
-/// first quantized as the recipe says.
+/// Computes `activation(x @ weight.T + bias)`. If `x` is in BF16, it is first quantized as the recipe says.
+///
+/// Returns the result in BF16. With `bounds`, which stand in for each output row's amax, it returns the
+/// result's three NVFP4 tensors instead. If `keep_hidden`, the product before the bias and the activation
+/// follows.
 #[pyfunction]
 #[allow(clippy::too_many_arguments)]
 pub fn _linear<'py>(
@@ -52,7 +55,7 @@ pub fn _linear<'py>(
         let out;
         (results, out) = empty_operand(&mut linear.call, layout)?;
         if rows == 0 {
-            // Nothing is launched.
+            // With no rows no kernel runs, so the block scales, which are all padding, are zeroed here.
             results[1].call_method0("zero_")?;
         }
         let (bounds, block_scales, global_scales) =
@@ -74,7 +77,7 @@ pub fn _linear<'py>(
     }
     linear.gemm.epilogue = has_epilogue.then_some(epilogue);
     let GemmCall { call, mut gemm, .. } = linear;
-    // SAFETY: each tensor has the GEMM's columns, or the layout that they give.
+    // SAFETY: the inputs were checked against the GEMM's shape, which also gave each output its size.
     unsafe {
         if gemm.shape.a == Format::Bf16 && format != Format::Bf16 {
             gemm.shape = gemm.shape.with_a(format)?;

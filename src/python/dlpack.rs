@@ -1,4 +1,5 @@
-//! Where a tensor's values lie, from one call of DLPack's C interface in place of four of torch's Python one.
+//! Finds a tensor's device, address, shape and strides with one call of DLPack's C interface. Torch's Python
+//! interface would take four calls.
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
@@ -11,15 +12,17 @@ use crate::error::Error;
 use crate::problem::{Address, Device};
 
 const MAJOR_VERSION: u32 = 1;
+// These three are values of dlpack.h's `DLDeviceType`.
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
 const PINNED: i32 = 3;
-/// With no storage, a tensor's address is its offset. Nearly all real addresses are higher, and skip that check.
+/// A tensor whose storage was freed reports its offset into that storage as its address. Only addresses below
+/// this limit are checked for that, which spares nearly all real tensors the check's calls into Python.
 const LARGEST_OFFSET: usize = 1 << 40;
 
 type Export = unsafe extern "C" fn(*mut PyObject, *mut DlTensor) -> i32;
 
-/// The start of dlpack.h's `DLPackExchangeAPI`.
+/// The first fields of dlpack.h's `DLPackExchangeAPI`, up to the one function that is used here.
 #[repr(C)]
 struct ExchangeApi {
     version: [u32; 2],
@@ -28,19 +31,21 @@ struct ExchangeApi {
     export: Option<Export>,
 }
 
+/// The layout of dlpack.h's `DLTensor`.
 #[repr(C)]
 struct DlTensor {
     data: usize,
     device_type: i32,
     device_id: i32,
     rank: i32,
-    /// Unread: it calls torch's `uint4` and its like `uint8`.
+    /// This field is not used, because torch reports `uint4` and similar dtypes here as `uint8`.
     _dtype: u32,
     shape: *const i64,
     strides: *const i64,
     byte_offset: u64,
 }
 
+/// Where a tensor's values lie in memory.
 pub struct Placement {
     pub device: Device,
     pub address: Address,
@@ -50,16 +55,18 @@ pub struct Placement {
     pub is_transposed: bool,
 }
 
+/// Torch's C function that describes a tensor without taking ownership of it.
 pub struct Exporter(Export);
 
 impl Exporter {
     pub fn new(tensor_class: &Bound<'_, PyAny>) -> PyResult<Self> {
         let capsule = tensor_class.getattr("__dlpack_c_exchange_api__")?.cast_into::<PyCapsule>()?;
         let api = capsule.pointer_checked(Some(c"dlpack_exchange_api"))?.cast::<ExchangeApi>().as_ptr();
-        // SAFETY: every version of the table opens with its number, which fixes the rest.
+        // SAFETY: every version of the table starts with its version number, and `export` is read only if the
+        // major version is the one whose layout `ExchangeApi` has.
         let export = unsafe { if (*api).version[0] == MAJOR_VERSION { (*api).export } else { None } };
         let missing =
-            || format!("This torch does not export tensors by DLPack {MAJOR_VERSION}: use another.");
+            || format!("This torch lacks the C interface of DLPack {MAJOR_VERSION}: use another version.");
         Ok(Self(export.ok_or_else(|| Error::Unavailable(missing()))?))
     }
 
@@ -67,13 +74,14 @@ impl Exporter {
         let mut tensor = MaybeUninit::uninit();
         // SAFETY: this thread holds the GIL. Torch checks the object's type, and raises or fills `tensor`.
         let tensor = match unsafe { self.0(object.as_ptr(), tensor.as_mut_ptr()) } {
-            // SAFETY: as above.
+            // SAFETY: a status of zero means that torch filled `tensor`.
             0 => unsafe { tensor.assume_init() },
             _ => return Err(PyErr::fetch(object.py())),
         };
         let [shape, strides] = [tensor.shape, tensor.strides].map(|sizes| match tensor.rank as usize {
             0 => &[],
-            // SAFETY: both have `rank` entries, which last until Python runs again.
+            // SAFETY: the shape and the strides each have `rank` entries, which stay valid until Python code
+            // runs again.
             rank => unsafe { std::slice::from_raw_parts(sizes, rank) },
         });
         let device = match tensor.device_type {
@@ -107,7 +115,8 @@ fn is_freed(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
     Ok(tensor.call_method0("untyped_storage")?.call_method0("nbytes")?.extract::<usize>()? == 0)
 }
 
-/// The stride of an axis of one value is never used.
+/// Whether the tensor is contiguous in row-major order. The stride of an axis of size one is ignored, since
+/// no address depends on it.
 fn is_dense(shape: &[i64], strides: &[i64]) -> bool {
     let mut axes = shape.iter().zip(strides).rev().filter(|&(&size, _)| size != 1);
     shape.contains(&0)

@@ -1,4 +1,4 @@
-//! The ops on FP8 with no block scales.
+//! The ops on plain FP8, which has no block scales: a cast and two dense GEMMs.
 
 use pyo3::prelude::*;
 
@@ -9,7 +9,8 @@ use crate::format::float::Float;
 use crate::format::{DType, Format};
 use crate::problem::{CastTarget, GemmShape, Job, Typed, View};
 
-/// A new tensor to round into, then its amax if that is wanted.
+/// Allocates the output of a cast. The returned tensors are the output, and then an FP32 scalar for the amax
+/// if `with_amax`. Any `scale` must be on the device of `beside`.
 fn empty_target<'py>(
     call: &mut Call<'py>,
     shape: &[usize],
@@ -47,6 +48,7 @@ pub fn cast_fp8<'py>(
     Ok(results)
 }
 
+/// Reads an operand whose format follows from its dtype, which must be one of `dtypes`.
 fn operand<'py>(name: &'static str, object: Object<'py>, dtypes: &[DType]) -> PyResult<OperandInput<'py>> {
     let mut operand = OperandInput::new(Format::E4m3, [(name, object)])?;
     operand.format = match operand.data.view.float(dtypes)? {
@@ -57,6 +59,7 @@ fn operand<'py>(name: &'static str, object: Object<'py>, dtypes: &[DType]) -> Py
     Ok(operand)
 }
 
+/// Checks the arguments that both GEMM ops share, and returns the GEMM without an output.
 fn matmul<'py>(
     op: &str,
     [a, b]: [Object<'py>; 2],
@@ -67,7 +70,7 @@ fn matmul<'py>(
     let operands = [operand("a", a, &[DType::E4m3, DType::E5m2, DType::Bf16])?, operand("b", b, DType::FP8)?];
     let shape @ GemmShape { rows, columns, .. } =
         GemmShape::fp8(&operands.each_ref().map(OperandInput::views), exact)?;
-    // SAFETY: that checked them.
+    // SAFETY: `GemmShape::fp8` has just checked the operands.
     let mut matmul = unsafe { GemmCall::new(op, shape, &operands, None) }?;
     let GemmCall { call, gemm, first } = &mut matmul;
     for (operand, name, scale, shapes) in [
@@ -118,7 +121,7 @@ pub fn fp8_matmul<'py>(
     let (shape, scale) = (matmul.gemm.shape.out_shape(), Input::optional("out_scale", out_scale)?);
     let (results, target) =
         empty_target(&mut matmul.call, &shape, ("out_dtype", out_dtype), scale, with_amax, &matmul.first)?;
-    // SAFETY: the addend was checked, and the target made, to the product's shape.
+    // SAFETY: the addend was checked against the product's shape, and the target was allocated in that shape.
     unsafe { matmul.call.lower.gemm_into(matmul.gemm, target, addend) }?;
     Ok(results)
 }

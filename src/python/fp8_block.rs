@@ -1,4 +1,5 @@
-//! The block FP8 ops.
+//! The ops that quantize, transpose and dequantize block FP8. The format has no GEMM op of its own: it uses
+//! those that take any format, such as `_multiply`.
 
 use pyo3::prelude::*;
 
@@ -38,6 +39,8 @@ pub fn _quantize_fp8_block_weights<'py>(
     )
 }
 
+/// Returns the codes and scales of `source` along its rows. If `with_transposed`, those along its columns
+/// follow.
 fn quantize<'py>(op: &str, source: &Source<'py>, with_transposed: bool) -> PyResult<Vec<Object<'py>>> {
     let mut call = Call::new(op, &source.first)?;
     let (mut results, rows) = empty_operand(&mut call, source.layout)?;

@@ -1,4 +1,5 @@
-//! The front end of every GEMM, and the ops that are nothing more.
+//! Checks the arguments of every op that runs a GEMM, and defines the ops that are a GEMM alone, with no
+//! epilogue.
 
 use pyo3::prelude::*;
 
@@ -12,13 +13,15 @@ use crate::problem::{Address, Gather, Gemm, GemmShape, LowRank, View};
 pub struct GemmCall<'py> {
     pub call: Call<'py>,
     pub gemm: Gemm,
-    /// A's data, beside which every other tensor must lie.
+    /// The view of A's data. Every other tensor must be on the same device.
     pub first: View,
 }
 
 impl<'py> GemmCall<'py> {
+    /// Starts the call, and takes the operands' addresses. With no `offsets`, one group has all the rows.
+    ///
     /// # Safety
-    /// `shape` was checked against the operands and the offsets. With no `offsets`, one group has all the rows.
+    /// `shape` must have been checked against the operands and the offsets.
     pub unsafe fn new(
         op: &str,
         shape: GemmShape,
@@ -32,7 +35,8 @@ impl<'py> GemmCall<'py> {
         Ok(Self { call, gemm, first: a.data.view.clone() })
     }
 
-    /// Rows, which any `tokens` gather, by weights `[E, K, N]` whose blocks lie along K or else along N.
+    /// Checks a GEMM of rows by weights `[E, K, N]`. If `tokens` is given, row `r` is row `tokens[r]` of the
+    /// first operand. The blocks of quantized weights lie along K if `blocks_along_k`, and otherwise along N.
     pub fn by_weights(
         op: &str,
         operands: [OperandInput<'py>; 2],
@@ -46,11 +50,12 @@ impl<'py> GemmCall<'py> {
         let (views, k_major) =
             (operands.each_ref().map(OperandInput::views), operands[1].is_k_major(blocks_along_k));
         let shape = GemmShape::by_weights(&views, ends, sources, k_major, exact)?;
-        // SAFETY: that checked them.
+        // SAFETY: `GemmShape::by_weights` has just checked the operands and the offsets.
         unsafe { Self::new(op, shape, &operands, offsets.as_ref()) }?.gathering(tokens, &operands, false)
     }
 
-    /// Any `tokens` gather one of the operands, which are then in BF16.
+    /// Checks a weight gradient. If `tokens` is given, it gathers the rows of B if `gathers_b`, and otherwise
+    /// those of A. The operands must then be in BF16.
     pub fn weight_gradient(
         op: &str,
         operands: [OperandInput<'py>; 2],
@@ -64,7 +69,7 @@ impl<'py> GemmCall<'py> {
         let gathered = tokens.as_ref().map(|tokens| views[side].data.gathered(&tokens.view)).transpose()?;
         views[side].data = gathered.as_ref().unwrap_or(views[side].data);
         let shape = GemmShape::weight_gradient(&views, &offsets.view, exact)?;
-        // SAFETY: that checked them.
+        // SAFETY: `GemmShape::weight_gradient` has just checked the operands and the offsets.
         unsafe { Self::new(op, shape, &operands, Some(&offsets)) }?.gathering(tokens, &operands, gathers_b)
     }
 
@@ -81,7 +86,8 @@ impl<'py> GemmCall<'py> {
         Ok(self)
     }
 
-    /// Adds any low-rank product to a GEMM by weights: of `inner` `[M, r]` and `outer` `[E, N, r]`.
+    /// Adds LoRA's term to a GEMM by weights, if it is given. The term is the product of `inner` `[M, r]` and
+    /// `outer` `[E, N, r]`.
     pub fn adding(mut self, inner: Option<Object<'py>>, outer: Option<Object<'py>>) -> PyResult<Self> {
         let GemmShape { groups, rows, columns, .. } = self.gemm.shape;
         let (inner, outer) = match (inner, outer) {
@@ -96,7 +102,8 @@ impl<'py> GemmCall<'py> {
         Ok(self)
     }
 
-    /// The address of a tensor that must have this dtype and shape, or null if it is not given.
+    /// Checks that an optional tensor has this dtype and shape. Returns its address, or null if the tensor is
+    /// absent.
     pub fn input(
         &mut self,
         name: &'static str,
@@ -107,7 +114,7 @@ impl<'py> GemmCall<'py> {
         self.call.checked(name, object, dtype, shape, &self.first)
     }
 
-    /// A new tensor with a row for each of the GEMM's.
+    /// Allocates a matrix that has the GEMM's number of rows, and `width` columns.
     pub fn output(&mut self, width: usize, dtype: DType) -> PyResult<(Object<'py>, Address)> {
         self.call.empty(&[self.gemm.shape.rows, width], &dtype)
     }
@@ -124,7 +131,9 @@ impl<'py> GemmCall<'py> {
         Ok(result)
     }
 
-    /// The same of a weight gradient, as `[2, E, N / 2, K]`.
+    /// Like `result`, for the gradient of gate and up weights that are separate tensors. The result is
+    /// `[2, E, N / 2, K]`, so that each half is contiguous. On a back end that cannot write this layout, a
+    /// copy rearranges the result.
     fn result_in_halves(mut self) -> PyResult<Object<'py>> {
         let GemmShape { groups, columns, .. } = self.gemm.shape;
         let rows = self.gemm.shape.rows_per_group().unwrap_or(0);
@@ -135,7 +144,7 @@ impl<'py> GemmCall<'py> {
         }
         let (halves, out) = self.call.empty(&[2, groups, rows / 2, columns], &DType::Bf16)?;
         if self.call.lower.queue.backend.writes_halves() {
-            // SAFETY: as in `result`.
+            // SAFETY: the operands were checked against the shape, which gave the output its size.
             unsafe { self.call.lower.gemm(Gemm { out, in_halves: true, ..self.gemm }, false) }?;
         } else {
             let whole = self.result()?.call_method1("view", (groups, 2, rows / 2, columns))?;
@@ -145,6 +154,8 @@ impl<'py> GemmCall<'py> {
     }
 }
 
+/// Multiplies rows by weights, each in any format. This op serves both the forward product and the input
+/// gradient. `GemmCall::by_weights` and `GemmCall::adding` explain the arguments.
 #[pyfunction]
 #[pyo3(signature = (matrix_format, matrix, weight_format, weight, blocks_along_k, offsets, exact, tokens, inner=None, outer=None))]
 #[allow(clippy::too_many_arguments)]
@@ -189,6 +200,9 @@ pub fn grouped_bf16_weight_gradient<'py>(
     GemmCall::weight_gradient("grouped_bf16_weight_gradient", operands, offsets, None, false, false)?.result()
 }
 
+/// Computes each expert's weight gradient from the output's `gradient` and the input `matrix`. Any `tokens`
+/// gather the rows of `matrix` if `gathers_matrix`, and otherwise those of `gradient`. `is_dense` promises
+/// that one group has all the rows, which allows the sum over the rows to be split.
 #[pyfunction]
 #[allow(clippy::too_many_arguments)]
 pub fn _weight_gradient<'py>(

@@ -1,4 +1,5 @@
-//! BF16 weights in two tensors: the gate's rows of each expert, and the up projection's.
+//! Reads BF16 weights that come in two tensors, or "halves": one with each expert's gate rows, and one with
+//! its up projection's rows. Also reads the input of a quantizer, which may be such weights.
 
 use pyo3::prelude::*;
 
@@ -6,10 +7,12 @@ use super::tensor::{Call, Input, Object};
 use crate::format::{DType, Format};
 use crate::problem::{Address, Layout, Values, View};
 
+/// The second of two halves. The first, the gate, is held by whoever holds this.
 pub struct Halves<'py> {
     up: Input<'py>,
-    /// Whether both are `[E, K, N]`, and not `[E, N, K]`.
+    /// Whether both halves have the shape `[E, K, N]`. Otherwise they are `[E, N, K]`.
     are_transposed: bool,
+    /// The view that the halves would have as one tensor.
     pub joined: View,
 }
 
@@ -19,12 +22,13 @@ impl<'py> Halves<'py> {
         Ok(Self { up, are_transposed, joined })
     }
 
-    /// In each half of an expert.
+    /// Returns the number of rows that each expert has in one half.
     pub fn rows(&self) -> usize {
         self.up.view.shape[1 + usize::from(self.are_transposed)]
     }
 
-    /// Of each half as a dense `[E, N, K]` if the kernel reads them `apart`. Otherwise of a joined copy, and null.
+    /// If the kernel can read the halves `apart`, returns the address of each as a dense `[E, N, K]`.
+    /// Otherwise copies both into one tensor, and returns that tensor's address and null.
     pub fn addresses(&self, gate: &Input<'py>, call: &mut Call<'py>, apart: bool) -> PyResult<[Address; 2]> {
         if apart {
             let mut dense =
@@ -40,7 +44,7 @@ impl<'py> Halves<'py> {
     }
 }
 
-/// What a quantizer reads: activations with their offsets, or weights, which may come in halves.
+/// The input of a quantizer: either activations with their offsets, or weights, which may come in halves.
 pub struct Source<'py> {
     pub first: Input<'py>,
     offsets: Option<Input<'py>>,

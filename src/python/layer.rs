@@ -1,4 +1,5 @@
-//! The ops of the fused layer: its whole forward pass, and for training its GEMMs and their epilogues.
+//! The ops of the expert layer. `_infer` is the whole forward pass, for calls that need no gradient. The
+//! other two are the GEMMs with fused epilogues that training uses.
 
 use pyo3::prelude::*;
 
@@ -17,8 +18,13 @@ use crate::problem::{
 const GATE_UP: [&str; 3] = ["gate_up", "gate_up.block_scales", "gate_up.global_scales"];
 const DOWN: [&str; 3] = ["down", "down.block_scales", "down.global_scales"];
 
-/// An eager call on frozen weights comes here with no check in Python, so these errors are the ones that users read.
-/// A LoRA pair is `[E, r, K]` and `[E, N, r]`, with any `adapter_count` adapters side by side along `r`.
+/// Runs an expert layer's whole forward pass, and returns its BF16 output `[T, K]`.
+///
+/// An eager call on frozen weights, which are quantized once and not trained, comes here with no check in
+/// Python. Users therefore read this op's errors, which must name the arguments as `moe` does.
+///
+/// LoRA A is `[E, r, K]` and LoRA B is `[E, N, r]`. With `adapter_ids`, they hold `adapter_count` adapters
+/// side by side along `r`.
 #[pyfunction]
 #[pyo3(signature = (x_format, x, gate_up_format, gate_up, down_format, down, topk_ids, topk_weights, gate_up_bias, down_bias, activation, recipe, gate_up_a=None, gate_up_b=None, down_a=None, down_b=None, adapter_ids=None, adapter_count=1))]
 #[allow(clippy::too_many_arguments)]
@@ -95,6 +101,8 @@ pub fn _infer<'py>(
     Ok(result)
 }
 
+/// Checks the LoRA A and B of one projection, if they are given. `projection` is 0 for gate-up and 1 for
+/// down, and `first` gives the device.
 fn lora_of<'py>(
     call: &mut Call<'py>,
     shape: &LayerShape,
@@ -107,7 +115,7 @@ fn lora_of<'py>(
     let (a, b) = match pair {
         [None, None] => return Ok(None),
         [Some(a), Some(b)] => (a, b),
-        _ => return Err(Error::argument(names[0], "come with its b", "only one of them").into()),
+        _ => return Err(Error::argument(names[0], "be given with its LoRA B", "only one of the two").into()),
     };
     let shrink = shape.shrink(projection, &Input::new(names[0], a.clone())?.view, adapters)?;
     let (GemmShape { groups, columns, .. }, rank) = (shape.gemms[projection], shrink.columns);
@@ -117,6 +125,11 @@ fn lora_of<'py>(
     Ok(Some(Lora { a, b, shrink }))
 }
 
+/// Runs the first GEMM of a training forward pass: it gathers the rows by `tokens`, multiplies them by the
+/// weights, adds the bias and applies the activation.
+///
+/// Returns the activation, in BF16 or, if `quantizes`, as codes and scales in the matrix's FP8 format. If
+/// `keeps_hidden`, the GEMM's own result follows, for the backward pass.
 #[pyfunction]
 #[pyo3(signature = (matrix_format, matrix, weight_format, weight, offsets, tokens, bias, activation, exact, keeps_hidden, quantizes, inner=None, outer=None))]
 #[allow(clippy::too_many_arguments)]
@@ -146,9 +159,12 @@ pub fn _gather_activate<'py>(
     epilogue.bias = gemm.input("bias", bias, DType::Bf16, &[groups, columns])?;
     let format = gemm.gemm.shape.a;
     if quantizes && !matches!(format, Format::Mxfp8 | Format::Fp8Block) {
-        return Err(
-            Error::argument("matrix_format", "be one of FP8 to quantize the result", matrix_format).into()
-        );
+        return Err(Error::argument(
+            "matrix_format",
+            "be 'mxfp8' or 'fp8_block' to quantize the result",
+            matrix_format,
+        )
+        .into());
     }
     let mut results = outputs(&mut gemm.call, &mut epilogue, [groups, rows], quantizes.then_some(format))?;
     if keeps_hidden {
@@ -157,11 +173,17 @@ pub fn _gather_activate<'py>(
         results.push(hidden);
     }
     gemm.gemm.epilogue = Some(epilogue);
-    // SAFETY: each tensor has the width that `Epilogue` documents.
+    // SAFETY: the operands were checked against the GEMM's shape, and the epilogue's tensors have the shapes
+    // that `PkEpilogue` in csrc/abi.h documents.
     unsafe { gemm.call.lower.gemm(gemm.gemm, false) }?;
     Ok(results)
 }
 
+/// Runs the down projection's input gradient, with the activation's derivative as its epilogue. `matrix` is
+/// the gradient of the layer's output, and `Backward` explains `hidden`, `used` and `row_weights`.
+///
+/// Returns the tensors that `outputs` lists, and then each row's partial dot products, from which `_sum_dots`
+/// makes the gradient of the routing weights.
 #[pyfunction]
 #[pyo3(signature = (matrix_format, matrix, weight_format, weight, blocks_along_k, offsets, tokens, bias, activation, exact, hidden, used, row_weights, to_mxfp8, inner=None, outer=None))]
 #[allow(clippy::too_many_arguments)]
@@ -210,13 +232,18 @@ pub fn _gather_differentiate<'py>(
         outputs(&mut gemm.call, &mut epilogue, [groups, rows], to_mxfp8.then_some(Format::Mxfp8))?;
     results.push(row_dots);
     gemm.gemm.epilogue = Some(epilogue);
-    // SAFETY: each tensor has the width that `Epilogue` documents.
+    // SAFETY: the operands were checked against the GEMM's shape, and the epilogue's tensors have the shapes
+    // that `PkEpilogue` in csrc/abi.h documents.
     unsafe { gemm.call.lower.gemm(gemm.gemm, false) }?;
     Ok(results)
 }
 
-/// Allocates the epilogue's `out`, then any `grad_hidden`. In a quantized `format` they are the forms along columns that the
-/// backward has, then the one along rows.
+/// Allocates an epilogue's outputs, sets their addresses in `epilogue`, and returns their tensors.
+///
+/// With no `format`, the outputs are in BF16: `out`, and in the backward pass `grad_hidden` after it.
+///
+/// With a `format`, each output is its codes and then its scales. The forward pass has `out` along rows. The
+/// backward pass has `out` along columns, `grad_hidden` along columns, and `grad_hidden` along rows.
 fn outputs<'py>(
     call: &mut Call<'py>,
     epilogue: &mut Epilogue,

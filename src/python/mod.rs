@@ -1,4 +1,5 @@
-//! The extension module `prime_kernels._native`. Each op checks, then allocates, then runs.
+//! The extension module `prime_kernels._native`. Each op checks its arguments, allocates its outputs, and
+//! then runs its jobs. The Python package registers the ops with torch, and documents the public ones.
 
 mod dense;
 mod dlpack;
@@ -86,7 +87,8 @@ mod _native {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-    /// Makes the one table that a CPU thread would make lazily: a fork during that would hang the child.
+    /// Builds the table of approximate reciprocals at import. It is the only table that a CPU thread would
+    /// otherwise build lazily, and a fork during that would leave the child waiting for it forever.
     #[pymodule_init]
     fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
         std::hint::black_box(crate::format::reciprocal::approximate(1.));

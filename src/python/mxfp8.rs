@@ -1,4 +1,4 @@
-//! The MXFP8 ops.
+//! The ops that quantize, dequantize and multiply MXFP8.
 
 use pyo3::prelude::*;
 
@@ -73,6 +73,9 @@ pub fn quantize_mxfp8_weights<'py>(
     quantize("quantize_mxfp8_weights", &source, along, rebase, inf_is_nan)
 }
 
+/// Quantizes `source` along its rows, its columns or both. Returns the codes and the scales of each form,
+/// with the form along rows first. To `rebase` is to give the four blocks of a span of 128 values one scale,
+/// which Hopper's FP8 tensor cores need (see docs/numerics.md).
 fn quantize<'py>(
     op: &str,
     source: &Source<'py>,
@@ -114,6 +117,7 @@ fn quantize<'py>(
     Ok(outputs)
 }
 
+/// Gathers the rows `tokens` of a BF16 matrix and quantizes them along their columns, for a weight gradient.
 #[pyfunction]
 pub fn _quantize_gathered_columns<'py>(
     matrix: Object<'py>,
@@ -133,6 +137,8 @@ pub fn _quantize_gathered_columns<'py>(
     Ok(result)
 }
 
+/// Takes a matrix that is quantized along its rows, and quantizes it again along its columns, for a weight
+/// gradient. Any `tokens` gather the rows first.
 #[pyfunction]
 pub fn _transpose_rows<'py>(
     codes: Object<'py>,
@@ -157,6 +163,8 @@ pub fn _transpose_rows<'py>(
     Ok(result)
 }
 
+/// Takes NVFP4 or MXFP8 weights that are quantized along K, and quantizes them to MXFP8 along N, for the
+/// input gradient.
 #[pyfunction]
 pub fn _requantize_weights<'py>(
     format: &str,

@@ -1,4 +1,5 @@
-//! The NVFP4 ops.
+//! The ops that quantize, dequantize, shuffle and multiply NVFP4. docs/rollouts.md defines the shuffled
+//! layout.
 
 use pyo3::prelude::*;
 
@@ -11,6 +12,7 @@ use crate::format::forward::ForwardRecipe;
 use crate::format::nvfp4::Recipe;
 use crate::problem::{Job, Layout, OperandViews};
 
+// The names by which errors refer to an operand's codes, block scales and global scales.
 const DEQUANTIZED: [&str; 3] = ["packed", "block_scales", "global_scales"];
 const ACTIVATIONS: [&str; 3] = ["activations", "activation_block_scales", "activation_token_scales"];
 const WEIGHT: [&str; 3] = ["weight", "weight_block_scales", "weight_expert_scales"];
@@ -62,7 +64,8 @@ pub fn _quantize_shuffled<'py>(weight_rows: Object<'py>, recipe: &str) -> PyResu
     )
 }
 
-/// Returns weights' codes in the shuffled layout, or in the standard one if it `undoes` that.
+/// Converts NVFP4 weights' codes from the standard layout to the shuffled one, or back if `undoes`. Returns a
+/// new tensor.
 #[pyfunction]
 pub fn _shuffle<'py>(codes: Object<'py>, undoes: bool) -> PyResult<Object<'py>> {
     let mut formats = [Format::Nvfp4, Format::ShuffledNvfp4];

@@ -1,4 +1,5 @@
-//! An operand's tensors, in any format.
+//! Reads a GEMM operand from an op's arguments, and allocates new operands. An operand is its data and
+//! whichever scales its format has.
 
 use pyo3::prelude::*;
 
@@ -13,11 +14,13 @@ pub struct OperandInput<'py> {
     pub data: Input<'py>,
     block_scales: Option<Input<'py>>,
     global_scales: Option<Input<'py>>,
+    /// The up projection, if these are BF16 weights in two tensors. `data` is then the gate.
     halves: Option<Halves<'py>>,
 }
 
 impl<'py> OperandInput<'py> {
-    /// From the arguments that hold the data and the scales that the format has, each with its name.
+    /// Reads an operand from `parts`, which are the data and then the scales that the format has. Each part
+    /// comes with the name that errors use for it.
     pub fn new(
         format: Format,
         parts: impl IntoIterator<Item = (&'static str, Object<'py>)>,
@@ -26,7 +29,8 @@ impl<'py> OperandInput<'py> {
     }
 
     fn of_inputs(format: Format, parts: &mut impl Iterator<Item = PyResult<Input<'py>>>) -> PyResult<Self> {
-        let too_few = || Error::argument("an operand", format!("have each tensor of {format:?}"), "fewer");
+        let too_few =
+            || Error::argument("an operand", format!("have all the tensors of {format:?}"), "fewer");
         let mut next = || parts.next().ok_or_else(too_few)?;
         Ok(Self {
             format,
@@ -41,13 +45,14 @@ impl<'py> OperandInput<'py> {
         Self::new(Format::Bf16, [(name, object)])
     }
 
-    /// From the two arguments that an internal op takes for Python's `QuantizedTensor`.
+    /// Reads an operand from the two arguments in which an internal op takes Python's `QuantizedTensor`: the
+    /// format's name `tag`, and the list of tensors `parts`.
     pub fn tagged(name: &'static str, tag: &str, parts: Vec<Object<'py>>) -> PyResult<Self> {
         Self::new(Format::from_tag(name, tag)?, parts.into_iter().map(|part| (name, part)))
     }
 
-    /// The same for a GEMM's weights `[E, K, N]`. In BF16, a second tensor continues the first along N if
-    /// `blocks_along_k`, or else along K.
+    /// Like `tagged`, for a GEMM's weights `[E, K, N]`. BF16 weights may come in two tensors. The second
+    /// tensor continues the first along N if `blocks_along_k`, and otherwise along K.
     pub fn weights(
         name: &'static str,
         tag: &str,
@@ -64,8 +69,9 @@ impl<'py> OperandInput<'py> {
         Ok(weights)
     }
 
-    /// The forward product's weights `[E, K, N]`, from tensors `[E, N, K]` that may be a module's buffers. `names` are
-    /// those of the codes, the block scales and the global scales.
+    /// Reads the weights of a forward product, and presents them as `[E, K, N]`. `parts` hold them as
+    /// `[E, N, K]`, and may be the buffers of a `QuantizedExperts`. `names` are the names of the codes, the
+    /// block scales and the global scales. The format `tag` must be the recipe's, in either layout.
     pub fn stored(
         names: [&'static str; 3],
         tag: &str,
@@ -96,8 +102,9 @@ impl<'py> OperandInput<'py> {
         OperandViews { format: self.format, data, block_scales, global_scales }
     }
 
-    /// Whether to read these weights `[E, K, N]` as their transpose. Quantized ones must be read along their blocks,
-    /// and whole BF16 ones are read as they lie, to save a copy.
+    /// Whether the GEMM reads these weights `[E, K, N]` with K contiguous in memory. Quantized weights must
+    /// be read along their blocks, and weights in two tensors follow `blocks_along_k` too. BF16 weights in
+    /// one tensor are read whichever way they already lie, which saves a copy.
     pub fn is_k_major(&self, blocks_along_k: bool) -> bool {
         if self.format == Format::Bf16 && self.halves.is_none() {
             self.data.is_transposed
@@ -106,6 +113,8 @@ impl<'py> OperandInput<'py> {
         }
     }
 
+    /// Returns the operand's addresses, and copies any tensor that is not dense and aligned. If `transposed`,
+    /// the data is made dense with its last two axes swapped.
     pub fn operand(&self, call: &mut Call<'py>, transposed: bool) -> PyResult<Operand> {
         if let Some(halves) = &self.halves {
             let apart = call.lower.queue.backend.multiplies_halves(halves.rows());
@@ -124,7 +133,7 @@ impl<'py> OperandInput<'py> {
         })
     }
 
-    /// As `operand`, for quantized tensors that a job writes.
+    /// Like `operand`, for quantized tensors that a job writes. A tensor that would need a copy is an error.
     pub fn in_place(&self, call: &mut Call<'py>) -> PyResult<Operand> {
         for part in
             [Some(&self.data), self.block_scales.as_ref(), self.global_scales.as_ref()].into_iter().flatten()
@@ -134,7 +143,8 @@ impl<'py> OperandInput<'py> {
         self.operand(call, false)
     }
 
-    /// Activations come with offsets, and weights without.
+    /// Runs the op `op`, which dequantizes this operand into a new BF16 tensor. Activations come with
+    /// `offsets`, and weights without.
     pub fn dequantize(&self, op: &str, offsets: Option<&Input<'py>>) -> PyResult<Object<'py>> {
         let layout = match offsets {
             Some(offsets) => Layout::of_packed_activations(&self.views(), &offsets.view)?,
@@ -150,7 +160,8 @@ impl<'py> OperandInput<'py> {
     }
 }
 
-/// New tensors: the data, then the scales that the layout's format has.
+/// Allocates an operand, and returns its tensors and their addresses. The tensors are the data, and then the
+/// scales that the layout's format has.
 pub fn empty_operand<'py>(call: &mut Call<'py>, layout: Layout) -> PyResult<(Vec<Object<'py>>, Operand)> {
     let (codec, mut tensors, mut operand) = (layout.format.codec(), Vec::new(), Operand::default());
     let mut empty = |shape: &[usize], dtype: &DType| {

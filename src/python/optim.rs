@@ -1,4 +1,4 @@
-//! The optimizer's ops.
+//! The optimizer's ops: one AdamW step on many tensors, and a check of that step's arguments.
 
 use std::ops::Range;
 
@@ -10,7 +10,7 @@ use crate::format::DType;
 use crate::format::float::Float;
 use crate::problem::{AdamW, AdamWOptions, AdamWTensor, AdamWViews, Address, Job, Layout, WeightCopy};
 
-/// The op's lists, in its order.
+/// The names of `adamw_step`'s lists of tensors, in the order of its arguments.
 const LISTS: [&str; 9] =
     ["params", "grads", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs", "steps", "codes", "scales", "amaxes"];
 
@@ -84,7 +84,8 @@ pub fn adamw_step<'py>(
     call.write_back()
 }
 
-/// Raises what `adamw_step` would for its lists, given one after another with their `lengths`.
+/// Raises the errors that `adamw_step` would raise for its lists, and changes nothing. `tensors` holds the
+/// nine lists one after another, and `lengths` has the length of each.
 #[pyfunction]
 pub fn _check_adamw_step(tensors: Vec<Object<'_>>, lengths: [usize; LISTS.len()]) -> PyResult<()> {
     let mut tensors = tensors.into_iter();
@@ -94,16 +95,17 @@ pub fn _check_adamw_step(tensors: Vec<Object<'_>>, lengths: [usize; LISTS.len()]
     Ok(())
 }
 
+/// The lists of tensors of one step, after they have been checked.
 struct Tensors<'py> {
     lists: [Vec<Input<'py>>; LISTS.len()],
-    /// Of the weights, the gradients and the moments.
+    /// The types of the weights, the gradients and the moments.
     floats: [Float; 3],
-    /// For each weight, that of its MXFP8 copy.
+    /// For each weight, the layout of its MXFP8 copy, if it has one.
     layouts: Vec<Option<Layout>>,
 }
 
 impl<'py> Tensors<'py> {
-    /// `None` if there are none.
+    /// Checks the lists against one another. Returns `None` if there are no parameters.
     fn checked(objects: [Vec<Object<'py>>; LISTS.len()]) -> PyResult<Option<Self>> {
         let (count, has_copies) = (objects[0].len(), objects[6..].iter().any(|list| !list.is_empty()));
         let are_needed = [true, true, true, true, false, true, has_copies, has_copies, false];
@@ -151,7 +153,9 @@ fn is_written(input: &Input) -> bool {
     !matches!(input.view.name, "grads" | "steps")
 }
 
-/// Tensors that are only read may overlap one another. One that is not dense is updated through a copy.
+/// Checks that no tensor that the step writes shares memory with another tensor. Tensors that are only read
+/// may overlap one another. Of a tensor that is not dense, only the first value is checked, since the step
+/// works on a copy of such a tensor.
 fn check_no_overlap(lists: &[Vec<Input>]) -> Result<()> {
     let mut spans: Vec<(Range<usize>, &Input, usize)> = lists
         .iter()
@@ -160,7 +164,8 @@ fn check_no_overlap(lists: &[Vec<Input>]) -> Result<()> {
         .filter(|(bytes, ..)| !bytes.is_empty())
         .collect();
     spans.sort_unstable_by_key(|(bytes, ..)| bytes.start);
-    // Of the spans so far, those that end last: among the read ones, and among the written ones.
+    // The ranges are visited in order of their starts. `furthest` holds the two so far that end last: at
+    // index 0 among the tensors that are only read, and at index 1 among those that are written.
     let mut furthest: [Option<&(Range<usize>, &Input, usize)>; 2] = [None; 2];
     for span @ (bytes, input, index) in &spans {
         let rivals = &furthest[usize::from(!is_written(input))..];

@@ -1,5 +1,5 @@
-//! What `formats/refresh.py` calls to keep quantized copies current. These are not ops, since they write their
-//! arguments without telling autograd.
+//! The functions that `formats/refresh.py` calls to keep quantized copies of weights current. They are not
+//! registered as torch ops, because they write to their arguments without telling autograd.
 
 use pyo3::prelude::*;
 
@@ -18,11 +18,15 @@ use crate::problem::{
 const OP: &str = "_refresh_weight";
 const FLOATS: [DType; 3] = [DType::Bf16, DType::F16, DType::F32];
 
-/// Hashes a sample of each tensor, and stores the result in place of its earlier fingerprint.
+/// Hashes a sample of each tensor into a fingerprint, which replaces the tensor's stored one.
 ///
-/// `fingerprints` hold an int64 for each tensor, in any number of pieces. If they all equal `expected`, no tensor is
-/// read. Returns a copy of the fingerprints, and flags: one for each tensor that changed, and then one for any of the
-/// first 32.
+/// Each entry of `tensors` is a tensor, the number of matrices in it, and a salt to mix into its hash. Taken
+/// together, the tensors in `fingerprints` hold one int64 for each entry. If the stored fingerprints all
+/// equal `expected`, no tensor is read.
+///
+/// Returns a copy of the new fingerprints, and int32 flags on the device. There is first one flag for each
+/// tensor, which is set if the tensor changed. Then there is one for each run of 32 tensors, which is set if
+/// any tensor in the run changed.
 #[pyfunction]
 pub fn find_changes<'py>(
     tensors: Vec<(Object<'py>, usize, i64)>,
@@ -65,13 +69,19 @@ pub fn find_changes<'py>(
             changed: offset::<i32>(changed.1, start),
             any_changed: offset::<i32>(changed.1, count + chunk),
         };
-        // SAFETY: each sample lies in its tensor, which the caller holds, and each list has an entry for each tensor.
+        // SAFETY: each sample lies in its tensor, which the Python caller keeps alive. The fingerprints and
+        // the flags have an entry for each tensor.
         unsafe { call.lower.find_changes(job) }?;
     }
     Ok((found.0, changed.0))
 }
 
-/// If the last of the flags `changed` is set, quantizes `original` into `rows` and `columns`. Either list may be empty.
+/// Quantizes the weights `original` in place into `rows`, their form along K, and `columns`, their form along
+/// N. Nothing is written unless the last flag in `changed` is set.
+///
+/// `rows` is always given, but is written only if `writes_rows`. `columns` is empty if the cache has no such
+/// form. `original` has one tensor or two halves, or is empty if `columns` is to be made from `rows`. With
+/// `lossless`, MXFP8 spans are rebased only where that changes no value.
 #[pyfunction]
 #[allow(clippy::too_many_arguments)]
 pub fn refill<'py>(
@@ -125,13 +135,15 @@ pub fn refill<'py>(
         mxfp8: mxfp8::Recipe { rebase, inf_is_nan: true },
         only_if: offset::<i32>(call.dense(&changed)?, changed.view.count() - 1),
     };
-    // SAFETY: the layout was checked against every tensor, and `original` holds its own.
+    // SAFETY: the layout was checked against every tensor. `original` keeps the unquantized weights alive,
+    // and `call` keeps the rest.
     unsafe { call.lower.refill(&job) }?;
     Ok(())
 }
 
-/// For each weight whose flag is set, finds its amax, sets its scale from that, and casts it. Each copy is a weight,
-/// its codes, its scale and its amax.
+/// Refreshes the plain FP8 copy of each weight whose flag in `changed` is set. It finds the weight's amax,
+/// sets the scale to `(amax + least_range) * scale_per_range`, and casts the weight. Each entry of `copies`
+/// is a weight, its codes, its scale and its amax.
 #[pyfunction]
 pub fn recast_fp8_copies<'py>(
     changed: Object<'py>,

@@ -1,4 +1,4 @@
-//! What the Python registry reads.
+//! Tells `_runtime/registry.py` which kernels this build has, and which back end runs them on a device.
 
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -50,7 +50,7 @@ pub fn specs() -> PyResult<Vec<KernelSpec>> {
     Ok(manifest.kernels.iter().map(|(name, kernel)| KernelSpec { name, kernel, manifest }).collect())
 }
 
-/// The architectures in this build, or `None` if it leaves the kernel out.
+/// Returns the architectures that `kernel` was compiled for, or `None` if this build leaves the kernel out.
 #[pyfunction]
 pub fn built_archs(kernel: &str) -> PyResult<Option<Vec<String>>> {
     Ok(Registry::get()?
@@ -60,7 +60,8 @@ pub fn built_archs(kernel: &str) -> PyResult<Option<Vec<String>>> {
         .map(|built| built.archs.iter().map(Arch::to_string).collect()))
 }
 
-/// The back end's name on GPU `ordinal`, or on the CPU. Raises with the reason if there is none.
+/// Returns the name of the back end that runs `kernel` on GPU `ordinal`, or on the CPU if `ordinal` is
+/// `None`. If no back end can, raises an error that gives the reason.
 #[pyfunction]
 pub fn backend(kernel: &str, ordinal: Option<usize>) -> PyResult<&'static str> {
     Ok(Backend::select(kernel, ordinal.map_or(Device::Cpu, Device::Cuda))?.name())
@@ -71,6 +72,7 @@ pub fn driver_cuda_version() -> Option<String> {
     driver_version().ok().map(String::from)
 }
 
+/// Limits the SMs that the persistent wide GEMMs occupy. `None` removes the limit.
 #[pyfunction]
 pub fn cap_multiprocessors(count: Option<usize>) {
     crate::backend::cap_multiprocessors(count);

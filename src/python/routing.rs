@@ -1,4 +1,5 @@
-//! The ops that take tokens to their experts' rows, and back.
+//! The ops that sort tokens' slots by expert, and that sum the experts' rows back into tokens.
+//! `problem/routing.rs` defines slots and positions.
 
 use pyo3::prelude::*;
 
@@ -6,7 +7,8 @@ use super::tensor::{Call, Input, Object};
 use crate::format::DType;
 use crate::problem::{Alignment, Combine, Job, Slots, Sort, SortShape, SumDots};
 
-/// The offsets, slots, tokens and positions.
+/// Sorts the slots by expert. Returns four int32 tensors: the end of each expert's rows, each row's slot,
+/// each row's token, and each slot's row.
 #[pyfunction]
 pub fn _sort_slots(
     topk_ids: Object<'_>,
@@ -52,6 +54,7 @@ pub fn moe_align(
     Ok((slots.0, block_experts.0, used_rows.0))
 }
 
+/// Recovers the expert ids `[T, top_k]` from the three results of `moe_align`.
 #[pyfunction]
 pub fn _unsort_slots<'py>(
     sorted_token_ids: Object<'py>,
@@ -85,7 +88,8 @@ pub fn _unsort_slots<'py>(
     Ok(result)
 }
 
-/// Starts a call on the rows of `by_row`, for tokens as wide as `wide`.
+/// Checks the arguments that `_combine` and `_sum_dots` share, and starts the call. `by_row` has one row for
+/// each sorted slot, and `wide` is a BF16 matrix that is as wide as the tokens.
 fn routed<'py>(
     op: &str,
     [positions, offsets]: [Object<'py>; 2],
@@ -111,6 +115,8 @@ fn routed<'py>(
     Ok((call, slots))
 }
 
+/// Returns each token's sum of its slots' rows. Any `bias` is added to each row, and any `weights` multiply
+/// the rows.
 #[pyfunction]
 pub fn _combine<'py>(
     rows: Object<'py>,
@@ -129,6 +135,8 @@ pub fn _combine<'py>(
     Ok(result)
 }
 
+/// Returns the gradient of the routing weights, `[T, top_k]`. `dots` comes from `_gather_differentiate`, and
+/// `gradient` is the gradient of the layer's output.
 #[pyfunction]
 pub fn _sum_dots<'py>(
     dots: Object<'py>,

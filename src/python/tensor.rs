@@ -1,4 +1,5 @@
-//! Torch tensors, reached through Python so that nothing links libtorch.
+//! Reads, copies and allocates torch tensors. Everything goes through torch's Python interface or DLPack, so
+//! that nothing links libtorch.
 
 use std::ffi::CString;
 use std::mem::swap;
@@ -21,7 +22,8 @@ use crate::registry::Registry;
 
 pub type Object<'py> = Bound<'py, PyAny>;
 
-/// What the ops call in torch. The private names come from `_runtime/torch_private.py`.
+/// The objects of torch that the ops use, looked up once. Those that torch keeps private come from
+/// `_runtime/torch_private.py`.
 struct Torch {
     dtypes: Vec<(DType, Py<PyAny>)>,
     exporter: Exporter,
@@ -64,9 +66,11 @@ pub struct Input<'py> {
     object: Object<'py>,
     address: Address,
     is_dense: bool,
+    /// Whether the tensor would be dense if its last two axes were swapped.
     pub is_transposed: bool,
     pub view: View,
-    /// Whether `view` leaves out a last axis of one. A view that torch made would cost a microsecond.
+    /// Whether `view` leaves out the tensor's last axis, which has size one. Dropping the axis here saves the
+    /// microsecond that torch takes to make a view.
     lacks_byte_axis: bool,
 }
 
@@ -80,7 +84,8 @@ impl<'py> Input<'py> {
         Ok(Self { object, address, is_dense, is_transposed, view, lacks_byte_axis: false })
     }
 
-    /// Of a buffer of `QuantizedExperts`, which gives the bytes of FP8 a last axis of one.
+    /// Reads a tensor that may be a buffer of `QuantizedExperts`. That module stores FP8 values as uint8 with
+    /// an extra last axis of size one, which is dropped here.
     pub fn of_buffer(name: &'static str, object: Object<'py>) -> PyResult<Self> {
         let mut input = Self::new(name, object)?;
         if input.view.dtype == DType::U8 && input.view.shape.pop_if(|size| *size == 1).is_some() {
@@ -89,7 +94,8 @@ impl<'py> Input<'py> {
         Ok(input)
     }
 
-    /// With any last two axes swapped.
+    /// Returns this input with its last two axes swapped, if it has two. Only the description changes, and no
+    /// torch view is made.
     pub fn swapped(mut self) -> Self {
         if let [.., rows, columns] = &mut self.view.shape[..] {
             swap(rows, columns);
@@ -99,14 +105,16 @@ impl<'py> Input<'py> {
         self
     }
 
-    /// A tensor that is as `view` says, or its transpose.
+    /// Returns a detached torch tensor with the shape that `view` describes, or its transpose if
+    /// `transposed`.
     fn detached(&self, transposed: bool) -> PyResult<Object<'py>> {
         let tensor = self.object.call_method0("detach")?;
         let tensor = if self.lacks_byte_axis { tensor.call_method1("squeeze", (-1,))? } else { tensor };
         if transposed == self.view.is_swapped { Ok(tensor) } else { tensor.getattr("mT") }
     }
 
-    /// The bytes that it surely covers: all if it is dense, or else its first.
+    /// Returns the addresses that the tensor is certain to occupy: all of its bytes if it is dense, and
+    /// otherwise only those of its first value.
     pub fn certain_bytes(&self, value_bytes: usize) -> Range<usize> {
         let count = self.view.count();
         self.address.0..self.address.0 + value_bytes * if self.is_dense { count } else { count.min(1) }
@@ -116,7 +124,8 @@ impl<'py> Input<'py> {
         self.object.call_method0(intern!(self.object.py(), "stride"))?.extract()
     }
 
-    /// Its first address, the bytes from there to the end of its last value, and the bytes from one row to the next.
+    /// Describes the memory under a tensor that has any strides. Returns its first address, the bytes from
+    /// there to the end of its last value, and the bytes from one row in memory to the next.
     pub fn memory(&self) -> PyResult<(Address, [usize; 2])> {
         let value_bytes: usize = self.object.getattr(intern!(self.object.py(), "itemsize"))?.extract()?;
         let mut axes: Vec<_> =
@@ -150,7 +159,7 @@ pub fn dtype_of(dtype: &Object) -> PyResult<DType> {
     })
 }
 
-/// Torch's allocator, on the CPU or the current GPU.
+/// Allocates tensors through torch, on the CPU or on the current GPU.
 #[derive(Clone)]
 pub struct Allocator<'py> {
     py: Python<'py>,
@@ -175,7 +184,8 @@ impl<'py> Allocator<'py> {
 }
 
 impl<'py> Host for Allocator<'py> {
-    // Torch's allocator reuses memory in stream order.
+    // A tensor can be dropped while its jobs are still queued, because torch's allocator reuses memory in
+    // stream order.
     type Memory = Object<'py>;
 
     fn allocate(&self, bytes: usize) -> Result<(Object<'py>, Address)> {
@@ -191,15 +201,16 @@ pub fn host_error(error: PyErr) -> Error {
     Error::Host(Arc::new(error))
 }
 
-/// One op's work on one device. Each address that it hands out is of a dense, aligned tensor that it keeps alive.
+/// The state of one op while it runs. A `Call` makes the op's GPU current until it is dropped. Every address
+/// that it hands out belongs to a dense, aligned tensor, which the `Call` keeps alive.
 pub struct Call<'py> {
     pub py: Python<'py>,
     torch: &'static Torch,
-    /// The GPU that was current before the call, if that was another.
+    /// The GPU to make current again when the call ends, or `None` if the call did not switch GPUs.
     previous_gpu: Option<usize>,
     pub lower: Lowering<Allocator<'py>>,
     held: Vec<Object<'py>>,
-    /// Each tensor that `writable` had to copy, with its copy.
+    /// Each tensor that `writable` had to copy, paired with its copy.
     copied: Vec<[Object<'py>; 2]>,
 }
 
@@ -212,6 +223,7 @@ impl Drop for Call<'_> {
 }
 
 impl<'py> Call<'py> {
+    /// Starts a call of `op` on the device of `first`. Fails if this build cannot run the op there.
     pub fn new(op: &str, first: &Input<'py>) -> PyResult<Self> {
         let (py, device) = (first.object.py(), first.view.device);
         let (torch, backend) = (Torch::get(py)?, Backend::select(Registry::get()?.owner(op), device)?);
@@ -230,7 +242,8 @@ impl<'py> Call<'py> {
         Ok(call)
     }
 
-    /// For an op that runs a GEMM, whose back end may have to pass its first run.
+    /// Starts a call of an op that runs a GEMM. A back end that has never run on hardware is first tested on
+    /// this GPU (see `lower/first_run`). If it fails, the call warns and takes the portable path.
     pub fn for_gemm(op: &str, first: &Input<'py>) -> PyResult<Self> {
         let mut call = Self::new(op, first)?;
         if let Some(warning) = call.lower.check_gemms()? {
@@ -239,7 +252,8 @@ impl<'py> Call<'py> {
         Ok(call)
     }
 
-    /// The address of `input`, or of a copy if it is not dense and aligned.
+    /// Returns the address of `input` if it is dense and aligned, and otherwise the address of a copy that
+    /// is.
     pub fn dense(&mut self, input: &Input<'py>) -> PyResult<Address> {
         self.borrow_or_copy(input, input.is_dense, false)
     }
@@ -248,7 +262,8 @@ impl<'py> Call<'py> {
         input.map_or(Ok(Address::default()), |input| self.dense(input))
     }
 
-    /// The address of a tensor that must have this dtype and shape and lie beside `other`, or null if it is not given.
+    /// Checks that an optional tensor has this dtype and shape and is on the device of `other`. Returns its
+    /// address as `dense` does, or null if the tensor is absent.
     pub fn checked(
         &mut self,
         name: &'static str,
@@ -266,7 +281,8 @@ impl<'py> Call<'py> {
         Ok(Typed { float: input.view.float(allowed)?, address: self.dense(input)? })
     }
 
-    /// As `dense`, for a tensor that is updated in place. `write_back` completes that.
+    /// Like `dense`, for a tensor that a job updates in place. The job may get a copy, so the op must call
+    /// `write_back` afterwards.
     pub fn writable(&mut self, input: &Input<'py>) -> PyResult<Address> {
         let address = self.dense(input)?;
         if let Some(copy) = self.held.last().filter(|held| !held.is(&input.object)) {
@@ -275,7 +291,8 @@ impl<'py> Call<'py> {
         Ok(address)
     }
 
-    /// The address of a tensor that we allocated earlier and now write. A copy would not do.
+    /// Returns the address of a tensor that this package allocated earlier, and that a job now writes. Such a
+    /// tensor is never copied, so it is an error if it is not dense and aligned.
     pub fn in_place(&mut self, input: &Input<'py>) -> PyResult<Address> {
         if !input.is_dense || !input.address.0.is_multiple_of(ALIGNMENT) {
             return Err(
@@ -285,6 +302,7 @@ impl<'py> Call<'py> {
         self.dense(input)
     }
 
+    /// Copies the results back into each tensor that `writable` had to copy.
     pub fn write_back(&self) -> PyResult<()> {
         for [tensor, copy] in &self.copied {
             let target = tensor.call_method0("detach")?.call_method1("view", (copy.getattr("dtype")?,))?;
@@ -293,7 +311,7 @@ impl<'py> Call<'py> {
         Ok(())
     }
 
-    /// As `dense`, with the last two axes swapped.
+    /// Like `dense`, for `input` with its last two axes swapped.
     pub fn dense_transposed(&mut self, input: &Input<'py>) -> PyResult<Address> {
         self.borrow_or_copy(input, input.is_transposed, true)
     }
@@ -303,7 +321,8 @@ impl<'py> Call<'py> {
             self.held.push(input.object.clone());
             return Ok(input.address);
         }
-        // Torch cannot copy FP4 pairs, except as bytes, and it may change the bits of an FP8 NaN.
+        // These dtypes are copied as bytes. Torch cannot copy FP4 pairs any other way, and its copy of FP8
+        // values may change the bits of a NaN.
         let is_bytes = matches!(input.view.dtype, DType::E2m1Pair | DType::E4m3 | DType::E5m2 | DType::E8m0);
         let dtype = if is_bytes { &DType::U8 } else { &input.view.dtype };
         let source = input.detached(transposed)?.call_method1("view", (self.torch.dtype(dtype),))?;

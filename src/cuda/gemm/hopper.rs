@@ -1,4 +1,4 @@
-//! Hopper's wide kernel: csrc/gemm/sm90/.
+//! Plans and launches Hopper's wide GEMM, which serves many rows a group. The kernel is in csrc/gemm/sm90/.
 
 use super::{Fusion, Kernel, Launch, capped, pairs_halves, tensor_map};
 use crate::cuda::abi::*;
@@ -10,7 +10,8 @@ use crate::problem::{Epilogue, Gemm, GemmShape, Product};
 pub struct Hopper;
 
 impl Kernel for Hopper {
-    /// The BF16 tensor cores take a B of any format, which the kernel decodes in registers.
+    /// With A in BF16, B may have any format, because the kernel decodes it in registers. A quantized A needs
+    /// the FP8 tensor cores.
     fn takes(&self, shape: &GemmShape) -> bool {
         shape.a == Format::Bf16 || takes_fp8_cores(shape)
     }
@@ -28,7 +29,7 @@ impl Kernel for Hopper {
         };
         Fusion {
             gathers_data,
-            // TMA loads scales in whole tiles.
+            // TMA loads block scales in whole tiles, so the kernel cannot gather them row by row.
             gathers_scales: gathers_data && !in_fp8,
             adds_low_rank: !in_fp8,
             has_epilogue: epilogue.is_some(),
@@ -37,7 +38,8 @@ impl Kernel for Hopper {
         }
     }
 
-    /// The scratch memory holds the counter that tiles are claimed from, unless the clusters take all tiles at once.
+    /// The scratch memory holds the counter from which clusters claim tiles. No counter is needed if there
+    /// are so few tiles that the clusters can hold all of them from the start.
     fn scratch_bytes(&self, shape: &GemmShape, sms: usize) -> usize {
         let at_once = capped(sms) / PK_SM90_CLUSTER as usize * PK_SM90_TILE_SLOTS as usize;
         if most_cluster_tiles(shape) > at_once { size_of::<i32>() } else { 0 }
@@ -63,22 +65,26 @@ impl Kernel for Hopper {
     }
 }
 
-/// Whether Hopper runs this GEMM on its FP8 tensor cores, whose sums are not exact.
+/// Whether Hopper runs this GEMM on its FP8 tensor cores, whose sums keep fewer bits than FP32.
 pub fn takes_fp8_cores(shape: &GemmShape) -> bool {
     let has_spans = |format| matches!(format, Format::Mxfp8 | Format::Fp8Block);
     let both = |is: fn(Format) -> bool| shape.formats().into_iter().all(is);
     !shape.exact && (both(has_spans) || both(Format::is_plain_fp8))
 }
 
-/// Whether csrc/gemm/sm90/kernel.cuh has this epilogue. `in_fp8` says that the tensor cores multiply MXFP8 codes.
+/// Whether csrc/gemm/sm90/kernel.cuh can fuse this epilogue. `in_fp8` says whether the tensor cores multiply
+/// FP8 codes.
 pub fn fuses_epilogue(shape: &GemmShape, epilogue: &Epilogue, in_fp8: bool) -> bool {
     match epilogue.backward {
         None => shape.is_forward() && pairs_halves(epilogue, PK_SM90_BOX),
-        // In FP8, the input gradient is a forward product by the transposed weights.
+        // A backward epilogue follows an input gradient. In FP8 that GEMM has the shape of a forward product,
+        // because its weights are stored transposed.
         Some(_) => !shape.is_forward() || in_fp8,
     }
 }
 
+/// Returns the persistent grid: as many whole clusters as fit on `sms` SMs, but no more than there can be
+/// work for.
 pub fn grid(shape: &GemmShape, sms: usize) -> i32 {
     let cluster = PK_SM90_CLUSTER as usize;
     (most_cluster_tiles(shape).min(sms / cluster) * cluster) as i32
@@ -88,14 +94,18 @@ pub fn most_cluster_tiles(shape: &GemmShape) -> usize {
     most_tiles(shape, PK_SM90_TILE_ROWS, PK_SM90_TILE_COLUMNS * PK_SM90_CLUSTER)
 }
 
-/// Whether Hopper's GEMMs can read BF16 weights from two tensors of `rows` rows an expert. No box may span both.
+/// Whether Hopper's GEMMs can read BF16 weights from two tensors, gate and up, that each have `rows` rows an
+/// expert. One TMA box cannot cover both tensors, so `rows` must be a whole number of boxes.
 pub fn reads_halves(rows: usize) -> bool {
     rows.is_multiple_of(PK_SM90_BOX as usize)
 }
 
-/// A cluster cannot share gathered rows, which slows a GEMM that is bound by arithmetic by a third. A copy costs
-/// less than that unless the GEMM has few rows, or few columns in BF16. A weight gradient loses little, and runs
-/// when there is least memory to spare for a copy.
+/// Whether the kernel should gather rows as it loads them. Otherwise a separate pass first copies the rows.
+///
+/// The thread blocks of a cluster cannot share gathered rows by multicast, which slows a compute-bound GEMM
+/// by a third. The copy costs less than that, unless the GEMM has few rows, or has few columns and multiplies
+/// in BF16. A weight gradient always gathers as it loads: it loses little speed, and it runs when there is
+/// least memory to spare for a copy.
 fn gathers_in_loads(shape: &GemmShape) -> bool {
     const NARROW_COLUMNS: usize = 768;
     const FEW_ROWS: usize = 64;
@@ -103,8 +113,8 @@ fn gathers_in_loads(shape: &GemmShape) -> bool {
     shape.rows_per_group().is_some() || is_narrow || shape.rows <= FEW_ROWS * shape.groups
 }
 
-/// Hopper's input gradient dequantizes NVFP4 weights again for each tile of rows. With many of those, a pass of its
-/// own costs less.
+/// Whether Hopper's input gradient should dequantize NVFP4 weights in registers. The kernel repeats that work
+/// for each tile of rows, so with many rows a group, one separate pass over the weights costs less.
 pub fn dequantizes_in_registers(shape: &GemmShape) -> bool {
     const MOST_ROWS: usize = 768;
     shape.b == Format::Nvfp4 && shape.rows <= MOST_ROWS * shape.groups

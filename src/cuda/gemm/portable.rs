@@ -1,4 +1,5 @@
-//! The wide kernel for any GPU from Ampere on: csrc/gemm/sm80/gemm.cu.
+//! Plans and launches csrc/gemm/sm80/gemm.cu, the GEMM for many rows a group that runs on any GPU from Ampere
+//! on.
 
 use super::{Fusion, Kernel, Launch};
 use crate::cuda::abi::*;
@@ -10,7 +11,7 @@ use crate::problem::{Epilogue, Gemm, GemmShape};
 pub struct Portable;
 
 impl Kernel for Portable {
-    /// The kernel decodes a B of any format in registers.
+    /// A must be in BF16. B may have any format, because the kernel decodes it in registers.
     fn takes(&self, shape: &GemmShape) -> bool {
         shape.a == Format::Bf16
     }

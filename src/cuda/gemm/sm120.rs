@@ -1,4 +1,6 @@
-//! The kernel for sm_120, which is Hopper's kernel on `mma.sync`: csrc/gemm/sm120/. It has not run on the chip.
+//! Plans and launches the GEMM for sm_120 in csrc/gemm/sm120/, which is Hopper's kernel with `mma.sync` in
+//! place of `wgmma`. It has run in an interpreter, and on Hopper with one instruction emulated, but not on
+//! the chip.
 
 use super::{Fusion, Kernel, Launch, capped, hopper, tensor_map, with_injected_fault};
 use crate::cuda::abi::*;
@@ -17,7 +19,7 @@ impl Kernel for Sm120 {
     fn fusion(&self, Gemm { shape, epilogue, .. }: &Gemm) -> Fusion {
         Fusion {
             gathers_data: true,
-            // TMA loads scales in whole tiles.
+            // TMA loads block scales in whole tiles, so the kernel cannot gather them row by row.
             gathers_scales: shape.a == Bf16,
             adds_low_rank: true,
             has_epilogue: epilogue

@@ -1,4 +1,6 @@
-//! The TMA descriptors of the GEMMs of Hopper and sm_120. csrc/gemm/sm90/tma.cuh addresses them.
+//! Builds the tensor maps, or TMA descriptors, for the GEMMs of Hopper and of sm_120 (whose code has not run
+//! on the chip). A "box" is the part of a tensor that one TMA copy moves. csrc/gemm/sm90/tma.cuh computes the
+//! coordinates of boxes in these maps.
 
 use cudarc::driver::sys::{
     self, CUtensorMapDataType as DataType, CUtensorMapL2promotion as Promotion, CUtensorMapSwizzle as Swizzle,
@@ -15,7 +17,8 @@ use crate::problem::{Address, Gemm, Layout, Operand, Product, Rows};
 const SMEM_ROW_BYTES: usize = 128;
 const RAGGED_ROWS: usize = PK_SM90_RAGGED_ROWS as usize;
 
-/// What a tensor is made of, and how a box of it lies in shared memory.
+/// A tensor's element type, and how a box of the tensor is fetched and laid out in shared memory. `box_width`
+/// counts elements.
 #[derive(Clone, Copy)]
 struct Kind {
     data_type: DataType,
@@ -32,7 +35,8 @@ const BF16: Kind = Kind {
     swizzle: Swizzle::CU_TENSOR_MAP_SWIZZLE_128B,
     promotion: Promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
 };
-/// Block scales, where a "row" is a row of tiles. It counts 32-bit words, since a box is at most 256 elements wide.
+/// The kind for block scales. One row of this map is a whole row of 512-byte tiles. Its elements are 32-bit
+/// words, because a box can be at most 256 elements wide.
 const SCALE_TILES: Kind = Kind {
     data_type: DataType::CU_TENSOR_MAP_DATA_TYPE_UINT32,
     element_bytes: 4,
@@ -41,7 +45,8 @@ const SCALE_TILES: Kind = Kind {
     ..BF16
 };
 
-/// A stage's share of a row of codes, under the swizzle of that width.
+/// Returns the kind for quantized codes. A box is `stage_bytes` wide, which is what one pipeline stage holds
+/// of a row, and has the swizzle of the same width.
 fn codes(stage_bytes: usize) -> Kind {
     let swizzle = match stage_bytes {
         32 => Swizzle::CU_TENSOR_MAP_SWIZZLE_32B,
@@ -60,14 +65,15 @@ fn codes(stage_bytes: usize) -> Kind {
 struct Map {
     kind: Kind,
     base: Address,
-    /// Innermost first.
+    /// The extents in elements, innermost first.
     dims: [usize; 4],
+    /// The strides of all dimensions but the innermost.
     stride_bytes: [usize; 3],
     tensor_bytes: usize,
 }
 
 impl Map {
-    /// A dense `[count, rows, width]`.
+    /// Describes a dense tensor `[count, rows, width]`.
     fn stacked(kind: Kind, base: Address, [count, rows, width]: [usize; 3]) -> Self {
         let row = width * kind.element_bytes;
         Self {
@@ -79,10 +85,14 @@ impl Map {
         }
     }
 
-    /// A dense `[rows, width]` whose boxes can end at any row: see `ragged` in csrc/gemm/sm90/tma.cuh.
+    /// Describes a dense matrix `[rows, width]` so that the kernel can make a box end at any row, such as a
+    /// group's last. The hardware clips stores and zero-fills loads past that row. `ragged` in
+    /// csrc/gemm/sm90/tma.cuh explains the four dimensions.
     fn ragged(kind: Kind, base: Address, [rows, width]: [usize; 2]) -> Self {
         let row = width * kind.element_bytes;
-        // Moving `base` back instead would fault: a box that leaves the map's bounds reads near its base.
+        // The kernel's coordinates overshoot by `RAGGED_ROWS` rows. At index `RAGGED_ROWS`, this stride wraps
+        // around the address space and takes that many rows off again. Moving `base` back instead would
+        // fault, because a box that leaves the map's bounds reads near the map's base.
         let wrapping = usize::MAX / RAGGED_ROWS + 1 - row;
         let dims = [width, RAGGED_ROWS, rows + 1, RAGGED_ROWS + 1];
         Self { kind, base, dims, stride_bytes: [row, row, wrapping], tensor_bytes: rows * row }
@@ -110,8 +120,9 @@ impl Map {
         }
         .result()
         .map_err(failed("cuTensorMapEncodeTiled"))?;
-        // The driver sets a bit that makes copies fault on small tensors: up to CUDA 13.1 by mistake (CUTLASS
-        // clears it too), and for a ragged map because it cannot know the real size.
+        // The driver sets a bit in the descriptor that makes copies fault on tensors under 128 KiB. Drivers
+        // up to CUDA 13.1 set it by mistake, and CUTLASS clears it too. The driver also sets it for a ragged
+        // map, because it cannot know that tensor's real size.
         if self.tensor_bytes < 128 << 10 {
             map.opaque[1] &= !(1 << 21);
         }
@@ -119,7 +130,8 @@ impl Map {
     }
 }
 
-/// A is in BF16, unless the GEMM runs `in_fp8`. The map of a gathered operand goes unused.
+/// Builds the maps of Hopper's wide kernel. A is in BF16, unless `in_fp8` says that the GEMM runs on the FP8
+/// tensor cores. The kernel does not use the map of an operand that it gathers.
 pub fn for_gemm(gemm: &Gemm, in_fp8: bool) -> Result<PkGemmMaps> {
     let (shape, [a, b]) = (gemm.shape, gemm.shape.layouts());
     let ragged = |kind, operand: Operand, layout: Layout| {
@@ -142,7 +154,7 @@ pub fn for_gemm(gemm: &Gemm, in_fp8: bool) -> Result<PkGemmMaps> {
             };
             (maps, weights(&gemm.b, b, mxfp8::SPAN)?)
         }
-        // With no rows nothing is loaded, and the operands have no address.
+        // With no rows the kernel loads nothing, and the empty operands have no address to build a map from.
         Product::WeightGradient { .. } if shape.rows == 0 => Default::default(),
         Product::WeightGradient { .. } => (bf16_rows(gemm.a, a)?, bf16_rows(gemm.b, b)?),
         _ => (bf16_rows(gemm.a, a)?, weights(&gemm.b, first_rows(&gemm.b, b), PK_GEMM_STAGE_K as usize)?),
@@ -150,7 +162,8 @@ pub fn for_gemm(gemm: &Gemm, in_fp8: bool) -> Result<PkGemmMaps> {
     Ok(PkGemmMaps { a, b, up, out: out(gemm)? })
 }
 
-/// Both operands have one format. A stage has a whole row of shared memory of each.
+/// Builds the maps of sm_120's kernel, whose two operands have the same format. Each stage holds 128 bytes of
+/// each row of A and B.
 pub fn for_sm120(gemm: &Gemm) -> Result<PkGemmMaps> {
     let [a, b] = gemm.shape.layouts();
     let Some(block) = a.format.block() else { return for_gemm(gemm, false) };
@@ -181,7 +194,8 @@ fn out(gemm: &Gemm) -> Result<PkTensorMap> {
     }
 }
 
-/// The weights' box is a stage of one half of a tile, in bytes.
+/// Builds the maps of Hopper's narrow kernel, which serves few rows a group. The weights are described as
+/// bytes in every format. One box of them is one stage's share of K, for half of the tile's columns.
 pub fn for_narrow(gemm: &Gemm, tile: NarrowTile) -> Result<PkNarrowMaps> {
     const MOST_SCALE_TILES: usize = 2;
     const LONG_ROW_BYTES: usize = 1 << 10;
@@ -191,7 +205,8 @@ pub fn for_narrow(gemm: &Gemm, tile: NarrowTile) -> Result<PkNarrowMaps> {
     let stage_bytes =
         if is_short { layout.format.bytes(PK_NARROW_PACKED_K as usize) } else { SMEM_ROW_BYTES };
     let mut kind = codes(stage_bytes);
-    // Larger reads raise the bandwidth of a long stream by up to 6%, but its first stages come later.
+    // L2 promotion to 256 bytes raises the bandwidth by up to 6%, but delays the first stages. It therefore
+    // pays only when the kernel streams many long rows.
     let streamed = shape.groups.min(shape.rows) * shape.columns * layout.row_bytes();
     if shape.groups > 1 && layout.row_bytes() >= LONG_ROW_BYTES && streamed >= LONG_STREAM_BYTES {
         kind.promotion = Promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
@@ -205,7 +220,7 @@ pub fn for_narrow(gemm: &Gemm, tile: NarrowTile) -> Result<PkNarrowMaps> {
         up_rows(&gemm.b, layout, |half| map(gemm.b.up, half))?,
     );
     let block_scales = match layout.format.block() {
-        // The kernel prefetches both maps.
+        // These weights have no block scales, but the kernel prefetches both maps, so both must be valid.
         None => data,
         Some(_) => {
             let (mut scales, stage_k) = (scale_tiles(&gemm.b, layout), layout.format.values(stage_bytes));
@@ -218,7 +233,8 @@ pub fn for_narrow(gemm: &Gemm, tile: NarrowTile) -> Result<PkNarrowMaps> {
     Ok(PkNarrowMaps { weights: PkOperandMaps { data, block_scales }, up, rows })
 }
 
-/// What the operand's `data` holds of its layout.
+/// Returns the layout of what `operand.data` holds. For weights in two tensors, that is the first half of
+/// each expert's rows.
 fn first_rows(operand: &Operand, layout: Layout) -> Layout {
     let (experts, rows) = layout.rows.stack();
     if operand.up.is_null() {
@@ -228,6 +244,8 @@ fn first_rows(operand: &Operand, layout: Layout) -> Layout {
     }
 }
 
+/// Describes the second tensor of weights that are in two, by calling `map` with the layout of one half. For
+/// weights in one tensor, `first_row` is set beyond every row.
 fn up_rows(
     operand: &Operand,
     layout: Layout,

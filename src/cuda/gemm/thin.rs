@@ -1,4 +1,4 @@
-//! The kernel for BF16 weights with few columns, as LoRA has: csrc/gemm/sm80/thin.cu.
+//! Plans and launches csrc/gemm/sm80/thin.cu, the GEMM for BF16 weights with few columns, such as LoRA A.
 
 use super::{Fusion, Kernel, Launch};
 use crate::cuda::abi::*;
