@@ -1,6 +1,6 @@
-"""Times `load_model` on a random MXFP4 checkpoint of gpt-oss-20b's shapes, and gives its peak memory.
+"""Times `load_model` on a random MXFP4 checkpoint with gpt-oss-20b's shapes, and reports the peak memory.
 
-python load_speed.py FOLDER [--layers 24]    # the folder needs 13 GiB, and is kept for the next run
+python load_speed.py FOLDER [--layers 24]    # writes 13 GiB to FOLDER, and reuses them on the next run
 """
 
 import argparse
@@ -24,7 +24,7 @@ BLOCK = 32
 
 
 def random_tensors(name: str, shape: torch.Size) -> dict[str, Tensor]:
-    """As gpt-oss stores the weight of this name."""
+    """Returns random tensors for the weight `name`, as gpt-oss stores it: only experts are in MXFP4."""
     if len(shape) < 3:
         values = torch.empty(shape, dtype=torch.bfloat16)
         return {name: values.fill_(1) if "norm" in name else values.normal_(std=0.02)}
@@ -36,7 +36,7 @@ def random_tensors(name: str, shape: torch.Size) -> dict[str, Tensor]:
 
 
 def write(folder: Path, layers: int) -> None:
-    """A file for each layer, and one for each other weight."""
+    """Writes the checkpoint, with one file for each layer and one for each weight outside the layers."""
     config = transformers.AutoConfig.for_model("gpt_oss", num_hidden_layers=layers, num_local_experts=32)
     with torch.device("meta"):
         weights = transformers.AutoModelForCausalLM.from_config(config).state_dict()
@@ -64,7 +64,7 @@ def measure(folder: Path) -> dict[str, Any]:
         "seconds": time.perf_counter() - start,
         "model_bytes": sum(tensor.nbytes for tensor in model.state_dict().values()),
         "peak_gpu_bytes": torch.cuda.max_memory_allocated() if on_gpu else 0,
-        # This counts the pages of the mapped files too.
+        # The resident set includes the pages of the memory-mapped checkpoint.
         "peak_host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10,
     }
     with torch.no_grad():
@@ -78,7 +78,7 @@ if __name__ == "__main__":
     parser.add_argument("--layers", type=int, default=24)
     cli = parser.parse_args()
     if not (cli.folder / "config.json").exists():
-        # In another process, whose memory does not count.
+        # Another process writes the checkpoint, so that its memory does not count toward this one's peak.
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             pool.submit(write, cli.folder, cli.layers).result()
     print(json.dumps(measure(cli.folder)))

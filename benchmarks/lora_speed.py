@@ -1,6 +1,6 @@
-"""Times LoRA on the packed experts of a random Qwen3-30B-A3B: one layer's experts, then the whole model.
+"""Times LoRA on the quantized experts of a random Qwen3-30B-A3B: first one layer's, then the whole model.
 
-python lora_speed.py    # the model starts in BF16, so that takes an 80 GB card
+python lora_speed.py    # needs an 80 GB card, because the model is built in BF16 before it is quantized
 """
 
 import gc
@@ -37,7 +37,7 @@ def measure(step: Callable[[], object]) -> dict[str, float]:
 
 
 def time_experts(shape: Model, implementation: str, adapt: Callable[[Any], object]) -> dict[str, float]:
-    """The forward and backward passes."""
+    """Times the forward and backward passes of one layer's experts, after `adapt` has changed the model."""
     adapt(model := random_model(shape, 1, implementation))
     experts, ids = model.model.layers[0].mlp.experts, route(shape).to(DEVICE)
     x, gradient = torch.randn(2, shape.tokens, shape.hidden, device=DEVICE, dtype=torch.bfloat16)
@@ -50,7 +50,7 @@ def time_experts(shape: Model, implementation: str, adapt: Callable[[Any], objec
 
 
 def time_model(shape: Model, layers: int, vocabulary: int) -> dict[str, float]:
-    """Whole steps, with gradient checkpointing and AdamW."""
+    """Times whole LoRA training steps, with gradient checkpointing and AdamW."""
     model = with_packed_lora(random_model(shape, layers, "eager", vocabulary)).train()
     model.gradient_checkpointing_enable()
     optimizer = torch.optim.AdamW(parameter for parameter in model.parameters() if parameter.requires_grad)

@@ -1,7 +1,7 @@
 """Times Prime-RL's MoE layer and its Qwen3-MoE as its trainer runs them, before and after `apply`.
 
 Each block is compiled and fully checkpointed, the router is in FP32, and weights are quantized once a step.
-Run it in Prime-RL's environment, with DeepGEMM for its own FP8:
+Run this script in Prime-RL's environment. Timing Prime-RL's own FP8 experts also needs DeepGEMM.
 
 python prime_rl_speed.py prime_rl.json
 """
@@ -30,7 +30,7 @@ import prime_kernels.prime_rl
 from prime_kernels._bench.timing import by_turns_us
 
 DEVICE, TOKENS, LAYERS, MICRO_BATCHES = "cuda", 16384, 4, 4
-# The vocabulary is cut as the 48 layers are.
+# Qwen3-30B-A3B, with 4 of its 48 layers. The vocabulary is cut in the same proportion.
 MODEL = {
     "vocab_size": 12608,
     "hidden_size": 2048,
@@ -43,21 +43,21 @@ MODEL = {
     "norm_topk_prob": True,
 }
 OURS = "bf16", "mxfp8", "nvfp4_a16", "nvfp4"
-# Its own BF16 experts, and its own in FP8. The dense layers stay in BF16 for all.
+# "torch" is Prime-RL's own BF16 experts, and "deepgemm" its own FP8 ones. The dense layers are always BF16.
 RECIPES = "torch", *OURS, "deepgemm"
-# Its defaults. With one GPU, it resolves `ep` to 1.
+# Prime-RL's default settings. With one GPU, its trainer resolves `ep` to 1.
 SETTINGS = ModelConfig(ep=1)
 
 
 def attend(_: nn.Module, *inputs: Any) -> Tensor:
-    """In the place of FlashAttention, which is built from source. There is one sequence."""
+    """Attends over one sequence with torch's SDPA, since FlashAttention has to be built from source."""
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in inputs[:3])
     return scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
 
 
 def build(recipe: str, layers: int, dtype: torch.dtype) -> Any:
     FlashAttention._compute_attention = attend
-    # transformers would look for the package.
+    # Without this patch, transformers would check that FlashAttention is installed.
     PreTrainedModelPrimeRL._check_and_adjust_attn_implementation = lambda *_, **__: "flash_attention_2"
     config = Qwen3MoeConfig(num_hidden_layers=layers, attn_implementation="flash_attention_2", **MODEL)
     config.fp8, config.use_cache = recipe == "deepgemm", False
@@ -69,13 +69,13 @@ def build(recipe: str, layers: int, dtype: torch.dtype) -> Any:
     for weight in model.parameters():
         if weight.dim() > 1:
             nn.init.normal_(weight, std=0.02)
-    # Otherwise attention's output outweighs the embedding, and all tokens choose the same experts.
+    # With a small embedding, attention's output would dominate, and all tokens would choose the same experts.
     nn.init.normal_(model.model.embed_tokens.weight)
     return model
 
 
 def layer_step(recipe: str) -> Callable[[], object]:
-    """One micro-batch on weights that are gathered already, so that FSDP2's own copies are not timed."""
+    """Returns one micro-batch of one layer. The weights stay gathered, so FSDP2's copies are not timed."""
     model = build(recipe, 1, torch.bfloat16)
     layers = model.model.layers
     layers[0] = layer = layers[0].mlp
@@ -91,14 +91,14 @@ def layer_step(recipe: str) -> Callable[[], object]:
 
 
 def model_step(recipe: str) -> Callable[[], object]:
-    """Several micro-batches and the optimizer, on FP32 master weights under FSDP2."""
+    """Returns a training step: several micro-batches and the optimizer, on FP32 weights under FSDP2."""
     model = build(recipe, LAYERS, torch.float32)
     apply_ac(model, SETTINGS.ac)
     apply_compile(model, SETTINGS.compile)
     setup_fsdp(model, SETTINGS, get_parallel_dims(SETTINGS))
     if recipe in OURS:
         prime_kernels.prime_rl.apply(model, recipe)
-    # A rate of zero keeps the routing the same for every recipe and step.
+    # A learning rate of zero keeps the routing the same for every recipe and step.
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
     ids = torch.randint(MODEL["vocab_size"], (1, TOKENS), device=DEVICE)
     inputs = {
@@ -112,7 +112,7 @@ def model_step(recipe: str) -> Callable[[], object]:
         for _ in range(MICRO_BATCHES):
             (-forward(model, ids, **inputs)["logprobs"].mean()).backward()
         optimizer.step()
-        # No value has changed, and the weights must be quantized again as if all had.
+        # No value has changed, so mark the weights as written. They are then quantized again, as in training.
         torch.autograd.graph.increment_version(list(model.parameters()))
         optimizer.zero_grad()
 
@@ -122,7 +122,7 @@ def model_step(recipe: str) -> Callable[[], object]:
 def measure(what: str, recipe: str) -> dict[str, Any]:
     torch.compiler.reset()
     gc.collect()
-    # The peak counts all that the cell holds, so that the quantized copies count too.
+    # The peak is measured from before the model is built, so that it includes the weights' quantized copies.
     before = torch.cuda.memory_allocated()
     step = (layer_step if what == "layer" else model_step)(recipe)
     (us,) = by_turns_us([step], 15 if what == "layer" else 5)
@@ -138,9 +138,9 @@ if __name__ == "__main__":
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES)
     arguments = parser.parse_args()
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
-    # As its trainer sets it.
+    # Prime-RL's trainer sets the same precision.
     torch.set_float32_matmul_precision("high")
-    # The first timing allocates a buffer that stays, and that is no cell's.
+    # The first timing allocates the buffer that flushes L2. Do that now, so that no peak includes it.
     by_turns_us([lambda: None], 1)
     report: dict[str, Any] = {"device": torch.cuda.get_device_name(), "torch": torch.__version__, "cells": []}
     for recipe in arguments.recipes:

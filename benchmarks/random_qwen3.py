@@ -1,4 +1,4 @@
-"""What the scripts that time a random Qwen3-30B-A3B in transformers share."""
+"""Builds a Qwen3-30B-A3B with random weights in transformers, for lora_speed.py and transformers_speed.py."""
 
 import argparse
 from dataclasses import replace
@@ -33,8 +33,9 @@ def random_model(shape: Model, layers: int, implementation: str, vocabulary: int
 
 
 def wants_toy(description: str | None) -> bool:
+    """Parses the command line, and returns whether it has `--toy`."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--toy", action="store_true", help="take small sizes, to try the script")
+    parser.add_argument("--toy", action="store_true", help="use tiny sizes, to check that the script runs")
     return parser.parse_args().toy
 
 

@@ -1,4 +1,4 @@
-"""Times a random Qwen3-30B-A3B of fewer layers in transformers, eagerly: a training step, and `generate`.
+"""Times a training step and `generate` in eager transformers, on a few layers of a random Qwen3-30B-A3B.
 
 python transformers_speed.py
 """
@@ -17,8 +17,9 @@ from prime_kernels._bench.shapes import Model
 from prime_kernels._bench.timing import device_us
 from prime_kernels.transformers import freeze_experts
 
+# The baseline, which is transformers' own implementation of the experts.
 OWN = "grouped_mm"
-# The vocabulary is cut as the 48 layers are.
+# The model has only some of the 48 layers, and its vocabulary is cut in the same proportion.
 WORDS_PER_LAYER = 3152
 SEQUENCES = 4
 BATCHES = 1, 16, 128
@@ -28,13 +29,13 @@ FEW_TOKENS, MORE_TOKENS = 8, 40
 def build(shape: Model, layers: int) -> Any:
     torch.manual_seed(0)
     model = random_model(shape, layers, OWN, WORDS_PER_LAYER * layers)
-    # Otherwise attention's output outweighs the embedding, and all tokens choose the same experts.
+    # With a small embedding, attention's output would dominate, and all tokens would choose the same experts.
     torch.nn.init.normal_(model.model.embed_tokens.weight)
     return model
 
 
 def time_training(shape: Model, layers: int) -> dict[str, float]:
-    """Milliseconds, forward and backward."""
+    """Returns the milliseconds of a forward and a backward pass, for each implementation of the experts."""
     model, times = build(shape, layers).train(), {}
     ids = torch.randint(model.config.vocab_size, (SEQUENCES, shape.tokens // SEQUENCES), device=DEVICE)
 
@@ -56,7 +57,11 @@ def seconds(model: Any, ids: torch.Tensor, count: int) -> float:
 
 
 def time_generation(shape: Model, layers: int) -> dict[str, dict[int, float]]:
-    """Tokens a second, by batch. The models take turns, since the host's speed drifts."""
+    """Returns the tokens a second of each model, by batch size.
+
+    The models are timed in alternation, because the host's speed drifts. Each rate comes from the difference
+    between a long and a short generation, which leaves out the prefill.
+    """
     models = {OWN: build(shape, layers).eval()}
     models["prime_nvfp4_a16"] = frozen = copy.deepcopy(models[OWN])
     freeze_experts(frozen, "nvfp4_a16")

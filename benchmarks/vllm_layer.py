@@ -1,9 +1,10 @@
-"""The µs that a layer's experts take in vLLM's engine, from the router's top-k to the next norm.
+"""Times one layer's experts in vLLM's engine, in µs, from the router's top-k to the next norm.
 
     python vllm_layer.py bf16 fp8 prime_nvfp4_a16 prime_mxfp8 prime_bf16
 
-The names and the model are those of vllm_speed.py, with four layers. Each engine profiles a few steps for
-each batch, and prints one JSON object. `--kernels` adds one layer's launches, each with its start and its µs.
+The engines' names are those of vllm_speed.py, and so is the model, which here has four layers. Each engine
+profiles a few steps at each batch size, and prints the median times as one JSON object. `--kernels` also
+lists the kernels of one layer, each with its start and its duration in µs.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from vllm_speed import generate, side_by_side, start_engine
 
 Event = dict[str, Any]
 BATCHES, LAYERS = (1, 16, 128, 512), 4
-# The sequences, the tokens of each prompt, and the new tokens.
+# Each case is the number of sequences, the tokens in each prompt, and the tokens to generate.
 CASES = {f"decode_{batch}": (batch, 8, 6) for batch in BATCHES} | {"prefill": (4, 2048, 1)}
 
 
@@ -40,6 +41,7 @@ def last_layers(events: list[Event]) -> list[list[Event]]:
 
 
 def duration(layer: list[Event]) -> float:
+    """Returns the µs from the start of the top-k to the start of the norm."""
     return float(layer[-1]["ts"] - layer[0]["ts"])
 
 

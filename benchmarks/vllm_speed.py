@@ -1,14 +1,19 @@
-"""Tokens a second in vLLM's engine, for Qwen3-30B-A3B's shape with random weights. One JSON object an engine.
+"""Measures tokens a second in vLLM's engine, on a model with Qwen3-30B-A3B's shapes and random weights.
 
     python vllm_speed.py bf16 fp8 marlin humming prime_nvfp4_a16 [--layers 24]
     python vllm_speed.py prime_nvfp4_a16 prime_nvfp4_a16+1 prime_nvfp4_a16+4 --layers 24
 
-Each name is one process. They start side by side, which takes two minutes, and are then timed one at a time.
-With 48 layers, BF16 takes 62 GB and each NVFP4 engine 20 GB: use fewer layers or names to fit the card. With
-few layers, one sequence is bound by the host. Decoding is timed as 80 new tokens less 16.
-A name is "bf16", vLLM's block "fp8", its "marlin" or "humming" on NVFP4 weights, or one of our quantization
-methods. Each leaves all but the experts in BF16.
-With "+N" the sequences take turns among N adapters of rank 16 on both projections of the experts.
+Each name selects the experts of one engine, and the rest of the model stays in BF16. "bf16" and "fp8" are
+vLLM's own BF16 and block FP8, and "marlin" and "humming" are its kernels for NVFP4 weights. Any other name is
+one of our quantization methods. The suffix "+N" adds N LoRA adapters of rank 16 on both projections of the
+experts, and assigns them to the sequences in rotation.
+
+Each engine runs in its own process, and prints one JSON object. The engines start together, which takes two
+minutes, and are then timed one at a time, so all of them must fit on the card at once. With 48 layers, BF16
+takes 62 GB and each NVFP4 engine 20 GB: if they do not fit, use fewer layers or fewer names. With few layers,
+the host limits the speed of a single sequence.
+
+To leave the prefill out, decoding is timed as the difference between generating 80 tokens and 16.
 """
 
 import argparse
@@ -50,7 +55,7 @@ MODEL: dict[str, Any] = {
     "num_experts_per_tok": 8,
     "norm_topk_prob": True,
 }
-# The rows and the columns of an expert's two projections.
+# SHAPES holds [N, K] of an expert's gate-up projection and of its down projection.
 _HIDDEN, _INNER = MODEL["hidden_size"], MODEL["moe_intermediate_size"]
 SHAPES = (2 * _INNER, _HIDDEN), (_HIDDEN, _INNER)
 NVFP4 = {
@@ -69,7 +74,11 @@ FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size
 
 
 def use_lifelike_weights() -> None:
-    """vLLM's dummy weights route unevenly, and differently for each format, which changes the bytes read."""
+    """Replaces vLLM's dummy weights with random ones.
+
+    The dummy weights route tokens unevenly, and differently in each format. The engines would then read
+    different numbers of experts, and their times could not be compared.
+    """
     import torch
     from vllm.model_executor.model_loader import dummy_loader
 
@@ -79,7 +88,8 @@ def use_lifelike_weights() -> None:
         if weight.dtype == torch.uint8:
             weight.random_(256)
         elif weight.dtype == torch.float8_e4m3fn:
-            # NVFP4's block scales may be equal. Equal FP8 codes would send all tokens to a few experts.
+            # NVFP4's block scales can be constant, but constant FP8 codes would send all tokens to a few
+            # experts.
             weight[...] = 64 if "scale" in name else torch.randn_like(weight, dtype=torch.bfloat16)
         elif name.endswith("scale_inv"):
             weight.fill_(0.02)
@@ -91,7 +101,7 @@ def use_lifelike_weights() -> None:
     def load(loader: Any, model: Any, config: object) -> None:
         for name, weight in model.named_parameters():
             if name.endswith(("w13_weight", "w2_weight")) and weight.numel() == 0:
-                # Our layers quantize what is copied into these.
+                # In our layers these parameters are empty placeholders, which quantize what they receive.
                 fill(name, values := weight.new_empty(MODEL["num_experts"], *SHAPES["w2" in name]))
                 weight.copy_(values)
             elif ".served." not in name:
@@ -101,7 +111,7 @@ def use_lifelike_weights() -> None:
 
 
 def save_adapter(folder: str, layers: int) -> None:
-    """As PEFT saves `target_parameters`. It is too small to change the routing."""
+    """Saves a random adapter in PEFT's layout for `target_parameters`, too weak to change the routing."""
     import torch
     from safetensors.torch import save_file
 
@@ -119,7 +129,7 @@ def save_adapter(folder: str, layers: int) -> None:
 
 
 def time_reload(engine: Any, layers: int) -> dict[str, float]:
-    """Seconds to reload the experts from BF16 on the GPU, and our quantizing's share of those."""
+    """Returns the seconds to reload the experts from BF16 tensors on the GPU, and those spent quantizing."""
     import torch
 
     from prime_kernels.vllm._loading import Loader
@@ -168,7 +178,7 @@ def start_engine(name: str, layers: int, batches: tuple[int, ...], **options: An
 
 
 def generate(engine: Any, batch: int, prompt: int, new: int, **options: Any) -> float:
-    """Returns the seconds that `new` tokens take, after random prompts."""
+    """Returns the seconds to generate `new` tokens for each of `batch` random prompts of `prompt` tokens."""
     import torch
     from vllm import SamplingParams
 
@@ -179,7 +189,10 @@ def generate(engine: Any, batch: int, prompt: int, new: int, **options: Any) -> 
 
 
 def side_by_side(function: Any, names: list[str], *arguments: Any) -> None:
-    """Gives each name a process. `function` also gets a barrier for the start, and a lock for its turn."""
+    """Runs `function(name, *arguments, barrier, lock)` in one process for each name.
+
+    Each process waits at the barrier once its engine has started, and holds the lock while it is timed.
+    """
     os.environ.update(ENVIRONMENT)
     context = multiprocessing.get_context("spawn")
     shared = context.Barrier(len(names)), context.Lock()
