@@ -1,4 +1,7 @@
-"""NVFP4 and MXFP8 kernels for Mixture-of-Experts models. Importing registers `torch.ops.prime_rl.*`."""
+"""NVFP4, MXFP8 and block FP8 kernels for Mixture-of-Experts models.
+
+Importing the package registers the ops in `torch.ops.prime_rl`, and starts no CUDA context.
+"""
 
 from pathlib import Path
 
@@ -28,7 +31,8 @@ from .recipe import RECIPES, FourOverSix, ModelRecipe, Recipe, model_recipe
 _register_formulas()
 
 __version__ = _native.VERSION
-# The forward GEMMs of a training step, by `op.name()`, for a policy of selective checkpointing to save.
+# The names, as `op.name()` gives them, of the ops that run the forward GEMMs of a training step. A policy for
+# selective activation checkpointing can save the results of these ops instead of recomputing them.
 GEMM_OPS = frozenset(
     f"prime_rl::{name}"
     for name in (
@@ -86,7 +90,9 @@ __all__ = [
 
 
 def get_include() -> str:
-    """Returns the folder to give nvcc, for headers such as `<prime_kernels/e2m1.cuh>`.
+    """Returns the folder of the package's CUDA headers, for use in kernels of your own.
+
+    Pass the folder to nvcc with `-I`, and include a header as `<prime_kernels/e2m1.cuh>`.
 
     Example:
         >>> get_include().endswith("include")

@@ -1,4 +1,5 @@
-# The ops are left out: `native_op` finds them by name, and its fakes give their signatures.
+# Type stubs for the Rust extension. The functions behind the ops are left out: `native_op` in
+# _runtime/library.py looks each one up by name, and the fake that it decorates gives the signature.
 
 from torch import Tensor
 

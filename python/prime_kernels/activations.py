@@ -1,4 +1,7 @@
-"""The expert layer's activations. An op takes one as a tag: its name, then any parameters."""
+"""The activation functions of the expert layer.
+
+An op takes its activation as a *tag*: a string of the name and then any parameters, separated by spaces.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -10,12 +13,20 @@ from ._runtime.checks import check_flag, check_number
 
 @dataclass(frozen=True)
 class ClampedSwiGLU:
-    """`g * sigmoid(slope * g) * (clamp(up, -limit, limit) + offset)`, where `g = min(gate, limit)`.
+    """SwiGLU with clamped inputs, to pass as the `activation` of `moe`.
 
-    With `after_silu`, the limit holds `gate * sigmoid(slope * gate)` down instead of the gate.
+    It computes `g * sigmoid(slope * g) * (clamp(up, -limit, limit) + offset)`, where `g = min(gate, limit)`.
+
+    Args:
+        limit: the bound of both clamps. Infinity turns them off.
+        slope: the factor inside the sigmoid.
+        offset: a constant that is added to the clamped `up`.
+        after_silu: if True, the gate's clamp comes after the SiLU, so that the gate's factor is
+            `min(gate * sigmoid(slope * gate), limit)`.
 
     Raises:
         ValueError: `limit` is not positive, or `slope` or `offset` is not finite.
+        TypeError: a parameter is not a number, or `after_silu` is not a bool.
 
     Example:
         >>> gpt_oss = ClampedSwiGLU(7.0, slope=1.702, offset=1.0)
@@ -25,12 +36,14 @@ class ClampedSwiGLU:
     slope: float = 1.0
     offset: float = 0.0
     after_silu: bool = False
-    # A string, since the compiler would make variables of numbers that differ between layers.
+    # The parameters travel in a string, which stays a constant under `torch.compile`. The compiler would make
+    # a number symbolic if it differed between layers.
     tag: str = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         check_flag("after_silu", self.after_silu)
         limit = checked_limit("limit", self.limit)
+        # The tag has three limits: on the gate, on the SiLU of the gate, and on `up`.
         limits = f"inf {limit}" if self.after_silu else f"{limit} inf"
         slope, offset = _checked_finite("slope", self.slope), _checked_finite("offset", self.offset)
         object.__setattr__(self, "tag", f"clamped {limits} {limit} {slope} {offset}")
@@ -38,10 +51,16 @@ class ClampedSwiGLU:
 
 @dataclass(frozen=True)
 class SoftCappedSwiGLU:
-    """`cap(gate, gate_cap) * sigmoid(gate) * cap(up, up_cap)`, where `cap(x, c) = c * tanh(x / c)`.
+    """SwiGLU whose inputs are capped smoothly by tanh, to pass as the `activation` of `moe`.
+
+    It computes `cap(gate, gate_cap) * sigmoid(gate) * cap(up, up_cap)`, where `cap(x, c) = c * tanh(x / c)`.
+
+    Args:
+        gate_cap, up_cap: the caps of the gate and of `up`. Infinity means no cap.
 
     Raises:
-        ValueError: a cap is not positive. Infinity means no cap.
+        ValueError: a cap is not positive.
+        TypeError: a cap is not a number.
 
     Example:
         >>> activation = SoftCappedSwiGLU(4.0, 25.0)
@@ -62,6 +81,7 @@ _LEAST, _LARGEST = _FP32.tiny, _FP32.max
 
 
 def _constant(name: str, value: float) -> float:
+    """Returns a number as a plain float. Under `torch.compile`, this specializes the graph on its value."""
     check_number(name, value)
     if torch.compiler.is_compiling():
         value = torch.fx.experimental.symbolic_shapes.guard_scalar(value)
@@ -102,5 +122,5 @@ def checked_tag(activation: Activation) -> str:
 
 
 def inputs_of(tag: str) -> int:
-    """Returns how many of the first GEMM's columns make one output."""
+    """Returns how many columns of the first GEMM make one activated value: 2 with a gate, and 1 without."""
     return 1 if tag == "relu2" else 2

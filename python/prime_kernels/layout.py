@@ -1,4 +1,4 @@
-"""Describes another library's experts in our terms: their activation, and how their weights lie."""
+"""Describes the experts of a host library in our terms: their activation, and the layout of their weights."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -14,12 +14,17 @@ from .formats.frozen import FROZEN
 
 
 class ExpertLayout(NamedTuple):
-    """How a host library stores a layer's experts. Our own layout is `[E, N, K]`, with the gate's rows first.
+    """How another library, the host, stores a layer's experts, and which activation they have.
+
+    `moe` takes each weight as `[E, N, K]`: experts, output features, input features. In `gate_up`, all rows
+    of the gate projection come before those of the up projection. An `ExpertLayout` converts the host's
+    tensors to that layout.
 
     Args:
-        activation: what `moe` takes as its `activation`.
+        activation: the experts' activation, as `moe` takes it.
         transposed: whether the host's weights are `[E, K, N]`.
-        interleaved: whether the gate's rows alternate with the other half's, as in gpt-oss.
+        interleaved: whether the output features of `gate_up` alternate between gate and up, starting with the
+            gate, as in gpt-oss.
 
     Example:
         >>> layout = ExpertLayout("swiglu_clamped", transposed=True, interleaved=True)
@@ -42,10 +47,20 @@ class ExpertLayout(NamedTuple):
         gate_up_lora: tuple[Tensor, Tensor] | None = None,
         down_lora: tuple[Tensor, Tensor] | None = None,
     ) -> dict[str, Any]:
-        """Returns the keyword arguments of `moe` and `grouped_experts` for the host's tensors.
+        """Converts the host's tensors to keyword arguments for `moe` or `grouped_experts`.
 
-        No weight is copied here. A frozen weight is in our layout already, and passes through. A LoRA pair
-        has the shapes that `moe` takes, with the rows of `b` in the host's order.
+        The weights are passed on as views, so this method copies none of them, and their gradients reach the
+        host's parameters.
+
+        Args:
+            gate_up, down: the weights, in the host's layout. Frozen (already quantized) weights are in our
+                layout, and pass through unchanged.
+            gate_up_bias, down_bias: the biases, `[E, 2I]` in the host's order and `[E, K]`, or None.
+            gate_up_lora, down_lora: LoRA pairs `(a, b)` in the shapes that `moe` takes, or None. The rows of
+                `b` are in the host's order.
+
+        Returns:
+            A dict with those six arguments and "activation".
         """
         if self.transposed:
             gate_up, down = (
@@ -61,11 +76,19 @@ class ExpertLayout(NamedTuple):
         return weights | {"gate_up_lora": gate_up_lora, "down_lora": down_lora, "activation": self.activation}
 
     def gate_first(self, rows: Tensor) -> Tensor:
-        """Returns a tensor `[E, 2I, ...]` of the first projection with the gate's rows first."""
+        """Reorders a tensor `[E, 2I, ...]` from the host's order, so that the gate's rows come first.
+
+        The result is a copy if the layout is interleaved, and `rows` itself otherwise.
+        """
         return torch.cat([rows[:, ::2], rows[:, 1::2]], 1) if self.interleaved else rows
 
     def to_ours(self, weight: Tensor, is_gate_up: bool) -> Tensor:
-        """Returns one of the host's two weights in our layout, as `quantize_experts` takes it."""
+        """Returns one of the host's weights as `[E, N, K]` in our layout, as `quantize_experts` takes it.
+
+        Args:
+            weight: the host's `gate_up` or `down`.
+            is_gate_up: True for `gate_up`, which is the only weight that can be interleaved.
+        """
         weight = weight.mT if self.transposed else weight
         return self.gate_first(weight) if is_gate_up else weight
 
@@ -77,9 +100,10 @@ _GATED: dict[str, Function] = {
     "geglu_tanh": lambda gate, up: gelu(gate, approximate="tanh") * up,
 }
 _UNGATED: dict[str, Function] = {"relu2": lambda _, up: relu(up).square()}
-# Probes: one past any limit, and a gate that no limit holds down.
+# The inputs at which `_fits` probes a function: a value beyond any limit, and a gate that no limit clamps.
 _HUGE, _BELOW = 2.0**40, -1.0
-# The first outweighs the rounding of an offset in FP32. The second is too small for a cap to bend.
+# The steps in `up` by which `_fits` measures a derivative. The large step still works if the function rounds
+# `up + offset` to FP32. The small one is for soft caps, which are linear only near zero.
 _STEPS = 0.5, 2.0**-12
 
 
@@ -87,22 +111,27 @@ _STEPS = 0.5, 2.0**-12
 def identify_activation(function: Function, gated: bool = True, name: str = "function") -> Activation:
     """Identifies a model's activation by evaluating it on a grid.
 
+    Models define their activations in code of their own, so a name does not tell which function one is. This
+    compares the values with those of each activation that `moe` has, and recovers the parameters of a
+    `ClampedSwiGLU` or a `SoftCappedSwiGLU`.
+
     Args:
-        function: takes the gate and the other half, as FP64 tensors on the CPU.
-        gated: if False, the function must ignore its first argument.
-        name: what an error calls the function.
+        function: computes the activation elementwise, as `function(gate, up)`. Both arguments are FP64
+            tensors on the CPU, of one shape.
+        gated: pass False for experts that have no gate. `function` must then ignore its first argument.
+        name: the name by which an error message refers to the function.
 
     Returns:
-        What `moe` takes as its `activation`.
+        The value to pass as the `activation` of `moe`: a name, a `ClampedSwiGLU` or a `SoftCappedSwiGLU`.
 
     Raises:
-        ValueError: the function equals none of our activations, under any parameters.
+        ValueError: the function matches none of those activations, under any parameters.
 
     Example:
         >>> identify_activation(lambda gate, up: torch.nn.functional.silu(gate) * up)
         'swiglu'
     """
-    # Every pair of values, from small ones to those past any clamp.
+    # The grid has both signs of each input, from small magnitudes to those beyond any clamp.
     sizes = torch.logspace(-2, 5, 44, dtype=torch.float64, device="cpu")
     gate, up = torch.meshgrid([torch.cat([-sizes, sizes])] * 2, indexing="ij")
     got = function(gate.clone(), up.clone())
@@ -112,17 +141,23 @@ def identify_activation(function: Function, gated: bool = True, name: str = "fun
         if ((got - want).abs() <= 1e-5 * (want.abs() + up.abs() + 1)).all():
             return activation
     names = ", ".join([*_GATED, "ClampedSwiGLU", "SoftCappedSwiGLU"] if gated else _UNGATED)
-    raise ValueError(f"{name} is none of the activations that moe has for it: {names}")
+    raise ValueError(f"{name} is none of the activations that moe supports for such experts: {names}")
 
 
 def _fits(function: Function, step: float) -> Iterator[Activation]:
-    """Reads the parameters off a function that is one factor of the gate times one of the other half."""
+    """Yields the activations with parameters that `function` might be, for the caller to check on its grid.
+
+    Each such activation is a factor that depends on the gate, times a factor that depends on `up`. The second
+    factor has a derivative of 1 at zero, so the function's derivative in `up` there is the gate's factor.
+    That factor gives the slope at a negative gate, and the cap at a huge one. The factor of `up` gives the
+    offset at zero, and the limit plus the offset at a huge value.
+    """
     gates, ups = [_BELOW, _HUGE], [0.0, step, _HUGE]
     inputs = (torch.tensor(probes, dtype=torch.float64, device="cpu") for probes in (gates, ups))
     values = function(*(grid.clone() for grid in torch.meshgrid(*inputs, indexing="ij"))).double()
-    opened = (values[:, 1] - values[:, 0]) / step
-    shift, largest = values[1, 0] / opened[1], values[1, 2] / opened[1]
-    found = (opened[0] / _BELOW).logit() / _BELOW, shift, largest - shift, opened[1]
+    gate_factors = (values[:, 1] - values[:, 0]) / step
+    up_at_zero, up_at_huge = values[1, 0] / gate_factors[1], values[1, 2] / gate_factors[1]
+    found = (gate_factors[0] / _BELOW).logit() / _BELOW, up_at_zero, up_at_huge - up_at_zero, gate_factors[1]
     slope, offset, limit, cap = (
         float(f"{value:.6g}") if abs(value) < _HUGE / 2 else math.inf for value in found
     )
@@ -139,8 +174,8 @@ def _evaluate(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
         return _capped(gate, activation.gate_cap) * gate.sigmoid() * _capped(up, activation.up_cap)
     limit = activation.limit
     gate = gate if activation.after_silu else gate.clamp(max=limit)
-    opened = (gate * (activation.slope * gate).sigmoid()).clamp(max=limit)
-    return opened * (up.clamp(-limit, limit) + activation.offset)
+    gate_factor = (gate * (activation.slope * gate).sigmoid()).clamp(max=limit)
+    return gate_factor * (up.clamp(-limit, limit) + activation.offset)
 
 
 def _capped(values: Tensor, cap: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""`Experts`: `moe` and its weights as a module, for people who write their own model."""
+"""`Experts`, an `nn.Module` that holds the weights of `moe`, for users who write their own model."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -27,20 +27,28 @@ _WEIGHTS = "gate_up_proj", "down_proj"
 
 
 class Experts(nn.Module):
-    """The routed experts of one MoE layer. The router is yours.
+    """The routed experts of one MoE layer, as a module that owns its weights and calls `moe`.
+
+    The module has no router: `forward` takes the routing that your model computed.
 
     Args:
-        num_experts, hidden_size, intermediate_size: `E`, `K` and `I`.
-        recipe, options: a `Recipe` or its name, and any of its options.
-        activation: as in `moe`.
-        bias: whether both projections have one.
-        cache_weights: keeps the quantized weights until they change. Under FSDP2, see `quantize_shards`.
-        device, dtype: those of the parameters. Any dtype is rounded to BF16 for the GEMMs.
+        num_experts: the number of experts, `E`, from 1 to 1024.
+        hidden_size, intermediate_size: the model's width `K`, and the width `I` inside an expert. Both are
+            multiples of 32.
+        recipe, options: a `Recipe` or its name, and keywords that override its options.
+        activation: the activation, as `moe` takes it.
+        bias: whether the two projections have biases.
+        cache_weights: if True, the module keeps its quantized weights until the parameters change, as the
+            `weight_cache` of `moe` does. It uses no cache if it has a parametrization, or if FSDP2 shards it:
+            there, use `quantize_shards`. A `state_dict`, a copy or a pickle leaves the cache out, and moving
+            the module frees it.
+        device, dtype: the device and the dtype of the parameters. The dtype may be BF16, FP16 or FP32. The
+            GEMMs see the parameters rounded to BF16, as under autocast.
 
     Attributes:
-        gate_up_proj, down_proj: `[E, 2I, K]` with the gate's rows first, or `[E, I, K]` with no gate, and
-            `[E, K, I]`.
-        gate_up_proj_bias, down_proj_bias: the biases, or None.
+        gate_up_proj: `[E, 2I, K]` with the gate's rows first, or `[E, I, K]` for an activation with no gate.
+        down_proj: `[E, K, I]`.
+        gate_up_proj_bias, down_proj_bias: `[E, 2I]` (or `[E, I]`) and `[E, K]`, or None without `bias`.
 
     Raises:
         ValueError, TypeError: a size, the recipe or the activation is not supported.
@@ -52,7 +60,7 @@ class Experts(nn.Module):
         True
     """
 
-    # Saved files name the class by its module, so the module stays the public one wherever this file moves.
+    # Pickles name a class by its module. Naming the public module keeps them loadable if this file moves.
     __module__ = "prime_kernels"
     gate_up_proj: nn.Parameter
     down_proj: nn.Parameter
@@ -90,12 +98,12 @@ class Experts(nn.Module):
         for name, shape in zip(_WEIGHTS, shapes, strict=True):
             check_weight_shape(name, shape, ("E", "N", "K"))
             self.register_parameter(name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
-            own_bias = nn.Parameter(torch.empty(shape[:2], device=device, dtype=dtype)) if bias else None
-            self.register_parameter(f"{name}_bias", own_bias)
+            new_bias = nn.Parameter(torch.empty(shape[:2], device=device, dtype=dtype)) if bias else None
+            self.register_parameter(f"{name}_bias", new_bias)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Draws each expert's projections as `nn.Linear` draws its own."""
+        """Initializes each expert's weights and biases from the distribution that `nn.Linear` uses."""
         for name in _WEIGHTS:
             bound = (weight := getattr(self, name)).shape[2] ** -0.5
             nn.init.uniform_(weight, -bound, bound)
@@ -103,15 +111,26 @@ class Experts(nn.Module):
                 nn.init.uniform_(bias, -bound, bound)
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-        """Runs `moe` on `x [..., K]`, routed by two tensors `[..., top_k]`. The result is like `x`.
+        """Sends each token through its experts, and returns the weighted sum of their outputs.
 
-        If the parameters are DTensors that are sharded by experts, the ids count this rank's experts.
+        Args:
+            x: the tokens, `[..., K]` in BF16, FP16 or FP32. They are rounded to BF16.
+            topk_ids, topk_weights: each token's experts and routing weights, both `[..., top_k]`, in the
+                dtypes that `moe` takes. If the parameters are DTensors sharded by experts, an id is an index
+                among this rank's experts.
+
+        Returns:
+            A tensor with the shape and the dtype of `x`.
+
+        Raises:
+            ValueError, TypeError: an argument has the wrong shape, dtype or device, or a parameter is a
+                DTensor that is sharded along another axis than the experts.
         """
         self._check_inputs(x, topk_ids, topk_weights)
         gate_up, down = (_local(name, getattr(self, name)) for name in _WEIGHTS)
         gate_up_bias, down_bias = (_local(f"{name}_bias", getattr(self, f"{name}_bias")) for name in _WEIGHTS)
-        # Under FSDP2 a cache would hold whole weights on each rank. A parametrization makes its weight anew
-        # for each pass, so no version counter sees that change.
+        # Under FSDP2, a cache would hold the unsharded weights on every rank. A parametrization computes a
+        # new weight tensor for each pass, so the cache could not rely on a version counter to see a change.
         caches = self.cache_weights and not is_under_fsdp(self) and not is_parametrized(self)
         is_bf16 = x.dtype == down.dtype == torch.bfloat16
         with nullcontext() if is_bf16 or x.is_meta else torch.autocast(x.device.type, torch.bfloat16):
@@ -127,13 +146,18 @@ class Experts(nn.Module):
                 down_bias=down_bias,
                 weight_cache=self._cache if caches and not isinstance(down, FrozenWeight) else None,
             )
-        # If this were a view, a caller's `+=` would drop the hook by which FSDP2 gathers for the backward.
+        # Autograd must not see the result as a view. If it did, a caller's in-place `+=` would drop the hook
+        # with which FSDP2 gathers the parameters for the backward pass.
         return unsafe_view(result, x.shape).to(x.dtype)
 
     def freeze(self) -> "Experts":
-        """Replaces both weights by their quantized form, and stops training. No output changes.
+        """Replaces both weights by quantized `FrozenWeight`s, and stops training all of the parameters.
 
-        The `state_dict` keeps its keys, and `load_state_dict` quantizes the weights that it is given.
+        The module's outputs do not change. Its `state_dict` keeps the same keys, and `load_state_dict`
+        quantizes any plain weights that it is given. Freeze and load the module before you shard it.
+
+        Returns:
+            The module itself.
 
         Raises:
             ValueError: the weights are sharded, parametrized or on the meta device.
@@ -159,7 +183,7 @@ class Experts(nn.Module):
         return f"{sizes}, recipe={self.recipe.name!r}, activation={self.activation!r}"
 
     def _check_inputs(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> None:
-        """Once the leading axes are joined, `moe` could not tell if they differ."""
+        """Checks the leading axes here, since `moe` sees them flattened and could miss a mismatch."""
         check_is_tensor("x", x)
         if x.ndim == 0 or x.shape[-1] != self.hidden_size:
             raise wrong_shape("x", x.shape, f"have shape [..., {self.hidden_size}]")
@@ -177,7 +201,7 @@ class Experts(nn.Module):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         for name in _WEIGHTS:
             held, given = getattr(self, name), state.get(prefix + name)
-            # Torch reports whatever does not fit.
+            # An entry that is missing or has the wrong shape is left for torch to report.
             if isinstance(held, FrozenWeight) and isinstance(given, Tensor) and given.shape == held.shape:
                 state[prefix + name] = weight = self._quantized(given.to(held.device))
                 held.make_room_for(weight)
@@ -189,7 +213,7 @@ class Experts(nn.Module):
         return super()._apply(function, recurse)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy, or a saved module, starts with an empty cache."""
+        """Leaves the cache out, so that a copy or a pickle of the module starts with an empty one."""
         return super().__getstate__() | {"_cache": {}}
 
 
@@ -198,11 +222,12 @@ def _as_rows(tensor: Tensor) -> Tensor:
 
 
 def _is_dtensor(tensor: Tensor | None) -> bool:
-    """By name, since importing it takes a second."""
+    """Compares the class's name, since importing `DTensor` takes a second."""
     return type(tensor).__name__ == "DTensor"
 
 
 def _local(name: str, tensor: Any) -> Any:
+    """Returns this rank's experts of a DTensor parameter. Anything else passes through."""
     if not _is_dtensor(tensor):
         return tensor
     if not all(place.is_replicate() or place.is_shard(0) for place in tensor.placements):

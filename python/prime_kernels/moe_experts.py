@@ -1,4 +1,4 @@
-"""`grouped_experts`, behind the interface that later versions of Prime-RL call."""
+"""`grouped_experts` behind the interface of the kernel that Prime-RL loads by the name "moe_experts"."""
 
 import sys
 
@@ -22,9 +22,9 @@ from .layers.weights import check_projections
 
 __all__ = ["TOKEN_GROUP_ALIGNMENT", "moe_experts", "set_num_sms", "unsupported_shape_reason"]
 
-# What callers pad each group to. We take any size.
+# The multiple to which callers pad each expert's rows. Our kernels accept any number of rows.
 TOKEN_GROUP_ALIGNMENT = 8
-# A persistent kernel runs in clusters of this many.
+# Hopper's persistent GEMM runs in clusters of two thread blocks, so it needs at least two SMs.
 _LEAST_SMS = 2
 
 
@@ -37,22 +37,28 @@ def moe_experts(
     swiglu_limit: float,
     fp8: bool = False,
 ) -> Tensor:
-    """Runs the experts on rows that are sorted by expert.
+    """Runs SwiGLU experts on rows that are already sorted by expert.
+
+    This is `grouped_experts` with the activation `ClampedSwiGLU(swiglu_limit)`, and with row counts in place
+    of offsets. `K` and `I` are multiples of 32.
 
     Args:
-        x: `[M, K]` in BF16.
-        gate_proj, up_proj: each `[E, I, K]`. With no `up_proj`, `gate_proj` is `[E, 2I, K]`, the gate's rows
-            first.
-        down_proj: `[E, K, I]`.
-        num_tokens_per_expert: `[E]` in int32 or int64.
-        swiglu_limit: the activation is `silu(min(gate, limit)) * clamp(up, -limit, limit)`.
-        fp8: runs the recipe "fp8_block" in place of BF16.
+        x: the rows, `[M, K]` in BF16.
+        gate_proj, up_proj: the gate and up weights, each `[E, I, K]` in BF16. If `up_proj` is None,
+            `gate_proj` holds both as `[E, 2I, K]`, with the gate's rows first.
+        down_proj: the down weights, `[E, K, I]` in BF16.
+        num_tokens_per_expert: the number of rows of each expert, `[E]` in int32 or int64, on the device of
+            `x`. Rows past their total are padding, and give zeros.
+        swiglu_limit: the `limit` in `silu(min(gate, limit)) * clamp(up, -limit, limit)`. It must be positive,
+            and infinity turns the clamps off.
+        fp8: if True, the recipe is "fp8_block" instead of "bf16".
 
     Returns:
-        `[M, K]`, which is differentiable in `x` and the weights.
+        `[M, K]` in BF16, which is differentiable in `x` and the weights.
 
     Raises:
-        ValueError, TypeError: an argument has the wrong shape, dtype, device or value.
+        ValueError, TypeError: an argument has the wrong shape, dtype, device or value. Counts that are
+            negative or add up to more than `M` raise only on the CPU. On a GPU, they make the output NaN.
 
     Example:
         >>> x, gate_up, down = (torch.randn(s).bfloat16() for s in ((5, 64), (2, 64, 64), (2, 64, 32)))
@@ -72,7 +78,7 @@ def moe_experts(
     check_projections(x, ("gate_proj", first), ("down_proj", down_proj.shape), "swiglu")
     check_dtype("num_tokens_per_expert", counts, torch.int32, torch.int64)
     check_like("num_tokens_per_expert", counts, counts.dtype, (experts,), x)
-    # Clamped, so that a wrong count cannot wrap around to a right offset.
+    # The clamps keep a wrong count from overflowing into an offset that looks valid.
     offs = counts.clamp(-1, 2**31 - 1).cumsum(0).clamp(max=2**31 - 1).int()
     gate_up = gate_proj if up_proj is None else (gate_proj, up_proj)
     recipe = "fp8_block" if fp8 else "bf16"
@@ -80,7 +86,14 @@ def moe_experts(
 
 
 def unsupported_shape_reason(hidden: int, intermediate: int, fp8: bool = False) -> str | None:
-    """Returns why a layer of these widths cannot run, or None. `fp8` changes nothing.
+    """Says whether `moe_experts` can run a layer of these widths.
+
+    Args:
+        hidden, intermediate: the model's width `K`, and the width `I` inside an expert.
+        fp8: ignored, since both recipes accept the same widths.
+
+    Returns:
+        None if the widths are supported, or else a sentence that says why they are not.
 
     Example:
         >>> moe_experts.unsupported_shape_reason(2048, 768) is None
@@ -90,10 +103,16 @@ def unsupported_shape_reason(hidden: int, intermediate: int, fp8: bool = False) 
 
 
 def set_num_sms(count: int | None) -> None:
-    """Caps the SMs that the wide GEMMs take, for this process. No bit of a result changes.
+    """Limits how many SMs the persistent wide GEMMs occupy, for the whole process.
+
+    The wide GEMMs are the kernels for many rows an expert, which training uses. A limit leaves SMs free for
+    other kernels, such as NCCL's, and changes no bit of any result.
 
     Args:
-        count: at least 2, or None to lift the cap. A smaller number raises `ValueError`.
+        count: the most SMs to occupy, at least 2. None removes the limit.
+
+    Raises:
+        ValueError, TypeError: `count` is below 2, or is neither an int nor None.
 
     Example:
         >>> moe_experts.set_num_sms(None)

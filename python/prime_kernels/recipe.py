@@ -1,4 +1,4 @@
-"""Recipes say how a layer is quantized. Each option is declared and checked here, and nowhere else."""
+"""Recipes, which say how a layer or a whole model is quantized. Every option is declared and checked here."""
 
 import functools
 import json
@@ -13,7 +13,8 @@ from ._runtime.torch_private import constant_when_compiled
 
 __all__ = ["RECIPES", "FourOverSix", "ModelRecipe", "Recipe", "model_recipe"]
 
-# For each recipe: the formats of the activations and of the weights, and its backward mode if that is fixed.
+# For each recipe: the format of the activations, the format of the weights, and the mode of the backward
+# pass. Where the mode is None, the option `backward` chooses it.
 _RECIPES = {
     "bf16": ("bf16", "bf16", "bf16"),
     "mxfp8": ("mxfp8", "mxfp8", "mxfp8"),
@@ -21,17 +22,25 @@ _RECIPES = {
     "nvfp4": ("nvfp4", "nvfp4", None),
     "nvfp4_a16": ("bf16", "nvfp4", None),
 }
+# The names that the argument `recipe` accepts.
 RECIPES = tuple(_RECIPES)
 ARITHMETICS = ("flashinfer", "flashinfer-exact", "prime")
 _BACKWARDS = ("dequant_bf16", "bf16", "dequant_mxfp8", "mxfp8")
 
 
 class FourOverSix(NamedTuple):
-    """4over6 with FlashInfer's two settings, to pass as `four_over_six`. The defaults are those of `True`.
+    """The settings of 4over6, to pass as a recipe's `four_over_six`.
+
+    Plain NVFP4 scales each block so that its largest magnitude becomes 6. With 4over6, each block also tries
+    the scale that makes it 4, and keeps the scale with the smaller error. These two settings are the ones
+    that FlashInfer has, and their defaults equal `four_over_six=True`. `Recipe` checks the values, and
+    accepts only the defaults under `arithmetic="prime"`.
 
     Args:
-        bound: 448 or 256, the plain scale of the block that holds the largest value.
-        error: "mae" or "mse", by which a block compares its two scales.
+        bound: 448 or 256. This is the E4M3 scale that plain NVFP4 gives the block that holds the amax of its
+            row or expert. With 256, the second scale, which is 1.5 times as large, never saturates.
+        error: how a block measures the error of each scale: "mae" sums the absolute differences, and "mse"
+            sums their squares.
 
     Example:
         >>> Recipe("nvfp4", four_over_six=FourOverSix(256, "mse")).to_dict()["four_over_six"]
@@ -46,19 +55,26 @@ class FourOverSix(NamedTuple):
 class Recipe:
     """The formats of a layer's GEMMs, and the options of their quantizers.
 
-    A recipe goes wherever a recipe's name goes. A function that takes a recipe also takes each option as a
-    keyword, which replaces the recipe's value. An option that does not concern the formats has no effect.
+    Every function that takes `recipe` accepts a `Recipe` or just its name. Such a function also accepts each
+    option below as a keyword, which overrides the recipe's value. An option that does not apply to the
+    recipe's formats has no effect. A `Recipe` is immutable and hashable.
 
     Args:
-        name: "bf16", "mxfp8", "fp8_block", "nvfp4", or "nvfp4_a16", which quantizes the weights alone.
-        four_over_six: lets each NVFP4 block pick the better of two scales. A `FourOverSix` gives the
-            settings.
-        arithmetic: whose NVFP4 bytes to reproduce: "flashinfer", "flashinfer-exact" or "prime".
-        scale_search: gives each block of an NVFP4 weight the best of seven scales.
-        backward: what the gradient GEMMs of an NVFP4 recipe multiply. "dequant_bf16" takes the forward's
-            quantized operands, and "bf16" the originals. "dequant_mxfp8" and "mxfp8" take the same two in
-            MXFP8.
-        exact: runs MXFP8 and block FP8 on Hopper's BF16 tensor cores, which are slower and lose nothing.
+        name: "bf16", "mxfp8", "fp8_block" or "nvfp4", which give both weights and activations that format, or
+            "nvfp4_a16", which has NVFP4 weights and BF16 activations.
+        four_over_six: if True, each NVFP4 block tries two scales and keeps the better one. Pass a
+            `FourOverSix` to change how it does so.
+        arithmetic: the library whose NVFP4 bytes the quantizers reproduce, so that a trainer can match its
+            sampler: "flashinfer", "flashinfer-exact" (FlashInfer without fast math) or "prime" (Prime
+            Intellect's kernels).
+        scale_search: if True, each block of an NVFP4 weight gets the best of seven scales. `four_over_six`
+            and `arithmetic` then apply to the activations alone.
+        backward: which weights and activations the gradient GEMMs of "nvfp4" and "nvfp4_a16" multiply.
+            "dequant_bf16" dequantizes the forward's operands to BF16, and "bf16" takes the original BF16
+            operands. "dequant_mxfp8" and "mxfp8" start from the same two sources, and run the gradient GEMMs
+            in MXFP8.
+        exact: if True, Hopper runs MXFP8 and block FP8 GEMMs on its BF16 tensor cores. Those are slower than
+            its FP8 tensor cores, but the FP8 ones lose low bits of each sum.
 
     Raises:
         ValueError, TypeError: the name or an option has a value that is not listed above.
@@ -77,7 +93,8 @@ class Recipe:
     backward: str = "dequant_bf16"
     exact: bool = False
 
-    # These follow from the fields. A layer reads them many times a call, so they are not properties.
+    # `__post_init__` derives these attributes from the fields. A layer reads them many times in each call, so
+    # they are stored, not computed by properties. `ClassVar` keeps them out of the dataclass's fields.
     activation_format: ClassVar[str]
     weight_format: ClassVar[str]
     input_gradient_format: ClassVar[str]
@@ -86,7 +103,8 @@ class Recipe:
     transposed_weight_format: ClassVar[str]
     # Whether the gradient GEMMs start from the forward's quantized operands, not the originals.
     saves_quantized: ClassVar[bool]
-    # The same, of the weights alone.
+    # Whether the input gradient starts from the forward's quantized weights. Under block FP8 it does,
+    # although the other operands start from the originals.
     saves_quantized_weights: ClassVar[bool]
 
     def __post_init__(self) -> None:
@@ -100,7 +118,8 @@ class Recipe:
         gradients = (backward := backward or self.backward).removeprefix("dequant_")
         formats = {"activation_format": activations, "weight_format": weights}
         derived = {"input_gradient_format": gradients, "weight_gradient_format": gradients}
-        # A square block serves in both orientations.
+        # Block FP8 weights share a scale over 128 x 128 values, so the input gradient can use the same codes
+        # and scales, transposed.
         derived["transposed_weight_format"] = weights if weights == "fp8_block" else gradients
         for name, value in (formats | derived).items():
             object.__setattr__(self, name, value)
@@ -109,7 +128,10 @@ class Recipe:
         object.__setattr__(self, "_json", _to_json(**formats, **self.to_dict()))
 
     def to_dict(self) -> dict[str, Any]:
-        """Returns the name, under the key "recipe", and each option, as `prime_options` holds them."""
+        """Returns the recipe as a dict of JSON values, in the form that a config's `prime_options` has.
+
+        The key "recipe" holds the name, and each option has a key of its own.
+        """
         values = {"recipe": self.name} | {name: getattr(self, name) for name in _OPTIONS}
         if isinstance(settings := self.four_over_six, FourOverSix):
             values["four_over_six"] = {"bound": settings.bound, "error": settings.error}
@@ -117,13 +139,17 @@ class Recipe:
 
     @staticmethod
     def from_dict(values: Mapping[str, Any]) -> "Recipe":
-        """Returns the recipe that `to_dict` described. A key that is missing takes its default."""
+        """Builds a recipe from a dict such as `to_dict` returns. A missing key takes its default.
+
+        Raises:
+            ValueError, TypeError: a key is unknown, or a value is not allowed.
+        """
         options = {name: _from_json(name, value) for name, value in values.items() if name != "recipe"}
         return as_recipe(values.get("recipe", "bf16"), options)
 
 
 class Bf16WeightGradient(Recipe):
-    """The recipe of `mxfp8_moe.grouped_gemm` under `high_precision_wgrad`."""
+    """The recipe of `mxfp8_moe.grouped_gemm` under `high_precision_wgrad`: the weight gradient is in BF16."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -139,12 +165,12 @@ def as_recipe(recipe: "Recipe | str", options: Mapping[str, Any]) -> Recipe:
         if not options:
             return recipe
         recipe, options = recipe.name, {name: getattr(recipe, name) for name in _OPTIONS} | dict(options)
-    # Building a recipe takes a quarter of a rollout's host time.
+    # Recipes are memoized, since building one would take a quarter of the host time of an inference call.
     if not torch.compiler.is_compiling():
         try:
             return _remembered(recipe, **options)
         except TypeError:
-            # The cache may have refused a value that has no hash. The call below words the error.
+            # An option's value may be unhashable. The uncached call below raises an error that names it.
             pass
     return _built(recipe, **options)
 
@@ -159,7 +185,7 @@ _remembered = functools.lru_cache(maxsize=None, typed=True)(_built)
 
 
 def for_rust(recipe: Recipe) -> str:
-    """Returns the whole recipe as the one argument that an op takes it in."""
+    """Returns the recipe as JSON, which is how an op takes a whole recipe in one argument."""
     return recipe._json  # type: ignore[attr-defined]
 
 
@@ -169,7 +195,10 @@ def _to_json(**values: Any) -> str:
 
 
 def _from_json(name: str, value: Any) -> Any:
-    """A config saves a `FourOverSix` as a list, and people write one as an object."""
+    """Converts an option's JSON value to what `Recipe` takes. Only `four_over_six` needs converting.
+
+    A saved config holds a `FourOverSix` as a list, since it is a tuple. `to_dict` and users write an object.
+    """
     if (
         name == "four_over_six"
         and isinstance(value, dict)
@@ -181,7 +210,7 @@ def _from_json(name: str, value: Any) -> Any:
 
 
 def _checked_four_over_six(value: object, arithmetic: str) -> bool | FourOverSix:
-    """Returns True for the default settings, so that equal recipes compare equal."""
+    """Checks the option. The default settings become True, so that equivalent recipes compare equal."""
     if isinstance(value, bool):
         return value
     if not isinstance(value, FourOverSix):
@@ -198,10 +227,12 @@ def _checked_four_over_six(value: object, arithmetic: str) -> bool | FourOverSix
 
 
 class ModelRecipe(NamedTuple):
-    """The recipes of a whole model, as `model_recipe` reads them.
+    """The recipes of all layers of a model. `model_recipe` builds one from a model's config.
 
-    `default` is the recipe of most layers. Each entry of `layers` holds the first and the last number of some
-    decoder layers, and the recipe that those layers take instead.
+    Args:
+        default: the recipe of every layer that `layers` does not cover.
+        layers: tuples `(first, last, recipe)`. The decoder layers numbered `first` to `last`, both included,
+            take that recipe instead of the default.
 
     Example:
         >>> ModelRecipe(Recipe("nvfp4"), ((0, 1, Recipe("bf16")),)).to_dict()["layers"]
@@ -212,14 +243,25 @@ class ModelRecipe(NamedTuple):
     layers: tuple[tuple[int, int, Recipe], ...] = ()
 
     def of_layer(self, path: str) -> Recipe:
-        """Returns the recipe of a module. The first number in its `path` is taken for its layer."""
+        """Returns the recipe of the module at `path`, such as "model.layers.3.mlp.experts".
+
+        The first component of the path that is a number is taken as the number of the decoder layer. A path
+        without one gets the default recipe.
+        """
         for first, last, recipe in self.layers:
             if first <= _layer_number(path) <= last:
                 return recipe
         return self.default
 
     def check_layers(self, paths: Collection[str]) -> None:
-        """Raises `ValueError` if an entry of `layers` matches none of `paths`, a model's MoE modules."""
+        """Checks that each entry of `layers` covers at least one of the model's MoE layers.
+
+        Args:
+            paths: the paths of the model's MoE modules, as `of_layer` takes them.
+
+        Raises:
+            ValueError: an entry covers none of the paths.
+        """
         for first, last, _ in self.layers:
             if not any(first <= _layer_number(path) <= last for path in paths):
                 raise ValueError(
@@ -228,7 +270,7 @@ class ModelRecipe(NamedTuple):
                 )
 
     def to_dict(self) -> dict[str, Any]:
-        """Returns the `prime_options` that stand for these recipes."""
+        """Returns these recipes as a `prime_options` dict, which `model_recipe` reads back."""
         values, layers = self.default.to_dict(), {}
         for first, last, recipe in self.layers:
             changed = {name: value for name, value in recipe.to_dict().items() if value != values[name]}
@@ -239,20 +281,28 @@ class ModelRecipe(NamedTuple):
 def model_recipe(
     *configs: Any, recipe: Recipe | str | None = None, default: str = "bf16", **options: Any
 ) -> ModelRecipe:
-    """Reads a model's `prime_options`. Every integration gets its recipes from this function.
+    """Reads a model's recipes from the `prime_options` of its configs, as every integration does.
+
+    `prime_options` is a dict with a recipe's name under "recipe", any options of `Recipe`, and optionally
+    "layers". That last key maps a decoder layer's number, such as "0", or an inclusive range, such as
+    "40-47", to a name, a dict of the same kind, or a `Recipe`.
 
     Args:
-        configs: a model's configs, or dicts of `prime_options`. A config's `text_config` is read too.
-        recipe: a name takes the place of the stored name. A `Recipe` also replaces the stored options.
-        default: the name to take if neither `recipe` nor a config gives one.
-        options: options of `Recipe`, or `layers`, which replace the stored values.
+        configs: any number of config objects, or of `prime_options` dicts. If a config has a `text_config`,
+            that is read too. A config without `prime_options` adds nothing.
+        recipe: overrides what the configs hold. A name replaces only the stored name, and a `Recipe` replaces
+            the stored options too. Neither replaces "layers".
+        default: the recipe's name if neither `recipe` nor a config gives one.
+        options: options of `Recipe`, or `layers`. Each overrides both the configs and `recipe`.
 
     Returns:
-        The recipes. An entry of `layers` inherits each value that it does not give.
+        A `ModelRecipe`. An entry of "layers" inherits from the default recipe each value that it does not
+        give.
 
     Raises:
-        ValueError: two configs disagree, or a key of `layers` is no number or range, or two ranges overlap.
-        TypeError: an option is unknown.
+        ValueError: two configs disagree, a key of "layers" is neither a number nor a range, two ranges
+            overlap, or a value is not allowed.
+        TypeError: an option is unknown or has the wrong type, or `prime_options` or "layers" is not a dict.
 
     Example:
         >>> recipes = model_recipe({"recipe": "nvfp4_a16", "layers": {"0": "bf16", "40-47": "mxfp8"}})
@@ -276,6 +326,7 @@ def model_recipe(
 
 
 def _stored_options(configs: Collection[Any]) -> dict[str, Any]:
+    """Merges the `prime_options` of the configs and of their `text_config`s, which must not disagree."""
     merged: dict[str, Any] = {}
     for config in [part for outer in configs for part in (getattr(outer, "text_config", None), outer)]:
         stored = config if isinstance(config, dict) else getattr(config, "prime_options", None) or {}

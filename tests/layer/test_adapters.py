@@ -126,7 +126,7 @@ def test_wrong_arguments_are_refused_by_name():
         ({"down_lora": (a[:, 0], b[:, :, 0])}, ValueError, "down_lora[0] must have shape [E, S, r, K]"),
         ({"down_lora": (a, b.transpose(1, 2))}, ValueError, "down_lora[1] must have shape"),
         ({"down_lora": (a[:, :0], b[:, :, :0])}, ValueError, "at least 1 adapter"),
-        ({"down_lora": (a[:, :2], b[:, :, :2])}, ValueError, "as many adapters, but got pairs for [3, 2]"),
+        ({"down_lora": (a[:, :2], b[:, :, :2])}, ValueError, "number of adapters, but got pairs for [3, 2]"),
         (dict.fromkeys(NAMES), ValueError, "adapter_ids must come with gate_up_lora"),
         ({"x": layer.x.clone().requires_grad_()}, ValueError, "where a gradient is recorded"),
     ]

@@ -1,1 +1,1 @@
-"""What every layer stands on: op registration, the registry, argument checks and torch's private names."""
+"""Shared support code: op registration, the kernel registry, argument checks and torch's private names."""

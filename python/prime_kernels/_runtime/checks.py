@@ -1,4 +1,4 @@
-"""Argument checks for the Python functions, which must refuse a call before the first of its ops runs."""
+"""Argument checks for the Python functions, which must refuse a wrong call before they launch anything."""
 
 from collections.abc import Collection
 from typing import TypeVar
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def autocast_input(value: T) -> T:
-    """Casts an FP32 or FP16 tensor as an input of `torch.mm` would be. Anything else passes through."""
+    """Under autocast, casts an FP32 or FP16 tensor as `torch.mm` would. Anything else passes through."""
     if value is not None and isinstance(value, Tensor) and value.dtype in _CAST_BY_AUTOCAST:
         device = value.device.type
         if device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
@@ -27,12 +27,14 @@ def autocast_input(value: T) -> T:
 
 
 def check_is_tensor(name: str, value: object) -> None:
+    """Refuses anything but a tensor, and also a DTensor or a tensor whose storage was freed."""
     if type(value) is Tensor or type(value) is Parameter:
-        # The ops check this too, but a view that is taken before them would fail with no name.
+        # The ops also refuse freed storage. But we may take a view of the tensor first, and torch's error for
+        # that would not name the argument.
         try:
             is_empty = not is_dynamo_compiling() and value.untyped_storage().nbytes() == 0
         except NotImplementedError:
-            # It is sparse, or a transform of torch.func has wrapped it.
+            # The tensor has no storage to inspect: it is sparse, or a transform of torch.func wraps it.
             return
         if is_empty and value.numel() > 0 and (value.is_cpu or value.is_cuda):
             raise ValueError(
@@ -41,7 +43,7 @@ def check_is_tensor(name: str, value: object) -> None:
             )
     elif not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, but got {type(value).__name__}")
-    # By name, since importing it takes a second.
+    # The class is compared by name, since importing `DTensor` takes a second.
     elif type(value).__name__ == "DTensor":
         raise TypeError(
             f"{name} must be a plain tensor, but got a DTensor: pass its local shard, {name}.to_local()"
@@ -63,12 +65,13 @@ def check_tensor(name: str, value: Tensor, dtype: torch.dtype, axes: tuple[str, 
 
 
 def check_like(name: str, value: Tensor, dtype: torch.dtype, shape: tuple[int, ...], x: Tensor) -> None:
-    """Checks a tensor whose shape follows from other arguments, and which goes with `x`."""
+    """Checks that a tensor has `dtype`, has the `shape` that other arguments fix, and is on `x`'s device."""
     check_dtype(name, value, dtype)
     check_placed(name, value, shape, x)
 
 
 def check_placed(name: str, value: Tensor, shape: tuple[int, ...], x: Tensor) -> None:
+    """Checks that a tensor has `shape`, which other arguments fix, and is on the device of `x`."""
     if value.shape != shape:
         raise wrong_shape(name, value.shape, f"have shape {list(shape)} to match the other arguments")
     check_beside(name, value, "x", x)
@@ -80,6 +83,7 @@ def check_rank(name: str, tensor: Tensor, axes: tuple[str, ...]) -> None:
 
 
 def check_beside(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
+    """Checks that two tensors are on the same device."""
     if tensor.device != other.device:
         raise ValueError(
             f"{name} must be on {other.device}, the device of {other_name}, but got {tensor.device}"
@@ -119,7 +123,7 @@ def _wrong_rank(name: str, tensor: Tensor, axes: tuple[str, ...]) -> ValueError:
 
 
 def checked_weight(name: str, weight: Tensor, axes: tuple[str, ...] = ("E", "K", "N")) -> Tensor:
-    """Returns the weight after autocast."""
+    """Applies autocast to a weight, checks that it is BF16 in a supported shape, and returns it."""
     weight = autocast_input(weight)
     check_tensor(name, weight, torch.bfloat16, axes)
     check_weight_shape(name, weight.shape, axes)
@@ -140,13 +144,15 @@ def check_weight_shape(name: str, shape: tuple[int, ...], axes: tuple[str, ...] 
 
 
 def unsupported_shape_reason(dim: int, hidden_dim: int) -> str | None:
-    """Says whether a layer of these widths can run.
+    """Says whether an expert layer can have these widths, so that a model can be refused before it is loaded.
+
+    Both widths must be positive multiples of 32, up to 2^20. The answer is the same for every recipe.
 
     Args:
-        dim, hidden_dim: the model's width K, and the experts' intermediate width I.
+        dim, hidden_dim: the model's width `K`, and the width `I` inside an expert.
 
     Returns:
-        None if the layer can run, or else a sentence that says why it cannot.
+        None if the widths are supported, or else a sentence that says why they are not.
 
     Example:
         >>> unsupported_shape_reason(2048, 48)

@@ -1,4 +1,8 @@
-"""Registers the native functions as ops in `torch.ops.prime_rl`."""
+"""Registers Rust's functions, and some of Python's, as ops in `torch.ops.prime_rl`.
+
+A *fake* is torch's word for a function that gives an op's outputs their shapes and dtypes, without computing
+them. The compiler calls it while tracing, and so does a call on meta tensors.
+"""
 
 import functools
 import inspect
@@ -15,11 +19,11 @@ from .torch_private import is_traced, schema_arguments, without_dispatch_key
 from .tracing import key_compile_caches
 
 NAMESPACE = "prime_rl"
-# Where existing callers look for the ops of flash_moe.
+# Existing callers of flash_moe look for its ops in this second namespace.
 FLASH_NAMESPACE = "prime_moe"
 
-# Fragments, so that other packages may add their ops to the namespaces. `torch.library.custom_op` would
-# double each call's host time.
+# The libraries are fragments, so that other packages can add ops to the same namespaces. We do not use
+# `torch.library.custom_op`, which would double the host time of each call.
 _LIBRARIES = {name: torch.library.Library(name, "FRAGMENT") for name in (NAMESPACE, FLASH_NAMESPACE)}
 _LIBRARY = _LIBRARIES[NAMESPACE]
 
@@ -31,17 +35,23 @@ def native_op(
     mutates: tuple[str, ...] = (),
     name: str | None = None,
 ) -> Callable[[Callable[..., Any]], Any]:
-    """Turns a fake into the op that runs the native function of the same name, or of `name`.
+    """Returns a decorator that replaces a fake by an op, which runs the Rust function of the same name.
 
-    The fake's signature is the op's schema, and its body allocates the outputs for tracing. Codes and
-    scales are constants to autograd, so a `quantized` op bypasses it. A backward pass through any
-    other raises.
+    The fake's signature becomes the op's schema.
+
+    Args:
+        takes_bf16: whether autocast applies to the op's inputs.
+        quantized: if True, the op bypasses autograd and its outputs are constants, as codes and scales should
+            be. If False, a backward pass that reaches the op raises.
+        mutates: the names of the arguments that the op writes.
+        name: the name of the op and of the Rust function, if the fake has another name.
     """
 
     def register(fake: Callable[..., Any]) -> Any:
         fake.__name__ = name or fake.__name__
         op, native = _define(fake, mutates), getattr(_native, fake.__name__)
-        # For every device, so that one without a back end is refused by name.
+        # The op is registered for every device type, so that Rust can refuse an unsupported one with an error
+        # that names it.
         _LIBRARY.impl(op, _counting_writes(native, op) if mutates else native, "CompositeExplicitAutograd")
         for key in ("AutocastCPU", "AutocastCUDA") if takes_bf16 else ():
             _LIBRARY.impl(op, _autocasting(op, key), key)
@@ -56,7 +66,10 @@ def native_op(
 
 
 def composite_op(function: Callable[..., Any], namespace: str) -> None:
-    """Registers a function of other ops. If it has an `out`, it writes that and returns it."""
+    """Registers as an op a Python function that calls other ops. Autograd and the compiler see those calls.
+
+    If the function has a parameter `out`, the schema says that the op writes that tensor and returns it.
+    """
     mutated = {"out"} & set(inspect.signature(function).parameters)
     schema = torch.library.infer_schema(function, op_name=function.__name__, mutates_args=mutated)
     if mutated:
@@ -74,7 +87,10 @@ def composite_op(function: Callable[..., Any], namespace: str) -> None:
 def opaque_op(
     fake: Callable[..., Any] | None = None, mutates: tuple[str, ...] = (), tags: tuple[torch.Tag, ...] = ()
 ) -> Callable[[Callable[..., Any]], Any]:
-    """Turns a function into an op that the compiler does not look into. Without a `fake`, it is its own."""
+    """Returns a decorator that turns a Python function into an op that the compiler does not trace into.
+
+    The op bypasses autograd. If no `fake` is given, the compiler runs the function itself on fake tensors.
+    """
 
     def register(function: Callable[..., Any]) -> Any:
         op = _define(function, mutates, tags)
@@ -104,7 +120,10 @@ def no_gradient_in(name: str) -> str:
 
 
 def _refuse_gradients(op: Any, message: str) -> None:
-    """Only the backward pass raises, since inference often runs with gradients enabled."""
+    """Makes a backward pass through `op` raise `message`.
+
+    The forward call must still succeed, since inference often runs with gradients enabled.
+    """
 
     def describe(argument: Any) -> Any:
         if isinstance(argument, list):
@@ -129,7 +148,10 @@ def _refuse_gradients(op: Any, message: str) -> None:
 
 
 def _counting_writes(native: Callable[..., None], op: Any) -> Callable[..., None]:
-    """So that autograd sees when a tensor that it saved has changed."""
+    """Wraps `native` to bump the version counter of each tensor that it writes.
+
+    Autograd relies on that counter to notice that a tensor which it saved has changed.
+    """
     written = [index for index, argument in enumerate(schema_arguments(op)) if argument.is_write]
 
     def call(*args: Any) -> None:
@@ -141,6 +163,7 @@ def _counting_writes(native: Callable[..., None], op: Any) -> Callable[..., None
 
 
 def _autocasting(op: Any, key: str) -> Callable[..., Any]:
+    """Returns the autocast kernel of `op`. It casts every argument but the scales, which can be FP32."""
     are_scales = [argument.name.endswith("scales") for argument in schema_arguments(op)]
     without_autocast = without_dispatch_key(key)
 
@@ -155,7 +178,10 @@ def _autocasting(op: Any, key: str) -> Callable[..., Any]:
 
 
 def _on_one_device(fake: Callable[..., Any]) -> Callable[..., Any]:
-    """One meta tensor among real ones sends a call to the fake, which would return memory never written."""
+    """Wraps a fake so that it refuses tensors on different devices.
+
+    A single meta tensor among real ones makes torch call the fake, which would return uninitialized memory.
+    """
     names = tuple(inspect.signature(fake).parameters)
 
     @functools.wraps(fake)
@@ -175,12 +201,15 @@ def _on_one_device(fake: Callable[..., Any]) -> Callable[..., Any]:
 
 @opaque_op(fake=lambda gradient, shape, dtype, _: gradient.new_empty(shape, dtype=dtype))
 def _no_gradient(gradient: Tensor, shape: list[int], dtype: torch.dtype, message: str) -> Tensor:
-    """This is an op so that a compiled backward pass raises when it runs, and not when it is traced."""
+    """Raises `message`. As an op, it raises when a compiled backward pass runs, not while that is traced."""
     raise RuntimeError(message)
 
 
 def without_gradient(name: str, message: str) -> Callable[[Tensor, list[Tensor]], Tensor]:
-    """Makes an op that copies a result, and raises `message` if a source's gradient is wanted."""
+    """Defines an op `(result, sources)` that copies `result`, and ties the copy to `sources` for autograd.
+
+    A backward pass that needs the gradient of a source raises `message`, instead of silently leaving it out.
+    """
 
     def copy(result: Tensor, sources: list[Tensor]) -> Tensor:
         return result.clone()

@@ -1,4 +1,7 @@
-"""Run as a script, this prints each kernel's back end on one GPU. The caller's process never starts CUDA."""
+"""A script that prints, as JSON, each kernel's back end on one GPU.
+
+registry.py runs it in a child process, so that the calling process does not have to start the CUDA driver.
+"""
 
 import importlib.util
 import json
@@ -6,7 +9,7 @@ import sys
 
 
 def _main(library: str, ordinal: str) -> None:
-    # Importing the package would import torch, which takes seconds.
+    # Only the Rust extension is loaded. Importing the package would import torch, which takes seconds.
     spec = importlib.util.spec_from_file_location("_native", library)
     assert spec is not None
     native, answers = importlib.util.module_from_spec(spec), {}

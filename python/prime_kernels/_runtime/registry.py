@@ -1,4 +1,8 @@
-"""Which kernels this build holds, and where they can run."""
+"""Reports which kernels this build holds, and on which devices they can run.
+
+A *kernel* here is one entry of the manifest, kernels.toml: a family of ops with its module, such as
+"nvfp4_moe". A *back end* is the implementation of the ops for one kind of device.
+"""
 
 import functools
 import importlib
@@ -16,14 +20,23 @@ from .. import _native
 Device = torch.device | str | int | None
 
 _SPECS = {entry.name: entry for entry in _native.specs()}
+# The names that the functions below accept.
 KERNELS: tuple[str, ...] = tuple(_SPECS)
 
 
 def spec(name: str) -> _native.KernelSpec:
-    """Returns a kernel's entry in the manifest: its `name`, `description`, `ops`, `archs` and `supports`.
+    """Returns the description of a kernel, which here means a family of ops such as "nvfp4_moe".
 
     Args:
-        name: one of `KERNELS`. Any other name raises `KeyError`, here and in the functions below.
+        name: one of `KERNELS`.
+
+    Returns:
+        An object with the kernel's `name`, its `description`, the names of its `ops`, and the GPU
+        architectures that it can be built for as `archs`. The method `supports((major, minor))` says whether
+        it can be built for that compute capability.
+
+    Raises:
+        KeyError: `name` is not in `KERNELS`.
 
     Example:
         >>> spec("nvfp4_moe").supports((9, 0))
@@ -35,7 +48,10 @@ def spec(name: str) -> _native.KernelSpec:
 
 
 def is_built(name: str) -> bool:
-    """Returns whether this build holds the kernel `name`, for the CPU at least.
+    """Returns whether this build includes a kernel, even if only for the CPU.
+
+    Args:
+        name: one of `KERNELS`. Any other name raises `KeyError`.
 
     Example:
         >>> is_built("nvfp4_moe")
@@ -45,13 +61,18 @@ def is_built(name: str) -> bool:
 
 
 def backend(device: Device = None) -> str:
-    """Returns the name of the back end that runs on a device, such as "cpu" or "sm90".
+    """Returns the name of the back end, the implementation of the kernels, that runs on a device.
 
     Args:
-        device: None is the current GPU, or the CPU where there is none.
+        device: a `torch.device`, its name, or a GPU's index. None means the current GPU, or the CPU if there
+            is no GPU.
+
+    Returns:
+        "cpu", "sm90" on Hopper, or "sm80", the portable back end for any GPU from Ampere on. Blackwell has
+        "sm100", "sm110" and "sm120", which have run in an interpreter but not on the chip.
 
     Raises:
-        RuntimeError: no back end runs there. The message gives the cause and the cure.
+        RuntimeError: no back end can run on the device. The message gives the cause and the remedy.
 
     Example:
         >>> backend("cpu")
@@ -61,7 +82,14 @@ def backend(device: Device = None) -> str:
 
 
 def unavailable_reason(name: str, device: Device = None) -> str | None:
-    """Returns None if the kernel `name` can run on `device`, or else a sentence with the cause and the cure.
+    """Says why a kernel cannot run on a device.
+
+    Args:
+        name: one of `KERNELS`. Any other name raises `KeyError`.
+        device: the device, as `backend` takes it.
+
+    Returns:
+        None if the kernel can run, or else a sentence with the cause and the remedy.
 
     Example:
         >>> unavailable_reason("nvfp4_moe", "meta")
@@ -75,7 +103,11 @@ def unavailable_reason(name: str, device: Device = None) -> str | None:
 
 
 def is_available(name: str, device: Device = None) -> bool:
-    """Returns whether the kernel `name` can run on `device`.
+    """Returns whether a kernel can run on a device. If it cannot, `unavailable_reason` says why.
+
+    Args:
+        name: one of `KERNELS`. Any other name raises `KeyError`.
+        device: the device, as `backend` takes it.
 
     Example:
         >>> is_available("nvfp4_moe", "cpu")
@@ -85,7 +117,13 @@ def is_available(name: str, device: Device = None) -> bool:
 
 
 def status(device: Device = None) -> dict[str, str]:
-    """Returns, for each kernel, "available" or the reason why the kernel cannot run on `device`.
+    """Reports which of the kernels can run on a device.
+
+    Args:
+        device: the device, as `backend` takes it.
+
+    Returns:
+        A dict that maps each name in `KERNELS` to "available", or to the reason why that kernel cannot run.
 
     Example:
         >>> status("cpu")["nvfp4_moe"]
@@ -95,10 +133,15 @@ def status(device: Device = None) -> dict[str, str]:
 
 
 def load(name: str, device: Device = None) -> ModuleType:
-    """Returns the module `prime_kernels.<name>`, once the kernel is known to run on `device`.
+    """Checks that a kernel can run on a device, and returns its module, `prime_kernels.<name>`.
+
+    Args:
+        name: one of `KERNELS`.
+        device: the device, as `backend` takes it.
 
     Raises:
-        RuntimeError: the kernel cannot run there. The message gives the cause and the cure.
+        KeyError: `name` is not in `KERNELS`.
+        RuntimeError: the kernel cannot run on the device. The message gives the cause and the remedy.
 
     Example:
         >>> load("nvfp4_moe", "cpu").TOKEN_GROUP_ALIGNMENT
@@ -125,7 +168,8 @@ def _backend(kernel: str, device: Device) -> str:
     current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
     ordinal = current if device.index is None else device.index
     if os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK") == "1" and not torch.cuda.is_initialized():
-        # The user means to fork, and a child cannot use a driver that its parent has started.
+        # Users set this variable when they intend to fork, and a forked child cannot use CUDA if its parent
+        # has started the driver. So a separate process queries the driver for us.
         error, name = _ask_another_process(ordinal, frozenset(os.environ.items()))[kernel]
         if error:
             raise ValueError(name) if error == "ValueError" else RuntimeError(name)
@@ -140,9 +184,12 @@ def _backend(kernel: str, device: Device) -> str:
 
 @functools.cache
 def _ask_another_process(ordinal: int, environment: frozenset[tuple[str, str]]) -> dict[str, list[str]]:
-    """For each kernel, the kind of error if any, and its message or the back end."""
+    """Runs probe.py. For each kernel, returns `["", back end]` or `[exception's class name, message]`."""
     command = sys.executable, "-I", str(Path(__file__).with_name("probe.py")), _native.__file__, str(ordinal)
     child = subprocess.run(command, env=dict(environment), capture_output=True, text=True, check=False)
     if child.returncode != 0:
-        raise RuntimeError(f"The process that asks the driver ended with {child.returncode}: {child.stderr}")
+        raise RuntimeError(
+            f"The child process that queries the CUDA driver exited with status {child.returncode}: "
+            f"{child.stderr}"
+        )
     return json.loads(child.stdout)

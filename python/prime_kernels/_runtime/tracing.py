@@ -1,4 +1,4 @@
-"""What we must do differently under `torch.compile`, to avoid its faults."""
+"""Workarounds for two limits of `torch.compile`: slices of dynamic size, and stale compile caches."""
 
 import functools
 import hashlib
@@ -11,7 +11,7 @@ from .torch_private import base_of, is_traced
 
 
 def is_dynamic_slice(x: Tensor) -> bool:
-    """Whether it is being compiled as a part of a tensor, with a row count that is not known yet."""
+    """Whether `x` is being traced as a slice of a larger tensor, with a symbolic number of rows."""
     if not is_traced(x) or (base := base_of(x)) is x:
         return False
     shapes = torch.fx.experimental.symbolic_shapes
@@ -21,9 +21,11 @@ def is_dynamic_slice(x: Tensor) -> bool:
 
 
 def key_compile_caches() -> None:
-    """For a composite op. Torch's caches know only its name, and keep the internal ops that it called.
+    """Adds a hash of this package's Python sources to the key of torch's compile caches.
 
-    Without a key of our own, they would serve an older wheel's calls after an upgrade.
+    Composite ops call this while they are traced. Torch keys a cached graph by the composite op's name alone,
+    but stores the internal ops that it expanded to. Without the hash, torch would replay an older wheel's
+    internal calls after an upgrade.
     """
     if _sources_digest() not in torch.compiler.config.cache_key_tag:
         torch.compiler.config.cache_key_tag += _sources_digest()

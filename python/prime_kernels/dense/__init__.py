@@ -1,4 +1,4 @@
-"""A linear layer in NVFP4 or MXFP8, and the RMSNorm that quantizes its input."""
+"""A quantized linear layer, and the fused RMSNorm that quantizes its input. See docs/dense.md."""
 
 from ..layers.dense import linear, quantize_weight
 from ..layers.norm import rmsnorm_quantize

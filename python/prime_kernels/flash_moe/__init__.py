@@ -1,4 +1,8 @@
-"""The fused expert layer, on the routing buffers and weights that Prime-RL hands it. See docs/layer.md."""
+"""The fused expert layer behind Prime-RL's `flash_moe` interface, which takes padded routing buffers.
+
+`moe_align`, `fused_moe_bf16` and `fused_moe_mxfp8` are also ops, in both `torch.ops.prime_rl` and
+`torch.ops.prime_moe`. docs/layer.md has an example.
+"""
 
 from .._runtime import checks
 from .._runtime.library import FLASH_NAMESPACE, NAMESPACE, composite_op
@@ -19,7 +23,14 @@ __all__ = [
 def unsupported_shape_reason(
     dim: int, hidden_dim: int, *, mxfp8: bool = False, split: bool = True
 ) -> str | None:
-    """Returns why a layer of these widths cannot run, or None. Neither option changes the answer.
+    """Says whether the fused layer can run with these widths.
+
+    Args:
+        dim, hidden_dim: the model's width `K`, and the width `I` inside an expert.
+        mxfp8, split: ignored, since every variant accepts the same widths.
+
+    Returns:
+        None if the widths are supported, or else a sentence that says why they are not.
 
     Example:
         >>> flash_moe.unsupported_shape_reason(2048, 768) is None

@@ -1,4 +1,4 @@
-"""The layer, from padded routing buffers into a given output."""
+"""Runs the expert layer from the buffers of `moe_align`, and writes the result into the caller's tensor."""
 
 import torch
 from torch import Tensor
@@ -26,7 +26,9 @@ from ._buffers import BLOCK_M, _swizzle_scales, _unsort_slots
 
 _ACTIVATION = "swiglu"
 _BF16 = Recipe("bf16")
-# The caller's weights have not been rebased, which makes Hopper's FP8 tensor cores the slower way.
+# Hopper's FP8 tensor cores need the four blocks in each 128 values to be rebased to one scale (see
+# docs/numerics.md). The caller's weights are not, and rebasing them inside the GEMM is slower than using the
+# BF16 tensor cores.
 _EXACT_MXFP8 = Recipe("mxfp8", exact=True)
 _without_gradient = without_gradient("_fused_moe_mxfp8_result", no_gradient_in("fused_moe_mxfp8"))
 
@@ -49,14 +51,25 @@ def fused_moe_bf16(
     cpc: int = 1,
     split: bool = True,
 ) -> Tensor:
-    """Runs the SwiGLU layer on the routing buffers of `moe_align`, with the bits and the gradients of `moe`.
+    """Runs a SwiGLU expert layer in BF16, on the routing buffers of `moe_align`.
+
+    The result and the gradients have the same bits as those of `moe`. `K` and `I` are multiples of 32.
+
+    The routing buffers are not trusted, and no value in them can cause an access outside the tensors. On the
+    CPU, a wrong value raises `ValueError`. On a GPU, the tokens that it refers to get NaN, or all tokens do
+    if it refers to none.
 
     Args:
-        x, w, w2: `[T, K]`, `[E, 2I, K]` and `[E, K, I]` in BF16.
-        sorted_token_ids, expert_ids, num_tokens_post_padded: the results of `moe_align` under `block_m`.
-        topk_weights: `[T, top_k]` in FP32.
-        out: `[T, K]`. `split=True` overwrites it, and `split=False` adds to it.
-        block_n, warp_n, stages, bpc, cpc: tiling hints, which are ignored.
+        x: the tokens, `[T, K]` in BF16.
+        w: the gate and up weights, `[E, 2I, K]` in BF16, with the gate's rows first.
+        w2: the down weights, `[E, K, I]` in BF16.
+        sorted_token_ids, expert_ids, num_tokens_post_padded: the three results of `moe_align`.
+        topk_weights: the routing weights, `[T, top_k]` in FP32.
+        out: the tensor that receives the result, `[T, K]` in BF16.
+        top_k: the number of experts that each token chose.
+        block_m: the `block_m` that `moe_align` was given.
+        block_n, warp_n, stages, bpc, cpc: tiling hints, which are accepted for compatibility and ignored.
+        split: if True, the result overwrites `out`. If False, it is added to `out`.
 
     Returns:
         `out`.
@@ -101,13 +114,32 @@ def fused_moe_mxfp8(
     bpc: int = 1,
     split: bool = True,
 ) -> Tensor:
-    """Runs `fused_moe_bf16` on E4M3 codes. A backward pass through it raises.
+    """Runs a SwiGLU expert layer on tokens and weights that are already in MXFP8, for inference only.
 
-    `x_scales` is row-major, and the weights' scales come from `pack_scales_blocked`. The other arguments, the
-    result and the errors are those of `fused_moe_bf16`.
+    The result has the bits of `moe` with `recipe="mxfp8"` and `exact=True`. A backward pass through it raises
+    `RuntimeError`. The arguments that are not listed here are those of `fused_moe_bf16`. Codes and scales may
+    also be passed as uint8.
+
+    Args:
+        x, w, w2: the codes in `float8_e4m3fn`, of shapes `[T, K]`, `[E, 2I, K]` and `[E, K, I]`.
+        x_scales: the tokens' row-major scales, `[T, K/32]` in `float8_e8m0fnu`.
+        w_scales, w2_scales: the weights' scales, as `pack_scales_blocked` returns them.
+
+    Returns:
+        `out`, which is `[T, K]` in BF16.
+
+    Raises:
+        ValueError, TypeError: an argument has the wrong shape, dtype, device or value.
 
     Example:
-        >>> flash_moe.fused_moe_mxfp8(*x, *w, *w2, *buffers, weights, out, 2)  # doctest: +SKIP
+        >>> def quantized(*shape):
+        ...     codes, scales = mxfp8_moe.quantize_rows(torch.randn(shape).flatten(0, -2))
+        ...     return codes.view(shape), flash_moe.pack_scales_blocked(scales.view(*shape[:2], -1))
+        >>> x, w, w2 = mxfp8_moe.quantize_rows(torch.randn(5, 64)), quantized(4, 64, 64), quantized(4, 64, 32)
+        >>> weights, ids = torch.randn(5, 4).softmax(-1).topk(2)
+        >>> buffers, out = flash_moe.moe_align(ids, 4), torch.empty(5, 64, dtype=torch.bfloat16)
+        >>> flash_moe.fused_moe_mxfp8(*x, *w, *w2, *buffers, weights, out, 2).shape
+        torch.Size([5, 64])
     """
     for name, codes, axes in (("x", x, ("T", "K")), ("w", w, ("E", "N", "K")), ("w2", w2, ("E", "N", "K"))):
         check_dtype(name, codes, MXFP8.codes_dtype, torch.uint8)
@@ -144,7 +176,10 @@ def _checked_ids(
     block_m: int,
     split: bool,
 ) -> Tensor:
-    """Each slot's expert. The layer sorts them again, and so trusts nothing in the buffers."""
+    """Checks the arguments that both variants share, and recovers `topk_ids` from the routing buffers.
+
+    The layer then sorts those ids itself, so that no GEMM has to trust an index from the buffers.
+    """
     for name, buffer in zip(
         ("sorted_token_ids", "expert_ids", "num_tokens_post_padded"), buffers, strict=True
     ):

@@ -1,10 +1,12 @@
-"""What our autograd Functions share: saving a named state, and refusing a second derivative.
+"""Helpers for our autograd Functions: saving tensors by name, and refusing a second derivative.
 
-Our backward passes run kernels that autograd cannot see, often on quantized copies of the inputs. So each
-Function saves one more output, an empty tether. Under `create_graph`, the tether ties the gradients to all of
-the inputs through a node that raises. Torch's `once_differentiable` has no such tie.
+Our backward passes run kernels that autograd cannot see, often on quantized copies of the inputs, so a second
+derivative would silently be wrong. To catch one, each Function returns and saves an extra, empty output: the
+*tether*. Being an output, the tether depends on all of the Function's inputs. Under `create_graph=True`, the
+backward pass makes its gradients depend on the tether through a node that raises when it is differentiated.
+Torch's `once_differentiable` does not tie the gradients to the inputs, and so would miss some cases.
 
-A compiled graph has no tether, so its backward pass refuses `create_graph` outright.
+A compiled graph has no tether, so its backward pass refuses `create_graph=True` outright.
 """
 
 import functools
@@ -25,7 +27,10 @@ State = dict[str, Any]
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
-    """A forward-mode tangent counts too, so that autograd refuses it where the bare ops would drop it."""
+    """Whether a call on these tensors must go through an autograd Function.
+
+    A forward-mode tangent counts too. The Function then refuses it, whereas the bare ops would drop it.
+    """
     is_recording, has_tangents = torch.is_grad_enabled(), is_in_forward_mode()
     for tensor in tensors:
         if tensor is not None and (
@@ -37,12 +42,15 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
 
 
 def save(ctx: Any, like: Tensor, tensors: dict[str, Tensor | None], *projections: State) -> Tensor | None:
-    """Takes the place of `save_for_backward`, and returns the tether, which the forward must return last.
+    """Replaces `ctx.save_for_backward`. Returns the tether, which `forward` must return as its last output.
 
-    `projections` are states from `Projection.forward`, whose values are not all plain tensors. The
-    backward pass gets None for an output that has no gradient, so no zeros are made for the tether.
+    `like` is any tensor of the call, and gives the tether its device. `projections` are the states that
+    `Projection.forward` returned, whose values may be nested or quantized.
+
+    This also turns off materialized gradients, to avoid allocating zeros for the tether. `backward` therefore
+    gets None for any output that has no gradient.
     """
-    # Autograd has to see every tensor, for its hooks and its checks of versions.
+    # Every tensor must go through `save_for_backward`, so that saved-tensor hooks and version checks apply.
     saved: list[Any] = [*tensors.values()]
     ctx.names, ctx.layouts = tuple(tensors), []
     for state in projections:
@@ -55,7 +63,11 @@ def save(ctx: Any, like: Tensor, tensors: dict[str, Tensor | None], *projections
 
 
 def first_order(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
-    """Wraps a `backward` that takes `ctx`, each dict that was saved, and all gradients but the tether's."""
+    """Decorates the `backward` of a Function that called `save`, and makes a second derivative raise.
+
+    The decorated function takes `ctx`, then each dict that was given to `save`, and then the gradients of all
+    outputs but the tether.
+    """
 
     @functools.wraps(backward, assigned=("__name__", "__doc__"))
     def guarded(ctx: Any, *gradients: Tensor | None) -> Gradients:
@@ -74,7 +86,10 @@ def first_order(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
 
 
 def guard_compiled(offsets: Tensor, gradient: Tensor) -> Tensor:
-    """Returns the offsets for a backward pass's GEMMs, which keeps the check in a compiled graph."""
+    """Makes a compiled backward pass refuse `create_graph=True`. In eager mode it returns `offsets` as is.
+
+    The backward's GEMMs must use the returned offsets, or the compiler would remove the check as dead code.
+    """
     return _refuse_create_graph(offsets, gradient) if is_traced(gradient) else offsets
 
 
@@ -83,12 +98,14 @@ def _refuse_create_graph(offsets: Tensor, gradient: Tensor) -> Tensor:
     if torch.is_grad_enabled():
         raise RuntimeError(
             "prime_kernels has first derivatives only, but a compiled backward pass was asked for "
-            "create_graph=True, and would drop the second derivative"
+            "create_graph=True, and would drop the second derivative: pass create_graph=False"
         )
     return offsets.clone()
 
 
 class _Refusal(torch.autograd.Function):
+    """Passes `results` through, makes them depend on `sources`, and raises if they are differentiated."""
+
     @staticmethod
     def forward(ctx: Any, results: Gradients, *sources: Tensor | None) -> Gradients:
         return tuple(None if result is None else result.detach() for result in results)

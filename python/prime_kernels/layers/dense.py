@@ -1,4 +1,4 @@
-"""The linear layer: the grouped GEMM, with one group."""
+"""The dense linear layer, which runs as a grouped GEMM that has a single group."""
 
 import math
 from typing import Any, NamedTuple
@@ -32,8 +32,9 @@ from .rows import Anchor, QuantizedRows, as_matrix, new_anchor, tensor_of_rows, 
 from .tracing import traced_whole
 from .weights import checked_projection
 
+# The significant bits of BF16, with the implicit leading one.
 _BF16_BITS = 8
-# Each activation, with torch's name for its approximation.
+# Maps each activation to the `approximate` argument of torch's GELU.
 _ACTIVATIONS = {"gelu": "none", "gelu_tanh": "tanh"}
 _ACTIVATION_CHOICES = None, *_ACTIVATIONS
 
@@ -41,7 +42,21 @@ _ACTIVATION_CHOICES = None, *_ACTIVATIONS
 def quantize_weight(
     weight: Tensor, recipe: Recipe | str, *, forward_only: bool = False, **options: Any
 ) -> QuantizedExperts:
-    """Quantizes `weight [N, K]` for `linear`, as `quantize_experts` does for one expert.
+    """Quantizes a weight for `linear`, as `quantize_experts` does for a stack of experts.
+
+    Pass the result to `linear`, under the same recipe: as `weight` if the weight is frozen (not trained), or
+    as `weight_quantized` beside the BF16 weight if it is trained.
+
+    Args:
+        weight: `[N, K]` in BF16. `K` is a multiple of 32, and `N` a multiple of 8.
+        recipe, options: a `Recipe` or its name, and keywords that override its options.
+        forward_only: if True, the weight is stored for inference, as in `quantize_experts`.
+
+    Returns:
+        A `QuantizedExperts` that holds one expert, so its shape is `(1, N, K)`.
+
+    Raises:
+        ValueError, TypeError: an argument has the wrong shape, dtype or value.
 
     Example:
         >>> quantize_weight(torch.randn(96, 64, dtype=torch.bfloat16), "nvfp4").shape
@@ -64,29 +79,42 @@ def linear(
     weight_cache: WeightCache | None = None,
     **options: Any,
 ) -> Any:
-    """Computes `activation(x @ weight.T + bias)`.
+    """Computes `activation(x @ weight.T + bias)`, with the operands quantized as the recipe says.
+
+    The product is rounded to BF16. The bias and the activation are then applied in FP32, and the result is
+    rounded again. Gradients pass straight through the quantizers. Under autocast, FP32 and FP16 tensors are
+    cast as the inputs of `torch.mm` would be.
 
     Args:
-        x: `[..., K]` in BF16, or `QuantizedRows` under the same recipe.
-        weight: `[N, K]` in BF16, or frozen by `quantize_weight`.
-        bias: `[N]` in BF16.
-        recipe, options: a `Recipe` or its name, and any of its options.
-        activation: None, "gelu" or "gelu_tanh".
-        quantize_output: returns NVFP4, for the next `linear`.
-        output_bound: a bound on the output's magnitude: a number, or BF16 with one value or one for each row.
-            The GEMM's epilogue then quantizes, and a value past the bound saturates. With no bound, a pass of
-            its own finds each row's amax.
-        batch_invariant: if False, a long K with few output tiles is split. A row's bits then depend
-            on the shapes.
-        weight_quantized: `quantize_weight` of a weight that is trained, if it is at hand.
-        weight_cache: a dict that keeps this weight's quantized forms from call to call.
+        x: `[..., K]` in BF16, or `QuantizedRows` whose `.recipe` is the name of this call's recipe. `K` is a
+            multiple of 32.
+        weight: `[N, K]` in BF16, or a result of `quantize_weight` for a frozen weight. `N` is a multiple of
+            8.
+        bias: `[N]` in BF16, or None.
+        recipe, options: a `Recipe` or its name, and keywords that override its options.
+        activation: None, "gelu", or "gelu_tanh" for the tanh approximation.
+        quantize_output: if True, the result is quantized to NVFP4 for the next `linear`, whatever this call's
+            recipe is. `N` must then be a multiple of 32.
+        output_bound: an upper bound on the magnitude of the output, for use with `quantize_output`. It is a
+            positive number, which is rounded up to BF16, or a BF16 tensor with one value or with one for each
+            row. The bound takes the place of each row's amax, which lets the GEMM's epilogue quantize. A
+            larger value saturates with no error. With None, a separate pass finds each row's amax and
+            quantizes.
+        batch_invariant: if False, a GEMM with a long `K` and few output tiles may be split along `K` to fill
+            the GPU. The bits of a row then depend on the number of rows and on the GPU.
+        weight_quantized: `quantize_weight(weight, recipe)`, for a weight that is trained. The forward then
+            does not quantize `weight`, which still gets its gradient. You must renew it when `weight`
+            changes.
+        weight_cache: a dict, empty at first, in which this weight stays quantized from call to call. A call
+            quantizes the weight again only if it has changed. Use one dict for each weight.
 
     Returns:
-        `[..., N]`, as a BF16 tensor, or as `QuantizedRows` under `quantize_output`.
+        `[..., N]` as a BF16 tensor, or as `QuantizedRows` under `quantize_output`. Either is differentiable
+        in `x`, `weight` and `bias`.
 
     Raises:
-        ValueError, TypeError: an argument has the wrong shape, dtype, device or value. Nothing has run by
-            then.
+        ValueError, TypeError: an argument has the wrong shape, dtype, device or value. This is raised before
+            any kernel is launched.
 
     Example:
         >>> x, weight = torch.randn(2, 5, 64).bfloat16(), torch.randn(96, 64).bfloat16()
@@ -134,6 +162,8 @@ def linear(
 
 @nestable
 class _Epilogue(NamedTuple):
+    """The options of the op `_linear`, in the order of its arguments."""
+
     activation: str | None
     bounds: Tensor | None
     batch_invariant: bool
@@ -146,7 +176,11 @@ class _Epilogue(NamedTuple):
         recipe: Recipe,
         keeps_hidden: bool = False,
     ) -> list[Tensor]:
-        """Returns the result's tensors, then the bare product if that is kept. The op quantizes a BF16 A."""
+        """Runs the GEMM and its epilogue. If `a` is BF16, the op first quantizes it as the recipe says.
+
+        Returns the BF16 result, or its NVFP4 parts if there are `bounds`. Under `keeps_hidden`, the product
+        before the bias and the activation follows.
+        """
         operands = a.format.name, a.parts, b.format.name, b.parts
         return _linear(*operands, bias, *self, keeps_hidden, for_rust(recipe))
 
@@ -161,7 +195,11 @@ def _dense(
     epilogue: _Epilogue,
     quantizes: bool,
 ) -> list[Tensor]:
-    """Returns the result's tensors. If it `quantizes` and needs a gradient, its anchor follows them."""
+    """Runs the layer on checked arguments, and returns the BF16 result or its NVFP4 parts.
+
+    `source` is the BF16 input. If the input is the quantized `rows`, `source` is their anchor or None. A
+    quantized result that needs a gradient is followed by its own anchor.
+    """
     if trains := needs_gradient(source, weight := projection.parameters.weight, bias):
         *results, _ = _Linear.apply(source, weight, bias, rows, projection, recipe, epilogue)
     else:
@@ -172,7 +210,11 @@ def _dense(
 
 
 class _Linear(torch.autograd.Function):
-    """`x` is the matrix, or the anchor of any `rows`. A quantized result is followed by its own anchor."""
+    """`linear` with gradients.
+
+    `x` is the BF16 input or, if the input is the quantized `rows`, their anchor. The outputs are the BF16
+    result, or the NVFP4 parts and their anchor, and then the tether.
+    """
 
     @staticmethod
     def forward(
@@ -215,7 +257,7 @@ class _Linear(torch.autograd.Function):
 
 
 def _checked_input(x: Tensor | QuantizedRows, recipe: str) -> Tensor:
-    """Returns the tensor after autocast, or the codes of quantized rows."""
+    """Checks `x`. Returns it after autocast or, for `QuantizedRows`, their codes, which give the device."""
     if isinstance(x, QuantizedRows):
         if x.recipe != recipe:
             raise ValueError(f"recipe must be {x.recipe!r}, which x is quantized for, but got {recipe!r}")
@@ -232,9 +274,11 @@ def _as_expert(weight: Tensor) -> Tensor:
 
 
 def _checked_bounds(bound: Tensor | float, outer: tuple[int, ...], x: Tensor) -> Tensor:
+    """Returns `output_bound` as a BF16 vector, with one value or with one for each row."""
     if isinstance(bound, int | float):
         if not 0 < bound <= torch.finfo(torch.bfloat16).max:
             raise ValueError(f"output_bound must be positive and finite in BF16, but got {bound}")
+        # The number is rounded up to BF16, so that it is still a bound.
         unit = 2.0 ** (math.floor(math.log2(bound)) + 1 - _BF16_BITS)
         return x.new_full((1,), math.ceil(bound / unit) * unit, dtype=torch.bfloat16)
     check_dtype("output_bound", bound, torch.bfloat16)
@@ -264,7 +308,8 @@ def _linear(
     ) + hidden * keep_hidden
 
 
-# Torch computes these two gradients. They are ops so that the compiler does not fuse them into other bits.
+# Torch's own kernels compute the next two gradients. They are opaque ops so that the compiler cannot fuse
+# them, which would make compiled bits differ from eager ones.
 
 
 @opaque_op()

@@ -1,4 +1,7 @@
-"""The expert layer's two GEMMs that have an epilogue: the activation, and its derivative."""
+"""The expert layer's two GEMMs with a fused epilogue: one applies the activation, the other its derivative.
+
+In both ops, `inner` and `outer` are the two tensors of `Gemm.low_rank`.
+"""
 
 from typing import Any
 
@@ -12,15 +15,17 @@ from ..formats.bf16 import bf16
 from .autograd import State
 from .gemm import Gemm, Operand, weight_columns
 
+# The derivative's epilogue writes one partial dot product for each run of this many columns.
 _DOT_VALUES = 64
 
 
 def activate(
     gemm: Gemm, bias: Tensor | None, activation: str, keeps_hidden: bool, quantizes: bool
 ) -> tuple[Any, Tensor | None]:
-    """Runs the first GEMM. Returns the activation's result, and the bare product if that is kept.
+    """Runs the first GEMM and the activation. Returns the activations, and `hidden` under `keeps_hidden`.
 
-    The result is a BF16 tensor. If it `quantizes`, it has the format of the GEMM's rows, which is one of FP8.
+    The activations are a BF16 tensor. Under `quantizes`, they are a `QuantizedTensor` in the format of the
+    GEMM's A, which must be MXFP8 or block FP8.
     """
     a, _, offsets, tokens, exact, low_rank, _ = gemm
     options = bias, activation, exact, keeps_hidden, quantizes
@@ -38,11 +43,17 @@ def differentiate(
     row_weights: Tensor,
     to_mxfp8: bool,
 ) -> tuple[State, Operand, Tensor]:
-    """Runs the second GEMM's input gradient, and takes the result back through the activation.
+    """Runs the input gradient of the second projection, and backpropagates its result through the activation.
 
-    Returns the second GEMM's rows times their routing weights, under the names that `Projection.backward`
-    reads. Those rows are computed again unless `activated` has them. Then come the gradient of `hidden`, and
-    pieces of the dot products that make the routing weights' gradient.
+    `hidden` is the first GEMM's result, and `row_weights` has each routed row's routing weight. `activated`
+    is the second projection's input. If it is None, the epilogue recomputes that input from `hidden`. Under
+    `to_mxfp8`, the first two results are in MXFP8 instead of BF16.
+
+    Returns:
+        - The second projection's input times `row_weights`, under the keys that `Projection.backward` reads.
+        - The gradient of `hidden`.
+        - Partial dot products of each row's activations with their gradient, which `Routing.grad_weights`
+          sums into the gradient of the routing weights.
     """
     _, _, offsets, tokens, exact, low_rank, is_along_k = gemm
     options = bias, activation, exact, hidden, activated, row_weights, to_mxfp8
@@ -100,6 +111,7 @@ def _gather_differentiate(
     inner: Tensor | None = None,
     outer: Tensor | None = None,
 ) -> list[Tensor]:
+    """The op behind `differentiate`, whose `activated` is `used` here."""
     width = hidden.shape[1] // inputs_of(activation)
     weighted, grad_hidden = _rows(hidden, width), _rows(hidden, hidden.shape[1])
     dots = _rows(hidden, (width + _DOT_VALUES - 1) // _DOT_VALUES, torch.float32)

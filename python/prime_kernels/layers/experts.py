@@ -1,4 +1,4 @@
-"""`moe` and `grouped_experts`."""
+"""The public expert layers, `moe` and `grouped_experts`. They check their arguments and call pipeline.py."""
 
 from typing import Any
 
@@ -38,31 +38,47 @@ def moe(
     weight_cache: WeightCache | None = None,
     **options: Any,
 ) -> Tensor:
-    """Sends each token through its experts, and sums their outputs under the routing weights.
+    """Runs a Mixture-of-Experts layer: sends each token through its experts, and sums the weighted outputs.
+
+    An expert multiplies a token by `gate_up`, applies the activation, and multiplies the result by `down`. In
+    the shapes below, `T` is the number of tokens, `E` the number of experts (at most 1024), `K` the model's
+    width and `I` the width inside an expert. `K` and `I` are multiples of 32. Under autocast, the tokens,
+    weights, biases and LoRA pairs may be FP32 or FP16, and are cast as the inputs of `torch.mm` would be.
 
     Args:
         x: the tokens, `[T, K]` in BF16.
-        gate_up: `[E, 2I, K]` with the gate's rows first, or `[E, I, K]` for "relu2". It is BF16, or frozen by
-            `quantize_experts`. It may also be `(gate, up)`, each `[E, I, K]` in BF16.
-        down: `[E, K, I]`, in BF16 or frozen.
-        topk_ids: `[T, top_k]` in int32 or int64. An id of -1 or `E` means no expert.
-        topk_weights: `[T, top_k]` in FP32, BF16 or FP16.
-        recipe, options: a `Recipe` or its name, and any of its options.
-        activation: "swiglu", "swiglu_clamped" (gpt-oss's), "geglu", "geglu_tanh", "relu2", a `ClampedSwiGLU`
-            or a `SoftCappedSwiGLU`.
-        gate_up_bias, down_bias: `[E, 2I]` and `[E, K]` in BF16.
-        gate_up_quantized, down_quantized: `quantize_experts` of a weight that is trained, if it is at hand.
-        gate_up_lora, down_lora: `(a [E, r, K], b [E, N, r])` for a weight `[E, N, K]`, to add `b @ a` to it.
-        adapter_ids: `[T]` in int32 or int64, to serve `S` adapters at once with no gradient. Each token takes
-            the adapter that its id names, or none for -1. A pair is then `(a [E, S, r, K], b [E, N, S, r])`.
-        weight_cache: a dict that keeps this layer's quantized weights from call to call.
+        gate_up: the gate and up weights, `[E, 2I, K]` in BF16 with the gate's rows first, or `[E, I, K]` for
+            "relu2", which has no gate. It may also be a pair `(gate, up)` of BF16 tensors `[E, I, K]`. For a
+            frozen weight, which is not trained, pass a result of `quantize_experts` or a `FrozenWeight`.
+        down: the down weights, `[E, K, I]` in BF16, or a frozen weight.
+        topk_ids: each token's experts, `[T, top_k]` in int32 or int64. An id of -1 or `E` means no expert,
+            and a token with no expert at all gets zeros. Any other id out of range raises `ValueError` on the
+            CPU. On a GPU, it makes that token's output NaN.
+        topk_weights: the routing weights, `[T, top_k]` in FP32, BF16 or FP16.
+        recipe, options: a `Recipe` or its name, and keywords that override its options.
+        activation: "swiglu", "swiglu_clamped" (as in gpt-oss), "geglu", "geglu_tanh", "relu2", a
+            `ClampedSwiGLU` or a `SoftCappedSwiGLU`. docs/layer.md has the formulas.
+        gate_up_bias, down_bias: the biases in BF16, `[E, 2I]` (`[E, I]` for "relu2") and `[E, K]`, or None.
+        gate_up_quantized, down_quantized: `quantize_experts(weight, recipe)`, for a weight that is trained.
+            The forward then does not quantize that weight, which still gets its gradient. You must renew
+            these when the weights change.
+        gate_up_lora, down_lora: a LoRA pair `(a, b)` in BF16, or None. For a weight with `N` rows and `C`
+            columns, `a` is `[E, r, C]` and `b` is `[E, N, r]`, with any rank `r`. The layer acts as if
+            `b @ a` were added to the weight, so put any LoRA scale into `b`.
+        adapter_ids: each token's adapter, `[T]` in int32 or int64, to serve `S` LoRA adapters in one batch.
+            Each pair is then stacked, as `[E, S, r, C]` and `[E, N, S, r]`. An id of -1 means no adapter, and
+            an id out of range has the effect that it has in `topk_ids`. The call must not need a gradient.
+        weight_cache: a dict, empty at first, in which this layer's weights stay quantized from call to call.
+            A call quantizes a weight again only if it has changed. Use one dict for each layer.
 
     Returns:
-        `[T, K]` in BF16. It is differentiable in `x`, `topk_weights`, the weights, the biases and the pairs.
+        `[T, K]` in BF16. It is differentiable in `x`, `topk_weights`, the biases, the LoRA pairs and any
+        weight that is not frozen. Gradients pass straight through the quantizers.
 
     Raises:
-        ValueError, TypeError: an argument has the wrong shape, dtype, device or value. Nothing has run by
-            then.
+        ValueError, TypeError: an argument has the wrong shape, dtype, device or value, or a frozen weight is
+            not in the recipe's format. Apart from the values of ids, everything is checked before any kernel
+            is launched.
 
     Example:
         >>> x, gate_up, down = (torch.randn(s).bfloat16() for s in ((5, 64), (4, 64, 64), (4, 64, 32)))
@@ -111,16 +127,24 @@ def grouped_experts(
     weight_cache: WeightCache | None = None,
     **options: Any,
 ) -> Tensor:
-    """Runs `moe` on rows that are sorted by expert already, as expert parallelism delivers them.
+    """Runs the experts on rows that are already sorted by expert, as expert parallelism delivers them.
+
+    Each row goes through one expert, and there are no routing weights. The arguments that are not listed here
+    are those of `moe`.
 
     Args:
         rows: `[M, K]` in BF16.
-        offs: `[E]` in int32. Expert `e` owns rows `offs[e - 1] .. offs[e]`, and later rows are padding.
-
-    The other arguments, and the errors, are those of `moe`. It takes no `adapter_ids`.
+        offs: the running total of the experts' rows, `[E]` in int32, on the device of `rows`. Expert `e` has
+            the rows from `offs[e - 1]` (or 0) up to, but not including, `offs[e]`. Rows past `offs[-1]` are
+            padding, and give zeros.
 
     Returns:
-        `[M, K]` in BF16. A row has the bits that `moe` gives it with that one expert and a weight of 1.
+        `[M, K]` in BF16, which is differentiable as the result of `moe` is. A row has the bits that `moe`
+        gives a token with that one expert and a routing weight of 1.
+
+    Raises:
+        ValueError, TypeError: as in `moe`. Offsets that fall, are negative or exceed `M` raise only on the
+            CPU. On a GPU, they make the whole output NaN.
 
     Example:
         >>> rows, gate_up, down = (torch.randn(s).bfloat16() for s in ((5, 64), (2, 64, 64), (2, 64, 32)))
@@ -145,7 +169,11 @@ def _checked_layer(
     second: tuple[Any, ...],
     is_stacked: bool = False,
 ) -> Layer:
-    """`first` and `second` each hold a weight, its quantized form, its bias and its LoRA pair."""
+    """Checks the arguments of both projections, and builds the `Layer`.
+
+    `first` and `second` are `(weight, quantized weight, bias, LoRA pair)` for `gate_up` and for `down`. Under
+    `is_stacked`, the LoRA pairs have an axis of adapters.
+    """
     if isinstance(halves := first[0], (tuple, list)) and not len(halves) == inputs_of(activation) == 2:
         raise ValueError(
             "gate_up must be one weight, or (gate, up) for a gated activation, "
@@ -167,7 +195,7 @@ def _with_adapters(layer: Layer, ids: Tensor, x: Tensor, topk_weights: Tensor) -
     counts = [a.shape[1] for a in (first.lora_a, second.lora_a) if a is not None]
     if not counts or counts[0] != counts[-1]:
         raise ValueError(
-            "adapter_ids must come with gate_up_lora, down_lora, or both for as many adapters, "
+            "adapter_ids must come with gate_up_lora, down_lora, or both with the same number of adapters, "
             f"but got pairs for {counts}"
         )
     if needs_gradient(x, topk_weights, *first, *second):

@@ -1,4 +1,8 @@
-"""Tells `torch.utils.flop_counter.FlopCounterMode` what each GEMM does: two operations for each product."""
+"""Tells `torch.utils.flop_counter.FlopCounterMode` how many FLOPs each of our GEMM ops does.
+
+Each formula takes the op's name, its arguments by name and its result, and returns the number of
+multiply-adds. `_register` counts two FLOPs for each.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +15,7 @@ from .._runtime.torch_private import is_traced, schema_arguments
 from ..formats import FORMATS
 from ..formats.scale_layout import TILE_ROWS
 
-# Each product of rows by weights, with the name of its rows.
+# The ops that multiply rows by grouped weights, each with the name of the argument that holds the rows.
 _GROUPED = {
     "_gather_activate": "matrix",
     "_gather_differentiate": "matrix",
@@ -29,12 +33,15 @@ def _has_values(tensor: Tensor) -> bool:
 
 
 def _live_rows(offsets: Tensor, most: int) -> int:
-    """Padding is not multiplied. Reading the offsets waits for the GPU, which a count can afford."""
+    """Returns the number of rows that are not padding, or `most` if the offsets have no values.
+
+    Reading the offsets waits for the GPU, which is acceptable while FLOPs are being counted.
+    """
     return min(int(offsets[-1]), most) if _has_values(offsets) else most
 
 
 def _expert_values(weight: Any, format: str) -> int:
-    """Returns N times K. BF16 weights may come in two halves."""
+    """Returns N times K for one expert. BF16 weights may come as two halves."""
     parts = weight if isinstance(weight, list | tuple) else [weight]
     return (
         parts[0].shape[1] * parts[0].shape[2] * (len(parts) if format == "bf16" else FORMATS[format].packing)
@@ -55,7 +62,7 @@ def _weight_gradient(name: str, arguments: dict[str, Any], result: Tensor) -> in
     if arguments.get("format", name.split("_")[1]) == "bf16":
         most = (gradient if tokens is None else tokens).shape[0]
     else:
-        # The form along columns pads each group.
+        # An MXFP8 operand is stored transposed, with room to pad each group to a whole tile of rows.
         most = gradient.shape[1] - (TILE_ROWS - 1) * offsets.shape[0]
     return _live_rows(offsets, most) * (result.numel() // offsets.shape[0])
 
@@ -93,7 +100,7 @@ def _register(name: str, products: Callable[[str, dict[str, Any], Any], int]) ->
 
 
 def register_formulas() -> None:
-    """Needs every op to be defined."""
+    """Registers the formulas with torch. Call it only after every op that they name has been defined."""
     formulas = dict.fromkeys(_GROUPED, _by_weights) | {"_infer": _layer, "_linear": _linear}
     gradients = "_weight_gradient", "grouped_bf16_weight_gradient", "grouped_mxfp8_weight_gradient"
     formulas |= dict.fromkeys(gradients, _weight_gradient) | dict.fromkeys(

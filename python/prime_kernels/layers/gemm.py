@@ -1,4 +1,4 @@
-"""The three GEMMs of a linear map, on operands in any format."""
+"""The three GEMMs of a linear map (forward, input gradient, weight gradient), on operands in any format."""
 
 from typing import Any, NamedTuple
 
@@ -21,14 +21,18 @@ class Operand(NamedTuple):
     """One matrix, or one stack of weights, in whichever of its forms exist."""
 
     original: Tensor | None = None
-    # Quantized along its rows for a product by weights, and along its columns for a gradient.
+    # The form along rows is what a product by weights reads, and the form along columns is what a weight
+    # gradient reads. Of weights, the forward reads `rows` and the input gradient `columns`.
     rows: QuantizedTensor | None = None
     columns: QuantizedTensor | None = None
-    # A gather that is still to be done: routed row `r` is row `tokens[r]` of `original` and of `rows`.
+    # If set, the rows have yet to be gathered: routed row `r` is row `tokens[r]` of `original` and `rows`.
     tokens: Tensor | None = None
 
     def for_gradient(self, recipe: Recipe, keeps_rows: bool = False) -> State:
-        """Returns the one form of an input that the weight gradient starts from, under its name."""
+        """Picks the form of this input to save for the weight gradient, keyed for `Projection.backward`.
+
+        `keeps_rows` picks the quantized rows even if the recipe would otherwise save the original.
+        """
         original, rows, columns, _ = self
         if columns is not None:
             return {"x_columns": columns}
@@ -36,20 +40,26 @@ class Operand(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """A product of rows by weights that has not run yet, so that its caller can give it an epilogue."""
+    """A grouped product of rows `a` by weights `b` that has not run yet, so that it can get an epilogue."""
 
     a: QuantizedTensor
     b: QuantizedTensor
     offsets: Tensor
+    # If set, the GEMM gathers its rows: row `r` of the result is computed from row `tokens[r]` of `a`.
     tokens: Tensor | None = None
     exact: bool = False
-    # LoRA's hidden rows `[M, r]` and a matrix `[E, N, r]`, whose product the GEMM adds to its own.
+    # LoRA's low-rank activations `[M, r]` and its second matrix `[E, N, r]`. The GEMM adds their product to
+    # its result. The ops call these two tensors `inner` and `outer`.
     low_rank: tuple[Tensor, Tensor] | tuple[()] = ()
-    # Whether the sum runs along the last axis of `b`, as in a forward product.
+    # Whether the sum runs along the last axis of `b`, as in a forward product. It is False for a BF16 input
+    # gradient, which reads the forward's `[E, N, K]` weights and sums along N.
     is_along_k: bool = True
 
     def operands(self) -> tuple[str, list[Tensor], str, list[Tensor]]:
-        """Returns both operands as an internal op takes them, with the weights as `[E, K, N]`."""
+        """Returns each operand's format and parts as the ops take them.
+
+        Under `is_along_k`, the codes of the weights are passed as the transposed view `[E, K, N]`.
+        """
         a, b = self.a, self.b
         parts = b.parts
         if self.is_along_k:
@@ -60,6 +70,7 @@ class Gemm(NamedTuple):
 
     def run(self) -> Tensor:
         a, b, offsets, tokens, exact, low_rank, is_along_k = self
+        # A plain product goes through its format's public op, which a checkpointing policy can name.
         if is_along_k and tokens is None and not low_rank:
             result = b.format.multiply(a, b, offsets, exact)
             if result is not None:
@@ -77,10 +88,12 @@ def weight_gradient(
     in_halves: bool = False,
     is_dense: bool = False,
 ) -> Tensor:
-    """Multiplies two forms along columns. Returns `[E, N, K]`, or `[2, E, N / 2, K]` if `in_halves`.
+    """Computes `gradient.T @ x` for each group, from both operands' forms along columns.
 
-    One operand may have tokens that gather its rows. A gradient that `is_dense` has all its rows in one
-    group, and may split them.
+    Returns `[E, N, K]`, or under `in_halves` the gate's and the up projection's gradients as
+    `[2, E, N / 2, K]`. One BF16 operand may come with tokens, by which the GEMM gathers its rows. MXFP8
+    operands were gathered when they were quantized, so their tokens are ignored. `is_dense` says that one
+    group has all the rows, which lets the GEMM split its sum over them.
     """
     format: Any = gradient.format
     tokens = None if format.stores_transposed else gradient_tokens if x_tokens is None else x_tokens
@@ -93,13 +106,16 @@ def weight_gradient(
 
 
 def bias_gradient(gradient: Tensor, row_weights: Tensor, offsets: Tensor, tokens: Tensor | None) -> Tensor:
-    """Returns, for each group, the sum of its rows times their weights."""
+    """Returns, for each group, the sum of its rows of `gradient` times their `row_weights`.
+
+    The sum runs as a weight gradient, whose other operand is `row_weights` repeated to the least width.
+    """
     spread = row_weights.bfloat16()[:, None].expand(-1, _LEAST_WIDTH)
     return weight_gradient(bf16(spread), bf16(gradient), offsets, x_tokens=tokens)[:, 0]
 
 
 def weight_columns(format: str, weight: list[Tensor]) -> int:
-    """Returns, for a fake, the N of weights that `Gemm.operands` gave as `[E, K, N]`."""
+    """Returns N for weights that `Gemm.operands` gave as `[E, K, N]`. BF16 weights may be in two halves."""
     return weight[0].shape[2] * (len(weight) if format == BF16.name else 1)
 
 
@@ -135,7 +151,7 @@ def _weight_gradient(
     in_halves: bool,
     is_dense: bool,
 ) -> Tensor:
-    # Quantized operands are stored transposed.
+    # BF16 operands are `[M, N]` and `[M, K]`. Quantized ones are stored transposed, so their width is axis 0.
     n, k = (parts[0].shape[format == BF16.name] for parts in (gradient, matrix))
     shape = (2, offsets.numel(), n // 2, k) if in_halves else (offsets.numel(), n, k)
     return gradient[0].new_empty(shape, dtype=torch.bfloat16)

@@ -1,4 +1,4 @@
-"""The grouped GEMM that `nvfp4_moe` and `mxfp8_moe` both present."""
+"""The implementation that `nvfp4_moe.grouped_gemm` and `mxfp8_moe.grouped_gemm` share."""
 
 from typing import Any, NamedTuple
 
@@ -16,11 +16,11 @@ from .tracing import traced_whole
 from .weights import checked_forms
 
 TOKEN_GROUP_ALIGNMENT = 32
-"""What callers pad each group's rows to. Any group size works."""
+"""The multiple to which callers pad each group's rows. Our kernels accept any number of rows."""
 
 
 class Names(NamedTuple):
-    """What a `grouped_gemm` calls its arguments."""
+    """The names that a public `grouped_gemm` gives its arguments, for error messages."""
 
     matrix: str
     weight: str
@@ -28,7 +28,10 @@ class Names(NamedTuple):
 
 
 def checked_activations(name: str, matrix: Tensor, offsets_name: str, offsets: Tensor) -> Tensor:
-    """Returns the matrix after autocast. The quantizer, which is the first op to run, checks the rest."""
+    """Checks dtypes, ranks and devices, and returns the matrix after autocast.
+
+    The sizes are left to the quantizer, which is the first op to run and checks them before it launches.
+    """
     matrix = autocast_input(matrix)
     check_tensor(name, matrix, torch.bfloat16, ("M", "K"))
     check_tensor(offsets_name, offsets, torch.int32, ("E",))
@@ -46,9 +49,11 @@ def grouped_gemm(
     cache: WeightCache | None,
     for_gradient: Operand | None = None,
 ) -> Tensor:
-    """`weight` is `[E, K, N]`, in BF16 or in the recipe's format. `quantized` is in that format, or None.
+    """Checks the arguments, and multiplies each group of rows of `matrix` by its expert's weights.
 
-    `for_gradient` has the form that the input gradient reads, if the caller has made that too.
+    `weight` is `[E, K, N]` in BF16, or a frozen weight in the recipe's format. Beside a BF16 weight,
+    `quantized` may hold its quantized form for the forward, and `for_gradient` the form that the input
+    gradient reads.
     """
     matrix = checked_activations(names.matrix, matrix, names.offsets, offsets)
     projection, (experts, k, n) = _checked_projection(names, recipe, weight, quantized, matrix)
@@ -79,7 +84,7 @@ def _grouped_gemm(matrix: Tensor, offsets: Tensor, recipe: Recipe, projection: P
 def _checked_projection(
     names: Names, recipe: Recipe, weight: object, quantized: object, matrix: Tensor
 ) -> tuple[Projection, tuple[int, ...]]:
-    """Returns the weight's shape too, as `[E, K, N]`."""
+    """Checks the weight and any quantized form of it. Returns their `Projection` and `(E, K, N)`."""
     if not isinstance(weight, Tensor):
         if quantized is not None:
             raise ValueError(

@@ -1,4 +1,8 @@
-"""Takes the tensors out of nested arguments, and puts them back. Autograd and ops take only flat lists."""
+"""Flattens nested arguments into a list of tensors and a layout of literals, and rebuilds them from those.
+
+Ops and `save_for_backward` take only flat lists of tensors. The layout survives `repr` and
+`ast.literal_eval`, so an op can take it as a string.
+"""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -11,17 +15,18 @@ from ..formats.bf16 import bf16
 from ..recipe import Bf16WeightGradient, Recipe
 
 T = TypeVar("T", bound=type)
-# The classes that may hold tensors or options, by name.
+# The classes that `put_tensors` can rebuild, by name.
 _CLASSES: dict[str, Any] = {kind.__name__: kind for kind in (Recipe, Bf16WeightGradient)}
 
 
 def nestable(named_tuple: T) -> T:
+    """Registers a NamedTuple class, so that `put_tensors` can rebuild its instances."""
     _CLASSES[named_tuple.__name__] = named_tuple
     return named_tuple
 
 
 def take_tensors(values: Iterable[Any], tensors: list[Tensor]) -> list[Any]:
-    """Moves the tensors of `values` to `tensors`, and returns plain literals to rebuild each value from."""
+    """Appends the tensors in `values` to `tensors`, and returns the layout from which to rebuild `values`."""
     layout: list[Any] = []
     for value in values:
         if isinstance(value, QuantizedTensor):
@@ -40,6 +45,7 @@ def take_tensors(values: Iterable[Any], tensors: list[Tensor]) -> list[Any]:
 
 
 def put_tensors(layout: list[Any], tensors: Iterator[Tensor]) -> list[Any]:
+    """Inverts `take_tensors`. It consumes from the iterator only as many tensors as the layout has."""
     values: list[Any] = []
     for kind, name, content in layout:
         if kind == "quantized":

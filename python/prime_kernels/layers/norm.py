@@ -1,4 +1,4 @@
-"""Residual add, RMSNorm and quantization in one pass."""
+"""`rmsnorm_quantize`, which fuses the residual add, RMSNorm and quantization into one pass."""
 
 from typing import Any
 
@@ -53,16 +53,22 @@ def rmsnorm_quantize(
     recipe: Recipe | str = "nvfp4",
     **options: Any,
 ) -> tuple[QuantizedRows, Tensor]:
-    """Computes `rms_norm(x + residual) * weight` in one pass, and quantizes it for `linear`.
+    """Computes `rms_norm(x + residual) * weight` and quantizes it for `linear`, all in one pass.
+
+    The sum is rounded to BF16, and so is the normalized value before it is quantized. Gradients pass straight
+    through the quantizer.
 
     Args:
-        x, residual: `[..., K]` in BF16.
-        weight: `[K]` in BF16.
-        eps: what is added to the mean of the squares.
-        recipe, options: "nvfp4" or "mxfp8", or a `Recipe` of that name, and any of its options.
+        x: `[..., K]` in BF16. `K` is a multiple of 32, up to 16,384.
+        weight: the norm's weight, `[K]` in BF16.
+        residual: a BF16 tensor of the shape of `x`, or None.
+        eps: the constant that is added to the mean of the squares. It must be finite and not negative.
+        recipe, options: "nvfp4" or "mxfp8", or a `Recipe` of either name, and keywords that override its
+            options.
 
     Returns:
-        The quantized rows, and `x + residual`. Both are differentiable in all three tensors.
+        The normalized rows as `QuantizedRows`, and the sum `x + residual` in BF16, which is `x` itself if
+        there is no residual. Gradients flow back through both results.
 
     Raises:
         ValueError, TypeError: an argument has the wrong shape, dtype, device or value.
@@ -94,7 +100,7 @@ def rmsnorm_quantize(
 
 @traced_whole
 def _norm(x: Tensor, weight: Tensor, residual: Tensor | None, eps: float, recipe: Recipe) -> list[Tensor]:
-    """Returns the op's results, followed by an anchor if a gradient is needed."""
+    """Returns the quantized parts, then the sum if there is a residual, then an anchor if one is needed."""
     if not needs_gradient(x, weight, residual):
         return _op(x, weight, residual, eps, recipe.name, *op_options(recipe))
     anchor, *results, _ = _Norm.apply(x, weight, residual, eps, recipe)
@@ -102,7 +108,7 @@ def _norm(x: Tensor, weight: Tensor, residual: Tensor | None, eps: float, recipe
 
 
 class _Norm(torch.autograd.Function):
-    """Gives an anchor, then the op's results. Gradients pass straight through the quantizer."""
+    """The norm with gradients. It returns the quantized rows' anchor, the op's results, and the tether."""
 
     @staticmethod
     def forward(
@@ -119,18 +125,21 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Any, state: State, gradient: Tensor | None, *others: Tensor | None) -> Gradients:
         grad_total, grad_weight = others[-1] if ctx.has_residual else None, None
         if gradient is not None:
-            through, grad_weight = _through_rmsnorm(gradient, state["total"], state["weight"], ctx.eps)
-            grad_total = through if grad_total is None else through + grad_total
+            grad_input, grad_weight = _through_rmsnorm(gradient, state["total"], state["weight"], ctx.eps)
+            grad_total = grad_input if grad_total is None else grad_input + grad_total
         return grad_total, grad_weight, grad_total if ctx.has_residual else None, None, None
 
 
 @opaque_op(fake=lambda _, x, weight, eps: (x.new_empty(x.shape), weight.new_empty(weight.shape)))
 def _through_rmsnorm(gradient: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """This is an op so that the compiler does not fuse it into other bits."""
+    """Returns the gradients of RMSNorm's input and weight.
+
+    This is an opaque op so that the compiler cannot fuse it, which would change the bits.
+    """
     gradient, x = gradient.contiguous(), x.contiguous()
     norms = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32)
     factor = (norms.square() / x.shape[1] + eps).rsqrt()
-    # Torch has this kernel for GPUs alone.
+    # Torch has a fused backward kernel only for GPUs.
     if x.is_cuda and len(x) > 0:
         return fused_rms_norm_backward(gradient, x, weight.shape, factor, weight, [True, True])
     values, weighted = x * factor, gradient * weight.float()

@@ -1,6 +1,7 @@
-"""The expert layer's stages put together: route, first projection, activation, second projection, combine.
+"""The expert layer's forward and backward: route, first projection, activation, second projection, combine.
 
-The GEMMs gather each routed row from its token, so no gathered copy of `x` is kept.
+The GEMMs gather each routed row from its token, so no gathered copy of `x` is kept. With gradients, the layer
+is two autograd Functions, `_Start` and `_Finish`. The docstring of `_Start` says why.
 """
 
 from collections.abc import Callable
@@ -26,7 +27,7 @@ from .tracing import traced_whole
 # The formats that the first GEMM's epilogue can write.
 _FP8_ROWS = MXFP8.name, FP8_BLOCK.name
 
-# Runs the second GEMM and the combine, once.
+# A function that runs the second GEMM and the combine. It can be called only once.
 Finish = Callable[[], Tensor]
 _PARAMETER_COUNT = len(Parameters._fields)
 
@@ -39,17 +40,21 @@ class Layer(NamedTuple):
     activation: str
     gate_up: Projection
     down: Projection
-    # With these, each LoRA pair has an axis of adapters before its rank.
+    # Each token's LoRA adapter. If it is set, each LoRA matrix has an axis of adapters before its rank axis.
     adapter_ids: Tensor | None = None
 
     def run(self, x: Tensor, choices: Tensor, topk_weights: Tensor | None) -> Tensor:
-        """`choices` are the experts' ids, or with no `topk_weights`, the offsets of sorted rows."""
+        """Runs the layer. `choices` is `topk_ids`, or the sorted rows' offsets if `topk_weights` is None."""
         return _run(self, x, choices, topk_weights)[0]
 
     def start(
         self, x: Tensor, choices: Tensor, topk_weights: Tensor | None, needs: "_Needs | None"
     ) -> tuple[Finish, tuple[State, State, State]]:
-        """Runs the layer up to its second GEMM. Returns the rest, and the backward pass's states."""
+        """Runs the layer up to, but not including, its second GEMM. `needs` is None if no gradient is needed.
+
+        Returns a function that runs the rest, and three states for the backward pass: the layer's own
+        tensors, and what each of the two projections saved.
+        """
         recipe, activation, first_projection, second_projection, _ = self
         first, second, trains = first_projection.parameters, second_projection.parameters, needs is not None
         needs_gate_up = needs is not None and (needs.gate_up.weight or needs.gate_up.up)
@@ -72,10 +77,11 @@ class Layer(NamedTuple):
         quantizes = recipe.activation_format in _FP8_ROWS and first.lora_a is None and second.lora_a is None
         activated, hidden = activate(gemm, first.bias, activation, trains, quantizes)
         activated = Operand(None, activated) if quantizes else quantize_input(recipe, activated, offsets)
-        # Each large tensor is freed before the next is made.
+        # Free the first GEMM's operands before the second weight is quantized, to lower the peak memory.
         del gemm, rows
         gemm, down = second_projection.forward(recipe, activated, offsets, trains)
-        # Otherwise the backward pass computes the second GEMM's rows from `hidden`.
+        # The quantized activations are saved only if the recipe's gradients start from them. Otherwise the
+        # backward pass recomputes the activations from `hidden`.
         if recipe.saves_quantized and recipe.activation_format != BF16.name:
             down["activated"] = activated.rows
         tensors = {
@@ -88,6 +94,7 @@ class Layer(NamedTuple):
             "gate_up_bias": first.bias,
             "down_bias": second.bias,
         }
+        # The closure pops the GEMM from this list, so that its operands are freed as soon as it has run.
         gemms = [gemm]
         return lambda: routing.combine(gemms.pop().run(), second.bias, topk_weights), (tensors, gate_up, down)
 
@@ -116,7 +123,10 @@ class _Needs(NamedTuple):
 
 
 class _Finish(torch.autograd.Function):
-    """Hands the output's gradient to `_Start`, through an anchor of the output's shape."""
+    """Runs the second GEMM and the combine. It saves nothing, and passes the gradient on to `_Start`.
+
+    `anchor` is the output of `_Start` that has the shape of the layer's output, and so can take its gradient.
+    """
 
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, finish: Finish) -> Tensor:
@@ -128,7 +138,11 @@ class _Finish(torch.autograd.Function):
 
 
 class _Start(torch.autograd.Function):
-    """Saves before the second GEMM. A checkpoint's recomputation ends at the last save, and so skips it."""
+    """Runs the layer up to its second GEMM, and computes the whole layer's backward pass.
+
+    Activation checkpointing stops recomputing as soon as the last tensor has been saved. This Function saves
+    everything before `_Finish` runs, so a recomputation can skip the second GEMM and the combine.
+    """
 
     @staticmethod
     def forward(
@@ -146,7 +160,8 @@ class _Start(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, saved: State, gate_up: State, down: State, gradient: Tensor, _: None) -> Gradients:
         if not is_traced(gradient):
-            # Unless the graph is retained, this lets `hidden` go before the largest tensor is made.
+            # Unless the graph is retained, this drops autograd's references to the saved tensors. `hidden`
+            # can then be freed before the largest gradient is allocated.
             ctx.maybe_clear_saved_tensors()
         recipe, needs, bias, tokens = ctx.recipe, ctx.needs, saved["gate_up_bias"], saved["tokens"]
         offsets, gradient = guard_compiled(saved["offsets"], gradient), gradient.contiguous()
@@ -155,13 +170,17 @@ class _Start(torch.autograd.Function):
             row_weights = torch.ones_like(gradient[:, 0], dtype=torch.float32)
         else:
             row_weights = saved["topk_weights"].take(saved["slots"].long())
-        # The epilogue writes MXFP8 itself if only MXFP8 GEMMs read its results, and they read every form.
+        # The derivative's epilogue can write its results in MXFP8 instead of BF16, but then it writes every
+        # form of them. So we ask for that only if MXFP8 GEMMs read all those forms, and nothing needs the
+        # BF16 values.
         to_mxfp8 = (
             recipe.input_gradient_format == MXFP8.name
             and (needs.x and (needs.gate_up.weight or needs.gate_up.up) and needs.down.weight)
             and not ("activated" in down or bias is not None or "lora" in gate_up or "lora" in down)
         )
 
+        # Runs the second projection's input gradient, with the activation's derivative as its epilogue. That
+        # fills in both projections' states, and returns the gradient of `topk_weights`.
         def through_activation(gemm: Gemm) -> Tensor | None:
             activated = dequantize_rows(down.pop("activated"), offsets) if "activated" in down else None
             weighted, gate_up["gradient"], dots = differentiate(

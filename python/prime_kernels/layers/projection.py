@@ -1,4 +1,4 @@
-"""One linear map of each expert, with its forward and its backward.
+"""`Projection`: one linear map for each expert, with its forward and its backward.
 
 The grouped GEMM and the dense layer are one projection each, and the expert layer is two. Gradients pass
 straight through the quantizers.
@@ -21,13 +21,17 @@ from .nesting import nestable
 
 @nestable
 class Parameters(NamedTuple):
-    """What a projection can train. The same fields also hold their gradients, or say which are needed."""
+    """The tensors that a projection can train.
+
+    The same class also holds their gradients, or flags that say which of the gradients are needed.
+    """
 
     weight: Any = None
-    # Where two parameters hold the weight, this has the second half of each expert's rows.
+    # If the gate and up weights are separate parameters, `weight` is the gate's and `up` is the other.
     up: Any = None
     bias: Any = None
-    # `[E, r, K]` and `[E, N, r]`. They add `lora_b @ lora_a` to the weight, in BF16 under every recipe.
+    # LoRA's A is `[E, r, K]` and its B is `[E, N, r]`. The projection acts as if `lora_b @ lora_a` were added
+    # to the weight. Both are multiplied in BF16 under every recipe.
     lora_a: Any = None
     lora_b: Any = None
 
@@ -40,7 +44,8 @@ class Projection(NamedTuple):
     """Weights `[E, N, K]`, with any bias and LoRA pair. Frozen weights have no `parameters.weight`."""
 
     parameters: Parameters
-    # The forms of the weight that the caller made beforehand, and where a cache keeps the others.
+    # `forms` holds the forms of the weight that the user made beforehand. `cached` is the entry of a weight
+    # cache that keeps the missing ones.
     forms: Operand = Operand()
     cached: Cached | None = None
 
@@ -52,12 +57,20 @@ class Projection(NamedTuple):
         return experts, n if self.parameters.up is None else 2 * n, k
 
     def with_cache(self, cache: WeightCache, name: str, recipe: Recipe, given: Any) -> "Projection":
-        """`given` is the caller's argument for the weight, as `[E, N, K]` and before any cast."""
+        """Returns the projection with the cache's entry `name`.
+
+        `given` is the user's own weight `[E, N, K]`, or its two halves, before any autocast.
+        """
         original = () if self.parameters.weight is None else [given] if isinstance(given, Tensor) else given
         return self._replace(cached=place_in(cache, name, recipe, self.shape, self.forms, original))
 
     def weight(self, recipe: Recipe, needs_x: bool = False) -> tuple[QuantizedTensor, State]:
-        """Returns the weight's form along K, and under `needs_x`, what the input gradient reads."""
+        """Returns the weight's form along K, which the forward reads, and a state for the backward pass.
+
+        The weight is quantized here unless the user or the cache has that form. `needs_x` says that the input
+        gradient will be needed. The state then holds what `_along_n` makes that GEMM's operand from, and
+        otherwise it is empty.
+        """
         parameters, (given, rows, columns, _), cached = self
         source, up = (parameters.weight, parameters.up) if given is None else (given, None)
         original = None if source is None else bf16(source, up)
@@ -87,7 +100,7 @@ class Projection(NamedTuple):
         return [rows, _along_n(saved, recipe)] if is_transposed else [rows]
 
     def forward(self, recipe: Recipe, x: Operand, offsets: Any, needs_x: bool = False) -> tuple[Gemm, State]:
-        """Returns the GEMM for the caller to run, and what `backward` needs. The caller adds the bias."""
+        """Returns the forward GEMM, not yet run, and the state for `backward`. The caller adds the bias."""
         weight, saved = self.weight(recipe, needs_x)
         _, _, _, lora_a, lora_b = self.parameters
         assert x.rows is not None
@@ -110,16 +123,21 @@ class Projection(NamedTuple):
         in_halves: bool = False,
         is_dense: bool = False,
     ) -> tuple[Any, Parameters]:
-        """Returns the gradients of the input and of the parameters.
+        """Returns the gradient of the input, as `multiply` returned it, and the gradients of the parameters.
 
-        `multiply` runs the input gradient's GEMM, and `x_tokens` gathered the input's rows. The two flags are
-        those of `weight_gradient`. `state` is emptied on the way, so that each large tensor is freed before
-        the next is made. Beside what `forward` saved, the caller puts these in it:
+        `needs_x` and `needs` say which gradients to compute. `multiply` runs the input gradient's GEMM, so
+        the caller can give it an epilogue. `x_tokens` are the indices by which the forward gathered the
+        input's rows. `in_halves` and `is_dense` are passed on to `weight_gradient`.
 
-        - "gradient": the output's gradient, as an `Operand`.
-        - "row_weights": if the output's rows were scaled afterwards, their factors.
-        - "x" or "x_columns", and "lora_x": the input, times any such factors, for the gradients of the weight
-          and of `lora_a`. `multiply` may be what puts them there.
+        `state` is emptied along the way, so that each large tensor is freed before the next is allocated. It
+        holds what `forward` saved, and these entries from the caller:
+
+        - "gradient": the gradient of the output, as an `Operand`.
+        - "row_weights": the factors by which the output's rows were scaled after this projection, if any.
+        - "x" or "x_columns": the input times any such factors, for the weight gradient.
+        - "lora_x": the same values in BF16, for the gradient of `lora_a`.
+
+        The last two entries are read only after `multiply` has run, so `multiply` may add them.
         """
         gradient, rows, columns, tokens = state.pop("gradient")
         needs_weight = needs.weight or needs.up
@@ -130,35 +148,42 @@ class Projection(NamedTuple):
             grad_bias = bias_gradient(gradient, factors, offsets, tokens)
         if "lora" in state:
             lora_a, lora_b, hidden = state.pop("lora")
-            # The thin and narrow tiles read only weights that are contiguous along K.
+            # LoRA's B is copied in its transposed order, since the fast kernels for few columns or few rows
+            # read only weights that are contiguous along the summed axis.
             low_rank = Gemm(bf16(gradient), bf16(lora_b.mT.contiguous()), offsets, tokens).run(), lora_a.mT
             if needs.lora_b:
                 if "row_weights" in state:
                     hidden = (hidden * state["row_weights"][:, None]).bfloat16()
-                # A tile narrows to fit its first operand, so the thin one goes there.
+                # A tile can shrink to fit a narrow first operand. So the low-rank activations go first, and
+                # the result is transposed.
                 grad_b = weight_gradient(bf16(hidden), bf16(gradient), offsets, x_tokens=tokens).mT
-        for_x = GRADIENT_FORMATS[recipe.input_gradient_format]
-        for_weight = GRADIENT_FORMATS[recipe.weight_gradient_format]
+        grad_x_format = GRADIENT_FORMATS[recipe.input_gradient_format]
+        grad_weight_format = GRADIENT_FORMATS[recipe.weight_gradient_format]
         if rows is None:
-            if needs_x and needs_weight and for_x is for_weight:
-                rows, columns = for_x.quantize_both(gradient, recipe, offsets)
+            if needs_x and needs_weight and grad_x_format is grad_weight_format:
+                rows, columns = grad_x_format.quantize_both(gradient, recipe, offsets)
             else:
-                rows = for_x.quantize_rows(gradient, recipe, offsets) if needs_x else None
-                columns = for_weight.quantize_columns(gradient, recipe, offsets) if needs_weight else None
+                rows = grad_x_format.quantize_rows(gradient, recipe, offsets) if needs_x else None
+                columns = (
+                    grad_weight_format.quantize_columns(gradient, recipe, offsets) if needs_weight else None
+                )
             gradient = None
         if needs_x:
             weight = _along_n(state, recipe)
-            gemms = [Gemm(rows, weight, offsets, tokens, recipe.exact, low_rank, for_x.stores_transposed)]
+            # The list holds the only reference to the GEMM, so that `multiply` can free the operands.
+            gemms = [
+                Gemm(rows, weight, offsets, tokens, recipe.exact, low_rank, grad_x_format.stores_transposed)
+            ]
             weight, rows = None, rows if columns is None else None  # type: ignore[assignment]
             grad_x = multiply(gemms.pop())
         if needs.lora_a:
             grad_a = weight_gradient(bf16(low_rank[0]), bf16(state.pop("lora_x")), offsets, x_tokens=x_tokens)
         if needs_weight:
             if columns is None:
-                source = rows if for_weight.transposes(rows, recipe) else bf16(gradient)
-                columns = for_weight.requantize_rows(source, recipe, offsets, tokens)
+                source = rows if grad_weight_format.transposes(rows, recipe) else bf16(gradient)
+                columns = grad_weight_format.requantize_rows(source, recipe, offsets, tokens)
             if (x := state.pop("x_columns", None)) is None:
-                x = for_weight.requantize_rows(state.pop("x"), recipe, offsets, x_tokens)
+                x = grad_weight_format.requantize_rows(state.pop("x"), recipe, offsets, x_tokens)
             grad_weight = weight_gradient(
                 columns, x, offsets, tokens, x_tokens, recipe.exact, in_halves, is_dense
             )
@@ -169,15 +194,20 @@ class Projection(NamedTuple):
 
 
 def quantize_input(recipe: Recipe, x: Tensor, offsets: Tensor | None, trains: bool = False) -> Operand:
-    """Quantizes the forward's rows. If the weight `trains`, that read may also quantize the columns."""
-    # The form along columns pads its rows, and Inductor cannot find a slice's size from that.
+    """Quantizes a forward input along its rows.
+
+    If the weight `trains` and its gradient has the same format, the same read also makes the form along
+    columns.
+    """
+    # The form along columns has a padded number of rows. If only that form were saved, Inductor could not
+    # recover the row count of a dynamic slice from it.
     if trains and recipe.activation_format == recipe.weight_gradient_format and not is_dynamic_slice(x):
         return Operand(x, *GRADIENT_FORMATS[recipe.activation_format].quantize_both(x, recipe, offsets))
     return Operand(x, ACTIVATION_FORMATS[recipe.activation_format].quantize_rows(x, recipe, offsets))
 
 
 def _along_n(state: State, recipe: Recipe) -> QuantizedTensor:
-    """Takes whichever form of the weight was saved out of `state`, and returns the input gradient's B."""
+    """Removes the saved form of the weight from `state`, and returns the B operand of the input gradient."""
     if "cached" in state:
         _, source, columns, _ = state.pop("cached").refreshed(recipe)[0]
     else:

@@ -1,4 +1,4 @@
-"""The whole layer as one op, where no gradient is wanted."""
+"""Inference: the whole expert layer as the single op `_infer`, for calls that need no gradient."""
 
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ _PLAIN_OR_NONE = _PLAIN | {type(None)}
 
 
 class Lora(NamedTuple):
-    """Both projections' pairs. With `adapter_ids`, each has an axis of adapters before its rank."""
+    """Both projections' LoRA pairs. With `adapter_ids`, each has an axis of adapters before its rank."""
 
     gate_up_a: Tensor | None = None
     gate_up_b: Tensor | None = None
@@ -29,7 +29,7 @@ class Lora(NamedTuple):
     adapter_ids: Tensor | None = None
 
     def side_by_side(self) -> tuple[Any, ...]:
-        """Returns the op's last arguments, in which the adapters lie along the rank."""
+        """Returns the LoRA arguments of `_infer`, in which the adapters are concatenated along the rank."""
         if self.adapter_ids is None:
             return self
         pairs = [
@@ -54,7 +54,11 @@ def infer(
     down_bias: Tensor | None = None,
     lora: Lora = _NO_LORA,
 ) -> Tensor:
-    """Rust plans the whole layer from the sizes, so one compiled graph serves any number of tokens."""
+    """Runs the layer on checked arguments.
+
+    Rust chooses the kernels from the sizes when the op runs, so one compiled graph serves any number of
+    tokens.
+    """
     routing, biases = (topk_ids, topk_weights), (gate_up_bias, down_bias)
     options = activation, for_rust(recipe), *lora.side_by_side()
     weights = gate_up.format.name, gate_up.parts, down.format.name, down.parts
@@ -71,9 +75,10 @@ def infer_frozen(
     topk_weights: Tensor,
     *biases: Tensor | None,
 ) -> Tensor | None:
-    """Runs an eager rollout on frozen weights and plain tensors. Returns None for any other call.
+    """The fast path of `moe`, for eager inference on frozen weights. Returns None for any other call.
 
-    Python's checks would take as long as the launches. Rust makes the same checks, and words their errors.
+    This path skips Python's argument checks, which would take as long as the kernel launches. Rust makes the
+    same checks, and its errors name the wrong argument.
     """
     if not (
         isinstance(gate_up, FROZEN)

@@ -9,9 +9,10 @@ from .._runtime.library import native_op
 
 
 class Routing(NamedTuple):
-    """Slot `t * top_k + j` is choice `j` of token `t`. The routed rows are the slots, sorted by expert.
+    """Says where each token's choices lie among the rows that the GEMMs see.
 
-    Rows that come sorted have only their offsets.
+    Slot `t * top_k + j` is choice `j` of token `t`. The routed rows are the slots, sorted by expert. For
+    `grouped_experts`, whose rows arrive sorted, only `offsets` is set.
     """
 
     offsets: Tensor
@@ -22,18 +23,23 @@ class Routing(NamedTuple):
     positions: Tensor | None = None
 
     def combine(self, rows: Tensor, bias: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
-        """Sums each token's routed rows, plus their bias, under its routing weights."""
+        """Adds the expert's bias to each routed row, and sums each token's rows under its routing weights."""
         positions = self.positions
         if positions is None:
             if bias is None:
                 return rows
-            # These positions move no row. Padding has none, unless wrong offsets have made it NaN.
+            # The rows arrived sorted, so `_combine` only adds the bias, and each row's position is its own
+            # index. Padding rows get -1, so that they stay zero. If wrong offsets made the GEMM fill its
+            # output with NaN, those rows keep their positions, so that the NaN reaches the result.
             numbers = torch.arange(rows.shape[0], dtype=torch.int32, device=rows.device)[:, None]
             positions = numbers.where((numbers < self.offsets[-1]) | rows[:, :1].isnan(), -1)
         return _combine(rows, positions, self.offsets, bias, weights)
 
     def grad_weights(self, gradient: Tensor, dots: Tensor, bias: Tensor | None) -> Tensor:
-        """Returns the routing weights' gradient, from the pieces of dot products that an epilogue made."""
+        """Returns the gradient of the routing weights, from the partial dot products of `differentiate`.
+
+        If the second projection has a `bias`, its dot product with the output's `gradient` is added.
+        """
         return _sum_dots(dots, self.positions, self.offsets, bias, gradient)
 
 

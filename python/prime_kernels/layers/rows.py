@@ -1,4 +1,4 @@
-"""Activations that are quantized already."""
+"""`QuantizedRows`, which one dense layer hands to the next, and the anchors that carry their gradient."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,11 +12,25 @@ from ..formats.base import as_integers
 
 
 class QuantizedRows:
-    """An input for `linear`, from `rmsnorm_quantize` or from `linear(..., quantize_output=True)`.
+    """Activations that are already quantized, to pass as the `x` of `linear`.
 
-    `parts` are the codes, the block scales and NVFP4's global scales, of the rows as one group. Gradients
-    pass through `anchor`, a tensor of `shape` that takes no memory, or None where none is wanted. `recipe`
-    names the format, and is the recipe that `linear` takes the rows under.
+    `rmsnorm_quantize` and `linear(..., quantize_output=True)` return these. Gradients pass straight through
+    them. The class is registered as a pytree, so it may pass between modules under FSDP2.
+
+    The rows must not be returned from a checkpoint with `use_reentrant=True`, or from an autograd Function,
+    since either cuts off their gradient. Using such rows while gradients are enabled raises `ValueError`.
+
+    Args:
+        parts: the codes, the block scales and, for NVFP4, the global scales. They are laid out as the
+            quantizer ops lay out a single group of rows.
+        shape: the shape of the values, `[..., K]`.
+        anchor: a tensor of `shape` that takes no memory, and receives the gradient on behalf of the quantized
+            values. It is None if no gradient is needed.
+        recipe: "nvfp4" or "mxfp8". This is the format of the rows, and the recipe that `linear` must be
+            given.
+
+    Attributes:
+        parts, shape, anchor, recipe: the arguments of the same names.
 
     Example:
         >>> rows, _ = rmsnorm_quantize(torch.randn(2, 5, 64).bfloat16(), torch.ones(64).bfloat16())
@@ -39,13 +53,16 @@ class QuantizedRows:
         return self._recipe
 
     def dequantize(self) -> Tensor:
-        """Returns the values in BF16, in `shape`."""
+        """Returns the values as a BF16 tensor of `shape`, through which gradients still flow."""
         values = tensor_of_rows(self).dequantize().view(self.shape)
         return values if self.anchor is None else values + self.anchor.bfloat16()
 
 
 def _is_inside_function() -> bool:
-    """Whether an autograd Function's forward is running. Only that and inference mode turn off both modes."""
+    """Whether the `forward` of an autograd Function is running, as it is in a reentrant checkpoint.
+
+    Only such a `forward` and inference mode turn off both reverse-mode and forward-mode gradients.
+    """
     return not (
         torch.compiler.is_compiling()
         or torch.is_grad_enabled()
@@ -55,7 +72,7 @@ def _is_inside_function() -> bool:
 
 
 def _flatten(rows: QuantizedRows) -> tuple[list[Any], Any]:
-    """As integers, since FSDP casts the floats that it finds."""
+    """Flattens the rows for pytree. The parts become integer views, since FSDP would cast floats."""
     dtypes = tuple(getattr(part, "dtype", None) for part in rows.parts)
     parts = [as_integers(part) if isinstance(part, Tensor) else part for part in rows.parts]
     return parts + ([] if rows.anchor is None else [rows.anchor]), (
@@ -77,7 +94,8 @@ def _unflatten(leaves: Iterable[Any], context: Any) -> QuantizedRows:
     return rows
 
 
-# Wrappers such as FSDP find the tensors of a module's result this way, to hook its backward pass.
+# Wrappers such as FSDP use pytree to find the tensors in a module's output, and attach backward hooks to
+# them.
 register_pytree_node(QuantizedRows, _flatten, _unflatten, serialized_type_name="prime_kernels.QuantizedRows")
 
 
@@ -85,7 +103,7 @@ def tensor_of_rows(rows: QuantizedRows) -> QuantizedTensor:
     if rows._is_cut and torch.is_grad_enabled():
         raise ValueError(
             "QuantizedRows must not leave a reentrant checkpoint or an autograd Function, which cuts their "
-            "gradient: use use_reentrant=False"
+            "gradient: pass use_reentrant=False to the checkpoint"
         )
     return QuantizedTensor(FORMATS[rows.recipe], *rows.parts)
 
@@ -95,17 +113,20 @@ def as_matrix(x: Tensor) -> Tensor:
 
 
 def with_shape(matrix: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Undoes `as_matrix`. Inductor can fail on a needless view, if the data gave the row count."""
+    """Undoes `as_matrix`, with no needless view: Inductor can fail on a view of data-dependent size."""
     return matrix if len(shape) == 2 else matrix.view(shape)
 
 
 def new_anchor(matrix: Tensor, width: int) -> Tensor:
-    """For as many rows. Their count is not read: Inductor can fail on one that the data gave."""
+    """Returns an anchor with the rows of `matrix` and `width` columns, which is one zero, expanded.
+
+    `expand_as` avoids reading the number of rows, on which Inductor can fail if it is data-dependent.
+    """
     return matrix.new_zeros((), dtype=torch.bfloat16).expand_as(matrix[:, :1]).expand(-1, width)
 
 
 class Anchor(torch.autograd.Function):
-    """Takes a tensor's place in the graph, so that its memory can go."""
+    """Replaces a tensor by an anchor in autograd's graph, so that the tensor's memory can be freed."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
-"""How a layer goes into `torch.compile` and `torch.export`.
+"""Presents each layer to `torch.compile` and `torch.export`.
 
-Where Dynamo traces an autograd Function, the Function's ops lose the tag by which a checkpoint has them
-computed again, and all that it saves is kept. So Dynamo sees a layer as one op. The next stage of the
-compiler traces into that op, and there the tag reaches everything.
+Activation checkpointing tags the ops that are to be recomputed. If Dynamo traces an autograd Function, the
+ops inside lose that tag, so everything that the Function saves stays in memory. We therefore show Dynamo a
+whole layer as one composite op, `_differentiable`. The compiler's next stage, AOTAutograd, traces into that
+op, and there the tag reaches every op inside.
 """
 
 import ast
@@ -22,12 +23,16 @@ _LAYERS: dict[str, Layer] = {}
 _without_gradient = without_gradient(
     "_exported_result",
     "A layer of prime_kernels has no gradient in an exported program, but a backward pass reached it: "
-    "train the original module, or its torch.compile",
+    "train the original module, either eagerly or under torch.compile",
 )
 
 
 def traced_whole(layer: Layer) -> Layer:
-    """Wraps a function whose arguments `take_tensors` can take apart. Only it may apply a Function."""
+    """Decorates a layer's function, so that Dynamo sees each call of it as one op.
+
+    The arguments must be ones that `take_tensors` can flatten. A layer's autograd Functions must be applied
+    only inside a function that has this decorator.
+    """
     name = layer.__qualname__
     _LAYERS[name] = layer
 
@@ -39,8 +44,8 @@ def traced_whole(layer: Layer) -> Layer:
         layout = take_tensors(arguments, tensors)
         if not _is_exporting():
             return torch.ops.prime_rl._differentiable(tensors, name, _as_text(layout))
-        # An exported program would hold the ops of the forward alone, and leave the layer out of any
-        # gradient.
+        # An exported program holds only the forward's ops, so a backward pass would silently leave the layer
+        # out. We run the layer detached, and make any backward pass that reaches its results raise.
         results = layer(*put_tensors(layout, iter([tensor.detach() for tensor in tensors])))
         sources = [tensor for tensor in tensors if _may_have_gradient(tensor)]
         return [
@@ -52,7 +57,11 @@ def traced_whole(layer: Layer) -> Layer:
 
 @constant_when_compiled
 def _is_exporting() -> bool:
-    """Where torch 2.11's Dynamo traces the call itself, it answers True under `torch.compile` too."""
+    """Whether `torch.export` is running.
+
+    Dynamo must call this instead of tracing it: traced in torch 2.11, `is_exporting` returns True under
+    `torch.compile` too.
+    """
     return torch.compiler.is_exporting()
 
 

@@ -25,14 +25,14 @@ from .gemm import Operand
 from .projection import FROZEN_PARAMETERS, Parameters, Projection
 
 _AXES = ("E", "N", "K")
-# One step of the tensor cores.
+# LoRA's rank is padded to a multiple of the K that one BF16 tensor-core instruction sums over.
 _RANK_MULTIPLE = 16
 
 
 def checked_projection(
     name: str, recipe: Recipe, x: Tensor, weight: Any, quantized: QuantizedExperts | None = None
 ) -> tuple[Projection, tuple[int, ...]]:
-    """Checks a layer's arguments `name` and `name_quantized`. Returns the weight's shape too."""
+    """Checks the arguments `<name>` and `<name>_quantized`. Returns their `Projection` and `(E, N, K)`."""
     if isinstance(weight, FROZEN):
         if quantized is not None:
             raise ValueError(f"{name}_quantized must be None when {name} is already quantized, but got both")
@@ -61,7 +61,7 @@ def with_additions(
     x: Tensor,
     is_stacked: bool = False,
 ) -> Projection:
-    """Checks a layer's arguments `name_bias` and `name_lora`, and adds them."""
+    """Checks a layer's arguments `<name>_bias` and `<name>_lora`, and returns the projection with them."""
     if bias is None and lora is None:
         return projection
     shape, (weight, up, *_) = projection.shape, projection.parameters
@@ -74,7 +74,7 @@ def with_additions(
 def checked_forms(
     name: str, weight: QuantizedTensor, x_name: str, x: Tensor
 ) -> tuple[tuple[int, ...], Operand]:
-    """Returns the shape and the forms of quantized weights, which must lie beside `x`."""
+    """Checks quantized weights, which must be on the device of `x`. Returns their shape and their forms."""
     shape = weight.format.check_weight(name, weight)
     check_beside(name, weight.codes, x_name, x)
     return shape, Operand(None, weight, weight.transposed)
@@ -83,7 +83,7 @@ def checked_forms(
 def check_projections(
     x: Tensor, first: tuple[str, tuple[int, ...]], second: tuple[str, tuple[int, ...]], activation: str
 ) -> None:
-    """Checks that two weights, each given by its name and its shape, make a layer for `x`."""
+    """Checks that `x` and the two weights have shapes that fit together. Each weight is `(name, shape)`."""
     experts, hidden, k = first[1]
     if k != x.shape[1]:
         raise wrong_shape(*first, f"be [E, N, K] with K = {x.shape[1]}, the width of x")
@@ -135,7 +135,7 @@ def _checked_halves(name: str, weight: Sequence[Tensor], x: Tensor) -> tuple[tup
 def _checked_lora(
     name: str, pair: Sequence[Tensor], shape: tuple[int, ...], x: Tensor, is_stacked: bool
 ) -> tuple[Tensor, Tensor]:
-    """Returns the pair with its rank padded with zeros. One that `is_stacked` has an axis of adapters."""
+    """Checks a LoRA pair, and pads its rank with zeros. Under `is_stacked`, it has an axis of adapters."""
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise TypeError(f"{name} must be a pair (a, b) or None, but got {type(pair).__name__}")
     (experts, n, k), a, b = shape, autocast_input(pair[0]), autocast_input(pair[1])
