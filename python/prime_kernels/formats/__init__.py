@@ -1,4 +1,10 @@
-"""The formats of a GEMM's operands, with a file for each, and the tensor type that carries them."""
+"""The number formats of a GEMM's operands, and the tensor types that carry quantized values.
+
+A quantized tensor consists of *parts*: its codes, its block scales and, in NVFP4, its global scales. A *form*
+of a matrix is the matrix quantized along one of its two axes. The forward GEMM reads a weight's form along K,
+and the input gradient reads its form along N. *Frozen* weights are kept only quantized, and are not trained.
+docs/numerics.md defines each format.
+"""
 
 from .base import FORMATS, ActivationFormat, Format, GradientFormat, QuantizedTensor
 from .bf16 import BF16
@@ -21,6 +27,7 @@ __all__ = [
     "forward_only_format",
 ]
 
+# By name, the formats that activations can have, and the formats that the gradient GEMMs can run in.
 ACTIVATION_FORMATS = {
     name: format for name, format in FORMATS.items() if isinstance(format, ActivationFormat)
 }

@@ -1,4 +1,4 @@
-"""BF16, which nothing has to quantize."""
+"""BF16 as a format whose quantizers change nothing, so that layers can treat every recipe alike."""
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ class Bf16(GradientFormat):
     def freeze(
         self, weight: Tensor, recipe: Recipe, forward_only: bool, amax: Tensor | None = None
     ) -> Tensor:
-        # Without a copy, the frozen weights would follow the training.
+        # Without a copy, the frozen weights would change whenever the original is trained.
         return weight.clone(memory_format=torch.contiguous_format).mT
 
     def dequantize_weight(self, weight: QuantizedTensor) -> Tensor:
@@ -60,10 +60,13 @@ class Bf16(GradientFormat):
 
 
 BF16 = Bf16()
+"""The `Format` of unquantized BF16 values. It has no scales."""
 
 
 def bf16(values: Tensor, up: Tensor | None = None) -> QuantizedTensor:
-    # A keyword would add half to the time, and a layer calls it a dozen times.
+    """Wraps BF16 values as a `QuantizedTensor`, without a copy."""
+    # Passing `up` as a keyword would make this function take half as long again, and a layer calls it a dozen
+    # times.
     tensor = QuantizedTensor(BF16, values)
     tensor.up = up
     return tensor

@@ -1,4 +1,4 @@
-"""Block FP8: E4M3 codes, and an FP32 scale for each 128 values of a row."""
+"""The block FP8 format and its ops: E4M3 codes, with an FP32 scale for each 128 values of a row."""
 
 import torch
 from torch import Tensor
@@ -12,10 +12,10 @@ from .bf16 import bf16
 
 
 class Fp8Block(ActivationFormat):
-    """The quantizer gives 128 x 128 weights one scale, and each row keeps its own copy of that.
+    """The quantizer gives each 128 x 128 square of a weight one scale, and each row stores a copy of it.
 
-    That costs what MXFP8's scales cost. In return, any rows can be cut out or joined with no value changed,
-    and weights with a scale for each channel are in this format too.
+    The copies take as much memory as MXFP8's scales do. In return, any rows can be cut out or joined with no
+    value changed, and weights with a scale for each channel fit this format too.
     """
 
     name = "fp8_block"
@@ -33,7 +33,7 @@ class Fp8Block(ActivationFormat):
     def freeze(
         self, weight: Tensor, recipe: Recipe, forward_only: bool, amax: Tensor | None = None
     ) -> QuantizedTensor:
-        # A backward pass gets the form along N from this one, with no value changed.
+        # No form along N is kept. A backward pass makes it by transposing this form, which changes no value.
         return self.quantize_weight(bf16(weight), recipe)
 
     def dequantize_weight(self, weight: QuantizedTensor) -> Tensor:
@@ -49,16 +49,18 @@ class Fp8Block(ActivationFormat):
         return QuantizedTensor(self, *_quantize_fp8_block_activations(matrix, offsets))
 
     def dequantize_rows(self, rows: QuantizedTensor, offsets: Tensor | None) -> Tensor:
-        """Takes one group only. A grouped GEMM saves the original."""
+        """Handles only rows that were quantized as one group. A grouped GEMM saves the original instead."""
         (count, width), (padded_rows, blocks) = rows.shape, rows.block_scales.shape
         scales = scale_layout.unswizzle(rows.block_scales, padded_rows, blocks)[0, :count].view(torch.float32)
         return (rows.codes.float() * scales.repeat_interleave(self.block[1], 1)[:, :width]).bfloat16()
 
 
 FP8_BLOCK = Fp8Block()
+"""The `Format` of block FP8: E4M3 codes, with an FP32 scale for each 128 values of a row."""
 
 
 def _transposed(like: Tensor, experts: int, rows: int, width: int) -> list[Tensor]:
+    """Allocates the form along N of weights `[experts, rows, width]`."""
     return FP8_BLOCK.empty(like, FP8_BLOCK.weight_shapes(experts, width, rows))
 
 

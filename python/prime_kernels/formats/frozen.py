@@ -1,4 +1,4 @@
-"""Frozen weights, as `moe` and `linear` take them."""
+"""`QuantizedExperts` and `quantize_experts`: frozen weights, which are kept only in quantized form."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,21 +21,27 @@ from .bf16 import bf16
 from .parameter import FrozenWeight, parts_of
 from .shuffled import forward_only_format
 
+# The prefix of the buffers that hold the form along N.
 _TRANSPOSED = "transposed_"
 
 
 class QuantizedExperts(torch.nn.Module):
-    """Frozen weights `[E, N, K]`: a `QuantizedTensor` whose parts are the buffers of a module.
+    """Frozen (quantized and untrained) weights `[E, N, K]`, as a module whose buffers are their parts.
 
-    As part of a model, the weights move with it, are in its `state_dict`, and keep their dtypes when it is
-    cast.
+    `moe`, `grouped_experts` and `linear` take this module in place of a weight. `quantize_experts` is the
+    usual way to make one. As a submodule of a model, the weights move with the model, appear in its
+    `state_dict` in the standard layout, and keep their dtypes when the model is cast.
 
     Args:
-        packed: a result of `quantize_weights`, or BF16 weights `[E, K, N]`.
-        forward_only: as in `quantize_experts`, for weights that are quantized already.
+        packed: a `QuantizedTensor` of weights, such as a result of `nvfp4_moe.quantize_weights` or
+            `mxfp8_moe.quantize_weights`, or BF16 weights `[E, K, N]`.
+        forward_only: converts the weights to the form that `quantize_experts(forward_only=True)` gives.
+
+    Attributes:
+        format: the `formats.Format` of the weights.
 
     Raises:
-        TypeError: `packed` is anything else.
+        TypeError: `packed` is anything else, or `forward_only` is not a bool.
 
     Example:
         >>> weight = QuantizedExperts(nvfp4_moe.quantize_weights(torch.ones(2, 64, 8, dtype=torch.bfloat16)))
@@ -43,7 +49,7 @@ class QuantizedExperts(torch.nn.Module):
         ((2, 8, 64), ['codes', 'block_scales', 'global_scales'])
     """
 
-    # Saved files name the class by its module, so the module stays the public one wherever this file moves.
+    # Saved files record the class's module. Naming the public one keeps them loadable if this file moves.
     __module__ = "prime_kernels"
 
     def __init__(self, packed: Any, *, forward_only: bool = False) -> None:
@@ -56,8 +62,11 @@ class QuantizedExperts(torch.nn.Module):
             along_k = QuantizedTensor(weight.format, *weight.parts)
             weight = forward_only_format(weight.format, weight.codes.device).convert(along_k)
         self._forward_only = forward_only or weight.format is not weight.format.standard
+        # Whether a CUDA graph has captured the buffers' addresses. A load must then write them in place.
         self._is_captured = False
+        # Each part's true dtype, by its name. The buffer of an FP8 part holds bytes: see `_as_buffer`.
         self._dtypes: dict[str, torch.dtype] = {}
+        # Buffers that a load has replaced, and that a CUDA graph may still read: see `_fit_global_scales`.
         self._retired: list[Tensor] = []
         self._hold(weight)
 
@@ -72,7 +81,10 @@ class QuantizedExperts(torch.nn.Module):
         return _as_part(value, self._dtypes[name]) if name in self.__dict__.get("_dtypes", ()) else value
 
     def forward(self) -> list[Any]:
-        """Returns the buffers, those along K first. Layers call the module, so that its hooks run."""
+        """Returns the buffers, starting with those of the form along K.
+
+        Layers get the buffers by calling the module, so that any hooks on the module run first.
+        """
         buffers = buffers_of(self)
         parts = [buffers[name] for name in self._dtypes]
         if (
@@ -85,12 +97,16 @@ class QuantizedExperts(torch.nn.Module):
 
     @property
     def packed(self) -> Any:
-        """The weights as a grouped GEMM takes them."""
+        """The weights as a grouped GEMM takes them, without a copy.
+
+        This is an `NVFP4Tensor`, an `MXFP8Tensor`, a `QuantizedTensor` in block FP8, or a BF16 tensor
+        `[E, K, N]`.
+        """
         return self.format.view(self._weight())
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """`(E, N, K)`."""
+        """The shape of the values, `(E, N, K)`."""
         return QuantizedTensor(self.format, getattr(self, self.format.part_names[0])).shape
 
     def dequantize(self) -> Tensor:
@@ -100,7 +116,10 @@ class QuantizedExperts(torch.nn.Module):
     def to(  # type: ignore[override]
         self, device: Any = None, *others: Any, non_blocking: bool = False, **options: Any
     ) -> "QuantizedExperts":
-        """Returns new weights on `device`, as a tensor's `to` does. A dtype changes nothing."""
+        """Returns a new `QuantizedExperts` on `device`, and leaves this one where it is.
+
+        In this the method follows `Tensor.to`, not `Module.to`. A dtype is accepted and ignored.
+        """
         parts = _named_parts(tensor_of(self))
         first = next(iter(parts.values())).new_empty(0)
         target = first.to(*([] if device is None else [device]), *others, **options).device
@@ -114,13 +133,17 @@ class QuantizedExperts(torch.nn.Module):
         return ", ".join(f"{name}={list(getattr(self, name).shape)}" for name in self._dtypes)
 
     def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedExperts":
+        """Runs when a model that holds these weights is moved or cast. The parts keep their dtypes."""
+
         def move(part: Tensor) -> Tensor:
-            # A module's casts leave integers alone, all but `type`.
+            # A module's casts skip integer tensors. The exception is `Module.type`, so if the dtype has
+            # changed, only the move to the new device is kept.
             integers = as_integers(part)
             moved = function(integers)
             return (moved if moved.dtype == integers.dtype else integers.to(moved.device)).view(part.dtype)
 
         super()._apply(move, recurse)
+        # The layout of forward-only weights depends on the device.
         if self._forward_only:
             weight = self._weight()
             format = forward_only_format(self.format, weight.codes.device)
@@ -160,7 +183,8 @@ class QuantizedExperts(torch.nn.Module):
             codes = parts["codes"] if assigns else parts["codes"].to(self.get_buffer("codes").device)
             parts["codes"] = self.format.convert(QuantizedTensor(self.format.standard, codes)).codes
         if parts.keys() == set(self.format.part_names) != self._dtypes.keys():
-            # The form along N must not stay behind. A backward pass that finds none makes this same one.
+            # The state has only the form along K, but this module holds both forms. Rebuild the form along N,
+            # or it would keep the old values. A backward pass that had no such form would make the same one.
             weight = _from_parts(self.format, list(parts.values()))
             weight.transposed = self.format.freeze(weight.dequantize().mT, Recipe(), False).transposed
             parts = _named_parts(weight)
@@ -172,7 +196,11 @@ class QuantizedExperts(torch.nn.Module):
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)
 
     def _checked_part(self, prefix: str, name: str, saved: Tensor) -> Tensor:
-        """Torch would convert another dtype, and load the parts that fit when one does not."""
+        """Checks one part of a `state_dict`, before any part is loaded.
+
+        Left alone, torch would convert a part of the wrong dtype, and would load the other parts even if one
+        has the wrong shape.
+        """
         check_is_tensor(prefix + name, saved)
         held, saved = getattr(self, name), _as_part(saved, self._dtypes[name]).detach()
         if name == "codes":
@@ -185,14 +213,19 @@ class QuantizedExperts(torch.nn.Module):
         return saved
 
     def _fit_global_scales(self, prefix: str, parts: dict[str, Tensor], assigns: bool) -> None:
-        """Either side may have one for each expert, or one for each row."""
+        """Gives the loaded global scales and this module's the same shape, by changing either.
+
+        Each of the two may have one scale for each expert, `[E]`, or one for each row, `[E, N]`.
+        """
         saved = parts.get("global_scales")
         if saved is None or saved.ndim == (held := self.get_buffer("global_scales")).ndim:
             return
         if saved.ndim == 1:
             parts["global_scales"] = saved[:, None].expand(held.shape).contiguous()
         elif not self._is_captured:
-            # A graph that we did not see, as through `packed`, must not read freed memory or the old scales.
+            # The buffer must grow. A CUDA graph may have captured it without our knowledge, for example
+            # through `packed`. Such a graph must read neither freed memory nor stale scales, so the old
+            # buffer is kept alive and filled with NaN.
             self._retired += [] if assigns else [held.fill_(torch.nan)]
             self.global_scales = held.new_empty(saved.shape)
         elif bool((saved == saved[:, :1]).all()):
@@ -203,7 +236,7 @@ class QuantizedExperts(torch.nn.Module):
                 "captured these weights, but has one for each row: load such a state before the capture"
             )
 
-    # A saved file holds nothing of torch's modules.
+    # A saved file holds only the weights, and none of the internal state of `torch.nn.Module`.
     def __getstate__(self) -> dict[str, Any]:
         return {"packed": self.packed} | ({"forward_only": True} if self._forward_only else {})
 
@@ -216,7 +249,7 @@ FROZEN = QuantizedExperts, FrozenWeight
 
 
 def tensor_of(weights: QuantizedExperts | FrozenWeight) -> QuantizedTensor:
-    """Returns the weights for a layer to read, with any FP8 part as bytes."""
+    """Returns frozen weights as the `QuantizedTensor` that a layer reads. FP8 parts are viewed as uint8."""
     if isinstance(weights, FrozenWeight):
         return QuantizedTensor(FORMATS[weights.format_name], *parts_of(weights))
     return _from_parts(weights.format, [_as_part(buffer) for buffer in weights()])
@@ -238,9 +271,10 @@ def _named_parts(weight: QuantizedTensor) -> dict[str, Tensor]:
 
 
 def _as_buffer(part: Tensor) -> Tensor:
-    """Collectives refuse FP8, so a buffer holds its bytes.
+    """Returns an FP8 part as uint8 with a last axis of length 1, and any other part unchanged.
 
-    The extra axis makes a copy between the buffer and the FP8 attribute fail, where it would convert values.
+    Buffers hold bytes because collectives refuse FP8. The module's attribute of the same name is still FP8.
+    The extra axis makes a copy between the two fail, where it would otherwise convert values silently.
     """
     return part.view(torch.uint8)[..., None] if part.is_floating_point() and part.itemsize == 1 else part
 
@@ -250,7 +284,11 @@ def _is_bytes(buffer: Any) -> bool:
 
 
 def _as_part(buffer: Any, dtype: torch.dtype | None = None) -> Tensor:
-    """Undoes `_as_buffer`. A wrapper may have put the attribute in the buffer's place."""
+    """Undoes `_as_buffer`, and views the bytes as `dtype` if one is given.
+
+    A tensor without the extra axis passes through, since code that wraps the module may have stored the FP8
+    attribute in the buffer's place.
+    """
     if not _is_bytes(buffer):
         return buffer
     return buffer.squeeze(-1) if dtype is None else buffer.squeeze(-1).view(dtype)
@@ -267,20 +305,22 @@ def quantize_experts(
     amax: Tensor | None = None,
     **options: Any,
 ) -> QuantizedExperts:
-    """Quantizes a weight, to stand in for `gate_up` or `down` in `moe` under the same recipe.
+    """Quantizes a weight once, so that `moe` can take it as `gate_up` or `down` under the same recipe.
 
     Args:
-        weight: `[E, N, K]` in BF16.
-        recipe, options: a `Recipe` or its name, and any of its options.
-        forward_only: stores the weights for rollouts. MXFP8 leaves out its form along N, which halves the
-            memory. NVFP4 on Hopper takes a layout that decodes faster. Results do not change, but each
-            backward pass first has to make the form that it reads.
-        amax: `[E]` in BF16. If `weight` is a shard, pass the largest magnitude of each whole expert. The
-            shard then gets the values that it has in the quantized whole. Only a format with global scales
-            needs this.
+        weight: `[E, N, K]` in BF16. `K` is a multiple of 32, and `N` a multiple of 8.
+        recipe, options: a `Recipe` or its name, and any of its options as keywords.
+        forward_only: stores the weights for inference. MXFP8 then leaves out the copy that is quantized along
+            N for the input gradient, which halves the memory. NVFP4 on Hopper takes a layout that decodes
+            faster. The forward's results do not change. A backward pass still works, but first has to make
+            the form that it reads. See docs/rollouts.md#forward-only-weights.
+        amax: `[E]` in BF16, for a `weight` that is a shard of a larger one. Pass the largest magnitude of
+            each whole expert, and the shard gets the values that it would have if the whole were quantized.
+            Only NVFP4 needs this, for its global scales.
 
     Returns:
-        The frozen weights, on the device of `weight`.
+        The frozen weights, on the device of `weight`. They share no memory with `weight`, and get no
+        gradient.
 
     Raises:
         ValueError, TypeError: an argument has the wrong shape, dtype or value.

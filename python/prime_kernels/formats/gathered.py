@@ -1,4 +1,4 @@
-"""What FSDP2 gives a module in place of a weight that the ranks quantized before they gathered it."""
+"""The tensor that FSDP2 gives a module in place of a weight that was quantized before the all-gather."""
 
 from typing import Any
 
@@ -7,24 +7,26 @@ from torch import Tensor
 
 from .._runtime.torch_private import wrapper_tensor
 
-# A tensor's shape, strides and offset.
+# A tensor's shape, strides and storage offset.
 Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
 
 
 class GatheredWeight(Tensor):
-    """Has the parameter's shape and takes its gradient, but holds only the quantized parts.
+    """A tensor that has the parameter's shape and takes its gradient, but holds only quantized parts.
 
-    A layer reads the parts. Views and casts keep them, and any other op raises, since the values are gone.
+    A layer reads the parts. A view or a dtype cast returns another `GatheredWeight` with the same parts. Any
+    other op raises, because the unquantized values were never gathered.
     """
 
-    # The recipe of the parts as JSON, and the names of the attributes that hold them.
+    # The recipe that the parts were quantized under, as JSON.
     recipe_text: str
+    # The names of the attributes that hold the parts.
     part_names: tuple[str, ...]
     geometry: Geometry
-    # The views that were quantized together: a whole weight, or its gate and up halves. A half that lies in
-    # another parameter is None.
+    # The views of the parameter that the parts stand for: one for a whole weight, or two for its gate and up
+    # halves. A half that lies in another parameter is None.
     quantized_views: tuple[Geometry | None, ...]
-    # Whether this tensor is each of those views.
+    # For each of `quantized_views`, whether this tensor is exactly that view.
     matches: tuple[bool, ...]
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -40,7 +42,7 @@ class GatheredWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         weight, kwargs = args[0], kwargs or {}
-        # In inference mode, torch hands over composite ops such as `to` and `mT` as they are.
+        # In inference mode, torch passes composite ops such as `to` and `mT` without decomposing them.
         if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         if isinstance(weight, GatheredWeight):
@@ -70,7 +72,7 @@ def gathered_weight(
 
 
 def gathered_parts(weight: GatheredWeight) -> list[Tensor]:
-    """Those of the form along K, and then those of any form along N."""
+    """Returns the parts of the form along K, followed by the parts of the form along N if there is one."""
     return [getattr(weight, name) for name in weight.part_names]
 
 
@@ -79,13 +81,14 @@ def geometry_of(tensor: Tensor) -> Geometry:
 
 
 def _on_meta(weight: GatheredWeight) -> Tensor:
+    """Returns a meta tensor with the geometry of `weight`, to find out what a view op does to it."""
     shape, strides, offset = weight.geometry
     size = offset + 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
     return torch.empty(size, dtype=weight.dtype, device="meta").as_strided(shape, strides, offset)
 
 
 def _like(weight: GatheredWeight, geometry: Geometry, dtype: torch.dtype) -> GatheredWeight:
-    # A view must be an inference tensor only if its base is one.
+    # Torch requires a view to be an inference tensor exactly when its base is one.
     with torch.inference_mode(weight.is_inference()):
         return gathered_weight(
             gathered_parts(weight), weight.recipe_text, weight.quantized_views, geometry, dtype

@@ -1,4 +1,8 @@
-"""MXFP8: E4M3 codes, and an E8M0 scale for each 32."""
+"""The MXFP8 format and its ops: E4M3 codes, with an E8M0 scale for each block of 32 values.
+
+Hopper's FP8 tensor cores need one scale for each span, which is four neighbouring blocks of a row. To rebase
+a span is to give its blocks that one scale. docs/numerics.md explains the method, and docs/api.md the ops.
+"""
 
 import torch
 from torch import Tensor
@@ -26,7 +30,7 @@ class Mxfp8(GradientFormat):
     def freeze(
         self, weight: Tensor, recipe: Recipe, forward_only: bool, amax: Tensor | None = None
     ) -> "MXFP8Tensor":
-        # Only a lossless rebase gives the same bytes on every back end.
+        # Frozen weights must have the same bytes on every back end, which rules out rebase="gemm".
         parts = quantize_mxfp8_weights(weight, "rows" if forward_only else "both", "lossless", True)
         return self.view(self._of_weight(*parts))
 
@@ -50,7 +54,10 @@ class Mxfp8(GradientFormat):
         return QuantizedTensor(self, *_quantize(matrix, recipe, offsets, "rows"))
 
     def dequantize_rows(self, rows: QuantizedTensor, offsets: Tensor | None) -> Tensor:
-        """Takes one group only. A grouped GEMM saves the form along columns, or the original."""
+        """Handles only rows that were quantized as one group.
+
+        A grouped GEMM never needs more, because it saves the form along columns or the BF16 original.
+        """
         return _dequantize_mxfp8_group(*rows.parts)
 
     def quantize_both(
@@ -92,6 +99,7 @@ class Mxfp8(GradientFormat):
         )
 
     def columns_shapes(self, rows: int, width: int, groups: int) -> Shapes:
+        """Returns the shapes of the form along columns, which is transposed and pads each group of rows."""
         return self.rows_shapes(width, scale_layout.grouped_rows(rows, groups), None)
 
     def _of_weight(self, codes: Tensor, scales: Tensor, *along_n: Tensor) -> QuantizedTensor:
@@ -101,15 +109,18 @@ class Mxfp8(GradientFormat):
 
 
 MXFP8 = Mxfp8()
+"""The `Format` of MXFP8: E4M3 codes, with an E8M0 scale for each block of 32 values."""
 
 
 class MXFP8Tensor(QuantizedTensor):
-    """A `QuantizedTensor` of weights in MXFP8, as `mxfp8_moe.quantize_weights` returns them.
+    """Weights in MXFP8, as `mxfp8_moe.quantize_weights` returns them.
 
     Args:
-        data: E4M3 codes `[E, N, K]`.
-        block_scales: swizzled E8M0 scales.
-        transposed: the same weights quantized along N, for the input gradient, or None.
+        data: the E4M3 codes, `[E, N, K]`.
+        block_scales: the E8M0 scales, one for each 32 codes, in the swizzled layout of
+            docs/numerics.md#the-scale-layout.
+        transposed: a second `MXFP8Tensor` with the same weights quantized along N, which the input gradient
+            reads, or None.
 
     Example:
         >>> weight = mxfp8_moe.quantize_weights(torch.ones(2, 64, 8, dtype=torch.bfloat16))
@@ -117,7 +128,7 @@ class MXFP8Tensor(QuantizedTensor):
         torch.Size([2, 64, 8])
     """
 
-    # Saved files name the class by its module, so the module stays the public one wherever this file moves.
+    # Saved files record the class's module. Naming the public one keeps them loadable if this file moves.
     __module__ = "prime_kernels.mxfp8_moe"
     format = MXFP8
 
@@ -138,6 +149,7 @@ def _rebase(recipe: Recipe) -> str:
 
 
 def _quantized(values: Tensor, along: str, along_rows: Shapes, along_columns: Shapes) -> list[Tensor]:
+    """Allocates the outputs of a quantize op: the codes and the scales of each form that `along` names."""
     forms = {"rows": [along_rows], "columns": [along_columns], "both": [along_rows, along_columns]}
     check_choice("along", along, forms)
     return [part for form in forms[along] for part in MXFP8.empty(values, form)]
@@ -214,24 +226,27 @@ def grouped_mxfp8_weight_gradient(
 
 @native_op()
 def _quantize_gathered_columns(matrix: Tensor, offsets: Tensor, tokens: Tensor, exact: bool) -> list[Tensor]:
+    """Quantizes `matrix[tokens]` along its columns, without a separate pass for the gather."""
     return MXFP8.empty(matrix, MXFP8.columns_shapes(tokens.numel(), matrix.shape[1], offsets.numel()))
 
 
 @native_op()
 def _transpose_rows(codes: Tensor, scales: Tensor, offsets: Tensor, tokens: Tensor | None) -> list[Tensor]:
+    """Turns a form along rows into the form along columns. If given, `tokens` gathers the rows first."""
     rows = (codes if tokens is None else tokens).shape[0]
     return MXFP8.empty(codes, MXFP8.columns_shapes(rows, codes.shape[1], offsets.numel()))
 
 
 @native_op()
 def _requantize_weights(format: str, weight: list[Tensor], exact: bool) -> list[Tensor]:
+    """Turns the parts of weights in `format`, quantized along K, into the MXFP8 form along N."""
     experts, rows, width = QuantizedTensor(FORMATS[format], *weight).shape
     return MXFP8.empty(weight[0], MXFP8.weight_shapes(experts, width, rows))
 
 
 @opaque_op(fake=lambda codes, _: codes.new_empty(codes.shape, dtype=torch.bfloat16))
 def _dequantize_mxfp8_group(codes: Tensor, scales: Tensor) -> Tensor:
-    """This is an op, since the compiler has no code for E8M0."""
+    """Dequantizes one group of rows. This is an opaque op because the compiler has no code for E8M0."""
     rows, width = codes.shape
     row_major = scale_layout.unswizzle(scales, *scales.shape)[0, :rows, : width // MXFP8.block[1]]
     return dequantize_mxfp8_rows(codes, row_major, torch.bfloat16)

@@ -1,4 +1,8 @@
-"""NVFP4: E2M1 codes, an E4M3 scale for each 16, and an FP32 scale for each row or expert."""
+"""The NVFP4 format and its ops.
+
+NVFP4 has E2M1 codes, an E4M3 scale for each block of 16 values, and an FP32 global scale for each row of
+activations or each expert of a weight. docs/api.md describes the ops.
+"""
 
 import torch
 from torch import Tensor
@@ -15,7 +19,8 @@ class Nvfp4(ActivationFormat):
     name = "nvfp4"
     element = torch.float4_e2m1fn_x2
     packing = 2
-    # With deterministic algorithms on, torch can neither load nor compile an FP4 tensor.
+    # Codes are stored as bytes. With deterministic algorithms on, torch can neither load nor compile an FP4
+    # tensor.
     codes_dtype = torch.uint8
     block = (1, 16)
     scale_dtype = torch.float8_e4m3fn
@@ -34,8 +39,8 @@ class Nvfp4(ActivationFormat):
     ) -> "NVFP4Tensor":
         if amax is None:
             return self.view(self.quantize_weight(bf16(weight), recipe))
-        # The quantizer finds each expert's amax itself. So `amax` goes in a tile of extra rows, which is cut
-        # off.
+        # The quantizer takes no amax, but finds each expert's from the values. So append a tile of extra
+        # rows, one of which holds `amax`, and cut that tile off the result.
         experts, rows, width = weight.shape
         padded = weight.new_zeros(experts, round_up(rows, TILE_ROWS) + TILE_ROWS, width)
         padded[:, :rows], padded[:, -1] = weight, amax[:, None]
@@ -75,16 +80,20 @@ class Nvfp4(ActivationFormat):
 
 
 NVFP4 = Nvfp4()
+"""The `Format` of NVFP4: E2M1 codes, an E4M3 scale for each block of 16 values, and FP32 global scales."""
 
 
 class NVFP4Tensor(QuantizedTensor):
-    """A `QuantizedTensor` in NVFP4, as the quantizers of `nvfp4_moe` return it.
+    """Activations or weights in NVFP4, as the quantizers of `nvfp4_moe` return them.
 
     Args:
-        data: two codes to a byte: `[M, K/2]` for activations, and `[E, N, K/2]` for weights.
-        block_scales: swizzled E4M3 scales.
-        global_scales: FP32 factors: `[M]` for activations, and `[E]` or `[E, N]` for weights.
-        offsets: the end of each group of activations. Weights have None.
+        data: the E2M1 codes, two to a byte, as `torch.float4_e2m1fn_x2` or uint8. The shape is `[M, K/2]` for
+            activations and `[E, N, K/2]` for weights. The attribute `data` is always `float4_e2m1fn_x2`.
+        block_scales: the E4M3 scales, one for each 16 codes, in the swizzled layout of
+            docs/numerics.md#the-scale-layout.
+        global_scales: FP32 factors that multiply the values. The shape is `[M]` for activations, and `[E]` or
+            `[E, N]` for weights.
+        offsets: for activations, `[E]` in int32, the end of each expert's group of rows. Weights have None.
 
     Example:
         >>> weight = nvfp4_moe.quantize_weights(torch.ones(2, 64, 8, dtype=torch.bfloat16))
@@ -92,7 +101,7 @@ class NVFP4Tensor(QuantizedTensor):
         torch.Size([2, 64, 8])
     """
 
-    # Saved files name the class by its module, so the module stays the public one wherever this file moves.
+    # Saved files record the class's module. Naming the public one keeps them loadable if this file moves.
     __module__ = "prime_kernels.nvfp4_moe"
     format = NVFP4
 

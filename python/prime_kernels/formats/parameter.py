@@ -1,4 +1,4 @@
-"""Frozen weights as a tensor subclass, which a host library can keep as a parameter."""
+"""`FrozenWeight`: quantized weights as a tensor subclass, which another library can keep as a parameter."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,17 +14,20 @@ from .read_only import ReadOnlyTensor
 class FrozenWeight(ReadOnlyTensor):
     """Quantized weights that have the shape and the dtype of the parameter that they replace.
 
-    `moe` reads the packed parts. Moving, copying, saving and sharding by experts keep them packed, and FSDP2
-    gathers them packed. Any other op reads the dequantized values, and an op that would change them raises.
+    The class lets a host library, such as transformers, keep frozen weights where it expects a parameter.
+    `moe` reads the packed codes and scales directly. Moving, copying, saving and sharding by experts keep the
+    weights packed, and FSDP2 gathers them packed. Any other op reads the dequantized values, and an op that
+    would change those values raises `RuntimeError`.
 
     Args:
-        packed: the weights `[E, N, K]`, such as the `.packed` of a result of `quantize_experts`.
+        packed: a `QuantizedTensor` of weights `[E, N, K]`, or BF16 weights `[E, K, N]`. Pass the `.packed` of
+            a result of `quantize_experts`, for example.
         transposed, interleaved: the layout of the host's parameter, as in `ExpertLayout`.
         dtype: the dtype of the host's parameter.
         requires_grad: only sets the flag. The weights never get a gradient.
 
     Raises:
-        TypeError: `packed` is anything else.
+        ValueError, TypeError: `packed` is anything else, or its parts do not fit together.
 
     Example:
         >>> packed = quantize_experts(torch.ones(2, 8, 32, dtype=torch.bfloat16), "nvfp4").packed
@@ -33,13 +36,13 @@ class FrozenWeight(ReadOnlyTensor):
         (torch.Size([2, 32, 8]), torch.Size([2, 8, 16]), 512.0)
     """
 
-    # Saved files name the class by its module, so the module stays the public one wherever this file moves.
+    # Saved files record the class's module. Naming the public one keeps them loadable if this file moves.
     __module__ = "prime_kernels.formats"
-    # The parts are attributes too, under the format's `part_names`.
+    # Besides the attributes below, each part is an attribute, under its name in the format's `part_names`.
     format_name: str
     transposed: bool
     interleaved: bool
-    # FSDP2 pads a short shard to this many experts.
+    # FSDP2 pads each rank's shard to this many experts. The number is 0 until `_new_zeros` learns it.
     padded_experts: int
 
     def __new__(
@@ -52,7 +55,7 @@ class FrozenWeight(ReadOnlyTensor):
         requires_grad: bool = False,
     ) -> "FrozenWeight":
         if isinstance(packed, FrozenWeight):
-            # accelerate rebuilds a parameter that it has moved by calling the parameter's class.
+            # The library accelerate rebuilds a parameter that it has moved, as `type(param)(param, ...)`.
             return torch.nn.Parameter(packed, requires_grad)  # type: ignore[return-value]
         if isinstance(packed, Tensor):
             packed = QuantizedTensor(FORMATS["bf16"], packed.mT)
@@ -60,7 +63,7 @@ class FrozenWeight(ReadOnlyTensor):
             raise TypeError(f"packed must be quantized weights [E, N, K], but got {type(packed).__name__}")
         packed.format.check_weight("packed", packed)
         packed = packed.format.to_standard(packed)
-        # Collectives and the compiler refuse FP8, and the ops take its bytes.
+        # Store FP8 parts as bytes. Collectives and the compiler refuse FP8, and our ops accept uint8.
         parts = [part.view(torch.uint8) if part.itemsize == 1 else part for part in packed.parts]
         description = packed.format.name, transposed, interleaved, 0
         return _assembled(parts, description, dtype).requires_grad_(requires_grad)  # type: ignore[return-value]
@@ -70,6 +73,7 @@ class FrozenWeight(ReadOnlyTensor):
 
     @property
     def format(self) -> Format:
+        """The format of the weights, which is always in its standard layout."""
         return FORMATS[self.format_name]
 
     @property
@@ -81,7 +85,7 @@ class FrozenWeight(ReadOnlyTensor):
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        """The memory that the weights take, and not what their shape and dtype would."""
+        """The bytes that the packed parts take, not the bytes that the shape and the dtype imply."""
         return sum(part.nbytes for part in parts_of(self))
 
     def dequantize(self) -> Tensor:
@@ -96,20 +100,26 @@ class FrozenWeight(ReadOnlyTensor):
         return (values.mT if self.transposed else values).to(self.dtype).contiguous()
 
     def make_room_for(self, source: "FrozenWeight") -> None:
-        """Takes a global scale for each row if `source` needs that, so that `copy_(source)` can follow."""
+        """Prepares these weights for `copy_(source)`.
+
+        If `source` has a different global scale for each row, and these weights have only one for each
+        expert, this method replaces their global scales by a tensor `[E, N]`. Otherwise it does nothing.
+        """
         held, scales = parts_of(self)[-1], parts_of(source)[-1]
         if _are_alike(self, source) and held.ndim < scales.ndim and not is_even(scales):
             self.global_scales = _widened(self)[-1]
-            # A CUDA graph that captured the old scales must read neither them nor freed memory.
+            # A CUDA graph may have captured the old tensor. The graph must read neither freed memory nor
+            # stale scales, so the tensor is kept alive and filled with NaN.
             self.retired = held.fill_(torch.nan)
 
     @property
     def data(self) -> Tensor:
+        """The same weights, detached. Only another `FrozenWeight` can be assigned to this attribute."""
         return self.detach()
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        """Torch would take the new shape, dtype and device, and keep the old parts."""
+        """Replaces the parts too. Torch's setter would take only the new shape, dtype and device."""
         if not isinstance(value, FrozenWeight):
             raise self.refusal("assigning .data")
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
@@ -131,24 +141,29 @@ class FrozenWeight(ReadOnlyTensor):
         if handler := _PACKED_OPS.get(op.name()):
             first = args[0][0] if isinstance(args[0], list) else args[0]
             if isinstance(first, FrozenWeight):
-                # A view must be an inference tensor only if its base is one.
+                # Torch requires a view to be an inference tensor exactly when its base is one.
                 with torch.inference_mode(first.is_inference()):
                     result = handler(op, *args, **kwargs or {})
         return super().__torch_dispatch__(op, types, args, kwargs) if result is NotImplemented else result
 
-    # With its longer signature, FSDP2 would refuse packed parts from a short shard.
+    # This is the shorter of the two signatures that FSDP2 accepts. With the longer one, FSDP2 would refuse
+    # the packed parts of a shard that has fewer experts than the others.
     def fsdp_pre_all_gather(self, mesh: Any) -> tuple[list[Tensor], Any]:
+        """FSDP2 calls this hook before its all-gather, to get the packed parts of this rank's shard."""
         parts = _padded(_widened(self), max(0, self.padded_experts - len(self)))
         if mesh.size() > 1:
             return parts, None
-        # On a single rank, FSDP2 hands back only the first tensor.
+        # On a single rank, FSDP2 hands only the first tensor to `fsdp_post_all_gather`. So join the parts
+        # into one tensor, and pass their sizes, dtypes and shapes along.
         joined = torch.cat([part.flatten().view(torch.uint8) for part in parts])
         return [joined], [(part.nbytes, part.dtype, part.shape) for part in parts]
 
     def fsdp_post_all_gather(
         self, parts: tuple[Tensor, ...], joined: Any, dtype: torch.dtype, *, out: Tensor | None = None
     ) -> Any:
-        """The parts are views of FSDP2's buffers, so `out` already holds the new ones."""
+        """FSDP2 calls this hook after its all-gather, to wrap the gathered parts as a `FrozenWeight`."""
+        # `out` is the result of an earlier call. Its parts are views of the buffers that FSDP2 has just
+        # refilled, so it is current already.
         if out is not None:
             return None
         if joined is not None:
@@ -169,6 +184,7 @@ def _description(weight: FrozenWeight) -> tuple[str, bool, bool, int]:
 
 
 def _assembled(parts: list[Tensor], description: tuple[Any, ...], dtype: torch.dtype) -> FrozenWeight:
+    """Wraps `parts` as a `FrozenWeight`, with no checks. `description` is a result of `_description`."""
     format = FORMATS[description[0]]
     experts, n, k = QuantizedTensor(format, *parts).shape
     shape = (experts, k, n) if description[1] else (experts, n, k)
@@ -190,16 +206,19 @@ def _widened(weight: FrozenWeight) -> list[Tensor]:
 
 
 def _padded(parts: list[Tensor], experts: int) -> list[Tensor]:
+    """Appends `experts` experts of zeros to each part."""
     return [
         torch.cat([part, part.new_zeros(experts, *part.shape[1:])]) if experts else part for part in parts
     ]
 
 
 def is_even(row_scales: Tensor) -> bool:
+    """Returns whether, in each expert, all rows have the same global scale."""
     return bool((row_scales == row_scales[..., :1]).all())
 
 
 def _are_alike(weight: FrozenWeight, other: object) -> bool:
+    """Returns whether `other` has the format, the layout and the shape of `weight`, apart from `E`."""
     return (
         isinstance(other, FrozenWeight)
         and _description(other)[:3] == _description(weight)[:3]
@@ -207,8 +226,9 @@ def _are_alike(weight: FrozenWeight, other: object) -> bool:
     )
 
 
-# Each handler returns NotImplemented for a call that does not keep the experts whole. Every part has the
-# experts on its first axis.
+# The functions below run an op on the packed parts, each of which has the experts on its first axis. A
+# function returns NotImplemented for a call that would not keep each expert whole, and the op then runs on
+# the dequantized values.
 
 
 def _on_each_part(op: Any, weight: FrozenWeight, *args: Any, **kwargs: Any) -> Any:
@@ -241,6 +261,7 @@ def _as_strided(op: Any, weight: FrozenWeight, shape: Any, strides: Any, offset:
 
 
 def _new_zeros(op: Any, weight: FrozenWeight, shape: list[int], **kwargs: Any) -> Any:
+    """FSDP2 allocates a padded shard with `new_zeros`, so the result records the padded number of experts."""
     if tuple(shape[1:]) != weight.shape[1:] or kwargs.get("dtype") or kwargs.get("device"):
         return NotImplemented
     zeros = _like(weight, [part.new_zeros(shape[0], *part.shape[1:]) for part in _widened(weight)])
@@ -261,7 +282,7 @@ def _cat(op: Any, weights: list[FrozenWeight], axis: int = 0) -> Any:
 
 
 def _all_gather(op: Any, weight: FrozenWeight, *group: Any) -> FrozenWeight:
-    """Waits at once, since torch's wrapper that would wait for the first read cannot hold the parts."""
+    """Gathers each part and waits at once. Torch's wrapper for a deferred wait cannot hold the parts."""
     gathered = [op(part, *group) for part in _widened(weight)]
     return _like(weight, [wait_for_collective(part) for part in gathered])
 

@@ -1,4 +1,4 @@
-"""Tensors that compute their values when an op reads them, and refuse to have them changed."""
+"""A base class for tensors that compute their values when an op reads them, and that refuse writes."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,12 +11,13 @@ from .._runtime.torch_private import schema_arguments, tree_leaves, tree_map_onl
 
 
 class ReadOnlyTensor(Tensor):
-    """A subclass has no storage, and defines `read`."""
+    """A tensor with no storage. Each op runs on the plain tensor that a subclass's `read` gives."""
 
     def read(self) -> Tensor:
         raise NotImplementedError
 
     def refusal(self, action: str) -> RuntimeError:
+        """Returns the error to raise when `action` tries to change the values."""
         return RuntimeError(
             f"Frozen weights cannot be changed by {action}. To give a frozen model new weights, "
             "call its load_state_dict, which quantizes them"
@@ -27,14 +28,15 @@ class ReadOnlyTensor(Tensor):
         kwargs = kwargs or {}
         if not all(issubclass(kind, ReadOnlyTensor) for kind in types):
             return NotImplemented
-        # In inference mode, torch hands over composite ops such as `to` and `chunk` as they are.
+        # In inference mode, torch passes composite ops such as `to` and `chunk` without decomposing them.
         if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         if op.is_view:
             return _views(args[0], lambda values: op(values, *args[1:], **kwargs))
         plain_args, plain_kwargs = tree_map_only(ReadOnlyTensor, lambda tensor: tensor.read(), (args, kwargs))
         result = op(*plain_args, **plain_kwargs)
-        # A write of the same values is allowed, since DDP starts by broadcasting every parameter.
+        # The op ran on temporary copies, so any write is lost. Raise if it changed a value. Writing the same
+        # values back is allowed, because DDP starts by broadcasting every parameter.
         written = zip(_written(op, args, kwargs), _written(op, plain_args, plain_kwargs), strict=True)
         for tensor, values in written:
             if isinstance(tensor, ReadOnlyTensor):
@@ -46,7 +48,10 @@ class ReadOnlyTensor(Tensor):
 
 
 class _View(ReadOnlyTensor):
-    """A plain copy in place of a view would take a write, and lose it with no error."""
+    """A view of a `ReadOnlyTensor`, which is read-only too.
+
+    If a view op returned a plain copy instead, a write to that copy would be lost with no error.
+    """
 
     def __new__(cls, base: ReadOnlyTensor, take: Callable[[Tensor], Tensor], meta: Tensor) -> "_View":
         with torch.inference_mode(base.is_inference()):
@@ -66,6 +71,7 @@ class _View(ReadOnlyTensor):
 
 
 def _views(base: ReadOnlyTensor, take: Callable[[Tensor], Any]) -> Any:
+    """Returns the `_View`, or the list of them, that the view op `take` makes of `base`."""
     metas = take(torch.empty_strided(base.shape, base.stride(), dtype=base.dtype, device="meta"))
     if isinstance(metas, Tensor):
         return _View(base, take, metas)
@@ -76,7 +82,8 @@ def _views(base: ReadOnlyTensor, take: Callable[[Tensor], Any]) -> Any:
 
 
 def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    """The schemas of the collectives do not say that they write their first argument."""
+    """Returns the arguments that `op` writes."""
+    # The collectives write their first argument, although their schemas do not say so.
     if op.namespace == "c10d":
         return tree_leaves(args[0])
     arguments = schema_arguments(op)

@@ -1,8 +1,9 @@
-"""Keeps quantized copies of weights current, whoever changes the weights and however.
+"""Keeps quantized copies of weights current, no matter what code changes the weights.
 
-Each use hashes a fixed sample of the weights on their device, together with their version counters. The
-quantizers then refill the copy in place, or return at once if that fingerprint is the one that the copy was
-made under. Nothing waits for the GPU, so a CUDA graph that captured the check makes it again in each replay.
+Each use of a copy first computes the weights' *fingerprint* on their device: a hash of a fixed sample of the
+values and of the tensors' version counters. If the copy was made under that same fingerprint, the quantizer
+kernels return at once. Otherwise they refill the copy in place. The host never waits for the GPU, so a CUDA
+graph can capture the check, and repeats it in each replay.
 """
 
 import weakref
@@ -17,18 +18,19 @@ from .. import _native
 from .._runtime.library import opaque_op
 from .._runtime.torch_private import version_of
 
-# A graph keeps no tensor alive. So a copy that one has captured stays for as long as its parameter does, or
-# for good if its weight is some other tensor, which may be made anew in each replay.
+# The copies that CUDA graphs have captured, which must be kept alive because a graph holds no references. The
+# copy of a parameter is keyed by the parameter's storage, and lives as long as that storage. The copy of any
+# other tensor is kept for good, because a replay may compute that tensor anew.
 _CAPTURED: "weakref.WeakKeyDictionary[Any, dict[int, list[Tensor]]]" = weakref.WeakKeyDictionary()
 
 
 def new_fingerprints(weights: Sequence[Tensor]) -> Tensor:
-    """Returns fingerprints that no weights have, so that the first check fills the copy."""
+    """Returns placeholder fingerprints that match no weights, so that the first check fills the copy."""
     return weights[0].new_zeros(len(weights), dtype=torch.int64)
 
 
 def salt_of(*counted: Tensor) -> int:
-    """Returns what the host knows of changes: the count of writes, and which parameter a tensor is."""
+    """Returns the host's share of a fingerprint: a hash of each tensor's version and each parameter's id."""
     return hash(
         tuple(
             (version_of(tensor), isinstance(tensor, torch.nn.Parameter) and id(tensor)) for tensor in counted
@@ -43,12 +45,17 @@ def finding_changes(
     fingerprints: list[Tensor],
     expected: Tensor | None = None,
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Gives the new fingerprints, and flags on the device for the body to refill the copies by."""
+    """Updates `fingerprints` in place, for a `with` block that refills the copies of the changed weights.
+
+    Yields a copy of the new fingerprints, and flags on the device that say which weights changed. If the
+    stored fingerprints equal `expected`, the weights are not read and count as unchanged.
+    """
     matrices = [weight.shape[0] if weight.ndim > 2 else 1 for weight in weights]
     try:
         yield _native.find_changes(list(zip(weights, matrices, salts, strict=True)), fingerprints, expected)
     except BaseException:
-        # The fingerprints are new, and the copies may not be.
+        # The fingerprints may be updated while the copies are not. Clear them, so that the next check refills
+        # the copies.
         for tensor in fingerprints:
             tensor.data.zero_()
         raise
@@ -74,15 +81,28 @@ def _refresh_weight(
     lossless: bool,
     copies_scales: bool,
 ) -> list[Tensor]:
-    """Makes any `columns`, and `rows` if it `writes_rows`, those of the weights as they are now.
+    """Refills a weight's quantized forms in place, if the weight has changed since they were written.
 
-    The weights are `original`, or `rows` if that list is empty. `counted` are the tensors whose version
-    counters see their writes. Returns the fingerprints that the copy now has. A later call may pass those as
-    `expected`: if the copy still has them, the call leaves it as it is.
+    The schema does not declare these writes, because the compiler refuses writes inside a checkpoint or a
+    backward pass.
 
-    The schema hides the writes, since the compiler refuses any in a checkpoint or a backward pass. So that it
-    still runs a GEMM after this op, `copies_scales` adds a copy of each form's last part for the GEMM to
-    read.
+    Args:
+        original: the unquantized weight, or its gate and up halves. If this list is empty, the weight is
+            frozen and `rows` is the source.
+        rows, columns: the parts of the forms along K and along N. `columns` may be empty.
+        fingerprints: the fingerprints under which the forms were written. They are updated in place.
+        counted: the tensors whose version counters count the writes to the weight.
+        expected: the fingerprints that an earlier call returned, or None. If the forms still have these
+            fingerprints, they are left as they are, even if the weight has changed since.
+        recipe: the recipe, as JSON.
+        writes_rows: whether to refill `rows`, or only `columns`.
+        columns_from_rows: whether `columns` is quantized from `rows`, and not from `original`.
+        lossless: whether MXFP8 takes the rebase "lossless", and not the one that this device's GEMM uses.
+        copies_scales: whether to return a copy of each form's last part. A compiled GEMM reads that copy,
+            which forces the compiler to run the GEMM after this op.
+
+    Returns:
+        The fingerprints that the forms now have, followed by the copies that `copies_scales` asks for.
     """
     weights = original or rows
     if fingerprints.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -100,5 +120,6 @@ def _refresh_weight(
     return [found, *(part.clone() for part in (rows[-1:] + columns[-1:]) * copies_scales)]
 
 
-# An op takes its function's name, and this op is internal.
+# An op is named after its function, and the leading underscore marks the op as internal. Other modules import
+# it under this name.
 refresh_weight = _refresh_weight

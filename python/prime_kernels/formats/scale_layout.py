@@ -1,10 +1,15 @@
-"""Swizzled block scales, which lie in tiles of 128 rows by 4 bytes: four blocks, or one of block FP8."""
+"""The swizzled layout of block scales: its sizes, and conversions to and from row-major order.
+
+Scales lie in tiles of 128 rows by 4 bytes. A row's 4 bytes hold the scales of four blocks in NVFP4 and MXFP8,
+or of one block in block FP8. docs/numerics.md gives the address of each scale.
+"""
 
 import torch
 from torch import Tensor
 
 TILE_ROWS = 128
 TILE_BLOCKS = 4
+# Within a tile, rows r, r + 32, r + 64 and r + 96 lie next to one another.
 _RUN_ROWS = 32
 
 
@@ -13,11 +18,12 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def grouped_rows(rows: int, groups: int) -> int:
-    """Enough rows for any split of `rows` into `groups`, each of which starts on a fresh tile."""
+    """Returns enough rows of scales for any split of `rows` into `groups` that each start on a new tile."""
     return round_up(rows + (TILE_ROWS - 1) * groups, TILE_ROWS)
 
 
 def matrix_shape(rows: int, blocks: int, itemsize: int = 1) -> tuple[int, int]:
+    """Pads `[rows, blocks]` to whole tiles. `itemsize` is the number of bytes in a scale."""
     return round_up(rows, TILE_ROWS), round_up(blocks, TILE_BLOCKS // itemsize)
 
 
@@ -27,7 +33,10 @@ def weight_shape(experts: int, rows: int, blocks: int) -> tuple[int, int]:
 
 
 def swizzle(scales: Tensor, least_rows: int) -> Tensor:
-    """From row-major `[..., rows, blocks]` to bytes in the shape of the padded matrix."""
+    """Swizzles row-major scales `[..., rows, blocks]`, after padding them to at least `least_rows` rows.
+
+    The result is uint8. It has the shape of the padded matrix, although its bytes lie tile by tile.
+    """
     scales = scales.contiguous().view(torch.uint8)
     *outer, rows, blocks = scales.shape
     all_rows, all_blocks = matrix_shape(least_rows, blocks)
@@ -37,7 +46,7 @@ def swizzle(scales: Tensor, least_rows: int) -> Tensor:
 
 
 def unswizzle(scales: Tensor, rows: int, blocks: int) -> Tensor:
-    """From a weight's scales to their bytes `[E, rows, blocks * itemsize]`."""
+    """Returns a weight's swizzled scales as row-major bytes `[E, rows, blocks * itemsize]`, unpadded."""
     blocks *= scales.itemsize
     all_rows, all_blocks = matrix_shape(rows, blocks)
     tiles = all_rows // TILE_ROWS, all_blocks // TILE_BLOCKS, _RUN_ROWS, TILE_ROWS // _RUN_ROWS, TILE_BLOCKS

@@ -1,4 +1,7 @@
-"""NVFP4 in the layout of forward-only weights, which Hopper decodes faster. docs/rollouts.md describes it."""
+"""Shuffled NVFP4: the layout of forward-only weights, whose codes are reordered for Hopper to decode faster.
+
+The scales are those of standard NVFP4. docs/rollouts.md describes the layout.
+"""
 
 from typing import Any
 
@@ -17,7 +20,7 @@ class ShuffledNvfp4(Format):
     name = "nvfp4_shuffled"
     element, block, part_names = NVFP4.element, NVFP4.block, NVFP4.part_names
     scale_dtype, scale_layout = NVFP4.scale_dtype, NVFP4.scale_layout
-    # With a dtype and a shape of their own, these codes can never be taken for standard ones.
+    # The dtype and the shape differ from those of standard codes, so neither can be mistaken for the other.
     codes_dtype, packing = torch.int32, 8
 
     def __init__(self) -> None:
@@ -50,17 +53,22 @@ class ShuffledNvfp4(Format):
 
 
 SHUFFLED_NVFP4 = ShuffledNvfp4()
+"""The `Format` of forward-only NVFP4 weights on Hopper.
+
+It holds the values of `NVFP4`, with the codes reordered so that they decode faster. See
+docs/rollouts.md#forward-only-weights.
+"""
 
 
 def forward_only_format(format: Format, device: torch.device) -> Format:
-    """Returns the layout of a format that forward-only weights have on a device.
+    """Returns the format, with its layout, in which forward-only weights are stored on a device.
 
     Args:
-        format: a format in any layout.
-        device: where the weights lie.
+        format: the weights' format, in any layout.
+        device: the device that holds the weights.
 
     Returns:
-        `SHUFFLED_NVFP4` for NVFP4 on a device that has the `sm90` back end, and else the standard layout.
+        `SHUFFLED_NVFP4` for NVFP4 on a device that has the `sm90` back end, and otherwise `format.standard`.
 
     Example:
         >>> formats.forward_only_format(formats.NVFP4, torch.device("cpu")).name
@@ -79,7 +87,10 @@ def _gains_by_shuffling(device: torch.device) -> bool:
 
 
 class ShuffledNVFP4Tensor(NVFP4Tensor):
-    """The `.packed` of forward-only weights on Hopper. Its `.data`, its copies and its files are standard."""
+    """The `.packed` of forward-only NVFP4 weights on Hopper.
+
+    `.data`, `.to`, copying and saving all convert the codes to the standard layout.
+    """
 
     format = SHUFFLED_NVFP4  # type: ignore[assignment]
 
@@ -100,6 +111,7 @@ def _quantize_shuffled(weight_rows: Tensor, recipe: str) -> tuple[Tensor, Tensor
 
 @native_op()
 def _shuffle(codes: Tensor, undoes: bool) -> Tensor:
+    """Reorders standard codes into the shuffled layout, or with `undoes`, back again."""
     source, target = (SHUFFLED_NVFP4, NVFP4) if undoes else (NVFP4, SHUFFLED_NVFP4)
     experts, rows, elements = codes.shape
     return codes.new_empty(

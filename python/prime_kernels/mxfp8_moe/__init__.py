@@ -1,4 +1,7 @@
-"""MXFP8 quantizers, grouped GEMMs and transport for a Mixture-of-Experts layer. See docs/api.md."""
+"""The MXFP8 quantizers, grouped GEMM and all-to-all transport of a Mixture-of-Experts layer.
+
+docs/api.md#mxfp8_moe shows how to quantize weights once for many calls.
+"""
 
 from .._runtime.checks import unsupported_shape_reason
 from ..formats.mxfp8 import MXFP8Tensor

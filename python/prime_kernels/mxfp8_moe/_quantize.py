@@ -1,4 +1,4 @@
-"""The quantizers."""
+"""The public functions that quantize rows and weights to MXFP8."""
 
 import torch
 from torch import Tensor
@@ -9,16 +9,19 @@ from ..recipe import as_recipe
 
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Quantizes each 32 values of a row, with the least power of two that saturates none of them (RCEIL).
+    """Quantizes a matrix to MXFP8, in blocks of 32 values along each row.
+
+    A block's scale is the least power of two under which none of its values saturates. This is the rounding
+    that torchao calls RCEIL.
 
     Args:
-        x: `[M, K]` in BF16, FP16 or FP32.
+        x: `[M, K]` in BF16, FP16 or FP32. `K` is a multiple of 32.
 
     Returns:
-        E4M3 codes `[M, K]`, and row-major E8M0 scales `[M, K/32]`.
+        The E4M3 codes `[M, K]`, and the E8M0 scales `[M, K/32]`. The scales are row-major, not swizzled.
 
     Raises:
-        ValueError, TypeError: an argument has the wrong shape, dtype, device or value.
+        ValueError, TypeError: `x` has the wrong shape, dtype or device.
 
     Example:
         >>> mxfp8_moe.quantize_rows(torch.randn(5, 64))[1].shape
@@ -29,7 +32,15 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def dequantize_rows(data: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """Returns the values `[M, K]` that a result of `quantize_rows` stands for, rounded to `dtype`.
+    """Computes the values that a result of `quantize_rows` stands for.
+
+    Args:
+        data: the E4M3 codes, `[M, K]`.
+        scales: the row-major E8M0 scales, `[M, K/32]`. Either tensor may also be given as uint8.
+        dtype: BF16, FP16 or FP32.
+
+    Returns:
+        `[M, K]`, rounded to `dtype`.
 
     Raises:
         ValueError, TypeError: an argument has the wrong shape, dtype, device or value.
@@ -46,9 +57,17 @@ def dequantize_rows(data: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def quantize_weights(weight: Tensor, *, forward_only: bool = False) -> MXFP8Tensor:
-    """Quantizes `weight [E, K, N]` along K for the forward product, and along N for the input gradient.
+    """Quantizes weights to MXFP8 twice: along K for the forward, and along N for the input gradient.
 
-    `forward_only` leaves out the second form, which halves the memory. A backward pass then makes its own.
+    Args:
+        weight: `[E, K, N]` in BF16. `K` is a multiple of 32, and `N` a multiple of 8.
+        forward_only: leaves out the form along N, which halves the memory. Each backward pass then makes that
+            form itself, from the BF16 weights if `grouped_gemm` was given them, and otherwise from the
+            dequantized weights.
+
+    Returns:
+        An `MXFP8Tensor` with codes `[E, N, K]`. Its `transposed` is the form along N, or None under
+        `forward_only`.
 
     Raises:
         ValueError, TypeError: an argument has the wrong shape, dtype, device or value.

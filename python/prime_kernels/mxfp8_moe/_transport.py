@@ -1,4 +1,4 @@
-"""The all-to-alls of expert parallelism, with MXFP8 on the wire in one direction."""
+"""The two all-to-alls of expert parallelism. Each sends either its rows or their gradient in MXFP8."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,18 +16,23 @@ _FLOATS = torch.bfloat16, torch.float16, torch.float32
 def all_to_all_dispatch(
     x: Tensor, output_splits: Sequence[int], input_splits: Sequence[int], group: "dist.ProcessGroup | None"
 ) -> Tensor:
-    """Exchanges rows among the ranks in MXFP8. The gradient goes back in full precision.
+    """Exchanges rows among the ranks in MXFP8. The gradient travels back unquantized.
+
+    The codes and the scales travel in one collective. Each rank checks its own splits, but nothing checks
+    that the ranks agree with one another.
 
     Args:
-        x: `[M, K]` in BF16, FP16 or FP32.
-        output_splits, input_splits: for each rank, the number of rows to receive from it and to send to it.
-        group: a group of `torch.distributed`, or None for the default group.
+        x: `[M, K]` in BF16, FP16 or FP32, sorted by the rank that each row goes to. `K` is a multiple of 32.
+        output_splits: a list of ints, with the number of rows to receive from each rank.
+        input_splits: a list of ints, with the number of rows to send to each rank. They add up to `M`.
+        group: a process group of `torch.distributed`, or None for the default group.
 
     Returns:
-        The rows that arrive, in the dtype of `x`.
+        The rows that arrive, `[sum(output_splits), K]`, dequantized to the dtype of `x`.
 
     Raises:
-        ValueError, TypeError: `x` or the splits are wrong on this rank. Nothing has been sent by then.
+        ValueError, TypeError: `x` or the splits are wrong on this rank, or this process is not in `group`.
+            The error is raised before this rank sends anything.
 
     Example:
         >>> rows = mxfp8_moe.all_to_all_dispatch(x, [3, 5], [3, 7], None)  # doctest: +SKIP
@@ -38,7 +43,9 @@ def all_to_all_dispatch(
 def all_to_all_combine(
     x: Tensor, output_splits: Sequence[int], input_splits: Sequence[int], group: "dist.ProcessGroup | None"
 ) -> Tensor:
-    """Works as `all_to_all_dispatch`, but the rows go in full precision and the gradient in MXFP8.
+    """Exchanges rows among the ranks unquantized. The gradient travels back in MXFP8.
+
+    The arguments, the result's shape and dtype, and the errors are those of `all_to_all_dispatch`.
 
     Example:
         >>> x = mxfp8_moe.all_to_all_combine(rows, [3, 7], [3, 5], None)  # doctest: +SKIP
@@ -49,14 +56,17 @@ def all_to_all_combine(
 def _checked_splits(
     x: Tensor, output_splits: Sequence[int], input_splits: Sequence[int], group: "dist.ProcessGroup | None"
 ) -> tuple[list[int], list[int]]:
-    """Checks all that one rank can know. The backward pass must not be the first to refuse `x`."""
+    """Checks everything that one rank can know, and returns the splits as lists.
+
+    `x` must be quantizable even for the combine, or only its backward pass would find the mistake.
+    """
     check_dtype("x", x, *_FLOATS)
     check_rank("x", x, ("M", "K"))
     if x.shape[1] % MXFP8.block[1] != 0:
         raise wrong_shape("x", x.shape, f"have K a multiple of {MXFP8.block[1]}")
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     if rank < 0:
-        raise ValueError("group must hold this process, but it does not")
+        raise ValueError("group must hold this process, but this process is not one of its ranks")
     for name, splits in (("output_splits", output_splits), ("input_splits", input_splits)):
         if not isinstance(splits, list | tuple) or not all(isinstance(n, int | torch.SymInt) for n in splits):
             raise TypeError(f"{name} must be a list of ints, but got {splits!r}")
@@ -77,20 +87,23 @@ def _exchange(
 ) -> Tensor:
     out = rows.new_empty(sum(received), rows.shape[1])
     dist.all_to_all_single(out, rows.contiguous(), received, sent, group)
-    # Dynamo drops the gradient of a Function's output that was written in place. The copy is compiled away.
+    # Dynamo drops the gradient of a Function's output that was written in place, so return a clone. The
+    # compiler removes the clone later.
     return out.clone() if torch.compiler.is_compiling() else out
 
 
 def _exchange_quantized(
     rows: Tensor, received: list[int], sent: list[int], group: "dist.ProcessGroup | None"
 ) -> Tensor:
-    """Each row travels as its codes and then its scales, so one collective carries both."""
+    """Exchanges rows in MXFP8. Each row's scales follow its codes, so that one collective carries both."""
     packed = torch.cat([part.view(torch.uint8) for part in quantize_mxfp8_rows(rows)], 1)
     codes, scales = _exchange(packed, received, sent, group).tensor_split([rows.shape[1]], 1)
     return dequantize_mxfp8_rows(codes, scales, rows.dtype)
 
 
 class _AllToAll(torch.autograd.Function):
+    """An all-to-all that sends the rows in MXFP8 if `quantizes` is set, and otherwise their gradient."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -105,5 +118,5 @@ class _AllToAll(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        # The exchange is linear, so its gradient is another, which can be differentiated too.
+        # The gradient of an exchange is the reverse exchange. Going through `apply` keeps it differentiable.
         return _AllToAll.apply(gradient, *ctx.way_back, ctx.quantizes), *[None] * 4

@@ -1,4 +1,7 @@
-"""NVFP4 quantizers and the grouped GEMM of a Mixture-of-Experts layer. docs/api.md is the reference."""
+"""The NVFP4 quantizers and grouped GEMM of a Mixture-of-Experts layer.
+
+docs/api.md#nvfp4_moe compares the backward modes, and shows how to quantize weights once for many calls.
+"""
 
 from .._runtime.checks import unsupported_shape_reason
 from ..formats.nvfp4 import NVFP4Tensor

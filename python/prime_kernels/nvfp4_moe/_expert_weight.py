@@ -1,4 +1,4 @@
-"""A weight's forms for both passes, as tensors that FSDP can gather in place of the BF16 weight."""
+"""A weight quantized for both passes, as plain tensors that FSDP can gather in place of the BF16 weight."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,12 +12,23 @@ from ..layers.gemm import Operand
 from ..layers.projection import Parameters, Projection
 from ..recipe import FourOverSix, as_recipe
 
-# By the number of tensors: NVFP4's three, then the original or MXFP8's two.
+# The backward modes that a weight can serve, by its number of tensors. The first three tensors are the NVFP4
+# parts. They are followed by nothing, by the BF16 original, or by the two parts of the MXFP8 form along N.
 _BACKWARDS = {3: ("dequant_bf16",), 4: ("bf16",), 5: ("dequant_mxfp8", "mxfp8")}
 
 
 class QuantizedExpertWeight:
-    """All that `grouped_gemm` reads of a weight under one `backward`. It goes in as `weight_quantized`.
+    """Everything that `grouped_gemm` reads of a weight, in both passes, under one `backward` mode.
+
+    Make one with `quantize_expert_weight` or `from_tensors`, and pass it to `grouped_gemm` as
+    `weight_quantized`. The `weight` of that call then only needs a shape, and no data, so FSDP can gather the
+    quantized tensors in its place. This class and `quantize_expert_weight` can also be imported from the
+    module `prime_kernels.nvfp4_moe.grouped_gemm`.
+
+    Args:
+        tensors: the tensors that `tensors()` returns.
+        backwards: the `backward` modes that the tensors serve. Any other mode makes `grouped_gemm` raise
+            `ValueError`.
 
     Example:
         >>> weight = nvfp4_moe.quantize_expert_weight(torch.randn(2, 8, 64).bfloat16())
@@ -29,12 +40,22 @@ class QuantizedExpertWeight:
         self._tensors, self._backwards = tuple(tensors), backwards
 
     def tensors(self) -> tuple[Tensor, ...]:
-        """Returns tensors with the experts on their first axis, so that shards can be concatenated."""
+        """Returns the 3 to 5 tensors of the weight.
+
+        Each has the experts on its first axis, so the tensors of several shards can be concatenated.
+        """
         return self._tensors
 
     @classmethod
     def from_tensors(cls, tensors: Sequence[Tensor]) -> "QuantizedExpertWeight":
-        """Undoes `tensors`. Raises `ValueError` or `TypeError` if the tensors do not fit together."""
+        """Rebuilds a weight from the result of `tensors()`.
+
+        The tensors do not show whether they were made for "mxfp8" or for "dequant_mxfp8", so the result
+        accepts either of those two modes.
+
+        Raises:
+            ValueError, TypeError: the number of tensors is wrong, or the tensors do not fit together.
+        """
         if len(tensors) not in _BACKWARDS:
             raise ValueError(f"tensors must be the 3 to 5 that tensors() gave, but got {len(tensors)}")
         experts, n, k = NVFP4.check_weight("tensors", QuantizedTensor(NVFP4, *tensors[:3]))
@@ -47,7 +68,11 @@ class QuantizedExpertWeight:
         return cls(tensors, _BACKWARDS[len(tensors)])
 
     def forms(self, backward: str) -> tuple[QuantizedTensor, Operand]:
-        """Returns the forward's operand, and any other form that the input gradient reads."""
+        """Returns the forward's NVFP4 operand, and whatever else the input gradient reads under `backward`.
+
+        Raises:
+            ValueError: the weight was quantized for another `backward`.
+        """
         if backward not in self._backwards:
             raise ValueError(
                 f"backward must be {' or '.join(map(repr, self._backwards))}, which weight_quantized was "
@@ -62,11 +87,14 @@ class QuantizedExpertWeight:
 def quantize_expert_weight(
     rows: Tensor, *, four_over_six: bool | FourOverSix = False, backward: str = "dequant_bf16", **options: Any
 ) -> QuantizedExpertWeight:
-    """Quantizes a weight for both passes of a `grouped_gemm` by `rows.mT` that has the same options.
+    """Quantizes a weight for both passes of `grouped_gemm(matrix, rows.mT, ...)`.
 
     Args:
-        rows: `[E, N, K]` in BF16.
-        four_over_six, backward, options: options of `Recipe`.
+        rows: the weight, `[E, N, K]` in BF16.
+        four_over_six, backward, options: options of `Recipe`. Give `grouped_gemm` the same ones.
+
+    Returns:
+        The value to pass to `grouped_gemm` as `weight_quantized`.
 
     Raises:
         ValueError, TypeError: an argument has the wrong shape, dtype or value.
@@ -79,6 +107,6 @@ def quantize_expert_weight(
     rows = checked_weight("rows", rows, ("E", "N", "K")).detach()
     recipe = as_recipe("nvfp4", options | {"four_over_six": four_over_six, "backward": backward})
     tensors = [part for form in Projection(Parameters(rows)).all_forms(recipe) for part in form.parts]
-    # Without a copy, the two forms would differ once the weight is trained.
+    # Without a copy, an optimizer step would change the BF16 tensor but not the NVFP4 parts beside it.
     original = [rows.clone(memory_format=torch.contiguous_format)] if backward == "bf16" else []
     return QuantizedExpertWeight(tensors + original, (backward,))

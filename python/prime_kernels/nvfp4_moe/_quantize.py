@@ -1,4 +1,4 @@
-"""The quantizers."""
+"""The public functions that quantize activations and weights to NVFP4."""
 
 from typing import Any
 
@@ -13,12 +13,15 @@ from ..recipe import FourOverSix, as_recipe
 def quantize_activations(
     matrix: Tensor, offsets: Tensor, *, four_over_six: bool | FourOverSix = False, **options: Any
 ) -> NVFP4Tensor:
-    """Quantizes activations, with a global scale for each row.
+    """Quantizes activations to NVFP4, with a global scale for each row.
 
     Args:
-        matrix: `[M, K]` in BF16.
-        offsets: `[E]` in int32, the end of each group of rows.
+        matrix: `[M, K]` in BF16. `K` is a multiple of 32.
+        offsets: `[E]` in int32, the end of each expert's group of rows.
         four_over_six, options: options of `Recipe`.
+
+    Returns:
+        An `NVFP4Tensor` with codes `[M, K/2]` and global scales `[M]`. Its `dequantize()` gives `[M, K]`.
 
     Raises:
         ValueError, TypeError: an argument has the wrong shape, dtype, device or value.
@@ -37,11 +40,16 @@ def quantize_activations(
 def quantize_weights(
     weight: Tensor, *, four_over_six: bool | FourOverSix = False, **options: Any
 ) -> NVFP4Tensor:
-    """Quantizes weights along K, with a global scale for each expert.
+    """Quantizes weights to NVFP4 along K, with a global scale for each expert.
 
     Args:
-        weight: `[E, K, N]` in BF16. The transposed view of a contiguous `[E, N, K]` needs no copy.
+        weight: `[E, K, N]` in BF16. `K` is a multiple of 32, and `N` a multiple of 8. The transposed view of
+            a contiguous `[E, N, K]` needs no copy.
         four_over_six, options: options of `Recipe`.
+
+    Returns:
+        An `NVFP4Tensor` with codes `[E, N, K/2]` and global scales `[E]`. Its `dequantize()` gives
+        `[E, K, N]`.
 
     Raises:
         ValueError, TypeError: an argument has the wrong shape, dtype or value.

@@ -1,4 +1,8 @@
-"""The differentiable grouped GEMM. Prime-RL imports from this module, whose name the function hides."""
+"""The differentiable NVFP4 grouped GEMM.
+
+Prime-RL imports from this module by its path, so the file must keep its name. As an attribute of the package,
+`grouped_gemm` is the function and not this module.
+"""
 
 from typing import Any
 
@@ -31,20 +35,28 @@ def grouped_gemm(
     """Multiplies each group of rows by its expert's weights, in NVFP4.
 
     Args:
-        matrix: `[M, K]` in BF16.
-        weight: `[E, K, N]` in BF16, or a result of `quantize_weights` for frozen weights.
-        offs: `[E]` in int32. Expert `e` owns rows `offs[e - 1] .. offs[e]`.
-        backward, four_over_six, options: options of `Recipe`.
-        weight_quantized: `quantize_weights(weight)` or `quantize_expert_weight(weight.mT)`, if it is at hand.
-        weight_only: leaves `matrix` in BF16.
-        weight_cache: a dict that keeps this weight's quantized forms from call to call.
+        matrix: the activations, `[M, K]` in BF16, sorted by expert. `K` is a multiple of 32.
+        weight: `[E, K, N]` in BF16, where `N` is a multiple of 8. The transposed view of a contiguous
+            `[E, N, K]` needs no copy. For weights that are not trained, pass a result of `quantize_weights`.
+        offs: `[E]` in int32. Expert `e` owns the rows from `offs[e - 1]` up to `offs[e]`. A group may have
+            any size, and rows past `offs[-1]` are padding.
+        backward: what the two gradient GEMMs multiply. "dequant_bf16" takes the forward's quantized operands,
+            dequantized to BF16, and "bf16" takes the originals. "dequant_mxfp8" and "mxfp8" take the same two
+            choices of operands, and multiply them in MXFP8.
+        four_over_six, options: options of `Recipe`.
+        weight_quantized: `quantize_weights(weight)` or `quantize_expert_weight(weight.mT)`. The call then
+            does not quantize `weight` again, and `weight` still gets its gradient.
+        weight_only: quantizes only the weights to NVFP4. The forward and the weight gradient both start from
+            `matrix` in BF16.
+        weight_cache: a dict, empty at first, in which the call keeps this weight's quantized forms until the
+            weight changes. See docs/layer.md#quantizing-once-a-step.
 
     Returns:
-        `[M, N]` in BF16, which is differentiable in `matrix` and `weight`.
+        `[M, N]` in BF16. It is differentiable in `matrix`, and in `weight` if that is a plain tensor.
 
     Raises:
-        ValueError, TypeError: an argument has the wrong shape, dtype, device or value. Nothing has run by
-            then.
+        ValueError, TypeError: an argument has the wrong shape, dtype, device or value. The error is raised
+            before any kernel runs.
 
     Example:
         >>> matrix, weight = torch.randn(5, 64).bfloat16(), torch.randn(2, 8, 64).bfloat16().mT
