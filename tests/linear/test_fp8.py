@@ -269,7 +269,7 @@ def test_wrong_arguments_are_refused(device):
         ({"scale_a": ones.double()}, TypeError, "scale_a must have dtype torch.float32"),
         ({"alpha": ones}, TypeError, "alpha must be a number"),
         ({"out_dtype": "bf16"}, TypeError, "out_dtype must be a torch.dtype"),
-        ({"inplace": True}, ValueError, "inplace must be False with no c"),
+        ({"inplace": True}, ValueError, "inplace=True writes the result into c"),
     ]
     assert_refused(fp8.matmul, {"a": a, "b": b}, cases)
     for change, kind, message in [

@@ -1,4 +1,4 @@
-"""The cast and the GEMM. A backward pass through either raises."""
+"""`fp8.cast` and `fp8.matmul`, which check and pad their arguments for the ops of _ops.py."""
 
 from typing import Any
 
@@ -19,16 +19,28 @@ from . import _ops
 
 FP8 = torch.float8_e4m3fn, torch.float8_e5m2
 _WIDE = torch.bfloat16, torch.float16, torch.float32
+# The op `fp8_matmul` needs K and N to be multiples of these.
 _K_MULTIPLE, _N_MULTIPLE = 32, 8
 
 Scale = Tensor | float | None
 
 
 def cast(x: Tensor, dtype: torch.dtype, *, scale: Scale = None, return_amax: bool = False) -> Any:
-    """Returns `x * scale`, rounded to `dtype`. Each of the two types is E4M3, E5M2, BF16, FP16 or FP32.
+    """Computes `x * scale` in FP32, and rounds it to the nearest value of `dtype`, with ties to even.
 
-    What is too large saturates, and NaN stays NaN. `return_amax` adds the largest magnitude of `x`, in FP32:
-    something saturated if that times `scale` passes `torch.finfo(dtype).max`.
+    A finite value that is too large for `dtype` saturates. Inf saturates in FP8, and stays Inf in a wider
+    dtype. NaN stays NaN. The function has no gradient, and a backward pass through it raises `RuntimeError`.
+
+    Args:
+        x: a tensor of any shape, in E4M3, E5M2, BF16, FP16 or FP32.
+        dtype: any of the same five. E4M3 is `torch.float8_e4m3fn`, and E5M2 is `torch.float8_e5m2`.
+        scale: a number, or an FP32 tensor with one value. None means 1.
+        return_amax: also returns the amax, which is the largest magnitude of `x` before scaling, or NaN if
+            any value is NaN. A value has saturated if `amax * scale` exceeds `torch.finfo(dtype).max`.
+
+    Returns:
+        A tensor with the shape of `x`. With `return_amax`, a tuple of that tensor and the amax, which is an
+        FP32 scalar tensor.
 
     Raises:
         ValueError, TypeError: an argument has the wrong shape, dtype, device or value.
@@ -60,20 +72,28 @@ def matmul(
     return_amax: bool = False,
     exact: bool = False,
 ) -> Any:
-    """Computes `alpha * (a * scale_a) @ (b * scale_b) + bias + beta * c`.
+    """Computes `alpha * (a * scale_a) @ (b * scale_b) + bias + beta * c`, and rounds the result once.
+
+    The function has no gradient, and a backward pass through it raises `RuntimeError`.
 
     Args:
-        a, b: `[M, K]` and `[K, N]`, each E4M3 or E5M2. One of the two may be BF16. Pass `.mT` to
-            transpose one.
-        scale_a, scale_b: FP32: one value, or one for each row of `a` and for each column of `b`.
+        a, b: `[M, K]` and `[K, N]`, in any pairing of E4M3 and E5M2. One of the two may be BF16 instead. If
+            `b` is in FP8, `N` is a multiple of 8. Pass `.mT` to transpose an operand.
+        scale_a: a number, or an FP32 tensor with one value, or one for each row of `a`: `[M, 1]` or `[M]`.
+        scale_b: a number, or an FP32 tensor with one value, or one for each column of `b`: `[1, N]` or `[N]`.
+        alpha, beta: numbers. With `beta=0`, the values of `c` are not read.
         bias, c: `[N]` and `[M, N]`, in BF16, FP16 or FP32.
-        inplace: write the result into `c`, as for a main gradient.
-        out_dtype: any that `cast` takes. It defaults to that of `c`, else BF16.
-        out_scale, return_amax: as `scale` and `return_amax` in `cast`.
-        exact: sums in FP32 on Hopper too, at about half the speed. Its FP8 tensor cores keep fewer bits.
+        inplace: writes the result into `c` and returns `c`, for example to accumulate a gradient in FP32. It
+            cannot be combined with `out_scale`, `return_amax`, or an `out_dtype` other than that of `c`.
+        out_dtype: E4M3, E5M2, BF16, FP16 or FP32. The default is the dtype of `c`, or BF16 without a `c`.
+            Only an FP8 result saturates, and Inf becomes NaN in it.
+        out_scale: a number, or an FP32 tensor with one value, that multiplies the result before rounding.
+        return_amax: also returns the largest magnitude of the result before `out_scale`, as `cast` does.
+        exact: keeps two FP8 operands off Hopper's FP8 tensor cores, whose sums have fewer bits than FP32. The
+            GEMM then takes nearly twice as long. The option changes nothing on other back ends.
 
     Returns:
-        `[M, N]`, followed by its amax under `return_amax`.
+        `[M, N]` in `out_dtype`. With `return_amax`, a tuple of that tensor and the amax.
 
     Raises:
         ValueError, TypeError: an argument has the wrong shape, dtype, device or value.
@@ -103,7 +123,8 @@ def matmul(
     _check_is_dtype("out_dtype", out_dtype)
     if inplace and (c is None or out_dtype != c.dtype or out_scale is not None or return_amax):
         raise ValueError(
-            "inplace must be False with no c, another out_dtype, an out_scale or return_amax, but got True"
+            "inplace=True writes the result into c, so it needs a c, and cannot be combined with out_scale, "
+            "return_amax or an out_dtype other than that of c"
         )
 
     scales = _checked_scale("scale_a", scale_a, a), _checked_scale("scale_b", scale_b, a)
@@ -125,7 +146,11 @@ def matmul(
 
 
 def _by_bf16(a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor | None, alpha: float) -> Tensor:
-    """Returns the scaled product in FP32. Only a kernel's first operand can be BF16, so this transposes."""
+    """Returns the scaled product in FP32, for a `b` in BF16.
+
+    Only a kernel's first operand can be BF16, so this computes `b.mT @ a.mT` and transposes the result. The
+    rows of `a` become that GEMM's N, and are padded to suit it.
+    """
     rows, columns = a.shape[0], b.shape[1]
     for name, scale, shape in (("scale_a", scale_a, (rows, 1)), ("scale_b", scale_b, (1, columns))):
         if scale is not None and scale.numel() != 1 and scale.shape not in (shape, (shape[0] * shape[1],)):
@@ -149,13 +174,14 @@ def _finished(
     out_scale: Tensor | None,
     with_amax: bool,
 ) -> list[Tensor]:
-    """Does for an FP32 product what the op `fp8_matmul` does after its GEMM."""
+    """Applies the epilogue of `fp8_matmul` to an FP32 product: the bias, `c`, the scale and the cast."""
     for name, addend, shape, factor in (("bias", bias, product.shape[1:], 1), ("c", c, product.shape, beta)):
         if addend is not None:
             check_dtype(name, addend, *_WIDE)
             check_like(name, addend, addend.dtype, shape, product)
             product = product + factor * addend.float() if factor else product
-    # The cast checks the type and the scale, and finds the amax. But it saturates a wider type, or an Inf.
+    # The cast op checks the dtype and the scale, and finds the amax. Its values need two corrections, because
+    # `matmul` lets a wider dtype overflow, and turns Inf into NaN in FP8, where the cast saturates both.
     saturated, *amax = _ops.cast_fp8(product, out_dtype, out_scale, with_amax)
     result = product if out_scale is None else product * out_scale.view(())
     if out_dtype in FP8:
@@ -168,10 +194,11 @@ def _pad_k(matrix: Tensor) -> Tensor:
 
 
 def _padded(matrix: Tensor, padding: tuple[int, ...]) -> Tensor:
+    """Pads with zeros. An FP8 matrix is padded as bytes, or through FP32 if it needs a gradient."""
     if matrix.dtype not in FP8:
         return torch.nn.functional.pad(matrix, padding)
     if needs_gradient(matrix):
-        # A view as bytes would cut it from the graph.
+        # A view as bytes would detach the matrix, and a backward pass would skip it instead of raising.
         return torch.nn.functional.pad(matrix.float(), padding).to(matrix.dtype)
     return torch.nn.functional.pad(matrix.view(torch.uint8), padding).view(matrix.dtype)
 

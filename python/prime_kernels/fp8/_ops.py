@@ -1,4 +1,4 @@
-"""The FP8 ops: their schemas, and the outputs that they have under tracing."""
+"""The plain FP8 ops. Each function gives an op's schema, and allocates its outputs under tracing."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""`torch._scaled_mm` for GPUs that have no FP8 tensor cores."""
+"""An implementation of `torch._scaled_mm` for GPUs that have no FP8 tensor cores."""
 
 import functools
 import os
@@ -10,16 +10,19 @@ from torch import Tensor
 from .._runtime.checks import check_dtype
 from ._functions import FP8, matmul
 
-# Ada has the first FP8 tensor cores.
+# The compute capability of Ada, the first generation with FP8 tensor cores.
 _LEAST_CAPABILITY = 8, 9
 
 
 def enable_scaled_mm() -> None:
-    """Makes `torch._scaled_mm` work, in this process, on GPUs that have no FP8 tensor cores.
+    """Makes `torch._scaled_mm` work on GPUs that have no FP8 tensor cores, such as the A100.
 
-    It then takes every pairing of E4M3 and E5M2, with one FP32 scale for each operand, or one for each row
-    and column. A GPU that has FP8 tensor cores keeps torch's own kernel, unless `PRIME_KERNELS_BACKEND`
-    forces `sm80`. A second call changes nothing.
+    For the rest of the process, `torch._scaled_mm` runs `fp8.matmul` on such a GPU. It takes every pairing of
+    E4M3 and E5M2, with one FP32 scale for each operand, or one for each row of `a` and each column of `b`. It
+    refuses block scales.
+
+    A GPU from Ada on keeps torch's own kernel, unless `PRIME_KERNELS_BACKEND=sm80` forces the portable back
+    end. `torch.nn.functional.scaled_mm` is a different op, and does not change. A second call does nothing.
 
     Example:
         >>> fp8.enable_scaled_mm()
@@ -39,7 +42,7 @@ def scaled_mm(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Takes torch's arguments. As in torch, only an FP8 result is multiplied by `scale_result`."""
+    """Takes the arguments of `torch._scaled_mm`. As in torch, `scale_result` scales only an FP8 result."""
     check_dtype("a", a, *FP8)
     check_dtype("b", b, *FP8)
     dtype = out_dtype or (a if out is None else out).dtype
@@ -50,7 +53,7 @@ def scaled_mm(
 
 @functools.cache
 def _registration() -> torch.library.Library:
-    """The cache keeps the library alive, which keeps the kernels registered."""
+    """Overrides torch's CUDA kernels, once. They stay overridden as long as the cache holds the library."""
     library = torch.library.Library("aten", "IMPL")
     for name in ("_scaled_mm", "_scaled_mm.out"):
         kernel = functools.partial(_dispatch, torch.library.get_kernel(f"aten::{name}", "CUDA"))

@@ -1,4 +1,7 @@
-"""The parameters that one call updates. Making a batch checks it, and only running it changes anything."""
+"""A batch holds the parameters that one call of `adamw_step`, or of torch's `adamw`, updates.
+
+Making a batch checks its tensors. Nothing changes until the batch is run.
+"""
 
 from typing import Any, NamedTuple
 
@@ -12,32 +15,37 @@ from ._copies import Watch, prepare_scales
 from ._group import KERNEL_DTYPES
 
 MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
-# Odd, so that no two positions get the same seed.
+# The step between the seeds of neighbouring parameters. It is odd, so no two get the same 32-bit seed.
 _SEED_STRIDE = 0x9E3779B9
 
 
 class Entry(NamedTuple):
+    """One parameter of a batch, with everything that its update reads and writes."""
+
     param: Tensor
-    # Among all of the optimizer's parameters.
+    # The parameter's index among all of the optimizer's parameters.
     position: int
     gradient: Tensor
     state: dict[str, Tensor]
-    # Its quantized copy, if it has one.
+    # The parameter's quantized copy, if it has one.
     watch: Watch | None
 
 
 def takes_kernel(group: Any, param: Tensor) -> bool:
+    """Returns whether our kernel updates `param`. If not, torch's implementation does."""
     return param.dtype in KERNEL_DTYPES and not group["differentiable"]
 
 
 def checked_gradient(param: Any, gradient: Any) -> Tensor:
-    """Placed as the parameter is, in its dtype or in FP32."""
+    """Checks a gradient, and returns it with the parameter's placements, in the parameter's dtype or FP32."""
     if gradient.layout != torch.strided:
         raise TypeError(f"params must have dense gradients, but got a {gradient.layout} one")
     if not param.is_contiguous() and any(
         size > 1 and stride == 0 for size, stride in zip(param.shape, param.stride(), strict=True)
     ):
-        raise ValueError("params must have their own memory for each value, but got an expanded one")
+        raise ValueError(
+            "params must have their own memory for each value, but got an expanded tensor: clone it first"
+        )
     placements = getattr(param, "placements", None), getattr(gradient, "placements", None)
     if placements[0] != placements[1]:
         if None in placements:
@@ -52,7 +60,7 @@ def checked_gradient(param: Any, gradient: Any) -> Tensor:
 
 
 def whole_state(group: Any, param: Tensor, old: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A new dict, with what `old` lacks."""
+    """Returns a copy of the state `old`, with missing tensors as zeros and the moments in the right dtype."""
     state, is_ours = dict(old), takes_kernel(group, param)
     if "step" not in state:
         on_device = is_ours or group["capturable"]
@@ -67,12 +75,13 @@ def whole_state(group: Any, param: Tensor, old: dict[str, Tensor]) -> dict[str, 
 
 
 class Batch:
-    """Of one group, device, pair of dtypes and kind of copy."""
+    """Parameters that share a group, a device, a dtype, a gradient dtype and a kind of quantized copy."""
 
     def __init__(self, group: Any, entries: list[Entry]) -> None:
         self.group, self.entries = group, entries
         self.is_ours = takes_kernel(group, entries[0].param)
         names = MOMENTS[: 2 + bool(group["amsgrad"])]
+        # The lists of tensors, in the order of the arguments of `adamw_step`.
         self.lists = [
             [entry.param for entry in entries],
             [entry.gradient for entry in entries],
@@ -82,6 +91,7 @@ class Batch:
         if self.is_ours:
             parts = [entry.watch.parts() for entry in entries if entry.watch]
             self.lists = [[local_shard(tensor) for tensor in tensors] for tensors in self.lists]
+            # Append the copies' codes, scales and amaxes. An MXFP8 copy has no amax.
             self.lists += [[copy[index] for copy in parts if index < len(copy)] for index in range(3)]
             _ops.check_adamw_step(self.lists)
 
@@ -94,6 +104,7 @@ class Batch:
     def _run_kernel(self) -> None:
         group, (*_, steps, _, scales, amaxes) = self.group, self.lists
         rate = group["lr"]
+        # If `lr` is a tensor on the parameters' device, the kernel reads it there, with no host sync.
         is_beside = isinstance(rate, Tensor) and rate.device == steps[0].device
         rate_tensor, rate = (rate.float().reshape(()), 0.0) if is_beside else (None, float(rate))
         if amaxes:
@@ -108,21 +119,21 @@ class Batch:
             seed = group["seed"] ^ group["seed"] >> 32
             seeds = [(seed + entry.position * _SEED_STRIDE) % 2**32 for entry in self.entries]
         _ops.adamw_step(*self.lists, rate_tensor, rate, *numbers, bool(group["maximize"]), seeds)
-        # The op has done so for all but a DTensor.
+        # The op has bumped the version counters of the local shards, but a DTensor has a separate counter.
         torch.autograd.graph.increment_version([entry.param for entry in self.entries])
 
     def _run_torchs(self) -> None:
         names = "lr", "eps", "weight_decay", "amsgrad", "maximize", "capturable", "differentiable"
         (beta1, beta2), options = self.group["betas"], {name: self.group[name] for name in names}
         is_complex = self.entries[0].param.is_complex()
-        params, gradients, means, squares, largest_squares, steps = self.lists
+        params, gradients, means, squares, max_squares, steps = self.lists
         with torch.set_grad_enabled(options["differentiable"]):
             adamw(
                 params,
                 gradients,
                 means,
                 squares,
-                largest_squares,
+                max_squares,
                 steps,
                 has_complex=is_complex,
                 beta1=beta1,

@@ -1,4 +1,8 @@
-"""The quantized copies of the weights, which a step writes, and which follow any other write too."""
+"""The quantized copies of the weights.
+
+A step writes each copy as it updates the weight. If other code changes a weight, the copy catches up through
+the fingerprints of formats/refresh.py.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -17,16 +21,26 @@ from ..recipe import Recipe, for_rust
 
 KINDS = (None, "fp8", "mxfp8")
 
-# A step's scale is fixed before its weights are known. With the usual betas a weight moves by at most 7.3
-# times the rate, and E4M3 loses little to a range that is twice too large.
+# An FP8 copy's scale must be chosen before the step has computed the new weights. With the usual betas, a
+# step moves a weight by at most 7.3 times the learning rate. The scale therefore covers twice the range
+# `amax + _MOST_RATES * lr`. E4M3 loses little precision to a range that is twice too large.
 _MOST_RATES = 10
 _SCALE_PER_RANGE = 2 / torch.finfo(torch.float8_e4m3fn).max
+# Keeps the scale positive when the weights and the learning rate are all zero.
 _LEAST_RANGE = 1e-30
 _MXFP8 = for_rust(Recipe("mxfp8"))
 
 
 class FP8Copy(NamedTuple):
-    """E4M3 `data` times `scale` is the weight, whose largest magnitude is `amax`.
+    """The FP8 copy of a parameter, as `AdamW.copy_of` returns it, for use with `fp8.matmul`.
+
+    These are plain tensors, so nothing checks that they are current when they are read. Call `copy_of` again
+    for each pass, in case something other than a step has changed the parameter.
+
+    Attributes:
+        data: the E4M3 codes, in the parameter's shape.
+        scale: an FP32 scalar. `data * scale` is the parameter, up to rounding.
+        amax: an FP32 scalar, the largest magnitude in the parameter.
 
     Example:
         >>> weight = torch.ones(8, 32, requires_grad=True)
@@ -48,7 +62,7 @@ class Watch:
     def __init__(self, param: Tensor, kind: str) -> None:
         self.param, self.kind = param, kind
         self._param_version = 0
-        # A step could not write what was made under inference mode.
+        # A later step could not write tensors that were made under inference mode.
         with torch.inference_mode(False):
             self.fingerprint = new_fingerprints([shard := local_shard(param)])
             self.copy = _empty_copy(shard.detach(), kind)
@@ -59,7 +73,11 @@ class Watch:
             self.copy.register_state_dict_pre_hook(self._before_saving)
 
     def parts(self) -> tuple[Tensor, ...]:
-        """Returns the codes, the scales, and FP8's amax. New views would triple a step's host time."""
+        """Returns the copy's codes and scales, and for FP8 its amax.
+
+        An MXFP8 copy's parts are views of its buffers. They are kept until the buffers are replaced, because
+        making new views in each step would triple the step's host time.
+        """
         if isinstance(self.copy, FP8Copy):
             return self.copy
         if torch.compiler.is_compiling():
@@ -71,7 +89,11 @@ class Watch:
         return self._parts
 
     def shard(self) -> Tensor:
-        """Returns this rank's values. The shard's version counter does not see a DTensor's writes."""
+        """Returns this rank's shard of the parameter.
+
+        A write to a DTensor does not bump the version counter of its local shard. So if the DTensor's own
+        counter has moved, this also clears the fingerprint, which forces a refill.
+        """
         shard = local_shard(self.param)
         if (
             shard is not self.param
@@ -83,6 +105,7 @@ class Watch:
         return shard
 
     def refresh_mxfp8(self, copies_scales: bool = False) -> list[Tensor]:
+        """Refills the MXFP8 copy if it is stale. With `copies_scales`, returns a clone of its scales."""
         if (shard := self.shard()).numel() == 0 or self.parts()[0].device != shard.device:
             return []
         weights, flags = [shard[None] if shard.ndim == 2 else shard], (True, False, True, copies_scales)
@@ -91,6 +114,10 @@ class Watch:
         )[1:]
 
     def _before_use(self, copy: QuantizedExperts, arguments: object, buffers: list[Tensor]) -> list[Tensor]:
+        """The copy's forward hook, which runs when a layer asks the copy for its buffers.
+
+        Under the compiler, the layer gets a clone of the scales, which orders its GEMM after the refill.
+        """
         scales = self.refresh_mxfp8(copies_scales=torch.compiler.is_compiling())
         return [buffers[0], scales[0]] if scales else buffers
 
@@ -99,7 +126,7 @@ class Watch:
 
 
 def refresh(watches: Sequence[Watch]) -> None:
-    """Makes each copy anew whose parameter has changed since the copy was written."""
+    """Refills each copy whose parameter has changed since the copy was written."""
     for watch in watches:
         if watch.kind == "mxfp8":
             watch.refresh_mxfp8()
@@ -110,13 +137,13 @@ def refresh(watches: Sequence[Watch]) -> None:
 
 
 def mark_current(watches: Sequence[Watch]) -> None:
-    """Records that a step has written these copies."""
+    """Updates the fingerprints of copies that a step has just written, so that they count as current."""
     for group in _by_device(watches):
         _mark_copies_current([watch.shard() for watch in group], [watch.fingerprint for watch in group])
 
 
 def _by_device(watches: Sequence[Watch]) -> list[list[Watch]]:
-    """Leaves out a copy that stayed behind when its parameter moved."""
+    """Groups copies by device. Leaves out any copy whose parameter has since moved to another device."""
     groups: dict[torch.device, list[Watch]] = {}
     for watch in watches:
         if watch.fingerprint.device == watch.param.device:
@@ -152,10 +179,10 @@ def _empty_copy(weight: Tensor, kind: str) -> Copy:
 
 
 def prepare_scales(scales: list[Tensor], amaxes: list[Tensor], rate: Tensor | float) -> None:
-    """Sets FP8's scales for the coming step, and clears each amax."""
+    """Sets the FP8 copies' scales for the coming step, and clears each amax for the kernel to raise."""
     torch._foreach_copy_(scales, amaxes)
     margin = rate * _MOST_RATES + _LEAST_RANGE
-    # Given one tensor, torch would read it on the host.
+    # Pass a list. Given a single tensor, torch would read its value on the host, which waits for the GPU.
     torch._foreach_add_(scales, [margin] * len(scales))  # type: ignore[list-item]
     torch._foreach_mul_(scales, _SCALE_PER_RANGE)
     torch._foreach_zero_(amaxes)

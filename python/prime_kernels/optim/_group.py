@@ -1,4 +1,4 @@
-"""A parameter group: its options, and their checks."""
+"""The optimizer's parameter groups, and the checks of their options."""
 
 from collections.abc import Iterator, MutableMapping
 from typing import Any
@@ -16,9 +16,10 @@ KERNEL_DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 
 class Group(MutableMapping[str, Any]):
-    """The user's dict. Our own options can be read and set, but are not listed.
+    """Wraps the user's dict of a group. `OWN_OPTIONS` can be read and set, but iteration skips them.
 
-    `torch.distributed.checkpoint` wants every listed key in a checkpoint, and torch's has none of ours.
+    `torch.distributed.checkpoint` requires a checkpoint to have every key that a group lists, and a
+    checkpoint of torch's AdamW has none of our options.
     """
 
     def __init__(self, options: MutableMapping[str, Any]) -> None:
@@ -54,7 +55,11 @@ def kind_of_copy(group: Any, param: Tensor) -> str | None:
 
 
 def check_group(group: Any, reads_gpu: bool) -> None:
-    """Reading a tensor on a GPU would make every step wait."""
+    """Checks a group's options, and that its parameters suit its `weight_copy`.
+
+    An option such as `lr` may be a tensor on a GPU. Its value is checked only if `reads_gpu` is set, because
+    reading it in every step would make the host wait.
+    """
     if len(group["betas"]) != 2 or not all(0 <= _number("betas", beta) < 1 for beta in group["betas"]):
         raise ValueError(f"betas must be two numbers, at least 0 and under 1, but got {group['betas']}")
     for name in ("lr", "eps", "weight_decay"):

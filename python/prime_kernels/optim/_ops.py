@@ -1,4 +1,4 @@
-"""The optimizer's ops."""
+"""The schemas of the optimizer's ops. docs/optimizer.md describes the arguments of `adamw_step`."""
 
 from torch import Tensor
 
@@ -34,7 +34,7 @@ def _check_adamw_step(tensors: list[Tensor], lengths: list[int]) -> None:
 
 
 def check_adamw_step(lists: list[list[Tensor]]) -> None:
-    """Raises what `adamw_step` would for these nine lists, and changes nothing."""
+    """Raises the error that `adamw_step` would raise for its nine lists of tensors, and changes nothing."""
     _check_adamw_step(
         [tensor for tensors in lists for tensor in tensors], [len(tensors) for tensors in lists]
     )
