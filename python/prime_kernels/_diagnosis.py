@@ -1,4 +1,7 @@
-"""What this machine is, and whether the kernels give right answers on it."""
+"""The description of the machine and the self-test that `python -m prime_kernels` prints.
+
+Each `_test_` function runs one small problem, and yields a sentence for each result that is wrong.
+"""
 
 import platform
 from collections.abc import Callable, Iterator, Sequence
@@ -31,7 +34,7 @@ def describe_machine(device: torch.device) -> dict[str, str]:
 
 
 def self_test(device: torch.device) -> list[str]:
-    """Runs a small problem in each kernel, and says what was wrong."""
+    """Runs a small problem through each kernel that is built, and returns a list of the faults."""
     faults = []
     for kernel in filter(is_built, KERNELS):
         faults += [f"{kernel}: {fault}" for fault in _TESTS[kernel](load(kernel, device), device)]
@@ -48,7 +51,7 @@ def _test_grouped_gemm(module: ModuleType, device: torch.device) -> Iterator[str
     if not torch.equal(on_device.cpu(), on_cpu):
         yield "quantized values differ from the CPU's"
 
-    # Every format holds these exactly, along any axis.
+    # Every format holds -1, 0 and 1 exactly, along any axis, so quantization adds no error to this test.
     matrix, weight, gradient = (
         torch.randint(-1, 2, shape, generator=generator).double()
         for shape in ((200, 160), (4, 160, 136), (200, 136))
@@ -150,6 +153,7 @@ _TESTS: dict[str, Callable[[ModuleType, torch.device], Iterator[str]]] = {
 def _compare(
     names: Sequence[str], got: Sequence[Tensor], want: Sequence[Tensor], limit: float
 ) -> Iterator[str]:
+    """Yields a fault for each result whose relative error is NaN, or is not under `limit`."""
     for name, result, reference in zip(names, got, want, strict=True):
         if not (error := relative_error(result, reference)) < limit:
             yield f"the {name} has a relative error of {error:.2g}"

@@ -1,4 +1,9 @@
-"""`python -m prime_kernels bench`: our speed beside torch's. docs/performance.md gives the method."""
+"""`python -m prime_kernels bench`, which measures our speed beside a baseline such as torch's.
+
+A *row* is one comparison, such as our NVFP4 GEMM against torch's BF16 GEMM. A *case* holds the input tensors
+for one model, part of the layer and number of tokens. A *cell* is one row measured on one case.
+docs/performance.md gives the method.
+"""
 
 import statistics
 from collections import defaultdict
@@ -33,10 +38,11 @@ _CELL = (
 def _plan(
     rows: list[Row], models: list[Model], tokens: Collection[int] | None, device: torch.device
 ) -> Iterator[tuple[Model, str, torch.device, list[Row]]]:
-    """Each case, with the rows that share its tensors."""
+    """Yields each case as its model, part and device, with the rows that are measured on its tensors."""
     cases = [(model, part, device) for model in models for part in ("up", "down", "layer")]
     cases = [*cases, (DENSE_MODEL, "dense", device)] if device.type == "cuda" else []
     for model, part, place in cases + [(CPU_MODEL, part, torch.device("cpu")) for part in ("up", "down")]:
+        # Rollout rows, which have their own `tokens`, do not pad groups. They need cases of their own.
         sizes = defaultdict(list)
         for row in rows:
             if part in row.parts and row.runs_on(place):
@@ -51,7 +57,10 @@ def run(
     tokens: Collection[int] | None = None,
     routing: str = "lognormal",
 ) -> Iterator[Report]:
-    """Measures the named rows on the named models, or all that can run here. Reports after each cell."""
+    """Measures the named rows on the named models, and yields the report so far after each cell.
+
+    With no names, it measures every row that can run here and is not optional, on the three main models.
+    """
     device = default_device()
     models = (
         [model for model in MODELS + OTHER_MODELS if model.name in model_names] if model_names else MODELS
@@ -60,7 +69,8 @@ def run(
     plan = list(_plan(chosen, [replace(model, routing=routing) for model in models], tokens, device))
     if not plan:
         raise ValueError(
-            f"None of the chosen rows runs on the {backend(device)} back end with what is installed."
+            f"None of the chosen rows can run on the {backend(device)} back end with the packages that are "
+            "installed: choose others with --row, or leave --row out."
         )
     host = host_times(device) if device.type == "cuda" and not row_names else {}
     cells: list[dict[str, Any]] = []

@@ -1,4 +1,4 @@
-"""The benchmark's rows for the dense companions."""
+"""The benchmark's rows for `linear`, `rmsnorm_quantize`, plain FP8 and AdamW."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,16 +16,19 @@ from .shapes import Model
 from .timing import Call, by_turns_us, copy_bytes_per_us, device_us, graph_us
 
 _FEW_ROWS = (1, 8)
+# The bits that a format stores for each value, block scales included.
 _BITS = {"nvfp4": 4.5, "nvfp4_a16": 4.5, "mxfp8": 8.25, "fp8": 8, None: 0}
-# A down projection with few output tiles.
+# `[N, K]` of a down projection that has few output tiles, and so gains from splitting K.
 _LONG_SHAPE = 2048, 32768
-# Of each of a small model's layers.
+# For the optimizer's rows: the shapes of the parameters in one layer of a small model.
 _PARAMETER_SHAPES = (6144, 2048), (2048, 2048), (16384, 2048), (2048, 8192), (2048,), (2048,)
 _LAYERS = 8
 
 
 @dataclass(frozen=True)
 class Dense:
+    """The case of the dense rows: one input `[tokens, hidden]` and one weight `[intermediate, hidden]`."""
+
     model: Model
     device: torch.device
 
@@ -51,10 +54,12 @@ class Dense:
         ).mT
 
     def versus(self, ours: Call, against: Call) -> Timing:
+        """Times two calls that each multiply `x` by `weight`."""
         ours_us, against_us = by_turns_us([ours, against], 45)
         return Timing(ours_us, against_us, 2 * len(self.x) * self.weight.numel() / ours_us / 1e6, "TFLOP/s")
 
     def streaming(self, moved: float, ours_us: float) -> Timing:
+        """Compares our time with the time that a device copy needs to move `moved` bytes."""
         return Timing(ours_us, moved / copy_bytes_per_us(self.device), moved / ours_us / 1e3, "GB/s")
 
 
@@ -67,6 +72,7 @@ def linear_many_rows(recipe: str, case: Dense) -> Timing:
 
 
 def epilogue(recipe: str, case: Dense, activation: str | None = None, quantizes: bool = False) -> Timing:
+    """Times `linear` with a bias and the given epilogue, against `linear` with neither."""
     bias, bound = case.normal(len(case.weight)), case.x.new_full((1,), 16) if quantizes else None
     ours = case.linear(
         recipe, bias=bias, activation=activation, quantize_output=quantizes, output_bound=bound
@@ -75,6 +81,7 @@ def epilogue(recipe: str, case: Dense, activation: str | None = None, quantizes:
 
 
 def split(case: Dense) -> Timing:
+    """Times `linear` when it may split K, against `linear` when it may not."""
     x = case.normal(case.model.tokens, _LONG_SHAPE[1])
     weight = quantize_weight(case.normal(*_LONG_SHAPE), "nvfp4")
     ours_us, whole_us = (graph_us(partial(linear, x, weight, batch_invariant=kept)) for kept in (False, True))
@@ -113,7 +120,10 @@ def _parameters(case: Dense, dtype: torch.dtype) -> list[Tensor]:
 
 
 def adamw(dtype: torch.dtype, weight_copy: str | None, case: Dense) -> Timing:
-    """Four tensors are read, and three are written."""
+    """Times a step against a device copy of the same traffic.
+
+    A step reads the weight, the gradient and both moments, and writes all of them but the gradient.
+    """
     params = _parameters(case, dtype)
     moved = sum(7 * param.nbytes + param.numel() * _BITS[weight_copy] / 8 for param in params)
     return case.streaming(
@@ -157,7 +167,10 @@ _EPILOGUES: dict[str, dict[str, Any]] = {
 
 
 def narrow_step(case: Dense) -> Timing:
-    """Forward and backward, of a small weight and very many rows. Eagerly, ours waits for the host."""
+    """Times the forward and the backward of a small weight on very many rows.
+
+    The step is timed in a CUDA graph, because in eager mode our kernels would wait for the host.
+    """
     x, weight, gradient = case.normal(1 << 18, 256), case.normal(256, 256), case.normal(1 << 18, 256)
 
     def step(function: Callable[..., Tensor]) -> object:

@@ -1,4 +1,4 @@
-"""A kernel that only holds multiprocessors."""
+"""A Triton kernel that occupies SMs for a given time and does no work. sharing.py runs it beside a GEMM."""
 
 import triton
 from triton.language.extra.cuda import globaltimer
@@ -15,6 +15,9 @@ _KERNEL = triton.jit(_spin, do_not_specialize=["nanoseconds"])
 
 
 def hold(blocks: int, nanoseconds: int) -> None:
-    """A block of 1024 threads leaves too few registers for one of a wide GEMM."""
+    """Launches `blocks` thread blocks that each spin for `nanoseconds`.
+
+    Each has 1024 threads, which leaves its SM too few registers for a thread block of the wide GEMM.
+    """
     if blocks:
         _KERNEL[(blocks,)](nanoseconds, num_warps=32)

@@ -1,4 +1,4 @@
-"""The benchmark's rows for the whole layer, routing and quantizers included."""
+"""The benchmark's rows for the whole expert layer, including its routing and its quantizers."""
 
 import os
 from collections.abc import Callable
@@ -27,7 +27,7 @@ def step(layer: LayerFunction, case: Layer, backward: bool) -> object:
 
 
 def measure(options: dict[str, Any], backward: bool, case: Layer) -> Timing:
-    """Any `weight_cache` is filled by the calls that warm up."""
+    """Times `moe` against compiled torch. If `options` has a `weight_cache`, the warm-up calls fill it."""
     ours = partial(step, partial(moe, **deepcopy(options)), case, backward)
     ours_us = device_us(ours, case.device)
     if backward not in case.measured:
@@ -37,7 +37,7 @@ def measure(options: dict[str, Any], backward: bool, case: Layer) -> Timing:
 
 
 def beside_sonic(backward: bool, case: Layer) -> Timing:
-    """By turns, since the two are close, and its tuning heats the card."""
+    """Times `moe` and SonicMoE in alternation, since they are close and SonicMoE's tuning heats the card."""
     ours_us, against_us = by_turns_us(
         [partial(step, layer, case, backward) for layer in (moe, peers.sonic_layer)], 31
     )
@@ -45,6 +45,7 @@ def beside_sonic(backward: bool, case: Layer) -> Timing:
 
 
 def beside_loop(case: Layer) -> Timing:
+    """Times a training step of `moe` on the portable back end, against a torch loop over the experts."""
     with mock.patch.dict(os.environ, PRIME_KERNELS_BACKEND="sm80"):
         ours_us, against_us = (
             device_us(partial(step, layer, case, True), case.device) for layer in (moe, peers.loop_layer)
@@ -53,7 +54,7 @@ def beside_loop(case: Layer) -> Timing:
 
 
 def sorted_rows(case: Layer) -> Timing:
-    """`grouped_experts` and `moe`, forward and backward, on the same routed rows."""
+    """Times `grouped_experts` against `moe`, forward and backward, on the same routed rows."""
     ids, order = case.topk_ids.flatten().sort(stable=True)
     x, gate_up, down, _ = case.leaves
     rows, gradient = (tensor.detach()[order // case.model.top_k] for tensor in (x, case.gradient))

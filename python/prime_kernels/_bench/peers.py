@@ -1,4 +1,4 @@
-"""What a user would run instead."""
+"""The benchmark's baselines: the code of torch and other libraries that a user would run instead."""
 
 import importlib
 from collections.abc import Callable
@@ -13,11 +13,11 @@ from .timing import Call
 
 
 def fake_nvfp4(values: Tensor) -> Tensor:
-    """Rounds to E2M1 under an E4M3 scale for each 16 values and an FP32 scale for each row. Gives BF16."""
+    """Quantizes to NVFP4 with a global scale for each row, in plain torch, and dequantizes to BF16."""
     blocks = values.float().unflatten(-1, (-1, 16))
-    largest = blocks.abs().amax(-1, keepdim=True)
-    row_scale = largest.amax(-2, keepdim=True).clamp(min=1e-30) / (6 * 448)
-    scale = (largest / (6 * row_scale)).clamp(2**-9, 448).to(torch.float8_e4m3fn).float() * row_scale
+    amax = blocks.abs().amax(-1, keepdim=True)
+    row_scale = amax.amax(-2, keepdim=True).clamp(min=1e-30) / (6 * 448)
+    scale = (amax / (6 * row_scale)).clamp(2**-9, 448).to(torch.float8_e4m3fn).float() * row_scale
     v = (blocks / scale).clamp(-6, 6)
     v = torch.where(
         v.abs() < 2, (2 * v).round() / 2, torch.where(v.abs() < 4, v.round(), (v / 2).round() * 2)
@@ -26,15 +26,16 @@ def fake_nvfp4(values: Tensor) -> Tensor:
 
 
 def fake_mxfp8(values: Tensor) -> Tensor:
-    """Rounds to E4M3 under a power-of-two scale for each 32 values. Gives BF16."""
+    """Quantizes to MXFP8 in plain torch, and dequantizes to BF16."""
     blocks = values.float().unflatten(-1, (-1, 32))
     bits = (blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448).view(torch.int32)
+    # Round up to a power of two: carry any mantissa bits into the exponent, and then clear them.
     scale = ((bits + 0x7FFFFF) & 0x7F800000).view(torch.float32)
     return ((blocks / scale).to(torch.float8_e4m3fn).float() * scale).flatten(-2).bfloat16()
 
 
 def deepgemm_fp8(case: Projection) -> Call:
-    """DeepGEMM's own recipe, with one scale for 128 x 128 weights, on groups padded to 128 rows."""
+    """Prepares DeepGEMM in its own recipe: one scale for 128 x 128 weights, and groups padded to 128."""
     deep_gemm = importlib.import_module("deep_gemm")
     padded = replace(case, alignment=128)
     sizes = padded.offsets.diff(prepend=padded.offsets.new_zeros(1))
@@ -50,7 +51,10 @@ def deepgemm_fp8(case: Projection) -> Call:
 
 
 def humming_gemms(case: Projection) -> list[Call]:
-    """Humming on NVFP4 weights, in each of its two ways to take groups. It repacks the weights first."""
+    """Prepares Humming's GEMM on NVFP4 weights, once for each of its two ways to describe the groups.
+
+    Humming repacks the weights first, which is not timed.
+    """
     layers, data, tune = (
         importlib.import_module(f"humming.{name}") for name in ("layer", "testing.data", "tune")
     )
@@ -83,12 +87,12 @@ def humming_gemms(case: Projection) -> list[Call]:
     return [prepare("indexed"), prepare("grouped_contiguous")]
 
 
-def grouped_mm(left: Tensor, right: Tensor, offsets: Tensor) -> Call:
-    return lambda: torch.nn.functional.grouped_mm(left, right, offs=offsets)
+def grouped_mm(a: Tensor, b: Tensor, offsets: Tensor) -> Call:
+    return lambda: torch.nn.functional.grouped_mm(a, b, offs=offsets)
 
 
 def fake_quantized_forward(fake: Callable[[Tensor], Tensor], case: Projection) -> Call:
-    # Each case is a new shape, and dynamo stops compiling after eight.
+    # Each case has a new shape, and Dynamo stops recompiling a function after eight.
     torch.compiler.reset()
     quantize = torch.compile(fake, dynamic=False)
     return lambda: grouped_mm(quantize(case.matrix), quantize(case.weight.mT).mT, case.offsets)()
@@ -101,7 +105,7 @@ def fp32_matmuls(case: Projection) -> Call:
 
 
 def plain_layer(x: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-    """The SwiGLU layer on torch's grouped GEMM."""
+    """Computes the SwiGLU expert layer with torch's grouped GEMM."""
     sorted_ids, order = topk_ids.flatten().sort()
     experts = torch.arange(len(gate_up), device=x.device, dtype=topk_ids.dtype)
     ends = torch.searchsorted(sorted_ids, experts, right=True, out_int32=True)
@@ -117,7 +121,7 @@ def plain_layer(x: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor, topk
 
 
 def loop_layer(x: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-    """The same with a cuBLAS GEMM for each expert, which is what torch has before Hopper."""
+    """Computes the SwiGLU expert layer with cuBLAS GEMMs for each expert, as torch must before Hopper."""
     order = topk_ids.flatten().argsort()
     sizes, tokens = topk_ids.flatten().bincount(minlength=len(down)).tolist(), order // topk_ids.shape[1]
     routed = []
@@ -139,7 +143,10 @@ def _compiled_layer(*_: torch.Size) -> Callable[..., Tensor]:
 
 
 def sonic_layer(x: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-    """SonicMoE. It reads the rows of the gate and of the other half as interleaved, which costs the same."""
+    """Runs SonicMoE's layer on the same tensors.
+
+    SonicMoE reads the gate and up rows as interleaved, so its values differ from ours. The work is the same.
+    """
     sonic, enums = importlib.import_module("sonicmoe"), importlib.import_module("sonicmoe.enums")
     tokens = torch.arange(topk_ids.numel(), device=x.device, dtype=torch.int32) // topk_ids.shape[1]
     weights = gate_up.permute(1, 2, 0), None, down.permute(1, 2, 0), None

@@ -1,4 +1,4 @@
-"""The benchmark's rows for few tokens, which are bound by reading the weights."""
+"""The benchmark's rows for decoding few tokens, where reading the weights takes most of the GPU's time."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,11 +12,16 @@ from .shapes import Layer, Projection
 from .timing import Call, copy_bytes_per_us, graph_us
 
 TOKENS = (1, 16, 128, 512)
+# The bits that a recipe stores for each weight, block scales included.
 _WEIGHT_BITS = {"nvfp4": 4.5, "nvfp4_a16": 4.5, "mxfp8": 8.25, "fp8_block": 8.25, "bf16": 16}
 
 
 def _timing(case: Projection | Layer, recipe: str, ours: Call, against: list[Call]) -> Timing:
-    """The rate counts the weights of the experts that have a row."""
+    """Times our call against the fastest of `against`.
+
+    The rate is the share of a device copy's bandwidth at which we read the weights. It counts only the
+    experts that have at least one row.
+    """
     ours_us, read = graph_us(ours), case.active_weights * _WEIGHT_BITS[recipe] / 8
     share = read / ours_us / copy_bytes_per_us(case.device)
     return Timing(ours_us, min(map(graph_us, against)), 100 * share, "% of copy bandwidth")

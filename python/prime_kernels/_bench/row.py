@@ -1,4 +1,4 @@
-"""What a row of the benchmark is."""
+"""`Row`, which describes one comparison of the benchmark, and `Timing`, which is its result on one case."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,10 +12,13 @@ from .._runtime.registry import backend, is_built
 
 @dataclass(frozen=True)
 class Timing:
+    """Our time and the baseline's in microseconds, and a figure of ours, `rate`, that is given in `unit`."""
+
     ours_us: float
     against_us: float
     rate: float
     unit: str
+    # For the layer's rows only: the time of each kernel in our call, and the most memory that the call adds.
     kernels_us: dict[str, float] | None = None
     peak_bytes: int | None = None
 
@@ -23,17 +26,19 @@ class Timing:
 @dataclass(frozen=True)
 class Row:
     name: str
+    # The name in `KERNELS` that the build must hold.
     kernel: str
+    # The baseline's label in the report.
     against: str
     measure: Callable[[Any], Timing]
     backends: tuple[str, ...] = ("sm80", "sm90", "sm100", "sm110", "sm120")
-    # What the yardstick imports.
+    # The package that the baseline needs.
     package: str = "torch"
-    # What it is measured on.
+    # The cases that the row is measured on: the projections "up" and "down", a whole "layer", or "dense".
     parts: tuple[str, ...] = ("up", "down")
-    # A rollout's sizes, in place of the model's own.
+    # For a rollout's row, the numbers of tokens to measure, in place of the model's training size.
     tokens: tuple[int, ...] = ()
-    # Whether it runs only when it is named, as it needs a build with the emulators.
+    # Whether the row runs only when it is named, because it needs a build with the emulators.
     is_optional: bool = False
 
     def runs_on(self, device: torch.device) -> bool:

@@ -1,4 +1,4 @@
-"""The benchmark's rows for one GEMM or quantizer, each beside its yardstick on a projection."""
+"""The benchmark's rows for a single GEMM or quantizer, each against its baseline on one projection."""
 
 import os
 from collections.abc import Callable
@@ -33,16 +33,17 @@ def _gemm(case: Projection, ours: Call, against: Call) -> Timing:
 
 
 def _stream(case: Projection, values: Tensor, bits_per_value: float, ours: Call) -> Timing:
-    """Counts the BF16 tensor and its quantized form once each."""
+    """Times a quantizer against a device copy of the same traffic: the BF16 values and the quantized ones."""
     moved = values.nbytes + values.numel() * bits_per_value / 8
     ours_us = device_us(ours, case.device)
     return Timing(ours_us, moved / copy_bytes_per_us(case.device), moved / ours_us / 1e3, "GB/s")
 
 
 def _raw_nvfp4_gemm(case: Projection) -> Call:
-    left, left_scales, token_scales = ops.quantize_nvfp4_activations(case.matrix, case.offsets)
-    right, right_scales, expert_scales = ops.quantize_nvfp4_weights(case.weight.mT)
-    arguments = left, right.mT, left_scales, right_scales, case.offsets, token_scales, expert_scales
+    """Prepares the GEMM op alone, on operands that are quantized beforehand."""
+    a, a_scales, token_scales = ops.quantize_nvfp4_activations(case.matrix, case.offsets)
+    b, b_scales, expert_scales = ops.quantize_nvfp4_weights(case.weight.mT)
+    arguments = a, b.mT, a_scales, b_scales, case.offsets, token_scales, expert_scales
     return partial(ops.grouped_nvfp4_gemm, *arguments)
 
 
@@ -82,9 +83,9 @@ def bf16_weight_gradient(case: Projection) -> Timing:
 
 
 def _raw_mxfp8_gemm(case: Projection, exact: bool = False) -> Call:
-    left, left_scales = ops.quantize_mxfp8_activations(case.matrix, case.offsets, "rows", "gemm")
-    right = mxfp8_moe.quantize_weights(case.weight, forward_only=True)
-    arguments = left, right.data.mT, left_scales, right.block_scales, case.offsets, exact
+    a, a_scales = ops.quantize_mxfp8_activations(case.matrix, case.offsets, "rows", "gemm")
+    b = mxfp8_moe.quantize_weights(case.weight, forward_only=True)
+    arguments = a, b.data.mT, a_scales, b.block_scales, case.offsets, exact
     return partial(ops.grouped_mxfp8_gemm, *arguments)
 
 
@@ -94,13 +95,17 @@ def _raw_fp8_block_gemm(case: Projection) -> Call:
 
 
 def _without_slabs(case: Projection) -> Call:
-    """As the first release saved its weights: each row rebased by itself, as activations are."""
+    """Prepares the MXFP8 GEMM on weights as release 0.1.0 saved them.
+
+    Each row of those weights is rebased by itself, as activations are. Today's weights share a scale across a
+    slab of 32 rows, which is faster. docs/numerics.md defines both words.
+    """
     rows, experts = case.weight.mT, torch.arange(len(case.weight), device=case.device)
     ends = (experts.int() + 1) * case.columns
-    right, scales = ops.quantize_mxfp8_activations(rows.flatten(0, 1), ends, "rows", "lossless")
+    b, scales = ops.quantize_mxfp8_activations(rows.flatten(0, 1), ends, "rows", "lossless")
     scales = scales[: len(rows) * round_up(case.columns, TILE_ROWS)].view(len(rows), -1)
-    left, left_scales = ops.quantize_mxfp8_activations(case.matrix, case.offsets, "rows", "gemm")
-    return partial(ops.grouped_mxfp8_gemm, left, right.view(rows.shape).mT, left_scales, scales, case.offsets)
+    a, a_scales = ops.quantize_mxfp8_activations(case.matrix, case.offsets, "rows", "gemm")
+    return partial(ops.grouped_mxfp8_gemm, a, b.view(rows.shape).mT, a_scales, scales, case.offsets)
 
 
 def _mxfp8_forward(case: Projection) -> Call:
@@ -122,11 +127,11 @@ def mxfp8_quantize_operand(case: Projection, along: str) -> Timing:
 
 
 def mxfp8_weight_gradient(case: Projection) -> Timing:
-    left, right = (
+    a, b = (
         ops.quantize_mxfp8_activations(values, case.offsets, "columns", "gemm")
         for values in (case.gradient, case.matrix)
     )
-    ours = partial(ops.grouped_mxfp8_weight_gradient, left[0], right[0], left[1], right[1], case.offsets)
+    ours = partial(ops.grouped_mxfp8_weight_gradient, a[0], b[0], a[1], b[1], case.offsets)
     return _gemm(case, ours, peers.grouped_mm(case.gradient.mT, case.matrix, case.offsets))
 
 
@@ -143,6 +148,7 @@ def versus(ours: Callable[[Projection], Call], against: Callable[[Projection], C
 
 
 def portable(prepare: Callable[[Projection], Call], case: Projection, backend: str = "sm80") -> Timing:
+    """Times a call with `backend` forced, against the same call on the GPU's own back end."""
     call = prepare(case)
     tuned_us = device_us(call, case.device)
     with mock.patch.dict(os.environ, PRIME_KERNELS_BACKEND=backend):
@@ -223,7 +229,7 @@ GEMM_ROWS = (
 
 
 def host_times(device: torch.device) -> dict[str, float]:
-    """Microseconds of host time for a call, on a problem so small that the GPU keeps up."""
+    """Returns each call's host time in microseconds, on a problem so small that the GPU keeps up."""
     case = Projection(Model("tiny", 8, 64, 32, 4), "up", device)
     matrix, weight = case.matrix.detach().requires_grad_(), case.weight.detach().requires_grad_()
     calls: dict[str, Call] = {"torch.add, for comparison": partial(torch.add, case.matrix, case.matrix)}

@@ -1,4 +1,4 @@
-"""The models and routing that every figure is measured on."""
+"""The models' shapes and the routing that the benchmark measures, and the input tensors made from them."""
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..nvfp4_moe import TOKEN_GROUP_ALIGNMENT
 
-# The spread of the logarithm of the experts' popularity.
+# For each routing, the standard deviation of the logarithm of the experts' popularity.
 ROUTINGS = {"lognormal": 0.5, "uniform": 0.0, "skewed": 3.0}
 
 
@@ -28,7 +28,7 @@ MODELS = (
     Model("dsv3_ep8", 32, 7168, 2048, 8192),
     Model("glm45_air", 128, 4096, 1408, 8192),
 )
-# Measured only by name.
+# These models are measured only when `--model` names them.
 OTHER_MODELS = (
     Model("gpt_oss", 32, 2880, 2880, 8192, 4),
     Model("mixtral", 8, 4096, 14336, 8192, 2),
@@ -41,7 +41,7 @@ CPU_MODEL = Model("qwen3_16_experts", 16, 2048, 768, 512)
 
 @lru_cache(1)
 def route(model: Model) -> Tensor:
-    """`[tokens, top_k]` expert ids, drawn from a log-normal popularity."""
+    """Returns expert ids `[tokens, top_k]`, drawn with a fixed seed from a log-normal popularity."""
     generator = torch.Generator().manual_seed(0)
     popularity = (ROUTINGS[model.routing] * torch.randn(model.experts, generator=generator)).exp()
     return torch.multinomial(popularity.expand(model.tokens, -1), model.top_k, generator=generator)
@@ -53,7 +53,7 @@ def active_experts(model: Model) -> int:
 
 @dataclass(frozen=True)
 class Projection:
-    """One of a layer's two grouped GEMMs, on Gaussian operands that are made when first used."""
+    """The case of one of a layer's two grouped GEMMs. Its Gaussian operands are made on first use."""
 
     model: Model
     name: str
@@ -70,7 +70,7 @@ class Projection:
 
     @property
     def flop(self) -> int:
-        """Of the routed rows, without each group's padding."""
+        """The floating-point operations of the GEMM, not counting the rows that pad each group."""
         return 2 * self.model.tokens * self.model.top_k * self.k * self.columns
 
     @property
@@ -100,14 +100,14 @@ class Projection:
 
 @dataclass(frozen=True)
 class Layer:
-    """A whole expert layer."""
+    """The case of a whole expert layer. Its tensors are made on first use."""
 
     model: Model
     device: torch.device
 
     @property
     def flop(self) -> int:
-        """Of the forward pass."""
+        """The floating-point operations of the forward pass."""
         return 6 * self.model.tokens * self.model.top_k * self.model.hidden * self.model.intermediate
 
     @property
@@ -120,7 +120,7 @@ class Layer:
 
     @cached_property
     def leaves(self) -> list[Tensor]:
-        """`x`, `gate_up`, `down` and `topk_weights`."""
+        """The inputs that take gradients: `x`, `gate_up`, `down` and `topk_weights`."""
         weights = [Projection(self.model, name, self.device).weight.mT for name in ("up", "down")]
         topk_weights = torch.randn(self.topk_ids.shape, device=self.device).softmax(-1)
         return [leaf.requires_grad_() for leaf in (torch.randn_like(self.gradient), *weights, topk_weights)]
@@ -131,5 +131,5 @@ class Layer:
 
     @cached_property
     def measured(self) -> dict[bool, float]:
-        """The times of the yardstick that several rows share, by whether it ran the backward."""
+        """The compiled baseline's times, which several rows share, keyed by whether the backward ran."""
         return {}

@@ -1,4 +1,4 @@
-"""The benchmark's rows for a GEMM beside a kernel that holds multiprocessors, as NCCL's do."""
+"""The benchmark's rows for a GEMM that runs while another kernel occupies some SMs, as NCCL's kernels do."""
 
 import statistics
 from functools import partial
@@ -12,7 +12,10 @@ from .timing import device_us
 
 
 def beside(held: int, case: Projection) -> Timing:
-    """Against the time alone, stretched by the share of the multiprocessors that are held."""
+    """Times the GEMM while `held` SMs are occupied.
+
+    The baseline is the ideal: the GEMM's time alone, multiplied by the ratio of all SMs to the free SMs.
+    """
     from .holding import hold
 
     call = raw_bf16_gemm(case)
@@ -25,7 +28,7 @@ def beside(held: int, case: Projection) -> Timing:
         torch.cuda.synchronize()
         with torch.cuda.stream(other):
             hold(blocks, nanoseconds)
-        # Long enough for that kernel to have started, and for the host to enqueue the GEMM.
+        # Delay this stream until the other stream's kernel has started, and the host has enqueued the GEMM.
         hold(1, 300_000)
         start.record()
         call()

@@ -1,4 +1,4 @@
-"""How a call is timed. Every result is a median, in microseconds."""
+"""The benchmark's ways to time a call. Times are in microseconds, and are medians except in `kernels_us`."""
 
 import functools
 import re
@@ -14,7 +14,7 @@ Call = Callable[[], object]
 
 _GRAPH_CALLS = 10
 
-# As csrc/abi.h numbers them.
+# The names of the values of three enums, in the order of csrc/abi.h, to make kernels' names readable.
 _ENUMS = {
     "PkProduct": ("forward", "input_gradient", "weight_gradient", "weight_gradient"),
     "PkFormat": ("bf16", "nvfp4", "mxfp8", "e4m3", "e5m2", "nvfp4_shuffled", "fp8_block"),
@@ -23,7 +23,7 @@ _ENUMS = {
 
 
 def device_us(call: Call, device: torch.device) -> float:
-    """On a GPU, between CUDA events, with L2 flushed before each call."""
+    """Times a call between CUDA events, with L2 flushed before it. On the CPU, takes the wall time."""
     if device.type == "cpu":
         call()
         return statistics.median(_wall_us(call, 1) for _ in range(3))
@@ -31,7 +31,10 @@ def device_us(call: Call, device: torch.device) -> float:
 
 
 def by_turns_us(calls: list[Call], repeats: int = 15) -> list[float]:
-    """As `device_us`. Taken by turns, the calls see the same clocks, so a small difference shows."""
+    """Times several calls as `device_us` does, in alternation.
+
+    All the calls then see the same GPU clock speeds, so even a small difference between them shows.
+    """
     for call in calls * 3:
         call()
     torch.cuda.synchronize()
@@ -47,12 +50,15 @@ def by_turns_us(calls: list[Call], repeats: int = 15) -> list[float]:
 
 
 def graph_us(call: Call) -> float:
-    """Too short for events to time: a CUDA graph of ten calls, each after a flush, less the flushes."""
+    """Times a call that is too short for CUDA events.
+
+    It replays a CUDA graph of ten calls, each after an L2 flush, and subtracts a graph of the flushes alone.
+    """
     for _ in range(3):
         call()
     both, alone = by_turns_us([_flushed_graph(call).replay, _flushes().replay], 9)
     if both <= alone:
-        raise ValueError("A short call cannot be timed while other work runs on the GPU.")
+        raise ValueError("A short call cannot be timed while other work runs on the GPU: stop that work.")
     return (both - alone) / _GRAPH_CALLS
 
 
@@ -72,7 +78,7 @@ def _flushed_graph(call: Call) -> torch.cuda.CUDAGraph:
 
 
 def kernels_us(call: Call) -> dict[str, float]:
-    """The GPU time of each kernel in one call, in the order of their first launches."""
+    """Profiles one call, and returns the GPU time of each kernel, in the order of their first launches."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         call()
         torch.cuda.synchronize()
@@ -84,7 +90,7 @@ def kernels_us(call: Call) -> dict[str, float]:
 
 
 def peak_bytes(call: Call) -> int:
-    """The most GPU memory that one call adds."""
+    """Returns the most GPU memory that one call allocates on top of what was allocated before it."""
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
@@ -93,6 +99,7 @@ def peak_bytes(call: Call) -> int:
 
 
 def _short_name(kernel: str) -> str:
+    """Strips the namespaces and parameters from a kernel's name, and spells out its enum arguments."""
     if "prime_kernels" not in kernel:
         return "torch's own"
     name = re.sub(r"void |\(anonymous namespace\)::|\w+::|\([\w, *&]*\)$| ", "", kernel)
@@ -103,7 +110,7 @@ def _short_name(kernel: str) -> str:
 
 
 def host_us(calls: dict[str, Call]) -> dict[str, float]:
-    """What it costs to enqueue each call, by turns, in bursts too short to fill the GPU's queue."""
+    """Returns the host time to enqueue each call. The calls alternate, in bursts that fit the GPU's queue."""
     bursts: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(21):
         for name, call in calls.items():
@@ -114,7 +121,7 @@ def host_us(calls: dict[str, Call]) -> dict[str, float]:
 
 @functools.cache
 def copy_bytes_per_us(device: torch.device) -> float:
-    """The bytes that a large copy reads and writes."""
+    """Returns the bandwidth of a large device copy, counting the bytes read and the bytes written."""
     source = torch.empty(1 << 30, device=device, dtype=torch.bfloat16).normal_()
     return 2 * source.nbytes / device_us(functools.partial(torch.empty_like(source).copy_, source), device)
 
@@ -127,7 +134,7 @@ def _wall_us(call: Call, repeats: int) -> float:
 
 
 def _flush() -> None:
-    # Reading leaves no dirty lines in L2 for the timed call to write back.
+    # Evict L2 by reading 256 MiB. A write would leave dirty lines for the timed call to write back.
     _flush_buffer().sum()
 
 
