@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from .. import Recipe, is_available, model_recipe, unavailable_reason
+from .. import ModelRecipe, Recipe, is_available, model_recipe, unavailable_reason
 from ..checkpoint import Export, StoredModel, can_read
 from ._adapter_recipe import recorded_recipe
 from ._convert import Conversion
@@ -85,13 +85,14 @@ def quantize_model(
             raise _quantized_already(name)
     if adapter is not None and (record := recorded_recipe(adapter)):
         store_options(config, record["prime_options"])
-    if not (
+    recipes = model_recipe(config, recipe=recipe, default=DEFAULT_RECIPE, **given)
+    # The scale search is the default for NVFP4 weights, unless the caller or the model says how to quantize.
+    if _nvfp4_recipes(recipes) and not (
         options
         or isinstance(recipe, Recipe)
         or any(getattr(part, "prime_options", None) for part in with_sub_configs(config))
     ):
-        given["scale_search"] = True
-    recipes = model_recipe(config, recipe=recipe, default=DEFAULT_RECIPE, **given)
+        recipes = model_recipe(config, recipe=recipe, default=DEFAULT_RECIPE, scale_search=True, **given)
     # Only transformers knows what each family calls its experts, and how their weights lie.
     model = skeleton(class_of(config), config)
     merged = None if adapter is None else Adapter(skeleton(class_of(config), config), adapter)
@@ -126,12 +127,17 @@ def quantize_model(
             entries = config_entries(export, conversion.names, conversion.plain, conversion.likes)
             write_config(draft, settings | entries)
             tokenizer.write(draft)
-    sums, is_searched = conversion.sums, recipes.default.scale_search and "nvfp4" in recipes.default.name
+    sums, is_searched = conversion.sums, any(recipe.scale_search for recipe in _nvfp4_recipes(recipes))
     return (
         f"{out}: the experts went from {sums['before'] / 2**20:.4g} to {sums['after'] / 2**20:.4g} MiB, "
         f"with a relative RMS error of {(sums['error'] / (sums['norm'] or 1)) ** 0.5:.3f}"
         f"{' after a scale search' if is_searched else ''}"
     )
+
+
+def _nvfp4_recipes(recipes: ModelRecipe) -> list[Recipe]:
+    every = recipes.default, *(recipe for *_, recipe in recipes.layers)
+    return [recipe for recipe in every if recipe.weight_format == "nvfp4"]
 
 
 def _checked_device(device: torch.device | str | int | None) -> torch.device:

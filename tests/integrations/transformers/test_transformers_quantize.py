@@ -110,6 +110,16 @@ def test_it_searches_unless_it_is_told_how_to_quantize(tmp_path, command, capsys
     assert_same_bits(logits(pretrained(tmp_path / "out")), logits(want))
 
 
+@pytest.mark.parametrize("recipe", ["fp8_block", "mxfp8"])
+@pytest.mark.parametrize("layers", [{}, {"1": "nvfp4_a16"}])
+def test_the_scale_search_is_recorded_only_if_a_layer_is_in_nvfp4(tmp_path, recipe, layers):
+    source, out = tmp_path / "source", tmp_path / "out"
+    tiny("mixtral", num_hidden_layers=2, intermediate_size=128).save_pretrained(source)
+    line = quantize_model(source, out, recipe=recipe, layers=layers, convention="compressed-tensors")
+    options = json.loads((out / "config.json").read_text())["prime_options"]
+    assert options["scale_search"] == ("scale search" in line) == bool(layers)
+
+
 @pytest.mark.parametrize(
     "name", ["model.layers.0.block_sparse_moe.experts.3.w3.weight", "model.layers.0.self_attn.o_proj.weight"]
 )
