@@ -94,7 +94,7 @@ class Conversion:
             if changed.intersection(keys):
                 weights = self._weights(keys, tensors)
                 if self.experts.intersection(keys):
-                    self.sums["before"] += sum(source.stored.read(name).nbytes for name in group)
+                    self.sums["before"] += sum(map(source.stored_bytes, group))
                 for key in self.experts.intersection(keys):
                     waiting[key] = self._quantized(source, key, weights.pop(key))
                     path = key.rpartition(".")[0]
@@ -102,7 +102,9 @@ class Conversion:
                     if all(key in waiting for key in pair):
                         like = self.names.export_name(path, sources[pair[1]], self.export.convention)
                         self.likes[path] = like
-                        yield self.export.layer(like, *map(waiting.pop, pair))
+                        layer = self.export.layer(like, *map(waiting.pop, pair))
+                        self.sums["after"] += sum(tensor.nbytes for tensor in layer.values())
+                        yield layer
                 tensors = self.names.revert(weights) if weights and set(group) != set(weights) else weights
                 tensors = {
                     name: tensor.clone(memory_format=torch.contiguous_format)
@@ -146,5 +148,4 @@ class Conversion:
         for got, want in zip(frozen.dequantize(), originals, strict=True):
             self.sums["error"] += (got.float() - want.float()).square().sum().item()
             self.sums["norm"] += want.float().square().sum().item()
-        self.sums["after"] += sum(part.nbytes for part in frozen.packed.parts)
         return frozen.packed

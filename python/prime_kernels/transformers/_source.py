@@ -25,6 +25,11 @@ class Source:
                     "model's BF16 checkpoint"
                 )
 
+    def stored_bytes(self, name: str) -> int:
+        """Returns the size of a weight in the checkpoint's files, including its scales if it has any."""
+        names = name, f"{name}_scale", f"{name}_scale_inv", f"{name.removesuffix('weight')}scale"
+        return sum(self.stored.read(part).nbytes for part in names if part in self.stored.files)
+
     def read(self, name: str) -> Tensor:
         if name in self._experts:
             return self.stored.read_fp8(name)

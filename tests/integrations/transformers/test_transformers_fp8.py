@@ -160,6 +160,17 @@ def test_quantize_reads_fp8_as_the_bf16_that_it_stands_for(tmp_path, writer):
     assert not (tmp_path / "fp8 out" / "hf_quant_config.json").exists()
 
 
+@pytest.mark.parametrize(("writer", "recipe"), [("fp8", "fp8_block"), ("FP8_DYNAMIC", "nvfp4_a16")])
+def test_quantize_reports_the_bytes_of_the_experts_in_each_checkpoint(tmp_path, writer, recipe):
+    save_in_fp8(source := tmp_path / "fp8", writer)
+    line = quantize_model(source, out := tmp_path / "out", recipe=recipe)
+    before, after = (
+        sum(tensor.nbytes for name, tensor in stored_tensors(folder).items() if ".experts." in name) / 2**20
+        for folder in (source, out)
+    )
+    assert f"went from {before:.4g} to {after:.4g} MiB" in line
+
+
 def test_quantize_keeps_the_values_of_layers_that_stay_in_fp8(tmp_path):
     save_in_fp8(source := tmp_path / "fp8", "FP8_DYNAMIC", num_hidden_layers=2)
     layers, out = {"0": "fp8_block"}, tmp_path / "out"
