@@ -87,6 +87,22 @@ def test_what_does_not_suit_the_file_is_refused_and_changes_nothing(tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.parametrize("ending", ["weight_scale_inv", "weight_scale", "scale"])
+def test_missing_scales_are_reported_under_the_name_that_the_file_uses(tmp_path, ending):
+    save_experts(tmp_path, PREFIX, *quantized())
+    tensors = {
+        name.replace("weight_scale_inv", ending): tensor.clone()
+        for name, tensor in stored_tensors(tmp_path).items()
+    }
+    for missing in (f"{PREFIX}.0.gate_proj.{ending}", f"{PREFIX}.2.down_proj.{ending}"):
+        write(tmp_path, {name: tensor for name, tensor in tensors.items() if name != missing})
+        with pytest.raises(ValueError, match=f"^{missing} is missing"):
+            load_experts(tmp_path, PREFIX)
+    write(tmp_path, {name: tensor for name, tensor in tensors.items() if name.endswith(".weight")})
+    with pytest.raises(ValueError, match="weight_scale_inv is missing"):
+        load_experts(tmp_path, PREFIX)
+
+
 def test_scales_that_are_powers_of_two_or_are_wrong(tmp_path):
     save_experts(tmp_path, PREFIX, *quantized(256, 256))
     tensors, stem = stored_tensors(tmp_path), f"{PREFIX}.2.down_proj."
@@ -104,7 +120,7 @@ def test_scales_that_are_powers_of_two_or_are_wrong(tmp_path):
         (torch.ones(4, 4), r"2\.down_proj\.weight_scale must hold a float for .* but has .* \[4, 4\]"),
         (torch.ones(2, 2, dtype=torch.int32), "but has torch.int32"),
         (powers / 0, "weight_scale must give finite weights"),
-        (None, r"2\.down_proj\.weight_scale is missing"),
+        (None, r"2\.down_proj\.weight_scale_inv is missing"),
     ):
         write(tmp_path, tensors | ({} if scales is None else {stem + "weight_scale": scales}))
         with pytest.raises(ValueError, match=message):

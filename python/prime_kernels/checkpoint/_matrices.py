@@ -1,6 +1,7 @@
 """One quantized matrix that has a name of its own in a checkpoint: an expert's, or a dense layer's."""
 
 from collections.abc import Iterator, Sequence
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import torch
@@ -64,9 +65,19 @@ def split_stacks(weight: QuantizedTensor, count: int) -> list[Stack]:
 
 
 def scales_name(checkpoint: Checkpoint, stem: str) -> str:
-    return next(
-        (stem + name for name in SCALE_NAMES if stem + name in checkpoint.files), stem + "weight_scale"
+    """Returns the name of a matrix's block scales, which libraries call by any of `SCALE_NAMES`.
+
+    If the scales are missing, this is the name that the nearest other matrix's scales suggest, so that the
+    error names the tensor that the checkpoint should have.
+    """
+    if found := [stem + name for name in SCALE_NAMES if stem + name in checkpoint.files]:
+        return found[0]
+    usual = (
+        "weight_scale_inv" if checkpoint.dtype(stem + "weight") == FP8_BLOCK.codes_dtype else "weight_scale"
     )
+    others = [name for name in checkpoint.files if name.rpartition(".")[2] in SCALE_NAMES]
+    nearest = max(others, key=lambda name: len(commonprefix([name, stem])), default=usual)  # noqa: RUF071
+    return stem + nearest.rpartition(".")[2]
 
 
 def is_mxfp8(checkpoint: Checkpoint, stem: str) -> bool:
