@@ -1,4 +1,4 @@
-"""`save_experts` into a file that has more in it: nothing else there may change."""
+"""Tests that `save_experts` changes nothing else in a file that also holds other tensors."""
 
 import multiprocessing
 import os
@@ -64,7 +64,7 @@ def test_a_round_trip_keeps_all_about_the_file(tmp_path, form):
     if form == "fused":
         tensors = fused(tensors) | {f"{PREFIX}.gate_up_proj_bias": torch.randn(EXPERTS, 2 * INNER)}
     else:
-        # A divisor that its reciprocal's reciprocal is not.
+        # Include a divisor x for which 1 / (1 / x) != x, which must still be written back exactly.
         name, divisors = f"{PREFIX}.3.up_proj.weight_global_scale", torch.rand(99) + 1
         tensors |= biases() | (
             {name: divisors[1 / (1 / divisors) != divisors][:1]} if name in tensors else {}

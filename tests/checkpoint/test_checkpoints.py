@@ -1,4 +1,4 @@
-"""NVFP4 experts in safetensors, against the compressed-tensors package and against plain arithmetic."""
+"""Tests NVFP4 experts in safetensors, against the compressed-tensors package and plain arithmetic."""
 
 import re
 import time
@@ -59,7 +59,7 @@ def test_the_fused_form_and_a_share_of_the_experts(tmp_path):
 
 
 def test_a_checkpoint_as_users_keep_it(tmp_path):
-    """A hub's links, a Mac's hidden files, an edited index, a prefix with its dot, and no index."""
+    """Covers the hub's symlinks, macOS's hidden files, an edited or missing index, and a dotted prefix."""
     store, folder = tmp_path / "blobs", tmp_path / "my model [v2]"
     store.mkdir()
     folder.mkdir()
@@ -129,9 +129,9 @@ def test_a_broken_file_is_named(tmp_path, shards):
 @pytest.mark.parametrize(
     ("stray", "message"),
     [
-        ("300000000.x", "is of an expert with no weights, which end at expert 11"),
-        ("9" * 5000 + ".x", "is of an expert with no weights"),
-        ("20.x", "is of an expert with no weights"),
+        ("300000000.x", "belongs to an expert that has no weights, since the weights end at expert 11"),
+        ("9" * 5000 + ".x", "belongs to an expert that has no weights"),
+        ("20.x", "belongs to an expert that has no weights"),
         ("300000000.up_proj.weight", "is past the 1024 experts"),
     ],
     ids=["far", "endless", "near", "weight"],
@@ -155,7 +155,7 @@ def test_each_message_has_the_true_cause(tmp_path):
     write(tmp_path, {name: tensor for name, tensor in tensors.items() if "gate" not in name})
     with pytest.raises(ValueError, match="gated must be False"):
         load_experts(tmp_path, PREFIX)
-    with pytest.raises(ValueError, match=f"prefix must begin .* it has, for one, '{PREFIX}'"):
+    with pytest.raises(ValueError, match=f"prefix must begin .* one valid prefix is '{PREFIX}'"):
         load_experts(tmp_path, "model.layers.1.mlp")
     with pytest.raises(TypeError, match="experts must be a sequence of ints"):
         load_experts(tmp_path, PREFIX, experts=[1.0])
@@ -169,7 +169,7 @@ def test_a_wrong_place_is_named(tmp_path):
     write(tmp_path, {name: tensor for name, tensor in tensors.items() if ".experts.7." not in name})
     with pytest.raises(ValueError, match=r"experts\.7\.gate_proj\.weight is missing"):
         load_experts(tmp_path, PREFIX)
-    with pytest.raises(ValueError, match=f"prefix must begin .* it has, for one, '{PREFIX}'"):
+    with pytest.raises(ValueError, match=f"prefix must begin .* one valid prefix is '{PREFIX}'"):
         load_experts(tmp_path, "layers.1.mlp.experts")
     with pytest.raises(ValueError, match="gated must be True"):
         load_experts(tmp_path, PREFIX, gated=False)

@@ -1,4 +1,4 @@
-"""Files that ModelOpt and compressed-tensors wrote, and MXFP4 as transformers reads it."""
+"""Tests loading the files that ModelOpt and compressed-tensors write, and MXFP4 as transformers reads it."""
 
 import importlib.util
 import json
@@ -43,14 +43,14 @@ def prefix_of(tensors):
 
 
 def originals(kind, model):
-    """`[E, N, K]`, the gate's rows first."""
+    """Returns the model's BF16 expert weights in our layout: `[E, N, K]`, with the gate's rows first."""
     experts = next(module for name, module in model.named_modules() if name.endswith(".experts"))
     first, down = getattr(experts, "gate_up_proj", getattr(experts, "up_proj", None)), experts.down_proj
     first, down = (first.mT, down.mT) if kind in ("gpt_oss", "llama4_text") else (first, down)
     return torch.cat([first[:, ::2], first[:, 1::2]], 1) if kind == "gpt_oss" else first, down
 
 
-# One test, so that one worker exports.
+# All of these checks are one test, so that only one pytest worker runs the slow export.
 def test_each_family_that_modelopt_exports(exported, each_backend, tmp_path):
     for kind in FAMILIES:
         model, tensors = tiny(kind), load_file(exported / kind / "model.safetensors")
@@ -69,7 +69,7 @@ def test_each_family_that_modelopt_exports(exported, each_backend, tmp_path):
         for folder in (exported, tmp_path):
             assert_same_bits(packed_parts(pretrained(folder / kind, device_map=device)), packed_parts(ours))
         if kind != "gpt_oss":
-            # Transformers too saves Qwen3.5's text model without this part of its names.
+            # Like transformers, we save Qwen3.5's text model without "language_model." in its names.
             theirs = {name.replace("language_model.", "") for name in tensors}
             written = stored_tensors(tmp_path / kind).keys()
             assert {
@@ -93,7 +93,7 @@ def test_each_family_that_modelopt_exports(exported, each_backend, tmp_path):
 
 
 def assert_is_the_files(got, tensors, prefix):
-    """The first expert's last projection, by plain arithmetic."""
+    """Checks `got` against the first expert's down projection, decoded from the file by plain arithmetic."""
     stem = next(
         (stem for name in ("0.down_proj", "0.w2") if (stem := f"{prefix}.{name}.weight") in tensors), None
     )
@@ -190,7 +190,7 @@ def deepseek_v4(span):
 
 def test_mxfp4_as_deepseek_v4_names_it(tmp_path):
     tensors, want = deepseek_v4(18)
-    # The lone float leaves the codes off an 8-byte boundary.
+    # The extra four-byte tensor moves the codes off an 8-byte boundary in the file.
     write(tmp_path, tensors | {"other": torch.ones(1)})
     assert torch.equal(
         torch.cat([weight.dequantize() for weight in load_experts(tmp_path, PREFIX)], 1).float(), want
@@ -256,7 +256,7 @@ def test_mixed_precision_and_mxfp8_from_compressed_tensors(tmp_path, attention, 
     (model, info), want = pretrained(tmp_path, output_loading_info=True), pretrained(tmp_path / "theirs")
     assert not any(info.values()) and experts_of(model).down_proj.format.name == format[:5]
     for got, weight in zip(model.parameters(), want.parameters(), strict=True):
-        # The library rounds its scales to BF16 before it multiplies.
+        # The tolerance is for compressed-tensors, which rounds its scales to BF16 before it multiplies.
         torch.testing.assert_close(got.dequantize().bfloat16(), weight, rtol=2**-6, atol=0)
     assert relative_error(logits(model), logits(want)) < 0.06
     _, down = load_experts(tmp_path, "model.layers.0.mlp.experts", experts=[3, 1])

@@ -1,4 +1,4 @@
-"""`load_experts` and `save_experts` on FP8, with a scale for each square, channel or tensor."""
+"""Tests `load_experts` and `save_experts` on FP8 with a scale for each 128 x 128 square, row or tensor."""
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ from models import contents, stored_tensors
 from prime_kernels import load_experts, quantize_experts, save_experts
 
 PREFIX = "model.layers.0.mlp.experts"
-# The gate ends inside a square, and each axis ends with a short one.
+# With these sizes, the gate's rows end inside a square, and the last square on each axis is partial.
 RAGGED = {"hidden_size": 160, "moe_intermediate_size": 224}
 
 
@@ -108,7 +108,7 @@ def test_scales_that_are_powers_of_two_or_are_wrong(tmp_path):
     tensors, stem = stored_tensors(tmp_path), f"{PREFIX}.2.down_proj."
     tensors = {name: tensor.clone() for name, tensor in tensors.items() if name != f"{stem}weight_scale_inv"}
     powers = torch.tensor([[1, 4], [0.5, 2]])
-    # As DeepSeek-V4 has them, and in ModelOpt's shape.
+    # The first case is DeepSeek-V4's E8M0 scales, and the second is ModelOpt's four-axis shape.
     for name, scales in (
         ("scale", powers.to(torch.float8_e8m0fnu)),
         ("weight_scale", powers.view(2, 1, 2, 1)),

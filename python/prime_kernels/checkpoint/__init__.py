@@ -1,4 +1,7 @@
-"""Quantized experts in the checkpoints of ModelOpt, compressed-tensors and others. No model is built."""
+"""Reads and writes quantized experts in safetensors checkpoints, without building a model.
+
+It knows the tensor names of ModelOpt, compressed-tensors and `quant_method: fp8`, among others.
+"""
 
 from ._config import can_read, format_of
 from ._export import Export

@@ -1,4 +1,4 @@
-"""Names a whole model's quantized experts, and describes them in a `quantization_config`."""
+"""Gives a model's quantized experts their checkpoint names, and builds the `quantization_config`."""
 
 import re
 from collections.abc import Iterable
@@ -13,8 +13,8 @@ from . import _fp8
 from ._matrices import in_grain, matrix_tensors, split_stacks
 from ._names import CONVENTIONS, NAMED, NUMBERED
 
-# For each format: its name in ModelOpt, its name in compressed-tensors, and the rest of the latter's scheme.
-# Activations have no scales to store, since `moe` scales each token as it comes.
+# For each format: its name in ModelOpt, its name in compressed-tensors, and the extra fields of its weight
+# scheme in compressed-tensors. No activation scales are stored, since `moe` scales each token at run time.
 _SCHEMES: dict[str, tuple[str, str, dict[str, Any]]] = {
     NVFP4.name: ("W4A16_NVFP4", "nvfp4-pack-quantized", {"strategy": "tensor_group"}),
     MXFP8.name: ("MXFP8", "mxfp8-quantized", {"strategy": "group", "scale_dtype": "torch.uint8"}),
@@ -23,13 +23,16 @@ _SCHEMES: dict[str, tuple[str, str, dict[str, Any]]] = {
 
 
 class Export:
-    """Turns layers of NVFP4, MXFP8 or block FP8 experts into a checkpoint's tensors, and then describes them.
+    """Turns layers of NVFP4, MXFP8 or block FP8 experts into the tensors and config of a checkpoint.
+
+    Call `layer` for each quantized layer, and then `quantization_config` once. The caller writes the files.
 
     Args:
-        convention: "modelopt" or "compressed-tensors". Under the first, block FP8 is `quant_method: fp8`.
+        convention: whose tensor names and config to write: "modelopt" or "compressed-tensors". Under
+            "modelopt", block FP8 is written as `quant_method: fp8`.
 
     Raises:
-        ValueError: the convention is neither.
+        ValueError: `convention` has another value.
 
     Example:
         >>> export = checkpoint.Export("modelopt")
@@ -44,17 +47,26 @@ class Export:
         check_choice("convention", convention, tuple(CONVENTIONS))
         self.convention = convention
         self._formats: dict[str, Format] = {}
-        # What shares a scale in block FP8. A config has one answer, which the first layer gives.
+        # The scale granularities (`_fp8.GRAINS`) that a block FP8 layer may still use. A config can name only
+        # one, so the first such layer decides for all.
         self._grains: tuple[str, ...] = _fp8.grains_of(CONVENTIONS[convention])
         self._has_short_squares = False
 
     @property
     def is_whole_squares(self) -> bool:
-        """Whether the layers so far are `quant_method: fp8`, with no block but whole ones of 128 x 128."""
+        """Whether the layers so far are `quant_method: fp8` with one scale for each full 128 x 128 block.
+
+        It is False if a weight's size is not a multiple of 128, or if rows within a block have different
+        scales. Transformers' own FP8 loader misreads such checkpoints.
+        """
         return self.convention == "modelopt" and self._grains == ("square",) and not self._has_short_squares
 
     def check_formats(self, formats: Iterable[Format]) -> None:
-        """Raises `ValueError` if the convention cannot describe layers in all of these formats."""
+        """Checks that one config in this convention can describe layers in all of `formats`.
+
+        Raises:
+            ValueError: the convention is "modelopt", and `formats` mixes block FP8 with another format.
+        """
         names = {format.standard.name for format in formats}
         if self.convention == "modelopt" and FP8_BLOCK.name in names and len(names) > 1:
             raise ValueError(
@@ -63,16 +75,19 @@ class Export:
             )
 
     def layer(self, like: str, gate_up: QuantizedTensor, down: QuantizedTensor) -> dict[str, Tensor]:
-        """Returns a layer's tensors by name, on the CPU.
+        """Returns one layer's tensors on the CPU, keyed by their names in the checkpoint.
 
         Args:
-            like: the name of the first expert's last projection, which ends with "0.down_proj.weight" or
-                "0.w2.weight". With no "0.", each projection is one stack of all the experts, as in Step-3.7.
-            gate_up, down: the weights. `gate_up` has the gate's rows first, or no gate.
+            like: the name to give the first expert's down projection, from which all other names follow. It
+                ends with "0.down_proj.weight" or "0.w2.weight". If the "0." is left out, each projection is
+                written as one tensor that stacks all the experts, as in Step-3.7.
+            gate_up: the packed weights `[E, 2I, K]` with the gate's rows first, or `[E, I, K]` if the experts
+                have no gate.
+            down: the packed weights `[E, K, I]`, in the same format.
 
         Raises:
-            ValueError: `like` has another ending, a weight is not finite, or no config could describe the
-                layer beside the earlier ones.
+            ValueError: `like` has another ending, a weight is not finite, or one config could not describe
+                both this layer and the earlier ones.
         """
         if not (found := re.fullmatch(r"(.*?)\.(0\.)?(down_proj|w2)\.weight", like)):
             raise ValueError(f"like must end with down_proj.weight or w2.weight, but got {like!r}")
@@ -99,7 +114,12 @@ class Export:
         return tensors
 
     def quantization_config(self, others: Iterable[str]) -> dict[str, Any]:
-        """Returns the entry of `config.json` for the layers so far, given the names of the other tensors."""
+        """Returns the `quantization_config` entry of `config.json` for the layers that `layer` was given.
+
+        Args:
+            others: the names of the checkpoint's unquantized tensors. The config lists their modules as ones
+                that a loader must not treat as quantized.
+        """
         formats = list(dict.fromkeys(self._formats.values()))
         if self.convention == "modelopt" and FP8_BLOCK in formats:
             return {
@@ -128,6 +148,8 @@ class Export:
             if len(formats) > 1:
                 prefixes = [prefix for prefix, other in self._formats.items() if other is format]
                 group["targets"] = [_layer_pattern(prefix + ".") for prefix in prefixes]
+        # The first pattern of "ignore" matches every module outside the experts. The remaining patterns match
+        # the layers whose experts stay in BF16.
         plain = self._outermost(name for name in others if re.search(r"\.experts\..*(weight|_proj)$", name))
         return {
             "quant_method": "compressed-tensors",
@@ -138,9 +160,14 @@ class Export:
         }
 
     def _innermost(self, names: Iterable[str]) -> set[str]:
-        """Returns the modules that hold these tensors and no quantized ones. vLLM takes no pattern here."""
+        """Returns the modules that directly hold the tensors `names`, except any with quantized experts.
+
+        A layer's experts count as one module. The names are exact, because vLLM accepts no patterns in
+        `modules_to_not_convert`.
+        """
         modules = {re.sub(r"(?<=\.experts)\..*", "", name.rpartition(".")[0]) for name in names} - {""}
-        # vLLM wants all three of the projections that it fuses, and some of Gemma-4's layers have no third.
+        # vLLM fuses `q_proj`, `k_proj` and `v_proj`, and needs all three listed. Some of Gemma-4's layers
+        # have no `v_proj`.
         modules |= {re.sub(r"\.k_proj$", ".v_proj", module) for module in modules}
         return {
             module
@@ -149,7 +176,10 @@ class Export:
         }
 
     def _outermost(self, names: Iterable[str]) -> list[str]:
-        """Returns the largest modules that hold these tensors and no quantized ones, as ModelOpt's globs."""
+        """Returns the largest modules that hold the tensors `names` and no quantized experts.
+
+        The results are written as the glob patterns of ModelOpt's "ignore" list.
+        """
         above = {
             ".".join(prefix.split(".")[:end])
             for prefix in self._formats
@@ -160,7 +190,8 @@ class Export:
             modules = name.split(".")[:-1]
             for end in range(1, len(modules) + 1):
                 if (module := ".".join(modules[:end])) not in above:
-                    # vLLM also looks for a name inside a longer one, so "layers.1" would take in "layers.10".
+                    # vLLM also matches a name as a substring, so "layers.1" would match "layers.10". A module
+                    # whose name ends with a number therefore always gets ".*".
                     found.add(
                         module if end == len(modules) and not modules[-1].isdecimal() else f"{module}.*"
                     )
@@ -175,7 +206,10 @@ def _group(format: Format) -> dict[str, Any]:
 
 
 def _fp8_group(grain: str) -> dict[str, Any]:
-    """Each scheme pairs the weights with the activations that engines have a kernel for."""
+    """Returns compressed-tensors' config group for FP8 weights with scales of this granularity.
+
+    The activations get the granularity for which inference engines have a kernel with such weights.
+    """
     common = {"num_bits": 8, "type": "float", "symmetric": True}
     weights: dict[str, Any] = {"strategy": "block", "block_structure": [_fp8.SIDE, _fp8.SIDE]}
     rows: dict[str, Any] = {"strategy": "group", "group_size": _fp8.SIDE}
@@ -189,6 +223,9 @@ def _fp8_group(grain: str) -> dict[str, Any]:
 
 
 def _layer_pattern(module: str) -> str:
-    """Engines name a layer's parts in their own ways, but keep its number."""
+    """Returns a compressed-tensors regex that matches everything in the decoder layer of `module`.
+
+    Inference engines rename the modules inside a layer, but keep the layer's number.
+    """
     layer = re.search(r"\w+\.\d+\.", module)
     return rf"re:(.*\.)?{re.escape(layer[0] if layer else module)}.*"

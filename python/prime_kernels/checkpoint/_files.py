@@ -1,4 +1,4 @@
-"""Tensors in safetensors files."""
+"""Reads tensors from safetensors files, and rewrites one such file atomically."""
 
 import json
 import os
@@ -18,13 +18,16 @@ from .._runtime.checks import wrong_shape
 
 _SUFFIX = ".safetensors"
 _INDEX = "*.safetensors.index.json"
+# A safetensors file starts with the length of its JSON header, in this many bytes.
 _LENGTH_BYTES = 8
 
 
 class Checkpoint(ExitStack):
-    """A file, an index, a folder of either, a list of files, or tensors by name.
+    """Looks up a checkpoint's tensors by name. As a context manager, it closes its files on exit.
 
-    A shard is opened when it is first needed, and a tensor's bytes are read when they are first used.
+    The source is a safetensors file, an index, a folder that holds either, a list of files, or a dict of
+    tensors. `files` maps each tensor's name to its file. A shard that an index lists is opened when it is
+    first needed, and a tensor's bytes are read when they are first used.
     """
 
     def __init__(self, source: str | os.PathLike[str] | Sequence[str] | Mapping[str, Tensor]) -> None:
@@ -42,7 +45,7 @@ class Checkpoint(ExitStack):
             raise FileNotFoundError(f"There is no checkpoint at {self.path}")
         if sources[0].is_dir():
             sources = sorted(self.path.glob(_INDEX)) or sorted(self.path.glob(f"*{_SUFFIX}"))
-        # macOS leaves a hidden file beside each file that it copies.
+        # Skip the hidden "._" file that macOS leaves beside each file that it copies.
         for file in (file for file in sources if not file.name.startswith("._")):
             found = (
                 _read_index(file) if file.suffix == ".json" else dict.fromkeys(self._open(file).keys(), file)
@@ -66,7 +69,7 @@ class Checkpoint(ExitStack):
             raise ValueError(f"{name} cannot be read from {self.files[name]}: {error}") from None
 
     def add(self, name: str, tensor: Tensor, like: str) -> None:
-        """Gives a name to a part of the tensor `like`. No file changes."""
+        """Makes `tensor`, a slice of the stored tensor `like`, readable as `name`. No file changes."""
         self._tensors[name], self.files[name] = tensor, self.files[like]
 
     def dtype(self, name: str) -> torch.dtype | None:
@@ -74,7 +77,10 @@ class Checkpoint(ExitStack):
         return self.read(name).dtype if name in self.files else None
 
     def read_bytes(self, name: str, dtypes: tuple[torch.dtype, ...], *shapes: tuple[int, ...]) -> Tensor:
-        """A tensor of one of these dtypes, and of any of these shapes. One of single bytes comes as uint8."""
+        """Reads a tensor that must have one of `dtypes` and, if any are given, one of `shapes`.
+
+        A tensor with one-byte elements is returned as uint8.
+        """
         tensor = self.read(name)
         if tensor.dtype not in dtypes:
             raise ValueError(
@@ -101,7 +107,10 @@ class Checkpoint(ExitStack):
 
 
 def file_to_write(path: Path, prefix: str) -> Path:
-    """`path`, or the file of that folder which has names under `prefix`, or else its default one."""
+    """Returns the file in which to save the layer `prefix`.
+
+    If `path` is a folder, that is the file which already holds the layer, or else `model.safetensors`.
+    """
     folder = path.parent if path.suffix == _SUFFIX else path
     if index := next(folder.glob(_INDEX), None):
         raise ValueError(f"path must not be in a sharded checkpoint, but {index} lies beside it")
@@ -117,7 +126,10 @@ def file_to_write(path: Path, prefix: str) -> Path:
 
 
 def rewrite(path: Path, prefix: str, change: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> None:
-    """Changes the tensors under `prefix`, named without it, in one step. Writers take turns."""
+    """Atomically replaces a file's tensors under `prefix` with the result of `change`.
+
+    `change` takes and returns names without the prefix. A lock file makes concurrent writers take turns.
+    """
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     with (
@@ -126,7 +138,8 @@ def rewrite(path: Path, prefix: str, change: Callable[[dict[str, Tensor]], dict[
     ):
         draft, tensors = Path(folder, path.name), {}
         metadata: dict[str, str] | None = {"format": "pt"}
-        # Safetensors would let only the owner read it.
+        # Safetensors creates files that only their owner can read. Keep the old file's permissions instead,
+        # or those of an ordinary new file.
         draft.touch()
         mode = (path if path.exists() else draft).stat().st_mode
         if path.exists():
@@ -156,6 +169,7 @@ def _read_index(index: Path) -> dict[str, Path]:
 
 
 def _first_truncated(file: Path) -> str | None:
+    """Returns the first tensor that extends past the end of the file, or None if the header shows none."""
     size = file.stat().st_size - _LENGTH_BYTES
     with file.open("rb") as stream:
         length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")

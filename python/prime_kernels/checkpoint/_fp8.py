@@ -1,4 +1,9 @@
-"""FP8's scales as files shape them, and as block FP8 does, with one for each span of 128 in a row."""
+"""Converts FP8 scales between the shapes that checkpoints store and the shape that our kernels take.
+
+Our block FP8 format has one scale for each span, which is 128 consecutive values of a row. A checkpoint
+usually shares a scale more widely, most often over a square of 128 x 128 values. The set of values that share
+a scale in a file is called its grain.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +17,7 @@ from ._files import Checkpoint
 from ._names import CONVENTIONS, Convention, projections_of
 
 SIDE = FP8_BLOCK.block[1]
-# What may share a scale in a file, as an index into the scales `[E, N, spans]`.
+# For each grain, the index that picks a file's scales out of ours, which are `[E, N, spans]`.
 GRAINS: dict[str, tuple[Any, ...]] = {
     "square": (..., slice(None, None, SIDE), slice(None)),
     "channel": (..., slice(1)),
@@ -22,19 +27,21 @@ GRAINS: dict[str, tuple[Any, ...]] = {
 
 
 def row_scales(name: str, scales: Tensor, shape: Sequence[int]) -> Tensor:
-    """Gives FP8 weights the scales of block FP8. The codes stay as they are, and no value changes.
+    """Expands the scales of FP8 weights to one for each 128 values of a row, as block FP8 stores them.
+
+    The FP8 codes need no conversion, and the weights keep their values exactly.
 
     Args:
-        name: what an error calls the scales.
-        scales: for each matrix, one number, one for each row, one for each 128 x 128, or one for each 128
-            values of a row. They are floats, or the bytes of E8M0.
-        shape: that of the codes, `[..., N, K]`.
+        name: the name of the scales, for error messages.
+        scales: floats, or E8M0 bytes as uint8. Each matrix may have one scale in all, one for each row, one
+            for each 128 x 128 block, or one for each 128 values of a row.
+        shape: the shape of the codes, `[..., N, K]`.
 
     Returns:
-        FP32 `[..., N, ceil(K/128)]`, as a `Stack` takes them.
+        FP32 `[..., N, ceil(K/128)]`, the `block_scales` of a `Stack`.
 
     Raises:
-        ValueError: the scales have another shape or dtype, or one is not finite.
+        ValueError: the scales have another shape or dtype, or a scale is not finite.
 
     Example:
         >>> checkpoint.row_scales("scales", torch.tensor([[1.0], [2.0]]), (130, 32))[126:, 0]
@@ -45,7 +52,7 @@ def row_scales(name: str, scales: Tensor, shape: Sequence[int]) -> Tensor:
     scales = scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
     inner = tuple(scales.shape[len(outer) :])
     if len(inner) == 4 and inner[1::2] == (1, 1):
-        # ModelOpt keeps the axes that it reduced.
+        # ModelOpt keeps the two axes that it reduced, so its scales are `[N/128, 1, K/128, 1]`.
         inner = inner[::2]
     inner += (1,) * (2 - len(inner))
     if (
@@ -66,18 +73,19 @@ def row_scales(name: str, scales: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def dequantized(name: str, codes: Tensor, scales: Tensor) -> Tensor:
-    """Returns BF16, for weights of any width. `name` is that of the scales."""
+    """Dequantizes FP8 weights of any width to BF16. `name` is the scales' name, for error messages."""
     scales, values = row_scales(name, scales, codes.shape), torch.empty_like(codes, dtype=torch.bfloat16)
-    # A span at a time, since a stack of experts would be large in FP32.
+    # Work on 128 columns at a time, since a whole stack of experts would take too much memory in FP32.
     for span, (part, out) in enumerate(zip(codes.split(SIDE, -1), values.split(SIDE, -1), strict=True)):
         out.copy_(part.float() * scales[..., span, None])
     return values
 
 
 def name_each_experts_scales(checkpoint: Checkpoint, prefix: str, names: list[str]) -> list[str]:
-    """After it has quantized a model, transformers saves each expert's codes, but stacks of the scales.
+    """Registers each expert's slice of a layer's stacked scales as `<e>.<projection>.weight_scale_inv`.
 
-    Returns the layer's names, with one more for each slice of such a stack.
+    When transformers saves a model that it quantized to FP8, it writes each expert's codes separately but
+    leaves the scales stacked. Returns `names`, the layer's names after `prefix`, with the new names added.
     """
     projections, added = projections_of(names), []
     for parts in (("gate", "up"), ("up",), ("down",)):
@@ -88,7 +96,8 @@ def name_each_experts_scales(checkpoint: Checkpoint, prefix: str, names: list[st
         if scales.ndim != 3:
             raise wrong_shape(name, scales.shape, "have a matrix for each expert")
         if scales.shape[1] % len(parts):
-            # A square lies across the end of the gate.
+            # One square covers both the gate's last rows and the up projection's first rows. Expand to a
+            # scale for each row, so that the scales can be split between the two.
             scales = row_scales(name, scales, (len(scales), len(parts) * rows, *width))
         for part, stack in zip(parts, scales.chunk(len(parts), 1), strict=True):
             for expert, matrix in enumerate(stack):
@@ -98,17 +107,20 @@ def name_each_experts_scales(checkpoint: Checkpoint, prefix: str, names: list[st
 
 
 def grains_of(convention: Convention) -> tuple[str, str]:
-    """What may share a scale in a new file, the better first. A config can describe no others."""
+    """Returns the two grains that this convention's config can describe, the preferred one first."""
     return "square", "channel" if convention is CONVENTIONS["compressed-tensors"] else "span"
 
 
 def scales_name(convention: Convention) -> str:
-    """ModelOpt's convention stands for the default, which for block FP8 is DeepSeek's names."""
+    """Returns the name under which block FP8 scales are written.
+
+    The default convention, "modelopt", writes block FP8 with DeepSeek's names (`quant_method: fp8`).
+    """
     return "weight_scale" if convention is CONVENTIONS["compressed-tensors"] else "weight_scale_inv"
 
 
 def shared(scales: Tensor, grain: str) -> Tensor | None:
-    """Undoes `row_scales`, or returns None if scales that would become one are not equal."""
+    """Undoes `row_scales`: keeps one scale for each `grain`, or returns None if that would change a value."""
     kept = scales[GRAINS[grain]]
     spread = kept.repeat_interleave(SIDE, 1)[:, : scales.shape[1]] if grain == "square" else kept
     return kept if (spread == scales).all() else None

@@ -1,4 +1,4 @@
-"""Reads a layer's quantized experts. No value changes."""
+"""Reads one layer's quantized experts from a checkpoint, without changing any value."""
 
 import os
 import re
@@ -36,20 +36,33 @@ def load_experts(
     experts: Sequence[int] | None = None,
     interleaved: bool | None = None,
 ) -> tuple[QuantizedExperts, QuantizedExperts]:
-    """Returns `gate_up` and `down` for `moe`, on the CPU, from NVFP4, MXFP4, MXFP8 or FP8 in safetensors.
+    """Loads one layer's NVFP4, MXFP4, MXFP8 or FP8 experts from safetensors, in the form that `moe` takes.
+
+    The convention and the format are detected from the tensors' names and dtypes. The weights keep their
+    stored values: MXFP4 is converted exactly to NVFP4, and FP8 to block FP8. Biases and static activation
+    scales are not read.
 
     Args:
-        path: a folder, a file or an index.
-        prefix: what comes before an expert's number, such as "model.layers.0.mlp.experts".
+        path: a `.safetensors` file, an index, or a folder that holds either.
+        prefix: the part of the tensors' names before an expert's number, such as
+            "model.layers.0.mlp.experts".
         gated: False for experts that have no `gate_proj`.
-        experts: those to read, in this order, such as one rank's share. The default is all.
-        interleaved: whether the gate's rows alternate with the others in a stacked `gate_up_proj`, as in
-            gpt-oss. The default is what the file or its `config.json` shows.
+        experts: the numbers of the experts to read, in order, such as one rank's share. The default is all of
+            them.
+        interleaved: whether gate rows and up rows alternate in a stacked `gate_up_proj`, as in gpt-oss. By
+            default this is inferred from the tensors' names, or from the `model_type` in the `config.json`
+            beside them.
+
+    Returns:
+        `gate_up` and `down`, as `QuantizedExperts` on the CPU. `gate_up` is `[E, 2I, K]` with the gate's rows
+        first, or `[E, I, K]` if not `gated`. `down` is `[E, K, I]`.
 
     Raises:
         FileNotFoundError: there is nothing at `path`.
-        ValueError: a tensor is missing, truncated, or of the wrong dtype or shape. The message names it.
-            Or the `config.json` beside it has a `transform_config`, so that the weights are rotated.
+        TypeError: `experts` is not a sequence of ints, or a flag is not a bool.
+        ValueError: a tensor is missing, truncated, or of the wrong dtype or shape, in which case the message
+            names it. Also if `prefix` or `gated` does not match the checkpoint, if `interleaved` cannot be
+            inferred, or if the weights are rotated (`transform_config`) or smoothed (`pre_quant_scale`).
 
     Example:
         >>> weights = [quantize_experts(torch.randn(2, n, 32).bfloat16(), "nvfp4") for n in (64, 32)]
@@ -77,7 +90,7 @@ def load_experts(
 
 
 def format_of_layer(checkpoint: Checkpoint, prefix: str, names: list[str]) -> Format:
-    """MXFP4 is read as NVFP4, and FP8 with any other scales than MXFP8's as block FP8."""
+    """Returns the format that a layer loads in. MXFP4 loads as NVFP4, and plain FP8 as block FP8."""
     for name in (prefix + name for name in names if name.endswith((".weight", "_proj"))):
         if checkpoint.dtype(name) != MXFP8.codes_dtype:
             break
@@ -95,7 +108,11 @@ def read_projections(
     interleaved: bool | None,
     shape: tuple[int, ...] | None = None,
 ) -> tuple[Stack, str]:
-    """Returns the projections `parts`, one under another, and a name of theirs. `shape` is their codes'."""
+    """Reads the projections `parts`, such as `("gate", "up")`, and concatenates their rows.
+
+    `names` are the layer's tensor names after `prefix`. `shape`, if given, is the shape that the resulting
+    codes must have. Also returns the name of one of the tensors, for error messages.
+    """
     format = format_of_layer(checkpoint, prefix, names)
     if stacked := [name for name in names if STACKED_WEIGHT.fullmatch(name)]:
         checkpoint = _unstacked(checkpoint, prefix, stacked)
@@ -111,7 +128,7 @@ def read_projections(
 
 
 def _unstacked(checkpoint: Checkpoint, prefix: str, names: list[str]) -> Checkpoint:
-    """Names each expert's slice of the stacks, where a projection is one stack, as in Step-3.7."""
+    """Returns a view of Step-3.7's layout, one stack for each projection, with a name for each expert."""
     stacks = {name: checkpoint.read(prefix + name) for name in names}
     count = len(max(stacks.values(), key=Tensor.numel))
     for name, stack in stacks.items():
@@ -129,7 +146,7 @@ def _unstacked(checkpoint: Checkpoint, prefix: str, names: list[str]) -> Checkpo
 
 
 def _checked_names(checkpoint: Checkpoint, prefix: str, gated: bool) -> list[str]:
-    """Those under the prefix, without it."""
+    """Returns the tensor names under `prefix`, without the prefix, after checking that they are experts."""
     if not checkpoint.files:
         raise ValueError(f"path must hold tensors in safetensors files, but {checkpoint.path} has none")
     names = [name.removeprefix(prefix) for name in checkpoint.files if name.startswith(prefix)]
@@ -142,7 +159,7 @@ def _checked_names(checkpoint: Checkpoint, prefix: str, gated: bool) -> list[str
                 f"{prefix}{min(names)} has a name that is neither ModelOpt's nor compressed-tensors' "
                 "for an up_proj, gate_proj or down_proj, or a w1, w2 or w3"
             )
-        hint = f"; it has, for one, {min(layers)!r}" if layers else ""
+        hint = f"; one valid prefix is {min(layers)!r}" if layers else ""
         raise ValueError(
             f"prefix must begin the names of a layer's experts in {checkpoint.path}, but got {prefix!r}{hint}"
         )
@@ -163,13 +180,13 @@ def _count_experts(prefix: str, names: list[str]) -> int:
     with_weights = max(number for number, name in numbered if WEIGHT.fullmatch(name))
     if last > with_weights:
         raise ValueError(
-            f"{prefix}{name} is of an expert with no weights, which end at "
-            f"expert {with_weights:.0f}: pass experts= to read without it"
+            f"{prefix}{name} belongs to an expert that has no weights, since the weights end at "
+            f"expert {with_weights:.0f}: pass experts= to read only the experts that have weights"
         )
     if last >= MAX_EXPERTS:
         raise ValueError(
             f"{prefix}{name} is past the {MAX_EXPERTS} experts that a layer may have: "
-            "pass experts= to read some"
+            "pass experts= to read a subset of them"
         )
     return int(last) + 1
 
@@ -183,6 +200,7 @@ def _read_each(
     chosen: list[int] | None,
     shape: tuple[int, ...] | None,
 ) -> tuple[Stack, str]:
+    """Does the work of `read_projections` for a layer in which each expert has separate tensors."""
     experts, convention = chosen or range(_count_experts(prefix, names)), convention_of(names)
     projections = projections_of(names)
     stems = [f"{prefix}{expert}.{projections[part]}." for expert in experts for part in parts]

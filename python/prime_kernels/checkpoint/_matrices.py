@@ -1,4 +1,7 @@
-"""One quantized matrix that has a name of its own in a checkpoint: an expert's, or a dense layer's."""
+"""Reads and writes a quantized matrix that has its own tensors in a checkpoint: an expert or a dense layer.
+
+A matrix's stem is the part of the name that its tensors share, such as "experts.0.down_proj.".
+"""
 
 from collections.abc import Iterator, Sequence
 from os.path import commonprefix
@@ -21,12 +24,14 @@ SCALE_NAMES = "weight_scale", "weight_scale_inv", "scale"
 
 
 class Stack(NamedTuple):
-    """One projection of some experts as checkpoints hold it, with scales that are not swizzled.
+    """One projection of several experts, in the layout of a checkpoint, whose scales are not swizzled.
 
     Args:
         codes: uint8 `[E, N, K/2]` for NVFP4, or E4M3 `[E, N, K]` for MXFP8 and block FP8.
-        block_scales: bytes, `[E, N, K/16]` or `[E, N, K/32]`. Block FP8 has FP32 `[E, N, ceil(K/128)]`.
-        factors: NVFP4's global scales, `[E, N]` in FP32, which multiply. The others have None.
+        block_scales: E4M3 bytes `[E, N, K/16]` for NVFP4, E8M0 bytes `[E, N, K/32]` for MXFP8, or FP32
+            `[E, N, ceil(K/128)]` for block FP8. Bytes are passed as uint8.
+        factors: for NVFP4, each row's global scale as a multiplier, FP32 `[E, N]`. None for the other
+            formats.
 
     Example:
         >>> codes, scales = (torch.zeros(2, 8, width, dtype=torch.uint8) for width in (16, 2))
@@ -40,12 +45,16 @@ class Stack(NamedTuple):
 
     @property
     def format(self) -> Format:
+        """The format of the weights, which follows from `factors` and the dtype of `block_scales`."""
         if self.factors is not None:
             return NVFP4
         return FP8_BLOCK if self.block_scales.dtype == FP8_BLOCK.scale_dtype else MXFP8
 
     def packed(self) -> Any:
-        """Returns the weights as the kernels take them, with one global scale an expert if that fits."""
+        """Returns the weights as a `QuantizedTensor` with swizzled scales, which is what the kernels take.
+
+        NVFP4's global scales become `[E]` if all rows of each expert have the same one.
+        """
         (codes, scales, factors), format = self, self.format
         parts = [codes, scale_layout.swizzle(scales, codes.shape[1]).flatten(1).view(format.scale_dtype)]
         if factors is not None:
@@ -54,7 +63,7 @@ class Stack(NamedTuple):
 
 
 def split_stacks(weight: QuantizedTensor, count: int) -> list[Stack]:
-    """Undoes `Stack.packed`, on the CPU, for `count` projections that lie one under another."""
+    """Undoes `Stack.packed`, and splits the rows into `count` projections. The results are on the CPU."""
     weight, format = weight.format.to_standard(weight).to("cpu"), weight.format.standard
     experts, rows, width = weight.shape
     scales = scale_layout.unswizzle(weight.block_scales, rows, -(-width // format.block[1]))
@@ -84,7 +93,8 @@ def is_mxfp8(checkpoint: Checkpoint, stem: str) -> bool:
     return (
         checkpoint.dtype(stem + "weight") == MXFP8.codes_dtype
         and checkpoint.dtype(name := scales_name(checkpoint, stem)) in _mxfp4.SCALES
-        # DeepSeek-V4's dense layers have one such scale for many rows.
+        # MXFP8 has scales for every row. DeepSeek-V4's dense layers have E8M0 scales too, but many rows share
+        # each one.
         and checkpoint.read(name).shape[:-1] == checkpoint.read(stem + "weight").shape[:-1]
     )
 
@@ -92,7 +102,7 @@ def is_mxfp8(checkpoint: Checkpoint, stem: str) -> bool:
 def read_matrix(
     checkpoint: Checkpoint, stem: str, convention: Convention, format: Format, shape: Sequence[int] = ()
 ) -> Stack:
-    """`stem` ends with a dot. `shape` is that of the codes, if it is known."""
+    """Reads one matrix as a stack of one expert. `shape`, if given, is the shape that its codes must have."""
     name = stem + codes_name(format, convention)
     dtypes = (format.codes_dtype, torch.int8) if format.packing > 1 else (format.codes_dtype,)
     codes = checkpoint.read_bytes(name, dtypes, *[tuple(shape)] if shape else []).view(format.codes_dtype)
@@ -119,6 +129,7 @@ def read_matrix(
 def read_factors(
     checkpoint: Checkpoint, name: str, convention: Convention, *shapes: tuple[int, ...]
 ) -> Tensor:
+    """Reads NVFP4's global scales as multipliers, inverting them if the convention stores divisors."""
     stored = checkpoint.read_bytes(name, (torch.float32,), *shapes)
     factors = 1 / stored if convention.divides else stored
     if not factors.isfinite().all():
@@ -131,7 +142,10 @@ def codes_name(format: Format, convention: Convention) -> str:
 
 
 def in_grain(prefix: str, stacks: Sequence[Stack], grains: Sequence[str]) -> tuple[str, list[Stack]]:
-    """Gives a layer in block FP8 a file's scales, in the first of `grains` that changes no value."""
+    """Reduces a block FP8 layer's scales to the first of `grains` that changes no value.
+
+    Returns the grain, and the stacks with their scales in the shape to write. `_fp8.py` defines the grains.
+    """
     if not all(stack.block_scales.isfinite().all() for stack in stacks):
         raise ValueError(f"{prefix} must have finite scales, but its weights are not finite")
     for grain in grains:
@@ -140,23 +154,25 @@ def in_grain(prefix: str, stacks: Sequence[Stack], grains: Sequence[str]) -> tup
             return grain, [Stack(stack.codes, part) for stack, part in zip(stacks, scales, strict=True)]
     advice = "use the default convention" if "channel" in grains[1:] else "write it to a file of its own"
     raise ValueError(
-        f"{prefix} must have one scale for each {' or '.join(grains)}, as the file is to have, but its rows "
-        f"have scales of their own: {advice}"
+        f"{prefix} must have one scale for each {' or '.join(grains)}, as the file requires, but its rows "
+        f"have different scales: {advice}"
     )
 
 
 def matrix_tensors(
     stems: Sequence[str], stack: Stack, convention: Convention, old: dict[str, Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
-    """Names each expert's tensors by its stem. A global scale keeps the shape that it has in `old`.
+    """Yields the name and value of each tensor to write, given a stem for each expert of `stack`.
 
-    Block FP8 comes from `in_grain`.
+    `old` holds the tensors that are being replaced, whose global scales keep their shapes. A block FP8 stack
+    must have been through `in_grain`.
     """
     factors = stack.factors
     if factors is not None and is_even(factors):
         factors = factors[:, 0]
     for expert, stem in enumerate(stems):
-        # DLPack gives the codes a storage of their own, as a file needs, with no copy of most of a model.
+        # Safetensors refuses tensors that share a storage. DLPack wraps each expert's codes in a separate
+        # storage without copying them, which matters because the codes are most of a model.
         codes = from_dlpack(stack.codes[expert].view(torch.uint8)).view(stack.codes.dtype)
         yield stem + codes_name(stack.format, convention), codes
         scales = copied(stack.block_scales[expert])
@@ -168,7 +184,7 @@ def matrix_tensors(
             raise ValueError(f"{name} must be finite, but the expert's weights are not")
         if convention.divides:
             if not factor.any():
-                # No finite divisor gives zeros, but block scales of zero do.
+                # No finite divisor can stand for a global scale of zero, so zero the block scales instead.
                 factor, scales = torch.ones_like(factor), torch.zeros_like(scales)
             factor = _divisor(name, factor, old.get(name))
         shape = old[name].shape if name in old and old[name].numel() == 1 else convention.global_shape
@@ -177,7 +193,7 @@ def matrix_tensors(
 
 
 def _divisor(name: str, factor: Tensor, stored: Tensor | None) -> Tensor:
-    # The reciprocal of a reciprocal may be an ulp from the original.
+    # 1 / (1 / x) may differ from x in the last bit, so reuse the stored divisor if it still gives `factor`.
     if stored is not None and stored.dtype == factor.dtype and stored.numel() == 1 and 1 / stored == factor:
         return stored
     if not (1 / factor).isfinite().all():
@@ -188,5 +204,5 @@ def _divisor(name: str, factor: Tensor, stored: Tensor | None) -> Tensor:
 
 
 def copied(tensor: Tensor) -> Tensor:
-    """A file holds no two views of one tensor."""
+    """Returns a contiguous copy, since safetensors refuses to write two views of one tensor."""
     return tensor.clone(memory_format=torch.contiguous_format)

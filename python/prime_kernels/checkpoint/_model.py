@@ -1,4 +1,4 @@
-"""What a whole model's checkpoint has quantized: which layers of experts, and which dense layers."""
+"""Sorts a whole checkpoint's tensors into quantized experts, quantized dense weights and all the rest."""
 
 import os
 import re
@@ -17,25 +17,33 @@ from ._load import format_of_layer, read_projections
 from ._matrices import is_mxfp8, read_matrix, scales_name
 from ._names import FUSED_WEIGHT, STACKED_WEIGHT, WEIGHT, check_not_smoothed, convention_of
 
-# What lies beside a quantized weight. We scale each token by itself, and keep keys and values in BF16.
+# The names of a quantized weight's scales.
 _SCALE = re.compile(r".*[._](?:weight_scale_2|scale_inv|scales?)")
+# The scales of a quantized KV cache. They are dropped, since keys and values stay in BF16.
 _UNUSED = re.compile(r".*\.[kv]_scale")
 
 
 class StoredModel(Checkpoint):
-    """A whole model's tensors, sorted by how they are stored. As a context manager, it closes its files.
+    """Reads a whole model's checkpoint, with its tensors sorted by how they are stored.
+
+    Tensors are read on demand. Use it as a context manager, which closes the files on exit.
 
     Args:
-        source: a safetensors file, an index, a folder of either, a list of files, or tensors by name.
+        source: a safetensors file, an index, a folder that holds either, a list of files, or a dict of
+            tensors by name.
 
     Attributes:
-        experts: for each layer of quantized experts, its prefix with the dot, and its names after that.
-        dense: the names of the other quantized weights, as the BF16 model has them.
-        plain: the names of the tensors that are neither quantized nor scales, for `read`.
+        experts: a dict with an entry for each layer of quantized experts. The key is the layer's prefix,
+            including the final dot, and the value lists the layer's tensor names after that prefix.
+        dense: the names of the other quantized weights, as a BF16 checkpoint would name them. Pass these to
+            `read_dense`.
+        plain: the names of the tensors that are neither quantized weights nor their scales. `read(name)`
+            returns one as it is stored.
 
     Raises:
         FileNotFoundError: there is nothing at `source`.
-        ValueError: a file is broken, or the checkpoint scales the activations or has a `transform_config`.
+        ValueError: a file is broken, or the weights are smoothed (`pre_quant_scale`) or rotated
+            (`transform_config`).
 
     Example:
         >>> weights = [quantize_experts(torch.randn(2, n, 32).bfloat16(), "nvfp4") for n in (64, 32)]
@@ -76,24 +84,40 @@ class StoredModel(Checkpoint):
         ]
 
     def format_of_experts(self, prefix: str) -> Format:
-        """Returns the format that `read_experts` gives a layer, or raises `ValueError` if it reads none."""
+        """Returns the `Format` in which `read_experts` reads the layer `prefix`, a key of `experts`.
+
+        MXFP4 is read as NVFP4. FP8 is read as block FP8, unless it has the scales of MXFP8.
+        """
         return format_of_layer(self, prefix, self.experts[prefix])
 
     def read_experts(
         self, prefix: str, projection: str, experts: Sequence[int] | None = None, interleaved: bool = False
     ) -> Any:
-        """Returns a layer's "gate_up_proj", "up_proj" or "down_proj", as in `load_experts` but `.packed`."""
+        """Reads one projection of a layer's experts, without changing any value.
+
+        Args:
+            prefix: a key of `experts`.
+            projection: "gate_up_proj", "up_proj" or "down_proj".
+            experts: the numbers of the experts to read, in order. The default is all of them.
+            interleaved: whether gate rows and up rows alternate in a stacked `gate_up_proj`.
+
+        Returns:
+            A `QuantizedTensor` on the CPU, which is the `.packed` of what `load_experts` would return.
+
+        Raises:
+            ValueError: a tensor is missing, truncated, or of the wrong dtype or shape.
+        """
         parts = tuple(projection.split("_")[:-1])
         chosen = None if experts is None else list(experts)
         return read_projections(self, prefix, self.experts[prefix], parts, chosen, interleaved)[0].packed()
 
     def dense_shape(self, name: str) -> tuple[int, ...]:
-        """Returns the shape that `read_dense` gives, and reads no values."""
+        """Returns the shape of `read_dense(name)`, without reading the weight's values."""
         *rows, width = (codes := self.read(name if name in self.files else f"{name}_packed")).shape
         return *rows, width if codes.is_floating_point() else 2 * width
 
     def read_dense(self, name: str) -> Tensor:
-        """Returns one of the `dense` weights, dequantized to BF16."""
+        """Returns the weight `name`, an entry of `dense`, dequantized to BF16 `[N, K]`."""
         stem = name.removesuffix("weight")
         if self.dtype(name) != torch.float8_e4m3fn or is_mxfp8(self, stem):
             convention = convention_of([f"{name}_packed"] * (name not in self.files))
@@ -102,7 +126,7 @@ class StoredModel(Checkpoint):
         return self.read_fp8(name)
 
     def read_fp8(self, name: str) -> Tensor:
-        """Returns a weight that is stored in FP8, an expert's too, dequantized to BF16."""
+        """Returns the FP8 weight `name` dequantized to BF16. It may belong to a dense layer or to experts."""
         is_fused = not name.endswith(".weight")
         scales = f"{name}_scale_inv" if is_fused else scales_name(self, name.removesuffix("weight"))
         codes = self.read_bytes(name, (torch.float8_e4m3fn,)).view(torch.float8_e4m3fn)
@@ -112,11 +136,13 @@ class StoredModel(Checkpoint):
         return self.dtype(name) in (torch.uint8, torch.int8, torch.float8_e4m3fn)
 
     def _prefix_of(self, name: str) -> str | None:
-        """Returns the prefix of the layer, if `name` is that of a weight or a scale of experts."""
+        """Returns the layer's prefix if `name` is a weight or a scale of experts, and None otherwise."""
         if found := re.fullmatch(r"((?:.*\.)?experts\.)(.*)", name):
+            # Static activation scales count as part of their layer, so that they stay out of `plain`.
             rest = re.sub(r"(input(_global)?|activation)_scale$", "weight_scale", found[2])
             if WEIGHT.fullmatch(rest) or FUSED_WEIGHT.fullmatch(rest):
                 return found[1]
+        # Step-3.7's names do not say "experts". Only the third axis tells its stacks from dense weights.
         if found := re.fullmatch(r"(.*\.)(\w+_proj\.)(.*)", name):
             is_known = STACKED_WEIGHT.fullmatch(found[2] + found[3]) or _SCALE.fullmatch(name)
             if is_known and (weight := f"{found[1]}{found[2]}weight") in self.files:

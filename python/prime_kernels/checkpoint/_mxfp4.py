@@ -1,4 +1,4 @@
-"""MXFP4's scales as NVFP4's. The codes are the same, and no value changes."""
+"""Converts MXFP4 weights to NVFP4 exactly. The formats have the same codes, so only the scales change."""
 
 import torch
 from torch import Tensor
@@ -8,23 +8,28 @@ from ..formats import NVFP4
 SCALES = torch.uint8, torch.float8_e8m0fnu
 BLOCK_BYTES = 16
 _BIAS, _NAN = 127, 255
-# The powers of two that E4M3 holds.
+# The least and greatest exponents of the powers of two that E4M3 can hold.
 _LEAST, _MOST = -9, 8
 
 
 def as_nvfp4(name: str, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """Gives MXFP4 weights the scales of NVFP4. The codes stay as they are, and no value changes.
+    """Converts the scales of MXFP4 weights to the scales of NVFP4.
+
+    The codes need no conversion, and the weights keep their values exactly.
 
     Args:
-        name: what an error calls the scales.
-        codes, scales: uint8 `[..., N, K/2]`, and E8M0 bytes `[..., N, K/32]`.
+        name: the name of the scales, for error messages.
+        codes: uint8 `[..., N, K/2]`, with two E2M1 values in each byte.
+        scales: E8M0 bytes as uint8, `[..., N, K/32]`.
 
     Returns:
-        E4M3 bytes `[..., N, K/16]` and FP32 factors `[..., N]`, as a `Stack` takes them. An expert's rows
-        share a factor where they can, since other libraries have no room for more.
+        The `block_scales` and `factors` of a `Stack`: E4M3 bytes `[..., N, K/16]`, and FP32 `[..., N]`. All
+        rows of an expert get the same factor where possible, since other libraries store only one global
+        scale for a matrix.
 
     Raises:
-        ValueError: a scale is NaN, or a row's scales span more powers of two than E4M3 holds.
+        ValueError: a scale is NaN, or a row's scales span more than the 18 powers of two that E4M3 holds.
+            Blocks of zeros do not count.
 
     Example:
         >>> codes, scales = torch.ones(8, 16, dtype=torch.uint8), torch.full((8, 1), 127, dtype=torch.uint8)
@@ -33,7 +38,7 @@ def as_nvfp4(name: str, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     """
     if (scales == _NAN).any():
         raise ValueError(f"{name} must give finite weights, but holds NaN")
-    # A block of zeros, of either sign, may have any scale.
+    # A block whose codes are all +0 or -0 may have any scale, so only the other blocks constrain the range.
     is_live = (codes & 0x77).unflatten(-1, (-1, BLOCK_BYTES)).view(torch.int64).any(-1)
     exponents = scales.to(torch.int16)
     most, least = exponents.where(is_live, 0).amax(-1), exponents.where(is_live, _NAN).amin(-1)
@@ -43,6 +48,8 @@ def as_nvfp4(name: str, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
             f"{name} must have scales within {_MOST - _LEAST + 1} powers of two in each row, as NVFP4 can "
             f"hold, but row {list(row)} has from 2^{least[row] - _BIAS} to 2^{most[row] - _BIAS}"
         )
+    # `tops` is the exponent that each row maps to E4M3's greatest power of two. It is the expert's greatest
+    # exponent if the whole expert then fits E4M3's range, and otherwise the row's.
     shared = most.amax(-1, keepdim=True)
     tops = shared.where(shared - least.amin(-1, keepdim=True) <= _MOST - _LEAST, most)
     powers = torch.arange(_LEAST, _MOST + 1).exp2().to(NVFP4.scale_dtype).view(torch.uint8).to(codes.device)

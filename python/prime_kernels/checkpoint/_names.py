@@ -11,12 +11,17 @@ from .._runtime.checks import MAX_EXPERTS
 
 
 class Convention(NamedTuple):
-    """How a library names an NVFP4 weight's tensors. `CONVENTIONS` has one for each library.
+    """How a library names and stores the tensors of an NVFP4 weight.
+
+    `CONVENTIONS` maps "modelopt" and "compressed-tensors" to theirs. Both call the block scales
+    "weight_scale".
 
     Args:
-        codes, global_scale: the last part of those tensors' names. The block scales are "weight_scale".
-        global_shape: the shape of the global scale.
-        divides: whether the stored global scale is a divisor, and not a factor.
+        codes: the last part of the name of the packed codes.
+        global_scale: the last part of the name of the global scale.
+        global_shape: the shape of the stored global scale.
+        divides: True if the weights are divided by the stored global scale, and False if they are multiplied
+            by it.
 
     Example:
         >>> checkpoint.CONVENTIONS["modelopt"].global_scale
@@ -34,7 +39,9 @@ CONVENTIONS = {
     "compressed-tensors": Convention("weight_packed", "weight_global_scale", (1,), divides=True),
 }
 
-# What `load_experts` reads, after the prefix: for one expert, for a stack of all, and in the fused form.
+# The names that `load_experts` reads after a layer's prefix, in three layouts. `WEIGHT` is one expert's
+# tensor ("0.up_proj.weight"). `STACKED_WEIGHT` holds one projection of all experts ("up_proj.weight").
+# `FUSED_WEIGHT` also holds all experts, with the gate and up projections in one tensor ("gate_up_proj").
 _PARTS = r"(?:weight(?:_packed|_scale|_scale_2|_scale_inv|_global_scale)?|scale)"
 WEIGHT = re.compile(rf"(\d+)\.(?:(?:gate|up|down)_proj|w[123])\.{_PARTS}")
 STACKED_WEIGHT = re.compile(rf"(?:gate|up|down)_proj\.{_PARTS}")
@@ -44,7 +51,7 @@ NUMBERED = {"gate": "w1", "up": "w3", "down": "w2"}
 
 
 def projections_of(names: Iterable[str]) -> dict[str, str]:
-    """What one expert's projections are called."""
+    """Returns `NUMBERED` if the layer calls its projections w1, w2 and w3, and otherwise `NAMED`."""
     found = {name.split(".")[1] for name in names if WEIGHT.fullmatch(name)}
     return NUMBERED if found and found <= set(NUMBERED.values()) else NAMED
 
@@ -55,12 +62,16 @@ def convention_of(names: Iterable[str]) -> Convention:
 
 
 def expert_of(name: str) -> float | None:
-    """From a name after the prefix. A float, since a stray number may have any length."""
+    """Returns the expert's number at the start of `name`, or None if there is no number.
+
+    The result is a float, because a stray key may have more digits than `int` will parse.
+    """
     found = re.match(r"(\d+)\.", name)
     return float(found[1]) if found else None
 
 
 def check_not_smoothed(prefix: str, names: Iterable[str]) -> None:
+    """Refuses weights that expect the activations to be multiplied by AWQ's `pre_quant_scale` first."""
     if smoothed := [name for name in names if name.endswith("pre_quant_scale")]:
         raise ValueError(
             f"{prefix}{smoothed[0]} scales the activations, which moe does not do: "
@@ -69,7 +80,7 @@ def check_not_smoothed(prefix: str, names: Iterable[str]) -> None:
 
 
 def checked_prefix(prefix: str) -> str:
-    """With its dot."""
+    """Returns the prefix with a final dot."""
     if not isinstance(prefix, str) or not prefix.strip("."):
         raise ValueError(f"prefix must be a name such as 'model.layers.0.mlp.experts', but got {prefix!r}")
     return prefix.removesuffix(".") + "."

@@ -1,4 +1,4 @@
-"""Writes a layer's NVFP4 or block FP8 experts into a file, and keeps all else there."""
+"""Writes one layer's NVFP4 or block FP8 experts into a file, and preserves everything else in the file."""
 
 import os
 import re
@@ -30,7 +30,7 @@ from ._names import (
     projections_of,
 )
 
-# By their names after the prefix.
+# A layer's tensors, keyed by their names after the prefix.
 Tensors = dict[str, Tensor]
 
 
@@ -43,18 +43,31 @@ def save_experts(
     convention: str | None = None,
     experts: Sequence[int] | None = None,
 ) -> None:
-    """Writes NVFP4 or block FP8 experts to a safetensors file, whole or not at all. Its other tensors stay.
+    """Writes one layer's NVFP4 or block FP8 experts to a safetensors file.
+
+    The file is replaced atomically, and keeps its other tensors, its metadata and its permissions. No
+    `config.json` is written.
 
     Args:
-        path: a `.safetensors` file, or a folder for the one that has this layer, else `model.safetensors`.
-        convention: "modelopt" or "compressed-tensors". The default is the file's own, else ModelOpt's,
-            under which block FP8 has the names of `quant_method: fp8`.
-        experts: their numbers, if they are a share of the layer. The file then keeps its other experts.
+        path: a `.safetensors` file, or a folder. In a folder, the layer goes to the file that already holds
+            it, or else to `model.safetensors`.
+        prefix: the part of the tensors' names before an expert's number, such as
+            "model.layers.0.mlp.experts".
+        gate_up: quantized weights `[E, 2I, K]` with the gate's rows first, or `[E, I, K]` if the experts have
+            no gate. They may come from `quantize_experts`, from `load_experts` or from a frozen model, and
+            may be on any device.
+        down: quantized weights `[E, K, I]`, in the same format.
+        convention: whose tensor names to write: "modelopt" or "compressed-tensors". By default, a layer that
+            is already in the file keeps its convention, and a new layer gets "modelopt". Under "modelopt",
+            block FP8 gets the names of `quant_method: fp8`.
+        experts: the numbers of these E experts, if they are only a share of the layer. The file then keeps
+            the layer's other experts.
 
     Raises:
-        TypeError: the weights are not both in NVFP4, or both in block FP8.
-        ValueError: the file holds this layer in a layout that is not written, or a tensor that would stay
-            does not suit the new weights. The file is then unchanged.
+        TypeError: the weights are not both in NVFP4 or both in block FP8.
+        ValueError: the shapes do not match, a scale is not finite or cannot be stored exactly, the folder has
+            an index, the file holds this layer in a layout that can only be read, or a tensor that would stay
+            in the file does not fit the new weights. The file is then unchanged.
 
     Example:
         >>> weights = [quantize_experts(torch.randn(2, n, 32).bfloat16(), "nvfp4") for n in (64, 32)]
@@ -74,10 +87,10 @@ def save_experts(
         _check_layout(prefix, old, weights)
         is_fused = "down_proj_weight_scale" in old and not is_fp8
         was_fp8 = any(old[name].dtype == FP8_BLOCK.codes_dtype for name in weights if name.endswith("weight"))
-        own = _fp8_convention(weights) if was_fp8 else convention_of(weights)
-        chosen = own if convention is None else CONVENTIONS[convention]
+        in_file = _fp8_convention(weights) if was_fp8 else convention_of(weights)
+        chosen = in_file if convention is None else CONVENTIONS[convention]
         if numbers is not None:
-            is_other = (chosen, is_fp8) != (own, was_fp8)
+            is_other = (chosen, is_fp8) != (in_file, was_fp8)
             if any(map(FUSED_WEIGHT.fullmatch, weights)) or (weights and is_other):
                 raise ValueError(
                     f"experts must be None to write {prefix}{weights[0]}, "
@@ -91,7 +104,7 @@ def save_experts(
         named, held = projections_of(old), {prefix + name: tensor for name, tensor in old.items()}
         stacks, like = list(projections.values()), {}
         if is_fp8:
-            # The config beside an FP8 layer describes its scales, so they keep their names and shapes.
+            # The checkpoint's config describes the existing FP8 scales, so keep their names and shapes.
             if was_fp8 and (convention is None or numbers is not None):
                 like = _scales_in(old, [named[part] for part in projections])
             grains = _grains_like(prefix, like, stacks) if like else _fp8.grains_of(chosen)
@@ -109,18 +122,23 @@ def save_experts(
 
 
 def _fp8_convention(names: list[str]) -> Convention:
+    """Returns the convention under which FP8 scales would be written with the names that they have now."""
     is_plain = any(name.endswith(".weight_scale") for name in names)
     return CONVENTIONS["compressed-tensors" if is_plain else "modelopt"]
 
 
 def _scales_in(old: Tensors, projections: list[str]) -> dict[str, tuple[str, Tensor]]:
-    """Returns the name's ending and the scales of one expert for each projection, or nothing if one lacks."""
+    """Returns, for each projection, the last part of its scales' name and one expert's scales.
+
+    The result is empty if any projection has no scales in `old`.
+    """
     parts = {name: name.split(".")[1:] for name in old if WEIGHT.fullmatch(name)}
     found = {part: (ending, old[name]) for name, (part, ending) in parts.items() if ending in SCALE_NAMES}
     return {name: found[name] for name in projections} if found.keys() >= set(projections) else {}
 
 
 def _grains_like(prefix: str, like: dict[str, tuple[str, Tensor]], stacks: list[Stack]) -> list[str]:
+    """Returns the grain that gives `stacks` as many scales as `like` has, in a list for `in_grain`."""
     sizes = [scales.numel() for _, scales in like.values()]
     grains = [
         grain
@@ -136,7 +154,10 @@ def _grains_like(prefix: str, like: dict[str, tuple[str, Tensor]], stacks: list[
 
 
 def _check_layout(prefix: str, old: Tensors, weights: list[str]) -> None:
-    """Some layouts are read and not written. Their config, and gpt-oss's biases, would not suit another."""
+    """Refuses to overwrite a layer whose layout we can read but not write.
+
+    Writing another layout in its place would contradict the checkpoint's config, and gpt-oss's biases.
+    """
     if stacked := next(filter(STACKED_WEIGHT.fullmatch, old), None):
         raise ValueError(
             f"{prefix}{stacked} is a stack, which save_experts does not write: write another file"
@@ -158,9 +179,13 @@ def _check_layout(prefix: str, old: Tensors, weights: list[str]) -> None:
 
 
 def _checked_projections(prefix: str, gate_up: object, down: object) -> dict[str, Stack]:
+    """Checks the weights, and splits them into a stack for each of "gate" (if any), "up" and "down"."""
     first, second = _checked("gate_up", gate_up), _checked("down", down)
     if first.format.standard is not second.format.standard:
-        raise TypeError(f"down must be in {first.format.standard.name}, as gate_up is, but is not")
+        raise TypeError(
+            f"down must be in {first.format.standard.name}, as gate_up is, "
+            f"but is in {second.format.standard.name}"
+        )
     (experts, hidden, width), inner = first.shape, second.shape[2]
     if second.shape[:2] != (experts, width) or hidden not in (inner, 2 * inner):
         raise wrong_shape("down", second.shape, f"be [E, K, I] for a gate_up of shape {list(first.shape)}")
@@ -189,7 +214,10 @@ def _split(prefix: str, weight: QuantizedTensor, parts: tuple[str, ...]) -> Iter
 
 
 def _check_kept(prefix: str, kept: Tensors, projections: dict[str, Stack], count: int | None) -> None:
-    """What stays must suit the new weights. `count` is None for a share of the experts."""
+    """Checks that the layer's tensors that stay in the file, such as biases, fit the new weights.
+
+    `count` is the number of experts, or None if only a share of the layer is being written.
+    """
     check_not_smoothed(prefix, kept)
     rows = {part: projection.codes.shape[1] for part, projection in projections.items()}
     for name, tensor in sorted(kept.items()):
@@ -205,12 +233,14 @@ def _check_kept(prefix: str, kept: Tensors, projections: dict[str, Stack], count
 
 
 def _fused(projections: dict[str, Stack], old: Tensors) -> Iterator[tuple[str, Tensor]]:
+    """Yields the layer's tensors in ModelOpt's fused form, `gate_up_proj` and `down_proj`."""
     for parts in ([part for part in projections if part != "down"], ["down"]):
         name = "_".join(parts) + "_proj"
         codes, block_scales, factors = zip(*(projections[part] for part in parts), strict=True)
         yield name, torch.cat(codes, 1)
         yield f"{name}_weight_scale", torch.cat(block_scales, 1).view(NVFP4.scale_dtype)
-        # One scale for all, for each expert, or for each half: the file's own shape, if that holds them.
+        # The global scales may be stored as `[E]`, `[E, halves]` or `[]`. Of the shapes that lose nothing,
+        # prefer the one that the file already has.
         stacked, stored = torch.stack(factors, 1)[..., 0], old.get(f"{name}_weight_scale_2")
         forms = [stacked[:, 0]] if (stacked == stacked[:, :1]).all() else []
         forms += [stacked, *[stacked[0, 0]] * bool((stacked == stacked[0, 0]).all())]

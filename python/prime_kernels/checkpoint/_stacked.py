@@ -1,4 +1,4 @@
-"""A projection whose experts lie in one tensor, which may be transposed: in NVFP4, MXFP4 or FP8."""
+"""Reads a projection whose experts are all in one tensor, possibly transposed, in NVFP4, MXFP4 or FP8."""
 
 import re
 
@@ -13,14 +13,18 @@ from ._files import Checkpoint
 from ._matrices import BLOCK_BYTES, SCALES, Stack, read_factors
 from ._names import CONVENTIONS
 
-# By the start of `model_type`: whether the gate's rows alternate with the others.
+# Whether a family's gate rows and up rows alternate, keyed by the start of its `model_type`.
 _INTERLEAVED = {"gpt_oss": True, "llama4": False, "qwen3_vl_moe": False}
 
 
 def read_stacked(
     checkpoint: Checkpoint, name: str, halves: int, chosen: list[int] | None, interleaved: bool | None
 ) -> Stack:
-    """With the gate's rows first."""
+    """Reads the NVFP4 or MXFP4 stack `name` as `[E, N, K]`, with the gate's rows first.
+
+    `halves` is 2 for a `gate_up_proj`, and 1 otherwise. `chosen` lists the experts to read, or is None for
+    all.
+    """
     is_mxfp4 = f"{name}_blocks" in checkpoint.files
     stored = checkpoint.read_bytes(f"{name}_blocks" if is_mxfp4 else name, (torch.uint8,))
     if stored.ndim != 3 + is_mxfp4 or (is_mxfp4 and stored.shape[3] != _mxfp4.BLOCK_BYTES):
@@ -53,7 +57,7 @@ def read_stacked(
 def read_stacked_fp8(
     checkpoint: Checkpoint, name: str, halves: int, chosen: list[int] | None, interleaved: bool | None
 ) -> Stack:
-    """Does `read_stacked` for the tensors of transformers' own FP8 experts, and of Qwen3-VL's."""
+    """Reads an FP8 stack, as transformers and Qwen3-VL store it. See `read_stacked` for the arguments."""
     stored = checkpoint.read_bytes(name, (FP8_BLOCK.codes_dtype,))
     if stored.ndim != 3:
         raise wrong_shape(name, stored.shape, "have shape [E, N, K]")
@@ -69,7 +73,11 @@ def read_stacked_fp8(
 
 
 def _is_transposed(checkpoint: Checkpoint, name: str) -> bool:
-    """A square's scale serves either way round, so only the gate's doubling of one axis tells."""
+    """Returns whether a layer's FP8 stacks are stored as `[E, K, N]`.
+
+    The scales of square blocks look the same either way round, so the two weights are compared instead.
+    Transposed, `gate_up_proj` is `[E, K, 2I]` and `down_proj` is `[E, I, K]`.
+    """
     gate_up, down = (re.sub(r"[a-z_]+$", part, name) for part in ("gate_up_proj", "down_proj"))
     if gate_up not in checkpoint.files:
         return False
@@ -83,7 +91,10 @@ def _checked_share(name: str, stored: Tensor, chosen: list[int] | None) -> Tenso
 
 
 def _gate_first(part: Tensor, experts: Tensor, alternates: bool) -> Tensor:
-    """Indexing copies, so nothing stays mapped from the file."""
+    """Selects `experts`, and moves the gate's rows to the front if they alternate with the up rows.
+
+    The indexing makes a copy, so the result does not keep the file mapped.
+    """
     order = torch.arange(part.shape[1])
     return part[experts[:, None], order.view(-1, 2).T.flatten() if alternates else order].contiguous()
 
@@ -93,7 +104,7 @@ def _is_interleaved(
 ) -> bool:
     if given is not None:
         return given
-    # Only gpt-oss has these names.
+    # Only gpt-oss stores MXFP4 stacks as `_blocks` and `_scales`, and its rows alternate.
     if is_mxfp4:
         return True
     model_type = str(config_in(checkpoint.folder).get("model_type")) if checkpoint.folder else ""
