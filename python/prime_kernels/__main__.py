@@ -1,4 +1,4 @@
-"""Prints the device, the back end and each kernel's status, and runs a self-test."""
+"""The command line of prime-kernels. With no command, it prints each kernel's status and runs a self-test."""
 
 import argparse
 import json
@@ -33,7 +33,7 @@ def report_status() -> int:
 
 def benchmark(arguments: argparse.Namespace) -> int:
     for report in _bench.run(arguments.row, arguments.model, arguments.tokens, arguments.routing):
-        # An interrupted run keeps what it has measured.
+        # Write after each measurement, so that an interrupted run keeps what it has measured.
         if arguments.json:
             arguments.json.write_text(json.dumps(report, indent=1) + "\n")
     print(_bench.format_report(report))
@@ -48,7 +48,10 @@ def quantize(arguments: argparse.Namespace) -> int:
 
         print(quantize_model(options.pop("model"), **options))
     except ModuleNotFoundError as error:
-        sys.exit(f'{error}: pip install "prime-kernels[transformers]" peft')
+        sys.exit(
+            f"{error}. quantize needs transformers, and --adapter needs PEFT: "
+            'pip install "transformers>=5.6" peft'
+        )
     except KeyboardInterrupt:
         return 130
     except (OSError, RuntimeError, TypeError, ValueError) as error:
@@ -64,24 +67,37 @@ def _layers(text: str) -> Any:
 
 
 def _add_quantize(commands: Any) -> None:
-    command = commands.add_parser("quantize", help="copy a model of transformers with its experts quantized")
-    command.add_argument("model", metavar="MODEL", help="a name on the model hub, or a folder")
+    command = commands.add_parser("quantize", help="copy a BF16 or FP8 model with its experts quantized")
+    command.add_argument("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
     command.add_argument("out", metavar="OUT", help="a new or empty folder")
     command.add_argument("--revision", help="a branch, tag or commit of MODEL on the hub")
     command.add_argument("--adapter", metavar="DIR", help="a LoRA to merge into the weights first")
-    command.add_argument("--convention", choices=CONVENTIONS, help="default: modelopt")
-    command.add_argument("--device", help="default: the GPU, if there is one")
-    command.add_argument("--max-shard-size", metavar="SIZE", help="default: 5GB")
+    command.add_argument(
+        "--convention", choices=CONVENTIONS, help="whose tensor names and config to write (default: modelopt)"
+    )
+    command.add_argument("--device", help="where to quantize (default: the GPU, if there is one)")
+    command.add_argument("--max-shard-size", metavar="SIZE", help="the largest size of a file (default: 5GB)")
     options = command.add_argument_group(
         "recipe",
-        "Each replaces one value of the model's prime_options. The default recipe is nvfp4_a16. The scales "
-        "are searched unless the model has prime_options or one of the last three options is given.",
+        "Each of these options replaces one value of the model's prime_options. The default recipe is "
+        "nvfp4_a16. NVFP4 weights get the scale search by default, unless the model has prime_options or "
+        "one of the last three options is given.",
     )
-    options.add_argument("--recipe", choices=RECIPES)
-    options.add_argument("--layers", type=_layers, metavar="JSON", help=f"other recipes, as in '{_LAYERS}'")
-    options.add_argument("--scale-search", action=argparse.BooleanOptionalAction)
-    options.add_argument("--four-over-six", action=argparse.BooleanOptionalAction)
-    options.add_argument("--arithmetic", choices=ARITHMETICS)
+    options.add_argument("--recipe", choices=RECIPES, help="the format to store, and the recipe to record")
+    options.add_argument(
+        "--layers", type=_layers, metavar="JSON", help=f"other recipes for some layers, as in '{_LAYERS}'"
+    )
+    options.add_argument(
+        "--scale-search",
+        action=argparse.BooleanOptionalAction,
+        help="give each NVFP4 block the best of seven scales",
+    )
+    options.add_argument(
+        "--four-over-six",
+        action=argparse.BooleanOptionalAction,
+        help="give each NVFP4 block the better of two scales",
+    )
+    options.add_argument("--arithmetic", choices=ARITHMETICS, help="whose NVFP4 bytes to reproduce")
 
 
 def _recipe(text: str) -> str:
@@ -94,17 +110,21 @@ def _recipe(text: str) -> str:
 def _add_run(commands: Any) -> None:
     command = commands.add_parser(
         "run",
-        help="run a command with our integrations on",
+        help="run a command with the prime-kernels integrations turned on",
         usage="prime-kernels run [-h] [--recipe NAME_OR_JSON] -- COMMAND...",
-        description="Makes our names known to transformers, in COMMAND and in each process that it starts.",
+        description="Runs COMMAND with the prime-kernels experts implementations registered in transformers, "
+        "both in COMMAND and in every Python process that it starts.",
     )
     command.add_argument(
         "--recipe",
         type=_recipe,
         metavar="NAME_OR_JSON",
-        help=f"for Prime-RL's trainer and its sampler: {', '.join(RECIPES)}, or a whole prime_options",
+        help=f"the recipe for Prime-RL's trainer and its sampler: {', '.join(RECIPES)}, "
+        "or a whole prime_options as JSON",
     )
-    command.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="with its arguments")
+    command.add_argument(
+        "words", nargs=argparse.REMAINDER, metavar="COMMAND", help="the command to run, with its arguments"
+    )
 
 
 def main() -> int:
@@ -112,16 +132,34 @@ def main() -> int:
     commands = parser.add_subparsers(dest="command")
     _add_run(commands)
     _add_quantize(commands)
-    bench = commands.add_parser("bench", help="measure our speed beside torch's")
+    bench = commands.add_parser("bench", help="compare the kernels' speed with torch's")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to FILE")
     bench.add_argument(
-        "--row", nargs="+", choices=[row.name for row in _bench.ROWS], metavar="ROW", help="%(choices)s"
+        "--row",
+        nargs="+",
+        choices=[row.name for row in _bench.ROWS],
+        metavar="ROW",
+        help="the benchmarks to run, out of: %(choices)s",
     )
     bench.add_argument(
-        "--model", nargs="+", choices=[model.name for model in MODELS + OTHER_MODELS], help="for the GPU rows"
+        "--model",
+        nargs="+",
+        choices=[model.name for model in MODELS + OTHER_MODELS],
+        help="the models whose shapes the GPU benchmarks use",
     )
-    bench.add_argument("--tokens", nargs="+", type=int, metavar="T", help="in place of each row's own sizes")
-    bench.add_argument("--routing", choices=ROUTINGS, default="lognormal", help="default: %(default)s")
+    bench.add_argument(
+        "--tokens",
+        nargs="+",
+        type=int,
+        metavar="T",
+        help="token counts to use in place of each benchmark's defaults",
+    )
+    bench.add_argument(
+        "--routing",
+        choices=ROUTINGS,
+        default="lognormal",
+        help="how tokens are spread over the experts (default: %(default)s)",
+    )
     arguments = parser.parse_args()
     if arguments.command is None:
         return report_status()

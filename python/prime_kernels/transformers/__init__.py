@@ -1,4 +1,9 @@
-"""Importing this teaches transformers our experts implementations, and checkpoints of quantized experts."""
+"""Runs the experts of Hugging Face transformers models on our kernels.
+
+Importing this package registers the experts implementations `prime_<recipe>`, and lets `from_pretrained` and
+`save_pretrained` handle checkpoints with quantized experts. Experts are either trainable, with BF16 weights
+that are quantized on the fly, or frozen, which means that only their packed weights are kept.
+"""
 
 from contextlib import suppress
 from functools import partial
@@ -14,7 +19,8 @@ from ._load import load_model
 from ._options import NAMES as _NAMES
 from ._quantizer import PrimeConfig
 
-# With no PEFT, or one that has no `target_parameters`, no adapter can reach the experts.
+# If PEFT is missing, or too old to have `target_parameters`, no adapter can reach the experts, and there is
+# nothing to wrap.
 with suppress(ImportError):
     from . import _peft  # noqa: F401
 

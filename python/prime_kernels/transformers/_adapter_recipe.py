@@ -1,6 +1,7 @@
-"""The recipe that an adapter was trained under, in a file beside PEFT's own.
+"""Records the recipe that an adapter was trained under, in a file beside PEFT's adapter files.
 
-An adapter names its base model, whose checkpoint may be in BF16 though the training ran on 4 bits.
+PEFT records only the name of the base model. That checkpoint may be in BF16 although the training ran on
+4-bit experts, so without this file the adapter would load onto different weights.
 """
 
 import json
@@ -17,14 +18,17 @@ from ._options import PREFIX, recipes_of
 from ._quantizer import PrimeConfig
 
 FILE = "adapter_recipe.json"
-# A caller who passes one of these has chosen the experts.
+# If the caller passes any of these arguments to `from_pretrained`, the recorded recipe is not applied.
 _CHOICES = "quantization_config", "experts_implementation", "prime_options"
-# The adapter whose base model `AutoPeftModel` is loading.
+# The name or path of the adapter whose base model `AutoPeftModel` is loading at the moment.
 LOADING: ContextVar[Any] = ContextVar("adapter", default=None)
 
 
 def record_recipe(model: Any, folder: str | os.PathLike[str]) -> None:
-    """A folder may hold an earlier adapter's record, which must not outlive that adapter."""
+    """Writes the model's recipe into an adapter's folder.
+
+    If the model does not run on our kernels, any record that an earlier adapter left there is removed.
+    """
     file = Path(folder, FILE)
     if not (modules := our_modules(model)):
         file.unlink(missing_ok=True)
@@ -39,7 +43,7 @@ def recorded_recipe(adapter: str | os.PathLike[str], **hub: Any) -> dict[str, An
 
 
 def with_recorded_recipe(name: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Adds the arguments of `from_pretrained` that give an adapter the experts of its training."""
+    """Returns the arguments of `from_pretrained`, with the recorded recipe added if an adapter is loading."""
     config = arguments.get("config")
     if any(arguments.get(choice) is not None for choice in _CHOICES) or (
         isinstance(config, PreTrainedConfig) and implementation_of(config) is not None

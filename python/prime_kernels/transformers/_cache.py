@@ -1,4 +1,4 @@
-"""A `weight_cache` for each experts module."""
+"""Keeps a `weight_cache` for `moe` on each experts module."""
 
 from typing import Any
 
@@ -13,16 +13,23 @@ class _Cache:
         self.forms: dict[str, Any] = {}
 
     def __reduce__(self) -> tuple[type["_Cache"], tuple[()]]:
-        """A copy of the model, or a saved one, starts with an empty cache."""
+        """Makes a copied or pickled model start with an empty cache."""
         return _Cache, ()
 
 
 def cache_weights(model: torch.nn.Module, enabled: bool = True) -> None:
-    """Quantizes the experts' weights only when they have changed, and not in each pass. No result changes.
+    """Makes trainable experts keep their quantized weights, and quantize again only after a change.
+
+    Without the cache, every micro-batch and every recomputation quantizes the weights. Call this once: the
+    cache checks itself against the weights in each pass, so results do not change. It costs the memory of the
+    quantized copies.
 
     Args:
-        model: a model whose experts use transformers' experts interface. Any other raises `ValueError`.
-        enabled: False frees the cache, and turns it off.
+        model: a model whose experts use transformers' experts interface.
+        enabled: False frees the cache and turns it off.
+
+    Raises:
+        ValueError: the model does not use the experts interface.
 
     Example:
         >>> cache_weights(model)  # doctest: +SKIP
@@ -33,5 +40,6 @@ def cache_weights(model: torch.nn.Module, enabled: bool = True) -> None:
 
 def cache_of(module: Any) -> dict[str, Any] | None:
     cache = getattr(module, "_prime_cache", None)
-    # An adapter computes its weight for each pass, and no version counter sees what changes that weight.
+    # A parametrized weight, such as one under a PEFT adapter, is computed anew in each pass. No version
+    # counter shows when its inputs change, so it is not cached.
     return None if cache is None or is_parametrized(module) else cache.forms

@@ -1,4 +1,4 @@
-"""Copies a BF16 or FP8 checkpoint with its experts quantized, for `python -m prime_kernels quantize`."""
+"""Implements `python -m prime_kernels quantize`, which copies a checkpoint with its experts quantized."""
 
 import json
 import os
@@ -24,7 +24,7 @@ from ._shards import folder_of, other_files, size_in_bytes, weights_in, write_sh
 from ._source import Source
 from ._tokenizer import TrainedTokenizer
 
-# What a config says of the old weights.
+# The keys of a config that describe the source's quantization, and so are removed from the copy.
 _DESCRIPTIONS = "prime_options", "quantization_config", "compression_config", "transformers_weights"
 
 
@@ -41,26 +41,36 @@ def quantize_model(
     max_shard_size: int | str = "5GB",
     **options: Any,
 ) -> str:
-    """Copies a checkpoint a shard at a time, with its experts quantized and every other tensor as it is.
+    """Copies a BF16 or FP8 checkpoint to `out`, with its experts quantized.
 
-    Of a checkpoint in FP8, the other quantized weights are written in BF16.
+    Every other tensor is copied unchanged, except that an FP8 checkpoint's dense weights are dequantized to
+    BF16. The model is never loaded whole: one shard is held in memory at a time.
 
     Args:
-        name_or_path, revision: a model on the hub, or a folder of safetensors.
-        out: a new or empty folder. One that a killed run left is taken too.
-        recipe, layers, options: as in `model_recipe`, over the model's own. The default recipe is
-            "nvfp4_a16". If neither the call nor the model has any options, the scales are searched.
-        convention: "modelopt" or "compressed-tensors".
-        adapter: a LoRA that PEFT saved, which is merged into the weights before they are quantized. Its
-            recipe and its tokenizer, if it was saved with them, take the place of the model's.
+        name_or_path: a model's name on the Hugging Face hub, or a folder of safetensors files.
+        out: a new or empty folder. A folder that an interrupted run left behind is accepted too.
+        recipe: a `Recipe` or its name, which sets the format to store. The default is the recipe in the
+            model's `prime_options`, or else "nvfp4_a16".
+        layers: other recipes for some decoder layers, such as `{"0": "bf16", "40-47": "mxfp8"}`.
+        convention: whose tensor names and config to write: "modelopt" or "compressed-tensors". Under
+            "modelopt", block FP8 is written as `quant_method: fp8`.
+        adapter: a LoRA that PEFT saved, which is merged into the weights before they are quantized. If a
+            recipe or a tokenizer was saved with the adapter, it replaces the model's.
         device: where to quantize. The default is the GPU, if there is one. Every device gives the same bytes.
+        revision: a branch, tag or commit of the model on the hub.
+        max_shard_size: the largest size of a file, in bytes or as a string such as "5GB". A layer's experts
+            are never split between files, so one layer may exceed it.
+        options: options of `Recipe`, each of which replaces its value in the model's `prime_options`. For
+            NVFP4 weights, `scale_search` is turned on if the call gives neither an option nor a `Recipe`, and
+            the model and the adapter record no `prime_options`.
 
     Returns:
-        A line on the experts' size and error.
+        A line that gives the size of the quantized layers' experts in the old and the new files, scales
+        included, and their relative RMS error.
 
     Raises:
-        ValueError, TypeError: an argument is wrong, or the checkpoint lacks a tensor or is quantized in
-            another format than FP8.
+        ValueError, TypeError: an argument is wrong, the checkpoint lacks a tensor or is quantized in a format
+            other than FP8, or the adapter cannot be merged.
         OSError: a file cannot be read or written. `out` then holds nothing new.
 
     Example:
@@ -70,7 +80,8 @@ def quantize_model(
     limit, device, given = size_in_bytes(max_shard_size), _checked_device(device), dict(options)
     given |= {} if layers is None else {"layers": layers}
     model_recipe(recipe=recipe, **given)
-    # The config comes last, so a folder that has one holds a whole model, and not what a killed run left.
+    # `replacing` moves the config in last. So a folder that has a config holds a whole model, and must not be
+    # mistaken for the remains of a killed run.
     is_unfinished = bool(leftovers(out)) and not (out / CONFIG).exists()
     if out.exists() and not (out.is_dir() and (is_unfinished or not any(out.iterdir()))):
         found = f"holds {min(out.iterdir()).name}" if out.is_dir() else "is a file"
@@ -81,6 +92,7 @@ def quantize_model(
     config = AutoConfig.from_pretrained(name, revision=revision, experts_implementation="eager")
     if (described := quantization_of(config)) is not None:
         described = {"expert_dtype": getattr(config, "expert_dtype", None)} | described
+        # Of quantized checkpoints, only those that are entirely in FP8 can be converted.
         if not can_read(described) or can_read(described, fp8_alone=False):
             raise _quantized_already(name)
     if adapter is not None and (record := recorded_recipe(adapter)):
@@ -93,7 +105,8 @@ def quantize_model(
         or any(getattr(part, "prime_options", None) for part in with_sub_configs(config))
     ):
         recipes = model_recipe(config, recipe=recipe, default=DEFAULT_RECIPE, scale_search=True, **given)
-    # Only transformers knows what each family calls its experts, and how their weights lie.
+    # Only transformers' model classes know each family's names and layout for its experts, so build the model
+    # on the meta device.
     model = skeleton(class_of(config), config)
     merged = None if adapter is None else Adapter(skeleton(class_of(config), config), adapter)
     tokenizer = TrainedTokenizer(adapter)
@@ -105,7 +118,8 @@ def quantize_model(
             raise _quantized_already(name)
         weights = Source(stored)
         groups = conversion.checked_groups(weights)
-        # Transformers would load an adapter that lies beside the weights on top of them.
+        # These files are not copied. They include a merged adapter's files in the source folder, because
+        # transformers would apply such an adapter a second time when it loads the copy.
         skipped = [
             out,
             source / CONFIG,
@@ -146,7 +160,7 @@ def _checked_device(device: torch.device | str | int | None) -> torch.device:
     try:
         device = torch.device(device)
     except RuntimeError:
-        raise ValueError(f"device must be 'cpu', 'cuda' or such as 'cuda:1', but got {device!r}") from None
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:<index>', but got {device!r}") from None
     if reason := unavailable_reason("nvfp4_moe", device):
         raise ValueError(f"device must be one that the kernels run on, but got {device}: {reason}")
     return device
@@ -155,5 +169,5 @@ def _checked_device(device: torch.device | str | int | None) -> torch.device:
 def _quantized_already(name: str) -> ValueError:
     return ValueError(
         f"the model must be in BF16 or FP8, but {name} is quantized already: load_model reads it as it is, "
-        "and an adapter for it must stay apart"
+        "and an adapter for it must be kept separate, not merged"
     )

@@ -22,8 +22,15 @@ from ._source import Source
 
 
 class Conversion:
-    """`model` has no values. `plain` gathers the names of the tensors that stay unquantized, and `likes` a
-    name of each quantized layer.
+    """Quantizes a checkpoint's experts one weight at a time, and passes the other tensors through.
+
+    `model` is on the meta device, and only supplies names and shapes. `Names` defines "key" and "name". While
+    `tensors` runs, it fills three attributes:
+
+    Attributes:
+        plain: the names of the tensors that stay unquantized.
+        likes: for each quantized experts module, the `like` that `Export.layer` was given.
+        sums: the experts' bytes "before" and "after", their squared "error", and their squared "norm".
     """
 
     def __init__(
@@ -56,7 +63,10 @@ class Conversion:
         self.sums: dict[str, float] = dict.fromkeys(("before", "after", "error", "norm"), 0.0)
 
     def checked_groups(self, source: Source) -> dict[tuple[str, ...], list[str]]:
-        """Finds a missing tensor before anything is written."""
+        """Returns the source's tensors as `Names.groups` groups them, after checking that none is missing.
+
+        This runs before anything is written.
+        """
         groups, model = self.names.groups(source.names), self.names.model
         found = {key for keys in groups for key in keys}
         for pair in model.all_tied_weights_keys.items():
@@ -77,8 +87,8 @@ class Conversion:
             if self._kept_prefix(source, key):
                 raise ValueError(
                     f"recipe must not be 'fp8_block' to merge an adapter into {key}, which is in FP8 already "
-                    "and would round a small one away: name 'nvfp4_a16' or 'mxfp8', keep the adapter apart, "
-                    "or merge it into the dequantized model with PEFT first"
+                    "and would round a small adapter away: name 'nvfp4_a16' or 'mxfp8', keep the adapter "
+                    "separate, or merge it into the dequantized model with PEFT first"
                 )
         return groups
 
@@ -87,6 +97,7 @@ class Conversion:
     ) -> Iterator[dict[str, Tensor]]:
         """Yields the new checkpoint, a layer of experts or a single tensor at a time."""
         changed = self.experts | (self.adapter.keys if self.adapter else set())
+        # `Export.layer` takes both of a layer's weights, so the first one waits here for the second.
         waiting: dict[str, Any] = {}
         sources = {key: group[0] for keys, group in groups.items() for key in keys}
         for keys, group in tqdm(groups.items(), unit="weight", disable=None):
@@ -114,6 +125,7 @@ class Conversion:
             yield from ({name: tensor} for name, tensor in tensors.items())
 
     def _weights(self, keys: tuple[str, ...], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Turns one group of tensors into the model's weights `keys`, with any adapter merged in."""
         try:
             weights = self.names.convert(tensors)
         except RuntimeError as error:
@@ -131,12 +143,16 @@ class Conversion:
         )
 
     def _kept_prefix(self, source: Source, key: str) -> str | None:
-        """Returns the prefix of a weight's layer if that is in FP8, and is to stay so."""
+        """Returns the checkpoint's prefix for the weight's layer if that layer is in FP8 and stays in FP8.
+
+        Such a layer's codes and scales are copied, and not quantized again.
+        """
         path = key.rpartition(".")[0]
         prefixes = source.stored.experts if self.recipes.of_layer(path).weight_format == "fp8_block" else ()
         return next((prefix for prefix in prefixes if self.names.path_of(prefix) == path), None)
 
     def _quantized(self, source: Source, key: str, weight: Tensor) -> Any:
+        """Returns the packed form of an expert weight, and adds its quantization error to `sums`."""
         (path, _, name), weight = key.rpartition("."), weight.to(self.device)
         module, layout = self.modules[path], layout_of(self.modules[path])
         if prefix := self._kept_prefix(source, key):

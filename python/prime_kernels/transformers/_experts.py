@@ -1,4 +1,4 @@
-"""A transformers experts module, as `moe` takes it."""
+"""Runs an experts module of transformers through `moe`."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -21,13 +21,16 @@ def experts_forward(
     top_k_weights: Tensor,
     prime_lora: dict[str, tuple[Tensor, Tensor]] | None = None,
 ) -> Tensor:
-    """`name` is the recipe's. `prime_lora` has a low-rank pair for some of the weights, by their names."""
+    """The forward function that transformers calls for the experts implementation `prime_<name>`.
+
+    `name` is a recipe's name. `prime_lora` maps the names of some of the weights to their LoRA A and B.
+    """
     recipe = recipe_of(module, name)
     x, layout, names = hidden_states, checked_layout(module), weight_names(module)
     weights = [getattr(module, name) for name in names]
     biases = [getattr(module, f"{name}_bias") if module.has_bias else None for name in names]
     if is_expert_parallel(module):
-        # Any id from the number of this rank's experts on is another rank's.
+        # An id of `num_experts` or more belongs to another rank. `moe` skips the id `num_experts`.
         top_k_index = top_k_index.clamp(max=module.num_experts)
     arguments = layout.arguments(*weights, *biases, *[(prime_lora or {}).get(name) for name in names])
     cache = cache_of(module)
@@ -52,7 +55,7 @@ def checked_layout(module: Any) -> ExpertLayout:
 
 
 def check_can_run(module: Any) -> None:
-    """Checks all that is known before the weights are loaded."""
+    """Raises `ValueError` if `moe` cannot run the module. The weights need not be loaded yet."""
     layout = checked_layout(module)
     if isinstance(down := getattr(module, "down_proj", None), Tensor) and (
         reason := unsupported_shape_reason(*down.shape[1:][:: -1 if layout.transposed else 1])

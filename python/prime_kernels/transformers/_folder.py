@@ -1,4 +1,4 @@
-"""Replaces the checkpoint in a folder, so that the old one or the new one is whole at every moment."""
+"""Replaces the checkpoint in a folder so that either the old or the new one is on disk whole at all times."""
 
 import os
 import re
@@ -21,17 +21,19 @@ def leftovers(folder: Path) -> list[Path]:
 
 @contextmanager
 def replacing(folder: Path, variant: str | None = None) -> Iterator[Path]:
-    """Yields an empty draft. Once the block has filled it, its files take the place of the old checkpoint.
+    """Yields an empty draft folder, whose files replace the checkpoint in `folder` when the block ends.
 
-    The old files all move to `old` in the scratch folder before any new file moves in. The config goes first
-    and comes last, so a folder that a kill left half changed does not load.
+    The draft lies in a hidden scratch folder inside `folder`. All old files move to the scratch folder's
+    `old` before any new file moves in. The config is the first to leave and the last to arrive, so a folder
+    that a kill left half changed cannot be loaded by mistake.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    # A save that had begun to move files may hold the only whole checkpoint, so it stays until this one ends.
+    # A killed save that had begun to move files may hold the only whole checkpoint. Its scratch folder is
+    # kept until this save has succeeded.
     _remove([scratch for scratch in leftovers(folder) if not (scratch / "old").exists()])
     scratch = Path(tempfile.mkdtemp(dir=folder, prefix=_SCRATCH))
     try:
-        # The model hub takes a repository's name from the folder's.
+        # The draft has the folder's name, because `push_to_hub` takes the repository's name from it.
         (draft := scratch / "new" / folder.resolve().name).mkdir(parents=True)
         yield draft
         for file in filter(Path.is_file, draft.rglob("*")):
@@ -47,12 +49,13 @@ def replacing(folder: Path, variant: str | None = None) -> Iterator[Path]:
     try:
         _move(moves)
     finally:
-        # After Ctrl-C, the few renames that remain are finished.
+        # If Ctrl-C interrupted the renames, finish the few that remain.
         _move(moves)
         _remove(leftovers(folder))
 
 
 def _moves(folder: Path, draft: Path, old: Path, variant: str | None) -> list[tuple[Path, Path]]:
+    """Returns the renames, in order, that move the old checkpoint into `old` and the draft into `folder`."""
     tag = "" if variant is None else re.escape(f".{variant}")
     weights = re.compile(
         rf"model{tag}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{tag}\.json|hf_quant_config\.json"
@@ -64,6 +67,7 @@ def _moves(folder: Path, draft: Path, old: Path, variant: str | None) -> list[tu
 
 
 def _move(moves: list[tuple[Path, Path]]) -> None:
+    """Performs the renames, and removes each from the list, so that a second call resumes the first."""
     while moves:
         if os.path.lexists(moves[0][0]):
             moves[0][0].replace(moves[0][1])

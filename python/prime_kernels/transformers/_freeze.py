@@ -17,16 +17,22 @@ from ._options import PREFIX, checked_experts_modules, configs_of, link_config, 
 
 
 def freeze_experts(model: PreTrainedModel, recipe: Recipe | str, **options: Any) -> None:
-    """Puts packed weights in place of each of the model's expert weights, and runs the model under `recipe`.
+    """Quantizes a model's experts in place, and makes the model run under `recipe`.
 
-    The originals are freed one by one. All else stays as it is, and can still be trained. The model gets a
-    copy of its config, so another model that was built from the same config does not change.
+    Each expert weight becomes a `FrozenWeight`, which holds only the packed bytes and takes no gradient. The
+    originals are freed one by one. The rest of the model is unchanged, and can still be trained. The model
+    gets a copy of its config, so another model that was built from the same config is not affected.
 
     Args:
-        recipe, options: as in `model_recipe`. An option that is missing or None is the model's own.
+        model: a model that uses transformers' experts interface, or a wrapper that holds one. Its experts
+            must be loaded in BF16, FP16 or FP32, and must be neither sharded nor under an adapter.
+        recipe: a `Recipe` or its name.
+        options: options of `Recipe`, or `layers`, as `model_recipe` takes them. An option that is left out or
+            is None keeps its value in the model's `prime_options`.
 
     Raises:
-        ValueError, TypeError: a layer cannot be frozen. No layer has been changed by then.
+        ValueError, TypeError: an option is wrong, or a layer cannot be frozen or is frozen already. Every
+            layer is checked first, so the model is then unchanged.
 
     Example:
         >>> freeze_experts(model, "nvfp4_a16", four_over_six=True, layers={"0": "bf16"})  # doctest: +SKIP
@@ -39,7 +45,8 @@ def freeze_experts(model: PreTrainedModel, recipe: Recipe | str, **options: Any)
     recipes = model_recipe(outermost.config, *configs.values(), recipe=recipe, **given)
     link_config(outermost)
     recipes.check_layers([module._prime_path for module in modules.values()])
-    # After a forward pass, FSDP2 may leave whole weights in place, which it later swaps for its shards.
+    # Looking for DTensors would miss some sharded modules. After a forward pass, FSDP2 may leave the gathered
+    # weights in place, and swap its shards back in later.
     sharded = {part for unit in model.modules() if isinstance(unit, FSDPModule) for part in unit.modules()}
     for path, module in modules.items():
         _check_module(path, module, module in sharded)
@@ -50,7 +57,8 @@ def freeze_experts(model: PreTrainedModel, recipe: Recipe | str, **options: Any)
         vars(module).pop("_prime_outer_configs", None)
     store_options(outermost.config, recipes.to_dict())
     outermost.set_experts_implementation(PREFIX + recipes.default.name)
-    # By the original's id, since an encoder and a decoder may share their experts.
+    # An encoder and a decoder may share their experts. Group the holders by the weight's id, so that a shared
+    # weight is quantized once and stays shared.
     places: dict[int, list[tuple[Any, str]]] = {}
     for module in modules.values():
         for name in weight_names(module):
@@ -67,7 +75,18 @@ def freeze_experts(model: PreTrainedModel, recipe: Recipe | str, **options: Any)
 
 
 def add_lora(model: PreTrainedModel, peft_config: Any, **arguments: Any) -> Any:
-    """Calls `peft.get_peft_model`, whose `target_parameters` reach frozen experts as they do any others.
+    """Adds a PEFT adapter to a model. This is another name for `peft.get_peft_model`.
+
+    A LoRA's `target_parameters` work on frozen experts as they do on BF16 ones, which gives QLoRA-style
+    fine-tuning.
+
+    Args:
+        model: a transformers model, whose experts may be frozen.
+        peft_config: a PEFT config, such as a `LoraConfig`.
+        arguments: passed on to `peft.get_peft_model`.
+
+    Returns:
+        The `PeftModel`.
 
     Example:
         >>> tuned = add_lora(model, LoraConfig(target_parameters=["experts.down_proj"]))  # doctest: +SKIP
@@ -100,7 +119,10 @@ def _check_module(path: str, module: Any, is_under_fsdp: bool) -> None:
 
 
 def _copy_configs(model: torch.nn.Module) -> None:
-    """`from_config` keeps the object that it is given, so a sampler may share its trainer's config."""
+    """Gives the model and its submodules private copies of their configs.
+
+    `from_config` keeps the object that it is given, so a sampler may share its config with its trainer.
+    """
     copies: dict[int, Any] = {}
     for part in model.modules():
         for name, value in vars(part).items():

@@ -1,4 +1,4 @@
-"""An experts module whose parameters are `FrozenWeight`s: how it gets them, and how it takes new ones."""
+"""Gives an experts module `FrozenWeight` parameters, and lets `load_state_dict` update them."""
 
 from typing import Any
 
@@ -25,6 +25,7 @@ def is_frozen(module: Any) -> bool:
 
 
 def our_modules(model: torch.nn.Module) -> list[Any]:
+    """Returns the experts modules that are frozen or that run on one of our implementations."""
     modules = experts_modules(model).values()
     return [module for module in modules if is_frozen(module) or implementation_of(module.config) in NAMES]
 
@@ -34,16 +35,19 @@ def running_recipe(module: Any) -> Recipe:
 
 
 def as_frozen(module: Any, name: str, packed: Any, dtype: torch.dtype) -> FrozenWeight:
-    """Gives weights that are in our layout the shape of the module's parameter `name`."""
+    """Wraps packed `[E, N, K]` weights so that they have the layout of the module's parameter `name`."""
     _, transposed, interleaved = layout_of(module)
     interleaved = interleaved and name != "down_proj"
     return FrozenWeight(packed, transposed=transposed, interleaved=interleaved, dtype=dtype)
 
 
 def quantized(module: Any, name: str, weight: Tensor, recipe: Recipe) -> Any:
-    """Quantizes a value of the parameter `name`. FP32 is rounded to BF16 first, as autocast does."""
+    """Quantizes `weight`, a value for the module's parameter `name`, into a `FrozenWeight`.
+
+    FP32 and FP16 are rounded to BF16 first, as autocast does for trainable experts.
+    """
     if len(weight) == 0:
-        # FSDP2 leaves a rank with no experts if there are too few, and the quantizers want at least one.
+        # With more ranks than experts, FSDP2 leaves some ranks none. The quantizers need at least one.
         return quantized(module, name, weight.new_zeros(1, *weight.shape[1:]), recipe)[:0]
     values = layout_of(module).to_ours(weight.detach().bfloat16(), name != "down_proj").contiguous()
     return as_frozen(module, name, quantize_experts(values, recipe, forward_only=True).packed, weight.dtype)
@@ -59,7 +63,10 @@ def mark_frozen(module: Any) -> None:
 
 
 def _accept_quantized_experts(kind: Any) -> None:
-    """Lets users assign the results of `load_experts`. Torch allows no module in a parameter's place."""
+    """Patches the class's `__setattr__` so that a result of `load_experts` can be assigned to a weight.
+
+    A `QuantizedExperts` is a module, and torch refuses to put a module in a parameter's place.
+    """
     if getattr(original := kind.__setattr__, "__module__", None) == __name__:
         return
 
@@ -75,13 +82,16 @@ def _accept_quantized_experts(kind: Any) -> None:
 
 
 def _quantize_state(module: Any, state: dict[str, Any], prefix: str, *details: Any) -> None:
-    """Makes each incoming weight a `FrozenWeight` like the module's, which torch then copies in place."""
+    """Converts each incoming expert weight to the module's format, before torch copies it in place.
+
+    This is a pre-hook of `load_state_dict`. The last of `details` is torch's list of error messages.
+    """
     for name in weight_names(module):
         key, held = prefix + name, local(getattr(module, name))
         if not isinstance(held, FrozenWeight):
             continue
         try:
-            # Version 0.1.0 saved each part under a key of its own.
+            # Version 0.1.0 of this package saved the codes and each kind of scale under separate keys.
             if all(f"{key}.{part}" in state for part in held.format.part_names):
                 parts = [state.pop(f"{key}.{part}") for part in held.format.part_names]
                 state[key] = as_frozen(module, name, QuantizedTensor(held.format, *parts), held.dtype)
@@ -93,6 +103,7 @@ def _quantize_state(module: Any, state: dict[str, Any], prefix: str, *details: A
 
 
 def _like(module: Any, name: str, held: FrozenWeight, value: Tensor) -> Tensor:
+    """Returns `value` as a `FrozenWeight` that can be copied into `held`. A DTensor stays a DTensor."""
     weight = local(value)
     if not weight.is_floating_point() or weight.itemsize == 1 or weight.shape != held.shape:
         raise ValueError(

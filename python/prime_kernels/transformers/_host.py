@@ -1,4 +1,4 @@
-"""Every private name of transformers that we use. A test checks that each exists."""
+"""Collects the private names of transformers that this integration uses. A test checks that each exists."""
 
 import functools
 import inspect
@@ -7,12 +7,16 @@ from typing import Any
 
 from transformers.utils.hub import cached_file
 
-# The method that is given a built model, its files and its device map, and reads the weights.
+# The method of `PreTrainedModel` that reads the weights, given the built model, its files and its device map.
 READ_WEIGHTS = "_load_pretrained_model"
 
 
 def wraps(owner: Any, name: str | None = None) -> Callable[[Callable[..., Any]], None]:
-    """Puts a function in the place of one of `owner`'s. It takes the original as its first argument."""
+    """Returns a decorator that replaces `owner`'s function `name` with the decorated wrapper.
+
+    `name` defaults to the wrapper's name. The wrapper receives the original function as its first argument. A
+    static method or class method stays one.
+    """
 
     def install(wrapper: Callable[..., Any]) -> None:
         held = inspect.getattr_static(owner, name or wrapper.__name__)
@@ -28,7 +32,7 @@ def wraps(owner: Any, name: str | None = None) -> Callable[[Callable[..., Any]],
 
 
 def gate_of(module: Any) -> Any:
-    """Returns the function that takes an experts module's first product to its second GEMM's rows."""
+    """Returns the gated activation, which maps the first GEMM's output to the second GEMM's input."""
     return module._apply_gate
 
 
@@ -49,12 +53,12 @@ def can_set_implementation(model: Any) -> bool:
 
 
 def has_own_adapter(model: Any) -> bool:
-    """Whether the model got an adapter through transformers' `add_adapter` or `load_adapter`."""
+    """Returns whether the model got an adapter from transformers' `add_adapter` or `load_adapter`."""
     return getattr(model, "_hf_peft_config_loaded", False)
 
 
 def adapter_in(arguments: dict[str, Any]) -> str | None:
-    """Returns the adapter that an Auto class was given, from the arguments that it passes on."""
+    """Returns the adapter's path from the arguments that an Auto class passes to `from_pretrained`."""
     return (arguments.get("adapter_kwargs") or {}).get("_adapter_model_path")
 
 
@@ -68,7 +72,7 @@ def unsaved_keys(model: Any) -> list[str]:
 
 
 def forget_quantizer(model: Any) -> None:
-    """Transformers refuses to cast a quantized model, or to train it compiled."""
+    """Removes the marks of a quantized model, since transformers refuses to cast one or train it compiled."""
     for part in model.modules():
         for name in ("hf_quantizer", "is_quantized", "quantization_method", "_weight_conversions"):
             vars(part).pop(name, None)

@@ -1,4 +1,4 @@
-"""Sends a checkpoint of quantized experts to our quantizer, whichever call of transformers loads it."""
+"""Routes checkpoints with quantized experts to our quantizer, whichever call of transformers loads them."""
 
 import copy
 import json
@@ -33,7 +33,10 @@ _HUB = "cache_dir", "force_download", "local_files_only", "proxies", "revision",
 
 
 class _Call(NamedTuple):
-    """What `from_pretrained` knows, and does not tell `get_hf_quantizer`."""
+    """The arguments of the running `from_pretrained`, which transformers does not give `get_hf_quantizer`.
+
+    `kind` is the model's class, and `name` is its name or path.
+    """
 
     kind: Any
     name: Any
@@ -46,17 +49,24 @@ _CALL: ContextVar[_Call | None] = ContextVar("from_pretrained", default=None)
 def load_model(
     name_or_path: str | os.PathLike[str], recipe: Recipe | str | None = None, **arguments: Any
 ) -> Any:
-    """Calls `from_pretrained` of the model's own class, with `PrimeConfig(recipe)`.
+    """Loads a model with frozen experts, from a BF16 or a quantized checkpoint.
+
+    This calls `from_pretrained` of the model's class with `quantization_config=PrimeConfig(recipe)`. BF16
+    experts are quantized one weight at a time, so they are never all in memory in BF16. Quantized experts
+    keep their stored values.
 
     Args:
-        recipe: a `Recipe` or its name. The default is the model's own, and then "nvfp4_a16".
-        arguments: those of `from_pretrained`. For a model that is not quantized yet, `dtype` is BF16.
+        name_or_path: a model's name on the Hugging Face hub, or a folder.
+        recipe: a `Recipe` or its name. The default is the recipe in the model's `prime_options`. If there is
+            none, it is "mxfp8" for MXFP8 experts, "fp8_block" for FP8 experts, and otherwise "nvfp4_a16".
+        arguments: passed on to `from_pretrained`. For an unquantized checkpoint, `dtype` defaults to BF16.
 
     Returns:
-        The model as `freeze_experts` would leave it. Its experts are never whole in BF16.
+        The model, in the state that `freeze_experts` would leave it in.
 
     Raises:
-        ValueError: the model cannot run on our kernels, or its checkpoint is in another format.
+        ValueError: the model cannot run on our kernels, the checkpoint is in a format that we do not read or
+            that `recipe` does not use, or the folder holds only an adapter.
 
     Example:
         >>> model = load_model("Qwen/Qwen3-30B-A3B", device_map="cuda")  # doctest: +SKIP
@@ -64,7 +74,8 @@ def load_model(
     name = os.fspath(name_or_path)
     refuse_adapter(name, "load it with AutoPeftModelForCausalLM.from_pretrained")
     if isinstance(config := arguments.get("config"), PreTrainedConfig):
-        # The config of a model in memory names the implementation that the model runs on.
+        # A config that was taken from a live model names that model's experts implementation, which would
+        # conflict with the recipe.
         config = arguments["config"] = copy.deepcopy(config)
         for part in with_sub_configs(config):
             set_implementation(part, None)
@@ -104,7 +115,11 @@ def quantization_of(config: Any) -> Any:
 
 @wraps(PreTrainedConfig)
 def from_dict(original: Any, kind: Any, config_dict: dict[str, Any], **arguments: Any) -> Any:
-    """Transformers would hand `prime_options` to the model's constructor, unless the config had some."""
+    """Stores a `prime_options` argument in the config.
+
+    Transformers would pass the argument on to the model's constructor, unless the config had that key
+    already.
+    """
     options, result = arguments.pop("prime_options", None), original(kind, config_dict, **arguments)
     if options is not None:
         replace_options(result[0] if isinstance(result, tuple) else result, options)
@@ -115,6 +130,7 @@ def from_dict(original: Any, kind: Any, config_dict: dict[str, Any], **arguments
 def from_pretrained(
     original: Any, kind: Any, pretrained_model_name_or_path: Any, *args: Any, **arguments: Any
 ) -> Any:
+    """Applies an adapter's recorded recipe, and makes the arguments visible to `get_hf_quantizer`."""
     arguments = with_recorded_recipe(pretrained_model_name_or_path, arguments)
     call = _CALL.set(_Call(kind, pretrained_model_name_or_path, dict(arguments)))
     arguments.pop("prime_options", None)
@@ -126,7 +142,11 @@ def from_pretrained(
 
 @wraps(modeling_utils)
 def get_hf_quantizer(original: Any, config: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
-    """Transformers' own quantizers skip or misread these experts, and the names cannot be taken over."""
+    """Selects our quantizer for the checkpoints that `_is_ours` claims.
+
+    Transformers' quantizers would skip or misread these experts, and we cannot register ours under their
+    `quant_method` names. `given` is the caller's `quantization_config`.
+    """
     if (call := _CALL.get()) is None:
         return original(config, given, *args, **kwargs)
     if (options := call.arguments.get("prime_options")) is not None:
@@ -149,7 +169,10 @@ def get_hf_quantizer(original: Any, config: Any, given: Any, *args: Any, **kwarg
 
 
 def _is_ours(call: _Call, config: Any, given: Any) -> bool:
-    """A caller who passes another library's `quantization_config` has chosen that library."""
+    """Returns whether our quantizer should load this checkpoint, and not one of transformers' quantizers.
+
+    A caller who passes another library's `quantization_config` has chosen that library.
+    """
     if given is not None and not isinstance(given, PrimeConfig):
         return False
     stored = quantization_of(config)
@@ -162,7 +185,8 @@ def _is_ours(call: _Call, config: Any, given: Any) -> bool:
         return given is not None
     stored = {"expert_dtype": getattr(config, "expert_dtype", None)} | stored
     if given is None:
-        # A dense model's checkpoint stays with transformers, rotated or not.
+        # A dense model stays with transformers even if its weights are rotated. So the `transform_config`,
+        # which makes `can_read` raise, is looked at only once the model is known to have experts.
         is_readable = can_read(stored | {"transform_config": None}, fp8_alone=_names_fp8_block(config))
         return is_readable and bool(experts_modules(skeleton(call.kind, config))) and can_read(stored)
     if not can_read(stored):
@@ -174,7 +198,10 @@ def _is_ours(call: _Call, config: Any, given: Any) -> bool:
 
 
 def _names_fp8_block(config: Any) -> bool:
-    """Transformers runs FP8 itself, so that is ours only if the caller or the checkpoint names our recipe."""
+    """Returns whether the caller or the checkpoint names the recipe "fp8_block" for any layer.
+
+    Transformers can run FP8 by itself, so we take over an FP8 checkpoint only on request.
+    """
     implementation = implementation_of(getattr(config, "text_config", None) or config)
     if implementation is not None and implementation not in NAMES:
         return False
@@ -186,7 +213,10 @@ def _names_fp8_block(config: Any) -> bool:
 def read_weights(
     original: Any, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **others: Any
 ) -> Any:
-    """A quantizer has no way to say which tensors of a checkpoint make up one weight, in every layout."""
+    """Lets our quantizer take over the reading of the weights.
+
+    Transformers' quantizer interface cannot say, for every layout, which tensors make up one weight.
+    """
     if isinstance(load_config.hf_quantizer, Quantizer) and not has_own_adapter(model):
         return load_config.hf_quantizer.read_weights(
             original, model, state_dict, checkpoint_files, load_config

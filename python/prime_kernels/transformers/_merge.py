@@ -6,13 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# The others, such as PiSSA, also change the model's weights when the adapter is made.
+# The values of `init_lora_weights` that leave the base weights alone. The others, such as PiSSA, change them.
 _INITIALIZATIONS = True, False, "gaussian", "eva", "orthogonal"
 _ADVICE = "merge it into the BF16 model with PEFT's merge_and_unload, save that, and quantize the result"
 
 
 class Adapter:
-    """Takes over a model on the meta device. `keys` has the weights that the adapter changes."""
+    """A saved LoRA, loaded so that it can be merged into one weight at a time.
+
+    `model` must be on the meta device, and is modified. `keys` holds the weights that the adapter changes.
+    """
 
     def __init__(self, model: Any, path: str) -> None:
         import peft
@@ -23,7 +26,8 @@ class Adapter:
             raise ValueError(
                 f"adapter must be a LoRA that leaves the model's weights as they were: {_ADVICE}"
             )
-        # PEFT would move the adapter to a weight's meta device. These zeros take no memory either.
+        # PEFT moves an adapter to its base weight's device, and the meta device would discard the adapter's
+        # values. So each weight becomes a broadcast zero on the CPU, which takes no memory either.
         self._zero, known = torch.zeros(()), model.state_dict()
         tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
         model.load_state_dict({key: self._zero.expand(known[key].shape) for key in known}, assign=True)
@@ -36,7 +40,7 @@ class Adapter:
                 f"{_ADVICE}. {error}"
             ) from None
         if strays := [*result.missing_keys, *result.unexpected_keys]:
-            raise ValueError(f"adapter must fit the model, but only one of the two has {min(strays)}")
+            raise ValueError(f"adapter must fit the model, but only one of them has {min(strays)}")
         self._layers = {
             f"{_plain(name)}.{getattr(layer, 'parameter_name', 'weight')}": layer
             for name, layer in model.named_modules()
@@ -59,6 +63,7 @@ class Adapter:
             )
 
     def merged(self, key: str, weight: Tensor) -> Tensor:
+        """Returns `weight` with the adapter merged in, or unchanged if the adapter does not touch `key`."""
         weight = self._replaced.get(key, weight).to(weight.dtype)
         if (layer := self._layers.get(key)) is None:
             return weight
@@ -72,4 +77,5 @@ class Adapter:
 
 
 def _plain(name: str) -> str:
+    """Returns a name as it was before PEFT wrapped the model's modules."""
     return re.sub(r"\.base_layer|\.modules_to_save\.default", "", name)

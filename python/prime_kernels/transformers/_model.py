@@ -1,4 +1,4 @@
-"""Wraps methods of `PreTrainedModel`, so that none ignores our settings or loses weights."""
+"""Wraps methods of `PreTrainedModel`, so that they neither ignore our settings nor lose expert weights."""
 
 import inspect
 from typing import Any
@@ -38,7 +38,11 @@ def _check_can_take(model: PreTrainedModel, name: Any) -> None:
 def get_correct_experts_implementation(
     original: Any, model: PreTrainedModel, requested_experts: str | None
 ) -> str:
-    """Version 5.6 knows only its own names, and every version lets a model ignore the one it is given."""
+    """Accepts our implementations' names, and defaults to the recipe that the config records.
+
+    Transformers 5.6 rejects any name but its built-in ones. In every version, a model that does not use the
+    experts interface silently ignores the name, so that case raises here.
+    """
     if requested_experts is None and (recipe := stored_name(model.config)):
         if (requested_experts := PREFIX + recipe) not in NAMES:
             raise ValueError(
@@ -48,7 +52,8 @@ def get_correct_experts_implementation(
             set_implementation(config, implementation_of(config) or requested_experts)
     if requested_experts not in NAMES:
         return original(model, requested_experts)
-    # In this order, since a config that counts its experts by layer raises when asked for one count.
+    # Keep these two tests in this order. A config with a different number of experts in each layer raises
+    # when it is asked for a single count.
     if not can_set_implementation(model) and any(
         getattr(model.config, name, None) for name in _EXPERT_COUNTS
     ):
@@ -65,7 +70,10 @@ def post_init(original: Any, model: PreTrainedModel) -> None:
 
 @wraps(PreTrainedModel)
 def set_experts_implementation(original: Any, model: PreTrainedModel, experts_implementation: Any) -> None:
-    """Transformers passes over a submodel that cannot take the name, and some that can."""
+    """Makes sure that the implementation reaches every experts module, or raises.
+
+    Transformers silently skips a submodel that cannot take the name, and also some submodels that can.
+    """
     parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
     if isinstance(experts_implementation, dict):
         configs = {
@@ -95,7 +103,8 @@ def set_experts_implementation(original: Any, model: PreTrainedModel, experts_im
 
 @wraps(PreTrainedModel)
 def save_pretrained(original: Any, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-    # With an adapter of transformers' own, it saves only that.
+    """Records the recipe with the model, and writes frozen experts in their packed form."""
+    # After `add_adapter` or `load_adapter`, transformers saves only the adapter.
     if has_own_adapter(model):
         original(model, *args, **kwargs)
         given = inspect.signature(original).bind(model, *args, **kwargs).arguments
@@ -109,7 +118,7 @@ def save_pretrained(original: Any, model: PreTrainedModel, *args: Any, **kwargs:
             return save_frozen(original, model, *args, **kwargs)
         if "convention" in kwargs:
             raise ValueError(
-                "convention is for frozen experts, but the model's are not: call freeze_experts first"
+                "convention is for frozen experts, but this model's are trainable: call freeze_experts first"
             )
         return original(model, *args, **kwargs)
 
@@ -118,7 +127,11 @@ def save_pretrained(original: Any, model: PreTrainedModel, *args: Any, **kwargs:
 def load_state_dict(
     original: Any, model: Any, state_dict: Any, strict: bool = True, assign: bool = False
 ) -> Any:
-    """`Trainer` resumes from what `save_pretrained` wrote, and would skip a checkpoint's own names."""
+    """Accepts a checkpoint's tensor names as well as the keys of the model's `state_dict`.
+
+    `Trainer` resumes by passing the tensors that `save_pretrained` wrote to this method. The experts' tensors
+    often have other names there than in the model, and would be silently skipped.
+    """
     return original(
         model, as_weights(model, state_dict, strict) if experts_modules(model) else state_dict, strict, assign
     )

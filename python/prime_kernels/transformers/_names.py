@@ -1,4 +1,4 @@
-"""Goes between a model's weights and its checkpoints' tensors, by the conversions that transformers has."""
+"""Translates between a model's weights and its checkpoints' tensors, with transformers' conversion rules."""
 
 import copy
 import re
@@ -27,7 +27,11 @@ def skeleton(kind: Any, config: Any) -> Any:
 
 
 class Names:
-    """A "key" is a weight's place in the model's `state_dict`. A "name" is a tensor's in a checkpoint."""
+    """The conversion rules of one model.
+
+    A "key" identifies a weight in the model's `state_dict`, and a "name" identifies a tensor in a checkpoint.
+    Several tensors may make up one weight, as when each expert is stored separately.
+    """
 
     def __init__(self, model: Any, steps: list[Any] | None = None) -> None:
         steps = get_model_conversion_mapping(model) if steps is None else steps
@@ -37,7 +41,10 @@ class Names:
         self._by_pattern = {pattern: step for step in self._converters for pattern in step.source_patterns}
 
     def keys_of(self, name: str) -> tuple[str, ...]:
-        """Returns the weights that a tensor goes into: one, and none if the model has no use for it."""
+        """Returns the keys of the weights that the tensor `name` goes into.
+
+        There is usually one key, and none if the model has no use for the tensor.
+        """
         key, pattern = self._renamed(name)
         if key not in self.state:
             return ()
@@ -45,14 +52,14 @@ class Names:
         return tuple(key.replace(targets[0], target) for target in targets)
 
     def groups(self, names: Iterable[str]) -> dict[tuple[str, ...], list[str]]:
-        """Returns the names by the weights that they go into."""
+        """Groups tensor names by the keys of the weights that they go into."""
         groups = defaultdict(list)
         for name in sorted(names, key=dot_natural_key):
             groups[self.keys_of(name)].append(name)
         return dict(groups)
 
     def convert(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Returns the weights, by key, that the tensors of one group make."""
+        """Assembles the tensors of one group into the model's weights, and returns those by key."""
         names = sorted(tensors, key=dot_natural_key)
         key, pattern = self._renamed(names[0])
         if pattern is None:
@@ -68,28 +75,29 @@ class Names:
         return revert_weight_conversion(self.model, dict(weights))
 
     def path_of(self, prefix: str) -> str | None:
-        """Returns the experts module whose quantized tensors have this prefix, or None."""
+        """Returns the path of the experts module that a checkpoint stores under `prefix`, or None."""
         for name in (f"{prefix}down_proj", f"{prefix}down_proj.weight"):
             if (key := self._renamed(name)[0]) in self.state:
                 return key.removesuffix(".down_proj")
         return None
 
     def export_name(self, path: str, name: str, convention: str) -> str:
-        """Returns the `like` of `Export.layer` for a module, given a name of its last projection in BF16.
+        """Returns the `like` argument of `Export.layer` for the experts module at `path`.
 
-        Engines expect the names of the family's own checkpoints. Where the experts of those have no names
-        that we can read back, the module's path is used.
+        `name` is what a BF16 checkpoint calls the module's down projection. Inference engines expect the
+        names of the family's published checkpoints, so the result follows `name`. If we could not load such
+        names again, it follows the module's path instead.
         """
         if found := re.fullmatch(r"(.*\.experts\.)(0\.w2\.weight)?.*", name):
             prefix, ending = found[1], found[2] or "0.down_proj.weight"
         else:
             prefix, ending = name.removesuffix("down_proj.weight"), "down_proj.weight"
-        # Only ModelOpt writes a stack for each projection.
+        # A name without ".experts." means one stack for each projection, which only ModelOpt writes.
         is_readable = self.path_of(prefix) == path and (found or convention == "modelopt")
         return prefix + ending if is_readable else f"{path}.0.down_proj.weight"
 
     def export_names(self, convention: str) -> dict[str, str]:
-        """Does `export_name` for every module, by the names that `save_pretrained` would give it in BF16."""
+        """Returns `export_name` for each experts module, from the names that a BF16 save would give it."""
         keys = [key for key, weight in self.state.items() if key.endswith(".down_proj") and weight.ndim == 3]
         probes = {key: torch.empty(1, 2, 2, device="meta") for key in keys}
         firsts = {keys[0]: names[0] for keys, names in self.groups(self.revert(probes)).items() if keys}

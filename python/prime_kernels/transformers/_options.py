@@ -10,12 +10,15 @@ from .. import RECIPES, ModelRecipe, Recipe, model_recipe
 from ._host import implementation_of
 
 PREFIX = "prime_"
-# The recipe of each experts implementation.
+# Maps the name of each of our experts implementations to the name of its recipe.
 NAMES = {PREFIX + recipe: recipe for recipe in RECIPES}
 
 
 def experts_modules(model: torch.nn.Module) -> dict[str, Any]:
-    """Those that use the experts interface, by name. A wrapper that forwards their attributes is not one."""
+    """Returns the modules that use transformers' experts interface, by path.
+
+    The test looks in `vars`, so that a wrapper which only forwards a module's attributes does not count.
+    """
     return {
         name: part
         for name, part in model.named_modules()
@@ -32,7 +35,11 @@ def checked_experts_modules(model: torch.nn.Module) -> dict[str, Any]:
 
 
 def link_config(model: Any) -> None:
-    """Tells each module its place. It knows only its own config, which may be the model's `text_config`."""
+    """Tells each experts module its path in the model, and which configs enclose its config.
+
+    The path selects the module's entry in `layers`. The outer configs matter because a module knows only one
+    config, which may be a `text_config`, while `prime_options` may be set on the model's.
+    """
     modules = experts_modules(model)
     paths = tuple(modules)
     for path, module in modules.items():
@@ -61,7 +68,8 @@ def recipe_of(module: Any, name: str | None) -> Recipe:
     """Returns the module's recipe in a model that runs under the recipe `name`."""
     if torch.compiler.is_compiling():
         return _read_recipe(module, name)
-    # Reading the options anew would take as long as the rest of a rollout's host code.
+    # The recipe is cached until the options change. In a rollout, parsing them in each call would take as
+    # long as all of the layer's other host code.
     held = vars(module)
     options = [
         vars(config).get("prime_options") for config in (module.config, *held.get("_prime_outer_configs", ()))
@@ -75,7 +83,8 @@ def recipe_of(module: Any, name: str | None) -> Recipe:
 def _read_recipe(module: Any, name: str | None) -> Recipe:
     recipes = model_recipe(*configs_of(module), recipe=name)
     recipe = recipes.default
-    # Compiled layers share their code only while it does not read their paths.
+    # Read the path only if `layers` needs it. Once compiled code depends on a layer's path, the layers can no
+    # longer share that code.
     if recipes.layers:
         recipes.check_layers(module._prime_paths)
         recipe = recipes.of_layer(module._prime_path)
@@ -93,14 +102,17 @@ def stored_name(config: Any) -> str | None:
 
 
 def store_options(config: Any, options: dict[str, Any]) -> None:
-    """Makes these the model's only options. A `text_config` holds them, since it may be loaded alone."""
+    """Makes `options` the model's only `prime_options`.
+
+    They go in the `text_config` if there is one, since the text model may be loaded alone.
+    """
     for part in with_sub_configs(config):
         vars(part).pop("prime_options", None)
     (getattr(config, "text_config", None) or config).prime_options = options
 
 
 def replace_options(config: Any, options: object) -> None:
-    """Takes a caller's `prime_options`. The recorded recipe stays, unless they name another."""
+    """Stores a caller's `prime_options`. The config keeps its recipe's name unless `options` gives one."""
     if not isinstance(options, dict):
         raise TypeError(f"prime_options must be a dict, but got {options!r}")
     name = stored_name(config)
@@ -110,7 +122,10 @@ def replace_options(config: Any, options: object) -> None:
 
 
 def forget_name(config: Any) -> None:
-    """A model that was told to run on another implementation must not be saved with the old recipe."""
+    """Removes the recipe's name from `prime_options`, and keeps the other options.
+
+    A model that was switched to another library's implementation must not be saved with the old recipe.
+    """
     for part in with_sub_configs(config):
         if "recipe" in (options := getattr(part, "prime_options", None) or {}):
             part.prime_options = {name: value for name, value in options.items() if name != "recipe"}

@@ -1,4 +1,8 @@
-"""Wraps methods of PEFT, so that its `target_parameters` become `moe`'s pairs on frozen experts."""
+"""Wraps methods of PEFT, so that a LoRA on frozen experts runs inside `moe`.
+
+PEFT adapts `target_parameters` by adding B @ A to the weight. For frozen experts, each pair of LoRA A and B
+is passed to `moe` instead.
+"""
 
 import inspect
 from contextlib import nullcontext
@@ -21,6 +25,7 @@ from ._options import NAMES
 
 
 def _takes_pairs(wrapper: Any) -> bool:
+    """Returns whether this wrapper's LoRA goes to `moe` as A and B, and is not added to its parameter."""
     module = wrapper.get_base_layer()
     is_weight = not wrapper.parameter_name.endswith("_bias")
     return is_weight and is_frozen(module) and implementation_of(module.config) in NAMES
@@ -28,15 +33,17 @@ def _takes_pairs(wrapper: Any) -> bool:
 
 @wraps(ParamWrapper, "_activate_lora")
 def add_to_the_weight(original: Any, wrapper: Any, *args: Any) -> Any:
-    """Added to a frozen weight, the adapter would be rounded away when the sum was quantized."""
+    """Stops PEFT from adding the adapter to a frozen weight, since quantizing the sum would round it away."""
     return nullcontext() if _takes_pairs(wrapper) else original(wrapper, *args)
 
 
 @wraps(ParamWrapper)
 def forward(original: Any, wrapper: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Passes the active adapters to `experts_forward` as `prime_lora`, concatenated along their rank."""
     active = [name for name in wrapper.active_adapters if name in wrapper.lora_A]
     if active and not (wrapper.disable_adapters or wrapper.merged) and _takes_pairs(wrapper):
-        # Earlier versions take a weight's two sides the other way round.
+        # Earlier versions of PEFT, which lack this attribute, take a weight's input and output features the
+        # other way round.
         if not hasattr(wrapper, "_did_swap_in_out_features"):
             raise RuntimeError("LoRA on frozen experts needs a later PEFT: 0.22 is known to work")
         if is_expert_parallel(wrapper.get_base_layer()):
@@ -48,6 +55,7 @@ def forward(original: Any, wrapper: Any, x: Tensor, *args: Any, **kwargs: Any) -
 
 
 def _pair(wrapper: Any, adapter: str) -> tuple[Tensor, Tensor]:
+    """Returns LoRA A as `[E, r, K]` and LoRA B as `[E, N, r]`, with the adapter's scaling folded into B."""
     a, b, experts = wrapper.lora_A[adapter].weight, wrapper.lora_B[adapter].weight, wrapper.num_experts
     b = b.unflatten(1, (-1, experts)).permute(2, 0, 1)
     return a.unflatten(0, (experts, -1)), b * wrapper.scaling[adapter]
@@ -55,7 +63,7 @@ def _pair(wrapper: Any, adapter: str) -> tuple[Tensor, Tensor]:
 
 @wraps(BaseTuner, "_check_merge_allowed")
 def check_merge_allowed(original: Any, tuner: BaseTuner) -> None:
-    """PEFT calls this before it merges any layer."""
+    """Refuses to merge into frozen experts. PEFT calls this before it merges any layer."""
     for path, part in tuner.model.named_modules():
         if isinstance(part, ParamWrapper) and is_frozen(part.get_base_layer()):
             raise ValueError(
@@ -79,6 +87,7 @@ def save_pretrained(original: Any, model: Any, *args: Any, **kwargs: Any) -> Non
 def from_pretrained(
     original: Any, kind: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
 ) -> Any:
+    """Tells `with_recorded_recipe` which adapter's base model is being loaded."""
     loading = LOADING.set(pretrained_model_name_or_path)
     try:
         return original(kind, pretrained_model_name_or_path, *args, **kwargs)
@@ -96,7 +105,7 @@ def load_pairs(original: Any, wrapper: Any, state: dict[str, Any], prefix: str, 
 def read_adapter(
     original: Any, model: Any, state_dict: Any, checkpoint_files: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Transformers' own `load_adapter` does not call `load_state_dict`."""
+    """Applies `_reorder` in transformers' `load_adapter` too, which does not call `load_state_dict`."""
     if has_own_adapter(model) and checkpoint_files and checkpoint_files[0].endswith(".safetensors"):
         state_dict = load_file(checkpoint_files[0])
         for path, part in model.named_modules():
@@ -106,9 +115,10 @@ def read_adapter(
 
 
 def _reorder(outer: Any, state: dict[str, Any], prefix: str) -> None:
-    """Swaps two pairs that were saved in the other order, as 0.1.0 saved some.
+    """Swaps a module's two LoRA pairs in `state` if they were saved in the opposite order.
 
-    PEFT tells a module's pairs apart only by their nesting. Their widths show which weight each is for.
+    Version 0.1.0 of this package saved some adapters with `down_proj` first. PEFT tells a module's pairs
+    apart only by how their wrappers nest, but the pairs' shapes show which weight each belongs to.
     """
     if not isinstance(inner := outer.base_layer, ParamWrapper):
         return

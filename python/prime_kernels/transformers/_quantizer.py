@@ -1,4 +1,4 @@
-"""The quantizer through which transformers' loader reads a model with frozen experts."""
+"""The `HfQuantizer` through which `from_pretrained` loads a model with frozen experts, and its config."""
 
 import math
 from collections.abc import Callable
@@ -34,14 +34,16 @@ _RECIPES = {"bf16": "bf16", "mxfp8": "mxfp8", "fp8_block": "fp8_block", "nvfp4":
 class PrimeConfig(QuantizationConfigMixin):
     """A `quantization_config` that makes `from_pretrained` freeze the experts as it loads them.
 
-    BF16 experts are quantized a weight at a time, and quantized ones keep their values.
+    BF16 experts are quantized one weight at a time. Experts that the checkpoint holds quantized keep their
+    stored values.
 
     Args:
-        recipe: a `Recipe` or its name. The default is the model's own, and then "nvfp4_a16".
-        options: options of `Recipe`, or `layers`, which replace the values in the model's `prime_options`.
+        recipe: a `Recipe` or its name. The default is the recipe in the model's `prime_options`. If there is
+            none, it is "mxfp8" for MXFP8 experts, "fp8_block" for FP8 experts, and otherwise "nvfp4_a16".
+        options: options of `Recipe`, or `layers`. Each replaces its value in the model's `prime_options`.
 
     Raises:
-        ValueError, TypeError: the recipe or an option is unknown.
+        ValueError, TypeError: the recipe or an option is unknown, or an option has a wrong value.
 
     Example:
         >>> from prime_kernels.transformers import PrimeConfig
@@ -64,12 +66,15 @@ def _as_json(recipe: Any) -> Any:
 
 @register_quantizer(METHOD)
 class Quantizer(HfQuantizer):
-    """Lasts as long as the load, and leaves the model as `freeze_experts` would."""
+    """Freezes the experts during one load, and then detaches itself from the model.
+
+    The model ends in the same state as after `freeze_experts`.
+    """
 
     quantization_config: Any
     is_trainable = True
-    # Set by `get_hf_quantizer`: whether the caller asked for quantization, any implementation that the caller
-    # named, and any tensors that were given in the place of files.
+    # `get_hf_quantizer` sets these three: whether the caller passed a `PrimeConfig`, the caller's
+    # `experts_implementation`, and any `state_dict` that the caller passed in place of files.
     is_asked_for = True
     implementation: str | None = None
     tensors: dict[str, Tensor] | None = None
@@ -96,7 +101,10 @@ class Quantizer(HfQuantizer):
             model.get_parameter(key).requires_grad_(False)
 
     def _choose_recipes(self, model: Any, modules: dict[str, Any], formats: dict[str, str]) -> None:
-        """`formats` has the format of each layer that the checkpoint holds quantized."""
+        """Decides each layer's recipe, and checks it against the format in which the layer is stored.
+
+        `formats` maps the path of each layer that the checkpoint holds quantized to the name of its format.
+        """
         options = {name: value for name, value in self.quantization_config if value is not None}
         del options["quant_method"]
         named = options.pop("recipe", NAMES.get(self.implementation or ""))
@@ -123,6 +131,8 @@ class Quantizer(HfQuantizer):
                     + ", or convert this one with `prime-kernels quantize --recipe`"
                     * (format == "fp8_block")
                 )
+            # A layer that the checkpoint stores in another format than the default recipe's keeps that
+            # format. That includes BF16, unless the caller asked to quantize an all-BF16 checkpoint.
             if is_default and (formats or not self.is_asked_for):
                 module._prime_stored_recipe = _RECIPES[format]
 
@@ -130,6 +140,7 @@ class Quantizer(HfQuantizer):
         return param_name in self.weights
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        """Returns an element's packed size in bytes, including its share of the scales, for `device_map`."""
         if param_name not in self.weights:
             return param.element_size()
         format = FORMATS[running_recipe(self.weights[param_name]).weight_format]
@@ -143,9 +154,13 @@ class Quantizer(HfQuantizer):
         forget_quantizer(model)
 
     def read_weights(self, load: Any, model: Any, state: Any, files: Any, settings: Any) -> Any:
-        """Calls transformers' `load`, with each quantized weight of the checkpoint as one lazy tensor."""
+        """Calls transformers' loader `load`, and then checks that every expert weight arrived frozen.
+
+        The codes and scales of each quantized weight are shown to the loader as a single lazy tensor.
+        """
         modules = experts_modules(model)
-        # A pipeline stage has only some of the layers, and a tied weight is not stored.
+        # Expect only the weights that will be read: a pipeline stage has only some of the layers, and a tied
+        # weight is not stored.
         keys = [key for key in self.weights if key.rpartition(".")[0] in modules]
         held = {key: model.get_parameter(key) for key in keys if key not in model.all_tied_weights_keys}
         _check_placements(held, settings)
@@ -170,6 +185,7 @@ class Quantizer(HfQuantizer):
         return info, offloaded
 
     def _lazy_state(self, model: Any, held: dict[str, Tensor], steps: list[Any]) -> dict[str, Any]:
+        """Returns a `state_dict` for the loader, in which each quantized weight is a `_Lazy`."""
         stored, names = self.stored, Names(model, steps)
         state: dict[str, Any] = {name: stored.read(name) for name in stored.plain}
         for name, tensor in state.items():
@@ -191,7 +207,7 @@ class Quantizer(HfQuantizer):
 
 @dataclass
 class _Lazy:
-    """Stands for a slice of safetensors. Transformers reads all of one, or a rank's share, by indexing it."""
+    """Imitates a safetensors slice, which transformers indexes to read a whole tensor or a rank's share."""
 
     shape: tuple[int, ...]
     read: Callable[[Any], Tensor]
@@ -211,7 +227,7 @@ def _read_experts(
     stored: StoredModel, prefix: str, module: Any, name: str, empty: Tensor, index: Any
 ) -> Tensor:
     share = None if index is ... else range(len(empty))[index[0]]
-    # A rank with no experts reads one for its shape.
+    # A rank that holds no experts reads the first one anyway, to get an empty weight of the right shape.
     experts = [0] if share is not None and not share else share
     weight = as_frozen(
         module, name, stored.read_experts(prefix, name, experts, layout_of(module).interleaved), empty.dtype
@@ -220,6 +236,8 @@ def _read_experts(
 
 
 class _Freeze(ConversionOps):
+    """The last step of loading an expert weight, which quantizes it unless it is frozen already."""
+
     def __init__(self, weights: dict[str, Any]) -> None:
         self.weights = weights
 
@@ -234,7 +252,11 @@ class _Freeze(ConversionOps):
 
 
 class _TransposeIfNeeded(Transpose):
-    """Transformers compares a rank's share with the whole weight, and so would transpose every share."""
+    """Transposes an expert weight if its last two axes do not match the parameter's.
+
+    Transformers' `Transpose` compares the experts axis too. A rank's share never matches on that axis, so
+    every share would be transposed.
+    """
 
     def convert(  # type: ignore[override]
         self, input_dict: Any, source_patterns: Any, target_patterns: Any, **details: Any
@@ -247,7 +269,10 @@ class _TransposeIfNeeded(Transpose):
 
 
 def _compare_shares(steps: list[Any]) -> None:
-    """Qwen3-VL-MoE's checkpoints hold the experts either way round, and the shape tells which."""
+    """Replaces each `Transpose` that decides by shape with `_TransposeIfNeeded`.
+
+    Qwen3-VL-MoE has such a step, because its checkpoints hold the experts either way round.
+    """
     for operations in (getattr(step, "operations", []) for step in steps):
         for index, op in enumerate(operations):
             if type(op) is Transpose and op.check_dims and {op.dim0, op.dim1} == {1, 2}:
@@ -261,7 +286,7 @@ def _check_placements(weights: dict[str, Any], settings: Any) -> None:
                 f"{key} is frozen, and can be sharded only by whole experts: leave it out of the tp_plan, "
                 "and set ep_size in the DistributedConfig"
             )
-    # Version 5.6 slices the tensors of a checkpoint by rules of its own.
+    # Transformers 5.6, which lacks this method, shards a checkpoint's tensors by different rules.
     if settings.device_mesh is not None and not hasattr(PreTrainedModel, "maybe_distribute_model"):
         raise ValueError(
             "Sharding frozen experts as they load needs a later transformers: 5.27 is known to work"
@@ -269,7 +294,11 @@ def _check_placements(weights: dict[str, Any], settings: Any) -> None:
 
 
 def _keep_off_the_disk(model: Any, paths: Any, device_map: dict[str, Any]) -> None:
-    """Accelerate reads only plain tensors back from the disk. So such experts go to the CPU's memory."""
+    """Edits `device_map` so that experts which would be offloaded to disk stay in CPU memory.
+
+    Accelerate can read only plain tensors back from disk. A "disk" entry for an enclosing module is split
+    into entries for its members, so everything else is still offloaded.
+    """
     for path in paths:
         parts = path.split(".")
         for end in range(len(parts) + 1):

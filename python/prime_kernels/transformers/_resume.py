@@ -14,7 +14,11 @@ from ._names import Names
 
 
 def as_weights(model: Any, state: Any, strict: bool) -> Any:
-    """A shard may hold only part of a weight. Unless `strict`, the rest then keeps the model's values."""
+    """Returns `state` with a checkpoint's tensors converted to the keys and weights that the model has.
+
+    A shard may hold only part of a weight, such as some of its experts. Unless `strict`, the missing part is
+    filled in with the model's current values.
+    """
     if state.keys() <= model.state_dict().keys():
         return state
     state, names = copy.copy(state), Names(model)
@@ -34,6 +38,7 @@ def as_weights(model: Any, state: Any, strict: bool) -> Any:
 
 
 def _read_quantized(names: Names, state: dict[str, Any], strict: bool) -> None:
+    """Replaces the codes and scales of each quantized layer in `state` with `FrozenWeight`s, in place."""
     layers = StoredModel({name: state[name] for name in state.keys() - names.state.keys()}).experts
     divides = any(name.endswith(("_packed", "_global_scale")) for name in state)
     export = Export("compressed-tensors" if divides else "modelopt")

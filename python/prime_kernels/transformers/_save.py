@@ -1,4 +1,4 @@
-"""`save_pretrained` for our models: it records the recipe, and writes frozen experts as they are packed."""
+"""Extends `save_pretrained` to record the recipe, and to write frozen experts in their packed form."""
 
 import copy
 import inspect
@@ -23,9 +23,9 @@ from ._host import unsaved_keys
 from ._names import Names
 from ._options import experts_modules, recipes_of, store_options
 
-# By itself, transformers skips the tensors and the scales that it does not know, and fills the model with
-# random or unscaled weights. So the config gives this as the name of the weights' file, which transformers
-# refuses with an error that quotes it. vLLM does not read that key.
+# Without our import, transformers skips tensors and scales that it does not know, and the model gets random
+# or unscaled weights. To prevent that, the config's `transformers_weights`, which should name the weights'
+# file, holds this message. Transformers refuses it with an error that quotes it. vLLM does not read that key.
 GUARD = (
     "transformers would misread these quantized experts, so import prime_kernels.transformers first, "
     "and ask for no other library's experts or quantization_config"
@@ -34,7 +34,7 @@ GUARD = (
 
 @contextmanager
 def recording_recipes(model: Any, module: Any) -> Iterator[None]:
-    """Gives the model a copy of its config, with the recipes that `module` runs under."""
+    """Gives the model a temporary copy of its config, which records the recipes that `module` runs under."""
     config = model.config
     saved = copy.deepcopy(config)
     store_options(saved, recipes_of(module).to_dict())
@@ -46,6 +46,7 @@ def recording_recipes(model: Any, module: Any) -> Iterator[None]:
 
 
 def save_frozen(original: Any, model: Any, *args: Any, convention: str = "modelopt", **kwargs: Any) -> None:
+    """Calls the `original` `save_pretrained` with packed experts, and then swaps in the finished files."""
     call, export = inspect.signature(original).bind(model, *args, **kwargs), Export(convention)
     arguments, config = call.arguments, model.config
     if getattr(config, "quantization_config", None) is not None:
@@ -79,6 +80,7 @@ def save_frozen(original: Any, model: Any, *args: Any, convention: str = "modelo
 
 
 def _whole(weight: Tensor, is_saving: bool) -> Tensor | None:
+    """Gathers a weight if it is sharded. Returns it on the rank that saves, and None on the other ranks."""
     if isinstance(weight, DTensor):
         share, weight = local(weight), weight.full_tensor().cpu()
         if isinstance(share, FrozenWeight) and not isinstance(weight, FrozenWeight):
@@ -90,9 +92,10 @@ def _whole(weight: Tensor, is_saving: bool) -> Tensor | None:
 
 
 def _as_stored(model: Any, state: dict[str, Any], export: Export) -> tuple[dict[str, Tensor], Any]:
-    """Returns the tensors under the names of the model's own checkpoints, and the config's new entries.
+    """Returns the tensors under the names of the family's checkpoints, and the config's new entries.
 
-    Transformers must not rename the experts' tensors, since some families' rules for other layers match them.
+    The experts' tensors are named separately from the rest. Transformers must not rename them, because in
+    some families the renaming rules for other layers would match them.
     """
     frozen = {key: state.pop(key) for key in list(state) if isinstance(state[key], FrozenWeight)}
     state = remove_tied_weights_from_state_dict(state, model) | frozen
@@ -120,16 +123,26 @@ def _as_stored(model: Any, state: dict[str, Any], export: Export) -> tuple[dict[
 def config_entries(
     export: Export, names: Names, plain: Iterable[str], likes: dict[str, str]
 ) -> dict[str, Any]:
-    """Describes an export. `likes` has what `Export.layer` was given for each module of experts."""
-    # In Granite's checkpoints, no name shows that a tensor is of experts.
+    """Returns the entries of `config.json` for an export: `quantization_config`, and `GUARD` if needed.
+
+    `plain` lists the unquantized tensors. `likes` maps the path of each quantized experts module to the
+    `like` that `Export.layer` was given.
+    """
+    # List the BF16 experts by their module paths too, since in Granite's checkpoints a tensor's name does not
+    # show that it belongs to experts.
     unquantized = [f"{path}.down_proj" for path in experts_modules(names.model) if path not in likes]
     unquantized = [key for key in unquantized if key not in names.model.all_tied_weights_keys]
     config = export.quantization_config([*plain, *unquantized])
     if config["quant_method"] == "fp8":
-        # Engines look for a checkpoint's names in this list, and transformers for its own.
-        own = [path for path, module in names.model.named_modules() if isinstance(module, torch.nn.Linear)]
-        config["modules_to_not_convert"] = sorted({*config["modules_to_not_convert"], *own})
-    # Transformers stretches a short square's scale evenly, and in some families skips an expert's own name.
+        # Inference engines look up a checkpoint's names in this list, but transformers looks up its module
+        # paths, so the list needs both.
+        linears = [
+            path for path, module in names.model.named_modules() if isinstance(module, torch.nn.Linear)
+        ]
+        config["modules_to_not_convert"] = sorted({*config["modules_to_not_convert"], *linears})
+    # Transformers can load a block FP8 export without us, with two exceptions. If a size is not a multiple of
+    # 128, it divides the weight evenly among the scales, which misplaces them. And in some families it skips
+    # tensors that are named for a single expert.
     is_read_right = export.is_whole_squares and all(
         ".experts.0." in like and names.keys_of(like) for like in likes.values()
     )
@@ -137,7 +150,10 @@ def config_entries(
 
 
 def _save_with_guard(config: Any, folder: Any, **arguments: Any) -> None:
-    """A config drops the guard's key when it saves itself, and an upload may follow at once."""
+    """Stands in for `config.save_pretrained`, which drops `transformers_weights`, and adds that key back.
+
+    The key cannot be added after the model's `save_pretrained` returns, since that call may upload the files.
+    """
     del config.save_pretrained
     config.save_pretrained(folder, **arguments)
     write_config(

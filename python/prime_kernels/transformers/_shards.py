@@ -27,7 +27,7 @@ _WEIGHTS = re.compile(r"model(\.\w+)?(-\d+-of-\d+)?\.safetensors(\.index(\.\w+)?
 
 
 def size_in_bytes(max_shard_size: int | str) -> int:
-    """Reads a size in the decimal units of `save_pretrained`."""
+    """Parses a size such as "5GB". The units are powers of 1000, as in `save_pretrained`."""
     if not (found := re.fullmatch(r"(\d+\.?\d*) *(|KB|MB|GB|TB)", str(max_shard_size).strip().upper())):
         raise ValueError(f"max_shard_size must be a size such as '5GB', but got {max_shard_size!r}")
     return int(float(found[1]) * 1000 ** ("", "KB", "MB", "GB", "TB").index(found[2]))
@@ -65,14 +65,18 @@ def other_files(folder: Path, skipped: Iterable[Path]) -> list[Path]:
 
 
 def write_shards(folder: Path, groups: Iterable[dict[str, Tensor]], limit: int) -> None:
-    """Holds one shard in memory at a time. A shard is larger than `limit` only if a single group is."""
+    """Writes `groups` as numbered shards with an index, or as one file if they all fit in `limit` bytes.
+
+    One shard is held in memory at a time. A group is never split, so a shard exceeds `limit` only if a single
+    group does.
+    """
     shards: list[list[str]] = []
     held: dict[str, Tensor] = {}
     size = total = 0
 
     def flush() -> None:
         (file := folder / f"{len(shards)}.shard").touch()
-        # Safetensors would let only the owner read the file.
+        # Safetensors creates files that only their owner can read, so restore an ordinary file's permissions.
         mode = file.stat().st_mode
         save_file(held, file, {"format": "pt"})
         file.chmod(mode)

@@ -1,4 +1,4 @@
-"""The checkpoint that `quantize` reads, as the BF16 model would have it."""
+"""Presents the checkpoint that `quantize` reads as if none of its weights were quantized."""
 
 from torch import Tensor
 
@@ -6,7 +6,7 @@ from ..checkpoint import StoredModel
 
 
 class Source:
-    """`names` leaves out the scales of FP8 weights, and `read` applies them."""
+    """A BF16 or FP8 checkpoint. `names` leaves out the scales of FP8 weights, and `read` applies them."""
 
     def __init__(self, stored: StoredModel) -> None:
         self.stored, self._dense = stored, set(stored.dense)
@@ -18,7 +18,8 @@ class Source:
         }
         self.names = [*stored.plain, *self._dense, *self._experts]
         for name in stored.plain:
-            # Its copy would have no config to describe it.
+            # An FP8 tensor that we do not recognize cannot be copied, since the new config would not describe
+            # it.
             if (tensor := stored.read(name)).is_floating_point() and tensor.itemsize == 1:
                 raise ValueError(
                     f"{name} is quantized in a layout that prime_kernels does not read: start from the "

@@ -9,22 +9,24 @@ from transformers import AutoTokenizer
 
 from ._host import find_file
 
-# These would override the new tokenizer's settings if they stayed beside them.
+# If the base model's copies of these files were kept, they would override the new tokenizer's settings.
 _SETTINGS = "special_tokens_map.json", "added_tokens.json", "chat_template.*", "additional_chat_templates/*"
 
 
 class TrainedTokenizer:
+    """The tokenizer in an adapter's folder. If there is none, the methods change nothing."""
+
     def __init__(self, adapter: str | None) -> None:
         is_saved = adapter is not None and find_file(adapter, "tokenizer_config.json")
         self._tokenizer = AutoTokenizer.from_pretrained(adapter) if is_saved else None
 
     def kept(self, files: Iterable[Path]) -> list[Path]:
-        """Returns those of the base model's files that still hold."""
+        """Returns the base model's `files`, without those that would override this tokenizer."""
         patterns = () if self._tokenizer is None else _SETTINGS
         return [file for file in files if not any(fnmatch(str(file), pattern) for pattern in patterns)]
 
     def write(self, folder: Path) -> None:
-        """Generation then stops at the tokenizer's end of text too, as `Trainer` arranges it."""
+        """Saves the tokenizer, and makes generation stop at its EOS token too, as `Trainer` does."""
         if self._tokenizer is None:
             return
         self._tokenizer.save_pretrained(folder)

@@ -1,4 +1,4 @@
-"""PEFT's LoRA on frozen experts, against PEFT itself on the same values in BF16."""
+"""Tests PEFT's LoRA on frozen experts, against unmodified PEFT on the same values in BF16."""
 
 import warnings
 
@@ -25,7 +25,10 @@ def config(**changes):
 
 
 def twins(kind, device="cpu", recipe="nvfp4_a16"):
-    """A frozen model, and a plain one with its values. Each token takes every expert, so no routing flips."""
+    """Returns a frozen model, and a BF16 model that holds its dequantized weights.
+
+    Each token is routed to every expert, so that rounding cannot change the routing.
+    """
     frozen, plain = (tiny(kind, device, num_experts_per_tok=4) for _ in range(2))
     freeze_experts(frozen, recipe)
     for name in ("gate_up_proj", "down_proj"):
@@ -115,7 +118,7 @@ def test_an_adapter_fits_the_model_however_it_was_loaded(tmp_path, kind):
 @pytest.mark.parametrize("is_frozen", [False, True])
 @pytest.mark.parametrize("by_peft", [False, True])
 def test_an_adapter_brings_the_recipe_of_its_training(tmp_path, is_frozen, by_peft):
-    """The adapter is all zeros, so even the merged export must have the trained model's bits."""
+    """The adapter adds zero, so even the merged export must match the trained model bit for bit."""
     source, adapter, eager = tmp_path / "bf16", tmp_path / "adapter", {"attn_implementation": "eager"}
     tiny("qwen3_moe", num_hidden_layers=2).save_pretrained(source)
     options = {"four_over_six": True, "layers": {"0": "mxfp8"}}

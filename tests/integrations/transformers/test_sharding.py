@@ -1,4 +1,4 @@
-"""Frozen experts across two processes: expert parallelism, FSDP2 and DDP."""
+"""Tests frozen experts across two processes, under expert parallelism, FSDP2 and DDP."""
 
 import os
 from unittest import mock
@@ -65,7 +65,7 @@ def gradients(model):
 
 
 def check_fsdp(rank, folder):
-    """Three experts leave the second rank a short shard."""
+    """The model has three experts, so the second rank's shard is shorter than the first's."""
     mesh = init_device_mesh("cpu", (2,))
     for recipe in ("nvfp4_a16", "mxfp8", "bf16"):
         whole, model, other = (with_lora(frozen("qwen3_moe", recipe, num_experts=3)) for _ in range(3))
@@ -129,7 +129,7 @@ def test_fsdp_on_a_single_rank(device, one_rank, recipe):
             one.load_state_dict({name: -weight for name, weight in one.state_dict().items()})
 
 
-# One test, since each process takes ten seconds to import transformers.
+# All of the checks are one test, since each new process takes ten seconds to import transformers.
 def test_two_processes_hold_their_shares_and_match_one(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -1,4 +1,4 @@
-"""Tiny random models of transformers, against its own eager experts."""
+"""Tests our experts in tiny random models, against the eager experts of transformers."""
 
 import copy
 import gc
@@ -18,12 +18,13 @@ from prime_kernels import load_experts, save_experts  # noqa: E402
 from prime_kernels.transformers import freeze_experts  # noqa: E402
 
 each_model = pytest.mark.parametrize("kind", MODELS)
-# Against eager BF16. With one layer, the routing is the same under every recipe.
+# The relative error that each recipe may have against eager BF16. The models have one layer, so the routing
+# is the same under every recipe.
 LIMITS = {"bf16": 0.03, "mxfp8": 0.15, "fp8_block": 0.15, "nvfp4": 0.45, "nvfp4_a16": 0.35}
 
 
 def step(model):
-    """The logits, and each parameter's gradient."""
+    """Runs a forward and a backward pass, and returns the logits and each parameter's gradient."""
     ids = torch.randint(96, (3, 40), generator=torch.Generator().manual_seed(1)).to(model.device)
     model.zero_grad()
     result = model(ids, labels=ids)

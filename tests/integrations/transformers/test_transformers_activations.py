@@ -1,4 +1,4 @@
-"""The models whose activations have parameters, against their own eager experts."""
+"""Tests the models whose activations have parameters, against the eager experts of transformers."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from models import COMMON, SHARED  # noqa: E402
 
 import prime_kernels.transformers  # noqa: E402, F401
 
-# Low limits, so that they bite.
+# The limits are low, so that the activations really clamp some values.
 _LIMIT = {"swiglu_limit": 0.5, "mlp_layer_types": ["sparse"], "q_lora_rank": 16, "kv_lora_rank": 16}
 _INDEXER = {"index_head_dim": 64, "index_n_heads": 2, "index_topk": 16}
 FAMILIES = {
@@ -29,7 +29,7 @@ FAMILIES = {
 
 
 def step(kind, device, implementation, **changes):
-    """The hidden states, and the gradients of the embedding and of the experts."""
+    """Returns the hidden states, and the gradients of the embedding and of the experts."""
     torch.manual_seed(0)
     tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     config = transformers.AutoConfig.for_model(kind, **COMMON | SHARED | tokens | FAMILIES[kind] | changes)
@@ -55,6 +55,7 @@ def test_forward_and_backward_against_eager(device, kind):
     want, got = step(kind, device, "eager"), step(kind, device, "prime_bf16")
     unlimited = step(kind, device, "eager", swiglu_limit=99.0, swiglu_limits=[0, 0], mlp_gate_softcap=99.0)
     assert len(want) >= 4
-    # Eager rounds before it clamps, so a value beside the limit can have its gradient on one side only.
+    # Eager rounds before it clamps. A value close to the limit may therefore be clamped in only one of the
+    # two implementations, which is why the gradients get a wider tolerance.
     assert relative_error(got[0], want[0]) < 0.015 and max(map(relative_error, got, want)) < 0.12
     assert max(map(relative_error, unlimited, want)) > 0.4

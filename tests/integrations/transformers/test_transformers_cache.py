@@ -1,4 +1,4 @@
-"""`cache_weights` never gives a stale result."""
+"""Tests that `cache_weights` never gives a stale result."""
 
 import copy
 
@@ -18,7 +18,7 @@ from prime_kernels.transformers import cache_weights, freeze_experts
 
 
 def step(model):
-    """The logits and the gradients."""
+    """Runs a forward and a backward pass, and returns the logits and the gradients."""
     ids = torch.arange(60, device=model.device).view(2, -1)
     model.zero_grad()
     (result := model(ids, labels=ids, use_cache=False)).loss.backward()
@@ -85,7 +85,7 @@ def test_under_compile_and_in_a_copy(device, change):
     step(models[0])
     models = copy.deepcopy(models)
     experts_of(models[0]).compile(fullgraph=True)
-    # These trace the graph that fills it, and the one that reads it.
+    # The first step traces the graph that fills the cache, and the second traces the graph that reads it.
     step(models[0]), step(models[0])
     for model in models:
         CHANGES[change](model)

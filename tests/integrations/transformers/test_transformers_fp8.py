@@ -1,4 +1,4 @@
-"""Whole models in FP8: the files of other libraries, our exports, and `quantize` from FP8."""
+"""Tests whole models in FP8: other libraries' files, our exports, and `quantize` from FP8."""
 
 import json
 from unittest.mock import patch
@@ -57,7 +57,7 @@ def test_a_model_loads_with_every_value_and_saves_them(tmp_path, writer):
 @pytest.mark.skipif(IS_OLD, reason="this transformers cuts FP8 experts to pieces as it saves them")
 @pytest.mark.parametrize("apart", [True, False])
 def test_what_transformers_quantizes_and_saves(tmp_path, apart):
-    """Its file has each expert's codes, or stacks of them. The scales are stacks in both."""
+    """Transformers saves the codes for each expert if `apart`, and always saves the scales stacked."""
     want = in_bf16(save_by_transformers(tmp_path, save_original_format=apart))
     assert_same_bits(values_of(load_model(tmp_path)), [want[key] + 0 for key in sorted(want)])
     gate_up, _ = load_experts(tmp_path, PREFIX, experts=[2, 0])
@@ -110,14 +110,14 @@ def test_the_experts_of_an_fp8_model_train_once_transformers_has_dequantized_the
 
 @pytest.mark.parametrize(("kind", "layers"), [("qwen3_moe", {}), ("mixtral", {"0": "bf16"})])
 def test_transformers_own_quantizer_loads_our_exports(tmp_path, kind, layers):
-    """Naming another implementation leaves the whole load to transformers."""
+    """Passing `experts_implementation="eager"` leaves the whole load to transformers."""
     (model := uneven(kind, num_hidden_layers=2)).save_pretrained(tmp_path / "bf16")
     freeze_experts(model, "fp8_block", layers=layers)
     quantize_model(tmp_path / "bf16", tmp_path / "quantized", recipe="fp8_block", layers=layers)
     model.save_pretrained(tmp_path / "saved")
     for folder in (tmp_path / "quantized", tmp_path / "saved"):
         for config in [None] if IS_OLD else [None, transformers.FineGrainedFP8Config(dequantize=True)]:
-            # Without this, it would dequantize both where there is no GPU.
+            # Without this patch, transformers would dequantize under both configs on a machine with no GPU.
             with patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):
                 got, info = pretrained(
                     folder,
@@ -133,7 +133,7 @@ def test_transformers_own_quantizer_loads_our_exports(tmp_path, kind, layers):
 
 
 def test_transformers_is_stopped_where_it_would_misread_an_export(tmp_path):
-    """That is for a short square, a scale for each row, and the names that we give Granite's experts."""
+    """The three cases are a partial square, a scale for each row, and our names for Granite's experts."""
     models = [frozen(recipe="fp8_block", hidden_size=160, moe_intermediate_size=inner) for inner in (128, 96)]
     models += [] if IS_OLD else [frozen("granitemoe", "fp8_block", **WIDE)]
     for model in models:
@@ -145,7 +145,7 @@ def test_transformers_is_stopped_where_it_would_misread_an_export(tmp_path):
 
 @pytest.mark.parametrize("writer", ["fp8", "FP8"])
 def test_quantize_reads_fp8_as_the_bf16_that_it_stands_for(tmp_path, writer):
-    """The second layer is no part of the model, as one for multi-token prediction is not."""
+    """The second layer is in the files but not in the config, like a multi-token-prediction layer."""
     save_in_fp8(source := tmp_path / "fp8", writer, num_hidden_layers=2)
     edit_config(source, num_hidden_layers=1)
     write(source, {name: tensor.clone() for name, tensor in stored_tensors(source).items()}, shards=3)

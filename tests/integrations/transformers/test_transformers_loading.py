@@ -1,4 +1,4 @@
-"""`from_pretrained` and `load_model`, on BF16 checkpoints and on quantized ones."""
+"""Tests `from_pretrained` and `load_model` on BF16 checkpoints and on quantized ones."""
 
 import json
 import re
@@ -215,7 +215,7 @@ def test_accelerate_offloads_frozen_experts_and_they_still_save(tmp_path):
 
 
 def test_step_3_7_has_a_stack_for_each_projection(tmp_path):
-    """The file is made here as ModelOpt lays it out, with a global scale for each expert and projection."""
+    """The test builds a file in ModelOpt's layout, with a global scale for each expert and projection."""
     if "step3p7" not in transformers.CONFIG_MAPPING:
         pytest.skip("this transformers has no Step-3.7")
     with_vision(kind="step3p7").save_pretrained(tmp_path)
@@ -293,7 +293,7 @@ def test_every_loader_refuses_rotated_weights(tmp_path, place):
     prefix, file = "model.layers.0.mlp.experts", tmp_path / "model.safetensors"
     calls = [StoredModel, lambda folder: load_experts(folder, prefix), lambda _: load_experts(file, prefix)]
     calls += [pretrained, loaded] if place == "quantization_config" else []
-    # Compressed-tensors writes an empty one for a model that it did not rotate.
+    # Compressed-tensors writes an empty `transform_config` for a model that it did not rotate.
     edit_config(tmp_path, quantization_config=stored | {"transform_config": {}})
     for call in calls:
         call(tmp_path)

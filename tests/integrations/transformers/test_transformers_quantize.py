@@ -1,4 +1,4 @@
-"""`python -m prime_kernels quantize`, which changes the experts and the config, and copies all else."""
+"""Tests `python -m prime_kernels quantize`, which changes the experts and the config and copies the rest."""
 
 import json
 import re
@@ -77,7 +77,7 @@ def test_every_other_tensor_and_file_is_copied_as_it_is(device, tmp_path):
 
 
 def test_qwen3_vl_moe_as_it_is_published(tmp_path):
-    """Its files hold the experts transposed."""
+    """The published checkpoints of Qwen3-VL-MoE hold the experts transposed."""
     (model := with_vision()).save_pretrained(tmp_path)
     write(
         tmp_path,
@@ -157,7 +157,7 @@ def test_the_arguments_are_checked_before_anything_is_read_or_written(tmp_path):
 
 
 def test_a_full_disk_is_named_in_one_line(tmp_path, command):
-    """A limit on the size of files fails the same write."""
+    """A limit on the size of files stands in for a full disk, since it makes the same write fail."""
     tiny("mixtral").save_pretrained(tmp_path / "source")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))

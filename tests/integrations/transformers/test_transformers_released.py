@@ -1,4 +1,4 @@
-"""The models, adapters and options that release 5e82110 saved still give the logits that it gave."""
+"""Tests that the models, adapters and options saved at commit 5e82110 still give the same logits."""
 
 import pytest
 import torch
@@ -17,7 +17,11 @@ def folder(kind, name):
 
 
 def assert_gives(model, kind, name):
-    """Torch's own layers may round differently on another CPU. Any two stored results differ by far more."""
+    """Checks the model's logits against the stored logits `name`.
+
+    The match is not exact, since torch's layers may round differently on another CPU. Any two of the stored
+    results differ by far more than the tolerance.
+    """
     logits = torch.load(folder(kind, "logits.pt"), weights_only=True)
     got = model(torch.arange(32)[None], use_cache=False).logits
     assert min(logits, key=lambda other: relative_error(got, logits[other])) == name
@@ -40,7 +44,7 @@ def test_the_options_in_a_config(kind):
 @each_model
 @pytest.mark.parametrize("base", ["exported", "trained"])
 def test_an_adapter(kind, base):
-    """Each was trained on `load_model` of its base."""
+    """Each stored adapter was trained on the result of `load_model` for its base checkpoint."""
     peft = pytest.importorskip("peft")
     model = peft.PeftModel.from_pretrained(
         load_model(folder(kind, base), **EAGER), folder(kind, f"{base}-adapter")

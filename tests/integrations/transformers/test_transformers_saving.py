@@ -1,4 +1,4 @@
-"""What `save_pretrained` writes loads as the model that was saved, by transformers' own calls."""
+"""Tests that transformers' usual calls load what `save_pretrained` wrote as the model that was saved."""
 
 import itertools
 import json
@@ -122,7 +122,7 @@ def test_a_failed_save_changes_nothing(tmp_path):
 
 
 def test_the_old_or_the_new_checkpoint_is_whole_wherever_a_save_stops(tmp_path, monkeypatch):
-    """A copy of the folder at the moment of Ctrl-C is what a kill would have left."""
+    """The test copies the folder at the moment of Ctrl-C, which shows what a kill would have left."""
 
     def interrupting(stop, folder, killed):
         def replace(source, target):
@@ -155,7 +155,7 @@ def test_the_old_or_the_new_checkpoint_is_whole_wherever_a_save_stops(tmp_path, 
 
 
 def test_saving_is_linear_in_the_layers(tmp_path):
-    """Calls are counted, since a shared machine's times vary."""
+    """The test counts function calls, since timings vary too much on a shared machine."""
 
     def calls(layers):
         model, counted = (
@@ -207,7 +207,7 @@ def negated(model):
 
 @pytest.mark.parametrize("convention", [None, "modelopt", "compressed-tensors"])
 def test_shards_that_cut_through_a_layer_load_one_by_one(tmp_path, convention):
-    """`Trainer` loads a large checkpoint so."""
+    """`Trainer` resumes from a sharded checkpoint by loading one shard at a time."""
     models = [
         frozen("mixtral") if convention else tiny("mixtral", implementation="prime_nvfp4") for _ in range(2)
     ]

@@ -1,4 +1,4 @@
-"""What a user sets on a transformers model takes effect, or raises."""
+"""Tests that each setting on a transformers model either takes effect or raises."""
 
 import copy
 

@@ -1,4 +1,4 @@
-"""TRL's own trainers, by the steps of docs/finetuning.md, from a checkpoint to the export's logits."""
+"""Tests TRL's trainers by following docs/finetuning.md, from a checkpoint to the logits of the export."""
 
 import re
 
@@ -67,7 +67,7 @@ def lora():
 
 
 def test_the_code_in_the_docs(tmp_path, monkeypatch):
-    """The adapter takes more and larger steps, so that it stands out from the export's rounding."""
+    """Training gets more and larger steps than in the docs, so that it outweighs the export's rounding."""
     (sample,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "finetuning.md").read_text(), re.DOTALL)
     source, names = save(tiny("granitemoe", num_experts_per_tok=4), tmp_path / "bf16"), {}
     monkeypatch.chdir(tmp_path)
@@ -110,7 +110,8 @@ def test_lora_on_frozen_experts_merges_into_the_export(tmp_path, method, by_name
     again = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", dtype=model.dtype, **EAGER)
     assert_same_bits(logits(again), want)
     quantize_model(source, tmp_path / "export", adapter=tmp_path / "adapter")
-    # The export rounds other weights than the training did, which moves the logits by about a tenth.
+    # Training quantized the base weights, and the export quantizes the merged weights. The two round
+    # differently, which moves the logits by about a tenth.
     assert (
         relative_error(logits(pretrained(tmp_path / "export")), want)
         < 0.2
