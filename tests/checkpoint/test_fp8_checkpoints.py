@@ -1,4 +1,4 @@
-"""`load_experts` and `save_experts` on FP8, with a scale for each square, channel or tensor."""
+"""Tests `load_experts` and `save_experts` on FP8 with a scale for each 128 x 128 square, row or tensor."""
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ from models import contents, stored_tensors
 from prime_kernels import load_experts, quantize_experts, save_experts
 
 PREFIX = "model.layers.0.mlp.experts"
-# The gate ends inside a square, and each axis ends with a short one.
+# With these sizes, the gate's rows end inside a square, and the last square on each axis is partial.
 RAGGED = {"hidden_size": 160, "moe_intermediate_size": 224}
 
 
@@ -87,12 +87,28 @@ def test_what_does_not_suit_the_file_is_refused_and_changes_nothing(tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.parametrize("ending", ["weight_scale_inv", "weight_scale", "scale"])
+def test_missing_scales_are_reported_under_the_name_that_the_file_uses(tmp_path, ending):
+    save_experts(tmp_path, PREFIX, *quantized())
+    tensors = {
+        name.replace("weight_scale_inv", ending): tensor.clone()
+        for name, tensor in stored_tensors(tmp_path).items()
+    }
+    for missing in (f"{PREFIX}.0.gate_proj.{ending}", f"{PREFIX}.2.down_proj.{ending}"):
+        write(tmp_path, {name: tensor for name, tensor in tensors.items() if name != missing})
+        with pytest.raises(ValueError, match=f"^{missing} is missing"):
+            load_experts(tmp_path, PREFIX)
+    write(tmp_path, {name: tensor for name, tensor in tensors.items() if name.endswith(".weight")})
+    with pytest.raises(ValueError, match="weight_scale_inv is missing"):
+        load_experts(tmp_path, PREFIX)
+
+
 def test_scales_that_are_powers_of_two_or_are_wrong(tmp_path):
     save_experts(tmp_path, PREFIX, *quantized(256, 256))
     tensors, stem = stored_tensors(tmp_path), f"{PREFIX}.2.down_proj."
     tensors = {name: tensor.clone() for name, tensor in tensors.items() if name != f"{stem}weight_scale_inv"}
     powers = torch.tensor([[1, 4], [0.5, 2]])
-    # As DeepSeek-V4 has them, and in ModelOpt's shape.
+    # The first case is DeepSeek-V4's E8M0 scales, and the second is ModelOpt's four-axis shape.
     for name, scales in (
         ("scale", powers.to(torch.float8_e8m0fnu)),
         ("weight_scale", powers.view(2, 1, 2, 1)),
@@ -104,7 +120,7 @@ def test_scales_that_are_powers_of_two_or_are_wrong(tmp_path):
         (torch.ones(4, 4), r"2\.down_proj\.weight_scale must hold a float for .* but has .* \[4, 4\]"),
         (torch.ones(2, 2, dtype=torch.int32), "but has torch.int32"),
         (powers / 0, "weight_scale must give finite weights"),
-        (None, r"2\.down_proj\.weight_scale is missing"),
+        (None, r"2\.down_proj\.weight_scale_inv is missing"),
     ):
         write(tmp_path, tensors | ({} if scales is None else {stem + "weight_scale": scales}))
         with pytest.raises(ValueError, match=message):

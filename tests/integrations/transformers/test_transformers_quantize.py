@@ -1,4 +1,4 @@
-"""`python -m prime_kernels quantize`, which changes the experts and the config, and copies all else."""
+"""Tests `python -m prime_kernels quantize`, which changes the experts and the config and copies the rest."""
 
 import json
 import re
@@ -77,7 +77,7 @@ def test_every_other_tensor_and_file_is_copied_as_it_is(device, tmp_path):
 
 
 def test_qwen3_vl_moe_as_it_is_published(tmp_path):
-    """Its files hold the experts transposed."""
+    """The published checkpoints of Qwen3-VL-MoE hold the experts transposed."""
     (model := with_vision()).save_pretrained(tmp_path)
     write(
         tmp_path,
@@ -108,6 +108,16 @@ def test_it_searches_unless_it_is_told_how_to_quantize(tmp_path, command, capsys
     assert ("scale search" in capsys.readouterr().out) == ("scale_search" in options)
     freeze_experts(want := tiny("mixtral"), "nvfp4_a16", **options)
     assert_same_bits(logits(pretrained(tmp_path / "out")), logits(want))
+
+
+@pytest.mark.parametrize("recipe", ["fp8_block", "mxfp8"])
+@pytest.mark.parametrize("layers", [{}, {"1": "nvfp4_a16"}])
+def test_the_scale_search_is_recorded_only_if_a_layer_is_in_nvfp4(tmp_path, recipe, layers):
+    source, out = tmp_path / "source", tmp_path / "out"
+    tiny("mixtral", num_hidden_layers=2, intermediate_size=128).save_pretrained(source)
+    line = quantize_model(source, out, recipe=recipe, layers=layers, convention="compressed-tensors")
+    options = json.loads((out / "config.json").read_text())["prime_options"]
+    assert options["scale_search"] == ("scale search" in line) == bool(layers)
 
 
 @pytest.mark.parametrize(
@@ -147,7 +157,7 @@ def test_the_arguments_are_checked_before_anything_is_read_or_written(tmp_path):
 
 
 def test_a_full_disk_is_named_in_one_line(tmp_path, command):
-    """A limit on the size of files fails the same write."""
+    """A limit on the size of files stands in for a full disk, since it makes the same write fail."""
     tiny("mixtral").save_pretrained(tmp_path / "source")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
