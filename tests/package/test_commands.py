@@ -1,21 +1,24 @@
-"""The command line, the examples, and the code in the docs."""
+"""Tests of the command line, the examples, and the code and figures in the docs."""
 
 import json
 import re
 import runpy
+from statistics import geometric_mean
 
 import pytest
 import torch
+from guide import section
 from support import ROOT, run_python
 
 import prime_kernels
 from prime_kernels import _diagnosis, nvfp4_moe
 
-# The tests of TRL run the page on fine-tuning, with a tiny model in place of the one that it downloads.
+# The guide and the page on fine-tuning download a model. The tests under tests/integrations run those two
+# pages, with a tiny model in its place. test_docstrings.py runs the examples of the reference.
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if "```python" in page.read_text() and page.stem != "finetuning"
+    if "```python" in page.read_text() and page.stem not in ("finetuning", "guide", "reference")
 ]
 
 
@@ -142,6 +145,32 @@ def test_the_speed_tables_are_those_of_the_committed_figures():
     for path in script["PAGES"]:
         page = path.read_text("utf-8")
         assert "<!-- table: " in page and script["with_tables"](page) == page
+
+
+def test_the_guide_has_each_recipe_with_the_committed_speeds():
+    results = ROOT / "benchmarks" / "results"
+    cells = json.loads((results / "main.json").read_text())["cells"]
+    in_vllm = {
+        run["engine"]: run["decode_128"] for run in json.loads((results / "vllm_layer.json").read_text())
+    }
+
+    def speedups_of(row):
+        return [cell["speedup"] for cell in cells if cell["row"] == row]
+
+    table = re.findall(r"^\| `(\w+)` \| (.*) \|$", section("Choose a recipe"), re.MULTILINE)
+    assert sorted(recipe for recipe, _ in table) == sorted(prime_kernels.RECIPES)
+    for recipe, row in table:
+        suffix = {"nvfp4": "", "nvfp4_a16": "_a16"}.get(recipe, f"_{recipe}")
+        speedups = (
+            speedups_of(f"layer_{recipe}"),
+            speedups_of(f"decode_layer{suffix}"),
+            [in_vllm["bf16"] / time for engine, time in in_vllm.items() if engine == f"prime_{recipe}"],
+        )
+        want = [
+            f"{geometric_mean(values):.2f}\N{MULTIPLICATION SIGN}" if values else "not measured"
+            for values in speedups
+        ]
+        assert row.split(" | ")[2:5] == want, recipe
 
 
 def test_the_speed_plot(tmp_path):
