@@ -1,4 +1,8 @@
-"""Reads one layer's experts from a PEFT adapter, as the pairs that the trainer gives to `moe`."""
+"""Converts the expert tensors of a PEFT adapter into the LoRA pairs that `moe` takes, one layer at a time.
+
+A pair is LoRA's A `[E, r, K]` and B `[E, N, r]` for one projection, with the adapter's scale multiplied into
+B. The pairs come out as the trainer passes them to `moe`, so that the sampler gets the trainer's bits.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -15,52 +19,65 @@ _NAME = re.compile(
 
 
 def pairs_of(layer: Any, tensors: Mapping[str, Tensor], peft: Any) -> list[Pair | None]:
-    """Returns this rank's share of the pairs for `gate_up` and `down`, in BF16 with the scale in `b`.
+    """Returns this rank's share of the pairs for `gate_up` and `down`, in BF16.
 
-    `tensors` holds either PEFT's `target_parameters` on the fused experts, or a pair for each expert's
-    projection. `peft` is vLLM's reading of the adapter's config.
+    A projection on which the adapter has no pair gets None. `tensors` holds the layer's tensors under their
+    names in the adapter's file, in one of two layouts: a pair for each fused weight, as PEFT's
+    `target_parameters` writes, or a pair for each projection of each expert. `peft` is vLLM's `PEFTHelper`,
+    which holds the adapter's config.
     """
     config = layer.moe_config
-    experts, hidden, inner = config.num_experts, config.hidden_dim, config.intermediate_size
+    experts, hidden, intermediate = config.num_experts, config.hidden_dim, config.intermediate_size
     halves = 2 if config.is_act_and_mul else 1
-    # The rows and the columns of each weight that an adapter may name.
+    # The shape (N, K) of each weight that an adapter may target: `fused` for the first layout, and `single`
+    # for the second.
     fused = {
-        "gate_up_proj" if halves == 2 else "up_proj": (halves * inner, hidden),
-        "down_proj": (hidden, inner),
+        "gate_up_proj" if halves == 2 else "up_proj": (halves * intermediate, hidden),
+        "down_proj": (hidden, intermediate),
     }
-    first = [layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name][:halves]
-    single = dict.fromkeys(first, (inner, hidden)) | {layer.ckpt_down_proj_name: (hidden, inner)}
+    gate_up_names = [layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name][:halves]
+    single = dict.fromkeys(gate_up_names, (intermediate, hidden)) | {
+        layer.ckpt_down_proj_name: (hidden, intermediate)
+    }
 
-    whole: dict[str, Pair] = {}
+    by_weight: dict[str, Pair] = {}
     by_expert: dict[str, dict[int, Pair]] = {}
     for key, (path, nesting, expert, projection), a, b in _pairs_in(tensors):
         shape = b.shape[0], a.shape[1]
         if expert is not None:
             if single.get(projection) != shape or int(expert) >= experts:
                 raise ValueError(
-                    f"{key} must be for one of {experts} experts, and fit {single}, but is {shape}"
+                    f"{key} must belong to one of {experts} experts and fit one of the weights {single}, but "
+                    f"is for expert {expert} and a weight of shape {shape}"
                 )
             by_expert.setdefault(projection, {})[int(expert)] = a, _scaled(b, peft, path + nesting)
             continue
-        # PEFT's names do not say which weight a pair is for. It nests the first weight's inside the second's.
+        # PEFT's names do not say which fused weight a pair belongs to, so the pair's shape has to tell. If
+        # the shape fits both weights, the nesting tells: PEFT wraps the module once for each weight, and the
+        # first weight's pair lies in the inner wrapper, under `.base_layer`.
         fits = [name for name in fused if fused[name] == shape and len(a) % experts == 0]
         if len(fits) == 2 and len(tensors) == 4:
             fits = [fits[0 if nesting else 1]]
         if len(fits) != 1:
-            raise ValueError(f"{key} must fit exactly one of {fused} for {experts} experts, but is {shape}")
+            raise ValueError(
+                f"{key} must fit exactly one of the weights {fused} of {experts} experts, but is for a "
+                f"weight of shape {shape}: check that the adapter was trained on this model"
+            )
+        # PEFT stores A as [E * r, K] and B as [N, r * E].
         b = b.unflatten(1, (-1, experts)).permute(2, 0, 1)
-        whole[fits[0]] = a.unflatten(0, (experts, -1)), _scaled(b, peft, f"{path}.{fits[0]}")
-    if whole and by_expert:
+        by_weight[fits[0]] = a.unflatten(0, (experts, -1)), _scaled(b, peft, f"{path}.{fits[0]}")
+    if by_weight and by_expert:
         raise ValueError(
-            f"{layer.layer_name} must have pairs for the fused experts or for each, but has both"
+            f"{layer.layer_name} must get LoRA pairs either on its fused weights or on single experts, but "
+            "the adapter has both kinds"
         )
 
-    gate_up, down = map(whole.get, fused)
+    gate_up, down = map(by_weight.get, fused)
     if gate_up is not None:
         gate_up = gate_up[0], layer.quant_method.layout.gate_first(gate_up[1])
     if by_expert:
         *parts, down = (_stacked(by_expert.get(name), experts) for name in single)
-        gate_up = _joined(parts, inner)
+        gate_up = _joined(parts, intermediate)
     return [
         pair and _share_of(layer, pair, is_down, halves)
         for is_down, pair in zip((False, True), (gate_up, down), strict=True)
@@ -68,23 +85,30 @@ def pairs_of(layer: Any, tensors: Mapping[str, Tensor], peft: Any) -> list[Pair 
 
 
 def _pairs_in(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, tuple[Any, ...], Tensor, Tensor]]:
+    """Yields each pair once: the name of A, the groups that `_NAME` finds in that name, A and B."""
     for key in tensors:
         a, b = (tensors.get(re.sub(r"lora_[AB]\.weight$", f"lora_{side}.weight", key)) for side in "AB")
         name = _NAME.fullmatch(key)
         if name is None or a is None or b is None or not a.ndim == b.ndim == 2 or len(a) != b.shape[1]:
-            raise ValueError(f"{key} must be one of a lora_A [r, K] and a lora_B [N, r] on a layer's experts")
+            raise ValueError(
+                f"{key} must be half of a LoRA pair on a layer's experts: the adapter needs both a "
+                "lora_A.weight [r, K] and a lora_B.weight [N, r] under that name"
+            )
         if key.endswith("lora_A.weight"):
             yield key, name.groups(), a, b
 
 
 def _scaled(b: Tensor, peft: Any, name: str) -> Tensor:
-    """Scales in the file's precision, so that `b` is rounded to BF16 once, as in the trainer."""
+    """Multiplies B by the adapter's scale for the module `name`.
+
+    The product is taken in the file's dtype, so that B is rounded to BF16 only once, as in the trainer.
+    """
     is_by_name = hasattr(peft, "get_rank_and_scaling")
     return b * (peft.get_rank_and_scaling(name)[1] if is_by_name else peft.vllm_lora_scaling_factor)
 
 
 def _stacked(pairs: dict[int, Pair] | None, experts: int) -> Pair | None:
-    """An expert that has no pair, or a lower rank, is padded with zeros."""
+    """Stacks the experts' pairs into one. An expert with no pair, or a lower rank, is padded with zeros."""
     if pairs is None:
         return None
     rank, (first_a, first_b) = max(len(a) for a, _ in pairs.values()), next(iter(pairs.values()))
@@ -98,7 +122,11 @@ def _stacked(pairs: dict[int, Pair] | None, experts: int) -> Pair | None:
 
 
 def _joined(halves: list[Pair | None], rows: int) -> Pair | None:
-    """Pairs for the gate and the up are one pair, in which each half of the rows reads its own ranks."""
+    """Joins the pairs of the gate and up projections, each of `rows` rows, into one pair for `gate_up`.
+
+    The ranks add up. B is block diagonal, so each projection reads only the rows of A that came from its
+    pair.
+    """
     found = [(index, pair) for index, pair in enumerate(halves) if pair]
     if not found:
         return None
@@ -107,6 +135,7 @@ def _joined(halves: list[Pair | None], rows: int) -> Pair | None:
 
 
 def _share_of(layer: Any, pair: Pair, is_down: bool, halves: int) -> Pair:
+    """Cuts a pair as tensor and expert parallelism cut its weight, and rounds it to BF16."""
     (a, b), ranks, rank = pair, layer.moe_config.tp_size, layer.moe_config.tp_rank
     if is_down:
         a = a.chunk(ranks, 2)[rank]

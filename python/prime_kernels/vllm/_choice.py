@@ -1,4 +1,4 @@
-"""Chooses each layer's method, and checks that the model runs what the user named."""
+"""Chooses each layer's quantization method, and checks that the recipe which the user named will run."""
 
 import warnings
 from collections.abc import Callable
@@ -17,9 +17,9 @@ from ._method import PrimeMoEMethod, our_method
 from ._stored import stored_form
 
 _ADVICE = {
-    NVFP4: "4 bits: take prime_nvfp4_a16 or prime_nvfp4",
-    MXFP8: "MXFP8: take prime_mxfp8",
-    FP8_BLOCK: "FP8: take prime_fp8_block, or convert it with `python -m prime_kernels quantize`",
+    NVFP4: "4 bits: use prime_nvfp4_a16 or prime_nvfp4",
+    MXFP8: "MXFP8: use prime_mxfp8",
+    FP8_BLOCK: "FP8: use prime_fp8_block, or convert it with `python -m prime_kernels quantize`",
 }
 
 
@@ -30,12 +30,20 @@ def method_for(
     config: Any = None,
     method_without_us: Callable[[Any, str], Any] | None = None,
 ) -> Any:
-    """The last two arguments are vLLM's config for a quantized checkpoint, and its `get_quant_method`."""
-    # Attention asks again after each reload, when no engine's config is current.
+    """Returns the quantization method for any layer of the model, as `get_quant_method` must.
+
+    Routed experts get a `PrimeMoEMethod`, and every other layer gets vLLM's own method. For a quantized
+    checkpoint, `config` is the quantization config that vLLM picks without the plugin, and
+    `method_without_us` is that config's `get_quant_method`. Both are None for a BF16 checkpoint.
+    """
+    # `engine` can be None: attention layers ask for their method again after each reload, when vLLM has no
+    # current config.
     engine = get_current_vllm_config_or_none()
     if engine is not None and not _our_methods(engine):
         check_engine(f"prime_{recipes.default.name}", engine)
-        # Any layer may prove to be the last one that asks.
+        # The model can be checked only when all layers have their methods, and any layer may be the last to
+        # ask. So, until a layer has become ours, each one gets a child module that runs the check after
+        # loading.
         layer.prime_check = AfterLoading(partial(_check_model, engine, recipes)).module()
     if not isinstance(layer, RoutedExperts):
         if method_without_us is not None:
@@ -51,6 +59,8 @@ def method_for(
         return PrimeMoEMethod(layer, prefix, recipe, stored_form(layer, None))
     with selecting_no_kernel():
         method = method_without_us(layer, prefix)
+    # A layer is named if `prime_options` lists it under `layers`. It then runs its recipe whatever format the
+    # checkpoint stores.
     form, is_named = stored_form(layer, method), recipe is not recipes.default
     if form is None:
         message = (
@@ -67,23 +77,27 @@ def method_for(
         warnings.warn(f"{prefix} {reason}. So vLLM's own method runs it.", stacklevel=1)
         return method_without_us(layer, prefix)
     if form.convention is None or (form.format is not NVFP4 and _is_mixed(config)):
-        # The maker of the checkpoint chose more bits for this layer, and the trainer keeps them too.
+        # The checkpoint keeps this layer in BF16, or in 8 bits among layers of mixed precision. The trainer
+        # runs such a layer in its stored format, so the sampler must too.
         return PrimeMoEMethod(layer, prefix, Recipe(form.format.name), form)
     raise ValueError(f"prime_{recipe.name} cannot serve a checkpoint in {_ADVICE[form.format]}")
 
 
 def _is_mixed(config: Any) -> bool:
+    """Returns whether the checkpoint has a format for each layer, in either library's convention."""
     return config.get_name() == "modelopt_mixed" or getattr(config, "quant_format", "") == "mixed-precision"
 
 
 def _our_methods(engine: Any) -> list[PrimeMoEMethod]:
+    """Returns our methods among the layers that the engine has built so far."""
     return [*filter(None, map(our_method, engine.compilation_config.static_forward_context.values()))]
 
 
 def _check_model(engine: Any, recipes: ModelRecipe) -> None:
+    """Raises if no layer runs the recipe asked for, or if `layers` names a layer that has no experts."""
     methods, model, elsewhere = _our_methods(engine), engine.model_config, []
     if model.is_moe and engine.parallel_config.pipeline_parallel_size > 1:
-        # Another stage of the pipeline answers for its own layers.
+        # This process cannot see the layers of other pipeline stages, so it assumes that they have experts.
         here = range(*model.get_layers_start_end_indices(engine.parallel_config))
         elsewhere = [
             str(number) for number in range(model.get_total_num_hidden_layers()) if number not in here

@@ -1,4 +1,8 @@
-"""The quantization configs. Each vLLM process imports this, so all else waits until one of them is chosen."""
+"""The quantization config classes that the plugin registers with vLLM, one for each recipe.
+
+Every vLLM process imports this module, whether or not it uses the plugin. So the other modules of the plugin
+are imported only inside methods, once the user has chosen one of these configs.
+"""
 
 import functools
 import warnings
@@ -12,11 +16,17 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 
 from .. import ModelRecipe, model_recipe
 
+# The minor versions of vLLM that the tests run with.
 TRIED = ("0.26", "0.33", "0.36")
 
 
 class PrimeConfig(QuantizationConfig):  # type: ignore[misc]
-    """Serves a BF16 checkpoint. For a quantized one, it turns into the config that vLLM picks without us."""
+    """The config for `quantization="prime_<recipe>"`.
+
+    For a BF16 checkpoint, this class chooses every layer's method. For a quantized checkpoint,
+    `maybe_update_config` turns the object into the config that vLLM picks without the plugin, with
+    `_OurExperts` mixed in.
+    """
 
     recipe: ClassVar[str]
 
@@ -42,23 +52,33 @@ class PrimeConfig(QuantizationConfig):  # type: ignore[misc]
 
     @classmethod
     def override_quantization_method(cls, stored: object, chosen: str | None, **_: object) -> str | None:
-        """A quantized checkpoint is ours only if the user says so."""
+        """Claims a quantized checkpoint only if the user passed this config's name as `quantization`."""
         return chosen if chosen == cls.get_name() else None
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "PrimeConfig":
-        """vLLM's choice depends on the model's whole config, which only `maybe_update_config` is given."""
+        """Returns a config that records only that the checkpoint is quantized.
+
+        vLLM's own choice of config class depends on the model's whole config, which this method is not given.
+        `maybe_update_config` is given the whole config, and makes the choice.
+        """
         if config.get("transform_config"):
-            raise ValueError(f"{cls.get_name()} cannot serve a checkpoint that has a transform_config")
+            raise ValueError(
+                f"{cls.get_name()} cannot serve a checkpoint that has a transform_config, since its weights "
+                "are stored rotated: use a checkpoint that was quantized without transforms"
+            )
         return cls(is_quantized=True)
 
     def maybe_update_config(
         self, model_name: str, hf_config: Any = None, revision: str | None = None, **_: object
     ) -> None:
-        """vLLM has put any `hf_overrides` in the config by now."""
+        """Reads the model's `prime_options` and, for a quantized checkpoint, takes on vLLM's own config.
+
+        vLLM has already applied any `hf_overrides` to `hf_config`.
+        """
         if not _is_tried():
             warnings.warn(
-                f"{self.get_name()} has been tried with vLLM {', '.join(TRIED)}, and not {vllm.__version__}",
+                f"{self.get_name()} has been tried with vLLM {', '.join(TRIED)}, but not {vllm.__version__}",
                 stacklevel=1,
             )
         self.recipes = model_recipe(hf_config, recipe=self.recipe)
@@ -67,7 +87,8 @@ class PrimeConfig(QuantizationConfig):  # type: ignore[misc]
                 from ._host import config_without_us
 
                 picked = config_without_us(model_name, hf_config, revision)
-            # The caller keeps this object, and vLLM's models test the class of their config.
+            # The object has to change in place, since the caller keeps it. It has to change its class too,
+            # since vLLM's models check their quantization config with `isinstance`.
             self.__class__ = _with_our_experts(picked.__class__)
             self.__dict__.update(vars(picked))
 
@@ -79,7 +100,11 @@ class PrimeConfig(QuantizationConfig):  # type: ignore[misc]
 
 
 class _OurExperts(QuantizationConfig):  # type: ignore[misc]
-    """Comes before vLLM's config class for a quantized checkpoint, which still answers for every layer."""
+    """A mixin that puts our method on the routed experts of a quantized checkpoint.
+
+    It precedes vLLM's config class in the method resolution order. `method_for` still asks vLLM's class about
+    every layer, since the method that vLLM picks for the experts is what loads their tensors.
+    """
 
     recipes: ModelRecipe
 
@@ -90,18 +115,23 @@ class _OurExperts(QuantizationConfig):  # type: ignore[misc]
             return method_for(layer, prefix, self.recipes, self, super().get_quant_method)
 
     def get_cache_scale_mapper(self) -> Any:
-        """vLLM applies this mapper to the name of every tensor that it loads."""
+        """Adds the renaming of expert scales that gpt-oss and Llama-4 need (see `_stacked.py`).
+
+        The mapper is meant for KV cache scales, but vLLM applies it to the name of every tensor that it
+        loads.
+        """
         from ._stacked import SCALE_NAMES
 
         return super().get_cache_scale_mapper() | SCALE_NAMES
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """vLLM pickles its config for its workers, and pickle cannot find a class made at run time."""
+        """Lets vLLM pickle the config for its workers, although the class was made at run time."""
         return _blank_config, type(self).__bases__[1:], vars(self)
 
 
 @functools.cache
 def _with_our_experts(config_class: type) -> Any:
+    """Returns a subclass of one of vLLM's config classes, of the same name, with `_OurExperts` mixed in."""
     return type(config_class.__name__, (_OurExperts, config_class), {})
 
 
@@ -115,19 +145,23 @@ def _is_tried() -> bool:
 
 @contextmanager
 def _expecting_the_interface() -> Iterator[None]:
-    """In a version that we have not tried, blames the version for a missing name or a changed signature."""
+    """Under an untested version of vLLM, reports a missing name or a changed signature as a version mismatch.
+
+    Under a tested version, such an error is a fault of ours, and passes through unchanged.
+    """
     try:
         yield
     except (AttributeError, ImportError, TypeError) as error:
         if _is_tried() or (isinstance(error, TypeError) and " argument" not in str(error)):
             raise
         raise RuntimeError(
-            f"prime_kernels cannot run in vLLM {vllm.__version__}, whose interface is not that of "
-            f"{', '.join(TRIED)} ({error}): install one of those, or a later prime-kernels"
+            f"prime_kernels cannot run in vLLM {vllm.__version__}, whose interface differs from that of "
+            f"{', '.join(TRIED)} ({error}): install one of those versions, or upgrade prime_kernels"
         ) from error
 
 
-# Each has a name of its own, since vLLM pickles its config for its workers.
+# These classes are written out, and not made in a loop, because vLLM pickles its config for its workers and
+# pickle finds a class by its name.
 class Bf16Config(PrimeConfig):
     recipe = "bf16"
 

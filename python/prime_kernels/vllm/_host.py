@@ -1,4 +1,7 @@
-"""Every private name of vLLM that we use, and what we patch in it. A test checks that each name exists."""
+"""Holds every use of vLLM's private names, and every patch that the plugin makes to vLLM.
+
+tests/package/test_imports.py checks that each of these names exists in the installed vLLM.
+"""
 
 import functools
 import importlib
@@ -17,7 +20,7 @@ from vllm.model_executor.model_loader.reload import layerwise
 from vllm.model_executor.model_loader.weight_utils import get_quant_config
 from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigConvertorBase
 
-# The modules of vLLM's methods for experts. Each method's constructor selects a kernel.
+# The modules that define vLLM's methods for experts. `selecting_no_kernel` patches each of them.
 _METHODS = [
     importlib.import_module(f"vllm.model_executor.layers.{name}")
     for name in (
@@ -35,7 +38,8 @@ _METHODS = [
 def config_without_us(model: str, hf_config: Any, revision: str | None) -> Any:
     """Has vLLM pick and build a checkpoint's quantization config, as it does when the user names none."""
     stored = ModelArchConfigConvertorBase(hf_config, hf_config.get_text_config()).get_quantization_config()
-    # These are the fields of a `ModelConfig` that the two calls read.
+    # A stand-in for a `ModelConfig`, with only the fields that `_verify_quantization` and `get_quant_config`
+    # read.
     model_config = SimpleNamespace(
         model=model,
         revision=revision,
@@ -52,7 +56,10 @@ def config_without_us(model: str, hf_config: Any, revision: str | None) -> Any:
     )
     ModelConfig._verify_quantization(model_config)
     if model_config.quantization is None:
-        raise ValueError(f"{model} must name a quantization method that vLLM knows, but has only {[*stored]}")
+        raise ValueError(
+            f"{model} must name a quantization method that vLLM knows, but its quantization config has only "
+            f"the keys {[*stored]}"
+        )
     config = get_quant_config(model_config, LoadConfig())
     config.maybe_update_config(model, hf_config=hf_config, revision=revision)
     return config
@@ -60,7 +67,11 @@ def config_without_us(model: str, hf_config: Any, revision: str | None) -> Any:
 
 @contextmanager
 def selecting_no_kernel() -> Iterator[None]:
-    """Lets us build a method only to load with it. It would refuse a layer that its kernels cannot run."""
+    """Stops vLLM's methods for experts from selecting a kernel as they are constructed.
+
+    We construct such a method only to load weights with it. Its constructor would otherwise raise for any
+    layer that vLLM's own kernels cannot run on this device.
+    """
     with ExitStack() as stack:
         for module in _METHODS:
             for name in filter(re.compile(r"select_\w+_moe_backend").fullmatch, dir(module)):
@@ -69,7 +80,11 @@ def selecting_no_kernel() -> Iterator[None]:
 
 
 class AfterLoading(QuantizeMethodBase):  # type: ignore[misc]
-    """vLLM has no hook for the end of a load, but it then calls the `quant_method` of every module."""
+    """Runs a callback when vLLM has finished loading weights.
+
+    vLLM has no hook for the end of a load. It does call `process_weights_after_loading` on the `quant_method`
+    of every module, so this class poses as the quantization method of an empty module.
+    """
 
     requires_device_loading = False
 
@@ -80,52 +95,59 @@ class AfterLoading(QuantizeMethodBase):  # type: ignore[misc]
         self.call()
 
     def create_weights(self, *args: object, **kwargs: object) -> None:
-        """The module that has this method is no layer."""
+        """Does nothing. vLLM's base class requires this method and `apply`, but the module is no layer."""
 
     apply = create_weights
 
     def module(self) -> torch.nn.Module:
+        """Returns the empty module, which must become part of the model for vLLM to find it."""
         module: Any = torch.nn.Module()
         module.quant_method = self
         return module
 
 
 def begins_reload(module: torch.nn.Module) -> bool:
-    """Whether a layerwise reload is under way, and has brought the module nothing yet."""
+    """Returns whether a layerwise reload is under way and has not yet loaded anything into the module."""
     return (info := layerwise.get_layerwise_info(module)).can_load() and not info.load_numel
 
 
 def mark_partly_reloaded(module: torch.nn.Module) -> None:
-    """Has a layerwise reload, if one is under way, call the module's `quant_method` when it ends."""
+    """Makes a layerwise reload that is under way call the module's `quant_method` when the reload ends."""
     if (info := layerwise.get_layerwise_info(module)).can_load():
         info.load_numel = 1
 
 
 def leave_reload(module: torch.nn.Module) -> None:
-    """Takes a module out of any layerwise reload, and gives it back the tensors that it had before."""
+    """Takes a module out of any layerwise reload, and restores the tensors that the reload had set aside."""
     if (info := layerwise.get_layerwise_info(module)).kernel_tensors is not None:
         layerwise._place_kernel_tensors(module, info)
         info.reset()
 
 
 def abort_reload() -> None:
-    """After an error, vLLM would leave each layer that it has not finished on the meta device."""
+    """Takes every module out of the layerwise reload, after an error.
+
+    vLLM would otherwise leave each layer that it had not finished on the meta device.
+    """
     for module in list(layerwise.LAYERWISE_INFO):
         leave_reload(module)
 
 
 def adapter_ids(punica_wrapper: Any) -> torch.Tensor:
-    """Returns the buffer in which vLLM writes each token's slot before a step, and -1 for no adapter."""
-    # A graph also reads the entries past the batch, which vLLM leaves as they were.
+    """Returns the buffer into which vLLM writes each token's adapter slot before a step, or -1 for none."""
+    # A CUDA graph runs a padded batch, so it also reads entries that vLLM has not written. Those entries must
+    # start as -1.
     return punica_wrapper._token_lora_indices.fill_(-1)
 
 
 @functools.cache
 def patch_lora(layer_class: type, take_experts: Callable[..., dict[str, Any]]) -> None:
-    """Adds a class of LoRA layer, for which vLLM has no registry, and hands over the experts' tensors.
+    """Patches vLLM's LoRA code to use `layer_class`, and to give the experts' tensors to `take_experts`.
 
-    vLLM rounds `b` before it scales it, and takes only one layout of the experts' pairs for each model. So
-    `take_experts(modules, loras, tensors, peft_helper)` gets the tensors as the adapter's file has them.
+    vLLM has no registry of LoRA layer classes. Its own reading of an adapter does not suit us either: it
+    rounds B before it scales B, and it accepts only one layout of the experts' pairs for each model. So
+    `take_experts(modules, loras, tensors, peft_helper)` gets the tensors as they are in the adapter's file.
+    It must remove our layers' entries from `loras`, and return the entries that replace them.
     """
     from vllm.lora import utils
     from vllm.lora.lora_model import LoRAModel

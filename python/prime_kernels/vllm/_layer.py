@@ -1,4 +1,4 @@
-"""What vLLM's engine and its MoE layers ask for, which we either honour or refuse by name."""
+"""Checks the settings of vLLM's engine and MoE layers, and raises an error that names any unsupported one."""
 
 import math
 from typing import Any
@@ -6,25 +6,28 @@ from typing import Any
 from .. import ClampedSwiGLU, ExpertLayout, SoftCappedSwiGLU, unsupported_shape_reason
 from ..formats import FP8_BLOCK
 
-# By vLLM's name.
+# vLLM's names for activations. Those of `_PLAIN` take no parameters, and map to our names.
 _PLAIN = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu2_no_mul": "relu2"}
 _WITH_PARAMETERS = "swigluoai", "swigluoai_uninterleave", "swiglustep", "situ"
-# Those that gather every rank's tokens before the experts, and need nothing of them.
+# The all-to-all back ends that simply gather every rank's tokens before the experts, and so need no support
+# from the experts' kernels.
 _ALL_TO_ALLS = "allgather_reducescatter", "naive"
-# Those that write a worker's parameters directly, where ours have to be converted as they load.
+# The load formats and weight transfers that write straight into a worker's parameters. They would bypass the
+# `weight_loader`, in which we convert the experts.
 _DIRECT_LOAD_FORMATS = "sharded_state", "runai_streamer_sharded", "tensorizer"
 _DIRECT_TRANSFERS = "sparse_nccl", "sparse_disk", "sharded_rdt", "nccl_m2n"
 
 
 def check_engine(name: str, engine: Any) -> None:
+    """Raises `ValueError` if the engine has a setting that the quantization method `name` cannot honour."""
     offload, load_format = engine.offload_config, engine.load_config.load_format
     transfer = getattr(engine.weight_transfer_config, "backend", None)
     backend = engine.kernel_config.moe_backend
     refused = {
-        f"moe_backend={backend!r}, which names other kernels": backend != "auto",
-        "cpu_offload_gb": offload.uva.cpu_offload_gb > 0,
-        "offload_group_size, the prefetching offloader": offload.prefetch.offload_group_size > 0,
-        f"load_format={load_format!r}: load the model's checkpoint": load_format in _DIRECT_LOAD_FORMATS,
+        f"moe_backend={backend!r}, which selects other kernels: leave it at 'auto'": backend != "auto",
+        "cpu_offload_gb: leave it at 0": offload.uva.cpu_offload_gb > 0,
+        "offload_group_size: leave it at 0": offload.prefetch.offload_group_size > 0,
+        f"load_format={load_format!r}: load a standard checkpoint": load_format in _DIRECT_LOAD_FORMATS,
         f"the weight transfer backend {transfer!r}: use 'nccl' or 'ipc'": transfer in _DIRECT_TRANSFERS,
     }
     for what, is_asked in refused.items():
@@ -33,13 +36,15 @@ def check_engine(name: str, engine: Any) -> None:
 
 
 def checked_layout(prefix: str, layer: Any) -> ExpertLayout:
+    """Returns the layer's activation and row order, or raises if we have no equivalent of the activation."""
     name = layer.activation.value
     if name not in (names := (*_PLAIN, *_WITH_PARAMETERS)):
         raise ValueError(f"{prefix} must have an activation among {', '.join(names)}, but has {name}")
     given = limit, alpha, beta = layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta
     slope, offset = 1.0 if alpha is None else alpha, beta or 0.0
     is_silu = (slope, offset) == (1.0, 0.0)
-    # vLLM's own kernels disagree on what any other setting means, or ignore it.
+    # Only the combinations below have a definite meaning. vLLM's own kernels ignore any other combination, or
+    # disagree about it.
     if name in _PLAIN and is_silu and limit is None:
         return ExpertLayout(_PLAIN[name])
     if name == "situ" and is_silu and limit is None:
@@ -60,21 +65,26 @@ def checked_layout(prefix: str, layer: Any) -> ExpertLayout:
 
 
 def cuts_squares(layer: Any) -> str | None:
-    """Says how tensor parallelism would move the blocks of block FP8, of weights and activations alike."""
+    """Returns a message if tensor parallelism would cut through the blocks of block FP8, and otherwise None.
+
+    A rank's blocks would then differ from the trainer's, both the weights' 128 x 128 squares and the
+    activations' runs of 128 values.
+    """
     config, side = layer.moe_config, FP8_BLOCK.block[1]
     if config.tp_size == 1 or config.intermediate_size_per_partition % side == 0:
         return None
     return (
-        f"has a width of {config.intermediate_size_per_partition} on each of {config.tp_size} ranks, which "
-        f"cuts through block FP8's blocks of {side}"
+        f"has an intermediate size of {config.intermediate_size_per_partition} on each of {config.tp_size} "
+        f"ranks, which cuts through block FP8's blocks of {side}"
     )
 
 
 def check_settings(prefix: str, layer: Any) -> None:
+    """Raises `ValueError` if a MoE layer has a setting or a shape that our kernels cannot run."""
     config = layer.moe_config
     parallel = config.moe_parallel_config
     refused = {
-        "enable_eplb, its load balancing": parallel.enable_eplb,
+        "enable_eplb: turn the expert load balancer off": parallel.enable_eplb,
         f"all2all_backend={parallel.all2all_backend!r}: use {_ALL_TO_ALLS[0]!r}": (
             parallel.use_all2all_kernels and parallel.all2all_backend not in _ALL_TO_ALLS
         ),
@@ -85,7 +95,8 @@ def check_settings(prefix: str, layer: Any) -> None:
     for what, is_asked in refused.items():
         if is_asked:
             raise ValueError(f"{prefix} cannot run on prime_kernels with {what}")
-    # Padding would move a shard's blocks, and so change its values.
+    # We refuse such a shape and do not pad it: padding would move a shard's quantization blocks, and so
+    # change its values.
     if reason := unsupported_shape_reason(config.hidden_dim, config.intermediate_size_per_partition):
         hint = f" on each of {config.tp_size} ranks: use enable_expert_parallel" if config.tp_size > 1 else ""
         raise ValueError(f"{prefix} cannot run on prime_kernels, since its {reason}{hint}")

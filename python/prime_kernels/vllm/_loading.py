@@ -1,7 +1,13 @@
-"""Collects a layer's experts until they are whole, and then converts them.
+"""Collects the tensors of a layer's experts as vLLM loads them, and converts them once all have arrived.
 
-The first load, a layerwise reload and a plain `model.load_weights` all reach the `weight_loader` of a
-parameter. So the parameters that vLLM's models find are empty inlets, which pass each tensor to a `Loader`.
+Weights arrive in three ways: the first load, a layerwise reload, and a plain `model.load_weights`, which a
+trainer may call once for each bucket of tensors. All three call the `weight_loader` of a parameter. So the
+layer shows vLLM's models only inlets: empty parameters, under the names that the models expect, which pass
+each tensor to the layer's `Loader`.
+
+The loader stages the tensors in temporary buffers, which vLLM's own `weight_loader` fills. When every expert
+is complete, the loader converts the buffers into the `ServedProjection`s that the kernels read. `_stored.py`
+defines the forms in which the tensors can arrive.
 """
 
 import math
@@ -22,42 +28,56 @@ from ._host import AfterLoading, abort_reload, begins_reload, leave_reload, mark
 from ._stored import PROJECTIONS, Form, stored_form
 from ._weights import ServedProjection
 
+# The endings that vLLM's quantized methods give the parameters of a weight.
 _WEIGHT_PARTS = "weight_packed", "weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale"
+# The loader of every layer in this process, since an update that fails or restarts concerns them all.
 _LOADERS: "weakref.WeakSet[Loader]" = weakref.WeakSet()
 
 
 class Inlet(torch.nn.Parameter):
-    """Has no elements, so vLLM's layerwise reload does not wait for it, and a direct write to it fails."""
+    """An empty parameter that passes whatever is loaded into it to the layer's `Loader`.
+
+    Because it has no elements, vLLM's layerwise reload does not wait for it to be filled, and code that
+    writes into it directly fails.
+    """
 
     key: str
-    # vLLM keeps a copy of each parameter for as long as its layer lives, so a copy must not hold the layer.
+    # A weak reference to the `Loader`. vLLM keeps a copy of each parameter for as long as the layer lives, so
+    # a strong reference would keep the layer alive for ever.
     loader: Any
 
     def receive(self, param: Tensor, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> Any:
         return self.loader().load(self.key, loaded_weight, args, kwargs)
 
-    # Llama-4's loader reads this.
+    # Llama-4's loader looks for this flag on a `weight_loader`.
     receive.supports_moe_loading = True  # type: ignore[attr-defined]
 
-    # The layerwise reload and verl each put their own loader on a parameter, which would go past ours.
+    # Assignments are ignored. The layerwise reload and verl both assign a `weight_loader` of their own, which
+    # would bypass ours.
     weight_loader = property(lambda self: self.receive, lambda self, loader: None)
 
     def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
-        """gpt-oss's loader and a reload in kernel format copy into a parameter, past its `weight_loader`."""
+        """Treats a copy as a load of the whole parameter.
+
+        gpt-oss's loader, and a reload in vLLM's kernel format, call `copy_` and not the `weight_loader`.
+        """
         if other.numel():
             self.receive(self, other)
         return self
 
 
 class _Staged:
-    """A parameter of vLLM's method while it is filled, in pieces: each expert's gate, up or down."""
+    """The temporary buffer for one parameter of vLLM's method, and a record of which pieces are filled.
+
+    A piece is one expert's gate, up or down projection. Pieces are numbered in the order of memory.
+    """
 
     def __init__(self, tensor: Tensor, pieces: int) -> None:
         self.tensor, self.count, self.size = tensor, pieces, tensor.numel() // pieces
         self.filled: set[int] = set()
 
     def pieces(self, view: Tensor) -> set[int]:
-        """Returns the pieces that a view of the tensor covers wholly."""
+        """Returns the numbers of the pieces that a view of the buffer covers completely."""
         if view.is_contiguous():
             start = int(view.storage_offset())
             return set(range(math.ceil(start / self.size), (start + view.numel()) // self.size))
@@ -65,7 +85,10 @@ class _Staged:
 
 
 class _Writes(CopyCounter):  # type: ignore[misc]
-    """Lists the views of a tensor that are written. A count could not tell a repeat from what is missing."""
+    """A dispatch mode that lists the views of a buffer that vLLM's `weight_loader` writes.
+
+    vLLM's `CopyCounter` only counts elements, so a piece that arrived twice would hide one that is missing.
+    """
 
     def __init__(self, tensor: Tensor) -> None:
         super().__init__()
@@ -80,13 +103,18 @@ class _Writes(CopyCounter):  # type: ignore[misc]
 
 
 class Loader:
-    """Gives a layer its inlets, and keeps the projections that it serves."""
+    """Registers a layer's inlets, stages what arrives through them, and owns the weights that are served.
+
+    Tensors may arrive in either of two forms: `stored`, the form of the checkpoint that the engine started
+    from, or `plain`, which is BF16. For a BF16 checkpoint the two are the same object.
+    """
 
     def __init__(self, layer: Any, prefix: str, recipe: Recipe, layout: ExpertLayout, stored: Form) -> None:
         self.layer, self.prefix, self.layout, self.stored = layer, prefix, layout, stored
         self.plain: Form = stored if stored.convention is None else stored_form(layer, None)
         self.device, config = torch.get_default_device(), layer.moe_config
         self.is_dummy, self.is_loaded = get_current_vllm_config().load_config.load_format == "dummy", False
+        # The key is a parameter's name, and whether the parameter is arriving in the plain form.
         self.staged: dict[tuple[str, bool], _Staged] = {}
         # Whether the update that is under way has already converted this layer.
         self.is_updated = False
@@ -101,29 +129,36 @@ class Loader:
             for name, part in served.parts.items():
                 self.module.register_parameter(f"{projection}_{name}", part)
         templates = self.plain.parameters | stored.parameters
-        # Without an inlet, another format's name would fail in vLLM's loader, and leave the reload half done.
+        # The parameter names of other formats get inlets too, so that `load` can refuse them cleanly. vLLM's
+        # loader would otherwise fail on the unknown name, and leave the reload half done.
         self.refused = {f"{name}_{end}" for name in PROJECTIONS for end in _WEIGHT_PARTS} - templates.keys()
         inlets = dict.fromkeys(self.refused, "w2_weight") | {name: name for name in templates}
         for name, key in (inlets | _stacked.more_inlets(self)).items():
             inlet = Inlet(torch.empty(0, dtype=templates[key].dtype), requires_grad=False)
-            # `RoutedExperts.load_weights` orients a scale by its `quant_method`.
+            # `RoutedExperts.load_weights` reads a scale's `quant_method` to decide whether to transpose it.
             kind = getattr(templates[key], "quant_method", None)
             vars(inlet).update(key=name, loader=weakref.ref(self), quant_method=kind)
             layer.register_parameter(name, inlet)
 
     @torch.no_grad()
     def load(self, name: str, tensor: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """`args` and `kwargs` are those of vLLM's `weight_loader`. With none, `tensor` is the parameter."""
+        """Stages one tensor for the parameter `name`, and converts the layer if the layer is then complete.
+
+        `args` and `kwargs` are passed on to vLLM's `weight_loader`, and say which expert and projection the
+        tensor is. If both are empty, `tensor` holds the whole parameter.
+        """
         with self._refusing():
             if name.endswith(_stacked.OF_ALL):
                 (name, tensor), args, kwargs = _stacked.this_ranks_scales(self, name, tensor), (), {}
             is_plain = name in self.plain.parameters and tensor.itemsize > 1
             form = self.plain if is_plain else self.stored
             if name not in self.refused and name not in self._needed(form, name.partition("_")[0]):
+                # We do not use this tensor, which is an input scale, for example. True tells vLLM that it
+                # loaded.
                 return True
             template = form.parameters.get(name)
             if form.format is FP8_BLOCK and "scale" in name and tensor.itemsize == 1:
-                # DeepSeek-V4 stores the scale of a square as a power of two.
+                # DeepSeek-V4 stores the scale of each 128 x 128 block in E8M0, and the buffer holds FP32.
                 tensor = tensor.view(torch.float8_e8m0fnu).float()
             if template is None or (tensor.itemsize == 1) != (template.itemsize == 1):
                 raise ValueError(
@@ -141,7 +176,7 @@ class Loader:
                     result = loader(staged.tensor, tensor, *args, **kwargs)
                 except RuntimeError as error:
                     raise ValueError(f"{self._wrong_shape(name, template, tensor)}: {error}") from error
-            # Nothing is written for an expert of another rank.
+            # vLLM's `weight_loader` writes nothing if the expert belongs to another rank.
             if writes.views:
                 if not (pieces := set().union(*map(staged.pieces, writes.views))):
                     raise ValueError(self._wrong_shape(name, template, tensor))
@@ -155,21 +190,26 @@ class Loader:
         )
 
     def _stage(self, name: str, template: Tensor) -> _Staged:
+        """Returns an unfilled buffer for the parameter `name`."""
         is_down = name.startswith(PROJECTIONS[1])
         with self.device:
             tensor = materialize_meta_tensor(template)
         served = self.served[is_down]
         codes = next(iter(served.parts.values())).data.view(served.format.codes_dtype)
         if not self.is_loaded and (codes.shape, codes.dtype) == (tensor.shape, tensor.dtype):
-            # A checkpoint may keep every layer's scales for the end, and there is no room for two of each.
+            # On the first load, stage the codes in the memory that will serve them. A checkpoint may put all
+            # scales at its end, so that every layer is staged at once, and two copies of all the codes would
+            # not fit.
             tensor.data = codes
         return _Staged(
             tensor, len(tensor) * (1 if is_down or not self.layer.moe_config.is_act_and_mul else 2)
         )
 
     def _add(self, key: tuple[str, bool], staged: _Staged, pieces: set[int]) -> None:
-        # Nothing marks the start of an update in buckets, but a piece that comes again shows it. What is
-        # still held then is of an update that was cut short, and must not be joined with this one.
+        """Records that `pieces` of a buffer are filled, and converts the layer if nothing is missing."""
+        # Nothing marks the start of an update that arrives in buckets, but a piece that arrives a second time
+        # shows that a new update has begun. Whatever is still staged then belongs to an update that was cut
+        # short, and must not be mixed with the new one.
         comes_again = self.is_updated or bool(pieces & staged.filled)
         if comes_again:
             _forget_update()
@@ -183,7 +223,11 @@ class Loader:
             self._convert()
 
     def finish(self) -> None:
-        """vLLM calls this at the end of a load. An update may leave out a whole layer, but not a part."""
+        """Raises if the layer is incomplete. vLLM calls this method at the end of a load.
+
+        The first load must bring all of the layer's experts. An update may bring all of them or none. Under
+        `load_format="dummy"`, this method fills the layer with random weights.
+        """
         with self._refusing():
             if self.is_dummy and not self.is_loaded:
                 for name, template in self.plain.parameters.items():
@@ -193,6 +237,7 @@ class Loader:
         self.is_updated = False
 
     def refusal(self) -> str:
+        """Returns the error message for a layer whose experts have only partly arrived."""
         return (
             f"{self.prefix} must get all of its experts in one checkpoint or update, since they are "
             f"converted together, but lacks {', '.join(self._lacking())} (w13 is the gate and up "
@@ -200,10 +245,11 @@ class Loader:
         )
 
     def _needed(self, form: Form, projection: str) -> list[str]:
+        """Returns the names of the parameters that make a projection complete in a form."""
         return form.names(projection) + [f"{projection}_bias"] * self.layer.moe_config.has_bias
 
     def _parts(self, projection: str) -> tuple[Form, dict[str, _Staged | None]]:
-        """Returns the form that a projection is coming in, and what has come of each of its parameters."""
+        """Returns the form in which a projection is arriving, and each parameter's buffer, or None."""
         form = self.plain if (f"{projection}_weight", True) in self.staged else self.stored
         return form, {
             name: self.staged.get((name, form is self.plain or name.endswith("bias")))
@@ -222,7 +268,10 @@ class Loader:
         return lacking
 
     def _convert(self) -> None:
-        """Nothing that is served changes until both projections have been converted."""
+        """Converts the staged buffers to the recipe's format, and copies the result into the served weights.
+
+        Both projections are converted before either is copied, so an error leaves the old weights intact.
+        """
         converted = []
         for projection, served in zip(PROJECTIONS, self.served, strict=True):
             form, parts = self._parts(projection)
@@ -239,8 +288,12 @@ class Loader:
 
     @contextmanager
     def _loading_as(self, form: Form) -> Iterator[None]:
-        """vLLM's `weight_loader` acts by the class of the layer's method."""
-        # The method for BF16 is a module, which an assignment would register as a child.
+        """Puts vLLM's method for `form` on the layer, in place of ours, for the duration of a load.
+
+        vLLM's `weight_loader` decides how to place a tensor by the class of the layer's `quant_method`.
+        """
+        # Write to the layer's dict directly. vLLM's method for BF16 is an `nn.Module`, so a normal assignment
+        # would register it as a child of the layer.
         attributes = vars(self.layer)
         ours, attributes["quant_method"] = attributes["quant_method"], form.method
         try:
@@ -250,7 +303,10 @@ class Loader:
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:
-        """After an error, every layer has whole weights, old or new, and is ready for the next update."""
+        """Abandons the update in all layers if the body raises.
+
+        Every layer then has complete weights, either its old or its new ones, and can take the next update.
+        """
         try:
             yield
         except BaseException:
@@ -260,6 +316,7 @@ class Loader:
 
 
 def _forget_update() -> None:
+    """Drops what every layer has staged, so that the next tensor begins a new update."""
     for loader in _LOADERS:
         loader.staged.clear()
         loader.is_updated = False

@@ -1,4 +1,8 @@
-"""LoRA on the experts. vLLM finds each token's slot, and `moe` takes the pairs of all slots."""
+"""Serves LoRA adapters on our experts.
+
+vLLM keeps up to `max_loras` adapters on the device, each in a numbered slot, and works out each token's slot
+before a step. `moe` takes the pairs (LoRA's A and B) of all slots, and the tokens' slots as `adapter_ids`.
+"""
 
 import re
 from collections.abc import Mapping
@@ -18,9 +22,9 @@ _ARGUMENTS = "gate_up_lora", "down_lora"
 
 
 class PrimeMoEWithLoRA(BaseLayerWithLoRA):  # type: ignore[misc]
-    """Stands around one of our layers, where vLLM's own class would ask for vLLM's kernels."""
+    """Wraps a MoE layer that runs our method. vLLM's own wrapper would require vLLM's kernels."""
 
-    # vLLM reads these shapes to make the empty adapters that it warms up with.
+    # vLLM reads these attributes to shape the empty adapters that it warms up with.
     n_slices, lora_a_stacked, lora_b_stacked = 1, [torch.empty(0, 0)], [torch.empty(0, 0)]
 
     def __init__(self, base_layer: Any) -> None:
@@ -28,12 +32,18 @@ class PrimeMoEWithLoRA(BaseLayerWithLoRA):  # type: ignore[misc]
         self.base_layer, self.method = base_layer, base_layer.routed_experts.quant_method
 
     def __getattr__(self, name: str) -> Any:
-        """A model reads its layer's attributes. vLLM's base class passes them on too, but not in 0.26."""
+        """Reads attributes from the wrapped layer, since models expect to find them on the wrapper.
+
+        vLLM's base class does the same in 0.33 and 0.36, but not in 0.26.
+        """
         base_layer = torch.nn.Module.__getattr__(self, "base_layer")
         return base_layer if name == "base_layer" else getattr(base_layer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """vLLM replaces the layer's router with one that has adapters, and the layer must run that one."""
+        """Assigns a submodule to the wrapped layer, if the layer has one of that name.
+
+        vLLM replaces the layer's router with a LoRA wrapper, and the wrapped layer must call the replacement.
+        """
         base_layer = getattr(self, "base_layer", None)
         if isinstance(value, torch.nn.Module) and hasattr(base_layer, name):
             setattr(base_layer, name, value)
@@ -45,6 +55,7 @@ class PrimeMoEWithLoRA(BaseLayerWithLoRA):  # type: ignore[misc]
         return our_method(source_layer) is not None
 
     def create_lora_weights(self, max_loras: int, lora_config: Any, model_config: object = None) -> None:
+        """Allocates A `[E, slots, r, K]` and B `[E, N, slots, r]` for each of the two projections."""
         rank = getattr(lora_config, "max_expert_lora_rank", None) or lora_config.max_lora_rank
         self.rank = rank + -rank % _RANK_MULTIPLE
         like = torch.empty(0, dtype=torch.bfloat16, device=self.method.loader.device)
@@ -59,29 +70,33 @@ class PrimeMoEWithLoRA(BaseLayerWithLoRA):  # type: ignore[misc]
     def set_mapping(self, punica_wrapper: Any) -> None:
         super().set_mapping(punica_wrapper)
         self.ids = adapter_ids(punica_wrapper)
-        # `checked_pairs` admits no pair where the ranks gather their tokens.
+        # Where the ranks gather each other's tokens, `checked_pairs` refuses all pairs, so the slots stay
+        # empty and `moe` need not get them.
         self.method.lora = None if self.method.gathers_tokens else self.arguments
 
     def arguments(self, tokens: int) -> dict[str, Any]:
-        """Returns the arguments of `moe` for this batch."""
-        # vLLM's own layers skip their adapters by this flag, and it captures its graphs accordingly.
+        """Returns the LoRA arguments of `moe` for the current batch, which has `tokens` tokens."""
+        # This flag says that no token of the batch has an adapter. vLLM's own layers skip LoRA when it is
+        # set, and vLLM captures its CUDA graphs on that assumption.
         batch = getattr(self.punica_wrapper, "token_mapping_meta", None)
         if batch is not None and batch.no_lora_flag_cpu.item():
             return {}
         return dict(zip(_ARGUMENTS, self.slots, strict=True), adapter_ids=self.ids[:tokens])
 
     def checked_pairs(self, tensors: Mapping[str, Tensor], peft: Any) -> list[Pair | None]:
+        """Returns an adapter's pairs for this layer, or raises `ValueError` if the slots cannot take them."""
         if self.method.gathers_tokens:
             raise ValueError(
                 f"{self.method.prefix} cannot take an adapter under data parallelism, since each engine "
-                "gives adapters its own slots, and its experts also serve the other engines' tokens: use "
-                "tensor or expert parallelism in one engine"
+                "numbers the adapters' slots differently, and its experts also serve the other engines' "
+                "tokens: use tensor or expert parallelism in one engine"
             )
         pairs = pairs_of(self.base_layer.routed_experts, tensors, peft)
         if (rank := max(pair[0].shape[1] for pair in pairs if pair)) > self.rank:
             raise ValueError(
                 f"{self.method.prefix} needs a max_lora_rank of {rank} for this adapter, but has "
-                f"{self.rank}: a gate and an up that have a pair each take the sum of their ranks"
+                f"{self.rank}: raise max_lora_rank. Separate pairs on the gate and up projections need the "
+                "sum of their ranks"
             )
         return pairs
 
@@ -100,7 +115,11 @@ class PrimeMoEWithLoRA(BaseLayerWithLoRA):  # type: ignore[misc]
 
 
 def _layer_of(name: str) -> str | None:
-    """Returns the number of the layer whose experts a name belongs to. Libraries differ in the rest."""
+    """Returns the layer number in the name of an experts module or tensor, or None for any other name.
+
+    Only the number is compared, because vLLM and the library that saved an adapter may name the rest of the
+    path differently.
+    """
     found = re.search(r"\.(\d+)\.(?:\w+\.)*?experts(?:\.|$)", name)
     return found and found[1]
 
@@ -108,7 +127,7 @@ def _layer_of(name: str) -> str | None:
 def _take_experts(
     modules: Mapping[str, Any], loras: dict[str, Any], tensors: Mapping[str, Tensor], peft: Any
 ) -> dict[str, Any]:
-    """Takes what vLLM has read for our layers out of `loras`, and returns those layers' entries instead."""
+    """Deletes vLLM's entries for our layers from `loras`, and returns new entries built from `tensors`."""
     ours = {_layer_of(name): name for name, module in modules.items() if isinstance(module, PrimeMoEWithLoRA)}
     by_layer: dict[str, dict[str, Tensor]] = {}
     for key, tensor in tensors.items():
@@ -124,4 +143,5 @@ def _take_experts(
 
 
 def enable() -> None:
+    """Patches vLLM to use `PrimeMoEWithLoRA`. Later calls do nothing."""
     patch_lora(PrimeMoEWithLoRA, _take_experts)

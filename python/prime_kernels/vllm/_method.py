@@ -1,4 +1,4 @@
-"""The method that runs a layer's routed experts."""
+"""The vLLM quantization method that runs a layer's routed experts with `moe`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,9 +15,15 @@ from ._stored import Form
 
 
 class PrimeMoEMethod(OnlineMoEMethodBase):  # type: ignore[misc]
-    """Its base tells vLLM that weights are converted as they load, which rules out a reload in place."""
+    """Runs one layer's routed experts under a recipe. `stored` is the checkpoint's form of those experts.
 
-    # The layer then routes its own tokens, as its padding mask and its `input_ids` need, and we gather them.
+    The base class tells vLLM that the weights are converted as they load, so vLLM never tries to reload them
+    by writing into the parameters in place.
+    """
+
+    # With this flag set, vLLM's layer routes only this rank's tokens, and leaves the all-gather to `apply`.
+    # Routing must come first, since the padding mask and the `input_ids` that a router may read cover only
+    # this rank's tokens.
     supports_internal_mk = True
 
     def __init__(self, layer: Any, prefix: str, recipe: Recipe, stored: Form) -> None:
@@ -28,22 +34,24 @@ class PrimeMoEMethod(OnlineMoEMethodBase):  # type: ignore[misc]
         self.prefix, self.recipe, self.stored = prefix, recipe, stored
         self.layout, parallel = checked_layout(prefix, layer), self.moe.moe_parallel_config
         self.gathers_tokens = parallel.dp_size > 1 or parallel.use_all2all_kernels
-        # Under `enable_lora`, it returns the further arguments of `moe` for a number of tokens.
+        # Under `enable_lora`, `PrimeMoEWithLoRA` sets this to a function from the number of tokens to the
+        # LoRA arguments of `moe`.
         self.lora: Callable[[int], dict[str, Any]] | None = None
 
     def create_weights(self, layer: Any, *args: object, **kwargs: object) -> None:
         self.loader = Loader(layer, self.prefix, self.recipe, self.layout, self.stored)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        """The loader has converted the weights by now, and checks them from a module of its own."""
+        """Does nothing: the `Loader` has already converted the weights, and `Loader.finish` checks them."""
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
-        """Only vLLM's own kernels read it."""
+        """Returns None, since only vLLM's own kernels read this config."""
 
     def apply(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *args: object, **kwargs: object
     ) -> Tensor:
-        """The layer runs the shared experts and applies the routed scale itself."""
+        """Returns the routed experts' output. vLLM's layer adds the shared experts and the routed scale."""
+        # An update stopped in the middle of this layer, and nothing marked its end.
         if self.loader.staged:
             raise RuntimeError(self.loader.refusal())
         if layer.apply_router_weight_on_input:
@@ -53,6 +61,7 @@ class PrimeMoEMethod(OnlineMoEMethodBase):  # type: ignore[misc]
                 x, topk_weights, topk_ids, self.moe.is_sequence_parallel
             )
         if layer.expert_map is not None:
+            # The map gives an expert of another rank the id -1, which `moe` skips.
             topk_ids = layer.expert_map[topk_ids].where(topk_ids >= 0, -1)
         gate_up, down = self.loader.served
         out = moe(

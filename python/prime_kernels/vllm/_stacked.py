@@ -1,6 +1,9 @@
-"""gpt-oss and Llama-4 keep all experts in one tensor, and have loaders of their own in vLLM.
+"""Works around vLLM's loaders for gpt-oss and Llama-4, whose checkpoints stack all experts in one tensor.
 
-gpt-oss's loader knows one format for each checkpoint, and not NVFP4. Llama-4's fills a global scale directly.
+These models load their experts with code of their own. gpt-oss's loader assumes that every update has the
+format of the first checkpoint, and does not know NVFP4. Llama-4's loader fills a global scale directly,
+without the `weight_loader`. So we rename ModelOpt's scales to reach extra inlets (see `_loading.py`), and
+pick out each rank's share here.
 """
 
 from typing import Any
@@ -10,7 +13,7 @@ from vllm.model_executor.models.utils import WeightsMapper
 
 from ..formats import FP8_BLOCK, MXFP8
 
-# The end of the name of an inlet that takes ModelOpt's scales for all experts, those of other ranks too.
+# The suffix of an inlet that receives ModelOpt's scales for all experts, including those of other ranks.
 OF_ALL = "_of_all"
 _GPT_OSS = {
     f".mlp.experts.{stored}_{end}": f".mlp.experts.routed_experts.{stored}_{end}{OF_ALL}"
@@ -21,7 +24,8 @@ _LLAMA_4 = {
     name: name + OF_ALL
     for name in (f".feed_forward.experts.routed_experts.{part}_weight_scale_2" for part in ("w13", "w2"))
 }
-# gpt-oss's loader skips a name that is no parameter's, and cuts up a tensor whose name has "w13" or "w2".
+# Each new name is that of an inlet, since gpt-oss's loader skips any name that matches no parameter.
+# gpt-oss's new names also avoid "w13" and "w2", which would make its loader slice the tensor.
 SCALE_NAMES = WeightsMapper(orig_to_new_suffix=_GPT_OSS | _LLAMA_4)
 
 
@@ -30,7 +34,10 @@ def _parameter_of(inlet: str) -> str:
 
 
 def more_inlets(loader: Any) -> dict[str, str]:
-    """Returns the inlets that ModelOpt's scales need, each with the parameter that it stands for."""
+    """Returns the extra inlets that ModelOpt's scales need, each mapped to the parameter that it fills.
+
+    Raises `ValueError` if the model's loader in vLLM cannot read the checkpoint's format.
+    """
     is_nvfp4, is_gpt_oss = len(loader.stored.names("w2")) == 3, loader.layout.interleaved
     if loader.stored.format is MXFP8 and (is_gpt_oss or ".feed_forward." in loader.prefix):
         raise ValueError(
@@ -40,7 +47,10 @@ def more_inlets(loader: Any) -> dict[str, str]:
         raise ValueError(f"{loader.prefix} cannot be read from FP8 in this model: serve its BF16 checkpoint")
     if "w2_weight_scale_2" not in loader.stored.parameters:
         if is_gpt_oss and is_nvfp4:
-            raise ValueError(f"{loader.prefix} must be in ModelOpt's NVFP4: vLLM reads no other for gpt-oss")
+            raise ValueError(
+                f"{loader.prefix} must be in ModelOpt's NVFP4, since vLLM's loader for gpt-oss cannot read "
+                "compressed-tensors' NVFP4: save the model with convention='modelopt'"
+            )
         return {}
     if is_gpt_oss:
         _check_whole_experts(loader, "NVFP4")
@@ -50,12 +60,16 @@ def more_inlets(loader: Any) -> dict[str, str]:
 
 
 def this_ranks_scales(loader: Any, inlet: str, scales: Tensor) -> tuple[str, Tensor]:
-    """Returns a parameter's name and values, from transposed block scales or from global scales."""
+    """Returns the name of the parameter that an extra inlet fills, and the scales of this rank's experts.
+
+    `scales` holds either global scales, or block scales in ModelOpt's transposed shape `[E, K / 16, N]`.
+    """
     name, layer = _parameter_of(inlet), loader.layer
     if scales.ndim == 3:
         scales = scales.mT
     else:
-        # The file has one for all experts, one for each, or one for each gate and each up.
+        # A file may have one global scale for all experts, one for each expert, or one for each expert's gate
+        # and another for its up projection.
         shape = layer.global_num_experts, *loader.stored.parameters[name].shape[1:]
         scales = (
             scales.reshape(*shape[:1], *[-1] * len(shape[1:])) if scales.numel() > 1 else scales
@@ -64,10 +78,17 @@ def this_ranks_scales(loader: Any, inlet: str, scales: Tensor) -> tuple[str, Ten
 
 
 def bf16_after_mxfp4(loader: Any, name: str, weight: Tensor) -> Tensor:
-    """gpt-oss's loader took a BF16 weight `[E, K, N]` for codes, and only viewed it in another shape."""
+    """Recovers the `[E, N, K]` weight from a BF16 update to a gpt-oss engine that started in MXFP4.
+
+    The update holds the weight as `[E, K, N]`. gpt-oss's loader mistook it for MXFP4 codes and reshaped it,
+    which moved no value.
+    """
     _check_whole_experts(loader, "BF16 after an MXFP4 checkpoint")
     if weight.ndim != 3:
-        raise ValueError(f"{loader.prefix} must get BF16 in one tensor for all experts, after MXFP4")
+        raise ValueError(
+            f"{loader.prefix} started from an MXFP4 checkpoint, so a BF16 update must hold all of its "
+            "experts in one tensor"
+        )
     experts, rows, width = loader.plain.parameters[name].shape
     return weight.reshape(experts, width, rows).mT
 

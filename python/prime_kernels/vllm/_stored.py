@@ -1,4 +1,8 @@
-"""The forms in which a layer's experts come: BF16, NVFP4, MXFP4, MXFP8 or FP8. vLLM's method loads each."""
+"""Describes the forms in which a layer's experts can arrive: BF16, NVFP4, MXFP4, MXFP8 or FP8.
+
+A form is a number format together with the names and shapes of the parameters that vLLM loads it into. vLLM's
+own method for the format defines those parameters, and `Form.read` converts them to our layout.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,6 +16,7 @@ from ..checkpoint import CONVENTIONS, Convention, Stack, as_nvfp4, row_scales
 from ..formats import BF16, FP8_BLOCK, MXFP8, NVFP4, Format
 from ._host import selecting_no_kernel
 
+# vLLM's names for the fused gate and up projection, and for the down projection.
 PROJECTIONS = "w13", "w2"
 _SIDE = FP8_BLOCK.block[1]
 
@@ -21,20 +26,27 @@ class Form(NamedTuple):
 
     method: Any
     parameters: dict[str, Tensor]
-    # A BF16 form has none.
+    # Gives the names of the codes and the global scale. It is None for BF16.
     convention: Convention | None
-    # The format that holds its values, which is NVFP4 for MXFP4 too.
+    # The format in which we hold the values. MXFP4 is held as NVFP4, with no value changed.
     format: Format
 
     def names(self, projection: str) -> list[str]:
-        """Returns the parameters of a projection's weights. We scale each token, so need no input scale."""
+        """Returns the names of a projection's parameters: its codes, block scales and global scale.
+
+        A form may lack the last two. Input scales are left out, since our kernels compute a scale for each
+        token.
+        """
         if self.convention is None:
             return [f"{projection}_weight"]
-        ends = self.convention.codes, "weight_scale", "weight_scale_inv", self.convention.global_scale
-        return [name for end in ends if (name := f"{projection}_{end}") in self.parameters]
+        suffixes = self.convention.codes, "weight_scale", "weight_scale_inv", self.convention.global_scale
+        return [name for suffix in suffixes if (name := f"{projection}_{suffix}") in self.parameters]
 
     def read(self, prefix: str, projection: str, loaded: Mapping[str, Tensor], layout: ExpertLayout) -> Any:
-        """Returns a projection with the gate's rows first, as a BF16 tensor or as a `Stack`."""
+        """Returns a projection from its `loaded` parameters, with the gate's rows before the up projection's.
+
+        The result is a tensor for BF16, and otherwise a `Stack` of the stored codes and their scales.
+        """
         names = self.names(projection)
         rows = [loaded[name].data for name in names[:2]]
         if self.format is FP8_BLOCK:
@@ -54,7 +66,11 @@ class Form(NamedTuple):
         return Stack(codes, scales, factors.repeat_interleave(codes.shape[1] // factors.shape[1], 1))
 
     def _fp8_stack(self, name: str, projection: str, codes: Tensor, scales: Tensor) -> Stack:
-        """The gate and the other half each have scales of their own, and count their squares from row 0."""
+        """Returns FP8 codes as a `Stack`, with the checkpoint's scales expanded to every row.
+
+        The gate and up projections are expanded separately: each has its own scales, and its 128 x 128 blocks
+        start at its own first row.
+        """
         halves = 2 if projection == PROJECTIONS[0] and self.method.moe.is_act_and_mul else 1
         experts, rows, width = codes.shape
         scales = scales.view(experts * halves, -1, *scales.shape[2:])
@@ -63,17 +79,22 @@ class Form(NamedTuple):
 
 
 def stored_form(layer: Any, method: Any) -> Any:
-    """Returns the `Form` that a method loads, or None if it is another format. No method means BF16."""
+    """Returns the `Form` that one of vLLM's methods loads, or None if we cannot serve that format.
+
+    Pass None as `method` for the BF16 form.
+    """
     config = layer.moe_config
     if method is None:
         with selecting_no_kernel():
             method = UnquantizedFusedMoEMethod(config)
-    # Some methods read this, which the layer sets only once it has chosen its method.
+    # Some methods read this attribute in `create_weights`, but the layer sets it only after it has chosen its
+    # method.
     layer.intermediate_size_per_partition = config.intermediate_size_per_partition
-    inner, block = config.intermediate_size_per_partition, getattr(method, "weight_block_size", None)
-    if has_spans := block in ([_SIDE, _SIDE], [1, _SIDE]):
-        # vLLM's kernels take no short square, so its methods refuse one, or ask for finer scales.
-        inner, method.weight_scale_refine = -(-inner // block[0]) * block[0], None
+    intermediate, block = config.intermediate_size_per_partition, getattr(method, "weight_block_size", None)
+    if has_block_scales := block in ([_SIDE, _SIDE], [1, _SIDE]):
+        # vLLM's kernels cannot run a partial 128 x 128 block, so its methods refuse such a size or switch to
+        # finer scales. Ours can, so give the method a size that is rounded up to whole blocks.
+        intermediate, method.weight_scale_refine = -(-intermediate // block[0]) * block[0], None
     before = dict(layer.named_parameters(recurse=False))
     with torch.device("meta"):
         method.create_weights(
@@ -82,7 +103,7 @@ def stored_form(layer: Any, method: Any) -> Any:
             global_num_experts=config.num_experts,
             hidden_size=config.hidden_dim,
             unpadded_hidden_size=config.hidden_dim_unpadded,
-            intermediate_size_per_partition=inner,
+            intermediate_size_per_partition=intermediate,
             intermediate_size_full=config.intermediate_size,
             params_dtype=layer.params_dtype,
             weight_loader=layer.weight_loader,
@@ -93,18 +114,19 @@ def stored_form(layer: Any, method: Any) -> Any:
     if isinstance(method, UnquantizedFusedMoEMethod):
         return Form(method, parameters, None, BF16)
 
-    # vLLM has many classes for these formats, and adds more. Its parameters say what a class loads.
+    # Recognize the format by the parameters' dtypes and shapes, and not by the method's class: vLLM has many
+    # classes for these formats, and keeps adding more.
     found = {name: (part.dtype, part.shape[2:]) for name, part in parameters.items()}
     width = config.hidden_dim
     mxfp8 = (MXFP8.codes_dtype, (width,)), (torch.uint8, (width // MXFP8.block[1],))
     if (found.get("w13_weight"), found.get("w13_weight_scale")) == mxfp8:
-        # Both libraries give MXFP8 the same names.
+        # ModelOpt and compressed-tensors use the same names for MXFP8, so either convention will do.
         return Form(method, parameters, CONVENTIONS["modelopt"], MXFP8)
     scales_name = "w13_weight_scale" if "w13_weight_scale" in found else "w13_weight_scale_inv"
     is_fp8 = found.get("w13_weight") == mxfp8[0] and found.get(scales_name, [None])[0] == torch.float32
-    if is_fp8 and (has_spans or block is None):
-        if inner != config.intermediate_size_per_partition:
-            # Only the scales are to have the rounded width.
+    if is_fp8 and (has_block_scales or block is None):
+        if intermediate != config.intermediate_size_per_partition:
+            # Only the scales need the rounded size. Give the codes their true shape back.
             for name, plain in stored_form(layer, None).parameters.items():
                 parameters[name].data = plain.data.to(parameters[name].dtype)
         return Form(method, parameters, CONVENTIONS["modelopt"], FP8_BLOCK)

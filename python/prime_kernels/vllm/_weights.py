@@ -1,4 +1,7 @@
-"""The tensors that a layer's experts run on. An update refills them in place, so that graphs stay valid."""
+"""Holds the weights that a layer's experts run on.
+
+An update refills these tensors in place, so that captured CUDA graphs stay valid.
+"""
 
 from typing import Any
 
@@ -13,15 +16,27 @@ from ..formats import BF16, FORMATS, NVFP4, QuantizedTensor, forward_only_format
 
 
 class ServedProjection:
-    """One projection in a recipe's format. Its `parts` are parameters, which vLLM's sleep can discard."""
+    """One projection of a layer's experts, in the recipe's format.
 
-    def __init__(self, like: Tensor, recipe: Recipe, has_bias: bool, from_4_bits: bool, is_cut: bool) -> None:
-        """`like` is the BF16 weight on the meta device. `is_cut` says that the ranks share each expert."""
-        self.recipe, self.format, self.is_cut = recipe, FORMATS[recipe.weight_format], is_cut
+    `parts` holds the codes, the scales and any bias as parameters, so that vLLM's sleep mode can discard
+    them. `weight` and `bias` share the memory of those parts, and are what `moe` takes.
+    """
+
+    def __init__(
+        self, like: Tensor, recipe: Recipe, has_bias: bool, from_4_bits: bool, is_tensor_parallel: bool
+    ) -> None:
+        """Allocates the parts, uninitialized.
+
+        `like` is a BF16 weight `[E, N, K]` on the meta device. `from_4_bits` says that the engine starts from
+        a quantized checkpoint, and matters only under an NVFP4 recipe.
+        """
+        self.recipe, self.format = recipe, FORMATS[recipe.weight_format]
+        self.is_tensor_parallel = is_tensor_parallel
         self.served_format = forward_only_format(self.format, torch.get_default_device())
         templates = dict(zip(self.format.part_names, self._quantized(like), strict=True))
         if from_4_bits and self.format is NVFP4:
-            # A file's gate and up have a global scale each, and MXFP4 can need one for each row.
+            # Allocate a global scale for each row. In an NVFP4 checkpoint the gate and up projections each
+            # have their own, and MXFP4 can need a different one for every row.
             templates["global_scales"] = like[:, :, 0].float()
         if has_bias:
             templates["bias"] = like[:, :, 0]
@@ -35,7 +50,10 @@ class ServedProjection:
         self.weight, self.bias = QuantizedExperts(weight), self.parts.get("bias")
 
     def convert(self, weight: Tensor | Stack) -> list[Tensor]:
-        """Returns the values for the weight's parts, from a weight in BF16 or in a checkpoint's format."""
+        """Returns new values for the parts, from a BF16 weight or from a checkpoint's codes and scales.
+
+        A weight that is already in the recipe's format keeps its values. Any other is quantized from BF16.
+        """
         if isinstance(weight, Stack):
             packed = weight.packed()
             if self.format is weight.format:
@@ -43,8 +61,9 @@ class ServedProjection:
                 return [codes, packed.block_scales, weight.factors][: len(self.format.part_names)]
             weight = QuantizedExperts(packed).dequantize()
         amax: Any = None
-        if self.is_cut and self.format is NVFP4:
-            # With each whole expert's amax, a shard gets the values that it has in the quantized whole.
+        if self.is_tensor_parallel and self.format is NVFP4:
+            # Take each expert's amax over all ranks. A rank's shard then quantizes to the same values as that
+            # part of the trainer's whole weight.
             amax = torch.linalg.vector_norm(weight, torch.inf, (1, 2)).float()
             dist.all_reduce(amax, dist.ReduceOp.MAX, get_ep_group().device_group)
             amax = amax.bfloat16()

@@ -1,4 +1,4 @@
-"""The plugin, in vLLM's own model code. `make integrations` runs this in an environment for each version."""
+"""Tests the plugin in vLLM's model code. `make integrations` runs these tests with each version of vLLM."""
 
 import importlib.util
 import pickle
@@ -29,7 +29,7 @@ from prime_kernels.vllm._layer import check_engine, check_settings, checked_layo
 @pytest.mark.parametrize(
     ("kind", "changes"), [*((kind, {}) for kind in KINDS), ("glm4_moe", {"routed_scaling_factor": 2.5})]
 )
-def test_the_block_is_that_of_transformers(tmp_path, kind, changes):
+def test_the_moe_block_matches_that_of_transformers(tmp_path, kind, changes):
     (model := tiny(kind, **changes)).save_pretrained(tmp_path)
     want = model.model.layers[0].mlp(tokens()[None])
     want = want[0] if isinstance(want, tuple) else want
@@ -38,7 +38,7 @@ def test_the_block_is_that_of_transformers(tmp_path, kind, changes):
     assert sorted(errors)[-3] < 0.02
 
 
-def test_a_quantizers_settings_are_the_trainers(tmp_path):
+def test_the_sampler_quantizes_with_the_trainers_options(tmp_path):
     options = {"four_over_six": {"bound": 256, "error": "mse"}, "scale_search": True}
     trainer = saved(tmp_path, options=options)
     assert_has_the_trainers_bits(Sampler(tmp_path, "prime_nvfp4"), trainer)
@@ -102,14 +102,14 @@ def test_router_weights_on_the_input(tmp_path):
         ({"moe_intermediate_size": 48}, {}, "hidden_dim must be a positive multiple of 32"),
     ],
 )
-def test_what_vllm_is_asked_for_is_refused_by_name(tmp_path, changes, arguments, message):
+def test_an_unsupported_engine_setting_is_refused_by_name(tmp_path, changes, arguments, message):
     tiny("qwen3_moe", **changes).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=message):
         Sampler(tmp_path, "prime_nvfp4", **arguments)
 
 
-def test_kernels_and_transfers_that_would_go_past_our_layers_are_refused_by_name(tmp_path, monkeypatch):
-    """vLLM on the CPU would refuse these before us, so they are set on a config that it made."""
+def test_kernels_and_transfers_that_would_bypass_our_layers_are_refused_by_name(tmp_path, monkeypatch):
+    """On the CPU, vLLM would refuse these settings first, so the test sets them on a finished config."""
     saved(tmp_path)
     config = Sampler(tmp_path, "prime_nvfp4").config
     config.weight_transfer_config = SimpleNamespace(backend="nccl")
@@ -123,8 +123,8 @@ def test_kernels_and_transfers_that_would_go_past_our_layers_are_refused_by_name
             check_engine("prime_nvfp4", config)
 
 
-def test_what_a_layer_asks_for_is_refused_by_name(tmp_path, monkeypatch):
-    """vLLM on the CPU would refuse these before us, so they are set on a layer that it made."""
+def test_an_unsupported_layer_setting_is_refused_by_name(tmp_path, monkeypatch):
+    """On the CPU, vLLM would refuse these settings first, so the test sets them on a finished layer."""
     saved(tmp_path)
     layer = Sampler(tmp_path, "prime_nvfp4").experts
     parallel, kinds = layer.moe_config.moe_parallel_config, type(layer.activation)
@@ -148,7 +148,7 @@ def test_what_a_layer_asks_for_is_refused_by_name(tmp_path, monkeypatch):
             checked_layout("layer", layer)
 
 
-def test_each_activation_is_vllms():
+def test_each_activation_matches_vllms_own():
     from vllm.model_executor.layers import activation as theirs
 
     def with_settings(kind, **settings):
@@ -181,8 +181,8 @@ def test_each_activation_is_vllms():
         assert checked_tag(identify_activation(of_halves, gated)) == checked_tag(ours), name
 
 
-def test_stock_vllm_takes_our_checkpoint_for_nvfp4(tmp_path, monkeypatch):
-    """It has no kernel for that on the CPU, so its method only loads."""
+def test_stock_vllm_loads_our_checkpoint_as_nvfp4(tmp_path, monkeypatch):
+    """vLLM has no NVFP4 kernel for the CPU, so the test checks only what vLLM's method loads."""
     from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
     from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
         compressed_tensors_moe_w4a4_nvfp4 as stock,

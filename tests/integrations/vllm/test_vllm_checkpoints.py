@@ -1,4 +1,4 @@
-"""Checkpoints whose experts are in 4 bits."""
+"""Tests serving checkpoints whose experts are in NVFP4, MXFP4 or MXFP8."""
 
 import importlib.util
 import json
@@ -55,7 +55,7 @@ def test_mxfp8_is_served_with_its_own_values_and_updated(tmp_path, kind, convent
     assert_has_the_trainers_bits(sampler, trainer)
     sampler.reload(tmp_path)
     assert_has_the_trainers_bits(sampler, model)
-    with pytest.raises(ValueError, match="cannot serve a checkpoint in MXFP8: take prime_mxfp8"):
+    with pytest.raises(ValueError, match="cannot serve a checkpoint in MXFP8: use prime_mxfp8"):
         Sampler(tmp_path, "prime_nvfp4_a16")
 
 
@@ -67,7 +67,7 @@ def test_gpt_oss_in_mxfp8_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("convention", ["modelopt", "compressed-tensors"])
-def test_what_quantize_writes_with_a_recipe_for_each_layer(tmp_path, convention):
+def test_an_export_with_a_recipe_for_each_layer_is_served(tmp_path, convention):
     export, layers = tmp_path / "export", {"0": "bf16", "1": "mxfp8"}
     tiny("qwen3_moe", num_hidden_layers=3).save_pretrained(tmp_path / "plain")
     quantize_model(tmp_path / "plain", export, layers=layers, convention=convention)
@@ -175,7 +175,7 @@ def test_what_cannot_be_served_is_refused_by_name(tmp_path):
     assert_refused("must be in ModelOpt's NVFP4")
 
 
-@pytest.mark.skipif(not HAS_DEEPSEEK_V4, reason="vLLM has no model of it for the CPU")
+@pytest.mark.skipif(not HAS_DEEPSEEK_V4, reason="this vLLM has no DeepSeek-V4 for the CPU")
 def test_deepseek_v4_is_served_with_its_own_values(tmp_path):
     save_as_deepseek_v4(tmp_path)
     sampler = Sampler(tmp_path, "prime_nvfp4_a16")
@@ -190,5 +190,5 @@ def test_deepseek_v4_is_served_with_its_own_values(tmp_path):
         tensors[name.replace(".weight", ".scale")] = (torch.rand(1, 1) / 16).to(torch.float8_e8m0fnu)
     write(tmp_path, tensors)
     assert_has_the_trainers_bits(Sampler(tmp_path, "prime_fp8_block"), load_model(tmp_path))
-    with pytest.raises(ValueError, match="cannot serve a checkpoint in FP8: take prime_fp8_block"):
+    with pytest.raises(ValueError, match="cannot serve a checkpoint in FP8: use prime_fp8_block"):
         Sampler(tmp_path, "prime_nvfp4_a16")

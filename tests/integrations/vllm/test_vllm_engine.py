@@ -54,7 +54,7 @@ def started(engine, folder):
 
 @pytest.fixture(scope="module")
 def found(request, tmp_path_factory):
-    """Starts the engines of the selected tests side by side, and gives what an engine's ranks found."""
+    """Starts the selected tests' engines side by side, and yields a function that gets their results."""
     items = [item for item in request.session.items if item.module is request.module]
     engines = {STOCK, *(item.callspec.params["engine"] for item in items)}
     running = {engine: started(engine, tmp_path_factory.mktemp(engine[0])) for engine in engines}

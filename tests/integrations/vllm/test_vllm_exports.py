@@ -1,4 +1,7 @@
-"""vLLM's own methods load our exports. They have no kernels for the CPU, so the loaded bytes are compared."""
+"""Tests that vLLM's own methods load our exports.
+
+Those methods have no kernels for the CPU, so the tests compare the values that were loaded.
+"""
 
 import importlib.util
 
@@ -59,7 +62,7 @@ def assert_holds(folder, model, recipes):
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral", "glm4_moe", "granitemoe"])
 @pytest.mark.parametrize("recipe", METHODS)
-def test_what_save_pretrained_writes(tmp_path, kind, recipe):
+def test_stock_vllm_loads_what_save_pretrained_writes(tmp_path, kind, recipe):
     freeze_experts(model := tiny(kind), recipe)
     model.save_pretrained(tmp_path)
     assert_holds(tmp_path, model, [recipe])
@@ -67,7 +70,7 @@ def test_what_save_pretrained_writes(tmp_path, kind, recipe):
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral", "granitemoe"])
 @pytest.mark.parametrize("others", [["bf16"], ["mxfp8", "bf16"]], ids="-".join)
-def test_what_quantize_writes_with_other_recipes_for_some_layers(tmp_path, kind, others):
+def test_stock_vllm_loads_an_export_with_other_recipes_for_some_layers(tmp_path, kind, others):
     layers = {str(index): recipe for index, recipe in enumerate(others)}
     (model := tiny(kind, num_hidden_layers=len(others) + 1)).save_pretrained(tmp_path / "bf16")
     quantize_model(tmp_path / "bf16", tmp_path / "export", layers=layers)

@@ -1,4 +1,4 @@
-"""Block FP8: vLLM's own bytes, checkpoints in FP8, and our exports in vLLM's own methods."""
+"""Tests block FP8: our bytes against vLLM's, serving FP8 checkpoints, and our exports in stock vLLM."""
 
 import importlib.util
 import json
@@ -50,7 +50,8 @@ def test_our_bytes_are_those_of_vllms_quantizers(tmp_path):
     codes, scales = quantizer.forward_native(values)
     got = FP8_BLOCK.quantize_rows(values, Recipe("fp8_block"))
     ours = scale_layout.unswizzle(got.block_scales, *got.block_scales.shape)[0, :328].view(torch.float32)
-    # Its kernels multiply by 1 / 448, as we do. This divides, which on the CPU may round the other way.
+    # vLLM's GPU kernels multiply by 1 / 448, as we do. Its `forward_native` divides by 448, so a scale may
+    # differ in its last bit.
     assert (ours.view(torch.int32) - scales.view(torch.int32)).abs().max() <= 1
     is_same = (ours == scales).repeat_interleave(128, 1)[:, :416]
     assert is_same.float().mean() > 0.3
@@ -59,7 +60,7 @@ def test_our_bytes_are_those_of_vllms_quantizers(tmp_path):
 
 @pytest.mark.parametrize("writer", WRITERS)
 def test_a_checkpoint_is_served_with_its_own_values_and_updated(tmp_path, writer):
-    # For compressed-tensors the gate ends inside a square, which vLLM's own method refuses.
+    # For compressed-tensors, the gate's rows end inside a 128 x 128 block, which vLLM's own method refuses.
     shape = {} if writer == "fp8" else {"hidden_size": 160, "moe_intermediate_size": 224}
     save_in_fp8(tmp_path, writer, **{"targets": EXPERTS} if shape else {}, **shape)
     sampler, model = Sampler(tmp_path, "prime_fp8_block"), load_model(tmp_path)
@@ -93,7 +94,7 @@ def test_what_cannot_be_served_is_refused_by_name(tmp_path):
             Sampler(tmp_path, f"prime_{recipe}")
 
     tensors = save_in_fp8(tmp_path, "fp8", targets=EXPERTS)
-    assert_refused("cannot serve a checkpoint in FP8: take prime_fp8_block", "nvfp4_a16")
+    assert_refused("cannot serve a checkpoint in FP8: use prime_fp8_block", "nvfp4_a16")
     saved(tmp_path / "plain", recipe="fp8_block", hidden_size=256, moe_intermediate_size=384)
     with pytest.raises(ValueError, match="must come in BF16, or in the format"):
         Sampler(tmp_path / "plain", "prime_fp8_block").reload(tmp_path, lambda name: "scale_inv" in name)

@@ -1,4 +1,4 @@
-"""`enable_lora`, through vLLM's own managers of adapters."""
+"""Tests `enable_lora`, through vLLM's own adapter managers."""
 
 import importlib.util
 import json
@@ -37,7 +37,7 @@ def started(folder, kind="qwen3_moe", recipe="nvfp4_a16", changes=None, **argume
 
 
 def assert_each_token_has_its_trainers_bits(sampler, trainers, folders, layer=0, **options):
-    """`trainers` has the model for each folder, and for None."""
+    """`folders` has each token's adapter, or None. `trainers` maps each of those to a model."""
     sampler.use_adapters(folders, **options)
     x = tokens(len(folders))
     got, ids, weights = sampler(x, layer=layer)
@@ -56,7 +56,7 @@ def assert_each_token_has_its_trainers_bits(sampler, trainers, folders, layer=0,
 
 
 def trained(folder, adapters, kind="qwen3_moe", recipe="nvfp4_a16", **changes):
-    """Saves an adapter with each of the settings in a folder of its own."""
+    """Saves an adapter for each dict of settings. Returns the models by folder, and the base under None."""
     trainers = {None: frozen(kind, recipe, **changes)}
     for seed, settings in enumerate(adapters):
         path = folder / f"adapter{seed}"
@@ -109,7 +109,7 @@ def test_the_layer_runs_the_router_that_has_the_adapters(tmp_path):
 def test_an_adapter_is_replaced_in_the_same_memory(tmp_path):
     """RL gives each step's adapter either the same id or a new one."""
     sampler = started(tmp_path)
-    # As vLLM warms up.
+    # Add dummy adapters first, as vLLM does when it warms up.
     with sampler.adapters.dummy_lora_cache():
         for id in (1, 2):
             sampler.adapters.add_dummy_lora(LoRARequest("warmup", id, "none"), 8)
@@ -129,7 +129,7 @@ def test_the_weights_under_an_adapter_are_updated(tmp_path, kind):
         trainer = tiny(kind)
         torch.manual_seed(seed)
         take_a_step(trainer, tmp_path)
-        # 0.26 cannot reload its own layers once they take adapters.
+        # Send only the experts, since vLLM 0.26 cannot reload its own layers once LoRA has wrapped them.
         update(weights_in(tmp_path, lambda name: ".experts." in name))
         freeze_experts(trainer, "nvfp4_a16")
         tuned = add_adapter(trainer, path).get_base_model()
@@ -162,7 +162,7 @@ def test_ranks_and_scales_by_pattern(tmp_path):
 
 
 def save_for_each_expert(folder, stem, names, rank):
-    """As Prime-RL saves an adapter. Returns what it adds to the gate, the up and the down."""
+    """Saves an adapter as Prime-RL does. Returns A and the scaled B for the gate, up and down projections."""
     folder.mkdir()
     tensors, changes = {}, []
     for name, (n, k) in zip(names, ((96, 64), (96, 64), (64, 96)), strict=True):
@@ -213,7 +213,7 @@ def test_an_adapter_that_does_not_fit_is_refused_and_the_others_still_run(tmp_pa
     trainers, bad = trained(tmp_path, [{}]), tmp_path / "bad"
     sampler = started(tmp_path)
     add_adapter(frozen(moe_intermediate_size=128), bad)
-    for message in ("must fit exactly one of", "must be one of a lora_A"):
+    for message in ("must fit exactly one of", "must be half of a LoRA pair"):
         with pytest.raises(ValueError, match=message):
             sampler.use_adapters([bad])
         assert_each_token_has_its_trainers_bits(sampler, trainers, [*trainers] * 3)

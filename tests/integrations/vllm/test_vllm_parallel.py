@@ -36,23 +36,27 @@ ROUNDING = 0.006
 
 
 def as_rank(rank, check, folder):
-    """Each rank saves the same files in a folder of its own, where transformers would let one rank save."""
+    """Runs `check` with transformers unaware of the process group, so that every rank saves its own files."""
     alone = patch("torch.distributed.is_initialized", lambda: False)
     PreTrainedModel.save_pretrained = alone(PreTrainedModel.save_pretrained)
     check(rank, folder)
 
 
 def on_two_ranks(check, folder):
-    """A process keeps its groups, so the ranks are forks of one that has imported vLLM and made none."""
+    """Runs `check` in two new processes, since a process cannot replace its groups.
+
+    To save time, both are forked from a server that has imported vLLM and has made no group.
+    """
     torch.multiprocessing.get_context("forkserver").set_forkserver_preload(["sampler", "model_files"])
-    # The server of forks does not get this process's `sys.path`, and would skip those modules silently.
+    # The fork server does not inherit this process's `sys.path`, and would silently skip the preloaded
+    # modules.
     with patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
         torch.multiprocessing.start_processes(as_rank, (check, folder), nprocs=2, start_method="forkserver")
 
 
 def assert_close(sampler, trainer, x, limit=ROUNDING, **context):
     got, ids, weights = sampler(x, **context)
-    # Through the block, since an adapter's wrappers stand between it and the experts.
+    # Reach the experts through the MoE block, so that an adapter's wrappers around them run too.
     error = relative_error(got, trainer.model.layers[0].mlp.experts(x, ids, weights))
     assert error < limit, error
 
@@ -69,7 +73,7 @@ def assert_holds_its_share(sampler, whole, recipe, rank):
 
 
 def check_every_format(rank, folder, start, x, recipes=RECIPES, **context):
-    """`start` takes a folder and a method."""
+    """`start(folder, quantization)` returns this rank's `Sampler`."""
     folder = folder / str(rank)
     for kind in ("qwen3_moe", "gpt_oss"):
         for recipe in recipes:
@@ -77,7 +81,8 @@ def check_every_format(rank, folder, start, x, recipes=RECIPES, **context):
             sampler = start(folder, f"prime_{recipe}")
             is_cut = sampler.experts.expert_map is None
             for update in (sampler.layerwise, sampler.in_buckets, None):
-                # Under "nvfp4", each rank scales a token's activations by the largest of its own share.
+                # Under "nvfp4" with tensor parallelism, each rank scales a token's activations by the amax of
+                # its own share, so the rounding differs from the trainer's.
                 assert_close(
                     sampler, trainer, x, 0.2 if recipe == "nvfp4" and is_cut else ROUNDING, **context
                 )
@@ -111,15 +116,19 @@ def check_fp8(folder, start, is_cut):
         assert_close(start(folder, "prime_fp8_block"), load_model(folder), tokens(width=128))
     trainer = saved(folder, recipe="fp8_block", **WIDE)
     if is_cut:
-        with pytest.raises(ValueError, match="width of 96 on each of 2 ranks, which cuts through block FP8"):
+        with pytest.raises(ValueError, match="size of 96 on each of 2 ranks, which cuts through block FP8"):
             start(folder, "prime_fp8_block")
         save_in_fp8(folder, "FP8_DYNAMIC", targets=r"\.experts\.", num_hidden_layers=2, **WIDE)
         (mixed := load_model(folder)).model.layers[1].mlp.experts = experts_of(
             frozen(hidden_size=256, **WIDE)
         )
         mixed.save_pretrained(folder, convention="compressed-tensors")
-        own = patch.object(CompressedTensorsW8A8Fp8MoEMethod, "process_weights_after_loading")
-        with own, selecting_no_kernel(), pytest.warns(match="cuts through .* vLLM's own method runs it"):
+        no_processing = patch.object(CompressedTensorsW8A8Fp8MoEMethod, "process_weights_after_loading")
+        with (
+            no_processing,
+            selecting_no_kernel(),
+            pytest.warns(match="cuts through .* vLLM's own method runs it"),
+        ):
             layers = start(folder, "prime_nvfp4_a16").layers
         assert [type(layer.quant_method) for layer in layers] == [
             CompressedTensorsW8A8Fp8MoEMethod,

@@ -40,7 +40,7 @@ pytestmark = pytest.mark.skipif(not HAS_DEEPSEEK_V4, reason="0.26 itself builds 
 
 
 class MockedCutlass(MetaPathFinder, Loader):
-    """Some of vLLM's models import their kernels' language as they are built."""
+    """Mocks the packages `cutlass` and `quack`, which some of vLLM's models import as they are built."""
 
     def find_spec(self, name, *others):
         return ModuleSpec(name, self, is_package=True) if name.split(".")[0] in ("cutlass", "quack") else None
@@ -54,7 +54,7 @@ class MockedCutlass(MetaPathFinder, Loader):
 
 @pytest.fixture(autouse=True)
 def no_kernels(monkeypatch):
-    """The CPU has none for dense layers in these formats, nor for sparse attention."""
+    """Mocks the kernels that the CPU lacks: those of quantized dense layers, and of sparse attention."""
     for name in filter(re.compile(r"init_\w+_kernel").fullmatch, dir(modelopt)):
         monkeypatch.setattr(modelopt, name, Mock())
     # 0.33 refuses experts with no gate on the CPU.
@@ -117,7 +117,9 @@ def test_every_other_layer_has_the_method_that_it_has_without_us(tmp_path, name)
     )
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("vllm.models.deepseek_v41"), reason="came after this vLLM")
+@pytest.mark.skipif(
+    not importlib.util.find_spec("vllm.models.deepseek_v41"), reason="this vLLM lacks the model"
+)
 def test_deepseek_v41_has_the_config_that_vllm_picks_for_a_gpu(tmp_path, monkeypatch):
     """Its dense layers have blocks of 32 by 32, which the config class for the CPU does not know."""
     monkeypatch.setattr(quantization, "current_platform", Mock(is_cuda=lambda: True))

@@ -1,4 +1,4 @@
-"""Each way in which a trainer updates the sampler's weights."""
+"""Tests each way in which a trainer updates the sampler's weights."""
 
 import gc
 import importlib.util
@@ -61,7 +61,10 @@ def test_fused_experts_in_fp32_and_in_any_order(tmp_path):
 
 @torch.no_grad()
 def test_a_reload_in_kernel_format(tmp_path):
-    """vLLM copies into each parameter by its name. Another engine's will do, or BF16 in vLLM's layout."""
+    """In this kind of reload, vLLM copies a tensor into each parameter, which it finds by name.
+
+    The tensors may be another engine's parameters, or BF16 weights in vLLM's layout.
+    """
     trainer = saved(tmp_path)
     sampler, other = Sampler(tmp_path, "prime_nvfp4", load_format="dummy"), Sampler(tmp_path, "prime_nvfp4")
     for name, weight in other.model.named_parameters():
@@ -74,7 +77,9 @@ def test_a_reload_in_kernel_format(tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "format"), FILES)
-def test_an_engine_that_began_in_4_bits_takes_those_and_bf16(tmp_path, monkeypatch, kind, format):
+def test_an_engine_that_began_in_4_bits_takes_updates_in_4_bits_and_in_bf16(
+    tmp_path, monkeypatch, kind, format
+):
     packed, plain = tmp_path / "packed", tmp_path / "plain"
     changes = {"topk_method": "noaux_tc", "routed_scaling_factor": 1.0} if kind == "deepseek_v3" else {}
     # 0.26 has no latent attention for the CPU.
@@ -153,7 +158,7 @@ def test_buckets_that_stop_inside_a_layer_never_run_and_do_not_reach_the_next_up
     ("layer", "update"),
     [(0, Sampler.layerwise), (1, Sampler.layerwise), (1, partial(Sampler.in_buckets, finish=False))],
 )
-def test_the_tensor_that_buckets_lacked_is_not_taken_from_the_next_update(tmp_path, layer, update):
+def test_an_incomplete_update_is_not_completed_by_the_next_one(tmp_path, layer, update):
     trainer = saved(tmp_path, num_hidden_layers=2)
     sampler, weights = Sampler(tmp_path, "prime_nvfp4"), weights_in(tmp_path)
     first = next(name for name, _ in weights if f"layers.{layer}.mlp.experts" in name)
@@ -195,7 +200,7 @@ def test_an_engine_that_is_dropped_frees_its_experts(tmp_path):
     sampler = Sampler(tmp_path, "prime_nvfp4")
     loader = weakref.ref(sampler.experts.quant_method.loader)
     del sampler
-    # Each pass frees a layer, whose entry in vLLM's table may hold the next.
+    # One collection frees one layer, and that layer's entry in vLLM's reload table may keep the next alive.
     while gc.collect():
         pass
     assert loader() is None
