@@ -1,6 +1,7 @@
 """Stand-ins for Prime-RL's MoE layers, in plain torch, with the names and calls that `apply` relies on.
 
-Each layer's own forward is also the reference. `Older` has the layout of August 2026, and `Later` the next.
+Each layer's own forward is also the tests' reference. `Older` follows Prime-RL before `set_compute`, as at
+commit 559b44772, and `Later` follows Prime-RL with `set_compute`.
 """
 
 from types import SimpleNamespace
@@ -29,7 +30,7 @@ def clamped(gate, up):
 
 
 def each_group(expert, x, counts, experts):
-    """There may be a count for each rank's rows of each expert."""
+    """Runs each group of rows through its expert. `counts` may repeat the experts for each rank."""
     groups = x.float().split(counts.long().tolist())
     return torch.cat([expert(rows, index % experts) for index, rows in enumerate(groups)]).to(x.dtype)
 
@@ -170,7 +171,7 @@ class Later:
             pass
 
     class TorchTokenDispatcher(LocalTokenDispatcher):
-        """As with one rank. Spare rows follow the groups."""
+        """Acts as Prime-RL's dispatcher does on one rank: padding rows follow the last group."""
 
         def run(self, x, scores, ids, experts, *, score_before_experts):
             def padded(rows, counts):
@@ -245,7 +246,10 @@ class Lora(nn.Module):
 
 
 class MultiLoRAModule(Lora):
-    """Two adapters, of which the second has the tokens. Its reference adds their products to the weights."""
+    """Holds two adapters, of which the second owns all the tokens.
+
+    The forward, which is the reference, adds that adapter's scaled `B @ A` to each weight.
+    """
 
     PAIRS = ()
 
@@ -294,7 +298,10 @@ def with_lora(make, **options):
 
 
 def parallelize(experts, mesh):
-    """The older layout's expert parallelism: hooks on the experts exchange the rows, which arrive by rank."""
+    """Sets up expert parallelism as Prime-RL does before `set_compute`.
+
+    Hooks on the experts exchange the rows, which arrive sorted by source rank and then by expert.
+    """
     splits = []
 
     def exchange(rows, received, sent):

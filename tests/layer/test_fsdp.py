@@ -1,4 +1,4 @@
-"""`quantize_shards`, against the same model with its weights gathered in BF16."""
+"""Tests `quantize_shards` against the same model with its weights gathered in BF16."""
 
 import copy
 import io
@@ -52,7 +52,7 @@ def sharded(model, mesh, mp_policy=POLICY, **options):
 
 
 def pair(device, recipe="nvfp4", **options):
-    """Two equal models, of which the first gathers packed."""
+    """Returns two equal sharded models. Only the first has had `quantize_shards` called on it."""
     models = [sharded(made(device, recipe), init_device_mesh(device.type, (1,)), **options) for _ in range(2)]
     quantize_shards(models[0])
     return models
@@ -64,7 +64,7 @@ def tokens(device, width=WIDTH, seed=0):
 
 
 def step(model, device, width=WIDTH):
-    """Two micro-batches. Returns their results, and this rank's gradients."""
+    """Runs two micro-batches. Returns their outputs, and the input and local weight gradients."""
     model.zero_grad()
     results = []
     for seed in range(2):
@@ -82,7 +82,7 @@ def assert_alike(ours, theirs, device, width=WIDTH):
 
 @pytest.fixture
 def refills(monkeypatch):
-    """Whether each call of the shards' quantizer had work to do."""
+    """Records, for each call of the shards' quantizer, whether the shard had changed."""
     flags, refill = [], _native.refill
     monkeypatch.setattr(
         _native,
@@ -93,7 +93,7 @@ def refills(monkeypatch):
 
 
 def through_data(model):
-    """As Prime-RL's offloading optimizers do, this passes every hook and version counter."""
+    """Updates the weights as Prime-RL's offloading optimizers do, unseen by hooks and version counters."""
     for parameter in model.parameters():
         parameter.data.to_local().data.sub_(parameter.grad.to_local(), alpha=0.01)
 
@@ -110,7 +110,8 @@ def test_each_step_quantizes_once_and_keeps_the_bits(device, one_rank, refills, 
         lambda model: None,
     ):
         refills.clear()
-        # Only these backward passes make a form of their own from the packed weights.
+        # Only these two recipes quantize weights in the backward, where they derive the input gradient's
+        # operand from the gathered weights.
         assert assert_alike(*models, device) == (8 if name in ("dequant_mxfp8", "fp8_block") else 0)
         assert (sum(refills), len(refills)) == (4, 16)
         for model in models:
@@ -151,7 +152,7 @@ def test_the_master_weights_and_their_checkpoints_stay_plain(device, one_rank, t
     assert assert_alike(ours, theirs, device) == 0
 
 
-def test_it_may_come_before_sharding_and_the_recipe_may_change(device, one_rank):
+def test_the_call_may_come_before_sharding_and_the_recipe_may_change(device, one_rank):
     mesh, ours = init_device_mesh(device.type, (1,)), made(device, "nvfp4")
     quantize_shards(ours)
     models = sharded(copy.deepcopy(ours), mesh), sharded(made(device, "nvfp4"), mesh)
@@ -205,7 +206,7 @@ def test_what_cannot_be_packed_is_gathered_as_before_with_one_warning(
     assert "0.experts.gate_up_proj are gathered unquantized" in line and message in line
 
 
-def test_a_call_that_comes_too_early_or_on_too_little_warns(device, one_rank, caplog):
+def test_a_call_that_comes_too_early_or_on_an_inner_module_warns(device, one_rank, caplog):
     mesh, (early, inner) = init_device_mesh(device.type, (1,)), (made(device, "nvfp4") for _ in range(2))
     quantize_shards(early)
     for model in (early, inner):

@@ -1,7 +1,8 @@
-"""`prime-kernels run`: runs a command with our integrations on, in each Python process that it starts.
+"""Implements `prime-kernels run`, which turns our integrations on in a command and in its child processes.
 
-`startup/` goes on the command's `PYTHONPATH`, so each Python imports the `sitecustomize` there. That waits
-until a host library is imported, and then calls `hosts.py`.
+`supervisor.py` starts the command with `startup/` on its `PYTHONPATH`, so every Python process imports
+`startup/sitecustomize.py`. That module waits until a host library (transformers or Prime-RL) is imported, and
+then calls the function in `hosts.py` that patches the library.
 """
 
 import json
@@ -16,7 +17,11 @@ _FOLDER = Path(__file__).parent
 
 
 def checked_recipe(text: str) -> str:
-    """Returns a name as it is, and JSON with each default filled in."""
+    """Checks the value of `--recipe`, and returns the text that the child processes will read.
+
+    A name is returned unchanged. JSON is returned with every default filled in, so that it overrides all of
+    the options in the model's config.
+    """
     if not text.lstrip().startswith("{"):
         return model_recipe(recipe=text).default.name
     options = json.loads(text)
@@ -26,6 +31,6 @@ def checked_recipe(text: str) -> str:
 
 
 def run(command: list[str], recipe: str | None) -> NoReturn:
-    """Turns this process into the supervisor, which holds neither torch's memory nor its threads."""
+    """Replaces this process with the supervisor, so that torch's memory and threads are released."""
     supervisor = sys.executable, "-I", "-S", str(_FOLDER / "supervisor.py")
     os.execv(sys.executable, [*supervisor, str(_FOLDER / "startup"), recipe or "", *command])

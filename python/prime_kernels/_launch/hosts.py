@@ -1,4 +1,4 @@
-"""What the launcher does to each host library, just after its import."""
+"""Patches each host library for `prime-kernels run`. `sitecustomize.py` calls these functions."""
 
 import functools
 import importlib
@@ -11,7 +11,7 @@ from typing import Any
 from ..recipe import model_recipe
 
 _RECIPE = os.environ.get("PRIME_KERNELS_RUN_RECIPE", "")
-# JSON is a whole `prime_options`. A name leaves the model's options as they are.
+# A recipe in JSON replaces the model's whole `prime_options`. A name leaves the model's options as they are.
 _OPTIONS = json.loads(_RECIPE) if _RECIPE.startswith("{") else None
 
 
@@ -20,7 +20,11 @@ def on_transformers(_: object) -> None:
 
 
 def on_trainer(module: Any) -> None:
-    """`setup_fsdp` is the last step before the weights load, so nothing after it can undo `apply`."""
+    """Makes Prime-RL's trainer call `apply` right after `setup_fsdp`.
+
+    `setup_fsdp` is the last step of the model's setup before the weights load, so no later step can undo
+    `apply`.
+    """
     from ..prime_rl import apply
 
     setup_fsdp = _function(module, "setup_fsdp")
@@ -39,7 +43,11 @@ def on_trainer(module: Any) -> None:
 
 
 def on_sampler(module: Any) -> None:
-    """`to_namespace` makes the arguments of vLLM's server, and only the sampler's process calls it."""
+    """Makes Prime-RL's sampler start vLLM with our quantization method and the recipe's options.
+
+    The patch is on `InferenceConfig.to_namespace`, which builds the arguments of vLLM's server. Other
+    processes import the same config class, but only the sampler calls that method.
+    """
     to_namespace = _function(module.InferenceConfig, "to_namespace")
     method = f"prime_{_RECIPE if _OPTIONS is None else _OPTIONS['recipe']}"
 
@@ -67,14 +75,15 @@ def _function(owner: Any, name: str) -> Any:
     if not hasattr(owner, name):
         raise RuntimeError(
             f"prime-kernels cannot give its recipe to this version of Prime-RL, whose {owner.__name__} has "
-            f"no {name}: take that of August 2026 or a later one"
+            f"no {name}: use a version that has it, such as commit 559b44772"
         )
     return getattr(owner, name)
 
 
 def _report(taker: str) -> None:
+    """Logs that `taker` took the recipe, and tells the supervisor so by writing to its receipt file."""
     logger = importlib.import_module("prime_rl.utils.logger").get_logger()
     logger.info(f"prime-kernels: the {taker}'s experts run under the recipe {_RECIPE}")
-    # A process on another machine has no such file.
+    # The receipt file does not exist for a process on another machine.
     with suppress(FileNotFoundError), open(os.environ["PRIME_KERNELS_RUN_RECEIPT"], "r+") as receipt:
         receipt.write(taker)

@@ -1,6 +1,10 @@
-"""Runs the command, passes signals on to it, and ends as it did. It needs only the standard library.
+"""Runs the launcher's command, forwards signals to it, and exits with the command's status or signal.
 
-supervisor.py STARTUP_FOLDER RECIPE COMMAND...
+Usage: supervisor.py STARTUP_FOLDER RECIPE COMMAND...
+
+This script runs under `python -I -S`, so it may import only the standard library. RECIPE is empty if the user
+gave none. A process that takes the recipe writes to a temporary file, the receipt, and the supervisor reports
+an error if the receipt is still empty at the end.
 """
 
 import os
@@ -10,14 +14,14 @@ import tempfile
 
 _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 _AWAITED = _PASSED_ON | {signal.SIGCHLD}
-# Linux's SI_KERNEL, which marks the signals that a terminal sends.
+# Linux's SI_KERNEL, the `si_code` of the signals that a terminal sends.
 _FROM_TERMINAL = 0x80
 
 
 def _status_of(command: list[str], environment: dict[str, str]) -> int:
-    """Returns the exit status, or minus the signal that ended the command."""
+    """Runs the command. Returns its exit status, or the negated number of the signal that killed it."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
-    # Python ignores these two, and the command would inherit that.
+    # Python ignores these two signals, and the command would inherit that unless they are reset.
     defaults = signal.SIGPIPE, signal.SIGXFSZ
     try:
         child = os.posix_spawnp(command[0], command, environment, setsigmask=mask, setsigdef=defaults)
@@ -30,7 +34,8 @@ def _status_of(command: list[str], environment: dict[str, str]) -> int:
             ended, status = os.waitpid(child, os.WNOHANG)
             if ended:
                 return os.waitstatus_to_exitcode(status)
-        # A key reaches the command by itself, and a second Ctrl-C would cut its clean-up short.
+        # The terminal sends Ctrl-C and Ctrl-\ to the command too, and a second copy from us would cut the
+        # command's clean-up short. A hangup may reach only this process, so SIGHUP is always forwarded.
         elif received.si_code != _FROM_TERMINAL or received.si_signo == signal.SIGHUP:
             os.kill(child, received.si_signo)
 
@@ -52,6 +57,7 @@ def main(startup: str, recipe: str, *command: str) -> int:
                 file=sys.stderr,
             )
             status = status or 1
+    # Die of the same signal as the command, so that our parent sees what happened.
     if status < 0:
         if -status != signal.SIGKILL:
             signal.signal(-status, signal.SIG_DFL)

@@ -1,4 +1,4 @@
-"""Has each rank of FSDP2 quantize its own experts, so that the all-gather moves the packed bytes."""
+"""Makes each FSDP2 rank quantize its own shard of the experts, so that all-gathers send quantized bytes."""
 
 from ._model import quantize_shards
 

@@ -1,4 +1,8 @@
-"""Finds a model's expert weights, and keeps a `QuantizedShard` on each that FSDP2 can gather packed."""
+"""Implements `quantize_shards`: finds a model's expert weights, and attaches a `QuantizedShard` to each.
+
+A record is FSDP2's `FSDPParam`, its bookkeeping for one parameter. A group is the `FSDPParamGroup` of the
+parameters that FSDP2 gathers together.
+"""
 
 import logging
 from collections.abc import Collection
@@ -39,22 +43,40 @@ def quantize_shards(
     layout: ExpertLayout = _OURS,
     **options: Any,
 ) -> None:
-    """Under FSDP2, has each rank quantize its own experts once a step, and gather them packed.
+    """Makes each FSDP2 rank quantize its own shard of the experts, and all-gather the quantized bytes.
 
-    No result changes, and nor do the master weights. Inside a forward, only `moe` and `grouped_experts` can
-    then read these weights. One that cannot be gathered packed is gathered as before, with a logged warning.
+    Without this call, FSDP2 gathers an expert weight in BF16, and every rank quantizes all of it in every
+    pass. After it, a rank quantizes only its shard, and only when the shard has changed. Outputs and
+    gradients keep their bits, and the master weights and their checkpoints do not change. The model is
+    changed in place. Call the function again after a change of recipe.
+
+    While a weight is gathered, only `moe` and `grouped_experts` can read it, and only under the recipe that
+    was given here. Any other op on the weight raises `RuntimeError`, and another recipe raises `ValueError`.
+
+    A weight that cannot be gathered quantized is gathered as before, and the logger `prime_kernels` warns
+    once for each reason. That happens if a rank's shard is not whole experts, if the recipe has
+    `backward="bf16"`, or if FSDP2 has a `CPUOffloadPolicy`, a `param_dtype` of FP16 or a number for
+    `reshard_after_forward`. Frozen weights are already quantized, and are left as they are.
 
     Args:
-        model: the outermost module. Call this after `fully_shard`, or before it if each of the weights will
-            be in an inner FSDP2 module.
-        recipe, options: the recipes that the layers run under, as in `model_recipe`. With no recipe, each
-            `Experts` module gives its own. "bf16" undoes an earlier call.
-        modules: those that hold the weights. The default is each module that has parameters of these names.
-        gate_up, down: the names of the weights. `gate_up` may name a gate and an up parameter.
-        layout: how the weights lie in those parameters.
+        model: the outermost module. It may be passed before `fully_shard`, unless the experts will belong to
+            the outermost FSDP2 module.
+        recipe: the recipe that the layers pass to `moe`, as a name, a `Recipe` or a `ModelRecipe`. A name or
+            a `Recipe` is combined with the `prime_options` in `model.config`, as in `model_recipe`. By
+            default, each `Experts` module gives its own recipe. `"bf16"` undoes an earlier call.
+        modules: the modules of `model` that hold the weights. The default is every module that has
+            three-dimensional parameters with the names `gate_up` and `down`.
+        gate_up: the name of the fused gate and up parameter, or a pair of names if they are separate
+            parameters.
+        down: the name of the down projection's parameter.
+        layout: an `ExpertLayout` that says whether the parameters are transposed or interleaved. By default,
+            each is `[E, N, K]`, with the gate's rows first.
+        options: options of `Recipe`, or `layers`, as in `model_recipe`.
 
     Raises:
-        ValueError: no module has such weights, or no recipe is known for one.
+        ValueError: no module has parameters with those names, one of `modules` lacks them, the recipe is
+            invalid, or `recipe` is None for a module that is not an `Experts`.
+        TypeError: an option is unknown, or options are given without a recipe's name or a `Recipe`.
 
     Example:
         >>> quantize_shards(fully_shard(model), "nvfp4_a16")  # doctest: +SKIP
@@ -67,9 +89,9 @@ def quantize_shards(
     }
     if not found or (modules is not None and len(found) < len(set(modules))):
         raise ValueError(
-            f"The experts must be modules of the model with the parameters {', '.join(first)} and {down}, "
-            f"each of three axes, but {type(model).__name__} has {len(found)} such: pass the right names as "
-            "gate_up and down"
+            f"The experts must be modules of the model with the three-dimensional parameters "
+            f"{', '.join(first)} and {down}, but {type(model).__name__} has {len(found)} such modules: pass "
+            "the parameters' names as gate_up and down"
         )
     recipes = _recipes(model, found, recipe, options)
     if "_prime_shards" not in vars(model):
@@ -87,6 +109,7 @@ def _has_weights(module: nn.Module, names: tuple[str, ...]) -> bool:
 
 
 def _recipes(model: nn.Module, modules: dict[str, Any], recipe: Any, options: Any) -> dict[str, Recipe]:
+    """Returns the recipe of each module, by the module's path."""
     if options and (recipe is None or isinstance(recipe, ModelRecipe)):
         raise TypeError(f"{next(iter(options))} must come with a recipe's name or a Recipe, but got {recipe}")
     if recipe is None:
@@ -100,7 +123,11 @@ def _recipes(model: nn.Module, modules: dict[str, Any], recipe: Any, options: An
 
 
 class _Shards:
-    """What one model's weights should have, and what they have."""
+    """Keeps the `QuantizedShard`s of one model in step with their plans.
+
+    `plans` says how each weight should be quantized, and `shards` holds what is attached now. The two are
+    compared before every forward, since the model may be sharded, moved or cast after `quantize_shards`.
+    """
 
     def __init__(self) -> None:
         self.plans: dict[Weight, tuple[str, Plan]] = {}
@@ -112,8 +139,9 @@ class _Shards:
     def start(self, model: nn.Module) -> None:
         if self.hook is not None:
             self.hook.remove()
-        # Ahead of any hook that FSDP2 has already.
+        # Our hook must run before FSDP2's own pre-forward hook, which starts the all-gather.
         self.hook = model.register_forward_pre_hook(_before_forward, prepend=True)
+        # A shard cannot be attached to a weight while the weight is gathered.
         for module in filter(is_fsdp_unit, model.modules()):
             module.reshard()  # type: ignore[operator]
         self.records = fsdp_records(model)
@@ -121,6 +149,7 @@ class _Shards:
 
     @never_compiled
     def find_and_update(self, model: nn.Module) -> None:
+        """Picks up any weights that FSDP2 has sharded since the last call, and then updates the shards."""
         if any(
             is_under_fsdp(module) and (module, names[0]) not in self.records for module, names in self.plans
         ):
@@ -129,7 +158,7 @@ class _Shards:
 
     def update(self) -> None:
         for weight, (path, plan) in self.plans.items():
-            # One line stands for all the layers.
+            # Log each reason once, and not once for each layer.
             if (reason := self.follow(weight, plan)) is not None and reason not in self.logged:
                 self.logged.add(reason)
                 name = f"{path}.{weight[1][0]}".lstrip(".")
@@ -138,7 +167,10 @@ class _Shards:
                 )
 
     def follow(self, weight: Weight, plan: Plan) -> str | None:
-        """Gives the weight the shard that its plan asks for, or says why it cannot."""
+        """Attaches, replaces or removes the weight's `QuantizedShard`, as its plan requires.
+
+        Returns the reason if the plan cannot be followed, and otherwise None.
+        """
         (module, names), shard = weight, self.shards.get(weight)
         if shard is not None and shard.plan == plan and shard.is_attached():
             return None
@@ -163,7 +195,8 @@ class _Shards:
 
 
 def _before_forward(model: Any, inputs: object) -> None:
-    # FSDP2's own hooks break a compiled graph. Where there are none, this one must not break it either.
+    # `find_and_update` breaks a compiled graph. That is harmless on an FSDP2 module, whose own hooks break
+    # the graph anyway. On any other module, skip the call while compiling.
     if is_fsdp_unit(model) or not torch.compiler.is_compiling():
         model._prime_shards.find_and_update(model)
 
@@ -173,7 +206,10 @@ def _is_frozen(parameter: Tensor) -> bool:
 
 
 def _obstacle(group: Any, records: list[Any], recipe: Recipe) -> str | None:
-    """Says why a weight cannot be gathered packed. Every rank gets the same answer."""
+    """Returns the reason why a weight cannot be gathered quantized, or None if it can.
+
+    Every rank must get the same answer, since the ranks have to agree on what the all-gather sends.
+    """
     for record in records:
         if any(getattr(place, "dim", 0) != 0 for place in record.sharded_param.placements):
             return f"a rank's shard is not whole experts, under {record.sharded_param.placements}"

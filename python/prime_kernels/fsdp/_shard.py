@@ -1,7 +1,11 @@
-"""One rank's shard of one weight: its quantized copy, and FSDP2's two hooks around the all-gather.
+"""Keeps a quantized copy of one rank's shard of a weight, and has FSDP2 all-gather that copy.
 
-FSDP2 looks for the hooks on a parameter's local tensor. They are set there as attributes, so the master
-weights stay plain tensors for optimizers and checkpoints.
+FSDP2 calls `fsdp_pre_all_gather` and `fsdp_post_all_gather` if a parameter's local tensor has them. We set
+these hooks as attributes of the tensor, and use no tensor subclass, so the master weights stay plain tensors
+for optimizers and checkpoints.
+
+A form is the weight quantized along one axis: along K for the forward, and along N for the input gradient. A
+form consists of parts, which are its codes and its scales.
 """
 
 from collections import OrderedDict
@@ -20,30 +24,39 @@ from ..layout import ExpertLayout
 from ..recipe import Recipe, for_rust
 
 _HOOKS = "fsdp_pre_all_gather", "fsdp_post_all_gather"
-# Each part starts at a multiple of this many bytes.
+# In the buffer that holds all the parts, each part starts at a multiple of this many bytes.
 _ALIGNMENT = 256
 
 
 class Plan(NamedTuple):
+    """Says how to quantize one weight: under which recipe, and how its parameters are laid out."""
+
     recipe: Recipe
     layout: ExpertLayout
 
     def as_ours(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Returns the one or two views of the parameters that a layer takes."""
+        """Returns the `[E, N, K]` views that `moe` takes: the whole weight, or its gate and up halves."""
         tensors = [tensor.mT for tensor in tensors] if self.layout.transposed else tensors
         return [tensors[0][:, ::2], tensors[0][:, 1::2]] if self.layout.interleaved else tensors
 
 
 class _Hook(partial[Any]):
+    """An all-gather hook that is left behind when its tensor is pickled or deep-copied."""
+
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a file of the local tensor must not take the model along, and must load safely."""
+        """Pickles the hook as an empty `OrderedDict`, which `torch.load(weights_only=True)` accepts.
+
+        The hook itself refers to the model, and would take the whole model into a copy or a file.
+        """
         return OrderedDict, ()
 
 
 class QuantizedShard:
-    """`records` are FSDP2's, for a whole weight or for its gate and up halves.
+    """The quantized copy of this rank's shard of one weight, with the hooks that gather it.
 
-    The halves share a global scale, so they are quantized together, and the gate's all-gather carries both.
+    `records` holds FSDP2's `FSDPParam` for the weight, or two of them if the gate and up halves are separate
+    parameters. The halves share a global scale, so they are quantized together, and the gate's all-gather
+    carries both.
     """
 
     def __init__(self, records: list[Any], plan: Plan) -> None:
@@ -51,10 +64,12 @@ class QuantizedShard:
         self.wholes = [torch.empty(gathered_shape(record), device="meta") for record in records]
         self.views = plan.as_ours(self.wholes)
         self.experts, n, k = self.views[0].shape
-        # FSDP2 pads each rank's shard to that of the first.
+        # FSDP2 pads every rank's shard to the number of experts that the first rank has.
         self.padded_experts, n = records[0].padded_sharded_param_size[0], n * len(self.views)
         forms = [(FORMATS[plan.recipe.weight_format], n, k)]
-        # Only the master weights can give this form, unless it starts from the quantized ones.
+        # The input gradient needs the weight in MXFP8 along N. Some recipes derive that form from the
+        # forward's quantized weight. The others quantize it from the master weights, so it has to be gathered
+        # too.
         if not plan.recipe.saves_quantized_weights:
             forms.append((MXFP8, k, n))
         self.row_parts = len(forms[0][0].part_names)
@@ -72,7 +87,10 @@ class QuantizedShard:
             vars(tensor).update(zip(_HOOKS, hooks, strict=True))
 
     def is_attached(self) -> bool:
-        """Moving, casting and assigning give a parameter a new local tensor."""
+        """Returns whether the hooks are still in place.
+
+        Moving, casting or assigning a parameter gives it a new local tensor, which has no hooks.
+        """
         return all(isinstance(vars(tensor).get(_HOOKS[0]), _Hook) for tensor in self._locals())
 
     def detach(self) -> None:
@@ -84,11 +102,15 @@ class QuantizedShard:
         return [local_shard(record.sharded_param) for record in self.records]
 
     def _split(self, buffer: Tensor) -> list[Tensor]:
+        """Returns a view of each part in the buffer, as bytes with one row for each expert."""
         pieces = zip(buffer[: sum(self.sizes)].split(self.sizes), self.metas, strict=True)
         return [piece[: meta.nbytes].view(self.padded_experts, -1) for piece, meta in pieces]
 
     def _typed(self, parts: list[Tensor], experts: int) -> list[Tensor]:
-        """FP8 stays bytes, which the compiler and the ops both take."""
+        """Gives the parts their shapes and dtypes, and drops the padding after the first `experts` experts.
+
+        FP8 parts stay uint8, which both the compiler and our ops accept.
+        """
         return [
             part[:experts]
             .view(torch.uint8 if meta.itemsize == 1 else meta.dtype)
@@ -98,11 +120,14 @@ class QuantizedShard:
         ]
 
     def _refreshed(self) -> Tensor:
-        """Quantizes the shard if it has changed, which `formats/refresh.py` sees with no hook or sync."""
+        """Returns the buffer, after quantizing the shard into it if the shard has changed.
+
+        `formats/refresh.py` detects a change on the device, with no optimizer hook and no wait for the GPU.
+        """
         tensors = self._locals()
         original = self.plan.as_ours([tensor.detach() for tensor in tensors])
         if self.buffer is None:
-            # Training could not write what was made under inference mode.
+            # A buffer that was allocated in inference mode could not be written by a later training step.
             with torch.inference_mode(False):
                 self.buffer = tensors[0].new_zeros(sum(self.sizes), dtype=torch.uint8)
                 self.fingerprints = new_fingerprints(original)
@@ -117,11 +142,14 @@ class QuantizedShard:
         return self.buffer
 
     def _before_gather(self, index: int, mesh: Any) -> tuple[list[Tensor], None]:
+        """The `fsdp_pre_all_gather` of the parameter `records[index]`. Returns the tensors to gather."""
         if index > 0:
-            # FSDP2 needs something to gather for each parameter.
+            # The gate's all-gather carries the up half too, but FSDP2 needs a tensor for every parameter.
             return [self._locals()[index].new_zeros(16, dtype=torch.uint8)], None
         buffer = self._refreshed()
-        # On a single rank, FSDP2 hands back only the first tensor.
+        # Each part is normally gathered separately, so that the ranks' experts end up contiguous in it. If
+        # one shard holds all the experts, the buffer goes as one tensor, because on a single rank FSDP2 hands
+        # back only the first tensor.
         return [buffer] if self.padded_experts == self.experts else self._split(buffer), None
 
     def _after_gather(
@@ -133,7 +161,11 @@ class QuantizedShard:
         *,
         out: Tensor | None = None,
     ) -> Any:
-        """The parts are views of FSDP2's buffers, so `out` already holds the new ones."""
+        """The `fsdp_post_all_gather` of `records[index]`. Wraps the gathered parts in a `GatheredWeight`.
+
+        On later all-gathers, FSDP2 passes the earlier result as `out`. Its parts are views of the buffers
+        that FSDP2 has just refilled, so nothing is left to do.
+        """
         if out is not None:
             return None
         parts = [part.detach() for part in gathered]

@@ -1,4 +1,4 @@
-"""Prime-RL's kinds of experts, as `moe` and `grouped_experts` take them."""
+"""Reads the weights of each kind of Prime-RL's experts, and runs them with `moe` or `grouped_experts`."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,9 +10,10 @@ from .. import ExpertLayout, Recipe, grouped_experts, identify_activation, moe
 from ._lora import pairs_of
 from ._sharded import class_name, local
 
-# `ExpertLayout.arguments` takes these for the weights and the biases, by name.
+# A module's weights and biases, under the keywords that `ExpertLayout.arguments` takes.
 Weights = dict[str, Any]
-# The rows of each expert, or each token's scores and ids.
+# For rows that are already sorted, the number of rows in each group. For unsorted tokens, each token's top-k
+# scores and expert ids.
 Routing = Tensor | tuple[Tensor, Tensor]
 
 
@@ -39,6 +40,7 @@ def _gpt_oss(module: Any) -> Weights:
 
 
 def _named(module: Any) -> Weights:
+    """Reads experts that have `set_compute`. They hold None for each weight or bias that they lack."""
     gate_up, bias = _local(module, "gate_up_proj"), _local(module, "up_proj_bias")
     if gate_up is None:
         gate, up = _local(module, "gate_proj"), _local(module, "up_proj")
@@ -54,15 +56,19 @@ def _named(module: Any) -> Weights:
 
 
 class Kind(NamedTuple):
+    """Describes how one kind of experts stores its weights. `weights` reads them from a module."""
+
     weights: Callable[[Any], Weights]
     layout: ExpertLayout
-    # The parameters of the first projection, and that of the last.
+    # The parameter names of the two projections. `gate_up` is a pair if the gate and up weights are separate.
     gate_up: str | tuple[str, str]
     down: str
-    # The names of its LoRA's pairs, if it has one.
+    # If the experts have LoRA, the names of the pairs on `gate_up` and the name of the pair on `down`.
     pairs: tuple[tuple[str, ...], str] | None = None
 
 
+# Prime-RL's classes of experts before `set_compute`. With `set_compute` there is only `GroupedExperts`, and
+# `kind_of` builds its `Kind` from the module.
 _KINDS = {
     "GroupedExperts": Kind(_numbered, ExpertLayout("swiglu"), ("w1", "w3"), "w2"),
     "NonGatedGroupedExperts": Kind(_ungated, ExpertLayout("relu2"), "w1", "w2"),
@@ -80,15 +86,17 @@ def is_experts(module: object) -> bool:
 
 
 def kind_of(path: str, module: Any) -> Kind:
-    # A forward of its own may never call the compute, or may compute something else than we would.
+    """Returns the `Kind` of a module that `is_experts` accepts, or raises if our kernels cannot run it."""
+    # Refuse a subclass that overrides `forward`. The override might never call our `Compute`, or might
+    # compute a different function.
     owner = next(base.__name__ for base in type(module).__mro__ if "forward" in vars(base))
     if owner not in _KINDS:
         raise ValueError(f"{path} must have the forward of Prime-RL's own experts, but has that of {owner}")
     if not hasattr(module, "set_compute"):
         if not hasattr(module, _KINDS[owner].down):
             raise ValueError(
-                f"{path} must have set_compute, or the weights of August 2026, but has neither: "
-                "take a later version of Prime-RL"
+                f"{path} must have set_compute, or a weight named {_KINDS[owner].down}, but has neither: "
+                "use Prime-RL at commit 559b44772, or a version that has set_compute"
             )
         return _KINDS[owner]
     gated, function = module.gate_proj is not None or module.gate_up_proj is not None, module.activation
@@ -96,22 +104,22 @@ def kind_of(path: str, module: Any) -> Kind:
     activation = identify_activation(
         lambda gate, up: function.apply(gate if gated else None, up), gated, name
     )
-    apart = ("gate_proj", "up_proj") if gated else "up_proj"
-    first = apart if module.gate_up_proj is None else "gate_up_proj"
+    separate = ("gate_proj", "up_proj") if gated else "up_proj"
+    first = separate if module.gate_up_proj is None else "gate_up_proj"
     return Kind(_named, ExpertLayout(activation), first, "down_proj")
 
 
 class Compute:
-    """Runs an experts module. Later versions of Prime-RL take it in `set_compute`."""
+    """Runs an experts module under a recipe. It has the interface that Prime-RL's `set_compute` expects."""
 
-    # Any would do for us. Its dispatchers pad each group to this.
+    # Prime-RL's dispatchers pad each group to a multiple of this many rows. Our kernels take any group size.
     token_group_alignment = 8
 
     def __init__(self, kind: Kind, recipe: Recipe) -> None:
         self.kind, self.recipe = kind, recipe
 
     def validate(self, experts: Any) -> None:
-        """`apply` has checked every layer before it changes any."""
+        """Does nothing. `set_compute` calls this method, but `apply` has already checked every layer."""
 
     def __call__(self, experts: Any, x: Tensor, routing: Routing) -> Tensor:
         pairs: Weights = {} if self.kind.pairs is None else pairs_of(experts, *self.kind.pairs)
@@ -122,7 +130,9 @@ class Compute:
         ends, count = routing.cumsum(0, dtype=torch.int32), arguments["down"].shape[0]
         if ends.shape[0] == count:
             return grouped_experts(rows, offs=ends, **arguments).to(x.dtype)
-        # Sorted by rank, then by expert. `moe` gathers them itself, which spares two passes in torch.
+        # There are more groups than experts: the all-to-all delivered the rows sorted by source rank, and by
+        # expert within each rank. Treat each row as a token with one expert, or with -1 if it is padding.
+        # `moe` then gathers and scatters the rows itself, which saves two permutations in torch.
         numbers = torch.arange(x.shape[0], dtype=torch.int32, device=x.device)[:, None]
         groups = torch.searchsorted(ends, numbers, right=True)
         ids = (groups % count).where(groups < ends.shape[0], -1)

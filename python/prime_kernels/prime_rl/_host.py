@@ -1,4 +1,8 @@
-"""Every private name of Prime-RL that we use. A test checks that each exists."""
+"""Holds every use of Prime-RL's private names.
+
+Prime-RL is on no package index, so tests/package/test_imports.py checks these names only against the tests'
+stand-ins for it.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,15 +15,19 @@ def run_routed_experts(layer: Any, x: Tensor, tokens: Tensor, counts: Tensor, sc
 
 
 def set_fused_kernel(layer: Any, method: Callable[..., Tensor]) -> None:
+    """Makes the layer call `method(x, ids, scores)` for its routed experts, as it would a fused kernel."""
     layer.fused_kernel, layer._run_fused_routed_experts = "prime_kernels", method
 
 
 def checkpoints_routed_experts(layer: Any) -> bool:
-    """Whether selective checkpointing has wrapped the method that runs the routed experts."""
+    """Returns whether Prime-RL's selective checkpointing has wrapped `_run_routed_experts`."""
     return "_run_routed_experts" in getattr(layer, "_prime_rl_selective_ac_patched_methods", ())
 
 
 def active_adapter(wrapper: Any) -> tuple[int, Any]:
-    """Returns the number and the scale of the micro-batch's adapter. With several, this waits for the GPU."""
+    """Returns the index and the scale of the LoRA adapter that owns the current micro-batch.
+
+    If the wrapper has several adapters, reading the index waits for the GPU.
+    """
     index = int(wrapper._lora_num_tokens.argmax()) if wrapper.n_adapters > 1 else 0
     return index, wrapper._scaling_factors[index]

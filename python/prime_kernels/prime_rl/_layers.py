@@ -1,4 +1,8 @@
-"""Takes a layer's tokens straight to its experts, past its own sort, gather and scatter."""
+"""Sends a layer's tokens straight to `moe`, bypassing Prime-RL's own sort, gather and scatter.
+
+`moe` does those three steps itself. Under expert parallelism, Prime-RL's all-to-all needs sorted rows, so the
+layer keeps its own dispatch.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +15,9 @@ from torch.utils.checkpoint import checkpoint
 from . import _host
 from ._sharded import class_name
 
-# These call the experts, and so our compute. Others read the weights themselves, or expect the compute to do
-# the all-to-all. A subclass may do either, so it does not count.
+# The token dispatchers that call the experts module, and so reach our `Compute`. Prime-RL's other dispatchers
+# read the weights themselves, or expect the compute object to do the all-to-all. A subclass might do either,
+# so the class name must match exactly.
 _DISPATCHERS = (
     "LocalTokenDispatcher",
     "TorchTokenDispatcher",
@@ -23,7 +28,10 @@ _DISPATCHERS = (
 
 
 class Method:
-    """Its `call` is a method for one module. Pickle would look a true method up in the module's class."""
+    """Binds a function to one module, so that `call` can be assigned as a method of that module.
+
+    A method that is bound in the usual way cannot be unpickled, since pickle looks its name up on the module.
+    """
 
     def __init__(self, function: Callable[..., Any], module: Any) -> None:
         self.function, self.module = function, module
@@ -33,6 +41,7 @@ class Method:
 
 
 def check_dispatcher(path: str, layer: Any) -> None:
+    """Raises if the layer has a token dispatcher that might never reach our `Compute`."""
     dispatcher = getattr(layer, "token_dispatcher", None)
     if dispatcher is None or isinstance(dispatcher, _Dispatcher):
         return
@@ -44,8 +53,12 @@ def check_dispatcher(path: str, layer: Any) -> None:
 
 
 def bypass_dispatch(layer: Any) -> None:
-    """Where it can. Otherwise the layer sorts its rows as before, and the experts get them in groups."""
-    # Scores that multiply the input make a row of its own for each choice.
+    """Makes the layer pass unsorted tokens and their routing to its experts, where that is possible.
+
+    Any other layer goes on sorting its rows itself, and its experts get them in groups.
+    """
+    # If the scores multiply the input, each of a token's top-k choices has a different input row, and `moe`
+    # takes only one row for a token.
     if getattr(layer, "score_before_experts", False):
         return
     if hasattr(layer, "set_token_dispatcher"):
@@ -60,28 +73,37 @@ def bypass_dispatch(layer: Any) -> None:
 
 
 class _Dispatcher:
+    """Replaces Prime-RL's `LocalTokenDispatcher`, and passes the tokens to the experts unsorted."""
+
     def run(
         self, x: Tensor, scores: Tensor, ids: Tensor, experts: Any, *, score_before_experts: bool = False
     ) -> Tensor:
         return experts(x, (scores, ids))
 
     def synchronize(self) -> None:
-        """Nothing is in flight."""
+        """Does nothing, since this dispatcher starts no communication."""
 
 
 def _is_parallel(layer: Any) -> bool:
-    """Expert parallelism may be set up after `apply`. Without it, FSDP has gathered plain tensors by now."""
+    """Returns whether the layer runs under expert parallelism.
+
+    Each forward has to ask, since expert parallelism may be set up after `apply`. Inside a forward, FSDP2 has
+    already gathered its shards into plain tensors, so only expert parallelism leaves a DTensor.
+    """
     return isinstance(layer.experts.w2, DTensor)
 
 
 def _whole(layer: Any, x: Tensor, scores: Tensor, ids: Tensor) -> Tensor:
-    # Selective checkpointing wraps a method that we no longer call.
+    """Runs the routed experts on unsorted tokens, in one call of `moe`."""
+    # Prime-RL's selective checkpointing wraps `_run_routed_experts`, which this path bypasses. So the
+    # checkpoint has to be applied here.
     if _host.checkpoints_routed_experts(layer) and layer.training and torch.is_grad_enabled():
         return checkpoint(layer.experts, x, (scores, ids), use_reentrant=False, preserve_rng_state=False)
     return layer.experts(x, (scores, ids))
 
 
 def _routed(layer: Any, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
+    """Runs the routed experts of Prime-RL's `MoE`, in the place of its fused kernel."""
     if not _is_parallel(layer):
         return _whole(layer, x, scores, ids)
     scores, tokens, counts = layer.reorderer(scores, ids)
@@ -90,18 +112,21 @@ def _routed(layer: Any, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
 
 
 def _latent_forward(layer: Any, x: Tensor, routed_experts: Tensor | None = None) -> Tensor:
+    """Replaces the forward of `LatentMoE`, whose experts run between two shared latent projections."""
     if _is_parallel(layer):
         return type(layer).forward(layer, x, routed_experts)
     tokens, replayed = x.flatten(0, 1), None if routed_experts is None else routed_experts.flatten(0, 1)
     scores, ids, counts, confidence = layer.router(tokens, layer.expert_bias, routed_experts=replayed)
     layer.tokens_per_expert.add_(counts.detach())
     layer.routing_confidence_sum.add_(confidence.detach())
-    # Both projections are linear, so each runs once for a token, and not for each of its choices.
+    # Prime-RL runs the latent projections for each of a token's top-k choices. They are linear, so running
+    # them once for each token gives the same function.
     routed = _whole(layer, layer.fc1_latent_proj(tokens), scores * layer.routed_scaling_factor, ids)
     return (layer.shared_expert(tokens) + layer.fc2_latent_proj(routed)).view_as(x)
 
 
 def _gpt_oss_forward(layer: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    """Replaces the forward of `GptOssMoE`, which returns the router's scores beside the output."""
     tokens = hidden_states.flatten(0, 1)
     scores, ids, _ = layer.router(tokens)
     return layer.experts(tokens, (scores, ids)).view_as(hidden_states), scores

@@ -1,4 +1,4 @@
-"""Sees through what FSDP and expert parallelism make of a parameter, and of a module."""
+"""Helpers for parameters and modules that FSDP2 or expert parallelism has wrapped."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor
 
 
 def local(name: str, tensor: Tensor | None) -> Any:
-    """This rank's experts, in BF16."""
+    """Returns this rank's experts of a weight in BF16, or None for None. `name` is for the error message."""
     if isinstance(tensor, DTensor):
         if not all(place.is_replicate() or getattr(place, "dim", None) == 0 for place in tensor.placements):
             raise ValueError(f"{name} must be sharded by experts alone, but has {tensor.placements}")
@@ -16,5 +16,8 @@ def local(name: str, tensor: Tensor | None) -> Any:
 
 
 def class_name(module: object, names: Any) -> str | None:
-    """Which of `names` it is an instance of. FSDP gives a module a subclass."""
+    """Returns the one of `names` that is the name of the module's class or of a base class, or None.
+
+    Base classes count because FSDP2 changes a module's class to a subclass.
+    """
     return next((base.__name__ for base in type(module).__mro__ if base.__name__ in names), None)

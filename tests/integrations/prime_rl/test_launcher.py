@@ -72,7 +72,7 @@ def prime_rl(tmp_path, monkeypatch):
 
 
 def supervised(code, recipe=""):
-    """The launcher from its second stage on, which spares the import of torch."""
+    """Returns a command that starts the launcher at its supervisor, which saves the import of torch."""
     return [sys.executable, FOLDER / "supervisor.py", FOLDER / "startup", recipe, sys.executable, "-c", code]
 
 
@@ -98,7 +98,7 @@ def test_json_is_the_whole_recipe_of_the_trainer_and_of_the_sampler(prime_rl):
     assert model_recipe(overrides["prime_options"]) == model_recipe(options)
 
 
-def test_a_name_keeps_the_models_options_on_both_sides(prime_rl):
+def test_a_recipe_name_keeps_the_models_options_in_the_trainer_and_the_sampler(prime_rl):
     subprocess.run(supervised("import prime_rl.trainer.train, prime_rl.inference", "nvfp4_a16"), check=True)
     assert_same_bits(torch.load("out.pt"), trained_under(Recipe("nvfp4_a16", scale_search=True), "mxfp8"))
     arguments = json.loads(Path("arguments.json").read_text())
@@ -146,12 +146,12 @@ def test_the_sampler_refuses_a_second_recipe_and_an_unknown_version():
         ("exit(7)", "nvfp4", 7),
     ],
 )
-def test_it_ends_as_the_command_did_unless_nothing_took_the_recipe(code, recipe, status):
+def test_the_launcher_exits_as_the_command_did_unless_nothing_took_the_recipe(code, recipe, status):
     result = subprocess.run(supervised(code, recipe), capture_output=True, text=True)
     assert (result.returncode, "nothing took the recipe" in result.stderr) == (status, bool(recipe))
 
 
-def test_a_missing_command():
+def test_a_missing_command_exits_with_127():
     result = subprocess.run([*supervised("")[:4], "no-such-program"], capture_output=True, text=True)
     assert result.returncode == 127 and "cannot run no-such-program" in result.stderr
 

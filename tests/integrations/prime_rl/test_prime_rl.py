@@ -1,4 +1,4 @@
-"""`prime_rl.apply`, on stand-ins for each of Prime-RL's layouts."""
+"""Tests `prime_rl.apply` on stand-ins for Prime-RL's MoE layers, both before and with `set_compute`."""
 
 import copy
 import pickle
@@ -19,7 +19,7 @@ from trainer import DIM, EXPERTS, TOP_K, Later, Lora, Older, parallelize, with_l
 from prime_kernels import Recipe, moe
 from prime_kernels.prime_rl import apply
 
-# Those whose tokens go straight to `moe`.
+# The layers whose tokens go straight to `moe`, bypassing Prime-RL's dispatch.
 WHOLE = {
     "older": Older.MoE,
     "older-latent": Older.LatentMoE,
@@ -52,7 +52,7 @@ def made(kind, device="cpu", recipe=None, dtype=torch.bfloat16, **options):
 
 
 def step(layer, call=None, seed=1, dtype=torch.bfloat16, **arguments):
-    """The output, and each gradient."""
+    """Runs a forward and a backward, and returns the output and each gradient by name."""
     x, gradient = torch.randn(2, 3, 20, DIM, generator=torch.Generator().manual_seed(seed))
     x = x.to(next(layer.parameters()).device, dtype).requires_grad_()
     layer.zero_grad()
@@ -76,7 +76,7 @@ def worst_error(got, want):
 
 @each_layer
 @each_recipe
-def test_a_layer_gives_what_it_gave(device, kind, recipe):
+def test_a_layer_stays_close_to_its_own_forward_and_keeps_its_parameters(device, kind, recipe):
     theirs, ours = made(kind, device), made(kind, device)
     parameters = dict(ours.named_parameters())
     apply(ours, recipe)
@@ -109,7 +109,9 @@ def test_the_routed_output_has_the_bits_of_moe(device, kind, recipe):
 
 @pytest.mark.parametrize("kind", ["older", "later-dispatched"])
 def test_fp32_weights_and_tokens_are_cast_as_prime_rl_casts_them(kind):
-    got, want = (step(made(kind, "cpu", own, torch.float32), dtype=torch.float32) for own in ("bf16", None))
+    got, want = (
+        step(made(kind, "cpu", recipe, torch.float32), dtype=torch.float32) for recipe in ("bf16", None)
+    )
     assert got["out"].dtype == torch.float32 and worst_error(got, want) < LIMITS["bf16"]
 
 
@@ -131,7 +133,7 @@ def test_under_fsdp_compile_and_checkpointing(device, one_rank, kind):
 
 
 def sharded(kind, device, recipe, is_compiled=False, is_parallel=False, **options):
-    """In Prime-RL's order, with `apply` where the docs put it."""
+    """Sets a model up in the order of Prime-RL's `setup_model`, with `apply` where the docs put it."""
     model, mesh = (
         torch.nn.Sequential(made(kind, device, dtype=torch.float32)),
         init_device_mesh(device.type, (1,)),
@@ -178,7 +180,7 @@ def test_fsdp_gathers_the_experts_packed_by_default(device, one_rank, kind, reci
 
 
 @pytest.mark.parametrize("kind", ["older", "older-latent"])
-def test_the_older_selective_checkpointing_still_recomputes_the_experts(device, kind):
+def test_selective_checkpointing_of_routed_experts_still_recomputes_them(device, kind):
     layer = made(kind, device, "mxfp8")
     want, before = count_ops(partial(step, layer))
     layer._prime_rl_selective_ac_patched_methods = frozenset({"_run_routed_experts"})
@@ -188,13 +190,13 @@ def test_the_older_selective_checkpointing_still_recomputes_the_experts(device, 
 
 
 @each_layer
-def test_a_copy_is_its_own_and_a_second_call_takes_over(kind):
+def test_copies_are_independent_and_a_second_apply_replaces_the_recipe(kind):
     layer = made(kind, "cpu", "nvfp4")
-    want, twins = step(layer), (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)))
+    want, copies = step(layer), (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)))
     apply(layer, "mxfp8")
     assert worst_error(step(layer), step(made(kind, "cpu", "mxfp8"))) == 0
     torch.nn.init.zeros_(next(layer.experts.parameters()))
-    assert [worst_error(step(twin), want) for twin in twins] == [0, 0]
+    assert [worst_error(step(copied), want) for copied in copies] == [0, 0]
 
 
 @pytest.mark.parametrize("kind", ["older", "later"])
@@ -221,8 +223,8 @@ def compare_with_one_process(rank, folder):
         parallelize(layer.experts, mesh)
         got, each = step(layer, seed=rank), [step(whole, seed=seed) for seed in range(2)]
         want = {
-            name: each[0][name] + each[1][name] if name.startswith("experts") else own
-            for name, own in each[rank].items()
+            name: each[0][name] + each[1][name] if name.startswith("experts") else result
+            for name, result in each[rank].items()
         }
         # MXFP8's weight gradient takes its blocks from both ranks' rows.
         assert worst_error(got, want) < (0.06 if "fp8" in recipe else 0.01), (kind, recipe)
@@ -252,10 +254,11 @@ REFUSED = {
     "1.experts must have no LoRA": lambda: with_experts(Older.MoE(), Lora),
     "1.experts must have a LoRA dropout of 0": lambda: with_lora(Older.MoE, dropout=0.1),
     "1.experts must not be quantized by Prime-RL too": lambda: with_experts(
-        Older.MoE(), lambda own: setattr(own, "fp8", True)
+        Older.MoE(), lambda experts: setattr(experts, "fp8", True)
     ),
     "1.experts.w2 must be a plain tensor, but is a Wrapped": lambda: with_experts(
-        Older.MoE(), lambda own: setattr(own, "w2", torch.nn.Parameter(own.w2.data.as_subclass(Wrapped)))
+        Older.MoE(),
+        lambda experts: setattr(experts, "w2", torch.nn.Parameter(experts.w2.data.as_subclass(Wrapped))),
     ),
     "1.experts cannot run, since its hidden_dim must be a positive multiple of 32": lambda: Older.MoE(
         inner=48
@@ -266,13 +269,13 @@ REFUSED = {
         f"1.experts must have a dispatcher that is known .* but has a {name}": partial(Later.MoE, name)
         for name in ("FusedTokenDispatcher", "MegaMoeTokenDispatcher", "OverlappedMoETokenDispatcher")
     },
-    "1.experts must be experts that apply knows, but is a Linear": lambda: with_experts(
+    "1.experts must be one of Prime-RL's grouped experts classes, but is a Linear": lambda: with_experts(
         Later.MoE(), lambda _: torch.nn.Linear(2, 2)
     ),
     "1.experts must have the forward of .* but has that of OwnForward": lambda: with_experts(
         Later.MoE(), lambda _: OwnForward()
     ),
-    "1.experts must have set_compute, or the weights": lambda: with_experts(
+    "1.experts must have set_compute, or a weight named w2": lambda: with_experts(
         Older.MoE(), lambda experts: delattr(experts, "w2")
     ),
     "1 must be the `experts` of a MoE layer": Older.GroupedExperts,
@@ -280,7 +283,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("message", REFUSED)
-def test_what_cannot_be_honoured_is_refused_and_nothing_changes(message):
+def test_an_unsupported_layer_is_refused_and_no_layer_changes(message):
     model = torch.nn.Sequential(made("older"), REFUSED[message]())
     with pytest.raises(ValueError, match=message):
         apply(model, "nvfp4")
@@ -298,7 +301,7 @@ def test_wrong_arguments():
             apply(**{"model": made("later"), "recipe": "nvfp4"} | arguments)
 
 
-def test_it_takes_a_model_on_the_meta_device():
+def test_apply_takes_a_model_on_the_meta_device():
     with torch.device("meta"):
         layer = Later.MoE().bfloat16()
         apply(layer, "nvfp4")
@@ -306,7 +309,7 @@ def test_it_takes_a_model_on_the_meta_device():
     assert worst_error(step(layer), step(want)) == 0
 
 
-def test_later_setup_cannot_undo_it_silently(one_rank, device):
+def test_later_setup_cannot_undo_apply_silently(one_rank, device):
     layer = made("later", device, "nvfp4")
     layer.experts.compute = Later.in_torch
     with pytest.raises(ValueError, match="call apply after configure_moe_runtime"):

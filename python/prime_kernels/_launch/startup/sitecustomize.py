@@ -1,6 +1,7 @@
-"""Turns on each integration once its host library has been imported. Until then it imports nothing of ours.
+"""Turns on each integration just after its host library has been imported.
 
-Every Python that the command starts runs this, also one of another environment.
+Every Python process under `prime-kernels run` imports this module as it starts, including a process from
+another environment, which may lack our package. So nothing of ours is imported until a host library is.
 """
 
 from __future__ import annotations
@@ -14,17 +15,19 @@ import sys
 import threading
 from typing import Any
 
-# For each module of a host, the function of `hosts.py` that takes it.
+# The host modules that we still wait for, each with the function of `hosts.py` that patches it.
 _WAITING = {"transformers.modeling_utils": "on_transformers"}
 if os.environ.get("PRIME_KERNELS_RUN_RECIPE"):
     _WAITING.update({"prime_rl.trainer.model": "on_trainer", "prime_rl.configs.inference": "on_sampler"})
-# Our integrations import from these, so they wait until no module of theirs is half imported.
+# Our transformers integration imports from these packages. To avoid a circular import, it is turned on only
+# when no module of theirs is in the middle of being imported.
 _IMPORTED_BY_US = "transformers", "peft", "prime_kernels"
 
 
 class _Watcher(threading.local):
-    """A finder that lets the others find each module, and only adds a step after its import."""
+    """An import finder that lets the other finders find a module, and adds a step after the module runs."""
 
+    # How many imports from `_IMPORTED_BY_US` are in progress on this thread.
     depth = 0
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
@@ -38,6 +41,7 @@ class _Watcher(threading.local):
         return spec
 
     def execute(self, name: str, loader: Any, module: Any) -> None:
+        """Stands in for the loader's `exec_module` once: runs the module, and turns on what is then ready."""
         del vars(loader)["exec_module"]
         is_counted = not name.startswith("prime_rl.")
         self.depth += is_counted
@@ -52,7 +56,11 @@ class _Watcher(threading.local):
 
 
 def _is_waiting_for_transformers() -> bool:
-    """An environment that lacks our package runs as it would without the launcher."""
+    """Returns whether transformers' models have been imported, and our integration has yet to be turned on.
+
+    The answer is always False in an environment that lacks our package, which then runs as it would without
+    the launcher.
+    """
     name = "transformers.modeling_utils"
     return name in _WAITING and name in sys.modules and importlib.util.find_spec("prime_kernels") is not None
 
@@ -63,7 +71,7 @@ def _turn_on(name: str) -> None:
 
 
 def _run_the_hidden_one() -> None:
-    """Python imports only the first `sitecustomize` on its path, and the environment may have its own."""
+    """Runs the environment's own `sitecustomize`, if any. Python imports only the first on its path."""
     rest = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", rest)
     if spec is not None and spec.loader is not None:
