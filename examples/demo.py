@@ -1,4 +1,8 @@
-"""Runs the NVFP4 grouped GEMM forward and backward on random experts, beside torch's BF16 one."""
+"""Compares our NVFP4 grouped GEMM with torch's BF16 one, in error and in time, forward and backward.
+
+The weights and inputs are random. The script uses a GPU if there is one, and otherwise smaller shapes on the
+CPU.
+"""
 
 import timeit
 from collections.abc import Callable
@@ -13,6 +17,8 @@ Gemm = Callable[..., Tensor]
 
 
 def milliseconds(call: Callable[[], object]) -> float:
+    """Returns the time of one call, from the fastest of four runs of five calls."""
+
     def five_calls() -> None:
         for _ in range(5):
             call()
@@ -27,16 +33,16 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if reason := prime_kernels.unavailable_reason("nvfp4_moe", device):
         raise SystemExit(reason)
-    experts, rows, depth, columns = (32, 65536, 7168, 4096) if device == "cuda" else (8, 1024, 512, 512)
+    experts, rows, k, n = (32, 65536, 7168, 4096) if device == "cuda" else (8, 1024, 512, 512)
     print(f"back end: {prime_kernels.backend()}")
-    print(f"{experts} experts, {rows} rows, K = {depth}, N = {columns}")
+    print(f"{experts} experts, {rows} rows, K = {k}, N = {n}")
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, device=device, dtype=torch.bfloat16)
 
-    matrix, weight = normal(rows, depth).requires_grad_(), normal(experts, columns, depth).mT.requires_grad_()
-    gradient = normal(rows, columns)
-    # Torch's backward wants groups of a multiple of 8 rows. Ours takes any.
+    matrix, weight = normal(rows, k).requires_grad_(), normal(experts, n, k).mT.requires_grad_()
+    gradient = normal(rows, n)
+    # Torch's backward needs each group to have a multiple of 8 rows. Ours takes any group size.
     sizes = 8 * torch.randint(experts, (rows // 8,)).bincount(minlength=experts)
     offs = sizes.cumsum(0).int().to(device)
 

@@ -1,6 +1,7 @@
-"""Fine-tunes a Mixture-of-Experts model on a text, by LoRA on its experts, which stay in 4 bits.
+"""Fine-tunes a Mixture-of-Experts model on a text, with LoRA on its experts, which stay frozen in 4 bits.
 
-Needs `pip install "prime-kernels[transformers]" peft`.
+The script prints the loss on a held-out piece of the text, before and after training. It needs transformers
+and PEFT: `pip install transformers peft`.
 """
 
 import argparse
@@ -20,6 +21,7 @@ MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def windows_of(arguments: argparse.Namespace) -> Tensor:
+    """Tokenizes the text, and cuts it into rows of `--tokens` tokens that do not overlap."""
     text = (
         arguments.text.read_text("utf-8-sig")
         if arguments.text
@@ -27,7 +29,10 @@ def windows_of(arguments: argparse.Namespace) -> Tensor:
     )
     ids = AutoTokenizer.from_pretrained(arguments.model)(text, return_tensors="pt").input_ids[0]
     if len(ids) < 2 * arguments.tokens:
-        raise ValueError(f"the text must have twice --tokens, {2 * arguments.tokens}, but has {len(ids)}")
+        raise ValueError(
+            f"the text must have twice --tokens, which is {2 * arguments.tokens} tokens, but has {len(ids)}: "
+            "use a longer text, or lower --tokens"
+        )
     return ids.unfold(0, arguments.tokens, arguments.tokens)
 
 
@@ -36,6 +41,7 @@ def train(arguments: argparse.Namespace) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     held_out, *windows = windows_of(arguments).to(device)[:, None]
     config = LoraConfig(r=arguments.rank, lora_alpha=arguments.rank, target_modules=[])
+    # Experts with a gate have `gate_up_proj`, and experts without one have `up_proj`.
     config.target_parameters = ["experts.gate_up_proj", "experts.up_proj", "experts.down_proj"]
     model: Any = add_lora(load_model(arguments.model, device_map=device), config)
     model.gradient_checkpointing_enable()
@@ -63,10 +69,21 @@ def train(arguments: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=MODEL, help="a name on the model hub, or a folder")
-    parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's language reference)")
-    parser.add_argument("--out", type=Path, help="a folder for the adapter")
-    for name, default in (("steps", 100), ("tokens", 512), ("rank", 16), ("lr", 5e-4)):
-        parser.add_argument(f"--{name}", type=type(default), default=default, help="default: %(default)s")
+    parser.add_argument(
+        "--text", type=Path, help="a UTF-8 file to train on (default: Python's language reference)"
+    )
+    parser.add_argument(
+        "--out", type=Path, help="the folder to save the adapter in (default: it is not saved)"
+    )
+    for name, default, meaning in (
+        ("steps", 100, "the number of training steps"),
+        ("tokens", 512, "the number of tokens in each step"),
+        ("rank", 16, "the rank of the LoRA"),
+        ("lr", 5e-4, "the learning rate"),
+    ):
+        parser.add_argument(
+            f"--{name}", type=type(default), default=default, help=f"{meaning} (default: %(default)s)"
+        )
     arguments = parser.parse_args()
     if min(arguments.steps, arguments.tokens - 1, arguments.rank) < 1:
         parser.error("--steps and --rank must be at least 1, and --tokens at least 2")

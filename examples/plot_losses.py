@@ -1,4 +1,7 @@
-"""Draws the files that `train_moe.py --losses` wrote, each under its name. Needs `pip install matplotlib`."""
+"""Plots the loss curves that `train_moe.py --losses` wrote, and their differences from the first curve.
+
+Each curve is labelled with its file's name. The script needs matplotlib: `pip install matplotlib`.
+"""
 
 import argparse
 import json
@@ -7,13 +10,14 @@ from pathlib import Path
 import numpy as np
 from matplotlib import pyplot
 
+# The curves are smoothed by a moving average over this many steps.
 WINDOW = 20
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("image", type=Path, help="the file to write")
-    parser.add_argument("losses", type=Path, nargs="+", help="the first is what the others are compared with")
+    parser.add_argument("image", type=Path, help="the image file to write")
+    parser.add_argument("losses", type=Path, nargs="+", help="JSON files of losses, with the baseline first")
     arguments = parser.parse_args()
     curves = {
         file.stem: np.convolve(json.loads(file.read_bytes()), np.ones(WINDOW) / WINDOW, "valid")

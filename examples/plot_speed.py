@@ -1,4 +1,8 @@
-"""Draws the files that `python -m prime_kernels bench --json` wrote. Needs `pip install matplotlib`."""
+"""Plots the results that `python -m prime_kernels bench --json` wrote, as speed-ups over torch in BF16.
+
+Each of our bars stands beside that of the fastest other library that was timed, or of torch. The script needs
+matplotlib: `pip install matplotlib`.
+"""
 
 import argparse
 import json
@@ -8,7 +12,8 @@ from pathlib import Path
 
 from matplotlib import pyplot
 
-# Each row, with its label and the rows that time it beside a peer.
+# The benchmark rows to plot. Each has a label, and a list of the rows that time the same work against another
+# library.
 ROWS = {
     "decode_layer": ("rollout layer, NVFP4", []),
     "decode_gemm": ("rollout GEMM, NVFP4", ["decode_gemm_humming"]),
@@ -23,8 +28,8 @@ BAR = 0.38
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("image", type=Path, help="the file to write")
-    parser.add_argument("figures", type=Path, nargs="+")
+    parser.add_argument("image", type=Path, help="the image file to write")
+    parser.add_argument("figures", type=Path, nargs="+", help="the JSON files that the benchmark wrote")
     arguments = parser.parse_args()
     reports, cells = [json.loads(file.read_bytes()) for file in arguments.figures], defaultdict(list)
     for cell in (cell for report in reports for cell in report["cells"]):

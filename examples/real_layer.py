@@ -1,6 +1,7 @@
 """Reports each recipe's error on the expert weights and routed activations of one layer of a real model.
 
-Needs `pip install transformers`.
+The columns give the error of the gate_up GEMM, of the down GEMM, of both in sequence, and of a GEMM on
+Gaussian random operands. The script needs transformers: `pip install transformers`.
 """
 
 import argparse
@@ -71,12 +72,17 @@ def swiglu(gate_up: Tensor) -> Tensor:
 def report(layer: Layer) -> Iterator[str]:
     torch.manual_seed(0)
     rows, offsets, gate_up, down = layer
-    inner = swiglu(fp32_gemm(rows, gate_up, offsets))
+    activated = swiglu(fp32_gemm(rows, gate_up, offsets))
     noise = torch.randn_like(rows), torch.randn_like(gate_up)
 
     def outputs(gemm: Callable[[Tensor, Tensor, Tensor], Tensor]) -> list[Tensor]:
         first = gemm(rows, gate_up, offsets)
-        return [first, gemm(inner, down, offsets), gemm(swiglu(first), down, offsets), gemm(*noise, offsets)]
+        return [
+            first,
+            gemm(activated, down, offsets),
+            gemm(swiglu(first), down, offsets),
+            gemm(*noise, offsets),
+        ]
 
     wanted = outputs(fp32_gemm)
     yield f"back end {prime_kernels.backend(rows.device)}, {len(offsets)} experts, {len(rows)} routed rows"
@@ -89,8 +95,12 @@ def report(layer: Layer) -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=MODEL, help="a name on the model hub, or a folder")
-    parser.add_argument("--layer", type=int, default=12, help="which expert layer (default: %(default)s)")
-    parser.add_argument("--tokens", type=int, default=512, help="how much text to run (default: %(default)s)")
+    parser.add_argument(
+        "--layer", type=int, default=12, help="the index of the MoE layer (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--tokens", type=int, default=512, help="the number of tokens to run (default: %(default)s)"
+    )
     arguments = parser.parse_args()
     if arguments.tokens < 1:
         parser.error(f"--tokens must be positive, but got {arguments.tokens}")

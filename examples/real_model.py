@@ -1,9 +1,13 @@
-"""Runs a real model under each recipe, and reports what that costs beside BF16.
+"""Runs a real model with its experts under each recipe, and reports the loss of quality against BF16.
 
-The two mismatch columns are for RL. A sampler under the recipe is compared with a trainer in BF16, and with
-one under the same recipe. The sampler's attention is eager, so the two differ in last bits, as real ones do.
+Each row gives the perplexity, the KL divergence from the BF16 model with its standard error, the size of the
+experts, two mismatches, and a sample.
 
-Needs `pip install "prime-kernels[transformers]"`.
+The mismatches matter for RL. Each is the KL divergence from a sampler under the recipe to a trainer: first a
+trainer in BF16, and then one under the same recipe. The sampler uses eager attention and the trainer does
+not, so the two differ in their last bits, as a real sampler and trainer do.
+
+The script needs transformers: `pip install transformers`.
 """
 
 import argparse
@@ -22,7 +26,8 @@ from prime_kernels.transformers import freeze_experts
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT = "In Python, a decorator is"
-# Each with the arguments of `freeze_experts`. The first is transformers' own.
+# The rows of the report, each with its arguments for `freeze_experts`. "eager" runs transformers' own
+# experts.
 VARIANTS: dict[str, dict[str, Any]] = {
     "eager": {},
     "bf16": {"recipe": "bf16"},
@@ -42,7 +47,7 @@ def expert_bytes(model: torch.nn.Module) -> int:
 
 
 def divergence_of(p: Tensor, q: Tensor) -> Tensor:
-    """For each token, from log-probabilities."""
+    """Returns KL(p || q) for each token, in nats. Both arguments are log-probabilities."""
     return (p.exp() * (p - q)).sum(-1)
 
 
@@ -64,7 +69,7 @@ def report(arguments: argparse.Namespace, device: str) -> Iterator[str]:
     header = f"{'experts':<18}{'perplexity':>11}{'KL, nats':>10}{'+-':>8}{'MiB':>9}"
     yield f"{header}{'mismatch: BF16':>16}{'same':>8}  after {arguments.prompt!r}"
     reference: Tensor | None = None
-    # The first is the reference of the others.
+    # "eager" always runs, and runs first, since it is the reference for the other rows.
     for name in tqdm(dict.fromkeys(["eager", *arguments.rows]), unit="recipe", leave=False):
         model: Any = AutoModelForCausalLM.from_pretrained(
             arguments.model, dtype=torch.bfloat16, experts_implementation="eager"
@@ -91,13 +96,19 @@ def report(arguments: argparse.Namespace, device: str) -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=MODEL, help="a name on the model hub, or a folder")
-    parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's language reference)")
-    parser.add_argument("--tokens", type=int, default=1024, help="how much of it (default: %(default)s)")
-    parser.add_argument("--prompt", default=PROMPT, help="what the sample continues")
     parser.add_argument(
-        "--new-tokens", type=int, default=16, help="the sample's length (default: %(default)s)"
+        "--text", type=Path, help="a UTF-8 file to score (default: Python's language reference)"
     )
-    parser.add_argument("--rows", nargs="+", choices=VARIANTS, default=VARIANTS, help="default: all")
+    parser.add_argument(
+        "--tokens", type=int, default=1024, help="the number of tokens to score (default: %(default)s)"
+    )
+    parser.add_argument("--prompt", default=PROMPT, help="the text that the sample continues")
+    parser.add_argument(
+        "--new-tokens", type=int, default=16, help="the sample's length in tokens (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--rows", nargs="+", choices=VARIANTS, default=VARIANTS, help="the rows to report (default: all)"
+    )
     arguments = parser.parse_args()
     if arguments.tokens < 2 or arguments.new_tokens < 1:
         parser.error("--tokens must be at least 2, and --new-tokens at least 1")

@@ -1,8 +1,10 @@
-"""Closes the RL loop on one GPU: sample in vLLM, take a policy-gradient step in transformers, reload, repeat.
+"""Runs an RL loop on one GPU: samples in vLLM, takes a policy-gradient step in transformers, and reloads.
 
-A small random Mixture-of-Experts model learns to count: a token earns 1 if it is one more than the last.
-With --lora the model is frozen, and each step sends vLLM a new adapter instead of the weights.
-Needs `pip install "prime-kernels[transformers,vllm]" matplotlib`, and `peft` for --lora.
+A small random Mixture-of-Experts model learns to count: a token earns a reward of 1 if it is one more than
+the token before it. With --lora the model is frozen, and each step sends vLLM a new adapter instead of new
+weights.
+
+The script needs `pip install transformers vllm matplotlib`, and `peft` too for --lora.
 """
 
 import argparse
@@ -21,7 +23,8 @@ from transformers.utils import logging
 import prime_kernels.transformers
 from prime_kernels.optim import AdamW
 
-# Each reload would log lines that bury the progress bar. vLLM reads this as it is imported.
+# vLLM logs several lines for each reload, which would bury the progress bar. It reads this variable as it is
+# imported, so the variable has to be set first.
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 from vllm import LLM, SamplingParams
 from vllm.lora.request import LoRARequest
@@ -42,7 +45,7 @@ MODEL = {
 
 
 def sample(sampler: Any, adapter: Any, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Sequences from a random first number, and the sampler's log-probability of each later one."""
+    """Samples from random first tokens. Returns the ids, and the log-probability of each sampled token."""
     firsts = torch.randint(NUMBERS, (SEQUENCES,)).tolist()
     settings = SamplingParams(max_tokens=LENGTH, ignore_eos=True, detokenize=False, logprobs=0)
     prompts = [{"prompt_token_ids": [first]} for first in firsts]
@@ -73,7 +76,7 @@ def train(recipe: str, steps: int, lora: bool, folder: str) -> dict[str, list[fl
     trainer, adapter = with_adapter(trainer, recipe) if lora else trainer, None
     trained = [weight for weight in trainer.parameters() if weight.requires_grad]
     optimizer = AdamW(trained, 2e-3 if lora else 4e-4)
-    # A cached prefix would outlive the weights that made it.
+    # Prefix caching is off, since a cached prefix would be reused after the weights have changed.
     sampler = LLM(
         folder, quantization=name, enable_prefix_caching=False, skip_tokenizer_init=True, max_model_len=64,
         max_num_seqs=SEQUENCES, kv_cache_memory_bytes=1 << 27, gpu_memory_utilization=0.01,
@@ -85,18 +88,22 @@ def train(recipe: str, steps: int, lora: bool, folder: str) -> dict[str, list[fl
         ids, sampled = sample(sampler, adapter, trainer.device)
         rewards = (ids[:, 1:] == (ids[:, :-1] + 1) % NUMBERS).float()
         logs = trainer(ids[:, :-1]).logits.float().log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
+        # `gap.exp()` is the importance ratio of the trainer to the sampler, and the mean reward is the
+        # baseline.
         gap = logs - sampled
         (-gap.exp() * (rewards - rewards.mean())).mean().backward()
         optimizer.step()
         optimizer.zero_grad()
         if lora:
-            # vLLM reads an adapter when it first sees its id, and then drops the oldest.
+            # vLLM reads an adapter from disk when it first sees the adapter's id, and evicts the oldest one.
+            # So each step uses a new id.
             trainer.save_pretrained(path := f"{folder}/adapter")
             adapter = LoRARequest(f"step {step}", step + 1, path)
         else:
             trainer.save_pretrained(folder)
             sampler.collective_rpc("reload_weights")
         curves["reward"].append(rewards.mean().item())
+        # An estimate of the KL divergence from the sampler to the trainer.
         curves["mismatch"].append((gap.expm1() - gap).mean().item())
         progress.set_postfix({label: curve[-1] for label, curve in curves.items()}, refresh=False)
     return curves
@@ -113,10 +120,17 @@ def plot(curves: dict[str, list[float]], image: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--recipe", choices=prime_kernels.RECIPES, default="nvfp4_a16")
+    parser.add_argument(
+        "--recipe",
+        choices=prime_kernels.RECIPES,
+        default="nvfp4_a16",
+        help="the recipe of both the trainer and the sampler (default: %(default)s)",
+    )
     parser.add_argument("--lora", action="store_true", help="train an adapter on frozen experts")
-    parser.add_argument("--steps", type=int, default=80, help="default: %(default)s")
-    parser.add_argument("--image", type=Path, default=Path("rl_loop.png"), help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=80, help="the number of RL steps (default: %(default)s)")
+    parser.add_argument(
+        "--image", type=Path, default=Path("rl_loop.png"), help="the plot to write (default: %(default)s)"
+    )
     arguments = parser.parse_args()
     if arguments.steps < 1:
         parser.error("--steps must be at least 1")

@@ -2,8 +2,8 @@
 
     torchrun --nproc-per-node 2 examples/train_moe.py --recipe nvfp4
 
-It takes NCCL on GPUs, and gloo without. Any number of processes that divides the experts and the batch trains
-on the same data.
+The script uses NCCL on GPUs, and gloo on the CPU. The number of processes must divide both the 8 experts and
+the batch size. The batches are the same whatever that number is, so the losses of runs can be compared.
 """
 
 import argparse
@@ -30,7 +30,7 @@ BALANCE_WEIGHT = 0.01
 
 
 class ParallelExperts(nn.Module):
-    """Each rank holds some, and runs every rank's rows for them."""
+    """Splits the experts among the ranks, and sends each routed row to its expert's rank and back."""
 
     def __init__(self, width: int, mesh: DeviceMesh, options: dict[str, Any]) -> None:
         super().__init__()
@@ -42,14 +42,15 @@ class ParallelExperts(nn.Module):
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         order = ids.flatten().argsort(stable=True)
-        # Both are [rank, expert of that rank].
+        # `sent` and `received` count rows. Both are indexed by [the other rank, the receiver's local expert].
         sent = ids.flatten().bincount(minlength=EXPERTS).view(self.group.size(), -1)
         received = torch.empty_like(sent)
         dist.all_to_all_single(received, sent, group=self.group)
         sent_rows, received_rows = sent.sum(1).tolist(), received.sum(1).tolist()
 
         rows = all_to_all_dispatch(x[order // TOP_K], received_rows, sent_rows, self.group)
-        # They arrive by rank, and then by expert. Each is a token with one of this rank's experts.
+        # The rows arrive sorted by source rank, and by expert within each rank. `Experts` takes each row as a
+        # token that chose one local expert. The router's weights are applied once the rows are back.
         local_ids = (torch.repeat_interleave(received.flatten()) % received.shape[1])[:, None]
         rows = self.experts(rows, local_ids, torch.ones_like(local_ids, dtype=torch.float32))
         rows = all_to_all_combine(rows, sent_rows, received_rows, self.group)
@@ -67,7 +68,7 @@ class Block(nn.Module):
         )
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Also gives a loss that keeps each sequence's routing even."""
+        """Returns the block's output, and an auxiliary loss that balances each sequence's routing."""
         query, key, value = (
             self.qkv(self.attention_norm(x)).unflatten(-1, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
         )
@@ -111,7 +112,8 @@ def sharded_model(arguments: argparse.Namespace, mesh: DeviceMesh) -> Model:
     model = Model(arguments, mesh)
     experts = {weight for name, weight in model.named_parameters() if ".experts." in name}
     for weight in experts:
-        # They collect the sum of the ranks' gradients, where FSDP takes the mean.
+        # An expert's gradient is the sum over all ranks' rows, whereas FSDP2 averages the other gradients
+        # over the ranks. Divide, so that the two agree.
         weight.register_hook(lambda gradient: gradient / mesh.size())
     for module in (*model.blocks, model):
         policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
@@ -120,7 +122,7 @@ def sharded_model(arguments: argparse.Namespace, mesh: DeviceMesh) -> Model:
 
 
 def backward(model: Model, batch: Tensor, mesh: DeviceMesh) -> float:
-    """Takes this rank's share of the batch, and returns the whole batch's loss."""
+    """Runs forward and backward on this rank's share of the batch, and returns the whole batch's loss."""
     loss, imbalance = model(batch.chunk(mesh.size())[mesh.get_rank()].to(mesh.device_type))
     (loss + BALANCE_WEIGHT * imbalance).backward()
     dist.all_reduce(total := loss.detach().clone())
@@ -149,19 +151,25 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--recipe", choices=RECIPES, default="nvfp4")
-    parser.add_argument("--four-over-six", action="store_true")
-    parser.add_argument("--text", type=Path, help="any file (default: Python's language reference)")
+    parser.add_argument(
+        "--recipe", choices=RECIPES, default="nvfp4", help="the experts' recipe (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--four-over-six", action="store_true", help="give each NVFP4 block the better of two scales"
+    )
+    parser.add_argument(
+        "--text", type=Path, help="any file to train on (default: Python's language reference)"
+    )
     parser.add_argument("--losses", type=Path, metavar="FILE", help="write each step's loss to FILE, as JSON")
-    for name, default in (
-        ("steps", 400),
-        ("batch", 32),
-        ("length", 128),
-        ("width", 256),
-        ("layers", 4),
-        ("seed", 0),
+    for name, default, meaning in (
+        ("steps", 400, "the number of training steps"),
+        ("batch", 32, "the number of sequences in a step, over all processes"),
+        ("length", 128, "the number of bytes in a sequence"),
+        ("width", 256, "the hidden size, which is also the experts' intermediate size"),
+        ("layers", 4, "the number of layers"),
+        ("seed", 0, "the seed of the weights and of the batches"),
     ):
-        parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"{meaning} (default: %(default)s)")
     return parser
 
 
