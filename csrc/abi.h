@@ -646,7 +646,8 @@ typedef struct {
 } PkSm100Plan;
 
 // The Blackwell GEMMs, which have run in an interpreter but not on the chip. Both operands are in `format`.
-// The tests use the emulated launcher, which runs sm_120's kernel on Hopper.
+// In a forward product of the wide tile, sm_100's BF16 weights may have been decoded from NVFP4, and then
+// keep their global scales. The tests use the emulated launcher, which runs sm_120's kernel on Hopper.
 int pk_gemm_sm100_bf16(const PkGemm* gemm, PkSm100Plan plan, void* stream);
 int pk_gemm_sm100_nvfp4(const PkGemm* gemm, PkSm100Plan plan, void* stream);
 int pk_gemm_sm100_mxfp8(const PkGemm* gemm, PkSm100Plan plan, void* stream);

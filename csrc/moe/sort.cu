@@ -85,15 +85,15 @@ struct Bins {
 
 __global__ __launch_bounds__(kThreads) void count_slots(const __grid_constant__ PkSort sort, int run_slots,
                                                         int32_t* counts) {
-  __shared__ int own[kMostBins];
-  for (int bin = threadIdx.x; bin <= sort.experts; bin += kThreads) own[bin] = 0;
+  __shared__ int histogram[kMostBins];
+  for (int bin = threadIdx.x; bin <= sort.experts; bin += kThreads) histogram[bin] = 0;
   __syncthreads();
   for_each_slot(sort, own_run(run_slots), [&](int, int bin) {
-    if (bin != kNoBin) atomicAdd(&own[bin], 1);
+    if (bin != kNoBin) atomicAdd(&histogram[bin], 1);
   });
   __syncthreads();
   for (int bin = threadIdx.x; bin <= sort.experts; bin += kThreads)
-    counts[blockIdx.x * (sort.experts + 1) + bin] = own[bin];
+    counts[blockIdx.x * (sort.experts + 1) + bin] = histogram[bin];
 }
 
 __global__ __launch_bounds__(kThreads) void place_slots(const __grid_constant__ PkSort sort, int run_slots,

@@ -126,6 +126,7 @@ pub struct Gemm {
     /// If A has been decoded to BF16, it still has its global scales, and in block FP8 its block scales too.
     /// The GEMM applies them.
     pub a: Operand,
+    /// NVFP4 weights that have been decoded to BF16 keep their global scales in the same way.
     pub b: Operand,
     /// The BF16 result. May be null if the GEMM has an epilogue or `partials`.
     pub out: Address,

@@ -63,7 +63,7 @@ pub enum Job {
         source: Operand,
         values: Values,
     },
-    /// Writes activations in BF16 as each code times its block scale, which is exact. Any global scales are
+    /// Writes rows in BF16 as each code times its block scale, which is exact. Any global scales are
     /// left for the GEMM to apply. Only a GPU runs this job.
     Decode {
         source: Operand,

@@ -17,7 +17,7 @@ class Relay {
   template <int kAccs>
   __device__ __forceinline__ void give(const float (&acc)[kAccs]) {
 #pragma unroll
-    for (int i = 0; i < kAccs; i += 4) own(i) = {acc[i], acc[i + 1], acc[i + 2], acc[i + 3]};
+    for (int i = 0; i < kAccs; i += 4) slot(i) = {acc[i], acc[i + 1], acc[i + 2], acc[i + 3]};
     given_[(threadIdx.x / kWarpSize + Shape::kTeamWarps) % Shape::kWarps].arrive();
   }
 
@@ -27,7 +27,7 @@ class Relay {
     given_[threadIdx.x / kWarpSize].wait(turn % 2);
 #pragma unroll
     for (int i = 0; i < kAccs; i += 4) {
-      const float4 given = own(i);
+      const float4 given = slot(i);
       acc[i] = given.x, acc[i + 1] = given.y, acc[i + 2] = given.z, acc[i + 3] = given.w;
     }
   }
@@ -35,7 +35,7 @@ class Relay {
  private:
   static constexpr int kThreads = Shape::kTeamWarps * kWarpSize;
 
-  __device__ float4& own(int index) { return acc_[index / 4][threadIdx.x % kThreads]; }
+  __device__ float4& slot(int index) { return acc_[index / 4][threadIdx.x % kThreads]; }
 
   float4 acc_[Shape::kRows / kRowMultiple][kThreads];
   Barrier given_[Shape::kWarps];
