@@ -1,46 +1,26 @@
 """Writes reference.md from the signatures and docstrings of the public names.
 
-The script parses the sources and imports none of them. It therefore needs neither a build nor the libraries
-that we integrate with, and gives the same text on every machine.
+griffe parses the sources and imports none of them. This script therefore needs neither a build nor the
+libraries that we integrate with, and gives the same text on every machine.
 
 A docstring is Markdown with Google-style sections, such as "Args:". A path such as docs/api.md in it becomes
-a link. A constant is described by the string below its assignment, or else by the comment above it.
+a link. A constant is described by the string below its assignment.
 """
 
-import ast
-import copy
 import functools
-import inspect
 import re
 import textwrap
 from collections.abc import Iterator
-from itertools import takewhile
 from pathlib import Path
-from typing import NamedTuple
+
+import griffe
 
 PAGE = Path(__file__).resolve().parent / "reference.md"
-SOURCES = PAGE.parent.parent / "python"
 # The public modules, in the order of the page. A name that two of them export is described under the first.
-MODULES = [
-    "prime_kernels",
-    *[
-        f"prime_kernels.{name}"
-        for name in (
-            "transformers",
-            "prime_rl",
-            "vllm",
-            "nvfp4_moe",
-            "mxfp8_moe",
-            "flash_moe",
-            "moe_experts",
-            "dense",
-            "fp8",
-            "optim",
-            "checkpoint",
-            "formats",
-        )
-    ],
-]
+SUBMODULES = (
+    "transformers prime_rl vllm nvfp4_moe mxfp8_moe flash_moe moe_experts dense fp8 optim checkpoint formats"
+)
+MODULES = ["prime_kernels", *(f"prime_kernels.{name}" for name in SUBMODULES.split())]
 
 _INTRODUCTION = """\
 <!-- docs/write_reference.py writes this page. Change the docstrings, and then run that script. -->
@@ -55,132 +35,12 @@ _COLUMNS = 110
 _LIST_TITLES = {"Args": "Arguments", "Attributes": "Attributes", "Raises": "Raises"}
 _SECTION = re.compile(r"^([A-Z]\w+):\n((?:(?: {4}.*)?\n)+)", re.MULTILINE)
 _PAGE_PATH = re.compile(r"(\]\()?(`?)(?<![\w/])docs/(\w+\.md(?:#[\w-]+)?)\2")
-
-
-class Definition(NamedTuple):
-    """The statement that defines a name, and the module that holds the statement."""
-
-    module: str
-    node: ast.stmt
-
-
-def path_of(module: str) -> Path:
-    path = SOURCES.joinpath(*module.split("."))
-    return path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+_STARS = {griffe.ParameterKind.var_positional: "*", griffe.ParameterKind.var_keyword: "**"}
 
 
 @functools.cache
-def source_of(module: str) -> str:
-    return path_of(module).read_text("utf-8")
-
-
-@functools.cache
-def tree_of(module: str) -> ast.Module:
-    return ast.parse(source_of(module))
-
-
-def names_bound_by(node: ast.stmt) -> list[str]:
-    if isinstance(node, ast.FunctionDef | ast.ClassDef):
-        return [node.name]
-    if not isinstance(node, ast.Assign | ast.AnnAssign):
-        return []
-    targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-    return [name.id for target in targets for name in ast.walk(target) if isinstance(name, ast.Name)]
-
-
-def find(module: str, name: str) -> Definition | None:
-    """Follows relative imports to the definition of `name`. Returns None if no source of ours defines it."""
-    if not path_of(module).exists():
-        return None
-    package = module.split(".")[: None if path_of(module).name == "__init__.py" else -1]
-    for node in tree_of(module).body:
-        if name in names_bound_by(node):
-            return Definition(module, node)
-        if isinstance(node, ast.ImportFrom) and node.level and node.module:
-            for alias in node.names:
-                if name == (alias.asname or alias.name):
-                    return find(
-                        ".".join([*package[: len(package) + 1 - node.level], node.module]), alias.name
-                    )
-    return None
-
-
-def exports(module: str) -> Iterator[tuple[str, Definition]]:
-    """Yields the dotted path and the definition of each name in `__all__`, except the submodules."""
-    listing = find(module, "__all__")
-    assert listing and isinstance(listing.node, ast.Assign), f"{module} must have an __all__"
-    for name in ast.literal_eval(listing.node.value):
-        if (path := f"{module}.{name}") not in MODULES:
-            definition = find(module, name)
-            assert definition, f"{path} must be defined in a Python source, or be listed in MODULES"
-            yield path, definition
-
-
-class _AliasExpander(ast.NodeTransformer):
-    """Spells out type aliases, which have no entry on the page, and removes the quotes around types."""
-
-    def __init__(self, module: str) -> None:
-        self.module = module
-
-    def visit_Constant(self, node: ast.Constant) -> ast.AST:
-        return self.visit(ast.parse(node.value, mode="eval").body) if isinstance(node.value, str) else node
-
-    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
-        # The strings in a Literal are values, not quoted types.
-        return node if ast.unparse(node.value) == "Literal" else self.generic_visit(node)
-
-    def visit_Name(self, node: ast.Name) -> ast.AST:
-        found = find(self.module, node.id)
-        if found and isinstance(found.node, ast.Assign) and not isinstance(found.node.value, ast.Call):
-            return _AliasExpander(found.module).visit(copy.deepcopy(found.node.value))
-        return node
-
-
-def annotation(module: str, node: ast.expr) -> str:
-    # A union that is nested in another needs none of the parentheses that `unparse` would give it.
-    return " | ".join(map(ast.unparse, _union_members(_AliasExpander(module).visit(copy.deepcopy(node)))))
-
-
-def _union_members(node: ast.expr) -> list[ast.expr]:
-    return _union_members(node.left) + _union_members(node.right) if isinstance(node, ast.BinOp) else [node]
-
-
-def parameter(module: str, name: str, type_: ast.expr | None, default: ast.expr | None = None) -> str:
-    text = name if type_ is None else f"{name}: {annotation(module, type_)}"
-    return text if default is None else f"{text} = {ast.get_source_segment(source_of(module), default)}"
-
-
-def parameters(module: str, function: ast.FunctionDef) -> list[str]:
-    """Returns each parameter as it is written in a signature, without `self` or `cls`."""
-    args = function.args
-    positional = args.posonlyargs + args.args
-    defaults = [*[None] * (len(positional) - len(args.defaults)), *args.defaults]
-    texts = [
-        parameter(module, arg.arg, arg.annotation, default)
-        for arg, default in zip(positional, defaults, strict=True)
-    ]
-    if args.posonlyargs:
-        texts.insert(len(args.posonlyargs), "/")
-    if args.vararg:
-        texts.append(parameter(module, f"*{args.vararg.arg}", args.vararg.annotation))
-    elif args.kwonlyargs:
-        texts.append("*")
-    for arg, default in zip(args.kwonlyargs, args.kw_defaults, strict=True):
-        texts.append(parameter(module, arg.arg, arg.annotation, default))
-    if args.kwarg:
-        texts.append(parameter(module, f"**{args.kwarg.arg}", args.kwarg.annotation))
-    return [text for text in texts if text not in ("self", "cls")]
-
-
-def fields(module: str, class_: ast.ClassDef) -> list[str]:
-    """Returns the parameters that a dataclass or a NamedTuple takes from its annotations."""
-    return [
-        "*" if kind == "KW_ONLY" else parameter(module, ast.unparse(node.target), node.annotation, node.value)
-        for node in class_.body
-        if isinstance(node, ast.AnnAssign)
-        if not (kind := ast.unparse(node.annotation)).startswith("ClassVar")
-        if node.value is None or "init=False" not in ast.unparse(node.value)
-    ]
+def package() -> griffe.Object | griffe.Alias:
+    return griffe.load("prime_kernels", search_paths=[PAGE.parent.parent / "python"], allow_inspection=False)
 
 
 def code_block(code: str, language: str = "py") -> str:
@@ -188,24 +48,41 @@ def code_block(code: str, language: str = "py") -> str:
     return f"```{language}\n{code}\n```"
 
 
-def signature(name: str, texts: list[str], result: str = "") -> str:
+def link(path: str) -> str:
+    return f"[`{path}`](#{path.replace('.', '').lower()})"
+
+
+def annotation(expression: str | griffe.Expr | None) -> str:
+    """Spells out our type aliases, which have no entry on the page."""
+    if not isinstance(expression, griffe.Expr):
+        return str(expression)
+    pieces = []
+    for piece in expression.iterate(flat=True):
+        if isinstance(piece, griffe.ExprName) and piece.canonical_path.startswith("prime_kernels."):
+            named = package().modules_collection[piece.canonical_path]
+            if named.is_attribute and not isinstance(named.value, griffe.ExprCall):
+                piece = annotation(named.value)
+        pieces.append(str(piece))
+    return "".join(pieces)
+
+
+def signature(name: str, parameters: griffe.Parameters, result: str = "") -> str:
+    texts: list[str] = []
+    for parameter in parameters:
+        if parameter.kind is griffe.ParameterKind.keyword_only and not any(text[0] == "*" for text in texts):
+            texts.append("*")
+        if parameter.name not in ("self", "cls"):
+            stars = _STARS.get(parameter.kind, "") if parameter.kind else ""
+            default = "" if stars or parameter.default is None else f" = {parameter.default}"
+            texts.append(f"{stars}{parameter.name}: {annotation(parameter.annotation)}{default}")
     line = f"{name}({', '.join(texts)}){result}"
     if len(line) > _COLUMNS:
         line = "\n".join([f"{name}(", *[f"    {text}," for text in texts], f"){result}"])
     return code_block(line)
 
 
-def function_signature(module: str, function: ast.FunctionDef) -> str:
-    result = "" if function.returns is None else annotation(module, function.returns)
-    decorators = [ast.unparse(decorator) for decorator in function.decorator_list]
-    if {"property", "cached_property"} & set(decorators):
-        return code_block(f"{function.name}: {result}")
-    prefix = "".join(f"@{name}\n" for name in decorators if name in ("classmethod", "staticmethod"))
-    return signature(prefix + function.name, parameters(module, function), result and f" -> {result}")
-
-
-def markdown(docstring: str | None) -> str:
-    text = _SECTION.sub(_section, f"{docstring or ''}\n").replace("```python", "```py")
+def markdown(docstring: griffe.Docstring | None) -> str:
+    text = _SECTION.sub(_section, f"{docstring.value}\n" if docstring else "").replace("```python", "```py")
     # The odd pieces are code blocks, in which a path must stay as it is.
     pieces = text.split("```")
     pieces[::2] = [_PAGE_PATH.sub(_page_link, piece) for piece in pieces[::2]]
@@ -234,87 +111,83 @@ def _list_item(item: str) -> str:
     return f"- {item}"
 
 
-def link(path: str) -> str:
-    return f"[`{path}`](#{path.replace('.', '').lower()})"
+def describe_member(member: griffe.Object) -> Iterator[str]:
+    """Describes a function, a method or a property."""
+    if isinstance(member, griffe.Function):
+        prefix = "".join(f"@{name}\n" for name in member.labels & {"classmethod", "staticmethod"})
+        yield signature(prefix + member.name, member.parameters, f" -> {annotation(member.returns)}")
+    elif isinstance(member, griffe.Attribute):
+        yield code_block(f"{member.name}: {annotation(member.annotation)}")
+    yield markdown(member.docstring)
 
 
-def describe_constant(name: str, module: str, node: ast.Assign | ast.AnnAssign) -> Iterator[str]:
-    if isinstance(node.value, ast.Constant):
-        yield code_block(f"{name} = {ast.unparse(node.value)}")
-    body = tree_of(module).body
-    below = next(iter(body[body.index(node) + 1 :]), None)
-    if isinstance(below, ast.Expr) and isinstance(below.value, ast.Constant):
-        yield markdown(inspect.cleandoc(str(below.value.value)))
-    else:
-        above = reversed(source_of(module).splitlines()[: node.lineno - 1])
-        comment = [line[2:] for line in takewhile(lambda line: line.startswith("#"), above)]
-        yield markdown("\n".join(reversed(comment)))
-
-
-def bases_of(module: str, class_: ast.ClassDef) -> list[Definition]:
-    return [found for base in class_.bases if (found := find(module, ast.unparse(base)))]
-
-
-def methods_of(
-    module: str, class_: ast.ClassDef, homes: dict[Definition, str]
-) -> dict[str, tuple[str, ast.FunctionDef]]:
-    """Returns each method with its module, by name. Inherited ones count unless their class has an entry."""
-    methods: dict[str, tuple[str, ast.FunctionDef]] = {}
-    # Of a property's getter and setter, the getter comes first.
-    for node in class_.body:
-        if isinstance(node, ast.FunctionDef):
-            methods.setdefault(node.name, (module, node))
-    for base in bases_of(module, class_):
-        if base not in homes and isinstance(base.node, ast.ClassDef):
-            for name, method in methods_of(base.module, base.node, homes).items():
-                methods.setdefault(name, method)
-    return methods
-
-
-def describe_class(
-    path: str, module: str, class_: ast.ClassDef, homes: dict[Definition, str]
-) -> Iterator[str]:
-    methods = methods_of(module, class_, homes)
-    constructor = methods.get("__new__") or methods.get("__init__")
-    yield signature(
-        f"class {class_.name}", parameters(*constructor) if constructor else fields(module, class_)
-    )
-    yield markdown(ast.get_docstring(class_))
-    for base in bases_of(module, class_):
-        if base in homes:
-            yield f"This class also has the methods and attributes of {link(homes[base])}."
-    for name, (method_module, method) in methods.items():
+def describe_class(path: str, class_: griffe.Class, homes: dict[str, str]) -> Iterator[str]:
+    constructor = class_.members.get("__new__")
+    parameters = constructor.parameters if isinstance(constructor, griffe.Function) else class_.parameters
+    if "NamedTuple" in map(str, class_.bases):
+        fields = (field for field in class_.attributes.values() if "property" not in field.labels)
+        parameters = griffe.Parameters(
+            *(
+                griffe.Parameter(field.name, annotation=field.annotation, default=field.value)
+                for field in fields
+            )
+        )
+    yield signature(f"class {class_.name}", parameters)
+    yield markdown(class_.docstring)
+    # What a class inherits is described with it, unless the base has an entry of its own.
+    members = dict(class_.members)
+    for base in class_.resolved_bases:
+        if base.path in homes:
+            yield f"This class also has the methods and attributes of {link(homes[base.path])}."
+        else:
+            members |= {name: member for name, member in base.members.items() if name not in members}
+    for name, member in members.items():
         # Only torch calls `extra_repr`.
-        if not name.startswith("_") and name != "extra_repr":
+        is_public = not name.startswith("_") and name != "extra_repr"
+        if (
+            is_public
+            and isinstance(member, griffe.Object)
+            and (member.is_function or "property" in member.labels)
+        ):
             yield f"#### `{path}.{name}`"
-            yield function_signature(method_module, method)
-            yield markdown(ast.get_docstring(method))
+            yield from describe_member(member)
 
 
-def describe(path: str, definition: Definition, homes: dict[Definition, str]) -> Iterator[str]:
-    module, node = definition
+def describe(path: str, definition: griffe.Object, homes: dict[str, str]) -> Iterator[str]:
     yield f"### `{path}`"
-    if homes[definition] != path:
-        yield f"This is {link(homes[definition])}."
-    elif isinstance(node, ast.FunctionDef):
-        yield function_signature(module, node)
-        yield markdown(ast.get_docstring(node))
-    elif isinstance(node, ast.ClassDef):
-        yield from describe_class(path, module, node, homes)
-    elif isinstance(node, ast.Assign | ast.AnnAssign):
-        yield from describe_constant(path.rpartition(".")[2], module, node)
+    if homes[definition.path] != path:
+        yield f"This is {link(homes[definition.path])}."
+    elif isinstance(definition, griffe.Class):
+        yield from describe_class(path, definition, homes)
+    elif isinstance(definition, griffe.Attribute):
+        assert definition.docstring, f"{path} must have a string below its assignment"
+        if isinstance(definition.value, str):
+            yield code_block(f"{definition.name} = {definition.value}")
+        yield markdown(definition.docstring)
+    else:
+        yield from describe_member(definition)
+
+
+def exports(module: str) -> Iterator[tuple[str, griffe.Object]]:
+    """Yields the dotted path and the definition of each name in `__all__`, except the submodules."""
+    for name in package().modules_collection[module].exports:
+        if (path := f"{module}.{name}") not in MODULES:
+            member = package().modules_collection[path]
+            # `nvfp4_moe.grouped_gemm` names both a module and the function in it.
+            member = member[name] if member.is_module else member
+            yield path, member.final_target if member.is_alias else member
 
 
 def reference() -> str:
     """Returns the text of the page."""
-    # The dotted path under which each definition is described.
-    homes: dict[Definition, str] = {}
+    # The public path under which each definition is described.
+    homes: dict[str, str] = {}
     for module in MODULES:
         for path, definition in exports(module):
-            homes.setdefault(definition, path)
+            homes.setdefault(definition.path, path)
     blocks = [_INTRODUCTION, "\n".join(f"- {link(module)}" for module in MODULES)]
     for module in MODULES:
-        blocks += [f"## `{module}`", markdown(ast.get_docstring(tree_of(module)))]
+        blocks += [f"## `{module}`", markdown(package().modules_collection[module].docstring)]
         for path, definition in exports(module):
             blocks += describe(path, definition, homes)
     return "\n\n".join(filter(None, blocks)) + "\n"

@@ -31,8 +31,6 @@ from .recipe import RECIPES, FourOverSix, ModelRecipe, Recipe, model_recipe
 _register_formulas()
 
 __version__ = _native.VERSION
-# The names, as `op.name()` gives them, of the ops that run the forward GEMMs of a training step. A policy for
-# selective activation checkpointing can save the results of these ops instead of recomputing them.
 GEMM_OPS = frozenset(
     f"prime_rl::{name}"
     for name in (
@@ -44,6 +42,8 @@ GEMM_OPS = frozenset(
         "grouped_nvfp4_weight_only_gemm",
     )
 )
+"""The names, as `op.name()` gives them, of the ops that run the forward GEMMs of a training step. A policy
+for selective activation checkpointing can save the results of these ops instead of recomputing them."""
 __all__ = [
     "GEMM_OPS",
     "KERNELS",

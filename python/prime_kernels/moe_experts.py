@@ -22,8 +22,8 @@ from .layers.weights import check_projections
 
 __all__ = ["TOKEN_GROUP_ALIGNMENT", "moe_experts", "set_num_sms", "unsupported_shape_reason"]
 
-# The multiple to which callers pad each expert's rows. Our kernels accept any number of rows.
 TOKEN_GROUP_ALIGNMENT = 8
+"""The multiple to which callers pad each expert's rows. Our kernels accept any number of rows."""
 # Hopper's persistent GEMM runs in clusters of two thread blocks, so it needs at least two SMs.
 _LEAST_SMS = 2
 

@@ -22,8 +22,8 @@ _RECIPES = {
     "nvfp4": ("nvfp4", "nvfp4", None),
     "nvfp4_a16": ("bf16", "nvfp4", None),
 }
-# The names that the argument `recipe` accepts.
 RECIPES = tuple(_RECIPES)
+"""The names that the argument `recipe` accepts."""
 ARITHMETICS = ("flashinfer", "flashinfer-exact", "prime")
 _BACKWARDS = ("dequant_bf16", "bf16", "dequant_mxfp8", "mxfp8")
 

@@ -20,8 +20,8 @@ from .. import _native
 Device = torch.device | str | int | None
 
 _SPECS = {entry.name: entry for entry in _native.specs()}
-# The names that the functions below accept.
 KERNELS: tuple[str, ...] = tuple(_SPECS)
+"""The names of the kernels, which `load`, `is_available` and the registry's other functions accept."""
 
 
 def spec(name: str) -> _native.KernelSpec:

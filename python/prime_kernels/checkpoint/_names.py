@@ -38,6 +38,7 @@ CONVENTIONS = {
     "modelopt": Convention("weight", "weight_scale_2", (), divides=False),
     "compressed-tensors": Convention("weight_packed", "weight_global_scale", (1,), divides=True),
 }
+"""Maps "modelopt" and "compressed-tensors" to the `Convention` by which each library stores NVFP4."""
 
 # The names that `load_experts` reads after a layer's prefix, in three layouts. `WEIGHT` is one expert's
 # tensor ("0.up_proj.weight"). `STACKED_WEIGHT` holds one projection of all experts ("up_proj.weight").

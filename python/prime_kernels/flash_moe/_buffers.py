@@ -8,10 +8,10 @@ from .._runtime.library import native_op, opaque_op
 from ..formats import MXFP8, scale_layout
 from ..formats.scale_layout import round_up
 
-# The default of `block_m`: how many entries of the sorted list share one entry of `expert_ids`.
 BLOCK_M = 128
-# How many MXFP8 values share one scale.
+"""The default of `block_m`: how many entries of the sorted list share one entry of `expert_ids`."""
 MXFP8_SCALE_BLOCK = MXFP8.block[1]
+"""How many MXFP8 values share one scale."""
 
 
 def moe_align(

@@ -50,6 +50,7 @@ class QuantizedRows:
 
     @property
     def recipe(self) -> str:
+        """The name of the recipe that the rows were quantized for."""
         return self._recipe
 
     def dequantize(self) -> Tensor:
