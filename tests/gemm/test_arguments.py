@@ -168,6 +168,11 @@ def test_unsupported_shape_reason():
     assert nvfp4_moe.unsupported_shape_reason(2048, 32) is None
     assert re.search(r"\bdim .* 32.* got 48", nvfp4_moe.unsupported_shape_reason(48, 768))
     assert re.search(r"hidden_dim .* got 0", nvfp4_moe.unsupported_shape_reason(2048, 0))
+    assert [nvfp4_moe.unsupported_shape_reason(*widths) for widths in ((2**17, 2**16), (32, 2**19))] == [
+        None
+    ] * 2
+    for dim, hidden_dim in ((2**17, 2**16 + 32), (32, 2**19 + 32)):
+        assert f"would be [{2 * hidden_dim}, {dim}]" in nvfp4_moe.unsupported_shape_reason(dim, hidden_dim)
 
 
 ON_ANOTHER_DEVICE = """

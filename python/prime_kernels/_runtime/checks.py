@@ -146,7 +146,8 @@ def check_weight_shape(name: str, shape: tuple[int, ...], axes: tuple[str, ...] 
 def unsupported_shape_reason(dim: int, hidden_dim: int) -> str | None:
     """Says whether an expert layer can have these widths, so that a model can be refused before it is loaded.
 
-    Both widths must be positive multiples of 32, up to 2^20. The answer is the same for every recipe.
+    Both widths must be positive multiples of 32, up to 2^20. An expert's gate and up weights, `[2I, K]`, may
+    have at most 2^20 rows and 2^34 values. The answer is the same for every recipe.
 
     Args:
         dim, hidden_dim: the model's width `K`, and the width `I` inside an expert.
@@ -161,6 +162,11 @@ def unsupported_shape_reason(dim: int, hidden_dim: int) -> str | None:
     for name, width in (("dim", dim), ("hidden_dim", hidden_dim)):
         if width % K_MULTIPLE or not 0 < width <= MAX_WIDTH:
             return f"{name} must be {_supported(K_MULTIPLE)}, but got {width}"
+    if 2 * hidden_dim > MAX_WIDTH or 2 * hidden_dim * dim > MAX_EXPERT_VALUES:
+        return (
+            f"an expert's gate and up weights must have at most {MAX_WIDTH} rows and {MAX_EXPERT_VALUES} "
+            f"values together, but would be [{2 * hidden_dim}, {dim}]"
+        )
     return None
 
 
