@@ -62,7 +62,7 @@ def quantize_model(
             are never split between files, so one layer may exceed it.
         options: options of `Recipe`, each of which replaces its value in the model's `prime_options`. For
             NVFP4 weights, `scale_search` is turned on if the call gives neither an option nor a `Recipe`, and
-            the model and the adapter record no `prime_options`.
+            neither the model nor the adapter records `prime_options` for NVFP4.
 
     Returns:
         A line that gives the size of the quantized layers' experts in the old and the new files, scales
@@ -99,11 +99,10 @@ def quantize_model(
         store_options(config, record["prime_options"])
     recipes = model_recipe(config, recipe=recipe, default=DEFAULT_RECIPE, **given)
     # The scale search is the default for NVFP4 weights, unless the caller or the model says how to quantize.
-    if _nvfp4_recipes(recipes) and not (
-        options
-        or isinstance(recipe, Recipe)
-        or any(getattr(part, "prime_options", None) for part in with_sub_configs(config))
-    ):
+    # The options of a model that has no NVFP4 layer, such as one of our FP8 exports, say nothing about that.
+    has_options = any(getattr(part, "prime_options", None) for part in with_sub_configs(config))
+    model_decides = has_options and _nvfp4_recipes(model_recipe(config, default=DEFAULT_RECIPE))
+    if _nvfp4_recipes(recipes) and not (options or isinstance(recipe, Recipe) or model_decides):
         recipes = model_recipe(config, recipe=recipe, default=DEFAULT_RECIPE, scale_search=True, **given)
     # Only transformers' model classes know each family's names and layout for its experts, so build the model
     # on the meta device.

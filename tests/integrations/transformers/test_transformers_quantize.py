@@ -98,6 +98,7 @@ def test_qwen3_vl_moe_as_it_is_published(tmp_path):
         (None, [], {"scale_search": True}),
         (None, ["--no-scale-search"], {}),
         ({"arithmetic": "flashinfer"}, [], {}),
+        ({"recipe": "mxfp8", "scale_search": False}, ["--recipe", "nvfp4_a16"], {"scale_search": True}),
         ({"four_over_six": True, "scale_search": True}, ["--no-scale-search"], {"four_over_six": True}),
     ],
 )
