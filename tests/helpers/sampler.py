@@ -100,7 +100,9 @@ def join(config, folder, rank=0):
             "gloo", store, world_size=everyone, rank=ranks.data_parallel_rank * size + rank
         )
         init_distributed_environment(size, rank, store, rank, "gloo")
-        initialize_model_parallel(ranks.tensor_parallel_size, ranks.pipeline_parallel_size)
+        # vLLM makes the group for expert parallelism only for an MoE model, and a later engine may need it.
+        with patch.object(type(config.model_config), "is_moe", True):
+            initialize_model_parallel(ranks.tensor_parallel_size, ranks.pipeline_parallel_size)
 
 
 def weights_in(folder, keep=lambda name: True):
