@@ -51,7 +51,7 @@ class Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
 
-  // Waits until the phase with this parity has completed.
+  // Waits until the phase with this parity has completed. 0x989680 lets one try sleep for up to 10 ms.
   __device__ void wait(uint32_t parity) {
 #if __CUDA_ARCH__ >= 900
     asm volatile(
@@ -78,7 +78,7 @@ class Barrier {
 };
 
 // One thread's position in a ring of kSlots buffers. `lap` flips each time that the position wraps around,
-// and is the parity of the barrier phase to wait for.
+// and is the parity of the full barrier's phase to wait for.
 template <int kSlots>
 struct RingPosition {
   int slot = 0;

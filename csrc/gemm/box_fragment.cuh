@@ -7,7 +7,7 @@
 namespace prime_kernels::gemm {
 
 // `load` reads K step `step` of a box's `index`th group of 16 rows (for A) or 16 columns (for B). It
-// transposes an operand that is contiguous along M or N. See `lane_matrix` for kMNFirst.
+// transposes an operand that is contiguous along M or N. See `lane_matrix` in mma.cuh for kMNFirst.
 struct BoxFragment : Fragment {
   template <Major kMajor, bool kMNFirst>
   __device__ __forceinline__ void load(const uint4* box, int index, int step) {

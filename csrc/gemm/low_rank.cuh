@@ -1,6 +1,7 @@
 // Adds LoRA's product (a PkLowRank) to a GEMM's result, after both have been rounded to BF16. The product is
-// the activations times LoRA A, which an earlier GEMM has computed, times LoRA B. Every wide kernel uses this
-// code, and narrow/low_rank.cuh sums in the same order, so the bits do not depend on which kernel ran.
+// the activations times LoRA A, which an earlier GEMM has computed, times LoRA B. The wide kernels that fuse
+// the product use this code, and so does the separate pass in moe/add_low_rank.cu. narrow/low_rank.cuh sums
+// in the same order, so the bits do not depend on which kernel ran.
 #pragma once
 
 #include "common/groups.cuh"

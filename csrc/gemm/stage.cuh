@@ -1,9 +1,10 @@
 // The layout of BF16 operands in shared memory, which the GEMM kernels of every back end but CUTLASS share.
 // docs/architecture.md defines the words that these kernels use, under "Words".
 //
-// A stage covers 64 values of K, as four K steps of the tensor cores. Step s sums the 16 consecutive values
-// from 16 s on, and the steps run in rising order. Every kernel keeps that order, so the choice of kernel or
-// tile shape never changes a bit of the result.
+// The usual stage covers kStageK = 64 values of K, as four K steps of the BF16 tensor cores. Step s sums the
+// 16 consecutive values from 16 s on, and the steps run in rising order. Kernels with longer or shorter
+// stages keep that order. So unless K is split, the choice among these kernels and their tile shapes never
+// changes a bit of the result.
 #pragma once
 
 #include "abi.h"

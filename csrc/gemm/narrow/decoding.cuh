@@ -114,7 +114,7 @@ template <bool kHasTableValue>
 struct Nvfp4Decoder {
   static constexpr int kWeightBits = 4, kBlock = nvfp4::kBlock;
   static constexpr bool kHasTable = kHasTableValue;
-  // Only the shapes with a table have enough spare registers to read ahead.
+  // Only the Shapes that are used with kHasTable have enough spare registers to read ahead.
   static constexpr int kAhead = kHasTable;
   using Scaling = Nvfp4DecodedScales;
   using Scales = QuadScales<Nvfp4Scales>;
@@ -230,7 +230,7 @@ struct Decoding : Decoder {
   static constexpr int kABits = 16;
   static constexpr bool kHasAScales = false, kPrepares = false;
 
-  // One batch is decoded while the tensor cores read the other.
+  // Adds one stage to the accumulators. Each batch is decoded while the tensor cores multiply the one before.
   template <int kPieces, int kAccs, class Stage>
   static __device__ __forceinline__ void multiply(float (&acc)[kPieces][kAccs], const Stage& stage,
                                                   const Piece<Stage> (&pieces)[kPieces], int k) {
@@ -268,8 +268,8 @@ struct Decoding : Decoder {
     Cores::template wait<0>();
   }
 
-  // One piece's decoded weights for a whole stage, in registers. In the deep tile, a team fills this while
-  // another team multiplies.
+  // One piece's decoded weights for a whole stage, in registers. In the deep tile (see tile.cuh), one team of
+  // warps fills this while another team multiplies.
   template <class Stage>
   class Decoded {
    public:

@@ -55,7 +55,7 @@ struct WarpgroupCores {
 //
 // Arriving on an empty barrier does not wait for the thread's reads of shared memory that are still in
 // flight, so TMA could overwrite the stage under them. That cannot happen here, because a consumer arrives
-// only after the tensor cores have used everything that it read.
+// only after its multiplies, or the epilogue's stores, have used what it read.
 struct Hopper {
   using Maps = PkNarrowMaps;
   using Cores = WarpgroupCores;

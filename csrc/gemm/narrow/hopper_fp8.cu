@@ -15,8 +15,8 @@ struct Fp8 {
   using Scaling = Unscaled;
   using Gpu = Hopper;
 
-  // Turns the four scales of each row of A into one factor, and rebases the row's codes if the four differ.
-  // Block FP8's scale is a factor already.
+  // Turns the four scales of each row of A into one factor, and rebases the row's codes (see sm90/span.cuh)
+  // if the four differ. Block FP8's scale is a factor already.
   template <class Stage>
   static __device__ __forceinline__ void prepare(const PkGemm& gemm, Stage& stage, int rows, int k) {
     if (gemm.a_format == PK_FP8_BLOCK) return;

@@ -1,7 +1,7 @@
 // The narrow GEMM: the forward product for groups with few rows, which is bound by reading and decoding the
 // weights. A thread block has one producer warp and several consumer warps, and in most Shapes (tile.cuh)
 // several thread blocks share an SM. Each takes every gridDim.x'th tile, and loads the next tile during the
-// epilogue of the last.
+// epilogue of the one before.
 //
 // The kernel swaps the operands: the weights are the tensor cores' register operand, and A's rows lie on the
 // instruction's N, which can be any multiple of 8. It can gather A, add LoRA's product, and apply an
@@ -16,6 +16,7 @@
 //
 // A Gpu supplies:
 //   Maps, prefetch   its TMA tensor maps, if it has any, and a function that prefetches them
+//   Cores            its tensor-core instruction: see decoding.cuh
 //   fence            orders a thread's writes to shared memory before TMA's accesses
 //   WeightLoader     loads a stage's weights, and arrives kOwnArrivals times on the stage's full barrier
 //   BoxLoader        if kHasBoxes, loads an ungathered A by TMA, in place of RowLoader
@@ -48,7 +49,7 @@ class Kernel {
   static constexpr int kPieces = Shape::kPieces, kTileSlots = 2;
   static constexpr bool kHasBoxes =
       Gpu::kHasBoxes && Format::kABits == 16 && Shape::kColumns > Tiny::kColumns;
-  // The shared memory that everything but the ring takes.
+  // The shared memory that everything but the ring takes. The 256 bytes allow for the tiles and the barriers.
   static constexpr int kHeaderKib = ceil_div(sizeof(typename Epilogue::Factors) + sizeof(OwnRelay) +
                                                  kTileSlots * sizeof(typename OwnLowRank::Adapters) + 256,
                                              1024) +
@@ -135,8 +136,8 @@ class Kernel {
                    Stage::weight_bytes(min(gemm_.k - first, kPrefetchedK)));
   }
 
-  // Prefetches this GEMM's weights while the sort before it still runs, since memory would otherwise be idle.
-  // The offsets are not known yet, so this guesses that the first experts have rows.
+  // Prefetches this GEMM's weights while the kernel that sorts the rows by expert still runs, since memory
+  // would otherwise be idle. The offsets are not known yet, so this guesses that the first experts have rows.
   __device__ __forceinline__ void prefetch_first() const {
     if (blockIdx.x >= gemm_.first.parts) return;
     const int group = blockIdx.x / gemm_.first.expert_parts;
@@ -239,8 +240,8 @@ class Kernel {
       const int rows = uniform(tile.rows);
       if (rows == 0) return;
       const Epilogue epilogue(gemm_, tile, shared_.factors);
-      // Posting the factors waits for their loads. A Format with a table has too few thread blocks on an SM
-      // to hide that wait, so it posts them after the mainloop instead.
+      // Posting the factors waits for their loads. With the TableDecoder, an SM has too few thread blocks to
+      // hide that wait, so the factors are posted after the mainloop instead.
       if (!Format::kHasTable) epilogue.post_factors();
       multiply_narrowest<Shape::kRows>(tile, rows, epilogue);
       if (has_low_rank()) {
@@ -298,8 +299,8 @@ class Kernel {
     }
   }
 
-  // The deep tile's mainloop, in which the teams take stages in turn. Returns whether this warp holds the
-  // final accumulators.
+  // The mainloop of the deep tile (see tile.cuh), in which teams of warps take stages in turn. Returns
+  // whether this warp holds the final accumulators.
   template <int kAccs>
   __device__ __forceinline__ bool accumulate_by_turns(float (&acc)[kAccs], Piece<Stage> piece) {
     const int team = warp_index() / Shape::kTeamWarps;

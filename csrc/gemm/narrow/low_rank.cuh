@@ -33,7 +33,8 @@ class LowRank {
   // adapter that those rows use.
   template <class Result>
   __device__ __forceinline__ void add_to(Result& result, const Adapters& adapters) const {
-    // The deep tile has more warps than pieces, so only its first team does this work.
+    // The deep tile (see tile.cuh) has more warps than pieces, so only its first team of warps does this
+    // work.
     if (Shape::kIsDeep && warp_index() >= Shape::kTeamWarps) return;
     const int rows = uniform(tile_.rows);
 #pragma unroll 1

@@ -1,7 +1,7 @@
 // A BF16 GEMM for few rows a group and also few columns, such as the product with LoRA A in a rollout. It
 // reads so little that only latency counts, and K may not be split, since that would change the bits. So a
 // thread block takes just 16 rows by 16 columns, and all four of its warps load stages of 512 values of K.
-// One warp for each eight rows multiplies.
+// The first two warps multiply, and take eight rows each.
 #include "common/launch.cuh"
 #include "gemm/mma.cuh"
 #include "gemm/narrow/tile.cuh"

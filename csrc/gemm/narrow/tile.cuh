@@ -62,12 +62,13 @@ using Tall = Shape<96, 128, 8, 2>;
 // Only Hopper has this shape, for shuffled NVFP4.
 using LongTiny = Shape<16, 64, 4, 4, true>;
 
-// The shapes for NVFP4 in the standard layout on Hopper. Each thread block holds the TableDecoder's 32 KiB
-// table, so these shapes put fewer and larger thread blocks on an SM.
+// Hopper has these shapes for NVFP4 in the standard layout, beside Deep, Medium and Tall. In these, and in
+// Deep, each thread block holds the TableDecoder's 32 KiB table, so these shapes put fewer and larger thread
+// blocks on an SM.
 namespace tabled {
 using Tiny = Shape<16, 64, 4, 2, true>;
 using Small = Shape<32, 128, 8, 2>;
-// Each warp has two pieces, which share their reads of A.
+// In Flat, each warp has two pieces, which share their reads of A.
 using Flat = Shape<32, 256, 8, 2>;
 using Broad = Shape<64, 256, 16, 1>;
 }  // namespace tabled

@@ -1,13 +1,15 @@
 // Fuses an activation, or its derivative, into CUTLASS's epilogue. It has run in an interpreter, not on the
 // chip.
 //
-// CUTLASS rounds each subtile of the result to BF16 and writes it to shared memory, for TMA to store. Between
-// the two barriers around that store, the epilogue's threads read the subtile back and run the code of
-// moe/activation.cuh on it. The unfused pass runs the same code on the same BF16 values, so it has the same
-// bits.
+// CUTLASS's epilogue cuts a tile into subtiles. It rounds each to BF16 and writes it to shared memory, for
+// TMA to store. Between the two barriers around that store, the epilogue's threads read the subtile back and
+// run the code of moe/activation.cuh on it. The unfused pass runs the same code on the same BF16 values, so
+// it has the same bits.
 //
-// A gate tile waits for its up tile (see scheduler.cuh) in the place where their activation will be written.
-// The thread that writes a gate value is the one that reads it back, so that needs no synchronization.
+// For a gated activation, a thread block computes a gate tile and then the matching up tile (see
+// scheduler.cuh). In between, the gate's values are kept in `epilogue.out`, which the activation then
+// overwrites. The thread that writes a gate value is the one that reads it back, so that needs no
+// synchronization.
 #pragma once
 
 #include "gemm/sm100/scheduler.cuh"
@@ -22,8 +24,8 @@ struct ActivationArguments {
   PkGroups groups;
 };
 
-// One thread's share of a tile: eight columns, in every eighth row. `Subtile` is the layout of a subtile in
-// shared memory, columns first.
+// The callbacks that CUTLASS's epilogue makes in one thread for one tile. The thread takes eight columns, in
+// every eighth row. `Subtile` is the layout of a subtile in shared memory, indexed by (column, row).
 template <bool kActivates, bool kDifferentiates, int kTileRows, class Subtile>
 class ActivationCallbacks : public fusion::EmptyConsumerStoreCallbacks {
  public:
@@ -41,8 +43,8 @@ class ActivationCallbacks : public fusion::EmptyConsumerStoreCallbacks {
     bias_ = moe::GateAndUp::bias(epilogue_, group, column_);
   }
 
-  // The derivative reads tensors that the forward pass saved long ago, so this starts them on their way to
-  // L2.
+  // The derivative reads tensors that the forward pass saved long ago, so this prefetches the tile's part of
+  // them into L2.
   __device__ __forceinline__ void begin() {
     if (!differentiates()) return;
     const int lane_in_line = thread_ % kLineThreads;
@@ -65,13 +67,15 @@ class ActivationCallbacks : public fusion::EmptyConsumerStoreCallbacks {
     return results;
   }
 
-  // CUTLASS offers the subtile's shared memory as a workspace here, just before it writes the subtile there.
+  // Reduces nothing, and only records where the subtile will lie. CUTLASS offers that shared memory as a
+  // workspace here, just before it writes the subtile there.
   template <class Workspace, class... Others>
   __device__ __forceinline__ void reduce(Workspace&& workspace, const Others&...) {
     subtile_ = workspace.data();
   }
 
-  // The whole subtile is in shared memory now, and stays until every thread has returned from this call.
+  // Runs the activation or its derivative on one subtile. The whole subtile is in shared memory now, and
+  // stays until every thread has returned from this call.
   __device__ __forceinline__ void tma_store(int, int subtile, int, bool) {
     if (!is_active()) return;
     const int first = first_row_ + subtile * kSubtileRows, rows = min(end_row_ - first, kSubtileRows);
@@ -97,7 +101,8 @@ class ActivationCallbacks : public fusion::EmptyConsumerStoreCallbacks {
   static constexpr int kSubtileRows = decltype(cute::size<1>(Subtile{}))::value;
   static_assert(decltype(cute::size<0>(Subtile{}))::value == kBlockColumns && kSubtileRows % kBatchRows == 0);
 
-  // What each step reads from global memory. The forward activation uses only `hidden.gate`.
+  // What a thread reads from global memory for kBatchSteps of its rows. The forward activation reads only
+  // `hidden.gate`, and only in an up tile.
   using Batch = cute::array<moe::Saved, kBatchSteps>;
 
   __device__ bool is_active() const { return epilogue_.kind != PK_STORE; }
@@ -217,8 +222,9 @@ struct Activation : fusion::Sm90VisitorImpl<> {
 
 }  // namespace prime_kernels::gemm::sm100
 
-// CUTLASS unrolls its loop over subtiles, and delays each store by one turn, unless the activation is
-// "heavy". The callbacks above need the store in its own turn, and are too long to be unrolled.
+// CUTLASS unrolls its loop over subtiles, and delays each subtile's store to the next iteration, unless the
+// activation is "heavy". This marks ours as heavy. ActivationCallbacks needs `begin_loop` and `tma_store` to
+// see the same subtile, and is too long to be unrolled.
 template <bool kActivates, bool kDifferentiates, class Child>
 struct cutlass::epilogue::fusion::FusionCallbacksTraits<cutlass::epilogue::fusion::Sm90EVT<
     prime_kernels::gemm::sm100::Activation<kActivates, kDifferentiates>, Child>>

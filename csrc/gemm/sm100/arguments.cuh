@@ -8,7 +8,7 @@
 #include <cutlass/numeric_types.h>
 #include <cute/layout.hpp>
 
-// This header needs CuTe and does not include it, so it comes after CuTe.
+// The next header needs CuTe and does not include it, so it comes after CuTe.
 #include <cutlass/detail/sm100_blockscaled_layout.hpp>
 
 #include "common/launch.cuh"
@@ -41,7 +41,9 @@ using Scale = std::conditional_t<kFormat == PK_NVFP4, cutlass::float_ue4m3_t, cu
 template <PkFormat kFormat>
 using ScaleConfig = cutlass::detail::Sm1xxBlockScaledConfig<kBlockValues<kFormat>>;
 
-// The layout of the scales of `mn` rows by `k` values, in a tensor whose rows hold `row_width` values.
+// The layout of the scales of `mn` rows by `k` values, in a tensor whose rows hold `row_width` values. If `k`
+// ends within a tile of scales, CUTLASS multiplies zeros by the scales that pad each row, so those must not
+// be NaN.
 template <PkFormat kFormat>
 __host__ __device__ typename ScaleConfig<kFormat>::LayoutSF scale_layout_of(int mn, int k, int row_width) {
   const auto dense = ScaleConfig<kFormat>::tile_atom_to_shape_SFA(cute::make_shape(mn, mn, k, 1));
@@ -84,7 +86,8 @@ struct Arguments {
   OperandArguments<kFormat, kAMajor<kProduct>> cutlass_b;
   cutlass::bfloat16_t* out[PK_MAX_GROUPS];
   Stride<Major::kMN> out_strides[PK_MAX_GROUPS];
-  // What TMA still stores of a result that nobody wants: see GroupShapes::stored.
+  // Receives the eight values that TMA still stores if the GEMM has no `out`. See GroupShapes::stored in
+  // scheduler.cuh.
   uint4 discarded;
 };
 

@@ -1,4 +1,5 @@
-// Includes CUTLASS for the sm_100 kernels. Every other header of this folder includes this one first.
+// Includes CUTLASS for the sm_100 kernels. A kernel must include this header before anything that includes
+// CuTe, because it sets macros that CuTe reads.
 #pragma once
 
 // Without this, CUTLASS compiles its debug checks into the kernels. The host keeps its checks.
@@ -6,7 +7,7 @@
 #define NDEBUG
 #endif
 
-// This header redefines a macro that CuTe uses, so it comes before CuTe.
+// tensor_maps.cuh redefines a macro that CuTe uses, so it comes before CuTe.
 #include "gemm/sm100/tensor_maps.cuh"
 
 // CUTLASS captures `this` in a way that C++20 deprecates.

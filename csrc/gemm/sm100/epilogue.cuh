@@ -14,8 +14,9 @@ using Computed =
 template <class Result, class Left, class Right>
 using Product = Computed<cutlass::multiplies, Result, Left, Right>;
 
-// A group starts at any row, so the scales have an alignment of one. A stride of `false` gives every column
-// the expert's one scale.
+// These two nodes load the global scales of the weights and of the tokens. The operands are swapped, so
+// CUTLASS calls the weights' scales a column. A group starts at any row, so the loads assume no alignment.
+// The `bool` stride is false if an expert has one scale for all its columns.
 template <class BlockTile>
 using WeightScales =
     fusion::Sm90ColBroadcast<0, BlockTile, float*, float, cute::Stride<bool, cute::_0, cute::_0>, 1>;
@@ -24,8 +25,8 @@ template <class BlockTile>
 using TokenScales =
     fusion::Sm90RowBroadcast<0, BlockTile, float*, float, cute::Stride<cute::_0, cute::_1, cute::_0>, 1>;
 
-// Each of the next three has a `Tree` that turns accumulators into BF16, and `describe`, which fills in the
-// tree's arguments. A node's arguments are those of its children, in order, and then its own.
+// Each of the next three structs has a `Tree` that turns accumulators into BF16, and `describe`, which fills
+// in the tree's arguments. A node's arguments are those of its children, in order, and then its own.
 
 struct Unscaled {
   using Tree = Computed<cutlass::epilogue::thread::Identity, cutlass::bfloat16_t, fusion::Sm90AccFetch>;
@@ -48,9 +49,10 @@ struct BothGlobalScales {
   }
 };
 
-// For BF16 weights that may have been decoded from NVFP4. Those have global scales, and are kDecodeShortfall
-// times too small. The products are formed in the order of Nvfp4GlobalScales, so that they round as the
-// portable kernels' do. Other weights are multiplied by one.
+// For BF16 weights that may have been decoded from NVFP4. Decoded weights have global scales, and are
+// kDecodeShortfall times too small. The factors are multiplied in the order of Nvfp4GlobalScales
+// (gemm/scaling.cuh), so that the result rounds as in the portable kernels. For any other weights, both
+// factors are 1.
 template <class BlockTile>
 struct DecodedWeightScales {
   using Tree = Product<cutlass::bfloat16_t,

@@ -50,8 +50,8 @@ struct Config {
                          fusion::Sm90EVT<Activation<kActivates, kDifferentiates>, typename Scaling::Tree>,
                          typename Scaling::Tree>;
 
-  // By default CUTLASS stores block-scaled wide tiles 128 by 128, whose shared memory costs the mainloop a
-  // stage.
+  // By default CUTLASS stores a wide tile of NVFP4 or MXFP8 in subtiles of 128 by 128. Their shared memory
+  // would cost the mainloop a stage, so this asks for 128 by 64.
   using EpilogueTile = std::conditional_t<kFormat != PK_BF16 && kIsWide, cute::Shape<cute::_128, cute::_64>,
                                           cutlass::epilogue::collective::EpilogueTileAuto>;
   using RowMajor = cutlass::layout::RowMajor;

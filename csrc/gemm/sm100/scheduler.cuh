@@ -8,7 +8,7 @@
 
 #include "gemm/sm100/cutlass.cuh"
 
-// This header needs CuTe.
+// arguments.cuh includes CuTe, so it must come after cutlass.cuh.
 #include "gemm/sm100/arguments.cuh"
 
 namespace prime_kernels::gemm::sm100 {
@@ -18,7 +18,8 @@ constexpr int kBlockColumns = 128;
 
 // Each group's shape, which the mainloop, the scheduler and the epilogue may each see differently.
 struct GroupShapes : cutlass::gemm::GroupProblemShape<ProblemShape> {
-  // The width of the gate projection if a gated activation is fused, and otherwise 0. It is whole tiles.
+  // The width of the gate projection if a gated activation is fused, and otherwise 0. The host makes sure
+  // that it is a multiple of the tile's columns.
   int gate_columns = 0;
   // Whether the GEMM's result is stored, and not only its activation.
   bool stores_result = true;
@@ -37,8 +38,8 @@ struct GroupShapes : cutlass::gemm::GroupProblemShape<ProblemShape> {
   }
 
   // The part of each group that TMA stores. CUTLASS cannot turn its stores off at run time, but TMA skips
-  // whatever lies outside the tensor. A tensor cannot be empty, so one chunk is left, which lands in scratch
-  // memory.
+  // whatever lies outside the tensor. A tensor cannot be empty, so an unwanted result is shrunk to eight
+  // values, which land in `Arguments::discarded`.
   __device__ GroupShapes stored() const {
     GroupShapes shapes = *this;
     if (!stores_result) shapes.max_columns = kChunkValues, shapes.max_rows = 1;
@@ -62,8 +63,10 @@ class GateThenUpScheduler
       : Base(responses, params, block_in_cluster),
         gate_tiles_(params.params_sm90_.problem_shapes_.gate_columns / kBlockColumns) {}
 
-  // Returns the next tile, and whether that tile came out of the scheduler warp's pipeline. Every warp works
-  // out an up tile for itself, as CUTLASS's stream-K scheduler does with the pieces of a unit of work.
+  // Returns the next tile, and whether that tile came out of the scheduler warp's pipeline. The scheduler
+  // warp hands out only gate tiles if the activation is gated. Each warp that loads, multiplies or stores
+  // then derives the up tile from the gate tile that it has. CUTLASS's stream-K scheduler also returns work
+  // that did not come from the pipeline.
   template <class Pipeline, class State>
   __device__ __forceinline__ auto fetch_next_work(typename Base::WorkTileInfo tile, Pipeline& pipeline,
                                                   State state) {

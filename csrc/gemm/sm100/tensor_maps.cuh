@@ -4,7 +4,7 @@
 
 #include <cutlass/cutlass.h>
 
-// This header needs cutlass.h.
+// The next header needs cutlass.h.
 #include <cutlass/cuda_host_adapter.hpp>
 
 namespace prime_kernels::gemm::sm100 {

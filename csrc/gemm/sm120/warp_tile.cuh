@@ -19,8 +19,8 @@ constexpr int kUnitStride = 32;
 
 struct WarpTiling {
   static constexpr int kTileRows = PK_SM120_TILE_ROWS, kClusterSize = 1, kABoxRows = kBoxRows;
-  // The whole result fits in a borrowed stage, so it has no room of its own. The consumers need no more
-  // registers than they start with.
+  // The whole result fits in a stage that it borrows from the ring (see sm90/result.cuh), so it has no room
+  // of its own. The consumers need no more than the 168 registers that a thread starts with.
   static constexpr int kResultBoxes = 0, kRegisters = 168;
   static constexpr bool kHasWarpTiles = true, kPrepares = false, kSwaps = true;
 };

@@ -10,7 +10,7 @@
 
 namespace prime_kernels::gemm::sm80 {
 
-// A warp takes all of a tile's rows, and 16 columns of each half.
+// A warp takes all of a tile's rows, and 16 columns from each half of the tile's columns.
 constexpr int kRows = PK_MMA_TILE_ROWS, kColumns = PK_MMA_TILE_COLUMNS;
 constexpr int kHalfColumns = kColumns / 2, kThreads = kHalfColumns / 16 * kWarpSize;
 
@@ -66,7 +66,7 @@ class RowsAlongK {
     source_ += kChunks * sizeof(uint4), chunks_ -= kChunks;
   }
 
-  // Reads K step `step` of the 16 rows from `first` on. See `lane_matrix` for kMNFirst.
+  // Reads K step `step` of the 16 rows from `first` on. See `lane_matrix` in gemm/mma.cuh for kMNFirst.
   template <bool kMNFirst>
   static __device__ __forceinline__ void read(Fragment& fragment, const Stage& stage, int first, int step) {
     const auto [mn, k, row] = lane_matrix<kMNFirst>();

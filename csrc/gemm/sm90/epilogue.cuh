@@ -120,8 +120,8 @@ class Differentiate : public FusedEpilogue {
  public:
   static constexpr PkEpilogueKind kName = PK_DIFFERENTIATE;
 
-  // Prefetches the saved tensors that `take` will read into L2. Each of the tile's last stages covers 32
-  // rows.
+  // Prefetches into L2 the saved tensors that `take` will read. The producer calls this after each stage, and
+  // each of a tile's last kRows / 32 calls prefetches 32 rows.
   static __device__ __forceinline__ void prefetch(const PkGemm& gemm, const Tile& tile, int stages_left) {
     const PkEpilogue& epilogue = gemm.epilogue;
     const int row = kRows - (stages_left + 1) * kWarpSize + lane_index();

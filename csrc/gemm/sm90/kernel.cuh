@@ -7,9 +7,9 @@
 //
 // On the BF16 tensor cores the kernel swaps the operands. B (the weights) is wgmma's first operand, which may
 // come from registers. A's rows lie on wgmma's N, which narrows to fit the end of a group. Each consumer
-// takes 64 columns. On the FP8 tensor cores the operands are not swapped, and each consumer takes all columns
-// of every other box of 64 rows. The thread blocks of a cluster take neighbouring columns, and share A by
-// multicast unless A is gathered.
+// takes 64 columns. On Hopper's FP8 tensor cores the operands are not swapped, and each consumer takes all
+// columns of every other box of 64 rows. The thread blocks of a cluster take neighbouring columns, and share
+// A by multicast unless A is gathered.
 //
 // An Epilogue (epilogue.cuh) takes the rounded result. A Format supplies the rest:
 //   kProduct          which of the GEMMs in abi.h's PkProduct this is
@@ -137,8 +137,8 @@ class Kernel {
 
   __device__ __forceinline__ void schedule_tiles() {
     TileScheduler<Format::kProduct, kRows, kRowMultiple, kCluster * kColumns> scheduler(gemm_);
-    // Clusters claim tiles from a counter only if there are many tiles. A cluster fills all its slots at
-    // once, so with few tiles the first clusters would claim them all and leave the others idle.
+    // Clusters claim tiles from a counter only if there are many tiles. A cluster claims kTileSlots tiles at
+    // the start, so with few tiles the first clusters would claim them all and leave the others idle.
     const bool claims =
         kCluster > 1 && gemm_.tile_counter && scheduler.count() > kTileSlots * gridDim.x / kCluster;
     RingPosition<kTileSlots> position;

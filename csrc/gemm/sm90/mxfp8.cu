@@ -46,7 +46,8 @@ struct Fp8 : WgmmaTiling {
   static constexpr int kRegisters = kProduct == PK_FORWARD ? 232 : 224;
   static constexpr bool kPrepares = true, kSwaps = false;
   // A stage has four tiles of scales. A's 256 rows need not start at the start of a tile of scales, so they
-  // can touch three. The fourth, kBTile, is B's, and each consumer's 64 columns supply half of it.
+  // can touch three. The fourth, kBTile, is B's, and each of the tile's two ranges of 64 columns (see
+  // PairedTile) supplies half of it.
   static constexpr int kBTile = PK_SM90_FP8_SCALE_TILES, kScaleTiles = kBTile + 1;
 
   struct alignas(1024) Stage {
@@ -60,8 +61,8 @@ struct Fp8 : WgmmaTiling {
     //   otherwise, in block FP8  a zero. The columns' FP32 factors are in `scales[kBTile]`
     float factors[kScaleTiles * kScaleTileRows];
 
-    // Where TMA loads the tile of scales that covers a consumer's columns. The stage has no room for a fifth
-    // tile, so the second consumer's goes where B's factors will later be written.
+    // Where TMA loads the tile of scales that covers the columns from `tile.column_of(consumer)` on. The
+    // stage has no room for a fifth tile, so the second range's goes where B's factors will later be written.
     __device__ uint4* b_scales(int consumer) {
       return consumer == 0 ? scales[kBTile] : reinterpret_cast<uint4*>(factors + kBTile * kScaleTileRows);
     }

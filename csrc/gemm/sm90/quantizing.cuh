@@ -106,7 +106,8 @@ class ActivateToFp8 : public Quantizing {
 // The activation's backward pass, with its three outputs in MXFP8: the gate's gradient, the up projection's
 // gradient, and the activation times the routing weight. A lane computes one block of a row, and quantizes
 // the two gradients along rows straight from its registers. Quantizing along columns needs a transpose, so
-// each of the three outputs in turn is written to shared memory, over 128 rows of the GEMM's result.
+// each of the three outputs in turn is written to shared memory, 128 rows at a time, where it overwrites the
+// GEMM's result.
 class DifferentiateToMxfp8 : public Quantizing {
  public:
   static constexpr PkEpilogueKind kName = PK_DIFFERENTIATE_TO_MXFP8;
@@ -156,7 +157,8 @@ class DifferentiateToMxfp8 : public Quantizing {
                      tile.rows - first, shared, at);
       }
     }
-    // TMA will next load into the borrowed stage, so the writes above must be ordered before its own.
+    // Part of the result lies in a stage of the ring (see result.cuh). The writes above must be ordered
+    // before TMA's next load into that stage.
     fence_for_async_readers();
   }
 

@@ -69,7 +69,8 @@ class Result {
   __device__ __forceinline__ void add_low_rank(const PkGemm& gemm, const Tile& tile, int consumer,
                                                int warp) const {
     static_assert(kBoxes <= kWarpgroupWarps && kBoxRows == kLowRankRows);
-    // The epilogues use the barriers of teams 0 to kConsumers - 1, so this takes the next ones.
+    // Waits for the whole warpgroup's writes. The epilogues pass `sync_warpgroups` the numbers below
+    // kConsumers, so this uses the next ones.
     sync_warpgroups<1>(kConsumers + consumer);
     const int first = warp * kBoxRows;
     if (first >= tile.rows) return;
