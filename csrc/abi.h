@@ -7,8 +7,8 @@
 //   group       the rows that belong to one expert. There are G groups, and M rows in all
 //   width       the number of values in a row
 //   code        a quantized value, before any scale is applied
-//   decode      to multiply codes by their block scales, which is exact in BF16. To dequantize is to apply
-//               the global scale too, and round
+//   decode      to multiply codes by their block scales, which is exact in BF16 for NVFP4 and MXFP8. To
+//               dequantize is to apply any global scale too, and round
 //   scale tile  the block scales of 128 rows by 4 blocks. Each group starts on a new row of tiles, so a
 //               tensor of scales has more rows, `scale_rows`, than its tensor of codes
 //   span        128 consecutive values of a row: four MXFP8 blocks, or one block of block FP8
@@ -41,16 +41,20 @@ enum {
   PK_ADAMW_TENSORS = 64,
   PK_ADAMW_BLOCK_SPANS = 32,
 
-  // The most tensors that one launch checks for changes, or recasts to FP8.
+  // The most weights that one launch checks for changes, by comparing their fingerprints (hashes of a few
+  // samples) with those of their cached quantized copies. It is also the most FP8 copies that one launch
+  // remakes for AdamW.
   PK_WATCHED_TENSORS = 32,
-  // The size of one sample of a tensor's fingerprint, and the number of samples that a thread loads at once.
+  // The size of one of the samples that a fingerprint hashes, and the number of samples that a thread loads
+  // at once.
   PK_SAMPLE_BYTES = 32,
   PK_SAMPLES_PER_THREAD = 4,
 
   // Each of PkEpilogue's `dots` is a dot product over this many values of a row.
   PK_DOT_VALUES = 64,
 
-  // The K of a shared-memory stage, in the GEMMs that multiply in BF16.
+  // The K of a shared-memory stage in Hopper's wide GEMMs on the BF16 tensor cores. A few other GEMMs use it
+  // too.
   PK_GEMM_STAGE_K = 64,
   // The output tiles of the low-rank (LoRA) kernel, and of the portable GEMM, which uses mma.sync.
   PK_LOW_RANK_TILE_ROWS = 256,
@@ -67,7 +71,8 @@ enum {
   PK_SM90_TILE_SLOTS = 3,
   // The most rows of scale tiles that one output tile needs, since it may start in the middle of one.
   PK_SM90_FP8_SCALE_TILES = PK_SM90_TILE_ROWS / 128 + 1,
-  // TMA copies BF16 tensors in square boxes with this many values on a side.
+  // Hopper's wide GEMMs copy BF16 activations and results in square TMA boxes with this many values on a
+  // side.
   PK_SM90_BOX = 64,
   // The extent of the row dimension in a ragged tensor map, which lets a TMA box end at any row. See
   // gemm/sm90/tma.cuh.
@@ -78,7 +83,8 @@ enum {
   // The most scale tiles that lie side by side in one TMA box.
   PK_SM120_BOX_SCALE_TILES = 2,
 
-  // The K of a narrow GEMM's stage when the weights are quantized.
+  // The K of a narrow GEMM's stage when the weights are quantized, unless the tile has long stages (see
+  // gemm/narrow/tile.cuh).
   PK_NARROW_PACKED_K = 128,
   // Split-K cuts K at multiples of this value, so that every narrow tile shape gets a whole number of stages.
   PK_NARROW_SPLIT_MULTIPLE = 256,
@@ -98,8 +104,8 @@ enum {
 
 // Divides `rows` rows into `count` groups. Group g has the rows from ends[g - 1], or from 0 for the first
 // group, up to but not including ends[g]. On a GPU, the host never reads `ends`, so kernels must not trust
-// its values. If `ends` is null, one group has all the rows. PkMxfp8Operand gives a null `ends` another
-// meaning.
+// its values. If `ends` is null, one group has all the rows. PkMxfp8Operand and a split weight gradient (see
+// PkGemm's `partials`) give a null `ends` other meanings.
 typedef struct {
   const int32_t* ends;
   int32_t count;
@@ -152,9 +158,9 @@ typedef enum { PK_FLASHINFER, PK_FLASHINFER_EXACT, PK_PRIME } PkArithmetic;
 // How the scale of an NVFP4 block is chosen. PK_SCALE_SEARCH is for weights only.
 typedef enum { PK_PLAIN_SCALES, PK_FOUR_OVER_SIX, PK_SCALE_SEARCH } PkScales;
 
-// The options of an NVFP4 quantizer. The global scale maps the amax of a row or an expert to `range`.
-// `squares` makes 4over6 compare squared errors ("mse") instead of absolute ones. `inf_is_nan` gives a NaN
-// global scale to a row that holds Inf.
+// The options of an NVFP4 quantizer. The global scale maps the amax of a row or an expert to `range`, which
+// is 6 * 448, or 6 * 256 as an option of 4over6. `squares` makes 4over6 compare squared errors ("mse")
+// instead of absolute ones. `inf_is_nan` gives a NaN global scale to a row that holds Inf.
 typedef struct {
   PkArithmetic arithmetic;
   PkScales scales;
@@ -165,8 +171,8 @@ typedef struct {
 } PkRecipe;
 
 // Grouped activations in BF16 and in quantized form. One of the two is the source, and the other the target.
-// `scale_rows` is the number of rows allocated for block scales. The quantizer zeroes the scale tiles that
-// come after the last group's.
+// `scale_rows` is the number of rows allocated for block scales. The quantizer zeroes the scale tiles from
+// the last group's end up to `scale_rows`, so a caller that does not need those zeros passes 0.
 typedef struct {
   void* bf16;
   PkOperand packed;
@@ -217,8 +223,9 @@ int pk_quantize_nvfp4_weights(const PkWeights* tensor, PkRecipe recipe, int32_t 
 int pk_shuffle_codes(const void* source, void* target, int64_t runs, bool undoes, int32_t grid, void* stream);
 
 int pk_dequantize_nvfp4_activations(const PkActivations* tensor, int32_t grid, void* stream);
-// Writes code * block scale, which is exact in BF16. The GEMM's epilogue applies any global scales later.
-// Rows past the last group are not written.
+// Writes code * block scale, which is exact in BF16. NVFP4 values come out too small by the factor
+// nvfp4::kDecodeShortfall. The GEMM's epilogue later applies that factor and the global scales. Rows past the
+// last group are not written.
 int pk_decode_activations(const PkActivations* tensor, PkFormat format, int32_t grid, void* stream);
 int pk_dequantize_weights(const PkWeights* tensor, PkFormat format, int32_t grid, void* stream);
 
@@ -306,13 +313,13 @@ int pk_sort_slots(const PkSort* sort, int32_t runs, int32_t run_slots, int32_t* 
 // Inverts a sort: writes int32 `ids` from `slots`, `block_experts` and `used_rows`, whose values it checks.
 int pk_unsort_slots(const PkSort* sort, int32_t grid, void* stream);
 
-// Quantizes a few BF16 rows, as one group, straight into the form that their GEMM reads. Inf counts as NaN.
-// Each row needs at least 8 threads.
+// Quantizes a few BF16 rows, as one group, straight into the form that their GEMM reads. Inf counts as NaN. A
+// thread takes 16 values at a time, so each row needs at least 8 threads to hold a span.
 //
 // Unless `decodes` is set, `out` gets codes, and MXFP8 is rebased with PK_REBASE_ALWAYS. If `decodes` is set,
-// as it must be for NVFP4, `out` gets BF16 values: each code times its block scale. Block FP8 is the
-// exception, since that product is not exact in BF16. It gets the bare codes in BF16, and its scales
-// separately.
+// as it must be for NVFP4, `out` gets BF16 values: each code times its block scale, as pk_decode_activations
+// writes them. Block FP8 is the exception, since that product is not exact in BF16. It gets the bare codes in
+// BF16, and its scales separately.
 typedef struct {
   const void* bf16;
   PkOperand out;
@@ -506,8 +513,8 @@ typedef struct {
   PkAdapters adapters;
 } PkLowRank;
 
-// One grouped GEMM. Not every kernel can gather, add `low_rank` or fuse an epilogue: Rust's
-// GemmKernel::fusion says which ones can.
+// One grouped GEMM. Not every kernel can gather, add `low_rank` or fuse an epilogue: each kernel's `fusion`,
+// in src/cuda/gemm/, says what it can do.
 typedef struct {
   PkFormat format;  // B's format
   PkFormat a_format;
@@ -524,15 +531,15 @@ typedef struct {
   PkGather gather;
   bool gathers_b;
   PkEpilogue epilogue;
-  // The FP32 output of the PK_STORE_PARTIALS epilogue, which is for the forward product of one group. A
-  // narrow kernel cuts K into pieces of `split_k`, and writes one matrix for each piece. The wide kernels
-  // take this epilogue in two cases only. One is plain FP8, which they do not split. The other is a weight
-  // gradient with null `groups.ends`, whose groups are then pieces of `split_k` rows.
+  // The FP32 output of the PK_STORE_PARTIALS epilogue, which is for a GEMM of one group. A narrow kernel cuts
+  // K into pieces of `split_k`, and writes one matrix for each piece. The wide kernels take this epilogue in
+  // two cases only. One is plain FP8, which they do not split. The other is a weight gradient that is split
+  // into pieces of `split_k` rows. Each piece then counts as a group, and `groups.ends` is null.
   float* partials;
   int32_t split_k;
-  // Only Hopper's wide kernel reads the next two fields. `in_halves` gives a weight gradient's `out` the
-  // shape [2, G, rows_per_group / 2, columns], which separates the gate's gradient from the up weight's. If
-  // `tile_counter` is not null, it is scratch memory from which the clusters claim their tiles.
+  // The next two fields are set only for Hopper's wide kernel. `in_halves` gives a weight gradient's `out`
+  // the shape [2, G, rows_per_group / 2, columns], which separates the gate's gradient from the up weight's.
+  // If `tile_counter` is not null, it is scratch memory from which the clusters claim their tiles.
   bool in_halves;
   int32_t* tile_counter;
   // Only the narrow kernels read the next four fields. `ungrouped_scales` says that A's block scales are laid
@@ -541,8 +548,8 @@ typedef struct {
   // Each row's expert id, used instead of `groups.ends`, for at most 32 rows. A row whose id names no expert
   // is not written.
   PkIds ids;
-  // Hints that change no result. `first` is B, which the kernel may prefetch before its PDL wait. `next` is
-  // the weights of the following GEMM, which has the same groups.
+  // Hints that change no result. `first` is B, which the kernel may prefetch while the previous kernel still
+  // runs. `next` is the weights of the following GEMM, which has the same groups.
   PkWeightParts first, next;
   // Only plain FP8 uses `alpha` and `bias`. The product is multiplied by `alpha`, and then each column gets
   // its `bias`, whose data may be null.
@@ -579,10 +586,10 @@ typedef struct {
   PkTensorMap out;
 } PkGemmMaps;
 
-// The wide GEMMs. Two of them, the ones for MXFP8 and for plain FP8 on Hopper, run on the FP8 tensor cores.
-// These two take A's codes, and any block scales of A must already be gathered. The others in this list take
-// an A that has been decoded to BF16. With NVFP4 weights, A has global scales if it was decoded from NVFP4,
-// and none if it was never quantized.
+// The wide GEMMs. Two of them run on Hopper's FP8 tensor cores: the one for MXFP8, which also takes block
+// FP8, and the one for plain FP8. These two take A's codes, and any block scales of A must already be
+// gathered. The others in this list take an A that has been decoded to BF16. With NVFP4 weights, A has global
+// scales if it was decoded from NVFP4, and otherwise none.
 int pk_gemm_sm80(const PkGemm* gemm, int32_t grid, void* stream);
 // Takes a forward product in BF16 that has at most PK_THIN_COLUMNS columns and no epilogue.
 int pk_thin_gemm(const PkGemm* gemm, int32_t grid, void* stream);
@@ -593,7 +600,7 @@ int pk_gemm_sm90_nvfp4(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid,
 int pk_gemm_sm90_shuffled(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 // Computes the input gradient from NVFP4 weights, which it dequantizes in registers.
 int pk_gemm_sm90_nvfp4_gradient(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
-// Takes weights with one code in each byte (see common/byte_codecs.cuh), and decodes them to BF16.
+// Takes a B with one code in each byte (see common/byte_codecs.cuh), and decodes it to BF16.
 int pk_gemm_sm90_bytes(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 
 // How to launch a narrow GEMM. `rows`, `columns` and `deep` name one of the tiles in gemm/narrow/tile.cuh.
@@ -616,7 +623,8 @@ typedef struct {
 
 // The narrow GEMMs, which compute the forward product for few rows in a group. They take A as the wide GEMMs
 // do, except that they gather its block scales themselves. Only the first launcher multiplies block FP8
-// weights by a BF16 A. That A has block scales if it holds the codes of block FP8.
+// weights by a BF16 A. Such an A may hold the bare codes of block FP8 as BF16 values (see PkRoundRows), and
+// then has block scales too.
 int pk_narrow_gemm_sm80(const PkGemm* gemm, PkNarrowPlan plan, void* stream);
 int pk_narrow_gemm_sm90(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan, void* stream);
 int pk_narrow_gemm_sm90_mxfp8(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan, void* stream);
@@ -748,9 +756,10 @@ int pk_adamw(const PkAdamW* job, int32_t grid, void* stream);
 
 const char* pk_error_string(int status);
 
-// A tensor that is checked for changes. The middle fields say where its samples lie, as `Sample` in
-// src/format/fingerprint.rs does. `salt` is mixed into the hash, and carries what the host knows of changes,
-// such as the count of writes. `fingerprint` points to the result of the last check.
+// A tensor that is checked for changes by its fingerprint, which is a hash of samples of its bytes. The
+// fields from `bytes` to `row_step` say where the samples lie, as `Sample` in src/format/fingerprint.rs does.
+// `salt` is mixed into the hash, and carries what the host knows of changes, such as the count of writes.
+// `fingerprint` points to the result of the last check.
 typedef struct {
   const uint8_t* data;
   int64_t bytes;

@@ -1,6 +1,6 @@
-// Lists the weight formats that have one code in each byte. Adding a Codec here makes its format available in
-// the portable and the Hopper GEMMs, both wide and narrow. Block FP8 is not listed, because a code times its
-// FP32 scale is not exact in BF16.
+// Lists the weight formats that have one code in each byte. Adding a Codec (see nvfp4.cuh) here makes its
+// format available in the portable and the Hopper GEMMs, both wide and narrow. Block FP8 is not listed,
+// because a code times its FP32 scale is not exact in BF16.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -7,9 +7,8 @@
 
 namespace prime_kernels::fp8 {
 
-// nvfp4::Codec describes the interface. Plain FP8 has no block scales, so a bit mask takes the place of the
-// scale. Past the end of K, callers pass zero for it, as they would for a scale, and the values decode to
-// zero.
+// Decodes plain FP8 to BF16. nvfp4::Codec describes the interface. Plain FP8 has no block scales, so
+// `decode_scales` returns a mask of all ones in place of a scale, and the values pass through unchanged.
 template <PkFormat kFormat>
 struct Codec {
   static constexpr int kBlock = 0;

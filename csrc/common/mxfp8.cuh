@@ -19,15 +19,15 @@ constexpr int kSpan = kSpanBlocks * kBlock;
 
 // A slab is the spans at the same K in 32 consecutive rows of a GEMM's B. The GEMM is faster where a whole
 // slab has one scale. So a span joins its slab, which means that it is rebased to the slab's largest scale,
-// on two conditions. The span's own largest scale must be at most 2^kSlabReach times smaller, and at least
-// one of its blocks must be rebased without rounding.
+// on two conditions. The span's own largest scale must be at least the slab's divided by 2^kSlabReach, and at
+// least one of its blocks must be rebased without rounding.
 constexpr int kSlabRows = 32;
 constexpr int kSlabReach = 6;
-// A block that is halved more often than this counts as rounded, unless it is all zeros. The check for
-// rounding computes in FP16, which is exact only up to this many halvings.
+// A block whose codes must be halved more often than this to rebase it counts as rounded, unless it is all
+// zeros. The check for rounding computes in FP16, which is exact only up to this many halvings.
 constexpr int kMostExactHalvings = 15;
 
-// nvfp4::Codec describes the interface.
+// Decodes MXFP8 to BF16. nvfp4::Codec describes the interface.
 struct Codec {
   static constexpr int kBlock = mxfp8::kBlock;
   using Word = uint2;

@@ -10,9 +10,10 @@ namespace prime_kernels::nvfp4 {
 
 constexpr int kBlock = 16;
 
-// The fast decoders return codes and block scales times fixed powers of two, which do not quite cancel. So
-// the product of a decoded code and a decoded block scale is exact in BF16, but too small by this factor. The
-// GEMM's epilogue multiplies the result by the factor.
+// e2m1::decode and e4m3::decode_pair return codes and block scales times fixed powers of two, which do not
+// quite cancel. So the product of a decoded code and a decoded block scale is exact in BF16, but too small by
+// this factor. The GEMM's epilogue multiplies the result by the factor, once for each operand that was
+// decoded this way.
 constexpr int kDecodeShortfall = 1 << -(e2m1::kDecodeExponent + e4m3::kDecodeExponent);
 
 // A Codec decodes one format to BF16, leaving out its global scales. The GEMMs and the dequantizers are
@@ -23,12 +24,13 @@ struct Codec {
   using Word = uint32_t;
 
   // Decodes the block scales of 32 consecutive values. Returns a BF16 pair, which holds the scale of the
-  // first 16 values and the scale of the last 16.
+  // first 16 values and the scale of the last 16. For NVFP4, both are times 2^e4m3::kDecodeExponent.
   static __device__ __forceinline__ uint32_t decode_scales(uint32_t bytes) {
     return e4m3::decode_pair(bytes);
   }
 
-  // Returns eight BF16 values, each a code times the scale. `scale` holds one decoded scale in both halves.
+  // Returns eight BF16 values, each a code times its block scale, and for NVFP4 divided by kDecodeShortfall.
+  // `scale` holds one decoded scale in both halves.
   static __device__ __forceinline__ uint4 decode_word(Word codes, uint32_t scale) {
     uint32_t pairs[4];
     e2m1::decode(codes, pairs);

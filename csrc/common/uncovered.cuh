@@ -19,7 +19,7 @@ __device__ __forceinline__ void zero_scale_rows(uint8_t* scales, int first, int 
 }
 
 // Shares the work of `zero_scale_rows` among the grid's first 1024 thread blocks, with `threads` threads in
-// each.
+// each. With that limit, the number of threads fits in an int however large the grid is.
 __device__ __forceinline__ void zero_scale_rows_as_grid(uint8_t* scales, int first, int end, int blocks,
                                                         int thread, int threads) {
   const int sharers = min(gridDim.x, 1024);

@@ -33,7 +33,7 @@ __device__ __forceinline__ T uniform_words(const T& value) {
   return copy;
 }
 
-// The whole warp must call this. It uses a shuffle, which would otherwise hang.
+// Returns the warp's index in its thread block. The whole warp must call this, or its shuffle may hang.
 __device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 __device__ __forceinline__ int warp_inclusive_sum(int value) {

@@ -172,13 +172,15 @@ __device__ __forceinline__ void update_spans(const PkAdamWTensor& tensor, const 
 #pragma unroll
   for (int i = 0; i < kSpans; ++i)
     updates[i].apply(tensor, spans.place(tensor, first + i), options, arithmetic, amax);
-  // A tensor with an MXFP8 copy has rows of whole blocks, so it never takes the ragged path.
+  // The ragged path, which takes one span at a time, needs no code for an MXFP8 copy. A tensor with such a
+  // copy has rows of whole blocks, so it is never ragged.
   if constexpr (kSpans == kSpansPerWarp) {
     if (tensor.block_scales) copy_to_mxfp8(tensor, spans, updates);
   }
 }
 
-// If all tensors have 16-bit values, an SM needs four thread blocks to keep enough bytes in flight.
+// If all tensors have 16-bit values, an SM needs four thread blocks to keep enough bytes in flight. That is
+// the value of mxfp8::kResidentBlocks, on GPUs that have the registers for it.
 template <PkFloat... kTypes>
 constexpr int kResidentBlocks = ((kFloatBytes<kTypes> == 2) && ...) ? mxfp8::kResidentBlocks : 2;
 

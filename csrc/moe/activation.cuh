@@ -53,9 +53,10 @@ __device__ __forceinline__ float sigmoid(float x, float scale) {
   return result;
 }
 
-// Returns the standard normal CDF. The relative error is at most 4e-6 for x >= -4, and 2e-5 for x >= -6. The
-// polynomial is a minimax fit to the base-2 logarithm of the tail, and it keeps falling beyond the fitted
-// range. Computing the CDF with erff takes twice as long.
+// Returns the standard normal CDF. The relative error is under 5e-6 for x >= -4, and under 3e-5 for x >= -6.
+// The polynomial is a minimax fit to the base-2 logarithm of the tail, which is the CDF at -|x|. The
+// polynomial keeps falling beyond the fitted range, so the tail goes to zero. Computing the CDF with erff
+// takes twice as long.
 __device__ __forceinline__ float normal_share(float x) {
   constexpr float kTerms[] = {-1.7185564e-06f, 5.94045814e-05f, -0.00091434567f, 0.00844862498f,
                               -0.0538469069f,  -0.45857197f,    -1.15120769f,    -1.f};
@@ -122,7 +123,7 @@ __device__ __forceinline__ Evaluated evaluate(float gate, float up, const PkSwiG
   } else if constexpr (kKind == PK_IDENTITY) {
     return {gate, 1.f, 0.f};
   } else if constexpr (kKind == PK_GELU || kKind == PK_GELU_TANH) {
-    // gelu(x) is the derivative of gelu(x) * up with respect to `up`.
+    // Reuses GeGLU's code: gelu(x) is the derivative of gelu(x) * up with respect to `up`.
     return {evaluate<kKind == PK_GELU ? PK_GEGLU : PK_GEGLU_TANH>(gate, 1.f, swiglu).d_up};
   } else {
     const float positive = poisoned(fmaxf(gate, 0.f), gate);
@@ -230,7 +231,8 @@ __device__ __forceinline__ void differentiate(const PkEpilogue& epilogue, int ro
     epilogue.dots[int64_t(row) * dots_per_row(epilogue) + column / PK_DOT_VALUES] = dot;
 }
 
-// Fills the epilogue's outputs in the rows that belong to no group.
+// Fills the epilogue's outputs in the rows that belong to no group. An NVFP4 output has no such rows, so only
+// the padding of its block scales is zeroed.
 __device__ __forceinline__ void fill_uncovered(const PkEpilogue& epilogue, const UncoveredRows& rows) {
   if (epilogue.bounded.bounds)
     return rows.fill_scales(epilogue.bounded.block_scales, epilogue.bounded.scale_rows,

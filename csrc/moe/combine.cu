@@ -37,8 +37,9 @@ __global__ __launch_bounds__(kThreads) void combine_rows(const PkSlots slots, co
   const bool is_live = token < slots.tokens;
   const uint4* own_rows = static_cast<const uint4*>(rows) + column / kVectorValues;
   const uint32_t row_vectors = slots.width / kVectorValues;
-  // With ids, the kernel reads the ids and the routing weights before its PDL wait. That is safe because the
-  // previous kernel is then a GEMM, which has already waited for whatever wrote them.
+  // If `slots` has ids in place of positions, the kernel reads the ids and the routing weights before its PDL
+  // wait. That is safe because the previous kernel is then a GEMM, which has already waited for whatever
+  // wrote them.
   const bool has_ids = kIsFew && slots.ids.data;
   const auto load = [](const auto* source) { return kIsFew ? __ldcg(source) : __ldg(source); };
   // No earlier kernel has read the routing weights into L2. A prefetch is safe before the PDL wait, since it

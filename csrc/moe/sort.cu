@@ -1,5 +1,6 @@
 // Sorts the slots by expert, and inverts such a sort. One kernel counts the slots of each expert in each run,
 // and a second kernel places the slots. sort_few.cuh does both in one kernel when there are few slots.
+// sort.cuh defines runs, stretches and bins.
 #include <climits>
 
 #include "common/launch.cuh"
@@ -12,8 +13,8 @@ constexpr int kThreads = kSortThreads;
 
 __device__ __forceinline__ Run own_run(int slots) { return {int(blockIdx.x), int(gridDim.x), slots}; }
 
-// Calls `body(slot, bin)` for each slot of this warp's stretch, 32 at a time in rising order. All lanes make
-// every call. A lane that is past the end of the stretch gets the slot -1.
+// Calls `body(slot, bin)` for each slot of this warp's stretch (its part of the run), 32 at a time in rising
+// order. All lanes make every call. A lane that is past the end of the stretch gets the slot -1.
 template <class Body>
 __device__ __forceinline__ void for_each_slot(const PkSort& sort, Run own_run, Body body) {
   const int stretch = own_run.slots / kSortWarps,
@@ -35,7 +36,8 @@ __device__ __forceinline__ void for_each_slot(const PkSort& sort, Run own_run, B
   }
 }
 
-// The counts of every bin, in shared memory. `sizes` counts a bin's slots in all runs.
+// The counts of every bin, in shared memory. A bin holds one expert's slots. `sizes` counts a bin's slots in
+// all runs.
 struct Bins {
   // At first, this counts the bin's slots in each warp's stretch. `count` then turns it into the number of
   // the bin's slots that come before the warp's next one.
@@ -118,7 +120,8 @@ __global__ __launch_bounds__(kThreads) void place_slots_of_few(const __grid_cons
 
 // Recovers each slot's expert from a sorted list. The ids start at -1 and change only by atomicMax, so the
 // order of the threads does not matter. A slot that is listed twice, or under an invalid expert, gets
-// kWrongId. If an entry names no valid slot, or `used_rows` is out of range, every slot gets kWrongId.
+// kWrongId. The entries -1 and `slot_count` are padding. If any other entry names no valid slot, or
+// `used_rows` is out of range, every slot gets kWrongId.
 __global__ __launch_bounds__(kThreads) void unsort_slots(const __grid_constant__ PkSort sort) {
   constexpr int kWrongId = INT_MAX;
   int32_t* ids = const_cast<int32_t*>(static_cast<const int32_t*>(sort.ids.data));

@@ -18,8 +18,8 @@ __device__ __forceinline__ uint32_t lanes_with(int bin) {
   return lanes;
 }
 
-// Calls `body(slot, bin)` for each slot of this warp's stretch, 32 at a time in rising order. All lanes make
-// every call. A lane that is past the end of the stretch gets the slot -1.
+// Calls `body(slot, bin)` for each slot of this warp's stretch (its part of the run), 32 at a time in rising
+// order. All lanes make every call. A lane that is past the end of the stretch gets the slot -1.
 template <int kInFlight = kIdsInFlight, class Body>
 __device__ __forceinline__ void for_each_slot(const PkSort& sort, Run own_run, Body body) {
   const int stretch = own_run.slots / kSortWarps,
@@ -38,7 +38,7 @@ __device__ __forceinline__ void for_each_slot(const PkSort& sort, Run own_run, B
   }
 }
 
-// The counts of every bin, in shared memory.
+// The counts of every bin, in shared memory. A bin holds one expert's slots.
 struct Bins {
   // At first, this counts the bin's slots in each warp's stretch. `add_up` then turns it into the number of
   // the bin's slots that come before the warp's next one.

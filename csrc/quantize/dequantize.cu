@@ -24,7 +24,8 @@ struct Nvfp4Values {
   }
 };
 
-// Returns code * block scale, and leaves out any global scale.
+// Returns code * block scale, and leaves out any global scale. For NVFP4, the result is too small by the
+// factor nvfp4::kDecodeShortfall.
 template <class CodecType>
 struct Decoded {
   using Codec = CodecType;

@@ -17,7 +17,8 @@ constexpr int kTurns = kSide * kSpanBlocks / kThreads;
 __device__ __forceinline__ int row_of_turn(int turn) { return (turn * kThreads + threadIdx.x) / kSpanBlocks; }
 
 // Returns the maximum of `bits` over the thread block. All threads must call this, and at most once for each
-// square, because only the barrier between squares makes its shared memory safe to reuse.
+// square, because `of_warps` is safe to reuse only after the barrier that `for_each_square` puts between
+// squares.
 __device__ __forceinline__ uint32_t largest_in_square(uint32_t bits) {
   __shared__ uint32_t of_warps[kWarps];
   bits = __reduce_max_sync(kWholeWarp, bits);

@@ -24,7 +24,8 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void quantize_operand(
   for_each_square(tensor, [&](const Place& at, bool valid) {
     tensor.packed.data ? square.dequantize(tensor, at.band, at.column)
                        : square.load(tensor, at.band, at.column);
-    // Only weights are rebased in slabs here, because a token's codes must not depend on the other tokens.
+    // Along rows, only weights are rebased in slabs (see common/mxfp8.cuh). A slab covers 32 rows, and a
+    // token's codes must not depend on the other tokens.
     if (tensor.along_rows.block_scales)
       quantize_rows<false>(square, at.along_rows(tensor), recipe, valid, tensor.are_weights);
     if (tensor.along_columns.block_scales)

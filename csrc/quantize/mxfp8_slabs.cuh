@@ -158,8 +158,9 @@ class BlockQuantizer {
     return any_in_span(!lower(result, top) || top == e8m0::kNan) ? plain() : result;
   }
 
-  // Rebases the block to `top`, its slab's largest scale, if its span joins the slab. Otherwise it does what
-  // `in_span` does. `live` is false for a block of padding, which may get any scale.
+  // Rebases the block to `top`, its slab's largest scale, if its span joins the slab (common/mxfp8.cuh gives
+  // the conditions). Otherwise it does what `in_span` does. `live` is false for a block of padding, which may
+  // get any scale.
   //
   // With PK_REBASE_LOSSLESS, only the blocks that need no rounding move to `top`. At least one block moves,
   // so `top` becomes the span's largest scale. The GEMM later rebases the other blocks to that scale, and so
@@ -190,7 +191,8 @@ class BlockQuantizer {
     return result;
   }
 
-  // Writes the block's codes under the larger `scale` to `result`. Returns whether no code was rounded.
+  // Writes the block's codes under the larger `scale` to `result`. Returns whether no code was rounded. A
+  // block that is not all zeros also counts as rounded after more than kMostExactHalvings.
   __device__ __forceinline__ bool lower(BlockCodes& result, uint32_t scale) const {
     const uint32_t times = min(scale - scale_, e4m3::kMostHalvings);
     uint32_t lost = 0;

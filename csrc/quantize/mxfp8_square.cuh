@@ -31,8 +31,8 @@ __device__ __forceinline__ Band band_of_activations(const PkGroups& groups, cons
     const RowRange rest = table.rest_of_group(scale_row);
     return {rest.begin, rest.size(), rest.size(), 0, scale_row};
   }
-  // The scales are allocated for the worst split into groups, so there are always enough unused bands to
-  // cover the rows past the last group.
+  // The bands that no group uses take the rows past the last group, in order to zero them. There are always
+  // enough such bands, because the scales are allocated for the worst split into groups.
   const int first_row = table.live_rows() + scale_row - table.used_scale_rows();
   return {first_row, groups.rows - first_row, 0, 0, scale_row};
 }
@@ -85,8 +85,8 @@ struct Place {
   }
 };
 
-// Calls `body(place, valid)` for each of this thread block's squares. `valid` says whether the offsets are
-// valid.
+// Calls `body(place, valid)` for each of this thread block's squares. `valid` says whether the groups'
+// offsets are valid.
 template <class Body>
 __device__ __forceinline__ void for_each_square(const PkMxfp8Operand& tensor, Body body) {
   __shared__ GroupTable table;

@@ -1,6 +1,7 @@
 // Makes an MXFP8 operand's form along columns from its form along rows, for Hopper's FP8 tensor cores. Scales
-// are powers of two, so a value keeps its mantissa and is not rounded a second time. A square is held in
-// shared memory as FP16, because one instruction converts between E4M3 and FP16 in either direction.
+// are powers of two, so a value keeps its mantissa and is not rounded a second time, unless it is so small
+// under its new scale that it becomes subnormal. A square is held in shared memory as FP16, because one
+// instruction converts between E4M3 and FP16 in either direction.
 #include "common/launch.cuh"
 #include "quantize/mxfp8_square.cuh"
 
@@ -86,7 +87,7 @@ class HalfSquare {
 };
 
 // Quantizes a lane's block of a column. All four blocks of the span get one scale. That scale is the slab's
-// largest if the span's own is within kSlabReach of it, and otherwise the span's own.
+// largest if the span's own is within a factor of 2^kSlabReach of it, and otherwise the span's own.
 template <class FindSlabTop>
 __device__ __forceinline__ BlockCodes encode(const Block& block, int square_top, FindSlabTop slab_top) {
   __half2 most = __habs2(half_pair(block.pairs[0]));
@@ -95,8 +96,9 @@ __device__ __forceinline__ BlockCodes encode(const Block& block, int square_top,
   const uint32_t largest =
       largest_among_lanes<kSpanBlocks>(__float_as_uint(fabsf(__half2float(__hmax_nan(most.x, most.y)))));
   const int relative = e8m0::for_largest(largest), unit = square_top - kHeadroom;
-  // The scale has a lower limit. A smaller scale would preserve no more of the FP16 values, and its factor
-  // would overflow FP16.
+  // `relative` is the span's scale for the FP16 values as they are, and `unit` is the scale byte that turns
+  // those values into the real ones. The relative scale is kept to at least 2^-kLargestExponent. A smaller
+  // one would preserve no more of the FP16 values, and its reciprocal, `factor`, would overflow FP16.
   const int span_scale =
       relative == e8m0::kNan ? e8m0::kNan : max(unit + max(relative - 127, -kLargestExponent), 0);
   const int top = slab_top(span_scale);

@@ -46,8 +46,9 @@ class FourOverSixQuantizer : public GlobalScale<kRole, kArithmetic, true> {
     float of_four, doubt;
   };
 
-  // A block is ordinary if its row or expert has no NaN and a moderate amax, and its own scale is a normal
-  // E4M3 number. In such a block, nothing overflows or saturates, and flushing subnormals changes no result.
+  // A block is ordinary if its row or expert has no NaN and an amax between 2^-32 and 2^32, and its own scale
+  // is a normal E4M3 number. In such a block, nothing overflows, no value needs `e2m1::saturate`, and
+  // flushing subnormals changes no result.
   __device__ bool is_ordinary(float unrounded) const { return moderate_ && unrounded >= e4m3::kLeastNormal; }
 
   // The slow path, which computes the recipe's exact errors. It is not inlined, so that all of a thread's
@@ -74,14 +75,17 @@ class FourOverSixQuantizer : public GlobalScale<kRole, kArithmetic, true> {
     return {scale, Base::kExact ? F::div(1.f, combined) : F::rcp(combined)};
   }
 
-  // Estimates both errors. Each value's difference from its code is measured in units of the block's scale.
-  // That difference is within 15 FP32 roundings of the recipe's, on values below 6.4. With the roundings of
-  // the sums, the two absolute errors are off by at most 2^-12 units together, and the squared errors by
-  // twice that.
+  // Estimates both candidates' errors, and returns their difference. Each value's distance from its code is
+  // measured in units of the block's scale, in which the values are below 6.4. That distance is within 15
+  // FP32 roundings of the one that the recipe computes. With the roundings of the sums, the two absolute
+  // errors are off by at most 2^-12 units together, and the squared errors by 2^-11. `doubt` is twice these
+  // bounds.
   template <bool kSquares>
   __device__ __forceinline__ Lead estimate(const Block& block, const Choice& six, const Choice& four) const {
-    // The codes are found by the trick of e2m1::nearest_magnitude, which needs a lower limit on the anchor of
-    // between 1 and 2. The two scales differ by a factor of at most 1.7, so one limit works for both.
+    // As in e2m1::nearest_magnitude, a scaled value is rounded to a code by subtracting it from a large
+    // number, `anchor`, whose ulp is the distance between codes. Codes under 2 are all 0.5 apart, so the
+    // anchor is made from at least `least_anchor`, which must scale to a value in [1, 2). It scales to 1.875
+    // under `six`, and to at least 1.1 under `four`, whose scale is at most 1.7 times as large.
     const float least_anchor = 1.875f * six.scale.value * decode_;
     const auto sum_misses = [&](const Choice& choice) {
       float sum = 0.f;
@@ -106,8 +110,9 @@ class FourOverSixQuantizer : public GlobalScale<kRole, kArithmetic, true> {
   template <bool kOrdinary>
   __device__ __forceinline__ float error(const Block& block, const Choice& choice) const {
     // For activations, the recipe restores a value as code * scale * amax / range. An ordinary block avoids
-    // the division, and multiplies the code by `head` + `tail` instead. The result is the same, because the
-    // product is exact, and the quotient is either exact or at least 1/42 ulp away from a rounding tie.
+    // the division, and multiplies the code by `head` + `tail`, which is scale * amax / range to twice FP32's
+    // precision. The result is the same. The recipe's product is exact, and `range` is 21 or 3 times a power
+    // of two, so the quotient is at least 1/42 ulp away from any rounding tie.
     const float numerator = F::mul(choice.scale.value, largest_);
     const float head = F::mul(numerator, inverse_range_);
     const float tail = F::mul(__fmaf_rn(head, -range_, numerator), inverse_range_);

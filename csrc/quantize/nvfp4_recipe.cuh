@@ -9,7 +9,8 @@
 
 namespace prime_kernels::nvfp4 {
 
-// Single FP32 operations that the compiler can neither fuse nor reorder. kFlush flushes subnormals to zero.
+// Single FP32 operations that the compiler can neither fuse nor reorder. kFlush flushes subnormals to zero,
+// which `rcp` does in any case.
 template <bool kFlush>
 struct Fp32 {
 #define PK_FP32_OPERATION(name, instruction)                                      \
@@ -65,7 +66,8 @@ __device__ __forceinline__ QuantizedBlock encode_block(const Values& values, con
 }
 
 // The global scale of one row of activations, or of one expert's weights, and the two factors that follow
-// from it. In docs/numerics.md, `global_`, `encode_` and `decode_` are g, E and D.
+// from it: `encode_` scales values for encoding, and `decode_` scales them back. In docs/numerics.md,
+// `global_`, `encode_` and `decode_` are g, E and D.
 template <Role kRole, PkArithmetic kArithmetic, bool kFourOverSix>
 class GlobalScale {
  public:
@@ -136,7 +138,8 @@ class PlainQuantizer : public GlobalScale<kRole, kArithmetic, false> {
   __device__ __forceinline__ QuantizedBlock quantize(const Block& block, float largest) const {
     if (kArithmetic == PK_PRIME) largest = fmaxf(largest, 0.f);
     const Choice choice = choose(largest);
-    // Saturation is rare. It happens only with a subnormal block scale, or with a value that is not finite.
+    // Saturation is rare. It takes a subnormal block scale, a value that is not finite, or a value above a
+    // bound that stood in for the row's amax (see moe/bounded.cuh).
     const bool saturates = has_nan_ || !(F::mul(largest, choice.factor) < e2m1::kRoundingLimit);
     return __builtin_expect(saturates, 0) ? encode_block<F, true>(block.opaque(), choice)
                                           : encode_block<F, false>(block, choice);

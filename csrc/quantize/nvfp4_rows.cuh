@@ -47,8 +47,9 @@ __device__ __forceinline__ void quantize_rows(const PkActivations& tensor, const
     const Block* source =
         static_cast<const Block*>(tensor.bf16) + int64_t(source_row(gather, min(row, end_row - 1))) * blocks;
 
-    // The slower quantizers leave memory idle while they compute, so they prefetch the next rows. Those rows
-    // take at most one cache line for each thread.
+    // A slow quantizer such as 4over6, which has a small kUnroll, leaves memory idle while it computes. So
+    // each thread prefetches one cache line (kHeld blocks) of the next rows. Unless kLongRows is set, that is
+    // enough to prefetch the rows whole.
     if (Quantizer::kUnroll < kHeld && !gather.sources &&
         int(kHeld * threadIdx.x) < min(step, end_row - first_row - step) * blocks)
       asm volatile("prefetch.global.L2 [%0];" ::"l"(
@@ -93,8 +94,9 @@ __device__ __forceinline__ void quantize_rows(const PkActivations& tensor, const
         *codes = quantized.codes;
         *scales = quantized.scale;
         codes += threads_per_row;
-        // The threads of a row are a multiple of four, so the thread's next block is a whole number of tiles
-        // on.
+        // The thread's next block is `threads_per_row` blocks further, which is a multiple of four. A tile of
+        // scales holds four blocks in 4 * kTileRows bytes, so the address advances by kTileRows for each
+        // block.
         scales += threads_per_row * scale_layout::kTileRows;
       });
       if (start == last_span) break;

@@ -143,7 +143,8 @@ __device__ __forceinline__ void take_turn(uint32_t block, const PkWeights& tenso
 template <class Quantizer>
 constexpr int kOccupancy = Quantizer::kOccupancy;
 #if __CUDA_ARCH__ >= 1000 && __CUDA_ARCH__ < 1200
-// On sm_100 and sm_110 (not run on the chip), three thread blocks would leave no register for the shuffle.
+// On sm_100 and sm_110 (not run on the chip), 4over6 gets two thread blocks on an SM. With three,
+// `shuffle_with_neighbor` would make it spill registers.
 template <PkArithmetic kArithmetic>
 constexpr int kOccupancy<FourOverSixQuantizer<Role::kWeights, kArithmetic>> = 2;
 #endif
@@ -157,8 +158,8 @@ __global__ __launch_bounds__(kThreads, kOccupancy<Quantizer>) void quantize_weig
 
 // The variant that refills a cache, and runs only if the flag at `only_if` is set. The flag is usually clear,
 // and starting a thread block for each chunk only to exit would cost a tenth of a real pass. So a few thread
-// blocks draw their work from a counter, the spare entry of `maxima`. The counter also starts the work in
-// order, which the waits rely on.
+// blocks loop, and draw their turns from a counter, `maxima[tensor.experts].chunks_seen`. Turns are drawn in
+// order, so a turn that waits for an expert's amax waits only for scans that have already started.
 template <class Quantizer>
 __global__ __launch_bounds__(kThreads, 2) void requantize_weights(const PkWeights tensor,
                                                                   const __grid_constant__ PkRecipe recipe,

@@ -64,7 +64,8 @@ __device__ __forceinline__ float nearest_magnitude(float value) {
 
 // Decodes two codes to a BF16 pair, times 2^kDecodeExponent. Each half of `nibbles` holds one code at bit
 // `shift`, which is 0 or 4, and zeros elsewhere. One multiply moves a code's sign to BF16's sign, and its
-// index to the two lowest exponent bits and the top mantissa bit. There, 0.5 lands on the matching subnormal.
+// index to the two lowest exponent bits and the top mantissa bit. E2M1's one subnormal, 0.5, then lands on a
+// subnormal of BF16, and needs no special case.
 __device__ __forceinline__ uint32_t decode_pair(uint32_t nibbles, int shift = 0) {
   return (nibbles * (0x1040u >> shift)) & 0x81C081C0u;
 }
@@ -75,8 +76,8 @@ __device__ __forceinline__ void decode(uint32_t word, uint32_t (&pairs)[4]) {
   const uint32_t odd = (word >> 4) & 0x0F0F0F0Fu;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    // The selector 8 fills a byte with the top bit of source byte 0. That bit is clear, so the byte becomes
-    // zero.
+    // Puts the two codes of byte i in the two halves of `nibbles`. The selector 8 fills a byte with the top
+    // bit of source byte 0. That bit is clear, so the byte becomes zero.
     uint32_t nibbles;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(nibbles) : "r"(even), "r"(odd), "r"(0x8480 + 0x0101 * i));
     pairs[i] = decode_pair(nibbles);

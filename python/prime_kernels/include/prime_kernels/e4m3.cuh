@@ -45,8 +45,9 @@ __device__ __forceinline__ uint32_t decode_pair(uint32_t bytes) {
   const uint32_t tiny = (sign_extended << 4) & 0x87F087F0u;
   const uint32_t values = bf16x2::multiply(bf16x2::multiply(tiny, bf16x2::power_of_two(127)),
                                            bf16x2::power_of_two(kDecodeExponent + 120 - 127));
-  // So far, the NaN byte has been read as 480. It is the only value that overflows when multiplied by 1.125,
-  // and Inf * 0 then turns it into NaN. Every other value has -0 added, which changes nothing.
+  // So far, the NaN byte has been read as 480 * 2^kDecodeExponent. That is the only value that overflows when
+  // multiplied by 1.125, and Inf * 0 then turns it into NaN. Every other value has -0 added, which changes
+  // nothing.
   constexpr uint32_t kNineEighths = 0x3F903F90u, kMinusZero = 0x80008000u;
   return bf16x2::multiply_add(bf16x2::magnitude(bf16x2::multiply(values, kNineEighths)), kMinusZero, values);
 }
