@@ -10,7 +10,7 @@ use crate::{cpu, cuda};
 
 pub use cuda::{Fusion, Gpu, cap_multiprocessors, driver_version};
 
-/// What runs a kernel's ops on one device.
+/// The CPU, or one GPU with the family of GEMM kernels that it uses.
 #[derive(Clone, Copy)]
 pub enum Backend {
     Cpu,
@@ -34,7 +34,8 @@ impl Backend {
         }
     }
 
-    /// Whether this back end's MXFP8 GEMM needs the scales of its operands rebased.
+    /// Whether this back end's MXFP8 GEMM needs its operands rebased, which gives each span of 128 values one
+    /// scale (see docs/numerics.md).
     pub fn gemm_rebase(self, exact: bool) -> Rebase {
         if matches!(self, Self::Gpu(_, GpuPath::Sm90)) && !exact { Rebase::Always } else { Rebase::Never }
     }
@@ -67,9 +68,9 @@ impl Backend {
         matches!(shape.product, Product::InputGradient { .. }) && shape.b.is_block_scaled() && !in_registers
     }
 
-    /// Whether a pass decodes NVFP4 weights to BF16, so that CUTLASS's kernel can take them on sm_100 and sm_110 (not
-    /// run on the chip). The weights keep their global scales. With few rows an expert, the pass would move more bytes
-    /// than the whole of the portable GEMM.
+    /// Whether a pass decodes NVFP4 weights to BF16, so that CUTLASS's kernel can take them on sm_100 and
+    /// sm_110 (not run on the chip). The weights keep their global scales. With few rows an expert, the
+    /// portable GEMM runs instead, because the pass alone would move more bytes than that GEMM does.
     pub fn decodes_b(self, gemm: &Gemm) -> bool {
         let shape = &gemm.shape;
         matches!(self, Self::Gpu(gpu, GpuPath::Sm100 | GpuPath::Sm110) if gpu.decodes_weights())
@@ -79,8 +80,8 @@ impl Backend {
             && !cuda::has_few_rows(shape)
     }
 
-    /// Whether B has to be converted to the standard layout by a pass of its own. Only Hopper's kernels and the CPU
-    /// read shuffled weights, but a module can be moved or have another back end forced on it.
+    /// Whether B has to be converted to the standard layout by a pass of its own. Only Hopper's kernels and
+    /// the CPU read shuffled weights, but a module can be moved or have another back end forced on it.
     pub fn unshuffles_b(self, shape: &GemmShape) -> bool {
         shape.b == Format::ShuffledNvfp4 && !matches!(self, Self::Cpu | Self::Gpu(_, GpuPath::Sm90))
     }
@@ -100,8 +101,8 @@ impl Backend {
         matches!(self, Self::Gpu(..))
     }
 
-    /// Chooses the kernel for a GEMM. Splitting K changes the bits of the result, so only a dense layer, which is one
-    /// group of all the rows, passes `may_split`.
+    /// Chooses the kernel for a GEMM. Splitting K changes the bits of the result, so only a dense layer,
+    /// which is one group of all the rows, passes `may_split`.
     pub fn plan(self, gemm: &Gemm, may_split: bool) -> Result<GemmPlan> {
         let Self::Gpu(gpu, path) = self else { return Ok(GemmPlan { splits: 1, ..GemmPlan::default() }) };
         let mut gemm = *gemm;
@@ -149,8 +150,9 @@ impl Queue {
     ///
     /// # Safety
     /// Each address in `job` must be that of a dense tensor on this queue's device, aligned to
-    /// [`crate::problem::ALIGNMENT`], with the dtype and shape that the job's layout or shape gives it. Outputs
-    /// overlap nothing, except that partials may be reduced into their addend. All stay allocated until the job has run.
+    /// [`crate::problem::ALIGNMENT`], with the dtype and shape that the job's layout or shape gives it.
+    /// Outputs overlap nothing, except that partials may be reduced into their addend. All stay allocated
+    /// until the job has run.
     pub unsafe fn run(&self, job: &Job) -> Result<()> {
         // SAFETY: both back ends have the same requirements as this function.
         unsafe {
@@ -162,8 +164,8 @@ impl Queue {
     }
 
     /// # Safety
-    /// The requirements of [`Self::run`] hold. `plan` is this back end's plan for this GEMM, the steps that it leaves
-    /// to other jobs have been done, and `scratch` has the size that it asks for.
+    /// The requirements of [`Self::run`] hold. `plan` is this back end's plan for this GEMM, the steps that
+    /// it leaves to other jobs have been done, and `scratch` has the size that it asks for.
     pub unsafe fn multiply(&self, gemm: &Gemm, plan: GemmPlan, scratch: Address) -> Result<()> {
         // SAFETY: as in `run`.
         unsafe {

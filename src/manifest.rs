@@ -1,4 +1,5 @@
-//! kernels.toml, and the record of what one build made of it. The build script includes this file too.
+//! The types that kernels.toml is parsed into, and the record of which kernels and architectures one build
+//! compiled. The build script includes this file too.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -9,12 +10,14 @@ use serde::{Deserialize, Serialize};
 
 pub const HOPPER: Version = Version(9, 0);
 
-/// A compute capability, or a CUDA release.
+/// The major and minor number of a compute capability, or of a CUDA release.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Version(pub u32, pub u32);
 
-/// A compiler target, such as `8.0`, `9.0a` (that chip alone) or `10.0f` (that family).
+/// A compiler target, such as `8.0`, `9.0a` or `10.0f`. With no suffix, its code also runs on every later
+/// GPU. With `a`, it runs on that chip alone. With `f`, it also runs on later chips of the same major
+/// version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Arch {
@@ -54,12 +57,13 @@ impl Manifest {
         toml::from_str(include_str!("../kernels.toml"))
     }
 
-    /// The newest target that runs on `gpu`.
+    /// Returns the newest target whose code runs on a GPU of compute capability `gpu`.
     pub fn target_for(&self, gpu: Version) -> Option<&Target> {
         self.archs.iter().filter(|target| target.name.runs_on(gpu)).max_by_key(|target| target.name.version)
     }
 
-    /// The targets that serve `gpus`, in the manifest's order. `None` asks for all.
+    /// Returns the newest target for each of `gpus`, without repeats and in the manifest's order. `None` asks
+    /// for every target.
     pub fn targets_for(&self, gpus: Option<&[Version]>) -> Result<Vec<&Target>, String> {
         let Some(gpus) = gpus else { return Ok(self.archs.iter().collect()) };
         let unserved = |gpu| {
@@ -114,7 +118,7 @@ pub struct BuildRecord {
 #[derive(Debug, Default, Deserialize, Serialize)]
 pub struct BuiltKernel {
     pub archs: Vec<Arch>,
-    /// Why an architecture that was asked for is missing, by its name.
+    /// Maps the name of each architecture that was asked for, but not compiled, to the reason.
     pub skipped: BTreeMap<String, String>,
 }
 

@@ -1,4 +1,5 @@
-//! What the driver reports about each GPU, what the first run found out about it, and its CUDA context.
+//! What the driver reports about each GPU, what the first run (`lower/first_run`) found out about it, and its
+//! CUDA context.
 
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -96,7 +97,8 @@ impl Gpu {
             .map_err(failed("listing the GPUs"))
     }
 
-    /// Whether a back end may be used. For one that has never run on hardware, this is `None` until its first run.
+    /// Whether a back end may be used. For one that has never run on hardware, this is `None` until its first
+    /// run.
     pub fn is_trusted(&self, path: GpuPath) -> Option<bool> {
         if path.has_run_on_hardware() { Some(true) } else { self.verdicts[path as usize].get().copied() }
     }
@@ -106,13 +108,14 @@ impl Gpu {
         self.verdicts[path as usize].set(trusted).is_ok()
     }
 
-    /// Whether a pass may decode NVFP4 weights for CUTLASS's BF16 kernel. The first run rules that out if the result
-    /// would differ from the portable kernel's.
+    /// Whether a pass may decode NVFP4 weights for CUTLASS's BF16 kernel. The first run rules that out if the
+    /// result would differ from the portable kernel's.
     pub fn decodes_weights(&self) -> bool {
         self.decodes_weights.load(Ordering::Relaxed)
     }
 
-    /// The first run calls this before [`Self::record_verdict`], which makes the change visible to other threads.
+    /// The first run calls this before [`Self::record_verdict`], so any thread that sees the verdict sees
+    /// this change too.
     pub fn stop_decoding_weights(&self) {
         self.decodes_weights.store(false, Ordering::Relaxed);
     }
@@ -166,9 +169,9 @@ impl Gpu {
         outcome.and_then(|value| popped.map(|()| value).map_err(failed("cuCtxPopCurrent")))
     }
 
-    /// Whether the thread's current context is on this GPU. Any such context is kept, a green context too: the null
-    /// stream means the current context's default stream, so in another context our kernels would not be ordered
-    /// with torch's.
+    /// Whether the thread's current context is on this GPU. Any such context is kept, a green context too:
+    /// the null stream means the current context's default stream, so in another context our kernels would
+    /// not be ordered with torch's.
     fn is_current(&self) -> Result<bool> {
         if result::ctx::get_current().map_err(failed("cuCtxGetCurrent"))?.is_none() {
             return Ok(false);

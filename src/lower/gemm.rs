@@ -1,4 +1,5 @@
-//! Runs a GEMM, with a separate job for each step that the GEMM's kernel does not fuse. The steps come in this order:
+//! Runs a GEMM, with a separate job for each step that the GEMM's kernel does not fuse. The steps come in
+//! this order:
 //!
 //! ```text
 //! convert B -> gather -> decode A -> GEMM -> reduce the partials -> add low rank -> epilogue -> quantize
@@ -17,11 +18,11 @@ use crate::problem::{
 };
 
 impl<H: Host> Lowering<H> {
-    /// Runs `gemm`. With `may_split`, the plan may cut K into pieces (see [`crate::backend::Backend::plan`]), and
-    /// the GEMM must then have no `partials` of the caller's.
+    /// Runs `gemm`. With `may_split`, the plan may cut K into pieces (see [`crate::backend::Backend::plan`]),
+    /// and the GEMM must then have no `partials` of the caller's.
     ///
     /// # Safety
-    /// See the module.
+    /// Every address must meet the contract of [`crate::backend::Queue::run`].
     pub unsafe fn gemm(&self, mut gemm: Gemm, may_split: bool) -> Result<()> {
         let (queue, mut scratch) = (self.queue, self.scratch());
         let count = gemm.shape.total_out_rows() * gemm.shape.columns;
@@ -79,8 +80,8 @@ impl<H: Host> Lowering<H> {
         }
     }
 
-    /// Runs a GEMM whose kernel cannot write the quantized `forms` of its epilogue's outputs. The epilogue writes
-    /// BF16 instead, and a quantizer follows.
+    /// Runs a GEMM whose kernel cannot write the quantized `forms` of its epilogue's outputs. The epilogue
+    /// writes BF16 instead, and a quantizer follows.
     unsafe fn gemm_then_quantize(&self, mut gemm: Gemm, forms: Quantized) -> Result<()> {
         let (mut scratch, offsets) = (self.scratch(), gemm.offsets);
         let mut jobs = Vec::new();
@@ -96,7 +97,8 @@ impl<H: Host> Lowering<H> {
                 backward.grad_hidden = take(1, Some(forms.rows))?;
             }
         }
-        // SAFETY: the caller vouches for the GEMM and the forms, whose layouts gave the BF16 outputs their sizes.
+        // SAFETY: the caller vouches for the GEMM and the forms, whose layouts gave the BF16 outputs their
+        // sizes.
         unsafe {
             self.gemm(gemm, false)?;
             jobs.into_iter().try_for_each(|(values, forms)| match forms {
@@ -111,7 +113,7 @@ impl<H: Host> Lowering<H> {
     /// Runs a plain FP8 GEMM, adds `addend` times its factor, and writes the sum in the target's type.
     ///
     /// # Safety
-    /// See the module.
+    /// Every address must meet the contract of [`crate::backend::Queue::run`].
     pub unsafe fn gemm_into(
         &self,
         gemm: Gemm,
@@ -133,7 +135,8 @@ impl<H: Host> Lowering<H> {
         }
     }
 
-    /// Copies the gathered operand's scales into the order of the routed rows, and its data too if `with_data`.
+    /// Copies the gathered operand's scales into the order of the routed rows, and its data too if
+    /// `with_data`.
     unsafe fn gather_operand(
         &self,
         gemm: &mut Gemm,
@@ -156,12 +159,14 @@ impl<H: Host> Lowering<H> {
         Ok(())
     }
 
-    /// Replaces NVFP4 weights with their exact values in BF16. The global scales stay, for the GEMM's epilogue.
+    /// Replaces NVFP4 weights with a BF16 copy, as [`Job::Decode`] writes it. The global scales stay, for the
+    /// GEMM's epilogue.
     unsafe fn decode_b(&self, gemm: &mut Gemm, scratch: &mut Scratch<H>) -> Result<()> {
         let layout = gemm.shape.layouts()[1];
         let (experts, total) = (layout.rows.stack().0, layout.rows.total());
         let decoded = scratch.take::<bf16>(total * layout.width)?;
-        // The decoder reads one matrix. The experts form one only if no padding lies between their scales.
+        // A `Decode` job reads one matrix. All the experts count as one matrix only if no padding lies
+        // between their scales, and their rows fit an `i32`. Otherwise each expert gets a job.
         let is_one_matrix = gemm.shape.columns.is_multiple_of(TILE_ROWS) && i32::try_from(total).is_ok();
         let matrices = if is_one_matrix { 1 } else { experts };
         let matrix = Layout { rows: Rows::Grouped { groups: 1, rows: total / matrices }, ..layout };
@@ -173,8 +178,8 @@ impl<H: Host> Lowering<H> {
                 ..Operand::default()
             };
             let target = part(decoded, total * layout.width * size_of::<bf16>());
-            // SAFETY: the caller vouches for B, whose layout gave the copy its size, and each part lies inside its
-            // tensor.
+            // SAFETY: the caller vouches for B, whose layout gave the copy its size, and each part lies
+            // inside its tensor.
             unsafe {
                 self.run(&Job::Decode { source, values: Values::new(matrix, Address::default(), target) })
             }?;
@@ -183,8 +188,8 @@ impl<H: Host> Lowering<H> {
         Ok(())
     }
 
-    /// Replaces A with its exact values in BF16. The global scales stay, for the GEMM's epilogue, and so do block
-    /// FP8's block scales.
+    /// Replaces A with a BF16 copy, which loses no bits (see [`Job::Decode`]). The global scales stay, for
+    /// the GEMM's epilogue, and so do block FP8's block scales.
     unsafe fn decode_a(&self, gemm: &mut Gemm, scratch: &mut Scratch<H>) -> Result<()> {
         let ((layout, offsets), source) = (gemm.stored_a(), gemm.a);
         let count = layout.rows.total() * layout.width;

@@ -55,7 +55,8 @@ impl<H: Host> Lowering<H> {
         let sort = if ids.is_some() { None } else { Some(sort_in(&mut routing, layer)?) };
         let (offsets, positions) = sort.map(|sort| (sort.offsets, sort.positions)).unwrap_or_default();
 
-        // SAFETY: the caller vouches for the layer's tensors, and its shape gives every other tensor its size.
+        // SAFETY: the caller vouches for the layer's tensors, and its shape gives every other tensor its
+        // size.
         unsafe {
             let next = Some((weights[1], shape.gemms[1].layouts()[1]));
             let mut first = Gemm { ids, next, ..Gemm::new(shape.gemms[0], offsets, [x, weights[0]]) };

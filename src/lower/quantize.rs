@@ -166,7 +166,8 @@ impl<H: Host> Lowering<H> {
         let (backend, (layout, offsets), bf16) = (self.queue.backend, gemm.stored_a(), gemm.a.data);
         let plan = backend.plan(gemm, false)?;
         let (decodes, rows) = (plan.decodes_a, layout.rows.total());
-        // SAFETY: the caller vouches for the GEMM and the sort, and A's layout gives its new tensors their sizes.
+        // SAFETY: the caller vouches for the GEMM and the sort, and A's layout gives its new tensors their
+        // sizes.
         unsafe {
             if plan.fusion.quantizes_a {
                 gemm.unquantized = Some(Unquantized { bf16, gather: gemm.gather.take(), recipe });

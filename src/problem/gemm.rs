@@ -31,7 +31,7 @@ pub enum Product {
     TransposedWeightGradient { out_rows: usize },
 }
 
-/// A GEMM's formats and sizes, which are all that the choice of its kernel depends on.
+/// A GEMM's formats and sizes, from which its kernel is chosen.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct GemmShape {

@@ -63,8 +63,9 @@ pub enum Job {
         source: Operand,
         values: Values,
     },
-    /// Writes rows in BF16 as each code times its block scale, which is exact. Any global scales are
-    /// left for the GEMM to apply. Only a GPU runs this job.
+    /// Writes rows in BF16 as each code times its block scale, which loses no bits. NVFP4 values come out 128
+    /// times too small (`kDecodeShortfall` in csrc/common/nvfp4.cuh). The GEMM makes up that factor when it
+    /// applies the global scales. Only a GPU runs this job.
     Decode {
         source: Operand,
         values: Values,

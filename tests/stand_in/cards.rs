@@ -1,4 +1,5 @@
-//! The GPUs that the stand-in has.
+//! The GPUs that the stand-in for CUDA offers. Some run kernels in the interpreter, and others imitate a
+//! fault.
 
 use std::cell::Cell;
 
@@ -9,12 +10,13 @@ use prime_kernels::registry::GpuPath;
 pub enum Behavior {
     /// The interpreter runs each kernel.
     Runs,
-    /// The same, for a test that will break a kernel and so spoil the card's verdict.
+    /// Like `Runs`, for a test that breaks a kernel, and so makes this card fail its first run for good.
     RunsPlantedFault,
-    /// On the rest, launches are only recorded, and every result reads as zero.
+    /// Launches are only recorded, and every result reads as zero. The variants below run no kernels either,
+    /// and each adds one fault.
     Records,
     RefusesTensorMaps,
-    /// The tiles of 128 rows round another way.
+    /// The results of CUTLASS's tile of 128 rows differ in their low bits from those of its other tiles.
     ChangesLastBit,
     /// On decoded NVFP4 weights, CUTLASS's BF16 kernel rounds its sums differently from the portable kernel.
     RoundsBf16Differently,
@@ -35,8 +37,8 @@ const fn card(major: u32, multiprocessors: u32, behavior: Behavior) -> Card {
     Card { major, multiprocessors, behavior }
 }
 
-/// With so few multiprocessors, a thread block takes several tiles even of a small problem. An odd count is
-/// not whole pairs of blocks.
+/// These four cards have so few SMs that a thread block takes several tiles even of a small problem. An odd
+/// count also tests a GPU that cannot be filled with pairs of blocks.
 pub const SM90: Card = card(9, 4, Behavior::Runs);
 pub const SM100: Card = card(10, 6, Behavior::Runs);
 pub const SM110: Card = card(11, 5, Behavior::Runs);
@@ -81,7 +83,7 @@ impl Card {
         matches!(self.behavior, Behavior::Runs | Behavior::RunsPlantedFault)
     }
 
-    /// That of its PTX, and the back end that goes with it.
+    /// Returns the target of the PTX that this card runs, and the back end that goes with it.
     pub fn target(self) -> (&'static str, GpuPath) {
         match self.major {
             9 => ("sm_90a", GpuPath::Sm90),
@@ -91,7 +93,8 @@ impl Card {
         }
     }
 
-    /// Of a multiprocessor. One thread block may have it all, counting the part that the driver keeps.
+    /// The shared memory of one SM. One thread block may take all of it, counting the part that the driver
+    /// reserves.
     pub fn shared_bytes(self) -> usize {
         if self.major == 12 { 100 << 10 } else { 228 << 10 }
     }

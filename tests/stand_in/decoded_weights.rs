@@ -1,4 +1,5 @@
-//! NVFP4 weights by BF16 activations on sm_100 and sm_110. With many rows, a pass decodes the weights for CUTLASS.
+//! Tests the GEMM of BF16 activations by NVFP4 weights on sm_100 and sm_110. With many rows, a pass decodes
+//! the weights for CUTLASS.
 
 use half::bf16;
 use prime_kernels::backend::Backend;
@@ -24,7 +25,8 @@ fn took_cutlass() -> bool {
 #[test]
 fn only_many_rows_take_cutlass() {
     for card in [SM100, SM110] {
-        // The first two have a global scale for each row of the weights. Only 256 columns are decoded in one launch.
+        // An empty first group gives the weights a global scale for each row (see `Tensors::operand`). With
+        // 256 columns one launch decodes all the experts, and with 328 or 72 each expert takes a launch.
         for (sizes, columns) in
             [(&[0, 300, 97], 256), (&[0, 300, 97], 328), (&[300, 0, 97], 256), (&[300, 0, 97], 72)]
         {
@@ -38,7 +40,8 @@ fn only_many_rows_take_cutlass() {
     }
 }
 
-/// The sums are not exact here and the global scales are not powers of two, so the order of every step shows.
+/// The sums are not exact here and the global scales are not powers of two, so any difference in the order of
+/// the roundings can change the bits.
 #[test]
 fn both_ways_round_alike() {
     let bits = |backend: Backend| {

@@ -22,7 +22,7 @@ fn card_does(behavior: Behavior) -> bool {
     Card::current().behavior == behavior
 }
 
-/// `cuTensorMapEncodeTiled`.
+/// Stands in for `cuTensorMapEncodeTiled`.
 #[allow(clippy::too_many_arguments)]
 pub unsafe extern "C" fn encode_tiled(
     words: &mut [u64; 16],
@@ -38,7 +38,7 @@ pub unsafe extern "C" fn encode_tiled(
     _promotion: u32,
     fills_with_nan: u32,
 ) -> i32 {
-    // By `CUtensorMapDataType`. The last is two E2M1 codes in a byte.
+    // The bits of an element, indexed by `CUtensorMapDataType`. The last type packs two E2M1 codes in a byte.
     const ELEMENT_BITS: [u64; 14] = [8, 16, 32, 32, 64, 64, 16, 32, 64, 16, 32, 32, 32, 4];
     let rank = rank as usize;
     let Some(&element_bits) = ELEMENT_BITS.get(data_type as usize) else { return INVALID_VALUE };
@@ -60,7 +60,7 @@ pub unsafe extern "C" fn encode_tiled(
     answer(words, map.to_words())
 }
 
-// cudarc finds the driver through these.
+// cudarc loads the driver through these three functions, so replacing them hands it the stand-in.
 exported! {
     fn dlopen() -> *const c_void { without_provenance(1) }
     fn dlclose() -> i32 { 0 }

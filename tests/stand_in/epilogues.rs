@@ -1,5 +1,5 @@
-//! The epilogues that sm_100 and sm_110 fuse into CUTLASS's kernel. Each must match the CPU, and must have the same
-//! bits as the separate pass.
+//! The epilogues that sm_100 and sm_110 fuse into CUTLASS's kernel. Each must match the CPU, and must have
+//! the same bits as the separate pass.
 
 use prime_kernels::format::Format::{Bf16, Mxfp8, Nvfp4};
 use prime_kernels::format::activation::Activation;
@@ -11,7 +11,8 @@ use crate::problems::Problem;
 use crate::runtime::take_launches;
 use crate::tensors::{Tensors, lowering};
 
-/// The rows of each group, and the rows of padding after them. The first three routings get the three tiles in turn.
+/// The rows of each group, and the rows of padding after them. In a forward product, the first three routings
+/// get CUTLASS's tiles of 64, 128 and 256 rows.
 const ROUTINGS: [(&[usize], usize); 4] =
     [(&[3, 0, 70, 1, 0, 33], 5), (&[0, 129, 64, 90], 0), (&[0, 301, 97], 11), (&[0, 0], 9)];
 const K: usize = 96;
@@ -37,7 +38,7 @@ fn check(card: Card, problem: Problem, add: impl Fn(&mut Gemm, &mut Tensors)) ->
         let mut gemm = problem.gemm(&mut tensors);
         let (result, offsets, shape) = (gemm.out, gemm.offsets, gemm.shape);
         add(&mut gemm, &mut tensors);
-        // Without `out`, the kernel must store the activation alone.
+        // The fused run gets no `out`, so that the kernel has to store the epilogue's outputs alone.
         gemm.out = if is_apart { result } else { Address::default() };
         let pass = gemm.epilogue.take_if(|_| is_apart);
         // SAFETY: the shape gave each tensor its size.
@@ -71,7 +72,8 @@ fn activations(card: Card) {
             assert!(is_fused(forward(format, routing, 328), Activation::Relu2));
         }
     }
-    // A gate is paired with its up projection only in whole tiles: 128 columns for few rows, and otherwise 256.
+    // A gate is paired with its up projection only in whole tiles: 128 columns for few rows, and otherwise
+    // 256.
     let widths = [(0, 384), (0, 200), (2, 384)];
     let fused =
         widths.map(|(tile, width)| is_fused(forward(Bf16, ROUTINGS[tile], 2 * width), Activation::SwiGlu));

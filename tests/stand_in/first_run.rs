@@ -1,4 +1,5 @@
-//! The check that a process makes before it trusts a Blackwell GPU: it passes, and each way to fail has its outcome.
+//! Tests the first run, which is the check that a process makes before it trusts a Blackwell GPU. The real
+//! kernels must pass it, and each kind of fault must lead to the right warning or error.
 
 use std::collections::BTreeSet;
 
@@ -21,7 +22,8 @@ fn the_real_kernels_pass(card: Card) {
     assert!(take_launches().len() >= 5);
     assert_eq!(lowering.check_gemms().unwrap(), None);
     assert_eq!(lowering.queue.backend.name(), card.target().1.name());
-    // Six GEMMs of three problems, on both paths.
+    // At least six GEMMs each run up to three problems, on this back end and on the portable one. A problem
+    // is skipped if both would take the same kernel.
     assert!(take_launches().len() >= 30);
 }
 
@@ -32,7 +34,8 @@ fn the_first_run_launches_each_of_cutlasss_kernels_on_the_whole_gpu() {
         assert_eq!(lowering.check_gemms().unwrap(), None);
         assert_eq!(lowering.queue.backend.name(), path.name());
         let launches: Vec<Launch> = take_launches().into_iter().filter(Launch::is_cutlass).collect();
-        // Three tiles in each format, and BF16's two gradients.
+        // The forward product has three tiles in each of the three formats, and BF16 has a kernel for each of
+        // its two gradients.
         assert_eq!(launches.iter().map(|launch| &launch.kernel).collect::<BTreeSet<_>>().len(), 11);
         for launch in launches {
             assert_eq!(launch.blocks, card.multiprocessors / launch.cluster * launch.cluster, "{launch:?}");

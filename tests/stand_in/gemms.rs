@@ -1,4 +1,5 @@
-//! Every GEMM that Blackwell runs, against the CPU's. The sums are exact, so the results must be equal.
+//! Compares every GEMM that Blackwell runs with the CPU's. Where the sums are exact and no activation
+//! follows, the results must be equal.
 
 use prime_kernels::format::Format::{self, Bf16, E4m3, E5m2, Fp8Block, Mxfp8, Nvfp4};
 use prime_kernels::format::activation::Activation;
@@ -13,8 +14,9 @@ use crate::problems::Problem;
 use crate::tensors::{Match, Tensors, compare_with_cpu};
 use crate::{assert_launched_all, on_each_blackwell};
 
-/// Each has the rows of every group, and of the padding after them. The mean picks the tile on sm_100, and what is left
-/// of a group picks it on sm_120.
+/// Each routing has the rows of every group, and the rows of padding after them. On sm_100 the mean group
+/// picks the tile. On sm_120 the rows that are left for a group's last tile decide how much of that tile is
+/// computed.
 const ROUTINGS: [(&[usize], usize); 5] = [
     (&[3, 0, 70, 1, 0, 33, 130], 5),
     (&[0, 129, 64, 0, 230], 0),
@@ -22,7 +24,8 @@ const ROUTINGS: [(&[usize], usize); 5] = [
     (&[0, 0], 9),
     (&[0, 0, 0], 0),
 ];
-/// Neither is whole tiles, and K goes round the ring of stages in NVFP4 too.
+/// Neither K nor the columns are a whole number of tiles. K is long enough to wrap around the pipeline's ring
+/// of stages, even in NVFP4.
 const K: usize = 800;
 const COLUMNS: usize = 328;
 
@@ -52,7 +55,9 @@ fn the_chips_own_kernels(card: Card) {
     assert_launched_all(card, |name| name.contains("gemm5sm100") || name.contains("5sm120"));
 }
 
-/// sm_120 fuses all of these. sm_100 fuses only some activations, which epilogues.rs covers, and runs the rest as passes.
+/// Checks GEMMs with a gather, an activation, LoRA, a quantized result and a derivative. sm_120 fuses all of
+/// these. sm_100 fuses only the activations and derivatives that epilogues.rs covers, and runs the rest as
+/// passes.
 fn with_fusions(card: Card, format: Format) {
     let forward = Problem { columns: 384, ..problem([format; 2], Product::Forward { k: 288 }, ROUTINGS[2]) };
     let check = |problem: Problem, add: &dyn Fn(&mut Gemm, &mut Tensors)| {
@@ -75,7 +80,7 @@ fn with_fusions(card: Card, format: Format) {
     let differentiate =
         |gemm: &mut Gemm, tensors: &mut Tensors| differentiate(gemm, tensors, Activation::SwiGlu);
     match format {
-        // Its input gradient is a forward product, by the transposed weights.
+        // MXFP8's input gradient is a forward product, by the transposed weights.
         Mxfp8 => check(forward, &differentiate),
         Bf16 => check(Problem { product: Product::InputGradient { k: 288 }, ..forward }, &differentiate),
         _ => {}
@@ -130,8 +135,9 @@ pub fn differentiate(gemm: &mut Gemm, tensors: &mut Tensors, activation: Activat
     gemm.epilogue = Some(Epilogue { out, backward: Some(backward), ..epilogue });
 }
 
-/// On sm_100, the kernel that writes CUTLASS's arguments quantizes a rollout's rows. Nothing writes the padding of
-/// their scales, so here that is NaN.
+/// Checks GEMMs whose A is still in BF16. On sm_100, the kernel that writes CUTLASS's arguments also
+/// quantizes a rollout's rows to NVFP4. It leaves the padding of their scales unwritten, which is NaN here,
+/// so the test fails if the padding reaches a result.
 fn quantizing_their_rows(card: Card) {
     let recipes = crate::quantizers::nvfp4_recipes().map(|recipe| (Nvfp4, recipe, ROUTINGS[0]));
     let plain = Recipe::new(false, "flashinfer", 448, "mae").unwrap();
@@ -153,7 +159,8 @@ fn quantizing_their_rows(card: Card) {
 }
 
 on_each_blackwell!(the_portable_kernels);
-/// Blackwell takes these for every pair of formats that its own kernels do not, and for all if those fail.
+/// Blackwell runs the portable kernels for every pair of formats that its own kernels do not take, and for
+/// every GEMM if its own kernels fail their first run.
 fn the_portable_kernels(card: Card) {
     let portable = card.backend_on(GpuPath::Sm80);
     let few_rows: [(&[usize], usize); 3] =
@@ -183,7 +190,7 @@ fn the_portable_kernels(card: Card) {
             .compare_with_cpu(card.backend())
             .unwrap();
     }
-    // As in LoRA.
+    // Weights with few columns, such as LoRA A, have kernels of their own.
     for (columns, routing) in [(16, few_rows[1]), (16, ROUTINGS[2]), (64, ROUTINGS[2])] {
         Problem { columns, ..problem([Bf16; 2], Product::Forward { k: 288 }, routing) }
             .compare_with_cpu(portable)

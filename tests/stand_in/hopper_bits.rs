@@ -1,7 +1,7 @@
 //! The interpreter must give the bits that a real GPU gives, where the sums are exact.
 //!
-//! tests/gemm/test_blackwell.py runs the same cases on a real GPU. Each side works out the exact result for itself,
-//! and the stored checksum shows that both have the same.
+//! tests/gemm/test_blackwell.py runs the same cases on a real GPU. Each of the two tests computes the exact
+//! result for itself, and the stored checksum shows that they expect the same bits.
 
 use half::bf16;
 use prime_kernels::format::Format;
@@ -24,7 +24,8 @@ struct Case {
     checksum: u64,
 }
 
-/// An integer from -15 to 15, by its place in memory. `side` is 0 for A and 1 for B.
+/// Returns the value at `index` of an operand, which is an integer from -15 to 15. `side` is 0 for A and 1
+/// for B.
 fn value(side: usize, index: usize) -> i32 {
     ((index * index + 7 * index + 500 * side) % 1009 % 31) as i32 - 15
 }
@@ -73,7 +74,7 @@ fn the_portable_kernel_and_sm120s_give_the_exact_bits() {
         let (formats, product) = ([Format::Bf16; 2], case.product());
         let shape =
             Problem { formats, product, sizes: &case.sizes, padding: 0, columns: case.columns }.shape();
-        // On SM90, this is the very PTX that a Hopper runs.
+        // The card `SM90` interprets the same PTX that a real Hopper GPU runs.
         for card in [SM90, SM120] {
             for (path, namespace) in [(GpuPath::Sm80, "gemm4sm80"), (GpuPath::Sm120, "5sm120")] {
                 let mut tensors = Tensors::default();

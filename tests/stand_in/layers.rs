@@ -1,4 +1,4 @@
-//! A whole expert layer's forward pass, from the sort to the combine, against the CPU's.
+//! Compares a whole expert layer's forward pass, from the sort to the combine, with the CPU's.
 
 use prime_kernels::format::Format::{self, Bf16, Mxfp8, Nvfp4};
 use prime_kernels::format::activation::Activation;
@@ -14,7 +14,8 @@ const TOP_K: usize = 2;
 const HIDDEN: usize = 160;
 const INNER: usize = 128;
 
-/// ReLU² needs no approximate function. So both back ends quantize the same activations, and get the same codes.
+/// The layer uses ReLU², which needs no approximate function. So both back ends quantize the same
+/// activations, and get the same codes.
 fn shape(tokens: usize, [rows, weights]: [Format; 2]) -> LayerShape {
     let data = [&[tokens, HIDDEN][..], &[EXPERTS, HIDDEN, INNER], &[EXPERTS, INNER, HIDDEN]]
         .map(|shape| view(DType::Bf16, shape));

@@ -1,5 +1,5 @@
-//! Runs the Blackwell kernels without the chip. The real host code launches them, through a stand-in for CUDA that
-//! hands their PTX to the interpreter of tests/interpreter. docs/interpreter.md is the guide.
+//! Runs the Blackwell kernels without the chip. The real host code launches them, through a stand-in for CUDA
+//! that hands their PTX to the interpreter of tests/interpreter. docs/interpreter.md is the guide.
 #![cfg(all(twins, pk_gemm_sm100_bf16, pk_gemm_sm100_nvfp4, pk_gemm_sm100_mxfp8, pk_gemm_sm120))]
 
 // The stand-in, and what the tests share.
@@ -31,7 +31,7 @@ macro_rules! exported {
     };
 }
 
-/// Makes three tests of a function that takes a card.
+/// Turns a function that takes a card into three tests: on sm_100, sm_110 and sm_120.
 #[macro_export]
 macro_rules! on_each_blackwell {
     ($test:ident) => {

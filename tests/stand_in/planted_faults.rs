@@ -1,4 +1,5 @@
-//! The interpreter must notice a fault in a kernel. Each test edits the real PTX, of a problem that passes without it.
+//! The interpreter must notice a fault in a kernel. Each test plants a fault by editing the real PTX, and
+//! runs a problem that passes without the edit.
 
 use prime_kernels::format::Format::{self, Bf16, Mxfp8, Nvfp4};
 use prime_kernels::problem::Product;
@@ -9,7 +10,7 @@ use crate::problems::Problem;
 use crate::ptx::{Fault, plant};
 use crate::tensors::lowering;
 
-/// What went wrong with the fault in place.
+/// Runs a GEMM, which must pass without `fault` and fail with it. Returns the message of the failure.
 fn outcome(card: Card, formats: [Format; 2], fault: Fault) -> String {
     let problem = Problem {
         formats,
@@ -37,7 +38,7 @@ fn remove(lines: &mut [String], opcode: &str) {
     lines.iter_mut().filter(|line| line.contains(opcode)).for_each(String::clear);
 }
 
-/// Makes the last `count` waits on an mbarrier before each of these instructions succeed at once.
+/// Makes the last `count` mbarrier waits before each line that `is_wanted` succeed at once.
 fn drop_waits_before(lines: &mut [String], count: usize, is_wanted: fn(&str) -> bool) {
     let mut left = 0;
     for line in lines.iter_mut().rev() {
@@ -49,8 +50,9 @@ fn drop_waits_before(lines: &mut [String], count: usize, is_wanted: fn(&str) -> 
     }
 }
 
-/// Edits each block-scaled multiply, as the pieces between its commas. `tcgen05.mma` has seven, and `mma.sync` ends
-/// with `a_scales, {byte, thread}, b_scales, {byte, thread}`.
+/// Splits each block-scaled multiply at its commas, and lets `edit` change the pieces. `tcgen05.mma` has
+/// seven pieces, with the scales at 4 and 5. `mma.sync` ends with
+/// `a_scales, {byte, thread}, b_scales, {byte, thread}`.
 fn edit_scaled_multiplies(lines: &mut [String], edit: fn(&mut [String])) {
     for line in lines.iter_mut().filter(|line| line.contains("block_scale")) {
         let mut pieces: Vec<String> = line.split(',').map(String::from).collect();
@@ -69,7 +71,8 @@ fn swap_the_scales(lines: &mut [String]) {
 #[test]
 fn a_multiply_that_does_not_wait_for_its_operands() {
     outcome(SM120, [Nvfp4; 2], |lines| drop_waits_before(lines, 1, is_multiply));
-    // CUTLASS waits for a stage, looks ahead to the next, and then waits for its accumulator.
+    // CUTLASS waits for a stage, looks ahead to the next, and then waits for its accumulator, so three waits
+    // have to go.
     outcome(SM100, [Nvfp4; 2], |lines| drop_waits_before(lines, 3, is_multiply));
     assert_says(&outcome(SM120, [Bf16, Nvfp4], |lines| remove(lines, "cp.async.wait_group")), &["differ"]);
 }
@@ -101,7 +104,7 @@ fn swapped_scales_and_a_wrong_selector() {
     for card in [SM100, SM120] {
         assert_says(&outcome(card, [Nvfp4; 2], swap_the_scales), &["differ"]);
     }
-    // The selector `{byte, thread}` of B, as `{1, 0}`.
+    // Sets `byte` to 1 in B's selector `{byte, thread}`.
     let wrong_byte: Fault =
         |lines| edit_scaled_multiplies(lines, |pieces| pieces[pieces.len() - 2] = "{1".into());
     assert_says(&outcome(SM120, [Mxfp8; 2], wrong_byte), &["differ"]);

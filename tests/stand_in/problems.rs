@@ -8,10 +8,10 @@ use crate::tensors::{Match, Tensors, compare_with_cpu, view};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Problem<'a> {
-    /// Of A and of B.
+    /// The formats of A and of B.
     pub formats: [Format; 2],
     pub product: Product,
-    /// The rows of each group, and those after the last.
+    /// The rows of each group. `padding` more rows follow the last group.
     pub sizes: &'a [usize],
     pub padding: usize,
     pub columns: usize,
@@ -19,7 +19,8 @@ pub struct Problem<'a> {
 
 impl Problem<'_> {
     pub fn shape(self) -> GemmShape {
-        // Only a check can make a shape, so this starts from the least that passes one.
+        // Outside its crate, a `GemmShape` can come only from a function that checks tensors. So this makes a
+        // small valid one, and then overwrites its fields.
         let data = view(DType::E4m3, &[32, 32]);
         let views =
             || OperandViews { format: Format::E4m3, data: &data, block_scales: None, global_scales: None };
@@ -30,7 +31,7 @@ impl Problem<'_> {
         shape
     }
 
-    /// With operands whose sums are exact, and with an output.
+    /// Makes the GEMM, with an output and with operands whose sums are exact.
     pub fn gemm(self, tensors: &mut Tensors) -> Gemm {
         let shape = self.shape();
         let operands = shape.layouts().map(|layout| tensors.operand(layout, self.sizes));
@@ -42,7 +43,8 @@ impl Problem<'_> {
         self.compare_with(backend, |_, _| ())
     }
 
-    /// `add` puts more into the GEMM, such as an epilogue. It must give each new tensor its right size.
+    /// Runs the GEMM on `backend` and on the CPU, and compares the results. `add` first adds to the GEMM, for
+    /// example an epilogue. It must give each new tensor its right size.
     pub fn compare_with(self, backend: Backend, add: impl Fn(&mut Gemm, &mut Tensors)) -> Result<(), String> {
         let outcome = compare_with_cpu(backend, |lowering, tensors| {
             let mut gemm = self.gemm(tensors);

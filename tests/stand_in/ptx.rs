@@ -1,4 +1,4 @@
-//! The PTX that the build kept, from the very commands that made the linked objects.
+//! Loads the PTX that the build kept. It comes from the same nvcc commands that made the linked objects.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -18,7 +18,7 @@ thread_local! {
     static FAULT: Cell<Option<Fault>> = Cell::default();
 }
 
-/// The card's modules.
+/// Returns the files of PTX that were compiled for this card's target.
 pub fn modules(card: Card) -> impl Iterator<Item = &'static Module> {
     static ALL: LazyLock<Vec<(String, Module)>> = LazyLock::new(|| {
         let files =

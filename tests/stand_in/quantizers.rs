@@ -1,4 +1,4 @@
-//! The quantizers, which convert by Blackwell's own instructions, against the CPU's bytes.
+//! Compares the bytes of the quantizers, which use Blackwell's conversion instructions, with the CPU's.
 
 use fastrand::Rng;
 use prime_kernels::format::DType;
@@ -19,11 +19,12 @@ pub fn nvfp4_recipes() -> impl Iterator<Item = Recipe> {
         [(false, 448, "mae"), (true, 448, "mae"), (true, 256, "mse")]
             .map(|(four_over_six, bound, error)| Recipe::new(four_over_six, arithmetic, bound, error))
     });
-    // Not every arithmetic has every setting.
+    // Not every arithmetic allows every setting, so this drops the recipes that are errors.
     all.flatten()
 }
 
-/// Some rows are zero, some have E2M1's ties, and in the rest the blocks differ widely in size.
+/// Makes a quantizer's input. Some rows are zero, some have values halfway between two E2M1 codes, and in the
+/// rest the blocks differ widely in size.
 fn values(layout: Layout, tensors: &mut Tensors) -> Values {
     let value = |random: &mut Rng, index: usize| match (index / layout.width % 8, index % 16) {
         (0, _) => 0.,
@@ -48,7 +49,7 @@ fn nvfp4(card: Card) {
     let of_weights = nvfp4_recipes()
         .chain([search])
         .flat_map(|recipe| [false, true].map(|refills| (WEIGHTS, 160, recipe, refills)));
-    // A thread block cannot hold a row of this width.
+    // A row of this width does not fit a thread block's registers, so the kernel reads it twice.
     let of_long_rows =
         nvfp4_recipes().map(|recipe| (Rows::Grouped { groups: 1, rows: 3 }, (1 << 15) + 32, recipe, false));
     for (rows, width, recipe, refills) in of_activations.chain(of_weights).chain(of_long_rows) {

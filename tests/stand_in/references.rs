@@ -28,11 +28,12 @@ unsafe extern "C" {
     fn cutlass_sm120_mxfp8(problem: &Problem) -> i32;
 }
 
-/// No extent is whole tiles, and there are more tiles than one cluster takes at once.
+/// The rows of A and of B. Neither is a whole number of tiles, and there are more tiles than one cluster
+/// takes at once.
 const ROWS: [usize; 2] = [520, 1064];
 const K: usize = 1408;
 
-/// A normal E4M3 number, by the format's definition.
+/// Decodes a normal E4M3 code, straight from the format's definition.
 fn e4m3(code: u8) -> f64 {
     (1. + f64::from(code & 7) / 8.)
         * 2f64.powi(i32::from(code >> 3 & 15) - 7)
@@ -43,7 +44,8 @@ fn e2m1(code: u8) -> f64 {
     [0., 0.5, 1., 1.5, 2., 3., 4., 6.][usize::from(code & 7)] * if code & 8 == 0 { 1. } else { -1. }
 }
 
-/// A matrix's codes, its scales and its values. They have so few bits that each sum is exact.
+/// Makes a random matrix. Returns the addresses of its codes and its scales, and its values. The values have
+/// so few bits that each sum is exact.
 fn matrix(tensors: &mut Tensors, format: Format, rows: usize) -> ([Address; 2], Vec<f64>) {
     let (random, is_nvfp4, block) = (&mut tensors.random, format == Format::Nvfp4, format.block().unwrap());
     let code = |_| if is_nvfp4 { random.u8(..) } else { random.u8(0x30..0x48) | random.u8(..) & 0x80 };

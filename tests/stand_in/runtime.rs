@@ -1,7 +1,8 @@
 //! Stands in for CUDA's runtime. A launch runs its kernel to the end, in the interpreter.
 //!
-//! This must define each function of the runtime that csrc/ and CUTLASS call. Otherwise the linker takes in the real
-//! one, and reports all the others as duplicates. Each function trusts its pointers as far as CUDA's own does.
+//! This must define each function of the runtime that csrc/ and CUTLASS call. If one is missing, the linker
+//! pulls in the real runtime, and then reports every function here as a duplicate. Each function trusts its
+//! pointers as far as CUDA's own does.
 #![allow(non_snake_case)]
 
 use std::cell::{Cell, RefCell};
@@ -24,7 +25,8 @@ pub struct Launch {
     pub blocks: u32,
     pub cluster: u32,
     pub shared_bytes: usize,
-    /// The second word of the tensor maps of A and B, for CUTLASS's kernels. An encode sets all of that word's bits.
+    /// For CUTLASS's kernels, the second word of A's and of B's tensor map. The stand-in's encoder sets every
+    /// bit of that word, so a test can see which bit the host code cleared.
     pub maps: Vec<u64>,
 }
 
@@ -45,7 +47,7 @@ thread_local! {
     static FAILURE: RefCell<CString> = RefCell::default();
     /// The grid, the block and the shared memory between `<<<` and `>>>`.
     static CONFIGURATION: Cell<(Extents, Extents, usize)> = Cell::default();
-    /// Each launch takes the next.
+    /// The interpreter's seed for the next launch. Each launch adds one to it.
     static SEED: Cell<u64> = Cell::new(std::env::var("PRIME_KERNELS_SEED").map_or(0, |text| text.parse().unwrap()));
 }
 
@@ -57,7 +59,8 @@ pub fn last_launch_is(wanted: impl Fn(&Launch) -> bool) -> bool {
     LAUNCHES.with_borrow(|launches| launches.last().is_some_and(wanted))
 }
 
-/// Whether the last GEMM took weights that a pass had just decoded. The launch between them writes CUTLASS's arguments.
+/// Whether the last GEMM took weights that a pass had just decoded. The launch between them writes CUTLASS's
+/// arguments.
 pub fn last_gemm_follows_a_decode() -> bool {
     LAUNCHES
         .with_borrow(|launches| matches!(&launches[..], [.., pass, _, _] if pass.kernel.contains("decode_")))
@@ -89,7 +92,8 @@ struct LaunchAttribute {
     rest_of_value: [u32; 13],
 }
 
-/// `arguments` has the address of each of the kernel's parameters.
+/// Records a launch, and interprets it if the card runs kernels. `arguments` has the address of each of the
+/// kernel's parameters.
 unsafe fn launch(
     stub: usize,
     [Extents(grid), Extents(block), Extents(cluster)]: [Extents; 3],
@@ -104,7 +108,8 @@ unsafe fn launch(
     let mut record =
         Launch { kernel: name.clone(), blocks, cluster: cluster_blocks, shared_bytes, maps: Vec::new() };
     if record.is_cutlass() {
-        // The padding around the maps is not initialized and may hold pieces of old maps, so it cannot be searched.
+        // The maps are read at fixed offsets. A search for their first word would not do, because the padding
+        // around them is not initialized and may hold pieces of old maps.
         // SAFETY: CUTLASS's one parameter holds A's map at word 16 and B's at word 48.
         let maps = [16, 48]
             .map(|word| unsafe { arguments.read().cast::<u64>().add(word).cast::<[u64; 2]>().read() });
@@ -129,7 +134,8 @@ unsafe fn launch(
             dynamic_shared_bytes: shared_bytes,
             parameters,
             seed: SEED.replace(SEED.get() + 1),
-            // Hopper's, which the CPU's quantizers copy. Nobody has measured Blackwell's for us.
+            // This is Hopper's approximate reciprocal, which the CPU's quantizers also use. Blackwell's has
+            // not been measured.
             reciprocal: Some(reciprocal::approximate),
         };
         match kernel.shared_bytes(&launch) {
@@ -153,7 +159,7 @@ exported! {
         }
     }
 
-    // nvcc makes these four calls of a launch with `<<<` and `>>>`.
+    // nvcc turns a launch with `<<<` and `>>>` into calls of the next four functions.
     fn __cudaPushCallConfiguration(grid: Extents, block: Extents, shared_bytes: usize) -> i32 {
         CONFIGURATION.set((grid, block, shared_bytes));
         0

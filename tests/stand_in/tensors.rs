@@ -40,11 +40,12 @@ pub fn view(dtype: DType, shape: &[usize]) -> View {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Match {
     Bytes,
-    /// BF16 values. Zeros of either sign are equal.
+    /// BF16 values that must be equal. Zeros of either sign count as equal.
     Exactly,
-    /// BF16 values that went through an approximate function. Each may be off by a 64th, and by a 500th of the mean.
+    /// BF16 values that went through an approximate function. Each may be off by 1/64 of itself plus 1/500 of
+    /// the tensor's mean magnitude.
     Closely,
-    /// The same, of FP32 values.
+    /// Like `Closely`, for FP32 values.
     CloselyInFp32,
 }
 
@@ -62,7 +63,7 @@ impl Default for Tensors {
 }
 
 impl Tensors {
-    /// `count` values, as `value` gives their bytes.
+    /// Makes an input of `count` values. `value` returns the bytes of the value at an index.
     pub fn input<const N: usize>(
         &mut self,
         count: usize,
@@ -77,7 +78,7 @@ impl Tensors {
         self.input(count, |random, index| bf16::from_f32(value(random, index)).to_le_bytes())
     }
 
-    /// Multiples of an eighth, from -1 to 1.
+    /// Makes random BF16 multiples of 1/8, from -1 to 1.
     pub fn eighths(&mut self, count: usize) -> Address {
         self.bf16(count, |random, _| f32::from(random.i8(-8..=8)) / 8.)
     }
@@ -90,7 +91,8 @@ impl Tensors {
         self.input(sizes.len(), |_, group| (sizes[..=group].iter().sum::<usize>() as i32).to_le_bytes())
     }
 
-    /// Its values have so few bits that FP32 holds each sum of their products, in any order.
+    /// Makes a random operand. Its values have so few bits that any sum of their products is exact in FP32,
+    /// in any order. NVFP4 weights get a global scale for each row if the first group is empty.
     pub fn operand(&mut self, layout: Layout, sizes: &[usize]) -> Operand {
         if layout.format == Format::Bf16 {
             return Operand::bf16(self.eighths(layout.rows.total() * layout.width));
@@ -126,7 +128,7 @@ impl Tensors {
         }
     }
 
-    /// It starts as NaN.
+    /// Allocates an output that will be compared as `how` says. It starts with every bit set, which is NaN.
     pub fn output(&mut self, count: usize, how: Match) -> Address {
         let size = match how {
             Match::Bytes => 1,
@@ -173,7 +175,7 @@ pub fn compare_with_cpu(
             Match::Bytes | Match::Exactly => 0.,
             _ => want.abs() / 64. + mean / 500.,
         };
-        // NaN agrees with nothing, so every value has to be written.
+        // NaN agrees with nothing, so a float that was never written counts as wrong.
         let agrees = |index: &usize| (got[*index] - want[*index]).abs() <= tolerance(want[*index]);
         let wrong: Vec<usize> = (0..want.len()).filter(|index| !agrees(index)).collect();
         if let Some(&first) = wrong.first() {

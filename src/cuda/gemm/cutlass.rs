@@ -1,4 +1,5 @@
-//! Plans and launches CUTLASS's grouped GEMM for sm_100 and sm_110 (csrc/gemm/sm100/). It has not run on the chip.
+//! Plans and launches CUTLASS's grouped GEMM for sm_100 and sm_110 (csrc/gemm/sm100/). It has not run on the
+//! chip.
 
 use super::{Fusion, Kernel, Launch, capped, has_few_rows, pairs_halves};
 use crate::cuda::abi::*;
@@ -16,7 +17,8 @@ pub struct Cutlass {
 }
 
 impl Cutlass {
-    /// Takes the smallest tile that holds a group of the mean size.
+    /// A forward product takes the smallest tile that holds a group of the mean size, or the tallest if none
+    /// does. The other products have only the tallest tile.
     pub fn new(shape: &GemmShape) -> Self {
         let tile_rows = [PK_SM100_NARROW_ROWS, PK_SM100_MIDDLE_ROWS]
             .into_iter()
@@ -29,7 +31,8 @@ impl Cutlass {
         if self.tile_rows > PK_SM100_NARROW_ROWS { 2 } else { 1 }
     }
 
-    /// `Config` in csrc/gemm/sm100/grouped.cuh compiles these epilogues and no others.
+    /// Whether this tile's kernel has the epilogue. The rules must match `Config` in
+    /// csrc/gemm/sm100/grouped.cuh, which decides what is compiled.
     fn fuses(self, shape: &GemmShape, epilogue: &Epilogue) -> bool {
         match (shape.product, epilogue.backward) {
             (Product::Forward { .. }, None) => {
@@ -77,7 +80,8 @@ impl Kernel for Cutlass {
                 runs,
             }
         });
-        // Given an odd number of SMs under 18, CUTLASS asks for a grid that is not whole clusters, and the launch fails.
+        // Given an odd number of SMs under 18, CUTLASS asks for a grid that is not whole clusters, and the
+        // launch fails. So the SMs are rounded down to whole clusters.
         let cluster = self.cluster() as usize;
         let plan = PkSm100Plan {
             unquantized,

@@ -1,7 +1,7 @@
 //! Chooses a GEMM's kernel from shapes alone, since the offsets stay on the device.
 //!
-//! Each kernel has a module that implements [`Kernel`]: it says which pairs of formats the kernel takes, what the
-//! kernel fuses, and how the kernel is launched.
+//! Each kernel has a module that implements [`Kernel`]: it says which pairs of formats the kernel takes, what
+//! the kernel fuses, and how the kernel is launched.
 
 mod cutlass;
 mod hopper;
@@ -51,8 +51,8 @@ pub trait Kernel {
 
     fn launch(&self, launch: Launch) -> Result<()>;
 
-    /// Whether a pass has to decode A to BF16 first. The pass decodes A once, whereas the kernel would decode it
-    /// again for each tile of columns.
+    /// Whether a pass has to decode A to BF16 first. The pass decodes A once, whereas the kernel would decode
+    /// it again for each tile of columns.
     fn decodes_a(&self, shape: &GemmShape) -> bool {
         shape.a != Format::Bf16 && !self.takes(shape)
     }
@@ -77,7 +77,8 @@ pub struct Fusion {
     pub reads_ids: bool,
 }
 
-/// One launch of a GEMM. Only a [`Launcher`] makes one, so the launcher's maker vouches for the tensors.
+/// One launch of a GEMM. Only a [`Launcher`] makes one, so the caller of `cuda::multiply` vouches for the
+/// tensors.
 pub struct Launch<'a> {
     gemm: &'a Gemm,
     /// The shape that the grid covers. Each piece of a split weight gradient counts as a group.
@@ -101,8 +102,8 @@ pub enum GemmKernel {
 
 impl GemmKernel {
     pub fn choose(shape: &GemmShape, path: GpuPath, size: Size, may_split: bool) -> Result<Self> {
-        // Block FP8 needs the sum of each span of 128 values scaled. On the BF16 tensor cores, only the portable
-        // narrow kernel does that.
+        // Block FP8 needs the sum of each span of 128 values scaled. On the BF16 tensor cores, only the
+        // portable narrow kernel does that.
         if shape.b == Format::Fp8Block && !(path == GpuPath::Sm90 && hopper::takes_fp8_cores(shape)) {
             return Ok(Self::Narrow(Narrow {
                 plan: NarrowPlan::by_spans(shape, size, may_split)?,
@@ -118,8 +119,9 @@ impl GemmKernel {
             GpuPath::Sm120 if Sm120.takes(shape) => Self::Sm120,
             _ => Self::Portable,
         };
-        // These two kernels sum in another order than the narrow kernels do. A row's bits must not depend on its
-        // batch, so they take the small batches too.
+        // CUTLASS's kernel and sm_120's block-scaled kernel use other instructions than the narrow kernels,
+        // and may round their sums differently. A row's bits must not depend on its batch, so they take the
+        // small batches too.
         if matches!(wide, Self::Cutlass(_)) || (wide == Self::Sm120 && shape.a.is_block_scaled()) {
             return Ok(wide);
         }
@@ -183,12 +185,13 @@ fn capped(sms: usize) -> usize {
     sms.min(CAP.load(Ordering::Relaxed))
 }
 
-/// A weight gradient of one group may have too few tiles to fill the GPU, and is then split along its rows. This
-/// returns the rows in each piece. Only the shape decides, so the order of the sum is the same on every GPU.
+/// A weight gradient of one group may have too few tiles to fill the GPU, and is then split along its rows.
+/// This returns the rows in each piece. Only the shape decides, so the order of the sum is the same on every
+/// GPU.
 fn split_rows(shape: &GemmShape) -> Option<usize> {
     const WANTED_TILES: usize = 64;
-    // The fewest and the most rows in a piece. The tensor cores truncate their sums, and that error grows with the
-    // length of a sum.
+    // The fewest and the most rows in a piece. The tensor cores truncate their sums, and that error grows
+    // with the length of a sum.
     const ROWS: [usize; 2] = [1 << 11, 1 << 17];
     shape.rows_per_group().filter(|_| shape.groups == 1)?;
     let pieces = (WANTED_TILES / hopper::most_cluster_tiles(shape)).max(shape.rows.div_ceil(ROWS[1])).max(1);
@@ -196,8 +199,8 @@ fn split_rows(shape: &GemmShape) -> Option<usize> {
         .filter(|&rows| rows < shape.rows)
 }
 
-/// Whether a kernel that takes `columns` columns of the gate with the same columns of the up projection can fuse this
-/// activation. It can if the activation has no gate, or if the width is a multiple of `columns`.
+/// Whether a kernel that takes `columns` columns of the gate with the same columns of the up projection can
+/// fuse this activation. It can if the activation has no gate, or if the width is a multiple of `columns`.
 fn pairs_halves(epilogue: &Epilogue, columns: u32) -> bool {
     !epilogue.activation.is_gated() || epilogue.width.is_multiple_of(columns as usize)
 }

@@ -1,4 +1,5 @@
-//! Launches the narrow kernels (csrc/gemm/narrow/), which serve groups of few rows. `narrow_plan` chooses their tile.
+//! Launches the narrow kernels (csrc/gemm/narrow/), which serve groups of few rows. `narrow_plan` chooses
+//! their tile.
 
 use super::hopper::takes_fp8_cores;
 use super::narrow_plan::{NarrowPlan, SLIM};

@@ -1,5 +1,5 @@
-//! Chooses the tile, the grid and the split of K for a narrow GEMM, which is one whose groups have few rows. Every tile
-//! gives the same bits. Splitting K changes them.
+//! Chooses the tile, the grid and the split of K for a narrow GEMM, which is one whose groups have few rows.
+//! Every tile gives the same bits. Splitting K changes them.
 
 use super::hopper::takes_fp8_cores;
 use super::{Kernel, Thin};
@@ -84,8 +84,8 @@ impl NarrowPlan {
         Planner { shape, on_hopper, multiprocessors, shared_kib, may_split }.plan(&forced.to_string_lossy())
     }
 
-    /// Plans block FP8 weights on the BF16 tensor cores. That GEMM exists in two portable narrow tiles, and in no
-    /// wide kernel.
+    /// Plans block FP8 weights on the BF16 tensor cores. That GEMM exists in two portable narrow tiles, and
+    /// in no wide kernel.
     pub fn by_spans(shape: &GemmShape, size: Size, may_split: bool) -> Result<Self> {
         let is_tiny = Self::choose(shape, false, size, may_split)?.is_some_and(|plan| plan.tile == TINY);
         let Size { multiprocessors, shared_kib } = size;
@@ -118,7 +118,8 @@ impl Planner<'_> {
         Ok(tile.map(|tile| self.launch(self.nearest(tile), k)))
     }
 
-    /// Not every tile is compiled for every format. This returns the closest one that is compiled for these weights.
+    /// Not every tile is compiled for every format. This returns the closest one that is compiled for these
+    /// weights.
     fn nearest(&self, tile: NarrowTile) -> NarrowTile {
         match tile {
             SLIM if !self.has_slim() => self.nearest(TINY),
@@ -153,17 +154,18 @@ impl Planner<'_> {
         }
     }
 
-    /// Tiles are chosen larger than the average group. Routing is skewed, and a group that needs a second tile reads and
-    /// decodes its weights twice.
+    /// Tiles are chosen larger than the average group. Routing is skewed, and a group that needs a second
+    /// tile reads and decodes its weights twice.
     fn routed_tile(&self) -> Option<NarrowTile> {
         let most_rows = match self.on_hopper {
             false => FEW_ROWS,
-            // The wide FP8 kernel needs one more launch, to gather the scales, so the narrow one wins for longer.
+            // The wide FP8 kernel needs one more launch, to gather the scales, so the narrow one wins for
+            // longer.
             true if takes_fp8_cores(self.shape) => 64,
             true => 32,
         };
-        // A wider tile spreads its fixed start-up time over more columns. A tile with more warps finishes sooner when
-        // it has an SM to itself.
+        // A wider tile spreads its fixed start-up time over more columns. A tile with more warps finishes
+        // sooner when it has an SM to itself.
         match self.average_rows() {
             ..=4 if self.waves(SMALL) < 6. => Some(TINY),
             ..=16 if self.waves(SMALL) > 1. => Some(SMALL),
@@ -240,9 +242,9 @@ impl Planner<'_> {
         // K is cut into as many pieces as the GPU can run at once.
         let wanted = if self.may_split { (resident / tiles.max(1)).min(k / LEAST_SPLIT_K).max(1) } else { 1 };
         let split_k = k.div_ceil(wanted).next_multiple_of(PK_NARROW_SPLIT_MULTIPLE as usize).min(k);
-        // The hardware balances one thread block for each tile better than a persistent loop balances its tiles. The
-        // loop wins only if start-up is much of a tile's time, or if the groups are so small that all tiles take
-        // equally long.
+        // The hardware balances one thread block for each tile better than a persistent loop balances its
+        // tiles. The loop wins only if start-up is much of a tile's time, or if the groups are so small that
+        // all tiles take equally long.
         let starts_slowly =
             tile.has_table || self.is_shuffled() || k <= SHORT_K || self.shape.groups > MANY_GROUPS;
         let are_alike = self.shape.groups > 1 && self.average_rows() <= 4;
@@ -251,8 +253,8 @@ impl Planner<'_> {
         NarrowPlan { tile, splits: k.div_ceil(split_k), split_k, blocks }
     }
 
-    /// The number of thread blocks that fit the GPU at once. A tile's shared memory is sized for Hopper, so fewer
-    /// fit a GPU that has less.
+    /// The number of thread blocks that fit the GPU at once. A tile's shared memory is sized for Hopper, so
+    /// fewer fit a GPU that has less.
     fn resident(&self, tile: NarrowTile) -> usize {
         let fit = self.shared_kib / (HOPPER_KIB / tile.occupancy).min(PORTABLE_KIB);
         fit.clamp(1, tile.occupancy) * self.multiprocessors
@@ -263,8 +265,8 @@ impl Planner<'_> {
         self.tiles(tile) as f32 / self.resident(tile) as f32
     }
 
-    /// Like `waves`, but counts only the groups that random routing is expected to give a row, with one tile of rows
-    /// each.
+    /// Like `waves`, but counts only the groups that random routing is expected to give a row, with one tile
+    /// of rows each.
     fn likely_waves(&self, tile: NarrowTile) -> f32 {
         let (rows, groups) = (self.shape.rows as f32, self.shape.groups as f32);
         let live_groups = groups * (1. - (-rows / groups).exp());

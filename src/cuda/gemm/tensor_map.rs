@@ -120,9 +120,9 @@ impl Map {
         }
         .result()
         .map_err(failed("cuTensorMapEncodeTiled"))?;
-        // The driver sets a bit in the descriptor that makes copies fault on tensors under 128 KiB. Drivers
-        // up to CUDA 13.1 set it by mistake, and CUTLASS clears it too. The driver also sets it for a ragged
-        // map, because it cannot know that tensor's real size.
+        // Clear bit 21 of the second word for a tensor under 128 KiB, because copies fault if it is set.
+        // Drivers up to CUDA 13.1 set it by mistake, and CUTLASS has the same workaround. Any driver sets it
+        // for a ragged map, whose dimensions overstate the tensor's size. `tensor_bytes` is the real size.
         if self.tensor_bytes < 128 << 10 {
             map.opaque[1] &= !(1 << 21);
         }

@@ -1,8 +1,8 @@
 //! Compares the two ways in which sm_100 and sm_110 multiply BF16 activations by NVFP4 weights.
 //!
-//! With few rows, the portable kernel decodes the weights in registers and runs `mma.sync`. With many, a pass decodes
-//! them and CUTLASS runs `tcgen05.mma`. A token's bits must not depend on its batch, and NVIDIA does not say whether
-//! the two instructions round their sums alike.
+//! With few rows, the portable kernel decodes the weights in registers and runs `mma.sync`. With many, a pass
+//! decodes them and CUTLASS runs `tcgen05.mma`. A token's bits must not depend on its batch, and NVIDIA does
+//! not say whether the two instructions round their sums alike.
 
 use half::bf16;
 
@@ -27,14 +27,16 @@ fn doubled<T: Copy>(values: &[T], half: usize, second: impl Fn(T) -> T) -> Vec<T
     runs.flat_map(|run| run.iter().copied().chain(run.iter().map(|&value| second(value)))).collect()
 }
 
-/// The activations span 25 powers of two, so that their sums are not exact in FP32.
+/// Turns a random byte into an activation. The values span about 26 powers of two, so that their sums are not
+/// exact in FP32.
 fn activation(byte: u8) -> bf16 {
     bf16::from_bits(0x3800 + 13 * u16::from(byte))
 }
 
 impl<H: Host + Clone> Lowering<H> {
-    /// Rounding to BF16 would hide nearly every difference in an FP32 sum. So in this problem the second half of K
-    /// cancels the first, and each result is nothing but the rounding error of its sum.
+    /// Runs one problem both ways, and describes any difference in the bits. Rounding to BF16 would hide
+    /// nearly every difference in an FP32 sum. So in this problem the second half of K cancels the first, and
+    /// each result is nothing but the rounding error of its sum.
     pub(super) fn find_decoding_difference(&self, gpu: &'static Gpu) -> Result<Finding> {
         let shape = shape_of([Bf16, Nvfp4], Product::Forward { k: K }, &SIZES, COLUMNS);
         let mut gemm = Gemm::new(shape, Address::default(), Default::default());
@@ -50,7 +52,8 @@ impl<H: Host + Clone> Lowering<H> {
         gemm.a = Operand::bf16(trial.upload(&doubled(&rows, K / 2, |value| -value))?);
         gemm.b = Operand {
             data: trial.upload(&doubled(&codes, weights.row_bytes() / 2, |code| code))?,
-            // The scales of TILE_ROWS rows lie together, in the order of K.
+            // The scales of each `TILE_ROWS` rows lie together, in the order of K. So repeating half of those
+            // bytes repeats the scales of the first half of K.
             block_scales: trial
                 .upload(&doubled(&scales, TILE_ROWS * weights.row_blocks() / 2, |scale| scale))?,
             global_scales: trial.factors(SIZES.len())?,

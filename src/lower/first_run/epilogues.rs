@@ -1,5 +1,5 @@
-//! Compares the activations that sm_100 and sm_110 fuse with the pass that runs them after the GEMM. The epilogues of
-//! the other back ends have run on Hopper.
+//! Compares the activations that sm_100 and sm_110 fuse with the pass that runs them after the GEMM. The
+//! epilogues of the other back ends have run on Hopper.
 
 use half::bf16;
 
@@ -14,11 +14,11 @@ use crate::lower::{Host, Lowering};
 use crate::problem::{Address, Backward, DOT_VALUES, Epilogue, Gemm, Job, Product};
 use crate::registry::{GpuPath, Registry};
 
-/// The activation's width. A gated activation is fused only if this is whole tiles.
+/// The activation's width. A gated activation is fused only if its width is a whole number of tiles.
 const WIDTH: usize = 256;
 
-/// The formats that fuse, each with an op that shows whether this build has the format, and whether the epilogue is
-/// the derivative.
+/// The epilogues to check. Each entry has an op that shows whether this build has the format, the format, and
+/// whether the epilogue is the activation's derivative.
 const EPILOGUES: [(&str, Format, bool); 5] = [
     ("grouped_nvfp4_gemm", Nvfp4, false),
     ("grouped_mxfp8_gemm", Mxfp8, false),
@@ -30,7 +30,8 @@ const EPILOGUES: [(&str, Format, bool); 5] = [
 impl<H: Host + Clone> Lowering<H> {
     pub(super) fn find_epilogue_fault(&self, gpu: &'static Gpu) -> Result<Finding> {
         let registry = Registry::get()?;
-        // The unfused pass is part of the expert layer's kernel, and nothing else asks for an epilogue.
+        // The unfused pass is built only with the expert layer's ops, such as `_gather_activate`. A build
+        // without them never asks for an epilogue.
         if !matches!(self.queue.backend, Backend::Gpu(_, GpuPath::Sm100 | GpuPath::Sm110))
             || !registry.has_op("_gather_activate")
         {
@@ -78,7 +79,8 @@ impl<H: Host + Clone> Trial<'_, H> {
         {
             return Ok(None);
         }
-        // One buffer holds `out`, then `grad_hidden`, then `dots`. Each FP32 dot takes the room of two values.
+        // One buffer holds `out`, then `grad_hidden`, then `dots`. Each FP32 dot takes the room of two
+        // values.
         let values = rows * if is_backward { 3 * WIDTH + 2 * WIDTH / DOT_VALUES } else { WIDTH };
         let writing = |out: Address| {
             let after = |widths: usize| Address(out.0 + widths * rows * WIDTH * size_of::<bf16>());

@@ -13,7 +13,8 @@ use crate::registry::{GpuPath, Registry};
 const PADDING_ROWS: usize = 5;
 const K: usize = 544;
 const COLUMNS: usize = 328;
-/// A back end takes a taller tile once the mean group has more rows than each of these.
+/// sm_100 and sm_110 take a taller tile each time that the mean group grows past one of these numbers of
+/// rows.
 const TILE_ROWS: [usize; 2] = [64, 128];
 
 type ProductOf = fn(usize) -> Product;
@@ -29,8 +30,9 @@ const GEMMS: [(&str, [Format; 2], ProductOf); 7] = [
     ("grouped_nvfp4_weight_only_gemm", [Bf16, Nvfp4], |k| Product::Forward { k }),
 ];
 
-/// The group sizes and the K of a problem in which each thread block takes three tiles or more, from several groups.
-/// The K is three stages, so the pipeline's ring of stages wraps around.
+/// The group sizes and the K of a problem in which each thread block takes three tiles or more, from several
+/// groups. K fills two stages of 1024 bits a row and part of a third, so over those tiles the pipeline's ring
+/// of stages wraps around.
 pub(super) fn crowded(format: Format, gpu: &Gpu) -> (Vec<usize>, usize) {
     let sizes = [1, 70, 0, 9, 130, 33, 2].into_iter().cycle().take(gpu.size.multiprocessors).collect();
     (sizes, 2048 / format.codec().bits + 32)
@@ -63,7 +65,8 @@ impl<H: Host + Clone> Lowering<H> {
         self.queue.backend.plan(&Gemm::new(shape, Address::default(), Default::default()), false)
     }
 
-    /// Shapes that have the same groups, and enough rows of padding after them to get each of the taller tiles.
+    /// Shapes that have the same groups, and enough rows of padding after them to get each of the taller
+    /// tiles.
     pub(super) fn taller_tiles(&self, shape: GemmShape) -> Result<Vec<GemmShape>> {
         let (mut shapes, mut last) = (Vec::new(), self.plan_of(shape)?);
         for rows in TILE_ROWS.map(|rows| shape.rows.max(shape.groups * rows + 1)) {

@@ -1,4 +1,5 @@
-//! The checks that a process makes before it uses code that has never run on its kind of GPU.
+//! The "first run": the checks that a process makes before it uses code that has never run on its kind of
+//! GPU.
 
 mod decoding;
 mod epilogues;
@@ -18,8 +19,8 @@ const REPORT: &str = "Please send us the file that `make report` writes.";
 type Finding = Option<String>;
 
 impl<H: Host + Clone> Lowering<H> {
-    /// Checks the quantizers, before any job. On GPUs after Hopper, every back end converts with the chip's own
-    /// instructions. A fault is therefore an error, since no other back end could take over.
+    /// Checks the quantizers, before any job. On GPUs after Hopper, every back end converts with the chip's
+    /// own instructions. A fault is therefore an error, since no other back end could take over.
     pub fn check_quantizers(&self) -> Result<()> {
         let Backend::Gpu(gpu, path) = self.queue.backend else { return Ok(()) };
         if gpu.capability <= HOPPER && path.has_run_on_hardware() {
@@ -37,8 +38,8 @@ impl<H: Host + Clone> Lowering<H> {
         )))
     }
 
-    /// Checks the back end's GEMMs, before any GEMM. Unless they have been seen to work, this moves the queue to the
-    /// portable back end. The first caller to find a fault gets a warning to show to the user.
+    /// Checks the back end's GEMMs, before any GEMM. Unless they have been seen to work, this moves the queue
+    /// to the portable back end. The first caller to find a fault gets a warning to show to the user.
     pub fn check_gemms(&mut self) -> Result<Option<String>> {
         let Backend::Gpu(gpu, path) = self.queue.backend else { return Ok(None) };
         let mut warning = None;
@@ -51,8 +52,8 @@ impl<H: Host + Clone> Lowering<H> {
         Ok(warning)
     }
 
-    /// Runs the checks of the GEMMs and records their verdicts. Returns the warning, if this thread's verdict is the
-    /// first.
+    /// Runs the checks of the GEMMs and records their verdicts. Returns the warning, if this thread's verdict
+    /// is the first.
     fn judge_gemms(&self, gpu: &'static Gpu, path: GpuPath) -> Result<Option<String>> {
         let (subject, stream) = (format!("The {} back end", path.name()), self.queue.stream);
         // After a kernel faults, every call in its CUDA context fails.

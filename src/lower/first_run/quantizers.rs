@@ -66,7 +66,8 @@ impl<H: Host + Clone> Lowering<H> {
         let offsets = if matches!(layout.rows, Rows::Grouped { .. }) { offsets } else { Address::default() };
         let values = Values::new(layout, offsets, bf16);
         let out = Operand { data, block_scales, ..Operand::default() };
-        // This arithmetic has no approximate reciprocal, so only the conversion instructions can differ from the CPU.
+        // This arithmetic has no approximate reciprocal, so only the conversion instructions can differ from
+        // the CPU.
         let recipe = Recipe { arithmetic: Arithmetic::FlashInferExact, scales, inf_is_nan: true };
         // SAFETY: the caller vouches for the tensors, and no output is larger than the values.
         unsafe {
@@ -78,8 +79,8 @@ impl<H: Host + Clone> Lowering<H> {
     }
 }
 
-/// One value of the test tensor. The values give plain NVFP4 a global scale of 1 and block scales that are powers of
-/// two, so a value that lies halfway between two E2M1 codes still does after scaling.
+/// One value of the test tensor. The values give plain NVFP4 a global scale of 1 and block scales that are
+/// powers of two, so a value that lies halfway between two E2M1 codes still does after scaling.
 fn value(index: usize, byte: u8) -> f32 {
     let unscaled = match index % BLOCK {
         _ if index.is_multiple_of(WIDTH) => return 6. * 448.,

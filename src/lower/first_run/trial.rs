@@ -93,7 +93,8 @@ impl<H: Host> Trial<'_, H> {
             data: self.upload(&codes)?,
             block_scales: self.upload(&block_scales)?,
             global_scales: self.factors(layout.rows.total())?,
-            // The problems whose first group is empty try a global scale for each row of the weights.
+            // To cover both kinds of global scale, the weights have one for each row if the first group is
+            // empty, and otherwise one for each expert.
             per_row_global_scales: matches!(layout.rows, Rows::Experts { .. }) && sizes[0] == 0,
             ..Operand::default()
         })
@@ -110,7 +111,8 @@ impl<H: Host> Trial<'_, H> {
     }
 }
 
-/// Two kernels may sum in different orders, so one may round up where the other rounds down.
+/// Allows one BF16 ulp, and a little more near zero. Two kernels may sum in different orders, so one may
+/// round up where the other rounds down.
 pub fn is_close(got: bf16, want: bf16) -> bool {
     (got.to_f32() - want.to_f32()).abs() <= want.to_f32().abs() / 128.0 + 1e-2
 }

@@ -1,6 +1,7 @@
 //! Reads one instruction's modifiers and operands.
 //!
-//! Asking for a modifier uses it up. One that is left at the end is an error, so none is ignored by accident.
+//! Asking for a modifier removes it. A modifier that is left at the end is an error, so none is ignored by
+//! accident.
 
 use crate::Result;
 use crate::symbols::{Register, Symbols};
@@ -18,11 +19,12 @@ pub struct Decoder<'a, 'b> {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Space {
-    /// Here an address in global, local, constant or parameter space is its own generic address.
+    /// A generic address. Global, local, constant and parameter space all map to this variant, because the
+    /// interpreter gives their variables generic addresses.
     Generic,
-    /// The thread's own block's shared memory.
+    /// The shared memory of the thread's own block.
     Shared,
-    /// That of any block of the cluster.
+    /// The shared memory of any block in the cluster.
     Cluster,
 }
 
@@ -50,7 +52,7 @@ impl<'a, 'b> Decoder<'a, 'b> {
         Err("the interpreter does not know this instruction".into())
     }
 
-    /// Uses up the first modifier that `read` makes sense of.
+    /// Removes the first modifier for which `read` returns a value, and returns that value.
     pub fn take<T>(&mut self, read: impl Fn(&'a str) -> Option<T>) -> Option<T> {
         let (index, value) = self.modifiers.iter().enumerate().find_map(|(i, own)| Some((i, read(own)?)))?;
         self.modifiers.remove(index);
@@ -65,7 +67,8 @@ impl<'a, 'b> Decoder<'a, 'b> {
         self.take(|own| modifiers.contains(&own).then_some(own))
     }
 
-    /// The 4 of `.v4`, for a `prefix` of "v".
+    /// Takes a modifier that is `prefix` and a number, and returns the number: 4 for `.v4`, if `prefix` is
+    /// "v".
     pub fn count(&mut self, prefix: &str) -> Option<usize> {
         self.take(|own| own.strip_prefix(prefix)?.parse().ok())
     }
@@ -74,7 +77,8 @@ impl<'a, 'b> Decoder<'a, 'b> {
         self.modifiers.retain(|own| !modifiers.contains(own));
     }
 
-    /// Every access here is seen by all threads at once, so caches, scopes and memory orders make no difference.
+    /// Drops the modifiers that name a cache, a scope or a memory order. They make no difference, because all
+    /// threads of the interpreter see every access at once.
     pub fn ignore_memory_order(&mut self) {
         self.modifiers.retain(|own| !own.starts_with("L1") && !own.starts_with("L2"));
         self.ignore(&["nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "cta", "cluster", "gpu", "sys"]);
@@ -85,22 +89,23 @@ impl<'a, 'b> Decoder<'a, 'b> {
         self.modifiers.clear();
     }
 
-    /// Whether the first type is a float. It is not used up.
+    /// Whether the instruction's first type is a float. The modifier is not removed.
     pub fn is_of_floats(&self) -> bool {
         self.modifiers.iter().find_map(|own| Type::named(own)).is_some_and(|own| own.float.is_some())
     }
 
-    /// The next of the instruction's types.
+    /// Takes the instruction's next type modifier.
     pub fn take_type(&mut self) -> Result<Type> {
         self.take(Type::named).ok_or_else(|| "the interpreter does not know this type".into())
     }
 
-    /// `.rn` and its like, for a `suffix` of "". They have an `i` where they round to an integer.
+    /// Takes a rounding modifier. `suffix` is "" for `.rn` and the like, and "i" for `.rni` and the others
+    /// that round to an integer.
     pub fn rounding(&mut self, suffix: &str) -> Option<Rounding> {
         self.take(|own| Rounding::named(own.strip_suffix(suffix)?))
     }
 
-    /// The next of the instruction's state spaces.
+    /// Takes the instruction's next state space, or returns `Generic` if none is left.
     pub fn space(&mut self) -> Space {
         let space = self.take(|own| match own {
             "shared" | "shared::cta" => Some(Space::Shared),
@@ -128,7 +133,7 @@ impl<'a, 'b> Decoder<'a, 'b> {
         Ok(registers)
     }
 
-    /// A scalar counts as a list of one.
+    /// Returns the registers of a vector operand. A scalar counts as a vector of one.
     pub fn list(&mut self, index: usize) -> Result<Vec<Register>> {
         self.list_of(self.operand(index)?)
     }
@@ -151,7 +156,7 @@ impl<'a, 'b> Decoder<'a, 'b> {
         }
     }
 
-    /// A predicate, and the value of it that counts as true.
+    /// Returns a predicate's register, and the value that counts as true, which is `false` for `!p`.
     pub fn predicate(&mut self, index: usize) -> Result<(Register, bool)> {
         self.predicate_of(self.operand(index)?)
     }

@@ -8,15 +8,16 @@ use std::{alloc, ptr, slice};
 
 use crate::Result;
 
-/// What CUDA's allocator gives.
+/// The alignment that CUDA's allocator guarantees.
 const ALIGNMENT: usize = 256;
 
 thread_local! {
-    /// The end of each of this thread's allocations, by its start.
+    /// Maps the start address of each of this host thread's allocations to its end.
     static ALLOCATIONS: RefCell<BTreeMap<usize, usize>> = const { RefCell::new(BTreeMap::new()) };
 }
 
-/// Memory that the kernels of this thread may touch. Every bit of it starts set, which is NaN in most formats.
+/// Memory that the kernels launched by this host thread may touch. It starts with every bit set, which is NaN
+/// in most formats.
 pub struct Allocation {
     address: usize,
     layout: alloc::Layout,
@@ -62,7 +63,8 @@ impl Drop for Allocation {
     }
 }
 
-/// Access to this thread's allocations. One lives no longer than a launch, during which none is freed.
+/// Gives a kernel checked access to this host thread's allocations. A `Global` lives no longer than a launch,
+/// during which no allocation is freed.
 #[derive(Default)]
 pub(crate) struct Global {
     /// The allocation that was touched last.

@@ -11,7 +11,7 @@ use crate::{Result, instructions};
 pub struct Kernel {
     pub name: String,
     path: String,
-    /// The bytes that each parameter takes among them all.
+    /// The range of bytes that each parameter takes in [`crate::Launch::parameters`].
     pub parameters: Vec<std::ops::Range<usize>>,
     pub(crate) steps: Vec<Step>,
     pub(crate) storage: Storage,
@@ -55,7 +55,8 @@ impl Kernel {
         for (line, scope, instruction) in instructions {
             let mut decoder = Decoder::new(&instruction, scope, &mut symbols);
             let guard = instruction.guard.as_ref().map(|guard| decoder.predicate_of(guard)).transpose()?;
-            // An instruction that we do not know is an error only if it runs. CUTLASS's asserts call the C library.
+            // An instruction that we do not know is an error only if it runs. CUTLASS's asserts call the C
+            // library.
             let action =
                 instructions::decode(decoder).unwrap_or_else(|error| Box::new(move |_| Err(error.clone())));
             steps.push(Step { line, opcode: instruction.opcode.into(), guard, action });
@@ -63,7 +64,7 @@ impl Kernel {
         Ok(Self { name: name.into(), path: module.path.clone(), parameters, steps, storage: symbols.storage })
     }
 
-    /// Where a step stands, for an error.
+    /// Returns a step's file, line and opcode, for an error message.
     pub(crate) fn locate(&self, step: usize) -> String {
         format!("{}:{} ({})", self.path, self.steps[step].line, self.steps[step].opcode)
     }
@@ -94,7 +95,8 @@ impl<'a> Listing<'a> {
         Ok(())
     }
 
-    /// Returns whether this was a call of a function of the file, `call (results), name, (arguments)`.
+    /// If the instruction is `call (results), name, (arguments)` and this file defines the function, appends
+    /// the function's body in its place. Returns whether it did.
     fn expand_call(&mut self, instruction: &Instruction<'a>, scope: usize) -> Result<bool> {
         if !instruction.opcode.starts_with("call") || instruction.guard.is_some() {
             return Ok(false);

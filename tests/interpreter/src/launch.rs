@@ -1,7 +1,8 @@
-//! Runs a grid, one cluster after another. They start in order, as on a GPU, so a block may wait for an earlier one.
+//! Runs a grid, one cluster after another. Clusters start in order, as on a GPU, so a block may wait for an
+//! earlier one.
 //!
-//! A seed decides the pace of each warp, and when work in flight finishes. Code that relies on either gives a wrong
-//! result for some seed.
+//! A seed decides the pace of each warp, and when work in flight finishes. Code that relies on either gives a
+//! wrong result for some seed.
 
 use fastrand::Rng;
 
@@ -15,16 +16,17 @@ use crate::{Result, ensure};
 const MOST_STEPS: usize = 1 << 28;
 
 pub struct Launch {
-    /// In blocks.
+    /// This and `cluster` count thread blocks.
     pub grid: [u32; 3],
     pub cluster: [u32; 3],
-    /// In threads.
+    /// The extents of one block, in threads.
     pub block: [u32; 3],
     pub dynamic_shared_bytes: usize,
-    /// Laid out as [`Kernel::parameters`] says.
+    /// The bytes of the kernel's arguments, laid out as [`Kernel::parameters`] says.
     pub parameters: Vec<u8>,
     pub seed: u64,
-    /// What `rcp.approx` gives. The manual only bounds its error. With none, it rounds correctly.
+    /// A model of `rcp.approx`, whose error the manual only bounds. With `None`, the reciprocal is correctly
+    /// rounded.
     pub reciprocal: Option<fn(f32) -> f32>,
 }
 
@@ -43,7 +45,8 @@ impl Kernel {
         self.storage.dynamic_shared_offset() + launch.dynamic_shared_bytes
     }
 
-    /// Returns when every thread has exited. The kernel may touch this thread's [`crate::Allocation`]s.
+    /// Runs the kernel until every thread has exited. The kernel may touch this thread's
+    /// [`crate::Allocation`]s.
     pub fn run(&self, launch: &Launch) -> Result<()> {
         let clusters = [0, 1, 2].map(|axis| launch.grid[axis] / launch.cluster[axis]);
         let first_block = |index| [0, 1, 2].map(|axis| point(index, clusters)[axis] * launch.cluster[axis]);
@@ -83,7 +86,7 @@ impl Run<'_> {
         self.machine.cluster_barrier = Default::default();
         self.machine.groups = std::iter::repeat_with(Default::default).take(blocks * threads).collect();
         self.machine.local = vec![POISON; blocks * threads * self.local_pitch()];
-        // As on a GPU, a register starts with whatever the last cluster left in it.
+        // As on a GPU, registers are not cleared: each starts with whatever the last cluster left in it.
         let mut files: Vec<Vec<Values>> = self.warps.drain(..).map(|warp| warp.state.registers).collect();
         for (rank, index) in (0..blocks).flat_map(|rank| (0..warps).map(move |index| (rank, index))) {
             let mut state = State {
@@ -141,10 +144,11 @@ impl Run<'_> {
     }
 
     fn finish_cluster(&mut self) -> Result<()> {
-        // The most steps that each warp takes in a turn.
+        // Pairs each warp with its pace, which is the most steps that it takes in one turn.
         let mut turns: Vec<_> =
             (0..self.warps.len()).map(|warp| (warp, 1 << self.random.u32(4..12))).collect();
-        // The chance in 16 that work finishes while some warp could still go on.
+        // The chance, in sixteenths, that some asynchronous work finishes after a round of turns in which a
+        // warp made progress. At 0, work finishes only when every warp is stuck.
         let haste = [0, 0, 1, 16][self.random.usize(..4)];
         let mut steps = 0;
         while !turns.is_empty() {
@@ -164,7 +168,8 @@ impl Run<'_> {
             }
             ensure!(steps < MOST_STEPS, "it has not ended after {steps} steps.{}", self.positions());
         }
-        // What is still in flight has nowhere to land.
+        // Every block has exited, so any work that is still in flight fails when it touches a block's memory.
+        // Finishing the work reports that error.
         while !self.machine.queues.is_empty() {
             self.machine.finish_first_of(0).map_err(|error| self.in_work(error))?;
         }
@@ -188,7 +193,8 @@ impl Run<'_> {
     }
 
     fn end_block(&mut self, rank: usize) -> Result<()> {
-        // CUTLASS's epilogue on sm_100 exits without waiting for its last stores.
+        // CUTLASS's epilogue on sm_100 exits without waiting for its last TMA stores, so they are finished
+        // here.
         let threads = volume(self.launch.block);
         for thread in rank * threads..(rank + 1) * threads {
             self.machine

@@ -1,7 +1,8 @@
 //! Runs PTX on the CPU, so that tests can execute kernels for GPUs that we do not have.
 //!
-//! What an instruction does comes from NVIDIA's PTX manual and from CUTLASS's headers, never from our kernels. This
-//! crate knows nothing of them. docs/interpreter.md says what it models, and what it cannot see.
+//! What an instruction does comes from NVIDIA's PTX manual and from CUTLASS's headers, never from our
+//! kernels. This crate knows nothing of our kernels. docs/interpreter.md says what it models, and what it
+//! cannot see.
 //!
 //! | step | modules |
 //! |---|---|
@@ -33,7 +34,8 @@ pub use launch::Launch;
 pub use module::Module;
 pub use tensor_map::TensorMap;
 
-/// An error is a message. One that leaves this crate names the kernel and the line of PTX.
+/// An error is a message. An error in a running kernel names the kernel and, where there is one, the line of
+/// PTX.
 pub type Result<T> = std::result::Result<T, String>;
 
 /// Returns an error with this message, unless the condition holds.

@@ -7,9 +7,9 @@ use crate::mbarrier::Mbarrier;
 use crate::tensor_memory::TensorMemory;
 use crate::{Result, ensure};
 
-/// The top bits of a generic address name its window. They are clear for global memory.
+/// The top four bits of a generic address say which memory it points into. They are clear for global memory.
 const WINDOW: u64 = 0xF << 60;
-/// The rest of the address is one in `shared::cluster`.
+/// Marks shared memory. The low 32 bits are then an address in `shared::cluster`.
 pub const SHARED: u64 = 1 << 60;
 pub const LOCAL: u64 = 2 << 60;
 pub const PARAMETERS: u64 = 3 << 60;
@@ -17,9 +17,9 @@ pub const CONSTANTS: u64 = 4 << 60;
 
 /// A shared address has its block's rank from this bit on. CUTLASS's `Sm100MmaPeerBitMask` relies on that.
 const RANK_SHIFT: u32 = 24;
-/// The driver keeps the start of each block's shared memory.
+/// The driver reserves this many bytes at the start of each block's shared memory.
 pub const RESERVED_SHARED_BYTES: usize = 1024;
-/// Fills whatever may not be read yet.
+/// The byte that fills memory that may not be read yet. It is NaN in most formats.
 pub const POISON: u8 = 0xFF;
 
 pub fn shared_address(rank: usize, offset: usize) -> u64 {
@@ -31,21 +31,21 @@ pub fn split_shared(address: u64) -> (usize, usize) {
     (address as u32 as usize >> RANK_SHIFT, address as usize & ((1 << RANK_SHIFT) - 1))
 }
 
-/// The same offset, in another block.
+/// Returns the shared address that has the same offset as `address`, in block `rank`.
 pub fn in_block(address: u64, rank: usize) -> u64 {
     shared_address(rank, split_shared(address).1)
 }
 
 /// What an asynchronous instruction has left to do.
 pub struct Work {
-    /// The step that started it.
+    /// The index of the instruction that started the work, for an error message.
     pub step: usize,
     pub finish: Finish,
 }
 
 type Finish = Box<dyn FnOnce(&mut Machine) -> Result<()>>;
 
-/// One thread's copies of one kind, which it commits in groups. None is done before something waits for it.
+/// One thread's copies of one kind, which it commits in groups. A copy runs only when something waits for it.
 #[derive(Default)]
 pub struct Groups {
     pub unfinished: VecDeque<Work>,
@@ -80,9 +80,10 @@ pub enum CopyKind {
 #[derive(Clone, Copy, Default)]
 pub struct Barrier {
     pub warps: usize,
-    /// How often it has opened.
+    /// The number of times that the barrier has released its warps.
     pub generation: usize,
-    /// The threads that came with a false predicate and with a true one, so far and in the last generation.
+    /// For `bar.red`, the numbers of threads that have arrived with a false predicate and with a true one.
+    /// `last_votes` has the totals of the previous generation.
     pub votes: [u32; 2],
     pub last_votes: [u32; 2],
 }
@@ -98,7 +99,7 @@ impl Barrier {
 #[derive(Default)]
 pub struct Block {
     pub shared: Vec<u8>,
-    /// By their offsets in `shared`.
+    /// The block's mbarriers, by their offsets in `shared`.
     pub mbarriers: BTreeMap<usize, Mbarrier>,
     pub barriers: [Barrier; 16],
     pub tensor_memory: TensorMemory,
@@ -110,17 +111,19 @@ pub struct Machine {
     pub global: Global,
     pub parameters: Vec<u8>,
     pub constants: Vec<u8>,
-    /// That of every thread, one after another.
+    /// The local memory of every thread, one after another.
     pub local: Vec<u8>,
     pub blocks: Vec<Block>,
     pub cluster_barrier: Barrier,
-    /// Counts the warps that have begun to wait for others. That is progress, though it ends no step.
+    /// Counts arrivals at a block's barrier and allocations of tensor memory. The warp may then have to wait,
+    /// and so finish no step, but the check for deadlock must still count this as progress.
     pub arrivals: usize,
-    /// Each thread's, of each [`CopyKind`].
+    /// Each thread's groups of copies, one entry for each [`CopyKind`].
     pub groups: Vec<[Groups; 2]>,
-    /// Work that finishes by itself: in order within a queue, and in any order between queues.
+    /// Asynchronous work that finishes whether or not anything waits for it: in order within a queue, and in
+    /// any order between queues.
     pub queues: Vec<Queue>,
-    /// The first block of each cluster that has not started. The last is the next.
+    /// The first block of each cluster that has not started. The last entry starts next.
     pub unstarted: Vec<[u32; 3]>,
     /// The step whose work is being finished, for an error.
     pub finishing: Option<usize>,
@@ -175,7 +178,8 @@ impl Machine {
         found.ok_or_else(|| format!("no mbarrier has been initialized at {offset} in block {rank}"))
     }
 
-    /// Work of the same `thread` finishes in order.
+    /// Starts asynchronous work. Work with the same `Some(thread)` finishes in order, and work with `None` in
+    /// any order.
     pub fn start(&mut self, thread: Option<usize>, work: Work) {
         match self.queues.iter_mut().find(|queue| thread.is_some() && queue.thread == thread) {
             Some(queue) => queue.work.push_back(work),

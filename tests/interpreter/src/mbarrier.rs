@@ -2,7 +2,7 @@
 
 use crate::{Result, ensure};
 
-/// The manual's limit on either count.
+/// The manual's limit on the number of arrivals, and on the number of pending bytes.
 const LIMIT: i64 = (1 << 20) - 1;
 
 pub struct Mbarrier {
@@ -32,7 +32,8 @@ impl Mbarrier {
         self.change(0, -(bytes as i64))
     }
 
-    /// Only the current phase and the one before it can be told apart.
+    /// Whether the phase with this parity has ended. A parity tells only the current phase from the one
+    /// before it.
     pub fn has_ended(&self, parity: u64) -> bool {
         (self.phase ^ parity) & 1 == 1
     }

@@ -1,15 +1,16 @@
-//! A file of PTX, with an index of what stands at its top level.
+//! Reads a file of PTX, and indexes its kernels, functions and top-level variables.
 
 use std::collections::HashMap;
 
 use crate::syntax::{self, Statement, Variable};
 
 pub struct Module {
-    /// What errors call the file.
+    /// The name by which errors refer to the file.
     pub(crate) path: String,
-    /// Without its comments, and with all its lines.
+    /// The file's text with its comments removed. Every line keeps its number.
     text: String,
-    /// The first line and byte of each kernel's or function's definition.
+    /// Maps the name of each kernel or function to the line number and the byte offset at which its
+    /// definition starts.
     functions: HashMap<String, (usize, usize)>,
     /// The declaration of each variable.
     variables: HashMap<String, String>,
@@ -52,7 +53,7 @@ impl Module {
         self.functions.iter().filter(move |(_, place)| is_kernel(place.1)).map(|(name, _)| name.as_str())
     }
 
-    /// The same file, once `edit` has changed its lines. This is how a test plants a fault.
+    /// Returns a copy of the file whose lines `edit` has changed. This is how a test plants a fault.
     pub fn edited(&self, edit: impl FnOnce(&mut [String])) -> Self {
         let mut lines: Vec<String> = self.text.lines().map(String::from).collect();
         edit(&mut lines);

@@ -1,7 +1,7 @@
 //! The names in a kernel, and the register that holds each.
 //!
-//! Numbers, special registers and the addresses of variables get registers too, which are filled when a warp starts.
-//! So an instruction has only one kind of operand to read.
+//! Numbers, special registers and the addresses of variables get registers too, which are filled when a warp
+//! starts. So an instruction has only one kind of operand to read.
 
 use std::collections::{HashMap, HashSet};
 
@@ -15,7 +15,7 @@ pub type Register = usize;
 /// What a register holds when its warp starts.
 pub enum Initial {
     Number(u64),
-    /// Such as `%tid.x`.
+    /// A special register, such as `%tid.x`.
     Special(String),
     /// The address of this offset in the block's shared memory.
     Shared(usize),
@@ -32,7 +32,8 @@ pub struct Storage {
     static_shared_bytes: usize,
     dynamic_shared_alignment: usize,
     pub local_bytes: usize,
-    /// The variables of the file that are in global or constant memory. Ours are all tables, and are only read.
+    /// The bytes of the file's variables in global or constant memory. Kernels may only read them, which is
+    /// enough because ours are all tables.
     pub constants: Vec<u8>,
 }
 
@@ -43,12 +44,13 @@ impl Storage {
     }
 }
 
-/// A pair of braces.
+/// The names and labels that are declared within one pair of braces.
 #[derive(Default)]
 struct Scope<'a> {
     parent: Option<usize>,
     names: HashMap<&'a str, Register>,
-    /// The `%r` of each `.reg .b32 %r<9>`. Such a register gets its room when it is first named.
+    /// The `%r` of each `.reg .b32 %r<9>`. A register of such a family is allocated when an instruction first
+    /// names it.
     families: HashSet<&'a str>,
     labels: HashMap<&'a str, usize>,
 }
@@ -85,7 +87,7 @@ impl<'a> Symbols<'a> {
         self.scopes[scope].labels.insert(name, step);
     }
 
-    /// Takes in a directive of a function's body.
+    /// Handles a directive in a function's body, which usually declares registers or a variable.
     pub fn declare(&mut self, scope: usize, directive: &'a str) -> Result<()> {
         let mut words = directive.split([' ', '\t', '\n', ',']).filter(|word| !word.is_empty());
         match words.next().unwrap_or_default() {

@@ -5,7 +5,7 @@ pub enum Statement<'a> {
     Open,
     Close,
     Label(&'a str),
-    /// It starts with a dot.
+    /// A statement that starts with a dot, such as `.reg .b32 %r<9>`.
     Directive(&'a str),
     Instruction(Instruction<'a>),
 }
@@ -13,7 +13,7 @@ pub enum Statement<'a> {
 pub struct Instruction<'a> {
     /// The predicate after an `@`.
     pub guard: Option<Operand<'a>>,
-    /// With its modifiers, as in `add.rn.f32`.
+    /// The mnemonic with its modifiers, as in `add.rn.f32`.
     pub opcode: &'a str,
     pub operands: Vec<Operand<'a>>,
 }
@@ -39,14 +39,15 @@ pub enum Operand<'a> {
 pub struct Variable<'a> {
     pub name: &'a str,
     pub element_bytes: usize,
-    /// Zero for an array with no length, which is the dynamic shared memory.
+    /// The variable's size. It is zero for an array with no length, which is the dynamic shared memory.
     pub bytes: usize,
     pub alignment: usize,
     /// What follows an `=`.
     pub initializer: Option<Operand<'a>>,
 }
 
-/// The statements from the `{` that `text` starts with to its `}`, each with its line. `text` has no comments.
+/// Parses the statements from the `{` that `text` starts with to the matching `}`, and returns each with its
+/// line number. `text` must have no comments.
 pub fn body(mut text: &str, mut line: usize) -> Vec<(usize, Statement<'_>)> {
     let (mut statements, mut depth) = (Vec::new(), 0);
     loop {
@@ -102,7 +103,8 @@ fn list(text: &str) -> Vec<Operand<'_>> {
     pieces.filter(|piece| !piece.trim().is_empty()).map(operand).collect()
 }
 
-/// Text that is nothing else becomes a name, which no scope will then hold.
+/// Parses one operand. Text of no known form becomes a name, so the error comes later, when the name is
+/// looked up.
 fn operand(text: &str) -> Operand<'_> {
     let text = text.trim();
     if let Some(inner) = text.strip_prefix(['{', '(']).and_then(|text| text.strip_suffix(['}', ')'])) {
@@ -141,7 +143,7 @@ pub fn variable(text: &str) -> Option<Variable<'_>> {
     let (text, initializer) = text.split_once('=').map_or((text, None), |(a, b)| (a, Some(operand(b))));
     let words: Vec<&str> = text.split_whitespace().collect();
     let bits = words.iter().find_map(|word| word.strip_prefix('.')?.get(1..)?.parse::<usize>().ok())?;
-    // The alignment after `.ptr` is that of what the parameter points at.
+    // An `.align` after `.ptr` describes the memory that the parameter points to, and so is ignored.
     let own = words.split(|&word| word == ".ptr").next()?;
     let alignment = own.windows(2).find(|pair| pair[0] == ".align").and_then(|pair| pair[1].parse().ok());
     let (name, length) = words.last()?.split_once('[').unwrap_or((words.last()?, "1]"));

@@ -1,13 +1,13 @@
 //! The arithmetic that all tensor-core instructions share.
 //!
-//! The manual leaves the order and the precision of a sum open. Here one instruction sums in FP64 and rounds once,
-//! so a result has a chip's bits only where its sums are exact.
+//! The manual leaves the order and the precision of a sum open. Here one instruction sums in FP64 and rounds
+//! once, so a result has a chip's bits only where its sums are exact.
 
 use std::sync::LazyLock;
 
 use crate::types::{BF16, E2M1, E4M3, E5M2, F16, Float, power_of_two};
 
-/// Every instruction takes so many bytes of each row.
+/// Every tensor-core instruction sums over this many bytes of each row.
 pub const K_BYTES: usize = 32;
 
 /// A format of operands, with the value of each of its codes.
@@ -27,12 +27,12 @@ impl Element {
         Self { bits: float.bits() as usize, values: &VALUES[index] }
     }
 
-    /// The values of a row in one instruction.
+    /// The number of values of a row that one instruction sums over.
     pub fn k(self) -> usize {
         8 * K_BYTES / self.bits
     }
 
-    /// The first code has the lowest bits.
+    /// Decodes one instruction's share of a row. In a 4-bit format, a byte's first code is its low nibble.
     pub fn decode(self, bytes: &[u8; K_BYTES], values: &mut [f64]) {
         for (index, value) in values.iter_mut().enumerate() {
             *value = self.values[match self.bits {
@@ -55,7 +55,8 @@ impl Scale {
         match (self, byte) {
             (Self::Ue4m3, ..=0x7F) => E4M3.decode(byte.into()),
             (Self::Ue8m0, ..=0xFE) => power_of_two(i32::from(byte) - 127),
-            // The manual says that the top bit of a UE4M3 is zero, and not what happens if it is set.
+            // The manual says that the top bit of a UE4M3 is zero, and not what happens if it is set, so that
+            // gives NaN. Byte 0xFF of UE8M0 is NaN by definition.
             _ => f64::NAN,
         }
     }
@@ -68,7 +69,8 @@ pub fn scale(values: &mut [f64], count: usize, scales: impl Iterator<Item = f64>
     }
 }
 
-/// Adds a dot product to the bits of an FP32 number.
+/// Returns `addend` plus the dot product of `a` and `b`. The addend and the result are the bits of FP32
+/// numbers.
 #[inline]
 pub fn accumulate(addend: u32, a: &[f64], b: &[f64]) -> u32 {
     // Separate sums let the compiler use vector instructions.

@@ -5,30 +5,33 @@ use std::ops::Range;
 use crate::{Result, ensure};
 
 pub const MAP_BYTES: usize = 128;
-/// The hardware's own encoding is not published, so this is ours. It starts with a mark.
+/// The first word of every encoded map, by which a wrong address is detected. The hardware's encoding is not
+/// published, so `to_words` uses one of our own.
 const MARK: u64 = 0x7e45_0a3a_9e1d_c0de;
 
-/// As `cuTensorMapEncodeTiled` takes it, with no interleave and with zeros beyond the bounds. Dimension 0 is dense.
+/// The arguments of `cuTensorMapEncodeTiled`, for a map that has no interleave and reads zeros beyond its
+/// bounds. Dimension 0 is dense.
 #[derive(Clone, Debug, Default)]
 pub struct TensorMap {
     pub address: u64,
     pub rank: usize,
     pub element_bits: u64,
     pub extents: [u64; 5],
-    /// In bytes, from dimension 1 on.
+    /// The strides in bytes, from dimension 1 on.
     pub strides: [u64; 4],
     pub box_extents: [u64; 5],
     /// 32, 64 or 128, or 16 for no swizzle.
     pub swizzle_bytes: u64,
 }
 
-/// Where the byte at a shared `address` really lies: its 16-byte chunk is exclusive-ored with its 128-byte row.
+/// Returns where the byte at a shared `address` lies after swizzling. The index of its 16-byte chunk is XORed
+/// with the low bits of the index of its 128-byte row.
 pub fn swizzled(address: usize, swizzle_bytes: usize) -> usize {
     address ^ (address >> 3 & (swizzle_bytes - 16))
 }
 
 impl TensorMap {
-    /// The limits that the driver's manual gives.
+    /// Checks the limits that the driver's manual gives.
     pub fn check(&self) -> Result<()> {
         ensure!((1..=5).contains(&self.rank), "a tensor map cannot have {} dimensions", self.rank);
         let is_valid = self.address.is_multiple_of(16)
@@ -43,7 +46,8 @@ impl TensorMap {
         Ok(())
     }
 
-    /// The second word has all its bits set and means nothing, since host code may clear one that the driver sets.
+    /// Encodes the map. The second word has all its bits set and means nothing, because host code may clear a
+    /// bit in it to work around the real driver (see src/cuda/gemm/tensor_map.rs).
     pub fn to_words(&self) -> [u64; MAP_BYTES / 8] {
         let boxes = self.box_extents.iter().rev().fold(0, |all, extent| all << 12 | extent);
         let mut words = vec![
@@ -81,7 +85,8 @@ impl TensorMap {
         self.box_row_bytes() * self.box_extents[1..self.rank].iter().product::<u64>() as usize
     }
 
-    /// The parts of the box at `corner` that lie within the tensor: their global addresses, and their bytes in the box.
+    /// Returns the part of each row of the box at `corner` that lies within the tensor, as a global address
+    /// and a range of bytes in the box.
     pub(crate) fn runs(&self, corner: &[i64]) -> Result<Vec<(u64, Range<usize>)>> {
         self.check()?;
         ensure!(corner.len() == self.rank, "{} coordinates for {} dimensions", corner.len(), self.rank);

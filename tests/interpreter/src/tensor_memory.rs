@@ -7,12 +7,13 @@ const COLUMNS: usize = 512;
 
 #[derive(Default)]
 pub struct TensorMemory {
-    /// Lane after lane. Empty before the first allocation.
+    /// The cells, one lane after another. This is empty before the first allocation.
     cells: Vec<u32>,
-    /// The first column and the count of each.
+    /// The first column and the number of columns of each allocation.
     allocations: Vec<(usize, usize)>,
     pub has_relinquished: bool,
-    /// How many allocations it has made, and whether its warp still waits for the pair's other block to make the last.
+    /// The number of allocations that this block has made. In a pair, `awaits_peer` is set until the other
+    /// block has made as many.
     pub allocations_made: usize,
     pub awaits_peer: bool,
 }
@@ -23,7 +24,7 @@ pub fn split(address: u32) -> (usize, usize) {
 }
 
 impl TensorMemory {
-    /// Returns the first column, or nothing if the caller has to wait for room.
+    /// Allocates `count` columns. Returns the first, or `None` if the caller has to wait for room.
     pub fn allocate(&mut self, count: usize) -> Result<Option<usize>> {
         ensure!(
             count.is_power_of_two() && (32..=COLUMNS).contains(&count),

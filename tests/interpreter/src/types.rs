@@ -1,10 +1,11 @@
-//! PTX's types. Every register has 64 bits here, and whoever reads one drops those above the instruction's type.
+//! PTX's types. Every register has 64 bits here, and an instruction ignores the bits above the width of its
+//! type.
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Type {
-    /// Of one element.
+    /// The width of one element.
     pub bits: u32,
-    /// Two in a packed type, such as `.bf16x2`.
+    /// The number of elements: two in a packed type such as `.bf16x2`, and otherwise one.
     pub elements: u32,
     pub is_signed: bool,
     pub float: Option<Float>,
@@ -35,7 +36,7 @@ impl Type {
         if self.is_signed { ((value << spare) as i64 >> spare) as u64 } else { value << spare >> spare }
     }
 
-    /// The same as a number, in which no sum or comparison can overflow.
+    /// Like `extend`, but returns an `i128`, in which no sum or comparison can overflow.
     pub fn integer(self, value: u64) -> i128 {
         if self.is_signed { (self.extend(value) as i64).into() } else { self.extend(value).into() }
     }
@@ -76,12 +77,13 @@ impl Rounding {
     }
 }
 
-/// A binary floating-point format with a sign. FP64 holds each value of each of them.
+/// A binary floating-point format with a sign. Every value of these formats is exact in FP64.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Float {
     exponent_bits: u32,
     mantissa_bits: u32,
-    /// The code of the largest finite value. Any infinity has the next code, and the rest are NaN.
+    /// The code of the largest finite value. If the format has an infinity, that is the next code. Any higher
+    /// codes are NaN.
     largest: u64,
     has_infinity: bool,
 }
@@ -132,7 +134,8 @@ impl Float {
         f64::from_bits(value.to_bits() | u64::from(code & self.sign() != 0) << 63)
     }
 
-    /// NaN gets all bits but the sign. In E2M1, which has no NaN, that is the largest value, as the manual asks.
+    /// Rounds `value` to a code. NaN gets every bit set but the sign. In E2M1, which has no NaN, that is the
+    /// largest value, as the manual asks.
     pub fn encode(self, value: f64, rounding: Rounding, saturates: bool) -> u64 {
         if value.is_nan() {
             return self.sign() - 1;

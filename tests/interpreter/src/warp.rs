@@ -1,4 +1,5 @@
-//! Runs one warp. Its lanes go in step until a branch parts them, and join again when they reach the same step.
+//! Runs one warp. Its lanes go in step until a branch parts them, and join again when they reach the same
+//! step.
 
 use crate::decoder::{Address, Space};
 use crate::kernel::Kernel;
@@ -19,15 +20,16 @@ pub enum Flow {
     Next,
     Jump(usize),
     Exit,
-    /// They try the instruction again later.
+    /// The lanes cannot go on yet, and try the instruction again later.
     Wait,
-    /// They asked whether a phase had ended, and it had not.
+    /// The lanes polled an mbarrier, and its phase had not ended.
     FailedPoll,
-    /// They wait until all of these lanes are at a `bar.warp.sync`, which need not be the same one.
+    /// The lanes wait until every lane of this mask is at a `bar.warp.sync`, which need not be the same one.
     SyncWarp(u32),
 }
 
-/// A poll that fails again within so many steps is a wait, and no longer counts as progress.
+/// A poll that fails again within this many steps is taken for a spin loop. The lanes then wait, and the poll
+/// no longer counts as progress.
 const SPIN_STEPS: usize = 16;
 
 /// Lanes that are at the same step.
@@ -36,7 +38,7 @@ pub struct Strand {
     pub step: usize,
     pub lanes: u32,
     is_syncing: bool,
-    /// The step of the last poll that failed, and the steps that have run since.
+    /// The step of the last poll that failed, and the number of steps that have run since.
     failed_poll: Option<(usize, usize)>,
 }
 
@@ -50,15 +52,16 @@ pub struct Warp {
 #[derive(Default)]
 pub struct State {
     pub registers: Vec<Values>,
-    /// Of its block, in the cluster.
+    /// The rank of the warp's block in the cluster.
     pub rank: usize,
-    /// Within its block.
+    /// The warp's index within its block.
     pub index: usize,
-    /// Of lane 0, among all the threads of the cluster.
+    /// The index of lane 0 among all the threads of the cluster.
     pub first_thread: usize,
     /// The lanes that have not exited.
     pub live: u32,
-    /// The generation of the block's barrier, and of the cluster's, that it has arrived in.
+    /// While the warp waits at one of its block's barriers, the generation in which it arrived. The next
+    /// field is the same for the cluster's barrier.
     pub at_barrier: Option<usize>,
     pub at_cluster_barrier: Option<usize>,
 }
@@ -67,7 +70,7 @@ pub struct State {
 pub struct Context<'a> {
     pub machine: &'a mut Machine,
     pub warp: &'a mut State,
-    /// The lanes that run it.
+    /// The mask of the lanes that run the instruction.
     pub lanes: u32,
     pub step: usize,
 }
@@ -205,7 +208,8 @@ impl Warp {
         Ok(count)
     }
 
-    /// Puts back a strand that has run a step. Any other that is at its new step joins it, and tries that again.
+    /// Puts back a strand that has run a step. If another strand is already at the new step, the two merge,
+    /// and the other's lanes stop waiting and try that step again.
     fn join(&mut self, mut strand: Strand, waiting: &mut u32) {
         if strand.lanes == 0 {
             return;
@@ -218,7 +222,8 @@ impl Warp {
         self.strands.push(strand);
     }
 
-    /// Lets `others` go past their `bar.warp.sync`, if they are all at one.
+    /// Lets `others` go past their `bar.warp.sync`, if all of them that are live have reached one. Returns
+    /// whether they had.
     fn release(&mut self, others: u32) -> bool {
         let syncing = self.strands.iter().filter(|own| own.is_syncing).fold(0, |all, own| all | own.lanes);
         if others & self.state.live & !syncing != 0 {

@@ -1,8 +1,11 @@
-//! Small kernels, for what the real ones cannot show: each kind of error, and the order of events.
+//! Tests the interpreter on small kernels, for what the real kernels cannot show: each kind of error, and the
+//! order of events.
 
 use ptx_interpreter::{Allocation, Kernel, Launch, Module, Result};
 
-/// The body starts on line 11. It has two warps, with `%tid.x` in `%r0` and the address of its own word in `%rd0`.
+/// Runs `body` as a kernel of two warps on the 64 words 0 to 63, and returns those words afterwards. `%r0`
+/// holds `%tid.x`, `%rd0` the address of the thread's word, and `%r1` that of its word in shared memory. The
+/// body starts on line 11 of the PTX.
 fn run(body: &str, seed: u64) -> Result<Vec<u32>> {
     let ptx = format!(
         ".entry small(
@@ -89,7 +92,8 @@ fn lanes_that_part_meet_again_at_a_shuffle() {
     assert!(got.unwrap().into_iter().eq((0..64).map(|thread| (thread ^ 1) + 1)));
 }
 
-/// Few kernels use these, so the others would not show a mistake in them. Each result is thread 1's.
+/// Few kernels use these instructions, so the tests of real kernels might miss a mistake in them. Each
+/// expected result is thread 1's.
 #[test]
 fn rare_instructions_follow_the_manual() {
     let cases = [

@@ -20,7 +20,7 @@ struct Problem {
   // The rows of A, the rows of B, and the values in each row.
   int rows[2], k;
   const uint8_t* codes[2];
-  // A byte for each block, row after row.
+  // The scales: one byte for each block, row after row.
   const uint8_t* scales[2];
   // Room for the same bytes in CUTLASS's layout.
   uint8_t* arranged_scales[2];

@@ -1,4 +1,5 @@
-// NVFP4 takes pairs of thread blocks, in the example's cluster. MXFP8 takes each block alone.
+// CUTLASS's reference GEMMs for sm_100, which have run only in the interpreter here. NVFP4 uses pairs of
+// thread blocks, in the cluster of CUTLASS's example 72a. MXFP8 uses single thread blocks.
 #include "gemm.cuh"
 
 using namespace cute;

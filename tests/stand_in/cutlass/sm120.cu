@@ -1,4 +1,5 @@
-// Both formats take the example's tile.
+// CUTLASS's reference GEMMs for sm_120, which have run only in the interpreter here. Both formats use the
+// tile of CUTLASS's example 79a.
 #include "gemm.cuh"
 
 // CUTLASS's builder for sm_120 passes an unsigned block size to `cute::Int`. GCC 12 leaves it unsigned and

@@ -11,7 +11,8 @@ pub fn decode(decoder: &mut Decoder) -> Result<Action> {
     let (space, own, count) = (decoder.space(), decoder.take_type()?, decoder.count("v").unwrap_or(1));
     let (size, all) = (own.bytes(), own.bytes() * count);
     match decoder.mnemonic {
-        // Of a `.b128`, a register keeps the low half. That holds all of `clusterlaunchcontrol`'s answer.
+        // A register has 64 bits, so a `.b128` load keeps only the low half. That is enough for the answer of
+        // `clusterlaunchcontrol` (see control.rs).
         "ld" => {
             let (results, address) = (decoder.list(0)?, decoder.address(1, space)?);
             in_each_lane(move |context, lane| {
@@ -54,7 +55,8 @@ pub fn decode(decoder: &mut Decoder) -> Result<Action> {
     }
 }
 
-/// The operation of an atomic or of a warp's reduction, on integers.
+/// Takes the modifier that names the operation of an atomic or of `redux`, and returns that operation. Only
+/// integers are supported.
 pub fn atomic_operation(decoder: &mut Decoder, own: Type) -> Result<fn(i128, i128) -> i128> {
     ensure!(own.float.is_none(), "the interpreter knows this only of integers");
     Ok(match decoder.one_of(&["add", "min", "max", "and", "or", "xor", "exch", "inc"]) {

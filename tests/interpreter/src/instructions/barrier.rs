@@ -15,12 +15,12 @@ pub fn decode(decoder: &mut Decoder) -> Result<Action> {
     if decoder.has("cluster") { of_cluster(decoder) } else { of_block(decoder) }
 }
 
-/// `bar.sync id{, threads}`, `bar.arrive id, threads` and `bar.red result, id{, threads}, predicate`.
+/// Decodes `bar.sync id{, threads}`, `bar.arrive id, threads` and `bar.red result, id{, threads}, predicate`.
 fn of_block(decoder: &mut Decoder) -> Result<Action> {
     decoder.ignore(&["cta"]);
     let (waits, reduces) = (!decoder.has("arrive"), decoder.has("red"));
     let reduction = if reduces {
-        // From the counts of false and of true predicates.
+        // Computes the result from the numbers of threads whose predicate is false and true.
         let answer: fn([u32; 2]) -> u32 = match decoder.one_of(&["and", "or", "popc"]) {
             Some("and") => |[noes, _]| (noes == 0).into(),
             Some("or") => |[_, ayes]| (ayes > 0).into(),
@@ -105,7 +105,8 @@ pub fn mbarrier(decoder: &mut Decoder) -> Result<Action> {
                 Ok(())
             })
         }
-        // Its result is a token for the waits that take no parity, which we do not know.
+        // The state token that `arrive` returns is not written. Only the waits without `.parity` read it, and
+        // the interpreter does not support them.
         Some("arrive") => {
             let (address, expects) = (decoder.address(1, space)?, decoder.has("expect_tx"));
             let number = (decoder.operand_count() > 2).then(|| decoder.register(2)).transpose()?;
@@ -133,7 +134,8 @@ pub fn mbarrier(decoder: &mut Decoder) -> Result<Action> {
             Ok(Box::new(move |context| {
                 let (mut flow, mut last) = (Flow::FailedPoll, None);
                 for lane in each(context.lanes) {
-                    // The lanes nearly always ask the same.
+                    // The lanes nearly always poll the same barrier and parity, so the last lane's answer is
+                    // reused.
                     let asked = (context.address(address, lane)?, context.get(parity, lane));
                     let has_ended = match last {
                         Some((same, answer)) if same == asked => answer,

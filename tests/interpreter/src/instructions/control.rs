@@ -1,4 +1,5 @@
-//! Branches and exits, and the instruction by which a cluster takes over the work of one that has not started.
+//! Branches, exits, and `clusterlaunchcontrol`, by which a cluster takes over the work of a cluster that has
+//! not started.
 
 use super::{in_each_lane, lanewise};
 use crate::Result;
@@ -19,7 +20,8 @@ pub fn decode(decoder: &mut Decoder) -> Result<Action> {
     }
 }
 
-/// The answer is opaque. Ours has the first block's x, y and z from these bits on, and is all ones for no cluster.
+/// The manual leaves the format of `try_cancel`'s answer open. Here it holds the x, y and z of the cancelled
+/// cluster's first block, starting at these bits. It is `NO_CLUSTER` if no cluster was left.
 const SHIFTS: [u32; 3] = [0, 32, 48];
 const MASKS: [u64; 3] = [0xFFFF_FFFF, 0xFFFF, 0xFFFF];
 const NO_CLUSTER: u64 = u64::MAX;

@@ -28,7 +28,8 @@ pub fn decode(decoder: &mut Decoder) -> Result<Action> {
     }
 }
 
-/// The first element of a vector has the low bits.
+/// Decodes `mov`, which may pack a vector into one register or unpack one. A vector's first element has the
+/// low bits.
 fn pack_or_unpack(decoder: &mut Decoder, own: Type) -> Result<Action> {
     let (results, inputs) = (decoder.list(0)?, decoder.list(1)?);
     if own.bits > 64 {
@@ -60,7 +61,7 @@ fn convert(decoder: &mut Decoder, to: Type) -> Result<Action> {
         let most = (1i128 << (to.bits - u32::from(to.is_signed))) - 1;
         let clamp = move |value: i128| value.clamp(if to.is_signed { -most - 1 } else { 0 }, most) as u64;
         return match to_integer {
-            // A float always saturates, and NaN gives zero.
+            // A conversion from a float to an integer always saturates, and NaN gives zero.
             Some(rounding) => lanewise(decoder, move |[code]| clamp(rounding.to_integer(read(code)) as i128)),
             None if saturates => lanewise(decoder, move |[value]| clamp(from.integer(value))),
             None => lanewise(decoder, move |[value]| to.extend(from.extend(value))),

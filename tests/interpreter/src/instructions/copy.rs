@@ -1,6 +1,7 @@
-//! `cp.async`, and the groups in which it and TMA's stores are waited for.
+//! `cp.async`, and the instructions that commit and wait for groups of those copies or of TMA's stores.
 //!
-//! A copy poisons its target when it starts, and is done only when something waits for it.
+//! A copy fills its target with `POISON` when it starts, and moves its bytes only when something waits for
+//! it. So a kernel that reads the target too early gets NaN.
 
 use super::in_each_lane;
 use crate::decoder::{Decoder, Space};
@@ -38,7 +39,8 @@ pub fn decode(decoder: &mut Decoder) -> Result<Action> {
     }
 }
 
-/// `cp.async [target], [source], bytes{, bytes to read}`. Those that are not read become zero.
+/// `cp.async [target], [source], bytes{, bytes to read}`. The target's bytes past those that are read become
+/// zero.
 fn copy(decoder: &mut Decoder) -> Result<Action> {
     decoder.ignore_memory_order();
     let (to, from) = (decoder.space(), decoder.space());

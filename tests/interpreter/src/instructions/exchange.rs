@@ -53,7 +53,8 @@ pub fn decode(decoder: &mut Decoder) -> Result<Action> {
     }
 }
 
-/// The last operand is a mask of the lanes to wait for. `results` gives a lane's `d|p`, from those that are left.
+/// Decodes an instruction whose last operand is a mask of the lanes to wait for. `results` gets a lane and
+/// the mask's lanes that have not exited, and returns that lane's two results, which PTX writes as `d|p`.
 fn among_members(
     decoder: &mut Decoder,
     results: impl Fn(&Context, usize, u32) -> [u64; 2] + Send + Sync + 'static,
@@ -78,7 +79,8 @@ fn among_members(
 
 fn shuffle(decoder: &mut Decoder) -> Result<Action> {
     let ([input, distance, limits], _) = (decoder.registers(1)?, decoder.take_type()?);
-    // From the lane, its operand b and the mask of its segment.
+    // `source` computes the lane to read from this lane, its operand `b` and the mask of its segment of the
+    // warp.
     let mode = decoder.one_of(&["up", "down", "bfly", "idx"]);
     let source: fn(i32, i32, i32) -> i32 = match mode {
         Some("up") => |lane, b, _| lane - b,
@@ -94,7 +96,7 @@ fn shuffle(decoder: &mut Decoder) -> Result<Action> {
         let (source, limit) = (source(lane as i32, b, segment), lane as i32 & segment | c & 31 & !segment);
         let is_in_range = if is_up { source >= limit } else { source <= limit };
         let source = if is_in_range { source as usize } else { lane };
-        // What a lane outside the mask gives is undefined.
+        // Reading from a lane outside the mask is undefined, so it gives all ones.
         [if members >> source & 1 == 1 { context.get(input, source) } else { u64::MAX }, is_in_range.into()]
     })
 }

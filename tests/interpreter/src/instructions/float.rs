@@ -13,7 +13,7 @@ struct Mode {
     float: Float,
     rounding: Rounding,
     flushes: bool,
-    /// To the range from 0 to 1.
+    /// Whether results are clamped to the range from 0 to 1, as `.sat` asks.
     clamps: bool,
 }
 
@@ -42,7 +42,7 @@ impl Mode {
     }
 }
 
-/// What `.sat` does. NaN gives zero.
+/// Clamps to the range from 0 to 1, as `.sat` does. NaN gives zero.
 pub fn clamp_to_unit(value: f64) -> f64 {
     if value > 0. { value.min(1.) } else { 0. }
 }
@@ -52,7 +52,8 @@ pub fn decode(decoder: &mut Decoder) -> Result<Action> {
     let Some(float) = own.float else { return decoder.unknown() };
     let rounding = decoder.rounding("").unwrap_or(Rounding::Nearest);
     let mode = Mode { own, float, rounding, flushes: decoder.has("ftz"), clamps: decoder.has("sat") };
-    // The manual bounds the error of these, and a correctly rounded result is within each bound.
+    // The manual only bounds the error of `.approx` and `.full`, so a correctly rounded result serves for
+    // both. `rcp.approx` alone can be given another model, by `Launch::reciprocal`.
     let is_approximate = decoder.one_of(&["approx", "full"]).is_some();
     match decoder.mnemonic {
         "add" => mode.apply(decoder, |[a, b]| sum(a, b)),
@@ -81,7 +82,7 @@ pub fn decode(decoder: &mut Decoder) -> Result<Action> {
         name @ ("min" | "max") => {
             let (is_min, keeps_nan) = (name == "min", decoder.has("NaN"));
             mode.apply(decoder, move |[a, b]| match (a.is_nan(), b.is_nan()) {
-                // Negative zero counts as the less.
+                // Negative zero counts as less than positive zero.
                 (false, false) if a.total_cmp(&b).is_lt() == is_min => a,
                 (false, false) => b,
                 _ if keeps_nan => f64::NAN,
@@ -99,7 +100,7 @@ pub fn decode(decoder: &mut Decoder) -> Result<Action> {
     }
 }
 
-/// Whether a comparison holds of less, of equal, of greater and of NaN.
+/// Returns the result of the comparison `name` in four cases: a < b, a == b, a > b, and either is NaN.
 fn comparison(name: &str) -> Option<[u64; 4]> {
     let (ordered, of_nan) = name.strip_suffix('u').map_or((name, 0), |ordered| (ordered, 1));
     Some(match ordered {
@@ -115,7 +116,8 @@ fn comparison(name: &str) -> Option<[u64; 4]> {
     })
 }
 
-/// Rounds to odd, so that rounding again to a shorter format gives what rounding the exact sum would.
+/// Adds in FP64 and rounds to odd, so that rounding again to a shorter format gives what rounding the exact
+/// sum would.
 fn sum(a: f64, b: f64) -> f64 {
     let rounded = a + b;
     let part_of_b = rounded - a;

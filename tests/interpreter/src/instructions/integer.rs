@@ -8,7 +8,7 @@ use crate::warp::Action;
 
 pub fn decode(decoder: &mut Decoder) -> Result<Action> {
     let Ok(own) = decoder.take_type() else { return decoder.unknown() };
-    // The bits of a value alone, whatever its sign.
+    // `unsigned` reads a value's bits without extending its sign.
     let (unsigned, bits) = (Type { is_signed: false, ..own }, u64::from(own.bits));
     let element = Type { elements: 1, ..own };
     match decoder.mnemonic {
@@ -80,7 +80,7 @@ pub fn decode(decoder: &mut Decoder) -> Result<Action> {
             })
         }
         "setp" => {
-            // Whether it holds of less, of equal and of greater.
+            // The comparison's result in three cases: a < b, a == b and a > b.
             let holds = match decoder.one_of(&["eq", "ne", "lt", "le", "gt", "ge", "lo", "ls", "hi", "hs"]) {
                 Some("eq") => [0, 1, 0],
                 Some("ne") => [1, 0, 1],

@@ -1,7 +1,7 @@
-//! `ldmatrix` and `stmatrix`, of 8 by 8 matrices of 16 bits.
+//! `ldmatrix` and `stmatrix`, which move 8 by 8 matrices of 16-bit elements.
 //!
-//! Lane `8 * m + r` gives the address of row `r` of matrix `m`. Lane `l` holds elements `2 * (l % 4)` and the next, of
-//! row `l / 4`, or of that column with `.trans`.
+//! Lane `8 * m + r` gives the address of row `r` of matrix `m`. Lane `l` holds elements `2 * (l % 4)` and the
+//! next, of row `l / 4`, or of that column with `.trans`.
 
 use super::as_a_warp;
 use crate::decoder::Decoder;
@@ -17,13 +17,13 @@ pub fn decode(decoder: &mut Decoder) -> Result<Action> {
     let (registers, rows) =
         (decoder.list(usize::from(!is_load))?, decoder.address(usize::from(is_load), space)?);
     ensure!(decoder.count("x") == Some(registers.len()), "there must be a register for each matrix");
-    // The lane that holds an element, and the half of its register.
+    // Returns the lane that holds an element, and the element's shift within that lane's register.
     let holder = move |row: usize, column: usize| {
         let (row, column) = if transposes { (column, row) } else { (row, column) };
         (4 * row + column / 2, 16 * (column % 2))
     };
     as_a_warp(decoder, move |context| {
-        // A result may take the register of the address.
+        // All addresses are read first, because a load may overwrite the register that holds them.
         let addresses: Vec<u64> =
             (0..8 * registers.len()).map(|lane| context.address(rows, lane)).collect::<Result<_>>()?;
         for (&register, addresses) in registers.iter().zip(addresses.chunks(8)) {

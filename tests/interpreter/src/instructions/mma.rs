@@ -1,7 +1,7 @@
 //! `mma.sync` of 16 rows by 8 columns, over 32 bytes of K, with or without block scales.
 //!
-//! The layouts are those of the manual's "Matrix Fragments for mma", and of CUTLASS's `MMA_Traits`. In both, the
-//! lanes form eight groups of four.
+//! The layouts are those of the manual's "Matrix Fragments for mma", and of CUTLASS's `MMA_Traits`. In both,
+//! the lanes form eight groups of four.
 
 use super::as_a_warp;
 use crate::decoder::Decoder;
@@ -20,17 +20,18 @@ struct Scales {
     data: Register,
     selector: [Register; 2],
     format: Scale,
-    /// For each row or column.
+    /// The number of scales that each row or column has in one instruction.
     count: usize,
 }
 
 impl Scales {
-    /// Those of one row of A, or of one column of B.
+    /// Returns the scales of row `index` of A, or of column `index` of B.
     fn of(self, context: &Context, index: usize, is_a: bool) -> Result<impl Iterator<Item = f64> + use<>> {
         let [byte, thread] = self.selector.map(|own| context.get(own, 0) as u16 as usize);
         let is_valid = byte < 4 && byte % self.count == 0 && thread < if is_a { 2 } else { 4 };
         ensure!(is_valid, "{{{byte}, {thread}}} is not a valid selector of scales");
-        // Two lanes of a group give A's scales, for its two rows. One gives B's.
+        // Each group of four lanes serves two rows of A and one column of B. The selector's `thread` picks
+        // the two lanes that hold those rows' scales, or the one lane that holds that column's.
         let lane = index % 8 * 4 + if is_a { 2 * thread + index / 8 } else { thread };
         let bytes = context.word(self.data, lane).to_le_bytes();
         Ok((byte..byte + self.count).map(move |byte| self.format.decode(bytes[byte])))
@@ -50,7 +51,7 @@ pub fn decode(decoder: &mut Decoder) -> Result<Action> {
     let scales = if decoder.has("block_scale") { Some(scales(decoder)?) } else { None };
     as_a_warp(decoder, move |context| {
         let k = a_type.k();
-        // A group holds a row's or a column's 32 bytes, in two registers of each lane.
+        // A group of four lanes holds the 32 bytes of a row or a column, in two registers of each lane.
         let bytes = |group: usize, halves: [Register; 2]| {
             let words: [[u8; 4]; 8] =
                 std::array::from_fn(|i| context.word(halves[i / 4], 4 * group + i % 4).to_le_bytes());

@@ -1,4 +1,5 @@
-//! What each instruction does. A decoder reads its modifiers once, and returns a closure that runs it.
+//! Defines what each instruction does. Each `decode` function reads an instruction's modifiers and operands
+//! once, and returns a closure that runs the instruction.
 
 mod access;
 mod barrier;
@@ -44,13 +45,14 @@ pub fn decode(mut decoder: Decoder) -> Result<Action> {
     decoder.finish().map(|()| action)
 }
 
-/// For what only changes speed, or orders accesses that are always in order here. Kernels never overlap either.
+/// Decodes an instruction that does nothing here: one that only affects speed, or that orders accesses or
+/// kernels. The interpreter keeps every access in order, and never overlaps two kernels.
 fn without_effect(decoder: &mut Decoder) -> Result<Action> {
     decoder.ignore_the_rest();
     Ok(Box::new(|_| Ok(Flow::Next)))
 }
 
-/// An instruction whose first operand is a function of the `N` after it, in each lane.
+/// Decodes an instruction that sets its first operand to a function of the next `N` operands, in each lane.
 fn lanewise<const N: usize>(
     decoder: &mut Decoder,
     function: impl Fn([u64; N]) -> u64 + Send + Sync + 'static,
@@ -71,14 +73,14 @@ fn lanewise<const N: usize>(
     }))
 }
 
-/// An instruction that each lane runs by itself.
+/// Makes an instruction that each lane runs by itself.
 fn in_each_lane(run: impl Fn(&mut Context, usize) -> Result<()> + Send + Sync + 'static) -> Result<Action> {
     Ok(Box::new(move |context| {
         each(context.lanes).try_for_each(|lane| run(context, lane)).map(|()| Flow::Next)
     }))
 }
 
-/// An instruction that a whole warp runs as one, once all its lanes have come to it.
+/// Makes an instruction that a whole warp runs as one, once all its live lanes have reached it.
 fn as_a_warp(
     decoder: &mut Decoder,
     run: impl Fn(&mut Context) -> Result<Flow> + Send + Sync + 'static,
@@ -87,7 +89,7 @@ fn as_a_warp(
     Ok(Box::new(move |context| if context.has_all(u32::MAX) { run(context) } else { Ok(Flow::Wait) }))
 }
 
-/// The value of up to the first eight bytes.
+/// Reads bytes as a little-endian integer. Only the first eight count.
 fn little_endian(bytes: &[u8]) -> u64 {
     bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte))
 }

@@ -1,7 +1,7 @@
 //! The instructions of sm_100 that manage tensor memory, copy into it and load from it.
 //!
-//! One thread's copies, multiplies and commits finish in the order that it started them. With `.cta_group::2`, they
-//! work on both blocks of a pair, whose ranks differ in the last bit.
+//! One thread's copies, multiplies and commits finish in the order that it started them. With
+//! `.cta_group::2`, they work on both blocks of a pair, whose ranks differ in the last bit.
 
 use super::{as_a_warp, in_each_lane};
 use crate::decoder::{Decoder, Space};
@@ -11,7 +11,8 @@ use crate::tensor_memory::split;
 use crate::warp::{Action, Flow, LANES, each};
 use crate::{Result, ensure};
 
-/// The ranks of the blocks that an instruction of this block works on.
+/// Returns the ranks of the blocks that an instruction of block `rank` works on: that block alone, or its
+/// pair.
 pub fn blocks_of(rank: usize, cta_group: usize) -> std::ops::Range<usize> {
     rank / cta_group * cta_group..(rank / cta_group + 1) * cta_group
 }
@@ -45,7 +46,8 @@ pub fn decode(decoder: &mut Decoder) -> Result<Action> {
     }
 }
 
-/// A warp of each block of a pair runs this, and neither goes on before both have their columns.
+/// Decodes `tcgen05.alloc`. In a pair, one warp of each block runs it, and neither goes on before both blocks
+/// have their columns.
 fn allocate(decoder: &mut Decoder, cta_group: usize) -> Result<Action> {
     let space = decoder.space();
     let (target, count) = (decoder.address(0, space)?, decoder.register(1)?);
@@ -68,7 +70,8 @@ fn allocate(decoder: &mut Decoder, cta_group: usize) -> Result<Action> {
     })
 }
 
-/// Copies 32 rows of 16 bytes into four columns, of each quarter of the lanes. This is how scales get there.
+/// Decodes `tcgen05.cp`, by which block scales reach tensor memory. It copies 32 rows of 16 bytes from shared
+/// memory into four columns, and repeats them in each quarter of tensor memory's 128 lanes.
 fn copy(decoder: &mut Decoder, cta_group: usize) -> Result<Action> {
     let (target, source) = (decoder.address(0, Space::Generic)?, decoder.register(1)?);
     in_each_lane(move |context, lane| {
@@ -90,7 +93,8 @@ fn copy(decoder: &mut Decoder, cta_group: usize) -> Result<Action> {
     })
 }
 
-/// Arrives at an mbarrier once this thread's earlier work is done.
+/// Decodes `tcgen05.commit`, which arrives at an mbarrier once this thread's earlier copies and multiplies
+/// are done.
 fn commit(decoder: &mut Decoder) -> Result<Action> {
     let space = decoder.space();
     let barrier = decoder.address(0, space)?;
@@ -109,9 +113,11 @@ fn commit(decoder: &mut Decoder) -> Result<Action> {
     })
 }
 
-/// The registers are filled at once, since CUTLASS reads them without a `tcgen05.wait::ld`.
+/// Decodes `tcgen05.ld`. The registers are filled at once, because CUTLASS reads them without a
+/// `tcgen05.wait::ld`.
 fn load(decoder: &mut Decoder) -> Result<Action> {
-    // The lane and the column that a thread's register comes from, as in CUTLASS's `Copy_Traits`.
+    // Maps a thread and the index of its register to a lane and a column of tensor memory, as in CUTLASS's
+    // `Copy_Traits`.
     let place: fn(usize, usize) -> (usize, usize) = match decoder.one_of(&["32x32b", "16x256b"]) {
         Some("32x32b") => |thread, index| (thread, index),
         Some(_) => {

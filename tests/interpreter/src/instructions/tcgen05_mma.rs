@@ -1,7 +1,8 @@
-//! `tcgen05.mma`, with 128 rows of A in each block and sums in FP32. It reads its operands only when it finishes.
+//! `tcgen05.mma`, with 128 rows of A in each block and sums in FP32. It is asynchronous, and reads its
+//! operands only when it finishes, so a kernel that overwrites them too early gets a wrong result.
 //!
-//! Row `m` of a block's result is lane `m` of its tensor memory. A pair of blocks has half of B in each, and both
-//! multiply by all of it.
+//! Row `m` of a block's result is lane `m` of its tensor memory. In a pair, each block holds half of B, and
+//! multiplies its rows of A by both halves.
 
 use super::in_each_lane;
 use super::tcgen05::blocks_of;
@@ -20,7 +21,7 @@ const BLOCK_ROWS: usize = 128;
 enum Kind {
     F16,
     Mxf8f6f4,
-    /// With a scale for each 16 values.
+    /// NVFP4, which has a scale for every 16 values.
     Mxf4nvf4,
 }
 
@@ -31,7 +32,8 @@ struct Operand {
     scales: Option<Scales>,
 }
 
-/// As CUTLASS's `tmem_sf_frg` lays them out, row `r` has its scales in lane `r % 32`, `r / 32` columns on.
+/// Where an operand's scales lie in tensor memory. As in CUTLASS's `tmem_sf_frg`, row `r` has its scales in
+/// lane `r % 32` of column `column + r / 32`. They are `count` bytes of that cell, from `first_byte` on.
 #[derive(Clone, Copy)]
 struct Scales {
     column: usize,
@@ -43,7 +45,7 @@ struct Scales {
 struct Multiply {
     operands: [Operand; 2],
     columns: usize,
-    /// In tensor memory.
+    /// The address of the accumulators in tensor memory.
     result: u32,
     accumulates: bool,
 }
@@ -97,10 +99,10 @@ impl InstructionDescriptor {
         self.0 as usize >> first & ((1 << bits) - 1)
     }
 
-    /// Checks all that is not one operand's.
+    /// Returns the instruction's N, after checking the fields that belong to neither operand.
     fn columns(self, kind: Kind, cta_group: usize) -> Result<usize> {
         let (rows, columns) = (16 * self.field(24, 5), 8 * self.field(17, 6));
-        // Sparsity, saturation, negation and a longer K.
+        // These fields ask for sparsity, saturation, negation or a longer K, none of which is supported.
         let has_options = self.field(0, 4) + self.field(13, 2) + self.field(31, 1) != 0;
         let sums_in_fp32 = kind != Kind::F16 || self.field(4, 2) == 1;
         let has_shape =
@@ -109,7 +111,7 @@ impl InstructionDescriptor {
         Ok(columns)
     }
 
-    /// `side` is 0 for A and 1 for B.
+    /// Describes one operand. `side` is 0 for A and 1 for B.
     fn operand(self, kind: Kind, side: usize, matrix: u64, scales: Option<u32>) -> Result<Operand> {
         let is_along_k = self.field(15 + side, 1) == 0;
         let float = match (kind, self.field(7 + 3 * side, 3)) {
@@ -121,7 +123,8 @@ impl InstructionDescriptor {
             _ => return Err(format!("unknown format in the instruction descriptor {:#x}", self.0)),
         };
         let scales = scales.map(|address| {
-            // CUTLASS keeps the byte in the top two bits of the address, and passes them on.
+            // CUTLASS keeps the index of the first scale byte in the address's top two bits, and does not
+            // clear them. They are dropped here, because the descriptor has the same index.
             let (lane, column) = split(address & 0x3FFF_FFFF);
             let (first_byte, count) =
                 (self.field([29, 4][side], 2), if kind == Kind::Mxf4nvf4 { 4 } else { 1 });
@@ -141,7 +144,8 @@ impl InstructionDescriptor {
 }
 
 impl Operand {
-    /// Appends the first `count` rows that a block's shared memory holds.
+    /// Decodes the operand's first `count` rows from the shared memory of block `rank`, and appends their
+    /// values to `all`.
     fn read(&self, machine: &mut Machine, rank: usize, count: usize, all: &mut Vec<f64>) -> Result<()> {
         let (k, size) = (self.element.k(), self.element.bits / 8);
         for row in 0..count {

@@ -1,7 +1,8 @@
 //! TMA: copies of a tensor's boxes to and from shared memory, and edits of a tensor map on the device.
 //!
-//! A load poisons its target when it starts, so it spoils any read of the old bytes that is still to come. A store
-//! reads its source only when something waits for it.
+//! A load fills its target with `POISON` when it starts, so a late read of the old bytes gets NaN. A store
+//! reads its source only when something waits for it, so a source that is overwritten too early shows in the
+//! result.
 
 use super::{as_a_warp, in_each_lane};
 use crate::decoder::{Address, Decoder, Space};
@@ -65,7 +66,8 @@ fn load(decoder: &mut Decoder, space: Space) -> Result<Action> {
         let is_near = target_rank >> u32::from(is_paired) == barrier_rank >> u32::from(is_paired);
         ensure!(is_near, "a load into block {target_rank} cannot signal block {barrier_rank}");
         for rank in each(mask.map_or(1 << target_rank, |mask| context.word(mask, lane) & 0xFFFF)) {
-            // Of a pair, the block that gets the signal is odd or even as the barrier's is.
+            // With `.cta_group::2`, the signal goes to the block of the receiving pair whose rank has the
+            // same lowest bit as `barrier_rank`.
             let signalled = if is_paired { rank & !1 | barrier_rank & 1 } else { rank };
             let (target, barrier) = (in_block(target, rank), in_block(barrier, signalled));
             let (map, runs) = (map.clone(), map.runs(&corner)?);
