@@ -50,7 +50,6 @@ def with_time(cells: Cells) -> str:
 
 
 AGAINST: Column = "against", lambda cells: cells[0]["against"]
-MEAN: Column = "mean", lambda cells: f"**{mean(cells)}**"
 SPEEDUP: Column = "mean speedup", lambda cells: f"**{speedup(cells)}**"
 RANGE: Column = "range of speedups", lambda cells: f"{extremes(cells, 'speedup', '.2f')}{X}"
 RATE: Column = "our rate", lambda cells: f"{extremes(cells, 'rate', '.0f')} {cells[0]['unit']}"
@@ -83,7 +82,7 @@ KERNELS = {
     "nvfp4_forward": "`nvfp4_moe.grouped_gemm`, with both quantizers",
     "mxfp8_gemm": "the MXFP8 GEMM op",
     "mxfp8_gemm_exact": "the same with `exact=True`",
-    "mxfp8_gemm_without_slabs": "the MXFP8 GEMM op on weights without slabs",
+    "mxfp8_gemm_without_slabs": "the MXFP8 GEMM op on weights that are not rebased in slabs",
     "fp8_block_gemm": "the block FP8 GEMM op",
     "mxfp8_weight_gradient": "the MXFP8 weight gradient op",
     "mxfp8_forward": "`mxfp8_moe.grouped_gemm`, with both quantizers",
@@ -112,10 +111,10 @@ LORA = {
 DENSE = {
     **{f"linear_{name}": f'`linear`, `"{name}"`, 8192 rows' for name in ("nvfp4", "nvfp4_a16", "mxfp8")},
     "linear_decode_nvfp4_a16": '`linear`, `"nvfp4_a16"`, 1 and 8 rows',
-    "linear_nvfp4_gelu_quantize": "`linear` with a bias, GELU and a quantized output",
+    "linear_nvfp4_gelu_quantize": "`linear` with a bias, GELU and a quantized output, 8192 rows",
     "linear_split": "`linear`, `batch_invariant=False`, K = 32768, N = 2048, 1 to 512 rows",
     "linear_step_narrow": '`linear`, `"bf16"`, forward and backward in a CUDA graph, M = 2^18, K = N = 256',
-    "rmsnorm_nvfp4": "`rmsnorm_quantize`",
+    "rmsnorm_nvfp4": "`rmsnorm_quantize`, 8192 rows",
     "fp8_matmul_bf16": "`fp8.matmul`, 8192 rows",
 }
 OPTIMIZER = {
@@ -318,7 +317,7 @@ def tables() -> dict[str, str]:
     by_model = [where("model", model, f"`{model}`") for model in OTHER_MODELS]
     return {
         "machine": markdown(list(main["machine"]), [list(main["machine"].values())]),
-        "headline": table(cells, STEPS | ROLLOUTS, AGAINST, MEAN, names_rows=False),
+        "headline": table(cells, STEPS | four_bits, AGAINST, SPEEDUP, names_rows=False),
         "training": table(
             cells, TRAINING, SPEEDUP, *(where("model", *model, with_time) for model in MODELS.items()), peak
         ),
