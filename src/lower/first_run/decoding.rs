@@ -40,8 +40,7 @@ impl<H: Host + Clone> Lowering<H> {
     pub(super) fn find_decoding_difference(&self, gpu: &'static Gpu) -> Result<Finding> {
         let shape = shape_of([Bf16, Nvfp4], Product::Forward { k: K }, &SIZES, COLUMNS);
         let mut gemm = Gemm::new(shape, Address::default(), Default::default());
-        if !self.queue.backend.decodes_b(&gemm) || !Registry::get()?.has_op("grouped_nvfp4_weight_only_gemm")
-        {
+        if !self.queue.backend.decodes_b(&gemm) || !Registry::get()?.has_op("grouped_bf16_gemm") {
             return Ok(None);
         }
         let (mut trial, weights) = (self.trial(gpu), shape.layouts()[1]);
