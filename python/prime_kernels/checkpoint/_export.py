@@ -10,8 +10,9 @@ from torch import Tensor
 from .._runtime.checks import check_choice
 from ..formats import FP8_BLOCK, MXFP8, NVFP4, Format, QuantizedTensor
 from . import _fp8
-from ._matrices import in_grain, matrix_tensors, split_stacks
+from ._matrices import in_grain, is_even, matrix_tensors, split_stacks
 from ._names import CONVENTIONS, NAMED, NUMBERED
+from ._stacked import gpt_oss_tensors
 
 # For each format: its name in ModelOpt, its name in compressed-tensors, and the extra fields of its weight
 # scheme in compressed-tensors. No activation scales are stored, since `moe` scales each token at run time.
@@ -74,7 +75,9 @@ class Export:
                 "since quant_method fp8 describes no other format"
             )
 
-    def layer(self, like: str, gate_up: QuantizedTensor, down: QuantizedTensor) -> dict[str, Tensor]:
+    def layer(
+        self, like: str, gate_up: QuantizedTensor, down: QuantizedTensor, *, is_gpt_oss: bool = False
+    ) -> dict[str, Tensor]:
         """Returns one layer's tensors on the CPU, keyed by their names in the checkpoint.
 
         Args:
@@ -84,6 +87,9 @@ class Export:
             gate_up: the packed weights `[E, 2I, K]` with the gate's rows first, or `[E, I, K]` if the experts
                 have no gate.
             down: the packed weights `[E, K, I]`, in the same format.
+            is_gpt_oss: if True, NVFP4 in ModelOpt's convention is written in gpt-oss's fused form, which is
+                the only one that vLLM reads for that family. The form cannot hold a global scale for each
+                row, so weights that need one still get separate tensors for each expert.
 
         Raises:
             ValueError: `like` has another ending, a weight is not finite, or one config could not describe
@@ -99,7 +105,13 @@ class Export:
             grain, stacks = in_grain(prefix, stacks, self._grains)
             self._grains = (grain,)
             self._has_short_squares |= any(size % _fp8.SIDE for size in down.shape[1:])
-        tensors: dict[str, Tensor] = {}
+        fits_fused_form = down.format.standard is NVFP4 and all(is_even(stack.factors) for stack in stacks)
+        if is_gpt_oss and self.convention == "modelopt" and fits_fused_form:
+            tensors = gpt_oss_tensors(f"{prefix}.gate_up_proj", stacks[:-1])
+            tensors |= gpt_oss_tensors(f"{prefix}.down_proj", stacks[-1:])
+            self._formats[prefix] = down.format
+            return tensors
+        tensors = {}
         for part, stack in zip(parts, stacks, strict=True):
             stems = [f"{prefix}.{expert}.{names[part]}." for expert in range(down.shape[0])]
             each = dict(matrix_tensors(stems, stack, CONVENTIONS[self.convention], {}))

@@ -1,6 +1,7 @@
-"""Reads a projection whose experts are all in one tensor, possibly transposed, in NVFP4, MXFP4 or FP8."""
+"""Reads a projection whose experts are all in one tensor, and writes gpt-oss's NVFP4 in that form."""
 
 import re
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from ..formats import FP8_BLOCK
 from . import _fp8, _mxfp4
 from ._config import config_in
 from ._files import Checkpoint
-from ._matrices import BLOCK_BYTES, SCALES, Stack, read_factors
+from ._matrices import BLOCK_BYTES, SCALES, Stack, copied, is_even, read_factors
 from ._names import CONVENTIONS
 
 # Whether a family's gate rows and up rows alternate, keyed by the start of its `model_type`.
@@ -70,6 +71,23 @@ def read_stacked_fp8(
     alternates = halves == 2 and _is_interleaved(checkpoint, name, interleaved, False, is_transposed)
     codes, scales = (_gate_first(part, experts, alternates) for part in (codes, scales))
     return Stack(codes.view(FP8_BLOCK.codes_dtype), scales)
+
+
+def gpt_oss_tensors(name: str, halves: Sequence[Stack]) -> dict[str, Tensor]:
+    """Returns the NVFP4 stack `name` as ModelOpt stores gpt-oss's: transposed, with the rows alternating.
+
+    `halves` holds the gate and the up projection, or the down projection alone. Each must have one global
+    scale for each expert.
+    """
+    codes, scales, factors = (torch.stack(parts, 2) for parts in zip(*halves, strict=True))
+    if not factors.isfinite().all():
+        raise ValueError(f"{name}_weight_scale_2 must be finite, but the experts' weights are not")
+    factors = factors[:, 0]
+    return {
+        name: codes.flatten(1, 2).mT.contiguous(),
+        f"{name}_weight_scale": scales.flatten(1, 2).mT.contiguous().view(SCALES),
+        f"{name}_weight_scale_2": copied(factors[:, 0] if is_even(factors) else factors),
+    }
 
 
 def _is_transposed(checkpoint: Checkpoint, name: str) -> bool:

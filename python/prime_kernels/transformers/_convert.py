@@ -113,7 +113,9 @@ class Conversion:
                     if all(key in waiting for key in pair):
                         like = self.names.export_name(path, sources[pair[1]], self.export.convention)
                         self.likes[path] = like
-                        layer = self.export.layer(like, *map(waiting.pop, pair))
+                        layer = self.export.layer(
+                            like, *map(waiting.pop, pair), is_gpt_oss=self.names.is_gpt_oss
+                        )
                         self.sums["after"] += sum(tensor.nbytes for tensor in layer.values())
                         yield layer
                 tensors = self.names.revert(weights) if weights and set(group) != set(weights) else weights

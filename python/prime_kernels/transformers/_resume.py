@@ -1,8 +1,10 @@
 """Turns the tensors of a checkpoint, or of one of its shards, into a `state_dict` that the model takes."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..checkpoint import Export, StoredModel
@@ -19,7 +21,7 @@ def as_weights(model: Any, state: Any, strict: bool) -> Any:
     A shard may hold only part of a weight, such as some of its experts. Unless `strict`, the missing part is
     filled in with the model's current values.
     """
-    if state.keys() <= model.state_dict().keys():
+    if not _stored_names(state, model.state_dict()):
         return state
     state, names = copy.copy(state), Names(model)
     _read_quantized(names, state, strict)
@@ -37,9 +39,22 @@ def as_weights(model: Any, state: Any, strict: bool) -> Any:
     return state
 
 
+def _stored_names(state: Any, weights: Mapping[str, Tensor]) -> list[str]:
+    """Returns the names in `state` that are a checkpoint's tensors, and not yet any of the model's `weights`.
+
+    In ModelOpt's fused form, a weight's codes have the same name as the weight, so their dtype tells.
+    """
+    return [
+        name
+        for name, tensor in state.items()
+        if name not in weights
+        or (getattr(tensor, "dtype", None) == torch.uint8 and weights[name].is_floating_point())
+    ]
+
+
 def _read_quantized(names: Names, state: dict[str, Any], strict: bool) -> None:
     """Replaces the codes and scales of each quantized layer in `state` with `FrozenWeight`s, in place."""
-    layers = StoredModel({name: state[name] for name in state.keys() - names.state.keys()}).experts
+    layers = StoredModel({name: state[name] for name in _stored_names(state, names.state)}).experts
     divides = any(name.endswith(("_packed", "_global_scale")) for name in state)
     export = Export("compressed-tensors" if divides else "modelopt")
     likes = names.export_names(export.convention) if layers else {}
@@ -50,7 +65,9 @@ def _read_quantized(names: Names, state: dict[str, Any], strict: bool) -> None:
         tensors = {prefix + ending: state.pop(prefix + ending) for ending in endings}
         held = [names.state[f"{path}.{name}"] for name in weight_names(module)]
         if not strict and isinstance(held[0], FrozenWeight) and held[0].format.block and not held[0].is_meta:
-            rest = export.layer(likes[path], *(weight.packed for weight in held))
+            # The missing part must have the shard's form. A name that starts with a digit is one expert's.
+            is_fused = names.is_gpt_oss and not min(endings)[0].isdecimal()
+            rest = export.layer(likes[path], *(weight.packed for weight in held), is_gpt_oss=is_fused)
             tensors = tensors if rest.keys().isdisjoint(tensors) else rest | tensors
         stored = StoredModel(tensors)
         for name, weight in zip(weight_names(module), held, strict=True):

@@ -115,7 +115,7 @@ def _as_stored(model: Any, state: dict[str, Any], export: Export) -> tuple[dict[
     likes = names.export_names(export.convention)
     for path, weights in layers.items():
         down, (gate_up,) = weights.pop("down_proj"), weights.values()
-        tensors |= export.layer(likes[path], gate_up, down)
+        tensors |= export.layer(likes[path], gate_up, down, is_gpt_oss=names.is_gpt_oss)
     written = {path: likes[path] for path in layers}
     return plain | tensors, config_entries(export, names, plain, written) if tensors else {}
 

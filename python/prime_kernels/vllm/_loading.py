@@ -166,6 +166,8 @@ class Loader:
                     f"checkpoint that the engine started from, but came as {tensor.dtype}"
                 )
             if tensor.itemsize == 1:
+                if kwargs.get("expert_id") is not None:
+                    _stacked.refuse_single_expert(self)
                 tensor = tensor.view(template.dtype)
             elif name.endswith("weight") and self.layer.quant_config.get_name() == "gpt_oss_mxfp4":
                 tensor = _stacked.bf16_after_mxfp4(self, name, tensor)

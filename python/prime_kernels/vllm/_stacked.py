@@ -77,6 +77,15 @@ def this_ranks_scales(loader: Any, inlet: str, scales: Tensor) -> tuple[str, Ten
     return name, scales if layer.expert_map is None else scales[(layer.expert_map >= 0).to(scales.device)]
 
 
+def refuse_single_expert(loader: Any) -> None:
+    """Raises if the layer is gpt-oss's in NVFP4, for which a quantized tensor of one expert has arrived."""
+    if loader.layout.interleaved and "w2_weight_scale_2" in loader.stored.parameters:
+        raise ValueError(
+            f"{loader.prefix} must be in ModelOpt's fused form, since vLLM's loader for gpt-oss cannot read "
+            "separate tensors for each expert: export the model again, or serve its BF16 or MXFP4 checkpoint"
+        )
+
+
 def bf16_after_mxfp4(loader: Any, name: str, weight: Tensor) -> Tensor:
     """Recovers the `[E, N, K]` weight from a BF16 update to a gpt-oss engine that started in MXFP4.
 

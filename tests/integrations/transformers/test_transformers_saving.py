@@ -174,7 +174,9 @@ def test_saving_is_linear_in_the_layers(tmp_path):
     assert 0 < most - more < 1.05 * (more - few)
 
 
-@pytest.mark.parametrize(("kind", "is_frozen"), [("qwen3_moe", False), ("mixtral", False), ("mixtral", True)])
+@pytest.mark.parametrize(
+    ("kind", "is_frozen"), [("qwen3_moe", False), ("mixtral", False), ("mixtral", True), ("gpt_oss", True)]
+)
 def test_trainer_resumes_exactly(tmp_path, kind, is_frozen):
     pytest.importorskip("accelerate")
 
@@ -205,12 +207,14 @@ def negated(model):
     return model
 
 
-@pytest.mark.parametrize("convention", [None, "modelopt", "compressed-tensors"])
-def test_shards_that_cut_through_a_layer_load_one_by_one(tmp_path, convention):
+@pytest.mark.parametrize(
+    ("kind", "convention"),
+    [("mixtral", convention) for convention in (None, "modelopt", "compressed-tensors")]
+    + [("gpt_oss", "modelopt"), ("gpt_oss", "compressed-tensors")],
+)
+def test_shards_that_cut_through_a_layer_load_one_by_one(tmp_path, kind, convention):
     """`Trainer` resumes from a sharded checkpoint by loading one shard at a time."""
-    models = [
-        frozen("mixtral") if convention else tiny("mixtral", implementation="prime_nvfp4") for _ in range(2)
-    ]
+    models = [frozen(kind) if convention else tiny(kind, implementation="prime_nvfp4") for _ in range(2)]
     models[0].save_pretrained(
         tmp_path, max_shard_size="14KB", **{"convention": convention} if convention else {}
     )

@@ -35,8 +35,10 @@ def test_a_checkpoint_is_served_with_its_own_values(tmp_path, kind, format, reci
     assert type(copy) is type(config) and copy.recipes.default.name == recipe
 
 
-@pytest.mark.parametrize("kind", KINDS[:3])
-@pytest.mark.parametrize("convention", ["modelopt", "compressed-tensors"])
+@pytest.mark.parametrize(
+    ("kind", "convention"),
+    [(kind, "modelopt") for kind in KINDS] + [(kind, "compressed-tensors") for kind in KINDS[:3]],
+)
 def test_what_a_frozen_model_saves_is_served(tmp_path, kind, convention):
     freeze_experts(model := tiny(kind), "nvfp4", four_over_six=True)
     model.save_pretrained(tmp_path, convention=convention)
@@ -57,6 +59,22 @@ def test_mxfp8_is_served_with_its_own_values_and_updated(tmp_path, kind, convent
     assert_has_the_trainers_bits(sampler, model)
     with pytest.raises(ValueError, match="cannot serve a checkpoint in MXFP8: use prime_mxfp8"):
         Sampler(tmp_path, "prime_nvfp4_a16")
+
+
+def test_gpt_oss_is_served_after_training_and_after_loading_its_mxfp4(tmp_path):
+    trainer = saved(tmp_path / "trained", "gpt_oss", "nvfp4_a16")
+    quantize_model(tmp_path / "trained", tmp_path / "export")
+    assert_has_the_trainers_bits(Sampler(tmp_path / "export", "prime_nvfp4_a16"), trainer)
+    save_in_4_bits(tmp_path / "published", "gpt_oss", "mxfp4")
+    (model := load_model(tmp_path / "published")).save_pretrained(tmp_path / "again")
+    assert_has_the_trainers_bits(Sampler(tmp_path / "again", "prime_nvfp4_a16"), model)
+
+
+def test_gpt_oss_with_a_global_scale_for_each_row_is_refused(tmp_path):
+    save_in_4_bits(tmp_path / "published", "gpt_oss", "mxfp4", span=17)
+    load_model(tmp_path / "published").save_pretrained(tmp_path / "again")
+    with pytest.raises(ValueError, match="separate tensors"):
+        Sampler(tmp_path / "again", "prime_nvfp4_a16")
 
 
 def test_gpt_oss_in_mxfp8_is_refused(tmp_path):

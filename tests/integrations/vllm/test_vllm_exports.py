@@ -68,6 +68,13 @@ def test_stock_vllm_loads_what_save_pretrained_writes(tmp_path, kind, recipe):
     assert_holds(tmp_path, model, [recipe])
 
 
+def test_stock_vllm_raises_on_gpt_oss_instead_of_skipping_its_scales(tmp_path):
+    freeze_experts(model := tiny("gpt_oss"), "nvfp4_a16")
+    model.save_pretrained(tmp_path)
+    with pytest.raises(KeyError, match="bias"):
+        Sampler(tmp_path, None)
+
+
 @pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral", "granitemoe"])
 @pytest.mark.parametrize("others", [["bf16"], ["mxfp8", "bf16"]], ids="-".join)
 def test_stock_vllm_loads_an_export_with_other_recipes_for_some_layers(tmp_path, kind, others):
