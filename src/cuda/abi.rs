@@ -3,7 +3,6 @@
 
 pub use generated::*;
 
-use crate::error::{Error, Result};
 use crate::format::float::Float;
 use crate::format::nvfp4::{Arithmetic, Recipe, Scales};
 use crate::format::{Format, mxfp8};
@@ -45,13 +44,13 @@ macro_rules! launch {
 pub(super) use launch;
 
 #[cfg(pk_error_string)]
-pub fn check(launcher: &'static str, status: i32) -> Result<()> {
+pub fn check(launcher: &'static str, status: i32) -> crate::error::Result<()> {
     if status == 0 {
         return Ok(());
     }
     // SAFETY: the runtime returns a static C string for any status.
     let cause = unsafe { std::ffi::CStr::from_ptr(pk_error_string(status)) };
-    Err(Error::system(launcher, format!("CUDA error {status}, {}", cause.to_string_lossy())))
+    Err(crate::error::Error::system(launcher, format!("CUDA error {status}, {}", cause.to_string_lossy())))
 }
 
 impl From<Recipe> for PkRecipe {

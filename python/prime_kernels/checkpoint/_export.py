@@ -9,8 +9,9 @@ from torch import Tensor
 
 from .._runtime.checks import check_choice
 from ..formats import FP8_BLOCK, MXFP8, NVFP4, Format, QuantizedTensor
+from ..formats.parameter import is_even
 from . import _fp8
-from ._matrices import in_grain, is_even, matrix_tensors, split_stacks
+from ._matrices import in_grain, matrix_tensors, split_stacks
 from ._names import CONVENTIONS, NAMED, NUMBERED
 from ._stacked import gpt_oss_tensors
 

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from .._runtime.checks import check_weight_shape, wrong_shape
 from ..formats import FP8_BLOCK
+from ..formats.parameter import is_even
 from . import _fp8, _mxfp4
 from ._config import config_in
 from ._files import Checkpoint
-from ._matrices import BLOCK_BYTES, SCALES, Stack, copied, is_even, read_factors
+from ._matrices import BLOCK_BYTES, SCALES, Stack, copied, read_factors
 from ._names import CONVENTIONS
 
 # Whether a family's gate rows and up rows alternate, keyed by the start of its `model_type`.
