@@ -80,8 +80,8 @@ def _add_quantize(commands: Any) -> None:
     options = command.add_argument_group(
         "recipe",
         "Each of these options replaces one value of the model's prime_options. The default recipe is "
-        "nvfp4_a16. NVFP4 weights get the scale search by default, unless the model has prime_options or "
-        "one of the last three options is given.",
+        "nvfp4_a16. NVFP4 weights get the scale search by default, unless the model has prime_options for "
+        "NVFP4 or one of the last three options is given.",
     )
     options.add_argument("--recipe", choices=RECIPES, help="the format to store, and the recipe to record")
     options.add_argument(

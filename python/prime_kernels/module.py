@@ -204,6 +204,11 @@ class Experts(nn.Module):
             # An entry that is missing or has the wrong shape is left for torch to report.
             if isinstance(held, FrozenWeight) and isinstance(given, Tensor) and given.shape == held.shape:
                 state[prefix + name] = weight = self._quantized(given.to(held.device))
+                if weight.format is not held.format:
+                    raise ValueError(
+                        f"{prefix}{name} must be in {held.format.name} or not quantized, but is in "
+                        f"{weight.format.name}: freeze this module under the recipe that was saved"
+                    )
                 held.make_room_for(weight)
         super()._load_from_state_dict(state, prefix, *others)
 

@@ -312,6 +312,11 @@ def model_recipe(
     named = recipe.to_dict() if isinstance(recipe, Recipe) else {} if recipe is None else {"recipe": recipe}
     values = {"recipe": default} | _stored_options(configs) | named | options
     overrides = values.pop("layers", None) or {}
+    if unknown := [key for key in values if key not in ("recipe", *_OPTIONS)]:
+        raise TypeError(
+            f"a recipe takes the options {', '.join(_OPTIONS)}, and a model's also takes layers, but got "
+            f"{unknown[0]}"
+        )
     layers: list[tuple[int, int, Recipe]] = []
     if not isinstance(overrides, dict):
         raise TypeError(f"layers must be a dict such as {{'0-3': 'bf16'}}, but got {overrides!r}")

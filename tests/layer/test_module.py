@@ -145,6 +145,14 @@ def test_freezing_changes_no_output_and_weights_still_load(device, recipe, dtype
             assert_same_bits(experts(*given), result.detach())
 
 
+def test_frozen_weights_of_another_format_are_refused(device):
+    experts, other = (made(device, recipe).freeze() for recipe in ("mxfp8", "nvfp4"))
+    want = experts(*(given := inputs(device)))
+    with pytest.raises(ValueError, match="gate_up_proj must be in mxfp8 or not quantized, but is in nvfp4"):
+        experts.load_state_dict(other.state_dict())
+    assert_same_bits(experts(*given), want)
+
+
 def test_compiled(device):
     torch.compiler.reset()
     experts, given = made(device, dtype=torch.float32), inputs(device)

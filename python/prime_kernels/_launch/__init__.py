@@ -24,7 +24,13 @@ def checked_recipe(text: str) -> str:
     """
     if not text.lstrip().startswith("{"):
         return model_recipe(recipe=text).default.name
-    options = json.loads(text)
+    try:
+        options = json.loads(text)
+    except ValueError as error:
+        raise ValueError(
+            f"{text} is not JSON ({error}). In a shell, put the JSON in single quotes, and its strings in "
+            "double quotes"
+        ) from None
     if "recipe" not in options:
         raise ValueError(f'the JSON must have the key "recipe", but is {text}')
     return json.dumps({"layers": {}} | model_recipe(options).to_dict())

@@ -16,6 +16,11 @@ _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, sign
 _AWAITED = _PASSED_ON | {signal.SIGCHLD}
 # Linux's SI_KERNEL, the `si_code` of the signals that a terminal sends.
 _FROM_TERMINAL = 0x80
+_NO_TAKER = (
+    "the command set up neither Prime-RL's trainer nor its sampler on this machine. For a dry run, leave "
+    "--recipe out. For transformers or vLLM, leave it out too, and name the recipe in experts_implementation "
+    "or quantization."
+)
 
 
 def _status_of(command: list[str], environment: dict[str, str]) -> int:
@@ -50,12 +55,9 @@ def main(startup: str, recipe: str, *command: str) -> int:
         }
         status = _status_of(list(command), os.environ | ours)
         if recipe and not receipt.read():
-            print(
-                "prime-kernels: nothing took the recipe, since the command set up neither Prime-RL's trainer "
-                "nor its sampler on this machine. For transformers or vLLM, leave --recipe out, and name the "
-                "recipe in experts_implementation or quantization.",
-                file=sys.stderr,
-            )
+            # A command that failed has printed the cause itself, and advice from us would only mislead.
+            cause = "the command failed or was stopped first." if status else _NO_TAKER
+            print(f"prime-kernels: nothing took the recipe, since {cause}", file=sys.stderr)
             status = status or 1
     # Die of the same signal as the command, so that our parent sees what happened.
     if status < 0:

@@ -51,8 +51,8 @@ def apply(
     experts = {path: module for path, module in model.named_modules() if is_experts(module)}
     if not experts:
         raise ValueError(
-            f"model must have MoE layers of Prime-RL's own (model.impl = 'custom'), "
-            f"but {type(model).__name__} has none. For a model of transformers, use experts_implementation"
+            f"model must have MoE layers of Prime-RL's own, but {type(model).__name__} has none. A dense "
+            "model cannot take a recipe. For an MoE model, set model.impl = 'custom' in Prime-RL's config"
         )
     _check_none_is_left(model)
     recipes.check_layers(experts)

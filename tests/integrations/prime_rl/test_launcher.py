@@ -149,6 +149,7 @@ def test_the_sampler_refuses_a_second_recipe_and_an_unknown_version():
 def test_the_launcher_exits_as_the_command_did_unless_nothing_took_the_recipe(code, recipe, status):
     result = subprocess.run(supervised(code, recipe), capture_output=True, text=True)
     assert (result.returncode, "nothing took the recipe" in result.stderr) == (status, bool(recipe))
+    assert ("leave --recipe out" in result.stderr) == (bool(recipe) and not code)
 
 
 def test_a_missing_command_exits_with_127():
@@ -188,9 +189,9 @@ exit(3 if first.si_pid == 0 and signal.sigtimedwait({2}, 0.3) is None else 4)
     ("arguments", "message"),
     [
         (["--recipe", "fp4", "--", "rl"], "recipe must be one of 'bf16'"),
-        (["--recipe", "{nvfp4}", "--", "rl"], "Expecting property name"),
+        (["--recipe", "{nvfp4}", "--", "rl"], "{nvfp4} is not JSON"),
         (["--recipe", '{"exact": true}', "--", "rl"], 'must have the key "recipe"'),
-        (["--recipe", '{"recipe": "nvfp4", "fast": true}', "--", "rl"], "but got fast"),
+        (["--recipe", '{"recipe": "nvfp4", "fast": true}', "--", "rl"], "also takes layers, but got fast"),
         (["--recipe", "nvfp4", "--"], "run needs a command"),
     ],
 )
