@@ -16,7 +16,9 @@ from ._names import CONVENTIONS, NAMED, NUMBERED
 from ._stacked import gpt_oss_tensors
 
 # For each format: its name in ModelOpt, its name in compressed-tensors, and the extra fields of its weight
-# scheme in compressed-tensors. No activation scales are stored, since `moe` scales each token at run time.
+# scheme in compressed-tensors. Block FP8 needs no name in ModelOpt, where it is written as
+# `quant_method: fp8`, and `_fp8_group` builds its scheme. No activation scales are stored, since `moe` scales
+# each token at run time.
 _SCHEMES: dict[str, tuple[str, str, dict[str, Any]]] = {
     NVFP4.name: ("W4A16_NVFP4", "nvfp4-pack-quantized", {"strategy": "tensor_group"}),
     MXFP8.name: ("MXFP8", "mxfp8-quantized", {"strategy": "group", "scale_dtype": "torch.uint8"}),
@@ -86,15 +88,17 @@ class Export:
                 ends with "0.down_proj.weight" or "0.w2.weight". If the "0." is left out, each projection is
                 written as one tensor that stacks all the experts, as in Step-3.7.
             gate_up: the packed weights `[E, 2I, K]` with the gate's rows first, or `[E, I, K]` if the experts
-                have no gate.
+                have no gate. Pass the `.packed` of a result of `quantize_experts`, for example.
             down: the packed weights `[E, K, I]`, in the same format.
-            is_gpt_oss: if True, NVFP4 in ModelOpt's convention is written in gpt-oss's fused form, which is
-                the only one that vLLM reads for that family. The form cannot hold a global scale for each
-                row, so weights that need one still get separate tensors for each expert.
+            is_gpt_oss: if True, NVFP4 in ModelOpt's convention is written in gpt-oss's fused form, the only
+                form that vLLM reads for that family. The codes are then `gate_up_proj` `[E, K/2, 2I]`, in
+                which gate and up columns alternate, and `down_proj` `[E, I/2, K]`. The form cannot hold a
+                global scale for each row, so weights that need one still get the names that `like` gives.
 
         Raises:
-            ValueError: `like` has another ending, a weight is not finite, or one config could not describe
-                both this layer and the earlier ones.
+            ValueError: `like` has another ending, an NVFP4 global scale or a block FP8 scale is not finite,
+                the convention cannot store this layer's scales, or one config could not describe both this
+                layer and the earlier ones.
         """
         if not (found := re.fullmatch(r"(.*?)\.(0\.)?(down_proj|w2)\.weight", like)):
             raise ValueError(f"like must end with down_proj.weight or w2.weight, but got {like!r}")
@@ -128,6 +132,8 @@ class Export:
 
     def quantization_config(self, others: Iterable[str]) -> dict[str, Any]:
         """Returns the `quantization_config` entry of `config.json` for the layers that `layer` was given.
+
+        `layer` must have been called at least once.
 
         Args:
             others: the names of the checkpoint's unquantized tensors. The config lists their modules as ones

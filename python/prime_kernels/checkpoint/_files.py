@@ -91,7 +91,7 @@ class Checkpoint(ExitStack):
         return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
     def metadata(self) -> dict[str, str]:
-        """Returns the metadata of all the safetensors files, merged."""
+        """Returns the merged metadata of the safetensors files that have been opened so far."""
         return {
             key: value for file in self._open_files.values() for key, value in (file.metadata() or {}).items()
         }

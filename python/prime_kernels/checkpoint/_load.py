@@ -51,7 +51,8 @@ def load_experts(
             them.
         interleaved: whether gate rows and up rows alternate in a stacked `gate_up_proj`, as in gpt-oss. By
             default this is inferred from the tensors' names, or from the `model_type` in the `config.json`
-            beside them.
+            beside them. If neither tells, a transposed stack needs this argument, and the rows of any other
+            stack are taken not to alternate.
 
     Returns:
         `gate_up` and `down`, as `QuantizedExperts` on the CPU. `gate_up` is `[E, 2I, K]` with the gate's rows
@@ -61,8 +62,9 @@ def load_experts(
         FileNotFoundError: there is nothing at `path`.
         TypeError: `experts` is not a sequence of ints, or a flag is not a bool.
         ValueError: a tensor is missing, truncated, or of the wrong dtype or shape, in which case the message
-            names it. Also if `prefix` or `gated` does not match the checkpoint, if `interleaved` cannot be
-            inferred, or if the weights are rotated (`transform_config`) or smoothed (`pre_quant_scale`).
+            names it. Also if `prefix`, `gated` or `experts` does not match the checkpoint, if `interleaved`
+            is needed and not given, if MXFP4 cannot be converted exactly (see `checkpoint.as_nvfp4`), or if
+            the weights are rotated (`transform_config`) or smoothed (`pre_quant_scale`).
 
     Example:
         >>> weights = [quantize_experts(torch.randn(2, n, 32).bfloat16(), "nvfp4") for n in (64, 32)]

@@ -19,7 +19,8 @@ from ._names import FUSED_WEIGHT, STACKED_WEIGHT, WEIGHT, check_not_smoothed, co
 
 # The names of a quantized weight's scales.
 _SCALE = re.compile(r".*[._](?:weight_scale_2|scale_inv|scales?)")
-# The scales of a quantized KV cache. They are dropped, since keys and values stay in BF16.
+# The scales of a quantized KV cache. A checkpoint with quantized experts has them left out of `plain`, since
+# keys and values stay in BF16.
 _UNUSED = re.compile(r".*\.[kv]_scale")
 
 
@@ -37,8 +38,10 @@ class StoredModel(Checkpoint):
             including the final dot, and the value lists the layer's tensor names after that prefix.
         dense: the names of the other quantized weights, as a BF16 checkpoint would name them. Pass these to
             `read_dense`.
-        plain: the names of the tensors that are neither quantized weights nor their scales. `read(name)`
-            returns one as it is stored.
+        plain: the names of the remaining tensors, which `read(name)` returns as they are stored. The scales
+            of the weights above and of their activations are left out, and so are a KV cache's scales if the
+            experts are quantized. A weight that is quantized in a layout that we do not recognize is listed
+            here.
 
     Raises:
         FileNotFoundError: there is nothing at `source`.
@@ -99,13 +102,17 @@ class StoredModel(Checkpoint):
             prefix: a key of `experts`.
             projection: "gate_up_proj", "up_proj" or "down_proj".
             experts: the numbers of the experts to read, in order. The default is all of them.
-            interleaved: whether gate rows and up rows alternate in a stacked `gate_up_proj`.
+            interleaved: whether gate rows and up rows alternate in a stacked `gate_up_proj`. Unlike
+                `load_experts`, this method never infers it. Pass True for gpt-oss, or its rows come back in
+                the wrong order.
 
         Returns:
-            A `QuantizedTensor` on the CPU, which is the `.packed` of what `load_experts` would return.
+            A `QuantizedTensor` `[E, N, K]` on the CPU, with the gate's rows first. It is the `.packed` of
+            what `load_experts` returns for the same `experts` and `interleaved`.
 
         Raises:
-            ValueError: a tensor is missing, truncated, or of the wrong dtype or shape.
+            ValueError: a tensor is missing, truncated, or of the wrong dtype or shape, or MXFP4 cannot be
+                converted exactly (see `as_nvfp4`).
         """
         parts = tuple(projection.split("_")[:-1])
         chosen = None if experts is None else list(experts)

@@ -28,8 +28,8 @@ def as_nvfp4(name: str, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         scale for a matrix.
 
     Raises:
-        ValueError: a scale is NaN, or a row's scales span more than the 18 powers of two that E4M3 holds.
-            Blocks of zeros do not count.
+        ValueError: a scale is NaN, or the scales of a row's nonzero blocks span more than the 18 powers of
+            two that E4M3 holds.
 
     Example:
         >>> codes, scales = torch.ones(8, 16, dtype=torch.uint8), torch.full((8, 1), 127, dtype=torch.uint8)
@@ -39,6 +39,7 @@ def as_nvfp4(name: str, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     if (scales == _NAN).any():
         raise ValueError(f"{name} must give finite weights, but holds NaN")
     # A block whose codes are all +0 or -0 may have any scale, so only the other blocks constrain the range.
+    # The mask 0x77 clears the sign bits of both codes in a byte.
     is_live = (codes & 0x77).unflatten(-1, (-1, BLOCK_BYTES)).view(torch.int64).any(-1)
     exponents = scales.to(torch.int16)
     most, least = exponents.where(is_live, 0).amax(-1), exponents.where(is_live, _NAN).amin(-1)

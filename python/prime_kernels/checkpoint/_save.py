@@ -64,10 +64,13 @@ def save_experts(
             the layer's other experts.
 
     Raises:
-        TypeError: the weights are not both in NVFP4 or both in block FP8.
-        ValueError: the shapes do not match, a scale is not finite or cannot be stored exactly, the folder has
-            an index, the file holds this layer in a layout that can only be read, or a tensor that would stay
-            in the file does not fit the new weights. The file is then unchanged.
+        TypeError: the weights are not both in NVFP4 or both in block FP8, or `experts` is not a sequence of
+            ints.
+        ValueError: an argument is wrong, the shapes do not match, a scale is not finite or cannot be stored
+            exactly, the folder has an index, the file holds this layer in a layout that can only be read, or
+            a tensor that would stay in the file does not fit the new weights. The file is then unchanged.
+            docs/checkpoints.md#saving lists the layouts that can only be read. One of them is the transposed
+            form in which `save_pretrained` exports gpt-oss.
 
     Example:
         >>> weights = [quantize_experts(torch.randn(2, n, 32).bfloat16(), "nvfp4") for n in (64, 32)]
@@ -156,7 +159,8 @@ def _grains_like(prefix: str, like: dict[str, tuple[str, Tensor]], stacks: list[
 def _check_layout(prefix: str, old: Tensors, weights: list[str]) -> None:
     """Refuses to overwrite a layer whose layout we can read but not write.
 
-    Writing another layout in its place would contradict the checkpoint's config, and gpt-oss's biases.
+    Another layout in its place would contradict the checkpoint's config. In gpt-oss it would also disagree
+    with the biases, in which gate and up values alternate.
     """
     if stacked := next(filter(STACKED_WEIGHT.fullmatch, old), None):
         raise ValueError(

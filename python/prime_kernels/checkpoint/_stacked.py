@@ -75,10 +75,11 @@ def read_stacked_fp8(
 
 
 def gpt_oss_tensors(name: str, halves: Sequence[Stack]) -> dict[str, Tensor]:
-    """Returns the NVFP4 stack `name` as ModelOpt stores gpt-oss's: transposed, with the rows alternating.
+    """Returns the tensors of the NVFP4 stack `name`, in the transposed form that ModelOpt gives gpt-oss.
 
     `halves` holds the gate and the up projection, or the down projection alone. Each must have one global
-    scale for each expert.
+    scale for each expert. The codes become `[E, K/2, N]` and the block scales `[E, K/16, N]`, with gate and
+    up alternating along N. The global scales become `[E]`, or `[E, 2]` if gate and up have different ones.
     """
     codes, scales, factors = (torch.stack(parts, 2) for parts in zip(*halves, strict=True))
     if not factors.isfinite().all():

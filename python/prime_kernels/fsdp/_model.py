@@ -54,7 +54,7 @@ def quantize_shards(
     was given here. Any other op on the weight raises `RuntimeError`, and another recipe raises `ValueError`.
 
     A weight that cannot be gathered quantized is gathered as before, and the logger `prime_kernels` warns
-    once for each reason. That happens if a rank's shard is not whole experts, if the recipe has
+    once for each reason. That happens if a rank's shard is not whole experts, if an NVFP4 recipe has
     `backward="bf16"`, or if FSDP2 has a `CPUOffloadPolicy`, a `param_dtype` of FP16 or a number for
     `reshard_after_forward`. Frozen weights are already quantized, and are left as they are.
 
@@ -63,9 +63,10 @@ def quantize_shards(
             the outermost FSDP2 module.
         recipe: the recipe that the layers pass to `moe`, as a name, a `Recipe` or a `ModelRecipe`. A name or
             a `Recipe` is combined with the `prime_options` in `model.config`, as in `model_recipe`. By
-            default, each `Experts` module gives its own recipe. `"bf16"` undoes an earlier call.
-        modules: the modules of `model` that hold the weights. The default is every module that has
-            three-dimensional parameters with the names `gate_up` and `down`.
+            default, each `Experts` module gives its own recipe. `"bf16"` undoes an earlier call, except in
+            layers to which `layers` gives another recipe.
+        modules: the modules of `model` that hold the weights. The default is every module that has the
+            three-dimensional parameters which `gate_up` and `down` name.
         gate_up: the name of the fused gate and up parameter, or a pair of names if they are separate
             parameters.
         down: the name of the down projection's parameter.

@@ -67,9 +67,8 @@ class QuantizedShard:
         # FSDP2 pads every rank's shard to the number of experts that the first rank has.
         self.padded_experts, n = records[0].padded_sharded_param_size[0], n * len(self.views)
         forms = [(FORMATS[plan.recipe.weight_format], n, k)]
-        # The input gradient needs the weight in MXFP8 along N. Some recipes derive that form from the
-        # forward's quantized weight. The others quantize it from the master weights, so it has to be gathered
-        # too.
+        # Under some recipes, the input gradient starts from the forward's quantized weight. Under the others,
+        # it reads the master weights quantized to MXFP8 along N, so that form has to be gathered too.
         if not plan.recipe.saves_quantized_weights:
             forms.append((MXFP8, k, n))
         self.row_parts = len(forms[0][0].part_names)
@@ -144,7 +143,8 @@ class QuantizedShard:
     def _before_gather(self, index: int, mesh: Any) -> tuple[list[Tensor], None]:
         """The `fsdp_pre_all_gather` of the parameter `records[index]`. Returns the tensors to gather."""
         if index > 0:
-            # The gate's all-gather carries the up half too, but FSDP2 needs a tensor for every parameter.
+            # The gate's all-gather carries the up half too, but FSDP2 needs a tensor for every parameter. So
+            # send a few bytes that nothing reads.
             return [self._locals()[index].new_zeros(16, dtype=torch.uint8)], None
         buffer = self._refreshed()
         # Each part is normally gathered separately, so that the ranks' experts end up contiguous in it. If

@@ -63,7 +63,8 @@ class Kind(NamedTuple):
     # The parameter names of the two projections. `gate_up` is a pair if the gate and up weights are separate.
     gate_up: str | tuple[str, str]
     down: str
-    # If the experts have LoRA, the names of the pairs on `gate_up` and the name of the pair on `down`.
+    # If the experts have LoRA, what Prime-RL calls each pair of A and B: one or two on `gate_up`, and one on
+    # `down`.
     pairs: tuple[tuple[str, ...], str] | None = None
 
 

@@ -21,8 +21,10 @@ def cache_weights(model: torch.nn.Module, enabled: bool = True) -> None:
     """Makes trainable experts keep their quantized weights, and quantize again only after a change.
 
     Without the cache, every micro-batch and every recomputation quantizes the weights. Call this once: the
-    cache checks itself against the weights in each pass, so results do not change. It costs the memory of the
-    quantized copies.
+    cache checks itself against the weights in each pass. It can miss only a small write that bypasses torch's
+    version counter, such as one value written through `.data` (see docs/layer.md#how-a-cache-sees-a-change).
+    It costs the memory of the quantized copies. Experts with a parametrized weight, such as one under a PEFT
+    adapter, are not cached.
 
     Args:
         model: a model whose experts use transformers' experts interface.

@@ -43,34 +43,37 @@ def quantize_model(
 ) -> str:
     """Copies a BF16 or FP8 checkpoint to `out`, with its experts quantized.
 
-    Every other tensor is copied unchanged, except that an FP8 checkpoint's dense weights are dequantized to
-    BF16. The model is never loaded whole: one shard is held in memory at a time.
+    Every other tensor is copied unchanged, except that an adapter is merged in, and that FP8 weights which do
+    not stay quantized are dequantized to BF16. Under "fp8_block", FP8 experts keep their stored values. The
+    model is never loaded whole: one shard is held in memory at a time.
 
     Args:
         name_or_path: a model's name on the Hugging Face hub, or a folder of safetensors files.
         out: a new or empty folder. A folder that an interrupted run left behind is accepted too.
         recipe: a `Recipe` or its name, which sets the format to store. The default is the recipe in the
             model's `prime_options`, or else "nvfp4_a16".
-        layers: other recipes for some decoder layers, such as `{"0": "bf16", "40-47": "mxfp8"}`.
+        layers: other recipes for some decoder layers, such as `{"0": "bf16", "40-47": "mxfp8"}`. The default
+            is the `layers` in the model's `prime_options`.
         convention: whose tensor names and config to write: "modelopt" or "compressed-tensors". Under
             "modelopt", block FP8 is written as `quant_method: fp8`.
         adapter: a LoRA that PEFT saved, which is merged into the weights before they are quantized. If a
             recipe or a tokenizer was saved with the adapter, it replaces the model's.
         device: where to quantize. The default is the GPU, if there is one. Every device gives the same bytes.
         revision: a branch, tag or commit of the model on the hub.
-        max_shard_size: the largest size of a file, in bytes or as a string such as "5GB". A layer's experts
-            are never split between files, so one layer may exceed it.
+        max_shard_size: the largest size of a file, in bytes or as a string such as "5GB". A single tensor, or
+            a layer's quantized experts, is never split between files, and so may exceed it.
         options: options of `Recipe`, each of which replaces its value in the model's `prime_options`. For
-            NVFP4 weights, `scale_search` is turned on if the call gives neither an option nor a `Recipe`, and
-            neither the model nor the adapter records `prime_options` for NVFP4.
+            NVFP4 weights, `scale_search` is turned on unless the call gives an option or a `Recipe`, or the
+            recorded `prime_options` (the adapter's, or else the model's) are already for NVFP4.
 
     Returns:
         A line that gives the size of the quantized layers' experts in the old and the new files, scales
         included, and their relative RMS error.
 
     Raises:
-        ValueError, TypeError: an argument is wrong, the checkpoint lacks a tensor or is quantized in a format
-            other than FP8, or the adapter cannot be merged.
+        ValueError, TypeError: an argument is wrong, the recipe leaves every layer in BF16, the model cannot
+            run on our kernels, the checkpoint lacks a tensor or is quantized in a format other than FP8, or
+            the adapter cannot be merged.
         OSError: a file cannot be read or written. `out` then holds nothing new.
 
     Example:

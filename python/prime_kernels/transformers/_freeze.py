@@ -28,7 +28,8 @@ def freeze_experts(model: PreTrainedModel, recipe: Recipe | str, **options: Any)
             must be loaded in BF16, FP16 or FP32, and must be neither sharded nor under an adapter.
         recipe: a `Recipe` or its name.
         options: options of `Recipe`, or `layers`, as `model_recipe` takes them. An option that is left out or
-            is None keeps its value in the model's `prime_options`.
+            is None takes its value from `recipe` if that is a `Recipe`, and otherwise from the model's
+            `prime_options`.
 
     Raises:
         ValueError, TypeError: an option is wrong, or a layer cannot be frozen or is frozen already. Every

@@ -51,14 +51,16 @@ def load_model(
 ) -> Any:
     """Loads a model with frozen experts, from a BF16 or a quantized checkpoint.
 
-    This calls `from_pretrained` of the model's class with `quantization_config=PrimeConfig(recipe)`. BF16
-    experts are quantized one weight at a time, so they are never all in memory in BF16. Quantized experts
-    keep their stored values.
+    This calls `from_pretrained` of the model's class with `quantization_config=PrimeConfig(recipe)`. A BF16
+    checkpoint's experts are quantized one weight at a time, so they are never all in memory in BF16. A
+    quantized checkpoint's experts keep their stored formats and values, even in a layer that it holds in
+    BF16, unless `layers` in `prime_options` gives that BF16 layer a recipe.
 
     Args:
         name_or_path: a model's name on the Hugging Face hub, or a folder.
-        recipe: a `Recipe` or its name. The default is the recipe in the model's `prime_options`. If there is
-            none, it is "mxfp8" for MXFP8 experts, "fp8_block" for FP8 experts, and otherwise "nvfp4_a16".
+        recipe: a `Recipe` or its name. The default is the recipe that `experts_implementation` names, or else
+            the one in the model's `prime_options`. If there is none, it is "mxfp8" for MXFP8 experts,
+            "fp8_block" for FP8 experts, and otherwise "nvfp4_a16".
         arguments: passed on to `from_pretrained`. For an unquantized checkpoint, `dtype` defaults to BF16.
 
     Returns:

@@ -34,12 +34,14 @@ _RECIPES = {"bf16": "bf16", "mxfp8": "mxfp8", "fp8_block": "fp8_block", "nvfp4":
 class PrimeConfig(QuantizationConfigMixin):
     """A `quantization_config` that makes `from_pretrained` freeze the experts as it loads them.
 
-    BF16 experts are quantized one weight at a time. Experts that the checkpoint holds quantized keep their
-    stored values.
+    A BF16 checkpoint's experts are quantized one weight at a time. A quantized checkpoint's experts keep
+    their stored formats and values, even in a layer that it holds in BF16, unless `layers` gives that BF16
+    layer a recipe.
 
     Args:
-        recipe: a `Recipe` or its name. The default is the recipe in the model's `prime_options`. If there is
-            none, it is "mxfp8" for MXFP8 experts, "fp8_block" for FP8 experts, and otherwise "nvfp4_a16".
+        recipe: a `Recipe` or its name. The default is the recipe that `experts_implementation` names, or else
+            the one in the model's `prime_options`. If there is none, it is "mxfp8" for MXFP8 experts,
+            "fp8_block" for FP8 experts, and otherwise "nvfp4_a16".
         options: options of `Recipe`, or `layers`. Each replaces its value in the model's `prime_options`.
 
     Raises:

@@ -42,7 +42,8 @@ def as_weights(model: Any, state: Any, strict: bool) -> Any:
 def _stored_names(state: Any, weights: Mapping[str, Tensor]) -> list[str]:
     """Returns the names in `state` that are a checkpoint's tensors, and not yet any of the model's `weights`.
 
-    In ModelOpt's fused form, a weight's codes have the same name as the weight, so their dtype tells.
+    Most such names are not keys of `weights`. But in ModelOpt's fused form, a weight's codes have the
+    weight's own name, and are recognized by their dtype, uint8.
     """
     return [
         name
@@ -65,7 +66,9 @@ def _read_quantized(names: Names, state: dict[str, Any], strict: bool) -> None:
         tensors = {prefix + ending: state.pop(prefix + ending) for ending in endings}
         held = [names.state[f"{path}.{name}"] for name in weight_names(module)]
         if not strict and isinstance(held[0], FrozenWeight) and held[0].format.block and not held[0].is_meta:
-            # The missing part must have the shard's form. A name that starts with a digit is one expert's.
+            # Export the model's current weights, to fill in the tensors that this shard lacks. The export
+            # must be in the shard's form. gpt-oss has two: the fused form, and separate tensors for each
+            # expert, whose names start with the expert's number.
             is_fused = names.is_gpt_oss and not min(endings)[0].isdecimal()
             rest = export.layer(likes[path], *(weight.packed for weight in held), is_gpt_oss=is_fused)
             tensors = tensors if rest.keys().isdisjoint(tensors) else rest | tensors

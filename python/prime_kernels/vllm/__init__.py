@@ -15,7 +15,8 @@ def register() -> None:
 
     The methods are `prime_bf16`, `prime_mxfp8`, `prime_fp8_block`, `prime_nvfp4` and `prime_nvfp4_a16`. An
     engine that is given one of them as `quantization` runs its routed experts with `moe`, under the recipe of
-    that name. Every other layer keeps the method that vLLM would give it without the plugin.
+    that name. The recipe's options, and any `layers` with other recipes, come from the `prime_options` in the
+    model's config. Every other layer keeps the method that vLLM would give it without the plugin.
 
     Registering checks nothing. An engine raises `ValueError` as it starts if its checkpoint or its settings
     cannot be served, or if no layer of the model would run on our kernels. Under a version of vLLM that the

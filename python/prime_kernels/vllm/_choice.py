@@ -32,9 +32,10 @@ def method_for(
 ) -> Any:
     """Returns the quantization method for any layer of the model, as `get_quant_method` must.
 
-    Routed experts get a `PrimeMoEMethod`, and every other layer gets vLLM's own method. For a quantized
-    checkpoint, `config` is the quantization config that vLLM picks without the plugin, and
-    `method_without_us` is that config's `get_quant_method`. Both are None for a BF16 checkpoint.
+    Routed experts get a `PrimeMoEMethod`, unless a checkpoint of mixed precision stores them in a way that we
+    cannot run. Every other layer gets vLLM's own method. For a quantized checkpoint, `config` is the
+    quantization config that vLLM picks without the plugin, and `method_without_us` is that config's
+    `get_quant_method`. Both are None for a BF16 checkpoint.
     """
     # `engine` can be None: attention layers ask for their method again after each reload, when vLLM has no
     # current config.

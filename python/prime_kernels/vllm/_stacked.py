@@ -78,7 +78,7 @@ def this_ranks_scales(loader: Any, inlet: str, scales: Tensor) -> tuple[str, Ten
 
 
 def refuse_single_expert(loader: Any) -> None:
-    """Raises if the layer is gpt-oss's in NVFP4, for which a quantized tensor of one expert has arrived."""
+    """Raises if the layer is gpt-oss's in NVFP4. Call it when a single expert's quantized tensor arrives."""
     if loader.layout.interleaved and "w2_weight_scale_2" in loader.stored.parameters:
         raise ValueError(
             f"{loader.prefix} must be in ModelOpt's fused form, since vLLM's loader for gpt-oss cannot read "
