@@ -133,12 +133,15 @@ class Export:
     def quantization_config(self, others: Iterable[str]) -> dict[str, Any]:
         """Returns the `quantization_config` entry of `config.json` for the layers that `layer` was given.
 
-        `layer` must have been called at least once.
-
         Args:
             others: the names of the checkpoint's unquantized tensors. The config lists their modules as ones
                 that a loader must not treat as quantized.
+
+        Raises:
+            ValueError: `layer` has not been called.
         """
+        if not self._formats:
+            raise ValueError("quantization_config describes quantized layers, so call layer first")
         formats = list(dict.fromkeys(self._formats.values()))
         if self.convention == "modelopt" and FP8_BLOCK in formats:
             return {

@@ -94,7 +94,11 @@ class StoredModel(Checkpoint):
         return format_of_layer(self, prefix, self.experts[prefix])
 
     def read_experts(
-        self, prefix: str, projection: str, experts: Sequence[int] | None = None, interleaved: bool = False
+        self,
+        prefix: str,
+        projection: str,
+        experts: Sequence[int] | None = None,
+        interleaved: bool | None = None,
     ) -> Any:
         """Reads one projection of a layer's experts, without changing any value.
 
@@ -102,9 +106,8 @@ class StoredModel(Checkpoint):
             prefix: a key of `experts`.
             projection: "gate_up_proj", "up_proj" or "down_proj".
             experts: the numbers of the experts to read, in order. The default is all of them.
-            interleaved: whether gate rows and up rows alternate in a stacked `gate_up_proj`. Unlike
-                `load_experts`, this method never infers it. Pass True for gpt-oss, or its rows come back in
-                the wrong order.
+            interleaved: whether gate rows and up rows alternate in a stacked `gate_up_proj`, as in
+                gpt-oss. By default this is inferred, as in `load_experts`.
 
         Returns:
             A `QuantizedTensor` `[E, N, K]` on the CPU, with the gate's rows first. It is the `.packed` of
@@ -112,7 +115,7 @@ class StoredModel(Checkpoint):
 
         Raises:
             ValueError: a tensor is missing, truncated, or of the wrong dtype or shape, or MXFP4 cannot be
-                converted exactly (see `as_nvfp4`).
+                converted exactly (see `as_nvfp4`), or `interleaved` is None and cannot be inferred.
         """
         parts = tuple(projection.split("_")[:-1])
         chosen = None if experts is None else list(experts)

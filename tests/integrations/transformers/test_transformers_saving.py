@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from reference import decode_nvfp4
 from safetensors.torch import load_file
 from support import assert_same_bits, relative_error
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -28,6 +29,7 @@ from models import (  # noqa: E402
     with_vision,
 )
 
+from prime_kernels.checkpoint import StoredModel  # noqa: E402
 from prime_kernels.transformers import freeze_experts, load_model, quantize_model  # noqa: E402
 
 # Llama-4 does not use the experts interface.
@@ -50,6 +52,20 @@ def test_every_family_loads_as_it_was_frozen_or_converted(tmp_path, kind):
         again, info = pretrained(tmp_path / name, output_loading_info=True)
         assert not any(info.values()) and len(packed_parts(model)) == 6
         assert_same_bits([*packed_parts(again), logits(again)], [*packed_parts(model), logits(model)])
+
+
+def test_gpt_oss_is_written_as_modelopt_writes_it_and_is_read_with_its_gate_first(tmp_path):
+    model, prefix = frozen("gpt_oss"), "model.layers.0.mlp.experts."
+    model.save_pretrained(tmp_path)
+    weight, tensors = model.get_parameter(f"{prefix}gate_up_proj"), load_file(tmp_path / "model.safetensors")
+    codes, scales, factors = (
+        tensors[f"{prefix}gate_up_proj{ending}"] for ending in ("", "_weight_scale", "_weight_scale_2")
+    )
+    # In transformers, the weight is [E, K, 2I], and its columns alternate between the gate and up.
+    decoded = decode_nvfp4(codes[1].T.contiguous(), scales[1].T.contiguous().view(torch.uint8)) * factors[1]
+    assert decoded.any() and torch.allclose(weight[1].T.double(), decoded.double(), rtol=2**-8, atol=0)
+    with StoredModel(tmp_path) as stored:
+        assert_same_bits(stored.read_experts(prefix, "gate_up_proj").parts, weight.packed.parts)
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
