@@ -53,14 +53,15 @@ class ExpertLayout(NamedTuple):
         host's parameters.
 
         Args:
-            gate_up, down: the weights, in the host's layout. Frozen (already quantized) weights are in our
-                layout, and pass through unchanged.
+            gate_up, down: the weights, in the host's layout. Frozen (already quantized) weights pass through
+                unchanged, because their codes are always stored in our layout.
             gate_up_bias, down_bias: the biases, `[E, 2I]` in the host's order and `[E, K]`, or None.
             gate_up_lora, down_lora: LoRA pairs `(a, b)` in the shapes that `moe` takes, or None. The rows of
                 `b` are in the host's order.
 
         Returns:
-            A dict with those six arguments and "activation".
+            A dict with those six arguments and "activation". If the layout is interleaved and `gate_up` is
+            not frozen, its entry is the pair of views `(gate, up)`.
         """
         if self.transposed:
             gate_up, down = (

@@ -74,10 +74,13 @@ class Recipe:
             operands. "dequant_mxfp8" and "mxfp8" start from the same two sources, and run the gradient GEMMs
             in MXFP8.
         exact: if True, Hopper runs MXFP8 and block FP8 GEMMs on its BF16 tensor cores. Those are slower than
-            its FP8 tensor cores, but the FP8 ones lose low bits of each sum.
+            its FP8 tensor cores, but the FP8 ones lose low bits of each sum. On every back end, it also makes
+            the expert layer quantize the operands of an MXFP8 weight gradient from BF16, not from FP8. See
+            docs/numerics.md#on-hoppers-fp8-tensor-cores.
 
     Raises:
-        ValueError, TypeError: the name or an option has a value that is not listed above.
+        ValueError, TypeError: the name or an option has a value that is not listed above, or `four_over_six`
+            has other settings than its defaults under `arithmetic="prime"`.
 
     Example:
         >>> recipe = Recipe("nvfp4", four_over_six=True)
@@ -103,8 +106,8 @@ class Recipe:
     transposed_weight_format: ClassVar[str]
     # Whether the gradient GEMMs start from the forward's quantized operands, not the originals.
     saves_quantized: ClassVar[bool]
-    # Whether the input gradient starts from the forward's quantized weights. Under block FP8 it does,
-    # although the other operands start from the originals.
+    # Whether the input gradient starts from the forward's quantized weights. This equals `saves_quantized`,
+    # except under block FP8, where only this flag is True.
     saves_quantized_weights: ClassVar[bool]
 
     def __post_init__(self) -> None:

@@ -42,7 +42,7 @@ def _plan(
     cases = [(model, part, device) for model in models for part in ("up", "down", "layer")]
     cases = [*cases, (DENSE_MODEL, "dense", device)] if device.type == "cuda" else []
     for model, part, place in cases + [(CPU_MODEL, part, torch.device("cpu")) for part in ("up", "down")]:
-        # Rollout rows, which have their own `tokens`, do not pad groups. They need cases of their own.
+        # Rows that have their own `tokens` do not pad the experts' groups, so they need separate cases.
         sizes = defaultdict(list)
         for row in rows:
             if part in row.parts and row.runs_on(place):

@@ -18,7 +18,8 @@ class Timing:
     against_us: float
     rate: float
     unit: str
-    # For the layer's rows only: the time of each kernel in our call, and the most memory that the call adds.
+    # The time of each kernel in our call, and the most memory that the call adds. Only the rows that compare
+    # `moe` with compiled torch have these.
     kernels_us: dict[str, float] | None = None
     peak_bytes: int | None = None
 
@@ -36,7 +37,7 @@ class Row:
     package: str = "torch"
     # The cases that the row is measured on: the projections "up" and "down", a whole "layer", or "dense".
     parts: tuple[str, ...] = ("up", "down")
-    # For a rollout's row, the numbers of tokens to measure, in place of the model's training size.
+    # For a row that times few tokens, the numbers of tokens to measure, in place of `Model.tokens`.
     tokens: tuple[int, ...] = ()
     # Whether the row runs only when it is named, because it needs a build with the emulators.
     is_optional: bool = False

@@ -27,7 +27,7 @@ def autocast_input(value: T) -> T:
 
 
 def check_is_tensor(name: str, value: object) -> None:
-    """Refuses anything but a tensor, and also a DTensor or a tensor whose storage was freed."""
+    """Raises if `value` is not a tensor, is a DTensor, or is a tensor whose storage was freed."""
     if type(value) is Tensor or type(value) is Parameter:
         # The ops also refuse freed storage. But we may take a view of the tensor first, and torch's error for
         # that would not name the argument.

@@ -73,6 +73,7 @@ def backend(device: Device = None) -> str:
 
     Raises:
         RuntimeError: no back end can run on the device. The message gives the cause and the remedy.
+        ValueError: the variable `PRIME_KERNELS_BACKEND` names a back end that this GPU or build lacks.
 
     Example:
         >>> backend("cpu")

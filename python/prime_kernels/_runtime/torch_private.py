@@ -1,4 +1,7 @@
-"""The one file that may use torch's private names. A test checks that the installed torch has them all."""
+"""Holds the package's uses of torch's private names, apart from those of the benchmark.
+
+tests/package/test_imports.py checks that the installed torch has them all.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

@@ -39,7 +39,8 @@ def moe_align(
 
     Raises:
         ValueError, TypeError: an argument has the wrong shape, dtype, device or value. An id that is out of
-            range raises only on the CPU.
+            range raises only on the CPU. On a GPU, it sets `num_tokens_post_padded` to -1, and the fused
+            layer then gives NaN for every token.
 
     Example:
         >>> flash_moe.moe_align(torch.tensor([[1], [0], [1]], dtype=torch.int32), 2, block_m=2)[0].tolist()

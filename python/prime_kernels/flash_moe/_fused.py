@@ -27,8 +27,8 @@ from ._buffers import BLOCK_M, _swizzle_scales, _unsort_slots
 _ACTIVATION = "swiglu"
 _BF16 = Recipe("bf16")
 # Hopper's FP8 tensor cores need the four blocks in each 128 values to be rebased to one scale (see
-# docs/numerics.md). The caller's weights are not, and rebasing them inside the GEMM is slower than using the
-# BF16 tensor cores.
+# docs/numerics.md). The caller's weights are not rebased, and rebasing them inside the GEMM is slower than
+# using the BF16 tensor cores, which `exact` selects.
 _EXACT_MXFP8 = Recipe("mxfp8", exact=True)
 _without_gradient = without_gradient("_fused_moe_mxfp8_result", no_gradient_in("fused_moe_mxfp8"))
 
@@ -56,8 +56,8 @@ def fused_moe_bf16(
     The result and the gradients have the same bits as those of `moe`. `K` and `I` are multiples of 32.
 
     The routing buffers are not trusted, and no value in them can cause an access outside the tensors. On the
-    CPU, a wrong value raises `ValueError`. On a GPU, the tokens that it refers to get NaN, or all tokens do
-    if it refers to none.
+    CPU, a wrong value raises `ValueError`. On a GPU, a token gets NaN if one of its slots is listed twice or
+    under an expert that is out of range. All tokens get NaN if a slot or the total length is out of range.
 
     Args:
         x: the tokens, `[T, K]` in BF16.

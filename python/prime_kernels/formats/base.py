@@ -93,7 +93,10 @@ class QuantizedTensor:
 
     @property
     def parts(self) -> list[Tensor]:
-        """The codes and whichever scales the format has, in the order of `format.part_names`."""
+        """The codes and whichever scales the format has, in the order of `format.part_names`.
+
+        BF16 weights in two halves give `[codes, up]`.
+        """
         if self.block_scales is None:
             return [self.codes] if self.up is None else [self.codes, self.up]
         if self.global_scales is None:
@@ -107,7 +110,11 @@ class QuantizedTensor:
         return *outer, rows if self.up is None else 2 * rows, width * self.format.packing
 
     def dequantize(self) -> Tensor:
-        """Returns the values in BF16, in the shape that a grouped GEMM takes: `[M, K]` or `[E, K, N]`."""
+        """Returns the values in BF16, in the shape that a grouped GEMM takes: `[M, K]` or `[E, K, N]`.
+
+        Activations in MXFP8 or block FP8 must have been quantized as one group, since only NVFP4 reads
+        `offsets` here. Of BF16 weights in two halves, `up` is left out.
+        """
         if isinstance(self.format, ActivationFormat) and self.codes.ndim == 2:
             return self.format.dequantize_rows(self, self.offsets)
         return self.format.dequantize_weight(self).mT
@@ -181,7 +188,7 @@ class Format(ABC):
 
     @abstractmethod
     def freeze(self, weight: Tensor, recipe: Recipe, forward_only: bool, amax: Tensor | None = None) -> Any:
-        """Quantizes a BF16 tensor `[E, N, K]` for users to keep, and returns it in the class of `view`.
+        """Quantizes a BF16 tensor `[E, N, K]` for users to keep, and wraps the result as `view` does.
 
         The result has the same bytes on every back end. `forward_only` and `amax` are the arguments of
         `quantize_experts`.
@@ -352,7 +359,7 @@ class GradientFormat(ActivationFormat):
     def transposes(self, rows: QuantizedTensor, recipe: Recipe) -> bool:
         """Returns whether `requantize_rows` can transpose the codes of `rows` directly.
 
-        If it can, the caller passes `rows` to it, and does not need the BF16 original.
+        If so, the caller passes `rows` to `requantize_rows`, and does not need the BF16 original.
         """
         return False
 
@@ -360,7 +367,10 @@ class GradientFormat(ActivationFormat):
     def weight_gradient(
         self, gradient: QuantizedTensor, x: QuantizedTensor, offsets: Tensor, exact: bool
     ) -> Tensor:
-        """Returns the weight gradient `[E, N, K]` from two results of `quantize_columns`, by a public op."""
+        """Runs this format's public op for the weight gradient, and returns `[E, N, K]`.
+
+        `gradient` and `x` are results of `quantize_columns`.
+        """
 
 
 def dequantize_rows(rows: QuantizedTensor, offsets: Tensor | None) -> Tensor:

@@ -65,8 +65,7 @@ BF16 = Bf16()
 
 def bf16(values: Tensor, up: Tensor | None = None) -> QuantizedTensor:
     """Wraps BF16 values as a `QuantizedTensor`, without a copy."""
-    # Passing `up` as a keyword would make this function take half as long again, and a layer calls it a dozen
-    # times.
+    # Passing `up` as a keyword would add 50% to this function's time, and a layer calls it a dozen times.
     tensor = QuantizedTensor(BF16, values)
     tensor.up = up
     return tensor

@@ -316,7 +316,8 @@ def quantize_experts(
             the form that it reads. See docs/rollouts.md#forward-only-weights.
         amax: `[E]` in BF16, for a `weight` that is a shard of a larger one. Pass the largest magnitude of
             each whole expert, and the shard gets the values that it would have if the whole were quantized.
-            Only NVFP4 needs this, for its global scales.
+            Only NVFP4 reads this, for its global scales. In block FP8, a shard gets those values only if it
+            is cut at multiples of 128 along `N` and `K`.
 
     Returns:
         The frozen weights, on the device of `weight`. They share no memory with `weight`, and get no

@@ -87,8 +87,8 @@ def _refresh_weight(
     backward pass.
 
     Args:
-        original: the unquantized weight, or its gate and up halves. If this list is empty, the weight is
-            frozen and `rows` is the source.
+        original: the unquantized weight, or its gate and up halves. If this list is empty, `rows` takes its
+            place: `rows` is checked for changes, and `columns` is made from it.
         rows, columns: the parts of the forms along K and along N. `columns` may be empty.
         fingerprints: the fingerprints under which the forms were written. They are updated in place.
         counted: the tensors whose version counters count the writes to the weight.
@@ -96,8 +96,10 @@ def _refresh_weight(
             fingerprints, they are left as they are, even if the weight has changed since.
         recipe: the recipe, as JSON.
         writes_rows: whether to refill `rows`, or only `columns`.
-        columns_from_rows: whether `columns` is quantized from `rows`, and not from `original`.
-        lossless: whether MXFP8 takes the rebase "lossless", and not the one that this device's GEMM uses.
+        columns_from_rows: whether `columns` is quantized from `rows`, and not from `original`. In block FP8
+            it always is.
+        lossless: whether MXFP8 is quantized with `rebase="lossless"`, and not as this device's GEMM wants it.
+            mxfp8.py explains rebasing.
         copies_scales: whether to return a copy of each form's last part. A compiled GEMM reads that copy,
             which forces the compiler to run the GEMM after this op.
 

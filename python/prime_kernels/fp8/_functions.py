@@ -74,7 +74,8 @@ def matmul(
 ) -> Any:
     """Computes `alpha * (a * scale_a) @ (b * scale_b) + bias + beta * c`, and rounds the result once.
 
-    The function has no gradient, and a backward pass through it raises `RuntimeError`.
+    A scale of None means 1, and a `bias` or `c` of None adds nothing. The function has no gradient, and a
+    backward pass through it raises `RuntimeError`.
 
     Args:
         a, b: `[M, K]` and `[K, N]`, in any pairing of E4M3 and E5M2. One of the two may be BF16 instead. If
@@ -90,7 +91,8 @@ def matmul(
         out_scale: a number, or an FP32 tensor with one value, that multiplies the result before rounding.
         return_amax: also returns the largest magnitude of the result before `out_scale`, as `cast` does.
         exact: keeps two FP8 operands off Hopper's FP8 tensor cores, whose sums have fewer bits than FP32. The
-            GEMM then takes nearly twice as long. The option changes nothing on other back ends.
+            GEMM then runs on the BF16 tensor cores, which have half the peak rate. The option changes nothing
+            on other back ends.
 
     Returns:
         `[M, N]` in `out_dtype`. With `return_amax`, a tuple of that tensor and the amax.

@@ -11,6 +11,8 @@ The files of this package share these words, beside those of docs/architecture.m
 - `hidden` is the BF16 result of a GEMM before its bias and activation.
 - An *anchor* is a tensor that takes no memory of its own, and stands in autograd's graph for a result that
   cannot carry a gradient itself, such as a quantized one.
+- The *tether* is an empty, last output of an autograd Function, by which autograd.py refuses a second
+  derivative.
 
 A function under `@native_op` only describes the outputs, for tracing. The op itself runs in Rust.
 """

@@ -90,8 +90,8 @@ def place_in(
     has_columns = given.columns is None and GRADIENT_FORMATS[recipe.input_gradient_format].stores_transposed
     if recipe.weight_format == BF16.name or not (writes_rows or has_columns):
         return None
-    # The given weights have the shuffled, forward-only layout. They are meant for inference, so the cache
-    # keeps no second form of them, and each backward pass makes the form that it needs.
+    # The formats' names differ if the given weights are in shuffled NVFP4. That layout is meant for
+    # inference, so the cache keeps no second form of them, and each backward pass makes the form it needs.
     if given.rows is not None and given.rows.format.name != recipe.weight_format:
         return None
     given_rows = () if given.rows is None else tuple(given.rows.parts)

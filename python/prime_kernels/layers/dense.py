@@ -97,9 +97,9 @@ def linear(
             recipe is. `N` must then be a multiple of 32.
         output_bound: an upper bound on the magnitude of the output, for use with `quantize_output`. It is a
             positive number, which is rounded up to BF16, or a BF16 tensor with one value or with one for each
-            row. The bound takes the place of each row's amax, which lets the GEMM's epilogue quantize. A
-            larger value saturates with no error. With None, a separate pass finds each row's amax and
-            quantizes.
+            row. The bound takes the place of each row's amax, which lets the GEMM's epilogue quantize. The
+            epilogue ignores `four_over_six` and `arithmetic`. An output beyond the bound saturates, and no
+            error reports it. With None, a separate pass finds each row's amax and quantizes.
         batch_invariant: if False, a GEMM with a long `K` and few output tiles may be split along `K` to fill
             the GPU. The bits of a row then depend on the number of rows and on the GPU.
         weight_quantized: `quantize_weight(weight, recipe)`, for a weight that is trained. The forward then
@@ -110,7 +110,7 @@ def linear(
 
     Returns:
         `[..., N]` as a BF16 tensor, or as `QuantizedRows` under `quantize_output`. Either is differentiable
-        in `x`, `weight` and `bias`.
+        in `x`, in `bias`, and in `weight` if that is not frozen.
 
     Raises:
         ValueError, TypeError: an argument has the wrong shape, dtype, device or value. This is raised before
@@ -197,8 +197,9 @@ def _dense(
 ) -> list[Tensor]:
     """Runs the layer on checked arguments, and returns the BF16 result or its NVFP4 parts.
 
-    `source` is the BF16 input. If the input is the quantized `rows`, `source` is their anchor or None. A
-    quantized result that needs a gradient is followed by its own anchor.
+    `source` is the BF16 input. If the input is the quantized `rows`, `source` is None or their anchor, the
+    tensor that takes their gradient (see `QuantizedRows`). NVFP4 parts that need a gradient are followed by
+    an anchor of their own.
     """
     if trains := needs_gradient(source, weight := projection.parameters.weight, bias):
         *results, _ = _Linear.apply(source, weight, bias, rows, projection, recipe, epilogue)
@@ -212,8 +213,9 @@ def _dense(
 class _Linear(torch.autograd.Function):
     """`linear` with gradients.
 
-    `x` is the BF16 input or, if the input is the quantized `rows`, their anchor. The outputs are the BF16
-    result, or the NVFP4 parts and their anchor, and then the tether.
+    `x` is the BF16 input or, if the input is the quantized `rows`, the anchor that takes their gradient (see
+    `QuantizedRows`). The outputs are the BF16 result, or the NVFP4 parts and their anchor, and then the
+    tether, the empty tensor that `save` returns.
     """
 
     @staticmethod

@@ -21,8 +21,9 @@ class Operand(NamedTuple):
     """One matrix, or one stack of weights, in whichever of its forms exist."""
 
     original: Tensor | None = None
-    # The form along rows is what a product by weights reads, and the form along columns is what a weight
-    # gradient reads. Of weights, the forward reads `rows` and the input gradient `columns`.
+    # The matrix quantized along its rows, and along its columns. Of activations and gradients, the forward
+    # and the input gradient read `rows`, and the weight gradient reads `columns`. Of weights, the forward
+    # reads `rows`, and the input gradient reads `columns`.
     rows: QuantizedTensor | None = None
     columns: QuantizedTensor | None = None
     # If set, the rows have yet to be gathered: routed row `r` is row `tokens[r]` of `original` and `rows`.
@@ -70,7 +71,8 @@ class Gemm(NamedTuple):
 
     def run(self) -> Tensor:
         a, b, offsets, tokens, exact, low_rank, is_along_k = self
-        # A plain product goes through its format's public op, which a checkpointing policy can name.
+        # A product with no gather and no LoRA term goes through its format's public op, if the format has
+        # one, because a checkpointing policy can name that op.
         if is_along_k and tokens is None and not low_rank:
             result = b.format.multiply(a, b, offsets, exact)
             if result is not None:
@@ -108,7 +110,7 @@ def weight_gradient(
 def bias_gradient(gradient: Tensor, row_weights: Tensor, offsets: Tensor, tokens: Tensor | None) -> Tensor:
     """Returns, for each group, the sum of its rows of `gradient` times their `row_weights`.
 
-    The sum runs as a weight gradient, whose other operand is `row_weights` repeated to the least width.
+    The sum runs as a weight gradient, whose other operand is `row_weights` in `_LEAST_WIDTH` equal columns.
     """
     spread = row_weights.bfloat16()[:, None].expand(-1, _LEAST_WIDTH)
     return weight_gradient(bf16(spread), bf16(gradient), offsets, x_tokens=tokens)[:, 0]

@@ -100,7 +100,10 @@ def rmsnorm_quantize(
 
 @traced_whole
 def _norm(x: Tensor, weight: Tensor, residual: Tensor | None, eps: float, recipe: Recipe) -> list[Tensor]:
-    """Returns the quantized parts, then the sum if there is a residual, then an anchor if one is needed."""
+    """Returns the quantized parts, and then the sum if there is a residual.
+
+    If a gradient is needed, the anchor that takes the gradient of the parts follows: see `QuantizedRows`.
+    """
     if not needs_gradient(x, weight, residual):
         return _op(x, weight, residual, eps, recipe.name, *op_options(recipe))
     anchor, *results, _ = _Norm.apply(x, weight, residual, eps, recipe)
@@ -108,7 +111,11 @@ def _norm(x: Tensor, weight: Tensor, residual: Tensor | None, eps: float, recipe
 
 
 class _Norm(torch.autograd.Function):
-    """The norm with gradients. It returns the quantized rows' anchor, the op's results, and the tether."""
+    """The norm with gradients.
+
+    It returns the quantized rows' anchor, the op's results, and the tether, the empty tensor that `save`
+    returns.
+    """
 
     @staticmethod
     def forward(

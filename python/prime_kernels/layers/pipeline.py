@@ -24,7 +24,7 @@ from .rollout import Lora, infer
 from .routing import Routing, route
 from .tracing import traced_whole
 
-# The formats that the first GEMM's epilogue can write.
+# The formats to which the first GEMM's epilogue can quantize the activations.
 _FP8_ROWS = MXFP8.name, FP8_BLOCK.name
 
 # A function that runs the second GEMM and the combine. It can be called only once.
@@ -170,9 +170,9 @@ class _Start(torch.autograd.Function):
             row_weights = torch.ones_like(gradient[:, 0], dtype=torch.float32)
         else:
             row_weights = saved["topk_weights"].take(saved["slots"].long())
-        # The derivative's epilogue can write its results in MXFP8 instead of BF16, but then it writes every
-        # form of them. So we ask for that only if MXFP8 GEMMs read all those forms, and nothing needs the
-        # BF16 values.
+        # `differentiate` can return its results in MXFP8 instead of BF16, but then it always makes three
+        # operands: one for the gradient of `x`, and one for the gradient of each weight. So we ask for MXFP8
+        # only if all three gradients are needed and run in MXFP8, and nothing else needs the BF16 values.
         to_mxfp8 = (
             recipe.input_gradient_format == MXFP8.name
             and (needs.x and (needs.gate_up.weight or needs.gate_up.up) and needs.down.weight)

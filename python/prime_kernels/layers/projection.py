@@ -154,8 +154,8 @@ class Projection(NamedTuple):
             if needs.lora_b:
                 if "row_weights" in state:
                     hidden = (hidden * state["row_weights"][:, None]).bfloat16()
-                # A tile can shrink to fit a narrow first operand. So the low-rank activations go first, and
-                # the result is transposed.
+                # The GEMM's tile can shrink to fit a first operand with few columns, which saves work. So
+                # the low-rank activations `hidden` go first, and the result is transposed.
                 grad_b = weight_gradient(bf16(hidden), bf16(gradient), offsets, x_tokens=tokens).mT
         grad_x_format = GRADIENT_FORMATS[recipe.input_gradient_format]
         grad_weight_format = GRADIENT_FORMATS[recipe.weight_gradient_format]
@@ -196,8 +196,8 @@ class Projection(NamedTuple):
 def quantize_input(recipe: Recipe, x: Tensor, offsets: Tensor | None, trains: bool = False) -> Operand:
     """Quantizes a forward input along its rows.
 
-    If the weight `trains` and its gradient has the same format, the same read also makes the form along
-    columns.
+    `trains` says that the weight needs a gradient. If that gradient's GEMM runs in the activations' format,
+    the same pass over `x` also makes the form along columns, which that GEMM reads.
     """
     # The form along columns has a padded number of rows. If only that form were saved, Inductor could not
     # recover the row count of a dynamic slice from it.

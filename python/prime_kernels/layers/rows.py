@@ -119,7 +119,7 @@ def with_shape(matrix: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def new_anchor(matrix: Tensor, width: int) -> Tensor:
-    """Returns an anchor with the rows of `matrix` and `width` columns, which is one zero, expanded.
+    """Returns an anchor: a single zero, expanded to as many rows as `matrix` has, and `width` columns.
 
     `expand_as` avoids reading the number of rows, on which Inductor can fail if it is data-dependent.
     """

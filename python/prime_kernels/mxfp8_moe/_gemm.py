@@ -35,7 +35,7 @@ def grouped_gemm(
         weight_t: `[E, K, N]` in BF16, where `N` is a multiple of 8. For weights that are not trained, pass a
             result of `quantize_weights`.
         offsets: `[E]` in int32, the end of each expert's group of rows. A group may have any size, and rows
-            past `offsets[-1]` are padding.
+            past `offsets[-1]` are padding, and give zeros.
         high_precision_wgrad: computes the weight gradient in BF16. Without it, the activations are saved for
             the backward pass in MXFP8, at about half their BF16 bytes.
         exact: runs on Hopper's BF16 tensor cores, which are slower than its FP8 ones but keep FP32 sums. See
@@ -50,7 +50,8 @@ def grouped_gemm(
 
     Raises:
         ValueError, TypeError: an argument has the wrong shape, dtype, device or value. The error is raised
-            before any kernel runs.
+            before any kernel runs. Offsets that fall, are negative or exceed `M` raise only on the CPU. On a
+            GPU, they make the whole output NaN.
 
     Example:
         >>> matrix, weight = torch.randn(5, 64).bfloat16(), torch.randn(2, 8, 64).bfloat16().mT

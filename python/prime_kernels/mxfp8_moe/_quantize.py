@@ -15,7 +15,8 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     that torchao calls RCEIL.
 
     Args:
-        x: `[M, K]` in BF16, FP16 or FP32. `K` is a multiple of 32.
+        x: `[M, K]` in BF16, FP16 or FP32. `K` is a multiple of 32. Under autocast, FP16 and FP32 are first
+            cast as the inputs of `torch.mm` would be.
 
     Returns:
         The E4M3 codes `[M, K]`, and the E8M0 scales `[M, K/32]`. The scales are row-major, not swizzled.

@@ -21,9 +21,10 @@ class QuantizedExpertWeight:
     """Everything that `grouped_gemm` reads of a weight, in both passes, under one `backward` mode.
 
     Make one with `quantize_expert_weight` or `from_tensors`, and pass it to `grouped_gemm` as
-    `weight_quantized`. The `weight` of that call then only needs a shape, and no data, so FSDP can gather the
-    quantized tensors in its place. This class and `quantize_expert_weight` can also be imported from the
-    module `prime_kernels.nvfp4_moe.grouped_gemm`.
+    `weight_quantized`. That call then never reads the values of its `weight`, so FSDP can gather the
+    quantized tensors instead. `weight` may be a placeholder with the right shape, dtype and device, such as
+    one value that is expanded. This class and `quantize_expert_weight` can also be imported from the module
+    `prime_kernels.nvfp4_moe.grouped_gemm`.
 
     Args:
         tensors: the tensors that `tensors()` returns.
@@ -50,8 +51,8 @@ class QuantizedExpertWeight:
     def from_tensors(cls, tensors: Sequence[Tensor]) -> "QuantizedExpertWeight":
         """Rebuilds a weight from the result of `tensors()`.
 
-        The tensors do not show whether they were made for "mxfp8" or for "dequant_mxfp8", so the result
-        accepts either of those two modes.
+        The number of tensors gives the `backward` mode: three for "dequant_bf16", and four for "bf16". Five
+        tensors do not show whether they were made for "mxfp8" or "dequant_mxfp8", so they serve either mode.
 
         Raises:
             ValueError, TypeError: the number of tensors is wrong, or the tensors do not fit together.
@@ -90,7 +91,7 @@ def quantize_expert_weight(
     """Quantizes a weight for both passes of `grouped_gemm(matrix, rows.mT, ...)`.
 
     Args:
-        rows: the weight, `[E, N, K]` in BF16.
+        rows: the weight, `[E, N, K]` in BF16. `K` is a multiple of 32, and `N` a multiple of 8.
         four_over_six, backward, options: options of `Recipe`. Give `grouped_gemm` the same ones.
 
     Returns:

@@ -24,7 +24,8 @@ def quantize_activations(
         An `NVFP4Tensor` with codes `[M, K/2]` and global scales `[M]`. Its `dequantize()` gives `[M, K]`.
 
     Raises:
-        ValueError, TypeError: an argument has the wrong shape, dtype, device or value.
+        ValueError, TypeError: an argument has the wrong shape, dtype, device or value. Offsets that fall, are
+            negative or exceed `M` raise only on the CPU.
 
     Example:
         >>> matrix, offsets = torch.randn(5, 64).bfloat16(), torch.tensor([2, 5], dtype=torch.int32)

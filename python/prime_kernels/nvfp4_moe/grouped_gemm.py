@@ -38,8 +38,8 @@ def grouped_gemm(
         matrix: the activations, `[M, K]` in BF16, sorted by expert. `K` is a multiple of 32.
         weight: `[E, K, N]` in BF16, where `N` is a multiple of 8. The transposed view of a contiguous
             `[E, N, K]` needs no copy. For weights that are not trained, pass a result of `quantize_weights`.
-        offs: `[E]` in int32. Expert `e` owns the rows from `offs[e - 1]` up to `offs[e]`. A group may have
-            any size, and rows past `offs[-1]` are padding.
+        offs: `[E]` in int32. Expert `e` owns the rows from `offs[e - 1]` (or 0) up to, but not including,
+            `offs[e]`. A group may have any size. Rows past `offs[-1]` are padding, and give zeros.
         backward: what the two gradient GEMMs multiply. "dequant_bf16" takes the forward's quantized operands,
             dequantized to BF16, and "bf16" takes the originals. "dequant_mxfp8" and "mxfp8" take the same two
             choices of operands, and multiply them in MXFP8.
@@ -56,7 +56,8 @@ def grouped_gemm(
 
     Raises:
         ValueError, TypeError: an argument has the wrong shape, dtype, device or value. The error is raised
-            before any kernel runs.
+            before any kernel runs. Offsets that fall, are negative or exceed `M` raise only on the CPU. On a
+            GPU, they make the whole output NaN.
 
     Example:
         >>> matrix, weight = torch.randn(5, 64).bfloat16(), torch.randn(2, 8, 64).bfloat16().mT

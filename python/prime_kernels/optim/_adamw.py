@@ -29,13 +29,15 @@ class AdamW(torch.optim.Optimizer):
 
     Args:
         params, lr, betas, eps, weight_decay, amsgrad, maximize: as in torch. `lr` may be a tensor.
-        foreach, capturable, fused: accepted in any combination, and change nothing in our kernel. Every step
-            is fused, and can be captured in a CUDA graph.
+        foreach, capturable, fused: accepted in any combination, and change nothing in our kernel, which is
+            always fused and can always be captured in a CUDA graph. For the parameters that torch's
+            implementation updates, `capturable` is passed on.
         differentiable: sends every parameter through torch's own implementation.
         moment_dtype: the dtype of the moments, FP32 or BF16, whatever the parameter's dtype is.
         weight_copy: "fp8" or "mxfp8" makes each step also write a copy, in that format, of each parameter
-            that has two or more axes. `copy_of` returns the copy. For "mxfp8", such a parameter is `[N, K]`
-            or `[E, N, K]`, with `K` a multiple of 32 and `N` a multiple of 8.
+            that has two or more axes. `copy_of` returns the copy. Such a parameter must be FP32, BF16 or
+            FP16. For "mxfp8", it is `[N, K]` or `[E, N, K]`, with `K` a multiple of 32 and `N` a multiple of
+            8.
         stochastic_rounding: rounds BF16 weights and moments up or down at random, without bias, so that small
             updates add up. False rounds them to nearest.
         seed: the seed of the stochastic rounding. All replicas of a parameter must have the same seed.
@@ -73,8 +75,8 @@ class AdamW(torch.optim.Optimizer):
     ) -> None:
         if fused and differentiable:
             raise RuntimeError("fused and differentiable must not both be True, as in torch.optim.AdamW")
-        # Every quantized copy that was ever made, by parameter and then by kind. None is dropped when a
-        # group's `weight_copy` changes, because the user may still hold the copy.
+        # The quantized copies, by parameter and then by kind. A copy is kept even after its group's
+        # `weight_copy` changes, because the user may still hold it.
         self._copies: dict[Tensor, dict[str, Watch]] = {}
         defaults = {
             "lr": lr,
@@ -125,9 +127,10 @@ class AdamW(torch.optim.Optimizer):
         """Returns the quantized copy of a parameter, brought up to date. Each step rewrites it in place.
 
         Returns:
-            An `FP8Copy` if the group's `weight_copy` is "fp8". For "mxfp8", a `QuantizedExperts` with the
-            bytes of `quantize_experts(param.bfloat16(), "mxfp8", forward_only=True)`, which `linear` and
-            `moe` take.
+            An `FP8Copy` if the group's `weight_copy` is "fp8". For "mxfp8", a `QuantizedExperts` that `moe`
+            and `linear` take, with the bytes of
+            `quantize_experts(param.bfloat16(), "mxfp8", forward_only=True)`. A parameter `[N, K]` counts as
+            one expert. The copy of a DTensor holds only this rank's shard.
 
         Raises:
             ValueError: `param` has fewer than two axes, or is not in a group that has a `weight_copy`.
@@ -159,8 +162,9 @@ class AdamW(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Returns the state in the format of `torch.optim.AdamW`.
 
-        If any of our four options differs from its default, the options that differ are saved under one more
-        key, "prime_options". The quantized copies are not saved.
+        If a group's `moment_dtype`, `weight_copy`, `stochastic_rounding` or `seed` differs from its default,
+        the state has one more key, "prime_options", with the options that differ. The quantized copies are
+        not saved.
         """
         state = super().state_dict()
         options = [
@@ -244,7 +248,7 @@ class AdamW(torch.optim.Optimizer):
         return [Batch(group, entries) for entries in batches.values()]
 
     def _watch(self, param: Tensor, kind: str) -> Watch:
-        """Returns the parameter's copy of this kind. Makes a new one if there is none on its device."""
+        """Returns the `Watch` of the parameter's copy of this kind, and makes one if its device has none."""
         watches = self._copies.setdefault(param, {})
         if kind not in watches or watches[kind].parts()[0].device != param.device:
             refresh([watch := Watch(param, kind)])

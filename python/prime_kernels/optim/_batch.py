@@ -15,7 +15,8 @@ from ._copies import Watch, prepare_scales
 from ._group import KERNEL_DTYPES
 
 MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
-# The step between the seeds of neighbouring parameters. It is odd, so no two get the same 32-bit seed.
+# The difference between the seeds with which neighbouring parameters are rounded stochastically. It is odd,
+# so no two parameters get the same 32-bit seed.
 _SEED_STRIDE = 0x9E3779B9
 
 

@@ -21,9 +21,9 @@ from ..recipe import Recipe, for_rust
 
 KINDS = (None, "fp8", "mxfp8")
 
-# An FP8 copy's scale must be chosen before the step has computed the new weights. With the usual betas, a
-# step moves a weight by at most 7.3 times the learning rate. The scale therefore covers twice the range
-# `amax + _MOST_RATES * lr`. E4M3 loses little precision to a range that is twice too large.
+# An FP8 copy's scale must be chosen before the step has computed the new weights. With betas of 0.9 and
+# 0.999, a step moves a weight by at most 7.3 times the learning rate, which `_MOST_RATES` rounds up. For a
+# margin, the scale covers twice the range `amax + _MOST_RATES * lr`, which costs E4M3 little precision.
 _MOST_RATES = 10
 _SCALE_PER_RANGE = 2 / torch.finfo(torch.float8_e4m3fn).max
 # Keeps the scale positive when the weights and the learning rate are all zero.
