@@ -3,10 +3,10 @@
 import pytest
 import torch
 from reference import grouped_product
-from support import Problem, assert_rounded_once, assert_same_bits, ops
+from support import Problem, assert_rounded_once, assert_same_bits, ops, relative_error
 
 from prime_kernels import Recipe, quantize_experts
-from prime_kernels.formats import FORMATS, MXFP8, NVFP4, QuantizedTensor
+from prime_kernels.formats import BF16, FORMATS, MXFP8, NVFP4, QuantizedTensor
 from prime_kernels.layers.gemm import Gemm
 
 each_format = pytest.mark.parametrize("name", ["mxfp8", "nvfp4"])
@@ -55,3 +55,19 @@ def test_a_shard_under_the_wholes_amax_has_the_wholes_values(device, name, optio
     for axis in (1, 2):
         shards = [quantize_experts(shard, name, amax=amax, **options) for shard in weight.chunk(2, axis)]
         assert torch.equal(torch.cat([shard.dequantize() for shard in shards], axis), whole)
+
+
+@pytest.mark.parametrize("name", ["mxfp8", "fp8_block"])
+def test_grouped_fp8_rows_are_refused_and_not_misread(name):
+    format, x = FORMATS[name], torch.randn(5, 128).bfloat16()
+    whole, offsets = format.quantize_rows(x, Recipe(name)), torch.tensor([2, 5], dtype=torch.int32)
+    assert relative_error(whole.dequantize(), x) < 0.05
+    grouped = QuantizedTensor(format, *format.quantize_rows(x, Recipe(name), offsets).parts, offsets=offsets)
+    with pytest.raises(ValueError, match="must be one group to be dequantized, but offsets makes 2"):
+        grouped.dequantize()
+
+
+def test_bf16_weights_in_two_halves_are_dequantized_whole():
+    weight = torch.randn(2, 16, 32).bfloat16()
+    gate, up = weight.chunk(2, 1)
+    assert torch.equal(QuantizedTensor(BF16, gate, up=up).dequantize(), weight.mT)

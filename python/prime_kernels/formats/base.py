@@ -112,10 +112,17 @@ class QuantizedTensor:
     def dequantize(self) -> Tensor:
         """Returns the values in BF16, in the shape that a grouped GEMM takes: `[M, K]` or `[E, K, N]`.
 
-        Activations in MXFP8 or block FP8 must have been quantized as one group, since only NVFP4 reads
-        `offsets` here. Of BF16 weights in two halves, `up` is left out.
+        Raises:
+            ValueError: these are activations in MXFP8 or block FP8 whose `offsets` make several groups.
         """
         if isinstance(self.format, ActivationFormat) and self.codes.ndim == 2:
+            groups = 1 if self.offsets is None else self.offsets.numel()
+            # Each group's block scales are padded, and only NVFP4's dequantizer follows that padding.
+            if groups > 1 and self.block_scales is not None and self.global_scales is None:
+                raise ValueError(
+                    f"activations in {self.format.name} must be one group to be dequantized, but offsets "
+                    f"makes {groups}"
+                )
             return self.format.dequantize_rows(self, self.offsets)
         return self.format.dequantize_weight(self).mT
 

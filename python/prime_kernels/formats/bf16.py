@@ -25,7 +25,7 @@ class Bf16(GradientFormat):
         return weight.clone(memory_format=torch.contiguous_format).mT
 
     def dequantize_weight(self, weight: QuantizedTensor) -> Tensor:
-        return weight.codes.clone()
+        return weight.codes.clone() if weight.up is None else torch.cat([weight.codes, weight.up], 1)
 
     def view(self, weight: QuantizedTensor) -> Tensor:
         return weight.codes.mT
