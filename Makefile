@@ -5,6 +5,8 @@ BIN := $(VENV)/bin
 export PATH := $(BIN):$(PATH)
 export VIRTUAL_ENV := $(VENV)
 export PYO3_PYTHON := $(BIN)/python
+# Many tests start a Python process, and without cached bytecode each would compile torch's sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 INSTALL := $(BIN)/uv pip install --quiet
 INSTALL_PACKAGE := $(INSTALL) --no-build-isolation --reinstall-package prime-kernels .
