@@ -178,9 +178,13 @@ def as_recipe(recipe: "Recipe | str", options: Mapping[str, Any]) -> Recipe:
     return _built(recipe, **options)
 
 
-def _built(name: str, /, **options: Any) -> Recipe:
+def _check_options(options: Collection[str], hint: str = "") -> None:
     if unknown := [option for option in options if option not in _OPTIONS]:
-        raise TypeError(f"a recipe takes the options {', '.join(_OPTIONS)}, but got {unknown[0]}")
+        raise TypeError(f"a recipe takes the options {', '.join(_OPTIONS)}{hint}, but got {unknown[0]}")
+
+
+def _built(name: str, /, **options: Any) -> Recipe:
+    _check_options(options)
     return Recipe(name, **options)
 
 
@@ -315,11 +319,7 @@ def model_recipe(
     named = recipe.to_dict() if isinstance(recipe, Recipe) else {} if recipe is None else {"recipe": recipe}
     values = {"recipe": default} | _stored_options(configs) | named | options
     overrides = values.pop("layers", None) or {}
-    if unknown := [key for key in values if key not in ("recipe", *_OPTIONS)]:
-        raise TypeError(
-            f"a recipe takes the options {', '.join(_OPTIONS)}, and a model's also takes layers, but got "
-            f"{unknown[0]}"
-        )
+    _check_options([key for key in values if key != "recipe"], ", and a model's also takes layers")
     layers: list[tuple[int, int, Recipe]] = []
     if not isinstance(overrides, dict):
         raise TypeError(f"layers must be a dict such as {{'0-3': 'bf16'}}, but got {overrides!r}")
