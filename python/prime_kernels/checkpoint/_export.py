@@ -110,8 +110,8 @@ class Export:
             grain, stacks = in_grain(prefix, stacks, self._grains)
             self._grains = (grain,)
             self._has_short_squares |= any(size % _fp8.SIDE for size in down.shape[1:])
-        fits_fused_form = down.format.standard is NVFP4 and all(is_even(stack.factors) for stack in stacks)
-        if is_gpt_oss and self.convention == "modelopt" and fits_fused_form:
+        wants_fused_form = is_gpt_oss and self.convention == "modelopt" and down.format.standard is NVFP4
+        if wants_fused_form and all(is_even(stack.factors) for stack in stacks):
             tensors = gpt_oss_tensors(f"{prefix}.gate_up_proj", stacks[:-1])
             tensors |= gpt_oss_tensors(f"{prefix}.down_proj", stacks[-1:])
             self._formats[prefix] = down.format
