@@ -96,6 +96,8 @@ enum {
   PK_SM100_NARROW_ROWS = 64,
   PK_SM100_MIDDLE_ROWS = 128,
   PK_SM100_WIDE_ROWS = 256,
+  // The columns of one thread block's part of such a tile.
+  PK_SM100_BLOCK_COLUMNS = 128,
   // The scratch memory of a CUTLASS GEMM holds every group's arguments, followed by CUTLASS's tensor maps,
   // which need some room for each SM.
   PK_SM100_ARGUMENT_BYTES = 160 * PK_MAX_GROUPS,
@@ -118,9 +120,23 @@ typedef struct {
   bool wide;
 } PkIds;
 
-// The format of a GEMM's operand. Only weights can be PK_SHUFFLED_NVFP4, the layout that common/shuffled.cuh
-// describes. Of the GEMMs, only those with "shuffled" in their names read it.
-typedef enum { PK_BF16, PK_NVFP4, PK_MXFP8, PK_E4M3, PK_E5M2, PK_SHUFFLED_NVFP4, PK_FP8_BLOCK } PkFormat;
+// The format of a GEMM's operand.
+typedef enum {
+  PK_BF16,
+  PK_NVFP4,
+  PK_MXFP8,
+  PK_E4M3,
+  PK_E5M2,
+  // Weights in the layout of common/shuffled.cuh. Only the GEMMs with "shuffled" in their names read it.
+  PK_SHUFFLED_NVFP4,
+  PK_FP8_BLOCK,
+  // Only weights have this format.
+  PK_MXFP4,
+  // NVFP4 weights as they multiply FP8 activations: see nvfp4::rounded in common/nvfp4.cuh.
+  PK_ROUNDED_NVFP4,
+  // The activations that multiply four-bit weights on Hopper's FP8 tensor cores: see common/interleaved.cuh.
+  PK_INTERLEAVED_FP8
+} PkFormat;
 
 typedef enum { PK_FLOAT_BF16, PK_FLOAT_FP16, PK_FLOAT_FP32, PK_FLOAT_E4M3, PK_FLOAT_E5M2 } PkFloat;
 
@@ -139,10 +155,10 @@ typedef struct {
 
 // The tensors of a GEMM's operand. Its format decides which of them exist:
 //
-//   BF16              only `data`
-//   NVFP4             `data`, block scales and global scales
-//   MXFP8, block FP8  `data` and block scales
-//   plain FP8         `data`, and optionally global scales
+//   BF16         only `data`
+//   NVFP4        `data`, block scales and global scales
+//   plain FP8    `data`, and optionally global scales
+//   the others   `data` and block scales
 //
 // In weights, row r of expert e has the global scale global_scales[per_row_global_scales ? e * rows + r : e].
 typedef struct {
@@ -155,8 +171,9 @@ typedef struct {
 // Names the library whose NVFP4 bytes a quantizer reproduces. docs/numerics.md gives each one's operations.
 typedef enum { PK_FLASHINFER, PK_FLASHINFER_EXACT, PK_PRIME } PkArithmetic;
 
-// How the scale of an NVFP4 block is chosen. PK_SCALE_SEARCH is for weights only.
-typedef enum { PK_PLAIN_SCALES, PK_FOUR_OVER_SIX, PK_SCALE_SEARCH } PkScales;
+// How the scale of an NVFP4 block is chosen. The two searches are for weights only. The second measures the
+// error of the values that PK_ROUNDED_NVFP4 has.
+typedef enum { PK_PLAIN_SCALES, PK_FOUR_OVER_SIX, PK_SCALE_SEARCH, PK_ROUNDED_SCALE_SEARCH } PkScales;
 
 // The options of an NVFP4 quantizer. The global scale maps the amax of a row or an expert to `range`, which
 // is 6 * 448, or 6 * 256 as an option of 4over6. `squares` makes 4over6 compare squared errors ("mse")
@@ -253,8 +270,8 @@ typedef struct {
 
 // A GEMM operand to quantize to MXFP8 or block FP8, along its rows, along its columns or both.
 //
-// The source is `bf16`. Weights may come from `packed` instead, which holds NVFP4 if the target is MXFP8, and
-// block FP8 if the target is block FP8's form along columns. If `groups.ends` is null, the source is
+// The source is `bf16`. Weights may come from `packed` instead, whose `packed_format` has four bits if the
+// target is MXFP8, and is block FP8 if the target is block FP8. If `groups.ends` is null, the source is
 // `groups.count` matrices of `groups.rows` rows each. `up` and `only_if` mean what they do in PkWeights.
 //
 // A form whose `block_scales` pointer is null is not written. The form along columns is stored transposed,
@@ -263,6 +280,7 @@ typedef struct {
   void* bf16;
   const void* up;
   PkOperand packed;
+  PkFormat packed_format;
   bool are_weights;
   PkGather gather;
   PkOperand along_rows;
@@ -277,6 +295,8 @@ typedef struct {
 int pk_quantize_mxfp8_operand(const PkMxfp8Operand* tensor, PkMxfp8Recipe recipe, int32_t grid, void* stream);
 // Quantizes to block FP8. It cannot gather, and only weights get a form along columns.
 int pk_quantize_fp8_block(const PkMxfp8Operand* tensor, int32_t grid, void* stream);
+// Quantizes BF16 weights to MXFP4, into `along_rows`.
+int pk_quantize_mxfp4_weights(const PkMxfp8Operand* tensor, int32_t grid, void* stream);
 // Makes the `along_columns` form of grouped activations from their `along_rows` form, without reading `bf16`.
 // Each span of the result has one scale. With a gather, the source's scales are laid out as one group. This
 // kernel is for Hopper.
@@ -316,7 +336,8 @@ int pk_unsort_slots(const PkSort* sort, int32_t grid, void* stream);
 // Quantizes a few BF16 rows, as one group, straight into the form that their GEMM reads. Inf counts as NaN. A
 // thread takes 16 values at a time, so each row needs at least 8 threads to hold a span.
 //
-// Unless `decodes` is set, `out` gets codes, and MXFP8 is rebased with PK_REBASE_ALWAYS. If `decodes` is set,
+// Unless `decodes` is set, `out` gets codes, and MXFP8 is rebased with PK_REBASE_ALWAYS. The format may then
+// also be interleaved FP8. If `decodes` is set,
 // as it must be for NVFP4, `out` gets BF16 values: each code times its block scale, as pk_decode_activations
 // writes them. Block FP8 is the exception, since that product is not exact in BF16. It gets the bare codes in
 // BF16, and its scales separately.
@@ -335,7 +356,8 @@ typedef struct {
 int pk_round_rows(const PkRoundRows* job, const PkSort* sort, int32_t runs, void* stream);
 
 // Gathers rows of `source`, which is laid out as one group, into `target`, which is divided into `groups`.
-// Rows and scale tiles past the last group are not written.
+// Rows and scale tiles past the last group are not written. If `gather` has no sources, `source` has the
+// target's groups, and each row keeps its place.
 typedef struct {
   PkOperand source;
   PkGather gather;
@@ -343,12 +365,13 @@ typedef struct {
   PkGroups groups;
   int32_t row_bytes;   // the bytes of codes in a row, or 0 to copy only the scales
   int32_t row_blocks;  // the bytes of block scales in a row, or 0 if there are none
+  bool interleaves;    // whether to turn rebased MXFP8 into interleaved FP8 on the way
 } PkGatherRows;
 
 int pk_gather_rows(const PkGatherRows* gather, int32_t grid, void* stream);
 
 // The activations before PK_RELU2 are gated: they take a gate and an up value. The others take one value. The
-// last three are used only by the PK_POINTWISE epilogue.
+// PK_POINTWISE epilogue takes only the last three, and no other epilogue takes PK_IDENTITY.
 typedef enum {
   PK_SWIGLU,
   PK_SWIGLU_CLAMPED,
@@ -393,8 +416,8 @@ typedef struct {
   int32_t scale_rows;
 } PkBounded;
 
-// The outputs of an epilogue that quantizes them to MXFP8. The forward's output may be block FP8 instead.
-// Padding that no GEMM reads is not written.
+// The outputs of an epilogue that quantizes them to MXFP8. The forward's output may be block FP8 or
+// interleaved FP8 instead. Padding that no GEMM reads is not written.
 typedef struct {
   PkFormat format;
   PkOperand rows;  // the form along rows of `out`, or in the backward pass of `grad_hidden`
@@ -586,10 +609,10 @@ typedef struct {
   PkTensorMap out;
 } PkGemmMaps;
 
-// The wide GEMMs. Two of them run on Hopper's FP8 tensor cores: the one for MXFP8, which also takes block
-// FP8, and the one for plain FP8. These two take A's codes, and any block scales of A must already be
-// gathered. The others in this list take an A that has been decoded to BF16. With NVFP4 weights, A has global
-// scales if it was decoded from NVFP4, and otherwise none.
+// The wide GEMMs. Those with "fp8" in their names run on Hopper's FP8 tensor cores, and the one for MXFP8
+// also takes block FP8. They take A's codes, and any block scales of A must already be gathered. The others
+// in this list take an A that has been decoded to BF16. With NVFP4 weights, A has global scales if it was
+// decoded from NVFP4, and otherwise none.
 int pk_gemm_sm80(const PkGemm* gemm, int32_t grid, void* stream);
 // Takes a forward product in BF16 that has at most PK_THIN_COLUMNS columns and no epilogue.
 int pk_thin_gemm(const PkGemm* gemm, int32_t grid, void* stream);
@@ -598,6 +621,10 @@ int pk_gemm_sm90_mxfp8(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid,
 int pk_gemm_sm90_plain_fp8(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_nvfp4(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm90_shuffled(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
+int pk_gemm_sm90_mxfp4(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
+// These two take A in interleaved FP8.
+int pk_gemm_sm90_nvfp4_by_fp8(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
+int pk_gemm_sm90_mxfp4_by_fp8(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 // Computes the input gradient from NVFP4 weights, which it dequantizes in registers.
 int pk_gemm_sm90_nvfp4_gradient(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 // Takes a B with one code in each byte (see common/byte_codecs.cuh), and decodes it to BF16.
@@ -611,6 +638,8 @@ typedef struct {
   bool deep;
   int32_t grid;
   int32_t splits;
+  // The shared memory of one SM, to which the portable kernel fits its ring of stages.
+  int32_t shared_kib;
 } PkNarrowPlan;
 
 // The tensor maps of a narrow GEMM on Hopper. `rows` describes A, and is used only if A is BF16 and is not
@@ -631,6 +660,10 @@ int pk_narrow_gemm_sm90_mxfp8(const PkGemm* gemm, const PkNarrowMaps* maps, PkNa
 int pk_narrow_gemm_sm90_plain_fp8(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan,
                                   void* stream);
 int pk_narrow_gemm_sm90_shuffled(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan,
+                                 void* stream);
+int pk_narrow_gemm_sm90_mxfp4(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan, void* stream);
+// Takes A in interleaved FP8, and weights in rounded NVFP4 or MXFP4.
+int pk_narrow_gemm_sm90_four_bit(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan,
                                  void* stream);
 // Takes the same products as pk_thin_gemm, when there are few rows in a group.
 int pk_slim_gemm(const PkGemm* gemm, int32_t grid, void* stream);
@@ -653,12 +686,14 @@ typedef struct {
   void* scratch;
 } PkSm100Plan;
 
-// The Blackwell GEMMs, which have run in an interpreter but not on the chip. Both operands are in `format`.
-// In a forward product of the wide tile, sm_100's BF16 weights may have been decoded from NVFP4, and then
-// keep their global scales. The tests use the emulated launcher, which runs sm_120's kernel on Hopper.
+// The Blackwell GEMMs, which have run in an interpreter but not on the chip. Both operands are in `format`,
+// except that MXFP4 weights multiply MXFP8. In a forward product of the wide tile, sm_100's BF16 weights may
+// have been decoded from NVFP4, and then keep their global scales. The tests use the emulated launcher, which
+// runs sm_120's kernel on Hopper.
 int pk_gemm_sm100_bf16(const PkGemm* gemm, PkSm100Plan plan, void* stream);
 int pk_gemm_sm100_nvfp4(const PkGemm* gemm, PkSm100Plan plan, void* stream);
 int pk_gemm_sm100_mxfp8(const PkGemm* gemm, PkSm100Plan plan, void* stream);
+int pk_gemm_sm100_mxfp4(const PkGemm* gemm, PkSm100Plan plan, void* stream);
 int pk_gemm_sm120_bf16(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm120(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 int pk_gemm_sm120_emulated(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);

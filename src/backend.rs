@@ -86,6 +86,13 @@ impl Backend {
         shape.b == Format::ShuffledNvfp4 && !matches!(self, Self::Cpu | Self::Gpu(_, GpuPath::Sm90))
     }
 
+    /// Returns the FP8 format in which this GEMM's kernel reads a quantized A. Hopper multiplies four-bit weights
+    /// by MXFP8 in an interleaved layout. Any other A keeps its format.
+    pub fn format_of_a(self, shape: &GemmShape) -> Format {
+        let interleaves = matches!(self, Self::Gpu(_, GpuPath::Sm90)) && cuda::expands_weights(shape);
+        if interleaves { Format::InterleavedFp8 } else { shape.a }
+    }
+
     /// Whether a GEMM takes [`crate::problem::Operand::up`], with this many rows an expert.
     pub fn multiplies_halves(self, rows: usize) -> bool {
         self.writes_halves() && cuda::reads_halves(rows)
@@ -112,7 +119,7 @@ impl Backend {
         if self.decodes_b(&gemm) {
             gemm.shape.b = Format::Bf16;
         }
-        let chosen = GemmKernel::choose(&gemm.shape, path, gpu.size, may_split)?;
+        let chosen = GemmKernel::choose(&gemm.shape, path, gpu.size.on(path), may_split)?;
         let kernel = chosen.get();
         Ok(GemmPlan {
             kernel: Some(chosen),

@@ -15,6 +15,8 @@ struct LaunchShape {
   // Allows programmatic dependent launch (PDL): the kernel may start before the previous one has ended. Such
   // a kernel must call `pdl_wait`.
   bool pdl = false;
+  // The bytes at the end of the kernel's dynamic shared memory that this launch does not use or allocate.
+  int unused_shared_bytes = 0;
 };
 
 // Waits until the stream's earlier work is done and visible, and then lets the next kernel start. Before this
@@ -56,8 +58,8 @@ cudaError_t launch(LaunchShape shape, void* stream, const Arguments&... argument
     if (const cudaError_t status = prepare_kernel<kKernel, kSharedBytes>(has_pdl_wait)) return status;
   }
   cudaLaunchAttribute attributes[2]{};
-  cudaLaunchConfig_t config{shape.grid, dim3(shape.threads), kSharedBytes, static_cast<cudaStream_t>(stream),
-                            attributes};
+  cudaLaunchConfig_t config{shape.grid, dim3(shape.threads), size_t(kSharedBytes - shape.unused_shared_bytes),
+                            static_cast<cudaStream_t>(stream), attributes};
   if (shape.cluster > 1) {
     attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
     attributes[config.numAttrs++].val.clusterDim = {unsigned(shape.cluster), 1, 1};

@@ -40,6 +40,22 @@ struct Codec {
   }
 };
 
+// Weights that multiply FP8 activations stand for e4m3(code * block scale / 8) * 8 * global scale. Dividing
+// by 8 brings the largest product, 6 * 448, within E4M3.
+constexpr int kRoundingDivisor = 8;
+
+// Takes a pair of decoded values, each code * block scale / kDecodeShortfall, and rounds them in that way.
+__device__ __forceinline__ uint32_t rounded(uint32_t pair) {
+  constexpr uint32_t kExponents = 0x7F807F80u, kTwentyFour = 0x41C041C0u, kMinusTwentyFour = 0xC1C0C1C0u;
+  static_assert(e4m3::kLeastNormal * kRoundingDivisor / kDecodeShortfall == 0x1p-10f);
+  // One ulp of 24 * binade in BF16 is the distance between two E4M3 values in that binade. So adding that
+  // product rounds the value, whatever its sign, and subtracting it again is exact.
+  const uint32_t binade = bf16x2::maximum<bf16x2::Nan::kSkip>(pair & kExponents, bf16x2::power_of_two(-10));
+  const uint32_t sum = bf16x2::multiply_add(binade, kTwentyFour, pair);
+  // A value that rounds to zero keeps its sign.
+  return bf16x2::multiply_add(binade, kMinusTwentyFour, sum) | (pair & 0x80008000u);
+}
+
 // Returns block scale * global scale, the factor that dequantizes a block's codes.
 __device__ __forceinline__ float combined_scale(uint32_t scale_byte, float global_scale) {
   return __fmul_rn(bf16x2::low(e4m3::to_bf16_pair(scale_byte)), global_scale);
@@ -59,6 +75,18 @@ __device__ __forceinline__ uint4 dequantize_word(uint32_t codes, uint32_t scale_
 #pragma unroll
   for (uint32_t& pair : pairs) pair = dequantize_pair(pair, {scale, scale});
   return {pairs[0], pairs[1], pairs[2], pairs[3]};
+}
+
+// The counterpart of `dequantize_word` for rounded NVFP4.
+__device__ __forceinline__ uint4 dequantize_rounded_word(uint32_t codes, uint32_t scale_byte,
+                                                         float global_scale) {
+  const float factor = __fmul_rn(global_scale, kDecodeShortfall);
+  const auto dequantized = [&](uint32_t decoded) {
+    const uint32_t pair = rounded(decoded);
+    return bf16x2::pack(__fmul_rn(bf16x2::low(pair), factor), __fmul_rn(bf16x2::high(pair), factor));
+  };
+  const uint4 pairs = Codec::decode_word(codes, bf16x2::broadcast(Codec::decode_scales(scale_byte), 0));
+  return {dequantized(pairs.x), dequantized(pairs.y), dequantized(pairs.z), dequantized(pairs.w)};
 }
 
 // Returns the global scale of one row of an expert's weights. Each expert has `rows` rows.

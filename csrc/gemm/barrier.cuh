@@ -84,8 +84,11 @@ struct RingPosition {
   int slot = 0;
   uint32_t lap = 0;
 
-  __device__ void advance() {
-    if (++slot == kSlots) {
+  __device__ void advance() { advance_within(kSlots); }
+
+  // Advances in a ring that uses only its first `slots` buffers.
+  __device__ void advance_within(int slots) {
+    if (++slot == slots) {
       slot = 0;
       lap ^= 1;
     }

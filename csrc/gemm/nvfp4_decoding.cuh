@@ -1,22 +1,46 @@
-// Decodes NVFP4 weights in the standard layout to BF16 fragments, for the wide and the narrow GEMMs.
+// Decodes four-bit weights in the standard layout to BF16 fragments, for the wide and the narrow GEMMs.
 //
 // Four neighbouring lanes (a quad) share a row of a fragment, and lane i of the quad needs byte i of each
 // 32-bit word of that row's codes. Both decoders take 16 bytes of codes, which are two K steps, and the two
 // blocks' scales as a BF16 pair. They return the lane's four BF16 pairs, in which each value is
-// code * block scale / nvfp4::kDecodeShortfall. The epilogue multiplies the shortfall back.
+// code * scale / nvfp4::kDecodeShortfall.
 #pragma once
 
+#include "common/mxfp4.cuh"
 #include "common/nvfp4.cuh"
 #include "common/warp.cuh"
+#include "gemm/scaling.cuh"
 
 namespace prime_kernels::gemm {
 
-// The Codec for the decoders in this file. It decodes scales to their true values, because these decoders
-// apply the whole of kDecodeShortfall to the codes.
+// The next three structs are the Codecs for the decoders in this file. Each also has the Scaling of its GEMM,
+// and a function `finish`, through which every decoded pair must pass.
+//
+// NVFP4's scales are decoded to their true values, and the Scaling multiplies the shortfall back.
 struct Nvfp4Scales : nvfp4::Codec {
+  using Scaling = Nvfp4DecodedScales;
+
   static __device__ __forceinline__ uint32_t decode_scales(uint32_t bytes) {
     return e4m3::to_bf16_pair(bytes);
   }
+
+  static __device__ __forceinline__ uint32_t finish(uint32_t pair) { return pair; }
+};
+
+struct RoundedNvfp4Scales : Nvfp4Scales {
+  static __device__ __forceinline__ uint32_t finish(uint32_t pair) { return nvfp4::rounded(pair); }
+};
+
+// MXFP4's scales make up the shortfall themselves. A scale above 2^120 overflows, and gives NaN or Inf.
+struct Mxfp4Scales : mxfp4::Codec {
+  using Scaling = Unscaled;
+
+  static __device__ __forceinline__ uint32_t decode_scales(uint32_t bytes) {
+    static_assert(nvfp4::kDecodeShortfall == 1 << 7);
+    return bf16x2::multiply(mxfp4::Codec::decode_scales(bytes), bf16x2::power_of_two(7));
+  }
+
+  static __device__ __forceinline__ uint32_t finish(uint32_t pair) { return pair; }
 };
 
 // Decodes with byte permutes, and no table in memory. It first forms (96 + value) / 128 for each code. All

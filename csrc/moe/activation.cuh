@@ -36,7 +36,8 @@ __device__ __forceinline__ void with_activation(PkActivationKind kind, Body body
 }
 
 #define PK_GATED PK_SWIGLU, PK_SWIGLU_CLAMPED, PK_SWIGLU_CAPPED, PK_GEGLU, PK_GEGLU_TANH
-#define PK_OF_EXPERTS PK_GATED, PK_RELU2
+#define PK_UNGATED PK_RELU2, PK_GELU, PK_GELU_TANH
+#define PK_OF_EXPERTS PK_GATED, PK_UNGATED
 #define PK_OF_DENSE PK_IDENTITY, PK_GELU, PK_GELU_TANH
 
 // An activation's value, and its derivatives with respect to the gate and the up input.
@@ -124,7 +125,8 @@ __device__ __forceinline__ Evaluated evaluate(float gate, float up, const PkSwiG
     return {gate, 1.f, 0.f};
   } else if constexpr (kKind == PK_GELU || kKind == PK_GELU_TANH) {
     // Reuses GeGLU's code: gelu(x) is the derivative of gelu(x) * up with respect to `up`.
-    return {evaluate<kKind == PK_GELU ? PK_GEGLU : PK_GEGLU_TANH>(gate, 1.f, swiglu).d_up};
+    const Evaluated inner = evaluate<kKind == PK_GELU ? PK_GEGLU : PK_GEGLU_TANH>(gate, 1.f, swiglu);
+    return {inner.d_up, inner.d_gate, 0.f};
   } else {
     const float positive = poisoned(fmaxf(gate, 0.f), gate);
     return {__fmul_rn(positive, positive), __fmul_rn(positive, 2.f), 0.f};

@@ -36,7 +36,7 @@ __global__ __launch_bounds__(kThreads) void epilogue_rows(const __grid_constant_
       } else {
         const GateAndUp hidden = GateAndUp::load(epilogue, result, row, column);
         Vector activated;
-        with_activation<PK_OF_EXPERTS, PK_OF_DENSE>(epilogue.activation, [&]<PkActivationKind kKind>() {
+        with_activation<PK_OF_EXPERTS, PK_IDENTITY>(epilogue.activation, [&]<PkActivationKind kKind>() {
           activated = activate<kKind>(epilogue, hidden, bias);
         });
         write_activated(epilogue, row, column, lane_column == column, activated);

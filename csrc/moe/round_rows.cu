@@ -2,6 +2,7 @@
 // them. Extra thread blocks of the same launch can sort the slots by expert. See PkRoundRows in abi.h.
 #include "common/fp8.cuh"
 #include "common/fp8_block.cuh"
+#include "common/interleaved.cuh"
 #include "common/launch.cuh"
 #include "moe/sort_few.cuh"
 #include "quantize/mxfp8_blocks.cuh"
@@ -11,6 +12,7 @@ namespace prime_kernels::moe {
 namespace {
 
 constexpr int kThreads = PK_QUANTIZE_THREADS;
+constexpr int kSpanLanes = mxfp8::kSpan / Sixteen::kValues;
 
 // A thread's share of a row. The row has `count` parts of sixteen values, and the thread takes parts `first`,
 // `first + threads` and so on. A thread past the last row reads that row again, and writes nothing.
@@ -22,6 +24,13 @@ struct Share {
 
   __device__ Sixteen load(const PkRoundRows& job, int part) const {
     return Sixteen::load(static_cast<const Sixteen*>(job.bf16) + index(part));
+  }
+
+  // Stores the FP32 scale of a span, if `part` is the span's first.
+  __device__ void store_span_scale(const PkRoundRows& job, int part, uint32_t bits) const {
+    if (part % kSpanLanes != 0) return;
+    uint8_t* scales = job.out.block_scales + scale_layout::row_offset(row, job.width / mxfp8::kBlock);
+    *reinterpret_cast<uint32_t*>(scales + part / kSpanLanes * scale_layout::kTileBytes) = bits;
   }
 
   template <class Codec>
@@ -80,18 +89,28 @@ struct ToMxfp8 {
   }
 };
 
+struct ToInterleavedFp8 {
+  static __device__ __forceinline__ void round(const PkRoundRows& job, const Share& share) {
+    for (int part = share.first; part - share.first < share.count; part += share.threads) {
+      uint32_t codes[4];
+      const uint32_t scale = mxfp8::quantize(
+          codes, (part < share.count ? share.load(job, part) : Sixteen{}).pairs, {PK_REBASE_ALWAYS, true});
+      const uint4 half = interleaved::reordered_half({codes[0], codes[1], codes[2], codes[3]});
+      if (!share.writes || part >= share.count) continue;
+      share.store_span_scale(job, part, interleaved::span_scale(scale));
+      static_cast<uint4*>(job.out.data)[share.index(part)] = half;
+    }
+  }
+};
+
 struct ToFp8Block {
   static __device__ __forceinline__ void round(const PkRoundRows& job, const Share& share) {
-    constexpr int kSpanLanes = mxfp8::kSpan / Sixteen::kValues;
-    uint8_t* scales = job.out.block_scales + scale_layout::row_offset(share.row, job.width / mxfp8::kBlock);
     for (int part = share.first; part - share.first < share.count; part += share.threads) {
       const Sixteen values = part < share.count ? share.load(job, part) : Sixteen{};
       const fp8_block::Quantizer<fp8_block::Role::kActivations> quantizer(
           largest_among_lanes<kSpanLanes>(fp8_block::amax_of(values.pairs)));
       if (!share.writes || part >= share.count) continue;
-      if (part % kSpanLanes == 0)
-        *reinterpret_cast<uint32_t*>(scales + part / kSpanLanes * scale_layout::kTileBytes) =
-            quantizer.scale();
+      share.store_span_scale(job, part, quantizer.scale());
       uint32_t codes[4];
       quantizer.encode(codes, values.pairs);
       if (job.decodes) {
@@ -129,6 +148,8 @@ cudaError_t launch_rounding(const PkRoundRows& job, const PkSort& sort, int runs
 int pk_round_rows(const PkRoundRows* job, const PkSort* sort, int32_t runs, void* stream) {
   using namespace prime_kernels;
   if (job->format == PK_MXFP8) return moe::launch_rounding<moe::ToMxfp8>(*job, *sort, runs, stream);
+  if (job->format == PK_INTERLEAVED_FP8)
+    return moe::launch_rounding<moe::ToInterleavedFp8>(*job, *sort, runs, stream);
   if (job->format == PK_FP8_BLOCK) return moe::launch_rounding<moe::ToFp8Block>(*job, *sort, runs, stream);
   return nvfp4::with_quantizer<nvfp4::Role::kActivations>(job->recipe, [&](auto tag) {
     return moe::launch_rounding<moe::ToNvfp4<typename decltype(tag)::Type>>(*job, *sort, runs, stream);

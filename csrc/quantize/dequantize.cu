@@ -2,6 +2,7 @@
 #include "common/fp8_block.cuh"
 #include "common/groups.cuh"
 #include "common/launch.cuh"
+#include "common/mxfp4.cuh"
 #include "common/nvfp4.cuh"
 
 namespace prime_kernels {
@@ -138,6 +139,7 @@ int pk_dequantize_weights(const PkWeights* tensor, PkFormat format, int32_t grid
   const LaunchShape shape{grid, kThreads};
   if (format == PK_NVFP4) return launch<dequantize_weights<Nvfp4Values>>(shape, stream, *tensor);
   if (format == PK_MXFP8) return launch<dequantize_weights<Decoded<mxfp8::Codec>>>(shape, stream, *tensor);
+  if (format == PK_MXFP4) return launch<dequantize_weights<Decoded<mxfp4::Codec>>>(shape, stream, *tensor);
   if (format == PK_FP8_BLOCK) return launch<dequantize_weights<Fp8BlockValues>>(shape, stream, *tensor);
   return cudaErrorInvalidValue;
 }

@@ -17,16 +17,20 @@ __device__ __forceinline__ void quantize_rows(Square& square, const Target& targ
   });
 }
 
+template <PkFormat kSource>
 __global__ __launch_bounds__(kThreads, kResidentBlocks) void quantize_operand(
     const __grid_constant__ PkMxfp8Operand tensor, const __grid_constant__ PkMxfp8Recipe recipe) {
   __shared__ Square square;
   if (tensor.only_if && !*tensor.only_if) return;
   for_each_square(tensor, [&](const Place& at, bool valid) {
-    tensor.packed.data ? square.dequantize(tensor, at.band, at.column)
-                       : square.load(tensor, at.band, at.column);
+    if constexpr (kSource == PK_BF16) {
+      square.load(tensor, at.band, at.column);
+    } else {
+      square.dequantize<kSource>(tensor, at.band, at.column);
+    }
     // Along rows, only weights are rebased in slabs (see common/mxfp8.cuh). A slab covers 32 rows, and a
     // token's codes must not depend on the other tokens.
-    if (tensor.along_rows.block_scales)
+    if (kSource == PK_BF16 && tensor.along_rows.block_scales)
       quantize_rows<false>(square, at.along_rows(tensor), recipe, valid, tensor.are_weights);
     if (tensor.along_columns.block_scales)
       quantize_rows<true>(square, at.along_columns(tensor), recipe, valid, true);
@@ -39,5 +43,8 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void quantize_operand(
 int pk_quantize_mxfp8_operand(const PkMxfp8Operand* tensor, PkMxfp8Recipe recipe, int32_t grid,
                               void* stream) {
   using namespace prime_kernels;
-  return launch<mxfp8::quantize_operand>({grid, mxfp8::kThreads}, stream, *tensor, recipe);
+  return dispatch<PK_BF16, PK_NVFP4, PK_ROUNDED_NVFP4, PK_MXFP4>(
+      tensor->packed.data ? tensor->packed_format : PK_BF16, [&]<PkFormat kSource>() {
+        return launch<mxfp8::quantize_operand<kSource>>({grid, mxfp8::kThreads}, stream, *tensor, recipe);
+      });
 }

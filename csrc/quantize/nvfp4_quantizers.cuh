@@ -15,8 +15,10 @@ struct Tag {
 // Calls `body` with a Tag of the quantizer that `recipe` names.
 template <Role kRole, class Body>
 cudaError_t with_quantizer(const PkRecipe& recipe, Body body) {
-  if (recipe.scales == PK_SCALE_SEARCH) {
-    if constexpr (kRole == Role::kWeights) return body(Tag<SearchQuantizer>{});
+  if (recipe.scales == PK_SCALE_SEARCH || recipe.scales == PK_ROUNDED_SCALE_SEARCH) {
+    if constexpr (kRole == Role::kWeights)
+      return recipe.scales == PK_SCALE_SEARCH ? body(Tag<SearchQuantizer<false>>{})
+                                              : body(Tag<SearchQuantizer<true>>{});
     return cudaErrorInvalidValue;
   }
   return dispatch<PK_FLASHINFER, PK_FLASHINFER_EXACT, PK_PRIME>(

@@ -6,6 +6,8 @@
 
 namespace prime_kernels::nvfp4 {
 
+// With kRounds, the error is that of rounded NVFP4 (see nvfp4::rounded).
+template <bool kRounds>
 class SearchQuantizer {
   using F = Fp32<false>;
 
@@ -54,7 +56,11 @@ class SearchQuantizer {
       const float scaled = F::mul(value, choice.factor);
       const float code = e2m1::nearest_magnitude(saturates ? fminf(fabsf(scaled), 6.f) : scaled);
       // A code times a scale is exact, so this FMA gives the same bits as the recipe's two operations.
-      const float miss = __fmaf_rn(code, choice.scale.value, -fabsf(value));
+      const float miss =
+          kRounds
+              ? __fmaf_rn(e4m3::round_magnitude(F::mul(code, choice.scale.value / kRoundingDivisor)).value,
+                          kRoundingDivisor, -fabsf(value))
+              : __fmaf_rn(code, choice.scale.value, -fabsf(value));
       sum = F::add(sum, F::mul(miss, miss));
     }
     return sum;

@@ -1,6 +1,7 @@
 // A square of 128 x 128 BF16 values in shared memory. A lane can read a block of it along a row or a column.
 #pragma once
 
+#include "common/mxfp4.cuh"
 #include "common/nvfp4.cuh"
 #include "quantize/mxfp8_square.cuh"
 
@@ -45,7 +46,8 @@ class Square {
     __syncthreads();
   }
 
-  // Loads the square from NVFP4 weights, dequantized to BF16. A thread takes two NVFP4 blocks at a time.
+  // Loads the square from four-bit weights, dequantized to BF16. A thread takes 32 values at a time.
+  template <PkFormat kFormat>
   __device__ __forceinline__ void dequantize(const PkMxfp8Operand& tensor, const Band& band, int column) {
     constexpr int kPartValues = 2 * nvfp4::kBlock, kParts = kSide / kPartValues,
                   kPasses = kSide * kParts / kThreads;
@@ -62,18 +64,27 @@ class Square {
       codes[i] = __ldg(static_cast<const uint4*>(source.data) +
                        (int64_t(band.first_row + row) * tensor.width + column) / kPartValues);
       const int scale_row = band.matrix * scale_layout::padded_rows(tensor.groups.rows) + position;
-      scales[i] = __ldg(reinterpret_cast<const uint16_t*>(
-          source.block_scales + scale_layout::row_offset(scale_row, tensor.width / nvfp4::kBlock) +
-          scale_layout::block_offset(column / nvfp4::kBlock)));
-      global_scales[i] = nvfp4::weight_global_scale(source, band.matrix, position, tensor.groups.rows);
+      constexpr int kSourceBlock = kFormat == PK_MXFP4 ? kBlock : nvfp4::kBlock;
+      const uint8_t* bytes = source.block_scales +
+                             scale_layout::row_offset(scale_row, tensor.width / kSourceBlock) +
+                             scale_layout::block_offset(column / kSourceBlock);
+      if constexpr (kFormat == PK_MXFP4) {
+        scales[i] = __ldg(bytes);
+      } else {
+        scales[i] = __ldg(reinterpret_cast<const uint16_t*>(bytes));
+        global_scales[i] = nvfp4::weight_global_scale(source, band.matrix, position, tensor.groups.rows);
+      }
     }
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
       const uint32_t words[] = {codes[i].x, codes[i].y, codes[i].z, codes[i].w};
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
+        const uint32_t scale = scales[i] >> j / 2 * 8 & 0xFF;
         chunks_[index((i * kThreads + threadIdx.x) / kParts, 4 * part + j)] =
-            nvfp4::dequantize_word(words[j], scales[i] >> j / 2 * 8 & 0xFF, global_scales[i]);
+            kFormat == PK_MXFP4 ? mxfp4::Codec::decode_word(words[j], mxfp4::Codec::decode_scales(scales[i]))
+            : kFormat == PK_NVFP4 ? nvfp4::dequantize_word(words[j], scale, global_scales[i])
+                                  : nvfp4::dequantize_rounded_word(words[j], scale, global_scales[i]);
       }
     }
     __syncthreads();

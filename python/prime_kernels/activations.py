@@ -106,7 +106,10 @@ _TAGS = {
     "geglu": "geglu",
     "geglu_tanh": "geglu_tanh",
     "relu2": "relu2",
+    "gelu": "gelu",
+    "gelu_tanh": "gelu_tanh",
 }
+_UNGATED = "relu2", "gelu", "gelu_tanh"
 
 
 def checked_tag(activation: Activation) -> str:
@@ -123,4 +126,4 @@ def checked_tag(activation: Activation) -> str:
 
 def inputs_of(tag: str) -> int:
     """Returns how many columns of the first GEMM make one activated value: 2 with a gate, and 1 without."""
-    return 1 if tag == "relu2" else 2
+    return 1 if tag in _UNGATED else 2

@@ -100,7 +100,11 @@ _GATED: dict[str, Function] = {
     "geglu": lambda gate, up: gelu(gate) * up,
     "geglu_tanh": lambda gate, up: gelu(gate, approximate="tanh") * up,
 }
-_UNGATED: dict[str, Function] = {"relu2": lambda _, up: relu(up).square()}
+_UNGATED: dict[str, Function] = {
+    "relu2": lambda _, up: relu(up).square(),
+    "gelu": lambda _, up: gelu(up),
+    "gelu_tanh": lambda _, up: gelu(up, approximate="tanh"),
+}
 # The inputs at which `_fits` probes a function: a value beyond any limit, and a gate that no limit clamps.
 _HUGE, _BELOW = 2.0**40, -1.0
 # The steps in `up` by which `_fits` measures a derivative. The large step still works if the function rounds

@@ -21,6 +21,9 @@ _RECIPES = {
     "fp8_block": ("fp8_block", "fp8_block", "mxfp8"),
     "nvfp4": ("nvfp4", "nvfp4", None),
     "nvfp4_a16": ("bf16", "nvfp4", None),
+    "nvfp4_a8": ("mxfp8", "nvfp4", "mxfp8"),
+    "mxfp4_a16": ("bf16", "mxfp4", None),
+    "mxfp4_a8": ("mxfp8", "mxfp4", "mxfp8"),
 }
 RECIPES = tuple(_RECIPES)
 """The names that the argument `recipe` accepts."""
@@ -60,20 +63,22 @@ class Recipe:
     recipe's formats has no effect. A `Recipe` is immutable and hashable.
 
     Args:
-        name: "bf16", "mxfp8", "fp8_block" or "nvfp4", which give both weights and activations that format, or
-            "nvfp4_a16", which has NVFP4 weights and BF16 activations.
+        name: "bf16", "mxfp8", "fp8_block" or "nvfp4", which give both weights and activations that format.
+            "nvfp4_a16" and "mxfp4_a16" have four-bit weights and BF16 activations. "nvfp4_a8" and "mxfp4_a8"
+            have four-bit weights and MXFP8 activations.
         four_over_six: if True, each NVFP4 block tries two scales and keeps the better one. Pass a
             `FourOverSix` to change how it does so.
         arithmetic: the library whose NVFP4 bytes the quantizers reproduce, so that a trainer can match its
             sampler: "flashinfer", "flashinfer-exact" (FlashInfer without fast math) or "prime" (Prime
             Intellect's kernels).
         scale_search: if True, each block of an NVFP4 weight gets the best of seven scales. `four_over_six`
-            and `arithmetic` then apply to the activations alone.
-        backward: which weights and activations the gradient GEMMs of "nvfp4" and "nvfp4_a16" multiply.
-            "dequant_bf16" dequantizes the forward's operands to BF16, and "bf16" takes the original BF16
-            operands. "dequant_mxfp8" and "mxfp8" start from the same two sources, and run the gradient GEMMs
-            in MXFP8.
-        exact: if True, Hopper runs MXFP8 and block FP8 GEMMs on its BF16 tensor cores. Those are slower than
+            and `arithmetic` then apply to the activations alone. Under "nvfp4_a8", the search measures the
+            error of the values after their rounding to E4M3.
+        backward: which weights and activations the gradient GEMMs of "nvfp4", "nvfp4_a16" and "mxfp4_a16"
+            multiply. "dequant_bf16" dequantizes the forward's operands to BF16, and "bf16" takes the original
+            BF16 operands. "dequant_mxfp8" and "mxfp8" start from the same two sources, and run the gradient
+            GEMMs in MXFP8.
+        exact: if True, Hopper multiplies FP8 activations on its BF16 tensor cores. Those are slower than
             its FP8 tensor cores, but the FP8 ones lose low bits of each sum. On every back end, it also makes
             the expert layer quantize the operands of an MXFP8 weight gradient from BF16, not from FP8. See
             docs/numerics.md#on-hoppers-fp8-tensor-cores.
@@ -107,8 +112,10 @@ class Recipe:
     # Whether the gradient GEMMs start from the forward's quantized operands, not the originals.
     saves_quantized: ClassVar[bool]
     # Whether the input gradient starts from the forward's quantized weights. This equals `saves_quantized`,
-    # except under block FP8, where only this flag is True.
+    # except under block FP8 and for four-bit weights by FP8 activations, where only this flag is True.
     saves_quantized_weights: ClassVar[bool]
+    # Whether four-bit weights multiply FP8 activations. NVFP4's values are then rounded to E4M3.
+    expands_weights: ClassVar[bool]
 
     def __post_init__(self) -> None:
         check_choice("recipe", self.name, RECIPES)
@@ -127,7 +134,9 @@ class Recipe:
         for name, value in (formats | derived).items():
             object.__setattr__(self, name, value)
         object.__setattr__(self, "saves_quantized", backward != gradients)
-        object.__setattr__(self, "saves_quantized_weights", backward != gradients or weights == "fp8_block")
+        object.__setattr__(self, "expands_weights", activations == "mxfp8" != weights)
+        from_forward = self.saves_quantized or self.expands_weights or weights == "fp8_block"
+        object.__setattr__(self, "saves_quantized_weights", from_forward)
         object.__setattr__(self, "_json", _to_json(**formats, **self.to_dict()))
 
     def to_dict(self) -> dict[str, Any]:

@@ -10,6 +10,7 @@ mod gemm;
 mod groups;
 mod layer;
 mod low_rank;
+mod mxfp4;
 mod mxfp8;
 mod nvfp4;
 mod packed;
@@ -38,6 +39,7 @@ pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
         match *job {
             Job::QuantizeNvfp4 { values: Values { only_if, .. }, .. }
             | Job::QuantizeMxfp8 { values: Values { only_if, .. }, .. }
+            | Job::QuantizeMxfp4 { values: Values { only_if, .. }, .. }
             | Job::QuantizeFp8Block { values: Values { only_if, .. }, .. }
             | Job::TransposeFp8Block { only_if, .. }
             | Job::Dequantize { values: Values { only_if, .. }, .. }
@@ -68,6 +70,10 @@ pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
                     );
                 }
             }
+            Job::QuantizeMxfp4 { values, out } => {
+                let (layout, groups) = (values.layout, groups(values.layout.rows, values.offsets)?);
+                mxfp4::quantize(&groups, slice(values.bf16, &layout.bf16_shape()), packed_mut(layout, &out));
+            }
             Job::QuantizeFp8Block { values, rows, columns } => {
                 let (layout, groups) = (values.layout, groups(values.layout.rows, values.offsets)?);
                 fp8_block::quantize_along_rows(
@@ -95,8 +101,11 @@ pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
             }
             Job::Sort { ref sort, .. } => layer::sort(sort)?,
             Job::Unsort(ref sort) => layer::unsort(sort)?,
-            Job::RoundRows { .. } | Job::Decode { .. } | Job::TransposeMxfp8 { .. } => {
-                return Err(Error::system("decoding rows", "only a GPU does that"));
+            Job::RoundRows { .. }
+            | Job::Decode { .. }
+            | Job::TransposeMxfp8 { .. }
+            | Job::Interleave { .. } => {
+                return Err(Error::system("converting rows for a GEMM", "only a GPU does that"));
             }
             Job::GatherRows(ref job) => layer::gather_rows(job)?,
             Job::AddLowRank(ref gemm) => low_rank::add(gemm)?,

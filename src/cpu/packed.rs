@@ -34,7 +34,7 @@ impl Packed<'_> {
 
     #[inline]
     fn scale_from(&self, first_scale: usize, block: usize) -> u32 {
-        if self.layout.format == Format::Fp8Block {
+        if matches!(self.layout.format, Format::Fp8Block | Format::InterleavedFp8) {
             return u32::from_ne_bytes(
                 self.block_scales[first_scale + block * TILE_BYTES..].as_chunks().0[0],
             );

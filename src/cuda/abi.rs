@@ -58,7 +58,8 @@ impl From<Recipe> for PkRecipe {
         let (scales, squares) = match recipe.scales {
             Scales::Plain => (PK_PLAIN_SCALES, false),
             Scales::FourOverSix { squares, .. } => (PK_FOUR_OVER_SIX, squares),
-            Scales::Search => (PK_SCALE_SEARCH, true),
+            Scales::Search { rounds: false } => (PK_SCALE_SEARCH, true),
+            Scales::Search { rounds: true } => (PK_ROUNDED_SCALE_SEARCH, true),
         };
         let arithmetic = match recipe.arithmetic {
             Arithmetic::FlashInfer => PK_FLASHINFER,
@@ -99,7 +100,10 @@ pub fn format(format: Format) -> PkFormat {
         Format::Bf16 => PK_BF16,
         Format::Nvfp4 => PK_NVFP4,
         Format::ShuffledNvfp4 => PK_SHUFFLED_NVFP4,
+        Format::RoundedNvfp4 => PK_ROUNDED_NVFP4,
+        Format::Mxfp4 => PK_MXFP4,
         Format::Mxfp8 => PK_MXFP8,
+        Format::InterleavedFp8 => PK_INTERLEAVED_FP8,
         Format::Fp8Block => PK_FP8_BLOCK,
         Format::E4m3 => PK_E4M3,
         Format::E5m2 => PK_E5M2,
@@ -153,10 +157,12 @@ impl PkWeights {
 impl PkMxfp8Operand {
     pub fn new(values: &Values, gather: Option<Gather>, forms: [Option<Operand>; 2]) -> Self {
         let [along_rows, along_columns] = forms.map(|form| form.unwrap_or_default().into());
+        let (packed, packed_format) = values.packed.unwrap_or((Operand::default(), Format::Bf16));
         Self {
             bf16: values.bf16.pointer(),
             up: values.up.pointer(),
-            packed: values.packed.into(),
+            packed: packed.into(),
+            packed_format: format(packed_format),
             are_weights: matches!(values.layout.rows, Rows::Experts { .. }),
             gather: gather.map(Into::into).unwrap_or_default(),
             along_rows,

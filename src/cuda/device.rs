@@ -37,6 +37,19 @@ pub struct Size {
     pub shared_kib: usize,
 }
 
+impl Size {
+    /// Returns the size that a back end plans for. When Hopper emulates sm_120, it keeps to that chip's shared
+    /// memory, and so runs the same plans.
+    pub fn on(self, path: GpuPath) -> Self {
+        const SM120_KIB: usize = 100;
+        if path == GpuPath::Sm120 {
+            Self { shared_kib: self.shared_kib.min(SM120_KIB), ..self }
+        } else {
+            self
+        }
+    }
+}
+
 pub struct Gpu {
     handle: sys::CUdevice,
     /// The primary context, for a thread that has no context on this GPU. It is never released.

@@ -8,7 +8,8 @@ use super::plan;
 use crate::error::Result;
 use crate::format::activation::Activation;
 use crate::problem::{
-    Address, Combine, DOT_VALUES, Epilogue, Gather, GatherRows, NO_POSITION, RoundRows, Slots, Sort, SumDots,
+    Address, Combine, DOT_VALUES, Epilogue, Gather, Layout, NO_POSITION, Operand, RoundRows, Slots, Sort,
+    SumDots,
 };
 
 const _: () = assert!(DOT_VALUES == PK_DOT_VALUES as usize && NO_POSITION == PK_NO_POSITION);
@@ -42,17 +43,26 @@ impl Launcher {
         launch!(pk_round_rows(&parameters, &sort.map(PkSort::from).unwrap_or_default(), runs, self.stream))
     }
 
-    pub(super) fn gather_rows(&self, job: &GatherRows) -> Result<()> {
-        let layout = job.layout;
+    /// Copies grouped rows from the first operand to the second. With `interleaves`, they change from MXFP8 to
+    /// interleaved FP8.
+    pub(super) fn copy_rows(
+        &self,
+        [source, target]: [Operand; 2],
+        gather: Option<Gather>,
+        layout: Layout,
+        offsets: Address,
+        interleaves: bool,
+    ) -> Result<()> {
         let scale_rows = if layout.format.is_block_scaled() { layout.rows.scale_rows() } else { 0 };
-        let rows = if job.target.data.is_null() { 0 } else { layout.rows.total() };
+        let rows = if target.data.is_null() { 0 } else { layout.rows.total() };
         let parameters = PkGatherRows {
-            source: job.source.into(),
-            gather: job.gather.into(),
-            target: job.target.into(),
-            groups: PkGroups::of(layout.rows, job.offsets),
+            source: source.into(),
+            gather: gather.map(Into::into).unwrap_or_default(),
+            target: target.into(),
+            groups: PkGroups::of(layout.rows, offsets),
             row_bytes: if rows == 0 { 0 } else { layout.row_bytes() as i32 },
             row_blocks: layout.row_blocks() as i32,
+            interleaves,
         };
         match plan::gather_grid(rows, scale_rows, self.multiprocessors) {
             0 => Ok(()),
@@ -125,7 +135,7 @@ impl From<Epilogue> for PkEpilogue {
         let forward = Self {
             kind: match epilogue.quantized {
                 Some(_) => PK_ACTIVATE_TO_FP8,
-                None if epilogue.activation.is_of_dense_layer() => PK_POINTWISE,
+                None if epilogue.is_dense => PK_POINTWISE,
                 None => PK_ACTIVATE,
             },
             quantized: epilogue.quantized.map_or_else(PkQuantized::default, |forms| PkQuantized {

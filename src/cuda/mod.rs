@@ -12,13 +12,14 @@ mod refresh;
 
 pub use device::{Gpu, driver_version};
 pub use gemm::{
-    Fusion, GemmKernel, cap_multiprocessors, dequantizes_in_registers, has_few_rows, reads_halves,
+    Fusion, GemmKernel, cap_multiprocessors, dequantizes_in_registers, expands_weights, has_few_rows,
+    reads_halves,
 };
 pub use refresh::hashing_grid;
 
 use crate::error::Result;
 use crate::manifest::HOPPER;
-use crate::problem::{Address, Gemm, Job, Values};
+use crate::problem::{Address, GatherRows, Gemm, Job, Values};
 use crate::registry::GpuPath;
 use abi::Launcher;
 
@@ -36,12 +37,14 @@ pub unsafe fn run(job: &Job, gpu: &Gpu, stream: Address) -> Result<()> {
             launcher.quantize_mxfp8(&values, gather, forms, recipe)
         }
         Job::TransposeMxfp8 { values, gather, forms } => launcher.transpose_mxfp8(&values, gather, forms),
+        Job::QuantizeMxfp4 { values, out } => launcher.quantize_mxfp4(&values, out),
         Job::QuantizeFp8Block { values, rows, columns } => {
             launcher.quantize_fp8_block(&values, [Some(rows), columns])
         }
         Job::TransposeFp8Block { source, layout, out, only_if } => {
             let values = Values::new(layout, Address::default(), Address::default());
-            launcher.quantize_fp8_block(&Values { packed: source, only_if, ..values }, [None, Some(out)])
+            let packed = Some((source, layout.format));
+            launcher.quantize_fp8_block(&Values { packed, only_if, ..values }, [None, Some(out)])
         }
         Job::Dequantize { source, values } => launcher.dequantize(source, &values),
         Job::Decode { source, values } => launcher.decode(source, &values),
@@ -50,7 +53,12 @@ pub unsafe fn run(job: &Job, gpu: &Gpu, stream: Address) -> Result<()> {
         Job::Sort { ref sort, scratch } => launcher.sort(sort, scratch),
         Job::Unsort(ref sort) => launcher.unsort(sort),
         Job::RoundRows { ref rows, ref sort } => launcher.round_rows(rows, sort.as_ref()),
-        Job::GatherRows(ref job) => launcher.gather_rows(job),
+        Job::GatherRows(GatherRows { source, gather, target, layout, offsets }) => {
+            launcher.copy_rows([source, target], Some(gather), layout, offsets, false)
+        }
+        Job::Interleave { source, gather, target, layout, offsets } => {
+            launcher.copy_rows([source, target], gather, layout, offsets, true)
+        }
         Job::AddLowRank(ref gemm) => launcher.add_low_rank(gemm),
         Job::Epilogue { epilogue, groups, rows, offsets, result } => {
             launcher.epilogue(epilogue, groups, rows, offsets, result)

@@ -62,6 +62,12 @@ impl Launcher {
         launch!(pk_quantize_fp8_block(&PkMxfp8Operand::new(&values, None, forms), grid, self.stream))
     }
 
+    pub(super) fn quantize_mxfp4(&self, values: &Values, out: Operand) -> Result<()> {
+        let tensor = PkMxfp8Operand::new(values, None, [Some(out), None]);
+        let grid = plan::mxfp8_operand_grid(values.layout, self.multiprocessors);
+        launch!(pk_quantize_mxfp4_weights(&tensor, grid, self.stream))
+    }
+
     pub(super) fn transpose_mxfp8(
         &self,
         values: &Values,

@@ -23,10 +23,10 @@ pub enum Activation {
     GeGlu,
     TanhGeGlu,
     Relu2,
-    /// This variant and the next two are for dense layers. They have no fused derivative.
-    Identity,
     Gelu,
     TanhGelu,
+    /// Only a dense layer has this variant.
+    Identity,
 }
 
 /// An activation's value, and its derivatives with respect to the gate and the up input.
@@ -38,11 +38,7 @@ pub struct Evaluated {
 
 impl Activation {
     pub fn is_gated(self) -> bool {
-        self != Self::Relu2 && !self.is_of_dense_layer()
-    }
-
-    pub fn is_of_dense_layer(self) -> bool {
-        matches!(self, Self::Identity | Self::Gelu | Self::TanhGelu)
+        !matches!(self, Self::Relu2 | Self::Gelu | Self::TanhGelu | Self::Identity)
     }
 
     pub fn of_dense_layer(name: Option<&str>) -> Result<Self> {
@@ -143,6 +139,8 @@ impl FromStr for Activation {
                     ("geglu", Self::GeGlu),
                     ("geglu_tanh", Self::TanhGeGlu),
                     ("relu2", Self::Relu2),
+                    ("gelu", Self::Gelu),
+                    ("gelu_tanh", Self::TanhGelu),
                 ];
                 choose("activation", text, plain)
             }

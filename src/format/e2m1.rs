@@ -33,6 +33,12 @@ pub fn decode(code: u8) -> f32 {
     VALUES[usize::from(code & 15)]
 }
 
+/// Decodes 16 codes, two from each byte, starting with the low nibble.
+#[inline]
+pub fn decode_run(bytes: &[u8; 8]) -> [f32; 16] {
+    std::array::from_fn(|i| decode(bytes[i / 2] >> (i % 2 * 4)))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -51,12 +51,15 @@ impl FromStr for ForwardRecipe {
             FourOverSix::Settings { bound, error } => (true, bound, error),
         };
         let quantizer = nvfp4::Recipe::new(four_over_six, fields.arithmetic, bound, error)?;
+        let rows = Format::from_tag("recipe", fields.activation_format)?;
+        let weights = Format::from_tag("recipe", fields.weight_format)?;
+        let rounds = weights.multiplying(rows) == Format::RoundedNvfp4;
         Ok(Self {
-            rows: Format::from_tag("recipe", fields.activation_format)?,
-            weights: Format::from_tag("recipe", fields.weight_format)?,
+            rows,
+            weights,
             exact: fields.exact,
             quantizer,
-            weight_quantizer: quantizer.for_weights(fields.scale_search),
+            weight_quantizer: quantizer.for_weights(fields.scale_search, rounds),
         })
     }
 }

@@ -7,11 +7,14 @@ use super::{BlockScales, Codec, DType, RUN, e4m3, mxfp8};
 /// many rows the same scale.
 pub const BLOCK: usize = mxfp8::SPAN;
 
+pub const BLOCK_SCALES: BlockScales =
+    BlockScales { block: BLOCK, dtype: DType::F32, bytes: size_of::<f32>() };
+
 pub static CODEC: Codec = Codec {
     bits: 8,
     packing: 1,
     dtypes: &[DType::E4m3, DType::U8],
-    block_scales: Some(BlockScales { block: BLOCK, dtype: DType::F32, bytes: size_of::<f32>() }),
+    block_scales: Some(BLOCK_SCALES),
     has_global_scales: false,
     decode: |row, run, scale, factor| {
         let combined = f32::from_bits(scale) * factor;

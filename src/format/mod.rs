@@ -11,6 +11,8 @@ pub mod fingerprint;
 pub mod float;
 pub mod forward;
 pub mod fp8_block;
+pub mod interleaved;
+pub mod mxfp4;
 pub mod mxfp8;
 pub mod nvfp4;
 pub mod reciprocal;
@@ -28,8 +30,13 @@ pub enum Format {
     Nvfp4,
     /// NVFP4 in the [`shuffled`] layout, which forward-only weights use on Hopper.
     ShuffledNvfp4,
+    /// NVFP4 weights as they multiply FP8 activations: see [`nvfp4::ROUNDED_CODEC`].
+    RoundedNvfp4,
+    Mxfp4,
     Mxfp8,
     Fp8Block,
+    /// MXFP8 activations in the [`interleaved`] layout, in which Hopper multiplies them by four-bit weights.
+    InterleavedFp8,
     E4m3,
     E5m2,
 }
@@ -82,7 +89,10 @@ impl Format {
             Self::Bf16 => &float::BF16,
             Self::Nvfp4 => &nvfp4::CODEC,
             Self::ShuffledNvfp4 => &shuffled::CODEC,
+            Self::RoundedNvfp4 => &nvfp4::ROUNDED_CODEC,
+            Self::Mxfp4 => &mxfp4::CODEC,
             Self::Mxfp8 => &mxfp8::CODEC,
+            Self::InterleavedFp8 => &interleaved::CODEC,
             Self::Fp8Block => &fp8_block::CODEC,
             Self::E4m3 => &float::E4M3,
             Self::E5m2 => &float::E5M2,
@@ -97,6 +107,7 @@ impl Format {
             [
                 ("bf16", Self::Bf16),
                 ("nvfp4", Self::Nvfp4),
+                ("mxfp4", Self::Mxfp4),
                 ("mxfp8", Self::Mxfp8),
                 ("fp8_block", Self::Fp8Block),
             ],
@@ -112,6 +123,11 @@ impl Format {
     /// Returns the format that holds the same values in the standard, unshuffled layout.
     pub fn standard(self) -> Self {
         if self == Self::ShuffledNvfp4 { Self::Nvfp4 } else { self }
+    }
+
+    /// Returns the format whose values these weights have when they multiply activations in the format `rows`.
+    pub fn multiplying(self, rows: Self) -> Self {
+        if self == Self::Nvfp4 && rows == Self::Mxfp8 { Self::RoundedNvfp4 } else { self }
     }
 
     /// Returns how many values of a row share a block scale, or `None` if the format has no block scales.

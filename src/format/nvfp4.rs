@@ -22,10 +22,30 @@ pub static CODEC: Codec = Codec {
     block_scales: Some(BLOCK_SCALES),
     has_global_scales: true,
     decode: |row, run, scale, factor| {
-        let (codes, combined) = (row.as_chunks::<BLOCK_BYTES>().0[run], e4m3::decode(scale as u8) * factor);
-        std::array::from_fn(|i| e2m1::decode(codes[i / 2] >> (i % 2 * 4)) * combined)
+        let combined = e4m3::decode(scale as u8) * factor;
+        e2m1::decode_run(&row.as_chunks().0[run]).map(|code| code * combined)
     },
 };
+
+/// The same tensors, as they multiply FP8 activations: each code times its block scale is [`rounded`].
+pub static ROUNDED_CODEC: Codec = Codec {
+    decode: |row, run, scale, factor| {
+        (CODEC.decode)(row, run, scale, 1.).map(|value| rounded(value) * factor)
+    },
+    block_scales: Some(BLOCK_SCALES),
+    ..CODEC
+};
+
+/// Rounds a code times its block scale to 8 times an E4M3 value. Dividing by 8 brings the largest such product,
+/// 6 * 448, within E4M3.
+#[inline]
+fn rounded(product: f32) -> f32 {
+    // One ulp of `round` is the distance between the two such values around the product. So adding and
+    // subtracting `round` rounds it. E4M3's smallest normal value is 1 / 64.
+    let binade = f32::from_bits(product.to_bits() & f32::INFINITY.to_bits());
+    let round = (if binade > 8. / 64. { binade } else { 8. / 64. }) * (1 << 20) as f32;
+    (product.abs() + round - round).copysign(product)
+}
 
 const SIXTH: f32 = 1. / 6.;
 
@@ -65,7 +85,10 @@ pub enum Scales {
         squares: bool,
     },
     /// Each block takes the best of seven scales. This is for weights only, and has an arithmetic of its own.
-    Search,
+    /// With `rounds`, the error is that of [`ROUNDED_CODEC`]'s values.
+    Search {
+        rounds: bool,
+    },
 }
 
 impl Scales {
@@ -100,15 +123,20 @@ impl Recipe {
         Ok(Self { arithmetic, scales: if four_over_six { scales } else { Scales::Plain }, inf_is_nan: true })
     }
 
-    pub fn for_weights(self, scale_search: bool) -> Self {
-        Self { scales: if scale_search { Scales::Search } else { self.scales }, inf_is_nan: false, ..self }
+    /// `rounds` says that the weights will multiply FP8 activations.
+    pub fn for_weights(self, scale_search: bool, rounds: bool) -> Self {
+        Self {
+            scales: if scale_search { Scales::Search { rounds } } else { self.scales },
+            inf_is_nan: false,
+            ..self
+        }
     }
 
     /// Returns the value to which the global scale maps the amax of a row or an expert.
     pub fn range(self) -> f32 {
         match self.scales {
             Scales::FourOverSix { bound, .. } => 6. * f32::from(bound),
-            Scales::Plain | Scales::Search => 6. * 448.,
+            Scales::Plain | Scales::Search { .. } => 6. * 448.,
         }
     }
 }
@@ -193,7 +221,7 @@ struct Choice {
 
 /// Returns the candidate with the smallest squared error, out of seven scales near the byte `plain`. The
 /// global scale must already have been divided out of `values`.
-fn search(values: &[f32; BLOCK], plain: u8) -> Choice {
+fn search<const ROUNDS: bool>(values: &[f32; BLOCK], plain: u8) -> Choice {
     // Step 2 is left out, because it would put the amax near 5, in the middle of E2M1's widest gap.
     const STEPS: [i8; 7] = [0, -1, 1, 3, 4, 5, 6];
     let bytes = STEPS.map(|step| plain.saturating_add_signed(step).clamp(1, e4m3::NAN - 1));
@@ -203,7 +231,8 @@ fn search(values: &[f32; BLOCK], plain: u8) -> Choice {
     let (factors, mut errors) = (scales.map(f32::recip), [0.; 8]);
     for magnitude in values.map(f32::abs) {
         for (i, error) in errors.iter_mut().enumerate() {
-            let miss = e2m1::nearest_magnitude(magnitude * factors[i]) * scales[i] - magnitude;
+            let product = e2m1::nearest_magnitude(magnitude * factors[i]) * scales[i];
+            let miss = if ROUNDS { rounded(product) } else { product } - magnitude;
             *error += miss * miss;
         }
     }
@@ -225,7 +254,7 @@ pub struct Quantizer {
 impl Quantizer {
     pub fn new(recipe: Recipe, role: Role, maximum: Maximum) -> Self {
         use Arithmetic::{FlashInfer, FlashInferExact, Prime};
-        let (range, searches) = (recipe.range(), recipe.scales == Scales::Search);
+        let (range, searches) = (recipe.range(), matches!(recipe.scales, Scales::Search { .. }));
         let fp = Fp32 { flushes: recipe.arithmetic != Prime && !searches };
         let largest = fp.read(maximum.largest());
         let (global, encode, decode) = match (recipe.arithmetic, role) {
@@ -278,8 +307,9 @@ impl Quantizer {
             Scales::Plain => self.choose_plain(largest),
             _ if largest == 0. => return Default::default(),
             Scales::FourOverSix { squares, .. } => self.choose_four_or_six(&values, largest, squares),
-            Scales::Search => {
+            Scales::Search { rounds } => {
                 values = values.map(|value| value * self.encode);
+                let search = if rounds { search::<true> } else { search::<false> };
                 search(&values, e4m3::encode_magnitude(self.encode * (largest * SIXTH)))
             }
         };
@@ -337,5 +367,19 @@ impl Quantizer {
         // The terms must be added one at a time, in order. Near ties are common, so another order would
         // change bytes.
         misses.iter().fold(0., |sum, miss| sum + miss)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_product_is_rounded_as_e4m3_rounds_an_eighth_of_it() {
+        for (code, scale) in (0..16).flat_map(|code| (0..e4m3::NAN).map(move |scale| (code, scale))) {
+            let product = e2m1::decode(code) * e4m3::decode(scale);
+            assert_eq!(rounded(product).to_bits(), (e4m3::decode(e4m3::encode(product / 8.)) * 8.).to_bits());
+        }
+        assert!(rounded(f32::NAN).is_nan());
     }
 }

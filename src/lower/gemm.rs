@@ -2,7 +2,7 @@
 //! this order:
 //!
 //! ```text
-//! convert B -> gather -> decode A -> GEMM -> reduce the partials -> add low rank -> epilogue -> quantize
+//! convert B -> gather or interleave A -> decode A -> GEMM -> reduce the partials -> add low rank -> epilogue -> quantize
 //! ```
 
 use half::bf16;
@@ -40,6 +40,12 @@ impl<H: Host> Lowering<H> {
             }
             if queue.backend.decodes_b(&gemm) {
                 self.decode_b(&mut gemm, &mut scratch)?;
+            }
+            if queue.backend.format_of_a(&gemm.shape) != gemm.shape.a {
+                let layout = Layout { format: Format::InterleavedFp8, ..gemm.shape.layouts()[0] };
+                let (source, gather, offsets) = (gemm.a, gemm.gather.take(), gemm.offsets);
+                (gemm.shape.a, gemm.a) = (layout.format, scratch.operand(layout)?);
+                self.run(&Job::Interleave { source, gather, target: gemm.a, layout, offsets })?;
             }
             let plan = queue.backend.plan(&gemm, may_split)?;
             if !plan.fusion.writes_fp8
@@ -102,9 +108,7 @@ impl<H: Host> Lowering<H> {
         unsafe {
             self.gemm(gemm, false)?;
             jobs.into_iter().try_for_each(|(values, forms)| match forms {
-                [Some(rows), None] if values.layout.format == Format::Fp8Block => {
-                    self.run(&Job::QuantizeFp8Block { values, rows, columns: None })
-                }
+                [Some(rows), None] => self.quantize_to_fp8(values, rows, gemm.shape.exact),
                 _ => self.quantize_mxfp8(values, None, forms, gemm.shape.exact),
             })
         }

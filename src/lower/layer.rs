@@ -91,9 +91,11 @@ impl<H: Host> Lowering<H> {
             let is_fused = plan.fusion.writes_fp8
                 && matches!(shape.gemms[1].a, Format::Mxfp8 | Format::Fp8Block)
                 && layer.lora[1].is_none();
+            let mut second_shape = shape.gemms[1];
             let activated;
             first.epilogue = Some(if is_fused {
-                let layouts = epilogue.quantized_layouts(shape.gemms[1].a, experts, rows);
+                second_shape.a = self.queue.backend.format_of_a(&second_shape);
+                let layouts = epilogue.quantized_layouts(second_shape.a, experts, rows);
                 activated = second_input.operand(layouts[0])?;
                 Epilogue {
                     quantized: Some(Quantized { layouts, rows: activated, columns: [None; 2] }),
@@ -106,7 +108,7 @@ impl<H: Host> Lowering<H> {
             self.gemm(first, false)?;
             drop(first_input);
 
-            let mut second = Gemm { ids, ..Gemm::new(shape.gemms[1], offsets, [activated, weights[1]]) };
+            let mut second = Gemm { ids, ..Gemm::new(second_shape, offsets, [activated, weights[1]]) };
             second.low_rank =
                 layer.lora[1].map(|lora| low_rank(lora, activated, None, &mut routing)).transpose()?;
             if second.shape.a != Format::Bf16 && !is_fused {

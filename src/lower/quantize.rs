@@ -66,6 +66,25 @@ impl<H: Host> Lowering<H> {
         }
     }
 
+    /// Quantizes activations along their rows, to the FP8 format that their layout names. `exact` is as in
+    /// [`Self::quantize_mxfp8`].
+    pub(super) unsafe fn quantize_to_fp8(&self, values: Values, out: Operand, exact: bool) -> Result<()> {
+        let (Values { layout, offsets, .. }, mut scratch) = (values, self.scratch());
+        // SAFETY: the caller vouches for the arguments, and the layout gives the MXFP8 copy its size.
+        unsafe {
+            match layout.format {
+                Format::Fp8Block => self.run(&Job::QuantizeFp8Block { values, rows: out, columns: None }),
+                Format::InterleavedFp8 => {
+                    let plain = Values { layout: Layout { format: Format::Mxfp8, ..layout }, ..values };
+                    let source = scratch.operand(plain.layout)?;
+                    self.quantize_mxfp8(plain, None, [Some(source), None], exact)?;
+                    self.run(&Job::Interleave { source, gather: None, target: out, layout, offsets })
+                }
+                _ => self.quantize_mxfp8(values, None, [Some(out), None], exact),
+            }
+        }
+    }
+
     /// Takes `forms[0]`, which is MXFP8 along rows, and quantizes it again along columns into `forms[1]`.
     /// `values` gives the rows' layout and offsets, as they are after any gather.
     ///
@@ -102,7 +121,7 @@ impl<H: Host> Lowering<H> {
     }
 
     /// Takes weights that are quantized along K, in `layout`, and quantizes them along N into `out`. Block
-    /// FP8 stays block FP8, and every other format becomes MXFP8. A GPU converts NVFP4 in one pass, with no
+    /// FP8 stays block FP8, and every other format becomes MXFP8. A GPU converts four-bit weights in one pass, with no
     /// BF16 copy. `only_if` means the same as in [`Values`].
     ///
     /// # Safety
@@ -123,7 +142,9 @@ impl<H: Host> Lowering<H> {
                 (_, Format::Fp8Block) => {
                     return self.run(&Job::TransposeFp8Block { source, layout, out, only_if });
                 }
-                (Backend::Gpu(..), Format::Nvfp4) => values.packed = source,
+                (Backend::Gpu(..), format) if format.codec().bits == 4 => {
+                    values.packed = Some((source, format))
+                }
                 _ => {
                     values.bf16 = scratch.take::<bf16>(layout.rows.total() * layout.width)?;
                     self.run(&Job::Dequantize { source, values })?;
@@ -183,7 +204,8 @@ impl<H: Host> Lowering<H> {
                 if let Some(sort) = sort.take_if(|sort| backend.sort_scratch_bytes(sort) > 0) {
                     self.sort(sort)?;
                 }
-                let layout = Layout { rows: Rows::Grouped { groups: 1, rows }, ..layout };
+                let format = backend.format_of_a(&gemm.shape);
+                let layout = Layout { format, rows: Rows::Grouped { groups: 1, rows }, ..layout };
                 let stored = if decodes { Format::Bf16 } else { layout.format };
                 gemm.a = Operand {
                     data: scratch.take::<u8>(rows * stored.bytes(layout.width))?,
@@ -212,10 +234,7 @@ impl<H: Host> Lowering<H> {
                     scratch: Address::default(),
                     skips_unused: true,
                 })?,
-                Format::Mxfp8 => self.quantize_mxfp8(values, None, [Some(gemm.a), None], gemm.shape.exact)?,
-                Format::Fp8Block => {
-                    self.run(&Job::QuantizeFp8Block { values, rows: gemm.a, columns: None })?
-                }
+                Format::Mxfp8 | Format::Fp8Block => self.quantize_to_fp8(values, gemm.a, gemm.shape.exact)?,
                 other => {
                     return Err(Error::argument(
                         "recipe",

@@ -19,7 +19,7 @@ pub struct Strided {
 
 /// The weights behind one entry of the cache, and the quantized forms to make from them.
 pub struct Refill {
-    /// The layout of `rows`, whether or not `rows` is written.
+    /// The layout of `rows`, whether or not `rows` is written, with the format that the forward multiplies.
     pub layout: Layout,
     /// The unquantized weights, in one tensor or in two halves. If this is empty, `rows` is the input, and
     /// only `columns` is written.
@@ -86,8 +86,11 @@ impl<H: Host> Lowering<H> {
             if layout.format == Format::Fp8Block && job.writes_rows {
                 return self.run(&Job::QuantizeFp8Block { values, rows: job.rows, columns: job.columns });
             }
-            if job.writes_rows && layout.format == Format::Nvfp4 {
-                self.quantize_nvfp4(values, job.rows, job.nvfp4)?;
+            match layout.format {
+                _ if !job.writes_rows => {}
+                Format::Nvfp4 | Format::RoundedNvfp4 => self.quantize_nvfp4(values, job.rows, job.nvfp4)?,
+                Format::Mxfp4 => self.run(&Job::QuantizeMxfp4 { values, out: job.rows })?,
+                _ => {}
             }
             let rows = Some(job.rows).filter(|_| job.writes_rows && layout.format == Format::Mxfp8);
             let forms = [rows, job.columns.filter(|_| !job.columns_from_rows)];

@@ -251,7 +251,13 @@ impl GemmShape {
         if a == Format::Fp8Block && self.b != a {
             return wrong("be in block FP8");
         }
-        Ok(Self { a, ..self })
+        if a == Format::Mxfp4 {
+            return Err(Error::argument("matrix", "be in a format that activations can have", "mxfp4"));
+        }
+        if a == Format::Mxfp8 && self.b == Format::ShuffledNvfp4 {
+            return wrong("be in the standard layout");
+        }
+        Ok(Self { a, b: self.b.multiplying(a), ..self })
     }
 
     /// Checks a weight gradient. Either both operands are BF16, or both were quantized along their columns

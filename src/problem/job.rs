@@ -44,6 +44,11 @@ pub enum Job {
         gather: Option<Gather>,
         forms: [Operand; 2],
     },
+    /// Quantizes weights to MXFP4.
+    QuantizeMxfp4 {
+        values: Values,
+        out: Operand,
+    },
     /// Quantizes to block FP8. Only weights have a form along `columns`.
     QuantizeFp8Block {
         values: Values,
@@ -95,6 +100,15 @@ pub enum Job {
         sort: Option<Sort>,
     },
     GatherRows(GatherRows),
+    /// Turns MXFP8 rows whose spans are rebased into interleaved FP8, and applies any `gather` on the way.
+    /// `layout` describes the target. Only Hopper runs this job.
+    Interleave {
+        source: Operand,
+        gather: Option<Gather>,
+        target: Operand,
+        layout: Layout,
+        offsets: Address,
+    },
     /// Adds the GEMM's low-rank product to the result that the GEMM has already stored.
     AddLowRank(Gemm),
     /// Applies an epilogue that a GEMM did not fuse, to the `result` that the GEMM has stored.

@@ -48,6 +48,8 @@ pub struct RoundRows {
 #[derive(Clone, Copy, Debug)]
 pub struct Epilogue {
     pub activation: Activation,
+    /// Whether this is a dense layer's epilogue, which has one group and may be `bounded`.
+    pub is_dense: bool,
     /// The width of the activation's output. A gated activation's input is twice as wide.
     pub width: usize,
     pub bias: Address,
@@ -59,7 +61,7 @@ pub struct Epilogue {
     pub quantized: Option<Quantized>,
 }
 
-/// An epilogue's outputs in MXFP8 or block FP8, as in `PkQuantized`.
+/// An epilogue's outputs in MXFP8, block FP8 or interleaved FP8, as in `PkQuantized`.
 #[derive(Clone, Copy, Debug)]
 pub struct Quantized {
     /// The layouts of `out` and of `grad_hidden`.
@@ -120,7 +122,16 @@ impl Epilogue {
             return Err(Error::argument("weight", "have a multiple of 8 columns in each half", columns));
         }
         let (width, null) = (columns / activation.inputs(), Address::default());
-        Ok(Self { activation, width, bias: null, out: null, backward: None, bounded: None, quantized: None })
+        Ok(Self {
+            activation,
+            is_dense: false,
+            width,
+            bias: null,
+            out: null,
+            backward: None,
+            bounded: None,
+            quantized: None,
+        })
     }
 
     /// Returns the layouts that `out` and `grad_hidden` have in `format`.

@@ -76,9 +76,9 @@ pub struct Values {
     pub bf16: Address,
     /// The second half of each expert's rows, as in [`Operand::up`]. Only a GPU's quantizers take it.
     pub up: Address,
-    /// Unless null, quantized weights to read instead of `bf16`. Only a GPU's quantizers of MXFP8 and block
+    /// Quantized weights to read instead of `bf16`, and their format. Only a GPU's quantizers of MXFP8 and block
     /// FP8 take them.
-    pub packed: Operand,
+    pub packed: Option<(Operand, Format)>,
     /// For weights: unless null, the address of an int32 flag on the device. The job does nothing if the flag
     /// is zero.
     pub only_if: Address,
@@ -86,14 +86,7 @@ pub struct Values {
 
 impl Values {
     pub fn new(layout: Layout, offsets: Address, bf16: Address) -> Self {
-        Self {
-            layout,
-            offsets,
-            bf16,
-            up: Address::default(),
-            packed: Operand::default(),
-            only_if: Address::default(),
-        }
+        Self { layout, offsets, bf16, up: Address::default(), packed: None, only_if: Address::default() }
     }
 }
 

@@ -42,7 +42,7 @@ pub fn _linear<'py>(
     let mut linear = GemmCall::by_weights("_linear", operands, true, None, None, exact)?;
     let GemmShape { rows, columns: width, .. } = linear.gemm.shape;
     let bias = linear.input("bias", bias, DType::Bf16, &[width])?;
-    let mut epilogue = Epilogue { bias, ..Epilogue::activating(activation, width)? };
+    let mut epilogue = Epilogue { bias, is_dense: true, ..Epilogue::activating(activation, width)? };
     let mut results = Vec::new();
     if let Some(bounds) = &bounds {
         let per_row = bounds.view.check_one_or_each(DType::Bf16, &[&[rows]], &linear.first)?;

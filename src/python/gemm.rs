@@ -155,9 +155,10 @@ impl<'py> GemmCall<'py> {
 }
 
 /// Multiplies rows by weights, each in any format. This op serves both the forward product and the input
-/// gradient. `GemmCall::by_weights` and `GemmCall::adding` explain the arguments.
+/// gradient. `GemmCall::by_weights` and `GemmCall::adding` explain the arguments. `is_activated` says that
+/// `matrix` is what `_gather_activate` quantized, under the same formats.
 #[pyfunction]
-#[pyo3(signature = (matrix_format, matrix, weight_format, weight, blocks_along_k, offsets, exact, tokens, inner=None, outer=None))]
+#[pyo3(signature = (matrix_format, matrix, weight_format, weight, blocks_along_k, offsets, exact, tokens, inner=None, outer=None, is_activated=false))]
 #[allow(clippy::too_many_arguments)]
 pub fn _multiply<'py>(
     matrix_format: &str,
@@ -170,14 +171,17 @@ pub fn _multiply<'py>(
     tokens: Option<Object<'py>>,
     inner: Option<Object<'py>>,
     outer: Option<Object<'py>>,
+    is_activated: bool,
 ) -> PyResult<Object<'py>> {
     let operands = [
         OperandInput::tagged("matrix", matrix_format, matrix)?,
         OperandInput::weights("weight", weight_format, weight, blocks_along_k)?,
     ];
-    GemmCall::by_weights("_multiply", operands, blocks_along_k, Some(offsets), tokens, exact)?
-        .adding(inner, outer)?
-        .result()
+    let mut gemm = GemmCall::by_weights("_multiply", operands, blocks_along_k, Some(offsets), tokens, exact)?;
+    if is_activated {
+        gemm.gemm.shape.a = gemm.call.lower.queue.backend.format_of_a(&gemm.gemm.shape);
+    }
+    gemm.adding(inner, outer)?.result()
 }
 
 #[pyfunction]

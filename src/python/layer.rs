@@ -128,7 +128,8 @@ fn lora_of<'py>(
 /// Runs the first GEMM of a training forward pass: it gathers the rows by `tokens`, multiplies them by the
 /// weights, adds the bias and applies the activation.
 ///
-/// Returns the activation, in BF16 or, if `quantizes`, as codes and scales in the matrix's FP8 format. If
+/// Returns the activation, in BF16 or, if `quantizes`, as codes and scales in the matrix's FP8 format.
+/// Those are laid out as the GEMM's own kernel reads its A (see `Backend::format_of_a`). If
 /// `keeps_hidden`, the GEMM's own result follows, for the backward pass.
 #[pyfunction]
 #[pyo3(signature = (matrix_format, matrix, weight_format, weight, offsets, tokens, bias, activation, exact, keeps_hidden, quantizes, inner=None, outer=None))]
@@ -167,6 +168,10 @@ pub fn _gather_activate<'py>(
         .into());
     }
     let mut results = outputs(&mut gemm.call, &mut epilogue, [groups, rows], quantizes.then_some(format))?;
+    if let Some(forms) = &mut epilogue.quantized {
+        // Both layouts of the activations take the same bytes.
+        forms.layouts[0].format = gemm.call.lower.queue.backend.format_of_a(&gemm.gemm.shape);
+    }
     if keeps_hidden {
         let hidden;
         (hidden, gemm.gemm.out) = gemm.output(columns, DType::Bf16)?;

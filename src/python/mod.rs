@@ -8,6 +8,7 @@ mod fp8_block;
 mod gemm;
 mod halves;
 mod layer;
+mod mxfp4;
 mod mxfp8;
 mod nvfp4;
 mod operand;
@@ -52,6 +53,8 @@ mod _native {
     use super::gemm::{_multiply, _weight_gradient, grouped_bf16_gemm, grouped_bf16_weight_gradient};
     #[pymodule_export]
     use super::layer::{_gather_activate, _gather_differentiate, _infer};
+    #[pymodule_export]
+    use super::mxfp4::{_dequantize_mxfp4_weights, _quantize_mxfp4_weights};
     #[pymodule_export]
     use super::mxfp8::{
         _quantize_gathered_columns, _requantize_weights, _transpose_rows, dequantize_mxfp8_rows,

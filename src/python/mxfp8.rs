@@ -7,6 +7,7 @@ use super::halves::Source;
 use super::operand::{OperandInput, empty_operand};
 use super::tensor::{Call, Input, Object, dtype_of};
 use crate::error::{Error, choose};
+use crate::format::forward::ForwardRecipe;
 use crate::format::mxfp8::{Rebase, Recipe};
 use crate::format::{DType, Format};
 use crate::problem::{Address, Gather, Job, Layout, Mxfp8Rows, RowsShape, Values};
@@ -163,19 +164,21 @@ pub fn _transpose_rows<'py>(
     Ok(result)
 }
 
-/// Takes NVFP4 or MXFP8 weights that are quantized along K, and quantizes them to MXFP8 along N, for the
-/// input gradient.
+/// Takes NVFP4, MXFP4 or MXFP8 weights that are quantized along K. Quantizes the values that the recipe's
+/// forward multiplies to MXFP8 along N, for the input gradient.
 #[pyfunction]
 pub fn _requantize_weights<'py>(
     format: &str,
     weight: Vec<Object<'py>>,
-    exact: bool,
+    recipe: &str,
 ) -> PyResult<Vec<Object<'py>>> {
+    let ForwardRecipe { rows, exact, .. } = recipe.parse()?;
     let weight = OperandInput::tagged("weight", format, weight)?;
     if weight.format == Format::Fp8Block {
-        return Err(Error::argument("format", "be 'nvfp4' or 'mxfp8'", format).into());
+        return Err(Error::argument("format", "be 'nvfp4', 'mxfp4' or 'mxfp8'", format).into());
     }
-    let layout = Layout::of_packed_weights(&weight.views())?;
+    let layout =
+        Layout { format: weight.format.multiplying(rows), ..Layout::of_packed_weights(&weight.views())? };
     let mut call = Call::new("_requantize_weights", &weight.data)?;
     let (result, out) = empty_operand(&mut call, Layout { format: Format::Mxfp8, ..layout }.transposed())?;
     let source = weight.operand(&mut call, false)?;

@@ -39,7 +39,8 @@ pub fn quantize_nvfp4_activations<'py>(
 }
 
 #[pyfunction]
-#[pyo3(signature = (weight_rows, four_over_six=false, arithmetic="flashinfer", up_rows=None, bound=448, error="mae", scale_search=false))]
+#[pyo3(signature = (weight_rows, four_over_six=false, arithmetic="flashinfer", up_rows=None, bound=448, error="mae", scale_search=false, for_fp8=false))]
+#[allow(clippy::too_many_arguments)]
 pub fn quantize_nvfp4_weights<'py>(
     weight_rows: Object<'py>,
     four_over_six: bool,
@@ -48,8 +49,9 @@ pub fn quantize_nvfp4_weights<'py>(
     bound: i64,
     error: &str,
     scale_search: bool,
+    for_fp8: bool,
 ) -> PyResult<Quantized<'py>> {
-    let recipe = Recipe::new(four_over_six, arithmetic, bound, error)?.for_weights(scale_search);
+    let recipe = Recipe::new(four_over_six, arithmetic, bound, error)?.for_weights(scale_search, for_fp8);
     quantize("quantize_nvfp4_weights", &Source::weights(Format::Nvfp4, weight_rows, up_rows)?, recipe)
 }
 

@@ -96,10 +96,12 @@ pub fn refill<'py>(
 ) -> PyResult<()> {
     let recipe: ForwardRecipe = recipe.parse()?;
     let rows = OperandInput::new(recipe.weights, rows.into_iter().map(|part| ("rows", part)))?;
-    let (layout, changed) = (Layout::of_packed_weights(&rows.views())?, Input::new("changed", changed)?);
+    let format = recipe.weights.multiplying(recipe.rows);
+    let layout = Layout { format, ..Layout::of_packed_weights(&rows.views())? };
+    let changed = Input::new("changed", changed)?;
     changed.view.check_like(DType::I32, &[changed.view.count().max(1)], &rows.data.view)?;
     let (mut call, original) = (Call::new(OP, &rows.data)?, Input::all("original", original)?);
-    let columns_from_rows = columns_from_rows || original.is_empty() || layout.format == Format::Fp8Block;
+    let columns_from_rows = columns_from_rows || original.is_empty();
     if original.len() > 2 || (writes_rows && original.is_empty()) {
         return Err(Error::argument("original", "have one or two tensors", original.len()).into());
     }

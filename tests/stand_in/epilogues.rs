@@ -96,7 +96,7 @@ fn derivatives(card: Card) {
             });
             assert_eq!(fused, format == Bf16 || tile == 2);
         }
-        for activation in ACTIVATIONS.into_iter().filter(|activation| !activation.is_of_dense_layer()) {
+        for activation in ACTIVATIONS.into_iter().filter(|&activation| activation != Activation::Identity) {
             assert!(check(card, problem((&[140], 0), 136), |gemm, tensors| {
                 differentiate(gemm, tensors, activation);
                 let used = tensors.eighths(gemm.shape.rows * gemm.shape.columns);

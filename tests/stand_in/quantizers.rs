@@ -42,7 +42,11 @@ fn values(layout: Layout, tensors: &mut Tensors) -> Values {
 
 on_each_blackwell!(nvfp4);
 fn nvfp4(card: Card) {
-    let search = Recipe { arithmetic: Arithmetic::FlashInfer, scales: Scales::Search, inf_is_nan: false };
+    let search = Recipe {
+        arithmetic: Arithmetic::FlashInfer,
+        scales: Scales::Search { rounds: false },
+        inf_is_nan: false,
+    };
     let of_activations =
         nvfp4_recipes().flat_map(|recipe| [96, 1056].map(|width| (ACTIVATIONS, width, recipe, false)));
     // The refill of a cache has kernels of its own, which first read a flag.

@@ -70,7 +70,7 @@ struct DirectDecoder {
 
 struct Bf16Decoder : DirectDecoder {
   static constexpr int kWeightBits = 16, kBlock = 0;
-  static constexpr bool kHasTable = false;
+  using Lookup = NoLookup;
   using Scaling = Unscaled;
   using Scales = NoScales;
 
@@ -107,17 +107,17 @@ class QuadScales {
   uint32_t own_;
 };
 
-// The Decoder for NVFP4 in the standard layout. PermutingDecoder alone is bound by the integer pipe, and
-// TableDecoder alone by shared memory. So with kHasTable, each of the two decodes one of a lane's two
+// The Decoder for four-bit codes in the standard layout. PermutingDecoder alone is bound by the integer pipe,
+// and TableDecoder alone by shared memory. So with kHasTable, each of the two decodes one of a lane's two
 // columns.
-template <bool kHasTableValue>
-struct Nvfp4Decoder {
-  static constexpr int kWeightBits = 4, kBlock = nvfp4::kBlock;
-  static constexpr bool kHasTable = kHasTableValue;
+template <class Codec, bool kHasTable = false>
+struct FourBitDecoder {
+  static constexpr int kWeightBits = 4, kBlock = Codec::kBlock;
+  using Lookup = std::conditional_t<kHasTable, TableDecoder, NoLookup>;
   // Only the Shapes that are used with kHasTable have enough spare registers to read ahead.
   static constexpr int kAhead = kHasTable;
-  using Scaling = Nvfp4DecodedScales;
-  using Scales = QuadScales<Nvfp4Scales>;
+  using Scaling = typename Codec::Scaling;
+  using Scales = QuadScales<Codec>;
 
   struct Fetched {
     uint4 words[2];
@@ -140,7 +140,7 @@ struct Nvfp4Decoder {
                                                                           fetched.scales[0]);
     PermutingDecoder::decode(pairs[1], fetched.words[1], fetched.scales[1]);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) fragments[i / 4].pairs[i % 4] = pairs[i % 2][i / 2];
+    for (int i = 0; i < 8; ++i) fragments[i / 4].pairs[i % 4] = Codec::finish(pairs[i % 2][i / 2]);
   }
 };
 
@@ -148,7 +148,7 @@ struct Nvfp4Decoder {
 // column in one batch.
 struct ShuffledDecoder {
   static constexpr int kWeightBits = 4, kBlock = nvfp4::kBlock, kAhead = 0;
-  static constexpr bool kHasTable = false;
+  using Lookup = NoLookup;
   using Scaling = Nvfp4DecodedScales;
 
   // One ldmatrix reads the codes of two batches. `Scales::load` also covers two batches, so it reads the
@@ -193,7 +193,7 @@ struct ShuffledDecoder {
 template <class Codec>
 struct ByteDecoder : DirectDecoder {
   static constexpr int kWeightBits = 8, kBlock = Codec::kBlock;
-  static constexpr bool kHasTable = false;
+  using Lookup = NoLookup;
   using Scaling = ByteScaling<Codec>;
   using Scales = std::conditional_t<(kBlock > 0), QuadScales<Codec>, NoScales>;
 
@@ -218,7 +218,7 @@ struct ByteDecoder : DirectDecoder {
 template <class Body>
 cudaError_t with_decoder(PkFormat format, Body body) {
   if (format == PK_BF16) return body.template operator()<Bf16Decoder>();
-  if (format == PK_NVFP4) return body.template operator()<Nvfp4Decoder<false>>();
+  if (format == PK_NVFP4) return body.template operator()<FourBitDecoder<Nvfp4Scales>>();
   return with_byte_codec(format,
                          [&]<class Codec>() { return body.template operator()<ByteDecoder<Codec>>(); });
 }
@@ -236,7 +236,7 @@ struct Decoding : Decoder {
                                                   const Piece<Stage> (&pieces)[kPieces], int k) {
     // wgmma lets four warps share one read of A. With at most 16 rows and a fast Decoder, its fences cost
     // more than that saves, so mma.sync multiplies instead.
-    constexpr bool kDecodesFast = Decoder::kHasTable || std::is_same_v<Decoder, ShuffledDecoder>;
+    constexpr bool kDecodesFast = kHasTable<Decoder> || std::is_same_v<Decoder, ShuffledDecoder>;
     using Cores =
         std::conditional_t<kDecodesFast && 2 * kAccs <= Tiny::kRows, WarpCores, typename Gpu::Cores>;
     constexpr int kCount = kBatches<Stage> * kPieces;

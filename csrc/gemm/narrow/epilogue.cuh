@@ -11,8 +11,7 @@ namespace prime_kernels::gemm::narrow {
 template <class Scaling, class Shape>
 class Epilogue {
  public:
-  // The extra chunk in each row avoids bank conflicts in the transposing writes.
-  using Result = uint4[Shape::kRows][Shape::kColumns / kChunkValues + 1];
+  using Result = uint4[Shape::kRows][Shape::kResultChunks];
 
   struct Factors {
     alignas(8) float of_rows[Scaling::kHasFactors ? Shape::kRows : 1];
@@ -69,7 +68,7 @@ class Epilogue {
     if (gemm_.partials) return;
     if (gemm_.out) store(result);
     if (gemm_.epilogue.out)
-      is_gated(gemm_) ? activate<PK_GATED>(result) : activate<PK_RELU2, PK_OF_DENSE>(result);
+      is_gated(gemm_) ? activate<PK_GATED>(result) : activate<PK_UNGATED, PK_IDENTITY>(result);
   }
 
   static __device__ bool is_gated(const PkGemm& gemm) {

@@ -7,10 +7,7 @@ int pk_narrow_gemm_sm90(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPl
   return with_decoder(gemm->format, [&]<class Decoder>() {
     using Format = Decoding<Decoder, Hopper>;
     if constexpr (Decoder::kWeightBits == 4) {
-      if (plan.columns == Medium::kColumns && plan.rows >= Medium::kRows)
-        return launch_gemm<Format, Medium, Tall>(*gemm, *maps, plan, stream);
-      return launch_gemm<Decoding<Nvfp4Decoder<true>, Hopper>, Deep, tabled::Tiny, tabled::Small,
-                         tabled::Flat, tabled::Broad>(*gemm, *maps, plan, stream);
+      return launch_tabled<prime_kernels::gemm::Nvfp4Scales>(*gemm, *maps, plan, stream);
     } else if constexpr (Decoder::kWeightBits < 16) {
       return launch_gemm<Format, Deep, Tiny, Small, Medium>(*gemm, *maps, plan, stream);
     } else {

@@ -61,7 +61,7 @@ struct Hopper {
   using Cores = WarpgroupCores;
   static constexpr int kMostRingKib = 225, kSpareBlocks = 0;
   static constexpr int kOwnArrivals = 1;
-  static constexpr bool kHasBoxes = true;
+  static constexpr bool kHasBoxes = true, kFitsRing = false;
 
   static __device__ __forceinline__ void prefetch(const Maps& maps, bool with_rows) {
     tma::prefetch(maps.weights.data);
@@ -138,5 +138,14 @@ struct Hopper {
     int row_, rows_;
   };
 };
+
+// Launches the kernel for four-bit weights in the standard layout. Most of its Shapes decode by a table.
+template <class Codec>
+cudaError_t launch_tabled(const PkGemm& gemm, const PkNarrowMaps& maps, PkNarrowPlan plan, void* stream) {
+  if (plan.columns == Medium::kColumns && plan.rows >= Medium::kRows)
+    return launch_gemm<Decoding<FourBitDecoder<Codec>, Hopper>, Medium, Tall>(gemm, maps, plan, stream);
+  return launch_gemm<Decoding<FourBitDecoder<Codec, true>, Hopper>, Deep, tabled::Tiny, tabled::Small,
+                     tabled::Flat, tabled::Broad>(gemm, maps, plan, stream);
+}
 
 }  // namespace prime_kernels::gemm::narrow

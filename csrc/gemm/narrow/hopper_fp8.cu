@@ -11,7 +11,8 @@ namespace {
 template <PkFormat kFormat>
 struct Fp8 {
   static constexpr int kWeightBits = 8, kABits = 8, kBlock = mxfp8::kBlock;
-  static constexpr bool kHasAScales = true, kPrepares = true, kHasTable = false;
+  static constexpr bool kHasAScales = true, kPrepares = true;
+  using Lookup = NoLookup;
   using Scaling = Unscaled;
   using Gpu = Hopper;
 

@@ -10,7 +10,8 @@ namespace {
 template <PkFormat kA, PkFormat kB>
 struct PlainFp8 {
   static constexpr int kWeightBits = 8, kABits = 8, kBlock = 0;
-  static constexpr bool kHasAScales = false, kPrepares = false, kHasTable = false;
+  static constexpr bool kHasAScales = false, kPrepares = false;
+  using Lookup = NoLookup;
   using Scaling = Fp8Scales;
   using Gpu = Hopper;
 

@@ -9,7 +9,7 @@
 //
 // Beside what narrow/stage.cuh asks for, a Format supplies:
 //   Scaling     the factors on the accumulators: see gemm/scaling.cuh
-//   kHasTable   whether it decodes by the TableDecoder
+//   Lookup      has the `Table` that starts the shared memory, and a `fill` that the consumers run first
 //   prepare     if kPrepares, the producer's work on a stage once its copies have landed
 //   multiply    adds a stage to the accumulators. The deep tile uses the Format's `Decoded` instead
 //   Gpu         `Hopper` (hopper.cuh) or `Portable` (portable.cu)
@@ -21,6 +21,7 @@
 //   WeightLoader     loads a stage's weights, and arrives kOwnArrivals times on the stage's full barrier
 //   BoxLoader        if kHasBoxes, loads an ungathered A by TMA, in place of RowLoader
 //   kMostRingKib     the most shared memory that the ring may take
+//   kFitsRing        whether the ring is shortened on an SM with little shared memory. Maps then has `stages`
 //   kSpareBlocks     how many fewer thread blocks than the Shape's kOccupancy to budget registers for
 #pragma once
 
@@ -44,7 +45,7 @@ class Kernel {
   using Maps = typename Gpu::Maps;
   using OwnRowTiles = RowTiles<Shape::kRows, Format::kHasAScales>;
   using OwnLowRank = LowRank<Shape>;
-  using Table = std::conditional_t<Format::kHasTable, TableDecoder::Table, std::monostate>;
+  using Table = typename Format::Lookup::Table;
   using OwnRelay = std::conditional_t<Shape::kIsDeep, Relay<Shape>, char>;
   static constexpr int kPieces = Shape::kPieces, kTileSlots = 2;
   static constexpr bool kHasBoxes =
@@ -53,7 +54,7 @@ class Kernel {
   static constexpr int kHeaderKib = ceil_div(sizeof(typename Epilogue::Factors) + sizeof(OwnRelay) +
                                                  kTileSlots * sizeof(typename OwnLowRank::Adapters) + 256,
                                              1024) +
-                                    Format::kHasTable * sizeof(Table) / 1024;
+                                    sizeof(Table) / 1024;
   // The ring gets what is left of this thread block's share of Hopper's 228 KiB. The driver keeps 1 KiB for
   // each thread block.
   static constexpr int kRingBytes =
@@ -62,13 +63,27 @@ class Kernel {
 
  public:
   struct Shared : Table {
-    Stage stages[kStages];
     OwnRelay relay;
     typename Epilogue::Factors factors;
     Tile tiles[kTileSlots];
     typename OwnLowRank::Adapters adapters[kTileSlots];
     Barrier full[kStages], empty[kStages], tile_full[kTileSlots], tile_empty[kTileSlots];
+    // These come last, so that a shorter ring can leave the end unallocated.
+    Stage stages[kStages];
   };
+
+  static constexpr int shared_bytes(int stages) {
+    return sizeof(Shared) - (kStages - stages) * sizeof(Stage);
+  }
+
+  // Returns the most stages with which two thread blocks fit an SM that has `shared_kib` KiB, so that one's
+  // start-up and epilogue overlap the other's mainloop. If two never fit, the ring keeps all its stages.
+  static constexpr int fitting_stages(int shared_kib) {
+    for (int stages = kStages; stages >= 2; --stages) {
+      if (2 * (shared_bytes(stages) + 1024) <= shared_kib * 1024) return stages;
+    }
+    return kStages;
+  }
 
   __device__ Kernel(const PkGemm& gemm, const Maps& maps, Shared& shared)
       : gemm_(gemm), maps_(maps), shared_(shared) {}
@@ -88,6 +103,14 @@ class Kernel {
   // K.
   __device__ uint32_t k_begin() const { return blockIdx.y * gemm_.split_k; }
   __device__ int own_k() const { return min(gemm_.split_k, int(gemm_.k - k_begin())); }
+
+  __device__ void next_stage() {
+    if constexpr (Gpu::kFitsRing) {
+      stage_.advance_within(maps_.stages);
+    } else {
+      stage_.advance();
+    }
+  }
 
   __device__ bool is_dense() const { return !gemm_.groups.ends && !gemm_.ids.data; }
 
@@ -112,7 +135,7 @@ class Kernel {
     }
     if (threadIdx.x == 0) Gpu::prefetch(maps_, takes_boxes());
     asm volatile("bar.arrive 2, %0;" ::"n"(Shape::kThreads) : "memory");
-    if constexpr (Format::kHasTable) TableDecoder::fill<Shape::kConsumerThreads>();
+    Format::Lookup::template fill<Shape::kConsumerThreads>();
     sync_consumers();
   }
 
@@ -211,7 +234,7 @@ class Kernel {
         stage_.wait_empty(shared_.empty);
         weights.load(shared_.stages[stage_.slot], first + index, shared_.full[stage_.slot]);
         rows.load(shared_.stages[stage_.slot], first + index, shared_.full[stage_.slot]);
-        stage_.advance();
+        next_stage();
       }
       if constexpr (Format::kPrepares) {
         commit_copies();
@@ -234,15 +257,15 @@ class Kernel {
 
   __device__ __forceinline__ void consume() {
 #pragma unroll 1
-    for (RingPosition<kTileSlots> position;; position.advance(), stage_.advance()) {
+    for (RingPosition<kTileSlots> position;; position.advance(), next_stage()) {
       position.wait_full(shared_.tile_full);
       const Tile& tile = shared_.tiles[position.slot];
       const int rows = uniform(tile.rows);
       if (rows == 0) return;
       const Epilogue epilogue(gemm_, tile, shared_.factors);
-      // Posting the factors waits for their loads. With the TableDecoder, an SM has too few thread blocks to
+      // Posting the factors waits for their loads. With a table, an SM has too few thread blocks to
       // hide that wait, so the factors are posted after the mainloop instead.
-      if (!Format::kHasTable) epilogue.post_factors();
+      if (!kHasTable<Format>) epilogue.post_factors();
       multiply_narrowest<Shape::kRows>(tile, rows, epilogue);
       if (has_low_rank()) {
         sync_consumers();
@@ -276,7 +299,7 @@ class Kernel {
     } else {
       accumulate(acc, pieces);
     }
-    if (Format::kHasTable) epilogue.post_factors();
+    if (kHasTable<Format>) epilogue.post_factors();
     sync_consumers();
     if (!has_acc) return;
 #pragma unroll
@@ -291,7 +314,7 @@ class Kernel {
   __device__ __forceinline__ void accumulate(float (&acc)[kPieces][kAccs],
                                              const Piece<Stage> (&pieces)[kPieces]) {
 #pragma unroll 1
-    for (int k = own_k();; stage_.advance()) {
+    for (int k = own_k();; next_stage()) {
       stage_.wait_full(shared_.full);
       Format::multiply(acc, shared_.stages[stage_.slot], pieces, k);
       if ((k -= Stage::kK) <= 0) return;
@@ -347,18 +370,22 @@ __global__ __launch_bounds__(Shape::kThreads, Shape::kOccupancy - Format::Gpu::k
 
 // Launches the kernel for Format and for the Shape that `plan` names, which must be one of Shapes.
 template <class Format, class... Shapes>
-cudaError_t launch_gemm(const PkGemm& gemm, const typename Format::Gpu::Maps& maps, PkNarrowPlan plan,
+cudaError_t launch_gemm(const PkGemm& gemm, typename Format::Gpu::Maps maps, PkNarrowPlan plan,
                         void* stream) {
   return dispatch_by_name<Shapes...>(ShapeName{plan.rows, plan.columns, plan.deep}, [&]<class Shape>() {
     const auto launch_one = [&]<bool kTakesLowRank>() {
-      using Shared = typename Kernel<Format, Shape, kTakesLowRank>::Shared;
-      return launch<narrow_gemm<Format, Shape, kTakesLowRank>, sizeof(Shared)>(
-          {.grid = dim3(plan.grid, plan.splits), .threads = Shape::kThreads, .pdl = true}, stream, gemm,
-          maps);
+      using GemmKernel = Kernel<Format, Shape, kTakesLowRank>;
+      constexpr int kMostBytes = sizeof(typename GemmKernel::Shared);
+      LaunchShape shape{.grid = dim3(plan.grid, plan.splits), .threads = Shape::kThreads, .pdl = true};
+      if constexpr (Format::Gpu::kFitsRing) {
+        maps.stages = GemmKernel::fitting_stages(plan.shared_kib);
+        shape.unused_shared_bytes = kMostBytes - GemmKernel::shared_bytes(maps.stages);
+      }
+      return launch<narrow_gemm<Format, Shape, kTakesLowRank>, kMostBytes>(shape, stream, gemm, maps);
     };
-    // Hopper's NVFP4 kernels are bound by instruction issue, and the code for LoRA's product slows them by 3%
-    // even when it does not run. So each is also compiled without that code.
-    if constexpr (Format::kWeightBits == 4 && Format::Gpu::kHasBoxes) {
+    // Hopper's kernels for BF16 by NVFP4 are bound by instruction issue, and the code for LoRA's product
+    // slows them by 3% even when it does not run. So each is also compiled without that code.
+    if constexpr (Format::kBlock == nvfp4::kBlock && Format::kABits == 16 && Format::Gpu::kHasBoxes) {
       if (!gemm.low_rank.rank) return launch_one.template operator()<false>();
     }
     return launch_one.template operator()<true>();

@@ -6,13 +6,15 @@ namespace prime_kernels::gemm::narrow {
 namespace {
 
 struct Portable {
-  struct Maps {};
+  struct Maps {
+    int stages;
+  };
   using Cores = WarpCores;
   // Most other chips have less shared memory than Hopper. Fewer thread blocks then fit an SM, so each may
   // take more registers.
   static constexpr int kMostRingKib = 80, kSpareBlocks = 1;
   static constexpr int kOwnArrivals = 0;
-  static constexpr bool kHasBoxes = false;
+  static constexpr bool kHasBoxes = false, kFitsRing = true;
 
   static __device__ void prefetch(const Maps&, bool) {}
   static __device__ void fence() {}
@@ -82,10 +84,14 @@ struct Portable {
 }  // namespace prime_kernels::gemm::narrow
 
 int pk_narrow_gemm_sm80(const PkGemm* gemm, PkNarrowPlan plan, void* stream) {
+  using namespace prime_kernels::gemm;
   using namespace prime_kernels::gemm::narrow;
   if (gemm->format == PK_FP8_BLOCK)
     return launch_gemm<ExactFp8Block<Portable>, Tiny, Medium>(*gemm, {}, plan, stream);
-  return with_decoder(gemm->format, [&]<class Decoder>() {
+  const auto launch_for = [&]<class Decoder>() {
     return launch_gemm<Decoding<Decoder, Portable>, Tiny, Small, Medium>(*gemm, {}, plan, stream);
-  });
+  };
+  if (gemm->format == PK_MXFP4) return launch_for.operator()<FourBitDecoder<Mxfp4Scales>>();
+  if (gemm->format == PK_ROUNDED_NVFP4) return launch_for.operator()<FourBitDecoder<RoundedNvfp4Scales>>();
+  return with_decoder(gemm->format, launch_for);
 }

@@ -33,7 +33,7 @@ class RowLoader {
                                 ? source_row(gemm.gather, tile.row + row)
                                 : tile.scale_row + row;
       scales_[i] = has_scales()
-                       ? gemm.a.block_scales + scale_layout::row_offset(scale_row, Stage::blocks(gemm.k))
+                       ? gemm.a.block_scales + scale_layout::row_offset(scale_row, gemm.k / mxfp8::kBlock)
                        : reinterpret_cast<const uint8_t*>(&kUnitScale);
     }
   }
@@ -60,8 +60,15 @@ class RowLoader {
 #pragma unroll
     for (int i = 0; i < kScalePasses; ++i) {
       const int row = i * kWarpSize + lane_index();
-      if (row < rows_)
-        copy_word(stage.a_scales() + row, scales_[i] + has_scales() * index * scale_layout::kTileBytes);
+#pragma unroll
+      for (int span = 0; span < Stage::kSpans; ++span) {
+        // A span past the end of K has no scale, and holds zeros. It gets the scale of the stage's first
+        // span.
+        const int first = index * Stage::kSpans,
+                  tile = first + ((first + span) * mxfp8::kSpan < gemm_.k) * span;
+        if (row < rows_)
+          copy_word(stage.a_scales(span) + row, scales_[i] + has_scales() * tile * scale_layout::kTileBytes);
+      }
     }
     __syncwarp();
     if constexpr (!Format::kPrepares) full.arrive_after_copies();

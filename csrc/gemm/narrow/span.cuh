@@ -35,7 +35,8 @@ __device__ __forceinline__ void add_span(float (&acc)[kAccs], const float (&span
 template <class GpuType>
 struct ExactFp8Block {
   static constexpr int kWeightBits = 8, kABits = 16, kBlock = mxfp8::kBlock;
-  static constexpr bool kHasAScales = true, kPrepares = false, kHasTable = false;
+  static constexpr bool kHasAScales = true, kPrepares = false;
+  using Lookup = NoLookup;
   using Scaling = Unscaled;
   using Gpu = GpuType;
 

@@ -3,17 +3,29 @@
 // A Format supplies:
 //   kWeightBits, kABits   the bits in one value of the weights and of A
 //   kBlock                the weights that share a block scale, or 0 if there are no block scales
-//   kHasAScales           whether each row of A has a scale word in each stage
+//   kHasAScales           whether each row of A has a scale word for each span of 128 values
 #pragma once
 
 #include <algorithm>
 
+#include "common/mxfp8.cuh"
 #include "gemm/mma.cuh"
 #include "gemm/narrow/tile.cuh"
 
 namespace prime_kernels::gemm::narrow {
 
 constexpr int kChunkBytes = sizeof(uint4);
+
+// The Lookup (see kernel.cuh) of a Format that needs no table.
+struct NoLookup {
+  struct Table {};
+
+  template <int kThreads>
+  static __device__ void fill() {}
+};
+
+template <class Format>
+constexpr bool kHasTable = !std::is_same_v<typename Format::Lookup, NoLookup>;
 
 template <class Format, class Shape>
 struct alignas(1024) Stage {
@@ -28,12 +40,16 @@ struct alignas(1024) Stage {
       Format::kBlock ? kK / std::max(Format::kBlock * scale_layout::kTileBlocks, 1) : 0;
   static constexpr int kHalfScaleBytes = kScaleTiles * scale_layout::kTileBytes;
   static constexpr int kWeightBytes = Shape::kColumns * kColumnBytes;
-  static constexpr int kAScaleBytes = Format::kHasAScales * Shape::kRows * sizeof(uint32_t);
+  static constexpr int kSpans = kK / mxfp8::kSpan;
+  static constexpr int kAScaleBytes = Format::kHasAScales * kSpans * Shape::kRows * sizeof(uint32_t);
+  // The tile's rounded result reuses a stage, and in some shapes needs more room than the operands do.
+  static constexpr int kLeastBytes =
+      Shape::kRows * (Shape::kResultChunks * kChunkBytes - kABoxes * kSmemRowBytes);
 
   uint4 a[kABoxes][Shape::kRows * kSmemRowChunks];
   // The weights, then the block scales of each half of the columns, then A's scales. A Format may have
   // neither kind of scales.
-  uint8_t bytes[kWeightBytes + kHalves * kHalfScaleBytes + kAScaleBytes];
+  uint8_t bytes[std::max(kWeightBytes + kHalves * kHalfScaleBytes + kAScaleBytes, kLeastBytes)];
 
   static __device__ uint32_t weight_bytes(uint32_t k) { return k * Format::kWeightBits / 8; }
   static __device__ int blocks(uint32_t k) { return k / std::max(int{Format::kBlock}, 1); }
@@ -49,7 +65,9 @@ struct alignas(1024) Stage {
 
   // The FP32 factor of each row of A. For MXFP8, the row's four scale bytes are loaded here, and the Format's
   // `prepare` replaces them with the factor.
-  __device__ uint32_t* a_scales() { return reinterpret_cast<uint32_t*>(bytes + scale_byte(kHalves)); }
+  __device__ uint32_t* a_scales(int span = 0) {
+    return reinterpret_cast<uint32_t*>(bytes + scale_byte(kHalves)) + span * Shape::kRows;
+  }
 };
 
 // A piece is 16 columns of weights, of which a lane works on two that are 8 apart. This class finds the codes

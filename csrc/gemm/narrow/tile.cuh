@@ -38,6 +38,8 @@ struct Shape {
   static constexpr bool kIsDeep = kTeams > 1;
   static constexpr int kPieces = kColumns / kPieceColumns / kTeamWarps;
   static constexpr int kHalfColumns = kColumns / kHalves;
+  // The chunks in a row of the rounded result. The extra one avoids bank conflicts in the transposing writes.
+  static constexpr int kResultChunks = kColumns / kChunkValues + 1;
   static constexpr ShapeName kName{kRows, kColumns, kIsDeep};
   // Each half of the columns must lie in one tile of scales.
   static_assert(scale_layout::kTileRows % kHalfColumns == 0);
@@ -57,14 +59,14 @@ using Tiny = Shape<16, 64, 4, 5>;
 using Deep = Shape<16, 64, 12, 1, true>;
 using Small = Shape<32, 128, 4, 4>;
 using Medium = Shape<64, 128, 8, 2>;
-// Only Hopper has this shape, for NVFP4 and BF16.
+// Only Hopper has this shape, for BF16 and for four-bit weights.
 using Tall = Shape<96, 128, 8, 2>;
-// Only Hopper has this shape, for shuffled NVFP4.
+// Only Hopper has this shape, for shuffled NVFP4, and for four-bit weights on the FP8 tensor cores.
 using LongTiny = Shape<16, 64, 4, 4, true>;
 
-// Hopper has these shapes for NVFP4 in the standard layout, beside Deep, Medium and Tall. In these, and in
-// Deep, each thread block holds the TableDecoder's 32 KiB table, so these shapes put fewer and larger thread
-// blocks on an SM.
+// Hopper has these shapes for BF16 by four-bit weights in the standard layout, beside Deep, Medium and Tall.
+// In these, and in Deep, each thread block holds the TableDecoder's 32 KiB table, so these shapes put fewer
+// and larger thread blocks on an SM.
 namespace tabled {
 using Tiny = Shape<16, 64, 4, 2, true>;
 using Small = Shape<32, 128, 8, 2>;

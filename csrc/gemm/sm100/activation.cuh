@@ -152,7 +152,7 @@ class ActivationCallbacks : public fusion::EmptyConsumerStoreCallbacks {
     if constexpr (kActivates) {
       if (!is_gate_) {
         const moe::GateAndUp hidden{is_up_ ? saved.hidden.gate : values, values};
-        moe::with_activation<PK_OF_EXPERTS, PK_OF_DENSE>(epilogue_.activation, [&]<PkActivationKind kKind>() {
+        moe::with_activation<PK_OF_EXPERTS, PK_IDENTITY>(epilogue_.activation, [&]<PkActivationKind kKind>() {
           values = moe::activate<kKind>(epilogue_, hidden, bias_);
         });
       }

@@ -14,7 +14,7 @@
 namespace prime_kernels::gemm::sm100 {
 
 // The columns of a thread block's tile. A pair of thread blocks has twice as many.
-constexpr int kBlockColumns = 128;
+constexpr int kBlockColumns = PK_SM100_BLOCK_COLUMNS;
 
 // Each group's shape, which the mainloop, the scheduler and the epilogue may each see differently.
 struct GroupShapes : cutlass::gemm::GroupProblemShape<ProblemShape> {

@@ -178,6 +178,8 @@ int pk_gemm_sm80(const PkGemm* gemm, int32_t grid, void* stream) {
         [&]<PkProduct kProduct>() { return launch_gemm<kProduct, Bf16B<kProduct>>(*gemm, grid, stream); });
   }
   if (gemm->format == PK_NVFP4) return launch_packed<Nvfp4Scales>(*gemm, grid, stream);
+  if (gemm->format == PK_ROUNDED_NVFP4) return launch_packed<RoundedNvfp4Scales>(*gemm, grid, stream);
+  if (gemm->format == PK_MXFP4) return launch_packed<Mxfp4Scales>(*gemm, grid, stream);
   if (gemm->format == PK_MXFP8 && gemm->product == PK_TRANSPOSED_WEIGHT_GRADIENT)
     return launch_packed<mxfp8::Codec, PK_TRANSPOSED_WEIGHT_GRADIENT>(*gemm, grid, stream);
   return with_byte_codec(gemm->format,

@@ -202,6 +202,16 @@ struct Bf16B : Bf16Columns<kProduct> {
   }
 };
 
+template <class Codec>
+struct ScalingOf {
+  using Type = ByteScaling<Codec>;
+};
+template <class Codec>
+  requires requires { typename Codec::Scaling; }
+struct ScalingOf<Codec> {
+  using Type = typename Codec::Scaling;
+};
+
 // A quantized B. Only one warp multiplies each column, and that warp decodes it in registers.
 template <PkProduct kProduct, class Codec>
 class PackedB {
@@ -209,7 +219,7 @@ class PackedB {
   using Codes = Columns<kStageK, kProduct, kBits>;
 
  public:
-  using Scaling = std::conditional_t<kBits == 4, Nvfp4DecodedScales, ByteScaling<Codec>>;
+  using Scaling = typename ScalingOf<Codec>::Type;
   static constexpr int kK = kStageK, kStages = 2;
 
   struct Stage {
@@ -256,6 +266,8 @@ class PackedB {
       };
       if constexpr (kBits == 4) {
         PermutingDecoder::decode(b.pairs[piece], chunk(pair), scales);
+#pragma unroll
+        for (uint32_t& decoded : b.pairs[piece]) decoded = Codec::finish(decoded);
       } else {
 #pragma unroll
         for (int step = 0; step < 2; ++step) {

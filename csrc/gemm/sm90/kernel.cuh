@@ -7,9 +7,9 @@
 //
 // On the BF16 tensor cores the kernel swaps the operands. B (the weights) is wgmma's first operand, which may
 // come from registers. A's rows lie on wgmma's N, which narrows to fit the end of a group. Each consumer
-// takes 64 columns. On Hopper's FP8 tensor cores the operands are not swapped, and each consumer takes all
-// columns of every other box of 64 rows. The thread blocks of a cluster take neighbouring columns, and share
-// A by multicast unless A is gathered.
+// takes 64 columns. The same holds for four-bit weights on the FP8 tensor cores. With FP8 weights on those
+// cores, the operands are not swapped, and each consumer takes all columns of every other box of 64 rows. The
+// thread blocks of a cluster take neighbouring columns, and share A by multicast unless A is gathered.
 //
 // An Epilogue (epilogue.cuh) takes the rounded result. A Format supplies the rest:
 //   kProduct          which of the GEMMs in abi.h's PkProduct this is
@@ -27,6 +27,10 @@
 //   kABoxRows         the rows in one TMA box of A
 //   prepare           if kPrepares, one preparer warp's work on a full stage, before the consumers get it
 //   accumulate        the mainloop: takes each stage of a tile, multiplies it and frees it
+//
+// A Format may also supply:
+//   kStartMultiple    a multiple of rows, within the group, at which each tile must start
+//   Table, fill       a table in shared memory, and the function by which all threads fill it at the start
 #pragma once
 
 #include "common/launch.cuh"
@@ -38,6 +42,16 @@
 
 namespace prime_kernels::gemm::sm90 {
 
+template <class Format>
+struct TableOf {
+  struct Type {};
+};
+template <class Format>
+  requires requires { typename Format::Table; }
+struct TableOf<Format> {
+  using Type = typename Format::Table;
+};
+
 template <class Format, class Epilogue>
 class Kernel {
   static constexpr int kStages = Format::kStages, kRows = Format::kTileRows, kCluster = Format::kClusterSize;
@@ -45,6 +59,10 @@ class Kernel {
   // The mainloop is compiled once for each multiple of this many rows. With unswapped operands the two
   // consumers take boxes alternately, so a tile of three boxes would take as long as one of four.
   static constexpr int kRowMultiple = Format::kSwaps ? 32 : kConsumers * kBoxRows;
+  static constexpr int kStartMultiple = [] {
+    if constexpr (requires { Format::kStartMultiple; }) return Format::kStartMultiple;
+    return kRowMultiple;
+  }();
   // The first warpgroup holds the scheduler warp, the producers and the helpers. A second producer only helps
   // to gather. The helpers fill the rows that no tile covers, and then act as the preparers if the Format has
   // any.
@@ -81,12 +99,14 @@ class Kernel {
     Barrier result_full[1], result_empty[1];
     Claims claims;
     typename Epilogue::Shared epilogue;
+    typename TableOf<Format>::Type table;
   };
 
   __device__ Kernel(const PkGemm& gemm, const PkGemmMaps& maps, Shared& shared)
       : gemm_(gemm), maps_(maps), shared_(shared) {}
 
   __device__ __forceinline__ void run() {
+    if constexpr (requires { typename Format::Table; }) Format::template fill<kThreads>(shared_.table);
     init_barriers();
     const int warp = warp_index() % kWarpgroupWarps, warpgroup = warp_index() / kWarpgroupWarps;
     if (kOverlaps && warpgroup > kConsumers) {
@@ -136,7 +156,7 @@ class Kernel {
   }
 
   __device__ __forceinline__ void schedule_tiles() {
-    TileScheduler<Format::kProduct, kRows, kRowMultiple, kCluster * kColumns> scheduler(gemm_);
+    TileScheduler<Format::kProduct, kRows, kStartMultiple, kCluster * kColumns> scheduler(gemm_);
     // Clusters claim tiles from a counter only if there are many tiles. A cluster claims kTileSlots tiles at
     // the start, so with few tiles the first clusters would claim them all and leave the others idle.
     const bool claims =
@@ -269,9 +289,8 @@ class Kernel {
         shared_.result_full->arrive();
         result_.advance();
       }
-      // With unswapped operands, an epilogue reads boxes that the other consumer wrote, so both must wait
-      // here.
-      if constexpr (!Format::kSwaps && (kIsFused || Epilogue::kTakesTiles)) sync_warpgroups<kConsumers>(0);
+      // These epilogues read boxes that the other consumer wrote, so both must wait here.
+      if constexpr ((!Format::kSwaps && kIsFused) || Epilogue::kTakesTiles) sync_warpgroups<kConsumers>(0);
       if constexpr (Epilogue::kTakesTiles) {
         tile_epilogue.take_tile(gemm_.epilogue, uniform_words(slot.tile), result_in(lent), shared_.epilogue);
       } else if constexpr (kIsFused && !kOverlaps) {

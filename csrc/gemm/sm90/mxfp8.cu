@@ -123,16 +123,17 @@ struct Fp8 : WgmmaTiling {
 
   // Turns each row's four scales into one factor, and rebases the row's codes if the four differ. That is
   // rare, because our quantizers have already rebased all but a few spans. Each preparer takes two tiles of
-  // scales.
+  // scales. The second has B's, which is the most work, and A's third, which a forward product never reaches.
   static __device__ __forceinline__ void prepare(const PkGemm& gemm, Stage& stage, const Tile& tile,
                                                  int index, int preparer) {
     const uint32_t live = live_scales(tile.k - index * kSpan);
-    uint4 words[kScaleTiles / kPreparers];
+    constexpr int kOwnTiles = kScaleTiles / kPreparers;
+    uint4 words[kOwnTiles];
 #pragma unroll
-    for (int i = 0; i < kScaleTiles / kPreparers; ++i) {
+    for (int i = 0; i < kOwnTiles; ++i) {
       const auto half = [&](int consumer) {
-        const bool is_b = preparer + i * kPreparers == kBTile;
-        const uint4* source = is_b ? stage.b_scales(consumer) : stage.scales[preparer + i * kPreparers];
+        const bool is_b = preparer * kOwnTiles + i == kBTile;
+        const uint4* source = is_b ? stage.b_scales(consumer) : stage.scales[preparer * kOwnTiles + i];
         const int which = is_b ? uint32_t(tile.column_of(consumer)) / kConsumerColumns % 2 : consumer;
         return reinterpret_cast<const uint2*>(source + lane_index())[which];
       };
@@ -141,8 +142,9 @@ struct Fp8 : WgmmaTiling {
     }
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < kScaleTiles / kPreparers; ++i) {
-      const int scale_tile = preparer + i * kPreparers;
+    for (int i = 0; i < kOwnTiles; ++i) {
+      const int scale_tile = preparer * kOwnTiles + i;
+      if (kProduct == PK_FORWARD && scale_tile == kBTile - 1) continue;
       uint32_t scales[kRuns] = {words[i].x, words[i].y, words[i].z, words[i].w}, uneven = 0;
       if (is_fp8_block(scale_tile == kBTile ? gemm.format : gemm.a_format)) {
         post_float_factors(stage, scale_tile, scales);

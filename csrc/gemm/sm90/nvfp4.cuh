@@ -1,7 +1,8 @@
-// The parts of Hopper's wide NVFP4 GEMM that the standard layout (nvfp4.cu) and the shuffled one
-// (shuffled.cu) share. A is BF16.
+// The parts of Hopper's wide GEMM for BF16 activations and four-bit weights that NVFP4 (nvfp4.cu), shuffled
+// NVFP4 (shuffled.cu) and MXFP4 (mxfp4.cu) share.
 #pragma once
 
+#include "gemm/nvfp4_decoding.cuh"
 #include "gemm/sm90/decoding.cuh"
 
 namespace prime_kernels::gemm::sm90 {
@@ -11,6 +12,21 @@ namespace prime_kernels::gemm::sm90 {
 __device__ __forceinline__ const uint4& half_of_row(const uint4 (&codes)[2], int half) {
   return codes[half ^ (lane_index() / 16)];
 }
+
+// The Decoder for the standard layout.
+template <class CodecType>
+struct StandardDecoder {
+  using Codec = CodecType;
+  using Scaling = typename Codec::Scaling;
+  static constexpr int kStages = 5;
+
+  static __device__ __forceinline__ void decode(uint32_t (&pairs)[4], const uint4 (&codes)[2], int half,
+                                                uint32_t scales) {
+    PermutingDecoder::decode(pairs, half_of_row(codes, half), scales);
+#pragma unroll
+    for (uint32_t& pair : pairs) pair = Codec::finish(pair);
+  }
+};
 
 // A Format with one stage fewer, which makes room for the whole result, so that a fourth warpgroup can run
 // the epilogue during the next mainloop. Only Pointwise uses it: for Activate the lost stage costs more than

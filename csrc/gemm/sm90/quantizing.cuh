@@ -1,17 +1,18 @@
-// The epilogues that write MXFP8 or block FP8. They write the same bytes as running the BF16 epilogue and
-// then a quantizer would. Both consumers run such an epilogue together, on the whole tile.
+// The epilogues that write MXFP8, block FP8 or interleaved FP8. They write the same bytes as running the BF16
+// epilogue and then a quantizer would. Both consumers run such an epilogue together, on the whole tile.
 //
 // A tensor's form along rows has its blocks along each row. Its form along columns has them down each column,
 // and is stored transposed. docs/architecture.md defines span and slab, under "Words".
 #pragma once
 
 #include "common/fp8_block.cuh"
+#include "common/interleaved.cuh"
 #include "gemm/sm90/epilogue.cuh"
 #include "quantize/mxfp8_slabs.cuh"
 
 namespace prime_kernels::gemm::sm90 {
 
-// These epilogues run only with unswapped operands, where a tile starts at a multiple of 128 rows within its
+// These epilogues run only on the FP8 tensor cores, where a tile starts at a multiple of 128 rows within its
 // group. The tile therefore starts at the start of a tile of scales, and of a span of the forms along
 // columns.
 struct Quantizing : Store {
@@ -89,7 +90,12 @@ class ActivateToFp8 : public Quantizing {
         codes.scale = quantizer.scale() >> 8 * (2 * cluster_rank() + block);
       } else {
         const mxfp8::BlockQuantizer quantizer(activated, true);
-        codes = quantizer.under(largest_in_span(quantizer.scale()));
+        const uint32_t top = largest_in_span(quantizer.scale());
+        codes = quantizer.under(top);
+        if (epilogue.quantized.format == PK_INTERLEAVED_FP8) {
+          interleaved::reorder(codes.words);
+          codes.scale = interleaved::span_scale(top) >> 8 * (2 * cluster_rank() + block);
+        }
       }
       const mxfp8::SpanTarget to = target(epilogue.quantized.rows, epilogue.width, tile.row + first,
                                           tile.scale_row + first, tile.column);

@@ -17,7 +17,17 @@ _GRAPH_CALLS = 10
 # The names of the values of three enums, in the order of csrc/abi.h, to make kernels' names readable.
 _ENUMS = {
     "PkProduct": ("forward", "input_gradient", "weight_gradient", "weight_gradient"),
-    "PkFormat": ("bf16", "nvfp4", "mxfp8", "e4m3", "e5m2", "nvfp4_shuffled", "fp8_block"),
+    "PkFormat": (
+        "bf16",
+        "nvfp4",
+        "mxfp8",
+        "e4m3",
+        "e5m2",
+        "nvfp4_shuffled",
+        "fp8_block",
+        "mxfp4",
+        "nvfp4_rounded",
+    ),
     "PkEpilogueKind": ("store", "activate", "differentiate"),
 }
 

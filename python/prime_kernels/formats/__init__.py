@@ -9,6 +9,7 @@ docs/numerics.md defines each format.
 from .base import FORMATS, ActivationFormat, Format, GradientFormat, QuantizedTensor
 from .bf16 import BF16
 from .fp8_block import FP8_BLOCK
+from .mxfp4 import MXFP4
 from .mxfp8 import MXFP8
 from .nvfp4 import NVFP4
 from .parameter import FrozenWeight
@@ -18,6 +19,7 @@ __all__ = [
     "BF16",
     "FORMATS",
     "FP8_BLOCK",
+    "MXFP4",
     "MXFP8",
     "NVFP4",
     "SHUFFLED_NVFP4",

@@ -36,6 +36,7 @@ class QuantizedExperts(torch.nn.Module):
         packed: a `QuantizedTensor` of weights, such as a result of `nvfp4_moe.quantize_weights` or
             `mxfp8_moe.quantize_weights`, or BF16 weights `[E, K, N]`.
         forward_only: converts the weights to the form that `quantize_experts(forward_only=True)` gives.
+            Leave it False for "nvfp4_a8", whose every call would have to convert them back on Hopper.
 
     Attributes:
         format: the `formats.Format` of the weights.
@@ -99,8 +100,8 @@ class QuantizedExperts(torch.nn.Module):
     def packed(self) -> Any:
         """The weights as a grouped GEMM takes them, without a copy.
 
-        This is an `NVFP4Tensor`, an `MXFP8Tensor`, a `QuantizedTensor` in block FP8, or a BF16 tensor
-        `[E, K, N]`.
+        This is an `NVFP4Tensor`, an `MXFP8Tensor`, a `QuantizedTensor` in block FP8 or MXFP4, or a BF16
+        tensor `[E, K, N]`.
         """
         return self.format.view(self._weight())
 
@@ -311,9 +312,9 @@ def quantize_experts(
         weight: `[E, N, K]` in BF16. `K` is a multiple of 32, and `N` a multiple of 8.
         recipe, options: a `Recipe` or its name, and any of its options as keywords.
         forward_only: stores the weights for inference. MXFP8 then leaves out the copy that is quantized along
-            N for the input gradient, which halves the memory. NVFP4 on Hopper takes a layout that decodes
-            faster. The forward's results do not change. A backward pass still works, but first has to make
-            the form that it reads. See docs/rollouts.md#forward-only-weights.
+            N for the input gradient, which halves the memory. "nvfp4" and "nvfp4_a16" on Hopper take a
+            layout that decodes faster. The forward's results do not change. A backward pass still works, but
+            first has to make the form that it reads. See docs/rollouts.md#forward-only-weights.
         amax: `[E]` in BF16, for a `weight` that is a shard of a larger one. Pass the largest magnitude of
             each whole expert, and the shard gets the values that it would have if the whole were quantized.
             Only NVFP4 reads this, for its global scales. In block FP8, a shard gets those values only if it
@@ -337,6 +338,7 @@ def quantize_experts(
     if amax is not None:
         check_like("amax", amax, torch.bfloat16, weight.shape[:1], weight)
         amax = amax.detach()
-    format = FORMATS[recipe.weight_format]
+    # The kernels for four-bit weights by FP8 activations read the weights as training stores them.
+    format, forward_only = FORMATS[recipe.weight_format], forward_only and not recipe.expands_weights
     format = forward_only_format(format, weight.device) if forward_only else format
     return QuantizedExperts(format.freeze(weight, recipe, forward_only, amax), forward_only=forward_only)

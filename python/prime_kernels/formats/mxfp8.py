@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._runtime.checks import check_choice, check_rank
 from .._runtime.library import native_op, opaque_op
-from ..recipe import Recipe
+from ..recipe import Recipe, for_rust
 from . import scale_layout
 from .base import FORMATS, GradientFormat, QuantizedTensor, Shapes, one_group
 from .bf16 import bf16
@@ -86,7 +86,7 @@ class Mxfp8(GradientFormat):
     def requantize_weight(self, weight: QuantizedTensor, recipe: Recipe) -> QuantizedTensor:
         if weight.format.block is not None:
             weight = weight.format.to_standard(weight)
-            return self._of_weight(*_requantize_weights(weight.format.name, weight.parts, recipe.exact))
+            return self._of_weight(*_requantize_weights(weight.format.name, weight.parts, for_rust(recipe)))
         return self._of_weight(
             *quantize_mxfp8_weights(weight.codes, "columns", _rebase(recipe), True, weight.up)
         )
@@ -238,7 +238,7 @@ def _transpose_rows(codes: Tensor, scales: Tensor, offsets: Tensor, tokens: Tens
 
 
 @native_op()
-def _requantize_weights(format: str, weight: list[Tensor], exact: bool) -> list[Tensor]:
+def _requantize_weights(format: str, weight: list[Tensor], recipe: str) -> list[Tensor]:
     """Turns the parts of weights in `format`, quantized along K, into the MXFP8 form along N."""
     experts, rows, width = QuantizedTensor(FORMATS[format], *weight).shape
     return MXFP8.empty(weight[0], MXFP8.weight_shapes(experts, width, rows))

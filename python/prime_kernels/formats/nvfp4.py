@@ -29,9 +29,8 @@ class Nvfp4(ActivationFormat):
 
     def quantize_weight(self, weight: QuantizedTensor, recipe: Recipe, both: bool = False) -> QuantizedTensor:
         four_over_six, arithmetic, *settings = op_options(recipe)
-        parts = quantize_nvfp4_weights(
-            weight.codes, four_over_six, arithmetic, weight.up, *settings, recipe.scale_search
-        )
+        search = recipe.scale_search, recipe.expands_weights
+        parts = quantize_nvfp4_weights(weight.codes, four_over_six, arithmetic, weight.up, *settings, *search)
         return QuantizedTensor(self, *parts)
 
     def freeze(
@@ -150,6 +149,7 @@ def quantize_nvfp4_weights(
     bound: int = 448,
     error: str = "mae",
     scale_search: bool = False,
+    for_fp8: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     check_rank("weight_rows", weight_rows, ("E", "N", "K"))
     return tuple(NVFP4.empty(weight_rows, NVFP4.weight_shapes(*bf16(weight_rows, up_rows).shape)))  # type: ignore[return-value]

@@ -96,8 +96,7 @@ def _refresh_weight(
             fingerprints, they are left as they are, even if the weight has changed since.
         recipe: the recipe, as JSON.
         writes_rows: whether to refill `rows`, or only `columns`.
-        columns_from_rows: whether `columns` is quantized from `rows`, and not from `original`. In block FP8
-            it always is.
+        columns_from_rows: whether `columns` is quantized from `rows`, and not from `original`.
         lossless: whether MXFP8 is quantized with `rebase="lossless"`, and not as this device's GEMM wants it.
             mxfp8.py explains rebasing.
         copies_scales: whether to return a copy of each form's last part. A compiled GEMM reads that copy,

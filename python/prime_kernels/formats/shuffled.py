@@ -60,21 +60,24 @@ docs/rollouts.md#forward-only-weights.
 """
 
 
-def forward_only_format(format: Format, device: torch.device) -> Format:
+def forward_only_format(format: Format, device: torch.device, recipe: Recipe | None = None) -> Format:
     """Returns the format, with its layout, in which forward-only weights are stored on a device.
 
     Args:
         format: the weights' format, in any layout.
         device: the device that holds the weights.
+        recipe: the recipe that the weights will run under, if it is known.
 
     Returns:
         `SHUFFLED_NVFP4` for NVFP4 on a device that has the `sm90` back end, and otherwise `format.standard`.
+        The kernels of "nvfp4_a8" read the standard layout, so that recipe always gets it.
 
     Example:
         >>> formats.forward_only_format(formats.NVFP4, torch.device("cpu")).name
         'nvfp4'
     """
-    return SHUFFLED_NVFP4 if format.standard is NVFP4 and _gains_by_shuffling(device) else format.standard
+    may_shuffle = format.standard is NVFP4 and not (recipe and recipe.expands_weights)
+    return SHUFFLED_NVFP4 if may_shuffle and _gains_by_shuffling(device) else format.standard
 
 
 def _gains_by_shuffling(device: torch.device) -> bool:

@@ -43,7 +43,7 @@ class Cached(NamedTuple):
         with other values in between. If none did, the second refresh does not read the weight.
         """
         rows, columns, traced = list(self.rows), list(self.columns), is_traced(self.fingerprints)
-        flags = self.writes_rows, recipe.saves_quantized, False, traced
+        flags = self.writes_rows, recipe.saves_quantized_weights, False, traced
         checks = self.fingerprints, list(self.counted), self.expected
         found, *copies = refresh_weight(list(self.original), rows, columns, *checks, for_rust(recipe), *flags)
         # When traced, the op also returns a copy of each form's last part. The GEMM reads that copy, so the

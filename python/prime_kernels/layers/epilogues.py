@@ -25,9 +25,9 @@ def activate(
     """Runs the first GEMM and the activation. Returns the activations, and `hidden` under `keeps_hidden`.
 
     The activations are a BF16 tensor. Under `quantizes`, they are a `QuantizedTensor` in the format of the
-    GEMM's A, which must be MXFP8 or block FP8.
+    GEMM's A, which must be MXFP8 or block FP8. Only a `Gemm` with `is_activated` can read that result.
     """
-    a, _, offsets, tokens, exact, low_rank, _ = gemm
+    a, _, offsets, tokens, exact, low_rank, _, _ = gemm
     options = bias, activation, exact, keeps_hidden, quantizes
     parts = _gather_activate(*gemm.operands(), offsets, tokens, *options, *low_rank)
     activated = QuantizedTensor(a.format, parts[0], parts[1]) if quantizes else parts[0]
@@ -55,7 +55,7 @@ def differentiate(
         - Partial dot products of each row's activations with their gradient, which `Routing.grad_weights`
           sums into the gradient of the routing weights.
     """
-    _, _, offsets, tokens, exact, low_rank, is_along_k = gemm
+    _, _, offsets, tokens, exact, low_rank, is_along_k, _ = gemm
     options = bias, activation, exact, hidden, activated, row_weights, to_mxfp8
     parts = _gather_differentiate(*gemm.operands(), is_along_k, offsets, tokens, *options, *low_rank)
     if not to_mxfp8:

@@ -48,17 +48,19 @@ def moe(
     Args:
         x: the tokens, `[T, K]` in BF16.
         gate_up: the gate and up weights, `[E, 2I, K]` in BF16 with the gate's rows first, or `[E, I, K]` for
-            "relu2", which has no gate. It may also be a pair `(gate, up)` of BF16 tensors `[E, I, K]`. For a
-            frozen weight, which is not trained, pass a result of `quantize_experts` or a `FrozenWeight`.
+            an activation that has no gate. It may also be a pair `(gate, up)` of BF16 tensors `[E, I, K]`.
+            For a frozen weight, which is not trained, pass a result of `quantize_experts` or a
+            `FrozenWeight`.
         down: the down weights, `[E, K, I]` in BF16, or a frozen weight.
         topk_ids: each token's experts, `[T, top_k]` in int32 or int64. An id of -1 or `E` means no expert,
             and a token with no expert at all gets zeros. Any other id out of range raises `ValueError` on the
             CPU. On a GPU, it makes that token's output NaN.
         topk_weights: the routing weights, `[T, top_k]` in FP32, BF16 or FP16.
         recipe, options: a `Recipe` or its name, and keywords that override its options.
-        activation: "swiglu", "swiglu_clamped" (as in gpt-oss), "geglu", "geglu_tanh", "relu2", a
-            `ClampedSwiGLU` or a `SoftCappedSwiGLU`. docs/layer.md has the formulas.
-        gate_up_bias, down_bias: the biases in BF16, `[E, 2I]` (`[E, I]` for "relu2") and `[E, K]`, or None.
+        activation: "swiglu", "swiglu_clamped" (as in gpt-oss), "geglu", "geglu_tanh", a `ClampedSwiGLU` or a
+            `SoftCappedSwiGLU`, which all have a gate, or "relu2", "gelu" or "gelu_tanh", which have none.
+            docs/layer.md has the formulas.
+        gate_up_bias, down_bias: the biases in BF16, `[E, 2I]` (`[E, I]` with no gate) and `[E, K]`, or None.
         gate_up_quantized, down_quantized: `quantize_experts(weight, recipe)`, for a weight that is trained.
             The forward then does not quantize that weight, which still gets its gradient. You must renew
             these when the weights change.

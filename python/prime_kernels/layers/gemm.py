@@ -55,6 +55,9 @@ class Gemm(NamedTuple):
     # Whether the sum runs along the last axis of `b`, as in a forward product. It is False for a BF16 input
     # gradient, which reads the forward's `[E, N, K]` weights and sums along N.
     is_along_k: bool = True
+    # Whether `a` is what the first GEMM's epilogue quantized. For four-bit weights, Hopper lays those codes out
+    # in another order.
+    is_activated: bool = False
 
     def operands(self) -> tuple[str, list[Tensor], str, list[Tensor]]:
         """Returns each operand's format and parts as the ops take them.
@@ -70,14 +73,16 @@ class Gemm(NamedTuple):
         return a.format.name, a.parts, b.format.name, parts
 
     def run(self) -> Tensor:
-        a, b, offsets, tokens, exact, low_rank, is_along_k = self
+        a, b, offsets, tokens, exact, low_rank, is_along_k, is_activated = self
         # A product with no gather and no LoRA term goes through its format's public op, if the format has
         # one, because a checkpointing policy can name that op.
         if is_along_k and tokens is None and not low_rank:
             result = b.format.multiply(a, b, offsets, exact)
             if result is not None:
                 return result
-        return _multiply(*self.operands(), is_along_k, offsets, exact, tokens, *low_rank)
+        return _multiply(
+            *self.operands(), is_along_k, offsets, exact, tokens, *(low_rank or (None, None)), is_activated
+        )
 
 
 def weight_gradient(
@@ -133,6 +138,7 @@ def _multiply(
     tokens: Tensor | None,
     inner: Tensor | None = None,
     outer: Tensor | None = None,
+    is_activated: bool = False,
 ) -> Tensor:
     stored_width = weight[0].shape[2] * FORMATS[weight_format].packing
     columns = weight_columns(weight_format, weight) if blocks_along_k else stored_width

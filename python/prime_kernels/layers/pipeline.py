@@ -95,7 +95,7 @@ class Layer(NamedTuple):
             "down_bias": second.bias,
         }
         # The closure pops the GEMM from this list, so that its operands are freed as soon as it has run.
-        gemms = [gemm]
+        gemms = [gemm._replace(is_activated=quantizes)]
         return lambda: routing.combine(gemms.pop().run(), second.bias, topk_weights), (tensors, gate_up, down)
 
 

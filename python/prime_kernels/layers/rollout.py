@@ -8,7 +8,7 @@ from torch.nn import Parameter
 
 from .._runtime.checks import autocast_input
 from .._runtime.library import native_op
-from ..formats import BF16, QuantizedTensor
+from ..formats import BF16, SHUFFLED_NVFP4, QuantizedTensor
 from ..formats.frozen import FROZEN, QuantizedExperts
 from ..formats.parameter import parts_of
 from ..recipe import Recipe, for_rust
@@ -84,6 +84,7 @@ def infer_frozen(
         isinstance(gate_up, FROZEN)
         and isinstance(down, FROZEN)
         and gate_up.format.standard.name == down.format.standard.name == recipe.weight_format
+        and not (recipe.expands_weights and SHUFFLED_NVFP4 in (gate_up.format, down.format))
         and _PLAIN.issuperset((type(x), type(topk_ids), type(topk_weights)))
         and _PLAIN_OR_NONE.issuperset(map(type, biases))
         and topk_weights.dtype in ROUTING_DTYPES

@@ -95,7 +95,11 @@ def check_projections(
 
 def _checked_frozen(name: str, weight: object, recipe: Recipe, x: Tensor) -> tuple[tuple[int, ...], Operand]:
     if isinstance(weight, FROZEN) and weight.format.standard.name == recipe.weight_format:
-        return checked_forms(name, tensor_of(weight), "x", x)
+        shape, forms = checked_forms(name, given := tensor_of(weight), "x", x)
+        # The kernels for FP8 activations cannot read the shuffled layout.
+        return shape, forms._replace(
+            rows=given.format.to_standard(given)
+        ) if recipe.expands_weights else forms
     got = type(weight).__name__
     if isinstance(weight, FROZEN):
         got = f"weights in {weight.format.standard.name}: pass the recipe that they were quantized for"

@@ -8,9 +8,6 @@ use crate::error::Result;
 use crate::format::Format::{Bf16, Mxfp8, Nvfp4};
 use crate::problem::{Epilogue, Gemm, GemmShape, Layout, Product};
 
-/// The columns of one thread block's tile.
-const BLOCK_COLUMNS: u32 = 128;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cutlass {
     pub tile_rows: u32,
@@ -36,7 +33,7 @@ impl Cutlass {
     fn fuses(self, shape: &GemmShape, epilogue: &Epilogue) -> bool {
         match (shape.product, epilogue.backward) {
             (Product::Forward { .. }, None) => {
-                epilogue.bounded.is_none() && pairs_halves(epilogue, BLOCK_COLUMNS * self.cluster())
+                epilogue.bounded.is_none() && pairs_halves(epilogue, PK_SM100_BLOCK_COLUMNS * self.cluster())
             }
             (Product::Forward { .. }, Some(_)) => shape.b == Mxfp8 && self.tile_rows == PK_SM100_WIDE_ROWS,
             (Product::InputGradient { .. }, Some(_)) => true,

@@ -18,8 +18,11 @@ impl Kernel for Hopper {
 
     fn fusion(&self, gemm: &Gemm) -> Fusion {
         let (in_fp8, gathers_data) = (takes_fp8_cores(&gemm.shape), gathers_in_loads(&gemm.shape));
+        // The kernel for FP8 weights is the only one that does not swap its operands. It cannot add LoRA's
+        // product, and it is the only forward kernel with a backward epilogue.
+        let is_unswapped = in_fp8 && !expands_weights(&gemm.shape);
         let epilogue = gemm.epilogue.filter(|epilogue| {
-            (!in_fp8 || gemm.low_rank.is_none()) && fuses_epilogue(&gemm.shape, epilogue, in_fp8)
+            (!is_unswapped || gemm.low_rank.is_none()) && fuses_epilogue(&gemm.shape, epilogue, is_unswapped)
         });
         let writes_fp8 = |epilogue: Epilogue| {
             epilogue.activation.is_gated()
@@ -31,7 +34,7 @@ impl Kernel for Hopper {
             gathers_data,
             // TMA loads block scales in whole tiles, so the kernel cannot gather them row by row.
             gathers_scales: gathers_data && !in_fp8,
-            adds_low_rank: !in_fp8,
+            adds_low_rank: !is_unswapped,
             has_epilogue: epilogue.is_some(),
             writes_fp8: in_fp8 && epilogue.is_some_and(writes_fp8),
             ..Fusion::default()
@@ -46,13 +49,21 @@ impl Kernel for Hopper {
     }
 
     fn launch(&self, Launch { gemm, shape, mut parameters, launcher, scratch, .. }: Launch) -> Result<()> {
-        let (maps, stream) = (tensor_map::for_gemm(gemm, takes_fp8_cores(&shape))?, launcher.stream);
-        let grid = grid(&shape, capped(launcher.multiprocessors));
+        let maps = match expands_weights(&shape) {
+            true => tensor_map::for_four_bit(gemm),
+            false => tensor_map::for_gemm(gemm, takes_fp8_cores(&shape)),
+        }?;
+        let (grid, stream) = (grid(&shape, capped(launcher.multiprocessors)), launcher.stream);
         parameters.tile_counter = scratch.pointer();
         match (shape.b, shape.product) {
             (Format::E4m3 | Format::E5m2, _) if takes_fp8_cores(&shape) => {
                 launch!(pk_gemm_sm90_plain_fp8(&parameters, &maps, grid, stream))
             }
+            (Format::RoundedNvfp4, _) => launch!(pk_gemm_sm90_nvfp4_by_fp8(&parameters, &maps, grid, stream)),
+            (Format::Mxfp4, _) if expands_weights(&shape) => {
+                launch!(pk_gemm_sm90_mxfp4_by_fp8(&parameters, &maps, grid, stream))
+            }
+            (Format::Mxfp4, _) => launch!(pk_gemm_sm90_mxfp4(&parameters, &maps, grid, stream)),
             _ if takes_fp8_cores(&shape) => launch!(pk_gemm_sm90_mxfp8(&parameters, &maps, grid, stream)),
             (Format::Bf16, _) => launch!(pk_gemm_sm90_bf16(&parameters, &maps, grid, stream)),
             (Format::Nvfp4, Product::InputGradient { .. }) => {
@@ -69,7 +80,14 @@ impl Kernel for Hopper {
 pub fn takes_fp8_cores(shape: &GemmShape) -> bool {
     let has_spans = |format| matches!(format, Format::Mxfp8 | Format::Fp8Block);
     let both = |is: fn(Format) -> bool| shape.formats().into_iter().all(is);
-    !shape.exact && (both(has_spans) || both(Format::is_plain_fp8))
+    expands_weights(shape) || (!shape.exact && (both(has_spans) || both(Format::is_plain_fp8)))
+}
+
+/// Whether Hopper runs this GEMM on its FP8 tensor cores by expanding four-bit weights to E4M3 in registers.
+pub fn expands_weights(shape: &GemmShape) -> bool {
+    !shape.exact
+        && matches!(shape.a, Format::Mxfp8 | Format::InterleavedFp8)
+        && matches!(shape.b, Format::RoundedNvfp4 | Format::Mxfp4)
 }
 
 /// Whether csrc/gemm/sm90/kernel.cuh can fuse this epilogue. `in_fp8` says whether the tensor cores multiply

@@ -16,7 +16,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cutlass::Cutlass;
 use hopper::Hopper;
-pub use hopper::{dequantizes_in_registers, reads_halves};
+pub use hopper::{dequantizes_in_registers, expands_weights, reads_halves};
 use narrow::Narrow;
 use narrow_plan::NarrowPlan;
 pub use narrow_plan::has_few_rows;
@@ -112,6 +112,10 @@ impl GemmKernel {
         }
         let cutlass = Cutlass::new(shape);
         let wide = match path {
+            // On the BF16 tensor cores, only the portable kernels round NVFP4's values.
+            _ if shape.b == Format::RoundedNvfp4 && !(path == GpuPath::Sm90 && expands_weights(shape)) => {
+                Self::Portable
+            }
             GpuPath::Sm90 => Self::Hopper,
             // The Blackwell kernels cannot write the FP32 partials that a split needs.
             _ if may_split && split_rows(shape).is_some() => Self::Portable,
@@ -277,7 +281,7 @@ mod tests {
         assert_eq!(kernels(forward(128, 1 << 17, 2048)), [wide, wide, Sm120]);
         let gradient = GemmShape { product: Product::InputGradient { k: 64 }, ..forward(128, 8, 2048) };
         assert_eq!(kernels(gradient)[..2], [wide, wide]);
-        let plan = NarrowPlan { tile: TINY, splits: 1, split_k: 64, blocks: 256 };
+        let plan = NarrowPlan { tile: TINY, splits: 1, split_k: 64, blocks: 256, shared_kib: 228 };
         let smallest = GemmKernel::Narrow(Narrow { plan, on_hopper: false });
         assert_eq!(kernels(forward(128, 8, 2048)), [narrow, narrow, smallest]);
         for (format, exact) in [(Format::Nvfp4, false), (Format::Mxfp8, false), (Format::Mxfp8, true)] {
@@ -296,7 +300,8 @@ mod tests {
         let size = Size { multiprocessors: 132, shared_kib: 228 };
         for path in [GpuPath::Sm80, GpuPath::Sm90, GpuPath::Sm100, GpuPath::Sm120] {
             for rows in [8, 1 << 17] {
-                let shape = GemmShape { a: Format::Mxfp8, b: Format::Nvfp4, ..forward(128, rows, 2048) };
+                let (a, b) = (Format::Mxfp8, Format::RoundedNvfp4);
+                let shape = GemmShape { a, b, exact: true, ..forward(128, rows, 2048) };
                 let kernel = GemmKernel::choose(&shape, path, size, false).unwrap();
                 let decoded = GemmShape { a: Format::Bf16, ..shape };
                 assert!(kernel.get().decodes_a(&shape) && kernel.get().takes(&decoded));

@@ -1,7 +1,7 @@
 //! Launches the narrow kernels (csrc/gemm/narrow/), which serve groups of few rows. `narrow_plan` chooses
 //! their tile.
 
-use super::hopper::takes_fp8_cores;
+use super::hopper::{expands_weights, takes_fp8_cores};
 use super::narrow_plan::{NarrowPlan, SLIM};
 use super::{Fusion, Kernel, Launch, pairs_halves, tensor_map};
 use crate::cuda::abi::*;
@@ -51,10 +51,16 @@ impl Kernel for Narrow {
     }
 
     fn launch(&self, Launch { gemm, shape, mut parameters, launcher, .. }: Launch) -> Result<()> {
-        let (NarrowPlan { tile, splits, split_k, blocks }, stream) = (self.plan, launcher.stream);
+        let (NarrowPlan { tile, splits, split_k, blocks, shared_kib }, stream) = (self.plan, launcher.stream);
         let (rows, columns) = (tile.rows as i32, tile.columns as i32);
-        let plan =
-            PkNarrowPlan { rows, columns, deep: tile.deep, grid: blocks as i32, splits: splits as i32 };
+        let plan = PkNarrowPlan {
+            rows,
+            columns,
+            deep: tile.deep,
+            grid: blocks as i32,
+            splits: splits as i32,
+            shared_kib: shared_kib as i32,
+        };
         parameters.split_k = split_k as i32;
         if tile == SLIM {
             return launch!(pk_slim_gemm(&parameters, plan.grid, stream));
@@ -63,6 +69,12 @@ impl Kernel for Narrow {
             return launch!(pk_narrow_gemm_sm80(&parameters, plan, stream));
         }
         let maps = tensor_map::for_narrow(gemm, tile)?;
+        if expands_weights(&shape) {
+            return launch!(pk_narrow_gemm_sm90_four_bit(&parameters, &maps, plan, stream));
+        }
+        if shape.b == Format::Mxfp4 {
+            return launch!(pk_narrow_gemm_sm90_mxfp4(&parameters, &maps, plan, stream));
+        }
         if takes_fp8_cores(&shape) && shape.b.is_plain_fp8() {
             return launch!(pk_narrow_gemm_sm90_plain_fp8(&parameters, &maps, plan, stream));
         }

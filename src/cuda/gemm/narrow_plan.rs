@@ -1,7 +1,7 @@
 //! Chooses the tile, the grid and the split of K for a narrow GEMM, which is one whose groups have few rows.
 //! Every tile gives the same bits. Splitting K changes them.
 
-use super::hopper::takes_fp8_cores;
+use super::hopper::{expands_weights, takes_fp8_cores};
 use super::{Kernel, Thin};
 use crate::cuda::abi::PK_NARROW_SPLIT_MULTIPLE;
 use crate::cuda::device::Size;
@@ -48,7 +48,9 @@ const TABLED_TINY: NarrowTile = NarrowTile { has_long_stages: true, has_table: t
 const TABLED_SMALL: NarrowTile = NarrowTile { has_table: true, occupancy: 2, ..SMALL };
 const FLAT: NarrowTile = NarrowTile { name: "32x256", columns: 256, ..TABLED_SMALL };
 const BROAD: NarrowTile = NarrowTile { name: "64x256", rows: 64, columns: 256, occupancy: 1, ..TABLED_SMALL };
-const TILES: [NarrowTile; 8] = [SLIM, DEEP, TINY, SMALL, FLAT, MEDIUM, BROAD, TALL];
+const X16: NarrowTile = NarrowTile { name: "16x128", rows: 16, has_long_stages: true, ..MEDIUM };
+const X48: NarrowTile = NarrowTile { name: "48x128", rows: 48, ..X16 };
+const TILES: [NarrowTile; 10] = [X16, X48, SLIM, DEEP, TINY, SMALL, FLAT, MEDIUM, BROAD, TALL];
 
 const HOPPER_KIB: usize = 228;
 /// The most shared memory that a portable thread block takes, counting the part that the driver reserves.
@@ -70,6 +72,8 @@ pub struct NarrowPlan {
     pub split_k: usize,
     /// The thread blocks that each piece of K gets.
     pub blocks: usize,
+    /// The shared memory of one SM.
+    pub shared_kib: usize,
 }
 
 impl NarrowPlan {
@@ -122,10 +126,12 @@ impl Planner<'_> {
     /// weights.
     fn nearest(&self, tile: NarrowTile) -> NarrowTile {
         match tile {
+            X16 | X48 | FLAT | BROAD if self.expands() && self.shape.b == Format::RoundedNvfp4 => tile,
+            X16 | X48 => self.nearest(SMALL),
             SLIM if !self.has_slim() => self.nearest(TINY),
             DEEP if !self.has_deep() => TINY,
             TINY if self.has_tables() => TABLED_TINY,
-            TINY if self.is_shuffled() => LONG_TINY,
+            TINY if self.is_shuffled() || self.expands() => LONG_TINY,
             SMALL if self.has_tables() => TABLED_SMALL,
             SMALL if self.on_hopper && self.shape.a.is_plain_fp8() && takes_fp8_cores(self.shape) => MEDIUM,
             FLAT if !self.has_tables() => self.nearest(SMALL),
@@ -148,7 +154,7 @@ impl Planner<'_> {
         match self.shape.groups {
             1 => self.dense_tile(),
             _ if self.has_slim() && self.average_rows() <= 32 => Some(SLIM),
-            _ if self.is_shuffled() => self.routed_shuffled_tile(),
+            _ if self.is_shuffled() || self.expands() => self.routed_shuffled_tile(),
             _ if self.has_tables() => self.routed_nvfp4_tile(is_long),
             _ => self.routed_tile(),
         }
@@ -220,9 +226,13 @@ impl Planner<'_> {
         self.shape.b == Format::ShuffledNvfp4
     }
 
-    /// Only NVFP4 in the standard layout, on Hopper, has the tiles with a table.
+    fn expands(&self) -> bool {
+        self.on_hopper && expands_weights(self.shape)
+    }
+
+    /// Only four-bit weights in the standard layout, on Hopper's BF16 tensor cores, have the tiles with a table.
     fn has_tables(&self) -> bool {
-        self.on_hopper && self.shape.b == Format::Nvfp4
+        self.on_hopper && matches!(self.shape.b, Format::Nvfp4 | Format::Mxfp4) && !self.expands()
     }
 
     fn has_slim(&self) -> bool {
@@ -230,7 +240,7 @@ impl Planner<'_> {
     }
 
     fn has_tall(&self) -> bool {
-        self.on_hopper && matches!(self.shape.b.standard(), Format::Bf16 | Format::Nvfp4)
+        self.has_tables() || (self.on_hopper && matches!(self.shape.b, Format::Bf16 | Format::ShuffledNvfp4))
     }
 
     fn average_rows(&self) -> usize {
@@ -245,19 +255,28 @@ impl Planner<'_> {
         // The hardware balances one thread block for each tile better than a persistent loop balances its
         // tiles. The loop wins only if start-up is much of a tile's time, or if the groups are so small that
         // all tiles take equally long.
-        let starts_slowly =
-            tile.has_table || self.is_shuffled() || k <= SHORT_K || self.shape.groups > MANY_GROUPS;
+        let starts_slowly = tile.has_table
+            || self.is_shuffled()
+            || self.expands()
+            || k <= SHORT_K
+            || self.shape.groups > MANY_GROUPS;
         let are_alike = self.shape.groups > 1 && self.average_rows() <= 4;
-        let persists = self.on_hopper && !tile.deep && tile != SLIM && (starts_slowly || are_alike);
+        let persists = self.on_hopper
+            && !tile.deep
+            && tile != SLIM
+            && (starts_slowly || are_alike)
+            && std::env::var_os("PK_ONCE").is_none();
         let blocks = if persists { tiles.min(resident) } else { tiles };
-        NarrowPlan { tile, splits: k.div_ceil(split_k), split_k, blocks }
+        NarrowPlan { tile, splits: k.div_ceil(split_k), split_k, blocks, shared_kib: self.shared_kib }
     }
 
     /// The number of thread blocks that fit the GPU at once. A tile's shared memory is sized for Hopper, so
-    /// fewer fit a GPU that has less.
+    /// fewer fit a GPU that has less. There the small tile shortens its ring until two fit, which it can unless
+    /// the weights have a byte each.
     fn resident(&self, tile: NarrowTile) -> usize {
         let fit = self.shared_kib / (HOPPER_KIB / tile.occupancy).min(PORTABLE_KIB);
-        fit.clamp(1, tile.occupancy) * self.multiprocessors
+        let least = if tile == SMALL && self.shape.b.codec().bits != 8 { 2 } else { 1 };
+        fit.clamp(least, tile.occupancy) * self.multiprocessors
     }
 
     /// How many times over the tiles can fill the GPU.
@@ -308,7 +327,7 @@ mod tests {
                 Planner { shape, on_hopper: false, multiprocessors: 1, shared_kib, may_split: false };
             [TINY, SMALL, MEDIUM].map(|tile| planner.resident(tile))
         };
-        assert_eq!([228, 164, 100].map(resident), [[5, 4, 2], [3, 2, 2], [2, 1, 1]]);
+        assert_eq!([228, 164, 100].map(resident), [[5, 4, 2], [3, 2, 2], [2, 2, 1]]);
     }
 
     fn tile(forced: &str, format: Format, rows: usize, on_hopper: bool) -> Option<NarrowTile> {

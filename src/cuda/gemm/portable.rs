@@ -19,7 +19,7 @@ impl Kernel for Portable {
     fn fusion(&self, gemm: &Gemm) -> Fusion {
         let (is_forward, gathers) = (gemm.shape.is_forward(), gemm.shape.rows_per_group().is_none());
         let fuses = |epilogue: Epilogue| match epilogue.backward {
-            None => is_forward && !epilogue.activation.is_of_dense_layer(),
+            None => is_forward && !epilogue.is_dense,
             Some(_) => !is_forward,
         };
         Fusion {

@@ -162,6 +162,20 @@ pub fn for_gemm(gemm: &Gemm, in_fp8: bool) -> Result<PkGemmMaps> {
     Ok(PkGemmMaps { a, b, up, out: out(gemm)? })
 }
 
+/// Builds the maps of Hopper's wide kernel for four-bit weights on the FP8 tensor cores. Each stage holds one
+/// span.
+pub fn for_four_bit(gemm: &Gemm) -> Result<PkGemmMaps> {
+    let [a, b] = gemm.shape.layouts();
+    let rows = Map::ragged(codes(mxfp8::SPAN), gemm.a.data, [a.rows.total(), a.width]);
+    let row_scales = scale_tiles(&gemm.a, a).encode(PK_SM90_TILE_ROWS / TILE_ROWS as u32)?;
+    Ok(PkGemmMaps {
+        a: PkOperandMaps { data: rows.encode(PK_SM90_BOX)?, block_scales: row_scales },
+        b: weights(&gemm.b, b, mxfp8::SPAN)?,
+        up: PkUpRows::default(),
+        out: out(gemm)?,
+    })
+}
+
 /// Builds the maps of sm_120's kernel, whose two operands have the same format. Each stage holds 128 bytes of
 /// each row of A and B.
 pub fn for_sm120(gemm: &Gemm) -> Result<PkGemmMaps> {
@@ -197,7 +211,6 @@ fn out(gemm: &Gemm) -> Result<PkTensorMap> {
 /// Builds the maps of Hopper's narrow kernel, which serves few rows a group. The weights are described as
 /// bytes in every format. One box of them is one stage's share of K, for half of the tile's columns.
 pub fn for_narrow(gemm: &Gemm, tile: NarrowTile) -> Result<PkNarrowMaps> {
-    const MOST_SCALE_TILES: usize = 2;
     const LONG_ROW_BYTES: usize = 1 << 10;
     const LONG_STREAM_BYTES: usize = 64 << 20;
     let (shape, [_, layout]) = (gemm.shape, gemm.shape.layouts());
@@ -222,12 +235,7 @@ pub fn for_narrow(gemm: &Gemm, tile: NarrowTile) -> Result<PkNarrowMaps> {
     let block_scales = match layout.format.block() {
         // These weights have no block scales, but the kernel prefetches both maps, so both must be valid.
         None => data,
-        Some(_) => {
-            let (mut scales, stage_k) = (scale_tiles(&gemm.b, layout), layout.format.values(stage_bytes));
-            scales.kind.box_width *=
-                (Layout { width: stage_k, ..layout }.row_blocks() / TILE_BLOCKS).min(MOST_SCALE_TILES) as u32;
-            scales.encode(1)?
-        }
+        Some(_) => stage_scales(&gemm.b, layout, layout.format.values(stage_bytes))?,
     };
     let rows = Map::stacked(BF16, gemm.a.data, [1, shape.rows, layout.width]).encode(PK_NARROW_BOX_ROWS)?;
     Ok(PkNarrowMaps { weights: PkOperandMaps { data, block_scales }, up, rows })
@@ -262,11 +270,20 @@ fn weights(operand: &Operand, layout: Layout, stage_k: usize) -> Result<PkOperan
     let kind = if layout.format == Format::Bf16 { BF16 } else { codes(layout.format.bytes(stage_k)) };
     let (count, rows) = layout.rows.stack();
     let data = Map::stacked(kind, operand.data, [count, rows, layout.row_bytes() / kind.element_bytes]);
-    let block_scales = layout.format.is_block_scaled().then(|| scale_tiles(operand, layout).encode(1));
+    let block_scales = layout.format.is_block_scaled().then(|| stage_scales(operand, layout, stage_k));
     Ok(PkOperandMaps {
         data: data.encode(PK_SM90_BOX)?,
         block_scales: block_scales.transpose()?.unwrap_or_default(),
     })
+}
+
+/// Builds the map of the weights' block scales. A box holds the tiles that a stage of `stage_k` values needs, but
+/// at most two.
+fn stage_scales(operand: &Operand, layout: Layout, stage_k: usize) -> Result<PkTensorMap> {
+    let mut scales = scale_tiles(operand, layout);
+    scales.kind.box_width *=
+        (Layout { width: stage_k, ..layout }.row_blocks() / TILE_BLOCKS).clamp(1, 2) as u32;
+    scales.encode(1)
 }
 
 fn scale_tiles(operand: &Operand, layout: Layout) -> Map {
