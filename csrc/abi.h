@@ -285,6 +285,8 @@ typedef struct {
   PkGather gather;
   PkOperand along_rows;
   PkOperand along_columns;
+  // Whether the MXFP8 quantizer writes `along_rows` in interleaved FP8. It must then rebase every span.
+  bool interleaves;
   PkGroups groups;
   int32_t width;
   int32_t scale_rows;
@@ -337,10 +339,9 @@ int pk_unsort_slots(const PkSort* sort, int32_t grid, void* stream);
 // thread takes 16 values at a time, so each row needs at least 8 threads to hold a span.
 //
 // Unless `decodes` is set, `out` gets codes, and MXFP8 is rebased with PK_REBASE_ALWAYS. The format may then
-// also be interleaved FP8. If `decodes` is set,
-// as it must be for NVFP4, `out` gets BF16 values: each code times its block scale, as pk_decode_activations
-// writes them. Block FP8 is the exception, since that product is not exact in BF16. It gets the bare codes in
-// BF16, and its scales separately.
+// also be interleaved FP8. If `decodes` is set, as it must be for NVFP4, `out` gets BF16 values: each code
+// times its block scale, as pk_decode_activations writes them. Block FP8 is the exception, since that product
+// is not exact in BF16. It gets the bare codes in BF16, and its scales separately.
 typedef struct {
   const void* bf16;
   PkOperand out;

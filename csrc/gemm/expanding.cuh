@@ -6,8 +6,8 @@
 //
 //   rounded NVFP4   e4m3(magnitude * scale / 8). The epilogue applies 8 times the global scale
 //   MXFP4           e4m3(magnitude * 64 / 2^i), for a block whose scale is 2^i times below the largest of its
-//                   span. That is exact up to i = 14. Each span's sum is multiplied by that largest scale /
-//                   64
+//                   span. That is exact up to i = 14. The span's sum is then multiplied by 1 / 64 of that
+//                   largest scale
 #pragma once
 
 #include "common/mxfp4.cuh"

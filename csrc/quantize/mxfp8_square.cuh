@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/groups.cuh"
+#include "common/interleaved.cuh"
 #include "quantize/mxfp8_slabs.cuh"
 
 namespace prime_kernels::mxfp8 {
@@ -46,10 +47,11 @@ __device__ __forceinline__ Band band_of_weights(int rows, int scale_row) {
 // The destination of a square in one of the two forms. The counts run from the square's corner to the end of
 // the group or the matrix, so they may be more than 128.
 struct Target : SpanTarget {
-  int rows;         // the rows to write
-  int live_rows;    // the rows that hold data; the rest are padding
-  int length;       // the codes to write in each row
-  int live_length;  // the codes that hold data; the rest are padding
+  int rows;          // the rows to write
+  int live_rows;     // the rows that hold data; the rest are padding
+  int length;        // the codes to write in each row
+  int live_length;   // the codes that hold data; the rest are padding
+  bool interleaves;  // whether the target is interleaved FP8
 };
 
 // The place of a square in the source: its band, its first column, and its index in row-major order.
@@ -66,7 +68,8 @@ struct Place {
             band.rows,
             band.live_rows,
             pitch - column,
-            tensor.width - column};
+            tensor.width - column,
+            tensor.interleaves};
   }
 
   __device__ __forceinline__ Target along_columns(const PkMxfp8Operand& tensor) const {
@@ -81,7 +84,8 @@ struct Place {
             tensor.width - column,
             tensor.width - column,
             pitch - band.position,
-            band.live_rows};
+            band.live_rows,
+            false};
   }
 };
 
@@ -117,10 +121,13 @@ __device__ __forceinline__ void write_square(const Target& target, bool valid, E
   for (int turn = 0; turn < kSide / kSlabRows / kTeams; ++turn) {
     const int row = (turn * kThreads + threadIdx.x) / kSpanBlocks;
     const bool live = row < target.rows && own_block() * kBlock < target.live_length;
-    const BlockCodes codes =
-        encode(row, live, [&](uint32_t scale) { return tops[team].find(scale, team, turn); });
+    BlockCodes codes = encode(row, live, [&](uint32_t scale) { return tops[team].find(scale, team, turn); });
+    if (target.interleaves) {
+      interleaved::reorder(codes.words);
+      codes.scale = interleaved::span_scale(codes.scale) >> 8 * own_block();
+    }
     target.store_codes(row, codes, row < target.rows ? target.length / kBlock : 0);
-    target.store_scale(row, !valid ? e8m0::kNan : live ? codes.scale : 0);
+    target.store_scale(row, !valid ? e8m0::kNan : live || target.interleaves ? codes.scale : 0);
   }
 }
 

@@ -167,6 +167,7 @@ impl PkMxfp8Operand {
             gather: gather.map(Into::into).unwrap_or_default(),
             along_rows,
             along_columns,
+            interleaves: values.layout.format == Format::InterleavedFp8,
             groups: PkGroups::of(values.layout.rows, values.offsets),
             width: values.layout.width as i32,
             scale_rows: values.layout.rows.scale_rows() as i32,

@@ -69,17 +69,10 @@ impl<H: Host> Lowering<H> {
     /// Quantizes activations along their rows, to the FP8 format that their layout names. `exact` is as in
     /// [`Self::quantize_mxfp8`].
     pub(super) unsafe fn quantize_to_fp8(&self, values: Values, out: Operand, exact: bool) -> Result<()> {
-        let (Values { layout, offsets, .. }, mut scratch) = (values, self.scratch());
-        // SAFETY: the caller vouches for the arguments, and the layout gives the MXFP8 copy its size.
+        // SAFETY: the caller vouches for the arguments.
         unsafe {
-            match layout.format {
+            match values.layout.format {
                 Format::Fp8Block => self.run(&Job::QuantizeFp8Block { values, rows: out, columns: None }),
-                Format::InterleavedFp8 => {
-                    let plain = Values { layout: Layout { format: Format::Mxfp8, ..layout }, ..values };
-                    let source = scratch.operand(plain.layout)?;
-                    self.quantize_mxfp8(plain, None, [Some(source), None], exact)?;
-                    self.run(&Job::Interleave { source, gather: None, target: out, layout, offsets })
-                }
                 _ => self.quantize_mxfp8(values, None, [Some(out), None], exact),
             }
         }
@@ -184,7 +177,9 @@ impl<H: Host> Lowering<H> {
         mut sort: Option<Sort>,
         scratch: &mut Scratch<H>,
     ) -> Result<()> {
-        let (backend, (layout, offsets), bf16) = (self.queue.backend, gemm.stored_a(), gemm.a.data);
+        let backend = self.queue.backend;
+        gemm.shape.a = backend.format_of_a(&gemm.shape);
+        let ((layout, offsets), bf16) = (gemm.stored_a(), gemm.a.data);
         let plan = backend.plan(gemm, false)?;
         let (decodes, rows) = (plan.decodes_a, layout.rows.total());
         // SAFETY: the caller vouches for the GEMM and the sort, and A's layout gives its new tensors their
@@ -204,8 +199,7 @@ impl<H: Host> Lowering<H> {
                 if let Some(sort) = sort.take_if(|sort| backend.sort_scratch_bytes(sort) > 0) {
                     self.sort(sort)?;
                 }
-                let format = backend.format_of_a(&gemm.shape);
-                let layout = Layout { format, rows: Rows::Grouped { groups: 1, rows }, ..layout };
+                let layout = Layout { rows: Rows::Grouped { groups: 1, rows }, ..layout };
                 let stored = if decodes { Format::Bf16 } else { layout.format };
                 gemm.a = Operand {
                     data: scratch.take::<u8>(rows * stored.bytes(layout.width))?,
@@ -234,7 +228,9 @@ impl<H: Host> Lowering<H> {
                     scratch: Address::default(),
                     skips_unused: true,
                 })?,
-                Format::Mxfp8 | Format::Fp8Block => self.quantize_to_fp8(values, gemm.a, gemm.shape.exact)?,
+                Format::Mxfp8 | Format::Fp8Block | Format::InterleavedFp8 => {
+                    self.quantize_to_fp8(values, gemm.a, gemm.shape.exact)?
+                }
                 other => {
                     return Err(Error::argument(
                         "recipe",

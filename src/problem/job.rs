@@ -30,7 +30,7 @@ pub enum Job {
         skips_unused: bool,
     },
     /// Writes the form along rows to `forms[0]` and the form along columns to `forms[1]`. Either may be
-    /// absent. Only a GPU takes a `gather`.
+    /// absent. Only a GPU takes a `gather`, or a layout in interleaved FP8.
     QuantizeMxfp8 {
         values: Values,
         gather: Option<Gather>,

@@ -263,8 +263,8 @@ class Kernel {
       const int rows = uniform(tile.rows);
       if (rows == 0) return;
       const Epilogue epilogue(gemm_, tile, shared_.factors);
-      // Posting the factors waits for their loads. With a table, an SM has too few thread blocks to
-      // hide that wait, so the factors are posted after the mainloop instead.
+      // Posting the factors waits for their loads. With a table, an SM has too few thread blocks to hide that
+      // wait, so the factors are posted after the mainloop instead.
       if (!kHasTable<Format>) epilogue.post_factors();
       multiply_narrowest<Shape::kRows>(tile, rows, epilogue);
       if (has_low_rank()) {

@@ -55,8 +55,8 @@ class Gemm(NamedTuple):
     # Whether the sum runs along the last axis of `b`, as in a forward product. It is False for a BF16 input
     # gradient, which reads the forward's `[E, N, K]` weights and sums along N.
     is_along_k: bool = True
-    # Whether `a` is what the first GEMM's epilogue quantized. For four-bit weights, Hopper lays those codes out
-    # in another order.
+    # Whether `a` is what the first GEMM's epilogue quantized. For four-bit weights, Hopper lays those codes
+    # out in another order.
     is_activated: bool = False
 
     def operands(self) -> tuple[str, list[Tensor], str, list[Tensor]]:
