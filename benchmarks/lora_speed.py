@@ -23,8 +23,8 @@ def lora_config() -> LoraConfig:
     return LoraConfig(r=16, target_modules=[], target_parameters=targets)
 
 
-def with_packed_lora(model: Any) -> Any:
-    freeze_experts(model, "nvfp4_a16")
+def with_packed_lora(model: Any, recipe: str = "nvfp4_a16") -> Any:
+    freeze_experts(model, recipe)
     return add_lora(model, lora_config())
 
 
@@ -74,6 +74,7 @@ if __name__ == "__main__":
         "device": device_name(),
         "our_bf16_step": time_experts(shape, "prime_bf16", lambda model: model),
         "our_lora": time_experts(shape, "eager", with_packed_lora),
+        "our_lora_a8": time_experts(shape, "eager", lambda model: with_packed_lora(model, "nvfp4_a8")),
         "pefts_lora": time_experts(shape, "grouped_mm", lambda model: get_peft_model(model, lora_config())),
         "model": time_model(shape, 2, 64) if toy else time_model(replace(shape, tokens=2048), 48, 151936),
     }

@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
-from .shapes import Projection, route
+from .shapes import Projection
 from .timing import Call
 
 
@@ -50,25 +50,32 @@ def deepgemm_fp8(case: Projection) -> Call:
     )
 
 
-def humming_gemms(case: Projection) -> list[Call]:
-    """Prepares Humming's GEMM on NVFP4 weights, once for each of its two ways to describe the groups.
+def humming_gemms(case: Projection, in_fp8: bool = False) -> list[Call]:
+    """Prepares Humming's GEMM, once for each of its two ways to describe the groups.
 
-    Humming repacks the weights first, which is not timed.
+    It multiplies BF16 by NVFP4, or under `in_fp8`, FP8 by MXFP4. Humming repacks the weights first, and the
+    activations are quantized beforehand. Neither step is timed.
     """
     layers, data, tune = (
         importlib.import_module(f"humming.{name}") for name in ("layer", "testing.data", "tune")
     )
     experts = case.model.experts
     nvfp4 = {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
+    mxfp4 = {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}
+    formats = (mxfp4, {"dtype": "float8e4m3"}) if in_fp8 else (nvfp4, {})
+    inputs = {"inputs": case.matrix}
+    if in_fp8:
+        scales = case.matrix.abs().amax(1, keepdim=True).float() / 448
+        inputs = {"inputs": (case.matrix / scales).to(torch.float8_e4m3fn), "input_scale": scales}
     with case.device:
         layer = layers.HummingLayer(
-            case.columns, case.k, nvfp4, {}, num_experts=experts, torch_dtype=torch.bfloat16
+            case.columns, case.k, *formats, num_experts=experts, torch_dtype=torch.bfloat16
         )
     schema = layer.weight_schema
     parts = [schema.quant_tensor(some, schema, torch.bfloat16) for some in case.weight.mT.split(4)]
     layer.load_from_tensors({name: torch.cat([part[name] for part in parts]) for name in parts[0]})
     layer.transform()
-    ids = route(case.model).flatten().sort().values[:, None].to(case.device, torch.int32)
+    ids = torch.repeat_interleave(case.offsets.diff(prepend=case.offsets.new_zeros(1)))[:, None].int()
 
     def prepare(kind: str) -> Call:
         tuning = tune.get_heuristics_config(layer.humming_config, shape_m=len(ids), gemm_type=kind)
@@ -80,9 +87,7 @@ def humming_gemms(case: Projection) -> list[Call]:
                 strict=True,
             )
         )
-        return partial(
-            layer, case.matrix, compute_config={"gemm_type": kind}, tuning_config=tuning, **routing
-        )
+        return partial(layer, **inputs, compute_config={"gemm_type": kind}, tuning_config=tuning, **routing)
 
     return [prepare("indexed"), prepare("grouped_contiguous")]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import dense, mxfp8_moe, nvfp4_moe
 from .._runtime.registry import is_built
-from ..formats import FP8_BLOCK
+from ..formats import FP8_BLOCK, MXFP8, QuantizedTensor
 from ..formats.frozen import quantize_experts
 from ..formats.scale_layout import TILE_ROWS, round_up
 from ..layers.experts import moe
@@ -19,7 +19,7 @@ from ..recipe import Recipe
 from . import peers
 from .row import Row, Timing
 from .shapes import Layer, Model, Projection
-from .timing import Call, copy_bytes_per_us, device_us, host_us
+from .timing import Call, by_turns_us, copy_bytes_per_us, device_us, host_us
 
 ops = torch.ops.prime_rl
 
@@ -94,6 +94,25 @@ def _raw_fp8_block_gemm(case: Projection) -> Call:
     return Gemm(rows, quantize_experts(case.weight.mT, "fp8_block").packed, case.offsets).run
 
 
+def raw_four_bit_gemm(recipe: str, case: Projection) -> Call:
+    """Prepares the GEMM of an `_a8` recipe alone, on rows that are laid out as Hopper's kernels read them.
+
+    In a layer, the kernel that quantizes or gathers the rows writes that layout. docs/rollouts.md defines it.
+    """
+    codes, scales = MXFP8.quantize_rows(case.matrix, Recipe(recipe), case.offsets).parts
+    codes = codes.view(torch.int32).unflatten(1, (-1, 4, 2)).mT.flatten(1).view(codes.dtype)
+    scales = ((scales.view(torch.int32) & 0xFF) << 23).view(scales.dtype)
+    weight = quantize_experts(case.weight.mT, recipe).packed
+    return Gemm(QuantizedTensor(MXFP8, codes, scales), weight, case.offsets, is_activated=True).run
+
+
+def _four_bit_beside_humming(recipe: str, case: Projection) -> Timing:
+    ours_us, *against = by_turns_us(
+        [raw_four_bit_gemm(recipe, case), *peers.humming_gemms(case, in_fp8=True)]
+    )
+    return Timing(ours_us, min(against), case.flop / ours_us / 1e6, "TFLOP/s")
+
+
 def _without_slabs(case: Projection) -> Call:
     """Prepares the MXFP8 GEMM on weights as release 0.1.0 saved them.
 
@@ -158,6 +177,7 @@ def portable(prepare: Callable[[Projection], Call], case: Projection, backend: s
 
 _COPY, _TORCH, _FAKE = "device copy", "torch BF16 grouped GEMM", "compiled fake-quantize + torch"
 _FP32 = "torch FP32 matmul"
+HUMMING_FP8 = "Humming, MXFP4 by FP8"
 GEMM_ROWS = (
     Row("nvfp4_quantize", "nvfp4_moe", _COPY, nvfp4_quantize),
     Row("nvfp4_quantize_46", "nvfp4_moe", _COPY, partial(nvfp4_quantize, four_over_six=True)),
@@ -203,6 +223,27 @@ GEMM_ROWS = (
         versus(_raw_fp8_block_gemm, peers.deepgemm_fp8),
         ("sm90",),
         "deep_gemm",
+    ),
+    *(
+        row
+        for recipe in ("nvfp4_a8", "mxfp4_a8")
+        for row in (
+            Row(
+                f"{recipe}_gemm",
+                "flash_moe",
+                _TORCH,
+                versus(partial(raw_four_bit_gemm, recipe), _torch_forward),
+                ("sm90",),
+            ),
+            Row(
+                f"{recipe}_gemm_humming",
+                "flash_moe",
+                HUMMING_FP8,
+                partial(_four_bit_beside_humming, recipe),
+                ("sm90",),
+                "humming",
+            ),
+        )
     ),
     Row(
         "mxfp8_gemm_exact",
