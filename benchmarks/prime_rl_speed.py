@@ -1,6 +1,10 @@
 """Times Prime-RL's MoE layer and its Qwen3-MoE as its trainer runs them, before and after `apply`.
 
-Each block is compiled and fully checkpointed, the router is in FP32, and weights are quantized once a step.
+Each block is fully checkpointed, the router is in FP32, and weights are quantized once a step. The layer is
+timed both compiled and eagerly. The model is set up for compilation as the trainer does it, but its blocks
+run eagerly: the FP32 router is an FSDP2 module, whose hook breaks the graph inside the checkpoint. Unlike the
+trainer's defaults, nothing is offloaded to the CPU, since those copies would hide the experts' time.
+
 Run this script in Prime-RL's environment. Timing Prime-RL's own FP8 experts also needs DeepGEMM.
 
 python prime_rl_speed.py prime_rl.json
@@ -9,7 +13,9 @@ python prime_rl_speed.py prime_rl.json
 import argparse
 import gc
 import json
+import multiprocessing
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -42,11 +48,12 @@ MODEL = {
     "num_experts_per_tok": 8,
     "norm_topk_prob": True,
 }
-OURS = "bf16", "mxfp8", "nvfp4_a16", "nvfp4"
+OURS = "bf16", "mxfp8", "fp8_block", "nvfp4_a8", "nvfp4_a16"
 # "torch" is Prime-RL's own BF16 experts, and "deepgemm" its own FP8 ones. The dense layers are always BF16.
 RECIPES = "torch", *OURS, "deepgemm"
 # Prime-RL's default settings. With one GPU, its trainer resolves `ep` to 1.
 SETTINGS = ModelConfig(ep=1)
+Cell = dict[str, Any]
 
 
 def attend(_: nn.Module, *inputs: Any) -> Tensor:
@@ -119,17 +126,38 @@ def model_step(recipe: str) -> Callable[[], object]:
     return step
 
 
-def measure(what: str, recipe: str) -> dict[str, Any]:
-    torch.compiler.reset()
+def start() -> None:
+    """Prepares this process as Prime-RL's trainer prepares a single rank."""
+    torch.cuda.set_device(0)
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
+    torch.set_float32_matmul_precision("high")
+    # The first timing allocates the buffer that flushes L2. Do that now, so that no peak includes it.
+    by_turns_us([lambda: None], 1)
+
+
+def measure(what: str, recipe: str, compiled: bool, step: Callable[[], object], before: int) -> Cell:
+    """Times `step`. Its peak is all memory above `before`, which includes the weights and their copies."""
+
+    def from_a_new_peak() -> None:
+        torch.cuda.reset_peak_memory_stats()
+        step()
+
     gc.collect()
-    # The peak is measured from before the model is built, so that it includes the weights' quantized copies.
+    # The model keeps the trainer's own stance, under which its blocks fall back to eager mode.
+    with torch.compiler.set_stance("default" if compiled or what == "model" else "force_eager"):
+        (us,) = by_turns_us([from_a_new_peak], 15 if what == "layer" else 2)
+    peak = torch.cuda.max_memory_allocated() - before
+    return {"what": what, "recipe": recipe, "compiled": compiled, "us": us, "peak_bytes": peak}
+
+
+def cells_of(what: str, recipe: str) -> list[Cell]:
+    start()
     before = torch.cuda.memory_allocated()
     step = (layer_step if what == "layer" else model_step)(recipe)
-    (us,) = by_turns_us([step], 15 if what == "layer" else 5)
-    torch.cuda.reset_peak_memory_stats()
-    step()
-    peak = torch.cuda.max_memory_allocated() - before
-    return {"what": what, "recipe": recipe, "compiled": True, "us": us, "peak_bytes": peak}
+    modes = (True, False) if what == "layer" else (False,)
+    cells = [measure(what, recipe, compiled, step, before) for compiled in modes]
+    dist.destroy_process_group()
+    return cells
 
 
 if __name__ == "__main__":
@@ -137,15 +165,12 @@ if __name__ == "__main__":
     parser.add_argument("json", type=Path)
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES)
     arguments = parser.parse_args()
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
-    # Prime-RL's trainer sets the same precision.
-    torch.set_float32_matmul_precision("high")
-    # The first timing allocates the buffer that flushes L2. Do that now, so that no peak includes it.
-    by_turns_us([lambda: None], 1)
     report: dict[str, Any] = {"device": torch.cuda.get_device_name(), "torch": torch.__version__, "cells": []}
-    for recipe in arguments.recipes:
-        for what in ("layer", "model"):
-            report["cells"].append(measure(what, recipe))
-            print(report["cells"][-1], flush=True)
+    for what in ("layer", "model"):
+        for recipe in arguments.recipes:
+            # Each case has its own process, so that it inherits no memory or compiled code from another.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                cells = process.submit(cells_of, what, recipe).result()
+            print(*cells, sep="\n", flush=True)
+            report["cells"] += cells
             arguments.json.write_text(json.dumps(report, indent=1))
-    dist.destroy_process_group()
