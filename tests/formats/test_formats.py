@@ -2,40 +2,25 @@
 
 import pytest
 import torch
-from reference import grouped_product
-from support import Problem, assert_rounded_once, assert_same_bits, ops, relative_error
+from support import Problem, assert_same_bits, relative_error
 
 from prime_kernels import Recipe, quantize_experts
-from prime_kernels.formats import BF16, FORMATS, MXFP8, NVFP4, QuantizedTensor
+from prime_kernels.formats import BF16, FORMATS, NVFP4, QuantizedTensor
 from prime_kernels.layers.gemm import Gemm
 
 each_format = pytest.mark.parametrize("name", ["mxfp8", "nvfp4"])
 
 
-@pytest.mark.parametrize("name", ["mxfp8", "fp8_block", "nvfp4"])
+@pytest.mark.parametrize("name", ["mxfp8", "fp8_block", "nvfp4", "mxfp4_a16"])
 def test_the_description_gives_the_quantizers_shapes_and_dtypes(device, name):
     weight = torch.randn(3, 136, 160, device=device).bfloat16()
-    format, packed = FORMATS[name], quantize_experts(weight, name).packed
+    format, packed = FORMATS[Recipe(name).weight_format], quantize_experts(weight, name).packed
     described = format.empty(weight, format.weight_shapes(*weight.shape))
     assert [(part.shape, part.dtype) for part in packed.parts] == [
         (part.shape, part.dtype) for part in described
     ]
     assert packed.format is format and packed.shape == weight.shape and packed.data.dtype == format.element
     assert_same_bits(QuantizedTensor(format, *packed.parts).dequantize(), packed.dequantize())
-
-
-@pytest.mark.parametrize("sizes", [(3, 0, 5), (300, 0, 400)])
-def test_mxfp8_activations_multiply_nvfp4_weights(device, sizes):
-    problem = Problem.random(device, sizes)
-    codes, scales = ops.quantize_mxfp8_rows(problem.matrix)
-    weight = quantize_experts(problem.weight.mT, "nvfp4").packed
-    unscaled = QuantizedTensor(NVFP4, *weight.parts[:2], torch.ones_like(weight.global_scales))
-    rows = MXFP8.quantize_rows(problem.matrix, Recipe("mxfp8", exact=True), problem.offsets)
-    values = ops.dequantize_mxfp8_rows(codes, scales, torch.float32)
-    want = grouped_product(
-        values, unscaled.dequantize().double() * weight.global_scales[:, None, None], problem.offsets
-    )
-    assert_rounded_once(Gemm(rows, weight, problem.offsets).run(), want)
 
 
 def test_rows_with_global_scales_are_refused_by_weights_with_none(device):

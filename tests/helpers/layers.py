@@ -27,6 +27,7 @@ ACTIVATIONS = {
     "geglu_tanh": lambda gate, up: gelu(gate, approximate="tanh") * up,
     "relu2": lambda gate: relu(gate).square(),
 }
+UNGATED = "relu2", "gelu", "gelu_tanh"
 # The limits are low, so that they bite.
 WITH_PARAMETERS = {
     ClampedSwiGLU(1.25): lambda gate, up: clamped_swiglu(gate, up, 1.25, 1, 0),
@@ -90,7 +91,7 @@ class Layer:
         cls, device, tokens=150, experts=5, top_k=3, dim=160, inner=192, activation="swiglu", biased=False
     ):
         """One expert is popular, and one has no token."""
-        hidden = inner if activation == "relu2" else 2 * inner
+        hidden = inner if activation in UNGATED else 2 * inner
         # Large enough for the clamps to bite.
         x = torch.randn(tokens, dim) * (4 if activation == "swiglu_clamped" else 1)
         weights = torch.randn(experts, hidden, dim) / dim**0.5, torch.randn(experts, dim, inner) / inner**0.5
@@ -140,6 +141,16 @@ class Layer:
         return self.but(**wide, topk_ids=self.topk_ids.cpu(), gradient=self.gradient.cpu().double()).step(
             exact_layer, **options
         )
+
+
+def pairs_for(layer, rank=16, names=("gate_up_lora", "down_lora")):
+    """LoRA pairs, each as large as its weight."""
+
+    def pair(experts, n, k):
+        a, b = torch.randn(experts, rank, k) / k**0.5, torch.randn(experts, n, rank) / rank**0.5
+        return tuple(matrix.to(layer.x) for matrix in (a, b))
+
+    return {name: pair(*getattr(layer, name.removesuffix("_lora")).shape) for name in names}
 
 
 class Mxfp8Gradients(torch.autograd.Function):

@@ -21,16 +21,16 @@ def scale_indices(rows, blocks):
     return tile + row % 32 * 16 + row % 128 // 32 * 4 + block % 4
 
 
-def swizzle(scales):
+def swizzle(scales, padding=0):
     """Row-major scale bytes `[rows, blocks]`, in the 128 x 4 layout."""
     rows, blocks = scales.shape
-    flat = torch.zeros(round_up(rows, 128) * round_up(blocks, 4), dtype=torch.uint8)
+    flat = torch.full((round_up(rows, 128) * round_up(blocks, 4),), padding, dtype=torch.uint8)
     flat[scale_indices(rows, blocks)] = scales
     return flat
 
 
-def swizzle_weights(scales):
-    return torch.stack([swizzle(expert) for expert in scales])
+def swizzle_weights(scales, padding=0):
+    return torch.stack([swizzle(expert, padding) for expert in scales])
 
 
 def swizzle_activations(scales, offsets):
@@ -41,16 +41,36 @@ def swizzle_activations(scales, offsets):
     return out
 
 
+def decode_e2m1(codes):
+    return E2M1[torch.stack([codes & 15, codes >> 4], -1).flatten(-2).long()]
+
+
+def nearest_e2m1(magnitudes):
+    """The index of each magnitude's nearest E2M1 value. A tie takes the even index."""
+    middles = ((E2M1[:7] + E2M1[1:8]) / 2).to(magnitudes.dtype)
+    below, above = (torch.bucketize(magnitudes, middles, right=right) for right in (False, True))
+    return below.where(below % 2 == 0, above)
+
+
+def pack_e2m1(codes):
+    return codes[..., ::2] | codes[..., 1::2] << 4
+
+
+def round_for_fp8(products):
+    """NVFP4's codes times their block scales, as "nvfp4_a8" multiplies them."""
+    return (products.float() / 8).to(torch.float8_e4m3fn).to(products.dtype) * 8
+
+
 def decode_nvfp4(codes, scales, global_scales=None):
     """FP32 values of packed `codes` under row-major scale bytes, and `global_scales` for each row."""
-    values = E2M1[torch.stack([codes & 15, codes >> 4], -1).flatten(-2).long()]
+    values = decode_e2m1(codes)
     steps = scales.view(torch.float8_e4m3fn).float()
     if global_scales is not None:
         steps = steps * global_scales[..., None]
     return values * steps.repeat_interleave(16, -1)
 
 
-def search_nvfp4(weight):
+def search_nvfp4(weight, for_fp8=False):
     """Packed codes, row-major scale bytes and global scales of a finite `weight [E, N, K]`."""
     blocks = weight.float().unflatten(-1, (-1, 16))
     largest = blocks.abs().amax(-1, keepdim=True)
@@ -59,13 +79,30 @@ def search_nvfp4(weight):
     steps = torch.tensor([0, -1, 1, 3, 4, 5, 6]).view(-1, 1, 1, 1, 1)
     candidates = (plain.view(torch.uint8) + steps).clamp(1, 126).byte()
     scales = candidates.view(torch.float8_e4m3fn).float()
-    magnitudes, middles = scaled.abs() * (1 / scales), (E2M1[:7] + E2M1[1:8]) / 2
-    below, above = (torch.bucketize(magnitudes, middles, right=right) for right in (False, True))
-    codes = below.where(below % 2 == 0, above)
-    best = sum((E2M1[codes] * scales - scaled.abs()).square().split(1, -1)).argmin(0, keepdim=True)
+    codes = nearest_e2m1(scaled.abs() * (1 / scales))
+    values = round_for_fp8(E2M1[codes] * scales) if for_fp8 else E2M1[codes] * scales
+    best = sum((values - scaled.abs()).square().split(1, -1)).argmin(0, keepdim=True)
     codes = ((codes.take_along_dim(best, 0)[0] + 8 * scaled.signbit()) * (largest > 0)).flatten(2).byte()
     chosen = candidates.take_along_dim(best, 0)[0] * (largest > 0)
-    return codes[..., ::2] | codes[..., 1::2] << 4, chosen[..., 0], 1 / encode.flatten()
+    return pack_e2m1(codes), chosen[..., 0], 1 / encode.flatten()
+
+
+def quantize_mxfp4(values):
+    """Packed codes and row-major scale bytes of finite values, along the last axis."""
+    blocks = values.cpu().double().unflatten(-1, (-1, 32))
+    exponents = (blocks.abs().amax(-1) / 6).log2().ceil().clamp(min=-127)
+    factors = torch.where(exponents == -127, 1, (-exponents).exp2())
+    codes = nearest_e2m1(blocks.abs() * factors[..., None]) + 8 * blocks.signbit()
+    return pack_e2m1(codes.flatten(-2).byte()), (exponents + 127).byte()
+
+
+def decode_mxfp4(codes, scales):
+    """FP64 values of packed `codes` under row-major scale bytes."""
+    return decode_e2m1(codes) * decode_e8m0(scales).repeat_interleave(32, -1)
+
+
+def decode_e8m0(scales):
+    return torch.where(scales == 255, torch.nan, (scales.double() - 127).exp2())
 
 
 def grouped_product(matrix, weight, offsets):
@@ -93,8 +130,7 @@ def quantize_mxfp8(values):
 
 def decode_mxfp8(codes, scales):
     """FP64 values of code bytes under row-major scale bytes."""
-    steps = torch.where(scales == 255, torch.nan, (scales.double() - 127).exp2())
-    return codes.view(torch.float8_e4m3fn).double() * steps.repeat_interleave(32, -1)
+    return codes.view(torch.float8_e4m3fn).double() * decode_e8m0(scales).repeat_interleave(32, -1)
 
 
 def round_to_mxfp8(values, axis):

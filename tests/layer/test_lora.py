@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from layers import ACTIVATIONS, Layer, each_recipe, exact_layer
+from layers import ACTIVATIONS, Layer, each_recipe, exact_layer, pairs_for
 from support import assert_refused, assert_same_bits, count_ops, each_view, offsets_of, ops, relative_error
 from torch.utils.checkpoint import checkpoint
 
@@ -12,16 +12,6 @@ from prime_kernels import grouped_experts, moe, quantize_experts
 
 FORCED_TILES = ("wide",)
 NAMES = "gate_up_lora", "down_lora"
-
-
-def pairs_for(layer, rank=16, names=NAMES):
-    """Each as large as its weight."""
-
-    def pair(experts, n, k):
-        a, b = torch.randn(experts, rank, k) / k**0.5, torch.randn(experts, n, rank) / rank**0.5
-        return tuple(matrix.to(layer.x) for matrix in (a, b))
-
-    return {name: pair(*getattr(layer, name.removesuffix("_lora")).shape) for name in names}
 
 
 def step(layer, pairs, function=moe, wide=False, **options):
