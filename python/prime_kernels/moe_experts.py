@@ -82,7 +82,16 @@ def moe_experts(
     offs = counts.clamp(-1, 2**31 - 1).cumsum(0).clamp(max=2**31 - 1).int()
     gate_up = gate_proj if up_proj is None else (gate_proj, up_proj)
     recipe = "fp8_block" if fp8 else "bf16"
-    return grouped_experts(x, gate_up, down_proj, offs, recipe=recipe, activation=activation)
+    try:
+        return grouped_experts(x, gate_up, down_proj, offs, recipe=recipe, activation=activation)
+    except ValueError as error:
+        # The CPU's ops check the offsets, which the caller never saw.
+        if not str(error).startswith("offsets "):
+            raise
+        raise ValueError(
+            f"num_tokens_per_expert must hold no negative count, and add up to at most the {len(x)} rows of "
+            f"x, but got counts from {int(counts.min())} to {int(counts.max())}, {int(counts.sum())} in all"
+        ) from None
 
 
 def unsupported_shape_reason(hidden: int, intermediate: int, fp8: bool = False) -> str | None:

@@ -4,7 +4,14 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
-from reference import decode_nvfp4, round_to_fp8_block, round_to_mxfp8, scale_indices
+from reference import (
+    decode_nvfp4,
+    round_for_fp8,
+    round_to_fp8_block,
+    round_to_mxfp4,
+    round_to_mxfp8,
+    scale_indices,
+)
 from support import ops
 
 from prime_kernels import linear, quantize_weight
@@ -16,10 +23,11 @@ def one_group(matrix):
     return torch.tensor([len(matrix)], dtype=torch.int32, device=matrix.device)
 
 
-def exact_nvfp4(codes, scales, global_scales):
+def exact_nvfp4(codes, scales, global_scales, for_fp8=False):
     """FP64 values of one matrix, from swizzled scales."""
     scales = scales.cpu().view(torch.uint8).flatten()[scale_indices(len(codes), codes.shape[1] // 8)]
-    return decode_nvfp4(codes.cpu(), scales).double() * global_scales.cpu()[:, None]
+    values = decode_nvfp4(codes.cpu(), scales).double()
+    return (round_for_fp8(values) if for_fp8 else values) * global_scales.cpu()[:, None]
 
 
 def activate(hidden, activation):
@@ -66,9 +74,13 @@ class Dense:
             return round_to_mxfp8(x, 1), round_to_mxfp8(weight, 1)
         if recipe == "fp8_block":
             return round_to_fp8_block(x, False), round_to_fp8_block(weight, True)
-        if recipe != "bf16":
+        if recipe.startswith("nvfp4"):
             codes, scales, global_scale = ops.quantize_nvfp4_weights(weight[None])
-            weight = exact_nvfp4(codes[0], scales, global_scale)
+            weight = exact_nvfp4(codes[0], scales, global_scale, recipe == "nvfp4_a8")
+        if recipe.startswith("mxfp4"):
+            weight = round_to_mxfp4(weight)
+        if recipe.endswith("_a8"):
+            x = round_to_mxfp8(x, 1)
         if recipe == "nvfp4":
             x = exact_nvfp4(*ops.quantize_nvfp4_activations(x, one_group(x)))
         return x.double(), weight.double()

@@ -4,14 +4,22 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
-from reference import round_to_fp8_block, round_to_mxfp8
+from reference import round_for_fp8, round_to_fp8_block, round_to_mxfp4, round_to_mxfp8
 from support import offsets_of
 from torch.nn.functional import gelu, relu, silu
 
 from prime_kernels import ClampedSwiGLU, SoftCappedSwiGLU, moe, nvfp4_moe, quantize_experts
 
-RECIPES = ("bf16", "mxfp8", "fp8_block", "nvfp4", "nvfp4_a16")
+RECIPES = ("bf16", "mxfp8", "fp8_block", "nvfp4", "nvfp4_a16", "nvfp4_a8", "mxfp4_a16", "mxfp4_a8")
 each_recipe = pytest.mark.parametrize("recipe", RECIPES)
+# Slow tests take these. In Python, "mxfp4_a8" has both the format of "mxfp4_a16" and the path of "nvfp4_a8".
+MAIN_RECIPES = tuple(recipe for recipe in RECIPES if recipe not in ("nvfp4_a8", "mxfp4_a16"))
+each_main_recipe = pytest.mark.parametrize("recipe", MAIN_RECIPES)
+
+
+def has_fp8_rows(recipe):
+    """Whether the activations are in FP8, as the gradients then are too."""
+    return "fp8" in recipe or recipe.endswith("_a8")
 
 
 def clamped_swiglu(gate, up, limit=7, slope=1.702, offset=1):
@@ -25,7 +33,9 @@ ACTIVATIONS = {
     "swiglu_clamped": clamped_swiglu,
     "geglu": lambda gate, up: gelu(gate) * up,
     "geglu_tanh": lambda gate, up: gelu(gate, approximate="tanh") * up,
-    "relu2": lambda gate: relu(gate).square(),
+    "relu2": lambda up: relu(up).square(),
+    "gelu": gelu,
+    "gelu_tanh": lambda up: gelu(up, approximate="tanh"),
 }
 UNGATED = "relu2", "gelu", "gelu_tanh"
 # The limits are low, so that they bite.
@@ -50,11 +60,11 @@ def rounded(tensor):
     return with_value(tensor, tensor.bfloat16().double())
 
 
-def exactly(quantized):
-    """An NVFP4 tensor's values, before they are rounded to BF16."""
+def exactly(quantized, for_fp8=False):
+    """An NVFP4 tensor's values, before they are rounded to BF16, or as "nvfp4_a8" multiplies them."""
     scales, quantized.global_scales = quantized.global_scales, torch.ones_like(quantized.global_scales)
     values = quantized.dequantize().double()
-    return values * scales.view(-1, *[1] * (values.ndim - 1))
+    return (round_for_fp8(values) if for_fp8 else values) * scales.view(-1, *[1] * (values.ndim - 1))
 
 
 def quantized_values(rows, expert, recipe, four_over_six):
@@ -65,9 +75,12 @@ def quantized_values(rows, expert, recipe, four_over_six):
     if recipe == "fp8_block":
         return round_to_fp8_block(rows, False), round_to_fp8_block(expert, True)
     if recipe.startswith("nvfp4"):
-        expert = exactly(nvfp4_moe.quantize_weights(expert.bfloat16().T[None], four_over_six=four_over_six))[
-            0
-        ].T
+        packed = nvfp4_moe.quantize_weights(expert.bfloat16().T[None], four_over_six=four_over_six)
+        expert = exactly(packed, recipe == "nvfp4_a8")[0].T
+    if recipe.startswith("mxfp4"):
+        expert = round_to_mxfp4(expert)
+    if recipe.endswith("_a8"):
+        rows = round_to_mxfp8(rows, 1)
     if recipe == "nvfp4":
         offsets = offsets_of([len(rows)])
         rows = exactly(nvfp4_moe.quantize_activations(rows.bfloat16(), offsets, four_over_six=four_over_six))
@@ -177,14 +190,16 @@ def exact_layer(
     recipe="bf16", four_over_six=False, backward="dequant_bf16", rounding=rounded, quantizes_gradients=True,
     gate_up_lora=None, down_lora=None,
 ):  # fmt: skip
-    is_nvfp4 = recipe.startswith("nvfp4")
-    in_mxfp8 = quantizes_gradients and "fp8" in (backward if is_nvfp4 else recipe)
+    reads_backward = "fp4" in recipe and not has_fp8_rows(recipe)
+    in_mxfp8 = quantizes_gradients and ("fp8" in backward if reads_backward else has_fp8_rows(recipe))
 
     def product(rows, expert, weights):
         """Has the forward's value, and the gradients that the recipe gives."""
         values = quantized_values(rows, expert, recipe, four_over_six)
-        if is_nvfp4 and backward.startswith("dequant"):
+        if reads_backward and backward.startswith("dequant"):
             rows, expert = with_value(rows, values[0]), with_value(expert, values[1])
+        if recipe.endswith("_a8"):
+            expert = with_value(expert, values[1])
         seen = (
             Mxfp8Gradients.apply(rows, expert, weights, recipe == "fp8_block")
             if in_mxfp8

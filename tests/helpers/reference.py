@@ -101,6 +101,10 @@ def decode_mxfp4(codes, scales):
     return decode_e2m1(codes) * decode_e8m0(scales).repeat_interleave(32, -1)
 
 
+def round_to_mxfp4(values):
+    return decode_mxfp4(*quantize_mxfp4(values))
+
+
 def decode_e8m0(scales):
     return torch.where(scales == 255, torch.nan, (scales.double() - 127).exp2())
 

@@ -113,7 +113,7 @@ def count_ops(call):
 def count_weight_quantizations(call):
     result, counts = count_ops(call)
     names = "quantize_nvfp4_weights", "quantize_mxfp8_weights", "_requantize_weights"
-    names += "_quantize_fp8_block_weights", "_transpose_fp8_block_weights"
+    names += "_quantize_fp8_block_weights", "_transpose_fp8_block_weights", "_quantize_mxfp4_weights"
     return result, sum(counts[f"prime_rl::{name}"] for name in names)
 
 

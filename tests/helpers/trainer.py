@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.nn.functional import all_to_all_single
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
-from torch.nn.functional import one_hot, relu, silu
+from torch.nn.functional import gelu, one_hot, relu, silu
 
 EXPERTS, TOP_K, DIM, INNER = 6, 2, 64, 96
 
@@ -159,7 +159,11 @@ def any_relu2(gate, up):
     return relu(up).square() if gate is None else relu(gate).square() * up
 
 
-ACTIVATIONS = {"silu": any_silu, "relu2": any_relu2, "clamped_swiglu": clamped}
+def any_gelu(gate, up):
+    return gelu(up) if gate is None else gelu(gate) * up
+
+
+ACTIVATIONS = {"silu": any_silu, "relu2": any_relu2, "gelu": any_gelu, "clamped_swiglu": clamped}
 
 
 class Later:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 
 import torch
 from dense import Dense, activate
-from layers import EVERY_ACTIVATION, RECIPES, Layer, exactly
+from layers import EVERY_ACTIVATION, RECIPES, Layer, exactly, has_fp8_rows
 from reference import grouped_gradients, grouped_product, mxfp8_step
 from support import GEMMS, TILES, Problem, reversed_axes, shifted, sliced, spaced
 
@@ -92,7 +92,7 @@ def expert_layer(rng):
     layer = layer.but(topk_ids=layer.topk_ids.to(rng.choice([torch.int32, torch.int64])))
     want = layer.exact_step(recipe=recipe)
     # A value that rounds the other way can take the next code, and MXFP8's gradients quantize their operands.
-    limit = {"nvfp4": 0.06, "mxfp8": 0.15, "fp8_block": 0.15}.get(recipe, 0.03)
+    limit = 0.15 if has_fp8_rows(recipe) else 0.06 if recipe == "nvfp4" else 0.03
 
     def run(place):
         case = placed(layer, place)

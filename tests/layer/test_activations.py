@@ -1,15 +1,15 @@
-"""Activations with parameters. test_layer.py has their values against FP64."""
+"""Activations with parameters, and those with no gate. test_layer.py has whole layers against FP64."""
 
 import math
 import pickle
 
 import pytest
 import torch
-from layers import EVERY_ACTIVATION, WITH_PARAMETERS, Layer
+from layers import EVERY_ACTIVATION, UNGATED, WITH_PARAMETERS, Layer
 from support import assert_same_bits, relative_error
 from torch.nn.functional import silu
 
-from prime_kernels import ClampedSwiGLU, SoftCappedSwiGLU, identify_activation, moe
+from prime_kernels import ClampedSwiGLU, SoftCappedSwiGLU, grouped_experts, identify_activation, moe
 
 FORCED_TILES = ("wide",)
 
@@ -64,6 +64,33 @@ def test_a_models_parameters_are_read_off_its_function(activation, dtype):
         lambda gate, up: EVERY_ACTIVATION[activation](gate.to(dtype), up.to(dtype)), True
     )
     assert found == activation
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("name", UNGATED)
+def test_each_function_with_no_gate_is_told_from_the_others(name, dtype):
+    assert identify_activation(lambda _, up: EVERY_ACTIVATION[name](up.to(dtype)), gated=False) == name
+
+
+def test_an_approximation_of_gelu_that_is_not_ours_is_refused():
+    with pytest.raises(ValueError, match="for such experts: relu2, gelu, gelu_tanh"):
+        identify_activation(lambda _, up: up * (1.702 * up).sigmoid(), gated=False)
+
+
+@pytest.mark.parametrize("name", ["gelu", "gelu_tanh"])
+def test_each_gelu_and_its_slope_at_every_finite_value(device, each_tile, name):
+    """The two differ by little except in their tails, which a norm of the error would not see."""
+    values = torch.arange(1 << 16).short().view(torch.bfloat16).nan_to_num(0, 0, 0).clamp(-1e4, 1e4)
+    bias, exact = values.view(512, 128).to(device).requires_grad_(), values.double().requires_grad_()
+    down, x = torch.eye(128).to(bias).expand(512, -1, -1), bias.new_zeros(512, 128)
+    offs = torch.arange(1, 513, device=device).int()
+    want = EVERY_ACTIVATION[name](exact)
+    wanted = want.detach(), *torch.autograd.grad(want.sum(), exact)
+    for _ in each_tile():
+        out = grouped_experts(x, down, down, offs, activation=name, gate_up_bias=bias)
+        results = out, *torch.autograd.grad(out.sum(), bias)
+        for got, value, floor in zip(results, wanted, (1e-6, 1e-5), strict=True):
+            torch.testing.assert_close(got.cpu().double().flatten(), value, rtol=2**-8 + 1e-4, atol=floor)
 
 
 @pytest.mark.parametrize(

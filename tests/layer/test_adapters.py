@@ -51,7 +51,7 @@ def test_any_shapes_ranks_and_projections(device, each_tile, seed):
     rng = random.Random(seed)
     recipe, count = rng.choice(RECIPES), rng.choice([1, 2, 5, 9])
     widths = {name: 32 * rng.randint(1, 9) for name in ("dim", "inner")}
-    activation, biased = rng.choice(["swiglu", "relu2"]), rng.random() < 0.5
+    activation, biased = rng.choice(["swiglu", "swiglu", "relu2", "gelu"]), rng.random() < 0.5
     layer = Layer.random(device, rng.randint(2, 300), **widths, activation=activation, biased=biased)
     layer.topk_ids[::7, 0] = -1
     pairs = stacked_pairs(layer, count, rng.choice([1, 8, 16, 40]), rng.choice([NAMES, NAMES[:1], NAMES[1:]]))

@@ -18,6 +18,8 @@ RECIPES = {
     "nvfp4": {"recipe": "nvfp4"},
     "nvfp4_a16-dequant_mxfp8": {"recipe": "nvfp4_a16", "backward": "dequant_mxfp8", "scale_search": True},
     "nvfp4-mxfp8": {"recipe": "nvfp4", "backward": "mxfp8", "four_over_six": True},
+    "nvfp4_a8": {"recipe": "nvfp4_a8", "scale_search": True},
+    "mxfp4_a16": {"recipe": "mxfp4_a16"},
 }
 each_recipe = pytest.mark.parametrize("options", RECIPES.values(), ids=RECIPES)
 each_mode = pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
@@ -54,7 +56,7 @@ def test_frozen_weights_that_are_loaded_anew(device, options):
 
 @each_view
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("recipe", ["mxfp8", "nvfp4"])
+@pytest.mark.parametrize("recipe", ["mxfp8", "nvfp4", "mxfp4_a8"])
 def test_any_view_and_any_type_that_autocast_takes(device, view, dtype, recipe):
     def halves(gate_up, **arguments):
         return moe(gate_up=(gate_up[:, ::2], gate_up[:, 1::2]), **arguments)

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from layers import Layer, each_recipe
+from layers import Layer, each_main_recipe
 from support import assert_same_bits, count_ops
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -84,7 +84,7 @@ class Step:
 
 
 @each_mode
-@each_recipe
+@each_main_recipe
 @pytest.mark.parametrize("block", [with_moe, with_sorted_rows, with_dense, with_grouped_gemms])
 def test_only_the_inputs_are_saved(device, block, recipe, compiles):
     step = Step(device, block, compiles, recipe=recipe)
@@ -102,7 +102,7 @@ def test_with_a_cache_no_weight_is_saved_or_quantized_again(device, recipe, comp
 
 
 @each_mode
-@each_recipe
+@each_main_recipe
 @pytest.mark.parametrize("block", [with_moe, with_dense])
 def test_a_selective_policy_saves_the_gemms(device, block, recipe, compiles):
     def policy(context, op, *args, **kwargs):

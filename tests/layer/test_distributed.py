@@ -6,7 +6,7 @@ import runpy
 import pytest
 import torch
 import torch.distributed as dist
-from layers import RECIPES, Layer, each_recipe
+from layers import MAIN_RECIPES, Layer, each_recipe
 from support import ROOT, Problem, assert_same_bits, each_module, join, relative_error, run_python
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
@@ -20,7 +20,7 @@ SMALL = ["--width", "64", "--layers", "1", "--length", "32", "--batch", "8"]
 def save_first_step(rank, ranks, folder):
     join("gloo", folder, rank, ranks)
     example, mesh, results = runpy.run_path(EXAMPLE), init_device_mesh("cpu", (ranks,)), {}
-    for recipe in RECIPES:
+    for recipe in MAIN_RECIPES:
         model = example["sharded_model"](
             example["make_parser"]().parse_args([*SMALL, "--recipe", recipe]), mesh
         )
@@ -40,7 +40,7 @@ def test_two_processes_match_one(tmp_path, monkeypatch):
         (folder := tmp_path / str(ranks)).mkdir()
         torch.multiprocessing.spawn(save_first_step, (ranks, folder), nprocs=ranks)
         results.append(torch.load(folder / "results.pt"))
-    for recipe in RECIPES:
+    for recipe in MAIN_RECIPES:
         (want_loss, want), (loss, got) = (result[recipe] for result in results)
         assert loss == pytest.approx(want_loss, rel=1e-5)
         errors = {name: relative_error(got[name], want[name]) for name in want}

@@ -5,7 +5,14 @@ import torch
 from layers import Layer, pairs_for
 from support import assert_same_bits, offsets_of, relative_error
 
-from prime_kernels import QuantizedExperts, backend, grouped_experts, linear, quantize_experts
+from prime_kernels import (
+    QuantizedExperts,
+    backend,
+    grouped_experts,
+    linear,
+    quantize_experts,
+    rmsnorm_quantize,
+)
 from prime_kernels.formats import NVFP4, SHUFFLED_NVFP4
 
 each_recipe = pytest.mark.parametrize("recipe", ["nvfp4_a8", "mxfp4_a8", "mxfp4_a16"])
@@ -73,7 +80,8 @@ def test_shuffled_weights_give_nvfp4_a8_the_same_bits(device, tokens):
     for names in (["gate_up"], ["down"], ["gate_up", "down"]):
         other = layer.but(**{name: shuffled(getattr(layer, name)) for name in names})
         assert_same_bits(other.forward(recipe="nvfp4_a8"), want[0])
-        assert_same_bits(other.step(recipe="nvfp4_a8"), want)
+        for cache in (None, {}):
+            assert_same_bits(other.step(recipe="nvfp4_a8", weight_cache=cache), want)
     weight = quantize_experts(torch.randn(1, 72, 160, device=device).bfloat16(), "nvfp4_a8")
     assert_same_bits(*(linear(layer.x, form, recipe="nvfp4_a8") for form in (shuffled(weight), weight)))
 
@@ -83,6 +91,16 @@ def test_forward_only_weights_stay_in_the_layout_that_nvfp4_a8_reads(device):
     assert quantize_experts(weight.to(device), "nvfp4_a8", forward_only=True).format is NVFP4
     model = torch.nn.Sequential(quantize_experts(weight, "nvfp4_a8", forward_only=True))
     assert model.to(device)[0].format is NVFP4
+
+
+@pytest.mark.parametrize("recipe", ["nvfp4_a8", "mxfp4_a8"])
+def test_the_norms_rows_are_refused(device, recipe):
+    """Hopper's kernels for four-bit weights need every span rebased, which the norm does not promise."""
+    x = torch.randn(8, 64, device=device).bfloat16()
+    with pytest.raises(ValueError, match=f"recipe must be 'mxfp8', .* but got '{recipe}'"):
+        linear(rmsnorm_quantize(x, x[0], recipe="mxfp8")[0], x, recipe=recipe)
+    with pytest.raises(ValueError, match="recipe must be one of"):
+        rmsnorm_quantize(x, x[0], recipe=recipe)
 
 
 @each_recipe

@@ -26,7 +26,13 @@ RECIPES = {
     "fp8_block": Recipe("fp8_block"),
     "dequant_mxfp8": Recipe("nvfp4", backward="dequant_mxfp8"),
     "mxfp8_backward": Recipe("nvfp4_a16", backward="mxfp8"),
+    "nvfp4_a8": Recipe("nvfp4_a8", scale_search=True),
+    "mxfp4_a16": Recipe("mxfp4_a16"),
+    "mxfp4_a8": Recipe("mxfp4_a8"),
 }
+# Only these quantize weights in the backward, where they derive the input gradient's operand from the
+# gathered weights. They do so for each weight of each micro-batch.
+REQUANTIZING = "dequant_mxfp8", "fp8_block", "nvfp4_a8", "mxfp4_a8"
 
 
 class Block(nn.Module):
@@ -110,9 +116,7 @@ def test_each_step_quantizes_once_and_keeps_the_bits(device, one_rank, refills, 
         lambda model: None,
     ):
         refills.clear()
-        # Only these two recipes quantize weights in the backward, where they derive the input gradient's
-        # operand from the gathered weights.
-        assert assert_alike(*models, device) == (8 if name in ("dequant_mxfp8", "fp8_block") else 0)
+        assert assert_alike(*models, device) == (8 if name in REQUANTIZING else 0)
         assert (sum(refills), len(refills)) == (4, 16)
         for model in models:
             update(model)
@@ -164,7 +168,7 @@ def test_the_call_may_come_before_sharding_and_the_recipe_may_change(device, one
         assert assert_alike(*models, device) == 0
 
 
-@pytest.mark.parametrize("name", ["nvfp4", "mxfp8", "fp8_block"])
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp8", "fp8_block", "mxfp4_a8"])
 def test_compiled_and_checkpointed(device, one_rank, name):
     torch.compiler.reset()
     mesh, ours = init_device_mesh(device.type, (1,)), made(device, name)
@@ -178,8 +182,7 @@ def test_compiled_and_checkpointed(device, one_rank, name):
         assert_alike(ours, theirs, device)
         for _ in range(2):
             through_data(ours), through_data(theirs)
-            # Block FP8 gathers one form, so the backward pass transposes each weight of each micro-batch.
-            assert assert_alike(ours, theirs, device) == (8 if name == "fp8_block" else 0)
+            assert assert_alike(ours, theirs, device) == (8 if name in REQUANTIZING else 0)
 
 
 def logged(caplog):
@@ -274,6 +277,7 @@ def compare_ranks(rank, ranks, folder):
         ("nvfp4", 4, partial(sharded, mesh=flat), 0.28),
         ("mxfp8", 4, partial(sharded, mesh=flat), 1.03),
         ("fp8_block", 4, partial(sharded, mesh=flat), 0.52),
+        ("mxfp4_a8", 4, partial(sharded, mesh=flat), 0.27),
         # With four ranks, the third has one expert and the last has none.
         ("nvfp4_a16", 5, partial(sharded, mesh=flat), 0.28),
         (

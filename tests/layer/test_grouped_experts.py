@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from layers import ACTIVATIONS, RECIPES, Layer, each_recipe
+from layers import ACTIVATIONS, RECIPES, UNGATED, Layer, each_main_recipe, each_recipe
 from support import RAGGED, assert_refused, assert_same_bits, count_ops, each_view, offsets_of, saved_bytes
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -51,10 +51,10 @@ def test_a_row_has_the_bits_of_moe(device, recipe, activation, biased):
 @pytest.mark.parametrize(
     "options",
     [
-        *({"recipe": recipe, "backward": backward} for recipe in ("nvfp4", "nvfp4_a16")
+        *({"recipe": recipe, "backward": backward} for recipe in ("nvfp4", "nvfp4_a16", "mxfp4_a16")
           for backward in ("bf16", "dequant_mxfp8", "mxfp8")),
         {"recipe": "nvfp4", "four_over_six": True, "arithmetic": "prime"},
-        {"recipe": "mxfp8", "exact": True},
+        *({"recipe": recipe, "exact": True} for recipe in ("mxfp8", "nvfp4_a8", "mxfp4_a8")),
     ],
     ids=str,
 )  # fmt: skip
@@ -106,7 +106,7 @@ def test_any_view(device, view):
     assert_is_moe(layer.but(**views), recipe="mxfp8")
 
 
-@each_recipe
+@each_main_recipe
 def test_a_compiled_step_serves_any_number_of_rows(device, recipe):
     torch.compiler.reset()
     compiled = partial(on_rows, function=torch.compile(grouped_experts, fullgraph=True))
@@ -265,7 +265,10 @@ def test_wrong_arguments_are_refused_before_any_work(device):
         ({"offs": offs.long()}, TypeError, "offs must have dtype torch.int32"),
         ({"offs": offs[1:]}, ValueError, "offs must have shape [7]"),
         ({"gate_up": (gate, up, up)}, ValueError, "gate_up must be one weight, or (gate, up)"),
-        ({"gate_up": (gate, up), "activation": "relu2"}, ValueError, "for a gated activation"),
+        *(
+            ({"gate_up": (gate, up), "activation": name}, ValueError, "for a gated activation")
+            for name in UNGATED
+        ),
         ({"gate_up": (gate, up[:, 8:])}, ValueError, "gate_up[1] must have shape [7, 192, 160]"),
         ({"gate_up": (gate, None)}, TypeError, "gate_up[1] must be a tensor"),
         ({"gate_up": (quantize_experts(gate, "bf16"), up)}, TypeError, "gate_up[0] must be a tensor"),

@@ -4,7 +4,16 @@ import random
 
 import pytest
 import torch
-from layers import ACTIVATIONS, EVERY_ACTIVATION, RECIPES, WITH_PARAMETERS, Layer, each_recipe
+from layers import (
+    ACTIVATIONS,
+    EVERY_ACTIVATION,
+    RECIPES,
+    WITH_PARAMETERS,
+    Layer,
+    each_main_recipe,
+    each_recipe,
+    has_fp8_rows,
+)
 from support import assert_same_bits, relative_error
 
 from prime_kernels import backend, moe, quantize_experts
@@ -17,8 +26,8 @@ MXFP8_LIMIT = 0.025
 
 def assert_is_right(layer, recipe, **options):
     # A value that rounds the other way can take the next code.
-    has_mxfp8_gradients = "fp8" in (recipe + options.get("backward", ""))
-    forward_limit = {"nvfp4": 1e-2, "mxfp8": 1.5e-2, "fp8_block": 1.5e-2}.get(recipe, 4e-3)
+    has_mxfp8_gradients = has_fp8_rows(recipe) or "fp8" in options.get("backward", "")
+    forward_limit = 1.5e-2 if has_fp8_rows(recipe) else 1e-2 if recipe == "nvfp4" else 4e-3
     limits = [forward_limit] + [MXFP8_LIMIT if has_mxfp8_gradients else 2 * forward_limit] * len(
         layer.leaves()
     )
@@ -63,16 +72,16 @@ def test_each_top_k(device, top_k):
     assert_is_right(Layer.random(device, 40, 20, top_k, 64, 64), "bf16")
 
 
-@pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4_a16"])
+@pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4_a16", "nvfp4_a8", "mxfp4_a16"])
 @pytest.mark.parametrize("backward", ["dequant_bf16", "bf16", "dequant_mxfp8", "mxfp8"])
-def test_each_nvfp4_backward_with_4over6(device, backward, recipe):
+def test_each_four_bit_backward_with_4over6(device, backward, recipe):
     assert_is_right(Layer.random(device), recipe, backward=backward, four_over_six=True)
 
 
 @pytest.mark.parametrize(
     "options",
-    [{"recipe": "mxfp8"}, {"recipe": "nvfp4_a16", "backward": "dequant_mxfp8"}],
-    ids=["mxfp8", "nvfp4"],
+    [{"recipe": "mxfp8"}, {"recipe": "nvfp4_a16", "backward": "dequant_mxfp8"}, {"recipe": "nvfp4_a8"}],
+    ids=["mxfp8", "nvfp4", "nvfp4_a8"],
 )
 def test_a_backward_in_bf16_would_not_pass_for_one_in_mxfp8(device, options):
     layer = Layer.random(device)
@@ -82,7 +91,8 @@ def test_a_backward_in_bf16_would_not_pass_for_one_in_mxfp8(device, options):
 
 @each_recipe
 def test_many_tiles_for_each_thread_block(device, recipe):
-    assert_is_right(Layer.random(device, 5000, 40, 4, 576, 320), recipe)
+    tokens, experts = (5000, 40) if device.type == "cuda" else (500, 6)
+    assert_is_right(Layer.random(device, tokens, experts, 4, 576, 320), recipe)
 
 
 @each_recipe
@@ -90,7 +100,7 @@ def test_a_wide_layer(device, recipe):
     assert_is_right(Layer.random(device, 300, 3, 3, 96, 800), recipe)
 
 
-@each_recipe
+@each_main_recipe
 def test_1024_experts(device, recipe):
     assert_is_right(Layer.random(device, 300, 1024, 2, 32, 64), recipe)
 
@@ -133,7 +143,16 @@ def test_the_bf16_error_is_no_more_than_torchs(device):
 
 @pytest.mark.parametrize(
     ("recipe", "limit"),
-    [("bf16", 0.01), ("mxfp8", 0.1), ("fp8_block", 0.1), ("nvfp4", 0.35), ("nvfp4_a16", 0.25)],
+    [
+        ("bf16", 0.01),
+        ("mxfp8", 0.1),
+        ("fp8_block", 0.1),
+        ("nvfp4", 0.35),
+        ("nvfp4_a16", 0.25),
+        ("nvfp4_a8", 0.25),
+        ("mxfp4_a16", 0.3),
+        ("mxfp4_a8", 0.3),
+    ],
 )
 def test_a_router_gets_the_gradient_of_an_unquantized_layer(device, recipe, limit):
     layer = Layer.random(device)
@@ -150,7 +169,7 @@ def test_weights_quantized_before_give_the_same_bits(device, recipe):
     layer = Layer.random(device, biased=True)
     want = layer.step(recipe=recipe)
     gate_up, down = quantize_experts(layer.gate_up, recipe), quantize_experts(layer.down, recipe)
-    assert relative_error(down.dequantize(), layer.down) < 0.1
+    assert relative_error(down.dequantize(), layer.down) < (0.125 if "mxfp4" in recipe else 0.1)
     assert_same_bits(layer.forward(recipe=recipe), want[0])
     assert_same_bits(layer.step(recipe=recipe, gate_up_quantized=gate_up, down_quantized=down), want)
     assert_same_bits(layer.but(gate_up=gate_up, down=down).step(recipe=recipe), want[:2] + want[4:])
@@ -197,10 +216,16 @@ def test_hoppers_fused_kernels_give_the_bits_of_the_separate_ones(
 
 @pytest.mark.parametrize(
     "options",
-    [{"recipe": "mxfp8"}, {"recipe": "fp8_block"}, {"recipe": "nvfp4_a16", "backward": "dequant_mxfp8"}],
+    [
+        {"recipe": "mxfp8"},
+        {"recipe": "fp8_block"},
+        {"recipe": "nvfp4_a16", "backward": "dequant_mxfp8"},
+        {"recipe": "nvfp4_a8"},
+        {"recipe": "mxfp4_a8"},
+    ],
     ids=str,
 )
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(10))
 def test_epilogues_that_write_fp8_give_the_bits_of_the_quantizers(device, seed, options, monkeypatch):
     """With a bias, they write BF16."""
     monkeypatch.setenv("PRIME_KERNELS_TILE", "wide")

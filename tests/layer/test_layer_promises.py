@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from layers import ACTIVATIONS, Layer, each_recipe
+from layers import ACTIVATIONS, Layer, each_main_recipe, each_recipe
 from support import assert_refused, assert_same_bits, bits, each_view, saved_bytes
 from torch.utils.checkpoint import checkpoint
 
@@ -88,7 +88,7 @@ def test_autocast_rounds_fp32_inputs_to_bf16(device):
         assert_same_bits(layer.but(**wide).step(), [out, *(gradient.float() for gradient in gradients)])
 
 
-@each_recipe
+@each_main_recipe
 def test_a_compiled_step_has_eagers_bits_for_any_number_of_tokens(device, recipe):
     torch.compiler.reset()
     compiled = torch.compile(moe, fullgraph=True)
@@ -107,7 +107,7 @@ def test_one_compiled_graph_serves_rollouts_and_long_prompts(device):
             assert_same_bits(layer.forward(compiled, recipe="nvfp4"), layer.step(recipe="nvfp4")[0])
 
 
-@pytest.mark.parametrize("recipe", ["mxfp8", "nvfp4"])
+@pytest.mark.parametrize("recipe", ["mxfp8", "nvfp4", "nvfp4_a8"])
 def test_frozen_weights_cross_a_compiled_graph(device, recipe):
     torch.compiler.reset()
     layer = Layer.random(device)

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from layers import ACTIVATIONS, Layer, each_recipe, exact_layer, pairs_for
+from layers import ACTIVATIONS, Layer, each_recipe, exact_layer, has_fp8_rows, pairs_for
 from support import assert_refused, assert_same_bits, count_ops, each_view, offsets_of, ops, relative_error
 from torch.utils.checkpoint import checkpoint
 
@@ -31,7 +31,7 @@ def step(layer, pairs, function=moe, wide=False, **options):
 def assert_is_right(layer, pairs, recipe):
     got, want = step(layer, pairs, recipe=recipe), step(layer, pairs, exact_layer, True, recipe=recipe)
     # Under "nvfp4" the second pair's gradients start from the quantized activations, as the weight's does.
-    limit = {"mxfp8": 0.035, "fp8_block": 0.035, "nvfp4": 0.12}.get(recipe, 0.01)
+    limit = 0.035 if has_fp8_rows(recipe) else 0.12 if recipe == "nvfp4" else 0.01
     errors = list(map(relative_error, got, want))
     assert errors[0] < min(limit, 0.02) and all(error < limit for error in errors), errors
     assert_same_bits(layer.forward(recipe=recipe, **pairs), got[0])

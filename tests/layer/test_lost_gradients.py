@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from layers import RECIPES, Layer, each_recipe
+from layers import MAIN_RECIPES, Layer, each_recipe
 from support import assert_same_bits, ops, relative_error
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -45,8 +45,11 @@ def through_norm(recipe):
 
 
 TRAINED = {
-    **{f"moe-{recipe}": layer(recipe) for recipe in RECIPES},
-    **{f"linear-{recipe}": lambda x, w, recipe=recipe: linear(x, w[0], recipe=recipe) for recipe in RECIPES},
+    **{f"moe-{recipe}": layer(recipe) for recipe in MAIN_RECIPES},
+    **{
+        f"linear-{recipe}": lambda x, w, recipe=recipe: linear(x, w[0], recipe=recipe)
+        for recipe in MAIN_RECIPES
+    },
     **{f"norm-{recipe}": through_norm(recipe) for recipe in ("nvfp4", "mxfp8")},
     "quantized_output": lambda x, w: linear(linear(x, w[0], quantize_output=True, output_bound=99.0), w[1]),
     "nvfp4_moe": lambda x, w: nvfp4_moe.grouped_gemm(x, w.mT, offs=offsets(x)),

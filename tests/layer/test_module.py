@@ -7,12 +7,11 @@ from functools import partial
 
 import pytest
 import torch
-from layers import each_recipe
+from layers import ACTIVATIONS, UNGATED, each_recipe
 from support import assert_same_bits, count_weight_quantizations, relative_error
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
-from torch.nn.functional import relu, silu
 from torch.nn.utils.parametrize import register_parametrization
 
 from prime_kernels import Experts, moe, optim
@@ -49,12 +48,11 @@ def by_moe(experts, x, ids, weights):
 def in_fp64(experts, x, ids, weights):
     gate_up, first, down, second = (parameter.double()[ids] for parameter in experts.parameters())
     hidden = torch.einsum("...k,...jnk->...jn", x.double(), gate_up) + first
-    gate, up = hidden.chunk(2, -1)
-    hidden = relu(hidden).square() if experts.activation == "relu2" else silu(gate) * up
+    hidden = ACTIVATIONS[experts.activation](*hidden.split(INNER, -1))
     return ((torch.einsum("...jn,...jkn->...jk", hidden, down) + second) * weights[..., None]).sum(-2)
 
 
-@pytest.mark.parametrize("activation", ["swiglu", "relu2"])
+@pytest.mark.parametrize("activation", ["swiglu", *UNGATED])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float16])
 def test_it_matches_fp64(device, activation, dtype):
     experts, given = (

@@ -71,7 +71,7 @@ def test_a_wrong_count_raises_on_the_cpu_and_gives_nan_on_a_gpu(rows, wrong, zer
     if counts.is_cuda:
         assert kernel.moe_experts(*leaves, counts, 7).isnan().all()
     else:
-        with pytest.raises(ValueError, match="offsets"):
+        with pytest.raises(ValueError, match=f"^num_tokens_per_expert must .* 475 rows of x, .* {wrong}\\b"):
             kernel.moe_experts(*leaves, counts, 7)
 
 

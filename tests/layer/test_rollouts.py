@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from layers import ACTIVATIONS, Layer, each_recipe
+from layers import ACTIVATIONS, Layer, each_recipe, has_fp8_rows
 from reference import decode_nvfp4, grouped_product
 from support import (
     ARITHMETICS,
@@ -72,7 +72,9 @@ def test_a_wrong_id_spoils_one_token_alone_too(gpu, wrong, recipe, zeroed_memory
 
 
 RECIPE_OPTIONS = [
-    {"recipe": recipe, "exact": exact} for recipe in ("mxfp8", "fp8_block") for exact in (False, True)
+    {"recipe": recipe, "exact": exact}
+    for recipe in ("mxfp8", "fp8_block", "nvfp4_a8")
+    for exact in (False, True)
 ] + [
     {"recipe": "nvfp4", "arithmetic": arithmetic, "four_over_six": four_over_six}
     for arithmetic in ARITHMETICS
@@ -191,7 +193,7 @@ def test_a_rollout_is_few_launches(gpu, tokens, recipe, launches):
     names = launches(lambda: layer.forward(recipe=recipe))
     quantized = {"sm100": 6, "sm110": 6, "sm120": 7}.get(backend(gpu), 5)
     assert len(names) == (
-        quantized if recipe in ("nvfp4", "mxfp8", "fp8_block") else 3 if tokens == 1 else 4
+        quantized if recipe == "nvfp4" or has_fp8_rows(recipe) else 3 if tokens == 1 else 4
     ), names
 
 

@@ -19,6 +19,9 @@ OPTIONS = [
     {"recipe": "mxfp8", "exact": True},
     {"recipe": "nvfp4_a16", "four_over_six": True},
     *({"recipe": "nvfp4", "backward": backward} for backward in BACKWARDS),
+    {"recipe": "nvfp4_a8", "scale_search": True},
+    {"recipe": "mxfp4_a8"},
+    *({"recipe": "mxfp4_a16", "backward": backward} for backward in ("dequant_bf16", "mxfp8")),
 ]
 
 
@@ -82,7 +85,13 @@ def test_nor_do_the_grouped_gemms(device, gemm):
 
 @pytest.mark.parametrize(
     "options",
-    [{"recipe": "mxfp8"}, {"recipe": "fp8_block"}, {"recipe": "nvfp4", "backward": "mxfp8"}],
+    [
+        {"recipe": "mxfp8"},
+        {"recipe": "fp8_block"},
+        {"recipe": "nvfp4", "backward": "mxfp8"},
+        {"recipe": "nvfp4_a8"},
+        {"recipe": "mxfp4_a8"},
+    ],
     ids=str,
 )
 def test_frozen_weights_get_the_form_that_they_lack(device, options):
@@ -99,7 +108,7 @@ def checkpointed(**arguments):
     return checkpoint(moe, use_reentrant=False, **arguments)
 
 
-@pytest.mark.parametrize("recipe", ["mxfp8", "nvfp4"])
+@pytest.mark.parametrize("recipe", ["mxfp8", "nvfp4", "mxfp4_a8"])
 @pytest.mark.parametrize("function", [checkpointed, moe])
 @pytest.mark.parametrize("compiles", [False, True])
 def test_under_checkpointing_and_the_compiler(device, recipe, function, compiles):
@@ -138,6 +147,7 @@ def test_one_that_was_filled_for_something_else_is_filled_anew(device):
         {"recipe": "bf16"},
         {"recipe": "nvfp4", "arithmetic": "prime"},
         {"recipe": "nvfp4", "scale_search": True},
+        {"recipe": "nvfp4_a8", "scale_search": True},
     ):
         for other in (layer, layer.but(gate_up=layer.gate_up[:, :128], down=layer.down[..., :64])):
             assert_same_bits(other.step(weight_cache=cache, **options), other.step(**options))

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 from dense import Dense, activate, each_activation, exact_nvfp4, one_group
-from layers import each_recipe
+from layers import RECIPES, each_recipe, has_fp8_rows
 from reference import round_to_mxfp8
 from support import (
     assert_mxfp8_product,
@@ -28,16 +28,16 @@ def test_every_tile_gives_one_product_rounded_once(device, each_tile, seed, reci
     rng = random.Random(seed)
     rows = [1, 8, 13, 130, 300][seed]
     dense = Dense.random(device, rows, 32 * rng.randint(1, 60), 8 * rng.randint(1, 70)).but(bias=None)
-    for exact in (False, True)[: 1 + ("fp8" in recipe)]:
+    for exact in (False, True)[: 1 + has_fp8_rows(recipe)]:
         first, *others = [dense.forward(recipe=recipe, exact=exact) for _ in each_tile()]
-        assert_mxfp8_product(first, dense.product(recipe), exact or "fp8" not in recipe)
+        assert_mxfp8_product(first, dense.product(recipe), exact or not has_fp8_rows(recipe))
         assert_same_bits(others, [first] * len(others))
 
 
 def test_a_depth_of_many_stages_goes_round_the_ring(device, each_tile):
     dense = Dense.random(device, 5, 8224, 136).but(bias=None)
     for _ in each_tile():
-        for recipe in ("nvfp4_a16", "mxfp8", "fp8_block"):
+        for recipe in ("nvfp4_a16", "mxfp8", "fp8_block", "nvfp4_a8", "mxfp4_a16"):
             assert_mxfp8_product(dense.forward(recipe=recipe, exact=True), dense.product(recipe), True)
 
 
@@ -76,16 +76,18 @@ def test_a_row_has_the_trainers_bits_alone_and_every_way_in(device, recipe):
 @each_activation
 @pytest.mark.parametrize(
     ("recipe", "backward"),
-    [(recipe, "dequant_bf16") for recipe in ("bf16", "mxfp8", "fp8_block", "nvfp4_a16")]
+    [(recipe, "dequant_bf16") for recipe in RECIPES if recipe != "nvfp4"]
     + [("nvfp4", backward) for backward in ("dequant_bf16", "bf16", "dequant_mxfp8", "mxfp8")],
 )
 def test_gradients_against_fp64(device, recipe, backward, activation):
     dense = Dense.random(device, 200, 160, 104)
     hidden = (dense.product(recipe) + dense.bias.cpu()).requires_grad_()
     (gradient,) = torch.autograd.grad(activate(hidden, activation), hidden, dense.gradient.cpu().double())
-    x, weight = dense.operands(recipe if "fp8" not in recipe and "dequant" in backward else "bf16")
+    x, weight = dense.operands(recipe if not has_fp8_rows(recipe) and "dequant" in backward else "bf16")
+    if recipe.endswith("_a8"):
+        weight = dense.operands(recipe)[1]
     want, limit = (gradient @ weight, gradient.T @ x), 6e-3
-    if "fp8" in recipe + backward:
+    if has_fp8_rows(recipe) or "fp8" in backward:
         rounded = [
             (round_to_mxfp8(gradient.bfloat16(), axis), round_to_mxfp8(part.bfloat16(), 0))
             for axis, part in ((1, weight), (0, x))
@@ -168,7 +170,7 @@ def test_a_split_depth_is_right_and_repeatable(device, each_tile, rows, recipe):
     product = dense.product(recipe)
     for _ in each_tile():
         got = dense.but(bias=None).forward(**options)
-        assert_mxfp8_product(got, product, "fp8" not in recipe)
+        assert_mxfp8_product(got, product, not has_fp8_rows(recipe))
         biased = got + dense.bias
         assert_same_bits(dense.step(**options)[0], biased)
         quantized = dense.forward(**options, quantize_output=True, output_bound=biased.abs().amax(1))
@@ -181,6 +183,8 @@ def test_a_split_depth_is_right_and_repeatable(device, each_tile, rows, recipe):
         (8, {"recipe": "nvfp4_a16"}, ["narrow_gemm"]),
         (8, {"recipe": "nvfp4"}, ["round_rows", "narrow_gemm"]),
         (8, {"recipe": "mxfp8"}, ["round_rows", "narrow_gemm"]),
+        (8, {"recipe": "nvfp4_a8"}, ["round_rows", "narrow_gemm"]),
+        (8, {"recipe": "mxfp4_a16"}, ["narrow_gemm"]),
         (
             40,
             {"recipe": "nvfp4_a16", "batch_invariant": False},

@@ -54,7 +54,7 @@ def quantize_shards(
     was given here. Any other op on the weight raises `RuntimeError`, and another recipe raises `ValueError`.
 
     A weight that cannot be gathered quantized is gathered as before, and the logger `prime_kernels` warns
-    once for each reason. That happens if a rank's shard is not whole experts, if an NVFP4 recipe has
+    once for each reason. That happens if a rank's shard is not whole experts, if the gradients follow
     `backward="bf16"`, or if FSDP2 has a `CPUOffloadPolicy`, a `param_dtype` of FP16 or a number for
     `reshard_after_forward`. Frozen weights are already quantized, and are left as they are.
 

@@ -96,10 +96,10 @@ def check_projections(
 def _checked_frozen(name: str, weight: object, recipe: Recipe, x: Tensor) -> tuple[tuple[int, ...], Operand]:
     if isinstance(weight, FROZEN) and weight.format.standard.name == recipe.weight_format:
         shape, forms = checked_forms(name, given := tensor_of(weight), "x", x)
-        # The kernels for FP8 activations cannot read the shuffled layout.
-        return shape, forms._replace(
-            rows=given.format.to_standard(given)
-        ) if recipe.expands_weights else forms
+        if recipe.expands_weights:
+            # The kernels for FP8 activations cannot read the shuffled layout.
+            forms = forms._replace(rows=given.format.to_standard(given))
+        return shape, forms
     got = type(weight).__name__
     if isinstance(weight, FROZEN):
         got = f"weights in {weight.format.standard.name}: pass the recipe that they were quantized for"

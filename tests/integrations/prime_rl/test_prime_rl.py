@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from layers import RECIPES, each_recipe
+from layers import RECIPES, each_recipe, has_fp8_rows
 from support import assert_same_bits, count_ops, count_weight_quantizations, join, relative_error
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
@@ -31,6 +31,7 @@ WHOLE = {
     "later-fused": partial(Later.MoE, fused=True),
     "later-biased": partial(Later.MoE, activation="clamped_swiglu", bias=True),
     "later-ungated": partial(Later.MoE, activation="relu2", gated=False, bias=True),
+    "later-gelu": partial(Later.MoE, activation="gelu", gated=False, bias=True),
 }
 LAYERS = WHOLE | {
     "older-scores_first": partial(Older.MoE, before=True),
@@ -39,6 +40,7 @@ LAYERS = WHOLE | {
 }
 each_layer = pytest.mark.parametrize("kind", LAYERS)
 LIMITS = {"bf16": 0.02, "mxfp8": 0.12, "fp8_block": 0.12, "nvfp4": 0.35, "nvfp4_a16": 0.3}
+LIMITS |= {"nvfp4_a8": 0.3, "mxfp4_a16": 0.35, "mxfp4_a8": 0.35}
 
 
 def made(kind, device="cpu", recipe=None, dtype=torch.bfloat16, **options):
@@ -160,6 +162,9 @@ def sharded(kind, device, recipe, is_compiled=False, is_parallel=False, **option
     [
         *((kind, "nvfp4", {}) for kind in LAYERS),
         ("older", "mxfp8", {}),
+        ("older", "nvfp4_a8", {}),
+        ("older", "mxfp4_a16", {}),
+        ("older-gpt_oss", "mxfp4_a16", {}),
         ("older-gpt_oss", "mxfp8", {"is_compiled": True}),
         ("older", "nvfp4_a16", {"is_compiled": True}),
         ("later-dispatched", "nvfp4", {"is_compiled": True, "is_parallel": True}),
@@ -176,7 +181,8 @@ def test_fsdp_gathers_the_experts_packed_by_default(device, one_rank, kind, reci
     (got, count), (want, their_count) = (
         count_weight_quantizations(partial(step, model)) for model in (ours, theirs)
     )
-    assert worst_error(got, want) == 0 and count == 0 < their_count
+    # Under "nvfp4_a8", the backward pass makes each weight's form along N from the gathered one.
+    assert worst_error(got, want) == 0 and count == 2 * (recipe == "nvfp4_a8") < their_count
 
 
 @pytest.mark.parametrize("kind", ["older", "older-latent"])
@@ -227,7 +233,7 @@ def compare_with_one_process(rank, folder):
             for name, result in each[rank].items()
         }
         # MXFP8's weight gradient takes its blocks from both ranks' rows.
-        assert worst_error(got, want) < (0.06 if "fp8" in recipe else 0.01), (kind, recipe)
+        assert worst_error(got, want) < (0.06 if has_fp8_rows(recipe) else 0.01), (kind, recipe)
     dist.destroy_process_group()
 
 
