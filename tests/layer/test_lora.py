@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from layers import ACTIVATIONS, Layer, each_recipe, exact_layer
+from layers import ACTIVATIONS, Layer, each_recipe, exact_layer, has_fp8_rows, pairs_for
 from support import assert_refused, assert_same_bits, count_ops, each_view, offsets_of, ops, relative_error
 from torch.utils.checkpoint import checkpoint
 
@@ -12,16 +12,6 @@ from prime_kernels import grouped_experts, moe, quantize_experts
 
 FORCED_TILES = ("wide",)
 NAMES = "gate_up_lora", "down_lora"
-
-
-def pairs_for(layer, rank=16, names=NAMES):
-    """Each as large as its weight."""
-
-    def pair(experts, n, k):
-        a, b = torch.randn(experts, rank, k) / k**0.5, torch.randn(experts, n, rank) / rank**0.5
-        return tuple(matrix.to(layer.x) for matrix in (a, b))
-
-    return {name: pair(*getattr(layer, name.removesuffix("_lora")).shape) for name in names}
 
 
 def step(layer, pairs, function=moe, wide=False, **options):
@@ -41,7 +31,7 @@ def step(layer, pairs, function=moe, wide=False, **options):
 def assert_is_right(layer, pairs, recipe):
     got, want = step(layer, pairs, recipe=recipe), step(layer, pairs, exact_layer, True, recipe=recipe)
     # Under "nvfp4" the second pair's gradients start from the quantized activations, as the weight's does.
-    limit = {"mxfp8": 0.035, "fp8_block": 0.035, "nvfp4": 0.12}.get(recipe, 0.01)
+    limit = 0.035 if has_fp8_rows(recipe) else 0.12 if recipe == "nvfp4" else 0.01
     errors = list(map(relative_error, got, want))
     assert errors[0] < min(limit, 0.02) and all(error < limit for error in errors), errors
     assert_same_bits(layer.forward(recipe=recipe, **pairs), got[0])
