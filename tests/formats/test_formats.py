@@ -8,7 +8,7 @@ from prime_kernels import Recipe, quantize_experts
 from prime_kernels.formats import BF16, FORMATS, NVFP4, QuantizedTensor
 from prime_kernels.layers.gemm import Gemm
 
-each_format = pytest.mark.parametrize("name", ["mxfp8", "nvfp4"])
+each_format = pytest.mark.parametrize("name", ["mxfp8", "nvfp4", "nvfp4_a8", "mxfp4_a16"])
 
 
 @pytest.mark.parametrize("name", ["mxfp8", "fp8_block", "nvfp4", "mxfp4_a16"])

@@ -10,7 +10,7 @@ from support import assert_same_bits, count_ops
 from prime_kernels import ExpertLayout, moe, quantize_experts
 from prime_kernels.formats import FrozenWeight
 
-each_format = pytest.mark.parametrize("recipe", ["bf16", "mxfp8", "nvfp4"])
+each_format = pytest.mark.parametrize("recipe", ["bf16", "mxfp8", "nvfp4", "mxfp4_a8"])
 LAYOUT = ExpertLayout(transposed=True, interleaved=True)
 
 
