@@ -182,4 +182,8 @@ class Nvfp4A16Config(PrimeConfig):
     recipe = "nvfp4_a16"
 
 
-CONFIGS = Bf16Config, Mxfp8Config, Fp8BlockConfig, Nvfp4Config, Nvfp4A16Config
+class Nvfp4A8Config(PrimeConfig):
+    recipe = "nvfp4_a8"
+
+
+CONFIGS = Bf16Config, Mxfp8Config, Fp8BlockConfig, Nvfp4Config, Nvfp4A16Config, Nvfp4A8Config

@@ -32,7 +32,7 @@ class ServedProjection:
         """
         self.recipe, self.format = recipe, FORMATS[recipe.weight_format]
         self.is_tensor_parallel = is_tensor_parallel
-        self.served_format = forward_only_format(self.format, torch.get_default_device())
+        self.served_format = forward_only_format(self.format, torch.get_default_device(), recipe)
         templates = dict(zip(self.format.part_names, self._quantized(like), strict=True))
         if from_4_bits and self.format is NVFP4:
             # Allocate a global scale for each row. In an NVFP4 checkpoint the gate and up projections each
