@@ -73,7 +73,10 @@ def _add_quantize(commands: Any) -> None:
     command.add_argument("--revision", help="a branch, tag or commit of MODEL on the hub")
     command.add_argument("--adapter", metavar="DIR", help="a LoRA to merge into the weights first")
     command.add_argument(
-        "--convention", choices=CONVENTIONS, help="whose tensor names and config to write (default: modelopt)"
+        "--convention",
+        choices=CONVENTIONS,
+        help="whose tensor names and config to write (default: modelopt, under which MXFP4 gets the layout "
+        "that the model's family is published in)",
     )
     command.add_argument("--device", help="where to quantize (default: the GPU, if there is one)")
     command.add_argument("--max-shard-size", metavar="SIZE", help="the largest size of a file (default: 5GB)")

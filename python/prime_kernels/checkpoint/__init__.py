@@ -5,9 +5,10 @@ It knows the tensor names of ModelOpt, compressed-tensors and `quant_method: fp8
 
 from ._config import can_read, format_of
 from ._export import Export
+from ._four_bits import as_format
 from ._fp8 import row_scales
 from ._load import load_experts
-from ._matrices import Stack
+from ._matrices import Stack, mxfp4_stack
 from ._model import StoredModel
 from ._mxfp4 import as_nvfp4
 from ._names import CONVENTIONS, Convention
@@ -19,10 +20,12 @@ __all__ = [
     "Export",
     "Stack",
     "StoredModel",
+    "as_format",
     "as_nvfp4",
     "can_read",
     "format_of",
     "load_experts",
+    "mxfp4_stack",
     "row_scales",
     "save_experts",
 ]

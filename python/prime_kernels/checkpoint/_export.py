@@ -8,32 +8,35 @@ import torch
 from torch import Tensor
 
 from .._runtime.checks import check_choice
-from ..formats import FP8_BLOCK, MXFP8, NVFP4, Format, QuantizedTensor
+from ..formats import FP8_BLOCK, MXFP4, MXFP8, NVFP4, Format, QuantizedTensor
 from ..formats.parameter import is_even
 from . import _fp8
 from ._matrices import in_grain, matrix_tensors, split_stacks
+from ._mxfp4_layouts import COMPRESSED_TENSORS, DEEPSEEK_V4, GPT_OSS, Layout, layout_for, mxfp4_tensors
 from ._names import CONVENTIONS, NAMED, NUMBERED
 from ._stacked import gpt_oss_tensors
 
 # For each format: its name in ModelOpt, its name in compressed-tensors, and the extra fields of its weight
 # scheme in compressed-tensors. Block FP8 needs no name in ModelOpt, where it is written as
-# `quant_method: fp8`, and `_fp8_group` builds its scheme. No activation scales are stored, since `moe` scales
-# each token at run time.
+# `quant_method: fp8`, and `_fp8_group` builds its scheme. Nor does MXFP4, which gets its family's layout
+# there. No activation scales are stored, since `moe` scales each token at run time.
 _SCHEMES: dict[str, tuple[str, str, dict[str, Any]]] = {
     NVFP4.name: ("W4A16_NVFP4", "nvfp4-pack-quantized", {"strategy": "tensor_group"}),
+    MXFP4.name: ("", "mxfp4-pack-quantized", {"strategy": "group", "scale_dtype": "torch.uint8"}),
     MXFP8.name: ("MXFP8", "mxfp8-quantized", {"strategy": "group", "scale_dtype": "torch.uint8"}),
     FP8_BLOCK.name: ("", "float-quantized", {}),
 }
 
 
 class Export:
-    """Turns layers of NVFP4, MXFP8 or block FP8 experts into the tensors and config of a checkpoint.
+    """Turns layers of NVFP4, MXFP4, MXFP8 or block FP8 experts into a checkpoint's tensors and config.
 
     Call `layer` for each quantized layer, and then `quantization_config` once. The caller writes the files.
 
     Args:
         convention: whose tensor names and config to write: "modelopt" or "compressed-tensors". Under
-            "modelopt", block FP8 is written as `quant_method: fp8`.
+            "modelopt", block FP8 is written as `quant_method: fp8`, and MXFP4 in the layout that the model's
+            family is published in: gpt-oss's, DeepSeek-V4's, or else compressed-tensors'.
 
     Raises:
         ValueError: `convention` has another value.
@@ -55,6 +58,7 @@ class Export:
         # one, so the first such layer decides for all.
         self._grains: tuple[str, ...] = _fp8.grains_of(CONVENTIONS[convention])
         self._has_short_squares = False
+        self._mxfp4_layout: Layout | None = None
 
     @property
     def is_whole_squares(self) -> bool:
@@ -65,21 +69,29 @@ class Export:
         """
         return self.convention == "modelopt" and self._grains == ("square",) and not self._has_short_squares
 
+    def convention_for(self, format: Format) -> str:
+        """Returns the convention from whose names the `like` of a layer in `format` must be chosen.
+
+        MXFP4 has no layout with one stack for each projection, which only ModelOpt writes.
+        """
+        return "compressed-tensors" if format is MXFP4 else self.convention
+
     def check_formats(self, formats: Iterable[Format]) -> None:
         """Checks that one config in this convention can describe layers in all of `formats`.
 
         Raises:
-            ValueError: the convention is "modelopt", and `formats` mixes block FP8 with another format.
+            ValueError: the convention is "modelopt", and `formats` mixes block FP8 or MXFP4 with another
+                format.
         """
         names = {format.standard.name for format in formats}
-        if self.convention == "modelopt" and FP8_BLOCK.name in names and len(names) > 1:
+        if self.convention == "modelopt" and names & {FP8_BLOCK.name, MXFP4.name} and len(names) > 1:
             raise ValueError(
                 f"convention must be 'compressed-tensors' for layers in {' and '.join(sorted(names))}, "
-                "since quant_method fp8 describes no other format"
+                "since ModelOpt's config describes neither block FP8 nor MXFP4"
             )
 
     def layer(
-        self, like: str, gate_up: QuantizedTensor, down: QuantizedTensor, *, is_gpt_oss: bool = False
+        self, like: str, gate_up: QuantizedTensor, down: QuantizedTensor, *, model_type: str = ""
     ) -> dict[str, Tensor]:
         """Returns one layer's tensors on the CPU, keyed by their names in the checkpoint.
 
@@ -90,15 +102,15 @@ class Export:
             gate_up: the packed weights `[E, 2I, K]` with the gate's rows first, or `[E, I, K]` if the experts
                 have no gate. Pass the `.packed` of a result of `quantize_experts`, for example.
             down: the packed weights `[E, K, I]`, in the same format.
-            is_gpt_oss: if True, NVFP4 in ModelOpt's convention is written in gpt-oss's fused form, the only
+            model_type: the model's family, as its config names it. It matters only under "modelopt", where it
+                selects the layout of MXFP4. For "gpt_oss", it also selects the fused form of NVFP4, the only
                 form that vLLM reads for that family. The codes are then `gate_up_proj` `[E, K/2, 2I]`, in
                 which gate and up columns alternate, and `down_proj` `[E, I/2, K]`. The form cannot hold a
                 global scale for each row, so weights that need one still get the names that `like` gives.
 
         Raises:
-            ValueError: `like` has another ending, an NVFP4 global scale or a block FP8 scale is not finite,
-                the convention cannot store this layer's scales, or one config could not describe both this
-                layer and the earlier ones.
+            ValueError: `like` has another ending, the weights are not finite, the convention cannot store
+                this layer's scales, or one config could not describe both this layer and the earlier ones.
         """
         if not (found := re.fullmatch(r"(.*?)\.(0\.)?(down_proj|w2)\.weight", like)):
             raise ValueError(f"like must end with down_proj.weight or w2.weight, but got {like!r}")
@@ -106,11 +118,21 @@ class Export:
         parts = ["gate", "up", "down"] if gate_up.shape[1] > down.shape[2] else ["up", "down"]
         stacks = split_stacks(gate_up, len(parts) - 1) + split_stacks(down, 1)
         self.check_formats([*self._formats.values(), down.format])
+        if down.format is MXFP4:
+            layout, by_part = layout_for(self.convention, model_type), dict(zip(parts, stacks, strict=True))
+            names = NUMBERED if layout is DEEPSEEK_V4 else names
+            tensors = dict(mxfp4_tensors(f"{prefix}.", by_part, layout, names, range(down.shape[0])))
+            self._formats[prefix], self._mxfp4_layout = MXFP4, layout
+            return tensors
         if down.format is FP8_BLOCK:
             grain, stacks = in_grain(prefix, stacks, self._grains)
             self._grains = (grain,)
             self._has_short_squares |= any(size % _fp8.SIDE for size in down.shape[1:])
-        wants_fused_form = is_gpt_oss and self.convention == "modelopt" and down.format.standard is NVFP4
+        wants_fused_form = (model_type, self.convention, down.format.standard) == (
+            "gpt_oss",
+            "modelopt",
+            NVFP4,
+        )
         if wants_fused_form and all(is_even(stack.factors) for stack in stacks):
             tensors = gpt_oss_tensors(f"{prefix}.gate_up_proj", stacks[:-1])
             tensors |= gpt_oss_tensors(f"{prefix}.down_proj", stacks[-1:])
@@ -143,19 +165,19 @@ class Export:
         if not self._formats:
             raise ValueError("quantization_config describes quantized layers, so call layer first")
         formats = list(dict.fromkeys(self._formats.values()))
+        if self._mxfp4_layout is GPT_OSS:
+            plain = sorted({"lm_head", *self._innermost(others)})
+            return {"quant_method": "mxfp4", "modules_to_not_convert": plain}
+        if self._mxfp4_layout is DEEPSEEK_V4:
+            # This family's `quant_method` describes its dense layers, and `expert_dtype` its experts.
+            return self._fp8_config(_fp8.SIDE, others) | {"scale_fmt": "ue8m0", "expert_dtype": "fp4"}
         if self.convention == "modelopt" and FP8_BLOCK in formats:
-            return {
-                "quant_method": "fp8",
-                "fmt": "e4m3",
-                "activation_scheme": "dynamic",
-                "weight_block_size": [_fp8.SIDE if self._grains == ("square",) else 1, _fp8.SIDE],
-                "modules_to_not_convert": sorted({"lm_head", *self._innermost(others)}),
-            }
+            return self._fp8_config(_fp8.SIDE if self._grains == ("square",) else 1, others)
         groups = {
             f"group_{index}": _fp8_group(self._grains[0]) if format is FP8_BLOCK else _group(format)
             for index, format in enumerate(formats)
         }
-        if self.convention == "modelopt":
+        if self.convention == "modelopt" and self._mxfp4_layout is not COMPRESSED_TENSORS:
             algorithms = {prefix: _SCHEMES[format.name][0] for prefix, format in self._formats.items()}
             config: dict[str, Any] = {"quant_method": "modelopt", "producer": {"name": "prime-kernels"}}
             if len(formats) > 1:
@@ -179,6 +201,15 @@ class Export:
             "quantization_status": "compressed",
             "config_groups": groups,
             "ignore": [r"re:(?!.*\.experts(\.|$)).*", *(_layer_pattern(name.rstrip("*")) for name in plain)],
+        }
+
+    def _fp8_config(self, block_rows: int, others: Iterable[str]) -> dict[str, Any]:
+        return {
+            "quant_method": "fp8",
+            "fmt": "e4m3",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [block_rows, _fp8.SIDE],
+            "modules_to_not_convert": sorted({"lm_head", *self._innermost(others)}),
         }
 
     def _innermost(self, names: Iterable[str]) -> set[str]:

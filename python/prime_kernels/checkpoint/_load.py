@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from .._runtime.checks import K_MULTIPLE, MAX_EXPERTS, check_flag, wrong_shape
-from ..formats import FP8_BLOCK, MXFP8, NVFP4, Format
+from ..formats import FORMATS, FP8_BLOCK, MXFP4, MXFP8, NVFP4, Format
 from ..formats.frozen import QuantizedExperts
+from ..recipe import Recipe, as_recipe
 from ._config import check_folder
 from ._files import Checkpoint
 from ._fp8 import name_each_experts_scales
-from ._matrices import Stack, codes_name, is_mxfp8, read_matrix
+from ._matrices import Stack, codes_name, is_mxfp4, is_mxfp8, read_matrix
 from ._names import (
     FUSED_WEIGHT,
     STACKED_WEIGHT,
@@ -35,12 +36,13 @@ def load_experts(
     gated: bool = True,
     experts: Sequence[int] | None = None,
     interleaved: bool | None = None,
+    recipe: Recipe | str | None = None,
 ) -> tuple[QuantizedExperts, QuantizedExperts]:
     """Loads one layer's NVFP4, MXFP4, MXFP8 or FP8 experts from safetensors, in the form that `moe` takes.
 
     The convention and the format are detected from the tensors' names and dtypes. The weights keep their
-    stored values: MXFP4 is converted exactly to NVFP4, and FP8 to block FP8. Biases and static activation
-    scales are not read.
+    stored values: FP8 is converted exactly to block FP8, and MXFP4 to NVFP4 unless `recipe` is for MXFP4.
+    Biases and static activation scales are not read.
 
     Args:
         path: a `.safetensors` file, an index, or a folder that holds either.
@@ -53,6 +55,8 @@ def load_experts(
             default this is inferred from the tensors' names, or from the `model_type` in the `config.json`
             beside them. If neither tells, a transposed stack needs this argument, and the rows of any other
             stack are taken not to alternate.
+        recipe: the `Recipe` that the weights are to run under, or its name. Pass "mxfp4_a16" or "mxfp4_a8" to
+            keep MXFP4 experts in MXFP4. The recipe's options have no effect, since nothing is quantized.
 
     Returns:
         `gate_up` and `down`, as `QuantizedExperts` on the CPU. `gate_up` is `[E, 2I, K]` with the gate's rows
@@ -62,9 +66,10 @@ def load_experts(
         FileNotFoundError: there is nothing at `path`.
         TypeError: `experts` is not a sequence of ints, or a flag is not a bool.
         ValueError: a tensor is missing, truncated, or of the wrong dtype or shape, in which case the message
-            names it. Also if `prefix`, `gated` or `experts` does not match the checkpoint, if `interleaved`
-            is needed and not given, if MXFP4 cannot be converted exactly (see `checkpoint.as_nvfp4`), or if
-            the weights are rotated (`transform_config`) or smoothed (`pre_quant_scale`).
+            names it. Also if `prefix`, `gated`, `experts` or `recipe` does not match the checkpoint, if
+            `interleaved` is needed and not given, if MXFP4 cannot be converted exactly (see
+            `checkpoint.as_nvfp4`), or if the weights are rotated (`transform_config`) or smoothed
+            (`pre_quant_scale`).
 
     Example:
         >>> weights = [quantize_experts(torch.randn(2, n, 32).bfloat16(), "nvfp4") for n in (64, 32)]
@@ -75,10 +80,13 @@ def load_experts(
     check_flag("gated", gated)
     check_flag("interleaved", False if interleaved is None else interleaved)
     prefix, experts = checked_prefix(prefix), checked_experts(experts)
+    format = None if recipe is None else FORMATS[as_recipe(recipe, {}).weight_format]
     with Checkpoint(path) as checkpoint:
         check_folder(checkpoint.folder)
         names = name_each_experts_scales(checkpoint, prefix, _checked_names(checkpoint, prefix, gated))
-        layer, parts = (checkpoint, prefix, names), ("gate", "up")
+        if format is None and format_of_layer(checkpoint, prefix, names) is MXFP4:
+            format = NVFP4
+        layer, parts = (checkpoint, prefix, names, format), ("gate", "up")
         first, label = read_projections(*layer, parts if gated else parts[1:], experts, interleaved)
         packing = first.format.packing
         rows, k = first.codes.shape[1] // (1 + gated), packing * first.codes.shape[2]
@@ -92,19 +100,26 @@ def load_experts(
 
 
 def format_of_layer(checkpoint: Checkpoint, prefix: str, names: list[str]) -> Format:
-    """Returns the format that a layer loads in. MXFP4 loads as NVFP4, and plain FP8 as block FP8."""
+    """Returns the format that a layer is stored in. Plain FP8 counts as block FP8."""
     for name in (prefix + name for name in names if name.endswith((".weight", "_proj"))):
         if checkpoint.dtype(name) != MXFP8.codes_dtype:
             break
         is_mx = name.endswith(".weight") and is_mxfp8(checkpoint, name.removesuffix("weight"))
         return MXFP8 if is_mx else FP8_BLOCK
-    return NVFP4
+    convention = convention_of(names)
+    if any(name.endswith(convention.global_scale) for name in names):
+        return NVFP4
+    if any(name.endswith("_proj_blocks") for name in names):
+        return MXFP4
+    stems = [prefix + name[: name.rfind(".") + 1] for name in names if name.endswith(("scale", "scale_inv"))]
+    return MXFP4 if stems and is_mxfp4(checkpoint, stems[0], convention) else NVFP4
 
 
 def read_projections(
     checkpoint: Checkpoint,
     prefix: str,
     names: list[str],
+    format: Format | None,
     parts: tuple[str, ...],
     experts: list[int] | None,
     interleaved: bool | None,
@@ -112,18 +127,25 @@ def read_projections(
 ) -> tuple[Stack, str]:
     """Reads the projections `parts`, such as `("gate", "up")`, and concatenates their rows.
 
-    `names` are the layer's tensor names after `prefix`. `shape`, if given, is the shape that the resulting
-    codes must have. Also returns the name of one of the tensors, for error messages.
+    `names` are the layer's tensor names after `prefix`. `format` is the format to return, or None for the
+    stored one. `shape`, if given, is the shape that the resulting codes must have. Also returns the name of
+    one of the tensors, for error messages.
     """
-    format = format_of_layer(checkpoint, prefix, names)
+    stored = format_of_layer(checkpoint, prefix, names)
+    format = format or stored
+    if format is not stored and (stored, format) != (MXFP4, NVFP4):
+        raise ValueError(
+            f"recipe must be for weights in {stored.name}, as the checkpoint has {prefix[:-1]}, but is for "
+            f"{format.name}"
+        )
     if stacked := [name for name in names if STACKED_WEIGHT.fullmatch(name)]:
         checkpoint = _unstacked(checkpoint, prefix, stacked)
         names = [name.removeprefix(prefix) for name in checkpoint.files]
     if any(map(WEIGHT.fullmatch, names)):
         return _read_each(checkpoint, prefix, names, format, parts, experts, shape)
     name = f"{prefix}{'_'.join(parts)}_proj"
-    read = read_stacked_fp8 if format is FP8_BLOCK else read_stacked
-    stack = read(checkpoint, name, len(parts), experts, interleaved)
+    arguments = checkpoint, name, len(parts), experts, interleaved
+    stack = read_stacked_fp8(*arguments) if format is FP8_BLOCK else read_stacked(*arguments, format)
     if shape and stack.codes.shape != shape:
         raise wrong_shape(name, stack.codes.shape, f"have {list(shape)} for the experts that are read")
     return stack, name

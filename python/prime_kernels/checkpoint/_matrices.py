@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from .._runtime.checks import check_weight_shape, wrong_shape
-from ..formats import FP8_BLOCK, MXFP8, NVFP4, Format, QuantizedTensor, scale_layout
+from ..formats import FP8_BLOCK, MXFP4, MXFP8, NVFP4, Format, QuantizedTensor, scale_layout
 from ..formats.parameter import is_even
 from . import _fp8, _mxfp4
 from ._files import Checkpoint
@@ -27,9 +27,9 @@ class Stack(NamedTuple):
     """One projection of several experts, in the layout of a checkpoint, whose scales are not swizzled.
 
     Args:
-        codes: uint8 `[E, N, K/2]` for NVFP4, or E4M3 `[E, N, K]` for MXFP8 and block FP8.
-        block_scales: E4M3 bytes `[E, N, K/16]` for NVFP4, E8M0 bytes `[E, N, K/32]` for MXFP8, or FP32
-            `[E, N, ceil(K/128)]` for block FP8. Bytes are passed as uint8.
+        codes: uint8 `[E, N, K/2]` for NVFP4 and MXFP4, or E4M3 `[E, N, K]` for MXFP8 and block FP8.
+        block_scales: E4M3 bytes `[E, N, K/16]` for NVFP4, E8M0 bytes `[E, N, K/32]` for MXFP4 and MXFP8, or
+            FP32 `[E, N, ceil(K/128)]` for block FP8. Bytes are passed as uint8.
         factors: for NVFP4, each row's global scale as a multiplier, FP32 `[E, N]`. None for the other
             formats.
 
@@ -45,10 +45,12 @@ class Stack(NamedTuple):
 
     @property
     def format(self) -> Format:
-        """The format of the weights, which follows from `factors` and the dtype of `block_scales`."""
+        """The format of the weights, which follows from `factors` and from the scales' dtype and shape."""
         if self.factors is not None:
             return NVFP4
-        return FP8_BLOCK if self.block_scales.dtype == FP8_BLOCK.scale_dtype else MXFP8
+        if self.block_scales.dtype == FP8_BLOCK.scale_dtype:
+            return FP8_BLOCK
+        return MXFP4 if self.codes.shape[-1] == _mxfp4.BLOCK_BYTES * self.block_scales.shape[-1] else MXFP8
 
     def packed(self) -> Any:
         """Returns the weights as a `QuantizedTensor` with swizzled scales, which is what the kernels take.
@@ -60,6 +62,31 @@ class Stack(NamedTuple):
         if factors is not None:
             parts.append((factors[:, 0] if is_even(factors) else factors).contiguous())
         return format.view(QuantizedTensor(format, *parts))
+
+
+def mxfp4_stack(name: str, codes: Tensor, scales: Tensor, format: Format = MXFP4) -> Stack:
+    """Returns a checkpoint's MXFP4 weights as a `Stack`, with exactly their stored values.
+
+    In MXFP4, every block of zeros gets the least scale. A file may give such a block any scale, and on Hopper
+    "mxfp4_a8" would lose the precision of the blocks beside a large one.
+
+    Args:
+        name: the name of the scales, for error messages.
+        codes: uint8 `[E, N, K/2]`, with two E2M1 values in each byte.
+        scales: E8M0 bytes as uint8, `[E, N, K/32]`.
+        format: `formats.MXFP4`, or `formats.NVFP4` to convert the scales with `as_nvfp4`.
+
+    Raises:
+        ValueError: a scale is NaN, or NVFP4 cannot hold the scales of a row.
+
+    Example:
+        >>> codes, scales = torch.zeros(1, 8, 16).byte(), torch.full((1, 8, 1), 127).byte()
+        >>> checkpoint.mxfp4_stack("scales", codes, scales).block_scales.max().item()
+        0
+    """
+    if format is NVFP4:
+        return Stack(codes, *_mxfp4.as_nvfp4(name, codes, scales))
+    return Stack(codes, scales.where(_mxfp4.live_blocks(name, codes, scales), 0))
 
 
 def split_stacks(weight: QuantizedTensor, count: int) -> list[Stack]:
@@ -99,10 +126,19 @@ def is_mxfp8(checkpoint: Checkpoint, stem: str) -> bool:
     )
 
 
+def is_mxfp4(checkpoint: Checkpoint, stem: str, convention: Convention) -> bool:
+    """Returns whether a matrix of 4-bit codes is in MXFP4, and not in NVFP4."""
+    has_global_scale = stem + convention.global_scale in checkpoint.files
+    return not has_global_scale and checkpoint.dtype(scales_name(checkpoint, stem)) in _mxfp4.SCALES
+
+
 def read_matrix(
     checkpoint: Checkpoint, stem: str, convention: Convention, format: Format, shape: Sequence[int] = ()
 ) -> Stack:
-    """Reads one matrix as a stack of one expert. `shape`, if given, is the shape that its codes must have."""
+    """Reads one matrix as a stack of one expert. `shape`, if given, is the shape that its codes must have.
+
+    If `format` is NVFP4 and the matrix is in MXFP4, the matrix is converted.
+    """
     name = stem + codes_name(format, convention)
     dtypes = (format.codes_dtype, torch.int8) if format.packing > 1 else (format.codes_dtype,)
     codes = checkpoint.read_bytes(name, dtypes, *[tuple(shape)] if shape else []).view(format.codes_dtype)
@@ -115,10 +151,12 @@ def read_matrix(
     name, global_name = scales_name(checkpoint, stem), stem + convention.global_scale
     if format is FP8_BLOCK:
         return Stack(codes[None], _fp8.row_scales(name, checkpoint.read(name), codes.shape)[None])
-    if format is MXFP8 or (global_name not in checkpoint.files and checkpoint.dtype(name) in _mxfp4.SCALES):
+    if format is not NVFP4 or is_mxfp4(checkpoint, stem, convention):
         scales = checkpoint.read_bytes(name, _mxfp4.SCALES, (rows, width // MXFP8.block[1]))
         if format is MXFP8:
             return Stack(codes[None], scales[None])
+        if format is MXFP4:
+            return mxfp4_stack(name, codes[None], scales[None])
         scales, factors = _mxfp4.as_nvfp4(name, codes, scales)
     else:
         scales = checkpoint.read_bytes(name, (SCALES,), (rows, width // NVFP4.block[1]))
@@ -171,11 +209,10 @@ def matrix_tensors(
     if factors is not None and is_even(factors):
         factors = factors[:, 0]
     for expert, stem in enumerate(stems):
-        # Safetensors refuses tensors that share a storage. DLPack wraps each expert's codes in a separate
-        # storage without copying them, which matters because the codes are most of a model.
-        codes = from_dlpack(stack.codes[expert].view(torch.uint8)).view(stack.codes.dtype)
+        codes, scales = own_storage(stack.codes[expert]), copied(stack.block_scales[expert])
+        if stack.format is MXFP8:
+            check_finite(stem + "weight", Stack(codes, scales))
         yield stem + codes_name(stack.format, convention), codes
-        scales = copied(stack.block_scales[expert])
         if factors is None:
             yield stem + ("weight_scale" if stack.format is MXFP8 else _fp8.scales_name(convention)), scales
             continue
@@ -192,6 +229,13 @@ def matrix_tensors(
         yield name, copied(factor).view(shape if factor.numel() == 1 else factor.shape)
 
 
+def check_finite(name: str, stack: Stack) -> None:
+    """Refuses to write MXFP4 or MXFP8 weights that hold NaN, as which the quantizers also store infinity."""
+    has_nan_code = stack.format is MXFP8 and (stack.codes.view(torch.uint8) & 0x7F).max() == 0x7F
+    if has_nan_code or stack.block_scales.max() == _mxfp4.NAN:
+        raise ValueError(f"{name} must be finite, but the weights hold NaN or infinity")
+
+
 def _divisor(name: str, factor: Tensor, stored: Tensor | None) -> Tensor:
     # 1 / (1 / x) may differ from x in the last bit, so reuse the stored divisor if it still gives `factor`.
     if stored is not None and stored.dtype == factor.dtype and stored.numel() == 1 and 1 / stored == factor:
@@ -201,6 +245,14 @@ def _divisor(name: str, factor: Tensor, stored: Tensor | None) -> Tensor:
             f"{name} must be finite, but would be 1 / {factor.min().item()}: use convention='modelopt'"
         )
     return 1 / factor
+
+
+def own_storage(codes: Tensor) -> Tensor:
+    """Returns one expert's codes in a storage of their own, since safetensors refuses shared storages.
+
+    DLPack wraps the codes without copying them, which matters because the codes are most of a model.
+    """
+    return from_dlpack(codes.view(torch.uint8)).view(codes.dtype)
 
 
 def copied(tensor: Tensor) -> Tensor:

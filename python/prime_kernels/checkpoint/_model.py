@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formats import MXFP8, NVFP4, Format
+from ..formats import MXFP4, MXFP8, NVFP4, Format
 from . import _fp8
 from ._config import check_folder
 from ._files import Checkpoint
 from ._load import format_of_layer, read_projections
-from ._matrices import is_mxfp8, read_matrix, scales_name
+from ._matrices import is_mxfp4, is_mxfp8, read_matrix, scales_name
 from ._names import FUSED_WEIGHT, STACKED_WEIGHT, WEIGHT, check_not_smoothed, convention_of
 
 # The names of a quantized weight's scales.
@@ -87,9 +87,9 @@ class StoredModel(Checkpoint):
         ]
 
     def format_of_experts(self, prefix: str) -> Format:
-        """Returns the `Format` in which `read_experts` reads the layer `prefix`, a key of `experts`.
+        """Returns the `Format` in which the layer `prefix`, a key of `experts`, is stored.
 
-        MXFP4 is read as NVFP4. FP8 is read as block FP8, unless it has the scales of MXFP8.
+        FP8 counts as block FP8, unless it has the scales of MXFP8.
         """
         return format_of_layer(self, prefix, self.experts[prefix])
 
@@ -99,6 +99,7 @@ class StoredModel(Checkpoint):
         projection: str,
         experts: Sequence[int] | None = None,
         interleaved: bool | None = None,
+        format: Format | None = None,
     ) -> Any:
         """Reads one projection of a layer's experts, without changing any value.
 
@@ -108,18 +109,21 @@ class StoredModel(Checkpoint):
             experts: the numbers of the experts to read, in order. The default is all of them.
             interleaved: whether gate rows and up rows alternate in a stacked `gate_up_proj`, as in
                 gpt-oss. By default this is inferred, as in `load_experts`.
+            format: the format to return. The default is `format_of_experts(prefix)`. The only other choice is
+                NVFP4, for a layer that is stored in MXFP4.
 
         Returns:
-            A `QuantizedTensor` `[E, N, K]` on the CPU, with the gate's rows first. It is the `.packed` of
-            what `load_experts` returns for the same `experts` and `interleaved`.
+            A `QuantizedTensor` `[E, N, K]` on the CPU, with the gate's rows first.
 
         Raises:
-            ValueError: a tensor is missing, truncated, or of the wrong dtype or shape, or MXFP4 cannot be
-                converted exactly (see `as_nvfp4`), or `interleaved` is None and cannot be inferred.
+            ValueError: a tensor is missing, truncated, or of the wrong dtype or shape, or the layer cannot
+                be converted exactly to `format` (see `as_nvfp4`), or `interleaved` is None and cannot be
+                inferred.
         """
         parts = tuple(projection.split("_")[:-1])
         chosen = None if experts is None else list(experts)
-        return read_projections(self, prefix, self.experts[prefix], parts, chosen, interleaved)[0].packed()
+        stack, _ = read_projections(self, prefix, self.experts[prefix], format, parts, chosen, interleaved)
+        return stack.packed()
 
     def dense_shape(self, name: str) -> tuple[int, ...]:
         """Returns the shape of `read_dense(name)`, without reading the weight's values."""
@@ -131,7 +135,7 @@ class StoredModel(Checkpoint):
         stem = name.removesuffix("weight")
         if self.dtype(name) != torch.float8_e4m3fn or is_mxfp8(self, stem):
             convention = convention_of([f"{name}_packed"] * (name not in self.files))
-            format = MXFP8 if is_mxfp8(self, stem) else NVFP4
+            format = MXFP8 if is_mxfp8(self, stem) else MXFP4 if is_mxfp4(self, stem, convention) else NVFP4
             return read_matrix(self, stem, convention, format).packed().dequantize()[0].T
         return self.read_fp8(name)
 

@@ -1,4 +1,7 @@
-"""Converts MXFP4 weights to NVFP4 exactly. The formats have the same codes, so only the scales change."""
+"""Prepares a checkpoint's MXFP4 scales for the kernels, either as MXFP4's or as NVFP4's.
+
+The two formats have the same codes, so only the scales change, and every weight keeps its value.
+"""
 
 import torch
 from torch import Tensor
@@ -7,9 +10,17 @@ from ..formats import NVFP4
 
 SCALES = torch.uint8, torch.float8_e8m0fnu
 BLOCK_BYTES = 16
-_BIAS, _NAN = 127, 255
+_BIAS, NAN = 127, 255
 # The least and greatest exponents of the powers of two that E4M3 can hold.
 _LEAST, _MOST = -9, 8
+
+
+def live_blocks(name: str, codes: Tensor, scales: Tensor) -> Tensor:
+    """Returns whether each block has a code other than +0 and -0. Raises `ValueError` if a scale is NaN."""
+    if (scales == NAN).any():
+        raise ValueError(f"{name} must give finite weights, but holds NaN")
+    # The mask 0x77 clears the sign bits of both codes in a byte.
+    return (codes & 0x77).unflatten(-1, (-1, BLOCK_BYTES)).view(torch.int64).any(-1)
 
 
 def as_nvfp4(name: str, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,18 +47,16 @@ def as_nvfp4(name: str, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         >>> [list(part.shape) for part in checkpoint.as_nvfp4("scales", codes, scales)]
         [[8, 2], [8]]
     """
-    if (scales == _NAN).any():
-        raise ValueError(f"{name} must give finite weights, but holds NaN")
-    # A block whose codes are all +0 or -0 may have any scale, so only the other blocks constrain the range.
-    # The mask 0x77 clears the sign bits of both codes in a byte.
-    is_live = (codes & 0x77).unflatten(-1, (-1, BLOCK_BYTES)).view(torch.int64).any(-1)
+    # A block of zeros may have any scale, so only the other blocks constrain the range.
+    is_live = live_blocks(name, codes, scales)
     exponents = scales.to(torch.int16)
-    most, least = exponents.where(is_live, 0).amax(-1), exponents.where(is_live, _NAN).amin(-1)
+    most, least = exponents.where(is_live, 0).amax(-1), exponents.where(is_live, NAN).amin(-1)
     if len(wide := (most - least > _MOST - _LEAST).nonzero()):
         row = tuple(wide[0].tolist())
         raise ValueError(
             f"{name} must have scales within {_MOST - _LEAST + 1} powers of two in each row, as NVFP4 can "
-            f"hold, but row {list(row)} has from 2^{least[row] - _BIAS} to 2^{most[row] - _BIAS}"
+            f"hold, but row {list(row)} has from 2^{least[row] - _BIAS} to 2^{most[row] - _BIAS}: use "
+            "the recipe 'mxfp4_a16' or 'mxfp4_a8', which have no such limit"
         )
     # `tops` is the exponent that each row maps to E4M3's greatest power of two. It is the expert's greatest
     # exponent if the whole expert then fits E4M3's range, and otherwise the row's.

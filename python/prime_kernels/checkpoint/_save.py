@@ -1,4 +1,4 @@
-"""Writes one layer's NVFP4 or block FP8 experts into a file, and preserves everything else in the file."""
+"""Writes one layer's NVFP4, MXFP4 or block FP8 experts into a file, and preserves the rest of the file."""
 
 import os
 import re
@@ -10,15 +10,18 @@ import torch
 from torch import Tensor
 
 from .._runtime.checks import check_choice, wrong_shape
-from ..formats import FP8_BLOCK, NVFP4, QuantizedTensor
+from ..formats import FP8_BLOCK, MXFP4, NVFP4, QuantizedTensor
 from ..formats.frozen import FROZEN, QuantizedExperts
 from ..formats.parameter import FrozenWeight
 from . import _fp8, _mxfp4
+from ._config import config_in
 from ._files import file_to_write, rewrite
 from ._matrices import SCALE_NAMES, Stack, copied, in_grain, matrix_tensors, split_stacks
+from ._mxfp4_layouts import DEEPSEEK_V4, GPT_OSS, LAYOUTS, layout_for, layout_in, mxfp4_tensors
 from ._names import (
     CONVENTIONS,
     FUSED_WEIGHT,
+    NUMBERED,
     STACKED_WEIGHT,
     WEIGHT,
     Convention,
@@ -43,7 +46,7 @@ def save_experts(
     convention: str | None = None,
     experts: Sequence[int] | None = None,
 ) -> None:
-    """Writes one layer's NVFP4 or block FP8 experts to a safetensors file.
+    """Writes one layer's NVFP4, MXFP4 or block FP8 experts to a safetensors file.
 
     The file is replaced atomically, and keeps its other tensors, its metadata and its permissions. No
     `config.json` is written.
@@ -59,13 +62,15 @@ def save_experts(
         down: quantized weights `[E, K, I]`, in the same format.
         convention: whose tensor names to write: "modelopt" or "compressed-tensors". By default, a layer that
             is already in the file keeps its convention, and a new layer gets "modelopt". Under "modelopt",
-            block FP8 gets the names of `quant_method: fp8`.
+            block FP8 gets the names of `quant_method: fp8`, and MXFP4 gets the layout of the `model_type` in
+            the `config.json` beside the file: gpt-oss's, DeepSeek-V4's, or else compressed-tensors'. For
+            MXFP4, "gpt-oss" and "deepseek-v4" name those two layouts directly.
         experts: the numbers of these E experts, if they are only a share of the layer. The file then keeps
             the layer's other experts.
 
     Raises:
-        TypeError: the weights are not both in NVFP4 or both in block FP8, or `experts` is not a sequence of
-            ints.
+        TypeError: the weights are not in one of those three formats, their formats differ, or `experts` is
+            not a sequence of ints.
         ValueError: an argument is wrong, the shapes do not match, a scale is not finite or cannot be stored
             exactly, the folder has an index, the file holds this layer in a layout that can only be read, or
             a tensor that would stay in the file does not fit the new weights. The file is then unchanged.
@@ -76,17 +81,41 @@ def save_experts(
         >>> weights = [quantize_experts(torch.randn(2, n, 32).bfloat16(), "nvfp4") for n in (64, 32)]
         >>> save_experts("folder", "model.layers.0.mlp.experts", *weights)
     """
-    check_choice("convention", convention, (None, *CONVENTIONS))
     prefix, numbers = checked_prefix(prefix), checked_experts(experts)
     projections = _checked_projections(prefix, gate_up, down)
+    is_mxfp4 = projections["down"].format is MXFP4
+    check_choice("convention", convention, (None, *(CONVENTIONS | LAYOUTS if is_mxfp4 else CONVENTIONS)))
     count, is_fp8 = len(projections["down"].codes), projections["down"].format is FP8_BLOCK
     if numbers is not None and not len(numbers) == len(set(numbers)) == count:
         raise ValueError(
             f"experts must hold {count} different numbers, one for each expert, but got {experts}"
         )
 
+    file = file_to_write(Path(path), prefix)
+
+    def change_mxfp4(old: Tensors) -> Tensors:
+        weights, in_file = _weights_in(old), layout_in(old)
+        if in_file is None:
+            _check_layout(prefix, old, weights)
+        if in_file is not None and convention is None:
+            layout = in_file
+        else:
+            layout = layout_for(convention, config_in(file.parent).get("model_type"))
+        if numbers is not None:
+            if layout is GPT_OSS or (weights and layout != in_file):
+                raise ValueError(
+                    f"experts must be None to write {prefix[:-1]}, which is fused or of another convention "
+                    "or format"
+                )
+            weights = [name for name in weights if expert_of(name) in numbers]
+        kept = {name: old[name] for name in old.keys() - weights}
+        _check_kept(prefix, kept, projections, count if numbers is None else None)
+        named = NUMBERED if layout is DEEPSEEK_V4 else projections_of(old)
+        tensors = mxfp4_tensors(prefix, projections, layout, named, numbers or range(count))
+        return kept | {name.removeprefix(prefix): tensor for name, tensor in tensors}
+
     def change(old: Tensors) -> Tensors:
-        weights = [name for name in old if WEIGHT.fullmatch(name) or FUSED_WEIGHT.fullmatch(name)]
+        weights = _weights_in(old)
         _check_layout(prefix, old, weights)
         is_fused = "down_proj_weight_scale" in old and not is_fp8
         was_fp8 = any(old[name].dtype == FP8_BLOCK.codes_dtype for name in weights if name.endswith("weight"))
@@ -121,7 +150,11 @@ def save_experts(
                 kept[name.removeprefix(prefix)] = tensor
         return kept
 
-    rewrite(file_to_write(Path(path), prefix), prefix, change)
+    rewrite(file, prefix, change_mxfp4 if is_mxfp4 else change)
+
+
+def _weights_in(old: Tensors) -> list[str]:
+    return [name for name in old if WEIGHT.fullmatch(name) or FUSED_WEIGHT.fullmatch(name)]
 
 
 def _fp8_convention(names: list[str]) -> Convention:
@@ -169,7 +202,9 @@ def _check_layout(prefix: str, old: Tensors, weights: list[str]) -> None:
     for name in weights:
         if name.endswith(("scale", "scales", "scale_inv")) and old[name].dtype in _mxfp4.SCALES:
             raise ValueError(
-                f"{prefix}{name} is MXFP4 or MXFP8, which save_experts does not write: write another file"
+                f"{prefix}{name} is MXFP4, which only MXFP4 weights may replace: write another file"
+                if layout_in(old)
+                else f"{prefix}{name} is MXFP8, which save_experts does not write: write another file"
             )
     if "down_proj_scale_inv" in old:
         raise ValueError(
@@ -199,9 +234,11 @@ def _checked_projections(prefix: str, gate_up: object, down: object) -> dict[str
 
 def _checked(name: str, weight: object) -> QuantizedTensor:
     packed = cast(Any, weight.to("cpu")).packed if isinstance(weight, FROZEN) else None
-    if not isinstance(packed, QuantizedTensor) or packed.format.standard not in (NVFP4, FP8_BLOCK):
+    if not isinstance(packed, QuantizedTensor) or packed.format.standard not in (NVFP4, MXFP4, FP8_BLOCK):
         got = type(weight).__name__ if packed is None else f"one that holds a {type(packed).__name__}"
-        raise TypeError(f"{name} must be a result of quantize_experts for NVFP4 or block FP8, but got {got}")
+        raise TypeError(
+            f"{name} must be a result of quantize_experts for NVFP4, MXFP4 or block FP8, but got {got}"
+        )
     packed.format.check_weight(name, packed)
     return packed
 

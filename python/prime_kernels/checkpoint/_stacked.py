@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from .._runtime.checks import check_weight_shape, wrong_shape
-from ..formats import FP8_BLOCK
+from ..formats import FP8_BLOCK, Format
 from ..formats.parameter import is_even
 from . import _fp8, _mxfp4
 from ._config import config_in
 from ._files import Checkpoint
-from ._matrices import BLOCK_BYTES, SCALES, Stack, copied, read_factors
+from ._matrices import BLOCK_BYTES, SCALES, Stack, copied, mxfp4_stack, read_factors
 from ._names import CONVENTIONS
 
 # Whether a family's gate rows and up rows alternate, keyed by the start of its `model_type`.
@@ -20,12 +20,17 @@ _INTERLEAVED = {"gpt_oss": True, "llama4": False, "qwen3_vl_moe": False}
 
 
 def read_stacked(
-    checkpoint: Checkpoint, name: str, halves: int, chosen: list[int] | None, interleaved: bool | None
+    checkpoint: Checkpoint,
+    name: str,
+    halves: int,
+    chosen: list[int] | None,
+    interleaved: bool | None,
+    format: Format,
 ) -> Stack:
     """Reads the NVFP4 or MXFP4 stack `name` as `[E, N, K]`, with the gate's rows first.
 
     `halves` is 2 for a `gate_up_proj`, and 1 otherwise. `chosen` lists the experts to read, or is None for
-    all.
+    all. An MXFP4 stack is returned in `format`, which is either of the two.
     """
     is_mxfp4 = f"{name}_blocks" in checkpoint.files
     stored = checkpoint.read_bytes(f"{name}_blocks" if is_mxfp4 else name, (torch.uint8,))
@@ -49,7 +54,7 @@ def read_stacked(
     alternates = halves == 2 and _is_interleaved(checkpoint, name, interleaved, is_mxfp4, is_transposed)
     codes, scales = (_gate_first(part, experts, alternates) for part in (codes, scales))
     if is_mxfp4:
-        return Stack(codes, *_mxfp4.as_nvfp4(scales_name, codes, scales))
+        return mxfp4_stack(scales_name, codes, scales, format)
     shapes = (count,), (count, halves), ()
     factors = read_factors(checkpoint, f"{name}_weight_scale_2", CONVENTIONS["modelopt"], *shapes)
     factors = (factors.expand(count, 1) if factors.ndim == 0 else factors.view(count, -1))[experts]

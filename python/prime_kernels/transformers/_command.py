@@ -55,7 +55,8 @@ def quantize_model(
         layers: other recipes for some decoder layers, such as `{"0": "bf16", "40-47": "mxfp8"}`. The default
             is the `layers` in the model's `prime_options`.
         convention: whose tensor names and config to write: "modelopt" or "compressed-tensors". Under
-            "modelopt", block FP8 is written as `quant_method: fp8`.
+            "modelopt", block FP8 is written as `quant_method: fp8`, and MXFP4 in the layout that the model's
+            family is published in: gpt-oss's, DeepSeek-V4's, or else compressed-tensors'.
         adapter: a LoRA that PEFT saved, which is merged into the weights before they are quantized. If a
             recipe or a tokenizer was saved with the adapter, it replaces the model's.
         device: where to quantize. The default is the GPU, if there is one. Every device gives the same bytes.
@@ -72,8 +73,8 @@ def quantize_model(
 
     Raises:
         ValueError, TypeError: an argument is wrong, the recipe leaves every layer in BF16, the model cannot
-            run on our kernels, the checkpoint lacks a tensor or is quantized in a format other than FP8, or
-            the adapter cannot be merged.
+            run on our kernels, the checkpoint lacks a tensor or is quantized in a format other than FP8, an
+            expert's weights are not finite, or the adapter cannot be merged.
         OSError: a file cannot be read or written. `out` then holds nothing new.
 
     Example:

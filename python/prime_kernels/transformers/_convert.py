@@ -111,10 +111,10 @@ class Conversion:
                     path = key.rpartition(".")[0]
                     pair = [f"{path}.{name}" for name in weight_names(self.modules[path])]
                     if all(key in waiting for key in pair):
-                        like = self.names.export_name(path, sources[pair[1]], self.export.convention)
-                        self.likes[path] = like
+                        convention = self.export.convention_for(waiting[key].format)
+                        self.likes[path] = like = self.names.export_name(path, sources[pair[1]], convention)
                         layer = self.export.layer(
-                            like, *map(waiting.pop, pair), is_gpt_oss=self.names.is_gpt_oss
+                            like, *map(waiting.pop, pair), model_type=self.names.model_type
                         )
                         self.sums["after"] += sum(tensor.nbytes for tensor in layer.values())
                         yield layer

@@ -1,5 +1,6 @@
 """Gives an experts module `FrozenWeight` parameters, and lets `load_state_dict` update them."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -7,7 +8,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .. import QuantizedExperts, Recipe, quantize_experts
-from ..formats import FrozenWeight, QuantizedTensor
+from ..checkpoint import as_format
+from ..formats import FORMATS, MXFP4, NVFP4, FrozenWeight, QuantizedTensor
 from ._activation import layout_of
 from ._experts import weight_names
 from ._host import implementation_of
@@ -72,10 +74,14 @@ def _accept_quantized_experts(kind: Any) -> None:
 
     def set_attribute(module: Any, name: str, value: Any) -> None:
         if isinstance(value, QuantizedExperts) and name in weight_names(module):
-            value = torch.nn.Parameter(
-                as_frozen(module, name, value.packed, getattr(module, name).dtype), False
-            )
             vars(module).pop("_prime_stored_recipe", None)
+            packed = value.packed
+            if is_frozen(module) and isinstance(packed, QuantizedTensor):
+                # By default, `load_experts` reads MXFP4 as NVFP4. Weights that do not convert to the recipe's
+                # format stay as they are, since the caller may change the recipe next.
+                with suppress(ValueError):
+                    packed = as_format(name, packed, FORMATS[running_recipe(module).weight_format])
+            value = torch.nn.Parameter(as_frozen(module, name, packed, getattr(module, name).dtype), False)
         original(module, name, value)
 
     kind.__setattr__ = set_attribute
@@ -92,9 +98,11 @@ def _quantize_state(module: Any, state: dict[str, Any], prefix: str, *details: A
             continue
         try:
             # Version 0.1.0 of this package saved the codes and each kind of scale under separate keys.
-            if all(f"{key}.{part}" in state for part in held.format.part_names):
-                parts = [state.pop(f"{key}.{part}") for part in held.format.part_names]
-                state[key] = as_frozen(module, name, QuantizedTensor(held.format, *parts), held.dtype)
+            # It held the experts of an MXFP4 checkpoint in NVFP4.
+            format = NVFP4 if f"{key}.global_scales" in state else held.format
+            if all(f"{key}.{part}" in state for part in format.part_names):
+                parts = [state.pop(f"{key}.{part}") for part in format.part_names]
+                state[key] = as_frozen(module, name, QuantizedTensor(format, *parts), held.dtype)
             if isinstance(value := state.get(key), Tensor):
                 state[key] = _like(module, name, held, value)
         except (TypeError, ValueError) as error:
@@ -113,6 +121,8 @@ def _like(module: Any, name: str, held: FrozenWeight, value: Tensor) -> Tensor:
         weight = quantized(
             module, name, weight if held.is_meta else weight.to(held.device), running_recipe(module)
         )
+    if {weight.format, held.format} == {MXFP4, NVFP4}:
+        weight = as_frozen(module, name, as_format("it", weight.packed, held.format), weight.dtype)
     if weight.format is not held.format:
         raise ValueError(f"it must be in {held.format.name} or not quantized, but is in {weight.format.name}")
     held.make_room_for(weight)

@@ -59,8 +59,9 @@ def load_model(
     Args:
         name_or_path: a model's name on the Hugging Face hub, or a folder.
         recipe: a `Recipe` or its name. The default is the recipe that `experts_implementation` names, or else
-            the one in the model's `prime_options`. If there is none, it is "mxfp8" for MXFP8 experts,
-            "fp8_block" for FP8 experts, and otherwise "nvfp4_a16".
+            the one in the model's `prime_options`. If there is none, it is "mxfp4_a16" for MXFP4 experts,
+            "mxfp8" for MXFP8 experts, "fp8_block" for FP8 experts, and otherwise "nvfp4_a16". Under an NVFP4
+            recipe, MXFP4 experts are converted exactly to NVFP4.
         arguments: passed on to `from_pretrained`. For an unquantized checkpoint, `dtype` defaults to BF16.
 
     Returns:

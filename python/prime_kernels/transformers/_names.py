@@ -36,7 +36,7 @@ class Names:
     def __init__(self, model: Any, steps: list[Any] | None = None) -> None:
         steps = get_model_conversion_mapping(model) if steps is None else steps
         self.model, self.state = model, model.state_dict()
-        self.is_gpt_oss: bool = model.config.model_type == "gpt_oss"
+        self.model_type: str = model.config.model_type
         self._renamings = [step for step in steps if isinstance(step, WeightRenaming)]
         self._converters = [step for step in steps if isinstance(step, WeightConverter)]
         self._by_pattern = {pattern: step for step in self._converters for pattern in step.source_patterns}

@@ -27,7 +27,13 @@ from ._options import NAMES, PREFIX, checked_experts_modules, experts_modules, s
 METHOD = "prime_kernels"
 DEFAULT_RECIPE = "nvfp4_a16"
 # The recipe for weights in each format, unless the caller or the checkpoint names one.
-_RECIPES = {"bf16": "bf16", "mxfp8": "mxfp8", "fp8_block": "fp8_block", "nvfp4": DEFAULT_RECIPE}
+_RECIPES = {
+    "bf16": "bf16",
+    "mxfp8": "mxfp8",
+    "fp8_block": "fp8_block",
+    "nvfp4": DEFAULT_RECIPE,
+    "mxfp4": "mxfp4_a16",
+}
 
 
 @register_quantization_config(METHOD)
@@ -40,8 +46,9 @@ class PrimeConfig(QuantizationConfigMixin):
 
     Args:
         recipe: a `Recipe` or its name. The default is the recipe that `experts_implementation` names, or else
-            the one in the model's `prime_options`. If there is none, it is "mxfp8" for MXFP8 experts,
-            "fp8_block" for FP8 experts, and otherwise "nvfp4_a16".
+            the one in the model's `prime_options`. If there is none, it is "mxfp4_a16" for MXFP4 experts,
+            "mxfp8" for MXFP8 experts, "fp8_block" for FP8 experts, and otherwise "nvfp4_a16". Under an NVFP4
+            recipe, MXFP4 experts are converted exactly to NVFP4.
         options: options of `Recipe`, or `layers`. Each replaces its value in the model's `prime_options`.
 
     Raises:
@@ -115,11 +122,19 @@ class Quantizer(HfQuantizer):
                 f"experts_implementation must be {PREFIX}{named or '<recipe>'} or left out, since the "
                 f"experts are frozen, but is {self.implementation!r}"
             )
-        found = _RECIPES[next(iter(formats.values()), "nvfp4" if self.is_asked_for else "bf16")]
+        first = next(iter(formats.values()), "nvfp4" if self.is_asked_for else "bf16")
+        # One NVFP4 recipe can run a checkpoint that has layers in both 4-bit formats.
+        found = _RECIPES["nvfp4" if first == "mxfp4" and "nvfp4" in formats.values() else first]
         recipes = model_recipe(model.config, recipe=named or stored_name(model.config) or found, **options)
         recipes.check_layers(modules)
         store_options(model.config, recipes.to_dict())
         model.set_experts_implementation(PREFIX + recipes.default.name)
+        # A layer that is stored in MXFP4 is read as NVFP4 if its recipe is for NVFP4.
+        formats = formats | {
+            path: "nvfp4"
+            for path, format in formats.items()
+            if (format, recipes.of_layer(path).weight_format) == ("mxfp4", "nvfp4")
+        }
         is_default_stored = recipes.default.weight_format in formats.values()
         for path, module in modules.items():
             wanted, format = recipes.of_layer(path), formats.get(path, "bf16")
@@ -231,9 +246,9 @@ def _read_experts(
     share = None if index is ... else range(len(empty))[index[0]]
     # A rank that holds no experts reads the first one anyway, to get an empty weight of the right shape.
     experts = [0] if share is not None and not share else share
-    weight = as_frozen(
-        module, name, stored.read_experts(prefix, name, experts, layout_of(module).interleaved), empty.dtype
-    )
+    format = FORMATS[running_recipe(module).weight_format]
+    packed = stored.read_experts(prefix, name, experts, layout_of(module).interleaved, format)
+    weight = as_frozen(module, name, packed, empty.dtype)
     return weight if experts is share else weight[:0]
 
 

@@ -68,10 +68,9 @@ def save_frozen(original: Any, model: Any, *args: Any, convention: str = "modelo
     state = {key: weight for key in state if (weight := _whole(state[key], is_saving)) is not None}
     if is_saving:
         tensors, entries = _as_stored(model, state, export)
-        if entries:
-            config.quantization_config = entries["quantization_config"]
-        if "transformers_weights" in entries:
+        if entries.pop("transformers_weights", None):
             config.save_pretrained = partial(_save_with_guard, config)
+        config.update(entries)
         with replacing(Path(arguments["save_directory"]), arguments.get("variant")) as draft:
             arguments.update(save_directory=draft, state_dict=tensors, save_original_format=False)
             original(*call.args, **call.kwargs)
@@ -112,18 +111,21 @@ def _as_stored(model: Any, state: dict[str, Any], export: Export) -> tuple[dict[
     names = Names(model)
     plain = names.revert(state)
     tensors: dict[str, Tensor] = {}
-    likes = names.export_names(export.convention)
+    conventions = {
+        path: export.convention_for(weights["down_proj"].format) for path, weights in layers.items()
+    }
+    likes = {convention: names.export_names(convention) for convention in set(conventions.values())}
+    written = {path: likes[convention][path] for path, convention in conventions.items()}
     for path, weights in layers.items():
         down, (gate_up,) = weights.pop("down_proj"), weights.values()
-        tensors |= export.layer(likes[path], gate_up, down, is_gpt_oss=names.is_gpt_oss)
-    written = {path: likes[path] for path in layers}
+        tensors |= export.layer(written[path], gate_up, down, model_type=names.model_type)
     return plain | tensors, config_entries(export, names, plain, written) if tensors else {}
 
 
 def config_entries(
     export: Export, names: Names, plain: Iterable[str], likes: dict[str, str]
 ) -> dict[str, Any]:
-    """Returns the entries of `config.json` for an export: `quantization_config`, and `GUARD` if needed.
+    """Returns the entries of `config.json` that describe an export, including `GUARD` if needed.
 
     `plain` lists the unquantized tensors. `likes` maps the path of each quantized experts module to the
     `like` that `Export.layer` was given.
@@ -146,7 +148,13 @@ def config_entries(
     is_read_right = export.is_whole_squares and all(
         ".experts.0." in like and names.keys_of(like) for like in likes.values()
     )
-    return {"quantization_config": config} | ({} if is_read_right else {"transformers_weights": GUARD})
+    entries: dict[str, Any] = {"quantization_config": config}
+    if "expert_dtype" in config:
+        # vLLM reads DeepSeek-V4's `expert_dtype` from the model's config.
+        entries["expert_dtype"] = config["expert_dtype"]
+    # Transformers also has a loader of its own for gpt-oss's MXFP4.
+    is_read_right |= config["quant_method"] == "mxfp4"
+    return entries | ({} if is_read_right else {"transformers_weights": GUARD})
 
 
 def _save_with_guard(config: Any, folder: Any, **arguments: Any) -> None:

@@ -13,9 +13,9 @@ __all__ = ["register"]
 def register() -> None:
     """Adds our quantization methods to vLLM. vLLM calls this function itself, in each of its processes.
 
-    The methods are `prime_bf16`, `prime_mxfp8`, `prime_fp8_block`, `prime_nvfp4` and `prime_nvfp4_a16`. An
-    engine that is given one of them as `quantization` runs its routed experts with `moe`, under the recipe of
-    that name. The recipe's options, and any `layers` with other recipes, come from the `prime_options` in the
+    The methods are named `prime_<recipe>` for each of `RECIPES`, such as `prime_nvfp4_a16`. An engine that is
+    given one of them as `quantization` runs its routed experts with `moe`, under the recipe of that name.
+    The recipe's options, and any `layers` with other recipes, come from the `prime_options` in the
     model's config. Every other layer keeps the method that vLLM would give it without the plugin.
 
     Registering checks nothing. An engine raises `ValueError` as it starts if its checkpoint or its settings

@@ -10,14 +10,15 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
 from .. import ModelRecipe, Recipe
-from ..formats import FP8_BLOCK, MXFP8, NVFP4
+from ..formats import FP8_BLOCK, MXFP4, MXFP8, NVFP4
 from ._host import AfterLoading, selecting_no_kernel
 from ._layer import check_engine, cuts_squares
 from ._method import PrimeMoEMethod, our_method
 from ._stored import stored_form
 
 _ADVICE = {
-    NVFP4: "4 bits: use prime_nvfp4_a16 or prime_nvfp4",
+    NVFP4: "NVFP4: use prime_nvfp4_a16, prime_nvfp4_a8 or prime_nvfp4",
+    MXFP4: "MXFP4: use prime_mxfp4_a16, prime_mxfp4_a8, or a method for NVFP4",
     MXFP8: "MXFP8: use prime_mxfp8",
     FP8_BLOCK: "FP8: use prime_fp8_block, or convert it with `python -m prime_kernels quantize`",
 }
@@ -72,12 +73,13 @@ def method_for(
             raise ValueError(f"prime_{recipe.name} cannot serve this checkpoint, since {message}")
         warnings.warn(f"{message}. So vLLM's own method runs it.", stacklevel=1)
         return method_without_us(layer, prefix)
-    if is_named or recipe.weight_format == form.format.name:
+    converts_exactly = form.format is MXFP4 and recipe.weight_format == NVFP4.name
+    if is_named or recipe.weight_format == form.format.name or converts_exactly:
         return PrimeMoEMethod(layer, prefix, recipe, form)
     if form.format is FP8_BLOCK and _is_mixed(config) and (reason := cuts_squares(layer)):
         warnings.warn(f"{prefix} {reason}. So vLLM's own method runs it.", stacklevel=1)
         return method_without_us(layer, prefix)
-    if form.convention is None or (form.format is not NVFP4 and _is_mixed(config)):
+    if form.convention is None or (form.format not in (NVFP4, MXFP4) and _is_mixed(config)):
         # The checkpoint keeps this layer in BF16, or in 8 bits among layers of mixed precision. The trainer
         # runs such a layer in its stored format, so the sampler must too.
         return PrimeMoEMethod(layer, prefix, Recipe(form.format.name), form)

@@ -186,4 +186,12 @@ class Nvfp4A8Config(PrimeConfig):
     recipe = "nvfp4_a8"
 
 
-CONFIGS = Bf16Config, Mxfp8Config, Fp8BlockConfig, Nvfp4Config, Nvfp4A16Config, Nvfp4A8Config
+class Mxfp4A16Config(PrimeConfig):
+    recipe = "mxfp4_a16"
+
+
+class Mxfp4A8Config(PrimeConfig):
+    recipe = "mxfp4_a8"
+
+
+CONFIGS = tuple(PrimeConfig.__subclasses__())

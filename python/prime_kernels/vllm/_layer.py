@@ -7,7 +7,14 @@ from .. import ClampedSwiGLU, ExpertLayout, SoftCappedSwiGLU, unsupported_shape_
 from ..formats import FP8_BLOCK
 
 # vLLM's names for activations. Those of `_PLAIN` take no parameters, and map to our names.
-_PLAIN = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu2_no_mul": "relu2"}
+_PLAIN = {
+    "silu": "swiglu",
+    "gelu": "geglu",
+    "gelu_tanh": "geglu_tanh",
+    "relu2_no_mul": "relu2",
+    "gelu_no_mul": "gelu",
+    "gelu_tanh_no_mul": "gelu_tanh",
+}
 _WITH_PARAMETERS = "swigluoai", "swigluoai_uninterleave", "swiglustep", "situ"
 # The all-to-all back ends that simply gather every rank's tokens before the experts, and so need no support
 # from the experts' kernels.

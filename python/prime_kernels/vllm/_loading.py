@@ -278,7 +278,7 @@ class Loader:
         for projection, served in zip(PROJECTIONS, self.served, strict=True):
             form, parts = self._parts(projection)
             loaded = {name: staged.tensor for name, staged in parts.items() if staged}
-            values = served.convert(form.read(self.prefix, projection, loaded, self.layout))
+            values = served.convert(form.read(self.prefix, projection, loaded, self.layout, served.format))
             if (bias := loaded.get(f"{projection}_bias")) is not None:
                 values.append(self.layout.gate_first(bias) if projection == PROJECTIONS[0] else bias)
             converted.append(values)

@@ -12,8 +12,8 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 
 from .. import ExpertLayout
-from ..checkpoint import CONVENTIONS, Convention, Stack, as_nvfp4, row_scales
-from ..formats import BF16, FP8_BLOCK, MXFP8, NVFP4, Format
+from ..checkpoint import CONVENTIONS, Convention, Stack, mxfp4_stack, row_scales
+from ..formats import BF16, FP8_BLOCK, MXFP4, MXFP8, NVFP4, Format
 from ._host import selecting_no_kernel
 
 # vLLM's names for the fused gate and up projection, and for the down projection.
@@ -28,7 +28,6 @@ class Form(NamedTuple):
     parameters: dict[str, Tensor]
     # Gives the names of the codes and the global scale. It is None for BF16.
     convention: Convention | None
-    # The format in which we hold the values. MXFP4 is held as NVFP4, with no value changed.
     format: Format
 
     def names(self, projection: str) -> list[str]:
@@ -42,10 +41,13 @@ class Form(NamedTuple):
         suffixes = self.convention.codes, "weight_scale", "weight_scale_inv", self.convention.global_scale
         return [name for suffix in suffixes if (name := f"{projection}_{suffix}") in self.parameters]
 
-    def read(self, prefix: str, projection: str, loaded: Mapping[str, Tensor], layout: ExpertLayout) -> Any:
+    def read(
+        self, prefix: str, projection: str, loaded: Mapping[str, Tensor], layout: ExpertLayout, served: Format
+    ) -> Any:
         """Returns a projection from its `loaded` parameters, with the gate's rows before the up projection's.
 
-        The result is a tensor for BF16, and otherwise a `Stack` of the stored codes and their scales.
+        The result is a tensor for BF16, and otherwise a `Stack` of the stored codes and their scales. MXFP4
+        is converted exactly to NVFP4 if that is the format `served`.
         """
         names = self.names(projection)
         rows = [loaded[name].data for name in names[:2]]
@@ -57,8 +59,8 @@ class Form(NamedTuple):
         codes, scales = (part.view(torch.uint8) for part in rows)
         if self.format is MXFP8:
             return Stack(codes.view(MXFP8.codes_dtype), scales)
-        if len(names) == 2:
-            return Stack(codes, *as_nvfp4(f"{prefix}.{names[1]}", codes, scales))
+        if self.format is MXFP4:
+            return mxfp4_stack(f"{prefix}.{names[1]}", codes, scales, NVFP4 if served is NVFP4 else MXFP4)
         factors = loaded[names[2]].data.view(len(codes), -1)
         factors = 1 / factors if self.convention.divides else factors
         if not factors.isfinite().all():
@@ -132,8 +134,8 @@ def stored_form(layer: Any, method: Any) -> Any:
         return Form(method, parameters, CONVENTIONS["modelopt"], FP8_BLOCK)
     for convention in CONVENTIONS.values():
         is_nvfp4 = f"w13_{convention.global_scale}" in found
-        scales = (NVFP4.scale_dtype, NVFP4.block[1]) if is_nvfp4 else (torch.uint8, MXFP8.block[1])
+        scales = (NVFP4.scale_dtype, NVFP4.block[1]) if is_nvfp4 else (torch.uint8, MXFP4.block[1])
         has_codes = found.get(f"w13_{convention.codes}") == (torch.uint8, (width // 2,))
         if has_codes and found.get("w13_weight_scale") == (scales[0], (width // scales[1],)):
-            return Form(method, parameters, convention, NVFP4)
+            return Form(method, parameters, convention, NVFP4 if is_nvfp4 else MXFP4)
     return None
