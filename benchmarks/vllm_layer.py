@@ -1,6 +1,6 @@
 """Times one layer's experts in vLLM's engine, in µs, from the router's top-k to the next norm.
 
-    python vllm_layer.py bf16 fp8 prime_nvfp4_a16 prime_mxfp8 prime_bf16
+    python vllm_layer.py bf16 fp8 prime_nvfp4_a16 prime_nvfp4_a8 prime_mxfp4_a8 prime_mxfp8 prime_bf16
 
 The engines' names are those of vllm_speed.py, and so is the model, which here has four layers. Each engine
 profiles a few steps at each batch size, and prints the median times as one JSON object. `--kernels` also

@@ -1,6 +1,6 @@
 """Measures tokens a second in vLLM's engine, on a model with Qwen3-30B-A3B's shapes and random weights.
 
-    python vllm_speed.py bf16 fp8 marlin humming prime_nvfp4_a16 [--layers 24]
+    python vllm_speed.py bf16 fp8 marlin humming prime_nvfp4_a16 prime_nvfp4_a8 prime_mxfp4_a8 [--layers 24]
     python vllm_speed.py prime_nvfp4_a16 prime_nvfp4_a16+1 prime_nvfp4_a16+4 --layers 24
 
 Each name selects the experts of one engine, and the rest of the model stays in BF16. "bf16" and "fp8" are
@@ -10,7 +10,7 @@ experts, and assigns them to the sequences in rotation.
 
 Each engine runs in its own process, and prints one JSON object. The engines start together, which takes two
 minutes, and are then timed one at a time, so all of them must fit on the card at once. With 48 layers, BF16
-takes 62 GB and each NVFP4 engine 20 GB: if they do not fit, use fewer layers or fewer names. With few layers,
+takes 62 GB and each 4-bit engine 20 GB: if they do not fit, use fewer layers or fewer names. With few layers,
 the host limits the speed of a single sequence.
 
 To leave the prefill out, decoding is timed as the difference between generating 80 tokens and 16.

@@ -152,7 +152,7 @@ def test_gpt_oss_in_mxfp4_keeps_every_value(device, tmp_path, span):
         assert torch.equal(got.to(device).dequantize().cpu(), want)
     ours = load_model(tmp_path, device_map=device, attn_implementation="eager")
     assert relative_error(logits(ours), logits(model)) < 0.03
-    with pytest.raises(ValueError, match="is MXFP4 or MXFP8, which save_experts does not write"):
+    with pytest.raises(ValueError, match="is MXFP4, which only MXFP4 weights may replace"):
         save_experts(tmp_path, prefix, *(quantize_experts(weight.dequantize(), "nvfp4") for weight in loaded))
 
 
@@ -170,8 +170,9 @@ def test_mxfp4_from_compressed_tensors(tmp_path):
             tensors |= {f"{PREFIX}.{expert}.{part}_proj.{name}": value for name, value in state.items()}
             want.append(compressor.decompress(state, scheme)["weight"].bfloat16())
     write(tmp_path, tensors)
-    got = torch.cat([weight.dequantize() for weight in load_experts(tmp_path, PREFIX)], 1)
-    assert got.any() and torch.equal(got, torch.stack(want).view_as(got))
+    for recipe in (None, "mxfp4_a16"):
+        got = torch.cat([weight.dequantize() for weight in load_experts(tmp_path, PREFIX, recipe=recipe)], 1)
+        assert got.any() and torch.equal(got, torch.stack(want).view_as(got))
 
 
 def deepseek_v4(span):
@@ -263,7 +264,9 @@ def test_mixed_precision_and_mxfp8_from_compressed_tensors(tmp_path, attention, 
     assert_same_bits(down.dequantize(), experts_of(model).down_proj.dequantize()[[3, 1]])
 
 
-@pytest.mark.parametrize(("recipe", "preset"), [("nvfp4", "NVFP4A16"), ("mxfp8", "MXFP8")])
+@pytest.mark.parametrize(
+    ("recipe", "preset"), [("nvfp4", "NVFP4A16"), ("mxfp8", "MXFP8"), ("mxfp4_a16", "MXFP4A16")]
+)
 def test_compressed_tensors_reads_what_we_write(tmp_path, recipe, preset):
     library = pytest.importorskip("compressed_tensors.quantization")
     from compressed_tensors.compressors import BaseCompressor

@@ -1,6 +1,7 @@
-"""Checkpoints of NVFP4 experts, made without the package."""
+"""Checkpoints of NVFP4 and MXFP4 experts, made without the package."""
 
 import json
+import re
 
 import torch
 from reference import decode_nvfp4
@@ -61,6 +62,30 @@ def mxfp4(*shape, span=18):
     scales += torch.randint(90, 110, (*rows, 1)) if span > 3 else 120
     codes[..., 0, -1, :], scales[..., 0, -1] = 0x80, 3
     return codes, scales.to(torch.uint8)
+
+
+def decode_mxfp4(codes, scales):
+    """The values of codes `[..., K/2]` or `[..., K/32, 16]` with scales `[..., K/32]`, in FP64."""
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+    codes = codes.view(torch.uint8).reshape(*scales.shape, 16).long()
+    values = torch.cat([magnitudes, -magnitudes])[torch.stack([codes & 15, codes >> 4], -1).flatten(-2)]
+    return (values * (scales.view(torch.uint8).double() - 127).exp2()[..., None]).flatten(-2)
+
+
+def assert_same_mxfp4(got, want):
+    """Two files' experts have the same names, dtypes and bytes, except that blocks of zeros get scale 0."""
+    got, want = ({name: file[name] for name in file if ".experts." in name} for file in (got, want))
+    assert got.keys() == want.keys() and any("scale" in name for name in want)
+    for name, tensor in want.items():
+        assert (got[name].dtype, got[name].shape) == (tensor.dtype, tensor.shape), name
+        tensor = tensor.view(torch.uint8)
+        if "scale" in name:
+            stem = re.sub("(weight_)?scales?$", "", name)
+            (codes,) = [
+                want[stem + end] for end in ("weight", "weight_packed", "blocks") if stem + end in want
+            ]
+            tensor = tensor.where(decode_mxfp4(codes, tensor).view(*tensor.shape, 32).any(-1), 0)
+        assert torch.equal(got[name].view(torch.uint8), tensor), name
 
 
 def write(folder, tensors, shards=0):

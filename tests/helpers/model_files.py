@@ -4,14 +4,23 @@ import json
 import re
 
 import peft
+import pytest
 import torch
 from checkpoints import mxfp4, write
 from models import tiny
 from safetensors.torch import load_file
 
+from prime_kernels import RECIPES
 from prime_kernels.transformers import add_lora
 
 KINDS = ("qwen3_moe", "mixtral", "glm4_moe", "gpt_oss")
+# Every recipe runs on a family with tensors for each expert and on one that stacks them. The other families
+# differ only in names and in shared experts, so two recipes are enough there.
+each_kind_and_recipe = pytest.mark.parametrize(
+    ("kind", "recipe"),
+    [(kind, recipe) for kind in (KINDS[0], KINDS[3]) for recipe in RECIPES]
+    + [(kind, recipe) for kind in KINDS[1:3] for recipe in ("fp8_block", "nvfp4")],
+)
 OPTIONS = {"four_over_six": True, "arithmetic": "prime", "backward": "bf16"}
 _NOT_EXPERTS = ["lm_head", "*attn*", "*.gate", "*.router", "*shared_experts*"]
 _GROUPS = {

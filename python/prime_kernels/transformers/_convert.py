@@ -112,7 +112,8 @@ class Conversion:
                     pair = [f"{path}.{name}" for name in weight_names(self.modules[path])]
                     if all(key in waiting for key in pair):
                         convention = self.export.convention_for(waiting[key].format)
-                        self.likes[path] = like = self.names.export_name(path, sources[pair[1]], convention)
+                        like = self.names.export_name(path, sources[pair[1]], convention)
+                        self.likes[path] = like = self.names.published(like)
                         layer = self.export.layer(
                             like, *map(waiting.pop, pair), model_type=self.names.model_type
                         )
@@ -123,6 +124,7 @@ class Conversion:
                     name: tensor.clone(memory_format=torch.contiguous_format)
                     for name, tensor in tensors.items()
                 }
+            tensors = {self.names.published(name): tensor for name, tensor in tensors.items()}
             self.plain += tensors
             yield from ({name: tensor} for name, tensor in tensors.items())
 

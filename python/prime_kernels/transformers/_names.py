@@ -19,6 +19,15 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
+# Transformers' rules for DeepSeek-V4 do not give back the published names when they are reversed, and vLLM
+# cannot load the result. These replacements, in order, finish the job.
+_DEEPSEEK_V4 = {
+    r"^model\.": "",
+    r"^embed_tokens\.": "embed.",
+    r"^hc_head\.hc_": "hc_head_",
+    r"\.attn\.norm\.": ".attn.kv_norm.",
+}
+
 
 def skeleton(kind: Any, config: Any) -> Any:
     """Returns a model on the meta device, which has the names and shapes of its weights and no values."""
@@ -74,6 +83,12 @@ class Names:
     def revert(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Returns the tensors, by name, that `save_pretrained` would write for these weights."""
         return revert_weight_conversion(self.model, dict(weights))
+
+    def published(self, name: str) -> str:
+        """Returns what the family's published checkpoints call a tensor that transformers saves as `name`."""
+        for pattern, replacement in _DEEPSEEK_V4.items() if self.model_type == "deepseek_v4" else ():
+            name = re.sub(pattern, replacement, name)
+        return name
 
     def path_of(self, prefix: str) -> str | None:
         """Returns the path of the experts module that a checkpoint stores under `prefix`, or None."""

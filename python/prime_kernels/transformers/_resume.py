@@ -76,6 +76,7 @@ def _read_quantized(names: Names, state: dict[str, Any], strict: bool) -> None:
             )
             export, model_type = Export(convention), names.model_type if is_own else ""
             like = likes_in(export.convention_for(held[0].format))[path]
+            like = like if like.startswith(prefix) else names.published(like)
             rest = export.layer(like, *(weight.packed for weight in held), model_type=model_type)
             if held[0].format is MXFP4:
                 rest = _rest_in_mxfp4(module, rest, tensors)

@@ -110,12 +110,14 @@ def _as_stored(model: Any, state: dict[str, Any], export: Export) -> tuple[dict[
             layers.setdefault(path, {})[name] = state.pop(key).packed
     names = Names(model)
     plain = names.revert(state)
+    if layers:
+        plain = {names.published(name): tensor for name, tensor in plain.items()}
     tensors: dict[str, Tensor] = {}
     conventions = {
         path: export.convention_for(weights["down_proj"].format) for path, weights in layers.items()
     }
     likes = {convention: names.export_names(convention) for convention in set(conventions.values())}
-    written = {path: likes[convention][path] for path, convention in conventions.items()}
+    written = {path: names.published(likes[convention][path]) for path, convention in conventions.items()}
     for path, weights in layers.items():
         down, (gate_up,) = weights.pop("down_proj"), weights.values()
         tensors |= export.layer(written[path], gate_up, down, model_type=names.model_type)
@@ -152,8 +154,8 @@ def config_entries(
     if "expert_dtype" in config:
         # vLLM reads DeepSeek-V4's `expert_dtype` from the model's config.
         entries["expert_dtype"] = config["expert_dtype"]
-    # Transformers also has a loader of its own for gpt-oss's MXFP4.
-    is_read_right |= config["quant_method"] == "mxfp4"
+    # Transformers also has loaders of its own for the MXFP4 of gpt-oss and of DeepSeek-V4.
+    is_read_right |= config["quant_method"] == "mxfp4" or "expert_dtype" in config
     return entries | ({} if is_read_right else {"transformers_weights": GUARD})
 
 

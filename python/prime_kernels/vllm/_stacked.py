@@ -38,7 +38,7 @@ def more_inlets(loader: Any) -> dict[str, str]:
 
     Raises `ValueError` if the model's loader in vLLM cannot read the checkpoint's format.
     """
-    is_nvfp4, is_gpt_oss = len(loader.stored.names("w2")) == 3, loader.layout.interleaved
+    is_gpt_oss = loader.layout.interleaved
     if loader.stored.format is MXFP8 and (is_gpt_oss or ".feed_forward." in loader.prefix):
         raise ValueError(
             f"{loader.prefix} cannot be read from MXFP8 in this model: serve its BF16 checkpoint"
@@ -46,10 +46,10 @@ def more_inlets(loader: Any) -> dict[str, str]:
     if loader.stored.format is FP8_BLOCK and is_gpt_oss:
         raise ValueError(f"{loader.prefix} cannot be read from FP8 in this model: serve its BF16 checkpoint")
     if "w2_weight_scale_2" not in loader.stored.parameters:
-        if is_gpt_oss and is_nvfp4:
+        if is_gpt_oss and "w2_weight_packed" in loader.stored.parameters:
             raise ValueError(
-                f"{loader.prefix} must be in ModelOpt's NVFP4, since vLLM's loader for gpt-oss cannot read "
-                "compressed-tensors' NVFP4: save the model with convention='modelopt'"
+                f"{loader.prefix} must be in ModelOpt's NVFP4 or in gpt-oss's own MXFP4, since vLLM's loader "
+                "for gpt-oss cannot read compressed-tensors' names: save the model with convention='modelopt'"
             )
         return {}
     if is_gpt_oss:

@@ -21,6 +21,7 @@ each_model = pytest.mark.parametrize("kind", MODELS)
 # The relative error that each recipe may have against eager BF16. The models have one layer, so the routing
 # is the same under every recipe.
 LIMITS = {"bf16": 0.03, "mxfp8": 0.15, "fp8_block": 0.15, "nvfp4": 0.45, "nvfp4_a16": 0.35}
+LIMITS |= {"nvfp4_a8": 0.35, "mxfp4_a16": 0.45, "mxfp4_a8": 0.45}
 
 
 def step(model):

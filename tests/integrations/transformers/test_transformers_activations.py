@@ -6,9 +6,9 @@ from support import relative_error
 
 transformers = pytest.importorskip("transformers", "5.27")
 
-from models import COMMON, SHARED  # noqa: E402
+from models import COMMON, SHARED, experts_of, logits, tiny  # noqa: E402
 
-import prime_kernels.transformers  # noqa: E402, F401
+from prime_kernels.transformers._activation import layout_of  # noqa: E402
 
 # The limits are low, so that the activations really clamp some values.
 _LIMIT = {"swiglu_limit": 0.5, "mlp_layer_types": ["sparse"], "q_lora_rank": 16, "kv_lora_rank": 16}
@@ -59,3 +59,10 @@ def test_forward_and_backward_against_eager(device, kind):
     # two implementations, which is why the gradients get a wider tolerance.
     assert relative_error(got[0], want[0]) < 0.015 and max(map(relative_error, got, want)) < 0.12
     assert max(map(relative_error, unlimited, want)) > 0.4
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [("gelu", "gelu"), ("gelu_pytorch_tanh", "gelu_tanh")])
+def test_ungated_gelu_against_eager(device, theirs, ours):
+    want, got = (tiny("nemotron_h", device, name, mlp_hidden_act=theirs) for name in ("eager", "prime_bf16"))
+    assert relative_error(logits(got), logits(want)) < 0.02
+    assert not experts_of(got).has_gate and layout_of(experts_of(got)).activation == ours

@@ -18,7 +18,7 @@ import vllm
 from model_files import KINDS, OPTIONS, saved
 from models import COMMON, experts_of, tiny
 
-from prime_kernels import Recipe, identify_activation
+from prime_kernels import RECIPES, Recipe, identify_activation
 from prime_kernels.activations import checked_tag
 from prime_kernels.transformers import freeze_experts
 from prime_kernels.transformers._options import experts_modules
@@ -150,9 +150,15 @@ def test_an_unsupported_layer_setting_is_refused_by_name(tmp_path, monkeypatch):
 
 def test_each_activation_matches_vllms_own():
     from vllm.model_executor.layers import activation as theirs
+    from vllm.model_executor.layers.fused_moe.activation import MoEActivation, apply_moe_activation
 
     def with_settings(kind, **settings):
         return partial(kind.forward_native, SimpleNamespace(**settings))
+
+    def ungated(kind, x):
+        rows = x.reshape(-1, x.shape[-1])
+        apply_moe_activation(kind, out := torch.empty_like(rows), rows)
+        return out.view_as(x)
 
     clamped = partial(with_settings, theirs.SiluAndMulWithClamp)
     cases = [
@@ -165,6 +171,8 @@ def test_each_activation_matches_vllms_own():
         ("swigluoai_uninterleave", (5.0, 1.5, 1.0), clamped(swiglu_limit=5.0, alpha=1.5, beta=1.0)),
         ("swiglustep", None, with_settings(theirs.SwigluStepAndMul, limit=7.0)),
     ]
+    for kind in (MoEActivation.GELU_NO_MUL, MoEActivation.GELU_TANH_NO_MUL):
+        cases.append((kind.value, None, partial(ungated, kind)))
     if hasattr(theirs, "SituAndMul"):
         cases.append(("situ", None, with_settings(theirs.SituAndMul, beta=4.0, linear_beta=25.0)))
     for name, numbers, function in cases:
@@ -173,7 +181,7 @@ def test_each_activation_matches_vllms_own():
             moe_config=SimpleNamespace(activation_situ_beta=4.0, activation_situ_linear_beta=25.0),
         )
         layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta = numbers or [None] * 3
-        (ours, _, interleaved), gated = checked_layout("layer", layer), name != "relu2_no_mul"
+        (ours, _, interleaved), gated = checked_layout("layer", layer), not name.endswith("_no_mul")
 
         def of_halves(gate, up):
             return function(torch.stack([gate, up], -1 if interleaved else -2).flatten(-2) if gated else up)  # noqa: B023
@@ -241,4 +249,4 @@ load_general_plugins()
 print(*sorted(set(QUANTIZATION_METHODS) - before), "prime_kernels.vllm._method" in sys.modules)
 """
     printed = run_python("-c", script).stdout.splitlines()[-1]
-    assert printed == "prime_bf16 prime_fp8_block prime_mxfp8 prime_nvfp4 prime_nvfp4_a16 False"
+    assert printed.split() == [*sorted(f"prime_{recipe}" for recipe in RECIPES), "False"]

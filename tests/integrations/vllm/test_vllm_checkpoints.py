@@ -24,8 +24,12 @@ FILES = [(kind, format) for kind in KINDS for format in ("modelopt", "nvfp4", "m
 FILES.remove(("gpt_oss", "nvfp4"))
 
 
-@pytest.mark.parametrize(("kind", "format"), FILES)
-@pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4_a16"])
+@pytest.mark.parametrize(
+    ("kind", "format", "recipe"),
+    [(*file, recipe) for file in FILES for recipe in ("nvfp4", "nvfp4_a16")]
+    + [(*file, "nvfp4_a8") for file in FILES[:3]]
+    + [(kind, "mxfp4", recipe) for kind in ("mixtral", "gpt_oss") for recipe in ("mxfp4_a16", "mxfp4_a8")],
+)
 def test_a_checkpoint_is_served_with_its_own_values(tmp_path, kind, format, recipe):
     save_in_4_bits(tmp_path, kind, format)
     sampler = Sampler(tmp_path, f"prime_{recipe}")
@@ -66,13 +70,13 @@ def test_gpt_oss_is_served_after_training_and_after_loading_its_mxfp4(tmp_path):
     quantize_model(tmp_path / "trained", tmp_path / "export")
     assert_has_the_trainers_bits(Sampler(tmp_path / "export", "prime_nvfp4_a16"), trainer)
     save_in_4_bits(tmp_path / "published", "gpt_oss", "mxfp4")
-    (model := load_model(tmp_path / "published")).save_pretrained(tmp_path / "again")
+    (model := load_model(tmp_path / "published", "nvfp4_a16")).save_pretrained(tmp_path / "again")
     assert_has_the_trainers_bits(Sampler(tmp_path / "again", "prime_nvfp4_a16"), model)
 
 
 def test_gpt_oss_with_a_global_scale_for_each_row_is_refused(tmp_path):
     save_in_4_bits(tmp_path / "published", "gpt_oss", "mxfp4", span=17)
-    load_model(tmp_path / "published").save_pretrained(tmp_path / "again")
+    load_model(tmp_path / "published", "nvfp4_a16").save_pretrained(tmp_path / "again")
     with pytest.raises(ValueError, match="separate tensors"):
         Sampler(tmp_path / "again", "prime_nvfp4_a16")
 
@@ -94,6 +98,27 @@ def test_an_export_with_a_recipe_for_each_layer_is_served(tmp_path, convention):
         sampler = Sampler(export, "prime_nvfp4_a16", hf_overrides=overrides)
         assert [layer.quant_method.recipe.name for layer in sampler.layers] == ["bf16", "mxfp8", "nvfp4_a16"]
         assert_has_the_trainers_bits(sampler, trainer)
+
+
+@pytest.mark.parametrize(
+    ("kind", "layers", "convention"),
+    [
+        ("gpt_oss", {"0": "bf16"}, "modelopt"),
+        ("qwen3_moe", {"0": "bf16", "1": "nvfp4_a8", "2": "mxfp8"}, "compressed-tensors"),
+    ],
+)
+def test_an_export_in_mxfp4_with_other_recipes_for_some_layers_is_served(tmp_path, kind, layers, convention):
+    options = {"layers": layers, "scale_search": True}
+    trainer = saved(tmp_path / "plain", kind, "mxfp4_a8", options, num_hidden_layers=len(layers) + 1)
+    quantize_model(tmp_path / "plain", tmp_path / "export", convention=convention)
+    assert_has_the_trainers_bits(Sampler(tmp_path / "export", "prime_mxfp4_a8"), trainer)
+
+
+def test_gpt_oss_in_the_mxfp4_of_compressed_tensors_is_refused(tmp_path):
+    freeze_experts(model := tiny("gpt_oss"), "mxfp4_a16")
+    model.save_pretrained(tmp_path, convention="compressed-tensors")
+    with pytest.raises(ValueError, match="save the model with convention='modelopt'"):
+        Sampler(tmp_path, "prime_mxfp4_a16")
 
 
 def test_llama_4_with_one_global_scale_for_all_experts(tmp_path):
@@ -147,7 +172,10 @@ def test_mixed_precision_with_a_format_for_each_layer(tmp_path):
     for layer, format in enumerate(("nvfp4", "mxfp4", "nvfp4")):
         got, ids, weights = sampler(tokens(), layer=layer)
         assert_same_bits(
-            got, load_model(tmp_path / format).model.layers[layer].mlp.experts(tokens(), ids, weights)
+            got,
+            load_model(tmp_path / format, "nvfp4_a16")
+            .model.layers[layer]
+            .mlp.experts(tokens(), ids, weights),
         )
     assert [layer.quant_method.recipe.name for layer in sampler.layers] == ["nvfp4_a16", "nvfp4_a16", "bf16"]
 
@@ -181,10 +209,12 @@ def test_what_cannot_be_served_is_refused_by_name(tmp_path):
 
     save_in_4_bits(tmp_path, "qwen3_moe", "mxfp4", span=19)
     assert_refused(r"experts\.w13_weight_scale must have scales within 18 powers")
-    assert_refused("prime_mxfp8 cannot serve a checkpoint in 4 bits", "mxfp8")
+    assert_has_the_trainers_bits(Sampler(tmp_path, "prime_mxfp4_a16"), load_model(tmp_path))
+    assert_refused("prime_mxfp8 cannot serve a checkpoint in MXFP4: use prime_mxfp4_a16", "mxfp8")
     update_config(tmp_path, quantization_config=compressed_tensors("mxfp4") | {"transform_config": {"a": 1}})
     assert_refused("has a transform_config")
     tensors = save_in_4_bits(tmp_path, "qwen3_moe", "nvfp4")
+    assert_refused("prime_mxfp4_a8 cannot serve a checkpoint in NVFP4: use prime_nvfp4_a16", "mxfp4_a8")
     write(tmp_path, tensors | {"model.layers.0.mlp.experts.1.down_proj.weight_global_scale": torch.zeros(1)})
     assert_refused("w2_weight_global_scale must give finite weights")
     save_in_4_bits(tmp_path, "qwen3_moe", "nvfp4", layers=5)
@@ -198,10 +228,11 @@ def test_deepseek_v4_is_served_with_its_own_values(tmp_path):
     save_as_deepseek_v4(tmp_path)
     sampler = Sampler(tmp_path, "prime_nvfp4_a16")
     assert type(sampler.block.shared_experts.down_proj.quant_method).__name__ == "Fp8LinearMethod"
-    assert_has_the_trainers_bits(sampler, load_model(tmp_path))
+    assert_has_the_trainers_bits(sampler, load_model(tmp_path, "nvfp4_a16"))
     save_as_deepseek_v4(tmp_path, 18)
     sampler.reload(tmp_path)
-    assert_has_the_trainers_bits(sampler, load_model(tmp_path))
+    assert_has_the_trainers_bits(sampler, load_model(tmp_path, "nvfp4_a16"))
+    assert_has_the_trainers_bits(Sampler(tmp_path, "prime_mxfp4_a8"), load_model(tmp_path, "mxfp4_a8"))
     tensors = save_as_deepseek_v4(tmp_path, expert_dtype="fp8")
     for name in filter(re.compile(r".*\.experts\..*\.weight").fullmatch, list(tensors)):
         tensors[name] = torch.randn(128, 128).to(torch.float8_e4m3fn)

@@ -25,6 +25,8 @@ UPDATED = [
     ("updates_from_4_bits", "nvfp4_a16", "1"),
     ("updates", "mxfp8", "1"),
     ("updates", "nvfp4", "1"),
+    ("updates", "nvfp4_a8", "1"),
+    ("updates_from_4_bits", "mxfp4_a8", "1"),
 ]
 DATA_PARALLEL = [(f"data_parallel_{library}", "nvfp4_a16", "0") for library in ("gloo", "nccl")]
 STORES = []

@@ -5,7 +5,6 @@ import json
 
 import pytest
 import torch
-from layers import each_recipe
 from safetensors.torch import load_file, save_file
 from support import assert_same_bits, relative_error
 
@@ -13,7 +12,7 @@ if importlib.util.find_spec("vllm") is None:
     pytest.skip("needs vLLM", allow_module_level=True)
 
 from sampler import Sampler, assert_has_the_trainers_bits, tokens, weights_in  # isort: skip
-from model_files import KINDS, add_adapter, save_in_4_bits, saved, take_a_step
+from model_files import KINDS, add_adapter, each_kind_and_recipe, save_in_4_bits, saved, take_a_step
 from models import experts_of, tiny
 from vllm.forward_context import set_forward_context
 from vllm.lora.layers import BaseLayerWithLoRA
@@ -64,8 +63,7 @@ def trained(folder, adapters, kind="qwen3_moe", recipe="nvfp4_a16", **changes):
     return trainers
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@each_recipe
+@each_kind_and_recipe
 def test_several_adapters_and_none_in_one_batch(tmp_path, kind, recipe):
     adapters = [
         {"r": 16, "target_modules": ["q_proj", "o_proj"]},

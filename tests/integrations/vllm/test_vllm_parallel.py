@@ -9,7 +9,6 @@ from unittest.mock import patch
 import pytest
 import torch
 from checkpoints import write
-from layers import RECIPES
 from support import assert_same_bits, relative_error
 
 if importlib.util.find_spec("vllm") is None:
@@ -24,7 +23,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
     CompressedTensorsW8A8Fp8MoEMethod,
 )
 
-from prime_kernels import quantize_experts
+from prime_kernels import RECIPES, quantize_experts
 from prime_kernels.transformers import freeze_experts, load_model
 from prime_kernels.vllm._host import selecting_no_kernel
 from prime_kernels.vllm._method import PrimeMoEMethod
@@ -97,6 +96,8 @@ def check_every_format(rank, folder, start, x, recipes=RECIPES, **context):
                 with pytest.raises(ValueError, match="cannot take NVFP4 under tensor parallelism"):
                     start(folder, "prime_nvfp4_a16")
                 continue
+            if format == "mxfp4":
+                assert_close(start(folder, "prime_mxfp4_a8"), load_model(folder, "mxfp4_a8"), x, **context)
             sampler = start(folder, "prime_nvfp4_a16")
             assert_close(sampler, load_model(folder), x, **context)
             trainer = saved(folder / "plain", kind, "nvfp4_a16", **WIDE)

@@ -117,6 +117,13 @@ def test_every_other_layer_has_the_method_that_it_has_without_us(tmp_path, name)
     )
 
 
+@pytest.mark.parametrize(
+    "name", ["deepseek-ai/DeepSeek-V4-Flash", "moonshotai/Kimi-K3", "openai/gpt-oss-20b"]
+)
+def test_a_model_that_is_published_in_mxfp4_takes_an_mxfp4_recipe(tmp_path, name):
+    assert_only_the_experts_are_ours(tmp_path, PUBLISHED[name], "mxfp4_a8")
+
+
 @pytest.mark.skipif(
     not importlib.util.find_spec("vllm.models.deepseek_v41"), reason="this vLLM lacks the model"
 )

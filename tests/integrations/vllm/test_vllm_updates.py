@@ -7,13 +7,12 @@ from functools import partial
 
 import pytest
 import torch
-from layers import each_recipe
 
 if importlib.util.find_spec("vllm") is None:
     pytest.skip("needs vLLM", allow_module_level=True)
 
 from sampler import Sampler, assert_has_the_trainers_bits, tokens, weights_in  # isort: skip
-from model_files import KINDS, OPTIONS, save_in_4_bits, saved, take_a_step
+from model_files import OPTIONS, each_kind_and_recipe, save_in_4_bits, saved, take_a_step
 from models import experts_of
 from vllm.model_executor.model_loader.reload import initialize_layerwise_reload
 
@@ -31,8 +30,7 @@ FILES = [
 ]
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@each_recipe
+@each_kind_and_recipe
 def test_the_trainers_bits_before_and_after_each_way_of_updating(tmp_path, kind, recipe):
     trainer = saved(tmp_path, kind, recipe, OPTIONS, num_hidden_layers=2)
     sampler = Sampler(tmp_path, f"prime_{recipe}")
@@ -76,27 +74,31 @@ def test_a_reload_in_kernel_format(tmp_path):
     assert_has_the_trainers_bits(sampler, trainer)
 
 
-@pytest.mark.parametrize(("kind", "format"), FILES)
+@pytest.mark.parametrize(
+    ("kind", "format", "recipe"),
+    [(*file, "nvfp4_a16") for file in FILES]
+    + [(*FILES[0], "nvfp4_a8"), (*FILES[3], "mxfp4_a8"), (*FILES[4], "mxfp4_a16")],
+)
 def test_an_engine_that_began_in_4_bits_takes_updates_in_4_bits_and_in_bf16(
-    tmp_path, monkeypatch, kind, format
+    tmp_path, monkeypatch, kind, format, recipe
 ):
     packed, plain = tmp_path / "packed", tmp_path / "plain"
     changes = {"topk_method": "noaux_tc", "routed_scaling_factor": 1.0} if kind == "deepseek_v3" else {}
     # 0.26 has no latent attention for the CPU.
     monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
     save_in_4_bits(packed, kind, format, **changes)
-    sampler, trainer = Sampler(packed, "prime_nvfp4_a16"), saved(plain, kind, "nvfp4_a16")
+    sampler, trainer = Sampler(packed, f"prime_{recipe}"), saved(plain, kind, recipe)
     addresses = sampler.addresses()
     # vLLM's own method for attention under compressed-tensors cannot be processed twice.
     for seed, update in enumerate((Sampler.layerwise, partial(Sampler.in_buckets, finish=False)), 1):
         take_a_step(trainer, plain)
         update(sampler, weights_in(plain))
         assert_has_the_trainers_bits(sampler, trainer)
-        # In MXFP4, each row now needs a global scale of its own.
+        # As NVFP4, each row of MXFP4 now needs a global scale of its own.
         save_in_4_bits(packed, kind, format, seed, span=18, **changes)
         for weights in (weights_in(packed), weights_in(packed)[::-1]):
             update(sampler, weights)
-            assert_has_the_trainers_bits(sampler, load_model(packed))
+            assert_has_the_trainers_bits(sampler, load_model(packed, recipe))
     assert sampler.addresses() == addresses
 
 
@@ -192,7 +194,7 @@ def test_dummy_weights_and_then_an_update(tmp_path, kind, format):
     sampler = Sampler(tmp_path, "prime_nvfp4_a16", load_format="dummy")
     assert sampler(tokens())[0].isfinite().all()
     sampler.reload(tmp_path)
-    assert_has_the_trainers_bits(sampler, load_model(tmp_path) if format else trainer)
+    assert_has_the_trainers_bits(sampler, load_model(tmp_path, "nvfp4_a16") if format else trainer)
 
 
 def test_an_engine_that_is_dropped_frees_its_experts(tmp_path):
