@@ -102,6 +102,10 @@ def assert_holds_mxfp4(folder, model, method, monkeypatch):
         # vLLM keeps gpt-oss's rows alternating, as transformers does.
         want = weight.read().mT if weight.transposed else weight.read()
         got = decode_mxfp4(codes.data, getattr(layer, f"{name}_weight_scale").data)
+        # vLLM may pad the weights with zeros, to a size that its kernels take.
+        want = torch.nn.functional.pad(
+            want, (0, got.shape[2] - want.shape[2], 0, got.shape[1] - want.shape[1])
+        )
         assert got.any() and torch.equal(got, want.double())
     dense = [module for module in sampler.model.modules() if isinstance(module, LinearBase)]
     assert {type(module.quant_method) for module in dense} == {UnquantizedLinearMethod}
@@ -112,9 +116,12 @@ def assert_holds_mxfp4(folder, model, method, monkeypatch):
 def test_stock_vllm_loads_our_mxfp4(tmp_path, monkeypatch, kind):
     if kind == "granitemoe" and vllm.__version__.startswith("0.26."):
         pytest.skip("this vLLM's Granite reads no tensors of single experts")
-    method = mxfp4.GptOssMxfp4MoEMethod if kind == "gpt_oss" else CompressedTensorsW4A4Mxfp4MoEMethod
+    # From 0.36, vLLM has a separate method for compressed-tensors' MXFP4 by BF16 activations.
+    packed = getattr(mxfp4, "PackedMxfp4MoEMethod", CompressedTensorsW4A4Mxfp4MoEMethod)
+    method = mxfp4.GptOssMxfp4MoEMethod if kind == "gpt_oss" else packed
     options = {"recipe": "mxfp4_a16", "layers": {} if kind == "gpt_oss" else {"0": "bf16"}}
-    (model := tiny(kind, num_hidden_layers=2)).save_pretrained(tmp_path / "bf16")
+    sizes = {} if kind == "gpt_oss" else {"intermediate_size": 128, "moe_intermediate_size": 128}
+    (model := tiny(kind, num_hidden_layers=2, **sizes)).save_pretrained(tmp_path / "bf16")
     quantize_model(tmp_path / "bf16", tmp_path / "converted", **options)
     freeze_experts(model, **options)
     model.save_pretrained(tmp_path / "saved")
