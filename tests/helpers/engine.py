@@ -224,10 +224,7 @@ def updates(folder, recipe, from_4_bits=False):
     folders = folder / "first", folder / "second"
     trainers = [save_model(path, seed) for seed, path in enumerate(folders, 1)]
     if from_4_bits:
-        if recipe.startswith("mxfp4"):
-            load_model(folders[0], recipe).save_pretrained(folders[0])
-        else:
-            save_in_4_bits(folders[0], "qwen3_moe", "modelopt", model=trainers[0])
+        save_in_4_bits(folders[0], "qwen3_moe", "modelopt", model=trainers[0])
         trainers[0] = load_model(folders[0], recipe).cuda()
     for trainer in trainers:
         trainer.set_experts_implementation(f"prime_{recipe}")

@@ -15,11 +15,12 @@ if importlib.util.find_spec("vllm") is None:
 from sampler import Sampler, assert_has_the_trainers_bits, tokens  # isort: skip
 import transformers
 import vllm
-from model_files import KINDS, OPTIONS, saved
+from model_files import KINDS, OPTIONS, save_in_4_bits, saved
 from models import COMMON, experts_of, tiny
 
 from prime_kernels import RECIPES, Recipe, identify_activation
 from prime_kernels.activations import checked_tag
+from prime_kernels.formats import NVFP4, SHUFFLED_NVFP4, shuffled
 from prime_kernels.transformers import freeze_experts
 from prime_kernels.transformers._options import experts_modules
 from prime_kernels.vllm import _method
@@ -80,6 +81,15 @@ def test_a_token_does_not_depend_on_its_batch(tmp_path):
     sampler, x = Sampler(tmp_path, "prime_nvfp4"), tokens(200)
     out, ids, weights = sampler(x)
     assert_same_bits(sampler.experts.forward_modular(x[7:8], weights[7:8], ids[7:8]), out[7:8])
+
+
+def test_nvfp4_a8_is_not_held_in_the_layout_that_its_kernels_cannot_read(tmp_path, monkeypatch):
+    """The patch stands in for Hopper, where the other NVFP4 recipes get the shuffled layout."""
+    monkeypatch.setattr(shuffled, "_gains_by_shuffling", lambda device: True)
+    save_in_4_bits(tmp_path, "qwen3_moe", "modelopt")
+    for recipe, format in (("nvfp4_a16", SHUFFLED_NVFP4), ("nvfp4_a8", NVFP4)):
+        served = Sampler(tmp_path, f"prime_{recipe}").experts.quant_method.loader.served
+        assert [projection.weight.format for projection in served] == [format] * 2
 
 
 def test_router_weights_on_the_input(tmp_path):

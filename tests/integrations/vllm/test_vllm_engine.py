@@ -26,7 +26,7 @@ UPDATED = [
     ("updates", "mxfp8", "1"),
     ("updates", "nvfp4", "1"),
     ("updates", "nvfp4_a8", "1"),
-    ("updates_from_4_bits", "mxfp4_a8", "1"),
+    ("updates", "mxfp4_a8", "1"),
 ]
 DATA_PARALLEL = [(f"data_parallel_{library}", "nvfp4_a16", "0") for library in ("gloo", "nccl")]
 STORES = []
