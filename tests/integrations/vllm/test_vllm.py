@@ -15,11 +15,12 @@ if importlib.util.find_spec("vllm") is None:
 from sampler import Sampler, assert_has_the_trainers_bits, tokens  # isort: skip
 import transformers
 import vllm
-from model_files import KINDS, OPTIONS, saved
+from model_files import KINDS, OPTIONS, save_in_4_bits, saved
 from models import COMMON, experts_of, tiny
 
-from prime_kernels import Recipe, identify_activation
+from prime_kernels import RECIPES, Recipe, identify_activation
 from prime_kernels.activations import checked_tag
+from prime_kernels.formats import NVFP4, SHUFFLED_NVFP4, shuffled
 from prime_kernels.transformers import freeze_experts
 from prime_kernels.transformers._options import experts_modules
 from prime_kernels.vllm import _method
@@ -80,6 +81,15 @@ def test_a_token_does_not_depend_on_its_batch(tmp_path):
     sampler, x = Sampler(tmp_path, "prime_nvfp4"), tokens(200)
     out, ids, weights = sampler(x)
     assert_same_bits(sampler.experts.forward_modular(x[7:8], weights[7:8], ids[7:8]), out[7:8])
+
+
+def test_nvfp4_a8_is_not_held_in_the_layout_that_its_kernels_cannot_read(tmp_path, monkeypatch):
+    """The patch stands in for Hopper, where the other NVFP4 recipes get the shuffled layout."""
+    monkeypatch.setattr(shuffled, "_gains_by_shuffling", lambda device: True)
+    save_in_4_bits(tmp_path, "qwen3_moe", "modelopt")
+    for recipe, format in (("nvfp4_a16", SHUFFLED_NVFP4), ("nvfp4_a8", NVFP4)):
+        served = Sampler(tmp_path, f"prime_{recipe}").experts.quant_method.loader.served
+        assert [projection.weight.format for projection in served] == [format] * 2
 
 
 def test_router_weights_on_the_input(tmp_path):
@@ -150,9 +160,15 @@ def test_an_unsupported_layer_setting_is_refused_by_name(tmp_path, monkeypatch):
 
 def test_each_activation_matches_vllms_own():
     from vllm.model_executor.layers import activation as theirs
+    from vllm.model_executor.layers.fused_moe.activation import MoEActivation, apply_moe_activation
 
     def with_settings(kind, **settings):
         return partial(kind.forward_native, SimpleNamespace(**settings))
+
+    def ungated(kind, x):
+        rows = x.reshape(-1, x.shape[-1])
+        apply_moe_activation(kind, out := torch.empty_like(rows), rows)
+        return out.view_as(x)
 
     clamped = partial(with_settings, theirs.SiluAndMulWithClamp)
     cases = [
@@ -165,6 +181,8 @@ def test_each_activation_matches_vllms_own():
         ("swigluoai_uninterleave", (5.0, 1.5, 1.0), clamped(swiglu_limit=5.0, alpha=1.5, beta=1.0)),
         ("swiglustep", None, with_settings(theirs.SwigluStepAndMul, limit=7.0)),
     ]
+    for kind in (MoEActivation.GELU_NO_MUL, MoEActivation.GELU_TANH_NO_MUL):
+        cases.append((kind.value, None, partial(ungated, kind)))
     if hasattr(theirs, "SituAndMul"):
         cases.append(("situ", None, with_settings(theirs.SituAndMul, beta=4.0, linear_beta=25.0)))
     for name, numbers, function in cases:
@@ -173,7 +191,7 @@ def test_each_activation_matches_vllms_own():
             moe_config=SimpleNamespace(activation_situ_beta=4.0, activation_situ_linear_beta=25.0),
         )
         layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta = numbers or [None] * 3
-        (ours, _, interleaved), gated = checked_layout("layer", layer), name != "relu2_no_mul"
+        (ours, _, interleaved), gated = checked_layout("layer", layer), not name.endswith("_no_mul")
 
         def of_halves(gate, up):
             return function(torch.stack([gate, up], -1 if interleaved else -2).flatten(-2) if gated else up)  # noqa: B023
@@ -241,4 +259,4 @@ load_general_plugins()
 print(*sorted(set(QUANTIZATION_METHODS) - before), "prime_kernels.vllm._method" in sys.modules)
 """
     printed = run_python("-c", script).stdout.splitlines()[-1]
-    assert printed == "prime_bf16 prime_fp8_block prime_mxfp8 prime_nvfp4 prime_nvfp4_a16 False"
+    assert printed.split() == [*sorted(f"prime_{recipe}" for recipe in RECIPES), "False"]
