@@ -19,10 +19,10 @@ SHARED_BYTES = {"8.0": 101376, "9.0a": 232448, "10.0f": 232448, "11.0a": 232448,
 # Patterns of mangled names, each with the number of kernels and the instructions that every one holds.
 CUTLASS = r"sm100\d+GroupedGemmIL8PkFormat"
 PORTABLE = {
-    r"sm80.*grouped_gemm": (6, ["HMMA.16816.F32.BF16"]),
+    r"sm80.*grouped_gemm": (8, ["HMMA.16816.F32.BF16"]),
     r"slim_gemm": (1, ["HMMA.16816.F32.BF16"]),
     r"thin_gemm": (2, ["HMMA.16816.F32.BF16"]),
-    r"narrow_gemm.*Portable": (9, ["HMMA.16816.F32.BF16", "LDGSTS"]),
+    r"narrow_gemm.*Portable": (15, ["HMMA.16816.F32.BF16", "LDGSTS"]),
 }
 CONVERTING = {r"nvfp4.*quantize_(activations|weights)": (19, ["F2FP.SATFINITE.E2M1.F32"])}
 TILES = {
@@ -41,13 +41,15 @@ EXPECTED = {
         r"sm90.*Pointwise": (4, ["UTMASTG", "MUFU.EX2"]),
         r"sm90.*5StoreE": (11, ["UTMASTG"]),
         r"narrow_gemm.*Hopper": (30, ["MMA.", "UTMALDG"]),
-        # NVFP4's tile of 16 by 64 takes only mma.sync.
-        r"narrow_gemm.*Nvfp4.*ShapeILi16E.*Li4ELi2E": (2, ["HMMA.16816.F32.BF16"]),
-        r"narrow_gemm(?!.*Nvfp4.*ShapeILi16E.*Li4ELi2E).*(?<!3Fp8E)(Bf16|Byte|Nvfp4)Decoder.*Hopper": (
-            28,
+        # With a table of four-bit codes, the tile of 16 by 64 takes only mma.sync.
+        r"narrow_gemm.*FourBitDecoder.*ShapeILi16E.*Li4ELi2E": (3, ["HMMA.16816.F32.BF16"]),
+        r"narrow_gemm(?!.*FourBitDecoder.*ShapeILi16E.*Li4ELi2E).*(Bf16|Byte|FourBit)Decoder.*Hopper": (
+            34,
             ["HGMMA"],
         ),
-        r"narrow_gemm.*Nvfp4DecoderILb1E": (10, ["IDP.4A"]),
+        r"narrow_gemm.*FourBitDecoder.*ScalesELb1E": (15, ["IDP.4A"]),
+        r"narrow_gemm.*7FourBitI": (6, ["QGMMA", "UTMALDG", "IDP.4A"]),
+        r"sm90.*grouped_gemm.*7FourBitI": (8, ["QGMMA", "UTMALDG", "IDP.4A"]),
         r"narrow_gemm.*\d+Fp8I": (6, ["QGMMA", "UTMALDG"]),
         r"sm90.*grouped_gemm(?!.*sm120)": (14, ["GMMA", "UTMALDG"]),
     },
