@@ -68,13 +68,13 @@ impl Backend {
         matches!(shape.product, Product::InputGradient { .. }) && shape.b.is_block_scaled() && !in_registers
     }
 
-    /// Whether a pass decodes NVFP4 weights to BF16, so that CUTLASS's kernel can take them on sm_100 and
-    /// sm_110 (not run on the chip). The weights keep their global scales. With few rows an expert, the
+    /// Whether a pass decodes NVFP4 or MXFP4 weights to BF16, so that CUTLASS's kernel can take them on sm_100
+    /// and sm_110 (not run on the chip). The weights keep any global scales. With few rows an expert, the
     /// portable GEMM runs instead, because the pass alone would move more bytes than that GEMM does.
     pub fn decodes_b(self, gemm: &Gemm) -> bool {
         let shape = &gemm.shape;
         matches!(self, Self::Gpu(gpu, GpuPath::Sm100 | GpuPath::Sm110) if gpu.decodes_weights())
-            && [shape.a, shape.b.standard()] == [Format::Bf16, Format::Nvfp4]
+            && matches!([shape.a, shape.b.standard()], [Format::Bf16, Format::Nvfp4 | Format::Mxfp4])
             && gemm.a.global_scales.is_null()
             && shape.is_forward()
             && !cuda::has_few_rows(shape)
@@ -126,7 +126,7 @@ impl Backend {
             decodes_a: kernel.decodes_a(&gemm.shape),
             fusion: kernel.fusion(&gemm),
             splits: kernel.splits(&gemm.shape, may_split),
-            scratch_bytes: kernel.scratch_bytes(&gemm.shape, gpu.size.multiprocessors),
+            scratch_bytes: kernel.scratch_bytes(&gemm, gpu.size.multiprocessors),
         })
     }
 }

@@ -121,8 +121,8 @@ impl Gpu {
         self.verdicts[path as usize].set(trusted).is_ok()
     }
 
-    /// Whether a pass may decode NVFP4 weights for CUTLASS's BF16 kernel. The first run rules that out if the
-    /// result would differ from the portable kernel's.
+    /// Whether a pass may decode four-bit weights for CUTLASS's BF16 kernel. The first run rules that out if
+    /// the result would differ from the portable kernel's.
     pub fn decodes_weights(&self) -> bool {
         self.decodes_weights.load(Ordering::Relaxed)
     }

@@ -12,8 +12,8 @@ mod refresh;
 
 pub use device::{Gpu, driver_version};
 pub use gemm::{
-    Fusion, GemmKernel, cap_multiprocessors, dequantizes_in_registers, expands_weights, has_few_rows,
-    reads_halves,
+    Fusion, GemmKernel, MXFP4_K_MULTIPLE, cap_multiprocessors, dequantizes_in_registers, expands_weights,
+    has_few_rows, reads_halves,
 };
 pub use refresh::hashing_grid;
 

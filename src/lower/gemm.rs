@@ -163,10 +163,16 @@ impl<H: Host> Lowering<H> {
         Ok(())
     }
 
-    /// Replaces NVFP4 weights with a BF16 copy, as [`Job::Decode`] writes it. The global scales stay, for the
-    /// GEMM's epilogue.
+    /// Replaces four-bit weights with a BF16 copy. NVFP4's is as [`Job::Decode`] writes it, and its global
+    /// scales stay, for the GEMM's epilogue.
     unsafe fn decode_b(&self, gemm: &mut Gemm, scratch: &mut Scratch<H>) -> Result<()> {
         let layout = gemm.shape.layouts()[1];
+        if layout.format == Format::Mxfp4 {
+            // SAFETY: the caller vouches for B.
+            let bf16 = unsafe { self.dequantize_weights(gemm.b, layout, scratch) }?;
+            (gemm.shape.b, gemm.b) = (Format::Bf16, Operand::bf16(bf16));
+            return Ok(());
+        }
         let (experts, total) = (layout.rows.stack().0, layout.rows.total());
         let decoded = scratch.take::<bf16>(total * layout.width)?;
         // A `Decode` job reads one matrix. All the experts count as one matrix only if no padding lies

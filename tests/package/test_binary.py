@@ -24,14 +24,17 @@ PORTABLE = {
     r"thin_gemm": (2, ["HMMA.16816.F32.BF16"]),
     r"narrow_gemm.*Portable": (9, ["HMMA.16816.F32.BF16", "LDGSTS"]),
 }
-CONVERTING = {r"nvfp4.*quantize_(activations|weights)": (19, ["F2FP.SATFINITE.E2M1.F32"])}
+CONVERTING = {
+    r"nvfp4.*quantize_(activations|weights)": (19, ["F2FP.SATFINITE.E2M1.F32"]),
+    r"5mxfp4.*\dquantize_weights": (1, ["F2FP.SATFINITE.E2M1.F32"]),
+}
 TILES = {
     CUTLASS + "0ELi64E": (1, ["UTCHMMA ", "UTMALDG", "UTMASTG"]),
     CUTLASS + "0ELi(128|256)E": (4, ["UTCHMMA.2CTA", "UTMALDG", "UTMASTG"]),
     CUTLASS + "1ELi64E": (1, ["UTCOMMA.4X", "UTMALDG", "UTMASTG"]),
     CUTLASS + "1ELi(128|256)E": (2, ["UTCOMMA.2CTA.4X", "UTMALDG", "UTMASTG"]),
-    CUTLASS + "2ELi64E": (1, ["UTCQMMA ", "UTCCP", "UTMALDG", "UTMASTG"]),
-    CUTLASS + "2ELi(128|256)E": (2, ["UTCQMMA.2CTA", "UTCCP", "UTMALDG", "UTMASTG"]),
+    CUTLASS + "[27]ELi64E": (2, ["UTCQMMA ", "UTCCP", "UTMALDG", "UTMASTG"]),
+    CUTLASS + "[27]ELi(128|256)E": (3, ["UTCQMMA.2CTA", "UTCCP", "UTMALDG", "UTMASTG"]),
 }
 EXPECTED = {
     "8.0": PORTABLE,
@@ -59,6 +62,7 @@ EXPECTED = {
         r"sm120.*4Bf16I": (6, ["HMMA.16816.F32.BF16", "UTMALDG"]),
         r"sm120.*NativeEL8PkFormat1": (3, ["OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X", "UTMALDG"]),
         r"sm120.*NativeEL8PkFormat2": (5, ["QMMA.SF.16832.F32.E4M3.E4M3.E8", "UTMALDG"]),
+        r"sm120.*NativeEL8PkFormat7": (3, ["QMMA.SF.16832.F32.E2M1.E4M3.E8", "UTMALDG"]),
     },
 }
 
@@ -124,7 +128,7 @@ def test_no_kernel_is_a_stub(arch):
 def test_cutlasss_kernels_hold_no_debug_checks(arch):
     """Their PTX has no trap. ptxas adds three of its own."""
     traps = [code.count("BPT.TRAP") for name, code in machine_code(arch).items() if re.search(CUTLASS, name)]
-    assert len(traps) >= 11 and max(traps) <= 3
+    assert len(traps) >= 13 and max(traps) <= 3
 
 
 @each_arch

@@ -1,9 +1,9 @@
-//! Tests the GEMM of BF16 activations by NVFP4 weights on sm_100 and sm_110. With many rows, a pass decodes
-//! the weights for CUTLASS.
+//! Tests the GEMM of BF16 activations by four-bit weights on sm_100 and sm_110. With many rows, a pass
+//! decodes the weights for CUTLASS.
 
 use half::bf16;
 use prime_kernels::backend::Backend;
-use prime_kernels::format::Format::{Bf16, Nvfp4};
+use prime_kernels::format::Format::{self, Bf16, Mxfp4, Nvfp4};
 use prime_kernels::problem::{Gemm, Product};
 use prime_kernels::registry::GpuPath;
 
@@ -14,8 +14,8 @@ use crate::problems::Problem;
 use crate::runtime::{Launch, take_launches};
 use crate::tensors::{Tensors, lowering};
 
-fn problem(sizes: &[usize], padding: usize, columns: usize) -> Problem<'_> {
-    Problem { formats: [Bf16, Nvfp4], product: Product::Forward { k: 288 }, sizes, padding, columns }
+fn problem(format: Format, sizes: &[usize], padding: usize, columns: usize) -> Problem<'_> {
+    Problem { formats: [Bf16, format], product: Product::Forward { k: 288 }, sizes, padding, columns }
 }
 
 fn took_cutlass() -> bool {
@@ -24,18 +24,18 @@ fn took_cutlass() -> bool {
 
 #[test]
 fn only_many_rows_take_cutlass() {
-    for card in [SM100, SM110] {
-        // An empty first group gives the weights a global scale for each row (see `Tensors::operand`). With
-        // 256 columns one launch decodes all the experts, and with 328 or 72 each expert takes a launch.
+    for (card, format) in [(SM100, Nvfp4), (SM110, Nvfp4), (SM100, Mxfp4)] {
+        // An empty first group gives NVFP4 a global scale for each row (see `Tensors::operand`). With 256
+        // columns one launch decodes all its experts, and with 328 or 72 each expert takes a launch.
         for (sizes, columns) in
             [(&[0, 300, 97], 256), (&[0, 300, 97], 328), (&[300, 0, 97], 256), (&[300, 0, 97], 72)]
         {
-            problem(sizes, 3, columns).compare_with_cpu(card.backend()).unwrap();
+            problem(format, sizes, 3, columns).compare_with_cpu(card.backend()).unwrap();
             assert!(took_cutlass());
         }
-        problem(&[300, 0, 97], 3, 256).compare_with(card.backend(), gather).unwrap();
+        problem(format, &[300, 0, 97], 3, 256).compare_with(card.backend(), gather).unwrap();
         assert!(took_cutlass());
-        problem(&[300, 0, 84], 0, 256).compare_with_cpu(card.backend()).unwrap();
+        problem(format, &[300, 0, 84], 0, 256).compare_with_cpu(card.backend()).unwrap();
         assert!(!took_cutlass());
     }
 }
@@ -44,8 +44,8 @@ fn only_many_rows_take_cutlass() {
 /// the roundings can change the bits.
 #[test]
 fn both_ways_round_alike() {
-    let bits = |backend: Backend| {
-        let (problem, mut tensors) = (problem(&[0, 300, 97], 0, 136), Tensors::default());
+    let bits = |format, backend: Backend| {
+        let (problem, mut tensors) = (problem(format, &[0, 300, 97], 0, 136), Tensors::default());
         let mut gemm = problem.gemm(&mut tensors);
         gemm.a.data =
             tensors.bf16(397 * 288, |random, _| (random.f32() - 0.5) * 2f32.powi(random.i32(-12..12)));
@@ -54,9 +54,11 @@ fn both_ways_round_alike() {
         unsafe { lowering(backend).gemm(gemm, false) }.unwrap();
         (tensors.results().remove(0).into_iter().map(bf16::from_f32).collect::<Vec<_>>(), took_cutlass())
     };
-    let ((decoded, is_cutlass), (portable, _)) =
-        (bits(SM100.backend()), bits(SM100.backend_on(GpuPath::Sm80)));
-    assert!(is_cutlass && decoded == portable && decoded.iter().all(|value| value.is_normal()));
+    for format in [Nvfp4, Mxfp4] {
+        let ((decoded, is_cutlass), (portable, _)) =
+            (bits(format, SM100.backend()), bits(format, SM100.backend_on(GpuPath::Sm80)));
+        assert!(is_cutlass && decoded == portable && decoded.iter().all(|value| value.is_normal()));
+    }
 }
 
 #[test]
@@ -69,9 +71,11 @@ fn a_gpu_whose_two_kernels_round_differently_keeps_to_the_portable_one() {
     );
     assert_eq!((lowering.check_gemms().unwrap(), lowering.queue.backend.name()), (None, "sm100"));
     take_launches();
-    let mut tensors = Tensors::default();
-    let gemm: Gemm = problem(&[300, 0, 97], 3, 256).gemm(&mut tensors);
-    // SAFETY: the shape gave each tensor its size.
-    unsafe { lowering.gemm(gemm, false) }.unwrap();
-    assert!(!took_cutlass());
+    for format in [Nvfp4, Mxfp4] {
+        let mut tensors = Tensors::default();
+        let gemm: Gemm = problem(format, &[300, 0, 97], 3, 256).gemm(&mut tensors);
+        // SAFETY: the shape gave each tensor its size.
+        unsafe { lowering.gemm(gemm, false) }.unwrap();
+        assert!(!took_cutlass());
+    }
 }

@@ -38,15 +38,23 @@ pub unsafe extern "C" fn encode_tiled(
     _promotion: u32,
     fills_with_nan: u32,
 ) -> i32 {
-    // The bits of an element, indexed by `CUtensorMapDataType`. The last type packs two E2M1 codes in a byte.
-    const ELEMENT_BITS: [u64; 14] = [8, 16, 32, 32, 64, 64, 16, 32, 64, 16, 32, 32, 32, 4];
+    // The bits of an element, indexed by `CUtensorMapDataType`. The last two types pack two E2M1 codes in a
+    // byte, and the very last has gaps in shared memory.
+    const ELEMENT_BITS: [u64; 15] = [8, 16, 32, 32, 64, 64, 16, 32, 64, 16, 32, 32, 32, 4, 4];
+    let has_gaps = data_type as usize == ELEMENT_BITS.len() - 1;
     let rank = rank as usize;
     let Some(&element_bits) = ELEMENT_BITS.get(data_type as usize) else { return INVALID_VALUE };
     if !(1..=5).contains(&rank) || interleave != 0 || swizzle > 3 || fills_with_nan != 0 {
         return INVALID_VALUE;
     }
-    let mut map =
-        TensorMap { address, rank, element_bits, swizzle_bytes: 16 << swizzle, ..TensorMap::default() };
+    let mut map = TensorMap {
+        address,
+        rank,
+        element_bits,
+        has_gaps,
+        swizzle_bytes: 16 << swizzle,
+        ..TensorMap::default()
+    };
     // SAFETY: each array has an entry for each dimension, but the first has no stride.
     let is_dense = unsafe {
         map.extents[..rank].copy_from_slice(slice::from_raw_parts(extents, rank));
@@ -111,11 +119,13 @@ fn driver_function(name: &[u8]) -> *const c_void {
                 0
             }
         }),
-        b"cuMemcpyHtoDAsync_v2" => function!(|target: *mut u8, source: *const u8, bytes: usize| {
-            // SAFETY: the caller gives both sides with their size. The GPU's memory is the heap.
-            unsafe { target.copy_from(source, bytes) };
-            0
-        }),
+        b"cuMemcpyHtoDAsync_v2" | b"cuMemcpyDtoDAsync_v2" => {
+            function!(|target: *mut u8, source: *const u8, bytes: usize| {
+                // SAFETY: the caller gives both sides with their size. The GPU's memory is the heap.
+                unsafe { target.copy_from(source, bytes) };
+                0
+            })
+        }
         b"cuMemcpyDtoHAsync_v2" => function!(|target: *mut u8, source: *const u8, bytes: usize| {
             let is_off = last_launch_is(|launch| match Card::current().behavior {
                 Behavior::ChangesLastBit => launch.is_cutlass() && launch.kernel.contains("ELi128E"),

@@ -1,7 +1,7 @@
 //! The epilogues that sm_100 and sm_110 fuse into CUTLASS's kernel. Each must match the CPU, and must have
 //! the same bits as the separate pass.
 
-use prime_kernels::format::Format::{Bf16, Mxfp8, Nvfp4};
+use prime_kernels::format::Format::{Bf16, Mxfp4, Mxfp8, Nvfp4};
 use prime_kernels::format::activation::Activation;
 use prime_kernels::problem::{Address, Gemm, Job, Product};
 
@@ -81,8 +81,14 @@ fn activations(card: Card) {
     for activation in ACTIVATIONS {
         assert!(is_fused(forward(Mxfp8, ROUTINGS[0], 256), activation), "{activation:?}");
     }
-    let decoded = Problem { formats: [Bf16, Nvfp4], ..forward(Bf16, ROUTINGS[2], 512) };
-    assert!(is_fused(decoded, Activation::SwiGlu));
+    for routing in ROUTINGS {
+        let (formats, product) = ([Mxfp8, Mxfp4], Product::Forward { k: 128 });
+        assert!(is_fused(Problem { formats, product, ..forward(Mxfp8, routing, 512) }, Activation::SwiGlu));
+    }
+    for format in [Nvfp4, Mxfp4] {
+        let decoded = Problem { formats: [Bf16, format], ..forward(Bf16, ROUTINGS[2], 512) };
+        assert!(is_fused(decoded, Activation::SwiGlu));
+    }
 }
 
 fn derivatives(card: Card) {

@@ -19,12 +19,12 @@ on_each_blackwell!(the_real_kernels_pass);
 fn the_real_kernels_pass(card: Card) {
     let mut lowering = lowering(card.backend());
     lowering.check_quantizers().unwrap();
-    assert!(take_launches().len() >= 5);
+    assert!(take_launches().len() >= 6);
     assert_eq!(lowering.check_gemms().unwrap(), None);
     assert_eq!(lowering.queue.backend.name(), card.target().1.name());
-    // At least six GEMMs each run up to three problems, on this back end and on the portable one. A problem
+    // At least seven GEMMs each run up to three problems, on this back end and on the portable one. A problem
     // is skipped if both would take the same kernel.
-    assert!(take_launches().len() >= 30);
+    assert!(take_launches().len() >= 36);
 }
 
 #[test]
@@ -34,9 +34,9 @@ fn the_first_run_launches_each_of_cutlasss_kernels_on_the_whole_gpu() {
         assert_eq!(lowering.check_gemms().unwrap(), None);
         assert_eq!(lowering.queue.backend.name(), path.name());
         let launches: Vec<Launch> = take_launches().into_iter().filter(Launch::is_cutlass).collect();
-        // The forward product has three tiles in each of the three formats, and BF16 has a kernel for each of
-        // its two gradients.
-        assert_eq!(launches.iter().map(|launch| &launch.kernel).collect::<BTreeSet<_>>().len(), 11);
+        // The forward product has three tiles in each of three formats, and two in MXFP4. BF16 also has a
+        // kernel for each of its two gradients.
+        assert_eq!(launches.iter().map(|launch| &launch.kernel).collect::<BTreeSet<_>>().len(), 13);
         for launch in launches {
             assert_eq!(launch.blocks, card.multiprocessors / launch.cluster * launch.cluster, "{launch:?}");
             assert!(launch.shared_bytes <= 232_448, "{launch:?}");

@@ -1,6 +1,6 @@
 //! Compares a whole expert layer's forward pass, from the sort to the combine, with the CPU's.
 
-use prime_kernels::format::Format::{self, Bf16, Mxfp8, Nvfp4};
+use prime_kernels::format::Format::{self, Bf16, Mxfp4, Mxfp8, Nvfp4, RoundedNvfp4};
 use prime_kernels::format::activation::Activation;
 use prime_kernels::format::{DType, nvfp4};
 use prime_kernels::problem::{Layer, LayerShape, Layout, OperandViews, Rows};
@@ -34,7 +34,10 @@ fn shape(tokens: usize, [rows, weights]: [Format; 2]) -> LayerShape {
 
 on_each_blackwell!(a_rollout);
 fn a_rollout(card: Card) {
-    for formats in [[Nvfp4; 2], [Mxfp8; 2], [Bf16; 2], [Bf16, Nvfp4]] {
+    // On sm_100 and sm_110, MXFP4 by MXFP8 takes a portable kernel for the first GEMM's K, and CUTLASS's for
+    // the second's.
+    let mixed = [[Bf16, Nvfp4], [Bf16, Mxfp4], [Mxfp8, RoundedNvfp4], [Mxfp8, Mxfp4]];
+    for formats in [[Nvfp4; 2], [Mxfp8; 2], [Bf16; 2]].into_iter().chain(mixed) {
         for tokens in [1, 13, 300] {
             let outcome = compare_with_cpu(card.backend(), |lowering, tensors| {
                 let shape = shape(tokens, formats);

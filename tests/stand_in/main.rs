@@ -1,6 +1,13 @@
 //! Runs the Blackwell kernels without the chip. The real host code launches them, through a stand-in for CUDA
 //! that hands their PTX to the interpreter of tests/interpreter. docs/interpreter.md is the guide.
-#![cfg(all(twins, pk_gemm_sm100_bf16, pk_gemm_sm100_nvfp4, pk_gemm_sm100_mxfp8, pk_gemm_sm120))]
+#![cfg(all(
+    twins,
+    pk_gemm_sm100_bf16,
+    pk_gemm_sm100_nvfp4,
+    pk_gemm_sm100_mxfp8,
+    pk_gemm_sm100_mxfp4,
+    pk_gemm_sm120
+))]
 
 // The stand-in, and what the tests share.
 mod cards;

@@ -5,7 +5,7 @@ use prime_kernels::format::Format::{self, Bf16, Mxfp8, Nvfp4};
 use prime_kernels::problem::Product;
 
 use crate::assert_says;
-use crate::cards::{Behavior, CARDS, Card, SM100, SM120};
+use crate::cards::{Behavior, Card, SM100, SM120};
 use crate::problems::Problem;
 use crate::ptx::{Fault, plant};
 use crate::tensors::lowering;
@@ -140,7 +140,22 @@ fn a_missing_arrival_is_a_deadlock_that_names_the_kernel_and_the_lines() {
 fn the_first_run_finds_a_fault_and_gives_way() {
     plant(Some(swap_the_scales));
     for major in [10, 12] {
-        assert_says(&first_run_warning(major), &["grouped_nvfp4_gemm", "differ from sm80's"]);
+        assert_says(&first_run_warning(major, 4), &["grouped_nvfp4_gemm", "differ from sm80's"]);
+    }
+}
+
+#[test]
+fn the_first_run_finds_a_fault_that_only_mxfp4_has() {
+    let in_its_own_file: Fault = |lines| {
+        if lines.iter().any(|line| line.contains("GroupedGemmIL8PkFormat7E")) {
+            swap_the_scales(lines);
+        }
+    };
+    let in_its_instruction: Fault =
+        |lines| lines.iter_mut().for_each(|line| *line = line.replace("e2m1.e4m3", "e4m3.e4m3"));
+    for (major, fault) in [(10, in_its_own_file), (12, in_its_instruction)] {
+        plant(Some(fault));
+        assert_says(&first_run_warning(major, 2), &["Mxfp4 weights by Mxfp8", "differ from sm80's"]);
     }
 }
 
@@ -152,15 +167,15 @@ fn the_first_run_finds_a_fault_in_a_fused_activation() {
         }
     }));
     assert_says(
-        &first_run_warning(11),
+        &first_run_warning(11, 4),
         &["in the activation after", "differ from those of the unfused pass"],
     );
 }
 
-/// Runs the first run on the card that is kept for planted faults, and checks that `sm80` takes over.
-fn first_run_warning(major: u32) -> String {
-    let card = CARDS.iter().find(|card| card.behavior == Behavior::RunsPlantedFault && card.major == major);
-    let mut lowering = lowering(card.unwrap().backend());
+/// Runs the first run on a card that is kept for planted faults, and checks that `sm80` takes over.
+fn first_run_warning(major: u32, multiprocessors: u32) -> String {
+    let card = Card { major, multiprocessors, behavior: Behavior::RunsPlantedFault };
+    let mut lowering = lowering(card.backend());
     let warning = lowering.check_gemms().unwrap().unwrap();
     assert_eq!(lowering.queue.backend.name(), "sm80");
     warning

@@ -2,7 +2,8 @@
 
 use fastrand::Rng;
 use prime_kernels::format::DType;
-use prime_kernels::format::Format::{Mxfp8, Nvfp4};
+use prime_kernels::format::Format::{Mxfp4, Mxfp8, Nvfp4, RoundedNvfp4};
+use prime_kernels::format::mxfp8::{self, Rebase};
 use prime_kernels::format::nvfp4::{Arithmetic, Recipe, Scales};
 use prime_kernels::problem::{Address, Job, Layout, Mxfp8Rows, RmsNorm, Rows, RowsShape, Values};
 
@@ -42,16 +43,16 @@ fn values(layout: Layout, tensors: &mut Tensors) -> Values {
 
 on_each_blackwell!(nvfp4);
 fn nvfp4(card: Card) {
-    let search = Recipe {
+    let search = |rounds| Recipe {
         arithmetic: Arithmetic::FlashInfer,
-        scales: Scales::Search { rounds: false },
+        scales: Scales::Search { rounds },
         inf_is_nan: false,
     };
     let of_activations =
         nvfp4_recipes().flat_map(|recipe| [96, 1056].map(|width| (ACTIVATIONS, width, recipe, false)));
     // The refill of a cache has kernels of its own, which first read a flag.
     let of_weights = nvfp4_recipes()
-        .chain([search])
+        .chain([false, true].map(search))
         .flat_map(|recipe| [false, true].map(|refills| (WEIGHTS, 160, recipe, refills)));
     // A row of this width does not fit a thread block's registers, so the kernel reads it twice.
     let of_long_rows =
@@ -68,6 +69,47 @@ fn nvfp4(card: Card) {
         outcome.unwrap_or_else(|error| panic!("{layout:?}, {recipe:?}: {error}"));
     }
     assert_launched_all(card, |name| name.contains("quantize_") && name.contains("prime_kernels5nvfp4"));
+}
+
+on_each_blackwell!(mxfp4);
+fn mxfp4(card: Card) {
+    let layout = Layout { format: Mxfp4, rows: WEIGHTS, width: 160 };
+    // The second input has any bits of BF16. Neighbours share their exponent's top bits, so that a block has
+    // many codes. Some blocks are subnormal, and some hold Inf or NaN.
+    for has_any_bits in [false, true] {
+        let outcome = compare_with_cpu(card.backend(), |lowering, tensors| {
+            let (mut values, out) = (values(layout, tensors), tensors.quantized_output(layout));
+            if has_any_bits {
+                values.bf16 = tensors.input(layout.rows.total() * layout.width, |random, index| {
+                    (random.u16(..) & 0x80FF | (index / 32 % 128) as u16 * 0x100).to_le_bytes()
+                });
+            }
+            // SAFETY: the layout gave each tensor its size.
+            unsafe { lowering.run(&Job::QuantizeMxfp4 { values, out }) }
+        });
+        outcome.unwrap();
+    }
+    assert_launched_all(card, |name| name.contains("quantize_") && name.contains("prime_kernels5mxfp4"));
+}
+
+on_each_blackwell!(four_bit_weights_to_mxfp8);
+fn four_bit_weights_to_mxfp8(card: Card) {
+    for format in [Nvfp4, RoundedNvfp4, Mxfp4] {
+        let layout = Layout { format, rows: Rows::Experts { experts: 2, rows: 160 }, width: 288 };
+        for has_any_scales in [false, true] {
+            let outcome = compare_with_cpu(card.backend(), |lowering, tensors| {
+                let mut source = tensors.operand(layout, &[usize::from(has_any_scales)]);
+                if has_any_scales {
+                    source.block_scales = tensors.any_scales(layout);
+                }
+                let out = tensors.quantized_output(Layout { format: Mxfp8, ..layout }.transposed());
+                let recipe = mxfp8::Recipe { rebase: Rebase::Never, inf_is_nan: true };
+                // SAFETY: the layout gave each tensor its size.
+                unsafe { lowering.requantize_weights(source, layout, out, recipe, Address::default()) }
+            });
+            outcome.unwrap_or_else(|error| panic!("{format:?}, any scales: {has_any_scales}: {error}"));
+        }
+    }
 }
 
 on_each_blackwell!(mxfp8);
@@ -127,13 +169,14 @@ fn after_an_rmsnorm(card: Card) {
 
 on_each_blackwell!(dequantizing);
 fn dequantizing(card: Card) {
-    for (format, rows) in [(Nvfp4, ACTIVATIONS), (Nvfp4, WEIGHTS), (Mxfp8, WEIGHTS)] {
+    for (format, rows) in [(Nvfp4, ACTIVATIONS), (Nvfp4, WEIGHTS), (Mxfp8, WEIGHTS), (Mxfp4, WEIGHTS)] {
         let layout = Layout { format, rows, width: 160 };
         let outcome = compare_with_cpu(card.backend(), |lowering, tensors| {
-            let (source, bf16) = (
-                tensors.operand(layout, &SIZES),
-                tensors.output(layout.rows.total() * layout.width, Match::Exactly),
-            );
+            let mut source = tensors.operand(layout, &SIZES);
+            if format == Mxfp4 {
+                source.block_scales = tensors.any_scales(layout);
+            }
+            let bf16 = tensors.output(layout.rows.total() * layout.width, Match::Exactly);
             // SAFETY: the layout gave each tensor its size.
             unsafe {
                 lowering.run(&Job::Dequantize { source, values: Values { bf16, ..values(layout, tensors) } })

@@ -3,7 +3,7 @@
 //! No code of ours takes part, so a misreading of the manual that our kernels share cannot hide here.
 
 use half::bf16;
-use prime_kernels::format::Format;
+use prime_kernels::format::Format::{self, Mxfp4, Mxfp8, Nvfp4};
 use prime_kernels::problem::Address;
 
 use crate::cards::{CONTEXT, Card, SM100, SM120};
@@ -24,8 +24,10 @@ struct Problem {
 unsafe extern "C" {
     fn cutlass_sm100_nvfp4(problem: &Problem) -> i32;
     fn cutlass_sm100_mxfp8(problem: &Problem) -> i32;
+    fn cutlass_sm100_mxfp4_by_mxfp8(problem: &Problem) -> i32;
     fn cutlass_sm120_nvfp4(problem: &Problem) -> i32;
     fn cutlass_sm120_mxfp8(problem: &Problem) -> i32;
+    fn cutlass_sm120_mxfp4_by_mxfp8(problem: &Problem) -> i32;
 }
 
 /// The rows of A and of B. Neither is a whole number of tiles, and there are more tiles than one cluster
@@ -47,23 +49,25 @@ fn e2m1(code: u8) -> f64 {
 /// Makes a random matrix. Returns the addresses of its codes and its scales, and its values. The values have
 /// so few bits that each sum is exact.
 fn matrix(tensors: &mut Tensors, format: Format, rows: usize) -> ([Address; 2], Vec<f64>) {
-    let (random, is_nvfp4, block) = (&mut tensors.random, format == Format::Nvfp4, format.block().unwrap());
-    let code = |_| if is_nvfp4 { random.u8(..) } else { random.u8(0x30..0x48) | random.u8(..) & 0x80 };
+    let (random, is_nvfp4, block) = (&mut tensors.random, format == Nvfp4, format.block().unwrap());
+    let code = |_| if format == Mxfp8 { random.u8(0x30..0x48) | random.u8(..) & 0x80 } else { random.u8(..) };
     let codes: Vec<u8> = (0..format.bytes(rows * K)).map(code).collect();
     let scales: Vec<u8> =
         (0..rows * K / block).map(|_| random.u8(if is_nvfp4 { 0x30..0x40 } else { 126..129 })).collect();
-    let value = |index: usize| match is_nvfp4 {
-        true => e2m1(codes[index / 2] >> (index % 2 * 4)) * e4m3(scales[index / block]),
-        false => e4m3(codes[index]) * 2f64.powi(i32::from(scales[index / block]) - 127),
+    let value = |index: usize| {
+        let code =
+            if format == Mxfp8 { e4m3(codes[index]) } else { e2m1(codes[index / 2] >> (index % 2 * 4)) };
+        let scale = scales[index / block];
+        code * if is_nvfp4 { e4m3(scale) } else { 2f64.powi(i32::from(scale) - 127) }
     };
     let values = (0..rows * K).map(value).collect();
     ([codes, scales].map(|bytes| tensors.input(bytes.len(), |_, index| [bytes[index]])), values)
 }
 
-fn check(card: Card, format: Format, multiply: unsafe extern "C" fn(&Problem) -> i32) {
+fn check(card: Card, formats: [Format; 2], multiply: unsafe extern "C" fn(&Problem) -> i32) {
     CONTEXT.set(card.ordinal() + 1);
     let mut tensors = Tensors::default();
-    let [(a, a_values), (b, b_values)] = ROWS.map(|rows| matrix(&mut tensors, format, rows));
+    let [(a, a_values), (b, b_values)] = [0, 1].map(|side| matrix(&mut tensors, formats[side], ROWS[side]));
     let problem = Problem {
         rows: ROWS.map(|rows| rows as i32),
         k: K as i32,
@@ -84,20 +88,30 @@ fn check(card: Card, format: Format, multiply: unsafe extern "C" fn(&Problem) ->
 
 #[test]
 fn nvfp4_on_sm100() {
-    check(SM100, Format::Nvfp4, cutlass_sm100_nvfp4);
+    check(SM100, [Nvfp4; 2], cutlass_sm100_nvfp4);
 }
 
 #[test]
 fn mxfp8_on_sm100() {
-    check(SM100, Format::Mxfp8, cutlass_sm100_mxfp8);
+    check(SM100, [Mxfp8; 2], cutlass_sm100_mxfp8);
 }
 
 #[test]
 fn nvfp4_on_sm120() {
-    check(SM120, Format::Nvfp4, cutlass_sm120_nvfp4);
+    check(SM120, [Nvfp4; 2], cutlass_sm120_nvfp4);
 }
 
 #[test]
 fn mxfp8_on_sm120() {
-    check(SM120, Format::Mxfp8, cutlass_sm120_mxfp8);
+    check(SM120, [Mxfp8; 2], cutlass_sm120_mxfp8);
+}
+
+#[test]
+fn mxfp4_by_mxfp8_on_sm100() {
+    check(SM100, [Mxfp4, Mxfp8], cutlass_sm100_mxfp4_by_mxfp8);
+}
+
+#[test]
+fn mxfp4_by_mxfp8_on_sm120() {
+    check(SM120, [Mxfp4, Mxfp8], cutlass_sm120_mxfp4_by_mxfp8);
 }

@@ -103,13 +103,13 @@ impl Tensors {
         let is_live = |byte: usize| {
             !matches!(layout.rows, Rows::Plain(_)) || live.get(byte % layout.width) == Some(&true)
         };
-        let code = |random: &mut Rng| match layout.format {
-            Format::Nvfp4 => random.u8(..),
+        let code = |random: &mut Rng| match layout.format.codec().bits {
+            4 => random.u8(..),
             _ => random.u8(0x30..0x48) | random.u8(..) & 0x80,
         };
-        let scales = if layout.format == Format::Nvfp4 { 0x30..0x40 } else { 124..127 };
-        let per_row_global_scales =
-            layout.format == Format::Nvfp4 && matches!(layout.rows, Rows::Experts { .. }) && sizes[0] == 0;
+        let is_nvfp4 = matches!(layout.format, Format::Nvfp4 | Format::RoundedNvfp4);
+        let scales = if is_nvfp4 { 0x30..0x40 } else { 124..127 };
+        let per_row_global_scales = is_nvfp4 && matches!(layout.rows, Rows::Experts { .. }) && sizes[0] == 0;
         Operand {
             data: self.input(layout.rows.total() * layout.row_bytes(), |random, byte| {
                 [code(random) * u8::from(is_live(byte))]
@@ -126,6 +126,13 @@ impl Tensors {
             per_row_global_scales,
             ..Operand::default()
         }
+    }
+
+    /// Makes block scales for four-bit weights, from the whole range that every kernel takes: any finite scale
+    /// of NVFP4, and those of MXFP4 up to 2^120.
+    pub fn any_scales(&mut self, layout: Layout) -> Address {
+        let largest = if layout.format == Format::Mxfp4 { 127 + 120 } else { 0x7E };
+        self.input(layout.block_scale_bytes(), |random, _| [random.u8(..=largest)])
     }
 
     /// Allocates an output that will be compared as `how` says. It starts with every bit set, which is NaN.

@@ -30,10 +30,14 @@ __device__ Stride<kMajor> stride_of(int64_t pitch) {
   return stride;
 }
 
+// A kernel is named by the format of our B. Our A has the same format, except that MXFP4 multiplies MXFP8.
+template <PkFormat kFormat>
+constexpr PkFormat kFormatOfA = kFormat == PK_MXFP4 ? PK_MXFP8 : kFormat;
+
 template <PkFormat kFormat>
 using Code =
     std::conditional_t<kFormat == PK_BF16, cutlass::bfloat16_t,
-                       std::conditional_t<kFormat == PK_NVFP4, cutlass::float_e2m1_t, cutlass::float_e4m3_t>>;
+                       std::conditional_t<kFormat == PK_MXFP8, cutlass::float_e4m3_t, cutlass::float_e2m1_t>>;
 
 template <PkFormat kFormat>
 using Scale = std::conditional_t<kFormat == PK_NVFP4, cutlass::float_ue4m3_t, cutlass::float_ue8m0_t>;
@@ -64,7 +68,8 @@ struct OperandArguments {
   __device__ void write(int group, const PkOperand& operand, const Window& window,
                         int64_t first_global_scale) {
     const int64_t first = window.first_row * window.row_width + window.first_value;
-    data[group] = static_cast<const Code<kFormat>*>(operand.data) + first / kCodesPerByte<kFormat>;
+    constexpr int kPacking = 8 * sizeof(Code<kFormat>) / cute::sizeof_bits_v<Code<kFormat>>;
+    data[group] = static_cast<const Code<kFormat>*>(operand.data) + first / kPacking;
     strides[group] = stride_of<kMajor>(window.row_width);
     if constexpr (kFormat != PK_BF16) {
       constexpr int kBlock = kBlockValues<kFormat>;
@@ -83,7 +88,7 @@ template <PkFormat kFormat, PkProduct kProduct>
 struct Arguments {
   ProblemShape shapes[PK_MAX_GROUPS];
   OperandArguments<kFormat, kBMajor<kProduct>> cutlass_a;
-  OperandArguments<kFormat, kAMajor<kProduct>> cutlass_b;
+  OperandArguments<kFormatOfA<kFormat>, kAMajor<kProduct>> cutlass_b;
   cutlass::bfloat16_t* out[PK_MAX_GROUPS];
   Stride<Major::kMN> out_strides[PK_MAX_GROUPS];
   // Receives the eight values that TMA still stores if the GEMM has no `out`. See GroupShapes::stored in

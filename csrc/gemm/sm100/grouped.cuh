@@ -7,11 +7,24 @@ namespace prime_kernels::gemm::sm100 {
 
 using cute::Int;
 
+template <PkFormat kFormat>
+using Element = std::conditional_t<
+    kFormat == PK_BF16, cutlass::bfloat16_t,
+    std::conditional_t<kFormat == PK_NVFP4, cutlass::nv_float4_t<cutlass::float_e2m1_t>,
+                       std::conditional_t<kFormat == PK_MXFP4, cutlass::mx_float4_t<cutlass::float_e2m1_t>,
+                                          cutlass::mx_float8_t<cutlass::float_e4m3_t>>>>;
+
+// The multiple of values that TMA needs in a row. That is 16 bytes, except for the codes that it spreads out.
+template <PkFormat kFormat>
+constexpr int kAlignment = kFormat == PK_MXFP4 ? 128 : 128 / cute::sizeof_bits_v<Code<kFormat>>;
+
 template <PkFormat kFormat, int kRows, Major kCutlassAMajor, Major kCutlassBMajor>
 struct Config {
   // A paired tile takes two SMs, each of which has half of the tile's columns.
   static constexpr bool kPaired = kRows > PK_SM100_NARROW_ROWS;
-  static constexpr int kBits = cute::sizeof_bits_v<Code<kFormat>>;
+  // MXFP4 takes MXFP8's instruction, and as much shared memory as MXFP8 does.
+  static constexpr PkFormat kRowFormat = kFormatOfA<kFormat>;
+  static constexpr int kBits = cute::sizeof_bits_v<Code<kRowFormat>>;
   using Rows = Int<kRows>;
   using TileK = Int<1024 / kBits>;
   using MmaTile = cute::Shape<Int<kBlockColumns << kPaired>, Rows, TileK>;
@@ -21,12 +34,10 @@ struct Config {
   template <class Single, class Paired>
   using ByCluster = std::conditional_t<kPaired, Paired, Single>;
   template <class Bf16, class Nvfp4, class Mxfp8>
-  using ByFormat = std::tuple_element_t<kFormat, std::tuple<Bf16, Nvfp4, Mxfp8>>;
+  using ByFormat = std::tuple_element_t<kRowFormat, std::tuple<Bf16, Nvfp4, Mxfp8>>;
 
   using Operators = ByFormat<cutlass::arch::OpClassTensorOp, cutlass::arch::OpClassBlockScaledTensorOp,
                              cutlass::arch::OpClassBlockScaledTensorOp>;
-  using Element = ByFormat<cutlass::bfloat16_t, cutlass::nv_float4_t<cutlass::float_e2m1_t>,
-                           cutlass::mx_float8_t<cutlass::float_e4m3_t>>;
   using Schedule = ByFormat<ByCluster<cutlass::gemm::KernelPtrArrayTmaWarpSpecialized1SmSm100,
                                       cutlass::gemm::KernelPtrArrayTmaWarpSpecialized2SmSm100>,
                             ByCluster<cutlass::gemm::KernelPtrArrayTmaWarpSpecialized1SmNvf4Sm100,
@@ -50,7 +61,7 @@ struct Config {
                          fusion::Sm90EVT<Activation<kActivates, kDifferentiates>, typename Scaling::Tree>,
                          typename Scaling::Tree>;
 
-  // By default CUTLASS stores a wide tile of NVFP4 or MXFP8 in subtiles of 128 by 128. Their shared memory
+  // By default CUTLASS stores a wide block-scaled tile in subtiles of 128 by 128. Their shared memory
   // would cost the mainloop a stage, so this asks for 128 by 64.
   using EpilogueTile = std::conditional_t<kFormat != PK_BF16 && kIsWide, cute::Shape<cute::_128, cute::_64>,
                                           cutlass::epilogue::collective::EpilogueTileAuto>;
@@ -63,10 +74,10 @@ struct Config {
                 cutlass::epilogue::PtrArrayTmaWarpSpecialized2Sm>,
       Tree>::CollectiveOp;
   using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
-      cutlass::arch::Sm100, Operators, Element,
-      std::conditional_t<kCutlassAMajor == Major::kK, RowMajor, ColumnMajor>*, 128 / kBits, Element,
-      std::conditional_t<kCutlassBMajor == Major::kK, ColumnMajor, RowMajor>*, 128 / kBits, float, MmaTile,
-      Cluster,
+      cutlass::arch::Sm100, Operators, Element<kFormat>,
+      std::conditional_t<kCutlassAMajor == Major::kK, RowMajor, ColumnMajor>*, kAlignment<kFormat>,
+      Element<kRowFormat>, std::conditional_t<kCutlassBMajor == Major::kK, ColumnMajor, RowMajor>*,
+      kAlignment<kRowFormat>, float, MmaTile, Cluster,
       cutlass::gemm::collective::StageCountAutoCarveout<int(sizeof(typename Epilogue::SharedStorage))>,
       Schedule>::CollectiveOp;
   using Universal = cutlass::gemm::kernel::GemmUniversal<GroupShapes, Mainloop, ClippedEpilogue<Epilogue>>;
@@ -136,7 +147,10 @@ cudaError_t launch_product(const PkGemm& gemm, const PkSm100Plan& plan, void* st
   return dispatch<kProducts...>(gemm.product, [&]<PkProduct kProduct>() {
     return with_arguments<kFormat, kProduct>(gemm, plan, stream, [&](auto* arguments) {
       const auto with_tile = [&]<int kRows>() { return multiply<kRows>(gemm, plan, arguments, stream); };
-      if constexpr (kProduct == PK_FORWARD) {
+      if constexpr (kFormat == PK_MXFP4) {
+        // Each tile lengthens the build by about a minute, so MXFP4 does without the middle one.
+        return dispatch<PK_SM100_NARROW_ROWS, PK_SM100_WIDE_ROWS>(plan.tile_rows, with_tile);
+      } else if constexpr (kProduct == PK_FORWARD) {
         return dispatch<PK_SM100_NARROW_ROWS, PK_SM100_MIDDLE_ROWS, PK_SM100_WIDE_ROWS>(plan.tile_rows,
                                                                                         with_tile);
       } else {

@@ -1,12 +1,22 @@
 //! Plans and launches CUTLASS's grouped GEMM for sm_100 and sm_110 (csrc/gemm/sm100/). It has not run on the
 //! chip.
 
+use cudarc::driver::result::memcpy_dtod_async;
+
 use super::{Fusion, Kernel, Launch, capped, has_few_rows, pairs_halves};
 use crate::cuda::abi::*;
+use crate::cuda::device::failed;
 use crate::cuda::plan::{ActivationsPlan, MOST_HELD_VALUES, quantize_activations};
 use crate::error::Result;
-use crate::format::Format::{Bf16, Mxfp8, Nvfp4};
-use crate::problem::{Epilogue, Gemm, GemmShape, Layout, Product};
+use crate::format::Format::{Bf16, Mxfp4, Mxfp8, Nvfp4};
+use crate::problem::{Address, Epilogue, Gemm, GemmShape, Layout, Product};
+
+/// TMA spreads MXFP4's codes out in shared memory. It can do so only if K is a multiple of this many values,
+/// and if the codes start at a multiple of `MXFP4_ALIGNMENT` bytes.
+pub const MXFP4_K_MULTIPLE: usize = 128;
+const MXFP4_ALIGNMENT: usize = 32;
+/// CUTLASS keeps tensor maps in its scratch memory, which need this alignment.
+const SCRATCH_ALIGNMENT: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cutlass {
@@ -15,11 +25,13 @@ pub struct Cutlass {
 
 impl Cutlass {
     /// A forward product takes the smallest tile that holds a group of the mean size, or the tallest if none
-    /// does. The other products have only the tallest tile.
+    /// does. MXFP4 has no middle tile, and takes the narrow one in its place. The other products have only the
+    /// tallest tile.
     pub fn new(shape: &GemmShape) -> Self {
         let tile_rows = [PK_SM100_NARROW_ROWS, PK_SM100_MIDDLE_ROWS]
             .into_iter()
-            .find(|&rows| shape.is_forward() && shape.rows <= shape.groups * rows as usize);
+            .find(|&rows| shape.is_forward() && shape.rows <= shape.groups * rows as usize)
+            .map(|rows| if shape.b == Mxfp4 { PK_SM100_NARROW_ROWS } else { rows });
         Self { tile_rows: tile_rows.unwrap_or(PK_SM100_WIDE_ROWS) }
     }
 
@@ -42,13 +54,25 @@ impl Cutlass {
     }
 }
 
+/// The size of the weights' codes if they have to be copied to an address that TMA takes, and otherwise zero.
+/// Another kernel could read them in place, but a result's bits must not depend on an address.
+fn misaligned_bytes(gemm: &Gemm) -> usize {
+    let layout = gemm.shape.layouts()[1];
+    let is_misaligned = layout.format == Mxfp4 && !gemm.b.data.0.is_multiple_of(MXFP4_ALIGNMENT);
+    if is_misaligned { layout.rows.total() * layout.row_bytes() } else { 0 }
+}
+
 impl Kernel for Cutlass {
     fn takes(&self, shape: &GemmShape) -> bool {
         // CUTLASS counts the scales of one matrix in 32 bits.
         let scales_fit =
             |layout: Layout| i32::try_from(layout.block_scale_bytes() / layout.rows.stack().0).is_ok();
-        matches!(shape.formats(), [Bf16, Bf16] | [Mxfp8, Mxfp8] | [Nvfp4, Nvfp4])
-            && shape.layouts().into_iter().all(scales_fit)
+        let has_kernel = match shape.formats() {
+            [Bf16, Bf16] | [Mxfp8, Mxfp8] | [Nvfp4, Nvfp4] => true,
+            [Mxfp8, Mxfp4] => shape.layouts()[1].width.is_multiple_of(MXFP4_K_MULTIPLE),
+            _ => false,
+        };
+        has_kernel && shape.layouts().into_iter().all(scales_fit)
     }
 
     fn fusion(&self, Gemm { shape, epilogue, .. }: &Gemm) -> Fusion {
@@ -60,11 +84,21 @@ impl Kernel for Cutlass {
         }
     }
 
-    fn scratch_bytes(&self, _shape: &GemmShape, sms: usize) -> usize {
-        PK_SM100_ARGUMENT_BYTES as usize + PK_SM100_BYTES_PER_MULTIPROCESSOR as usize * sms
+    /// Any copy of the weights comes first, and the kernel's own scratch memory after it.
+    fn scratch_bytes(&self, gemm: &Gemm, sms: usize) -> usize {
+        misaligned_bytes(gemm).next_multiple_of(SCRATCH_ALIGNMENT)
+            + PK_SM100_ARGUMENT_BYTES as usize
+            + PK_SM100_BYTES_PER_MULTIPROCESSOR as usize * sms
     }
 
-    fn launch(&self, Launch { gemm, shape, parameters, launcher, scratch, .. }: Launch) -> Result<()> {
+    fn launch(&self, Launch { gemm, shape, mut parameters, launcher, scratch, .. }: Launch) -> Result<()> {
+        let (stream, copied) = (launcher.stream, misaligned_bytes(gemm));
+        if copied > 0 {
+            // SAFETY: the caller vouches for the weights, and `scratch_bytes` made room for their copy.
+            unsafe { memcpy_dtod_async(scratch.0 as u64, gemm.b.data.0 as u64, copied, stream.cast()) }
+                .map_err(failed("copying MXFP4 weights to an aligned address"))?;
+            parameters.b.data = scratch.pointer();
+        }
         let unquantized = gemm.unquantized.map_or_else(Default::default, |rows| {
             let width = shape.layouts()[0].width;
             let ActivationsPlan { log2_threads_per_row, runs } =
@@ -84,12 +118,12 @@ impl Kernel for Cutlass {
             unquantized,
             tile_rows: self.tile_rows as i32,
             multiprocessors: (capped(launcher.multiprocessors) / cluster * cluster) as i32,
-            scratch: scratch.pointer(),
+            scratch: Address(scratch.0 + copied.next_multiple_of(SCRATCH_ALIGNMENT)).pointer(),
         };
-        let stream = launcher.stream;
         match shape.b {
             Nvfp4 => launch!(pk_gemm_sm100_nvfp4(&parameters, plan, stream)),
             Mxfp8 => launch!(pk_gemm_sm100_mxfp8(&parameters, plan, stream)),
+            Mxfp4 => launch!(pk_gemm_sm100_mxfp4(&parameters, plan, stream)),
             _ => launch!(pk_gemm_sm100_bf16(&parameters, plan, stream)),
         }
     }

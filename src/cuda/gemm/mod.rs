@@ -15,6 +15,7 @@ mod thin;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cutlass::Cutlass;
+pub use cutlass::MXFP4_K_MULTIPLE;
 use hopper::Hopper;
 pub use hopper::{dequantizes_in_registers, expands_weights, reads_halves};
 use narrow::Narrow;
@@ -45,7 +46,7 @@ pub trait Kernel {
         split_rows(shape).filter(|_| may_split).map_or(1, |rows| shape.rows.div_ceil(rows))
     }
 
-    fn scratch_bytes(&self, _shape: &GemmShape, _sms: usize) -> usize {
+    fn scratch_bytes(&self, _gemm: &Gemm, _sms: usize) -> usize {
         0
     }
 
@@ -293,6 +294,15 @@ mod tests {
             assert_eq!(kernels(with_rows(1 << 30)), [Portable, Portable, Sm120]);
             assert!([wide, Sm120].iter().all(|kernel| !kernel.get().decodes_a(&with_rows(8))));
         }
+        let mixed = |rows, k| {
+            let (a, b, product) = (Format::Mxfp8, Format::Mxfp4, Product::Forward { k });
+            kernels(GemmShape { a, b, product, ..forward(128, rows, 2048) })
+        };
+        assert_eq!([mixed(8, 2048), mixed(1 << 17, 2048)], [[narrow, narrow, Sm120], [wide, wide, Sm120]]);
+        assert_eq!(mixed(128 * 128, 2048), [narrow, narrow, Sm120]);
+        // CUTLASS cannot take this K, whatever the batch.
+        assert_eq!(mixed(1 << 17, 2880), [Portable, Portable, Sm120]);
+        assert!(matches!(mixed(8, 2880), [GemmKernel::Narrow(_), GemmKernel::Narrow(_), Sm120]));
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Compares the two ways in which sm_100 and sm_110 multiply BF16 activations by NVFP4 weights.
+//! Compares the two ways in which sm_100 and sm_110 multiply BF16 activations by four-bit weights.
 //!
 //! With few rows, the portable kernel decodes the weights in registers and runs `mma.sync`. With many, a pass
 //! decodes them and CUTLASS runs `tcgen05.mma`. A token's bits must not depend on its batch, and NVIDIA does
@@ -7,11 +7,11 @@
 use half::bf16;
 
 use super::gemms::shape_of;
-use super::trial::{disagreement, is_same};
+use super::trial::{block_scale, disagreement, is_same};
 use super::{Finding, blaming_the_kernel};
 use crate::backend::{Backend, Gpu};
 use crate::error::Result;
-use crate::format::Format::{Bf16, Nvfp4};
+use crate::format::Format::{self, Bf16, Mxfp4, Nvfp4};
 use crate::format::scale_layout::TILE_ROWS;
 use crate::lower::{Host, Lowering};
 use crate::problem::{Address, Gemm, Operand, Product};
@@ -34,11 +34,18 @@ fn activation(byte: u8) -> bf16 {
 }
 
 impl<H: Host + Clone> Lowering<H> {
+    pub(super) fn find_decoding_difference(&self, gpu: &'static Gpu) -> Result<Finding> {
+        match self.compare_decodings(gpu, Nvfp4)? {
+            None => self.compare_decodings(gpu, Mxfp4),
+            difference => Ok(difference),
+        }
+    }
+
     /// Runs one problem both ways, and describes any difference in the bits. Rounding to BF16 would hide
     /// nearly every difference in an FP32 sum. So in this problem the second half of K cancels the first, and
     /// each result is nothing but the rounding error of its sum.
-    pub(super) fn find_decoding_difference(&self, gpu: &'static Gpu) -> Result<Finding> {
-        let shape = shape_of([Bf16, Nvfp4], Product::Forward { k: K }, &SIZES, COLUMNS);
+    fn compare_decodings(&self, gpu: &'static Gpu, format: Format) -> Result<Finding> {
+        let shape = shape_of([Bf16, format], Product::Forward { k: K }, &SIZES, COLUMNS);
         let mut gemm = Gemm::new(shape, Address::default(), Default::default());
         if !self.queue.backend.decodes_b(&gemm) || !Registry::get()?.has_op("grouped_bf16_gemm") {
             return Ok(None);
@@ -46,7 +53,7 @@ impl<H: Host + Clone> Lowering<H> {
         let (mut trial, weights) = (self.trial(gpu), shape.layouts()[1]);
         let rows = trial.draw(shape.rows * K / 2, activation);
         let codes = trial.draw(weights.rows.total() * weights.row_bytes() / 2, |byte| byte);
-        let scales = trial.draw(weights.block_scale_bytes() / 2, |byte| 0x30 + byte % 16);
+        let scales = trial.draw(weights.block_scale_bytes() / 2, |byte| block_scale(format, byte));
         gemm.offsets = trial.offsets(&SIZES)?;
         gemm.a = Operand::bf16(trial.upload(&doubled(&rows, K / 2, |value| -value))?);
         gemm.b = Operand {

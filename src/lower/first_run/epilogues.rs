@@ -3,12 +3,12 @@
 
 use half::bf16;
 
-use super::gemms::{crowded, shape_of};
+use super::gemms::{crowded, name_of, shape_of};
 use super::trial::{Trial, disagreement, is_same};
 use super::{Finding, blaming_the_kernel};
 use crate::backend::{Backend, Gpu};
 use crate::error::Result;
-use crate::format::Format::{self, Bf16, Mxfp8, Nvfp4};
+use crate::format::Format::{self, Bf16, Mxfp4, Mxfp8, Nvfp4};
 use crate::format::activation::Activation;
 use crate::lower::{Host, Lowering};
 use crate::problem::{Address, Backward, DOT_VALUES, Epilogue, Gemm, Job, Product};
@@ -17,14 +17,15 @@ use crate::registry::{GpuPath, Registry};
 /// The activation's width. A gated activation is fused only if its width is a whole number of tiles.
 const WIDTH: usize = 256;
 
-/// The epilogues to check. Each entry has an op that shows whether this build has the format, the format, and
+/// The epilogues to check. Each entry has an op that shows whether this build has the GEMM, the formats, and
 /// whether the epilogue is the activation's derivative.
-const EPILOGUES: [(&str, Format, bool); 5] = [
-    ("grouped_nvfp4_gemm", Nvfp4, false),
-    ("grouped_mxfp8_gemm", Mxfp8, false),
-    ("grouped_mxfp8_gemm", Mxfp8, true),
-    ("grouped_bf16_gemm", Bf16, false),
-    ("grouped_bf16_gemm", Bf16, true),
+const EPILOGUES: [(&str, [Format; 2], bool); 6] = [
+    ("grouped_nvfp4_gemm", [Nvfp4; 2], false),
+    ("grouped_mxfp8_gemm", [Mxfp8; 2], false),
+    ("grouped_mxfp8_gemm", [Mxfp8; 2], true),
+    ("grouped_bf16_gemm", [Bf16; 2], false),
+    ("grouped_bf16_gemm", [Bf16; 2], true),
+    ("_infer", [Mxfp8, Mxfp4], false),
 ];
 
 impl<H: Host + Clone> Lowering<H> {
@@ -37,21 +38,23 @@ impl<H: Host + Clone> Lowering<H> {
         {
             return Ok(None);
         }
-        for (op, format, is_backward) in EPILOGUES.into_iter().filter(|(op, ..)| registry.has_op(op)) {
-            let (sizes, k) = crowded(format, gpu);
+        for (op, formats, is_backward) in EPILOGUES.into_iter().filter(|(op, ..)| registry.has_op(op)) {
+            let (sizes, k) = crowded(formats[0], gpu);
+            let k = self.native_k(formats, k);
             // MXFP8's input gradient is a forward product, by the transposed weights.
-            let product = if is_backward && format == Bf16 {
+            let product = if is_backward && formats == [Bf16; 2] {
                 Product::InputGradient { k }
             } else {
                 Product::Forward { k }
             };
-            let shape = shape_of([format; 2], product, &sizes, if is_backward { WIDTH } else { 2 * WIDTH });
+            let shape = shape_of(formats, product, &sizes, if is_backward { WIDTH } else { 2 * WIDTH });
             for shape in [shape].into_iter().chain(self.taller_tiles(shape)?) {
                 let mut trial = self.trial(gpu);
                 let gemm = trial.gemm(shape, &sizes)?;
                 if let Some(fault) = blaming_the_kernel(|| trial.compare_epilogues(gemm, is_backward, self))?
                 {
                     let name = if is_backward { "derivative" } else { "activation" };
+                    let op = name_of(op, formats);
                     return Ok(Some(format!("in the {name} after {op} ({} rows), {fault}", shape.rows)));
                 }
             }

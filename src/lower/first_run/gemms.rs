@@ -3,8 +3,9 @@
 use super::trial::{Trial, disagreement, is_close, is_same};
 use super::{Finding, blaming_the_kernel};
 use crate::backend::{Backend, GemmPlan, Gpu};
+use crate::cuda::MXFP4_K_MULTIPLE;
 use crate::error::Result;
-use crate::format::Format::{self, Bf16, Mxfp8, Nvfp4};
+use crate::format::Format::{self, Bf16, Mxfp4, Mxfp8, Nvfp4};
 use crate::lower::{Host, Lowering};
 use crate::problem::{Address, Gemm, GemmShape, Product};
 use crate::registry::{GpuPath, Registry};
@@ -19,8 +20,8 @@ const TILE_ROWS: [usize; 2] = [64, 128];
 
 type ProductOf = fn(usize) -> Product;
 
-/// The formats and the product of each GEMM. The op that runs it shows whether this build has the GEMM.
-const GEMMS: [(&str, [Format; 2], ProductOf); 7] = [
+/// The formats and the product of each GEMM. A build has the GEMM if it has the op.
+const GEMMS: [(&str, [Format; 2], ProductOf); 9] = [
     ("grouped_nvfp4_gemm", [Nvfp4; 2], |k| Product::Forward { k }),
     ("grouped_mxfp8_gemm", [Mxfp8; 2], |k| Product::Forward { k }),
     ("grouped_mxfp8_weight_gradient", [Mxfp8; 2], |k| Product::TransposedWeightGradient { out_rows: k }),
@@ -28,6 +29,8 @@ const GEMMS: [(&str, [Format; 2], ProductOf); 7] = [
     ("grouped_bf16_gemm", [Bf16; 2], |k| Product::InputGradient { k }),
     ("grouped_bf16_weight_gradient", [Bf16; 2], |k| Product::WeightGradient { out_rows: k }),
     ("grouped_nvfp4_weight_only_gemm", [Bf16, Nvfp4], |k| Product::Forward { k }),
+    ("_quantize_mxfp4_weights", [Bf16, Mxfp4], |k| Product::Forward { k }),
+    ("_infer", [Mxfp8, Mxfp4], |k| Product::Forward { k }),
 ];
 
 /// The group sizes and the K of a problem in which each thread block takes three tiles or more, from several
@@ -43,16 +46,33 @@ pub(super) fn shape_of([a, b]: [Format; 2], product: Product, sizes: &[usize], c
     GemmShape { a, b, exact: false, product, groups: sizes.len(), rows, columns }
 }
 
+/// Names a GEMM for the user. MXFP4's GEMMs have no public op.
+pub(super) fn name_of(op: &str, [a, b]: [Format; 2]) -> String {
+    if op.starts_with('_') { format!("the GEMM of {b:?} weights by {a:?} activations") } else { op.into() }
+}
+
 impl<H: Host + Clone> Lowering<H> {
+    /// Returns the first K from `k` on that this back end's own kernel takes. With any other, a check would
+    /// only see the portable kernel.
+    pub(super) fn native_k(&self, formats: [Format; 2], k: usize) -> usize {
+        match (self.queue.backend, formats) {
+            (Backend::Gpu(_, GpuPath::Sm100 | GpuPath::Sm110), [Mxfp8, Mxfp4]) => {
+                k.next_multiple_of(MXFP4_K_MULTIPLE)
+            }
+            _ => k,
+        }
+    }
+
     pub(super) fn find_gemm_fault(&self, gpu: &'static Gpu) -> Result<Finding> {
         let (registry, portable) = (Registry::get()?, self.on(Backend::Gpu(gpu, GpuPath::Sm80)));
         for (op, formats, product) in GEMMS.into_iter().filter(|(op, ..)| registry.has_op(op)) {
             for (sizes, k) in [(vec![3, 0, 130, 1], K), (vec![0, 517, 0, 290], K), crowded(formats[0], gpu)] {
-                let (product, groups) = (product(k), sizes.len());
+                let (product, groups) = (product(self.native_k(formats, k)), sizes.len());
                 let shape = shape_of(formats, product, &sizes, COLUMNS);
                 if let Some(fault) = self.trial(gpu).compare(shape, &sizes, [self, &portable])? {
                     return Ok(Some(format!(
-                        "in {op} ({product:?}, {COLUMNS} columns, {groups} groups that start with {:?} rows), {fault}",
+                        "in {} ({product:?}, {COLUMNS} columns, {groups} groups that start with {:?} rows), {fault}",
+                        name_of(op, formats),
                         &sizes[..groups.min(7)]
                     )));
                 }

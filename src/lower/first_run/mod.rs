@@ -81,9 +81,9 @@ impl<H: Host + Clone> Lowering<H> {
                 format!("{} The slower sm80 back end takes its place.", failure(&subject, gpu, &fault))
             }
             (None, Some(difference)) => format!(
-                "On this GPU, prime-kernels multiplies NVFP4 weights by BF16 activations with its portable kernel \
-                 at every batch size, so that a token's result does not depend on its batch. With the chip's own \
-                 BF16 kernel, {difference}."
+                "On this GPU, prime-kernels multiplies four-bit weights by BF16 activations with its portable \
+                 kernel at every batch size, so that a token's result does not depend on its batch. With the \
+                 chip's own BF16 kernel, {difference}."
             ),
             (None, None) => return Ok(None),
         };

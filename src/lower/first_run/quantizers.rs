@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::format::Format;
 use crate::format::nvfp4::{Arithmetic, BLOCK, Recipe, Scales};
 use crate::lower::{Host, Lowering};
-use crate::problem::{Address, Layout, Operand, Rows, Values};
+use crate::problem::{Address, Job, Layout, Operand, Rows, Values};
 use crate::registry::Registry;
 
 const ROWS: usize = 128;
@@ -16,12 +16,13 @@ const WIDTH: usize = 256;
 const ACTIVATIONS: Rows = Rows::Grouped { groups: 1, rows: ROWS };
 const WEIGHTS: Rows = Rows::Experts { experts: 1, rows: ROWS };
 
-const QUANTIZERS: [(&str, Format, Rows, Scales); 5] = [
+const QUANTIZERS: [(&str, Format, Rows, Scales); 6] = [
     ("quantize_nvfp4_activations", Format::Nvfp4, ACTIVATIONS, Scales::Plain),
     ("quantize_nvfp4_activations", Format::Nvfp4, ACTIVATIONS, Scales::FOUR_OVER_SIX),
     ("quantize_nvfp4_weights", Format::Nvfp4, WEIGHTS, Scales::Plain),
     ("quantize_nvfp4_weights", Format::Nvfp4, WEIGHTS, Scales::FOUR_OVER_SIX),
     ("quantize_mxfp8_weights", Format::Mxfp8, WEIGHTS, Scales::Plain),
+    ("_quantize_mxfp4_weights", Format::Mxfp4, WEIGHTS, Scales::Plain),
 ];
 
 /// Room for any one tensor of a trial.
@@ -73,6 +74,7 @@ impl<H: Host + Clone> Lowering<H> {
         unsafe {
             match layout.format {
                 Format::Nvfp4 => self.quantize_nvfp4(values, Operand { global_scales, ..out }, recipe),
+                Format::Mxfp4 => self.run(&Job::QuantizeMxfp4 { values, out }),
                 _ => self.quantize_mxfp8(values, None, [Some(out), None], true),
             }
         }
@@ -80,7 +82,8 @@ impl<H: Host + Clone> Lowering<H> {
 }
 
 /// One value of the test tensor. The values give plain NVFP4 a global scale of 1 and block scales that are
-/// powers of two, so a value that lies halfway between two E2M1 codes still does after scaling.
+/// powers of two, as MXFP4's always are. So a value that lies halfway between two E2M1 codes still does after
+/// scaling.
 fn value(index: usize, byte: u8) -> f32 {
     let unscaled = match index % BLOCK {
         _ if index.is_multiple_of(WIDTH) => return 6. * 448.,

@@ -75,10 +75,9 @@ impl<H: Host> Trial<'_, H> {
         if layout.format == Format::Bf16 {
             return self.bf16(layout.rows.total() * layout.width).map(Operand::bf16);
         }
-        let is_nvfp4 = layout.format == Format::Nvfp4;
         // The mask keeps MXFP8's codes under 2, so that none is NaN.
-        let mut codes = self
-            .draw(layout.rows.total() * layout.row_bytes(), |byte| if is_nvfp4 { byte } else { byte & 0xBF });
+        let mask = if layout.format == Format::Mxfp8 { 0xBF } else { 0xFF };
+        let mut codes = self.draw(layout.rows.total() * layout.row_bytes(), |byte| byte & mask);
         if let Rows::Plain(_) = layout.rows {
             // An operand that was quantized along its columns has zeros between the groups.
             let live: Vec<bool> =
@@ -87,8 +86,7 @@ impl<H: Host> Trial<'_, H> {
                 row.iter_mut().zip(&live).for_each(|(code, &is_live)| *code *= u8::from(is_live));
             }
         }
-        let scale = |byte| if is_nvfp4 { 0x30 + byte % 16 } else { 125 + byte % 4 };
-        let block_scales: Vec<u8> = self.draw(layout.block_scale_bytes(), scale);
+        let block_scales = self.draw(layout.block_scale_bytes(), |byte| block_scale(layout.format, byte));
         Ok(Operand {
             data: self.upload(&codes)?,
             block_scales: self.upload(&block_scales)?,
@@ -109,6 +107,11 @@ impl<H: Host> Trial<'_, H> {
         // SAFETY: the caller vouches for the inputs, and the shape gave the output its size.
         self.update(unwritten, |out| unsafe { lowering.gemm(Gemm { out, ..gemm }, false) })
     }
+}
+
+/// Turns a random byte into a block scale between 1/4 and 2.
+pub fn block_scale(format: Format, byte: u8) -> u8 {
+    if format == Format::Nvfp4 { 0x30 + byte % 16 } else { 125 + byte % 4 }
 }
 
 /// Allows one BF16 ulp, and a little more near zero. Two kernels may sum in different orders, so one may

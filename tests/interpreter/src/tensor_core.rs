@@ -10,10 +10,21 @@ use crate::types::{BF16, E2M1, E4M3, E5M2, F16, Float, power_of_two};
 /// Every tensor-core instruction sums over this many bytes of each row.
 pub const K_BYTES: usize = 32;
 
+/// How `kind::mxf8f6f4` pads a code of four bits to eight.
+#[derive(Clone, Copy)]
+pub enum Padding {
+    /// In a register, each code lies in the middle four bits of a byte.
+    AroundEachCode,
+    /// In shared memory, sixteen packed codes are followed by eight unused bytes.
+    AfterSixteenCodes,
+}
+
 /// A format of operands, with the value of each of its codes.
 #[derive(Clone, Copy)]
 pub struct Element {
+    /// The room that a code takes, with any padding.
     pub bits: usize,
+    padding: Option<Padding>,
     values: &'static [f64],
 }
 
@@ -24,7 +35,11 @@ impl Element {
             FLOATS.map(|float| (0..1 << float.bits()).map(|code| float.decode(code)).collect())
         });
         let index = FLOATS.iter().position(|&own| own == float).expect("a format of the tensor cores");
-        Self { bits: float.bits() as usize, values: &VALUES[index] }
+        Self { bits: float.bits() as usize, padding: None, values: &VALUES[index] }
+    }
+
+    pub fn padded_e2m1(padding: Padding) -> Self {
+        Self { bits: 8, padding: Some(padding), ..Self::new(E2M1) }
     }
 
     /// The number of values of a row that one instruction sums over.
@@ -35,9 +50,17 @@ impl Element {
     /// Decodes one instruction's share of a row. In a 4-bit format, a byte's first code is its low nibble.
     pub fn decode(self, bytes: &[u8; K_BYTES], values: &mut [f64]) {
         for (index, value) in values.iter_mut().enumerate() {
-            *value = self.values[match self.bits {
-                4 => usize::from(bytes[index / 2] >> (index % 2 * 4) & 15),
-                8 => usize::from(bytes[index]),
+            let nibble = |byte: u8| usize::from(byte >> (index % 2 * 4) & 15);
+            *value = self.values[match (self.padding, self.bits) {
+                // The manual does not say that the padding is ignored, so a set bit there gives NaN.
+                (Some(Padding::AroundEachCode), _) if bytes[index] & 0xC3 != 0 => {
+                    *value = f64::NAN;
+                    continue;
+                }
+                (Some(Padding::AroundEachCode), _) => usize::from(bytes[index] >> 2),
+                (Some(Padding::AfterSixteenCodes), _) => nibble(bytes[index / 16 * 16 + index % 16 / 2]),
+                (None, 4) => nibble(bytes[index / 2]),
+                (None, 8) => usize::from(bytes[index]),
                 _ => usize::from(u16::from_le_bytes([bytes[2 * index], bytes[2 * index + 1]])),
             }];
         }

@@ -16,6 +16,9 @@ pub struct TensorMap {
     pub address: u64,
     pub rank: usize,
     pub element_bits: u64,
+    /// Whether the type is the manual's `.b4x16_p64`. In shared memory, a gap of eight bytes then follows each
+    /// sixteen elements of four bits.
+    pub has_gaps: bool,
     pub extents: [u64; 5],
     /// The strides in bytes, from dimension 1 on.
     pub strides: [u64; 4],
@@ -41,9 +44,22 @@ impl TensorMap {
             && (self.extents[0] * self.element_bits).is_multiple_of(8)
             && self.box_row_bytes().is_multiple_of(16)
             // The driver also takes a box that is narrower than its swizzle, but no kernel here has one.
-            && (self.swizzle_bytes == 16 || self.box_row_bytes() == self.swizzle_bytes as usize);
+            && (self.swizzle_bytes == 16 || self.in_shared(self.box_row_bytes()) == self.swizzle_bytes as usize)
+            && (!self.has_gaps || self.allows_gaps());
         ensure!(is_valid, "this tensor map is not valid: {self:?}");
         Ok(())
+    }
+
+    fn allows_gaps(&self) -> bool {
+        self.address.is_multiple_of(32)
+            && self.extents[0].is_multiple_of(128)
+            && self.strides[..self.rank - 1].iter().all(|stride| stride.is_multiple_of(32))
+            && self.box_extents[0] == 128
+    }
+
+    /// The shared memory that this many bytes of the tensor take.
+    pub(crate) fn in_shared(&self, bytes: usize) -> usize {
+        bytes << u32::from(self.has_gaps)
     }
 
     /// Encodes the map. The second word has all its bits set and means nothing, because host code may clear a
@@ -55,7 +71,7 @@ impl TensorMap {
             u64::MAX,
             self.address,
             self.rank as u64,
-            self.element_bits,
+            self.element_bits | u64::from(self.has_gaps) << 8,
             self.swizzle_bytes,
             boxes,
         ];
@@ -69,7 +85,8 @@ impl TensorMap {
         Ok(Self {
             address: word(2),
             rank: word(3) as usize,
-            element_bits: word(4),
+            element_bits: word(4) & 0xFF,
+            has_gaps: word(4) >> 8 == 1,
             swizzle_bytes: word(5),
             box_extents: std::array::from_fn(|axis| word(6) >> (12 * axis) & 0xFFF),
             extents: std::array::from_fn(|axis| word(7 + axis)),
@@ -92,6 +109,7 @@ impl TensorMap {
         ensure!(corner.len() == self.rank, "{} coordinates for {} dimensions", corner.len(), self.rank);
         let (bits, row_bytes) = (self.element_bits as i64, self.box_row_bytes());
         ensure!(corner[0] * bits % 128 == 0, "a box must start at a multiple of 16 bytes, not at {corner:?}");
+        ensure!(!self.has_gaps || corner[0] % 128 == 0, "a box with gaps cannot start at {corner:?}");
         let left = corner[0] * bits / 8;
         let (first, end) = (left.max(0), (left + row_bytes as i64).min(self.extents[0] as i64 * bits / 8));
         let run = |row: usize| {

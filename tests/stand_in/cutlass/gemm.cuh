@@ -1,4 +1,4 @@
-// CUTLASS's own block-scaled GEMM, built the way that its examples 72a and 79a build it. Nothing of ours is
+// CUTLASS's own block-scaled GEMM, built the way that its examples 72 and 79 build it. Nothing of ours is
 // in it, so it tests the interpreter and not our kernels.
 #pragma once
 
@@ -27,19 +27,26 @@ struct Problem {
   cutlass::bfloat16_t* out;
 };
 
-template <class Arch, class Element, class Tile, class Cluster>
+using Nvfp4 = cutlass::nv_float4_t<cutlass::float_e2m1_t>;
+using Mxfp4 = cutlass::mx_float4_t<cutlass::float_e2m1_t>;
+using Mxfp8 = cutlass::mx_float8_t<cutlass::float_e4m3_t>;
+
+// MXFP4 is only multiplied by MXFP8 here, and CUTLASS then asks for rows of a multiple of 128 values.
+template <class Element>
+constexpr int kAlignment =
+    std::is_same_v<Element, Mxfp4> ? 128 : 128 / cute::sizeof_bits_v<typename Element::DataType>;
+
+template <class Arch, class A, class B, class Tile, class Cluster>
 int multiply(const Problem& problem) {
-  using Code = typename Element::DataType;
-  using Scale = typename Element::ScaleFactorType;
+  using Scale = typename A::ScaleFactorType;
   using Operators = cutlass::arch::OpClassBlockScaledTensorOp;
   using Result = cutlass::bfloat16_t;
   using cutlass::layout::ColumnMajor, cutlass::layout::RowMajor;
-  constexpr int kAlignment = 128 / cute::sizeof_bits_v<Code>;
   using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
       Arch, Operators, Tile, Cluster, cutlass::epilogue::collective::EpilogueTileAuto, float, float, Result,
       RowMajor, 8, Result, RowMajor, 8, cutlass::epilogue::collective::EpilogueScheduleAuto>::CollectiveOp;
   using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
-      Arch, Operators, Element, RowMajor, kAlignment, Element, ColumnMajor, kAlignment, float, Tile, Cluster,
+      Arch, Operators, A, RowMajor, kAlignment<A>, B, ColumnMajor, kAlignment<B>, float, Tile, Cluster,
       cutlass::gemm::collective::StageCountAutoCarveout<int(sizeof(typename Epilogue::SharedStorage))>,
       cutlass::gemm::collective::KernelScheduleAuto>::CollectiveOp;
   using Kernel = cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, Mainloop, Epilogue>;
@@ -55,20 +62,18 @@ int multiply(const Problem& problem) {
     }
     return reinterpret_cast<const Scale*>(problem.arranged_scales[side]);
   };
-  const auto codes = [&](int side) { return reinterpret_cast<const Code*>(problem.codes[side]); };
+  const auto a = reinterpret_cast<const typename A::DataType*>(problem.codes[0]);
+  const auto b = reinterpret_cast<const typename B::DataType*>(problem.codes[1]);
   const auto pitch = [](int64_t values) { return cute::make_stride(values, cute::_1{}, int64_t{0}); };
   const auto a_layout = Scales::tile_atom_to_shape_SFA(shape),
              b_layout = Scales::tile_atom_to_shape_SFB(shape);
   const typename Gemm::Arguments arguments{
       cutlass::gemm::GemmUniversalMode::kGemm,
       shape,
-      {codes(0), pitch(problem.k), codes(1), pitch(problem.k), arranged(0, a_layout), a_layout,
-       arranged(1, b_layout), b_layout},
+      {a, pitch(problem.k), b, pitch(problem.k), arranged(0, a_layout), a_layout, arranged(1, b_layout),
+       b_layout},
       {{1.f, 0.f}, problem.out, pitch(problem.rows[1]), problem.out, pitch(problem.rows[1])}};
   if (Gemm::can_implement(arguments) != cutlass::Status::kSuccess || Gemm::get_workspace_size(arguments) > 0)
     return int(cutlass::Status::kInvalid);
   return int(Gemm()(arguments));
 }
-
-using Nvfp4 = cutlass::nv_float4_t<cutlass::float_e2m1_t>;
-using Mxfp8 = cutlass::mx_float8_t<cutlass::float_e4m3_t>;

@@ -1,4 +1,4 @@
-// CUTLASS's reference GEMMs for sm_120, which have run only in the interpreter here. Both formats use the
+// CUTLASS's reference GEMMs for sm_120, which have run only in the interpreter here. All of them use the
 // tile of CUTLASS's example 79a.
 #include "gemm.cuh"
 
@@ -13,6 +13,8 @@ struct WithSignedSize : blockscaled_type<void, Element> {
 template <>
 struct blockscaled_type<KernelScheduleAuto, Nvfp4> : WithSignedSize<Nvfp4> {};
 template <>
+struct blockscaled_type<KernelScheduleAuto, Mxfp4> : WithSignedSize<Mxfp4> {};
+template <>
 struct blockscaled_type<KernelScheduleAuto, Mxfp8> : WithSignedSize<Mxfp8> {};
 
 }  // namespace cutlass::gemm::collective::detail::blockscaled
@@ -20,9 +22,13 @@ struct blockscaled_type<KernelScheduleAuto, Mxfp8> : WithSignedSize<Mxfp8> {};
 using namespace cute;
 
 extern "C" int cutlass_sm120_nvfp4(const Problem* problem) {
-  return multiply<cutlass::arch::Sm120, Nvfp4, Shape<_128, _128, _128>, Shape<_1, _1, _1>>(*problem);
+  return multiply<cutlass::arch::Sm120, Nvfp4, Nvfp4, Shape<_128, _128, _128>, Shape<_1, _1, _1>>(*problem);
 }
 
 extern "C" int cutlass_sm120_mxfp8(const Problem* problem) {
-  return multiply<cutlass::arch::Sm120, Mxfp8, Shape<_128, _128, _128>, Shape<_1, _1, _1>>(*problem);
+  return multiply<cutlass::arch::Sm120, Mxfp8, Mxfp8, Shape<_128, _128, _128>, Shape<_1, _1, _1>>(*problem);
+}
+
+extern "C" int cutlass_sm120_mxfp4_by_mxfp8(const Problem* problem) {
+  return multiply<cutlass::arch::Sm120, Mxfp4, Mxfp8, Shape<_128, _128, _128>, Shape<_1, _1, _1>>(*problem);
 }

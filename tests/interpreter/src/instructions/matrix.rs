@@ -2,6 +2,9 @@
 //!
 //! Lane `8 * m + r` gives the address of row `r` of matrix `m`. Lane `l` holds elements `2 * (l % 4)` and the
 //! next, of row `l / 4`, or of that column with `.trans`.
+//!
+//! `ldmatrix` can also read rows of sixteen 4-bit codes, each row followed by eight unused bytes. It puts each
+//! code in the low half of a byte (see CUTLASS's `fp4_shift_A`), and hands those bytes out in the same way.
 
 use super::as_a_warp;
 use crate::decoder::Decoder;
@@ -11,7 +14,9 @@ use crate::{Result, ensure};
 pub fn decode(decoder: &mut Decoder) -> Result<Action> {
     let (space, is_load, transposes) =
         (decoder.space(), decoder.mnemonic == "ldmatrix", decoder.has("trans"));
-    if !decoder.has("m8n8") || !decoder.has("b16") {
+    let unpacks =
+        is_load && !transposes && ["m8n16", "b8x16", "b4x16_p64"].iter().all(|own| decoder.has(own));
+    if !(unpacks || decoder.has("m8n8") && decoder.has("b16")) {
         return decoder.unknown();
     }
     let (registers, rows) =
@@ -33,12 +38,15 @@ pub fn decode(decoder: &mut Decoder) -> Result<Action> {
             }
             for (row, &address) in addresses.iter().enumerate() {
                 let elements = context.machine.write(address, 16, 16)?.as_chunks_mut::<2>().0;
-                for (column, element) in elements.iter_mut().enumerate() {
+                for column in 0..elements.len() {
                     let (lane, shift) = holder(row, column);
-                    if is_load {
-                        values[lane] |= u64::from(u16::from_le_bytes(*element)) << shift;
+                    if unpacks {
+                        let codes = elements.as_flattened()[column];
+                        values[lane] |= u64::from(u16::from_le_bytes([codes & 15, codes >> 4])) << shift;
+                    } else if is_load {
+                        values[lane] |= u64::from(u16::from_le_bytes(elements[column])) << shift;
                     } else {
-                        *element = ((values[lane] >> shift) as u16).to_le_bytes();
+                        elements[column] = ((values[lane] >> shift) as u16).to_le_bytes();
                     }
                 }
             }

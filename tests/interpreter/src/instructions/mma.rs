@@ -6,8 +6,8 @@
 use super::as_a_warp;
 use crate::decoder::Decoder;
 use crate::symbols::Register;
-use crate::tensor_core::{self, Element, K_BYTES, Scale};
-use crate::types::F32;
+use crate::tensor_core::{self, Element, K_BYTES, Padding, Scale};
+use crate::types::{E2M1, F32};
 use crate::warp::{Action, Context, Flow, LANES};
 use crate::{Result, ensure};
 
@@ -42,13 +42,17 @@ pub fn decode(decoder: &mut Decoder) -> Result<Action> {
     let k = decoder.count("m16n8k");
     let types = [(); 4].map(|()| decoder.take_type().ok().and_then(|own| own.float));
     let [Some(F32), Some(a_type), Some(b_type), Some(F32)] = types else { return decoder.unknown() };
-    let (a_type, b_type) = (Element::new(a_type), Element::new(b_type));
+    let kind = decoder.one_of(&["kind::mxf8f6f4", "kind::mxf4nvf4"]);
+    let [a_type, b_type] = [a_type, b_type].map(|float| match (kind, float) {
+        (Some("kind::mxf8f6f4"), E2M1) => Element::padded_e2m1(Padding::AroundEachCode),
+        _ => Element::new(float),
+    });
     if !decoder.has("row") || !decoder.has("col") || k != Some(a_type.k()) || k != Some(b_type.k()) {
         return decoder.unknown();
     }
     let (d, a, b, c) =
         (decoder.array::<4>(0)?, decoder.array::<4>(1)?, decoder.array::<2>(2)?, decoder.array::<4>(3)?);
-    let scales = if decoder.has("block_scale") { Some(scales(decoder)?) } else { None };
+    let scales = kind.map(|kind| scales(decoder, kind)).transpose()?;
     as_a_warp(decoder, move |context| {
         let k = a_type.k();
         // A group of four lanes holds the 32 bytes of a row or a column, in two registers of each lane.
@@ -82,8 +86,8 @@ pub fn decode(decoder: &mut Decoder) -> Result<Action> {
     })
 }
 
-fn scales(decoder: &mut Decoder) -> Result<[Scales; 2]> {
-    let kind = decoder.one_of(&["kind::mxf8f6f4", "kind::mxf4nvf4"]);
+fn scales(decoder: &mut Decoder, kind: &str) -> Result<[Scales; 2]> {
+    let kind = decoder.has("block_scale").then_some(kind);
     let vector = decoder.one_of(&["scale_vec::1X", "scale_vec::4X"]);
     let (count, format) = match (kind, vector, decoder.one_of(&["ue8m0", "ue4m3"])) {
         (Some("kind::mxf8f6f4"), Some("scale_vec::1X"), Some("ue8m0")) => (1, Scale::Ue8m0),

@@ -9,7 +9,7 @@ use super::tcgen05::blocks_of;
 use crate::decoder::{Decoder, Space};
 use crate::machine::Machine;
 use crate::matrix_descriptor::MatrixDescriptor;
-use crate::tensor_core::{self, Element, K_BYTES, Scale};
+use crate::tensor_core::{self, Element, K_BYTES, Padding, Scale};
 use crate::tensor_memory::split;
 use crate::types::{BF16, E2M1, E4M3, E5M2, F16};
 use crate::warp::Action;
@@ -119,7 +119,7 @@ impl InstructionDescriptor {
             (Kind::F16, 1) => BF16,
             (Kind::Mxf8f6f4, 0) => E4M3,
             (Kind::Mxf8f6f4, 1) => E5M2,
-            (Kind::Mxf4nvf4, 1) if is_along_k => E2M1,
+            (Kind::Mxf8f6f4, 5) | (Kind::Mxf4nvf4, 1) if is_along_k => E2M1,
             _ => return Err(format!("unknown format in the instruction descriptor {:#x}", self.0)),
         };
         let scales = scales.map(|address| {
@@ -136,7 +136,10 @@ impl InstructionDescriptor {
         });
         Ok(Operand {
             matrix: MatrixDescriptor::new(matrix)?,
-            element: Element::new(float),
+            element: match (kind, float) {
+                (Kind::Mxf8f6f4, E2M1) => Element::padded_e2m1(Padding::AfterSixteenCodes),
+                _ => Element::new(float),
+            },
             is_along_k,
             scales: scales.transpose()?,
         })

@@ -30,17 +30,19 @@ impl BoxOperand {
     }
 }
 
-/// Visits each 16 bytes of a box in shared memory, with the offset that they would have without the swizzle.
+/// Visits each 16 bytes of a box in shared memory, less any gap, with the offset that they would have with no
+/// swizzle and no gaps.
 fn for_each_chunk(
     machine: &mut Machine,
     map: &TensorMap,
     address: u64,
     mut visit: impl FnMut(usize, &mut [u8]),
 ) -> Result<()> {
-    let (bytes, first) = (machine.write(address, map.box_bytes(), BOX_ALIGNMENT)?, split_shared(address).1);
-    for offset in (0..bytes.len()).step_by(16) {
-        let place = swizzled(first + offset, map.swizzle_bytes as usize) - first;
-        visit(offset, &mut bytes[place..place + 16]);
+    let bytes = machine.write(address, map.in_shared(map.box_bytes()), BOX_ALIGNMENT)?;
+    let (first, size) = (split_shared(address).1, if map.has_gaps { 8 } else { 16 });
+    for offset in (0..map.box_bytes()).step_by(size) {
+        let place = swizzled(first + map.in_shared(offset), map.swizzle_bytes as usize) - first;
+        visit(offset, &mut bytes[place..place + size]);
     }
     Ok(())
 }
@@ -71,15 +73,16 @@ fn load(decoder: &mut Decoder, space: Space) -> Result<Action> {
             let signalled = if is_paired { rank & !1 | barrier_rank & 1 } else { rank };
             let (target, barrier) = (in_block(target, rank), in_block(barrier, signalled));
             let (map, runs) = (map.clone(), map.runs(&corner)?);
-            context.machine.write(target, map.box_bytes(), BOX_ALIGNMENT)?.fill(POISON);
+            context.machine.write(target, map.in_shared(map.box_bytes()), BOX_ALIGNMENT)?.fill(POISON);
             let work = context.work(move |machine| {
                 let mut dense = vec![0; map.box_bytes()];
                 for (address, place) in runs {
                     dense[place.clone()].copy_from_slice(machine.read(address, place.len(), 1)?);
                 }
                 for_each_chunk(machine, &map, target, |offset, chunk| {
-                    chunk.copy_from_slice(&dense[offset..][..16])
+                    chunk.copy_from_slice(&dense[offset..][..chunk.len()])
                 })?;
+                // CUTLASS's `TmaTransactionBytes` shows that the gaps are not counted.
                 machine.mbarrier(barrier)?.complete_bytes(dense.len())
             });
             context.machine.start(None, work);
@@ -93,6 +96,7 @@ fn store(decoder: &mut Decoder) -> Result<Action> {
     in_each_lane(move |context, lane| {
         let ((map, corner), source) = (target.read(context, lane)?, context.address(source, lane)?);
         ensure!(corner.iter().all(|&own| own >= 0), "a store cannot start at {corner:?}");
+        ensure!(!map.has_gaps, "a store cannot have gaps");
         let (runs, thread) = (map.runs(&corner)?, context.thread(lane));
         let work = context.work(move |machine| {
             let mut dense = vec![0; map.box_bytes()];
