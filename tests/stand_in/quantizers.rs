@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use prime_kernels::format::DType;
 use prime_kernels::format::Format::{Mxfp4, Mxfp8, Nvfp4, RoundedNvfp4};
-use prime_kernels::format::mxfp8::{self, Rebase};
+use prime_kernels::format::mxfp8::{Rebase, Recipe as Mxfp8Recipe};
 use prime_kernels::format::nvfp4::{Arithmetic, Recipe, Scales};
 use prime_kernels::problem::{Address, Job, Layout, Mxfp8Rows, RmsNorm, Rows, RowsShape, Values};
 
@@ -81,7 +81,7 @@ fn mxfp4(card: Card) {
             let (mut values, out) = (values(layout, tensors), tensors.quantized_output(layout));
             if has_any_bits {
                 values.bf16 = tensors.input(layout.rows.total() * layout.width, |random, index| {
-                    (random.u16(..) & 0x80FF | (index / 32 % 128) as u16 * 0x100).to_le_bytes()
+                    (random.u16(..) & 0x80FF | ((index / 32 % 128) as u16 * 0x100)).to_le_bytes()
                 });
             }
             // SAFETY: the layout gave each tensor its size.
@@ -103,7 +103,7 @@ fn four_bit_weights_to_mxfp8(card: Card) {
                     source.block_scales = tensors.any_scales(layout);
                 }
                 let out = tensors.quantized_output(Layout { format: Mxfp8, ..layout }.transposed());
-                let recipe = mxfp8::Recipe { rebase: Rebase::Never, inf_is_nan: true };
+                let recipe = Mxfp8Recipe { rebase: Rebase::Never, inf_is_nan: true };
                 // SAFETY: the layout gave each tensor its size.
                 unsafe { lowering.requantize_weights(source, layout, out, recipe, Address::default()) }
             });

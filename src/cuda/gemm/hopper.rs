@@ -43,7 +43,7 @@ impl Kernel for Hopper {
 
     /// The scratch memory holds the counter from which clusters claim tiles. No counter is needed if there
     /// are so few tiles that the clusters can hold all of them from the start.
-    fn scratch_bytes(&self, shape: &GemmShape, sms: usize) -> usize {
+    fn scratch_bytes(&self, Gemm { shape, .. }: &Gemm, sms: usize) -> usize {
         let at_once = capped(sms) / PK_SM90_CLUSTER as usize * PK_SM90_TILE_SLOTS as usize;
         if most_cluster_tiles(shape) > at_once { size_of::<i32>() } else { 0 }
     }
