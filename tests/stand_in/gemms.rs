@@ -80,7 +80,7 @@ fn with_fusions(card: Card, formats: [Format; 2]) {
             [shape.rows, shape.groups * shape.columns].map(|rows| tensors.eighths(rows * rank));
         gemm.low_rank = Some(LowRank { inner, outer, rank, adapters: None });
     });
-    let ungated = Problem { sizes: &[0, 170, 97], columns: 136, ..forward };
+    let ungated = Problem { sizes: &[0, 300, 97], columns: 136, ..forward };
     check(ungated, &|gemm, tensors| activate(gemm, tensors, Activation::Gelu));
     let dense = Problem { sizes: &[600], padding: 0, ..forward };
     check(dense, &activate_a_dense_layer);
