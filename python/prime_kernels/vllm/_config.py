@@ -182,4 +182,16 @@ class Nvfp4A16Config(PrimeConfig):
     recipe = "nvfp4_a16"
 
 
-CONFIGS = Bf16Config, Mxfp8Config, Fp8BlockConfig, Nvfp4Config, Nvfp4A16Config
+class Nvfp4A8Config(PrimeConfig):
+    recipe = "nvfp4_a8"
+
+
+class Mxfp4A16Config(PrimeConfig):
+    recipe = "mxfp4_a16"
+
+
+class Mxfp4A8Config(PrimeConfig):
+    recipe = "mxfp4_a8"
+
+
+CONFIGS = tuple(PrimeConfig.__subclasses__())
