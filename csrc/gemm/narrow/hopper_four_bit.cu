@@ -114,7 +114,5 @@ int pk_narrow_gemm_sm90_four_bit(const PkGemm* gemm, const PkNarrowMaps* maps, P
   using namespace prime_kernels::gemm::narrow;
   if (gemm->format == PK_MXFP4)
     return launch_gemm<FourBit<PK_MXFP4>, LongTiny, Small, Medium>(*gemm, *maps, plan, stream);
-  return launch_gemm<FourBit<PK_ROUNDED_NVFP4>, LongTiny, Small, Medium, Shape<16, 128, 8, 2, true>,
-                     Shape<48, 128, 8, 2, true>, Shape<32, 256, 8, 2>, Shape<64, 256, 16, 1>>(*gemm, *maps,
-                                                                                              plan, stream);
+  return launch_gemm<FourBit<PK_ROUNDED_NVFP4>, LongTiny, Small, Medium>(*gemm, *maps, plan, stream);
 }

@@ -3,8 +3,8 @@
 // A is in interleaved FP8.
 //
 // As in mxfp8.cu, a stage is one span of 128 values of K, whose product is summed separately, scaled, and
-// added to FP32 accumulators. A consumer has registers for the sums of only 128 rows, so it multiplies the
-// same weights by each half of the tile's rows in turn.
+// added to FP32 accumulators. A consumer has no registers for the sums of all rows, so it multiplies the
+// same weights by each part of the tile's rows in turn.
 #pragma once
 
 #include "gemm/expanding.cuh"
@@ -13,7 +13,7 @@
 
 namespace prime_kernels::gemm::sm90 {
 
-template <PkFormat kFormat, int kVariant = 0>
+template <PkFormat kFormat>
 struct FourBit : WgmmaTiling {
   using Weights = Expander<kFormat>;
   using Scaling = typename Weights::Scaling;
@@ -75,178 +75,98 @@ struct FourBit : WgmmaTiling {
     }
   };
 
-  // A stage's weights, on their way from shared memory to fragments.
-  struct Reader {
-    Weights weights;
-    Fragment words[kSteps / 2];
+  // The rows whose sums a consumer holds at once. With 128, ptxas spills registers. Two sets of sums, of
+  // which one is added while the other is multiplied, spill too. Both were a tenth slower.
+  static constexpr int kPartRows = 64, kPartAccs = kPartRows / 2;
 
-    __device__ __forceinline__ Reader(const Table& table, const Stage& stage, Place place, int k)
-        : weights(table, stage.scales[0] + place.scales, k) {
-#pragma unroll
-      for (int i = 0; i < kSteps / 2; ++i)
-        load_matrices(words[i].pairs, chunk_after(stage.codes[0] + place.chunk, 0, 2 * i));
-    }
-
-    // Expands the K steps from `first` up to `end`.
-    __device__ __forceinline__ void expand(Fragment (&steps)[kSteps], int first, int end) const {
-#pragma unroll
-      for (int step = first; step < end; ++step) {
-        weights.expand(steps[step], words[step / 2], step);
-        wgmma::pin(steps[step]);
-      }
-    }
-  };
-
-  static constexpr int kPartAccs = kVariant == 0 ? 64 : 32;
-
-  template <int kAccs>
-  struct Sums {
+  // Multiplies a stage's weights by one part of the tile's rows after another.
+  struct Parts {
+    // This is always false, but ptxas cannot know that. A part's first wgmma adds to `sums` if it is true,
+    // which makes ptxas keep all parts in the same registers.
     bool never;
-    float of[2][kPartAccs] = {};
-  };
+    float sums[kPartAccs] = {};
 
-  template <int kAccs, int kPart>
-  struct Part {
-    static constexpr int kFirst = kPart * kPartAccs, kCount = std::min(kAccs - kFirst, kPartAccs);
-    static constexpr int kRuns = kCount / 16;
-    float (&sums)[kCount];
-    bool never;
-    __device__ Part(Sums<kAccs>& all)
-        : sums(reinterpret_cast<float (&)[kCount]>(all.of[kVariant == 2 ? kPart % 2 : 0])),
-          never(all.never) {}
-    float rows[8][kPartAccs / 16];
-
-    __device__ __forceinline__ void start(const Fragment (&steps)[kSteps], const Stage& stage, int first = 0,
-                                          int end = kSteps) {
+    // Starts the K steps from `first` up to `end`, for kAccs accumulators from acc[kFirst] on.
+    template <int kFirst, int kAccs>
+    __device__ __forceinline__ void start(const Fragment (&steps)[kSteps], const Stage& stage, int first,
+                                          int end) {
+      auto& part = reinterpret_cast<float (&)[std::min(kAccs - kFirst, kPartAccs)]>(sums);
       wgmma::begin_batch();
 #pragma unroll
       for (int step = first; step < end; ++step)
-        wgmma::issue_fp8(sums, steps[step], {stage.a[2 * kFirst / kBoxRows], step}, step > 0 || never);
+        wgmma::issue_fp8(part, steps[step], {stage.a[2 * kFirst / kBoxRows], step}, step > 0 || never);
       wgmma::commit_batch();
     }
 
-    __device__ __forceinline__ void read(const Stage& stage, int turn) {
-      const float4* entry =
-          stage.row_factors[2 * kFirst / kHalfRows] + turn / 2 * 8 + lane_index() % 4 * 2 + turn % 2;
-      if constexpr (kPartAccs == 64) {
-        const float4 v = *entry;
-        rows[turn][0] = v.x, rows[turn][1] = v.y, rows[turn][2] = v.z, rows[turn][3] = v.w;
-      } else {
-        const float2 v = reinterpret_cast<const float2*>(entry)[kPart % 2];
-        rows[turn][0] = v.x, rows[turn][1] = v.y;
-      }
-    }
-
-    template <int kPending, int kAhead>
-    __device__ __forceinline__ void add(float (&acc)[kAccs], const Stage& stage,
-                                        typename Weights::Factors factors) {
-#pragma unroll
-      for (int turn = 0; turn < kAhead; ++turn) read(stage, turn);
-      wgmma::wait<kPending>();
-      wgmma::pin(sums);
+    // Adds the part that has been started, and then multiplies and adds the later ones. It returns zero, in a
+    // register that is not ready until the last of the stage has been read.
+    template <int kFirst, int kAccs>
+    __device__ __forceinline__ int finish(float (&acc)[kAccs], const Fragment (&steps)[kSteps],
+                                          const Stage& stage, typename Weights::Factors factors) {
+      constexpr int kCount = std::min(kAccs - kFirst, kPartAccs), kPart = kFirst / kPartAccs;
+      // A lane has two neighbouring rows of every eight, so eight of every 32.
+      float2 rows[8];
+      uint32_t seen = 0;
 #pragma unroll
       for (int turn = 0; turn < 8; ++turn) {
-        if (turn + kAhead < 8) read(stage, turn + kAhead);
+        const float4* entry = stage.row_factors[kPart / 2] + turn / 2 * 8 + lane_index() % 4 * 2 + turn % 2;
+        rows[turn] = reinterpret_cast<const float2*>(entry)[kPart % 2];
+        seen |= __float_as_uint(rows[turn].x);
+      }
+      wgmma::wait<0>();
+      wgmma::pin(reinterpret_cast<float (&)[kCount]>(sums));
 #pragma unroll
-        for (int i = 0; i < 2 * kRuns; ++i) {
+      for (int turn = 0; turn < 8; ++turn) {
+#pragma unroll
+        for (int i = 0; i < kCount / 8; ++i) {
           const int index = i / 2 * 16 + turn / 2 * 4 + i % 2 * 2 + turn % 2;
           float& total = acc[kFirst + index];
-          total = __fmaf_rn(sums[index], factors.of(rows[turn][i / 2], i % 2), total);
+          total = __fmaf_rn(sums[index], factors.of(i / 2 ? rows[turn].y : rows[turn].x, i % 2), total);
           wgmma::pin(total);
         }
       }
+      if constexpr (kFirst + kCount == kAccs) {
+        return never ? seen : 0;
+      } else {
+        start<kFirst + kCount, kAccs>(steps, stage, 0, kSteps);
+        return finish<kFirst + kCount>(acc, steps, stage, factors);
+      }
     }
   };
-
-  template <int kAccs, int kPart>
-  static __device__ __forceinline__ void finish(float (&acc)[kAccs], Sums<kAccs>& sums,
-                                                Part<kAccs, kPart>& part, const Fragment (&steps)[kSteps],
-                                                const Stage& stage, typename Weights::Factors factors) {
-    constexpr int kAhead = kVariant == 0 ? 1 : kVariant == 1 ? 8 : 3;
-    if constexpr ((kPart + 1) * kPartAccs >= kAccs) {
-      part.template add<0, kVariant == 0 ? 1 : 8>(acc, stage, factors);
-    } else {
-      Part<kAccs, kPart + 1> next(sums);
-      if (kVariant == 2) next.start(steps, stage);
-      part.template add<kVariant == 2, kAhead>(acc, stage, factors);
-      if (kVariant != 2) next.start(steps, stage);
-      finish(acc, sums, next, steps, stage, factors);
-    }
-  }
 
   template <int kAccs, class Feed>
   static __device__ __forceinline__ void accumulate(float (&acc)[kAccs], Feed feed, const Tile& tile,
                                                     int consumer, int warp) {
     const Place place(tile, consumer, warp);
-    int k = uniform(tile.k);
-    Sums<kAccs> sums{feed.gemm.k < 0};
-    if constexpr (kVariant == 3) {
-      constexpr int kParts = ceil_div(kAccs, kPartAccs);
-      int slot = feed.take();
-      Fragment steps[kSteps];
-      const Reader first(feed.shared.table, feed[slot], place, k);
-      first.expand(steps, 0, kSteps);
-      auto factors = first.weights.factors();
+    Parts parts{feed.gemm.k < 0};
 #pragma unroll 1
-      do {
-        const int current = slot;
-        const Stage& stage = feed[current];
-        Part<kAccs, 0> part(sums);
-        part.start(steps, stage);
-        if ((k -= kK) > 0) slot = feed.take();
-        const Reader reader(feed.shared.table, feed[slot], place, k);
-        Fragment later[kSteps];
-        if (kParts == 1) reader.expand(later, 0, kSteps);
-        part.template add<0, 4>(acc, stage, factors);
-        [&]<int... kI>(std::integer_sequence<int, kI...>) {
-          (
-              [&] {
-                Part<kAccs, kI + 1> next(sums);
-                next.start(steps, stage);
-                reader.expand(later, kI * kSteps / std::max(kParts - 1, 1),
-                              (kI + 1) * kSteps / std::max(kParts - 1, 1));
-                next.template add<0, 4>(acc, stage, factors);
-              }(),
-              ...);
-        }(std::make_integer_sequence<int, kParts - 1>{});
+    for (int k = uniform(tile.k); k > 0; k -= kK) {
+      const int slot = feed.take();
+      const Stage& stage = feed[slot];
+      Fragment words[kSteps / 2], steps[kSteps];
 #pragma unroll
-        for (int step = 0; step < kSteps; ++step)
-          for (int i = 0; i < 4; ++i)
-            asm volatile("prmt.b32 %0, %1, %1, %2;"
-                         : "=r"(steps[step].pairs[i])
-                         : "r"(later[step].pairs[i]), "r"(0x3210 + threadIdx.y));
-        wgmma::pin(steps);
-        factors = reader.weights.factors();
-        __syncwarp();
-        feed.free(current);
-      } while (k > 0);
-    } else {
-#pragma unroll 1
-      for (; k > 0; k -= kK) {
-        const int slot = feed.take();
-        const Stage& stage = feed[slot];
-        const Reader reader(feed.shared.table, stage, place, k);
-        Fragment steps[kSteps];
-        Part<kAccs, 0> part(sums);
-        // The last two K steps are expanded while the first two run.
+      for (int i = 0; i < kSteps / 2; ++i)
+        load_matrices(words[i].pairs, chunk_after(stage.codes[0] + place.chunk, 0, 2 * i));
+      const Weights weights(feed.shared.table, stage.scales[0] + place.scales, k);
+      // The last two K steps are expanded while the first two run.
 #pragma unroll
-        for (int first = 0; first < kSteps; first += 2) {
-          reader.expand(steps, first, first + 2);
-          part.start(steps, stage, first, first + 2);
+      for (int first = 0; first < kSteps; first += 2) {
+#pragma unroll
+        for (int step = first; step < first + 2; ++step) {
+          weights.expand(steps[step], words[step / 2], step);
+          wgmma::pin(steps[step]);
         }
-        finish(acc, sums, part, steps, stage, reader.weights.factors());
-        // Every lane must have read its factors before the stage is freed.
-        __syncwarp();
-        feed.free(slot);
+        parts.template start<0, kAccs>(steps, stage, first, first + 2);
       }
+      // An arrival can overtake a read of shared memory, so its address is made to wait for the reads.
+      feed.free(slot + parts.template finish<0>(acc, steps, stage, weights.factors()));
     }
   }
 };
 
 template <PkFormat kFormat>
 cudaError_t launch_four_bit(const PkGemm& gemm, const PkGemmMaps& maps, int grid, void* stream) {
-  return launch_gemm<FourBit<kFormat, 1>, Store, Activate, Pointwise, ActivateToFp8>(gemm, maps, grid,
-                                                                                     stream);
+  return launch_gemm<FourBit<kFormat>, Store, Activate, Pointwise, ActivateToFp8>(gemm, maps, grid, stream);
 }
 
 }  // namespace prime_kernels::gemm::sm90

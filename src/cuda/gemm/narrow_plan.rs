@@ -48,9 +48,7 @@ const TABLED_TINY: NarrowTile = NarrowTile { has_long_stages: true, has_table: t
 const TABLED_SMALL: NarrowTile = NarrowTile { has_table: true, occupancy: 2, ..SMALL };
 const FLAT: NarrowTile = NarrowTile { name: "32x256", columns: 256, ..TABLED_SMALL };
 const BROAD: NarrowTile = NarrowTile { name: "64x256", rows: 64, columns: 256, occupancy: 1, ..TABLED_SMALL };
-const X16: NarrowTile = NarrowTile { name: "16x128", rows: 16, has_long_stages: true, ..MEDIUM };
-const X48: NarrowTile = NarrowTile { name: "48x128", rows: 48, ..X16 };
-const TILES: [NarrowTile; 10] = [X16, X48, SLIM, DEEP, TINY, SMALL, FLAT, MEDIUM, BROAD, TALL];
+const TILES: [NarrowTile; 8] = [SLIM, DEEP, TINY, SMALL, FLAT, MEDIUM, BROAD, TALL];
 
 const HOPPER_KIB: usize = 228;
 /// The most shared memory that a portable thread block takes, counting the part that the driver reserves.
@@ -126,8 +124,6 @@ impl Planner<'_> {
     /// weights.
     fn nearest(&self, tile: NarrowTile) -> NarrowTile {
         match tile {
-            X16 | X48 | FLAT | BROAD if self.expands() && self.shape.b == Format::RoundedNvfp4 => tile,
-            X16 | X48 => self.nearest(SMALL),
             SLIM if !self.has_slim() => self.nearest(TINY),
             DEEP if !self.has_deep() => TINY,
             TINY if self.has_tables() => TABLED_TINY,
@@ -154,7 +150,8 @@ impl Planner<'_> {
         match self.shape.groups {
             1 => self.dense_tile(),
             _ if self.has_slim() && self.average_rows() <= 32 => Some(SLIM),
-            _ if self.is_shuffled() || self.expands() => self.routed_shuffled_tile(),
+            _ if self.is_shuffled() => self.routed_shuffled_tile(),
+            _ if self.expands() => self.routed_expanding_tile(),
             _ if self.has_tables() => self.routed_nvfp4_tile(is_long),
             _ => self.routed_tile(),
         }
@@ -203,6 +200,15 @@ impl Planner<'_> {
             ..=4 => Some(TINY),
             5..=16 => Some(SMALL),
             17..=64 => Some(TALL),
+            _ => None,
+        }
+    }
+
+    fn routed_expanding_tile(&self) -> Option<NarrowTile> {
+        match self.average_rows() {
+            ..=4 => Some(TINY),
+            5..=15 => Some(SMALL),
+            16..=48 => Some(MEDIUM),
             _ => None,
         }
     }
@@ -261,11 +267,7 @@ impl Planner<'_> {
             || k <= SHORT_K
             || self.shape.groups > MANY_GROUPS;
         let are_alike = self.shape.groups > 1 && self.average_rows() <= 4;
-        let persists = self.on_hopper
-            && !tile.deep
-            && tile != SLIM
-            && (starts_slowly || are_alike)
-            && std::env::var_os("PK_ONCE").is_none();
+        let persists = self.on_hopper && !tile.deep && tile != SLIM && (starts_slowly || are_alike);
         let blocks = if persists { tiles.min(resident) } else { tiles };
         NarrowPlan { tile, splits: k.div_ceil(split_k), split_k, blocks, shared_kib: self.shared_kib }
     }
@@ -341,6 +343,16 @@ mod tests {
         assert_eq!(tiles(Format::Nvfp4, true), [Some(TABLED_TINY), Some(FLAT), Some(BROAD), None, None]);
         assert_eq!(tiles(Format::Bf16, true), [Some(TINY), Some(SMALL), Some(TALL), None, None]);
         assert_eq!(tiles(Format::Nvfp4, false), [Some(TINY), Some(SMALL), Some(MEDIUM), Some(MEDIUM), None]);
+    }
+
+    #[test]
+    fn four_bit_weights_by_fp8_take_the_wide_kernel_from_49_rows() {
+        let tile = |rows: usize| {
+            let shape =
+                GemmShape { a: Format::InterleavedFp8, ..shape(Format::Mxfp4, 32, 32 * rows, 4096, 128) };
+            plan("", shape, true, false).map(|plan| plan.tile)
+        };
+        assert_eq!([4, 8, 48, 49].map(tile), [Some(LONG_TINY), Some(SMALL), Some(MEDIUM), None]);
     }
 
     #[test]
