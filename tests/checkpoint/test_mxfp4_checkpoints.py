@@ -111,7 +111,7 @@ def test_weights_that_are_not_finite_are_neither_written_nor_read(tmp_path, layo
 
 def test_a_recipe_or_a_convention_for_another_format_is_refused(tmp_path):
     weights = [quantize_experts(torch.randn(2, n, 32).bfloat16(), "nvfp4") for n in (64, 32)]
-    with pytest.raises(ValueError, match="convention must be"):
+    with pytest.raises(ValueError, match=r"convention must be .* in nvfp4, .* holds only MXFP4"):
         save_experts(tmp_path, PREFIX, *weights, convention="gpt-oss")
     save_experts(tmp_path, PREFIX, *weights)
     assert load_experts(tmp_path, PREFIX, recipe="nvfp4_a8")[0].format is NVFP4

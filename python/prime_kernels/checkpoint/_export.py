@@ -12,7 +12,15 @@ from ..formats import FP8_BLOCK, MXFP4, MXFP8, NVFP4, Format, QuantizedTensor
 from ..formats.parameter import is_even
 from . import _fp8
 from ._matrices import in_grain, matrix_tensors, split_stacks
-from ._mxfp4_layouts import COMPRESSED_TENSORS, DEEPSEEK_V4, GPT_OSS, Layout, layout_for, mxfp4_tensors
+from ._mxfp4_layouts import (
+    COMPRESSED_TENSORS,
+    DEEPSEEK_V4,
+    GPT_OSS,
+    LAYOUTS,
+    Layout,
+    layout_for,
+    mxfp4_tensors,
+)
 from ._names import CONVENTIONS, NAMED, NUMBERED
 from ._stacked import gpt_oss_tensors
 
@@ -51,6 +59,12 @@ class Export:
     """
 
     def __init__(self, convention: str = "modelopt") -> None:
+        if convention in tuple(LAYOUTS.keys() - CONVENTIONS):
+            raise ValueError(
+                f"convention must be 'modelopt' or 'compressed-tensors', but got {convention!r}: leave it "
+                "out, since the default writes that family's MXFP4 experts in its published layout. Only "
+                "save_experts takes a layout's name"
+            )
         check_choice("convention", convention, tuple(CONVENTIONS))
         self.convention = convention
         self._formats: dict[str, Format] = {}

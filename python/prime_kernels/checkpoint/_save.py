@@ -84,6 +84,12 @@ def save_experts(
     prefix, numbers = checked_prefix(prefix), checked_experts(experts)
     projections = _checked_projections(prefix, gate_up, down)
     is_mxfp4 = projections["down"].format is MXFP4
+    if not is_mxfp4 and convention in tuple(LAYOUTS.keys() - CONVENTIONS):
+        raise ValueError(
+            f"convention must be 'modelopt' or 'compressed-tensors' for weights in "
+            f"{projections['down'].format.standard.name}, but got {convention!r}, which holds only MXFP4. To "
+            "keep a checkpoint's MXFP4 in that format, pass recipe='mxfp4_a16' to load_experts"
+        )
     check_choice("convention", convention, (None, *(CONVENTIONS | LAYOUTS if is_mxfp4 else CONVENTIONS)))
     count, is_fp8 = len(projections["down"].codes), projections["down"].format is FP8_BLOCK
     if numbers is not None and not len(numbers) == len(set(numbers)) == count:

@@ -6,14 +6,17 @@ PEFT records only the name of the base model. That checkpoint may be in BF16 alt
 
 import json
 import os
+import warnings
+from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedConfig
 
+from .. import model_recipe
 from ._frozen import is_frozen, our_modules
-from ._host import adapter_in, find_file, implementation_of
+from ._host import HUB_ARGUMENTS, adapter_in, find_file, implementation_of
 from ._options import PREFIX, recipes_of
 from ._quantizer import PrimeConfig
 
@@ -57,3 +60,26 @@ def with_recorded_recipe(name: Any, arguments: dict[str, Any]) -> dict[str, Any]
     if record["frozen"]:
         return arguments | {"quantization_config": PrimeConfig(**{"layers": {}} | options)}
     return arguments | {"experts_implementation": PREFIX + options["recipe"], "prime_options": options}
+
+
+def follow_recorded_recipe(model: Any, adapter: Any, adapter_count: int, arguments: dict[str, Any]) -> None:
+    """Switches a loaded model to the recipe of the adapter that it just got, or warns that the two differ.
+
+    The model is switched only if nobody named its recipe, it has no other adapter, and its weights are in the
+    recipe's format. A model that does not run on our kernels is left alone.
+    """
+    hub = {key: arguments[key] for key in HUB_ARGUMENTS if arguments.get(key) is not None}
+    if not (modules := our_modules(model)) or (record := recorded_recipe(adapter, **hub)) is None:
+        return
+    trained = model_recipe(record["prime_options"]).to_dict()
+    if adapter_count == 1 and vars(model).get("_prime_recipe_is_default"):
+        with suppress(ValueError):
+            model.set_experts_implementation(PREFIX + trained["recipe"])
+    if (running := recipes_of(modules[0]).to_dict()) != trained:
+        keys = [key for key in trained | running if key == "recipe" or trained.get(key) != running.get(key)]
+        then, now = (", ".join(f"{key}={side.get(key)!r}" for key in keys) for side in (trained, running))
+        warnings.warn(
+            f"The adapter {adapter} was trained under {then}, but the model runs under {now}, so its results "
+            "will differ. AutoPeftModelForCausalLM.from_pretrained(adapter) rebuilds the trained model.",
+            stacklevel=4,
+        )

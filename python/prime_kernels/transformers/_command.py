@@ -18,7 +18,7 @@ from ._load import class_of, quantization_of, refuse_adapter
 from ._merge import Adapter
 from ._names import skeleton
 from ._options import store_options, with_sub_configs
-from ._quantizer import DEFAULT_RECIPE
+from ._quantizer import DEFAULT_RECIPE, DEQUANTIZING
 from ._save import config_entries, write_config
 from ._shards import folder_of, other_files, size_in_bytes, weights_in, write_shards
 from ._source import Source
@@ -171,6 +171,7 @@ def _checked_device(device: torch.device | str | int | None) -> torch.device:
 
 def _quantized_already(name: str) -> ValueError:
     return ValueError(
-        f"the model must be in BF16 or FP8, but {name} is quantized already: load_model reads it as it is, "
-        "and an adapter for it must be kept separate, not merged"
+        f"the model must be in BF16 or FP8, but {name} is quantized already: load_model reads it as it is. "
+        "Keep a small adapter separate, since a merge would round it away. To merge a large one, or to "
+        f"change the format, start from BF16. {DEQUANTIZING}"
     )

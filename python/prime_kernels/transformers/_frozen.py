@@ -36,6 +36,22 @@ def running_recipe(module: Any) -> Recipe:
     return recipe_of(module, NAMES.get(implementation_of(module.config)))
 
 
+def check_formats(model: torch.nn.Module, name: str | None = None) -> None:
+    """Raises `ValueError` unless every frozen weight is in the format of its layer's recipe.
+
+    `name` is the recipe that the model is about to run under. The default is the one that it runs under now.
+    """
+    for path, module in experts_modules(model).items():
+        for weight in (local(getattr(module, key)) for key in weight_names(module) if is_frozen(module)):
+            recipe = running_recipe(module) if name is None else recipe_of(module, name)
+            if isinstance(weight, FrozenWeight) and weight.format.standard.name != recipe.weight_format:
+                raise ValueError(
+                    f"recipe must be for weights in {weight.format.standard.name}, since {path} is frozen in "
+                    f"that format, but is {recipe.name!r}: to change the format, name the recipe as you load "
+                    "the model"
+                )
+
+
 def as_frozen(module: Any, name: str, packed: Any, dtype: torch.dtype) -> FrozenWeight:
     """Wraps packed `[E, N, K]` weights so that they have the layout of the module's parameter `name`."""
     _, transposed, interleaved = layout_of(module)

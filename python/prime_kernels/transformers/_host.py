@@ -9,6 +9,8 @@ from transformers.utils.hub import cached_file
 
 # The method of `PreTrainedModel` that reads the weights, given the built model, its files and its device map.
 READ_WEIGHTS = "_load_pretrained_model"
+# The arguments of a loading call that say where its files are, and that `find_file` takes.
+HUB_ARGUMENTS = "cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"
 
 
 def wraps(owner: Any, name: str | None = None) -> Callable[[Callable[..., Any]], None]:

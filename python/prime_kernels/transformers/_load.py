@@ -16,6 +16,7 @@ from ..checkpoint import can_read, format_of
 from ._adapter_recipe import with_recorded_recipe
 from ._folder import CONFIG
 from ._host import (
+    HUB_ARGUMENTS,
     READ_WEIGHTS,
     can_set_implementation,
     find_file,
@@ -25,11 +26,9 @@ from ._host import (
     wraps,
 )
 from ._names import skeleton
-from ._options import NAMES, experts_modules, forget_name, replace_options, with_sub_configs
+from ._options import NAMES, experts_modules, forget_name, replace_options, stored_name, with_sub_configs
 from ._quantizer import METHOD, PrimeConfig, Quantizer
 from ._save import GUARD
-
-_HUB = "cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"
 
 
 class _Call(NamedTuple):
@@ -83,7 +82,7 @@ def load_model(
         for part in with_sub_configs(config):
             set_implementation(part, None)
     else:
-        hub = {key: arguments[key] for key in (*_HUB, "trust_remote_code") if key in arguments}
+        hub = {key: arguments[key] for key in (*HUB_ARGUMENTS, "trust_remote_code") if key in arguments}
         config = transformers.AutoConfig.from_pretrained(config or name, **hub)
     if quantization_of(config) is None and "torch_dtype" not in arguments:
         arguments.setdefault("dtype", torch.bfloat16)
@@ -126,6 +125,9 @@ def from_dict(original: Any, kind: Any, config_dict: dict[str, Any], **arguments
     options, result = arguments.pop("prime_options", None), original(kind, config_dict, **arguments)
     if options is not None:
         replace_options(result[0] if isinstance(result, tuple) else result, options)
+        # An Auto class passes the unused arguments to `from_pretrained`, which must see a named recipe.
+        if isinstance(result, tuple) and "recipe" in options:
+            result[1]["prime_options"] = options
     return result
 
 
@@ -167,6 +169,7 @@ def get_hf_quantizer(original: Any, config: Any, given: Any, *args: Any, **kwarg
         del config.transformers_weights
     quantizer, *rest = original(config, given or PrimeConfig(), *args, **kwargs)
     quantizer.is_asked_for, quantizer.implementation = given is not None, implementation
+    quantizer.options_name_recipe = "recipe" in (options or ())
     quantizer.tensors = call.arguments.get("state_dict")
     return quantizer, *rest
 
@@ -180,10 +183,13 @@ def _is_ours(call: _Call, config: Any, given: Any) -> bool:
         return False
     stored = quantization_of(config)
     if stored is None and call.name is not None and (can_set_implementation(call.kind) or config.sub_configs):
+        # An Auto class that is given `quantization_config=None` erases the checkpoint's entry from the
+        # config, and the experts would then get random weights. If the class goes on with the `text_config`,
+        # no None is left to show that, so the file is also read for any config that records a recipe.
+        if vars(config).get("quantization_config", {}) is None or stored_name(config):
+            stored = _read_json(call, CONFIG).get("quantization_config")
         # NVIDIA's earlier checkpoints name their format only in this file.
-        hub = {key: call.arguments[key] for key in _HUB if key in call.arguments}
-        file = find_file(os.fspath(call.name), "hf_quant_config.json", **hub)
-        stored = json.loads(Path(file).read_bytes()) if file else None
+        stored = stored or _read_json(call, "hf_quant_config.json") or None
     if stored is None:
         return given is not None
     stored = {"expert_dtype": getattr(config, "expert_dtype", None)} | stored
@@ -198,6 +204,13 @@ def _is_ours(call: _Call, config: Any, given: Any) -> bool:
             f"({stored.get('quant_method')}): load the model's BF16 checkpoint instead"
         )
     return True
+
+
+def _read_json(call: _Call, name: str) -> dict[str, Any]:
+    """Returns the contents of one of the checkpoint's files, or `{}` if it has no such file."""
+    hub = {key: call.arguments[key] for key in HUB_ARGUMENTS if key in call.arguments}
+    file = find_file(os.fspath(call.name), name, **hub)
+    return json.loads(Path(file).read_bytes()) if file else {}
 
 
 def _names_fp8_block(config: Any) -> bool:

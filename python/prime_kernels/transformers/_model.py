@@ -5,9 +5,9 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from ._adapter_recipe import record_recipe
+from ._adapter_recipe import follow_recorded_recipe, record_recipe
 from ._experts import check_can_run
-from ._frozen import is_frozen, our_modules
+from ._frozen import check_formats, is_frozen, our_modules
 from ._host import can_set_implementation, has_own_adapter, implementation_of, set_implementation, wraps
 from ._options import NAMES, PREFIX, experts_modules, forget_name, link_config, stored_name, with_sub_configs
 from ._resume import as_weights
@@ -32,6 +32,7 @@ def _check_can_take(model: PreTrainedModel, name: Any) -> None:
         raise _no_effect(name, model)
     for module in modules.values():
         check_can_run(module)
+    check_formats(model, NAMES[name])
 
 
 @wraps(PreTrainedModel)
@@ -93,6 +94,7 @@ def set_experts_implementation(original: Any, model: PreTrainedModel, experts_im
     original(model, experts_implementation)
     for part in parts:
         link_config(part)
+        vars(part).pop("_prime_recipe_is_default", None)
     if not isinstance(experts_implementation, dict):
         for module in experts_modules(model).values():
             if NAMES.keys() & {experts_implementation, implementation_of(module.config)}:
@@ -113,6 +115,7 @@ def save_pretrained(original: Any, model: PreTrainedModel, *args: Any, **kwargs:
         return None
     if not (modules := our_modules(model)):
         return original(model, *args, **kwargs)
+    check_formats(model)
     with recording_recipes(model, modules[0]):
         if any(map(is_frozen, modules)):
             return save_frozen(original, model, *args, **kwargs)
@@ -121,6 +124,15 @@ def save_pretrained(original: Any, model: PreTrainedModel, *args: Any, **kwargs:
                 "convention is for frozen experts, but this model's are trainable: call freeze_experts first"
             )
         return original(model, *args, **kwargs)
+
+
+@wraps(PreTrainedModel)
+def load_adapter(original: Any, model: Any, peft_model_id: Any = None, *args: Any, **kwargs: Any) -> Any:
+    result = original(model, peft_model_id, *args, **kwargs)
+    if peft_model_id is not None:
+        hub = kwargs | (kwargs.get("adapter_kwargs") or {})
+        follow_recorded_recipe(model, peft_model_id, len(model.peft_config), hub)
+    return result
 
 
 @wraps(PreTrainedModel)

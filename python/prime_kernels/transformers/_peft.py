@@ -18,10 +18,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ._adapter_recipe import LOADING, record_recipe
+from ._adapter_recipe import LOADING, follow_recorded_recipe, record_recipe
 from ._frozen import is_frozen
 from ._host import READ_WEIGHTS, has_own_adapter, implementation_of, is_expert_parallel, wraps
 from ._options import NAMES
+from ._quantizer import DEQUANTIZING
 
 
 def _takes_pairs(wrapper: Any) -> bool:
@@ -69,7 +70,8 @@ def check_merge_allowed(original: Any, tuner: BaseTuner) -> None:
             raise ValueError(
                 f"The adapter cannot be merged into {path}, whose weights are frozen: quantizing them again "
                 "would round most of it away. Nothing has changed. Save the adapter, and merge it into the "
-                "BF16 checkpoint with `python -m prime_kernels quantize MODEL OUT --adapter DIR`"
+                "BF16 checkpoint with `python -m prime_kernels quantize MODEL OUT --adapter DIR`. "
+                f"{DEQUANTIZING}. Only a large adapter survives a merge into dequantized weights"
             )
     original(tuner)
 
@@ -81,6 +83,14 @@ def save_pretrained(original: Any, model: Any, *args: Any, **kwargs: Any) -> Non
     if given.get("is_main_process", True):
         for name in given.get("selected_adapters") or model.peft_config:
             record_recipe(model, Path(given["save_directory"], "" if name == "default" else name))
+
+
+@wraps(PeftModel)
+def load_adapter(original: Any, model: Any, model_id: Any, *args: Any, **kwargs: Any) -> Any:
+    """Applies the adapter's recorded recipe. `PeftModel.from_pretrained` calls this method too."""
+    result = original(model, model_id, *args, **kwargs)
+    follow_recorded_recipe(model.get_base_model(), model_id, len(model.peft_config), kwargs)
+    return result
 
 
 @wraps(_BaseAutoPeftModel)

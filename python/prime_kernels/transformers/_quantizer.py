@@ -26,6 +26,12 @@ from ._options import NAMES, PREFIX, checked_experts_modules, experts_modules, s
 
 METHOD = "prime_kernels"
 DEFAULT_RECIPE = "nvfp4_a16"
+# The advice for a caller who needs BF16 weights, and has only a quantized checkpoint.
+DEQUANTIZING = (
+    "If the model has no BF16 checkpoint, dequantize it and save the result: for gpt-oss, pass "
+    "quantization_config=Mxfp4Config(dequantize=True) to from_pretrained, and for other models see "
+    "docs/transformers.md#dequantizing-a-checkpoint"
+)
 # The recipe for weights in each format, unless the caller or the checkpoint names one.
 _RECIPES = {
     "bf16": "bf16",
@@ -82,9 +88,11 @@ class Quantizer(HfQuantizer):
 
     quantization_config: Any
     is_trainable = True
-    # `get_hf_quantizer` sets these three: whether the caller passed a `PrimeConfig`, the caller's
-    # `experts_implementation`, and any `state_dict` that the caller passed in place of files.
+    # `get_hf_quantizer` sets these four: whether the caller passed a `PrimeConfig`, whether the caller's
+    # `prime_options` name a recipe, the caller's `experts_implementation`, and any `state_dict` that the
+    # caller passed in place of files.
     is_asked_for = True
+    options_name_recipe = False
     implementation: str | None = None
     tensors: dict[str, Tensor] | None = None
 
@@ -120,7 +128,9 @@ class Quantizer(HfQuantizer):
         if self.implementation not in (None, f"{PREFIX}{named}"):
             raise ValueError(
                 f"experts_implementation must be {PREFIX}{named or '<recipe>'} or left out, since the "
-                f"experts are frozen, but is {self.implementation!r}"
+                f"experts are frozen, but is {self.implementation!r}. To run other experts on a quantized "
+                "checkpoint, also pass transformers' own quantization_config for its format, such as "
+                "Mxfp4Config(dequantize=True) for gpt-oss"
             )
         first = next(iter(formats.values()), "nvfp4" if self.is_asked_for else "bf16")
         # One NVFP4 recipe can run a checkpoint that has layers in both 4-bit formats.
@@ -129,6 +139,8 @@ class Quantizer(HfQuantizer):
         recipes.check_layers(modules)
         store_options(model.config, recipes.to_dict())
         model.set_experts_implementation(PREFIX + recipes.default.name)
+        # An adapter that is loaded later may replace a recipe that the caller did not name.
+        model._prime_recipe_is_default = named is None and not self.options_name_recipe
         # A layer that is stored in MXFP4 is read as NVFP4 if its recipe is for NVFP4.
         formats = formats | {
             path: "nvfp4"
@@ -143,9 +155,10 @@ class Quantizer(HfQuantizer):
                 continue
             if format != "bf16" and not (is_default and is_default_stored):
                 raise ValueError(
-                    f"recipe must be for weights in {format}, as the checkpoint has {path}, but is "
-                    f"{wanted.name!r}: name {_RECIPES[format]!r}, or load the model's BF16 checkpoint"
-                    + ", or convert this one with `prime-kernels quantize --recipe`"
+                    f"recipe must be for weights in {format}, since the checkpoint stores {path} in that "
+                    f"format, but is {wanted.name!r}: name {_RECIPES[format]!r}, or load the model's BF16 "
+                    f"checkpoint. {DEQUANTIZING}"
+                    + ". `prime-kernels quantize --recipe` also converts FP8"
                     * (format == "fp8_block")
                 )
             # A layer that the checkpoint stores in another format than the default recipe's keeps that

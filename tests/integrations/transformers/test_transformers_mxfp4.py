@@ -1,12 +1,14 @@
 """Tests models that are published in MXFP4, exports to MXFP4, and "nvfp4_a8" on stored weights."""
 
 import json
+import re
+import warnings
 
 import pytest
 import torch
 from checkpoints import assert_same_mxfp4
 from safetensors.torch import load_file
-from support import assert_same_bits, relative_error
+from support import ROOT, assert_same_bits, relative_error
 
 transformers = pytest.importorskip("transformers", "5.27")
 peft = pytest.importorskip("peft")
@@ -214,3 +216,96 @@ def test_an_adapter_reloads_and_merges_under_its_recipe(tmp_path, recipe):
     plain = peft.PeftModel.from_pretrained(pretrained(base), adapter).merge_and_unload()
     freeze_experts(plain, recipe)
     assert_same_bits(logits(pretrained(tmp_path / "merged")), logits(plain))
+
+
+@pytest.mark.parametrize("recipe", [None, "mxfp4_a8", "nvfp4_a16"])
+def test_a_quantization_config_of_none_is_the_same_as_none_given(tmp_path, recipe):
+    if recipe is None:
+        publish(tmp_path, "gpt_oss")
+    else:
+        frozen("gpt_oss" if recipe == "mxfp4_a8" else "qwen3_moe", recipe).save_pretrained(tmp_path)
+    model, info = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, quantization_config=None, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(info.values())
+    assert_same_bits(logits(model), logits(pretrained(tmp_path)))
+
+
+def test_an_adapter_brings_its_recipe_to_a_loaded_model_unless_one_was_named(tmp_path):
+    publish(base := tmp_path / "base", "gpt_oss", 3)
+    want = logits(add_adapter(load_model(base, "mxfp4_a8"), adapter := tmp_path / "a8"))
+    add_adapter(load_model(base, "nvfp4_a16"), tmp_path / "nvfp4")
+    add_adapter(load_model(base), tmp_path / "a16")
+    auto = transformers.AutoModelForCausalLM.from_pretrained
+    with warnings.catch_warnings(action="error"):
+        assert_same_bits(logits(tuned := peft.PeftModel.from_pretrained(auto(base), adapter)), want)
+        (direct := load_model(base)).load_adapter(str(adapter))
+    assert direct.config._experts_implementation == "prime_mxfp4_a8"
+    with pytest.warns(UserWarning, match="under recipe='mxfp4_a16', but .* under recipe='mxfp4_a8'"):
+        tuned.load_adapter(tmp_path / "a16", "second")
+    assert_same_bits(logits(tuned), want)
+    (switched := auto(base)).set_experts_implementation("prime_mxfp4_a16")
+    for model, folder, name in (
+        (load_model(base, "mxfp4_a16"), adapter, "mxfp4_a8"),
+        (auto(base, experts_implementation="prime_mxfp4_a16"), adapter, "mxfp4_a8"),
+        (auto(base, prime_options={"recipe": "mxfp4_a16"}), adapter, "mxfp4_a8"),
+        (switched, adapter, "mxfp4_a8"),
+        (auto(base), tmp_path / "nvfp4", "nvfp4_a16"),
+    ):
+        with pytest.warns(UserWarning, match=f"under recipe='{name}'.* but .* under recipe='mxfp4_a16'"):
+            peft.PeftModel.from_pretrained(model, folder)
+        assert model.config._experts_implementation == "prime_mxfp4_a16"
+
+
+def test_each_refusal_of_a_published_model_names_a_way_that_works(tmp_path):
+    publish(base := tmp_path / "base", "gpt_oss", 3)
+    tuned = add_adapter(load_model(base), adapter := tmp_path / "adapter")
+    for call in (
+        tuned.merge_and_unload,
+        lambda: quantize_model(base, tmp_path / "out", adapter=adapter),
+        lambda: load_model(base, "bf16"),
+        lambda: pretrained(base, experts_implementation="eager"),
+    ):
+        with pytest.raises(ValueError, match=r"Mxfp4Config\(dequantize=True\)"):
+            call()
+    with pytest.raises(ValueError, match="got 'gpt-oss': leave it out"):
+        load_model(base).save_pretrained(tmp_path / "out", convention="gpt-oss")
+    dequantized(base, "gpt_oss").save_pretrained(tmp_path / "bf16")
+    quantize_model(tmp_path / "bf16", tmp_path / "out", adapter=adapter)
+    plain = peft.PeftModel.from_pretrained(pretrained(tmp_path / "bf16"), adapter).merge_and_unload()
+    freeze_experts(plain, "mxfp4_a16")
+    assert_same_bits(logits(pretrained(tmp_path / "out")), logits(plain))
+
+
+def test_eager_experts_multiply_the_dequantized_weights(tmp_path):
+    (model := frozen("gpt_oss", "mxfp4_a8")).save_pretrained(tmp_path)
+    ours = logits(model)
+    assert_same_bits(logits(dequantized(tmp_path, "gpt_oss")), ours)
+    model.set_experts_implementation("eager")
+    want = logits(dequantized(tmp_path, "gpt_oss", experts_implementation="eager"))
+    assert relative_error(logits(model), want) < 0.1 * relative_error(ours, want)
+    model.save_pretrained(tmp_path / "again")
+    assert_same_bits(logits(pretrained(tmp_path / "again")), ours)
+
+
+def test_frozen_experts_neither_take_nor_record_a_recipe_for_another_format(tmp_path):
+    want = logits(model := frozen("gpt_oss", "mxfp4_a16"))
+    message = "recipe must be for weights in mxfp4, since .* is frozen in that format, but is 'nvfp4_a16'"
+    with pytest.raises(ValueError, match=message):
+        model.set_experts_implementation("prime_nvfp4_a16")
+    assert_same_bits(logits(model), want)
+    model.config.prime_options["layers"] = {"0": "nvfp4_a16"}
+    with pytest.raises(ValueError, match=message):
+        model.save_pretrained(tmp_path)
+    assert contents(tmp_path) == {}
+
+
+def test_the_docs_dequantize_any_checkpoint_for_training(tmp_path, monkeypatch):
+    page = (ROOT / "docs" / "transformers.md").read_text()
+    (sample,) = re.findall(r"### Dequantizing a checkpoint.*?```python\n(.*?)```", page, re.DOTALL)
+    publish(source := tmp_path / "frozen", "mixtral")
+    monkeypatch.chdir(tmp_path)
+    exec(sample, {"load_model": load_model})
+    trainer, info = pretrained(tmp_path / "dequantized", output_loading_info=True)
+    assert not any(info.values()) and experts_of(trainer).down_proj.requires_grad
+    assert_same_bits(logits(trainer), logits(pretrained(source)))

@@ -8,7 +8,7 @@ from support import ROOT, assert_same_bits, relative_error
 
 transformers, peft, trl, datasets = map(pytest.importorskip, ("transformers", "peft", "trl", "datasets"))
 
-from models import frozen, logits, packed_parts, pretrained, tiny  # noqa: E402
+from models import edit_config, frozen, logits, packed_parts, pretrained, tiny  # noqa: E402
 from tokenizers import Tokenizer, models, pre_tokenizers  # noqa: E402
 
 from prime_kernels.transformers import PrimeConfig, load_model, quantize_model  # noqa: E402
@@ -164,6 +164,20 @@ def test_the_reference_model_of_an_export_is_the_policy(tmp_path, method, by_nam
     assert abs(trainer.state.log_history[0]["kl" if method == "GRPO" else "rewards/margins"]) < 1e-6
     assert_same_bits(logits(pretrained(tmp_path / "trained")), want)
     assert relative_error(want, logits(reference)) > 0.05
+
+
+@each_trainer
+def test_an_empty_prime_config_keeps_gpt_oss_frozen_in_mxfp4(tmp_path, method):
+    """Without a `quantization_config`, TRL asks transformers to dequantize such a checkpoint."""
+    source = save(published := frozen("gpt_oss", "mxfp4_a16"), tmp_path / "published")
+    edit_config(source, prime_options=None)
+    loading = {"quantization_config": PrimeConfig(), "dtype": "bfloat16"} | EAGER
+    adapter = {"peft_config": lora()} if method == "SFT" else {}
+    trainer = trainer_for(method, str(source), tmp_path / "out", loading, 1, **adapter)
+    for model in (trained(trainer), *([] if adapter else [trainer.ref_model])):
+        assert model.config._experts_implementation == "prime_mxfp4_a16"
+        assert_same_bits(packed_parts(model), packed_parts(published))
+    assert (tmp_path / "out" / "adapter_recipe.json").exists() == bool(adapter)
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
