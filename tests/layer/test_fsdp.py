@@ -17,6 +17,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from prime_kernels import Experts, Recipe, _native, moe, optim, quantize_shards
+from prime_kernels.formats.gathered import gathered_parts
 
 WIDTH, POLICY = 64, MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 RECIPES = {
@@ -126,6 +127,14 @@ def test_each_step_quantizes_once_and_keeps_the_bits(device, one_rank, refills, 
 def test_with_no_mixed_precision(device, one_rank, dtype):
     models = [model.to(dtype) for model in pair(device, mp_policy=MixedPrecisionPolicy())]
     assert assert_alike(*models, device) == 0
+
+
+def test_a_rank_that_is_alone_makes_no_copy_of_its_quantized_shard(device, one_rank):
+    model, _ = pair(device, "mxfp8")
+    model[0].unshard()
+    shard = model._prime_shards.shards[model[0].experts, ("down_proj",)]
+    parts = gathered_parts(model[0].experts.down_proj)
+    assert {part.untyped_storage().data_ptr() for part in parts} == {shard.buffer.data_ptr()}
 
 
 def test_one_changed_value_and_inference_mode(device, one_rank):

@@ -84,7 +84,7 @@ def test_the_real_model_example_reads_a_folder_and_a_text(model_folder):
     text.write_text("Some text of our own.\n" * 4, "utf-8-sig")
     header, _, *lines = run_python(example, model_folder, "--text", text).stdout.splitlines()
     rows = {line[:18].strip(): [float(field) for field in line[18:].split()[:6]] for line in lines}
-    assert header.endswith(" 88 tokens") and len(rows) == 9
+    assert header.endswith(" 88 tokens") and len(rows) == 13
     assert all(row[0] == pytest.approx(rows["eager"][0], rel=0.02) for row in rows.values())
     assert rows["nvfp4"][3] / rows["eager"][3] == pytest.approx(4.5 / 16, rel=0.02)
     assert all(0 <= row[5] <= row[4] + 1e-4 for row in rows.values())

@@ -140,37 +140,40 @@ class QuantizedShard:
                 )
         return self.buffer
 
-    def _before_gather(self, index: int, mesh: Any) -> tuple[list[Tensor], None]:
-        """The `fsdp_pre_all_gather` of the parameter `records[index]`. Returns the tensors to gather."""
-        if index > 0:
-            # The gate's all-gather carries the up half too, but FSDP2 needs a tensor for every parameter. So
-            # send a few bytes that nothing reads.
-            return [self._locals()[index].new_zeros(16, dtype=torch.uint8)], None
-        buffer = self._refreshed()
-        # Each part is normally gathered separately, so that the ranks' experts end up contiguous in it. If
-        # one shard holds all the experts, the buffer goes as one tensor, because on a single rank FSDP2 hands
-        # back only the first tensor.
-        return [buffer] if self.padded_experts == self.experts else self._split(buffer), None
+    def _before_gather(self, index: int, mesh: Any) -> tuple[list[Tensor], bool]:
+        """The `fsdp_pre_all_gather` of the parameter `records[index]`.
+
+        Returns the tensors to gather, and whether this rank is the only one that the weight is sharded over.
+        """
+        is_alone = mesh.size() == 1
+        if index == 0:
+            buffer = self._refreshed()
+            if not is_alone:
+                # Each part is gathered separately, so that the ranks' experts end up contiguous in it.
+                return self._split(buffer), False
+        # There is nothing to send: the gate's all-gather carries the up half too, and a rank that is alone
+        # reads its buffer in place. But FSDP2 needs a tensor for every parameter, so it gets a few bytes.
+        return [self._locals()[index].new_zeros(16, dtype=torch.uint8)], is_alone
 
     def _after_gather(
         self,
         index: int,
         gathered: tuple[Tensor, ...],
-        _: None,
+        is_alone: bool,
         dtype: torch.dtype,
         *,
         out: Tensor | None = None,
     ) -> Any:
         """The `fsdp_post_all_gather` of `records[index]`. Wraps the gathered parts in a `GatheredWeight`.
 
-        On later all-gathers, FSDP2 passes the earlier result as `out`. Its parts are views of the buffers
-        that FSDP2 has just refilled, so nothing is left to do.
+        On later all-gathers, FSDP2 passes the earlier result as `out`. Its parts are views of buffers
+        that have just been refilled, so nothing is left to do.
         """
         if out is not None:
             return None
         parts = [part.detach() for part in gathered]
         if index == 0:
-            parts = self._typed(self._split(parts[0]) if len(parts) == 1 else parts, self.experts)
+            parts = self.parts if is_alone else self._typed(parts, self.experts)
         views = tuple(
             geometry_of(view) if len(self.records) == 1 or number == index else None
             for number, view in enumerate(self.views)

@@ -103,6 +103,8 @@ def _checked_frozen(name: str, weight: object, recipe: Recipe, x: Tensor) -> tup
     got = type(weight).__name__
     if isinstance(weight, FROZEN):
         got = f"weights in {weight.format.standard.name}: pass the recipe that they were quantized for"
+        if recipe.weight_format == "mxfp4":
+            got += f", or load an MXFP4 checkpoint with load_experts(..., recipe={recipe.name!r})"
     raise TypeError(f"{name} must be a result of quantize_experts for recipe={recipe.name!r}, but got {got}")
 
 
