@@ -9,6 +9,30 @@ namespace prime_kernels::mxfp8 {
 
 constexpr int kChunkValues = 8;
 
+// Returns the BF16 values of eight E2M1 codes, given the values of the eight codes that have no sign bit.
+// This takes fewer instructions than dequantizing each code, and instruction issue bounds the kernel.
+__device__ __forceinline__ uint4 look_up(uint32_t codes, uint4 magnitudes) {
+  // Picks the low or the high bytes of four magnitudes. Unlike __byte_perm, prmt does not mask `indices`
+  // first.
+  const auto picked = [&](uint32_t bytes, uint32_t indices) {
+    uint32_t result;
+    asm("prmt.b32 %0, %1, %2, %3;"
+        : "=r"(result)
+        : "r"(__byte_perm(magnitudes.x, magnitudes.y, bytes)),
+          "r"(__byte_perm(magnitudes.z, magnitudes.w, bytes)), "r"(indices));
+    return result;
+  };
+  uint32_t pairs[4];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const uint32_t indices = (codes & 0x77777777u) >> 16 * half;
+    const uint32_t signs = __byte_perm(codes << 4, codes, half ? 0x7362 : 0x5140) & 0x80808080u;
+    const uint32_t low = picked(0x6420, indices), high = picked(0x7531, indices) ^ signs;
+    pairs[2 * half] = __byte_perm(low, high, 0x5140), pairs[2 * half + 1] = __byte_perm(low, high, 0x7362);
+  }
+  return {pairs[0], pairs[1], pairs[2], pairs[3]};
+}
+
 class Square {
  public:
   // Loads the square from BF16. Values past the live rows or the width become zero. The whole thread block
@@ -81,10 +105,17 @@ class Square {
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const uint32_t scale = scales[i] >> j / 2 * 8 & 0xFF;
-        chunks_[index((i * kThreads + threadIdx.x) / kParts, 4 * part + j)] =
-            kFormat == PK_MXFP4 ? mxfp4::Codec::decode_word(words[j], mxfp4::Codec::decode_scales(scales[i]))
-            : kFormat == PK_NVFP4 ? nvfp4::dequantize_word(words[j], scale, global_scales[i])
-                                  : nvfp4::dequantize_rounded_word(words[j], scale, global_scales[i]);
+        uint4& chunk = chunks_[index((i * kThreads + threadIdx.x) / kParts, 4 * part + j)];
+        if constexpr (kFormat == PK_MXFP4) {
+          chunk = mxfp4::Codec::decode_word(words[j], mxfp4::Codec::decode_scales(scales[i]));
+        } else {
+          // Both words of a block get the same magnitudes, which the compiler then computes only once.
+          constexpr uint32_t kUnsignedCodes = 0x76543210u;
+          chunk = look_up(words[j],
+                          kFormat == PK_NVFP4
+                              ? nvfp4::dequantize_word(kUnsignedCodes, scale, global_scales[i])
+                              : nvfp4::dequantize_rounded_word(kUnsignedCodes, scale, global_scales[i]));
+        }
       }
     }
     __syncthreads();

@@ -21,21 +21,26 @@ struct FourBit : WgmmaTiling {
   static constexpr PkProduct kProduct = PK_FORWARD;
   static constexpr int kK = mxfp8::kSpan;
   static constexpr int kABoxRows = kBoxRows;
-  static constexpr int kStages = 4, kResultBoxes = 2, kRegisters = 232;
-  static constexpr bool kPrepares = false, kSwaps = true;
+  static constexpr int kStages = 4, kResultBoxes = 2, kRegisters = 224;
+  static constexpr bool kPrepares = true, kSwaps = true;
   // A's scales are loaded in whole tiles, so a tile of rows starts at the start of one.
   static constexpr int kHalfRows = scale_layout::kTileRows, kStartMultiple = kHalfRows;
   static constexpr int kCodeChunks = kK / 2 / sizeof(uint4);
+  // The rows whose sums a consumer holds at once. With 128, ptxas spills registers. Two sets of sums, of
+  // which one is added while the other is multiplied, spill too. Both were a tenth slower.
+  static constexpr int kPartRows = 64, kPartAccs = kPartRows / 2, kLanePairs = kPartRows / 8;
 
   struct alignas(1024) Stage {
     uint4 a[kRows / kBoxRows][kBoxChunks];
     // B's codes, as one TMA box for each consumer. The box's swizzle is as wide as one row of codes.
     uint4 codes[kColumns][kCodeChunks];
-    // The tile of A's scales for each half of the rows. Entry i has those of rows i, i + 32, i + 64 and i
-    // + 96.
-    float4 row_factors[kRows / kHalfRows][kWarpSize];
+    // The tile of A's scales for each half of the rows. Entry i has rows i, i + 32, i + 64 and i + 96.
+    uint4 row_scales[kRows / kHalfRows][kWarpSize];
     // For each consumer, the tiles of scales that cover its columns.
     uint8_t scales[kConsumers][Weights::kScaleTiles * scale_layout::kTileBytes];
+    // The preparers write A's scales here as BF16 pairs, each of rows i and i + 32 of a part. A consumer lane
+    // has two neighbouring rows of every eight, and finds their pairs under its place in its quad.
+    alignas(16) uint32_t row_factors[kRows / kPartRows][4][kLanePairs];
   };
   static constexpr int kLoadedBytes = offsetof(Stage, scales) + sizeof(Stage::scales);
 
@@ -48,7 +53,7 @@ struct FourBit : WgmmaTiling {
                                               const PkGemmMaps& maps, Barrier& full, Gathered gathered) {
     const uint32_t k = index * kK;
     load_a<kCluster>(stage.a, tile, maps.a.data, full, gathered, [&](int row) { return tile.a_box(k, row); });
-    tma::load(stage.row_factors, maps.a.block_scales, tma::scale_tile(k / mxfp8::kBlock, tile.scale_row, 0),
+    tma::load(stage.row_scales, maps.a.block_scales, tma::scale_tile(k / mxfp8::kBlock, tile.scale_row, 0),
               full);
 #pragma unroll
     for (int i = 0; i < kConsumers; ++i) {
@@ -57,6 +62,17 @@ struct FourBit : WgmmaTiling {
       tma::load(stage.scales[i], maps.b.block_scales,
                 tma::scale_tile(k / Weights::kBlock, tile.column_of(i), tile.group), full);
     }
+  }
+
+  // Packs the scales of one half of the rows. They are powers of two, so BF16 holds them exactly. The
+  // mainloop is bound by shared memory's bandwidth, and in FP32 the scales would take as much of it as A's
+  // codes do.
+  static __device__ __forceinline__ void prepare(const PkGemm&, Stage& stage, const Tile&, int, int half) {
+    static_assert(kPreparers == kRows / kHalfRows);
+    const int row = lane_index(), owner = row % 8 / 2, turn = row / 8 * 2 + row % 2;
+    const uint4 scales = stage.row_scales[half][row];
+    stage.row_factors[2 * half][owner][turn] = __byte_perm(scales.x, scales.y, 0x7632);
+    stage.row_factors[2 * half + 1][owner][turn] = __byte_perm(scales.z, scales.w, 0x7632);
   }
 
   // Where a lane finds its weights in any stage.
@@ -75,16 +91,21 @@ struct FourBit : WgmmaTiling {
     }
   };
 
-  // The rows whose sums a consumer holds at once. With 128, ptxas spills registers. Two sets of sums, of
-  // which one is added while the other is multiplied, spill too. Both were a tenth slower.
-  static constexpr int kPartRows = 64, kPartAccs = kPartRows / 2;
-
   // Multiplies a stage's weights by one part of the tile's rows after another.
   struct Parts {
     // This is always false, but ptxas cannot know that. A part's first wgmma adds to `sums` if it is true,
     // which makes ptxas keep all parts in the same registers.
     bool never;
     float sums[kPartAccs] = {};
+    uint32_t pairs[kLanePairs] = {};
+
+    __device__ __forceinline__ void read(const Stage& stage, int part) {
+#pragma unroll
+      for (int i = 0; i < kLanePairs; i += 4) {
+        const uint4 words = *reinterpret_cast<const uint4*>(stage.row_factors[part][lane_index() % 4] + i);
+        pairs[i] = words.x, pairs[i + 1] = words.y, pairs[i + 2] = words.z, pairs[i + 3] = words.w;
+      }
+    }
 
     // Starts the K steps from `first` up to `end`, for kAccs accumulators from acc[kFirst] on.
     template <int kFirst, int kAccs>
@@ -98,25 +119,22 @@ struct FourBit : WgmmaTiling {
       wgmma::commit_batch();
     }
 
-    // Adds the part that has been started, and then multiplies and adds the later ones. It returns zero, in a
-    // register that is not ready until the last of the stage has been read.
+    // Adds the part that has been started, and then multiplies and adds the later ones.
     template <int kFirst, int kAccs>
-    __device__ __forceinline__ int finish(float (&acc)[kAccs], const Fragment (&steps)[kSteps],
-                                          const Stage& stage, typename Weights::Factors factors) {
-      constexpr int kCount = std::min(kAccs - kFirst, kPartAccs), kPart = kFirst / kPartAccs;
-      // A lane has two neighbouring rows of every eight, so eight of every 32.
-      float2 rows[8];
-      uint32_t seen = 0;
+    __device__ __forceinline__ void finish(float (&acc)[kAccs], const Fragment (&steps)[kSteps],
+                                           const Stage& stage, typename Weights::Factors factors) {
+      constexpr int kCount = std::min(kAccs - kFirst, kPartAccs);
+      float2 rows[kLanePairs];
 #pragma unroll
-      for (int turn = 0; turn < 8; ++turn) {
-        const float4* entry = stage.row_factors[kPart / 2] + turn / 2 * 8 + lane_index() % 4 * 2 + turn % 2;
-        rows[turn] = reinterpret_cast<const float2*>(entry)[kPart % 2];
-        seen |= __float_as_uint(rows[turn].x);
-      }
+      for (int turn = 0; turn < kLanePairs; ++turn)
+        rows[turn] = {bf16x2::low(pairs[turn]), bf16x2::high(pairs[turn])};
+      // ptxas unpacks the pairs between two wgmmas, which would stall there if the pairs were not read by
+      // then.
+      if constexpr (kFirst + kCount < kAccs) read(stage, kFirst / kPartAccs + 1);
       wgmma::wait<0>();
       wgmma::pin(reinterpret_cast<float (&)[kCount]>(sums));
 #pragma unroll
-      for (int turn = 0; turn < 8; ++turn) {
+      for (int turn = 0; turn < kLanePairs; ++turn) {
 #pragma unroll
         for (int i = 0; i < kCount / 8; ++i) {
           const int index = i / 2 * 16 + turn / 2 * 4 + i % 2 * 2 + turn % 2;
@@ -125,11 +143,9 @@ struct FourBit : WgmmaTiling {
           wgmma::pin(total);
         }
       }
-      if constexpr (kFirst + kCount == kAccs) {
-        return never ? seen : 0;
-      } else {
+      if constexpr (kFirst + kCount < kAccs) {
         start<kFirst + kCount, kAccs>(steps, stage, 0, kSteps);
-        return finish<kFirst + kCount>(acc, steps, stage, factors);
+        finish<kFirst + kCount>(acc, steps, stage, factors);
       }
     }
   };
@@ -148,6 +164,7 @@ struct FourBit : WgmmaTiling {
       for (int i = 0; i < kSteps / 2; ++i)
         load_matrices(words[i].pairs, chunk_after(stage.codes[0] + place.chunk, 0, 2 * i));
       const Weights weights(feed.shared.table, stage.scales[0] + place.scales, k);
+      parts.read(stage, 0);
       // The last two K steps are expanded while the first two run.
 #pragma unroll
       for (int first = 0; first < kSteps; first += 2) {
@@ -158,8 +175,8 @@ struct FourBit : WgmmaTiling {
         }
         parts.template start<0, kAccs>(steps, stage, first, first + 2);
       }
-      // An arrival can overtake a read of shared memory, so its address is made to wait for the reads.
-      feed.free(slot + parts.template finish<0>(acc, steps, stage, weights.factors()));
+      parts.template finish<0>(acc, steps, stage, weights.factors());
+      feed.free(slot);
     }
   }
 };
