@@ -32,7 +32,9 @@ demo: .venv/build-tools
 	$(BIN)/python examples/demo.py
 
 check test interpret integrations wheels: export PRIME_KERNELS_REQUIRE := 1
-check test interpret integrations lint: export PRIME_KERNELS_TWINS := 1
+check interpret integrations lint: export PRIME_KERNELS_TWINS := 1
+# The twins take minutes to compile, and without a GPU no test of this target runs them.
+test: export PRIME_KERNELS_TWINS := $(if $(shell command -v nvidia-smi),1,0)
 # For each change. Once the device code is built, this takes under five minutes on two cores.
 check: lint
 	$(INSTALL_PACKAGE)

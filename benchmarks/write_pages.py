@@ -67,7 +67,12 @@ STEPS = {
 TRAINING = STEPS | {
     "layer_fp8_block": 'training step, `"fp8_block"`',
     "layer_fp8_block_cached": "the same with a full `weight_cache`",
-    "layer_nvfp4_a16_cached": 'training step, `"nvfp4_a16"`, `backward="dequant_mxfp8"`, a full cache',
+    "layer_nvfp4_a8": 'training step, `"nvfp4_a8"`',
+    "layer_nvfp4_a8_cached": "the same with a full `weight_cache`",
+    "layer_nvfp4_a16": 'training step, `"nvfp4_a16"`',
+    "layer_nvfp4_a16_cached": 'the same with `backward="dequant_mxfp8"` and a full cache',
+    "layer_mxfp4_a8": 'training step, `"mxfp4_a8"`',
+    "layer_mxfp4_a16": 'training step, `"mxfp4_a16"`',
     "layer_bf16_forward": 'forward pass alone, `"bf16"`',
 }
 ROLLOUTS = {"decode_layer": 'rollout layer, `"nvfp4"`', "decode_gemm": "rollout GEMM, NVFP4 weights"}
@@ -75,6 +80,8 @@ PEERS = {
     "decode_gemm_humming": "rollout GEMM, NVFP4 weights",
     "mxfp8_gemm_deepgemm": "training GEMM, MXFP8",
     "fp8_block_gemm_deepgemm": "training GEMM, block FP8",
+    "nvfp4_a8_gemm_humming": "training GEMM, NVFP4 weights by FP8",
+    "mxfp4_a8_gemm_humming": "training GEMM, MXFP4 weights by FP8",
     "layer_bf16_sonic": 'training step, `"bf16"`',
 }
 KERNELS = {
@@ -84,6 +91,8 @@ KERNELS = {
     "mxfp8_gemm_exact": "the same with `exact=True`",
     "mxfp8_gemm_without_slabs": "the MXFP8 GEMM op on weights that are not rebased in slabs",
     "fp8_block_gemm": "the block FP8 GEMM op",
+    "nvfp4_a8_gemm": 'the GEMM of `"nvfp4_a8"`',
+    "mxfp4_a8_gemm": 'the GEMM of `"mxfp4_a8"`',
     "mxfp8_weight_gradient": "the MXFP8 weight gradient op",
     "mxfp8_forward": "`mxfp8_moe.grouped_gemm`, with both quantizers",
     "mxfp8_cached": "the same on weights that were quantized before",
@@ -105,6 +114,7 @@ OTHER_BACK_ENDS = {
 }
 LORA = {
     "our_lora": 'our LoRA on experts frozen in `"nvfp4_a16"`',
+    "our_lora_a8": 'the same in `"nvfp4_a8"`',
     "our_bf16_step": 'training all the weights with our `"bf16"`',
     "pefts_lora": "PEFT's LoRA on BF16 experts, with torch's grouped GEMM",
 }
@@ -277,7 +287,7 @@ def lora_table(h100: dict[str, Any], h200: dict[str, Any]) -> str:
         [
             [
                 label,
-                *(f"{card[name]['ms']:.2f} ms" for card in (h100, h200)),
+                *(f"{card[name]['ms']:.2f} ms" if name in card else "not timed" for card in (h100, h200)),
                 *(gib(h100[name][size]) for size in sizes),
             ]
             for name, label in LORA.items()
@@ -309,7 +319,11 @@ def tables() -> dict[str, str]:
     )
     four_bits = {"decode_layer_a16": 'rollout layer, `"nvfp4_a16"`'} | ROLLOUTS
     rollouts = (
-        {f"decode_layer_{name}": f'rollout layer, `"{name}"`' for name in ("bf16", "mxfp8", "fp8_block")}
+        {
+            f"decode_layer_{name}": f'rollout layer, `"{name}"`'
+            for name in ("bf16", "mxfp8", "fp8_block", "mxfp4_a8", "mxfp4_a16")
+        }
+        | {"decode_layer_a8": 'rollout layer, `"nvfp4_a8"`'}
         | four_bits
         | {"decode_gemm_standard": "the same in the standard layout"}
     )
@@ -317,7 +331,13 @@ def tables() -> dict[str, str]:
     by_model = [where("model", model, f"`{model}`") for model in OTHER_MODELS]
     return {
         "machine": markdown(list(main["machine"]), [list(main["machine"].values())]),
-        "headline": table(cells, STEPS | four_bits, AGAINST, SPEEDUP, names_rows=False),
+        "headline": table(
+            cells,
+            STEPS | {"layer_nvfp4_a8": TRAINING["layer_nvfp4_a8"]} | four_bits,
+            AGAINST,
+            SPEEDUP,
+            names_rows=False,
+        ),
         "training": table(
             cells, TRAINING, SPEEDUP, *(where("model", *model, with_time) for model in MODELS.items()), peak
         ),

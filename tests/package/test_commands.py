@@ -160,7 +160,7 @@ def test_the_guide_has_each_recipe_with_the_committed_speeds():
     table = re.findall(r"^\| `(\w+)` \| (.*) \|$", section("Choose a recipe"), re.MULTILINE)
     assert sorted(recipe for recipe, _ in table) == sorted(prime_kernels.RECIPES)
     for recipe, row in table:
-        suffix = {"nvfp4": "", "nvfp4_a16": "_a16"}.get(recipe, f"_{recipe}")
+        suffix = {"nvfp4": "", "nvfp4_a16": "_a16", "nvfp4_a8": "_a8"}.get(recipe, f"_{recipe}")
         speedups = (
             speedups_of(f"layer_{recipe}"),
             speedups_of(f"decode_layer{suffix}"),

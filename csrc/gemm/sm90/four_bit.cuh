@@ -64,9 +64,8 @@ struct FourBit : WgmmaTiling {
     }
   }
 
-  // Packs the scales of one half of the rows. They are powers of two, so BF16 holds them exactly. The
-  // mainloop is bound by shared memory's bandwidth, and in FP32 the scales would take as much of it as A's
-  // codes do.
+  // Packs the scales of one half of the rows. They are powers of two, so BF16 holds them exactly. In FP32,
+  // they would take as much of shared memory's bandwidth as A's codes do.
   static __device__ __forceinline__ void prepare(const PkGemm&, Stage& stage, const Tile&, int, int half) {
     static_assert(kPreparers == kRows / kHalfRows);
     const int row = lane_index(), owner = row % 8 / 2, turn = row / 8 * 2 + row % 2;
