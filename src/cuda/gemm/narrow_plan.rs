@@ -125,7 +125,7 @@ impl Planner<'_> {
     fn nearest(&self, tile: NarrowTile) -> NarrowTile {
         match tile {
             SLIM if !self.has_slim() => self.nearest(TINY),
-            DEEP if !self.has_deep() => TINY,
+            DEEP if !self.has_deep() => self.nearest(TINY),
             TINY if self.has_tables() => TABLED_TINY,
             TINY if self.is_shuffled() || self.expands() => LONG_TINY,
             SMALL if self.has_tables() => TABLED_SMALL,
@@ -405,6 +405,39 @@ mod tests {
     fn a_tile_can_be_forced() {
         assert_eq!(tile("32x128", Format::Mxfp8, 1 << 20, true), Some(SMALL));
         assert_eq!(tile("wide", Format::Mxfp8, 1, true), None);
+    }
+
+    /// A tile that its format would replace has another tensor map than the kernel that is compiled for its
+    /// size. That kernel would wait forever for bytes that TMA never loads.
+    #[test]
+    fn every_forced_tile_becomes_one_that_the_format_has() {
+        use Format::*;
+        let by_bf16 = [Bf16, Nvfp4, ShuffledNvfp4, RoundedNvfp4, Mxfp4, Mxfp8, E4m3].map(|b| (Bf16, b));
+        let by_fp8 = [
+            (InterleavedFp8, RoundedNvfp4),
+            (InterleavedFp8, Mxfp4),
+            (Mxfp8, Mxfp8),
+            (Fp8Block, Fp8Block),
+            (E4m3, E4m3),
+        ];
+        for ((a, b), on_hopper) in
+            by_bf16.into_iter().chain(by_fp8).flat_map(|pair| [(pair, true), (pair, false)])
+        {
+            // Only Hopper's kernels read shuffled weights.
+            if b == ShuffledNvfp4 && !on_hopper {
+                continue;
+            }
+            let shape = &GemmShape { a, ..shape(b, 4, 40, 256, 256) };
+            let planner =
+                Planner { shape, on_hopper, multiprocessors: 132, shared_kib: HOPPER_KIB, may_split: false };
+            for forced in TILES {
+                let tile = planner.plan(forced.name).unwrap().unwrap().tile;
+                assert_eq!(planner.nearest(tile), tile, "{a:?} by {b:?} under {}", forced.name);
+                if planner.expands() {
+                    assert!([LONG_TINY, SMALL, MEDIUM].contains(&tile), "{tile:?}");
+                }
+            }
+        }
     }
 
     #[test]
