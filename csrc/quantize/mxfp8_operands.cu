@@ -17,9 +17,19 @@ __device__ __forceinline__ void quantize_rows(Square& square, const Target& targ
   });
 }
 
+// Ampere converts to E4M3 in software. With four-bit weights to decode as well, it would spill registers.
+#if __CUDA_ARCH__ < 890
+constexpr int kDecodingBlocks = kResidentBlocks - 1;
+#else
+constexpr int kDecodingBlocks = kResidentBlocks;
+#endif
+
 template <PkFormat kSource>
-__global__ __launch_bounds__(kThreads, kResidentBlocks) void quantize_operand(
-    const __grid_constant__ PkMxfp8Operand tensor, const __grid_constant__ PkMxfp8Recipe recipe) {
+__global__ __launch_bounds__(
+    kThreads, kSource == PK_BF16
+                  ? kResidentBlocks
+                  : kDecodingBlocks) void quantize_operand(const __grid_constant__ PkMxfp8Operand tensor,
+                                                           const __grid_constant__ PkMxfp8Recipe recipe) {
   __shared__ Square square;
   if (tensor.only_if && !*tensor.only_if) return;
   for_each_square(tensor, [&](const Place& at, bool valid) {
