@@ -99,6 +99,13 @@ def save_experts(
 
     file = file_to_write(Path(path), prefix)
 
+    def kept_of(old: Tensors, weights: list[str]) -> Tensors:
+        """Returns the layer's tensors that this call does not replace, after checking that they still fit."""
+        replaced = [name for name in weights if numbers is None or expert_of(name) in numbers]
+        kept = {name: old[name] for name in old.keys() - replaced}
+        _check_kept(prefix, kept, projections, count if numbers is None else None)
+        return kept
+
     def change_mxfp4(old: Tensors) -> Tensors:
         weights, in_file = _weights_in(old), layout_in(old)
         if in_file is None:
@@ -107,15 +114,12 @@ def save_experts(
             layout = in_file
         else:
             layout = layout_for(convention, config_in(file.parent).get("model_type"))
-        if numbers is not None:
-            if layout is GPT_OSS or (weights and layout != in_file):
-                raise ValueError(
-                    f"experts must be None to write {prefix[:-1]}, which is fused or of another convention "
-                    "or format"
-                )
-            weights = [name for name in weights if expert_of(name) in numbers]
-        kept = {name: old[name] for name in old.keys() - weights}
-        _check_kept(prefix, kept, projections, count if numbers is None else None)
+        if numbers is not None and (layout is GPT_OSS or (weights and layout != in_file)):
+            raise ValueError(
+                f"experts must be None to write {prefix[:-1]}, which is fused or of another convention "
+                "or format"
+            )
+        kept = kept_of(old, weights)
         named = NUMBERED if layout is DEEPSEEK_V4 else projections_of(old)
         tensors = mxfp4_tensors(prefix, projections, layout, named, numbers or range(count))
         return kept | {name.removeprefix(prefix): tensor for name, tensor in tensors}
@@ -134,9 +138,7 @@ def save_experts(
                     f"experts must be None to write {prefix}{weights[0]}, "
                     "which is fused or of another convention or format"
                 )
-            weights = [name for name in weights if expert_of(name) in numbers]
-        kept = {name: old[name] for name in old.keys() - weights}
-        _check_kept(prefix, kept, projections, count if numbers is None else None)
+        kept = kept_of(old, weights)
         if is_fused and convention is None:
             return kept | dict(_fused(projections, old))
         named, held = projections_of(old), {prefix + name: tensor for name, tensor in old.items()}
