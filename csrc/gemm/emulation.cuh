@@ -15,6 +15,11 @@ template <PkFormat kFormat>
 __device__ __forceinline__ float element(const void* data, int64_t index) {
   if constexpr (kFormat == PK_MXFP8) {
     return float(static_cast<const __nv_fp8_e4m3*>(data)[index]);
+  } else if constexpr (kFormat == PK_MXFP4) {
+    // The code lies in the middle of a byte. The manual calls the other bits padding, and does not say that
+    // they are ignored. So a set one gives NaN here.
+    const uint8_t byte = static_cast<const uint8_t*>(data)[index], code = byte >> 2;
+    return byte & 0xC3 ? NAN : element<PK_NVFP4>(&code, 0);
   } else {
     // Nibble i is twice the magnitude of E2M1 code i.
     constexpr uint32_t kHalves = 0xC8643210;

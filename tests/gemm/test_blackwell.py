@@ -41,7 +41,7 @@ def printed(tmp_path_factory):
     return json.loads(run_tool(program, input=" ".join(value.hex() for value in VALUES.tolist())))
 
 
-@pytest.mark.parametrize("kind", ["nvfp4", "mxfp8"])
+@pytest.mark.parametrize("kind", ["nvfp4", "mxfp8", "mxfp4"])
 @pytest.mark.parametrize("layout", ["scale layout", "a", "b", "sums", "a scales", "b scales"])
 def test_a_layout_is_cutlasss(printed, kind, layout):
     ours, theirs = zip(*printed[f"{kind} {layout}"], strict=True)

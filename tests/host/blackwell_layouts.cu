@@ -75,8 +75,11 @@ int main() {
   std::printf("{");
   print_scale_layout<PK_NVFP4>("nvfp4 scale layout", 300, 416);
   print_scale_layout<PK_MXFP8>("mxfp8 scale layout", 300, 416);
+  print_scale_layout<PK_MXFP4>("mxfp4 scale layout", 300, 416);
   print_fragments<PK_NVFP4, SM120_16x8x64_TN_VS<Fp4, Fp4, float, cutlass::float_ue4m3_t, 16>>("nvfp4");
   print_fragments<PK_MXFP8, SM120_16x8x32_TN_VS<Fp8, Fp8, float, cutlass::float_ue8m0_t, 32>>("mxfp8");
+  // This instruction takes a byte for each code, as MXFP8's does.
+  print_fragments<PK_MXFP8, SM120_16x8x32_TN_VS<Fp4, Fp8, float, cutlass::float_ue8m0_t, 32>>("mxfp4");
 
   std::printf("\"e2m1\": [");
   const char* separator = "";

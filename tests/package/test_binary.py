@@ -64,6 +64,7 @@ EXPECTED = {
         r"sm120.*4Bf16I": (6, ["HMMA.16816.F32.BF16", "UTMALDG"]),
         r"sm120.*NativeEL8PkFormat1": (3, ["OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X", "UTMALDG"]),
         r"sm120.*NativeEL8PkFormat2": (5, ["QMMA.SF.16832.F32.E4M3.E4M3.E8", "UTMALDG"]),
+        r"sm120.*NativeEL8PkFormat7": (3, ["QMMA.SF.16832.F32.E2M1.E4M3.E8", "UTMALDG"]),
     },
 }
 

@@ -45,7 +45,7 @@ pub const SM110: Card = card(11, 5, Behavior::Runs);
 pub const SM120: Card = card(12, 3, Behavior::Runs);
 
 /// The first run's verdict lasts as long as the process, so each test of it has cards of its own.
-pub const CARDS: [Card; 18] = [
+pub const CARDS: [Card; 19] = [
     SM90,
     SM100,
     SM110,
@@ -54,6 +54,7 @@ pub const CARDS: [Card; 18] = [
     card(12, 4, Behavior::RunsPlantedFault),
     card(11, 4, Behavior::RunsPlantedFault),
     card(10, 2, Behavior::RunsPlantedFault),
+    card(12, 2, Behavior::RunsPlantedFault),
     card(11, 14, Behavior::Records),
     card(11, 20, Behavior::Records),
     card(10, 35, Behavior::Records),

@@ -151,8 +151,12 @@ fn the_first_run_finds_a_fault_that_only_mxfp4_has() {
             swap_the_scales(lines);
         }
     };
-    plant(Some(in_its_own_file));
-    assert_says(&first_run_warning(10, 2), &["Mxfp4 weights by Mxfp8", "differ from sm80's"]);
+    let in_its_instruction: Fault =
+        |lines| lines.iter_mut().for_each(|line| *line = line.replace("e2m1.e4m3", "e4m3.e4m3"));
+    for (major, fault) in [(10, in_its_own_file), (12, in_its_instruction)] {
+        plant(Some(fault));
+        assert_says(&first_run_warning(major, 2), &["Mxfp4 weights by Mxfp8", "differ from sm80's"]);
+    }
 }
 
 #[test]

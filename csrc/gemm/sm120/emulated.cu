@@ -48,13 +48,14 @@ __device__ __forceinline__ Vector collect(int mn, uint32_t scales, WordAt word_a
 template <PkFormat kFormat>
 __device__ __forceinline__ float dot(const Vector& row, const Vector& column) {
   constexpr int kBlock = kBlockValues<kFormat>;
+  constexpr PkFormat kColumnFormat = kFormat == PK_MXFP4 ? PK_MXFP8 : kFormat;
   double sum = 0;
 #pragma unroll
   for (int block = 0; block < kStepValues<kFormat> / kBlock; ++block) {
     float codes = 0;
 #pragma unroll
     for (int i = block * kBlock; i < (block + 1) * kBlock; ++i)
-      codes += emulation::element<kFormat>(row.codes, i) * emulation::element<kFormat>(column.codes, i);
+      codes += emulation::element<kFormat>(row.codes, i) * emulation::element<kColumnFormat>(column.codes, i);
     sum += codes * emulation::scale<kFormat>(row.scales >> 8 * block) *
            emulation::scale<kFormat>(column.scales >> 8 * block);
   }

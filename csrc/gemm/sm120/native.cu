@@ -1,5 +1,5 @@
-// sm_120's GEMM for NVFP4 and MXFP8, with the real block-scaled mma.sync. It has run in an interpreter, not
-// on the chip.
+// sm_120's GEMM for NVFP4, MXFP8 and MXFP4, with the real block-scaled mma.sync. It has run in an
+// interpreter, not on the chip.
 #include "gemm/sm120/block_scaled.cuh"
 
 namespace prime_kernels::gemm::sm120 {
@@ -16,6 +16,8 @@ struct Native {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(a_scales), "r"(b_scales))
     if constexpr (kFormat == PK_NVFP4) {
       PK_MMA("m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_vec::4X.f32.e2m1.e2m1.f32.ue4m3");
+    } else if constexpr (kFormat == PK_MXFP4) {
+      PK_MMA("m16n8k32.row.col.kind::mxf8f6f4.block_scale.scale_vec::1X.f32.e2m1.e4m3.f32.ue8m0");
     } else {
       PK_MMA("m16n8k32.row.col.kind::mxf8f6f4.block_scale.scale_vec::1X.f32.e4m3.e4m3.f32.ue8m0");
     }

@@ -54,6 +54,11 @@ struct StepFragments {
 #pragma unroll
     for (int i = 0; i < 2; ++i)
       pieces[i].template load<kBMajor<kProduct>, true>(stage.b[consumer], first_piece + i, step);
+    load_units(stage, step, first_row);
+  }
+
+  template <class Stage>
+  __device__ __forceinline__ void load_units(const Stage& stage, int step, int first_row) {
 #pragma unroll
     for (int i = 0; i < kUnits; ++i) {
       const int row = i * kUnitStride;

@@ -298,11 +298,11 @@ mod tests {
             let (a, b, product) = (Format::Mxfp8, Format::Mxfp4, Product::Forward { k });
             kernels(GemmShape { a, b, product, ..forward(128, rows, 2048) })
         };
-        assert_eq!([8, 128 * 128].map(|rows| mixed(rows, 2048)[0]), [narrow; 2]);
-        assert_eq!(mixed(1 << 17, 2048), [wide, wide, Portable]);
+        assert_eq!([mixed(8, 2048), mixed(1 << 17, 2048)], [[narrow, narrow, Sm120], [wide, wide, Sm120]]);
+        assert_eq!(mixed(128 * 128, 2048), [narrow, narrow, Sm120]);
         // CUTLASS cannot take this K, whatever the batch.
-        assert_eq!(mixed(1 << 17, 2880), [Portable; 3]);
-        assert!(mixed(8, 2880).iter().all(|kernel| matches!(kernel, GemmKernel::Narrow(_))));
+        assert_eq!(mixed(1 << 17, 2880), [Portable, Portable, Sm120]);
+        assert!(matches!(mixed(8, 2880), [GemmKernel::Narrow(_), GemmKernel::Narrow(_), Sm120]));
     }
 
     #[test]

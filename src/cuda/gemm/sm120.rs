@@ -6,14 +6,14 @@ use super::{Fusion, Kernel, Launch, capped, hopper, tensor_map, with_injected_fa
 use crate::cuda::abi::*;
 use crate::cuda::plan::most_tiles;
 use crate::error::Result;
-use crate::format::Format::{Bf16, Mxfp8, Nvfp4};
+use crate::format::Format::{Bf16, Mxfp4, Mxfp8, Nvfp4};
 use crate::problem::{Gemm, GemmShape};
 
 pub struct Sm120;
 
 impl Kernel for Sm120 {
     fn takes(&self, shape: &GemmShape) -> bool {
-        matches!(shape.formats(), [Bf16, Bf16] | [Mxfp8, Mxfp8] | [Nvfp4, Nvfp4])
+        matches!(shape.formats(), [Bf16, Bf16] | [Mxfp8, Mxfp8 | Mxfp4] | [Nvfp4, Nvfp4])
     }
 
     fn fusion(&self, Gemm { shape, epilogue, .. }: &Gemm) -> Fusion {
@@ -23,7 +23,7 @@ impl Kernel for Sm120 {
             gathers_scales: shape.a == Bf16,
             adds_low_rank: true,
             has_epilogue: epilogue
-                .is_some_and(|epilogue| hopper::fuses_epilogue(shape, &epilogue, shape.a == Mxfp8)),
+                .is_some_and(|epilogue| hopper::fuses_epilogue(shape, &epilogue, shape.b == Mxfp8)),
             ..Fusion::default()
         }
     }

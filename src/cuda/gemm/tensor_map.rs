@@ -176,8 +176,8 @@ pub fn for_four_bit(gemm: &Gemm) -> Result<PkGemmMaps> {
     })
 }
 
-/// Builds the maps of sm_120's kernel, whose two operands have the same format. Each stage holds 128 bytes of
-/// each row of A and B.
+/// Builds the maps of sm_120's kernel. Each stage holds 128 bytes of each row of A, and as many values of each
+/// row of B.
 pub fn for_sm120(gemm: &Gemm) -> Result<PkGemmMaps> {
     let [a, b] = gemm.shape.layouts();
     let Some(block) = a.format.block() else { return for_gemm(gemm, false) };
@@ -188,8 +188,9 @@ pub fn for_sm120(gemm: &Gemm) -> Result<PkGemmMaps> {
         map.encode(rows)
     };
     let rows = Map::ragged(codes(SMEM_ROW_BYTES), gemm.a.data, [a.rows.total(), a.row_bytes()]);
+    let (matrices, b_rows) = b.rows.stack();
     let columns =
-        Map::stacked(codes(SMEM_ROW_BYTES), gemm.b.data, [b.rows.stack().0, b.rows.stack().1, b.row_bytes()]);
+        Map::stacked(codes(b.format.bytes(stage_k)), gemm.b.data, [matrices, b_rows, b.row_bytes()]);
     let a_tiles = PK_SM120_TILE_ROWS / TILE_ROWS as u32 + 1;
     Ok(PkGemmMaps {
         a: PkOperandMaps { data: rows.encode(PK_SM90_BOX)?, block_scales: scales(&gemm.a, a, a_tiles)? },
