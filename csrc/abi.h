@@ -641,6 +641,9 @@ typedef struct {
   int32_t splits;
   // The shared memory of one SM, to which the portable kernel fits its ring of stages.
   int32_t shared_kib;
+  // On Hopper, the bytes of each column of weights in one TMA box. A launcher refuses a tile whose stage has
+  // another length.
+  int32_t box_bytes;
 } PkNarrowPlan;
 
 // The tensor maps of a narrow GEMM on Hopper. `rows` describes A, and is used only if A is BF16 and is not

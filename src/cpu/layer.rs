@@ -11,7 +11,7 @@ use super::{groups, nvfp4, packed, packed_mut, slice, slice_mut};
 use crate::error::Result;
 use crate::format::scale_layout;
 use crate::problem::{
-    Address, Bounded, Combine, DOT_VALUES, Epilogue, GatherRows, Layout, NO_POSITION, Operand, Rows, Slots,
+    Address, Bounded, Combine, DOT_VALUES, Epilogue, Gather, GatherRows, Layout, NO_POSITION, Operand, Rows, Slots,
     Sort, SumDots,
 };
 
@@ -68,12 +68,12 @@ pub unsafe fn unsort(job: &Sort) -> Result<()> {
     }
 }
 
-pub unsafe fn gather_rows(job: &GatherRows) -> Result<()> {
-    let (layout, row_bytes, source_rows) = (job.layout, job.layout.row_bytes(), job.gather.rows);
+pub unsafe fn gather_rows(job: &GatherRows, gather: Gather) -> Result<()> {
+    let (layout, row_bytes, source_rows) = (job.layout, job.layout.row_bytes(), gather.rows);
     // SAFETY: the job gives every size, and the target is the only output.
     unsafe {
         let (groups, sources) =
-            (groups(layout.rows, job.offsets)?, slice::<u32>(job.gather.sources, &[layout.rows.total()]));
+            (groups(layout.rows, job.offsets)?, slice::<u32>(gather.sources, &[layout.rows.total()]));
         let (data, source_of) = (slice::<u8>(job.source.data, &[source_rows, row_bytes]), |row: usize| {
             (sources[row] as usize).min(source_rows - 1)
         });

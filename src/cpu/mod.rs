@@ -104,10 +104,10 @@ pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
             Job::RoundRows { .. }
             | Job::Decode { .. }
             | Job::TransposeMxfp8 { .. }
-            | Job::Interleave { .. } => {
+            | Job::GatherRows(GatherRows { gather: None, .. } | GatherRows { interleaves: true, .. }) => {
                 return Err(Error::system("converting rows for a GEMM", "only a GPU does that"));
             }
-            Job::GatherRows(ref job) => layer::gather_rows(job)?,
+            Job::GatherRows(ref job @ GatherRows { gather: Some(gather), .. }) => layer::gather_rows(job, gather)?,
             Job::AddLowRank(ref gemm) => low_rank::add(gemm)?,
             Job::Epilogue { ref epilogue, groups, rows, offsets, result } => {
                 layer::epilogue(epilogue, groups, rows, offsets, result)?

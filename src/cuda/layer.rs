@@ -43,16 +43,8 @@ impl Launcher {
         launch!(pk_round_rows(&parameters, &sort.map(PkSort::from).unwrap_or_default(), runs, self.stream))
     }
 
-    /// Copies grouped rows from the first operand to the second. With `interleaves`, they change from MXFP8 to
-    /// interleaved FP8.
-    pub(super) fn copy_rows(
-        &self,
-        [source, target]: [Operand; 2],
-        gather: Option<Gather>,
-        layout: Layout,
-        offsets: Address,
-        interleaves: bool,
-    ) -> Result<()> {
+    pub(super) fn gather_rows(&self, job: GatherRows) -> Result<()> {
+        let GatherRows { gather, interleaves, source, target, offsets, layout } = job;
         let scale_rows = if layout.format.is_block_scaled() { layout.rows.scale_rows() } else { 0 };
         let rows = if target.data.is_null() { 0 } else { layout.rows.total() };
         let parameters = PkGatherRows {

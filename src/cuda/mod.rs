@@ -19,7 +19,7 @@ pub use refresh::hashing_grid;
 
 use crate::error::Result;
 use crate::manifest::HOPPER;
-use crate::problem::{Address, GatherRows, Gemm, Job, Values};
+use crate::problem::{Address, Gemm, Job, Values};
 use crate::registry::GpuPath;
 use abi::Launcher;
 
@@ -53,12 +53,7 @@ pub unsafe fn run(job: &Job, gpu: &Gpu, stream: Address) -> Result<()> {
         Job::Sort { ref sort, scratch } => launcher.sort(sort, scratch),
         Job::Unsort(ref sort) => launcher.unsort(sort),
         Job::RoundRows { ref rows, ref sort } => launcher.round_rows(rows, sort.as_ref()),
-        Job::GatherRows(GatherRows { source, gather, target, layout, offsets }) => {
-            launcher.copy_rows([source, target], Some(gather), layout, offsets, false)
-        }
-        Job::Interleave { source, gather, target, layout, offsets } => {
-            launcher.copy_rows([source, target], gather, layout, offsets, true)
-        }
+        Job::GatherRows(job) => launcher.gather_rows(job),
         Job::AddLowRank(ref gemm) => launcher.add_low_rank(gemm),
         Job::Epilogue { epilogue, groups, rows, offsets, result } => {
             launcher.epilogue(epilogue, groups, rows, offsets, result)

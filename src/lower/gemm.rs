@@ -45,7 +45,8 @@ impl<H: Host> Lowering<H> {
                 let layout = Layout { format: Format::InterleavedFp8, ..gemm.shape.layouts()[0] };
                 let (source, gather, offsets) = (gemm.a, gemm.gather.take(), gemm.offsets);
                 (gemm.shape.a, gemm.a) = (layout.format, scratch.operand(layout)?);
-                self.run(&Job::Interleave { source, gather, target: gemm.a, layout, offsets })?;
+                let job = GatherRows { gather, interleaves: true, source, target: gemm.a, layout, offsets };
+                self.run(&Job::GatherRows(job))?;
             }
             let plan = queue.backend.plan(&gemm, may_split)?;
             if !plan.fusion.writes_fp8
@@ -154,7 +155,7 @@ impl<H: Host> Lowering<H> {
         if layout.format == Format::Bf16 && !operand.global_scales.is_null() {
             target.global_scales = scratch.take::<f32>(layout.rows.total())?;
         }
-        let job = GatherRows { gather, source: *operand, target, offsets: gemm.offsets, layout };
+        let job = GatherRows { gather: Some(gather), interleaves: false, source: *operand, target, offsets: gemm.offsets, layout };
         // SAFETY: the caller vouches for the source, and the layout gave the target its sizes.
         unsafe { self.run(&Job::GatherRows(job)) }?;
         // A kernel that gathers the data gathers the global scales too.

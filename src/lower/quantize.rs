@@ -54,7 +54,8 @@ impl<H: Host> Lowering<H> {
                 let layout = Layout { format: Format::Bf16, ..values.layout };
                 let (source, target) = (Operand::bf16(values.bf16), scratch.operand(layout)?);
                 self.run(&Job::GatherRows(GatherRows {
-                    gather,
+                    gather: Some(gather),
+                    interleaves: false,
                     source,
                     target,
                     offsets: values.offsets,

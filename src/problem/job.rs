@@ -100,15 +100,6 @@ pub enum Job {
         sort: Option<Sort>,
     },
     GatherRows(GatherRows),
-    /// Turns MXFP8 rows whose spans are rebased into interleaved FP8, and applies any `gather` on the way.
-    /// `layout` describes the target. Only Hopper runs this job.
-    Interleave {
-        source: Operand,
-        gather: Option<Gather>,
-        target: Operand,
-        layout: Layout,
-        offsets: Address,
-    },
     /// Adds the GEMM's low-rank product to the result that the GEMM has already stored.
     AddLowRank(Gemm),
     /// Applies an epilogue that a GEMM did not fuse, to the `result` that the GEMM has stored.

@@ -24,7 +24,11 @@ pub struct Gather {
 /// null, only the scales are copied.
 #[derive(Clone, Copy, Debug)]
 pub struct GatherRows {
-    pub gather: Gather,
+    /// Without a gather, each row keeps its place. Only a GPU takes that.
+    pub gather: Option<Gather>,
+    /// Whether the source is MXFP8 whose spans are rebased, to be written as interleaved FP8. Only Hopper
+    /// takes that.
+    pub interleaves: bool,
     pub source: Operand,
     pub target: Operand,
     pub offsets: Address,

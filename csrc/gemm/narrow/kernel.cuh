@@ -124,9 +124,13 @@ class Kernel {
 
   __device__ __forceinline__ void init_barriers() {
     if constexpr (Shape::kIsDeep) shared_.relay.init();
-    if (threadIdx.x < kTileSlots) {
-      shared_.tile_full[threadIdx.x].init(1);
-      shared_.tile_empty[threadIdx.x].init(Shape::kConsumerThreads);
+    // The second warp takes the tiles' barriers, since the first has the stages' to do.
+    if (threadIdx.x == kWarpSize) {
+#pragma unroll
+      for (int slot = 0; slot < kTileSlots; ++slot) {
+        shared_.tile_full[slot].init(1);
+        shared_.tile_empty[slot].init(Shape::kConsumerThreads);
+      }
     }
     if (threadIdx.x < kStages) {
       shared_.empty[threadIdx.x].init(Shape::kTeamWarps * kWarpSize);
@@ -373,6 +377,9 @@ template <class Format, class... Shapes>
 cudaError_t launch_gemm(const PkGemm& gemm, typename Format::Gpu::Maps maps, PkNarrowPlan plan,
                         void* stream) {
   return dispatch_by_name<Shapes...>(ShapeName{plan.rows, plan.columns, plan.deep}, [&]<class Shape>() {
+    // With TMA boxes of another length than its stages, the kernel would wait forever.
+    if (Format::Gpu::kHasBoxes && plan.box_bytes != Stage<Format, Shape>::kColumnBytes)
+      return cudaErrorInvalidConfiguration;
     const auto launch_one = [&]<bool kTakesLowRank>() {
       using GemmKernel = Kernel<Format, Shape, kTakesLowRank>;
       constexpr int kMostBytes = sizeof(typename GemmKernel::Shared);

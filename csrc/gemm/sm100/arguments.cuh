@@ -68,8 +68,7 @@ struct OperandArguments {
   __device__ void write(int group, const PkOperand& operand, const Window& window,
                         int64_t first_global_scale) {
     const int64_t first = window.first_row * window.row_width + window.first_value;
-    constexpr int kPacking = 8 * sizeof(Code<kFormat>) / cute::sizeof_bits_v<Code<kFormat>>;
-    data[group] = static_cast<const Code<kFormat>*>(operand.data) + first / kPacking;
+    data[group] = static_cast<const Code<kFormat>*>(operand.data) + first / kCodesPerByte<kFormat>;
     strides[group] = stride_of<kMajor>(window.row_width);
     if constexpr (kFormat != PK_BF16) {
       constexpr int kBlock = kBlockValues<kFormat>;

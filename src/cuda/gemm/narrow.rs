@@ -60,6 +60,7 @@ impl Kernel for Narrow {
             grid: blocks as i32,
             splits: splits as i32,
             shared_kib: shared_kib as i32,
+            box_bytes: tensor_map::narrow_stage_bytes(shape.b, tile) as i32,
         };
         parameters.split_k = split_k as i32;
         if tile == SLIM {

@@ -209,15 +209,19 @@ fn out(gemm: &Gemm) -> Result<PkTensorMap> {
     }
 }
 
+/// The bytes of each column of weights in one stage of a narrow kernel.
+pub fn narrow_stage_bytes(weights: Format, tile: NarrowTile) -> usize {
+    let is_short = weights.is_block_scaled() && !tile.has_long_stages;
+    if is_short { weights.bytes(PK_NARROW_PACKED_K as usize) } else { SMEM_ROW_BYTES }
+}
+
 /// Builds the maps of Hopper's narrow kernel, which serves few rows a group. The weights are described as
 /// bytes in every format. One box of them is one stage's share of K, for half of the tile's columns.
 pub fn for_narrow(gemm: &Gemm, tile: NarrowTile) -> Result<PkNarrowMaps> {
     const LONG_ROW_BYTES: usize = 1 << 10;
     const LONG_STREAM_BYTES: usize = 64 << 20;
     let (shape, [_, layout]) = (gemm.shape, gemm.shape.layouts());
-    let is_short = layout.format.is_block_scaled() && !tile.has_long_stages;
-    let stage_bytes =
-        if is_short { layout.format.bytes(PK_NARROW_PACKED_K as usize) } else { SMEM_ROW_BYTES };
+    let stage_bytes = narrow_stage_bytes(layout.format, tile);
     let mut kind = codes(stage_bytes);
     // L2 promotion to 256 bytes raises the bandwidth by up to 6%, but delays the first stages. It therefore
     // pays only when the kernel streams many long rows.
