@@ -50,7 +50,9 @@ fn build() -> Result<()> {
         let folders = env::join_paths(objects.iter().map(|object| object.with_extension("ptx")))?;
         println!("cargo::rustc-env=PRIME_KERNELS_PTX={}", folders.display());
     }
-    println!("cargo::rustc-check-cfg=cfg({})", launchers(Path::new("csrc/abi.h"))?.join(","));
+    for header in fs::read_dir("csrc/abi")? {
+        println!("cargo::rustc-check-cfg=cfg({})", launchers(&header?.path())?.join(","));
+    }
     for unit in &units {
         unit.source.parent().inspect(|folder| println!("cargo::rerun-if-changed={}", folder.display()));
         launchers(&unit.source)?.iter().for_each(|launcher| println!("cargo::rustc-cfg={launcher}"));

@@ -1,7 +1,7 @@
 // The Codec of plain FP8, which has no block scales.
 #pragma once
 
-#include "abi.h"
+#include "abi/tensors.h"
 #include "prime_kernels/e4m3.cuh"
 #include "prime_kernels/e5m2.cuh"
 

@@ -2,7 +2,7 @@
 // without waiting for the GPU, so the code here must be safe whatever they hold.
 #pragma once
 
-#include "abi.h"
+#include "abi/tensors.h"
 #include "common/warp.cuh"
 #include "prime_kernels/scale_layout.cuh"
 

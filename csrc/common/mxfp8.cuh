@@ -1,7 +1,6 @@
 // The parts of MXFP8 that the quantizers and the GEMMs share.
 #pragma once
 
-#include "abi.h"
 #include "prime_kernels/e4m3.cuh"
 #include "prime_kernels/e8m0.cuh"
 #include "prime_kernels/scale_layout.cuh"

@@ -1,7 +1,7 @@
 // The parts of NVFP4 that the quantizers and the GEMMs share.
 #pragma once
 
-#include "abi.h"
+#include "abi/tensors.h"
 #include "prime_kernels/e2m1.cuh"
 #include "prime_kernels/e4m3.cuh"
 #include "prime_kernels/scale_layout.cuh"

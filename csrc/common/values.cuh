@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <type_traits>
 
-#include "abi.h"
+#include "abi/tensors.h"
 #include "prime_kernels/e4m3.cuh"
 #include "prime_kernels/e5m2.cuh"
 

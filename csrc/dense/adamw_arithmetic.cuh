@@ -2,6 +2,7 @@
 // rounding.
 #pragma once
 
+#include "abi/dense.h"
 #include "common/values.cuh"
 
 namespace prime_kernels::dense {

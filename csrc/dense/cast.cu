@@ -2,6 +2,7 @@
 // the FP32 partial results of a GEMM, which are summed first.
 #include <cfloat>
 
+#include "abi/dense.h"
 #include "common/amax.cuh"
 #include "common/launch.cuh"
 #include "common/values.cuh"

@@ -1,5 +1,6 @@
 // Remakes AdamW's FP8 copy of each weight that has changed outside the optimizer. That is rare, so these
 // kernels are not tuned. What matters is that they return at once for a weight that has not changed.
+#include "abi/refresh.h"
 #include "common/amax.cuh"
 #include "common/launch.cuh"
 #include "common/values.cuh"

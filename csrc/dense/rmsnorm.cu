@@ -1,5 +1,6 @@
 // Adds a residual, applies RMSNorm and quantizes, all in one pass. A few threads share a row and hold it in
 // registers. src/cpu/rmsnorm.rs adds the squares in the same order, and so gives the same bits.
+#include "abi/dense.h"
 #include "common/launch.cuh"
 #include "common/uncovered.cuh"
 #include "quantize/mxfp8_blocks.cuh"

@@ -7,7 +7,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "abi.h"
+#include "abi/tensors.h"
 
 namespace prime_kernels::gemm::emulation {
 

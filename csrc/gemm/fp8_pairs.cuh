@@ -2,7 +2,7 @@
 // the FP8 tensor cores are compiled for all four pairs.
 #pragma once
 
-#include "abi.h"
+#include "abi/gemm.h"
 #include "common/launch.cuh"
 
 namespace prime_kernels::gemm {

@@ -1,6 +1,7 @@
 // Cuts a grouped GEMM into output tiles. This runs on the device, because the host never reads the offsets.
 #pragma once
 
+#include "abi/gemm.h"
 #include "common/launch.cuh"
 #include "common/uncovered.cuh"
 

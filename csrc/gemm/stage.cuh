@@ -7,7 +7,7 @@
 // changes a bit of the result.
 #pragma once
 
-#include "abi.h"
+#include "abi/gemm.h"
 #include "common/warp.cuh"
 
 namespace prime_kernels::gemm {

@@ -1,6 +1,6 @@
 // The activation functions and their derivatives, applied to eight BF16 values of one row. The fused
 // epilogues and epilogue_rows.cu both run this code. It uses intrinsics that the compiler cannot contract
-// into FMAs, so both give the same bits. PkEpilogue in abi.h describes the tensors.
+// into FMAs, so both give the same bits. PkEpilogue in abi/epilogue.h describes the tensors.
 #pragma once
 
 #include "common/uncovered.cuh"

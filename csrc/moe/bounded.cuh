@@ -1,7 +1,8 @@
 // Writes an activation's output in BF16 or in NVFP4. An epilogue does not see a whole row and cannot find its
-// amax, so for NVFP4 the caller gives a bound to use instead (see PkBounded in abi.h).
+// amax, so for NVFP4 the caller gives a bound to use instead (see PkBounded in abi/epilogue.h).
 #pragma once
 
+#include "abi/epilogue.h"
 #include "moe/vector.cuh"
 #include "quantize/nvfp4_recipe.cuh"
 

@@ -1,5 +1,6 @@
 // Combines the routed rows back into tokens, and computes the gradients of the routing weights. Every sum is
 // taken in a fixed order with no atomics, so the results are reproducible.
+#include "abi/routing.h"
 #include "common/groups.cuh"
 #include "common/launch.cuh"
 #include "moe/vector.cuh"

@@ -1,4 +1,5 @@
 // Copies each token's row, in BF16 or quantized, to its places among the rows that are sorted by expert.
+#include "abi/routing.h"
 #include "common/groups.cuh"
 #include "common/interleaved.cuh"
 #include "common/launch.cuh"

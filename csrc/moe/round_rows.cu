@@ -1,5 +1,6 @@
 // Quantizes a few rows straight into the form that their GEMM reads, which saves the launch that would decode
-// them. Extra thread blocks of the same launch can sort the slots by expert. See PkRoundRows in abi.h.
+// them. Extra thread blocks of the same launch can sort the slots by expert. See PkRoundRows in
+// abi/routing.h.
 #include "common/fp8.cuh"
 #include "common/fp8_block.cuh"
 #include "common/interleaved.cuh"

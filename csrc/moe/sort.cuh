@@ -3,6 +3,7 @@
 // run. Each sort has a type `Bins`, which gives every bin's size in `sizes` and its first row in `starts`.
 #pragma once
 
+#include "abi/routing.h"
 #include "common/groups.cuh"
 
 namespace prime_kernels::moe {

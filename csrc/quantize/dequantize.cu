@@ -1,4 +1,5 @@
 // Dequantizes or decodes GEMM operands to BF16. Each warp converts one row at a time.
+#include "abi/quantize.h"
 #include "common/fp8_block.cuh"
 #include "common/groups.cuh"
 #include "common/launch.cuh"

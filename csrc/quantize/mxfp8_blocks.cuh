@@ -2,6 +2,7 @@
 // all lanes of the warp must call each function. mxfp8_slabs.cuh is the faster code for large operands.
 #pragma once
 
+#include "abi/quantize.h"
 #include "common/mxfp8.cuh"
 #include "common/warp.cuh"
 #include "quantize/sixteen.cuh"

@@ -1,5 +1,6 @@
 // Converts between MXFP8 with row-major scales and BF16, FP16 or FP32. A row is a whole number of blocks, so
 // the kernels treat a tensor as one flat array. Four lanes share each block.
+#include "abi/quantize.h"
 #include "common/launch.cuh"
 #include "common/mxfp8.cuh"
 #include "common/values.cuh"

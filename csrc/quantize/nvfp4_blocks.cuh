@@ -2,6 +2,7 @@
 // of the block scales.
 #pragma once
 
+#include "abi/quantize.h"
 #include "common/nvfp4.cuh"
 #include "common/uncovered.cuh"
 #include "quantize/sixteen.cuh"

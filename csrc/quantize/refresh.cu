@@ -1,6 +1,7 @@
 // Keeps a cache of quantized weights current without making the host wait for the GPU. Two launches find out
 // whether the weights have changed, and leave the answer in flags on the device. The kernels that refill the
 // cache are always launched, and return at once if their flag is clear.
+#include "abi/refresh.h"
 #include "common/launch.cuh"
 #include "common/values.cuh"
 #include "common/warp.cuh"

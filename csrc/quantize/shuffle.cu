@@ -1,5 +1,5 @@
 // Converts NVFP4 weights' codes between the standard layout and the shuffled one.
-#include "abi.h"
+#include "abi/quantize.h"
 #include "common/launch.cuh"
 #include "common/shuffled.cuh"
 

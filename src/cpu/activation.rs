@@ -1,4 +1,4 @@
-//! Applies an activation or its derivative to the rows of a GEMM's result. `PkEpilogue` in csrc/abi.h
+//! Applies an activation or its derivative to the rows of a GEMM's result. `PkEpilogue` in csrc/abi/epilogue.h
 //! describes the tensors.
 
 use half::bf16;

@@ -11,8 +11,8 @@ use super::{groups, nvfp4, packed, packed_mut, slice, slice_mut};
 use crate::error::Result;
 use crate::format::scale_layout;
 use crate::problem::{
-    Address, Bounded, Combine, DOT_VALUES, Epilogue, Gather, GatherRows, Layout, NO_POSITION, Operand, Rows, Slots,
-    Sort, SumDots,
+    Address, Bounded, Combine, DOT_VALUES, Epilogue, Gather, GatherRows, Layout, NO_POSITION, Operand, Rows,
+    Slots, Sort, SumDots,
 };
 
 pub unsafe fn sort(job: &Sort) -> Result<()> {
@@ -113,7 +113,7 @@ pub unsafe fn epilogue(
     result: Address,
 ) -> Result<()> {
     let (width, hidden_width) = (epilogue.width, epilogue.width * epilogue.activation.inputs());
-    // SAFETY: each slice has the shape that `PkEpilogue` in csrc/abi.h documents for its tensor.
+    // SAFETY: each slice has the shape that `PkEpilogue` in csrc/abi/epilogue.h documents for its tensor.
     unsafe {
         let hidden = Hidden {
             activation: epilogue.activation,

@@ -26,7 +26,9 @@ use crate::error::{Error, Result};
 use crate::format::Format;
 use crate::format::float::{Value, with_float};
 use crate::format::mxfp8::BLOCK;
-use crate::problem::{Address, Gemm, Job, Layout, Mxfp8Rows, Operand, PackWeights, Product, Rows, Values};
+use crate::problem::{
+    Address, GatherRows, Gemm, Job, Layout, Mxfp8Rows, Operand, PackWeights, Product, Rows, Values,
+};
 use gemm::Matrix;
 use groups::Group;
 use packed::{Packed, PackedMut};
@@ -107,7 +109,9 @@ pub unsafe fn run(job: &Job, threads: usize) -> Result<()> {
             | Job::GatherRows(GatherRows { gather: None, .. } | GatherRows { interleaves: true, .. }) => {
                 return Err(Error::system("converting rows for a GEMM", "only a GPU does that"));
             }
-            Job::GatherRows(ref job @ GatherRows { gather: Some(gather), .. }) => layer::gather_rows(job, gather)?,
+            Job::GatherRows(ref job @ GatherRows { gather: Some(gather), .. }) => {
+                layer::gather_rows(job, gather)?
+            }
             Job::AddLowRank(ref gemm) => low_rank::add(gemm)?,
             Job::Epilogue { ref epilogue, groups, rows, offsets, result } => {
                 layer::epilogue(epilogue, groups, rows, offsets, result)?

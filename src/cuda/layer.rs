@@ -8,8 +8,7 @@ use super::plan;
 use crate::error::Result;
 use crate::format::activation::Activation;
 use crate::problem::{
-    Address, Combine, DOT_VALUES, Epilogue, Gather, Layout, NO_POSITION, Operand, RoundRows, Slots, Sort,
-    SumDots,
+    Address, Combine, DOT_VALUES, Epilogue, Gather, GatherRows, NO_POSITION, RoundRows, Slots, Sort, SumDots,
 };
 
 const _: () = assert!(DOT_VALUES == PK_DOT_VALUES as usize && NO_POSITION == PK_NO_POSITION);

@@ -8,7 +8,7 @@ use crate::error::{Error, Result, choose};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     SwiGlu,
-    /// `PkSwiGlu` in csrc/abi.h gives the formulas of this variant and the next.
+    /// `PkSwiGlu` in csrc/abi/epilogue.h gives the formulas of this variant and the next.
     ClampedSwiGlu {
         gate_limit: f32,
         silu_limit: f32,

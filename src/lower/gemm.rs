@@ -155,7 +155,14 @@ impl<H: Host> Lowering<H> {
         if layout.format == Format::Bf16 && !operand.global_scales.is_null() {
             target.global_scales = scratch.take::<f32>(layout.rows.total())?;
         }
-        let job = GatherRows { gather: Some(gather), interleaves: false, source: *operand, target, offsets: gemm.offsets, layout };
+        let job = GatherRows {
+            gather: Some(gather),
+            interleaves: false,
+            source: *operand,
+            target,
+            offsets: gemm.offsets,
+            layout,
+        };
         // SAFETY: the caller vouches for the source, and the layout gave the target its sizes.
         unsafe { self.run(&Job::GatherRows(job)) }?;
         // A kernel that gathers the data gathers the global scales too.

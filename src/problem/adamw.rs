@@ -22,8 +22,9 @@ pub struct AdamWOptions {
     pub rounds_stochastically: bool,
 }
 
-/// One parameter and its state, as in `PkAdamWTensor` of csrc/abi.h. `mean` and `square` are Adam's first and
-/// second moments. `largest_square` is AMSGrad's running maximum, or null. `seed` is for stochastic rounding.
+/// One parameter and its state, as in `PkAdamWTensor` of csrc/abi/dense.h. `mean` and `square` are Adam's
+/// first and second moments. `largest_square` is AMSGrad's running maximum, or null. `seed` is for stochastic
+/// rounding.
 #[derive(Clone, Copy, Debug)]
 pub struct AdamWTensor {
     pub weight: Address,

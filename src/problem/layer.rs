@@ -1,5 +1,5 @@
 //! Describes the steps that the expert layer adds to a GEMM: a gather before it, and an epilogue after it. A
-//! type whose name starts with `Pk` is the counterpart in csrc/abi.h.
+//! type whose name starts with `Pk` is the counterpart in csrc/abi/.
 
 use super::layout::{Layout, MAX_ROWS, Operand, Rows};
 use super::view::{Address, View};
@@ -48,7 +48,7 @@ pub struct RoundRows {
 }
 
 /// What happens to a GEMM's result: in the forward pass the bias and the activation, and in the backward pass
-/// the activation's derivative. `PkEpilogue` in csrc/abi.h says what each tensor holds.
+/// the activation's derivative. `PkEpilogue` in csrc/abi/epilogue.h says what each tensor holds.
 #[derive(Clone, Copy, Debug)]
 pub struct Epilogue {
     pub activation: Activation,

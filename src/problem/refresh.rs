@@ -2,7 +2,7 @@
 //!
 //! One job hashes a sample of each weight into a fingerprint, and sets a flag on the device if the
 //! fingerprint has changed. The jobs that refill a copy do nothing unless its flag is set. Each type has a
-//! counterpart in csrc/abi.h, whose name starts with `Pk` and which documents the fields.
+//! counterpart in csrc/abi/refresh.h, whose name starts with `Pk` and which documents the fields.
 
 use super::cast::Typed;
 use super::view::Address;

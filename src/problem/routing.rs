@@ -40,8 +40,8 @@ pub struct Ids {
     pub wide: bool,
 }
 
-/// A sort's input `ids` and its outputs, which `PkSort` in csrc/abi.h documents. An output that is not wanted
-/// is null.
+/// A sort's input `ids` and its outputs, which `PkSort` in csrc/abi/routing.h documents. An output that is not
+/// wanted is null.
 #[derive(Clone, Copy, Debug)]
 pub struct Sort {
     pub shape: SortShape,

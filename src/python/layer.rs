@@ -179,7 +179,7 @@ pub fn _gather_activate<'py>(
     }
     gemm.gemm.epilogue = Some(epilogue);
     // SAFETY: the operands were checked against the GEMM's shape, and the epilogue's tensors have the shapes
-    // that `PkEpilogue` in csrc/abi.h documents.
+    // that `PkEpilogue` in csrc/abi/epilogue.h documents.
     unsafe { gemm.call.lower.gemm(gemm.gemm, false) }?;
     Ok(results)
 }
@@ -238,7 +238,7 @@ pub fn _gather_differentiate<'py>(
     results.push(row_dots);
     gemm.gemm.epilogue = Some(epilogue);
     // SAFETY: the operands were checked against the GEMM's shape, and the epilogue's tensors have the shapes
-    // that `PkEpilogue` in csrc/abi.h documents.
+    // that `PkEpilogue` in csrc/abi/epilogue.h documents.
     unsafe { gemm.call.lower.gemm(gemm.gemm, false) }?;
     Ok(results)
 }

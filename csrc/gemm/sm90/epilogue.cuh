@@ -115,7 +115,7 @@ class Activate : public FusedEpilogue {
 };
 
 // The activation's backward pass. It reads the GEMM's result as the gradient of the activation's output, and
-// writes what abi.h lists for PK_DIFFERENTIATE.
+// writes what abi/epilogue.h lists for PK_DIFFERENTIATE.
 class Differentiate : public FusedEpilogue {
  public:
   static constexpr PkEpilogueKind kName = PK_DIFFERENTIATE;

@@ -12,7 +12,7 @@
 // thread blocks of a cluster take neighbouring columns, and share A by multicast unless A is gathered.
 //
 // An Epilogue (epilogue.cuh) takes the rounded result. A Format supplies the rest:
-//   kProduct          which of the GEMMs in abi.h's PkProduct this is
+//   kProduct          which of the GEMMs in abi/gemm.h's PkProduct this is
 //   Scaling           the factors on the accumulators: see gemm/scaling.cuh
 //   kSwaps            whether the operands are swapped
 //   kTileRows         the most rows in a tile

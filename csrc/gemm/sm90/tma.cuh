@@ -2,7 +2,7 @@
 // src/cuda/gemm/tensor_map.rs builds the maps.
 #pragma once
 
-#include "abi.h"
+#include "abi/gemm.h"
 #include "gemm/sm90/sync.cuh"
 #include "prime_kernels/scale_layout.cuh"
 

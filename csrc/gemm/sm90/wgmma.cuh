@@ -7,7 +7,7 @@
 #include <cute/arch/mma_sm90.hpp>
 #include <utility>
 
-#include "abi.h"
+#include "abi/tensors.h"
 #include "gemm/mma.cuh"
 #include "gemm/sm90/sync.cuh"
 #include "gemm/stage.cuh"

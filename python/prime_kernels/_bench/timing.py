@@ -14,7 +14,7 @@ Call = Callable[[], object]
 
 _GRAPH_CALLS = 10
 
-# The names of the values of three enums, in the order of csrc/abi.h, to make kernels' names readable.
+# The names of the values of three enums, in the order of csrc/abi/, to make kernels' names readable.
 _ENUMS = {
     "PkProduct": ("forward", "input_gradient", "weight_gradient", "weight_gradient"),
     "PkFormat": (
