@@ -10,6 +10,7 @@
 //                   largest scale
 #pragma once
 
+#include "common/byte_table.cuh"
 #include "common/mxfp4.cuh"
 #include "gemm/mma.cuh"
 #include "gemm/scaling.cuh"
@@ -86,15 +87,9 @@ class Expander {
   __device__ __forceinline__ void expand(Fragment& fragment, const Fragment& words, int step) const {
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
-      const uint2 entry = entry_of(lower, step);
-      const uint32_t word = words.pairs[step % 2 * 2 + lower], magnitudes = word & 0x77777777u;
-      // The integer pipe bounds this loop, so a dot product and a multiply stand in for the two shifts.
-      const uint32_t upper_magnitudes = __dp2a_lo(magnitudes, 0x0100u, 0u), raised = word * 16;
-      // Each permute of `raised` and `word` puts the signs of four codes in the top bits of four bytes.
-      fragment.pairs[lower] =
-          permuted(entry.x, entry.y, magnitudes) ^ (permuted(raised, word, 0x5140) & kSigns);
-      fragment.pairs[2 + lower] =
-          permuted(entry.x, entry.y, upper_magnitudes) ^ (permuted(raised, word, 0x7362) & kSigns);
+      const uint2 entry = entry_of(lower, step),
+                  bytes = look_up_bytes(words.pairs[step % 2 * 2 + lower], entry);
+      fragment.pairs[lower] = bytes.x, fragment.pairs[2 + lower] = bytes.y;
     }
   }
 
@@ -110,15 +105,6 @@ class Expander {
   __device__ Factors factors() const { return {factors_[0], factors_[1]}; }
 
  private:
-  static constexpr uint32_t kSigns = 0x80808080u;
-
-  // Unlike __byte_perm, this does not mask the selector first.
-  static __device__ __forceinline__ uint32_t permuted(uint32_t low, uint32_t high, uint32_t selector) {
-    uint32_t bytes;
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
-    return bytes;
-  }
-
   // One dp4a both selects the byte of `keys_` and turns it into the entry's address. In NVFP4, the first two
   // lanes of a quad have the step's first block, and the other two its second.
   __device__ __forceinline__ uint2 entry_of(int lower, int step) const {

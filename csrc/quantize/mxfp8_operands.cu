@@ -1,7 +1,7 @@
 // Quantizes GEMM operands to MXFP8. A thread block reads a square of 128 x 128 values into shared memory
 // once, and quantizes it along its rows, its columns or both.
 #include "common/launch.cuh"
-#include "quantize/shared_square.cuh"
+#include "quantize/four_bit_square.cuh"
 
 namespace prime_kernels::mxfp8 {
 namespace {
@@ -36,7 +36,9 @@ __global__ __launch_bounds__(
     if constexpr (kSource == PK_BF16) {
       square.load(tensor, at.band, at.column);
     } else {
-      square.dequantize<kSource>(tensor, at.band, at.column);
+      const FourBitSquare<kSource> weights(tensor, at.band, at.column);
+      if (weights.write_under_one_scale(square, at.along_columns(tensor))) return;
+      weights.dequantize(square);
     }
     // Along rows, only weights are rebased in slabs (see common/mxfp8.cuh). A slab covers 32 rows, and a
     // token's codes must not depend on the other tokens.

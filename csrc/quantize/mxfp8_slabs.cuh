@@ -28,6 +28,16 @@ __device__ __forceinline__ int swizzled_chunk(int row, int chunk) {
   return chunk ^ chunk / 8 * 2 ^ (row / kBlock % kSpanBlocks * 2 + row % 2);
 }
 
+// Reads four 8 x 8 matrices of 16-bit values, and transposes each. Every lane passes the address of one row.
+__device__ __forceinline__ uint4 load_transposed(const uint4* row) {
+  uint4 pairs;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs.x), "=r"(pairs.y), "=r"(pairs.z), "=r"(pairs.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return pairs;
+}
+
 // A lane's block of 32 values, in BF16 or FP16. The methods take a function `at(row, swizzled_chunk)`, which
 // returns the address of a chunk in shared memory.
 struct Block {
@@ -62,12 +72,8 @@ struct Block {
   __device__ __forceinline__ void read_column(int column, At at) {
     const int lane = lane_index(), row = lane % 8 / 2 * kBlock + lane / 8 * 2 + lane % 2;
 #pragma unroll
-    for (int i = 0; i < kBlockPairs; i += 4) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(pairs[i]), "=r"(pairs[i + 1]), "=r"(pairs[i + 2]), "=r"(pairs[i + 3])
-                   : "r"(shared_address(at(row + 2 * i, swizzled_chunk(row, column / 8))))
-                   : "memory");
-    }
+    for (int i = 0; i < kBlockChunks; ++i)
+      set_chunk(i, load_transposed(at(row + 8 * i, swizzled_chunk(row, column / 8))));
   }
 };
 

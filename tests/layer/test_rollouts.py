@@ -192,6 +192,8 @@ def test_a_rollout_is_few_launches(gpu, tokens, recipe, launches):
     layer = Layer.random(gpu, tokens, 64, 8, 256, 128, biased=True).frozen(recipe)
     names = launches(lambda: layer.forward(recipe=recipe))
     quantized = {"sm100": 6, "sm110": 6, "sm120": 7}.get(backend(gpu), 5)
+    # With 64 rows an expert, these recipes take Hopper's wide kernel, whose scales one more launch gathers.
+    quantized += backend(gpu) == "sm90" and recipe.endswith("_a8") and tokens == 512
     assert len(names) == (
         quantized if recipe == "nvfp4" or has_fp8_rows(recipe) else 3 if tokens == 1 else 4
     ), names

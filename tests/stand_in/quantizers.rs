@@ -96,16 +96,26 @@ on_each_blackwell!(four_bit_weights_to_mxfp8);
 fn four_bit_weights_to_mxfp8(card: Card) {
     for format in [Nvfp4, RoundedNvfp4, Mxfp4] {
         let layout = Layout { format, rows: Rows::Experts { experts: 2, rows: 160 }, width: 288 };
+        let transposed = Layout { format: Mxfp8, ..layout }.transposed();
+        // A square of similar scales gets one scale on a GPU, so there only its values are the CPU's.
         for has_any_scales in [false, true] {
             let outcome = compare_with_cpu(card.backend(), |lowering, tensors| {
-                let mut source = tensors.operand(layout, &[usize::from(has_any_scales)]);
+                let (mut source, mut uncompared) =
+                    (tensors.operand(layout, &[usize::from(has_any_scales)]), Tensors::default());
                 if has_any_scales {
                     source.block_scales = tensors.any_scales(layout);
                 }
-                let out = tensors.quantized_output(Layout { format: Mxfp8, ..layout }.transposed());
-                let recipe = Mxfp8Recipe { rebase: Rebase::Never, inf_is_nan: true };
-                // SAFETY: the layout gave each tensor its size.
-                unsafe { lowering.requantize_weights(source, layout, out, recipe, Address::default()) }
+                let out =
+                    if has_any_scales { &mut *tensors } else { &mut uncompared }.quantized_output(transposed);
+                let (recipe, null) =
+                    (Mxfp8Recipe { rebase: Rebase::Never, inf_is_nan: true }, Address::default());
+                let bf16 = tensors.output(transposed.rows.total() * transposed.width, Match::Exactly);
+                // SAFETY: the layouts gave each tensor its size.
+                unsafe {
+                    lowering.requantize_weights(source, layout, out, recipe, null)?;
+                    lowering
+                        .run(&Job::Dequantize { source: out, values: Values::new(transposed, null, bf16) })
+                }
             });
             outcome.unwrap_or_else(|error| panic!("{format:?}, any scales: {has_any_scales}: {error}"));
         }

@@ -82,6 +82,8 @@ def test_prime_config_freezes_a_checkpoint_that_is_not_in_safetensors(tmp_path):
 
 
 def test_without_the_import_transformers_refuses_what_we_write(tmp_path):
+    # Without this package, transformers refuses the last folder for another reason.
+    pytest.importorskip("compressed_tensors")
     for kind, recipe, convention in (
         ("mixtral", "nvfp4_a16", "modelopt"),
         ("qwen3_moe", "mxfp8", "modelopt"),

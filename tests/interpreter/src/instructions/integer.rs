@@ -79,6 +79,15 @@ pub fn decode(decoder: &mut Decoder) -> Result<Action> {
                 products.into_iter().fold(c, u64::wrapping_add)
             })
         }
+        "dp2a" => {
+            let (left, right) = (Type { bits: 16, ..own }, Type { bits: 8, ..decoder.take_type()? });
+            let first = if decoder.one_of(&["lo", "hi"]) == Some("hi") { 16 } else { 0 };
+            lanewise(decoder, move |[a, b, c]| {
+                let products =
+                    [0, 8].map(|by| left.extend(a >> (2 * by)).wrapping_mul(right.extend(b >> (first + by))));
+                products.into_iter().fold(c, u64::wrapping_add)
+            })
+        }
         "setp" => {
             // The comparison's result in three cases: a < b, a == b and a > b.
             let holds = match decoder.one_of(&["eq", "ne", "lt", "le", "gt", "ge", "lo", "ls", "hi", "hs"]) {
