@@ -20,8 +20,9 @@ from vllm_speed import generate, side_by_side, start_engine
 
 Event = dict[str, Any]
 BATCHES, LAYERS = (1, 16, 128, 512), 4
-# Each case is the number of sequences, the tokens in each prompt, and the tokens to generate.
-CASES = {f"decode_{batch}": (batch, 8, 6) for batch in BATCHES} | {"prefill": (4, 2048, 1)}
+# Each case is the number of sequences, the tokens in each prompt, and the tokens to generate. Prefill is left
+# out: it runs outside CUDA graphs, so under the profiler its kernels may wait for the host.
+CASES = {f"decode_{batch}": (batch, 8, 6) for batch in BATCHES}
 
 
 def last_layers(events: list[Event]) -> list[list[Event]]:

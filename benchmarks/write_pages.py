@@ -78,6 +78,8 @@ TRAINING = STEPS | {
 ROLLOUTS = {"decode_layer": 'rollout layer, `"nvfp4"`', "decode_gemm": "rollout GEMM, NVFP4 weights"}
 PEERS = {
     "decode_gemm_humming": "rollout GEMM, NVFP4 weights",
+    "decode_gemm_nvfp4_a8_humming": "rollout GEMM, NVFP4 weights by FP8",
+    "decode_gemm_mxfp4_a8_humming": "rollout GEMM, MXFP4 weights by FP8",
     "mxfp8_gemm_deepgemm": "training GEMM, MXFP8",
     "fp8_block_gemm_deepgemm": "training GEMM, block FP8",
     "nvfp4_a8_gemm_humming": "training GEMM, NVFP4 weights by FP8",
@@ -147,7 +149,7 @@ LOADS = {
     "decode_128": "128 sequences",
     "prefill": "prefill",
 }
-OUR_ENGINE = "prime_nvfp4_a16"
+OUR_ENGINES = {name: f"`{name}`" for name in ("prime_nvfp4_a16", "prime_nvfp4_a8")}
 
 
 def markdown(headings: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
@@ -210,7 +212,7 @@ def vllm_table(engines: dict[str, Any]) -> str:
         gains = ", ".join(
             f"**{engines[name][load] / engines[other][load]:.2f}{X}**" for other in ("bf16", "fp8")
         )
-        return f"{engines[name][load]} ({gains})" if name == OUR_ENGINE else str(engines[name][load])
+        return f"{engines[name][load]} ({gains})" if name in OUR_ENGINES else str(engines[name][load])
 
     def reload(run: dict[str, Any]) -> str:
         share = f", of which quantizing takes {run['quantizing_s']:.2f} s" if run.get("quantizing_s") else ""
@@ -220,17 +222,13 @@ def vllm_table(engines: dict[str, Any]) -> str:
         ["experts, tokens a second", *LOADS.values(), "reloading the weights"],
         [
             [label, *(rate(name, load) for load in LOADS), reload(engines[name])]
-            for name, label in (ENGINES | {OUR_ENGINE: f"`{OUR_ENGINE}`"}).items()
+            for name, label in (ENGINES | OUR_ENGINES).items()
         ],
     )
 
 
 def vllm_layer_table(engines: dict[str, Any]) -> str:
-    loads = (
-        {"decode_1": "1 sequence"}
-        | {f"decode_{count}": f"{count} sequences" for count in TOKENS[1:]}
-        | {"prefill": "prefill"}
-    )
+    loads = {"decode_1": "1 sequence"} | {f"decode_{count}": f"{count} sequences" for count in TOKENS[1:]}
 
     def line(name: str) -> list[str]:
         if name in ENGINES:
@@ -248,7 +246,7 @@ def vllm_lora_table(engines: dict[str, Any]) -> str:
         kept = {load: f" ({run[load] / bare[load]:.2f}{X})" if adapters else "" for load in LOADS}
         return [label, str(adapters), *(f"{run[load]}{kept[load]}" for load in LOADS)]
 
-    labels = {"marlin": ENGINES["marlin"], OUR_ENGINE: f"`{OUR_ENGINE}`"}
+    labels = {"marlin": ENGINES["marlin"], "prime_nvfp4_a16": OUR_ENGINES["prime_nvfp4_a16"]}
     return markdown(
         ["experts, tokens a second", "adapters", *LOADS.values()],
         [line(*engine, adapters) for engine in labels.items() for adapters in (0, 1, 4)],
