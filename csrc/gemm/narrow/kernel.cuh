@@ -124,7 +124,8 @@ class Kernel {
 
   __device__ __forceinline__ void init_barriers() {
     if constexpr (Shape::kIsDeep) shared_.relay.init();
-    // The second warp takes the tiles' barriers, since the first has the stages' to do.
+    // One thread takes all the tiles' barriers. With one lane for each, racecheck reports a false race with
+    // the Lookup's table.
     if (threadIdx.x == kWarpSize) {
 #pragma unroll
       for (int slot = 0; slot < kTileSlots; ++slot) {
