@@ -19,22 +19,27 @@ OUR_KERNELS := --kernel-name kns=prime_kernels
 VLLMS := .venv/vllm-0.33.0 .venv/vllm-0.36.0
 QUICK_TESTS := tests/formats tests/gemm tests/linear tests/optim $(addprefix tests/layer/test_,layer.py lora.py rollouts.py) \
 	$(addprefix tests/package/test_,docstrings.py imports.py recipe.py released.py) -k "not compil"
+BINARY := tests/package/test_binary.py
+LARGE := tests/stress/test_large.py
 TRAINERS := $(addprefix tests/integrations/transformers/test_,trl.py sharding.py)
 TRIALS ?= 200
 SOME_TRIALS := $(BIN)/pytest tests/stress/test_trials.py --trials $(TRIALS)
 DEVICE_SOURCES = $(shell find csrc python tests -name '*.cu' -o -name '*.cuh' -o -name '*.h')
 
-.PHONY: demo check test interpret large integrations stress sanitize racecheck report wheels lint format
+.PHONY: demo check test binary interpret large integrations stress sanitize racecheck report wheels lint format
 
 demo: .venv/build-tools
 	@echo "Building for this machine. The first time takes a few minutes."
 	PRIME_KERNELS_ARCH=$${PRIME_KERNELS_ARCH:-native} $(INSTALL_PACKAGE)
 	$(BIN)/python examples/demo.py
 
-check test interpret integrations wheels: export PRIME_KERNELS_REQUIRE := 1
-check interpret integrations lint: export PRIME_KERNELS_TWINS := 1
-# The twins take minutes to compile, and without a GPU no test of this target runs them.
-test: export PRIME_KERNELS_TWINS := $(if $(shell command -v nvidia-smi),1,0)
+check test binary interpret integrations wheels: export PRIME_KERNELS_REQUIRE := 1
+check binary interpret integrations lint: export PRIME_KERNELS_TWINS := 1
+# Each architecture takes minutes to compile, so `make test` builds only this machine's, or Hopper's if it has no GPU.
+# Without a GPU, no test of that target runs the twins either.
+HAS_GPU := $(shell command -v nvidia-smi)
+test: export PRIME_KERNELS_ARCH ?= $(if $(HAS_GPU),native,9.0)
+test: export PRIME_KERNELS_TWINS := $(if $(HAS_GPU),1,0)
 # For each change. Once the device code is built, this takes under five minutes on two cores.
 check: lint
 	$(INSTALL_PACKAGE)
@@ -43,18 +48,23 @@ check: lint
 test: .venv/dev-tools
 	$(INSTALL_PACKAGE)
 	cargo test --release --locked --lib
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal --ignore tests/stress/test_large.py $(addprefix --ignore ,$(TRAINERS))
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal $(addprefix --ignore ,$(BINARY) $(LARGE) $(TRAINERS))
+
+# Builds for every GPU, and checks each kernel's instructions, registers and shared memory.
+binary interpret: export PRIME_KERNELS :=
+binary interpret: export PRIME_KERNELS_ARCH :=
+binary: .venv/dev-tools
+	$(INSTALL_PACKAGE)
+	$(BIN)/pytest -n 2 --dist worksteal $(BINARY) tests/package/test_registry.py
 
 # Runs the Blackwell kernels' PTX on the CPU. It needs every kernel for every target, and would skip its tests without.
-interpret: export PRIME_KERNELS :=
-interpret: export PRIME_KERNELS_ARCH :=
 interpret: .venv/build-tools
 	cargo test --release --locked --package ptx-interpreter
 	cargo test --release --locked --test stand_in
 
 # After `make test`. One at a time, since each takes up to 13 GiB.
 large:
-	$(BIN)/pytest tests/stress/test_large.py
+	$(BIN)/pytest $(LARGE)
 
 # Whole training runs, and other versions of the libraries that we plug into.
 # vLLM brings a later torch, so the cache is compiled there too.
