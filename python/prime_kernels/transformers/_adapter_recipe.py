@@ -21,8 +21,10 @@ from ._options import PREFIX, recipes_of
 from ._quantizer import PrimeConfig
 
 FILE = "adapter_recipe.json"
-# If the caller passes any of these arguments to `from_pretrained`, the recorded recipe is not applied.
-_CHOICES = "quantization_config", "experts_implementation", "prime_options"
+# If the caller passes one of these arguments to `from_pretrained`, the recorded recipe is not applied.
+_CHOICES = "experts_implementation", "prime_options"
+# An argument of our own for `from_pretrained`, which asks for trainable experts from a quantized checkpoint.
+DEQUANTIZES = "_prime_dequantizes"
 # The name or path of the adapter whose base model `AutoPeftModel` is loading at the moment.
 LOADING: ContextVar[Any] = ContextVar("adapter", default=None)
 
@@ -56,10 +58,17 @@ def with_recorded_recipe(name: Any, arguments: dict[str, Any]) -> dict[str, Any]
     hub = {key: arguments[key] for key in ("cache_dir", "local_files_only", "token") if key in arguments}
     if adapter is None or (record := recorded_recipe(adapter, **hub)) is None:
         return arguments
-    options = record["prime_options"]
+    options, given = record["prime_options"], arguments.get("quantization_config")
+    # The caller's `quantization_config` wins, unless it only dequantizes, as the training must have done.
+    if given is not None and (record["frozen"] or not getattr(given, "dequantize", False)):
+        return arguments
     if record["frozen"]:
         return arguments | {"quantization_config": PrimeConfig(**{"layers": {}} | options)}
-    return arguments | {"experts_implementation": PREFIX + options["recipe"], "prime_options": options}
+    return arguments | {
+        "experts_implementation": PREFIX + options["recipe"],
+        "prime_options": options,
+        DEQUANTIZES: True,
+    }
 
 
 def follow_recorded_recipe(model: Any, adapter: Any, adapter_count: int, arguments: dict[str, Any]) -> None:
@@ -75,7 +84,13 @@ def follow_recorded_recipe(model: Any, adapter: Any, adapter_count: int, argumen
     if adapter_count == 1 and vars(model).get("_prime_recipe_is_default"):
         with suppress(ValueError):
             model.set_experts_implementation(PREFIX + trained["recipe"])
-    if (running := recipes_of(modules[0]).to_dict()) != trained:
+    running = recipes_of(modules[0]).to_dict()
+    # On trainable experts the adapter is added before the weights are quantized, and on frozen ones after.
+    # Only PEFT's wrapper for `target_parameters` has a `parameter_name`.
+    adapts_experts = any("parameter_name" in vars(part) for part in model.modules())
+    if adapts_experts and trained["recipe"] != "bf16":
+        trained["frozen"], running["frozen"] = record["frozen"], any(map(is_frozen, modules))
+    if running != trained:
         keys = [key for key in trained | running if key == "recipe" or trained.get(key) != running.get(key)]
         then, now = (", ".join(f"{key}={side.get(key)!r}" for key in keys) for side in (trained, running))
         warnings.warn(

@@ -83,14 +83,26 @@ class Conversion:
                 missing += expected - set(group) if expected >= set(group) else ()
         if missing:
             raise ValueError(f"{min(missing)} is missing from {source.stored.path}")
-        for key in self.experts.intersection(self.adapter.keys if self.adapter else ()):
-            if self._kept_prefix(source, key):
-                raise ValueError(
-                    f"recipe must not be 'fp8_block' to merge an adapter into {key}, which is in FP8 already "
-                    "and would round a small adapter away: name 'nvfp4_a16' or 'mxfp8', keep the adapter "
-                    "separate, or merge it into the dequantized model with PEFT first"
-                )
+        for keys, group in groups.items():
+            for key in self.experts.intersection(keys, self.adapter.keys if self.adapter else ()):
+                self._check_merge(source, key, group)
         return groups
+
+    def _check_merge(self, source: Source, key: str, group: list[str]) -> None:
+        """Refuses to merge into an FP8 weight whose values the export's format holds exactly.
+
+        Quantizing the sum would give back the old values, and so lose a small adapter.
+        """
+        recipe = self.recipes.of_layer(key.rpartition(".")[0])
+        if self._kept_prefix(source, key) or (
+            recipe.weight_format == "mxfp8" and all(map(source.has_power_of_two_scales, group))
+        ):
+            raise ValueError(
+                f"recipe must not be {recipe.name!r} to merge an adapter into {key}, whose FP8 values that "
+                "format holds exactly, so that it would round a small adapter away. If you named no recipe, "
+                "it is the one that the adapter was trained under. Name a 4-bit one such as 'nvfp4_a16', "
+                "keep the adapter separate, or merge it into the dequantized model with PEFT first"
+            )
 
     def tensors(
         self, source: Source, groups: dict[tuple[str, ...], list[str]]

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
+from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
 from .. import Recipe, model_recipe
 from ..checkpoint import can_read, format_of
-from ._adapter_recipe import with_recorded_recipe
+from ._adapter_recipe import DEQUANTIZES, with_recorded_recipe
 from ._folder import CONFIG
 from ._host import (
     HUB_ARGUMENTS,
@@ -42,6 +43,8 @@ class _Call(NamedTuple):
     arguments: dict[str, Any]
 
 
+# Transformers' configs that can dequantize a checkpoint, by its `quant_method`.
+_DEQUANTIZERS: dict[Any, Any] = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}
 _CALL: ContextVar[_Call | None] = ContextVar("from_pretrained", default=None)
 
 
@@ -139,6 +142,7 @@ def from_pretrained(
     arguments = with_recorded_recipe(pretrained_model_name_or_path, arguments)
     call = _CALL.set(_Call(kind, pretrained_model_name_or_path, dict(arguments)))
     arguments.pop("prime_options", None)
+    arguments.pop(DEQUANTIZES, None)
     try:
         return original(kind, pretrained_model_name_or_path, *args, **arguments)
     finally:
@@ -161,6 +165,9 @@ def get_hf_quantizer(original: Any, config: Any, given: Any, *args: Any, **kwarg
         forget_name(config)
     if isinstance(given, dict) and given.get("quant_method") == METHOD:
         given = PrimeConfig(**given)
+    if given is None and call.arguments.get(DEQUANTIZES):
+        method = (quantization_of(config) or {}).get("quant_method")
+        given = _DEQUANTIZERS[method](dequantize=True) if method in _DEQUANTIZERS else None
     if not _is_ours(call, config, given):
         return original(config, given, *args, **kwargs)
     for part in with_sub_configs(config):

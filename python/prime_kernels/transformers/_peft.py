@@ -70,7 +70,7 @@ def check_merge_allowed(original: Any, tuner: BaseTuner) -> None:
             raise ValueError(
                 f"The adapter cannot be merged into {path}, whose weights are frozen: quantizing them again "
                 "would round most of it away. Nothing has changed. Save the adapter, and merge it into the "
-                "BF16 checkpoint with `python -m prime_kernels quantize MODEL OUT --adapter DIR`. "
+                "BF16 or FP8 checkpoint with `python -m prime_kernels quantize MODEL OUT --adapter DIR`. "
                 f"{DEQUANTIZING}. Only a large adapter survives a merge into dequantized weights"
             )
     original(tuner)

@@ -28,8 +28,9 @@ METHOD = "prime_kernels"
 DEFAULT_RECIPE = "nvfp4_a16"
 # The advice for a caller who needs BF16 weights, and has only a quantized checkpoint.
 DEQUANTIZING = (
-    "If the model has no BF16 checkpoint, dequantize it and save the result: for gpt-oss, pass "
-    "quantization_config=Mxfp4Config(dequantize=True) to from_pretrained, and for other models see "
+    "If the model has no BF16 checkpoint, dequantize it and save the result: give from_pretrained the "
+    "quantization_config Mxfp4Config(dequantize=True) for gpt-oss, or FineGrainedFP8Config(dequantize=True) "
+    "for FP8, and for other models see "
     "docs/transformers.md#dequantizing-a-checkpoint"
 )
 # The recipe for weights in each format, unless the caller or the checkpoint names one.

@@ -1,5 +1,6 @@
 """Presents the checkpoint that `quantize` reads as if none of its weights were quantized."""
 
+import torch
 from torch import Tensor
 
 from ..checkpoint import StoredModel
@@ -30,6 +31,10 @@ class Source:
         """Returns the size of a weight in the checkpoint's files, including its scales if it has any."""
         names = name, f"{name}_scale", f"{name}_scale_inv", f"{name.removesuffix('weight')}scale"
         return sum(self.stored.read(part).nbytes for part in names if part in self.stored.files)
+
+    def has_power_of_two_scales(self, name: str) -> bool:
+        """Returns whether an expert's weight is FP8 whose values have just E4M3's three mantissa bits."""
+        return name in self._experts and not (self.read(name).bfloat16().view(torch.int16) & 0xF).any()
 
     def read(self, name: str) -> Tensor:
         if name in self._experts:

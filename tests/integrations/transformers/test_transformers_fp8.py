@@ -1,6 +1,7 @@
 """Tests whole models in FP8: other libraries' files, our exports, and `quantize` from FP8."""
 
 import json
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -203,3 +204,36 @@ def test_an_adapter_trains_on_an_fp8_model_and_merges_into_4_bits(tmp_path):
     for folder in (source, twin):
         quantize_model(folder, tmp_path / f"{folder.name} out", adapter=adapter, recipe="nvfp4_a16")
     assert_same_bits(*(packed_parts(pretrained(tmp_path / f"{name} out")) for name in ("fp8", "twin")))
+
+
+@pytest.mark.parametrize("has_powers_of_two", [False, True])
+def test_mxfp8_takes_an_adapter_unless_it_holds_the_fp8_values_exactly(tmp_path, has_powers_of_two):
+    save_in_fp8(source := tmp_path / "fp8", "fp8")
+    if has_powers_of_two:
+        tensors = {
+            name: tensor.log2().ceil().exp2() if name.endswith("scale_inv") else tensor.clone()
+            for name, tensor in stored_tensors(source).items()
+        }
+        write(source, tensors)
+    add_adapter(load_model(source), adapter := tmp_path / "adapter")
+    with (
+        pytest.raises(ValueError, match="recipe must not be 'mxfp8'") if has_powers_of_two else nullcontext()
+    ):
+        quantize_model(source, tmp_path / "out", adapter=adapter, recipe="mxfp8")
+    assert (tmp_path / "out").exists() != has_powers_of_two
+
+
+@pytest.mark.skipif(IS_OLD, reason="this transformers does not dequantize experts")
+def test_an_adapter_of_dequantized_experts_comes_back_on_those(tmp_path):
+    peft = pytest.importorskip("peft")
+    save_in_fp8(source := tmp_path / "fp8", "fp8")
+    dequantizing = {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)}
+    base = pretrained(source, experts_implementation="prime_fp8_block", **dequantizing)
+    want = logits(add_adapter(base, adapter := tmp_path / "adapter"))
+    for arguments in ({}, dequantizing):
+        got = peft.AutoPeftModelForCausalLM.from_pretrained(adapter, attn_implementation="eager", **arguments)
+        assert_same_bits(logits(got), want)
+    with pytest.warns(
+        UserWarning, match="trained under .*frozen=False, but the model runs under .*frozen=True"
+    ):
+        peft.PeftModel.from_pretrained(load_model(source), adapter)

@@ -277,6 +277,15 @@ def test_each_refusal_of_a_published_model_names_a_way_that_works(tmp_path):
     assert_same_bits(logits(pretrained(tmp_path / "out")), logits(plain))
 
 
+@pytest.mark.parametrize("kind", ["gpt_oss", "deepseek_v4"])
+def test_an_adapter_of_dequantized_experts_comes_back_on_those(tmp_path, kind):
+    publish(base := tmp_path / "base", kind, 3)
+    trainer = dequantized(base, kind, experts_implementation="prime_mxfp4_a16")
+    want = logits(add_adapter(trainer, adapter := tmp_path / "adapter"))
+    got = peft.AutoPeftModelForCausalLM.from_pretrained(adapter, attn_implementation="eager")
+    assert_same_bits(logits(got), want)
+
+
 def test_eager_experts_multiply_the_dequantized_weights(tmp_path):
     (model := frozen("gpt_oss", "mxfp4_a8")).save_pretrained(tmp_path)
     ours = logits(model)
