@@ -49,7 +49,10 @@ def recorded_recipe(adapter: str | os.PathLike[str], **hub: Any) -> dict[str, An
 
 def with_recorded_recipe(name: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """Returns the arguments of `from_pretrained`, with the recorded recipe added if an adapter is loading."""
-    config = arguments.get("config")
+    config, given = arguments.get("config"), arguments.get("quantization_config")
+    # The caller's `quantization_config` wins, unless it only dequantizes, as the training may have done.
+    if given is not None and not getattr(given, "dequantize", False):
+        return arguments
     if any(arguments.get(choice) is not None for choice in _CHOICES) or (
         isinstance(config, PreTrainedConfig) and implementation_of(config) is not None
     ):
@@ -58,12 +61,9 @@ def with_recorded_recipe(name: Any, arguments: dict[str, Any]) -> dict[str, Any]
     hub = {key: arguments[key] for key in ("cache_dir", "local_files_only", "token") if key in arguments}
     if adapter is None or (record := recorded_recipe(adapter, **hub)) is None:
         return arguments
-    options, given = record["prime_options"], arguments.get("quantization_config")
-    # The caller's `quantization_config` wins, unless it only dequantizes, as the training must have done.
-    if given is not None and (record["frozen"] or not getattr(given, "dequantize", False)):
-        return arguments
+    options = record["prime_options"]
     if record["frozen"]:
-        return arguments | {"quantization_config": PrimeConfig(**{"layers": {}} | options)}
+        return arguments | {"quantization_config": given or PrimeConfig(**{"layers": {}} | options)}
     return arguments | {
         "experts_implementation": PREFIX + options["recipe"],
         "prime_options": options,
