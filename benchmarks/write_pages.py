@@ -285,7 +285,7 @@ def lora_table(h100: dict[str, Any], h200: dict[str, Any]) -> str:
         [
             [
                 label,
-                *(f"{card[name]['ms']:.2f} ms" if name in card else "not timed" for card in (h100, h200)),
+                *(f"{card[name]['ms']:.2f} ms" for card in (h100, h200)),
                 *(gib(h100[name][size]) for size in sizes),
             ]
             for name, label in LORA.items()
