@@ -27,7 +27,14 @@ from ._host import (
     wraps,
 )
 from ._names import skeleton
-from ._options import NAMES, experts_modules, forget_name, replace_options, stored_name, with_sub_configs
+from ._options import (
+    NAMES,
+    experts_modules,
+    follow_implementation,
+    replace_options,
+    stored_name,
+    with_sub_configs,
+)
 from ._quantizer import METHOD, PrimeConfig, Quantizer
 from ._save import GUARD
 
@@ -161,8 +168,8 @@ def get_hf_quantizer(original: Any, config: Any, given: Any, *args: Any, **kwarg
     if (options := call.arguments.get("prime_options")) is not None:
         replace_options(config, options)
     implementation = implementation_of(getattr(config, "text_config", None) or config)
-    if implementation is not None and implementation not in NAMES:
-        forget_name(config)
+    if implementation is not None:
+        follow_implementation(config, implementation)
     if isinstance(given, dict) and given.get("quant_method") == METHOD:
         given = PrimeConfig(**given)
     if given is None and call.arguments.get(DEQUANTIZES):

@@ -9,7 +9,15 @@ from ._adapter_recipe import follow_recorded_recipe, record_recipe
 from ._experts import check_can_run
 from ._frozen import check_formats, is_frozen, our_modules
 from ._host import can_set_implementation, has_own_adapter, implementation_of, set_implementation, wraps
-from ._options import NAMES, PREFIX, experts_modules, forget_name, link_config, stored_name, with_sub_configs
+from ._options import (
+    NAMES,
+    PREFIX,
+    experts_modules,
+    follow_implementation,
+    link_config,
+    stored_name,
+    with_sub_configs,
+)
 from ._resume import as_weights
 from ._save import recording_recipes, save_frozen
 
@@ -99,8 +107,13 @@ def set_experts_implementation(original: Any, model: PreTrainedModel, experts_im
         for module in experts_modules(model).values():
             if NAMES.keys() & {experts_implementation, implementation_of(module.config)}:
                 set_implementation(module.config, experts_implementation)
-    if was_ours and not our_modules(model):
-        forget_name(model.config)
+    # Frozen experts keep their recipe's name under another library's implementation, since they are still
+    # saved in its format.
+    if not (modules := our_modules(model)):
+        if was_ours:
+            follow_implementation(model.config, None)
+    elif (name := implementation_of(modules[0].config)) in NAMES:
+        follow_implementation(model.config, name)
 
 
 @wraps(PreTrainedModel)

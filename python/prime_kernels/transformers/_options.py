@@ -121,11 +121,13 @@ def replace_options(config: Any, options: object) -> None:
     store_options(config, copy.deepcopy(options))
 
 
-def forget_name(config: Any) -> None:
-    """Removes the recipe's name from `prime_options`, and keeps the other options.
+def follow_implementation(config: Any, implementation: str | None) -> None:
+    """Makes the recipe's name in `prime_options`, if there is one, that of `implementation`.
 
-    A model that was switched to another library's implementation must not be saved with the old recipe.
+    Another library's implementation removes the name. The other options stay. Without this, a config that is
+    saved by itself, or is used to build another model, would bring back the old recipe.
     """
+    name = {"recipe": NAMES[implementation]} if implementation in NAMES else {}
     for part in with_sub_configs(config):
         if "recipe" in (options := getattr(part, "prime_options", None) or {}):
-            part.prime_options = {name: value for name, value in options.items() if name != "recipe"}
+            part.prime_options = name | {key: value for key, value in options.items() if key != "recipe"}

@@ -241,6 +241,7 @@ def test_an_adapter_brings_its_recipe_to_a_loaded_model_unless_one_was_named(tmp
         assert_same_bits(logits(tuned := peft.PeftModel.from_pretrained(auto(base), adapter)), want)
         (direct := load_model(base)).load_adapter(str(adapter))
     assert direct.config._experts_implementation == "prime_mxfp4_a8"
+    assert direct.config.prime_options["recipe"] == "mxfp4_a8"
     with pytest.warns(UserWarning, match="under recipe='mxfp4_a16', but .* under recipe='mxfp4_a8'"):
         tuned.load_adapter(tmp_path / "a16", "second")
     assert_same_bits(logits(tuned), want)

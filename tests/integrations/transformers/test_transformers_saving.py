@@ -29,6 +29,7 @@ from models import (  # noqa: E402
     with_vision,
 )
 
+from prime_kernels import model_recipe  # noqa: E402
 from prime_kernels.checkpoint import StoredModel  # noqa: E402
 from prime_kernels.transformers import freeze_experts, load_model, quantize_model  # noqa: E402
 
@@ -111,6 +112,26 @@ def test_a_trainable_model_records_its_recipe(tmp_path, make):
     for plain in (again, pretrained(tmp_path / "trained", experts_implementation="eager")):
         plain.save_pretrained(tmp_path / "plain")
         assert relative_error(logits(pretrained(tmp_path / "plain")), logits(make("eager"))) < 0.02
+
+
+@pytest.mark.parametrize(
+    "make", [lambda name: tiny("mixtral", implementation=name), with_vision], ids=["text", "vision"]
+)
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_config_that_is_saved_alone_names_the_recipe_that_runs(tmp_path, make, is_frozen):
+    first = make("prime_nvfp4_a16")
+    if is_frozen:
+        freeze_experts(first, "nvfp4_a16")
+    first.save_pretrained(tmp_path / "first")
+    (switched := pretrained(tmp_path / "first")).set_experts_implementation("prime_nvfp4")
+    for model in (switched, pretrained(tmp_path / "first", experts_implementation="prime_nvfp4")):
+        model.config.save_pretrained(tmp_path / "config")
+        config = transformers.AutoConfig.from_pretrained(tmp_path / "config")
+        assert model_recipe(config).default.name == "nvfp4"
+    if is_frozen:
+        switched.set_experts_implementation("eager")
+        switched.save_pretrained(tmp_path / "second")
+        assert_same_bits(logits(pretrained(tmp_path / "second")), logits(model))
 
 
 def test_a_layer_under_checkpoint_wrapper_saves(tmp_path):
