@@ -109,6 +109,23 @@ def test_weights_that_are_not_finite_are_neither_written_nor_read(tmp_path, layo
         load_experts(tmp_path, PREFIX, recipe="mxfp4_a16")
 
 
+@each_layout
+def test_a_scale_that_would_overflow_on_a_gpu_is_neither_written_nor_read(tmp_path, layout):
+    tensors, values = published(layout)
+    values[1][2, 5, 40] = 6 * 2.0**120
+    weights = [quantize_experts(part.bfloat16(), "mxfp4_a16") for part in values]
+    save_experts(tmp_path, PREFIX, *weights, convention=layout)
+    assert load_experts(tmp_path, PREFIX, recipe="mxfp4_a16")[1].dequantize()[2, 5, 40] == 6 * 2.0**120
+    values[1][2, 5, 40] *= 2
+    with pytest.raises(ValueError, match=r"(down_proj|w2).* no scale above 2\^120, but has one of 2\^121"):
+        save_experts(tmp_path, PREFIX, *(quantize_experts(part.bfloat16(), "mxfp4_a16") for part in values))
+    name = max(name for name in tensors if "scale" in name)
+    tensors[name].view(torch.uint8)[..., 5, 1] = 127 + 121
+    write(tmp_path, tensors)
+    with pytest.raises(ValueError, match=rf"{name} must have no scale above 2\^120"):
+        load_experts(tmp_path, PREFIX, recipe="mxfp4_a16")
+
+
 def test_a_recipe_or_a_convention_for_another_format_is_refused(tmp_path):
     weights = [quantize_experts(torch.randn(2, n, 32).bfloat16(), "nvfp4") for n in (64, 32)]
     with pytest.raises(ValueError, match=r"convention must be .* in nvfp4, .* holds only MXFP4"):

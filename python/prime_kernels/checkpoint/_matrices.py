@@ -77,7 +77,7 @@ def mxfp4_stack(name: str, codes: Tensor, scales: Tensor, format: Format = MXFP4
         format: `formats.MXFP4`, or `formats.NVFP4` to convert the scales with `as_nvfp4`.
 
     Raises:
-        ValueError: a scale is NaN, or NVFP4 cannot hold the scales of a row.
+        ValueError: a scale is NaN or, in MXFP4, above 2^120, or NVFP4 cannot hold the scales of a row.
 
     Example:
         >>> codes, scales = torch.zeros(1, 8, 16).byte(), torch.full((1, 8, 1), 127).byte()
@@ -86,7 +86,9 @@ def mxfp4_stack(name: str, codes: Tensor, scales: Tensor, format: Format = MXFP4
     """
     if format is NVFP4:
         return Stack(codes, *_mxfp4.as_nvfp4(name, codes, scales))
-    return Stack(codes, scales.where(_mxfp4.live_blocks(name, codes, scales), 0))
+    scales = scales.where(_mxfp4.live_blocks(name, codes, scales), 0)
+    _mxfp4.check_scale_range(name, scales)
+    return Stack(codes, scales)
 
 
 def split_stacks(weight: QuantizedTensor, count: int) -> list[Stack]:
@@ -230,10 +232,15 @@ def matrix_tensors(
 
 
 def check_finite(name: str, stack: Stack) -> None:
-    """Refuses to write MXFP4 or MXFP8 weights that hold NaN, as which the quantizers also store infinity."""
+    """Refuses to write MXFP4 or MXFP8 weights that hold NaN, as which the quantizers also store infinity.
+
+    It also refuses the MXFP4 scales that loading would refuse.
+    """
     has_nan_code = stack.format is MXFP8 and (stack.codes.view(torch.uint8) & 0x7F).max() == 0x7F
     if has_nan_code or stack.block_scales.max() == _mxfp4.NAN:
         raise ValueError(f"{name} must be finite, but the weights hold NaN or infinity")
+    if stack.format is MXFP4:
+        _mxfp4.check_scale_range(name, stack.block_scales)
 
 
 def _divisor(name: str, factor: Tensor, stored: Tensor | None) -> Tensor:

@@ -13,6 +13,8 @@ BLOCK_BYTES = 16
 _BIAS, NAN = 127, 255
 # The least and greatest exponents of the powers of two that E4M3 can hold.
 _LEAST, _MOST = -9, 8
+# The kernels on the BF16 tensor cores multiply a scale by 2^7, so a greater exponent would overflow.
+_GREATEST_EXPONENT = 120
 
 
 def live_blocks(name: str, codes: Tensor, scales: Tensor) -> Tensor:
@@ -21,6 +23,15 @@ def live_blocks(name: str, codes: Tensor, scales: Tensor) -> Tensor:
         raise ValueError(f"{name} must give finite weights, but holds NaN")
     # The mask 0x77 clears the sign bits of both codes in a byte.
     return (codes & 0x77).unflatten(-1, (-1, BLOCK_BYTES)).view(torch.int64).any(-1)
+
+
+def check_scale_range(name: str, scales: Tensor) -> None:
+    """Refuses MXFP4 scales that a GPU's kernels would turn into NaN or infinity."""
+    if (scales > _BIAS + _GREATEST_EXPONENT).any():
+        raise ValueError(
+            f"{name} must have no scale above 2^{_GREATEST_EXPONENT}, but has one of "
+            f"2^{int(scales.max()) - _BIAS}: the weights are damaged, or their training has diverged"
+        )
 
 
 def as_nvfp4(name: str, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
