@@ -90,7 +90,7 @@ struct FourBit : WgmmaTiling {
     }
   };
 
-  // Multiplies a stage's weights by one part of the tile's rows after another.
+  // Multiplies a stage's weights by each part of the tile in turn. A part is `kPartRows` of its rows.
   struct Parts {
     // This is always false, but ptxas cannot know that. A part's first wgmma adds to `sums` if it is true,
     // which makes ptxas keep all parts in the same registers.

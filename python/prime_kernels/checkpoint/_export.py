@@ -24,10 +24,10 @@ from ._mxfp4_layouts import (
 from ._names import CONVENTIONS, NAMED, NUMBERED
 from ._stacked import gpt_oss_tensors
 
-# For each format: its name in ModelOpt, its name in compressed-tensors, and the extra fields of its weight
-# scheme in compressed-tensors. Block FP8 needs no name in ModelOpt, where it is written as
-# `quant_method: fp8`, and `_fp8_group` builds its scheme. Nor does MXFP4, which gets its family's layout
-# there. No activation scales are stored, since `moe` scales each token at run time.
+# Each entry holds a format's name in ModelOpt, its name in compressed-tensors, and the extra fields of its
+# weight scheme in compressed-tensors. Two formats have no ModelOpt name: under that convention, block FP8 is
+# written as `quant_method: fp8`, and MXFP4 in the layout of the model's family. `_fp8_group` builds block
+# FP8's scheme. No activation scales are stored, since `moe` scales each token at run time.
 _SCHEMES: dict[str, tuple[str, str, dict[str, Any]]] = {
     NVFP4.name: ("W4A16_NVFP4", "nvfp4-pack-quantized", {"strategy": "tensor_group"}),
     MXFP4.name: ("", "mxfp4-pack-quantized", {"strategy": "group", "scale_dtype": "torch.uint8"}),
