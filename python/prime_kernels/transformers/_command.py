@@ -119,7 +119,7 @@ def quantize_model(
     with StoredModel(weights_in(source)) as stored:
         if any(stored.format_of_experts(prefix).name != "fp8_block" for prefix in stored.experts):
             raise _quantized_already(name)
-        weights = Source(stored)
+        weights = Source(stored, conversion.names)
         groups = conversion.checked_groups(weights)
         # These files are not copied. They include a merged adapter's files in the source folder, because
         # transformers would apply such an adapter a second time when it loads the copy.

@@ -117,7 +117,7 @@ class Conversion:
             if changed.intersection(keys):
                 weights = self._weights(keys, tensors)
                 if self.experts.intersection(keys):
-                    self.sums["before"] += sum(map(source.stored_bytes, group))
+                    self.sums["before"] += source.stored_bytes(group)
                 for key in self.experts.intersection(keys):
                     waiting[key] = self._quantized(source, key, weights.pop(key))
                     path = key.rpartition(".")[0]

@@ -175,11 +175,19 @@ def get_hf_quantizer(original: Any, config: Any, given: Any, *args: Any, **kwarg
     if given is None and call.arguments.get(DEQUANTIZES):
         method = (quantization_of(config) or {}).get("quant_method")
         given = _DEQUANTIZERS[method](dequantize=True) if method in _DEQUANTIZERS else None
+    is_guarded = getattr(config, "transformers_weights", None) == GUARD
     if not _is_ours(call, config, given):
+        if is_guarded:
+            raise ValueError(
+                f"transformers would misread the quantized experts of {call.name}, so only our loader can "
+                "read them. Pass quantization_config=PrimeConfig() and none of transformers' experts "
+                "implementations. TRL takes that in model_init_kwargs, and otherwise asks transformers to "
+                "dequantize. For BF16 experts, see docs/transformers.md#dequantizing-a-checkpoint"
+            )
         return original(config, given, *args, **kwargs)
     for part in with_sub_configs(config):
         vars(part).pop("quantization_config", None)
-    if getattr(config, "transformers_weights", None) == GUARD:
+    if is_guarded:
         del config.transformers_weights
     quantizer, *rest = original(config, given or PrimeConfig(), *args, **kwargs)
     quantizer.is_asked_for, quantizer.implementation = given is not None, implementation

@@ -15,6 +15,7 @@ pytest.importorskip("compressed_tensors")
 from fp8_files import WIDE, WRITERS, in_bf16, save_by_transformers, save_in_fp8, twin_in_bf16, uneven  # noqa: E402
 from model_files import add_adapter  # noqa: E402
 from models import (  # noqa: E402
+    FAMILIES,
     edit_config,
     experts_of,
     frozen,
@@ -22,12 +23,13 @@ from models import (  # noqa: E402
     packed_parts,
     pretrained,
     stored_tensors,
+    tiny,
     with_vision,
 )
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer  # noqa: E402
 
 from prime_kernels import load_experts  # noqa: E402
-from prime_kernels.transformers import freeze_experts, load_model, quantize_model  # noqa: E402
+from prime_kernels.transformers import PrimeConfig, freeze_experts, load_model, quantize_model  # noqa: E402
 
 IS_OLD = transformers.__version__.startswith("5.6.")
 PREFIX = "model.layers.0.mlp.experts"
@@ -140,8 +142,58 @@ def test_transformers_is_stopped_where_it_would_misread_an_export(tmp_path):
     for model in models:
         model.save_pretrained(tmp_path)
         assert_same_bits(logits(pretrained(tmp_path)), logits(model))
-        with pytest.raises(ValueError, match=r"import prime_kernels\.transformers first"):
-            pretrained(tmp_path, experts_implementation="eager")
+        dequantizing = transformers.FineGrainedFP8Config(dequantize=True)
+        for arguments in ({"experts_implementation": "eager"}, {"quantization_config": dequantizing}):
+            with pytest.raises(ValueError, match=r"would misread .* quantization_config=PrimeConfig\(\)"):
+                pretrained(tmp_path, **arguments)
+        assert_same_bits(logits(pretrained(tmp_path, quantization_config=PrimeConfig())), logits(model))
+
+
+@pytest.mark.skipif(IS_OLD, reason="this transformers lacks some of the families")
+@pytest.mark.parametrize("convention", ["modelopt", "compressed-tensors"])
+@pytest.mark.parametrize(
+    "kind", [*sorted(FAMILIES.keys() - {"llama4_text"}), "aria_text", "hy_v4", "qwen3_vl_moe", "step3p7"]
+)
+def test_quantize_reads_our_fp8_export_of_every_family(tmp_path, kind, convention):
+    """The export names each expert's tensors, also in a family whose BF16 checkpoints stack them."""
+    model = with_vision(kind=kind) if kind in ("qwen3_vl_moe", "step3p7") else tiny(kind)
+    model.save_pretrained(tmp_path / "bf16")
+    quantize_model(tmp_path / "bf16", source := tmp_path / "fp8", recipe="fp8_block", convention=convention)
+    for name, weight in experts_of(load_model(source)).named_parameters():
+        getattr(experts_of(model), name).data = (weight + 0).contiguous()
+    model.save_pretrained(twin := tmp_path / "twin")
+    for folder in (twin, source):
+        line = quantize_model(folder, tmp_path / f"{folder.name} out", recipe="nvfp4_a16")
+    got, want = (stored_tensors(tmp_path / f"{name} out") for name in ("fp8", "twin"))
+    assert got.keys() == want.keys()
+    assert_same_bits([got[name] for name in want], want.values())
+    plain = stored_tensors(twin)
+    packed = [
+        tensor
+        for name, tensor in stored_tensors(source).items()
+        if name not in plain or tensor.dtype != plain[name].dtype
+    ]
+    assert f"went from {sum(tensor.nbytes for tensor in packed) / 2**20:.4g} to" in line
+
+
+@pytest.mark.skipif(IS_OLD, reason="this transformers gives Granite no experts interface")
+@pytest.mark.parametrize("kind", ["granitemoe", "gpt_oss"])
+def test_an_fp8_export_of_stacked_experts_takes_an_adapter_and_other_formats(tmp_path, kind):
+    (model := frozen(kind, "fp8_block", num_hidden_layers=3)).save_pretrained(source := tmp_path / "fp8")
+    state = {key: weight + 0 for key, weight in model.state_dict().items()}
+    (twin := tiny(kind, num_hidden_layers=3)).load_state_dict(state)
+    twin.save_pretrained(tmp_path / "twin")
+    add_adapter(twin, adapter := tmp_path / "adapter")
+    arguments = {"recipe": "nvfp4_a16", "layers": {"1": "bf16"}, "adapter": adapter}
+    for name in ("fp8", "twin"):
+        quantize_model(tmp_path / name, tmp_path / f"{name} out", **arguments)
+    got, want = (stored_tensors(tmp_path / f"{name} out") for name in ("fp8", "twin"))
+    assert got.keys() == want.keys()
+    assert_same_bits([got[name] for name in want], want.values())
+    quantize_model(source, tmp_path / "kept")
+    assert_same_bits(packed_parts(pretrained(tmp_path / "kept")), packed_parts(model))
+    with pytest.raises(ValueError, match="recipe must not be 'fp8_block' to merge an adapter"):
+        quantize_model(source, tmp_path / "refused", adapter=adapter)
 
 
 @pytest.mark.parametrize("writer", ["fp8", "FP8"])
