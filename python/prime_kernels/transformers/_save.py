@@ -53,6 +53,14 @@ def save_frozen(original: Any, model: Any, *args: Any, convention: str = "modelo
         raise ValueError(
             "the model must have no quantization_config of its own to be saved with frozen experts"
         )
+    for path, _ in model.named_modules():
+        # PEFT's layers keep what they wrap under these names, which no loader would look for in the files.
+        if path.endswith((".base_layer", ".original_module")):
+            raise ValueError(
+                f"the model must hold none of PEFT's layers to be saved with frozen experts, but has {path}. "
+                "Nothing was written. Save the adapter with the PeftModel's save_pretrained, and then the "
+                "base model with its unload().save_pretrained"
+            )
     if arguments.get("distributed_checkpoint"):
         raise ValueError(
             "distributed_checkpoint must be False, since its files cannot hold frozen experts: "

@@ -64,6 +64,28 @@ def test_adapters_go_both_ways_and_get_the_same_gradients(device, tmp_path, kind
         assert_same_bits(logits(ours), bare)
 
 
+@pytest.mark.parametrize(
+    "targets",
+    [
+        {"target_modules": []},
+        {"target_parameters": None},
+        {"target_modules": [], "modules_to_save": ["lm_head"]},
+    ],
+)
+def test_a_frozen_base_is_saved_only_once_pefts_layers_are_out_of_it(tmp_path, targets):
+    """PEFT's layers rename the weights that they wrap, and no loader would find those in the files."""
+    frozen, _ = twins("qwen3_moe")
+    bare = logits(frozen)
+    (tuned := add_lora(frozen, config(**targets))).save_pretrained(tmp_path / "adapter")
+    want = logits(tuned)
+    with pytest.raises(ValueError, match=r"must hold none of PEFT's layers.*unload\(\)"):
+        tuned.get_base_model().save_pretrained(tmp_path / "base")
+    assert not (tmp_path / "base").exists()
+    tuned.unload().save_pretrained(tmp_path / "base")
+    assert_same_bits(logits(base := pretrained(tmp_path / "base")), bare)
+    assert_same_bits(logits(peft.PeftModel.from_pretrained(base, tmp_path / "adapter")), want)
+
+
 def test_pefts_own_calls_reach_the_experts(tmp_path):
     frozen, plain = twins("mixtral")
     theirs = peft.get_peft_model(plain, config(target_modules=[]))
