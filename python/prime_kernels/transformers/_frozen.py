@@ -48,7 +48,7 @@ def check_formats(model: torch.nn.Module, name: str | None = None) -> None:
                 raise ValueError(
                     f"recipe must be for weights in {weight.format.standard.name}, since {path} is frozen in "
                     f"that format, but is {recipe.name!r}: to change the format, name the recipe as you load "
-                    "the model"
+                    "the model's BF16 checkpoint. An MXFP4 checkpoint also loads under an NVFP4 recipe"
                 )
 
 
