@@ -35,6 +35,19 @@ IS_OLD = transformers.__version__.startswith("5.6.")
 PREFIX = "model.layers.0.mlp.experts"
 
 
+def assert_quantized_alike(source, twin, **arguments):
+    """`quantize` writes the same tensors from an FP8 checkpoint as from its twin in BF16.
+
+    Each result goes into "<folder> out". Returns the line that `quantize` reports for `source`.
+    """
+    quantize_model(twin, want := twin.with_name(f"{twin.name} out"), **arguments)
+    line = quantize_model(source, got := source.with_name(f"{source.name} out"), **arguments)
+    got, want = stored_tensors(got), stored_tensors(want)
+    assert got.keys() == want.keys()
+    assert_same_bits([got[name] for name in want], want.values())
+    return line
+
+
 def values_of(model):
     weights = dict(model.named_parameters())
     return [weights[key].detach().clone().bfloat16() + 0 for key in sorted(weights)]
@@ -162,11 +175,7 @@ def test_quantize_reads_our_fp8_export_of_every_family(tmp_path, kind, conventio
     for name, weight in experts_of(load_model(source)).named_parameters():
         getattr(experts_of(model), name).data = (weight + 0).contiguous()
     model.save_pretrained(twin := tmp_path / "twin")
-    for folder in (twin, source):
-        line = quantize_model(folder, tmp_path / f"{folder.name} out", recipe="nvfp4_a16")
-    got, want = (stored_tensors(tmp_path / f"{name} out") for name in ("fp8", "twin"))
-    assert got.keys() == want.keys()
-    assert_same_bits([got[name] for name in want], want.values())
+    line = assert_quantized_alike(source, twin, recipe="nvfp4_a16")
     plain = stored_tensors(twin)
     packed = [
         tensor
@@ -184,12 +193,9 @@ def test_an_fp8_export_of_stacked_experts_takes_an_adapter_and_other_formats(tmp
     (twin := tiny(kind, num_hidden_layers=3)).load_state_dict(state)
     twin.save_pretrained(tmp_path / "twin")
     add_adapter(twin, adapter := tmp_path / "adapter")
-    arguments = {"recipe": "nvfp4_a16", "layers": {"1": "bf16"}, "adapter": adapter}
-    for name in ("fp8", "twin"):
-        quantize_model(tmp_path / name, tmp_path / f"{name} out", **arguments)
-    got, want = (stored_tensors(tmp_path / f"{name} out") for name in ("fp8", "twin"))
-    assert got.keys() == want.keys()
-    assert_same_bits([got[name] for name in want], want.values())
+    assert_quantized_alike(
+        source, tmp_path / "twin", recipe="nvfp4_a16", layers={"1": "bf16"}, adapter=adapter
+    )
     quantize_model(source, tmp_path / "kept")
     assert_same_bits(packed_parts(pretrained(tmp_path / "kept")), packed_parts(model))
     with pytest.raises(ValueError, match="recipe must not be 'fp8_block' to merge an adapter"):
@@ -204,11 +210,8 @@ def test_quantize_reads_fp8_as_the_bf16_that_it_stands_for(tmp_path, writer):
     write(source, {name: tensor.clone() for name, tensor in stored_tensors(source).items()}, shards=3)
     (source / "model.safetensors").unlink()
     (source / "hf_quant_config.json").write_text("{}")
-    for folder in (twin_in_bf16(source, tmp_path / "twin"), source):
-        line = quantize_model(folder, tmp_path / f"{folder.name} out", scale_search=False)
-    got, want = (stored_tensors(tmp_path / f"{name} out") for name in ("fp8", "twin"))
-    assert got.keys() == want.keys() and "went from 1.125 to" in line
-    assert_same_bits([got[name] for name in want], want.values())
+    line = assert_quantized_alike(source, twin_in_bf16(source, tmp_path / "twin"), scale_search=False)
+    assert "went from 1.125 to" in line
     assert config_in(tmp_path / "fp8 out") == config_in(tmp_path / "twin out")
     assert not (tmp_path / "fp8 out" / "hf_quant_config.json").exists()
 
