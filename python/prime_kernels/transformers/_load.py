@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
-from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
+from transformers.utils.quantization_config import FineGrainedFP8Config
 
 from .. import Recipe, model_recipe
 from ..checkpoint import can_read, format_of
@@ -36,6 +36,7 @@ from ._options import (
     with_sub_configs,
 )
 from ._quantizer import METHOD, PrimeConfig, Quantizer
+from ._reader import Reader
 from ._save import GUARD
 
 
@@ -50,8 +51,6 @@ class _Call(NamedTuple):
     arguments: dict[str, Any]
 
 
-# Transformers' configs that can dequantize a checkpoint, by its `quant_method`.
-_DEQUANTIZERS: dict[Any, Any] = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}
 _CALL: ContextVar[_Call | None] = ContextVar("from_pretrained", default=None)
 
 
@@ -158,7 +157,7 @@ def from_pretrained(
 
 @wraps(modeling_utils)
 def get_hf_quantizer(original: Any, config: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
-    """Selects our quantizer for the checkpoints that `_is_ours` claims.
+    """Selects our quantizer for the checkpoints that `_quantizer_for` claims.
 
     Transformers' quantizers would skip or misread these experts, and we cannot register ours under their
     `quant_method` names. `given` is the caller's `quantization_config`.
@@ -172,37 +171,64 @@ def get_hf_quantizer(original: Any, config: Any, given: Any, *args: Any, **kwarg
         follow_implementation(config, implementation)
     if isinstance(given, dict) and given.get("quant_method") == METHOD:
         given = PrimeConfig(**given)
-    if given is None and call.arguments.get(DEQUANTIZES):
-        method = (quantization_of(config) or {}).get("quant_method")
-        given = _DEQUANTIZERS[method](dequantize=True) if method in _DEQUANTIZERS else None
     is_guarded = getattr(config, "transformers_weights", None) == GUARD
-    if not _is_ours(call, config, given):
+    if (kind := _quantizer_for(call, config, given, is_guarded)) is None:
         if is_guarded:
             raise ValueError(
                 f"transformers would misread the quantized experts of {call.name}, so only our loader can "
-                "read them. Pass quantization_config=PrimeConfig() and none of transformers' experts "
-                "implementations. TRL takes that in model_init_kwargs, and otherwise asks transformers to "
-                "dequantize. For BF16 experts, see docs/transformers.md#dequantizing-a-checkpoint"
+                "read them. Pass quantization_config=PrimeConfig(dequantize=True) for unquantized experts. "
+                "For frozen ones, pass PrimeConfig() and none of transformers' experts implementations"
             )
-        return original(config, given, *args, **kwargs)
+        return original(config, None if isinstance(given, PrimeConfig) else given, *args, **kwargs)
     for part in with_sub_configs(config):
         vars(part).pop("quantization_config", None)
     if is_guarded:
         del config.transformers_weights
-    quantizer, *rest = original(config, given or PrimeConfig(), *args, **kwargs)
-    quantizer.is_asked_for, quantizer.implementation = given is not None, implementation
-    quantizer.options_name_recipe = "recipe" in (options or ())
+    ours = given if isinstance(given, PrimeConfig) else PrimeConfig()
+    quantizer, *rest = original(config, ours, *args, **kwargs)
+    if kind is Reader:
+        quantizer = Reader(ours, pre_quantized=False)
+    else:
+        quantizer.is_asked_for, quantizer.implementation = given is not None, implementation
+        quantizer.options_name_recipe = "recipe" in (options or ())
     quantizer.tensors = call.arguments.get("state_dict")
     return quantizer, *rest
 
 
-def _is_ours(call: _Call, config: Any, given: Any) -> bool:
-    """Returns whether our quantizer should load this checkpoint, and not one of transformers' quantizers.
+def _quantizer_for(call: _Call, config: Any, given: Any, is_guarded: bool) -> type[Reader] | None:
+    """Returns `Quantizer` to freeze the experts, `Reader` to dequantize them, or None to leave them alone.
 
-    A caller who passes another library's `quantization_config` has chosen that library.
+    A caller who passes another library's `quantization_config` has chosen that library. The exception is
+    transformers' FP8 dequantizer, which TRL asks for by itself. It misplaces the scales of a weight whose
+    size is not a multiple of 128, so we do its work for any model that is going to run on our kernels.
     """
-    if given is not None and not isinstance(given, PrimeConfig):
-        return False
+    implementation = implementation_of(getattr(config, "text_config", None) or config)
+    runs_ours = implementation in NAMES if implementation else bool(stored_name(config))
+    replaces = isinstance(given, FineGrainedFP8Config) and given.dequantize and (runs_ours or is_guarded)
+    if not (given is None or isinstance(given, PrimeConfig) or replaces):
+        return None
+    if (stored := _stored_quantization(call, config)) is None:
+        return Quantizer if isinstance(given, PrimeConfig) and not given.dequantize else None
+    if isinstance(given, PrimeConfig):
+        if not can_read(stored):
+            raise ValueError(
+                f"quantization_config must be of NVFP4, MXFP4, MXFP8 or FP8, but is of {format_of(stored)} "
+                f"({stored.get('quant_method')}): load the model's BF16 checkpoint instead"
+            )
+        return Reader if given.dequantize else Quantizer
+    # A dense model stays with transformers even if its weights are rotated. So the `transform_config`, which
+    # makes `can_read` raise, is looked at only once the model is known to have experts.
+    unrotated = stored | {"transform_config": None}
+    # Transformers can run FP8 by itself, so we take over an FP8 checkpoint only on request.
+    freezes = can_read(unrotated, fp8_alone=_names_fp8_block(config, implementation))
+    is_wanted = freezes or ((runs_ours or replaces) and can_read(unrotated))
+    if not (is_wanted and experts_modules(skeleton(call.kind, config)) and can_read(stored)):
+        return None
+    return Quantizer if freezes and not (replaces or call.arguments.get(DEQUANTIZES)) else Reader
+
+
+def _stored_quantization(call: _Call, config: Any) -> Any:
+    """Returns the checkpoint's `quantization_config` as `can_read` takes it, or None if it has none."""
     stored = quantization_of(config)
     if stored is None and call.name is not None and (can_set_implementation(call.kind) or config.sub_configs):
         # An Auto class that is given `quantization_config=None` erases the checkpoint's entry from the
@@ -211,21 +237,8 @@ def _is_ours(call: _Call, config: Any, given: Any) -> bool:
         if vars(config).get("quantization_config", {}) is None or stored_name(config):
             stored = _read_json(call, CONFIG).get("quantization_config")
         # NVIDIA's earlier checkpoints name their format only in this file.
-        stored = stored or _read_json(call, "hf_quant_config.json") or None
-    if stored is None:
-        return given is not None
-    stored = {"expert_dtype": getattr(config, "expert_dtype", None)} | stored
-    if given is None:
-        # A dense model stays with transformers even if its weights are rotated. So the `transform_config`,
-        # which makes `can_read` raise, is looked at only once the model is known to have experts.
-        is_readable = can_read(stored | {"transform_config": None}, fp8_alone=_names_fp8_block(config))
-        return is_readable and bool(experts_modules(skeleton(call.kind, config))) and can_read(stored)
-    if not can_read(stored):
-        raise ValueError(
-            f"quantization_config must be of NVFP4, MXFP4, MXFP8 or FP8, but is of {format_of(stored)} "
-            f"({stored.get('quant_method')}): load the model's BF16 checkpoint instead"
-        )
-    return True
+        stored = stored or _read_json(call, "hf_quant_config.json")
+    return {"expert_dtype": getattr(config, "expert_dtype", None)} | stored if stored else None
 
 
 def _read_json(call: _Call, name: str) -> dict[str, Any]:
@@ -235,12 +248,8 @@ def _read_json(call: _Call, name: str) -> dict[str, Any]:
     return json.loads(Path(file).read_bytes()) if file else {}
 
 
-def _names_fp8_block(config: Any) -> bool:
-    """Returns whether the caller or the checkpoint names the recipe "fp8_block" for any layer.
-
-    Transformers can run FP8 by itself, so we take over an FP8 checkpoint only on request.
-    """
-    implementation = implementation_of(getattr(config, "text_config", None) or config)
+def _names_fp8_block(config: Any, implementation: Any) -> bool:
+    """Returns whether the caller or the checkpoint names the recipe "fp8_block" for any layer."""
     if implementation is not None and implementation not in NAMES:
         return False
     recipes = model_recipe(config, recipe=NAMES.get(implementation))
@@ -255,7 +264,7 @@ def read_weights(
 
     Transformers' quantizer interface cannot say, for every layout, which tensors make up one weight.
     """
-    if isinstance(load_config.hf_quantizer, Quantizer) and not has_own_adapter(model):
+    if isinstance(load_config.hf_quantizer, Reader) and not has_own_adapter(model):
         return load_config.hf_quantizer.read_weights(
             original, model, state_dict, checkpoint_files, load_config
         )

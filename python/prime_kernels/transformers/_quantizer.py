@@ -1,37 +1,27 @@
 """The `HfQuantizer` through which `from_pretrained` loads a model with frozen experts, and its config."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.core_model_loading import ConversionOps, Transpose
+from transformers.core_model_loading import ConversionOps
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
-from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .. import Recipe, model_recipe
-from ..checkpoint import StoredModel
 from ..formats import FORMATS, FrozenWeight
-from ._activation import layout_of
-from ._experts import weight_names
-from ._frozen import as_frozen, local, mark_frozen, quantized, running_recipe
-from ._host import forget_quantizer
-from ._names import Names
-from ._options import NAMES, PREFIX, checked_experts_modules, experts_modules, store_options, stored_name
+from ._frozen import local, mark_frozen, quantized, running_recipe
+from ._options import NAMES, PREFIX, experts_modules, store_options, stored_name
+from ._reader import Reader
 
 METHOD = "prime_kernels"
 DEFAULT_RECIPE = "nvfp4_a16"
 # The advice for a caller who needs BF16 weights, and has only a quantized checkpoint.
 DEQUANTIZING = (
-    "If the model has no BF16 checkpoint, dequantize it and save the result: give from_pretrained the "
-    "quantization_config Mxfp4Config(dequantize=True) for gpt-oss, or FineGrainedFP8Config(dequantize=True) "
-    "for FP8, and for other models see "
-    "docs/transformers.md#dequantizing-a-checkpoint"
+    "If the model has no BF16 checkpoint, give from_pretrained the quantization_config "
+    "PrimeConfig(dequantize=True), and save the result"
 )
 # The recipe for weights in each format, unless the caller or the checkpoint names one.
 _RECIPES = {
@@ -56,10 +46,14 @@ class PrimeConfig(QuantizationConfigMixin):
             the one in the model's `prime_options`. If there is none, it is "mxfp4_a16" for MXFP4 experts,
             "mxfp8" for MXFP8 experts, "fp8_block" for FP8 experts, and otherwise "nvfp4_a16". Under an NVFP4
             recipe, MXFP4 experts are converted exactly to NVFP4.
+        dequantize: if True, nothing is frozen. A quantized checkpoint's weights are dequantized instead, and
+            the model is like one from an unquantized checkpoint: its experts are trainable, and
+            `experts_implementation` and `prime_options` choose their recipe.
         options: options of `Recipe`, or `layers`. Each replaces its value in the model's `prime_options`.
 
     Raises:
-        ValueError, TypeError: the recipe or an option is unknown, or an option has a wrong value.
+        ValueError, TypeError: the recipe or an option is unknown, an option has a wrong value, or
+            `dequantize` comes with a recipe or an option.
 
     Example:
         >>> from prime_kernels.transformers import PrimeConfig
@@ -67,8 +61,22 @@ class PrimeConfig(QuantizationConfigMixin):
         {'quant_method': 'prime_kernels', 'recipe': 'nvfp4_a16', 'layers': {'0': 'bf16'}}
     """
 
-    def __init__(self, recipe: Recipe | str | None = None, **options: Any) -> None:
+    # An instance has this attribute only if it is True, so that it stays out of a frozen model's options.
+    dequantize = False
+
+    def __init__(
+        self, recipe: Recipe | str | None = None, *, dequantize: bool = False, **options: Any
+    ) -> None:
         options.pop("quant_method", None)
+        if not isinstance(dequantize, bool):
+            raise TypeError(f"dequantize must be a bool, but got {dequantize!r}")
+        if dequantize:
+            if recipe is not None or options:
+                raise ValueError(
+                    "dequantize must come without a recipe or options, since those are for frozen experts: "
+                    "give from_pretrained an experts_implementation and prime_options instead"
+                )
+            self.dequantize = True
         model_recipe(recipe=recipe, **options)
         if layers := options.get("layers"):
             options["layers"] = {str(key): _as_json(value) for key, value in layers.items()}
@@ -81,40 +89,26 @@ def _as_json(recipe: Any) -> Any:
 
 
 @register_quantizer(METHOD)
-class Quantizer(HfQuantizer):
+class Quantizer(Reader):
     """Freezes the experts during one load, and then detaches itself from the model.
 
     The model ends in the same state as after `freeze_experts`.
     """
 
     quantization_config: Any
-    is_trainable = True
-    # `get_hf_quantizer` sets these four: whether the caller passed a `PrimeConfig`, whether the caller's
-    # `prime_options` name a recipe, the caller's `experts_implementation`, and any `state_dict` that the
-    # caller passed in place of files.
+    # `get_hf_quantizer` sets these three: whether the caller passed a `PrimeConfig`, whether the caller's
+    # `prime_options` name a recipe, and the caller's `experts_implementation`.
     is_asked_for = True
     options_name_recipe = False
     implementation: str | None = None
-    tensors: dict[str, Tensor] | None = None
-
-    def is_serializable(self) -> bool:
-        return False
 
     def _process_model_before_weight_loading(self, model: Any, **details: Any) -> None:
-        modules, files = checked_experts_modules(model), details["checkpoint_files"] or []
-        self.stored = StoredModel(
-            [file for file in files if file.endswith(".safetensors")] or self.tensors or {}
-        )
-        names = Names(model)
-        self.prefixes = {path: prefix for prefix in self.stored.experts if (path := names.path_of(prefix))}
+        super()._process_model_before_weight_loading(model, **details)
         formats = {path: self.stored.format_of_experts(prefix).name for path, prefix in self.prefixes.items()}
         for pair in model.all_tied_weights_keys.items():
             path, source = (key.rpartition(".")[0] for key in pair)
             formats |= {path: formats[source]} if source in formats else {}
-        self._choose_recipes(model, modules, formats)
-        self.weights = {
-            f"{path}.{name}": module for path, module in modules.items() for name in weight_names(module)
-        }
+        self._choose_recipes(model, experts_modules(model), formats)
         for key in self.weights:
             model.get_parameter(key).requires_grad_(False)
 
@@ -130,8 +124,7 @@ class Quantizer(HfQuantizer):
             raise ValueError(
                 f"experts_implementation must be {PREFIX}{named or '<recipe>'} or left out, since the "
                 f"experts are frozen, but is {self.implementation!r}. To run other experts on a quantized "
-                "checkpoint, also pass transformers' own quantization_config for its format, such as "
-                "Mxfp4Config(dequantize=True) for gpt-oss"
+                "checkpoint, also pass quantization_config=PrimeConfig(dequantize=True)"
             )
         first = next(iter(formats.values()), "nvfp4" if self.is_asked_for else "bf16")
         # One NVFP4 recipe can run a checkpoint that has layers in both 4-bit formats.
@@ -181,26 +174,12 @@ class Quantizer(HfQuantizer):
     def get_quantize_ops(self) -> ConversionOps:
         return _Freeze(self.weights)
 
-    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        forget_quantizer(model)
-
     def read_weights(self, load: Any, model: Any, state: Any, files: Any, settings: Any) -> Any:
-        """Calls transformers' loader `load`, and then checks that every expert weight arrived frozen.
-
-        The codes and scales of each quantized weight are shown to the loader as a single lazy tensor.
-        """
-        modules = experts_modules(model)
-        # Expect only the weights that will be read: a pipeline stage has only some of the layers, and a tied
-        # weight is not stored.
-        keys = [key for key in self.weights if key.rpartition(".")[0] in modules]
-        held = {key: model.get_parameter(key) for key in keys if key not in model.all_tied_weights_keys}
+        """Reads the weights, and then checks that every expert weight arrived frozen."""
+        modules, held = experts_modules(model), self.expected(model)
         _check_placements(held, settings)
-        _compare_shares(settings.weight_mapping or [])
         _keep_off_the_disk(model, modules, settings.device_map or {})
-        with self.stored as stored:
-            if stored.experts or stored.dense:
-                state, files = self._lazy_state(model, held, settings.weight_mapping), None
-            info, offloaded = load(model, state, files, settings)
+        info, offloaded = super().read_weights(load, model, state, files, settings)
         for key, empty in held.items():
             if key in info.conversion_errors:
                 raise ValueError(f"{key} cannot be loaded: {info.conversion_errors[key]}")
@@ -215,55 +194,8 @@ class Quantizer(HfQuantizer):
             mark_frozen(module)
         return info, offloaded
 
-    def _lazy_state(self, model: Any, held: dict[str, Tensor], steps: list[Any]) -> dict[str, Any]:
-        """Returns a `state_dict` for the loader, in which each quantized weight is a `_Lazy`."""
-        stored, names = self.stored, Names(model, steps)
-        state: dict[str, Any] = {name: stored.read(name) for name in stored.plain}
-        for name, tensor in state.items():
-            is_packed = tensor.itemsize == 1 and tensor.ndim > 1 and not names.keys_of(f"{name}_scale")
-            if is_packed and any(names.state[key].itemsize > 1 for key in names.keys_of(name)):
-                raise ValueError(
-                    f"{name} is quantized in a layout that prime_kernels does not read: load the model's "
-                    "BF16 checkpoint, or pass transformers' own quantization_config for this format"
-                )
-        for name in stored.dense:
-            state[name] = _Lazy(stored.dense_shape(name), partial(_read_dense, stored, name))
-        for key, empty in held.items():
-            path, _, name = key.rpartition(".")
-            if path in self.prefixes:
-                read = partial(_read_experts, stored, self.prefixes[path], self.weights[key], name, empty)
-                state[key] = _Lazy(empty.shape, read)
-        return state
-
-
-@dataclass
-class _Lazy:
-    """Imitates a safetensors slice, which transformers indexes to read a whole tensor or a rank's share."""
-
-    shape: tuple[int, ...]
-    read: Callable[[Any], Tensor]
-
-    def get_shape(self) -> list[int]:
-        return list(self.shape)
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return self.read(index)
-
-
-def _read_dense(stored: StoredModel, name: str, index: Any) -> Tensor:
-    return stored.read_dense(name)[index].contiguous()
-
-
-def _read_experts(
-    stored: StoredModel, prefix: str, module: Any, name: str, empty: Tensor, index: Any
-) -> Tensor:
-    share = None if index is ... else range(len(empty))[index[0]]
-    # A rank that holds no experts reads the first one anyway, to get an empty weight of the right shape.
-    experts = [0] if share is not None and not share else share
-    format = FORMATS[running_recipe(module).weight_format]
-    packed = stored.read_experts(prefix, name, experts, layout_of(module).interleaved, format)
-    weight = as_frozen(module, name, packed, empty.dtype)
-    return weight if experts is share else weight[:0]
+    def read_experts(self, key: str, empty: Tensor, index: Any) -> Tensor:
+        return self.read_packed(key, empty, index, FORMATS[running_recipe(self.weights[key]).weight_format])
 
 
 class _Freeze(ConversionOps):
@@ -280,34 +212,6 @@ class _Freeze(ConversionOps):
                 weight = quantized(module, key.rpartition(".")[2], weight, running_recipe(module))
             frozen[key] = torch.nn.Parameter(weight, requires_grad=False)
         return frozen
-
-
-class _TransposeIfNeeded(Transpose):
-    """Transposes an expert weight if its last two axes do not match the parameter's.
-
-    Transformers' `Transpose` compares the experts axis too. A rank's share never matches on that axis, so
-    every share would be transposed.
-    """
-
-    def convert(  # type: ignore[override]
-        self, input_dict: Any, source_patterns: Any, target_patterns: Any, **details: Any
-    ) -> Any:
-        (value,) = input_dict.values()
-        weight = value[0] if isinstance(value, list) else value
-        if weight.shape[1:] != details["model"].get_parameter(details["full_layer_name"]).shape[1:]:
-            weight = weight.mT.contiguous()
-        return {self.get_target_pattern(input_dict, source_patterns, target_patterns): weight}
-
-
-def _compare_shares(steps: list[Any]) -> None:
-    """Replaces each `Transpose` that decides by shape with `_TransposeIfNeeded`.
-
-    Qwen3-VL-MoE has such a step, because its checkpoints hold the experts either way round.
-    """
-    for operations in (getattr(step, "operations", []) for step in steps):
-        for index, op in enumerate(operations):
-            if type(op) is Transpose and op.check_dims and {op.dim0, op.dim1} == {1, 2}:
-                operations[index] = _TransposeIfNeeded(1, 2, check_dims=True)
 
 
 def _check_placements(weights: dict[str, Any], settings: Any) -> None:

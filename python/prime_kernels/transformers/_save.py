@@ -45,9 +45,10 @@ def recording_recipes(model: Any, module: Any) -> Iterator[None]:
         model.config, config.architectures = config, saved.architectures
 
 
-def save_frozen(original: Any, model: Any, *args: Any, convention: str = "modelopt", **kwargs: Any) -> None:
+def save_frozen(original: Any, model: Any, *args: Any, convention: str | None = None, **kwargs: Any) -> None:
     """Calls the `original` `save_pretrained` with packed experts, and then swaps in the finished files."""
-    call, export = inspect.signature(original).bind(model, *args, **kwargs), Export(convention)
+    call = inspect.signature(original).bind(model, *args, **kwargs)
+    export = _default_export(model) if convention is None else Export(convention)
     arguments, config = call.arguments, model.config
     if getattr(config, "quantization_config", None) is not None:
         raise ValueError(
@@ -84,6 +85,22 @@ def save_frozen(original: Any, model: Any, *args: Any, convention: str = "modelo
             original(*call.args, **call.kwargs)
     if distributed is not None:
         model.barrier_after_gathered_checkpoint_save(distributed)
+
+
+def _default_export(model: Any) -> Export:
+    """Picks ModelOpt's convention, unless only compressed-tensors' can describe the model's mix of formats.
+
+    `Trainer` has no way to name a convention, and would otherwise fail at its first checkpoint.
+    """
+    weights = (local(module.down_proj) for module in experts_modules(model).values())
+    formats = [
+        weight.format for weight in weights if isinstance(weight, FrozenWeight) and weight.format.block
+    ]
+    try:
+        (export := Export("modelopt")).check_formats(formats)
+    except ValueError:
+        return Export("compressed-tensors")
+    return export
 
 
 def _whole(weight: Tensor, is_saving: bool) -> Tensor | None:

@@ -18,7 +18,7 @@ from models import experts_of, frozen, logits, packed_parts, pretrained, tiny, w
 from transformers.distributed import DistributedConfig  # noqa: E402
 
 from prime_kernels.checkpoint import StoredModel  # noqa: E402
-from prime_kernels.transformers import freeze_experts, load_model  # noqa: E402
+from prime_kernels.transformers import PrimeConfig, freeze_experts, load_model  # noqa: E402
 
 PLANS = {
     "experts": {"tp_size": 2, "ep_size": 2, "tp_plan": {}},
@@ -51,6 +51,11 @@ def check_loading(rank, folder):
     cutting = {"tp_size": 2, "tp_plan": {"model.layers.*.mlp.experts.down_proj": "rowwise"}}
     with pytest.raises(ValueError, match="can be sharded only by whole experts"):
         sharded(folder / "qwen3_moe" / "frozen", cutting)
+    values = experts_of(pretrained(export := folder / "qwen3_moe" / "frozen")).down_proj.read()
+    for plan in (PLANS["experts"], PLANS["fsdp"], cutting):
+        dequantizing = {"quantization_config": PrimeConfig(dequantize=True)}
+        model = pretrained(export, distributed_config=DistributedConfig(**plan), **dequantizing)
+        assert_same_bits(experts_of(model).down_proj.full_tensor(), values)
 
 
 def with_lora(model):

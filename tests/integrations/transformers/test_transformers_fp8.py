@@ -58,9 +58,11 @@ def config_in(folder):
 
 
 @pytest.mark.parametrize("writer", WRITERS)
-def test_a_model_loads_with_every_value_and_saves_them(tmp_path, writer):
+def test_a_model_loads_with_every_value_and_saves_them(device, tmp_path, writer):
     save_in_fp8(tmp_path, writer, "mixtral")
-    model, info = load_model(tmp_path, output_loading_info=True, attn_implementation="eager")
+    model, info = load_model(
+        tmp_path, output_loading_info=True, attn_implementation="eager", device_map=device
+    )
     assert not any(info.values()) and model.config.prime_options["recipe"] == "fp8_block"
     twin = pretrained(twin_in_bf16(tmp_path, tmp_path / "twin"))
     assert_same_bits(values_of(model), values_of(twin))
@@ -114,16 +116,6 @@ def test_fp8_stays_with_transformers_unless_our_recipe_is_named(tmp_path):
     assert packed_parts(pretrained(tmp_path / "ours"))
 
 
-@pytest.mark.skipif(IS_OLD, reason="this transformers does not dequantize experts")
-def test_the_experts_of_an_fp8_model_train_once_transformers_has_dequantized_them(tmp_path):
-    save_in_fp8(tmp_path, "fp8")
-    config = transformers.FineGrainedFP8Config(dequantize=True)
-    model = pretrained(tmp_path, quantization_config=config, experts_implementation="prime_fp8_block")
-    logits(model).square().mean().backward()
-    assert experts_of(model).down_proj.grad.any()
-    assert relative_error(logits(model), logits(load_model(tmp_path, attn_implementation="eager"))) < 0.03
-
-
 @pytest.mark.parametrize(("kind", "layers"), [("qwen3_moe", {}), ("mixtral", {"0": "bf16"})])
 def test_transformers_own_quantizer_loads_our_exports(tmp_path, kind, layers):
     """Passing `experts_implementation="eager"` leaves the whole load to transformers."""
@@ -155,10 +147,14 @@ def test_transformers_is_stopped_where_it_would_misread_an_export(tmp_path):
     for model in models:
         model.save_pretrained(tmp_path)
         assert_same_bits(logits(pretrained(tmp_path)), logits(model))
-        dequantizing = transformers.FineGrainedFP8Config(dequantize=True)
-        for arguments in ({"experts_implementation": "eager"}, {"quantization_config": dequantizing}):
-            with pytest.raises(ValueError, match=r"would misread .* quantization_config=PrimeConfig\(\)"):
+        theirs = transformers.FineGrainedFP8Config
+        for arguments in ({"experts_implementation": "eager"}, {"quantization_config": theirs()}):
+            with pytest.raises(ValueError, match=r"would misread .* pass PrimeConfig\(\)"):
                 pretrained(tmp_path, **arguments)
+        got = pretrained(
+            tmp_path, quantization_config=theirs(dequantize=True), experts_implementation="eager"
+        )
+        assert_same_bits(values_of(got), values_of(model))
         assert_same_bits(logits(pretrained(tmp_path, quantization_config=PrimeConfig())), logits(model))
 
 
@@ -240,12 +236,15 @@ def test_quantize_keeps_the_values_of_layers_that_stay_in_fp8(tmp_path):
     assert experts_of(got, 1).down_proj.format.name == "nvfp4"
 
 
-def test_an_adapter_trains_on_an_fp8_model_and_merges_into_4_bits(tmp_path):
+def test_an_adapter_trains_on_an_fp8_model_and_merges_into_4_bits(device, tmp_path):
     save_in_fp8(source := tmp_path / "fp8", "fp8")
     twin, adapter = twin_in_bf16(source, tmp_path / "twin"), tmp_path / "adapter"
     model, reference = (
         add_adapter(base, adapter)
-        for base in (pretrained(twin), load_model(source, attn_implementation="eager"))
+        for base in (
+            pretrained(twin, device_map=device),
+            load_model(source, attn_implementation="eager", device_map=device),
+        )
     )
     gradients = []
     for tuned in (model, reference):
@@ -276,19 +275,3 @@ def test_mxfp8_takes_an_adapter_unless_it_holds_the_fp8_values_exactly(tmp_path,
     ):
         quantize_model(source, tmp_path / "out", adapter=adapter, recipe="mxfp8")
     assert (tmp_path / "out").exists() != has_powers_of_two
-
-
-@pytest.mark.skipif(IS_OLD, reason="this transformers does not dequantize experts")
-def test_an_adapter_of_dequantized_experts_comes_back_on_those(tmp_path):
-    peft = pytest.importorskip("peft")
-    save_in_fp8(source := tmp_path / "fp8", "fp8")
-    dequantizing = {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)}
-    base = pretrained(source, experts_implementation="prime_fp8_block", **dequantizing)
-    want = logits(add_adapter(base, adapter := tmp_path / "adapter"))
-    for arguments in ({}, dequantizing):
-        got = peft.AutoPeftModelForCausalLM.from_pretrained(adapter, attn_implementation="eager", **arguments)
-        assert_same_bits(logits(got), want)
-    with pytest.warns(
-        UserWarning, match="trained under .*frozen=False, but the model runs under .*frozen=True"
-    ):
-        peft.PeftModel.from_pretrained(load_model(source), adapter)

@@ -147,7 +147,17 @@ def test_a_format_that_a_recipe_or_a_config_cannot_take_is_refused(tmp_path):
         load_model(tmp_path, "mxfp4_a16")
     freeze_experts(model := tiny("gpt_oss", num_hidden_layers=2), "mxfp4_a16", layers={"0": "nvfp4"})
     with pytest.raises(ValueError, match="convention must be 'compressed-tensors' for layers in mxfp4 and"):
-        model.save_pretrained(tmp_path)
+        model.save_pretrained(tmp_path, convention="modelopt")
+
+
+@pytest.mark.parametrize("other", ["fp8_block", "mxfp4_a16"])
+def test_a_mix_that_modelopt_cannot_describe_is_saved_with_no_convention_named(tmp_path, other):
+    """`Trainer` names none."""
+    model = tiny("qwen3_moe", num_hidden_layers=2, moe_intermediate_size=128)
+    freeze_experts(model, "nvfp4_a16", layers={"0": other})
+    model.save_pretrained(tmp_path)
+    assert config_in(tmp_path)["quantization_config"]["quant_method"] == "compressed-tensors"
+    assert_same_bits(logits(pretrained(tmp_path)), logits(model))
 
 
 @pytest.mark.parametrize(
@@ -267,7 +277,7 @@ def test_each_refusal_of_a_published_model_names_a_way_that_works(tmp_path):
         lambda: load_model(base, "bf16"),
         lambda: pretrained(base, experts_implementation="eager"),
     ):
-        with pytest.raises(ValueError, match=r"Mxfp4Config\(dequantize=True\)"):
+        with pytest.raises(ValueError, match=r"PrimeConfig\(dequantize=True\)"):
             call()
     with pytest.raises(ValueError, match="got 'gpt-oss': leave it out"):
         load_model(base).save_pretrained(tmp_path / "out", convention="gpt-oss")
