@@ -34,20 +34,21 @@ from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 
-from prime_kernels.transformers import load_model
+from prime_kernels.transformers import load_model, quantize_model
 
 CONFIG = {
     "vocab_size": 1024,
     "hidden_size": 512,
-    "moe_intermediate_size": 256,
     "num_hidden_layers": 4,
     "num_attention_heads": 8,
     "num_key_value_heads": 2,
     "head_dim": 64,
-    "num_experts": 32,
     "num_experts_per_tok": 8,
-    "norm_topk_prob": True,
     "initializer_range": 0.05,
+}
+SIZES = {
+    "qwen3_moe": {"moe_intermediate_size": 256, "num_experts": 32, "norm_topk_prob": True},
+    "gpt_oss": {"intermediate_size": 256, "num_local_experts": 32},
 }
 PROMPT, NEW, BATCH = 8, 248, 64
 FOUND = {}
@@ -63,9 +64,9 @@ def step(name):
     print(f"After {name}: {FOUND}", flush=True)
 
 
-def save_model(folder, experts_seed):
+def save_model(folder, experts_seed, kind="qwen3_moe"):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model("qwen3_moe", **CONFIG)
+    config = transformers.AutoConfig.for_model(kind, **CONFIG | SIZES[kind])
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     torch.manual_seed(experts_seed)
     for name, weight in model.named_parameters():
@@ -207,16 +208,24 @@ def stock(folder, recipe):
     FOUND["mismatch"] = mismatch(trainer, *sample(start(folder, recipe), prompts()))
 
 
-def stock_fp8(folder, recipe):
-    """vLLM's own FP8 method samples from our export."""
-    trainer = save_model(folder / "bf16", 1)
-    load_model(folder / "bf16", recipe).save_pretrained(folder / "fp8")
-    engine = start(folder / "fp8", "stock")
+def exported(folder, recipe, kind="qwen3_moe", convention="modelopt", is_stock=True):
+    """vLLM samples from what `quantize` wrote, with its own kernels if `is_stock`, and otherwise with ours.
+
+    The samples are scored under the recipe, and by transformers' own experts on the export's values and on
+    the original ones.
+    """
+    plain = save_model(folder / "bf16", 1, kind)
+    plain.set_experts_implementation("grouped_mm")
+    quantize_model(folder / "bf16", folder / "export", recipe=recipe, convention=convention)
+    engine = start(folder / "export", "stock" if is_stock else recipe, enforce_eager=True)
     (layer,) = engine.apply_model(lambda model: model.model.layers[0].mlp.experts.routed_experts)
     FOUND["method"], rollouts = type(layer.quant_method).__name__, sample(engine, prompts())
-    for name, implementation in (("mismatch", f"prime_{recipe}"), ("mismatch_to_bf16", "grouped_mm")):
-        trainer.set_experts_implementation(implementation)
-        FOUND[name] = mismatch(trainer, *rollouts)
+    frozen = load_model(folder / "export").cuda()
+    FOUND["mismatch"], FOUND["mismatch_to_bf16"] = (mismatch(model, *rollouts) for model in (frozen, plain))
+    plain.load_state_dict({key: weight + 0 for key, weight in frozen.state_dict().items()})
+    FOUND["mismatch_to_values"] = mismatch(plain, *rollouts)
+    if not is_stock:
+        FOUND["bits"] = has_the_trainers_bits(engine, frozen)
 
 
 def updates(folder, recipe, from_4_bits=False):
@@ -320,7 +329,11 @@ def data_parallel(folder, recipe, through_gloo):
 
 TASKS = {
     "stock": stock,
-    "stock_fp8": stock_fp8,
+    "stock_export": exported,
+    "stock_compressed_tensors": partial(exported, convention="compressed-tensors"),
+    "stock_gpt_oss": partial(exported, kind="gpt_oss"),
+    "export": partial(exported, is_stock=False),
+    "gpt_oss": partial(exported, kind="gpt_oss", is_stock=False),
     "updates": updates,
     "updates_from_4_bits": partial(updates, from_4_bits=True),
     "lora": lora,

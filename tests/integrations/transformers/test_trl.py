@@ -1,4 +1,7 @@
-"""Tests TRL's trainers by following docs/finetuning.md, from a checkpoint to the logits of the export."""
+"""Tests TRL's trainers by following docs/finetuning.md, from a checkpoint to the logits of the export.
+
+As in a user's script, the trainers take the GPU if there is one.
+"""
 
 import re
 
@@ -8,16 +11,22 @@ from support import ROOT, assert_same_bits, relative_error
 
 transformers, peft, trl, datasets = map(pytest.importorskip, ("transformers", "peft", "trl", "datasets"))
 
-from models import edit_config, frozen, logits, packed_parts, pretrained, tiny  # noqa: E402
+from models import edit_config, frozen, packed_parts, pretrained, tiny  # noqa: E402
+from models import logits as logits_in_place  # noqa: E402
 from tokenizers import Tokenizer, models, pre_tokenizers  # noqa: E402
 
 from prime_kernels.transformers import PrimeConfig, load_model, quantize_model  # noqa: E402
 
 each_trainer = pytest.mark.parametrize("method", ["SFT", "DPO", "GRPO"])
 each_way = pytest.mark.parametrize("by_name", [False, True], ids=["object", "name"])
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EAGER = {"attn_implementation": "eager"}
 WORDS = [f"w{number}" for number in range(96)]
 TEXTS = [" ".join(WORDS[start : start + 8]) for start in range(3, 43, 5)]
+
+
+def logits(model):
+    return logits_in_place(model.to(DEVICE))
 
 
 def save(model, folder):
@@ -41,7 +50,7 @@ def trainer_for(method, model, folder, loading=None, steps=2, rate=0.01, **argum
         "per_device_train_batch_size": 4,
         "logging_steps": 1,
     }
-    settings |= {"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_strategy": "no"}
+    settings |= {"use_cpu": DEVICE == "cpu", "report_to": [], "disable_tqdm": True, "save_strategy": "no"}
     columns = {
         "SFT": {"text": TEXTS},
         "DPO": {"prompt": TEXTS, "chosen": [" w50 w51"] * 8, "rejected": [" w60 w61"] * 8},
@@ -73,7 +82,7 @@ def test_the_code_in_the_docs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sample = re.sub(r'"ibm-granite/.*"', repr(str(source)), sample)
     exec(sample.replace("learning_rate=1e-3", "learning_rate=0.05, num_train_epochs=6"), names)
-    got, want = logits(names["model"]), logits(names["trainer"].model.eval()).cpu()
+    got, want = logits(names["model"]), logits(names["trainer"].model.eval())
     assert packed_parts(names["model"]) and packed_parts(names["trainer"].model)
     assert relative_error(got, want) < 0.2 < 0.35 < relative_error(logits(load_model(source)), want)
 
@@ -137,8 +146,8 @@ def test_the_export_has_the_chat_template_and_the_end_of_text_of_the_training(tm
 
 def test_a_merge_keeps_nine_tenths_of_what_a_small_adapter_gained(tmp_path):
     def loss(model):
-        ids = torch.tensor([[WORDS.index(word) for word in text.split()] for text in TEXTS])
-        return model(ids, labels=ids).loss.item()
+        ids = torch.tensor([[WORDS.index(word) for word in text.split()] for text in TEXTS], device=DEVICE)
+        return model.to(DEVICE)(ids, labels=ids).loss.item()
 
     source = save(tiny("granitemoe"), tmp_path / "bf16")
     config = peft.LoraConfig(r=8, target_modules=[], target_parameters=lora().target_parameters)
@@ -189,7 +198,7 @@ def test_what_trl_sends_to_vllm_is_the_merged_model(kind):
 
     config = lora()
     config.init_lora_weights = False
-    model = peft.get_peft_model(frozen(kind, num_experts_per_tok=4), config)
+    model = peft.get_peft_model(frozen(kind, device=DEVICE, num_experts_per_tok=4), config)
     want, sender = logits(model), object.__new__(VLLMGeneration)
     sender.model = model
     sender._dist = SimpleNamespace(is_fsdp=False, gather_params=lambda _: nullcontext())
@@ -206,9 +215,9 @@ def test_what_trl_sends_to_vllm_is_the_merged_model(kind):
 
 
 def test_pipeline_generates_from_an_export(tmp_path):
-    source = save(model := frozen("granitemoe"), tmp_path)
-    generator = transformers.pipeline("text-generation", str(source), device="cpu", model_kwargs=EAGER)
+    source = save(model := frozen("granitemoe", device=DEVICE), tmp_path)
+    generator = transformers.pipeline("text-generation", str(source), device=DEVICE, model_kwargs=dict(EAGER))
     (got,) = generator(TEXTS[0], max_new_tokens=6, do_sample=False, return_tensors=True)
-    prompt = torch.tensor([got["generated_token_ids"][:-6]])
+    prompt = torch.tensor([got["generated_token_ids"][:-6]], device=DEVICE)
     want = model.generate(prompt, max_new_tokens=6, do_sample=False)
     assert got["generated_token_ids"] == want[0].tolist()

@@ -18,7 +18,15 @@ if importlib.util.find_spec("vllm") is None or not torch.cuda.is_available():
 
 # Each engine's task and recipe, and its VLLM_BATCH_INVARIANT.
 STOCK, LORA = ("stock", "stock", "0"), ("lora", "nvfp4_a16", "0")
-STOCK_FP8 = "stock_fp8", "fp8_block", "0"
+STOCK_FP8 = "stock_export", "fp8_block", "0"
+STOCK_EXPORTS = [
+    ("stock_export", "nvfp4_a16", "0"),
+    ("stock_compressed_tensors", "nvfp4_a16", "0"),
+    ("stock_export", "mxfp8", "0"),
+    ("stock_export", "mxfp4_a16", "0"),
+    ("stock_gpt_oss", "mxfp4_a16", "0"),
+]
+OUR_EXPORTS = [("export", "mxfp4_a8", "0"), ("gpt_oss", "mxfp4_a16", "0")]
 UPDATED = [
     ("updates", "nvfp4_a16", "0"),
     ("updates", "fp8_block", "0"),
@@ -108,6 +116,20 @@ def test_nvfp4_a16_on_both_sides_is_as_close_as_bf16(found, engine):
 def test_vllms_own_fp8_sampler_is_closer_to_our_fp8_trainer_than_to_bf16(found, engine):
     theirs = found(engine)
     assert theirs["method"] == "Fp8MoEMethod" and 0 < theirs["mismatch"] < theirs["mismatch_to_bf16"]
+
+
+@each(*STOCK_EXPORTS)
+def test_vllms_own_kernels_sample_from_the_values_of_our_export(found, engine):
+    """If vLLM misread a scale, its samples would be about equally far from both sets of weights."""
+    theirs = found(engine)
+    assert "Prime" not in theirs["method"] and "Unquantized" not in theirs["method"]
+    assert 0 < theirs["mismatch_to_values"] < theirs["mismatch_to_bf16"] / (1.5 if "mxfp8" in engine else 4)
+
+
+@each(*OUR_EXPORTS)
+def test_our_kernels_sample_from_an_export_in_mxfp4(found, engine):
+    ours = found(engine)
+    assert ours["bits"] and 0 < ours["mismatch"] < ours["mismatch_to_bf16"] / 3
 
 
 @each(LORA)
