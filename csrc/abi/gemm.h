@@ -85,7 +85,7 @@ typedef struct {
 
 // Weights that a narrow kernel may prefetch into L2. `tensors` are the codes and the block scales. Each
 // expert is cut into `expert_parts` parts, and a thread block prefetches one part. At most `parts` parts are
-// prefetched in all, from the first experts that are expected to have rows.
+// prefetched in all, from the first experts.
 typedef struct {
   PkExpertBytes tensors[2];
   int32_t expert_parts;
@@ -135,20 +135,22 @@ typedef struct {
   // into pieces of `split_k` rows. Each piece then counts as a group, and `groups.ends` is null.
   float* partials;
   int32_t split_k;
-  // The next two fields are set only for Hopper's wide kernel. `in_halves` gives a weight gradient's `out`
-  // the shape [2, G, rows_per_group / 2, columns], which separates the gate's gradient from the up weight's.
-  // If `tile_counter` is not null, it is scratch memory from which the clusters claim their tiles.
+  // Only Hopper's wide kernel reads `in_halves`. It gives a weight gradient's `out` the shape
+  // [2, G, rows_per_group / 2, columns], which separates the gate's gradient from the up weight's.
   bool in_halves;
+  // If not null, scratch memory from which Hopper's thread blocks claim their tiles. The wide kernel's
+  // launcher zeroes it. For a narrow kernel it must be zero already, since a memset would undo PDL.
   int32_t* tile_counter;
   // Only the narrow kernels read the next four fields. `ungrouped_scales` says that A's block scales are laid
   // out as if one group had all the rows.
   bool ungrouped_scales;
+  // Whether B, and `groups.ends` or `ids`, are settled (see common/launch.cuh).
+  bool is_settled;
   // Each row's expert id, used instead of `groups.ends`, for at most 32 rows. A row whose id names no expert
   // is not written.
   PkIds ids;
-  // Hints that change no result. `first` is B, which the kernel may prefetch while the previous kernel still
-  // runs. `next` is the weights of the following GEMM, which has the same groups.
-  PkWeightParts first, next;
+  // A hint that changes no result: the parts of B that the kernel may prefetch while the sort still runs.
+  PkWeightParts prefetched;
   // Only plain FP8 uses `alpha` and `bias`. The product is multiplied by `alpha`, and then each column gets
   // its `bias`, whose data may be null.
   float alpha;
@@ -206,7 +208,8 @@ int pk_gemm_sm90_nvfp4_gradient(const PkGemm* gemm, const PkGemmMaps* maps, int3
 int pk_gemm_sm90_bytes(const PkGemm* gemm, const PkGemmMaps* maps, int32_t grid, void* stream);
 
 // How to launch a narrow GEMM. `rows`, `columns` and `deep` name one of the tiles in gemm/narrow/tile.cuh.
-// Each of the `splits` pieces of K gets `grid` thread blocks, and block b takes tiles b, b + grid, and so on.
+// Each of the `splits` pieces of K gets `grid` thread blocks. Block b takes tile b first. It then claims its
+// tiles from the GEMM's `tile_counter`, or without one takes tiles b + grid, b + 2 grid, and so on.
 typedef struct {
   int32_t rows;
   int32_t columns;

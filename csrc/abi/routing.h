@@ -13,6 +13,9 @@ extern "C" {
 // other position that is out of range marks an error, such as an invalid id.
 enum { PK_NO_POSITION = -1, PK_WRONG_POSITION = -2 };
 
+// Each of a layer's two GEMMs may claim its tiles from a counter, which the sort zeroes on the way.
+enum { PK_TILE_COUNTERS = 2 };
+
 // A stable sort of the slots by their experts, which are given in `ids`. Each expert's rows start at a
 // multiple of `alignment`, which is 1 unless `block_experts` is wanted. A row that has no slot gets -1 in
 // `slots` and `tokens`. The pointers are outputs, and all but `slots` may be null.
@@ -30,6 +33,7 @@ typedef struct {
   int32_t* offsets;        // [experts]: where each expert's rows end
   int32_t* block_experts;  // [rows / block_rows]: the expert of each block of rows
   int32_t* used_rows;      // [1]: where the last expert's rows end, or -1 if an id is invalid
+  int32_t* tile_counters;  // [PK_TILE_COUNTERS]: zeros
 } PkSort;
 
 // Each of `runs` thread blocks places `run_slots` consecutive slots. `counts` is scratch memory for runs *
@@ -42,10 +46,11 @@ int pk_unsort_slots(const PkSort* sort, int32_t grid, void* stream);
 // Quantizes a few BF16 rows, as one group, straight into the form that their GEMM reads. Inf counts as NaN. A
 // thread takes 16 values at a time, so each row needs at least 8 threads to hold a span.
 //
-// Unless `decodes` is set, `out` gets codes, and MXFP8 is rebased with PK_REBASE_ALWAYS. The format may then
-// also be interleaved FP8. If `decodes` is set, as it must be for NVFP4, `out` gets BF16 values: each code
-// times its block scale, as pk_decode_activations writes them. Block FP8 is the exception, since that product
-// is not exact in BF16. It gets the bare codes in BF16, and its scales separately.
+// Unless `decodes` is set, `out` gets codes, and an FP32 scale for each span. MXFP8 is rebased to that end,
+// and so has the layout of block FP8. The format may then also be interleaved FP8. If `decodes` is set, as it
+// must be for NVFP4, `out` gets BF16 values: each code times its block scale, as pk_decode_activations writes
+// them. Block FP8 is the exception, since that product is not exact in BF16. It gets the bare codes in BF16,
+// and its scales separately.
 typedef struct {
   const void* bf16;
   PkOperand out;
@@ -55,6 +60,8 @@ typedef struct {
   int32_t rows;
   int32_t width;
   int32_t log2_threads_per_row;
+  // Whether the next kernel may start before this one's PDL wait, and so while the previous one drains.
+  bool triggers_early;
 } PkRoundRows;
 
 // The same launch also runs `sort` on `runs` extra thread blocks, as pk_sort_slots does with null `counts`.
@@ -86,6 +93,8 @@ typedef struct {
   PkGroups groups;
   const void* bias;  // [G, width], or null
   PkIds ids;
+  // Whether the positions or ids, and the routing weights, are settled (see common/launch.cuh).
+  bool is_settled;
 } PkSlots;
 
 // Sets out[token] to the sum of weight * (row + bias) over the token's slots, added in order. If `weights` is

@@ -19,12 +19,24 @@ struct LaunchShape {
   int unused_shared_bytes = 0;
 };
 
+// Lets the next kernel start, if its launch allows PDL.
+__device__ __forceinline__ void pdl_trigger() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 // Waits until the stream's earlier work is done and visible, and then lets the next kernel start. Before this
-// call, no thread may write global memory, or read anything that the previous kernel may write.
+// call, no thread may write global memory, and a thread may read only tensors that are settled.
+//
+// A tensor is settled if some earlier kernel has waited for the tensor's last writer before it triggered.
+// A kernel that is launched without PDL counts too. The read must bypass L1, which may hold stale data until
+// the wait.
 __device__ __forceinline__ void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+  pdl_trigger();
 }
 
 // Raises a kernel's limit on dynamic shared memory, and finds out whether its code has the PDL wait, which

@@ -6,6 +6,7 @@
 // code * scale / nvfp4::kDecodeShortfall.
 #pragma once
 
+#include "common/byte_table.cuh"
 #include "common/mxfp4.cuh"
 #include "common/nvfp4.cuh"
 #include "common/warp.cuh"
@@ -69,11 +70,7 @@ class PermutingDecoder {
     // threadIdx.y, which is zero, keeps the entries in a register: ptxas would load a constant again for each
     // use.
     const auto pick = [](uint64_t entries, uint32_t codes) {
-      uint32_t bytes;
-      asm("prmt.b32 %0, %1, %2, %3;"
-          : "=r"(bytes)
-          : "r"(uint32_t(entries) + threadIdx.y), "r"(uint32_t(entries >> 32)), "r"(codes));
-      return bytes;
+      return permuted(uint32_t(entries) + threadIdx.y, entries >> 32, codes);
     };
     // Each entry is 64 plus twice the code's value. The first lookup serves the positive codes, and the
     // second the negative ones.

@@ -38,16 +38,15 @@ __global__ __launch_bounds__(kThreads) void combine_rows(const PkSlots slots, co
   const bool is_live = token < slots.tokens;
   const uint4* own_rows = static_cast<const uint4*>(rows) + column / kVectorValues;
   const uint32_t row_vectors = slots.width / kVectorValues;
-  // If `slots` has ids in place of positions, the kernel reads the ids and the routing weights before its PDL
-  // wait. That is safe because the previous kernel is then a GEMM, which has already waited for whatever
-  // wrote them.
   const bool has_ids = kIsFew && slots.ids.data;
+  // Settled routing is read before the PDL wait, so that only the rows remain to be read after it.
+  const bool waits_late = kIsFew && slots.is_settled;
   const auto load = [](const auto* source) { return kIsFew ? __ldcg(source) : __ldg(source); };
   // No earlier kernel has read the routing weights into L2. A prefetch is safe before the PDL wait, since it
   // cannot leave stale data.
   if (is_live && weights && column == 0)
     asm volatile("prefetch.global.L2 [%0];" ::"l"(weights + token * slots.top_k));
-  if (!has_ids) pdl_wait();
+  if (!waits_late) pdl_wait();
   if (!is_live) return;
   float sums[kVectorValues] = {};
 #pragma unroll 1
@@ -63,12 +62,12 @@ __global__ __launch_bounds__(kThreads) void combine_rows(const PkSlots slots, co
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i)
         positions[i] = first + i < end ? position_by_id(slots, first + i, ids[i]) : PK_NO_POSITION;
-      pdl_wait();
     } else {
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i)
         positions[i] = first + i < end ? load(slots.positions + first + i) : PK_NO_POSITION;
     }
+    if (waits_late) pdl_wait();
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const uint4* source = own_rows + uint64_t(uint32_t(positions[i])) * row_vectors;

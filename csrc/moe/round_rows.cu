@@ -65,38 +65,27 @@ struct ToNvfp4 {
   }
 };
 
-struct ToMxfp8 {
+struct ToDecodedMxfp8 {
   static __device__ __forceinline__ void round(const PkRoundRows& job, const Share& share) {
-    const bool keeps_codes = !job.decodes;
-    const int blocks = job.width / mxfp8::kBlock;
     for (int part = share.first; part - share.first < share.count; part += share.threads) {
       uint32_t codes[4];
-      const uint32_t scale =
-          mxfp8::quantize(codes, (part < share.count ? share.load(job, part) : Sixteen{}).pairs,
-                          {keeps_codes ? PK_REBASE_ALWAYS : PK_REBASE_NEVER, true});
-      const int block = part / mxfp8::kBlockLanes;
-      if (share.writes && keeps_codes && part % mxfp8::kBlockLanes == 0 &&
-          block < scale_layout::padded_blocks(blocks))
-        job.out
-            .block_scales[scale_layout::row_offset(share.row, blocks) + scale_layout::block_offset(block)] =
-            scale;
+      const uint32_t scale = mxfp8::quantize(
+          codes, (part < share.count ? share.load(job, part) : Sixteen{}).pairs, {PK_REBASE_NEVER, true});
       if (!share.writes || part >= share.count) continue;
-      if (keeps_codes) {
-        static_cast<uint4*>(job.out.data)[share.index(part)] = {codes[0], codes[1], codes[2], codes[3]};
-      } else {
-        share.decode<mxfp8::Codec>(job, part, {codes[0], codes[1]}, {codes[2], codes[3]}, scale);
-      }
+      share.decode<mxfp8::Codec>(job, part, {codes[0], codes[1]}, {codes[2], codes[3]}, scale);
     }
   }
 };
 
-struct ToInterleavedFp8 {
+template <bool kInterleaves>
+struct ToRebasedMxfp8 {
   static __device__ __forceinline__ void round(const PkRoundRows& job, const Share& share) {
     for (int part = share.first; part - share.first < share.count; part += share.threads) {
       uint32_t codes[4];
       const uint32_t scale = mxfp8::quantize(
           codes, (part < share.count ? share.load(job, part) : Sixteen{}).pairs, {PK_REBASE_ALWAYS, true});
-      const uint4 half = interleaved::reordered_half({codes[0], codes[1], codes[2], codes[3]});
+      uint4 half{codes[0], codes[1], codes[2], codes[3]};
+      if constexpr (kInterleaves) half = interleaved::reordered_half(half);
       if (!share.writes || part >= share.count) continue;
       share.store_span_scale(job, part, interleaved::span_scale(scale));
       static_cast<uint4*>(job.out.data)[share.index(part)] = half;
@@ -126,6 +115,7 @@ struct ToFp8Block {
 template <class Rounding>
 __global__ __launch_bounds__(kThreads) void round_rows(const __grid_constant__ PkRoundRows job,
                                                        const __grid_constant__ PkSort sort, int runs) {
+  if (job.triggers_early) pdl_trigger();
   pdl_wait();
   // The sort takes longer than the quantizing, so it gets the first thread blocks, which start first.
   const int block = blockIdx.x - runs;
@@ -148,9 +138,12 @@ cudaError_t launch_rounding(const PkRoundRows& job, const PkSort& sort, int runs
 
 int pk_round_rows(const PkRoundRows* job, const PkSort* sort, int32_t runs, void* stream) {
   using namespace prime_kernels;
-  if (job->format == PK_MXFP8) return moe::launch_rounding<moe::ToMxfp8>(*job, *sort, runs, stream);
+  if (job->format == PK_MXFP8 && job->decodes)
+    return moe::launch_rounding<moe::ToDecodedMxfp8>(*job, *sort, runs, stream);
+  if (job->format == PK_MXFP8)
+    return moe::launch_rounding<moe::ToRebasedMxfp8<false>>(*job, *sort, runs, stream);
   if (job->format == PK_INTERLEAVED_FP8)
-    return moe::launch_rounding<moe::ToInterleavedFp8>(*job, *sort, runs, stream);
+    return moe::launch_rounding<moe::ToRebasedMxfp8<true>>(*job, *sort, runs, stream);
   if (job->format == PK_FP8_BLOCK) return moe::launch_rounding<moe::ToFp8Block>(*job, *sort, runs, stream);
   return nvfp4::with_quantizer<nvfp4::Role::kActivations>(job->recipe, [&](auto tag) {
     return moe::launch_rounding<moe::ToNvfp4<typename decltype(tag)::Type>>(*job, *sort, runs, stream);

@@ -34,8 +34,8 @@ __device__ int expert_of_row(const Bins& bins, int experts, int row) {
   return expert;
 }
 
-// Writes the outputs that depend only on the bins: `offsets`, `block_experts`, `used_rows`, and the -1 of
-// each row that has no slot. All thread blocks of the sort share this work.
+// Writes the outputs that depend only on the bins: `offsets`, `block_experts`, `used_rows`, the counters, and
+// the -1 of each row that has no slot. All thread blocks of the sort share this work.
 template <class Bins>
 __device__ __forceinline__ void describe_rows(const PkSort& sort, Run own_run, const Bins& bins) {
   const int thread = own_run.index * kSortThreads + threadIdx.x, threads = own_run.count * kSortThreads;
@@ -49,6 +49,7 @@ __device__ __forceinline__ void describe_rows(const PkSort& sort, Run own_run, c
   }
   for (int expert = thread; sort.offsets && expert < sort.experts; expert += threads)
     sort.offsets[expert] = bins.starts[expert + 1];
+  if (sort.tile_counters && thread < PK_TILE_COUNTERS) sort.tile_counters[thread] = 0;
   if (sort.used_rows && thread == 0) *sort.used_rows = bins.sizes[sort.experts] > 0 ? -1 : used;
 }
 

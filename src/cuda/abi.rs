@@ -208,9 +208,9 @@ impl From<Ids> for PkIds {
 
 impl PkWeightParts {
     /// Cuts each expert's weights into parts that a narrow GEMM can prefetch into L2.
-    fn new((weights, layout): (Operand, Layout)) -> Self {
-        // `PARTS` parts of `PART_BYTES` are about 8 MB, which is about what Hopper's memory can deliver in
-        // the gap between two kernels.
+    fn new(weights: Operand, layout: Layout) -> Self {
+        // `PARTS` parts of `PART_BYTES` are about 8 MB, which is about what Hopper's memory can deliver
+        // while the sort runs.
         const PARTS: i32 = 160;
         const PART_BYTES: usize = 48 << 10;
         let (experts, rows) = layout.rows.stack();
@@ -230,7 +230,6 @@ impl PkWeightParts {
 
 impl From<&Gemm> for PkGemm {
     fn from(gemm: &Gemm) -> Self {
-        let parts = |weights: Option<_>| weights.map(PkWeightParts::new).unwrap_or_default();
         let (product, k) = match gemm.shape.product {
             Product::Forward { k } => (PK_FORWARD, k),
             Product::InputGradient { k } => (PK_INPUT_GRADIENT, k),
@@ -264,8 +263,11 @@ impl From<&Gemm> for PkGemm {
             tile_counter: std::ptr::null_mut(),
             ungrouped_scales: gemm.ungrouped_scales,
             ids: gemm.ids.map(Into::into).unwrap_or_default(),
-            first: parts(gemm.starts_early.then(|| (gemm.b, gemm.shape.layouts()[1]))),
-            next: parts(gemm.next),
+            is_settled: gemm.is_settled,
+            prefetched: match gemm.prefetches_b {
+                true => PkWeightParts::new(gemm.b, gemm.shape.layouts()[1]),
+                false => PkWeightParts::default(),
+            },
             alpha: gemm.alpha,
             bias: gemm.bias.map(Into::into).unwrap_or_default(),
             low_rank: gemm.low_rank.map_or_else(Default::default, |pair| PkLowRank {

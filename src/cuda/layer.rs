@@ -9,9 +9,11 @@ use crate::error::Result;
 use crate::format::activation::Activation;
 use crate::problem::{
     Address, Combine, DOT_VALUES, Epilogue, Gather, GatherRows, NO_POSITION, RoundRows, Slots, Sort, SumDots,
+    TILE_COUNTERS,
 };
 
 const _: () = assert!(DOT_VALUES == PK_DOT_VALUES as usize && NO_POSITION == PK_NO_POSITION);
+const _: () = assert!(TILE_COUNTERS == PK_TILE_COUNTERS as usize);
 
 impl Launcher {
     pub(super) fn sort(&self, sort: &Sort, scratch: Address) -> Result<()> {
@@ -33,6 +35,7 @@ impl Launcher {
             out: job.out.into(),
             format: format(job.layout.format),
             decodes: job.decodes,
+            triggers_early: job.triggers_early,
             recipe: job.recipe.into(),
             rows: job.layout.rows.total() as i32,
             width: job.layout.width as i32,
@@ -189,6 +192,7 @@ impl From<&Sort> for PkSort {
             offsets: sort.offsets.pointer(),
             block_experts: sort.block_experts.pointer(),
             used_rows: sort.used_rows.pointer(),
+            tile_counters: sort.tile_counters.pointer(),
         }
     }
 }
@@ -203,6 +207,7 @@ impl From<Slots> for PkSlots {
             groups: PkGroups::new(slots.offsets, slots.groups, slots.rows),
             bias: slots.bias.pointer(),
             ids: slots.ids.map(Into::into).unwrap_or_default(),
+            is_settled: slots.is_settled,
         }
     }
 }

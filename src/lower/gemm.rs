@@ -28,6 +28,7 @@ impl<H: Host> Lowering<H> {
         let count = gemm.shape.total_out_rows() * gemm.shape.columns;
         // SAFETY: the caller vouches for the GEMM, and the GEMM's shape gives each new tensor its size.
         unsafe {
+            let stored_b = gemm.b.data;
             if queue.backend.dequantizes_b(&gemm.shape) {
                 let bf16 = self.dequantize_weights(gemm.b, gemm.shape.layouts()[1], &mut scratch)?;
                 (gemm.shape.b, gemm.b) = (Format::Bf16, Operand::bf16(bf16));
@@ -41,6 +42,8 @@ impl<H: Host> Lowering<H> {
             if queue.backend.decodes_b(&gemm) {
                 self.decode_b(&mut gemm, &mut scratch)?;
             }
+            // A converted B is written by the job just before the GEMM.
+            gemm.is_settled &= gemm.b.data == stored_b;
             if queue.backend.format_of_a(&gemm.shape) != gemm.shape.a {
                 let layout = Layout { format: Format::InterleavedFp8, ..gemm.shape.layouts()[0] };
                 let (source, gather, offsets) = (gemm.a, gemm.gather.take(), gemm.offsets);

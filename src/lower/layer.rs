@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::format::{Format, nvfp4};
 use crate::problem::{
     Adapters, Address, Combine, Epilogue, Gather, Gemm, Ids, Job, Layer, LayerShape, Lora, LowRank, Operand,
-    Quantized, Slots, Sort, SortShape,
+    Quantized, Slots, Sort, SortShape, TILE_COUNTERS,
 };
 
 impl<H: Host> Lowering<H> {
@@ -54,12 +54,15 @@ impl<H: Host> Lowering<H> {
         let ids = skips_sort.then_some(Ids { address: layer.topk_ids, wide: shape.sort.wide_ids });
         let sort = if ids.is_some() { None } else { Some(sort_in(&mut routing, layer)?) };
         let (offsets, positions) = sort.map(|sort| (sort.offsets, sort.positions)).unwrap_or_default();
+        let counter = |gemm: usize| {
+            sort.map(|sort| Address(sort.tile_counters.0 + gemm * size_of::<i32>())).unwrap_or_default()
+        };
 
         // SAFETY: the caller vouches for the layer's tensors, and its shape gives every other tensor its
         // size.
         unsafe {
-            let next = Some((weights[1], shape.gemms[1].layouts()[1]));
-            let mut first = Gemm { ids, next, ..Gemm::new(shape.gemms[0], offsets, [x, weights[0]]) };
+            let mut first =
+                Gemm { ids, tile_counter: counter(0), ..Gemm::new(shape.gemms[0], offsets, [x, weights[0]]) };
             // Without a sort there is one token. A gather clamps its indices, so any integers select that
             // token, and the expert ids can serve as the indices.
             let sources = sort.map_or(layer.topk_ids, |sort| sort.tokens);
@@ -76,7 +79,7 @@ impl<H: Host> Lowering<H> {
             };
             // Until the sort ends, the GEMM can only guess that the first experts have rows. With fewer rows
             // than experts, most of them have none, and prefetching their weights would be wasted.
-            first.starts_early = sort.is_some() && rows >= experts && weights[0].up.is_null();
+            first.prefetches_b = sort.is_some() && rows >= experts && weights[0].up.is_null();
             if shape.x != first.shape.a {
                 // Each token is quantized once, before the gather.
                 self.quantize_a(&mut first, recipe, sort, &mut first_input)?;
@@ -108,7 +111,12 @@ impl<H: Host> Lowering<H> {
             self.gemm(first, false)?;
             drop(first_input);
 
-            let mut second = Gemm { ids, ..Gemm::new(second_shape, offsets, [activated, weights[1]]) };
+            let mut second = Gemm {
+                ids,
+                is_settled: true,
+                tile_counter: counter(1),
+                ..Gemm::new(second_shape, offsets, [activated, weights[1]])
+            };
             second.low_rank =
                 layer.lora[1].map(|lora| low_rank(lora, activated, None, &mut routing)).transpose()?;
             if second.shape.a != Format::Bf16 && !is_fused {
@@ -131,6 +139,7 @@ impl<H: Host> Lowering<H> {
                 positions,
                 offsets,
                 ids,
+                is_settled: true,
                 bias: biases[1],
             };
             self.run(&Job::Combine(Combine {
@@ -162,5 +171,12 @@ fn sort_in<H: Host>(scratch: &mut Scratch<H>, layer: &Layer) -> Result<Sort> {
     let shape = layer.shape.sort;
     let mut take = |count| scratch.take::<i32>(count);
     let (offsets, tokens, positions) = (take(shape.experts)?, take(shape.rows)?, take(shape.slots())?);
-    Ok(Sort { offsets, tokens, positions, ..Sort::new(shape, layer.topk_ids, take(shape.rows)?) })
+    let tile_counters = take(TILE_COUNTERS)?;
+    Ok(Sort {
+        offsets,
+        tokens,
+        positions,
+        tile_counters,
+        ..Sort::new(shape, layer.topk_ids, take(shape.rows)?)
+    })
 }

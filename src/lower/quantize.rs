@@ -201,7 +201,12 @@ impl<H: Host> Lowering<H> {
                     self.sort(sort)?;
                 }
                 let layout = Layout { rows: Rows::Grouped { groups: 1, rows }, ..layout };
-                let stored = if decodes { Format::Bf16 } else { layout.format };
+                let stored = match layout.format {
+                    _ if decodes => Format::Bf16,
+                    // Each span gets one FP32 scale, so the GEMM has nothing to rebase.
+                    Format::Mxfp8 => Format::Fp8Block,
+                    format => format,
+                };
                 gemm.a = Operand {
                     data: scratch.take::<u8>(rows * stored.bytes(layout.width))?,
                     block_scales: scratch.take::<u8>(if keeps_scales {
@@ -214,7 +219,14 @@ impl<H: Host> Lowering<H> {
                 };
                 (gemm.shape.a, gemm.ungrouped_scales) = (stored, true);
                 return self.run(&Job::RoundRows {
-                    rows: RoundRows { layout, bf16, out: gemm.a, decodes, recipe },
+                    rows: RoundRows {
+                        layout,
+                        bf16,
+                        out: gemm.a,
+                        decodes,
+                        triggers_early: gemm.is_settled,
+                        recipe,
+                    },
                     sort,
                 });
             }

@@ -120,9 +120,12 @@ pub struct Gemm {
     pub ungrouped_scales: bool,
     /// Whether the kernel may prefetch the start of B while the previous job still runs. B must then be in
     /// one tensor.
-    pub starts_early: bool,
-    /// The weights of the next GEMM, which has the same groups. The kernel may prefetch them.
-    pub next: Option<(Operand, Layout)>,
+    pub prefetches_b: bool,
+    /// Whether B, and the offsets or ids, were complete before an earlier GEMM on this queue began to
+    /// multiply. The kernel may then load them while the previous jobs still run.
+    pub is_settled: bool,
+    /// Unless null, an int32 that an earlier job has zeroed, from which the kernel may claim its tiles.
+    pub tile_counter: Address,
     /// If A has been decoded to BF16, it still has its global scales, and in block FP8 its block scales too.
     /// The GEMM applies them.
     pub a: Operand,
@@ -156,8 +159,9 @@ impl Gemm {
             offsets,
             ids: None,
             ungrouped_scales: false,
-            starts_early: false,
-            next: None,
+            prefetches_b: false,
+            is_settled: false,
+            tile_counter: Address::default(),
             a,
             b,
             out,

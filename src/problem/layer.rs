@@ -44,6 +44,8 @@ pub struct RoundRows {
     pub out: Operand,
     /// Whether to write the quantized values in BF16 instead of as codes, for a GEMM kernel that reads BF16.
     pub decodes: bool,
+    /// Whether the next job may start before the one that writes `bf16` has ended.
+    pub triggers_early: bool,
     pub recipe: nvfp4::Recipe,
 }
 

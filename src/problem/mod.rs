@@ -31,5 +31,5 @@ pub use layout::{
 pub use mxfp8_rows::{Mxfp8Rows, RowsShape};
 pub use refresh::{FindChanges, Fp8Copies, Fp8Copy, PackWeights, WATCHED_TENSORS, Watched};
 pub use rmsnorm::RmsNorm;
-pub use routing::{Alignment, Combine, Ids, NO_POSITION, Slots, Sort, SortShape, SumDots};
+pub use routing::{Alignment, Combine, Ids, NO_POSITION, Slots, Sort, SortShape, SumDots, TILE_COUNTERS};
 pub use view::{ALIGNMENT, Address, Device, View};

@@ -11,6 +11,9 @@ use crate::format::DType;
 /// The position of a slot that has no expert.
 pub const NO_POSITION: i32 = -1;
 
+/// The int32 counters that a sort can zero: one for each of a layer's GEMMs.
+pub const TILE_COUNTERS: usize = 2;
+
 /// The padding that `moe_align` asks of a sort. Each expert's rows start at a multiple of `rows`, and the
 /// sort records the expert of each block of `block_rows` rows.
 #[derive(Clone, Copy, Debug)]
@@ -52,6 +55,8 @@ pub struct Sort {
     pub offsets: Address,
     pub block_experts: Address,
     pub used_rows: Address,
+    /// Only a GPU's sort zeroes these, since only its GEMMs use a [`super::Gemm::tile_counter`].
+    pub tile_counters: Address,
 }
 
 /// Where each token's slots lie among `rows` rows of `width` values.
@@ -68,6 +73,8 @@ pub struct Slots {
     /// Each slot's expert id, used instead of `positions` and `offsets` when the sort was skipped, so that
     /// slot `i` has row `i`. Only a GPU's [`Combine`] takes ids.
     pub ids: Option<Ids>,
+    /// Whether the positions or ids, and the routing weights, are settled as in [`super::Gemm::is_settled`].
+    pub is_settled: bool,
     pub bias: Address,
 }
 
@@ -167,6 +174,7 @@ impl Sort {
             offsets: null,
             block_experts: null,
             used_rows: null,
+            tile_counters: null,
         }
     }
 }
@@ -189,7 +197,7 @@ impl Slots {
         check_bf16_extent(wide, "K", width)?;
         by_row.check_beside(&[positions, wide])?;
         bias.map(|bias| bias.check_like(DType::Bf16, &[groups, width], by_row)).transpose()?;
-        let null = Address::default();
-        Ok(Self { tokens, top_k, groups, rows, width, positions: null, offsets: null, ids: None, bias: null })
+        let (positions, offsets, ids, is_settled, bias) = Default::default();
+        Ok(Self { tokens, top_k, groups, rows, width, positions, offsets, ids, is_settled, bias })
     }
 }

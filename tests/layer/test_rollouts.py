@@ -185,6 +185,36 @@ def test_layers_that_overlap_give_their_serial_result(gpu, tokens, recipe, undir
 
 
 @each_recipe
+@pytest.mark.parametrize("tokens", [1, 24, 300, 900])
+def test_overlapping_layers_with_more_tiles_than_thread_blocks(gpu, tokens, recipe, undirtied_memory):
+    """The GEMMs claim their tiles from counters, and the second loads its weights before the first ends.
+
+    In the graph, the weights and the routing change just before each layer, in the same memory.
+    """
+    x = torch.randn(tokens, 512, device=gpu).bfloat16()
+    shares, ids = torch.rand(2, tokens, 256, device=gpu).topk(8)
+    weights = [[torch.randn(256, 512, k, device=gpu).bfloat16() / 16 for k in (512, 256)] for _ in ids]
+    *sources, held = (
+        [quantize_experts(weight, recipe, forward_only=True) for weight in pair]
+        for pair in (*weights, weights[0])
+    )
+    graph, held_ids, got = torch.cuda.CUDAGraph(), ids[0].clone(), []
+    with torch.cuda.graph(graph):
+        for which in (0, 1, 0, 1):
+            held_ids.copy_(ids[which])
+            for target, source in zip(held, sources[which], strict=True):
+                torch._foreach_copy_(list(target.buffers()), list(source.buffers()))
+            got.append(moe(x, *held, held_ids, shares[which], recipe=recipe))
+    for _ in range(2):
+        ids.copy_(torch.rand(2, tokens, 256, device=gpu).topk(8).indices)
+        graph.replay()
+        trained = x.clone().requires_grad_()
+        want = [moe(trained, *weights[which], ids[which], shares[which], recipe=recipe) for which in (0, 1)]
+        assert want[0].any()
+        assert_same_bits(got, want * 2)
+
+
+@each_recipe
 @pytest.mark.parametrize("tokens", [1, 512])
 def test_a_rollout_is_few_launches(gpu, tokens, recipe, launches):
     if has_block_scaled_cores(gpu) and recipe != "nvfp4":

@@ -53,7 +53,7 @@ EXPECTED = {
         r"narrow_gemm.*FourBitDecoder.*ScalesELb1E": (15, ["IDP.4A"]),
         r"narrow_gemm.*7FourBitI": (6, ["QGMMA", "UTMALDG", "IDP.4A"]),
         r"sm90.*grouped_gemm.*7FourBitI": (8, ["QGMMA", "UTMALDG", "IDP.4A"]),
-        r"narrow_gemm.*\d+Fp8I": (6, ["QGMMA", "UTMALDG"]),
+        r"narrow_gemm.*\d+Fp8I": (12, ["QGMMA", "UTMALDG"]),
         r"sm90.*grouped_gemm(?!.*sm120)": (14, ["GMMA", "UTMALDG"]),
     },
     "10.0f": PORTABLE | CONVERTING | TILES,
@@ -162,19 +162,46 @@ def test_each_kernel_fits_the_chips_shared_memory(arch):
         assert static_bytes + (max(dynamic[family(name)]) if is_gemm else 0) <= SHARED_BYTES[arch], name
 
 
+def before_the_wait(code):
+    """Returns the opcodes that a thread can reach, along any branches, before its PDL wait."""
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(@\S+ )?(\S+)([^;]*);", code)
+    instructions = {int(address, 16): rest for address, *rest in lines}
+    reached, pending = set(), [0]
+    while pending:
+        if (address := pending.pop()) in reached:
+            continue
+        reached.add(address)
+        predicate, opcode, operands = instructions[address]
+        name = opcode.partition(".")[0]
+        assert name not in ("BRX", "JMX"), "the targets of a jump table are not known"
+        if name in ("BRA", "CALL"):
+            pending.append(int(operands.split()[-1], 16))
+        is_conditional = predicate or (name == "BRA" and "," in operands)
+        if is_conditional or name not in ("BRA", "EXIT", "RET", "ACQBULK"):
+            pending.append(address + 16)
+    return {instructions[address][1] for address in reached}
+
+
 @pytest.mark.parametrize("arch", [arch for arch in ARCHS if arch != "8.0"])
-def test_a_kernel_that_starts_early_touches_no_memory_before_it_waits(arch):
+def test_a_kernel_that_starts_early_reads_only_settled_memory_before_it_waits(arch):
     """A compiler may move a read that it takes for constant."""
     names = "(narrow|slim)_gemm|(round|combine|epilogue)_rows|place_slots|decode_act|reduce_partials"
     names += "|cast_(?!copies)|rmsnorm"
     early = {name: code for name, code in machine_code(arch).items() if re.search(names, name)}
     assert len(early) >= 20
     for name, code in early.items():
-        before, *between, _ = code.split("ACQBULK")
-        assert not re.search(r"\b(LDG|LDGSTS|STG|UTMALDG|LD|ST)\b", before), name
-        # For one token, the combine reads the routing from L2, and waits after that.
-        assert not between or "combine_rows" in name
-        assert not re.search(r"LDG\S*\.(128|CONSTANT)|STG", "".join(between)), name
+        if "combine_rows" in name:
+            # A flag picks one of two waits, and only the routing is read between them, from L2.
+            before, *between, _ = code.split("ACQBULK")
+            assert not re.search(r"\b(LDG|LDGSTS|STG|UTMALDG|LD|ST)\b", before), name
+            assert not re.search(r"LDG\S*\.(128|CONSTANT)|STG", "".join(between)), name
+            continue
+        opcodes = before_the_wait(code)
+        accesses = {op for op in opcodes if re.match(r"(LDG|LDGSTS|STG|UTMALDG|LD|ST|ATOMG?|REDG?)\b", op)}
+        # Hopper's narrow GEMM reads the offsets from L2, and the weights by TMA.
+        if re.search("narrow_gemm.*(Hopper|Fp8I|FourBitI)", name) and "Portable" not in name:
+            accesses = {op for op in accesses if not re.match(r"LDG\S*\.STRONG\.GPU|UTMALDG", op)}
+        assert "ACQBULK" in opcodes and not accesses, (name, accesses)
 
 
 @pytest.mark.parametrize("arch", [arch for arch in ARCHS if arch in ("9.0a", "12.0f")])

@@ -61,7 +61,7 @@ struct Hopper {
   using Cores = WarpgroupCores;
   static constexpr int kMostRingKib = 225, kSpareBlocks = 0;
   static constexpr int kOwnArrivals = 1;
-  static constexpr bool kHasBoxes = true, kFitsRing = false;
+  static constexpr bool kHasBoxes = true, kOverlaps = true, kFitsRing = false;
 
   static __device__ __forceinline__ void prefetch(const Maps& maps, bool with_rows) {
     tma::prefetch(maps.weights.data);

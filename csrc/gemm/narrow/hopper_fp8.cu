@@ -7,20 +7,20 @@
 namespace prime_kernels::gemm::narrow {
 namespace {
 
-// Each operand may be MXFP8 or block FP8. kFormat is the weights' format, and A's is read at run time.
-template <PkFormat kFormat>
+// Each operand may be MXFP8 or block FP8. kFormat is the weights' format, and kAFormat is A's.
+template <PkFormat kFormat, PkFormat kAFormat>
 struct Fp8 {
   static constexpr int kWeightBits = 8, kABits = 8, kBlock = mxfp8::kBlock;
-  static constexpr bool kHasAScales = true, kPrepares = true;
+  // Block FP8's scale is a factor already, so the producer need not wait for a stage's copies to land.
+  static constexpr bool kHasAScales = true, kPrepares = kAFormat == PK_MXFP8;
   using Lookup = NoLookup;
   using Scaling = Unscaled;
   using Gpu = Hopper;
 
   // Turns the four scales of each row of A into one factor, and rebases the row's codes (see sm90/span.cuh)
-  // if the four differ. Block FP8's scale is a factor already.
+  // if the four differ.
   template <class Stage>
-  static __device__ __forceinline__ void prepare(const PkGemm& gemm, Stage& stage, int rows, int k) {
-    if (gemm.a_format == PK_FP8_BLOCK) return;
+  static __device__ __forceinline__ void prepare(Stage& stage, int rows, int k) {
 #pragma unroll 1
     for (int first = 0; first < rows; first += kWarpSize) {
       const int row = first + lane_index();
@@ -93,7 +93,9 @@ struct Fp8 {
 
 int pk_narrow_gemm_sm90_mxfp8(const PkGemm* gemm, const PkNarrowMaps* maps, PkNarrowPlan plan, void* stream) {
   using namespace prime_kernels::gemm::narrow;
-  if (gemm->format == PK_FP8_BLOCK)
-    return launch_gemm<Fp8<PK_FP8_BLOCK>, Tiny, Small, Medium>(*gemm, *maps, plan, stream);
-  return launch_gemm<Fp8<PK_MXFP8>, Tiny, Small, Medium>(*gemm, *maps, plan, stream);
+  return prime_kernels::dispatch<PK_MXFP8, PK_FP8_BLOCK>(gemm->format, [&]<PkFormat kFormat>() {
+    return prime_kernels::dispatch<PK_MXFP8, PK_FP8_BLOCK>(gemm->a_format, [&]<PkFormat kAFormat>() {
+      return launch_gemm<Fp8<kFormat, kAFormat>, Tiny, Small, Medium>(*gemm, *maps, plan, stream);
+    });
+  });
 }

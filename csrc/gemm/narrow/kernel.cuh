@@ -1,7 +1,7 @@
 // The narrow GEMM: the forward product for groups with few rows, which is bound by reading and decoding the
 // weights. A thread block has one producer warp and several consumer warps, and in most Shapes (tile.cuh)
-// several thread blocks share an SM. Each takes every gridDim.x'th tile, and loads the next tile during the
-// epilogue of the one before.
+// several thread blocks share an SM. Each takes tiles as PkNarrowPlan says, and loads the next tile during
+// the epilogue of the one before.
 //
 // The kernel swaps the operands: the weights are the tensor cores' register operand, and A's rows lie on the
 // instruction's N, which can be any multiple of 8. It can gather A, add LoRA's product, and apply an
@@ -20,6 +20,7 @@
 //   fence            orders a thread's writes to shared memory before TMA's accesses
 //   WeightLoader     loads a stage's weights, and arrives kOwnArrivals times on the stage's full barrier
 //   BoxLoader        if kHasBoxes, loads an ungathered A by TMA, in place of RowLoader
+//   kOverlaps        whether the kernel may use the GEMM's `is_settled` and `tile_counter`
 //   kMostRingKib     the most shared memory that the ring may take
 //   kFitsRing        whether the ring is shortened on an SM with little shared memory. Maps then has `stages`
 //   kSpareBlocks     how many fewer thread blocks than the Shape's kOccupancy to budget registers for
@@ -44,12 +45,15 @@ class Kernel {
   using Gpu = typename Format::Gpu;
   using Maps = typename Gpu::Maps;
   using OwnRowTiles = RowTiles<Shape::kRows, Format::kHasAScales>;
+  using WeightLoader = typename Gpu::template WeightLoader<Stage>;
   using OwnLowRank = LowRank<Shape>;
   using Table = typename Format::Lookup::Table;
   using OwnRelay = std::conditional_t<Shape::kIsDeep, Relay<Shape>, char>;
   static constexpr int kPieces = Shape::kPieces, kTileSlots = 2;
   static constexpr bool kHasBoxes =
       Gpu::kHasBoxes && Format::kABits == 16 && Shape::kColumns > Tiny::kColumns;
+  // A producer that prepares has no registers to spare for this, and a rollout's A never needs preparing.
+  static constexpr bool kOverlaps = Gpu::kOverlaps && !Format::kPrepares;
   // The shared memory that everything but the ring takes. The 256 bytes allow for the tiles and the barriers.
   static constexpr int kHeaderKib = ceil_div(sizeof(typename Epilogue::Factors) + sizeof(OwnRelay) +
                                                  kTileSlots * sizeof(typename OwnLowRank::Adapters) + 256,
@@ -91,8 +95,8 @@ class Kernel {
   __device__ __forceinline__ void run() {
     warp_index() < Shape::kWarps ? init_barriers() : prefetch_first();
     if (Shape::kRows == Tiny::kRows && is_dense() && warp_index() < Shape::kTeamWarps) prefetch_weights();
-    pdl_wait();
     if (warp_index() == Shape::kWarps) return produce();
+    pdl_wait();
     if (warp_index() == 0)
       moe::fill_uncovered(gemm_.epilogue, fill_uncovered_rows<PK_FORWARD>(gemm_, lane_index(), kWarpSize));
     consume();
@@ -166,44 +170,64 @@ class Kernel {
 
   // Prefetches this GEMM's weights while the kernel that sorts the rows by expert still runs, since memory
   // would otherwise be idle. The offsets are not known yet, so this guesses that the first experts have rows.
+  // Lane 0 takes the codes, and lane 1 the block scales.
   __device__ __forceinline__ void prefetch_first() const {
-    if (blockIdx.x >= gemm_.first.parts) return;
-    const int group = blockIdx.x / gemm_.first.expert_parts;
-    if (group < gemm_.groups.count) prefetch_part(gemm_.first, group, blockIdx.x);
-  }
-
-  // Prefetches the next GEMM's weights while this kernel drains and the next one starts. The next GEMM has
-  // the same groups, so this takes only experts that have rows.
-  __device__ __forceinline__ void prefetch_next(const OwnRowTiles& row_tiles) const {
-    const uint32_t part = gridDim.x - 1 - blockIdx.x;
-    if (part >= gemm_.next.parts) return;
-    const Tile tile = row_tiles.find(part / gemm_.next.expert_parts);
-    if (tile.rows > 0) prefetch_part(gemm_.next, tile.group, part);
-  }
-
-  // Prefetches one part of an expert's weights into L2. Lane 0 takes the codes, and lane 1 the block scales.
-  static __device__ __forceinline__ void prefetch_part(const PkWeightParts& weights, int group,
-                                                       uint32_t part) {
-    if (lane_index() >= 2) return;
+    const PkWeightParts& weights = gemm_.prefetched;
+    if (blockIdx.x >= weights.parts || lane_index() >= 2) return;
     const PkExpertBytes& tensor = weights.tensors[lane_index()];
-    const int64_t first = int64_t(part % weights.expert_parts) * tensor.part_bytes;
-    if (first >= tensor.bytes) return;
+    const int group = blockIdx.x / weights.expert_parts;
+    const int64_t first = int64_t(blockIdx.x % weights.expert_parts) * tensor.part_bytes;
+    if (group >= gemm_.groups.count || first >= tensor.bytes) return;
     prefetch_bytes(static_cast<const char*>(tensor.data) + group * tensor.bytes + first,
                    min(tensor.bytes - first, int64_t{tensor.part_bytes}));
   }
 
-  __device__ __forceinline__ void produce() {
+  // What the producer has done by the time that it enters its loop. `loaded` stages of the first tile have
+  // their weights already, and `tile` is set only if there are any.
+  struct Start {
+    OwnRowTiles row_tiles;
+    Tile tile;
+    int loaded;
+  };
+
+  __device__ __forceinline__ Start start_after_wait() const {
+    pdl_wait();
     const OwnRowTiles row_tiles(gemm_);
     wait_for_init();
+    return {row_tiles};
+  }
+
+  // Finds the first tile and fills the ring with its weights before the PDL wait, so that memory stays busy
+  // while the previous kernels drain. The weights and the offsets must be settled.
+  __device__ __forceinline__ Start start_early() {
+    const OwnRowTiles row_tiles(gemm_, true);
+    wait_for_init();
+    const Tile tile = tile_at(row_tiles, blockIdx.x, true);
+    const int loaded = tile.rows > 0 ? min(ceil_div(own_k(), Stage::kK), kStages) : 0;
+    const WeightLoader weights(gemm_, maps_, tile);
+#pragma unroll 1
+    for (int slot = 0; slot < loaded; ++slot)
+      weights.load(shared_.stages[slot], k_begin() / Stage::kK + slot, shared_.full[slot]);
+    pdl_wait();
+    return {row_tiles, tile, loaded};
+  }
+
+  __device__ __forceinline__ Tile tile_at(const OwnRowTiles& row_tiles, uint32_t index, bool is_early) const {
     const uint32_t column_tiles = ceil_div(gemm_.columns, Shape::kColumns);
     const bool is_gated = Epilogue::is_gated(gemm_);
+    Tile tile = row_tiles.find(index / column_tiles, is_early);
+    tile.out_row = tile.row;
+    tile.column = index % column_tiles * (is_gated ? Shape::kHalfColumns : Shape::kColumns);
+    tile.column_stride = is_gated ? gemm_.epilogue.width : Shape::kHalfColumns;
+    return tile;
+  }
+
+  __device__ __forceinline__ void produce() {
+    auto [row_tiles, first, loaded] = kOverlaps && gemm_.is_settled ? start_early() : start_after_wait();
     RingPosition<kTileSlots> position;
 #pragma unroll 1
-    for (uint32_t index = blockIdx.x;; index += gridDim.x, position.advance()) {
-      Tile tile = row_tiles.find(index / column_tiles);
-      tile.out_row = tile.row;
-      tile.column = index % column_tiles * (is_gated ? Shape::kHalfColumns : Shape::kColumns);
-      tile.column_stride = is_gated ? gemm_.epilogue.width : Shape::kHalfColumns;
+    for (uint32_t index = blockIdx.x;; index = tile_after(index), position.advance(), loaded = 0) {
+      const Tile tile = loaded ? first : tile_at(row_tiles, index, false);
       position.wait_empty(shared_.tile_empty);
       if (has_low_rank() && tile.rows > 0) OwnLowRank(gemm_, tile).prepare(shared_.adapters[position.slot]);
       if (lane_index() == 0) {
@@ -211,24 +235,33 @@ class Kernel {
         shared_.tile_full[position.slot].arrive();
       }
       if (tile.rows == 0) break;
-      load_tile(tile);
+      load_tile(tile, loaded);
       if (Shape::kIsDeep) break;
     }
-    prefetch_next(row_tiles);
     wait_for_copies();
   }
 
-  __device__ __forceinline__ void load_tile(const Tile& tile) {
-    const typename Gpu::template WeightLoader<Stage> weights(gemm_, maps_, tile);
-    if constexpr (kHasBoxes) {
-      if (takes_boxes())
-        return load_stages(tile, weights, typename Gpu::template BoxLoader<Stage>(maps_, tile));
-    }
-    load_stages(tile, weights, RowLoader<Format, Shape>(gemm_, tile));
+  // SMs get unequal shares of the memory's bandwidth, and a small kernel that still runs can keep a thread
+  // block from starting until another has ended. Claiming tiles evens out both. A claim is made only once the
+  // last tile's loads have all started: claiming a tile ahead lost half of the gain.
+  __device__ __forceinline__ uint32_t tile_after(uint32_t index) const {
+    if (kOverlaps && gemm_.tile_counter)
+      index = uniform(lane_index() == 0 ? atomicAdd(gemm_.tile_counter, 1) : 0);
+    return gridDim.x + index;
   }
 
-  template <class Weights, class Rows>
-  __device__ __forceinline__ void load_stages(const Tile& tile, const Weights& weights, const Rows& rows) {
+  __device__ __forceinline__ void load_tile(const Tile& tile, int loaded) {
+    const WeightLoader weights(gemm_, maps_, tile);
+    if constexpr (kHasBoxes) {
+      if (takes_boxes())
+        return load_stages(tile, loaded, weights, typename Gpu::template BoxLoader<Stage>(maps_, tile));
+    }
+    load_stages(tile, loaded, weights, RowLoader<Format, Shape>(gemm_, tile));
+  }
+
+  template <class Rows>
+  __device__ __forceinline__ void load_stages(const Tile& tile, int loaded, const WeightLoader& weights,
+                                              const Rows& rows) {
     // The number of stages by which `prepare` runs behind the copies, to give them time to land.
     constexpr int kLag = Format::kPrepares ? (kStages - 1) / 2 : 0;
     const int k = own_k(), stages = ceil_div(k, Stage::kK), first = k_begin() / Stage::kK;
@@ -236,9 +269,10 @@ class Kernel {
 #pragma unroll 1
     for (int index = 0; index < stages + kLag; ++index) {
       if (index < stages) {
+        Barrier& full = shared_.full[stage_.slot];
         stage_.wait_empty(shared_.empty);
-        weights.load(shared_.stages[stage_.slot], first + index, shared_.full[stage_.slot]);
-        rows.load(shared_.stages[stage_.slot], first + index, shared_.full[stage_.slot]);
+        if (index >= loaded) weights.load(shared_.stages[stage_.slot], first + index, full);
+        rows.load(shared_.stages[stage_.slot], first + index, full);
         next_stage();
       }
       if constexpr (Format::kPrepares) {
@@ -246,7 +280,7 @@ class Kernel {
         if (index < kLag) continue;
         wait_for_copies_but<kLag>();
         __syncwarp();
-        Format::prepare(gemm_, shared_.stages[landed.slot], tile.rows, k - (index - kLag) * Stage::kK);
+        Format::prepare(shared_.stages[landed.slot], tile.rows, k - (index - kLag) * Stage::kK);
         shared_.full[landed.slot].arrive();
         landed.advance();
       }

@@ -14,7 +14,7 @@ struct Portable {
   // take more registers.
   static constexpr int kMostRingKib = 80, kSpareBlocks = 1;
   static constexpr int kOwnArrivals = 0;
-  static constexpr bool kHasBoxes = false, kFitsRing = true;
+  static constexpr bool kHasBoxes = false, kOverlaps = false, kFitsRing = true;
 
   static __device__ void prefetch(const Maps&, bool) {}
   static __device__ void fence() {}

@@ -91,11 +91,14 @@ struct Tile : PairedTile {
 template <int kRows, bool kFindsScales>
 class RowTiles {
  public:
-  __device__ explicit RowTiles(const PkGemm& gemm)
+  // `is_early` says that the PDL wait is still to come, so the offsets must not be read through L1.
+  __device__ explicit RowTiles(const PkGemm& gemm, bool is_early = false)
       : groups_(gemm.groups), run_(ceil_div(gemm.groups.count, kWarpSize)), has_ids_(gemm.ids.data) {
     const PkGroups& groups = groups_;
     if (has_ids_) {
-      const int64_t id = lane_index() < groups.rows ? id_of(gemm.ids, lane_index()) : -1;
+      int64_t ids[1];
+      read_ids<1>(ids, gemm.ids, lane_index(), groups.rows - 1);
+      const int64_t id = lane_index() < groups.rows ? ids[0] : -1;
       const uint32_t live = __ballot_sync(kWholeWarp, uint64_t(id) < groups.count);
       own_id_ = id, end_ = __popc(live << (kWarpSize - 1 - lane_index()));
     }
@@ -103,7 +106,7 @@ class RowTiles {
     const int first = lane_index() * run_, last = min(first + run_, groups.count) - 1;
     // Clamping the index makes the groups past this lane's run empty, with no branch. `group_rows` branches,
     // which would make each read wait for the one before.
-    const auto end_of = [&](int group) { return __ldg(groups.ends + min(group, last)); };
+    const auto end_of = [&](int group) { return read_end(min(group, last), is_early); };
     Counts counts{};
     RowRange range{0, first == 0 ? 0 : end_of(first - 1)};
     bool valid = end_of(last) <= groups.rows;
@@ -121,7 +124,7 @@ class RowTiles {
   }
 
   // For an index past the last tile, the result has no rows.
-  __device__ __forceinline__ Tile find(uint32_t index) const {
+  __device__ __forceinline__ Tile find(uint32_t index, bool is_early = false) const {
     Tile tile{};
     if (!groups_.ends && !has_ids_) {
       tile.row = tile.scale_row = index * kRows, tile.rows = max(min(groups_.rows - tile.row, kRows), 0);
@@ -134,8 +137,11 @@ class RowTiles {
       return tile;
     }
     // Lane `owner` counted the run that holds the tile. Each lane now takes one group of that run.
+    const int group = owner * run_ + lane_index();
     const RowRange range =
-        lane_index() < run_ ? group_rows(groups_, owner * run_ + lane_index()) : RowRange{0, 0};
+        lane_index() < run_ && group < groups_.count
+            ? RowRange{group == 0 ? 0 : read_end(group - 1, is_early), read_end(group, is_early)}
+            : RowRange{0, 0};
     const Counts counts = Counts::of(range), before = counts.before();
     const uint32_t skipped = index - of_lane(before_.tiles, owner) - before.tiles;
     const int lane = __ffs(__ballot_sync(kWholeWarp, skipped < counts.tiles)) - 1,
@@ -165,6 +171,10 @@ class RowTiles {
               kFindsScales ? warp_inclusive_sum(scale_rows) - scale_rows : 0};
     }
   };
+
+  __device__ __forceinline__ int read_end(int group, bool is_early) const {
+    return is_early ? __ldcg(groups_.ends + group) : __ldg(groups_.ends + group);
+  }
 
   static __device__ int of_lane(int value, int lane) { return __shfl_sync(kWholeWarp, value, lane); }
 

@@ -282,7 +282,14 @@ mod tests {
         assert_eq!(kernels(forward(128, 1 << 17, 2048)), [wide, wide, Sm120]);
         let gradient = GemmShape { product: Product::InputGradient { k: 64 }, ..forward(128, 8, 2048) };
         assert_eq!(kernels(gradient)[..2], [wide, wide]);
-        let plan = NarrowPlan { tile: TINY, splits: 1, split_k: 64, blocks: 256, shared_kib: 228 };
+        let plan = NarrowPlan {
+            tile: TINY,
+            splits: 1,
+            split_k: 64,
+            blocks: 256,
+            claiming_blocks: None,
+            shared_kib: 228,
+        };
         let smallest = GemmKernel::Narrow(Narrow { plan, on_hopper: false });
         assert_eq!(kernels(forward(128, 8, 2048)), [narrow, narrow, smallest]);
         for (format, exact) in [(Format::Nvfp4, false), (Format::Mxfp8, false), (Format::Mxfp8, true)] {

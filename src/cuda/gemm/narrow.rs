@@ -51,7 +51,11 @@ impl Kernel for Narrow {
     }
 
     fn launch(&self, Launch { gemm, shape, mut parameters, launcher, .. }: Launch) -> Result<()> {
-        let (NarrowPlan { tile, splits, split_k, blocks, shared_kib }, stream) = (self.plan, launcher.stream);
+        let NarrowPlan { tile, splits, split_k, mut blocks, claiming_blocks, shared_kib } = self.plan;
+        let stream = launcher.stream;
+        if let Some(claiming_blocks) = claiming_blocks.filter(|_| !gemm.tile_counter.is_null()) {
+            (blocks, parameters.tile_counter) = (claiming_blocks, gemm.tile_counter.pointer());
+        }
         let (rows, columns) = (tile.rows as i32, tile.columns as i32);
         let plan = PkNarrowPlan {
             rows,

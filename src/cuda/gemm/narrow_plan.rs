@@ -70,6 +70,9 @@ pub struct NarrowPlan {
     pub split_k: usize,
     /// The thread blocks that each piece of K gets.
     pub blocks: usize,
+    /// The thread blocks if they can claim their tiles from a counter. It is `None` if they would gain
+    /// nothing by that, or the kernel cannot do it.
+    pub claiming_blocks: Option<usize>,
     /// The shared memory of one SM.
     pub shared_kib: usize,
 }
@@ -258,8 +261,8 @@ impl Planner<'_> {
         // K is cut into as many pieces as the GPU can run at once.
         let wanted = if self.may_split { (resident / tiles.max(1)).min(k / LEAST_SPLIT_K).max(1) } else { 1 };
         let split_k = k.div_ceil(wanted).next_multiple_of(PK_NARROW_SPLIT_MULTIPLE as usize).min(k);
-        // The hardware balances one thread block for each tile better than a persistent loop balances its
-        // tiles. The loop wins only if start-up is much of a tile's time, or if the groups are so small that
+        // With no counter, the hardware balances one thread block for each tile better than a persistent loop
+        // balances its tiles. The loop then wins only if start-up is much of a tile's time, or if the groups are so small that
         // all tiles take equally long.
         let starts_slowly = tile.has_table
             || self.is_shuffled()
@@ -267,9 +270,12 @@ impl Planner<'_> {
             || k <= SHORT_K
             || self.shape.groups > MANY_GROUPS;
         let are_alike = self.shape.groups > 1 && self.average_rows() <= 4;
-        let persists = self.on_hopper && !tile.deep && tile != SLIM && (starts_slowly || are_alike);
-        let blocks = if persists { tiles.min(resident) } else { tiles };
-        NarrowPlan { tile, splits: k.div_ceil(split_k), split_k, blocks, shared_kib: self.shared_kib }
+        let splits = k.div_ceil(split_k);
+        let can_persist = self.on_hopper && !tile.deep && tile != SLIM && tiles > resident;
+        let blocks = if can_persist && (starts_slowly || are_alike) { resident } else { tiles };
+        // K is split only if every tile is resident, so the splits never share a counter.
+        let claiming_blocks = can_persist.then_some(resident);
+        NarrowPlan { tile, splits, split_k, blocks, claiming_blocks, shared_kib: self.shared_kib }
     }
 
     /// The number of thread blocks that fit the GPU at once. A tile's shared memory is sized for Hopper, so
@@ -387,6 +393,17 @@ mod tests {
         assert_eq!(blocks(Format::Bf16, "16x64", 128, 4096), 660);
         assert_eq!(["16x64", "deep"].map(|tile| blocks(Format::Nvfp4, tile, 128, 4096)), [264, 4096]);
         assert_eq!(blocks(Format::Nvfp4, "deep", 128, 768), 4096);
+    }
+
+    #[test]
+    fn thread_blocks_claim_tiles_only_on_hopper_and_if_there_are_more_than_fit() {
+        let blocks = |forced, rows, on_hopper| {
+            plan(forced, shape(Format::Nvfp4, 128, rows, 2048, 4096), on_hopper, false)
+                .unwrap()
+                .claiming_blocks
+        };
+        assert_eq!([8, 640].map(|rows| blocks("16x64", rows, true)), [None, Some(264)]);
+        assert_eq!([blocks("16x64", 640, false), blocks("deep", 640, true)], [None; 2]);
     }
 
     #[test]
