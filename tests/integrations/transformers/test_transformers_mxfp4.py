@@ -29,7 +29,7 @@ from models import (  # noqa: E402
 from transformers.quantizers.quantizers_utils import should_convert_module  # noqa: E402
 
 from prime_kernels import load_experts  # noqa: E402
-from prime_kernels.transformers import freeze_experts, load_model, quantize_model  # noqa: E402
+from prime_kernels.transformers import PrimeConfig, freeze_experts, load_model, quantize_model  # noqa: E402
 
 each_family = pytest.mark.parametrize("kind", ["gpt_oss", "deepseek_v4", "mixtral"])
 
@@ -325,7 +325,9 @@ def test_the_docs_dequantize_any_checkpoint_for_training(tmp_path, monkeypatch):
     (sample,) = re.findall(r"### Dequantizing a checkpoint.*?```python\n(.*?)```", page, re.DOTALL)
     publish(source := tmp_path / "frozen", "mixtral")
     monkeypatch.chdir(tmp_path)
-    exec(sample, {"load_model": load_model})
-    trainer, info = pretrained(tmp_path / "dequantized", output_loading_info=True)
+    exec(sample, {"AutoModelForCausalLM": transformers.AutoModelForCausalLM, "PrimeConfig": PrimeConfig})
+    trainer, info = pretrained(
+        tmp_path / "dequantized", output_loading_info=True, experts_implementation="prime_mxfp4_a16"
+    )
     assert not any(info.values()) and experts_of(trainer).down_proj.requires_grad
     assert_same_bits(logits(trainer), logits(pretrained(source)))
