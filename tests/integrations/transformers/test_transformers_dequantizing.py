@@ -9,7 +9,7 @@ from support import assert_same_bits, relative_error
 
 transformers = pytest.importorskip("transformers")
 
-from fp8_files import twin_in_bf16  # noqa: E402
+from fp8_files import save_in_fp8, twin_in_bf16  # noqa: E402
 from model_files import add_adapter  # noqa: E402
 from models import (  # noqa: E402
     FAMILIES,
@@ -69,6 +69,14 @@ def test_fp8_with_partial_squares_is_dequantized_exactly(device, tmp_path, width
     model, info = pretrained(tmp_path, device_map=device, output_loading_info=True, **arguments)
     assert not any(info.values()) and model.config._experts_implementation == implementation
     assert_trains_from(model, pretrained(twin_in_bf16(tmp_path, tmp_path / "twin")).state_dict())
+
+
+def test_dequantized_fp8_experts_train_from_the_results_of_the_frozen_ones(tmp_path):
+    save_in_fp8(tmp_path, "fp8")
+    model = pretrained(tmp_path, experts_implementation="prime_fp8_block", **THEIRS)
+    logits(model).square().mean().backward()
+    assert experts_of(model).down_proj.grad.any()
+    assert relative_error(logits(model), logits(load_model(tmp_path, attn_implementation="eager"))) < 0.03
 
 
 @pytest.mark.skipif(IS_OLD, reason="this transformers lacks some of the families")
