@@ -262,8 +262,8 @@ impl Planner<'_> {
         let wanted = if self.may_split { (resident / tiles.max(1)).min(k / LEAST_SPLIT_K).max(1) } else { 1 };
         let split_k = k.div_ceil(wanted).next_multiple_of(PK_NARROW_SPLIT_MULTIPLE as usize).min(k);
         // With no counter, the hardware balances one thread block for each tile better than a persistent loop
-        // balances its tiles. The loop then wins only if start-up is much of a tile's time, or if the groups are so small that
-        // all tiles take equally long.
+        // balances its tiles. The loop then wins only if start-up is much of a tile's time, or if the groups
+        // are so small that all tiles take equally long.
         let starts_slowly = tile.has_table
             || self.is_shuffled()
             || self.expands()
